@@ -1,0 +1,94 @@
+//! Addresses as people type them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use url::Url;
+
+/// Where an engine's routes start: no trailing slash, no `/v1`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BaseUrl(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("not an engine's address ({0}); write it like http://gpu-1:8000")]
+pub struct BadUrl(String);
+
+/// What people paste along with the address. Longest first.
+const ROUTES: [&str; 4] = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/v1"];
+
+impl BaseUrl {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn join(&self, path: &str) -> String {
+        format!("{}{path}", self.0)
+    }
+}
+
+impl FromStr for BaseUrl {
+    type Err = BadUrl;
+
+    fn from_str(text: &str) -> Result<Self, BadUrl> {
+        let text = text.trim();
+        let port = text.strip_prefix(':').unwrap_or(text);
+        let full = if port.parse::<u16>().is_ok() {
+            format!("http://127.0.0.1:{port}")
+        } else if text.contains(":/") {
+            text.to_owned()
+        } else {
+            format!("http://{text}")
+        };
+        let url = Url::parse(&full).map_err(|error| BadUrl(error.to_string()))?;
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(BadUrl(format!("the scheme is {}, not http or https", url.scheme())));
+        }
+        // The address is a metric label and stands in every record.
+        if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
+            return Err(BadUrl("it holds a user name, a password or a query".into()));
+        }
+        let path = url.path().trim_end_matches('/');
+        let path = ROUTES.iter().find_map(|route| path.strip_suffix(route)).unwrap_or(path);
+        let base = format!("{}{}", url.origin().ascii_serialization(), path.trim_end_matches('/'));
+        base.parse::<http::Uri>().map_err(|error| BadUrl(error.to_string()))?;
+        Ok(Self(base))
+    }
+}
+
+impl fmt::Display for BaseUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_means_what_the_person_meant() {
+        for (typed, meant) in [
+            ("http://gpu-1:8000/", "http://gpu-1:8000"),
+            ("http://gpu-1:8000/v1", "http://gpu-1:8000"),
+            (" HTTP://GPU-1:8000/v1/ ", "http://gpu-1:8000"),
+            ("gpu-1:8000", "http://gpu-1:8000"),
+            ("localhost:8000/v1/chat/completions", "http://localhost:8000"),
+            ("[::1]:8000/v1", "http://[::1]:8000"),
+            (":8000", "http://127.0.0.1:8000"),
+            ("8000", "http://127.0.0.1:8000"),
+            ("https://example.org/qwen/v1", "https://example.org/qwen"),
+        ] {
+            assert_eq!(typed.parse::<BaseUrl>().unwrap().as_str(), meant, "{typed}");
+        }
+    }
+
+    #[test]
+    fn a_bad_url_names_the_cause_and_no_secret() {
+        for (typed, cause) in
+            [("", "empty host"), ("ftp://a", "ftp"), ("a:99999", "port"), ("http://u:hunter2@a", "password")]
+        {
+            let error = typed.parse::<BaseUrl>().unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

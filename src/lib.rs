@@ -1,0 +1,11 @@
+//! A gateway in front of vLLM and SGLang: what you asked for is what ran, or you are told; and
+//! afterwards you can prove it.
+//!
+//! The product is the `tokenweir` command, so the library's whole public API is [`run`].
+//! `docs/architecture.md` explains the modules.
+
+mod cli;
+mod config;
+mod net;
+
+pub use cli::run;

@@ -1,0 +1,99 @@
+//! The pooled HTTP client towards engines.
+
+use std::error::Error;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+
+/// vLLM, SGLang and llama.cpp all close a connection after 5 s of silence.
+const IDLE: Duration = Duration::from_secs(4);
+const MAX_IDLE_PER_HOST: usize = 1024;
+const CONNECT: Duration = Duration::from_secs(2);
+const MAX_FETCHED: usize = 32 << 20;
+
+#[derive(Clone)]
+pub struct Client(legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+
+/// A reply read to its end.
+pub struct Fetched {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NetError {
+    /// Nothing was sent.
+    #[error("cannot connect: {0}")]
+    Connect(String),
+    #[error("the exchange broke off: {0}")]
+    Broken(String),
+    #[error("no reply within {0:?}")]
+    Timeout(Duration),
+}
+
+impl Client {
+    pub fn new() -> Self {
+        let mut tcp = HttpConnector::new();
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT));
+        tcp.enforce_http(false);
+        // A bare container has no certificate store.
+        let roots = HttpsConnectorBuilder::new()
+            .with_native_roots()
+            .unwrap_or_else(|_| HttpsConnectorBuilder::new().with_webpki_roots());
+        let client = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE)
+            .pool_max_idle_per_host(MAX_IDLE_PER_HOST)
+            .build(roots.https_or_http().enable_http1().wrap_connector(tcp));
+        Self(client)
+    }
+
+    /// Returns at the reply's head. Dropping the future or the body closes the connection.
+    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, NetError> {
+        self.0.request(request).await.map_err(|error| match error.is_connect() {
+            true => NetError::Connect(root_cause(&error)),
+            false => NetError::Broken(root_cause(&error)),
+        })
+    }
+
+    /// POSTs `json`, or GETs without it, and reads the whole reply within `deadline`.
+    pub async fn fetch(
+        &self,
+        url: &str,
+        json: Option<Bytes>,
+        authorization: Option<&HeaderValue>,
+        deadline: Duration,
+    ) -> Result<Fetched, NetError> {
+        let mut request = Request::builder().uri(url);
+        if json.is_some() {
+            request = request.method(Method::POST).header(header::CONTENT_TYPE, "application/json");
+        }
+        if let Some(authorization) = authorization {
+            request = request.header(header::AUTHORIZATION, authorization);
+        }
+        let request = request.body(Full::new(json.unwrap_or_default()));
+        let request = request.map_err(|error| NetError::Connect(error.to_string()))?;
+        let exchange = async {
+            let (head, body) = self.send(request).await?.into_parts();
+            let body = Limited::new(body, MAX_FETCHED).collect().await;
+            let body = body.map_err(|error| NetError::Broken(root_cause(&*error)))?.to_bytes();
+            Ok(Fetched { status: head.status, headers: head.headers, body })
+        };
+        tokio::time::timeout(deadline, exchange).await.map_err(|_| NetError::Timeout(deadline))?
+    }
+}
+
+fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
