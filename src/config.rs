@@ -1,2 +1,111 @@
+//! The operator's intent: TOML text becomes file types with spans, and those become a [`Config`]
+//! that is valid and never changes.
+
 mod address;
-pub use address::BaseUrl;
+mod build;
+mod error;
+mod file;
+mod mode;
+mod preset;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use address::{BaseUrl, listen_address};
+pub use build::{Outside, Overrides};
+pub use error::ConfigError;
+use http::{HeaderName, HeaderValue};
+pub use mode::{Mode, Switch};
+pub use preset::Preset;
+pub use rules::{Allowed, Profile, Rules, Scopes, Source};
+
+use crate::api::{Defaults, Engine};
+
+#[derive(Debug)]
+pub struct Config {
+    /// Of the file's text and the flags, so that a record names the configuration that it ran under.
+    pub digest: String,
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub strict: bool,
+    pub anonymous: bool,
+    pub pass_paths: Vec<String>,
+    pub pass_headers: Vec<HeaderName>,
+    pub audit: Audit,
+    /// Where an OTLP collector takes spans.
+    pub traces: Option<String>,
+    pub pools: BTreeMap<String, Pool>,
+    pub models: BTreeMap<String, Model>,
+    pub keys: BTreeMap<String, Key>,
+}
+
+#[derive(Debug)]
+pub struct Audit {
+    pub dir: PathBuf,
+    /// Derived from `audit.secret`.
+    pub key: Option<blake3::Hash>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub backends: Vec<BaseUrl>,
+    pub engine: Option<Engine>,
+    /// From `generation_config`.
+    pub declared: Option<Defaults>,
+    /// Sent to the engines in place of the client's.
+    pub authorization: Option<HeaderValue>,
+    pub confirm: f64,
+    pub check_every: Duration,
+}
+
+#[derive(Debug, Default)]
+pub struct Model {
+    pub pools: Vec<String>,
+    pub served_as: Option<String>,
+    pub mode: Option<Mode>,
+    pub switch: Option<Switch>,
+    pub preset: Option<&'static Preset>,
+    pub profile: Profile,
+    pub shadow: Rules,
+    pub strict: bool,
+}
+
+#[derive(Debug)]
+pub struct Key {
+    /// Hashes compare in constant time.
+    secrets: Vec<blake3::Hash>,
+    pub models: Option<Vec<String>>,
+    pub rules: Rules,
+    pub strict: bool,
+    pub exact: bool,
+}
+
+/// The name of the entry in `[models]` that takes any other model.
+pub const ANY_MODEL: &str = "*";
+
+impl Config {
+    /// The entry for a name that a client sent. `base:adapter` falls under its base.
+    pub fn model(&self, name: &str) -> Option<(&str, &Model)> {
+        let base = name.rsplit_once(':').map(|(base, _)| base);
+        let entry =
+            [Some(name), base, Some(ANY_MODEL)].into_iter().find_map(|name| self.models.get_key_value(name?));
+        entry.map(|(name, model)| (name.as_str(), model))
+    }
+
+    pub fn key(&self, secret: &[u8]) -> Option<(&str, &Key)> {
+        let hash = blake3::hash(secret);
+        self.keys.iter().find(|(_, key)| key.secrets.contains(&hash)).map(|(name, key)| (name.as_str(), key))
+    }
+}
+
+impl Key {
+    pub fn may_use(&self, model: &str) -> bool {
+        self.models.as_ref().is_none_or(|models| models.iter().any(|name| name == model || name == ANY_MODEL))
+    }
+}
+
+#[cfg(test)]
+pub mod tests;

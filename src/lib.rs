@@ -4,8 +4,11 @@
 //! The product is the `tokenweir` command, so the library's whole public API is [`run`].
 //! `docs/architecture.md` explains the modules.
 
+mod api;
 mod cli;
 mod config;
 mod net;
+mod sampling;
+mod wire;
 
 pub use cli::run;

@@ -1,6 +1,7 @@
 //! Addresses as people type them.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::str::FromStr;
 
 use url::Url;
@@ -59,6 +60,16 @@ impl fmt::Display for BaseUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
+}
+
+/// An address to listen on. A port alone means loopback.
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let bare = text.trim().trim_start_matches("http://").trim_end_matches('/');
+    let port = bare.strip_prefix("localhost").unwrap_or(bare).trim_start_matches(':');
+    let address = port.parse().map(|port| SocketAddr::from(([127, 0, 0, 1], port))).or_else(|_| bare.parse());
+    address.map_err(|_| {
+        format!("cannot listen on `{text}`; write an IP address and a port, like 127.0.0.1:8080")
+    })
 }
 
 #[cfg(test)]

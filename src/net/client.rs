@@ -45,9 +45,11 @@ impl Client {
         tcp.set_connect_timeout(Some(CONNECT));
         tcp.enforce_http(false);
         // A bare container has no certificate store.
+        let crypto = rustls::crypto::ring::default_provider;
         let roots = HttpsConnectorBuilder::new()
-            .with_native_roots()
-            .unwrap_or_else(|_| HttpsConnectorBuilder::new().with_webpki_roots());
+            .with_provider_and_native_roots(crypto())
+            .or_else(|_| HttpsConnectorBuilder::new().with_provider_and_webpki_roots(crypto()))
+            .expect("ring supports the default versions of TLS");
         let client = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE)

@@ -1,0 +1,21 @@
+//! What engines do, as tables. Nothing outside this module asks which engine it is talking to,
+//! apart from the code that detects it.
+
+mod dialect;
+mod engine;
+mod failure;
+mod interval;
+mod param;
+mod settings;
+pub mod structured;
+mod surface;
+mod value;
+
+pub use dialect::{Dialect, Field, Null, Route, Support, SwitchForm, WrongTypes};
+pub use engine::{Engine, Family, Flag};
+pub use failure::{Cause, Failure, Outcome};
+pub use interval::Interval;
+pub use param::{Kind, Param, Reading};
+pub use settings::{Cap, Defaults, Evidence, Known, Settings};
+pub use surface::{Endpoint, ReplyShape, Surface};
+pub use value::Value;

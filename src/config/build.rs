@@ -1,0 +1,285 @@
+//! From the file's types to a valid [`Config`].
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use http::HeaderValue;
+use toml::Spanned;
+
+use super::error::Fault;
+use super::file::{self, File, Named, Text};
+use super::{ANY_MODEL, Audit, BaseUrl, Config, ConfigError, Key, Mode, Model, Pool, Preset, Profile, Rules};
+use super::{Scopes, Switch, listen_address};
+use crate::api::{Defaults, Endpoint};
+
+/// What the file may refer to. The caller does the I/O.
+pub struct Outside<'a> {
+    /// Relative paths in the file start here.
+    pub folder: &'a Path,
+    pub file: &'a dyn Fn(&Path) -> Result<String, String>,
+    pub variable: &'a dyn Fn(&str) -> Option<String>,
+}
+
+/// Flags, which beat the file.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    /// The backends of the pool named `default`.
+    pub backends: Vec<BaseUrl>,
+    pub listen: Option<SocketAddr>,
+    pub admin: Option<SocketAddr>,
+    pub audit_dir: Option<PathBuf>,
+}
+
+const FLAG_POOL: &str = "default";
+const CHECK_EVERY: Duration = Duration::from_secs(5);
+const CHECK_AT_MOST_EVERY: Duration = Duration::from_millis(50);
+const CONFIRM: f64 = 0.01;
+
+impl Config {
+    pub fn parse(name: &str, text: &str, outside: &Outside, flags: &Overrides) -> Result<Self, ConfigError> {
+        let digest = blake3::hash(format!("{text}{:?}", flags.backends).as_bytes()).to_hex()[..16].to_owned();
+        let built =
+            toml::from_str(text).map_err(Fault::from).and_then(|file| build(&file, digest, outside, flags));
+        built.map_err(|fault| fault.locate(name, text))
+    }
+}
+
+fn build(file: &File, digest: String, outside: &Outside, flags: &Overrides) -> Result<Config, Fault> {
+    let pools = pools(file, outside, flags)?;
+    let models = each(&file.models, |name, given| model(name, given, &pools))?;
+    let keys = each(&file.keys, |name, given| key(name, given, &models, outside))?;
+    verify_secrets_differ(file, &keys)?;
+    verify_scopes(&models, &keys)?;
+    let address = |flag: Option<SocketAddr>, given: &Option<Text>, port: u16| {
+        let given = optional(given, listen_address)?;
+        Ok::<_, Fault>(flag.or(given).unwrap_or(SocketAddr::from(([127, 0, 0, 1], port))))
+    };
+    let dir = flags.audit_dir.clone().or_else(|| file.audit.dir.as_ref().map(|dir| outside.folder.join(dir)));
+    let audit_key = |secret: String| blake3::derive_key("tokenweir audit key 1", secret.as_bytes()).into();
+    Ok(Config {
+        digest,
+        listen: address(flags.listen, &file.listen, 8080)?,
+        admin: address(flags.admin, &file.admin, 8081)?,
+        strict: file.strict,
+        anonymous: file.anonymous,
+        pass_paths: list(&file.pass_paths, pass_path)?,
+        pass_headers: list(&file.pass_headers, |name| {
+            name.parse().map_err(|_| "not a header's name".into())
+        })?,
+        audit: Audit {
+            dir: dir.unwrap_or_else(|| "audit".into()),
+            key: optional(&file.audit.secret, |text| secret(text, outside))?.map(audit_key),
+        },
+        traces: optional(&file.traces.endpoint, |text| {
+            let base = text.trim_end_matches('/').trim_end_matches("/v1/traces").parse::<BaseUrl>();
+            base.map(|base| base.join("/v1/traces"))
+                .map_err(|_| "write an address like http://collector:4318".into())
+        })?,
+        pools,
+        models,
+        keys,
+    })
+}
+
+fn pools(file: &File, outside: &Outside, flags: &Overrides) -> Result<BTreeMap<String, Pool>, Fault> {
+    let mut pools = each(&file.pools, |_, given| pool(given, outside))?;
+    if !flags.backends.is_empty() {
+        let backends =
+            &mut pools.entry(FLAG_POOL.into()).or_insert(pool(&file::Pool::default(), outside)?).backends;
+        backends.clone_from(&flags.backends);
+    }
+    let mut seen = BTreeMap::new();
+    for (name, pool) in &pools {
+        let place = file.pools.keys().find(|key| key.get_ref() == name);
+        let fault =
+            |message: String| place.map_or(Fault::anywhere(&message), |place| Fault::at(place, &message));
+        if pool.backends.is_empty() {
+            return Err(fault(format!(
+                "pool `{name}` has no backends; write backends = [\"http://gpu-1:8000\"]"
+            )));
+        }
+        for url in &pool.backends {
+            if let Some(other) = seen.insert(url.as_str(), name) {
+                return Err(fault(format!("{url} is listed twice, in pool `{other}` and in pool `{name}`")));
+            }
+        }
+    }
+    Ok(pools)
+}
+
+fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
+    if let Some(share) = given.confirm.as_ref().filter(|share| !(0.0..=1.0).contains(share.get_ref())) {
+        return Err(Fault::at(share, "confirm is a share of requests, from 0 to 1"));
+    }
+    Ok(Pool {
+        backends: list(&given.backends, |url| url.parse::<BaseUrl>().map_err(|error| error.to_string()))?,
+        engine: optional(&given.engine, str::parse)?,
+        declared: optional(&given.generation_config, |path| {
+            Defaults::declared(&(outside.file)(&outside.folder.join(path))?)
+                .map_err(|why| format!("{path}: {why}"))
+        })?,
+        authorization: optional(&given.api_key, |text| {
+            let bearer = HeaderValue::try_from(format!("Bearer {}", secret(text, outside)?));
+            let mut bearer = bearer.map_err(|_| "the key has characters that a header cannot hold")?;
+            bearer.set_sensitive(true);
+            Ok(bearer)
+        })?,
+        confirm: given.confirm.as_ref().map_or(CONFIRM, |share| *share.get_ref()),
+        check_every: optional(&given.check_every, |text| {
+            let every =
+                text.trim().parse::<jiff::SignedDuration>().ok().and_then(|every| every.try_into().ok());
+            every
+                .filter(|every| *every >= CHECK_AT_MOST_EVERY)
+                .ok_or("write a time of at least 50ms, like \"5s\"".into())
+        })?
+        .unwrap_or(CHECK_EVERY),
+    })
+}
+
+fn model(name: &Text, given: &file::Model, pools: &BTreeMap<String, Pool>) -> Result<Model, Fault> {
+    let presets = Preset::all();
+    let preset = given.preset.as_ref().map(|name| {
+        presets
+            .get(name.get_ref())
+            .ok_or_else(|| Fault::unknown("preset", name, presets.keys().map(String::as_str)))
+    });
+    let preset = preset.transpose()?;
+    let profile = Profile::build(given.verbs(), &given.thinking, &given.non_thinking)?;
+    if let Some(switch) = &given.switch
+        && (*switch.get_ref() == Switch::default()
+            || switch.get_ref().keys.iter().any(|key| key.contains('.')))
+    {
+        return Err(Fault::at(
+            switch,
+            "write a switch like { keys = [\"enable_thinking\"], default = \"thinking\" }",
+        ));
+    }
+    let switch = (given.switch.as_ref().map(|switch| switch.get_ref().clone()))
+        .or_else(|| preset?.switch.clone())
+        .or_else(|| (profile.depends_on_mode() || given.mode.is_some()).then(Switch::usual));
+    if let Some((mode, fixed)) = given.mode.as_ref().zip(switch.as_ref().and_then(Switch::fixed))
+        && *mode.get_ref() != fixed
+    {
+        return Err(Fault::at(mode, format!("model `{name}` has no switch: it is always {fixed}")));
+    }
+    Ok(Model {
+        pools: given
+            .pool
+            .as_ref()
+            .map_or_else(|| Ok(pools.keys().cloned().collect()), |names| pool_names(names, pools))?,
+        served_as: given.served_as.clone(),
+        mode: given.mode.as_ref().map(|mode| *mode.get_ref()),
+        switch,
+        preset,
+        profile,
+        shadow: Rules::build(given.shadow.verbs())?,
+        strict: given.strict,
+    })
+}
+
+fn pool_names(given: &Spanned<toml::Value>, pools: &BTreeMap<String, Pool>) -> Result<Vec<String>, Fault> {
+    let names = given.get_ref().as_array().filter(|names| !names.is_empty());
+    let name = |name: &toml::Value| {
+        let name =
+            name.as_str().ok_or_else(|| Fault::at(given, "write a pool's name, or a list of names"))?;
+        known("pool", &Spanned::new(given.span(), name.to_owned()), pools)
+    };
+    names.map_or(std::slice::from_ref(given.get_ref()), Vec::as_slice).iter().map(name).collect()
+}
+
+fn key(
+    name: &Text,
+    given: &file::Key,
+    models: &BTreeMap<String, Model>,
+    outside: &Outside,
+) -> Result<Key, Fault> {
+    if given.secrets.is_empty() {
+        return Err(Fault::at(
+            name,
+            format!("key `{name}` needs secrets = [\"env:NAME\"] or [\"file:PATH\"]"),
+        ));
+    }
+    if given.exact && given.verbs().default.len() + given.verbs().force.len() > 0 {
+        return Err(Fault::at(name, "an exact key runs only what it sends, so it takes no default or force"));
+    }
+    let any_name = models.is_empty() || models.contains_key(ANY_MODEL);
+    let model = |name: &Text| match any_name || name.get_ref() == ANY_MODEL {
+        true => Ok(name.get_ref().clone()),
+        false => known("model", name, models),
+    };
+    Ok(Key {
+        secrets: list(&given.secrets, |text| Ok(blake3::hash(secret(text, outside)?.as_bytes())))?,
+        models: given.models.as_ref().map(|names| names.iter().map(model).collect()).transpose()?,
+        rules: Rules::build(given.verbs())?,
+        strict: given.strict,
+        exact: given.exact,
+    })
+}
+
+fn verify_secrets_differ(file: &File, keys: &BTreeMap<String, Key>) -> Result<(), Fault> {
+    let mut owners = BTreeMap::new();
+    for (name, key) in file.keys.keys().zip(keys.values()) {
+        for secret in &key.secrets {
+            if let Some(other) = owners.insert(*secret.as_bytes(), name).filter(|other| *other != name) {
+                return Err(Fault::at(name, format!("keys `{other}` and `{name}` share a secret")));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn verify_scopes(models: &BTreeMap<String, Model>, keys: &BTreeMap<String, Key>) -> Result<(), Fault> {
+    keys.values().try_for_each(|key| Scopes::new(Some(key), None, None).verify())?;
+    for (name, model) in models {
+        Scopes(vec![(super::Source::Model, &model.shadow)]).verify()?;
+        // An exact key takes no defaults, and is refused where a force differs from what it sent.
+        let callers = keys.values().filter(|key| !key.exact && (name == ANY_MODEL || key.may_use(name)));
+        for key in callers.map(Some).chain([None]) {
+            for mode in [None, Some(Mode::Thinking), Some(Mode::NonThinking)] {
+                Scopes::new(key, Some(model), mode).verify()?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn pass_path(path: &str) -> Result<String, String> {
+    if !path.starts_with('/') || path.contains(['?', '*', ' ']) {
+        return Err("write one whole path, like /v1/audio/transcriptions".into());
+    }
+    match Endpoint::find(path).is_some() || path == Endpoint::MODELS.path {
+        true => Err(format!("{path} is served already, and cannot be made ungoverned")),
+        false => Ok(path.to_owned()),
+    }
+}
+
+fn secret(reference: &str, outside: &Outside) -> Result<String, String> {
+    let text = match reference.split_once(':') {
+        Some(("env", name)) => (outside.variable)(name).ok_or(format!("the variable {name} is not set"))?,
+        Some(("file", path)) => (outside.file)(&outside.folder.join(path))?,
+        _ => return Err("a secret does not belong in this file: write \"env:NAME\" or \"file:PATH\"".into()),
+    };
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or(format!("{reference} is empty"))
+}
+
+fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Result<String, Fault> {
+    let unknown = || Fault::unknown(what, name, all.keys().map(String::as_str));
+    all.contains_key(name.get_ref()).then(|| name.get_ref().clone()).ok_or_else(unknown)
+}
+
+fn each<F, T>(
+    given: &Named<F>,
+    build: impl Fn(&Text, &F) -> Result<T, Fault>,
+) -> Result<BTreeMap<String, T>, Fault> {
+    given.iter().map(|(name, given)| Ok((name.get_ref().clone(), build(name, given)?))).collect()
+}
+
+fn list<T>(given: &[Text], read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, Fault> {
+    given.iter().map(|text| read(text.get_ref()).map_err(|why| Fault::at(text, why))).collect()
+}
+
+fn optional<T>(given: &Option<Text>, read: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Fault> {
+    Ok(list(given.as_slice(), read)?.pop())
+}

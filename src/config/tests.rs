@@ -1,0 +1,97 @@
+use std::path::Path;
+
+use super::*;
+
+/// Every variable holds its own name, and every file its own path, so `generation_config` can be inline JSON.
+pub fn parse(text: &str) -> Result<Config, ConfigError> {
+    let outside = Outside {
+        folder: Path::new(""),
+        file: &|path| Ok(path.display().to_string()),
+        variable: &|name| (name != "UNSET").then(|| name.to_owned()),
+    };
+    Config::parse("gateway.toml", text, &outside, &Overrides::default())
+}
+
+#[test]
+fn an_error_shows_file_line_and_the_nearest_key() {
+    let error = parse("[models.m]\nserved_as = 'x'\nforse = { top_k = 1 }\n").unwrap_err().to_string();
+    assert!(error.contains("unknown key `forse`; did you mean `force`?"), "{error}");
+    assert!(error.contains("gateway.toml:3:1") && error.contains("forse = { top_k = 1 }"), "{error}");
+}
+
+#[test]
+fn each_fault_is_named_at_its_line() {
+    for (text, line, says) in [
+        ("[models.m]\nforce = { temprature = 1 }", 2, "did you mean `temperature`?"),
+        ("[models.m]\nforce = { max_completion_tokens = 1 }", 2, "write `max_tokens`"),
+        ("[models.m]\nforce = { top_p = 1.5 }", 2, "top_p must be above 0 and at most 1"),
+        ("[models.m]\ndefault = { temperature = nan }", 2, "temperature must be a number"),
+        ("[models.m]\ndefault = { top_k = 'many' }", 2, "top_k must be a whole number"),
+        ("[models.m]\nclamp = { stop = { max = 1 } }", 2, "stop is not a number"),
+        ("[models.m]\nclamp = { n = 4 }", 2, "write bounds like"),
+        ("[models.m]\nclamp = { n = { min = 4, max = 2 } }", 2, "min is above max"),
+        ("[models.m]\nclamp = { top_k = { max = 0 } }", 2, "means no limit"),
+        ("[models.m]\nforbid = ['logitbias']", 2, "did you mean `logit_bias`?"),
+        ("[models.m]\npreset = 'qwen-3'", 2, "did you mean `qwen3`?"),
+        ("[models.m]\nmode = 'nonthinking'", 2, "did you mean `non_thinking`?"),
+        ("[models.m]\npreset = 'gpt-oss'\nmode = 'non_thinking'", 3, "always thinking"),
+        ("[pools.gpu]\nbackends = ['a:1']\n[models.m]\npool = 'gpus'", 4, "did you mean `gpu`?"),
+        ("[pools.a]\nbackends = []", 1, "has no backends"),
+        ("[pools.a]\nbackends = ['a:1', 'http://a:1/v1']", 1, "listed twice"),
+        ("[pools.a]\nbackends = ['a:1']\nengine = 'tgi'", 3, "unknown engine"),
+        ("[pools.a]\nbackends = ['a:1']\ncheck_every = '5'", 3, "like \"5s\""),
+        ("[pools.a]\nbackends = ['a:1']\ngeneration_config = '{\"top_k\":\"x\"}'", 3, "its top_k is not"),
+        ("pass_paths = ['/v1/completions']", 1, "cannot be made ungoverned"),
+        ("[keys.a]\nsecrets = ['env:UNSET']", 2, "UNSET is not set"),
+        ("[keys.a]\nsecrets = ['env:K']\n[keys.b]\nsecrets = ['env:K']", 3, "share a secret"),
+    ] {
+        let error = parse(text).unwrap_err();
+        assert!(error.message.contains(says) && error.line == Some(line), "{text}\n{error}");
+    }
+}
+
+#[test]
+fn a_value_outside_a_clamp_of_any_scope_is_an_error() {
+    let key = "[keys.k]\nsecrets = ['env:K']\nclamp = { max_tokens = { max = 100 } }\n";
+    for text in [
+        "[models.m]\nforce = { top_k = 0 }\nclamp = { top_k = { max = 50 } }",
+        "[models.m]\nclamp = { temperature = { max = 0.5 } }\nthinking.default = { temperature = 0.6 }",
+        "[models.m]\npreset = 'qwen3'\nclamp = { top_p = { max = 0.9 } }",
+        &format!("{key}[models.m]\ndefault = {{ max_tokens = 1024 }}"),
+    ] {
+        assert!(parse(text).unwrap_err().message.contains("is outside the"), "{text}");
+    }
+    let apart = format!("{key}[models.m]\nclamp = {{ max_tokens = {{ min = 200 }} }}");
+    assert!(parse(&apart).unwrap_err().message.contains("leave no value"));
+    parse(&format!("{key}default = {{ max_tokens = 50 }}\n[models.m]\ndefault = {{ max_tokens = 1024 }}"))
+        .unwrap();
+}
+
+#[test]
+fn a_secret_typed_into_the_file_is_not_repeated() {
+    for text in [
+        "[keys.a]\nsecrets = ['hunter2']",
+        "[keys.a]\nsecrets = [\n  'hunter2',\n]",
+        "[keys.a]\nsecrets = 'hunter2'",
+        "[pools.a]\nbackends = ['http://me:hunter2@a:1']",
+        "[pools.a]\nbackends = ['a:1']\napi_key = 'hunter2'",
+    ] {
+        let error = parse(text).unwrap_err().to_string();
+        assert!(!error.contains("hunter2") && error.contains("gateway.toml:"), "{error}");
+    }
+}
+
+#[test]
+fn an_adapter_falls_under_its_base_and_the_rest_under_the_star() {
+    let config = parse("[models.base]\n[models.'base:own']\n[models.'*']").unwrap();
+    let entry = |name| config.model(name).unwrap().0;
+    assert_eq!([entry("base:lora"), entry("base:own"), entry("other")], ["base", "base:own", "*"]);
+}
+
+#[test]
+fn every_preset_loads_with_its_source_and_date() {
+    for (name, preset) in Preset::all() {
+        assert!(preset.origin.contains(", read 20") && !preset.origin.contains("from ,"), "{name}");
+        parse(&format!("[models.m]\npreset = '{name}'")).unwrap();
+    }
+}

@@ -1,0 +1,235 @@
+//! Rules, a dialect and a request go in. Out come the edits to the client's bytes and the values
+//! that will run, or a refusal.
+//!
+//! [`Plan::new`] reads in the order of the work: the mode, then each parameter by itself, then what the
+//! engine makes of them together.
+
+mod asked;
+mod choice;
+mod decision;
+mod delivery;
+mod fit;
+mod mode;
+mod request;
+mod review;
+mod rewrite;
+mod strays;
+mod warning;
+
+pub use decision::{Action, Decision, Mismatch, Params, Rewrite, Sampling, Would};
+pub use fit::Fit;
+pub use request::Request;
+pub use review::review;
+pub use warning::{Code, Warning, Warnings};
+
+use crate::api::{Cause, Failure, Param, Route, Settings};
+use crate::config::{Key, Mode, Model, Rules, Scopes, Source};
+use crate::wire::edit::Edits;
+use crate::wire::json::{Kind, quote};
+
+/// What the operator wants for one request.
+#[derive(Clone, Default)]
+pub struct Policy<'a> {
+    pub model: Option<&'a Model>,
+    pub key: Option<&'a Key>,
+    pub strict: bool,
+    /// The engine's name for the model, where the client's differs.
+    pub served_as: Option<String>,
+    /// For the second attempt, after the engine refused an output limit of ours.
+    pub fit: Option<Fit>,
+}
+
+/// What happens to one request on one kind of backend.
+#[derive(Clone, Default)]
+pub struct Plan {
+    pub mode: Option<Mode>,
+    pub params: Params,
+    pub warnings: Warnings,
+    /// The changes that are not to a parameter's value.
+    pub edited: Vec<String>,
+    /// We asked for a stream's usage and the client did not.
+    pub hides_usage: bool,
+    pub refusal: Option<Failure>,
+    edits: Edits,
+}
+
+/// A plan in the making, with all that it is made from.
+struct Draft<'a> {
+    request: &'a Request<'a>,
+    policy: &'a Policy<'a>,
+    settings: &'a Settings,
+    route: &'a Route,
+    scopes: Scopes<'a>,
+    /// Defaults that clashed with the client's values in an earlier draft.
+    left_out: &'a [Param],
+    plan: Plan,
+}
+
+/// Why a draft ends early.
+enum Stop {
+    Refused(Failure),
+    /// Draft again without this default, which does not go with the rest for the reason given.
+    LeaveOut(Param, String),
+}
+
+impl Plan {
+    pub fn new(request: &Request, policy: &Policy, settings: &Settings) -> Self {
+        let mut plan = Self::default();
+        if let Some(name) = &policy.served_as {
+            plan.edit("model", quote(name));
+        }
+        if !request.endpoint.generates() {
+            return plan;
+        }
+        let Some(route) = settings.dialect.route(request.endpoint) else {
+            let message = format!("{} has no {}", settings.dialect.engine, request.endpoint.path);
+            return plan.refused(Failure::new(Cause::UnknownPath, message));
+        };
+        let mut left_out = Vec::new();
+        loop {
+            let scopes = Scopes::new(policy.key, policy.model, None);
+            let mut draft =
+                Draft { request, policy, settings, route, scopes, left_out: &left_out, plan: plan.clone() };
+            match draft.write() {
+                Ok(()) => return draft.plan,
+                Err(Stop::Refused(failure)) => return draft.plan.refused(failure),
+                Err(Stop::LeaveOut(param, why)) => {
+                    plan.warnings.push(
+                        Code::LeftOut,
+                        param,
+                        format!("the default for {param} is left out: {why}"),
+                    );
+                    left_out.push(param);
+                }
+            }
+        }
+    }
+
+    /// The bytes to send, or `None` if they are the client's own.
+    pub fn body(&self, request: &Request) -> Option<Vec<u8>> {
+        (!self.edits.is_empty()).then(|| self.edits.apply(request.bytes, request.json))
+    }
+
+    /// How many of the values that someone asked for this backend would not run.
+    pub fn shortfall(&self) -> usize {
+        self.warnings.iter().filter(|warning| warning.code.is_shortfall()).count()
+    }
+
+    fn edit(&mut self, path: &str, json: impl Into<String>) {
+        self.edits.set(path, json);
+        self.edited.push(path.to_owned());
+    }
+
+    fn refused(mut self, failure: Failure) -> Self {
+        self.params.refuse(failure.param.as_deref().and_then(Param::spelt));
+        Self {
+            refusal: Some(failure),
+            edited: Vec::new(),
+            edits: Edits::default(),
+            hides_usage: false,
+            ..self
+        }
+    }
+}
+
+impl Draft<'_> {
+    fn write(&mut self) -> Result<(), Stop> {
+        let readable = self.check_shape();
+        let effort = self.settle_mode();
+        self.scopes = Scopes::new(self.policy.key, self.policy.model, self.plan.mode);
+        // Every parameter is read even after a refusal, so that the record shows all that was asked.
+        let decided =
+            Param::ALL.iter().map(|&param| self.decide(param, effort.as_ref().ok().and_then(Option::as_ref)));
+        let decided = decided.fold(Ok(()), Result::and);
+        readable.and(effort.map(drop)).and(decided)?;
+        self.name_strays()?;
+        self.apply_rewrites()?;
+        self.ask_for_usage();
+        Ok(self.hold_to_strictness()?)
+    }
+
+    fn is_exact(&self) -> bool {
+        self.policy.key.is_some_and(|key| key.exact)
+    }
+
+    /// Under any rule we must be certain of what the engine will read.
+    fn is_ruled(&self) -> bool {
+        !self.scopes.0.is_empty()
+            || self.is_exact()
+            || self.policy.model.is_some_and(|model| model.switch.is_some())
+    }
+
+    fn shadow(&self) -> Option<&Rules> {
+        self.policy.model.map(|model| &model.shadow).filter(|shadow| !shadow.is_empty())
+    }
+
+    /// A refusal under a rule, and a warning otherwise.
+    fn doubt(&mut self, code: Code, field: &str, message: String, got: Option<&str>) -> Result<(), Failure> {
+        if self.is_ruled() {
+            let failure = Failure::about(Cause::InvalidValue, field, message);
+            return Err(if let Some(got) = got { failure.got(got) } else { failure });
+        }
+        self.plan.warnings.push(code, field, message);
+        Ok(())
+    }
+
+    fn check_shape(&mut self) -> Result<(), Failure> {
+        for name in self.request.duplicates() {
+            self.doubt(
+                Code::Duplicate,
+                &name,
+                format!("{name} is given more than once; send it once"),
+                None,
+            )?;
+        }
+        match self.request.unreadable_nest() {
+            Some(nest) => self.doubt(Code::Unreadable, nest, format!("{nest} must be one object"), None),
+            None => Ok(()),
+        }
+    }
+
+    fn ask_for_usage(&mut self) {
+        let options = self.request.body.at("stream_options");
+        let asked = self.request.body.at("stream_options.include_usage");
+        let unasked = options.is_none_or(|options| options.kind() == Kind::Object)
+            && asked.is_none_or(|asked| asked.bool() == Some(false));
+        if self.route.usage_on_request && self.request.streams() && unasked {
+            self.plan.edit("stream_options.include_usage", "true");
+            self.plan.hides_usage = true;
+        }
+    }
+
+    fn hold_to_strictness(&self) -> Result<(), Failure> {
+        let strict = self.policy.strict
+            || self.policy.model.is_some_and(|model| model.strict)
+            || self.policy.key.is_some_and(|key| key.strict);
+        let refuse = |cause, warning: &Warning| Err(Failure::about(cause, &warning.field, &warning.message));
+        for warning in self.plan.warnings.iter() {
+            if self.is_exact() && warning.code.breaks_exactness() {
+                return refuse(Cause::NotExact, warning);
+            } else if strict && warning.code.is_about_client() {
+                return refuse(Cause::Strict, warning);
+            }
+        }
+        let changed = |(_, decision): &(Param, &Decision)| {
+            decision.source == Source::Client && decision.rewrite.is_some()
+        };
+        match self.plan.params.iter().find(changed).filter(|_| self.is_exact()) {
+            Some((param, Decision { effective: Some(runs), .. })) => {
+                let message =
+                    format!("this key is exact, and the engine would run {param} as {runs}; send that");
+                Err(Failure::about(Cause::NotExact, param, message))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Refused(failure)
+    }
+}
+
+#[cfg(test)]
+mod tests;

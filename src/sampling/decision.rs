@@ -1,0 +1,261 @@
+//! For each parameter: what was asked, what was sent, what ran, and how we know.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use strum::{Display, IntoStaticStr};
+
+use crate::api::{Evidence, Known, Param, Reading, Route, Settings, Value};
+use crate::config::Source;
+use crate::wire::json::Json;
+
+/// The ten core parameters, and any other that the client or a rule set.
+#[derive(Clone, Debug, Serialize)]
+pub struct Params(BTreeMap<Param, Decision>);
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Decision {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent: Option<Value>,
+    /// Absent when it is not known. Never a guess.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effective: Option<Value>,
+    pub source: Source,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<Action>,
+    pub evidence: Evidence,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rewrite: Option<Rewrite>,
+    /// The `default` that the client's other value displaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default: Option<Value>,
+    /// What the shadow rules would have made of it, if that differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub would: Option<Would>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Action {
+    Defaulted,
+    Forced,
+    Clamped,
+    Translated,
+    Ignored,
+    Refused,
+}
+
+/// Why the engine runs another value than it was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rewrite {
+    Greedy,
+    MinTemperature,
+    NotGreedy,
+    BeamSearch,
+    Cap,
+    Context,
+    LimitOffset,
+    BiasLimit,
+    /// The engine reported another value than our tables gave.
+    Reported,
+}
+
+#[derive(Clone, Debug)]
+pub struct Would {
+    pub action: Action,
+    /// `None` for a refusal.
+    pub value: Option<Value>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Sampling {
+    Greedy,
+    Random,
+    Seeded,
+    Beam,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Mismatch {
+    pub param: Param,
+    pub expected: Value,
+    pub reported: Value,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self(Param::core().map(|param| (param, Decision::default())).collect())
+    }
+}
+
+impl Params {
+    pub fn iter(&self) -> impl Iterator<Item = (Param, &Decision)> {
+        self.0.iter().map(|(param, decision)| (*param, decision))
+    }
+
+    pub fn get(&self, param: Param) -> Option<&Decision> {
+        self.0.get(&param)
+    }
+
+    pub(super) fn entry(&mut self, param: Param) -> &mut Decision {
+        self.0.entry(param).or_default()
+    }
+
+    pub fn effective(&self, param: Param) -> Option<&Value> {
+        self.get(param)?.effective.as_ref()
+    }
+
+    pub(super) fn number(&self, param: Param) -> Option<f64> {
+        self.effective(param)?.number()
+    }
+
+    pub fn sampling(&self) -> Sampling {
+        let (temperature, top_k) = (self.number(Param::Temperature), self.number(Param::TopK));
+        match self.effective(Param::Seed) {
+            _ if self.effective(Param::UseBeamSearch) == Some(&Value::Flag(true)) => Sampling::Beam,
+            _ if temperature == Some(0.0) || top_k == Some(1.0) => Sampling::Greedy,
+            Some(Value::Off) if temperature.and(top_k).is_some() => Sampling::Random,
+            Some(_) if temperature.and(top_k).is_some() => Sampling::Seeded,
+            _ => Sampling::Unknown,
+        }
+    }
+
+    /// Whether the output limit that was sent is ours, not the client's.
+    pub fn limit_is_ours(&self) -> bool {
+        self.get(Param::MaxTokens).is_some_and(|limit| limit.sent.is_some() && limit.is_ruled())
+    }
+
+    /// Nothing reached a sampler, so nothing is effective.
+    pub fn nothing_ran(&mut self) {
+        self.0.values_mut().for_each(Decision::forget);
+    }
+
+    pub(super) fn refuse(&mut self, culprit: Option<Param>) {
+        self.nothing_sent();
+        if let Some(param) = culprit {
+            self.entry(param).action = Some(Action::Refused);
+        }
+    }
+
+    pub fn nothing_sent(&mut self) {
+        for decision in self.0.values_mut() {
+            let source = if decision.requested.is_some() { Source::Client } else { Source::Engine };
+            let Decision { requested, would, .. } = std::mem::take(decision);
+            *decision = Decision { requested, would, source, ..Decision::default() };
+        }
+    }
+
+    /// Once the prompt's length is known: an engine that does not refuse a limit lowers it to fit.
+    pub fn fit_beside(&mut self, prompt_tokens: u64, route: &Route, settings: &Settings) {
+        let Some(room) = settings.context.map(|context| context.saturating_sub(prompt_tokens)) else {
+            return;
+        };
+        let limit = self.entry(Param::MaxTokens);
+        let room = Value::Integer(i128::from(room) + i128::from(route.limit_offset));
+        if route.lowers_limit && limit.effective.as_ref().is_some_and(|limit| *limit > room) {
+            limit.rewrite_to(room, Rewrite::Context);
+        }
+    }
+
+    /// Takes the engine's word for these values, and returns those that we had wrong.
+    pub fn confirm(&mut self, reported: impl IntoIterator<Item = (Param, Value)>) -> Vec<Mismatch> {
+        let mut mismatches = Vec::new();
+        for (param, reported) in reported {
+            let decision = self.entry(param);
+            decision.evidence = Evidence::Confirmed;
+            match decision.effective.clone() {
+                Some(expected) if expected.is_close_to(&reported) => {}
+                Some(expected) => {
+                    decision.rewrite_to(reported.clone(), Rewrite::Reported);
+                    mismatches.push(Mismatch { param, expected, reported });
+                }
+                None => decision.effective = Some(reported),
+            }
+        }
+        mismatches
+    }
+
+    /// The values of `names` in an object of the engine's, in the one form of effective values.
+    /// `room` is what the context has left beside the prompt, if that is known.
+    pub fn reported<'n>(
+        &self,
+        object: Json,
+        names: impl Iterator<Item = &'n str>,
+        route: &Route,
+        room: Option<u64>,
+    ) -> Vec<(Param, Value)> {
+        let greedy =
+            object.at("temperature").and_then(Json::f64).is_some_and(|temperature| temperature <= 0.0);
+        let read = |name: &str| {
+            let param = Param::spelt(name)?;
+            let Reading::Plain(value) = param.read(object.at(name)?) else { return None };
+            let value = match (param, route.fields[param].meaning(param, &value.shortest())) {
+                (Param::Temperature, _) if greedy => Value::Number(0.0),
+                (Param::TopP | Param::TopK | Param::MinP, _) if greedy => param.neutral(),
+                (Param::MaxTokens, limit) if limit < Value::Integer(0) => Value::Off,
+                (Param::MaxTokens, limit) if self.effective(param) == Some(&limit) => limit,
+                (Param::MaxTokens, limit) if route.lowers_limit && limit == Value::Integer(room?.into()) => {
+                    Value::Off
+                }
+                (Param::MaxTokens, limit) if route.always_one_token && limit == Value::Integer(0) => {
+                    Value::Integer(1)
+                }
+                (_, value) => value,
+            };
+            Some((param, value))
+        };
+        names.filter_map(read).collect()
+    }
+
+    /// Replaces users' text with digests.
+    pub fn seal(&mut self, digest: impl Fn(&[u8]) -> String) {
+        for Decision { requested, sent, effective, default, would, .. } in self.0.values_mut() {
+            let would = would.as_mut().and_then(|would| would.value.as_mut());
+            [requested, sent, effective, default]
+                .into_iter()
+                .flatten()
+                .chain(would)
+                .for_each(|value| value.seal(&digest));
+        }
+    }
+}
+
+impl Decision {
+    /// Whether a rule chose the value.
+    pub fn is_ruled(&self) -> bool {
+        !matches!(self.source, Source::Client | Source::Engine)
+    }
+
+    pub(super) fn know(&mut self, known: Option<Known>) {
+        self.evidence = known.as_ref().map_or(Evidence::Unknown, |known| known.evidence);
+        self.effective = known.map(|known| known.value);
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.know(None);
+        self.rewrite = None;
+    }
+
+    /// Does nothing if that is the value already.
+    pub(super) fn rewrite_to(&mut self, value: Value, why: Rewrite) {
+        if self.effective.as_ref() != Some(&value) {
+            (self.effective, self.rewrite) = (Some(value), Some(why));
+        }
+    }
+}
+
+impl Serialize for Would {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.value {
+            Some(value) => value.serialize(serializer),
+            None => self.action.serialize(serializer),
+        }
+    }
+}

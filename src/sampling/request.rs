@@ -1,0 +1,77 @@
+//! A request's body, read once.
+
+use std::borrow::Cow;
+
+use super::warning::clip;
+use crate::api::{Cause, Endpoint, Failure};
+use crate::wire::json::{Json, Object};
+
+pub struct Request<'a> {
+    pub endpoint: &'static Endpoint,
+    pub bytes: &'a [u8],
+    pub(super) json: Json<'a>,
+    pub body: Object<'a>,
+    /// The members of `endpoint.nest`.
+    nested: Object<'a>,
+}
+
+/// The objects below the body that we read or edit.
+const INNER: [&str; 8] = [
+    "chat_template_kwargs",
+    "stream_options",
+    "reasoning",
+    "thinking",
+    "text",
+    "output_config",
+    "response_format",
+    "structured_outputs",
+];
+
+impl<'a> Request<'a> {
+    /// What we cannot read is never forwarded: an engine might read it, and no rule would hold.
+    pub fn read(endpoint: &'static Endpoint, bytes: &'a [u8]) -> Result<Self, Failure> {
+        let malformed = |message: String| Failure::new(Cause::MalformedBody, message);
+        let json = Json::parse(bytes).map_err(|error| {
+            let hint = match bytes {
+                [0xEF, 0xBB, 0xBF, ..] => "send it without a byte-order mark",
+                [0x1F, 0x8B, ..] => "send it uncompressed",
+                _ => "send one JSON object in UTF-8",
+            };
+            malformed(format!("the body is not valid JSON: {error}; {hint}"))
+        })?;
+        let body = Object::of(json).ok_or_else(|| {
+            malformed(format!("the body must be a JSON object of at most {} fields", Object::MAX_MEMBERS))
+                .got(json.raw())
+        })?;
+        let nested = endpoint.nest.and_then(|nest| Object::of(body.at(nest)?)).unwrap_or_default();
+        Ok(Self { endpoint, bytes, json, body, nested })
+    }
+
+    /// `None` if it is absent or empty, which engines take as their only model.
+    pub fn model(&self) -> Result<Option<Cow<'a, str>>, Failure> {
+        let Some(model) = self.body.at("model") else { return Ok(None) };
+        let wrong =
+            || Failure::about(Cause::InvalidValue, "model", "model must be a string").got(model.raw());
+        Ok(Some(model.str().ok_or_else(wrong)?).filter(|name| !name.is_empty()))
+    }
+
+    pub fn streams(&self) -> bool {
+        self.body.at("stream").and_then(Json::bool) == Some(true)
+    }
+
+    /// The object that holds the parameters.
+    pub(super) fn params(&self) -> &Object<'a> {
+        if self.endpoint.nest.is_some() { &self.nested } else { &self.body }
+    }
+
+    /// The nest's name, if it is there and is not one object: SGLang takes a list for a batch.
+    pub(super) fn unreadable_nest(&self) -> Option<&'static str> {
+        self.endpoint.nest.filter(|nest| self.body.at(nest).is_some_and(|nest| Object::of(nest).is_none()))
+    }
+
+    pub(super) fn duplicates(&self) -> Vec<String> {
+        let inner = INNER.iter().filter_map(|name| Object::of(self.body.at(name).or(self.nested.at(name))?));
+        let inner: Vec<_> = inner.collect();
+        [&self.body, &self.nested].into_iter().chain(&inner).flat_map(Object::duplicates).map(clip).collect()
+    }
+}

@@ -1,0 +1,96 @@
+//! What a client or an operator is told about a request that still runs.
+
+use serde::Serialize;
+use strum::IntoStaticStr;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Warning {
+    pub code: Code,
+    pub field: String,
+    /// May name the client's keys, never its values' text.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Code {
+    // About what the client sent.
+    Ignored,
+    Unverified,
+    Translated,
+    Unreadable,
+    Duplicate,
+    Overridden,
+    SwitchIgnored,
+    ModeConflict,
+    // About the rules and the engine.
+    LeftOut,
+    ClampUnchecked,
+    ModeUnknown,
+    GreedyInEffect,
+    Rewritten,
+    AboveUsualLimit,
+    LimitLowered,
+    // About the reply.
+    ModeContradicted,
+    EmptyAnswer,
+    Mismatch,
+}
+
+/// At most [`MAX_PER_CODE`] of each code, so that a flood of one hides no other.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Warnings(Vec<Warning>);
+
+const MAX_PER_CODE: usize = 16;
+const MAX_NAME: usize = 64;
+
+impl Code {
+    /// These are a 400 under `strict`.
+    pub(super) fn is_about_client(self) -> bool {
+        self as u8 <= Self::ModeConflict as u8
+    }
+
+    /// Another engine might do better.
+    pub(super) fn is_shortfall(self) -> bool {
+        matches!(
+            self,
+            Self::Ignored | Self::Unverified | Self::LeftOut | Self::ClampUnchecked | Self::ModeUnknown
+        )
+    }
+
+    /// A translation keeps the meaning; the rest do not, or may not.
+    pub(super) fn breaks_exactness(self) -> bool {
+        self.is_about_client() && self != Self::Translated || self == Self::Rewritten
+    }
+}
+
+impl Warnings {
+    pub fn push(&mut self, code: Code, field: impl ToString, message: impl Into<String>) {
+        let warning = Warning { code, field: field.to_string(), message: message.into() };
+        if self.0.iter().filter(|earlier| earlier.code == code).count() < MAX_PER_CODE
+            && !self.0.contains(&warning)
+        {
+            self.0.push(warning);
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Warning> {
+        self.0.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether one is about `field` or something inside it.
+    pub(super) fn cover(&self, field: &str) -> bool {
+        let within = |rest: &str| rest.is_empty() || rest.starts_with('.');
+        self.0.iter().any(|warning| warning.field.strip_prefix(field).is_some_and(within))
+    }
+}
+
+/// A key of the client's, short enough for a record.
+pub(super) fn clip(name: &str) -> String {
+    name[..name.floor_char_boundary(MAX_NAME)].to_owned()
+}

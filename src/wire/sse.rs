@@ -1,0 +1,88 @@
+//! Server-sent events, wherever the network splits them.
+
+use std::borrow::Cow;
+
+use bytes::{Bytes, BytesMut};
+
+/// Holds the start of an event until its end arrives.
+#[derive(Default)]
+pub struct Splitter {
+    partial: BytesMut,
+}
+
+impl Splitter {
+    /// Returns the events that `chunk` completes, back to back. Copies only what was split.
+    pub fn push(&mut self, mut chunk: Bytes) -> Bytes {
+        if self.partial.is_empty() {
+            let whole = chunk.split_to(last_end(&chunk, 0));
+            self.partial.extend_from_slice(&chunk);
+            return whole;
+        }
+        let seen = self.partial.len();
+        self.partial.extend_from_slice(&chunk);
+        self.partial.split_to(last_end(&self.partial, seen)).freeze()
+    }
+
+    pub fn held(&self) -> usize {
+        self.partial.len()
+    }
+
+    /// Gives up the unfinished event.
+    pub fn take(&mut self) -> Bytes {
+        std::mem::take(&mut self.partial).freeze()
+    }
+}
+
+/// Each event with the blank line that ends it.
+pub fn events(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let end =
+            memchr::memchr_iter(b'\n', text).find(|&at| ends_event(text, at)).map_or(text.len(), |at| at + 1);
+        let event;
+        (event, text) = text.split_at(end);
+        (!event.is_empty()).then_some(event)
+    })
+}
+
+/// An event's `data`, its lines joined; `None` for a comment or a ping.
+pub fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
+    let mut lines =
+        event.split(|&b| b == b'\n').filter_map(|line| Some(line.strip_prefix(b"data:")?.trim_ascii()));
+    let first = Cow::Borrowed(lines.next()?);
+    Some(lines.fold(first, |mut all, line| {
+        all.to_mut().push(b'\n');
+        all.to_mut().extend(line);
+        all
+    }))
+}
+
+fn last_end(text: &[u8], from: usize) -> usize {
+    let mut newlines = memchr::memrchr_iter(b'\n', &text[from..]).map(|at| from + at);
+    newlines.find(|&at| ends_event(text, at)).map_or(0, |at| at + 1)
+}
+
+fn ends_event(text: &[u8], newline: usize) -> bool {
+    text[..newline].ends_with(b"\n") || text[..newline].ends_with(b"\n\r")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_split_gives_the_same_events() {
+        let stream = b"data: {\"a\":1}\n\n: ping\n\nevent: x\r\ndata:1\r\ndata: 2\r\n\r\ndata: [DONE]\n\n";
+        for size in 1..=stream.len() {
+            let (mut splitter, mut bytes, mut seen) = (Splitter::default(), Vec::new(), Vec::new());
+            for chunk in stream.chunks(size) {
+                let whole = splitter.push(Bytes::copy_from_slice(chunk));
+                seen.extend(
+                    events(&whole).filter_map(data).map(|data| String::from_utf8(data.into()).unwrap()),
+                );
+                bytes.extend(whole);
+            }
+            assert_eq!(seen, ["{\"a\":1}", "1\n2", "[DONE]"], "chunks of {size}");
+            assert_eq!(bytes, stream);
+        }
+    }
+}
