@@ -1,5 +1,7 @@
 //! The command line: one file a command. Results go to stdout, the rest to stderr.
 
+mod mock_engine;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -14,7 +16,10 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
+    MockEngine(mock_engine::Args),
+}
 
 /// How a command that ran has ended.
 enum Exit {
@@ -27,7 +32,9 @@ type Ran = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs the `tokenweir` command with this process's arguments.
 pub fn run() -> ExitCode {
-    let ran: Ran = match Cli::parse().command {};
+    let ran: Ran = match Cli::parse().command {
+        Command::MockEngine(args) => mock_engine::run(args),
+    };
     match ran {
         Ok(Exit::Fine) => ExitCode::SUCCESS,
         Ok(Exit::Findings) => ExitCode::from(1),

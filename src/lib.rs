@@ -6,6 +6,7 @@
 
 mod cli;
 mod config;
+mod mock;
 mod net;
 
 pub use cli::run;

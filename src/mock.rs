@@ -1,0 +1,83 @@
+//! A stand-in for vLLM and SGLang: their routes, reply shapes, defaults, prefix cache and metrics
+//! around a toy model.
+//!
+//! It shares no table with the gateway, on purpose: tests of the gateway need a second opinion on
+//! what an engine would run. A request goes `routes` → `job` → `generation` → `reply`.
+
+mod cache;
+mod discovery;
+mod fields;
+mod generation;
+mod job;
+mod metrics;
+mod model;
+mod options;
+mod params;
+mod refusal;
+mod reply;
+mod routes;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use lru::LruCache;
+use serde_json::Value;
+use tokio::net::TcpListener;
+
+pub use options::{Engine, Options};
+
+use crate::net;
+
+/// Beyond this, the response that was used longest ago is forgotten.
+const MAX_STORED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+
+/// Answers until `stop`, then returns once the open requests have ended.
+pub async fn serve(
+    listener: TcpListener,
+    options: Options,
+    stop: impl Future<Output = ()>,
+) -> io::Result<()> {
+    let state = State {
+        cache: cache::BlockCache::new(options.block_size(), options.cache_blocks()),
+        counters: metrics::Counters::default(),
+        stored: LruCache::new(MAX_STORED),
+        log: options.open_log()?,
+    };
+    let (defaults, started) = (options.model_defaults()?, jiff::Timestamp::now());
+    let mock = Arc::new(Mock { options, defaults, started, state: Mutex::new(state) });
+    net::serve(listener, move |request| routes::answer(mock.clone(), request), stop).await;
+    Ok(())
+}
+
+struct Mock {
+    options: Options,
+    /// The model's generation_config.json.
+    defaults: Value,
+    started: jiff::Timestamp,
+    state: Mutex<State>,
+}
+
+struct State {
+    cache: cache::BlockCache,
+    counters: metrics::Counters,
+    /// What `/v1/responses` has answered, by id. Only SGLang keeps any.
+    stored: LruCache<String, Stored>,
+    log: Option<File>,
+}
+
+struct Stored {
+    response: Value,
+    /// The conversation up to and including that response.
+    history: Vec<tokens::Token>,
+}
+
+impl Mock {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

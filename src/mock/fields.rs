@@ -1,0 +1,87 @@
+//! A request's fields as one engine reads them on one route: some dropped, the rest coerced.
+
+use serde_json::Value;
+
+use super::Engine::{self, Sglang, Vllm};
+use super::job::Route::{self, Chat, Completions, Messages, Responses};
+use super::refusal::Refusal;
+
+pub struct Fields<'a> {
+    pub engine: Engine,
+    pub route: Route,
+    pub body: &'a Value,
+}
+
+impl Fields<'_> {
+    pub fn float(&self, name: &str) -> Result<Option<f64>, Refusal> {
+        self.read(name, "Input should be a valid number", number)
+    }
+
+    pub fn integer(&self, name: &str) -> Result<Option<i64>, Refusal> {
+        let whole = |value: &Value| number(value).filter(|it| it.fract() == 0.0).map(|it| it as i64);
+        self.read(name, "Input should be a valid integer", |value| value.as_i64().or_else(|| whole(value)))
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool, Refusal> {
+        let flag = |value: &Value| match value.to_string().trim_matches('"').to_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Some(true),
+            "false" | "no" | "off" | "0" => Some(false),
+            _ => None,
+        };
+        Ok(self.read(name, "Input should be a valid boolean", flag)?.unwrap_or(false))
+    }
+
+    /// A list of strings, or one alone.
+    pub fn strings(&self, name: &str) -> Result<Vec<String>, Refusal> {
+        let strings = |value: &Value| {
+            let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            list.iter().map(|each| each.as_str().map(String::from)).collect()
+        };
+        Ok(self.read(name, "Input should be a valid string", strings)?.unwrap_or_default())
+    }
+
+    fn read<T>(
+        &self,
+        name: &str,
+        problem: &'static str,
+        coerce: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<T>, Refusal> {
+        match self.body.get(name).filter(|_| !self.drops(name)) {
+            None => Ok(None),
+            Some(Value::Null) if !self.refuses_null(name) => Ok(None),
+            Some(value) => coerce(value).map(Some).ok_or_else(|| Refusal::field(name, problem)),
+        }
+    }
+
+    /// Accepted, and ignored without a word.
+    fn drops(&self, name: &str) -> bool {
+        match (self.engine, self.route) {
+            (_, Chat | Completions) => false,
+            (Vllm, Responses) => matches!(name, "n" | "min_tokens"),
+            (Sglang, Responses) => matches!(name, "n" | "min_tokens" | "seed" | "ignore_eos"),
+            (Sglang, Messages) if name == "min_tokens" => true,
+            (_, Messages) => {
+                matches!(name, "n" | "min_p" | "seed" | "ignore_eos") || name.ends_with("_penalty")
+            }
+        }
+    }
+
+    /// Everywhere else, null is the same as absent.
+    fn refuses_null(&self, name: &str) -> bool {
+        match (self.engine, self.route, name) {
+            (_, _, "min_tokens" | "ignore_eos") | (Vllm, Completions, "n") => true,
+            (Sglang, Completions, _) => !matches!(name, "seed" | "stop"),
+            (Sglang, _, "presence_penalty" | "frequency_penalty" | "n") => true,
+            _ => false,
+        }
+    }
+}
+
+/// Both engines parse with pydantic, which takes `"0.7"` and `true` for numbers.
+fn number(value: &Value) -> Option<f64> {
+    match value {
+        Value::String(text) => text.trim().parse().ok().filter(|number: &f64| number.is_finite()),
+        Value::Bool(flag) => Some(f64::from(*flag)),
+        _ => value.as_f64(),
+    }
+}

@@ -1,0 +1,49 @@
+//! The tokenizer, four bytes to a token, and the chat template.
+
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64;
+
+pub type Token = u32;
+
+const START: Token = 1;
+pub const END: Token = 2;
+const VOCABULARY: u64 = 150_000;
+
+pub fn encode(text: &str) -> impl Iterator<Item = Token> {
+    text.as_bytes().chunks(4).map(|piece| END + 1 + (xxh3_64(piece) % VOCABULARY) as Token)
+}
+
+/// Every turn of a request, ending where the assistant's answer begins.
+pub fn conversation(body: &Value, turns: &Value) -> Vec<Token> {
+    let mut tokens = Vec::new();
+    let mut turn = |role: &str, content: &Value| {
+        tokens.extend(opening(role).chain(encode(&text_of(content))).chain([END]));
+    };
+    for preamble in ["system", "instructions", "tools"].map(|name| &body[name]) {
+        if !preamble.is_null() {
+            turn("system", preamble);
+        }
+    }
+    match turns.as_array() {
+        Some(turns) => turns.iter().for_each(|each| turn(each["role"].as_str().unwrap_or("tool"), each)),
+        None => turn("user", turns),
+    }
+    tokens.extend(opening("assistant"));
+    tokens
+}
+
+fn opening(role: &str) -> impl Iterator<Item = Token> {
+    [START].into_iter().chain(encode(role))
+}
+
+/// Whatever is not text, such as a tool or an image, counts as its JSON.
+fn text_of(content: &Value) -> String {
+    match content {
+        Value::String(text) => text.clone(),
+        Value::Array(parts) => parts.iter().map(text_of).collect(),
+        _ => [&content["text"], &content["content"]]
+            .into_iter()
+            .find(|inner| !inner.is_null())
+            .map_or_else(|| content.to_string(), text_of),
+    }
+}
