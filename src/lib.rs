@@ -7,6 +7,7 @@
 mod api;
 mod cli;
 mod config;
+mod mock;
 mod net;
 mod sampling;
 mod wire;
