@@ -1,6 +1,11 @@
 //! The command line: one file a command. Results go to stdout, the rest to stderr.
 
+mod check;
+mod demo;
+mod explain;
+mod files;
 mod mock_engine;
+mod serve;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -17,6 +22,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the gateway in front of built-in mock engines, with sample traffic
+    Demo(demo::Args),
+    /// Run the gateway
+    Serve(serve::Args),
+    /// Validate a configuration, and say where its rules cannot be delivered
+    Check(check::Args),
+    /// Show what would happen to a request, offline
+    Explain(explain::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
 }
@@ -33,6 +46,10 @@ type Ran = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
 /// Runs the `tokenweir` command with this process's arguments.
 pub fn run() -> ExitCode {
     let ran: Ran = match Cli::parse().command {
+        Command::Demo(args) => demo::run(args),
+        Command::Serve(args) => serve::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Explain(args) => explain::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
     };
     match ran {
@@ -55,6 +72,22 @@ fn print(text: impl std::fmt::Display) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }
+}
+
+/// Text from a client or an engine must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+fn table(head: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let head = head.iter().map(|cell| cell.to_string()).collect();
+    let rows: Vec<Vec<_>> =
+        [head].into_iter().chain(rows.map(|row| row.iter().map(|cell| printable(cell)).collect())).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &Vec<String>| {
+        row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column))).collect::<String>()
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
 }
 
 /// Resolves on SIGTERM or Ctrl-C.

@@ -20,7 +20,7 @@ pub use error::ConfigError;
 use http::{HeaderName, HeaderValue};
 pub use mode::{Mode, Switch};
 pub use preset::Preset;
-pub use rules::{Allowed, Profile, Rules, Scopes, Source};
+pub use rules::{Profile, Rules, Scopes, Source};
 
 use crate::api::{Defaults, Engine};
 

@@ -4,12 +4,19 @@
 //! The product is the `tokenweir` command, so the library's whole public API is [`run`].
 //! `docs/architecture.md` explains the modules.
 
+mod admin;
 mod api;
+mod audit;
 mod cli;
 mod config;
+mod fleet;
+mod gateway;
 mod mock;
 mod net;
+mod record;
+mod routing;
 mod sampling;
+mod telemetry;
 mod wire;
 
 pub use cli::run;

@@ -4,4 +4,4 @@ mod client;
 mod server;
 
 pub use client::{Client, Fetched, NetError};
-pub use server::{bind, json_reply, serve};
+pub use server::{bind, json_reply, serve, serve_until};

@@ -199,10 +199,13 @@ impl Dialect {
         let source = source(engine.family);
         engine.version = engine.version.or_else(|| source.newest.clone());
         let numbers = engine.version.as_ref().map_or([0; 3], |version| version.numbers);
-        let routes = EnumMap::from_fn(|surface| {
+        let routes = EnumMap::from_fn(|surface: Surface| {
             let applies = |layer: &&Layer| layer.when.holds(surface, numbers, &engine.flags);
-            let generates = Endpoint::generating().any(|endpoint| endpoint.surface == surface);
-            generates.then(|| Route::merge(source.layer.iter().filter(applies))).filter(|route| !route.absent)
+
+            surface
+                .generates()
+                .then(|| Route::merge(source.layer.iter().filter(applies)))
+                .filter(|route| !route.absent)
         });
         Self { untested: source.newest.as_ref().filter(|newest| numbers > newest.numbers), engine, routes }
     }

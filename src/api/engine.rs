@@ -38,6 +38,7 @@ pub enum Flag {
     /// Known to run without deterministic inference.
     Nondeterministic,
     ReasoningParser,
+    AutoTruncate,
 }
 
 /// A release, as the engine spells it. Compared by its first three numbers.
@@ -52,6 +53,15 @@ impl Engine {
     pub fn new(family: Family) -> Self {
         Self { family, version: None, flags: BTreeSet::new() }
     }
+
+    /// Whether `running` is what this names: `vllm` is any vLLM, and `vllm@0.35` any 0.35.
+    pub fn describes(&self, running: &Self) -> bool {
+        let begins = |(named, running): (&Version, &Version)| {
+            let given = named.text.split('.').count().min(3);
+            named.numbers[..given] == running.numbers[..given]
+        };
+        self.family == running.family && self.version.iter().zip(&running.version).all(begins)
+    }
 }
 
 impl Family {
@@ -63,6 +73,11 @@ impl Family {
             Self::LlamaCpp => "llama.cpp",
             Self::Openai => "the OpenAI API",
         }
+    }
+
+    /// Whether a running server has some way to tell its model's defaults.
+    pub fn reveals_defaults(self) -> bool {
+        matches!(self, Self::Vllm | Self::LlamaCpp)
     }
 
     /// Reads on with the name of a field that this engine does not know.
@@ -83,7 +98,7 @@ impl FromStr for Engine {
             format!("unknown engine `{family}`; write vllm, sglang, llama_cpp or openai, or the like of vllm@0.35.0")
         })?;
         let flag = |flag: &str| {
-            flag.parse().map_err(|_| format!("unknown engine flag `+{flag}`; there are +rust, +speculative, +deterministic, +nondeterministic and +reasoning_parser"))
+            flag.parse().map_err(|_| format!("unknown engine flag `+{flag}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser and +auto_truncate"))
         };
         let version = version.map(|version| version.to_owned().try_into()).transpose()?;
         Ok(Self { family, version, flags: parts.map(flag).collect::<Result<_, _>>()? })

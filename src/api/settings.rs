@@ -94,13 +94,6 @@ impl Settings {
     }
 }
 
-impl PartialEq for Settings {
-    fn eq(&self, other: &Self) -> bool {
-        (&self.dialect.engine, &self.model, &self.preferred, self.cap, self.context)
-            == (&other.dialect.engine, &other.model, &other.preferred, other.cap, other.context)
-    }
-}
-
 impl Defaults {
     pub fn unset(evidence: Evidence) -> Self {
         Self(EnumMap::from_fn(|_| Some(Known { value: None, evidence })))
@@ -131,6 +124,15 @@ impl Defaults {
             }
         }
         Ok(defaults)
+    }
+
+    /// What `better` knows replaces what this knows.
+    pub fn overlay(&mut self, better: Option<&Self>) {
+        for (param, known) in
+            better.into_iter().flat_map(|better| &better.0).filter(|(_, known)| known.is_some())
+        {
+            self.0[param].clone_from(known);
+        }
     }
 
     pub fn set(&mut self, param: Param, value: Value, evidence: Evidence) {

@@ -24,6 +24,12 @@ pub enum Surface {
     Other,
 }
 
+impl Surface {
+    pub fn generates(self) -> bool {
+        matches!(self, Self::Chat | Self::Completions | Self::Responses | Self::Messages | Self::Generate)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Endpoint {
     pub path: &'static str,
@@ -212,7 +218,7 @@ impl Endpoint {
     }
 
     pub fn generates(&self) -> bool {
-        !self.prompt.is_empty()
+        self.surface.generates()
     }
 
     /// The path from the body to a parameter of this name.

@@ -36,6 +36,8 @@ pub enum NetError {
     Broken(String),
     #[error("no reply within {0:?}")]
     Timeout(Duration),
+    #[error("{0} answers {1}")]
+    Unhealthy(&'static str, StatusCode),
 }
 
 impl Client {
@@ -44,8 +46,12 @@ impl Client {
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(CONNECT));
         tcp.enforce_http(false);
-        // A bare container has no certificate store.
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum algorithms, but builds with a C compiler alone"
+        )]
         let crypto = rustls::crypto::ring::default_provider;
+        // A bare container has no certificate store.
         let roots = HttpsConnectorBuilder::new()
             .with_provider_and_native_roots(crypto())
             .or_else(|_| HttpsConnectorBuilder::new().with_provider_and_webpki_roots(crypto()))

@@ -5,7 +5,6 @@ use std::error::Error;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,7 +16,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
 /// Further connections wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 65_536;
@@ -40,18 +39,33 @@ where
     F: Future<Output = Response<B>> + Send + 'static,
     B: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
 {
+    serve_until(listener, handle, stop, std::future::pending()).await;
+}
+
+/// As [`serve`], but once `overdue` resolves, the requests that are still open are dropped.
+pub async fn serve_until<H, F, B>(
+    listener: TcpListener,
+    handle: H,
+    stop: impl Future<Output = ()>,
+    overdue: impl Future<Output = ()>,
+) where
+    H: Fn(Request<Incoming>) -> F + Clone + Send + 'static,
+    F: Future<Output = Response<B>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+{
     let service = tower::service_fn(move |request| {
         let reply = handle(request);
         async { Ok::<_, Infallible>(reply.await) }
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(READ_HEAD).max_buf_size(BUFFER);
-    let (open, slots) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let (graceful, mut open) = (GracefulShutdown::new(), JoinSet::new());
     let mut stop = pin!(stop);
     loop {
-        let accept = async { (slots.clone().acquire_owned().await, listener.accept().await) };
-        let (slot, accepted) = tokio::select! {
-            accepted = accept => accepted,
+        let accepted = tokio::select! {
+            accepted = listener.accept(), if open.len() < MAX_CONNECTIONS => accepted,
+            // A broken connection is the client's affair; its request leaves its own record.
+            Some(_) = open.join_next() => continue,
             () = &mut stop => break,
         };
         let Ok((socket, _)) = accepted else {
@@ -61,14 +75,13 @@ where
         };
         socket.set_nodelay(true).ok();
         let service = TowerToHyperService::new(service.clone());
-        let connection = open.watch(http.serve_connection(TokioIo::new(socket), service));
-        tokio::spawn(async move {
-            // A broken connection is the client's affair; its request leaves its own record.
-            connection.await.ok();
-            drop(slot);
-        });
+        open.spawn(graceful.watch(http.serve_connection(TokioIo::new(socket), service)));
     }
     drop(listener);
+    tokio::select! {
+        () = graceful.shutdown() => {}
+        () = overdue => {}
+    }
     open.shutdown().await;
 }
 

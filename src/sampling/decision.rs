@@ -259,3 +259,9 @@ impl Serialize for Would {
         }
     }
 }
+
+impl std::fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the engine reports {} {}, where we expected {}", self.param, self.reported, self.expected)
+    }
+}

@@ -59,6 +59,13 @@ impl<'a> Request<'a> {
         self.body.at("stream").and_then(Json::bool) == Some(true)
     }
 
+    /// Whether it has several prompts, whose usage an engine adds up.
+    pub fn is_batch(&self) -> bool {
+        let second =
+            ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name)?.items().nth(1));
+        second.is_some_and(|second| second.u64().is_none())
+    }
+
     /// The object that holds the parameters.
     pub(super) fn params(&self) -> &Object<'a> {
         if self.endpoint.nest.is_some() { &self.nested } else { &self.body }

@@ -79,10 +79,6 @@ impl Warnings {
         self.0.iter()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// Whether one is about `field` or something inside it.
     pub(super) fn cover(&self, field: &str) -> bool {
         let within = |rest: &str| rest.is_empty() || rest.starts_with('.');

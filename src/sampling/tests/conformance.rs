@@ -115,7 +115,7 @@ impl Row {
                 limit == room || self.file == "sglang-0.5.15" && limit == room - 2.0
             }
             (Value::Number(ours), Some(ran)) => *ours as f32 == ran as f32,
-            (ours, _) => ours.json() == ran.to_string(),
+            (ours, _) => json!(ours) == *ran,
         }
     }
 }

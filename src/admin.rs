@@ -1,0 +1,97 @@
+//! The admin port: metrics, health and state.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use serde_json::{Map, json};
+
+use crate::api::Endpoint;
+use crate::fleet::{Backend, Fleet};
+use crate::net::json_reply;
+
+pub struct Admin {
+    pub fleet: Arc<Fleet>,
+    /// True from the first look at the backends until SIGTERM.
+    pub serving: AtomicBool,
+}
+
+const PATHS: [&str; 5] = ["/metrics", "/healthz", "/readyz", "/api/state", "/api/findings"];
+
+impl Admin {
+    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
+        match (request.method(), request.uri().path()) {
+            (&Method::GET, "/metrics") => text(StatusCode::OK, self.fleet.metrics.render()),
+            (&Method::GET, "/healthz") => text(StatusCode::OK, "ok\n"),
+            (&Method::GET, "/readyz") => self.readiness(),
+            (&Method::GET, "/api/findings") => json_reply(StatusCode::OK, &json!(self.fleet.findings.list())),
+            (&Method::GET, "/api/state") => {
+                let lineup = self.fleet.lineup();
+                let backends: Vec<_> = lineup.backends.iter().map(|backend| state(backend)).collect();
+                let version = env!("CARGO_PKG_VERSION");
+                json_reply(
+                    StatusCode::OK,
+                    &json!({"version": version, "config": lineup.config.digest, "backends": backends}),
+                )
+            }
+            (_, path) => json_reply(
+                if path == "/" { StatusCode::OK } else { StatusCode::NOT_FOUND },
+                &json!({"paths": PATHS}),
+            ),
+        }
+    }
+
+    fn readiness(&self) -> Response<Full<Bytes>> {
+        match (
+            self.serving.load(Ordering::Relaxed),
+            self.fleet.lineup().backends.iter().any(|backend| backend.view().is_up()),
+        ) {
+            (true, true) => text(StatusCode::OK, "ready\n"),
+            (true, false) => text(StatusCode::SERVICE_UNAVAILABLE, "no backend is up\n"),
+            (false, _) => text(StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
+        }
+    }
+}
+
+fn state(backend: &Backend) -> serde_json::Value {
+    let view = backend.view();
+    let settings = view.seen.as_ref().map(|seen| &seen.settings);
+    let defaults = settings.map(|settings| {
+        let routes = Endpoint::generating()
+            .filter_map(|endpoint| Some((endpoint.path, settings.dialect.route(endpoint)?)));
+        let of_route = |route: &crate::api::Route| {
+            let known = route.fields.iter().filter(|(param, _)| param.is_core());
+            let known =
+                known.filter_map(|(param, field)| Some((param, settings.default(param, field, false)?)));
+            known
+                .map(|(param, known)| {
+                    (param.to_string(), json!({"value": known.value, "evidence": known.evidence}))
+                })
+                .collect::<Map<_, _>>()
+        };
+        routes.map(|(path, route)| (path.to_owned(), of_route(route).into())).collect::<Map<_, _>>()
+    });
+    json!({
+        "pool": backend.pool,
+        "backend": backend.url.as_str(),
+        "up": view.is_up(),
+        "in_flight": backend.in_flight.get(),
+        "engine": settings.map(|settings| settings.dialect.engine.to_string()),
+        "models": view.seen.as_ref().map(|seen| &seen.models),
+        "context_length": settings.map(|settings| settings.context),
+        "confirms": view.seen.as_ref().map(|seen| seen.renders),
+        "defaults": defaults,
+    })
+}
+
+fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+    let mut reply = Response::new(Full::new(body.into()));
+    *reply.status_mut() = status;
+    reply
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    reply
+}

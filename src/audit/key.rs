@@ -1,0 +1,32 @@
+//! The key behind the log's digests. A plain hash of a short prompt could be guessed.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+const FILE: &str = "audit.key";
+
+/// The key kept in `dir`, made on first use.
+pub fn kept_in(dir: &Path) -> io::Result<blake3::Hash> {
+    let path = dir.join(FILE);
+    if !path.exists() {
+        let mut key = [0; blake3::KEY_LEN];
+        getrandom::fill(&mut key).map_err(io::Error::other)?;
+        // Linked into place whole, so that a second process never reads half a key.
+        let draft = dir.join(format!("{FILE}.{}", std::process::id()));
+        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        writeln!(file, "{}", blake3::Hash::from(key))?;
+        file.sync_all()?;
+        let linked = fs::hard_link(&draft, &path);
+        fs::remove_file(&draft)?;
+        linked.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
+    }
+    let text = fs::read_to_string(&path)?;
+    blake3::Hash::from_hex(text.trim())
+        .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+}
+
+pub fn digest(key: &blake3::Hash, bytes: &[u8]) -> String {
+    blake3::keyed_hash(key.as_bytes(), bytes).to_hex()[..32].to_owned()
+}

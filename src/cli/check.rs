@@ -1,0 +1,210 @@
+//! `tokenweir check`.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Exit, Ran, block_on, files, print, printable};
+use crate::api::{Dialect, Engine, Family, Settings};
+use crate::config::{ANY_MODEL, BaseUrl, Config, Overrides, Pool, Switch};
+use crate::fleet::look;
+use crate::net::Client;
+use crate::sampling::review;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// Also compare the running backends with it
+    #[arg(long)]
+    live: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Line {
+    /// The pool, the backend or the model that it is about.
+    about: String,
+    code: &'static str,
+    message: String,
+}
+
+/// Findings make the exit status 1; notes do not.
+#[derive(Default)]
+struct Report {
+    findings: BTreeSet<Line>,
+    notes: BTreeSet<Line>,
+}
+
+pub fn run(args: Args) -> Ran {
+    let config = match files::load(Some(&args.config), &Overrides::default())? {
+        Ok(config) => config,
+        Err(error) => {
+            if args.json {
+                print(json!({"valid": false, "error": error}))?
+            } else {
+                eprintln!("{error}")
+            }
+            return Ok(Exit::Findings);
+        }
+    };
+    block_on(async {
+        let Report { findings, notes } = Report::of(&config, args.live).await;
+        if args.json {
+            print(json!({"valid": true, "config": config.digest, "findings": findings, "notes": notes}))?;
+        } else {
+            for (kind, line) in
+                notes.iter().map(|line| ("note", line)).chain(findings.iter().map(|line| ("finding", line)))
+            {
+                print(printable(&format!("{kind}: {}: {}", line.about, line.message)))?;
+            }
+            let counts = format!(
+                "pools: {}, models: {}, keys: {}",
+                config.pools.len(),
+                config.models.len(),
+                config.keys.len()
+            );
+            let backends = if args.live { "" } else { "; the backends were not asked (--live does)" };
+            print(format_args!(
+                "{} is valid ({counts}); findings: {}{backends}",
+                args.config.display(),
+                findings.len()
+            ))?;
+        }
+        Ok(if findings.is_empty() { Exit::Fine } else { Exit::Findings })
+    })
+}
+
+impl Report {
+    async fn of(config: &Config, live: bool) -> Self {
+        let mut report = Self::default();
+        report.on_file(config);
+        let client = Client::new();
+        for (name, pool) in &config.pools {
+            if !live {
+                report.on_pool(config, name, pool);
+                continue;
+            }
+            for url in &pool.backends {
+                report.on_backend(config, name, url, look(&client, url, pool, None).await);
+            }
+        }
+        report
+    }
+
+    fn note(&mut self, about: String, code: &'static str, message: impl Into<String>) {
+        self.notes.insert(Line { about, code, message: message.into() });
+    }
+
+    fn find(&mut self, about: String, code: &'static str, message: impl Into<String>) {
+        self.findings.insert(Line { about, code, message: message.into() });
+    }
+
+    fn on_file(&mut self, config: &Config) {
+        if config.pools.is_empty() {
+            self.note("pools".into(), "no_backends", "there are none, so `serve` needs --backend");
+        }
+        for path in &config.pass_paths {
+            self.note(path.clone(), "ungoverned", "no rule applies on this path");
+        }
+        for (name, model) in &config.models {
+            let about = || format!("model `{name}`");
+            if let Some(preset) = model.preset {
+                self.note(about(), "preset", format!("its preset is for {}", preset.origin));
+            } else if model.switch == Some(Switch::usual()) {
+                self.note(about(), "switch_assumed", "its switch is taken to be enable_thinking, with no default; `preset` or `switch` says otherwise");
+            }
+            if let Some(served) = model
+                .served_as
+                .as_ref()
+                .filter(|served| config.model(served).is_some_and(|(entry, _)| entry == ANY_MODEL))
+            {
+                self.note(
+                    about(),
+                    "reachable_unruled",
+                    format!("clients that ask for `{served}` get it under the rules of \"*\" instead"),
+                );
+            }
+        }
+    }
+
+    fn on_pool(&mut self, config: &Config, name: &str, pool: &Pool) {
+        let engines = pool.engine.clone().map_or_else(
+            || vec![Engine::new(Family::Vllm), Engine::new(Family::Sglang)],
+            |engine| vec![engine],
+        );
+        for engine in engines {
+            let settings = Settings::new(Arc::new(Dialect::of(engine)), pool.declared.as_ref());
+            let engine = &settings.dialect.engine;
+            let about = || {
+                format!("pool `{name}`, {} {engine}", if pool.engine.is_some() { "on" } else { "if it runs" })
+            };
+            if let Some(newest) = settings.dialect.untested {
+                self.note(
+                    about(),
+                    "untested_version",
+                    format!("the newest version that we have tested is {newest}"),
+                );
+            }
+            for remark in review(config, name, &settings) {
+                // Of an engine that can reveal its defaults, only a live look shows whether it does.
+                match remark.code == "clamp_unchecked"
+                    && pool.engine.is_some()
+                    && !engine.family.reveals_defaults()
+                {
+                    true => self.find(about(), remark.code, remark.message),
+                    false => self.note(about(), remark.code, remark.message),
+                }
+            }
+        }
+    }
+
+    fn on_backend(
+        &mut self,
+        config: &Config,
+        pool: &str,
+        url: &BaseUrl,
+        seen: Result<crate::fleet::Seen, crate::net::NetError>,
+    ) {
+        let seen = match seen {
+            Ok(seen) => seen,
+            Err(error) => return self.find(url.to_string(), "backend_down", error.to_string()),
+        };
+        let listed = seen.models.as_deref().unwrap_or_default();
+        self.note(
+            url.to_string(),
+            "backend_up",
+            format!("{} serves {}", seen.settings.dialect.engine, listed.join(", ")),
+        );
+        let found: Vec<_> = seen
+            .findings(config, pool)
+            .into_iter()
+            .filter_map(|(code, message)| Some((code, message?)))
+            .collect();
+        for remark in review(config, pool, &seen.settings)
+            .into_iter()
+            .filter(|remark| found.iter().all(|found| found.0 != remark.code))
+        {
+            self.note(format!("pool `{pool}`"), remark.code, remark.message);
+        }
+        found.into_iter().for_each(|(code, message)| self.find(url.to_string(), code, message));
+        for (name, model) in
+            config.models.iter().filter(|(name, model)| *name != ANY_MODEL && model.pools == [pool])
+        {
+            let served = model.served_as.as_ref().unwrap_or(name);
+            if seen.models.is_some() && !listed.contains(served) {
+                self.note(
+                    url.to_string(),
+                    "model_not_listed",
+                    format!("it does not list `{served}`; check model `{name}`'s served_as"),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What is not as intended right now. There is at most one finding of each code for a backend.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use jiff::Timestamp;
+
+use super::{Backend, lock};
+use crate::audit::Log;
+use crate::record::{Entry, Finding, Time};
+use crate::telemetry::{Metrics, say};
+
+pub struct Findings {
+    standing: Mutex<BTreeMap<(String, String, &'static str), Finding>>,
+    metrics: Arc<Metrics>,
+    log: Log,
+}
+
+impl Findings {
+    pub(super) fn new(metrics: Arc<Metrics>, log: Log) -> Self {
+        Self { standing: Mutex::default(), metrics, log }
+    }
+
+    pub fn list(&self) -> Vec<Finding> {
+        lock(&self.standing).values().cloned().collect()
+    }
+
+    /// Raises the finding, or clears it with `None`. Without a backend, it is about the gateway.
+    pub fn set(&self, backend: Option<&Backend>, code: &'static str, message: Option<String>) {
+        let (pool, backend) =
+            backend.map(|backend| (backend.pool.clone(), backend.url.to_string())).unwrap_or_default();
+        let (key, mut standing) = ((pool.clone(), backend.clone(), code), lock(&self.standing));
+        match (message, standing.get_mut(&key)) {
+            (Some(message), Some(finding)) => finding.message = message,
+            (Some(message), None) => {
+                let finding = Finding { code, pool, backend, message, since: Time(Timestamp::now()) };
+                self.announce(&finding, true);
+                standing.insert(key, finding);
+            }
+            (None, _) => standing.remove(&key).iter().for_each(|finding| self.announce(finding, false)),
+        }
+    }
+
+    pub(super) fn clear_all(&self, backend: &Backend) {
+        let own = self
+            .list()
+            .into_iter()
+            .filter(|finding| finding.pool == backend.pool && finding.backend == backend.url.as_str());
+        own.for_each(|finding| self.set(Some(backend), finding.code, None));
+    }
+
+    fn announce(&self, finding: &Finding, stands: bool) {
+        let Finding { code, backend, message, .. } = finding;
+        match stands {
+            true => say(format_args!("finding {code} {backend}: {message}")),
+            false => say(format_args!("cleared {code} {backend}")),
+        }
+        self.metrics.finding(finding, stands);
+        self.log.write(Entry::Finding {
+            time: Time(Timestamp::now()),
+            cleared: !stands,
+            finding: finding.clone(),
+        });
+    }
+}

@@ -1,0 +1,41 @@
+//! A request's place on a backend, given back when it is dropped.
+
+use std::sync::Arc;
+
+use super::{Backend, Fleet};
+use crate::routing::{Fingerprint, Placement};
+
+pub struct Lease {
+    fleet: Arc<Fleet>,
+    pub backend: Arc<Backend>,
+    pub placement: Placement,
+}
+
+impl Fleet {
+    /// `None` if `among` is empty.
+    pub fn lease(
+        self: &Arc<Self>,
+        prompt: &Fingerprint,
+        streams: bool,
+        among: &[&Arc<Backend>],
+    ) -> Option<Lease> {
+        let ids: Vec<_> = among.iter().map(|backend| backend.id).collect();
+        let placement = self.scheduler().place(self.epoch.elapsed(), prompt, streams, &ids)?;
+        let backend = Arc::clone(among.iter().find(|backend| backend.id == placement.backend)?);
+        backend.in_flight.inc();
+        Some(Lease { fleet: self.clone(), backend, placement })
+    }
+}
+
+impl Lease {
+    pub fn first_token(&mut self) {
+        self.fleet.scheduler().first_token(&mut self.placement);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.fleet.scheduler().finished(&mut self.placement);
+        self.backend.in_flight.dec();
+    }
+}

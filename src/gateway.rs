@@ -1,0 +1,119 @@
+//! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
+
+mod dispatch;
+mod headers;
+mod intake;
+mod recorder;
+mod relay;
+mod target;
+mod upstream;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Response, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use jiff::Timestamp;
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tower::retry::budget::TpsBudget;
+
+use self::dispatch::Dispatch;
+pub use self::intake::{Caller, endpoint};
+use self::recorder::Recorder;
+use self::relay::Relay;
+pub use self::target::Wanted;
+use crate::api::{Failure, Surface};
+use crate::audit::Log;
+use crate::config::Config;
+use crate::fleet::{Fleet, Lineup};
+use crate::net::{self, Client};
+use crate::record::{Entry, Time};
+use crate::telemetry::Traces;
+
+/// Request bodies held at once, in bytes. A count would not do: 1,000 bodies of 10 MB are 10 GB.
+const BODY_BUDGET: usize = 1 << 30;
+/// Planning a larger body takes over a millisecond, which other streams must not wait for.
+const LARGE_BODY: usize = 1 << 20;
+
+pub struct Gateway {
+    pub fleet: Arc<Fleet>,
+    traces: Option<Traces>,
+    bodies: Arc<Semaphore>,
+    /// For attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
+    retries: TpsBudget,
+}
+
+type Reply = Response<Either<Full<Bytes>, Relay>>;
+
+impl Gateway {
+    /// It has no backends until its fleet is configured.
+    pub fn new(config: Arc<Config>) -> io::Result<Arc<Self>> {
+        let (client, log) = (Client::new(), Log::open(&config.audit)?);
+        let traces = config.traces.as_ref().map(|endpoint| Traces::new(endpoint, client.clone()));
+        log.write(Entry::Start {
+            time: Time(Timestamp::now()),
+            version: env!("CARGO_PKG_VERSION"),
+            config: config.digest.clone(),
+        });
+        Ok(Arc::new(Self {
+            traces: traces.transpose().map_err(io::Error::other)?,
+            fleet: Fleet::new(config, client, log),
+            bodies: Arc::new(Semaphore::new(BODY_BUDGET)),
+            retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
+        }))
+    }
+
+    pub async fn answer(self: Arc<Self>, request: http::Request<Incoming>) -> Reply {
+        let (head, body) = request.into_parts();
+        let lineup = self.fleet.lineup();
+        // From here on, dropping this future records that the client left.
+        let mut recorder = Recorder::open(&self, &lineup.config, &head);
+        match self.serve(&lineup, &head, body, &mut recorder).await {
+            Ok(Served::Own(list)) => {
+                recorder.answer(net::json_reply(StatusCode::OK, &list)).map(Either::Left)
+            }
+            Ok(Served::Relayed(reply)) => Relay::start(*reply, recorder).map(Either::Right),
+            Err(failure) => recorder.refuse(&failure).map(Either::Left),
+        }
+    }
+
+    async fn serve(
+        &self,
+        lineup: &Lineup,
+        head: &Parts,
+        body: Incoming,
+        recorder: &mut Recorder,
+    ) -> Result<Served, Failure> {
+        let config = &*lineup.config;
+        let caller = Caller::of(config, &head.headers)?;
+        recorder.record.key = caller.name.map(str::to_owned);
+        let endpoint = endpoint(config, &head.method, head.uri.path())?;
+        if let Some(names) =
+            (endpoint.surface == Surface::Models).then(|| target::models(lineup, caller)).flatten()
+        {
+            return Ok(Served::Own(json!({"object": "list", "data": names})));
+        }
+        let body = intake::read(body, &self.bodies).await?;
+        let mut plan = || Dispatch::plan(self, lineup, head, caller, endpoint, &body.bytes, recorder);
+        let dispatch =
+            if body.bytes.len() > LARGE_BODY { tokio::task::block_in_place(plan) } else { plan() }?;
+        Ok(Served::Relayed(Box::new(dispatch.run(recorder).await?)))
+    }
+
+    /// After the last request. It blocks until the log is on disk.
+    pub fn close(&self) {
+        self.fleet.log.write(Entry::Stop { time: Time(Timestamp::now()) });
+        self.fleet.log.flush();
+        self.traces.iter().for_each(Traces::shut_down);
+    }
+}
+
+enum Served {
+    Own(serde_json::Value),
+    Relayed(Box<upstream::Upstream>),
+}

@@ -1,0 +1,249 @@
+//! Plans a request for each kind of backend that could take it, and tries those that would serve it best.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http_body_util::Full;
+use tower::retry::budget::Budget;
+
+use super::recorder::Recorder;
+use super::target::{self, Candidate};
+use super::upstream::Upstream;
+use super::{Caller, Gateway, Wanted, headers, intake};
+use crate::api::{Cause, Endpoint, Failure, Surface};
+use crate::fleet::{Lease, Lineup, Seen};
+use crate::net::NetError;
+use crate::record::clip;
+use crate::routing::{Fingerprint, Reason};
+use crate::sampling::{Fit, Plan, Policy, Request};
+use crate::wire::json::Json;
+
+const MAX_ATTEMPTS: u32 = 4;
+
+pub struct Dispatch<'a> {
+    gateway: &'a Gateway,
+    lineup: &'a Lineup,
+    head: &'a Parts,
+    endpoint: &'static Endpoint,
+    bytes: &'a Bytes,
+    /// `None` for a body that we need not read and could not.
+    request: Option<Request<'a>>,
+    policy: Policy<'a>,
+    prompt: Fingerprint,
+    /// By the backends' profile.
+    plans: BTreeMap<u64, Plan>,
+    backends: Vec<Candidate>,
+    /// It follows a response that one backend stored.
+    follows: bool,
+}
+
+impl<'a> Dispatch<'a> {
+    pub fn plan(
+        gateway: &'a Gateway,
+        lineup: &'a Lineup,
+        head: &'a Parts,
+        caller: Caller<'a>,
+        endpoint: &'static Endpoint,
+        bytes: &'a Bytes,
+        recorder: &mut Recorder,
+    ) -> Result<Self, Failure> {
+        let opaque = matches!(endpoint.surface, Surface::Other | Surface::Models | Surface::StoredResponse);
+        let request = Request::read(endpoint, bytes)
+            .map(Some)
+            .or_else(|failure| if opaque { Ok(None) } else { Err(failure) })?;
+        let name = request.as_ref().map(Request::model).transpose()?.flatten();
+        recorder.record.model = name.as_deref().map(clip);
+        recorder.record.stream = request.as_ref().is_some_and(Request::streams);
+        recorder.single = !request.as_ref().is_some_and(Request::is_batch);
+        let mut policy = Policy { key: caller.key, strict: lineup.config.strict, ..Policy::default() };
+        let is_limited =
+            caller.key.is_some_and(|key| key.models.is_some()) && endpoint.surface == Surface::Other;
+        let backends = if opaque && name.is_none() && !is_limited {
+            target::offering(lineup, None, endpoint)
+        } else {
+            let is_offered = |model: &_| !target::offering(lineup, Some(model), endpoint).is_empty();
+            let wanted = Wanted::of(&lineup.config, caller, name.as_deref(), is_offered)?;
+            recorder.label = wanted.entry.map(str::to_owned);
+            let (backends, label) = wanted.backends(lineup, endpoint)?;
+            (policy.model, policy.served_as) = (wanted.model, wanted.renaming(endpoint, name.as_deref()));
+            recorder.record.model = recorder.record.model.take().or(label.clone());
+            recorder.record.served_model = wanted.served.as_deref().or(label.as_deref()).map(clip);
+            recorder.label = label;
+            backends
+        };
+        let model = recorder.record.served_model.as_deref().unwrap_or_default();
+        let prompt = request
+            .as_ref()
+            .map(|request| Fingerprint::of(&request.body, endpoint.prompt, model))
+            .unwrap_or_default();
+        recorder.record.prompt_digest =
+            prompt.hash().map(|hash| gateway.fleet.log.digest(&hash.to_le_bytes()));
+        let mut dispatch = Self {
+            gateway,
+            lineup,
+            head,
+            endpoint,
+            bytes,
+            request,
+            policy,
+            prompt,
+            plans: BTreeMap::new(),
+            backends,
+            follows: false,
+        };
+        dispatch.follow_stored_response()?;
+        dispatch.keep_the_best(recorder)?;
+        Ok(dispatch)
+    }
+
+    fn follow_stored_response(&mut self) -> Result<(), Failure> {
+        let previous = self
+            .request
+            .as_ref()
+            .and_then(|request| request.body.at("previous_response_id"))
+            .and_then(Json::str);
+        let id = match self.endpoint.surface {
+            Surface::Responses => previous.as_deref(),
+            Surface::StoredResponse => intake::stored_response(self.head.uri.path()),
+            _ => None,
+        };
+        let Some(id) = id else { return Ok(()) };
+        let home = self.gateway.fleet.stored_response(id);
+        self.follows = self.backends.iter().any(|candidate| Some(candidate.backend.id) == home);
+        if self.follows {
+            self.backends.retain(|candidate| Some(candidate.backend.id) == home);
+        } else if self.backends.len() > 1 && self.endpoint.surface == Surface::StoredResponse {
+            let message =
+                "this gateway does not know which backend stored that response; it forgets when it restarts";
+            return Err(Failure::new(Cause::UnknownResponse, message).got(id));
+        }
+        Ok(())
+    }
+
+    /// Keeps the backends that are up and would honour the most of the request.
+    fn keep_the_best(&mut self, recorder: &mut Recorder) -> Result<(), Failure> {
+        for seen in self.backends.iter().filter_map(Candidate::seen) {
+            let plan = || {
+                self.request
+                    .as_ref()
+                    .map(|request| Plan::new(request, &self.policy, &seen.settings))
+                    .unwrap_or_default()
+            };
+            self.plans.entry(seen.profile).or_insert_with(plan);
+        }
+        let plans = &self.plans;
+        let plan = |candidate: &Candidate| plans.get(&candidate.seen()?.profile);
+        let shortfall = |candidate: &Candidate| {
+            plan(candidate)
+                .filter(|plan| plan.refusal.is_none() && candidate.view.is_up())
+                .map(Plan::shortfall)
+        };
+        if let Some(least) = self.backends.iter().filter_map(shortfall).min() {
+            self.backends.retain(|candidate| shortfall(candidate) == Some(least));
+            return Ok(());
+        }
+        // A backend that is down would take it, or might: that is no fault of the request's.
+        let willing = self.backends.iter().filter_map(plan).find(|plan| plan.refusal.is_none());
+        let Some(plan) = willing.or(self.backends.iter().find_map(plan)) else { return Err(unavailable()) };
+        recorder.record.follow(plan);
+        recorder.record.nothing_sent();
+        let never_seen = self.backends.iter().any(|candidate| candidate.seen().is_none());
+        Err(plan
+            .refusal
+            .clone()
+            .filter(|refusal| !(never_seen && refusal.cause == Cause::Undeliverable))
+            .unwrap_or_else(unavailable))
+    }
+
+    /// Tries again only while the client has seen nothing.
+    pub async fn run(mut self, recorder: &mut Recorder) -> Result<Upstream, Failure> {
+        self.gateway.retries.deposit();
+        for _ in 0..MAX_ATTEMPTS {
+            let Some((lease, seen)) = self.lease(recorder.record.stream) else { break };
+            let backend = lease.backend.clone();
+            let attempt = tokio::select! {
+                attempt = self.attempt(lease, &seen, recorder) => attempt,
+                () = backend.frozen() => Err(NetError::Broken("the backend is frozen".into())),
+            };
+            match attempt {
+                Ok(upstream) => match self.fit_after(&upstream, &seen) {
+                    Some(plan) => {
+                        self.plans.insert(seen.profile, plan);
+                        self.backends.retain(|candidate| candidate.backend.id == backend.id);
+                        continue;
+                    }
+                    None => return upstream.unless_broken(),
+                },
+                Err(NetError::Connect(_)) => {
+                    backend.refused_connection();
+                    recorder.record.nothing_sent();
+                }
+                Err(_) if self.gateway.retries.withdraw() => backend.suspect(),
+                Err(_) => break,
+            }
+            // A lone backend gets a second try: it may have closed an idle connection just as we used it.
+            let again = self.backends.len() == 1 && recorder.attempts() == 1 && backend.view().is_up();
+            self.backends.retain(|candidate| again || candidate.backend.id != backend.id);
+        }
+        Err(unavailable())
+    }
+
+    fn lease(&self, streams: bool) -> Option<(Lease, Arc<Seen>)> {
+        let among: Vec<_> = self.backends.iter().map(|candidate| &candidate.backend).collect();
+        let mut lease = self.gateway.fleet.lease(&self.prompt, streams, &among)?;
+        if self.follows {
+            lease.placement.reason = Reason::Stored;
+        }
+        let seen =
+            self.backends.iter().find(|candidate| candidate.backend.id == lease.backend.id)?.seen()?.clone();
+        Some((lease, seen))
+    }
+
+    async fn attempt(
+        &self,
+        lease: Lease,
+        seen: &Arc<Seen>,
+        recorder: &mut Recorder,
+    ) -> Result<Upstream, NetError> {
+        let (fleet, plan, backend) = (&self.gateway.fleet, &self.plans[&seen.profile], lease.backend.clone());
+        let body = self
+            .request
+            .as_ref()
+            .and_then(|request| plan.body(request))
+            .map_or_else(|| self.bytes.clone(), Bytes::from);
+        let confirmation = fleet.draw(&backend, seen, self.endpoint, &body);
+        let mut request = http::Request::new(Full::new(body));
+        let path = self.head.uri.path_and_query().map_or("/", |path| path.as_str());
+        *request.uri_mut() =
+            backend.url.join(path).parse().map_err(|_| NetError::Broken("the path is too long".into()))?;
+        *request.method_mut() = self.head.method.clone();
+        *request.headers_mut() =
+            headers::towards_engine(&self.head.headers, &self.lineup.config, &backend, &recorder.record.id);
+        recorder.attempt(plan, &lease, seen, request.headers_mut());
+        let reply = fleet.client.send(request).await?;
+        let mut upstream =
+            Upstream::new(reply, self.endpoint, lease, seen.clone(), plan.hides_usage, confirmation);
+        // SGLang may refuse a limit inside a stream that has begun with 200.
+        upstream.hold(self.may_refit(plan)).await;
+        Ok(upstream)
+    }
+
+    fn may_refit(&self, plan: &Plan) -> bool {
+        self.policy.fit.is_none() && plan.params.limit_is_ours()
+    }
+
+    /// A new plan, if the engine refused an output limit of ours that did not fit.
+    fn fit_after(&mut self, upstream: &Upstream, seen: &Seen) -> Option<Plan> {
+        let error = upstream.refusal().filter(|_| self.may_refit(&self.plans[&seen.profile]))?;
+        self.policy.fit =
+            Some(Fit::after(error, seen.settings.dialect.route(self.endpoint)?, &seen.settings)?);
+        Some(Plan::new(self.request.as_ref()?, &self.policy, &seen.settings))
+            .filter(|plan| plan.refusal.is_none())
+    }
+}
+
+fn unavailable() -> Failure {
+    Failure::new(Cause::NoBackend, "no backend that can take this request is up; try again shortly")
+}

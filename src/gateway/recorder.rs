@@ -1,0 +1,170 @@
+//! Leaves exactly one record for a request, however it ends: if nothing else closes it, dropping it does.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Response, header};
+use http_body_util::Full;
+use jiff::Timestamp;
+
+use super::upstream::Upstream;
+use super::{Gateway, headers};
+use crate::api::{Cause, Endpoint, Failure, Outcome, Param, Surface, Value};
+use crate::config::Config;
+use crate::fleet::{Fleet, Lease, Seen};
+use crate::net::json_reply;
+use crate::record::{Entry, Millis, Record, Routing, Time, clip};
+use crate::sampling::Plan;
+use crate::telemetry::{OTHER_MODEL, Trace};
+
+pub struct Recorder {
+    pub record: Box<Record>,
+    /// The model's name in metrics.
+    pub label: Option<String>,
+    /// It has one prompt, so its usage is that prompt's.
+    pub single: bool,
+    fleet: Arc<Fleet>,
+    trace: Option<Trace>,
+    arrived: Instant,
+    written: bool,
+}
+
+impl Recorder {
+    pub fn open(gateway: &Gateway, config: &Config, head: &Parts) -> Self {
+        let path = head.uri.path();
+        let endpoint = super::endpoint(config, &head.method, path).ok();
+        // A near miss such as `/v1/messages/` still gets its error in that API's shape.
+        let surface = endpoint
+            .or_else(|| Endpoint::find(path.trim_end_matches('/')))
+            .map_or(Surface::Other, |endpoint| endpoint.surface);
+        let mut record = Record::new(
+            ulid::Ulid::generate().to_string(),
+            Time(Timestamp::now()),
+            &config.digest,
+            surface,
+            path,
+        );
+        record.request_id = head.headers.get(headers::REQUEST_ID).and_then(|id| id.to_str().ok()).map(clip);
+        record.governed = endpoint.is_none_or(|endpoint| endpoint.surface != Surface::Other);
+        Self {
+            record: Box::new(record),
+            label: None,
+            single: true,
+            fleet: gateway.fleet.clone(),
+            trace: gateway.traces.as_ref().map(|traces| traces.start(surface, &head.headers)),
+            arrived: Instant::now(),
+            written: false,
+        }
+    }
+
+    pub fn attempts(&self) -> u32 {
+        self.record.route.as_ref().map_or(0, |route| route.attempts)
+    }
+
+    /// `headers` are about to go to the engine.
+    pub fn attempt(&mut self, plan: &Plan, lease: &Lease, seen: &Seen, headers: &mut HeaderMap) {
+        let (attempts, record) = (self.attempts() + 1, &mut self.record);
+        record.follow(plan);
+        record.pool = Some(lease.backend.pool.clone());
+        record.backend = Some(lease.backend.url.to_string());
+        record.engine = Some(seen.settings.dialect.engine.to_string());
+        let (reason, predicted_cached_tokens) = (lease.placement.reason, lease.placement.predicted(None));
+        record.route = Some(Routing { reason, predicted_cached_tokens, queue: Millis::default(), attempts });
+        if let Some(trace) = &mut self.trace {
+            trace.attempt(record, headers);
+        }
+    }
+
+    /// This reply goes to the client.
+    pub fn commit(&mut self, upstream: &mut Upstream) {
+        self.record.status = Some(upstream.head.status.as_u16());
+        self.record.stream |= upstream.streams();
+        let model = self.label.as_deref().unwrap_or(OTHER_MODEL);
+        upstream.inter_token =
+            upstream.streams().then(|| self.fleet.metrics.inter_token(&upstream.lease.backend.pool, model));
+    }
+
+    /// Does nothing the second time.
+    pub fn close(&mut self, upstream: &mut Upstream, outcome: Outcome) {
+        if self.written {
+            return;
+        }
+        let (record, fleet, backend) = (&mut *self.record, &self.fleet, &upstream.lease.backend);
+        let (observer, settings) = (&upstream.observer, &upstream.seen.settings);
+        let route = settings.dialect.route(upstream.endpoint);
+        record.outcome = outcome;
+        fleet.mismatched(
+            backend,
+            &record.id.clone(),
+            &observer.complete(record, route, settings, self.single),
+        );
+        record.ttft = upstream.first_output.map(|first| Millis(first - self.arrived));
+        // Only /v1/responses reports cached tokens without a flag.
+        if record.usage.cached_tokens.is_some()
+            && matches!(record.surface, Surface::Chat | Surface::Completions)
+        {
+            backend.reports_cached.store(true, Ordering::Relaxed);
+        } else if route.is_some_and(|route| route.omits_zero_cached)
+            && backend.reports_cached.load(Ordering::Relaxed)
+        {
+            record.usage.cached_tokens = record.usage.cached_tokens.or(record.usage.prompt_tokens.map(|_| 0));
+        }
+        if let Some(route) = &mut record.route {
+            route.predicted_cached_tokens = upstream.lease.placement.predicted(record.usage.prompt_tokens);
+        }
+        let one_answer = self.single && record.params.effective(Param::N) == Some(&Value::Integer(1));
+        let answer = observer.answer_hash().filter(|_| one_answer && record.outcome == Outcome::Ok);
+        record.answer_digest = answer.map(|hash| fleet.log.digest(&hash.to_le_bytes()));
+        self.note_stored_response(upstream);
+        self.write();
+        if let Some(drawn) = upstream.confirmation.take().filter(|_| self.record.outcome == Outcome::Ok) {
+            self.fleet.confirm(drawn, &self.record);
+        }
+    }
+
+    /// As soon as its id is known, for a client may cancel a response while it streams.
+    pub fn note_stored_response(&self, upstream: &mut Upstream) {
+        if let Some(id) = upstream.observer.response_id.take() {
+            self.fleet.store_response(&id, upstream.lease.backend.id);
+        }
+    }
+
+    /// The gateway's own reply to a request that succeeded.
+    pub fn answer(mut self, mut reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+        (self.record.status, self.record.outcome) = (Some(reply.status().as_u16()), Outcome::Ok);
+        headers::towards_client(reply.headers_mut(), &self.record, false);
+        reply
+    }
+
+    pub fn refuse(mut self, failure: &Failure) -> Response<Full<Bytes>> {
+        self.record.fail(failure);
+        let mut reply = json_reply(failure.cause.status(), &failure.body(self.record.surface));
+        if matches!(failure.cause, Cause::NoBackend | Cause::Overloaded) {
+            reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        headers::towards_client(reply.headers_mut(), &self.record, false);
+        reply
+    }
+
+    fn write(&mut self) {
+        if std::mem::replace(&mut self.written, true) {
+            return;
+        }
+        self.record.duration = Millis(self.arrived.elapsed());
+        self.record.params.seal(|text| self.fleet.log.digest(text));
+        self.fleet.metrics.count(&self.record, self.label.as_deref().unwrap_or(OTHER_MODEL));
+        if let Some(trace) = self.trace.take() {
+            trace.end(&self.record);
+        }
+        self.fleet.log.write(Entry::Request(self.record.clone()));
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.write();
+    }
+}

@@ -1,0 +1,201 @@
+//! Which model a request means, and which backends serve it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::Caller;
+use crate::api::{Cause, Endpoint, Failure, Surface};
+use crate::config::{ANY_MODEL, Config, Model};
+use crate::fleet::{Backend, Lineup, Seen, View};
+
+/// What the configuration makes of the name that the client sent.
+pub struct Wanted<'c> {
+    pub model: Option<&'c Model>,
+    /// The name in `[models]`, unless that is `*`.
+    pub entry: Option<&'c str>,
+    /// The engine's name for it; `None` leaves that to the engine.
+    pub served: Option<String>,
+}
+
+pub struct Candidate {
+    pub backend: Arc<Backend>,
+    pub view: View,
+}
+
+const MAX_LISTED: usize = 12;
+
+impl<'c> Wanted<'c> {
+    /// `is_offered` says whether a model has a backend for this endpoint, to tell which one a request without a name means.
+    pub fn of(
+        config: &'c Config,
+        caller: Caller,
+        name: Option<&str>,
+        is_offered: impl Fn(&Model) -> bool,
+    ) -> Result<Self, Failure> {
+        let usable = |entry: &str| entry != ANY_MODEL && caller.key.is_none_or(|key| key.may_use(entry));
+        let choices = || list(config.models.keys().map(String::as_str).filter(|entry| usable(entry)));
+        let found = match name {
+            _ if config.models.is_empty() => None,
+            Some(name) => Some(config.model(name).ok_or_else(|| unknown_model(&choices()).got(name))?),
+            None => {
+                let named =
+                    config.models.iter().filter(|(entry, model)| *entry != ANY_MODEL && is_offered(model));
+                match named.collect::<Vec<_>>()[..] {
+                    [(entry, model)] => Some((entry.as_str(), model)),
+                    [] if config.models.contains_key(ANY_MODEL) => config.model(ANY_MODEL),
+                    _ => {
+                        return Err(Failure::about(
+                            Cause::InvalidValue,
+                            "model",
+                            format!("name a model: {}", choices()),
+                        ));
+                    }
+                }
+            }
+        };
+        let (entry, model) =
+            (found.map(|found| found.0).filter(|entry| *entry != ANY_MODEL), found.map(|found| found.1));
+        let base = name.map(|name| name.rsplit_once(':').map_or(name, |(base, _)| base));
+        let may_use = |key: &crate::config::Key| {
+            [entry, name, base].into_iter().flatten().chain([ANY_MODEL]).any(|name| key.may_use(name))
+        };
+        if !caller.key.is_none_or(may_use) {
+            let allowed = list(caller.key.iter().flat_map(|key| &key.models).flatten().map(String::as_str));
+            return Err(Failure::about(
+                Cause::ModelForbidden,
+                "model",
+                format!("this key may use only {allowed}"),
+            ));
+        }
+        let adapter = name.zip(entry).and_then(|(name, entry)| name.strip_prefix(entry)).unwrap_or_default();
+        let renamed =
+            model.and_then(|model| model.served_as.as_ref()).map(|served| format!("{served}{adapter}"));
+        Ok(Self { model, entry, served: renamed.or(name.or(entry).map(str::to_owned)) })
+    }
+
+    /// The name to write into the body, where it is not the client's.
+    pub fn renaming(&self, endpoint: &Endpoint, name: Option<&str>) -> Option<String> {
+        // The native routes have no model to name.
+        self.served.clone().filter(|served| {
+            name != Some(served) && (name.is_some() || endpoint.surface != Surface::Generate)
+        })
+    }
+
+    /// The backends that serve it, up or not, and its name for metrics.
+    pub(super) fn backends(
+        &self,
+        lineup: &Lineup,
+        endpoint: &Endpoint,
+    ) -> Result<(Vec<Candidate>, Option<String>), Failure> {
+        let mut all = offering(lineup, self.model, endpoint);
+        if all.is_empty() {
+            return Err(Failure::new(
+                Cause::UnknownPath,
+                format!("no backend of this model has {}; use /v1/completions", endpoint.path),
+            ));
+        }
+        let served = self.served.as_deref();
+        let listed_as = |candidate: &Candidate| {
+            let names = [served, served.and_then(|name| Some(name.rsplit_once(':')?.0))];
+            names.into_iter().flatten().find(|name| candidate.models().iter().any(|listed| listed == name))
+        };
+        if let Some(name) = all.iter().find_map(listed_as) {
+            all.retain(|candidate| listed_as(candidate).is_some() || candidate.seen().is_none());
+            return Ok((all, Some(self.entry.unwrap_or(name).to_owned())));
+        }
+        // SGLang would answer for any name, so the engine decides only where there is no other model to be had.
+        let first = all[0].models();
+        let alike = all.iter().all(|candidate| candidate.seen().is_some() && candidate.models() == first);
+        let has_own_rules = |name: &String| {
+            let mut named = lineup.config.models.iter().filter(|(entry, _)| *entry != ANY_MODEL);
+            self.entry.is_none()
+                && named.any(|(entry, model)| model.served_as.as_ref().unwrap_or(entry) == name)
+        };
+        if alike && (first.len() == 1 || served.is_none()) && !first.iter().any(has_own_rules) {
+            let label = self.entry.map(str::to_owned).or(first.first().cloned());
+            return Ok((all, label));
+        }
+        let choices = list(all.iter().flat_map(Candidate::models).map(String::as_str));
+        // One that has never answered, or will not list its models, may have it.
+        all.retain(|candidate| candidate.seen().is_none_or(|seen| seen.models.is_none()));
+        match (served, self.entry) {
+            _ if !all.is_empty() => Ok((all, self.entry.map(str::to_owned))),
+            (Some(served), Some(entry)) => {
+                let message = format!(
+                    "no backend of model `{entry}` serves it; check its served_as, for they serve {choices}"
+                );
+                Err(Failure::about(Cause::UnknownModel, "model", message).got(served))
+            }
+            (Some(served), None) => Err(unknown_model(&choices).got(served)),
+            (None, _) => {
+                Err(Failure::about(Cause::InvalidValue, "model", format!("name a model: {choices}")))
+            }
+        }
+    }
+}
+
+impl Candidate {
+    pub fn seen(&self) -> Option<&Arc<Seen>> {
+        self.view.seen.as_ref()
+    }
+
+    fn models(&self) -> &[String] {
+        self.seen().and_then(|seen| seen.models.as_deref()).unwrap_or_default()
+    }
+}
+
+/// The backends in a model's pools that have this endpoint, or may.
+pub fn offering(lineup: &Lineup, model: Option<&Model>, endpoint: &Endpoint) -> Vec<Candidate> {
+    let in_pools = lineup
+        .backends
+        .iter()
+        .filter(|backend| model.is_none_or(|model| model.pools.contains(&backend.pool)));
+    let offers = |candidate: &Candidate| {
+        !endpoint.generates()
+            || candidate.seen().is_none_or(|seen| seen.settings.dialect.route(endpoint).is_some())
+    };
+    in_pools
+        .map(|backend| Candidate { backend: backend.clone(), view: backend.view() })
+        .filter(offers)
+        .collect()
+}
+
+/// The entries of `/v1/models` for this caller. `None` if only the engines can say.
+pub fn models(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>> {
+    let (config, mut cards) = (&lineup.config, BTreeMap::new());
+    let card = |name: &str, backends: &[Candidate]| {
+        let context = backends.iter().filter_map(|candidate| candidate.seen()?.settings.context).min();
+        json!({"id": name, "object": "model", "created": 0, "owned_by": "tokenweir", "max_model_len": context})
+    };
+    let any = config.models.get(ANY_MODEL);
+    if config.models.is_empty() || any.is_some() {
+        for candidate in offering(lineup, any, &Endpoint::MODELS) {
+            cards.extend(
+                candidate
+                    .models()
+                    .iter()
+                    .map(|name| (name.clone(), card(name, std::slice::from_ref(&candidate)))),
+            );
+        }
+    }
+    for (name, model) in config.models.iter().filter(|(name, _)| *name != ANY_MODEL) {
+        cards.insert(name.clone(), card(name, &offering(lineup, Some(model), &Endpoint::MODELS)));
+    }
+    let usable = |(name, _): &(String, _)| caller.key.is_none_or(|key| key.may_use(name));
+    (!cards.is_empty()).then(|| cards.into_iter().filter(usable).map(|(_, card)| card).collect())
+}
+
+fn unknown_model(choices: &str) -> Failure {
+    Failure::about(Cause::UnknownModel, "model", format!("no such model is served here; use {choices}"))
+}
+
+fn list<'n>(names: impl Iterator<Item = &'n str>) -> String {
+    let mut names: Vec<_> = names.collect();
+    names.sort_unstable();
+    names.dedup();
+    let more = if names.len() > MAX_LISTED { ", or another from /v1/models" } else { "" };
+    names.truncate(MAX_LISTED);
+    if names.is_empty() { "one from /v1/models".into() } else { format!("{}{more}", names.join(", ")) }
+}

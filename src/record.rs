@@ -1,0 +1,226 @@
+//! What the audit log holds. `docs/audit.md` describes the format; keys are only ever added.
+
+mod observer;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+pub use observer::Observer;
+use serde::{Serialize, Serializer};
+
+use crate::api::{Failure, Outcome, Surface};
+use crate::config::Mode;
+use crate::routing::Reason;
+use crate::sampling::{Mismatch, Params, Plan, Sampling, Warnings};
+
+/// One line of the log, less what the writer adds.
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Entry {
+    Request(Box<Record>),
+    /// A check with the engine that ended after its request.
+    Confirmation {
+        time: Time,
+        id: String,
+        params: Params,
+        mismatches: Vec<Mismatch>,
+    },
+    Finding {
+        time: Time,
+        cleared: bool,
+        #[serde(flatten)]
+        finding: Finding,
+    },
+    Start {
+        time: Time,
+        version: &'static str,
+        config: String,
+    },
+    Stop {
+        time: Time,
+    },
+}
+
+#[derive(Clone, Serialize)]
+pub struct Record {
+    pub time: Time,
+    pub id: String,
+    /// The client's `x-request-id`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
+    pub config: String,
+    pub surface: Surface,
+    pub path: String,
+    /// Whether the rules covered it: false for a path in `pass_paths`.
+    #[serde(skip_serializing_if = "Clone::clone")]
+    pub governed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub served_model: Option<String>,
+    #[serde(serialize_with = "or_unknown")]
+    pub mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    pub stream: bool,
+    pub sampling: Sampling,
+    pub params: Params,
+    pub edits: Vec<String>,
+    pub warnings: Warnings,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<Routing>,
+    /// Absent if the client left before there was one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    pub outcome: Outcome,
+    /// Our own refusal or failure; never an engine's text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Failure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finish_reason: Option<String>,
+    #[serde(skip_serializing_if = "Usage::is_empty")]
+    pub usage: Usage,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer_digest: Option<String>,
+    #[serde(rename = "ttft_ms", skip_serializing_if = "Option::is_none")]
+    pub ttft: Option<Millis>,
+    #[serde(rename = "duration_ms")]
+    pub duration: Millis,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Routing {
+    pub reason: Reason,
+    pub predicted_cached_tokens: u64,
+    #[serde(rename = "queue_ms")]
+    pub queue: Millis,
+    pub attempts: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Usage {
+    /// Includes the cached ones, on every surface.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_tokens: Option<u64>,
+}
+
+/// Something is not as intended.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub code: &'static str,
+    pub pool: String,
+    pub backend: String,
+    pub message: String,
+    pub since: Time,
+}
+
+/// RFC 3339 in UTC, always with milliseconds, so that the text sorts.
+#[derive(Clone, Copy, Debug)]
+pub struct Time(pub Timestamp);
+
+#[derive(Clone, Copy, Default)]
+pub struct Millis(pub Duration);
+
+/// The most that a record keeps of a client's model name, path or request id.
+const MAX_TEXT: usize = 200;
+
+impl Record {
+    /// Until something else happens, the client has left.
+    pub fn new(id: String, time: Time, config: &str, surface: Surface, path: &str) -> Self {
+        Self {
+            time,
+            id,
+            request_id: None,
+            config: config.to_owned(),
+            surface,
+            path: clip(path),
+            governed: true,
+            model: None,
+            served_model: None,
+            mode: None,
+            key: None,
+            stream: false,
+            sampling: Sampling::Unknown,
+            params: Params::default(),
+            edits: Vec::new(),
+            warnings: Warnings::default(),
+            pool: None,
+            backend: None,
+            engine: None,
+            route: None,
+            status: None,
+            outcome: Outcome::ClientClosed,
+            error: None,
+            finish_reason: None,
+            usage: Usage::default(),
+            prompt_digest: None,
+            answer_digest: None,
+            ttft: None,
+            duration: Millis::default(),
+        }
+    }
+
+    pub fn follow(&mut self, plan: &Plan) {
+        self.mode = plan.mode;
+        self.sampling = plan.params.sampling();
+        self.params.clone_from(&plan.params);
+        self.edits.clone_from(&plan.edited);
+        self.warnings.clone_from(&plan.warnings);
+    }
+
+    /// The plan that it followed came to nothing.
+    pub fn nothing_sent(&mut self) {
+        self.params.nothing_sent();
+        self.edits.clear();
+    }
+
+    /// The gateway answers by itself.
+    pub fn fail(&mut self, failure: &Failure) {
+        self.status = Some(failure.cause.status().as_u16());
+        self.outcome = failure.cause.outcome();
+        self.error = Some(failure.clone());
+        self.sampling = Sampling::Unknown;
+        self.params.nothing_ran();
+    }
+}
+
+impl Usage {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{:.3}", self.0))
+    }
+}
+
+impl Serialize for Millis {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_f64(self.0.as_micros() as f64 / 1000.0)
+    }
+}
+
+pub fn clip(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TEXT)].to_owned()
+}
+
+fn or_unknown<S: Serializer>(mode: &Option<Mode>, serializer: S) -> Result<S::Ok, S::Error> {
+    match mode {
+        Some(mode) => mode.serialize(serializer),
+        None => serializer.serialize_str("unknown"),
+    }
+}

@@ -1,0 +1,256 @@
+//! Reads a reply as it passes, whole or event by event, and completes the record from it.
+
+use memchr::memmem;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Record, Usage};
+use crate::api::{Endpoint, Outcome, Param, ReplyShape, Route, Settings};
+use crate::config::Mode;
+use crate::sampling::{Code, Mismatch};
+use crate::wire::json::{Json, Kind, Object};
+
+pub struct Observer {
+    shape: &'static ReplyShape,
+    echo_at: Option<String>,
+    /// The members of the object in which the engine last echoed its values.
+    echo: Option<String>,
+    usage: Usage,
+    finish_reason: Option<String>,
+    answer: Option<Box<Xxh3>>,
+    reasoned: bool,
+    /// A `<think>` in the answer's own text, from an engine without a reasoning parser.
+    tags: Tags,
+    /// For the gateway's own use. It may quote the prompt, so it is never recorded.
+    pub error: Option<String>,
+    /// The engine's id for a response that it may have stored.
+    pub response_id: Option<String>,
+    /// Events that carried output.
+    pub outputs: u64,
+    /// The stream's closing event has come.
+    pub closed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Tags {
+    Unseen,
+    Open,
+    Closed,
+}
+
+const MAX_ERROR: usize = 2048;
+const MAX_WORD: usize = 128;
+
+impl Observer {
+    pub fn new(endpoint: &Endpoint, route: Option<&Route>) -> Self {
+        Self {
+            shape: endpoint.reply,
+            echo_at: route.and_then(|route| route.echo_at.clone()),
+            echo: None,
+            usage: Usage::default(),
+            finish_reason: None,
+            answer: None,
+            reasoned: false,
+            tags: Tags::Unseen,
+            error: None,
+            response_id: None,
+            outputs: 0,
+            closed: false,
+        }
+    }
+
+    /// Takes a whole reply or one event's data. Returns whether it holds the usage and no output.
+    pub fn read(&mut self, data: &[u8]) -> bool {
+        self.closed |= data == b"[DONE]";
+        let Some((json, outer)) = Json::parse(data).ok().and_then(|json| Some((json, Object::of(json)?)))
+        else {
+            return false;
+        };
+        self.closed |= find(&outer, self.shape.end_signs).is_some();
+        let wrapped = self
+            .shape
+            .wrapper
+            .and_then(|name| outer.at(name))
+            .and_then(|json| Some((json, Object::of(json)?)));
+        if wrapped.is_none() {
+            self.read_output(&outer);
+        }
+        let (json, reply) = wrapped.as_ref().map_or((json, &outer), |(json, reply)| (*json, reply));
+        if let Some(error) = find(reply, &["error", "object=error", "type=error", "status=failed"]) {
+            self.fail(if error.kind() == Kind::Object { error } else { json }.raw().as_bytes());
+        }
+        if let Some(reason) = find(reply, self.shape.finish_reason).and_then(word) {
+            self.finish_reason = Some(reason);
+        }
+        if self.shape.wrapper.is_some() && reply.at("object").is_some() {
+            self.response_id = reply.at("id").and_then(word).or(self.response_id.take());
+        }
+        self.read_echo(json, reply);
+        self.read_usage(reply) && reply.at("choices.0").is_none()
+    }
+
+    pub fn fail(&mut self, text: &[u8]) {
+        self.error
+            .get_or_insert_with(|| String::from_utf8_lossy(&text[..text.len().min(MAX_ERROR)]).into_owned());
+    }
+
+    /// Whether the engine said that it was done, by one sign or another.
+    pub fn is_finished(&self) -> bool {
+        self.closed || self.finish_reason.is_some()
+    }
+
+    fn read_output(&mut self, reply: &Object) {
+        if find(reply, self.shape.reasoning_signs).is_some() {
+            self.reasoned = true;
+            self.outputs += 1;
+        }
+        // A streamed piece of reasoning on /v1/responses has a `delta` too.
+        let is_reasoning = |_: &Json| reply.at("type").is_some_and(|kind| kind.raw().contains("reasoning"));
+        let Some(answer) = find(reply, self.shape.answer_signs).filter(|answer| !is_reasoning(answer)) else {
+            return;
+        };
+        let text = answer.bytes().unwrap_or(answer.raw().as_bytes().into());
+        let hasher = self.answer.get_or_insert_default();
+        if self.shape.cumulative {
+            hasher.reset();
+        }
+        hasher.update(&text);
+        self.outputs += 1;
+        self.read_tags(&text);
+    }
+
+    fn read_tags(&mut self, mut text: &[u8]) {
+        if let Some(rest) =
+            text.trim_ascii_start().strip_prefix(b"<think>").filter(|_| self.tags == Tags::Unseen)
+        {
+            (self.tags, text) = (Tags::Open, rest);
+        }
+        let close = memmem::find(text, b"</think>");
+        self.reasoned |=
+            self.tags == Tags::Open && !text[..close.unwrap_or(text.len())].trim_ascii().is_empty();
+        if close.is_some() {
+            self.tags = Tags::Closed;
+        }
+    }
+
+    fn read_usage(&mut self, reply: &Object) -> bool {
+        let count = |path: &&str| reply.at(path)?.u64();
+        let seen = Usage {
+            prompt_tokens: count(&self.shape.prompt_tokens[0])
+                .map(|_| self.shape.prompt_tokens.iter().filter_map(count).fold(0, u64::saturating_add)),
+            cached_tokens: self.shape.cached_tokens.iter().find_map(count),
+            completion_tokens: self.shape.completion_tokens.iter().find_map(count),
+        };
+        self.usage = Usage {
+            prompt_tokens: seen.prompt_tokens.or(self.usage.prompt_tokens),
+            cached_tokens: seen.cached_tokens.or(self.usage.cached_tokens),
+            completion_tokens: seen.completion_tokens.or(self.usage.completion_tokens),
+        };
+        seen.prompt_tokens.is_some()
+    }
+
+    fn read_echo(&mut self, json: Json, reply: &Object) {
+        let object = match self.echo_at.as_deref() {
+            Some("") => reply.at("temperature").map(|_| json),
+            Some(path) => reply.at(path),
+            None => None,
+        };
+        if let Some(object) = object {
+            let numbers = object
+                .members()
+                .filter(|member| member.value.kind() == Kind::Number && Param::spelt(&member.name).is_some());
+            let numbers: Vec<_> = numbers
+                .take(Param::ALL.len())
+                .map(|member| format!("{}:{}", member.key.raw(), member.value.raw()))
+                .collect();
+            self.echo = Some(format!("{{{}}}", numbers.join(",")));
+        }
+    }
+
+    /// A hash of the first choice's text.
+    pub fn answer_hash(&self) -> Option<u64> {
+        self.answer.as_ref().map(|hasher| hasher.digest())
+    }
+
+    /// `record.outcome` says how the transfer ended. `single` is false for a batch of prompts, whose usage is a sum.
+    /// Returns where the engine's echo differs from what we had worked out.
+    pub fn complete(
+        &self,
+        record: &mut Record,
+        route: Option<&Route>,
+        settings: &Settings,
+        single: bool,
+    ) -> Vec<Mismatch> {
+        record.usage = self.usage;
+        record.finish_reason.clone_from(&self.finish_reason);
+        if self.error.is_some() || matches!(self.finish_reason.as_deref(), Some("abort" | "error")) {
+            record.outcome = Outcome::EngineError;
+        }
+        let mut mismatches = Vec::new();
+        if record.outcome == Outcome::EngineError && self.outputs == 0 {
+            record.params.nothing_ran();
+        } else if let Some(route) = route {
+            let prompt_tokens = self.usage.prompt_tokens.filter(|_| single);
+            if let Some(prompt_tokens) = prompt_tokens {
+                record.params.fit_beside(prompt_tokens, route, settings);
+            }
+            if let Some(echo) = self.echo.as_ref().and_then(|echo| Json::parse(echo.as_bytes()).ok()) {
+                let room = settings
+                    .context
+                    .zip(prompt_tokens)
+                    .map(|(context, prompt)| context.saturating_sub(prompt));
+                let names = route.echoes.iter().map(String::as_str);
+                mismatches = record.params.confirm(record.params.reported(echo, names, route, room));
+            }
+            self.judge_answer(record);
+        }
+        for mismatch in &mismatches {
+            record.warnings.push(Code::Mismatch, mismatch.param, mismatch.to_string());
+        }
+        record.sampling = record.params.sampling();
+        mismatches
+    }
+
+    fn judge_answer(&self, record: &mut Record) {
+        let finish = self.finish_reason.as_deref().filter(|_| record.outcome == Outcome::Ok);
+        let cut_off = matches!(finish, Some("length" | "max_tokens" | "max_output_tokens" | "limit"));
+        if cut_off && self.reasoned && (self.answer.is_none() || self.tags == Tags::Open) {
+            record.warnings.push(
+                Code::EmptyAnswer,
+                Param::MaxTokens,
+                "thinking used up max_tokens, and left no answer",
+            );
+        }
+        // A template may open the tag itself, so only a finished answer can show that there was none.
+        let plain = finish.is_some()
+            && !cut_off
+            && !self.reasoned
+            && self.tags == Tags::Unseen
+            && self.answer.is_some();
+        let contradiction = match record.mode {
+            Some(Mode::NonThinking) if self.reasoned => {
+                "the request ran as non_thinking, but the reply has reasoning"
+            }
+            Some(Mode::Thinking) if plain && !self.shape.reasoning_signs.is_empty() => {
+                "the request ran as thinking, but the reply shows no reasoning"
+            }
+            _ => return,
+        };
+        record.warnings.push(Code::ModeContradicted, "mode", contradiction);
+    }
+}
+
+/// The first of `signs` that holds.
+fn find<'a>(reply: &Object<'a>, signs: &[&str]) -> Option<Json<'a>> {
+    signs.iter().find_map(|sign| match sign.split_once('=') {
+        Some((path, text)) => reply.at(path).filter(|found| found.raw().trim_matches('"') == text),
+        None => reply.at(sign).filter(|found| !["\"\"", "[]"].contains(&found.raw())),
+    })
+}
+
+/// An engine's short label, and nothing that could be prose.
+fn word(json: Json) -> Option<String> {
+    json.str().filter(|text| text.len() <= MAX_WORD && !text.contains(' ')).map(Into::into)
+}
+
+#[cfg(test)]
+mod tests;

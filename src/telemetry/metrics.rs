@@ -1,0 +1,236 @@
+//! Every metric, in one file. No ratio is among them: ratios are taken of rates, in the query.
+
+use std::collections::HashSet;
+use std::sync::{PoisonError, RwLock};
+
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+};
+
+use crate::record::{Finding, Record};
+
+/// The label of a model that neither the configuration nor a backend names.
+pub const OTHER_MODEL: &str = "other";
+const MAX_MODELS: usize = 1024;
+const VALID: &str = "the names here are valid and distinct";
+const SECONDS: [f64; 20] = [
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 180.0,
+    600.0, 1800.0,
+];
+
+pub struct Metrics {
+    registry: Registry,
+    models: RwLock<HashSet<String>>,
+    queries: IntCounterVec,
+    hits: IntCounterVec,
+    unreported: IntCounterVec,
+    predicted: IntCounterVec,
+    requests: IntCounterVec,
+    routes: IntCounterVec,
+    actions: IntCounterVec,
+    shadowed: IntCounterVec,
+    displaced: IntCounterVec,
+    warnings: IntCounterVec,
+    confirmations: IntCounterVec,
+    in_flight: IntGaugeVec,
+    findings: IntGaugeVec,
+    ttft: HistogramVec,
+    inter_token: HistogramVec,
+    duration: HistogramVec,
+    queue: HistogramVec,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let registry = Registry::new_custom(Some("tokenweir".into()), None).expect(VALID);
+        let counter = |name, labels: &[&str], help| {
+            register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
+        let gauge = |name, labels: &[&str], help| {
+            register(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
+        };
+        let seconds = |name, help| {
+            register(
+                &registry,
+                HistogramVec::new(HistogramOpts::new(name, help).buckets(SECONDS.into()), &["pool", "model"]),
+            )
+        };
+        let cache = ["pool", "backend", "model"];
+        Self {
+            queries: counter(
+                "prefix_cache_queries_total",
+                &cache,
+                "Prompt tokens of replies that report cached tokens.",
+            ),
+            hits: counter(
+                "prefix_cache_hits_total",
+                &cache,
+                "Prompt tokens that the engine found in its cache.",
+            ),
+            unreported: counter(
+                "prefix_cache_unreported_total",
+                &cache,
+                "Prompt tokens of replies that do not say.",
+            ),
+            predicted: counter(
+                "prefix_cache_predicted_hits_total",
+                &cache,
+                "The hits that the router expected among the queries.",
+            ),
+            requests: counter("requests_total", &["model", "surface", "outcome"], "Requests, when they end."),
+            routes: counter(
+                "routes_total",
+                &["pool", "reason"],
+                "Requests, by why their backend was chosen.",
+            ),
+            actions: counter(
+                "param_actions_total",
+                &["model", "param", "action"],
+                "What was done with parameters.",
+            ),
+            shadowed: counter(
+                "param_shadow_actions_total",
+                &["model", "param", "action"],
+                "What shadow rules would have done.",
+            ),
+            displaced: counter(
+                "param_defaults_displaced_total",
+                &["model", "key", "param"],
+                "Clients' values that differ from a default.",
+            ),
+            warnings: counter("warnings_total", &["model", "code"], "Warnings in records."),
+            confirmations: counter(
+                "confirmations_total",
+                &["pool", "result"],
+                "Checks against an engine's render route.",
+            ),
+            in_flight: gauge(
+                "requests_in_flight",
+                &["pool", "backend"],
+                "Requests that a backend is working on.",
+            ),
+            findings: gauge("findings", &["pool", "backend", "code"], "1 while a finding stands."),
+            ttft: seconds("time_to_first_token_seconds", "From arrival to a stream's first output."),
+            inter_token: seconds(
+                "inter_token_latency_seconds",
+                "Between a stream's outputs, which may hold several tokens.",
+            ),
+            duration: seconds("request_duration_seconds", "From arrival to the reply's end."),
+            queue: seconds("queue_time_seconds", "Waited at the gateway for a backend."),
+            models: RwLock::default(),
+            registry,
+        }
+    }
+
+    pub fn render(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    /// Starts a backend's cache counters at 0, so that the first request shows in a rate.
+    /// `model` is from the configuration or from the backend, never from a client.
+    pub fn expect(&self, pool: &str, backend: &str, model: &str) {
+        let mut models = self.models.write().unwrap_or_else(PoisonError::into_inner);
+        if models.len() < MAX_MODELS {
+            models.insert(model.to_owned());
+        }
+        let model = if models.contains(model) { model } else { OTHER_MODEL };
+        for counter in self.cache() {
+            counter.with_label_values(&[pool, backend, model]);
+        }
+    }
+
+    /// Removes a backend's series.
+    pub fn forget(&self, pool: &str, backend: &str) {
+        self.in_flight.remove_label_values(&[pool, backend]).ok();
+        let models = self.models.read().unwrap_or_else(PoisonError::into_inner);
+        for model in models.iter().map(String::as_str).chain([OTHER_MODEL]) {
+            self.cache()
+                .iter()
+                .for_each(|counter| counter.remove_label_values(&[pool, backend, model]).unwrap_or_default());
+        }
+    }
+
+    pub fn in_flight(&self, pool: &str, backend: &str) -> IntGauge {
+        self.in_flight.with_label_values(&[pool, backend])
+    }
+
+    pub fn inter_token(&self, pool: &str, model: &str) -> Histogram {
+        self.inter_token.with_label_values(&[pool, self.label(model)])
+    }
+
+    pub fn finding(&self, finding: &Finding, stands: bool) {
+        let labels = [&*finding.pool, &finding.backend, finding.code];
+        match stands {
+            true => self.findings.with_label_values(&labels).set(1),
+            false => self.findings.remove_label_values(&labels).unwrap_or_default(),
+        }
+    }
+
+    pub fn confirmation(&self, pool: &str, result: &str) {
+        self.confirmations.with_label_values(&[pool, result]).inc();
+    }
+
+    pub fn count(&self, record: &Record, model: &str) {
+        let model = self.label(model);
+        self.requests.with_label_values(&[model, record.surface.into(), record.outcome.into()]).inc();
+        for (param, decision) in record.params.iter() {
+            if let Some(action) = decision.action {
+                self.actions.with_label_values(&[model, param.name(), action.into()]).inc();
+            }
+            if let Some(would) = &decision.would {
+                self.shadowed.with_label_values(&[model, param.name(), would.action.into()]).inc();
+            }
+            if decision.default.is_some() {
+                self.displaced
+                    .with_label_values(&[model, record.key.as_deref().unwrap_or_default(), param.name()])
+                    .inc();
+            }
+        }
+        for warning in record.warnings.iter() {
+            self.warnings.with_label_values(&[model, warning.code.into()]).inc();
+        }
+        let (Some(pool), Some(backend), Some(route)) = (&record.pool, &record.backend, &record.route) else {
+            return;
+        };
+        self.routes.with_label_values(&[&**pool, route.reason.into()]).inc();
+        for (histogram, time) in [
+            (&self.ttft, record.ttft),
+            (&self.duration, Some(record.duration)),
+            (&self.queue, Some(route.queue)),
+        ] {
+            time.inspect(|time| histogram.with_label_values(&[&**pool, model]).observe(time.0.as_secs_f64()));
+        }
+        let add = |counter: &IntCounterVec, tokens| {
+            counter.with_label_values(&[&**pool, backend, model]).inc_by(tokens)
+        };
+        match (record.usage.prompt_tokens.filter(|_| record.surface.generates()), record.usage.cached_tokens)
+        {
+            (Some(prompt), Some(cached)) => {
+                add(&self.queries, prompt);
+                add(&self.hits, cached.min(prompt));
+                add(&self.predicted, route.predicted_cached_tokens);
+            }
+            (Some(prompt), None) => add(&self.unreported, prompt),
+            (None, _) => {}
+        }
+    }
+
+    fn cache(&self) -> [&IntCounterVec; 4] {
+        [&self.queries, &self.hits, &self.unreported, &self.predicted]
+    }
+
+    fn label<'m>(&self, model: &'m str) -> &'m str {
+        if self.models.read().unwrap_or_else(PoisonError::into_inner).contains(model) {
+            model
+        } else {
+            OTHER_MODEL
+        }
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<C>) -> C {
+    let collector = made.expect(VALID);
+    registry.register(Box::new(collector.clone())).expect(VALID);
+    collector
+}

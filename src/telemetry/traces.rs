@@ -1,0 +1,177 @@
+//! A span for each request and one for each attempt, sent in batches from a bounded queue.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use http_body_util::{BodyExt, Full, Limited};
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
+use opentelemetry::{Context, KeyValue};
+use opentelemetry_http::{HeaderExtractor, HeaderInjector, HttpClient, HttpError};
+use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+use tokio::runtime::Handle;
+
+use crate::api::{Outcome, Param, Surface, Value};
+use crate::net::Client;
+use crate::record::Record;
+
+const EXPORT: Duration = Duration::from_secs(5);
+const MAX_REPLY: usize = 64 << 10;
+/// The GenAI conventions name these; the other parameters go under our own prefix.
+const GEN_AI: [(Param, &str); 8] = [
+    (Param::Temperature, "temperature"),
+    (Param::TopP, "top_p"),
+    (Param::TopK, "top_k"),
+    (Param::PresencePenalty, "presence_penalty"),
+    (Param::FrequencyPenalty, "frequency_penalty"),
+    (Param::Seed, "seed"),
+    (Param::N, "choice.count"),
+    (Param::MaxTokens, "max_tokens"),
+];
+
+pub struct Traces {
+    provider: SdkTracerProvider,
+    tracer: SdkTracer,
+}
+
+/// One request's spans.
+pub struct Trace {
+    tracer: SdkTracer,
+    request: Context,
+    attempt: Option<Context>,
+}
+
+impl Traces {
+    pub fn new(endpoint: &str, client: Client) -> Result<Self, HttpError> {
+        let http = OnRuntime { client, runtime: Handle::current() };
+        let exporter =
+            SpanExporter::builder().with_http().with_endpoint(endpoint).with_http_client(http).build()?;
+        let resource = Resource::builder().with_service_name("tokenweir").build();
+        let provider =
+            SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build();
+        Ok(Self { tracer: provider.tracer("tokenweir"), provider })
+    }
+
+    pub fn start(&self, surface: Surface, headers: &HeaderMap) -> Trace {
+        let caller = TraceContextPropagator::new().extract(&HeaderExtractor(headers));
+        let span = self
+            .tracer
+            .span_builder(<&str>::from(surface))
+            .with_kind(SpanKind::Server)
+            .start_with_context(&self.tracer, &caller);
+        Trace { tracer: self.tracer.clone(), request: caller.with_span(span), attempt: None }
+    }
+
+    /// Sends what is left. It blocks.
+    pub fn shut_down(&self) {
+        self.provider.shutdown().ok();
+    }
+}
+
+impl Trace {
+    /// Starts an attempt's span, and names it in the headers that go to the engine.
+    pub fn attempt(&mut self, record: &Record, headers: &mut HeaderMap) {
+        if let Some(failed) = self.attempt.take() {
+            failed.span().set_status(Status::error("retried"));
+        }
+        let operation =
+            if record.surface == Surface::Completions { "text_completion" } else { record.surface.into() };
+        let model = record.served_model.clone().unwrap_or_default();
+        let mut attributes = vec![
+            KeyValue::new("gen_ai.operation.name", operation),
+            KeyValue::new(
+                "gen_ai.provider.name",
+                record
+                    .engine
+                    .iter()
+                    .flat_map(|engine| engine.split('@'))
+                    .next()
+                    .unwrap_or_default()
+                    .to_owned(),
+            ),
+            KeyValue::new("gen_ai.request.model", model.clone()),
+            KeyValue::new("tokenweir.backend", record.backend.clone().unwrap_or_default()),
+        ];
+        attributes.extend(
+            record.params.iter().filter_map(|(param, decision)| sent(param, decision.sent.as_ref()?)),
+        );
+        let span = self
+            .tracer
+            .span_builder(format!("{operation} {model}"))
+            .with_kind(SpanKind::Client)
+            .with_attributes(attributes);
+        let attempt = self.request.with_span(span.start_with_context(&self.tracer, &self.request));
+        TraceContextPropagator::new().inject_context(&attempt, &mut HeaderInjector(headers));
+        self.attempt = Some(attempt);
+    }
+
+    pub fn end(self, record: &Record) {
+        let usage = record.usage;
+        let counts = [
+            ("input_tokens", usage.prompt_tokens),
+            ("cache_read.input_tokens", usage.cached_tokens),
+            ("output_tokens", usage.completion_tokens),
+        ];
+        let counts = counts.map(|(name, count)| {
+            Some(KeyValue::new(format!("gen_ai.usage.{name}"), i64::try_from(count?).ok()?))
+        });
+        if let Some(attempt) = &self.attempt {
+            attempt.span().set_attributes(counts.into_iter().flatten());
+        }
+        let outcome: &str = record.outcome.into();
+        self.request.span().set_attributes([
+            KeyValue::new("tokenweir.id", record.id.clone()),
+            KeyValue::new("tokenweir.outcome", outcome),
+        ]);
+        for span in self.attempt.iter().chain([&self.request]).map(Context::span) {
+            span.set_attributes(
+                record.status.map(|status| KeyValue::new("http.response.status_code", i64::from(status))),
+            );
+            if !matches!(record.outcome, Outcome::Ok | Outcome::Refused | Outcome::ClientClosed) {
+                span.set_status(Status::error(outcome));
+            }
+            span.end();
+        }
+    }
+}
+
+fn sent(param: Param, value: &Value) -> Option<KeyValue> {
+    let standard = GEN_AI.iter().find(|(named, _)| *named == param);
+    let name = standard
+        .map_or_else(|| format!("tokenweir.request.{param}"), |(_, name)| format!("gen_ai.request.{name}"));
+    match value {
+        Value::Integer(integer) if param != Param::TopK => {
+            Some(KeyValue::new(name, i64::try_from(*integer).ok()?))
+        }
+        _ => Some(KeyValue::new(name, value.number()?)),
+    }
+}
+
+/// The SDK exports from a thread of its own, where there is no runtime.
+struct OnRuntime {
+    client: Client,
+    runtime: Handle,
+}
+
+#[async_trait::async_trait]
+impl HttpClient for OnRuntime {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let client = self.client.clone();
+        let exchange = async move {
+            let (head, body) = client.send(request.map(Full::new)).await?.into_parts();
+            Ok(Response::from_parts(head, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
+        };
+        self.runtime.spawn(async { tokio::time::timeout(EXPORT, exchange).await }).await??
+    }
+}
+
+impl fmt::Debug for OnRuntime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("OnRuntime")
+    }
+}
