@@ -2,6 +2,7 @@
 //! that is valid and never changes.
 
 mod address;
+mod audit;
 mod build;
 mod error;
 mod file;
@@ -11,10 +12,10 @@ mod rules;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
 pub use address::{BaseUrl, listen_address};
+pub use audit::Audit;
 pub use build::{Outside, Overrides};
 pub use error::ConfigError;
 use http::{HeaderName, HeaderValue};
@@ -40,13 +41,6 @@ pub struct Config {
     pub pools: BTreeMap<String, Pool>,
     pub models: BTreeMap<String, Model>,
     pub keys: BTreeMap<String, Key>,
-}
-
-#[derive(Debug)]
-pub struct Audit {
-    pub dir: PathBuf,
-    /// Derived from `audit.secret`.
-    pub key: Option<blake3::Hash>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

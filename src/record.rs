@@ -14,7 +14,7 @@ use crate::routing::Reason;
 use crate::sampling::{Mismatch, Params, Plan, Sampling, Warnings};
 
 /// One line of the log, less what the writer adds.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Entry {
     Request(Box<Record>),
@@ -30,6 +30,31 @@ pub enum Entry {
         cleared: bool,
         #[serde(flatten)]
         finding: Finding,
+    },
+    /// A score for an earlier request, which this replica need not have seen.
+    Feedback {
+        time: Time,
+        id: String,
+        metric: String,
+        value: f64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        key: Option<String>,
+    },
+    /// An experiment as it is set from now on.
+    Experiment {
+        time: Time,
+        name: String,
+        phase: String,
+        #[serde(flatten)]
+        design: serde_json::Value,
+    },
+    /// With `error`, the old configuration stays.
+    Reload {
+        time: Time,
+        config: String,
+        changes: Vec<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
     },
     Start {
         time: Time,

@@ -10,7 +10,7 @@ use toml::Spanned;
 
 use super::error::Fault;
 use super::file::{self, File, Named, Text};
-use super::{ANY_MODEL, Audit, BaseUrl, Config, ConfigError, Key, Mode, Model, Pool, Preset, Profile, Rules};
+use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Mode, Model, Pool, Preset, Profile, Rules};
 use super::{Scopes, Switch, listen_address};
 use crate::api::{Defaults, Endpoint};
 
@@ -56,8 +56,6 @@ fn build(file: &File, digest: String, outside: &Outside, flags: &Overrides) -> R
         let given = optional(given, listen_address)?;
         Ok::<_, Fault>(flag.or(given).unwrap_or(SocketAddr::from(([127, 0, 0, 1], port))))
     };
-    let dir = flags.audit_dir.clone().or_else(|| file.audit.dir.as_ref().map(|dir| outside.folder.join(dir)));
-    let audit_key = |secret: String| blake3::derive_key("tokenweir audit key 1", secret.as_bytes()).into();
     Ok(Config {
         digest,
         listen: address(flags.listen, &file.listen, 8080)?,
@@ -68,10 +66,7 @@ fn build(file: &File, digest: String, outside: &Outside, flags: &Overrides) -> R
         pass_headers: list(&file.pass_headers, |name| {
             name.parse().map_err(|_| "not a header's name".into())
         })?,
-        audit: Audit {
-            dir: dir.unwrap_or_else(|| "audit".into()),
-            key: optional(&file.audit.secret, |text| secret(text, outside))?.map(audit_key),
-        },
+        audit: file.audit.build(outside, flags)?,
         traces: optional(&file.traces.endpoint, |text| {
             let base = text.trim_end_matches('/').trim_end_matches("/v1/traces").parse::<BaseUrl>();
             base.map(|base| base.join("/v1/traces"))
@@ -255,7 +250,7 @@ fn pass_path(path: &str) -> Result<String, String> {
     }
 }
 
-fn secret(reference: &str, outside: &Outside) -> Result<String, String> {
+pub(super) fn secret(reference: &str, outside: &Outside) -> Result<String, String> {
     let text = match reference.split_once(':') {
         Some(("env", name)) => (outside.variable)(name).ok_or(format!("the variable {name} is not set"))?,
         Some(("file", path)) => (outside.file)(&outside.folder.join(path))?,
@@ -280,6 +275,9 @@ fn list<T>(given: &[Text], read: impl Fn(&str) -> Result<T, String>) -> Result<V
     given.iter().map(|text| read(text.get_ref()).map_err(|why| Fault::at(text, why))).collect()
 }
 
-fn optional<T>(given: &Option<Text>, read: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Fault> {
+pub(super) fn optional<T>(
+    given: &Option<Text>,
+    read: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, Fault> {
     Ok(list(given.as_slice(), read)?.pop())
 }

@@ -50,18 +50,11 @@ pub struct File {
     pub anonymous: bool,
     pub pass_paths: Vec<Text>,
     pub pass_headers: Vec<Text>,
-    pub audit: Audit,
+    pub(super) audit: super::audit::Written,
     pub traces: Traces,
     pub pools: Named<Pool>,
     pub models: Named<Model>,
     pub keys: Named<Key>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Audit {
-    pub dir: Option<String>,
-    pub secret: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]

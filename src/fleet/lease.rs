@@ -9,6 +9,7 @@ pub struct Lease {
     fleet: Arc<Fleet>,
     pub backend: Arc<Backend>,
     pub placement: Placement,
+    released: bool,
 }
 
 impl Fleet {
@@ -23,7 +24,7 @@ impl Fleet {
         let placement = self.scheduler().place(self.epoch.elapsed(), prompt, streams, &ids)?;
         let backend = Arc::clone(among.iter().find(|backend| backend.id == placement.backend)?);
         backend.in_flight.inc();
-        Some(Lease { fleet: self.clone(), backend, placement })
+        Some(Lease { fleet: self.clone(), backend, placement, released: false })
     }
 }
 
@@ -31,11 +32,18 @@ impl Lease {
     pub fn first_token(&mut self) {
         self.fleet.scheduler().first_token(&mut self.placement);
     }
+
+    /// The engine is done, though the client may still be reading.
+    pub fn release(&mut self) {
+        if !std::mem::replace(&mut self.released, true) {
+            self.fleet.scheduler().finished(&mut self.placement);
+            self.backend.in_flight.dec();
+        }
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.fleet.scheduler().finished(&mut self.placement);
-        self.backend.in_flight.dec();
+        self.release();
     }
 }

@@ -92,6 +92,7 @@ impl Recorder {
         if self.written {
             return;
         }
+        upstream.lease.release();
         let (record, fleet, backend) = (&mut *self.record, &self.fleet, &upstream.lease.backend);
         let (observer, settings) = (&upstream.observer, &upstream.seen.settings);
         let route = settings.dialect.route(upstream.endpoint);
