@@ -19,7 +19,7 @@ pub struct Dialect {
     pub engine: Engine,
     /// The newest version that the tables describe, if the engine is or may be newer.
     pub untested: Option<&'static Version>,
-    routes: EnumMap<Surface, Option<Route>>,
+    routes: EnumMap<Surface, Option<Box<Route>>>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -204,7 +204,7 @@ impl Dialect {
 
             surface
                 .generates()
-                .then(|| Route::merge(source.layer.iter().filter(applies)))
+                .then(|| Box::new(Route::merge(source.layer.iter().filter(applies))))
                 .filter(|route| !route.absent)
         });
         Self { untested: source.newest.as_ref().filter(|newest| numbers > newest.numbers), engine, routes }
@@ -217,8 +217,7 @@ impl Dialect {
 
     /// `None` if this engine does not generate at that path.
     pub fn route(&self, endpoint: &Endpoint) -> Option<&Route> {
-        self.routes[endpoint.surface]
-            .as_ref()
+        self.routes[endpoint.surface].as_deref()
             .filter(|route| route.path.iter().all(|path| path == endpoint.path))
     }
 }

@@ -109,18 +109,19 @@ impl Observer {
             return;
         };
         let text = answer.bytes().unwrap_or(answer.raw().as_bytes().into());
+        let first = self.answer.is_none();
         let hasher = self.answer.get_or_insert_default();
         if self.shape.cumulative {
             hasher.reset();
         }
         hasher.update(&text);
         self.outputs += 1;
-        self.read_tags(&text);
+        self.read_tags(&text, first);
     }
 
-    fn read_tags(&mut self, mut text: &[u8]) {
+    fn read_tags(&mut self, mut text: &[u8], first: bool) {
         if let Some(rest) =
-            text.trim_ascii_start().strip_prefix(b"<think>").filter(|_| self.tags == Tags::Unseen)
+            text.trim_ascii_start().strip_prefix(b"<think>").filter(|_| self.tags == Tags::Unseen && first)
         {
             (self.tags, text) = (Tags::Open, rest);
         }

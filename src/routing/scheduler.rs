@@ -24,12 +24,15 @@ const PER_REQUEST: u64 = 50;
 const LEAVING: u64 = 2048;
 /// A request that is not streamed shows no first token, so we assume that it is prefilled at this rate.
 const TOKENS_PER_SECOND: f64 = 8000.0;
+/// On ketama's ring, which goes round without end.
+const POINTS_PER_BACKEND: usize = 160;
 
 pub struct Scheduler {
     backends: BTreeMap<BackendId, Load>,
     shared: SharedPrefixes,
     /// Breaks ties alike on every replica.
     ring: Continuum,
+    placed: u64,
 }
 
 /// The same on every replica, and across reloads.
@@ -71,6 +74,8 @@ struct Load {
     pending: u64,
     /// When the prefill of the others is taken to be over.
     unseen_until: Duration,
+    /// Which placement last gave it a shared prefix, so that backends take turns.
+    last_spread: u64,
 }
 
 impl BackendId {
@@ -96,15 +101,25 @@ impl Placement {
 
 impl Scheduler {
     pub fn new() -> Self {
-        Self { backends: BTreeMap::new(), shared: SharedPrefixes::default(), ring: Continuum::new(&[]) }
+        Self {
+            backends: BTreeMap::new(),
+            shared: SharedPrefixes::default(),
+            ring: Continuum::new(&[]),
+            placed: 0,
+        }
     }
 
     /// Those that stay keep their load and their mirror.
     pub fn set_backends(&mut self, ids: &[BackendId]) {
         self.backends.retain(|id, _| ids.contains(id));
         for &id in ids {
-            let idle =
-                || Load { mirror: Mirror::new(), in_flight: 0, pending: 0, unseen_until: Duration::ZERO };
+            let idle = || Load {
+                mirror: Mirror::new(),
+                in_flight: 0,
+                pending: 0,
+                unseen_until: Duration::ZERO,
+                last_spread: 0,
+            };
             self.backends.entry(id).or_insert_with(idle);
         }
         self.ring =
@@ -132,9 +147,8 @@ impl Scheduler {
         let held = |id: &BackendId| Some((*id, self.backends.get(id)?.mirror.depth(prompt)));
         let held: Vec<_> = among.iter().filter_map(held).collect();
         let (all, deepest) = (prompt.blocks.len(), held.iter().map(|held| held.1).max()?);
-        let landing = prompt.blocks.get(deepest.saturating_sub(1)).map(|block| block.hash);
-        let is_shared =
-            landing.is_some_and(|block| self.shared.land(block, self.backends.len())) && deepest > 0;
+        let landing = prompt.blocks[..deepest].last().map(|block| block.hash);
+        let is_shared = all > 0 && self.shared.land(landing, self.backends.len());
         let cost = |&(id, depth): &(BackendId, usize)| {
             // A shared prefix is worth having everywhere, so it counts as cached everywhere.
             let depth = if is_shared { deepest } else { depth };
@@ -146,15 +160,13 @@ impl Scheduler {
         if deepest == all && best.iter().any(|&(_, depth)| depth == all) {
             best.retain(|&(_, depth)| depth == all);
         }
-        // The first new block tells conversations apart.
-        let key = prompt.blocks.get(deepest).map_or(now.as_nanos() as u64, |block| block.hash);
-        let on_ring = |node: &SocketAddr| best.iter().find(|(id, _)| id.on_ring() == *node);
-        let tied = self.ring.node_iter(&key.to_le_bytes()).take(if best.len() > 1 {
-            160 * self.backends.len()
-        } else {
-            0
-        });
-        let (backend, depth) = *tied.filter_map(on_ring).next().unwrap_or(&best[0]);
+        let (backend, depth) = match is_shared {
+            true => *best.iter().min_by_key(|(id, _)| self.backends[id].last_spread)?,
+            // The first new block tells prompts apart. Without one, any order will do.
+            false => {
+                self.first_on_ring(&best, prompt.blocks.get(deepest).map_or(self.placed, |block| block.hash))
+            }
+        };
         let reason = match () {
             () if held.len() == 1 => Reason::Only,
             () if deepest == 0 => Reason::Cold,
@@ -164,9 +176,19 @@ impl Scheduler {
         };
         let (cached_bytes, prompt_bytes) = (prompt.bytes(depth), prompt.bytes(all));
         let load = self.backends.get_mut(&backend)?;
+        self.placed += 1;
+        if is_shared {
+            load.last_spread = self.placed;
+        }
         load.mirror.insert(prompt);
         let pending = load.admit(now, (prompt_bytes - cached_bytes) / BYTES_PER_TOKEN, streams);
         Some(Placement { backend, reason, cached_bytes, prompt_bytes, pending })
+    }
+
+    fn first_on_ring(&self, tied: &[(BackendId, usize)], key: u64) -> (BackendId, usize) {
+        let turn = if tied.len() > 1 { POINTS_PER_BACKEND * self.backends.len() } else { 0 };
+        let mut nodes = self.ring.node_iter(&key.to_le_bytes()).take(turn);
+        *nodes.find_map(|node| tied.iter().find(|(id, _)| id.on_ring() == *node)).unwrap_or(&tied[0])
     }
 
     pub fn first_token(&mut self, placement: &mut Placement) {

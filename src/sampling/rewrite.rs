@@ -89,7 +89,9 @@ impl Draft<'_> {
         });
         if !on {
             if self.plan.params.number(Param::LengthPenalty).is_some_and(|penalty| penalty != 1.0) {
-                self.plan.params.entry(Param::LengthPenalty).forget();
+                let decision = self.plan.params.entry(Param::LengthPenalty);
+                decision.forget();
+                decision.action = Some(Action::Ignored);
                 self.plan.warnings.push(
                     Code::Ignored,
                     Param::LengthPenalty,

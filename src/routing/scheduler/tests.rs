@@ -48,7 +48,7 @@ fn conversations_behind_one_system_prompt_spread_and_return() {
         let turn = |turns| (0..40).map(|conversation| chat(8000, conversation, turns)).collect::<Vec<_>>();
         let first = run(&mut scheduler, &ids, &turn(1), at_once, streams);
         let on_one = first.iter().filter(|&&id| id == ids[0]).count();
-        assert!((14..=26).contains(&on_one), "{on_one} of 40, port {port}, {at_once} at once");
+        assert!((18..=22).contains(&on_one), "{on_one} of 40, port {port}, {at_once} at once");
         assert_eq!(
             run(&mut scheduler, &ids, &turn(2), at_once, streams),
             first,
@@ -102,4 +102,21 @@ fn a_restarted_backend_holds_nothing() {
     scheduler.observed(home, None, true);
     let placement = scheduler.place(Duration::ZERO, &chat(4000, 0, 2), true, &ids).unwrap();
     assert_eq!((placement.reason, placement.predicted(None)), (Reason::Cold, 0));
+}
+
+#[test]
+fn long_conversations_that_come_one_after_another_spread_too() {
+    let (mut scheduler, ids) = fleet(2, 0);
+    let prompts: Vec<_> = (0..400).map(|request| chat(8000, request / 10, request % 10 + 1)).collect();
+    let chosen = run(&mut scheduler, &ids, &prompts, 1, false);
+    assert!(chosen.chunks(10).all(|turns| turns.iter().all(|&id| id == turns[0])));
+    assert!((140..=260).contains(&chosen.iter().filter(|&&id| id == ids[0]).count()));
+}
+
+#[test]
+fn questions_on_many_documents_stay_with_their_document() {
+    let (mut scheduler, ids) = fleet(2, 0);
+    let prompts: Vec<_> = (0..200).map(|request| chat(100 + request % 20, request, 1)).collect();
+    let chosen = run(&mut scheduler, &ids, &prompts, 1, false);
+    assert!(chosen.chunks(20).all(|round| round == &chosen[..20]));
 }

@@ -208,7 +208,7 @@ fn a_core_value_that_the_engine_refused_for_its_range_is_refused_here() {
         let plan =
             Plan::new(&request, &Policy::default(), &row.settings(Arc::new(Dialect::of(row.engine()))));
         let translated = plan.params.get(param).unwrap().action == Some(Action::Translated);
-        let unread = plan.params.get(param).unwrap().requested.is_none() && !plan.warnings.is_empty();
+        let unread = plan.params.get(param).unwrap().requested.is_none() && plan.warnings.iter().count() > 0;
         assert!(
             plan.refusal.is_some() || translated || unread,
             "{} {} {}: {error}",

@@ -1,0 +1,12 @@
+//! The real binary over real sockets, in front of mock engines and scripted backends.
+#![allow(clippy::unwrap_used, reason = "tests")]
+
+mod bad_input;
+mod commands;
+mod faults;
+mod harness;
+mod learning;
+mod passing;
+mod routing;
+mod scripted;
+mod structure;

@@ -1,0 +1,99 @@
+//! A backend that does just what a test says, byte by byte.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+
+pub struct Scripted {
+    pub url: String,
+    received: Arc<Mutex<Vec<Received>>>,
+}
+
+#[derive(Clone)]
+pub struct Received {
+    /// The request line and the headers, as sent.
+    pub head: String,
+    pub body: Vec<u8>,
+}
+
+pub const VLLM_MODELS: &str = r#"{"data":[{"id":"mock","owned_by":"vllm","max_model_len":2048}]}"#;
+
+impl Scripted {
+    /// Looks like vLLM without render. `script` answers what comes from a client.
+    pub fn vllm(script: impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static) -> Self {
+        Self::new(move |request, socket| match request.path() {
+            _ if request.is_clients() => script(request, socket),
+            "/v1/models" => answer(socket, 200, VLLM_MODELS),
+            "/version" => answer(socket, 200, r#"{"version":"0.35.0"}"#),
+            "/v1/messages" => answer(socket, 400, "{}"),
+            _ => answer(socket, 404, "{}"),
+        })
+    }
+
+    pub fn new(script: impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let scripted =
+            Self { url: format!("http://{}", listener.local_addr().unwrap()), received: Arc::default() };
+        let (script, received) = (Arc::new(script), scripted.received.clone());
+        std::thread::spawn(move || {
+            for mut socket in listener.incoming().map_while(Result::ok) {
+                let (script, received) = (script.clone(), received.clone());
+                std::thread::spawn(move || {
+                    let Some(request) = read(&mut socket) else { return };
+                    received.lock().unwrap().push(request.clone());
+                    socket.set_nodelay(true).ok();
+                    script(&request, &mut socket);
+                });
+            }
+        });
+        scripted
+    }
+
+    /// What came from clients.
+    pub fn received(&self) -> Vec<Received> {
+        self.received.lock().unwrap().iter().filter(|request| request.is_clients()).cloned().collect()
+    }
+}
+
+impl Received {
+    pub fn path(&self) -> &str {
+        self.head.split(' ').nth(1).unwrap()
+    }
+
+    /// The gateway's own looks carry no request id.
+    pub fn is_clients(&self) -> bool {
+        self.head.contains("x-request-id")
+    }
+}
+
+pub fn answer(socket: &mut TcpStream, status: u16, body: &str) {
+    let head = format!(
+        "HTTP/1.1 {status} \r\nconnection: close\r\ncontent-type: application/json\r\nx-engine: kept"
+    );
+    write!(socket, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).ok();
+}
+
+pub fn begin_stream(socket: &mut TcpStream) {
+    write!(socket, "HTTP/1.1 200 \r\nconnection: close\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n").ok();
+}
+
+/// An empty one ends the stream.
+pub fn chunk(socket: &mut TcpStream, bytes: impl AsRef<[u8]>) {
+    socket
+        .write_all(&[format!("{:x}\r\n", bytes.as_ref().len()).as_bytes(), bytes.as_ref(), b"\r\n"].concat())
+        .ok();
+}
+
+fn read(socket: &mut TcpStream) -> Option<Received> {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        let mut byte = [0];
+        socket.read_exact(&mut byte).ok()?;
+        head.extend(byte);
+    }
+    let head = String::from_utf8(head).ok()?;
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut body = vec![0; length.unwrap_or(0)];
+    socket.read_exact(&mut body).ok()?;
+    Some(Received { head, body })
+}

@@ -1,0 +1,91 @@
+//! What the docs promise about the tree itself.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::commands::run;
+
+/// A module may use only those before it.
+const LAYERS: &str = "wire api config sampling experiment routing record net audit telemetry fleet gateway admin mock probe report cli";
+const LAST_PURE: &str = "record";
+const IMPURE: [&str; 9] =
+    ["tokio", "hyper", "std::fs", "std::env", "TcpStream", "Instant", "::now(", "fastrand", "getrandom"];
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+fn files(path: PathBuf, extension: &str) -> Vec<PathBuf> {
+    match fs::read_dir(&path) {
+        Ok(entries) => entries.flat_map(|entry| files(entry.unwrap().path(), extension)).collect(),
+        Err(_) => {
+            Vec::from_iter(path.extension().is_some_and(|found| found == extension).then(|| path.clone()))
+        }
+    }
+}
+
+#[test]
+fn layers_go_one_way_and_the_first_ones_are_pure() {
+    let layers: Vec<_> = LAYERS.split(' ').collect();
+    let rank = |name: &str| {
+        layers.iter().position(|layer| *layer == name).unwrap_or_else(|| panic!("{name} is in no layer"))
+    };
+    for file in files(root().join("src"), "rs") {
+        let path = file.strip_prefix(root().join("src")).unwrap().to_str().unwrap();
+        let module = path.split(['/', '.']).next().unwrap();
+        if ["lib", "main"].contains(&module) || path.contains("tests") {
+            continue;
+        }
+        let text = fs::read_to_string(&file).unwrap();
+        let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+        for used in code.split("crate::").skip(1) {
+            let names = used.strip_prefix('{').map_or_else(
+                || used.split(|c: char| !c.is_alphanumeric()).next().unwrap(),
+                |list| list.split('}').next().unwrap(),
+            );
+            assert!(names.split(',').all(|name| rank(name.trim()) <= rank(module)), "{path} uses {names}");
+        }
+        assert!(
+            rank(module) > rank(LAST_PURE) || !IMPURE.iter().any(|word| code.contains(word)),
+            "{path} is not pure"
+        );
+    }
+}
+
+#[test]
+fn every_configuration_in_config_and_in_the_docs_is_valid() {
+    let pages = files(root().join("docs"), "md")
+        .into_iter()
+        .chain([root().join("README.md")])
+        .map(|page| fs::read_to_string(page).unwrap());
+    let blocks = pages.flat_map(|page| {
+        page.split("```toml\n")
+            .skip(1)
+            .map(|block| block.split("```").next().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    });
+    let configs: Vec<_> = files(root().join("config"), "toml")
+        .into_iter()
+        .map(|path| fs::read_to_string(path).unwrap())
+        .chain(blocks)
+        .collect();
+    let defaults = fs::read(root().join("config/generation_config.json")).unwrap();
+    assert!(configs.len() > 5);
+    for config in configs {
+        // Each secret gets a file of its own in place of its variable.
+        let config = config.replace("\"env:", "\"file:");
+        let secrets = config
+            .split("\"file:")
+            .skip(1)
+            .map(|rest| rest.split('"').next().unwrap())
+            .map(|name| (name, name.as_bytes()));
+        let (status, said) = run(
+            "check --config a.toml",
+            &[("a.toml", config.as_bytes()), ("generation_config.json", &defaults)]
+                .into_iter()
+                .chain(secrets)
+                .collect::<Vec<_>>(),
+        );
+        assert_eq!(status, 0, "{config}\n{said}");
+    }
+}
