@@ -1,5 +1,7 @@
 //! The command line: one file a command. Results go to stdout, the rest to stderr.
 
+mod probe;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -14,7 +16,10 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Test by behaviour which parameters reach the sampler behind a URL
+    Probe(probe::Args),
+}
 
 /// How a command that ran has ended.
 enum Exit {
@@ -27,7 +32,9 @@ type Ran = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs the `tokenweir` command with this process's arguments.
 pub fn run() -> ExitCode {
-    let ran: Ran = match Cli::parse().command {};
+    let ran: Ran = match Cli::parse().command {
+        Command::Probe(args) => probe::run(args),
+    };
     match ran {
         Ok(Exit::Fine) => ExitCode::SUCCESS,
         Ok(Exit::Findings) => ExitCode::from(1),

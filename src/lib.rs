@@ -7,5 +7,6 @@
 mod cli;
 mod config;
 mod net;
+mod probe;
 
 pub use cli::run;

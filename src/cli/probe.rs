@@ -1,0 +1,86 @@
+//! `tokenweir probe`: which parameters reach the sampler behind a URL.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use clap::builder::PossibleValuesParser;
+use http::HeaderValue;
+
+use super::{Exit, Ran, block_on, print};
+use crate::config::BaseUrl;
+use crate::net::Client;
+use crate::probe::{self, Endpoint, Finding, Report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An OpenAI-style server, or any proxy in front of one
+    // Not a `BaseUrl`: clap would echo a bad one, password and all.
+    url: String,
+    /// The model to ask [default: the first in /v1/models]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Test only these parameters
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(probe::parameters()))]
+    only: Vec<String>,
+    /// The environment variable that holds the API key. Without it, no key is sent
+    #[arg(long, value_name = "NAME")]
+    api_key_env: Option<String>,
+    /// How long to wait for each reply
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=3600))]
+    timeout: u64,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Ran {
+    block_on(async {
+        let endpoint = Endpoint {
+            client: Client::new(),
+            url: args.url.parse::<BaseUrl>()?,
+            authorization: args.api_key_env.as_deref().map(bearer).transpose()?,
+            deadline: Duration::from_secs(args.timeout),
+        };
+        let (model, listed) = match args.model {
+            Some(model) => (model, 1),
+            None => endpoint.first_model()?,
+        };
+        let choice = match listed {
+            1 => String::new(),
+            _ => format!(", the first of {listed} models (--model picks another)"),
+        };
+        note(format!("probing {} with {model:?}{choice}", endpoint.url));
+
+        let rng = fastrand::Rng::with_seed(getrandom::u64().map_err(|error| error.to_string())?);
+        let report = probe::run(&mut |body| endpoint.chat(body), &model, &args.only, rng, progress)?;
+        match args.json {
+            true => print(serde_json::to_string_pretty(&report)?)?,
+            false => print(&report)?,
+        }
+        Ok(if report.has_faults() { Exit::Findings } else { Exit::Fine })
+    })
+}
+
+/// The errors leave out the variable's name, in case the key itself was typed in its place.
+fn bearer(variable: &str) -> Result<HeaderValue, &'static str> {
+    let key = std::env::var(variable).ok().filter(|key| !key.trim().is_empty());
+    let key =
+        key.ok_or("--api-key-env takes the name of an environment variable, and that one is not set")?;
+    let mut value = HeaderValue::try_from(format!("Bearer {}", key.trim()))
+        .map_err(|_| "the key from --api-key-env has characters that a header cannot hold")?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+fn progress(finding: &Finding, so_far: &Report, total: usize) {
+    let (done, tokens) = (so_far.findings.len() + 1, so_far.usage.output_tokens);
+    let Finding { parameter, judged } = finding;
+    note(format!("[{done:2}/{total}] {parameter}: {} ({tokens} output tokens so far)", judged.verdict));
+}
+
+fn note(line: String) {
+    // Nobody reading the progress is no reason to lose the report.
+    let _ = writeln!(io::stderr(), "{line}");
+}
