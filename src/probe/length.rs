@@ -8,7 +8,7 @@ use super::report::Judged;
 
 /// The answer is longer than the limits, and still ends soon where no limit works.
 const COUNT: &str = "Count from 1 to 12.";
-pub const BRIEF: &str = "What is the capital of France? One word.";
+pub const BRIEF: &str = "Say only: yes";
 const BRIEF_TOKENS: u64 = 16;
 /// A proxy may count tokens with another tokenizer than the model's.
 const MARGIN: u64 = 4;

@@ -12,8 +12,8 @@ use super::bench::{Bench, Sampling};
 use super::reply::{Failure, quote};
 use super::report::Judged;
 
-/// Each leaves the model torn between a token it has used and a new one within a few tokens.
-const PROMPTS: [&str; 3] = ["Continue: 3 1 3 3 2 1 2", "Continue: b a a c b c a", "Write a tongue twister."];
+/// Open-ended and repetitive, so that a model is soon torn between a used token and a new one.
+const PROMPTS: [&str; 3] = ["Write a nursery rhyme.", "Sing some nonsense syllables.", "Write a chant."];
 const SHORT: u64 = 6;
 const LONG: u64 = 40;
 const PROMPTS_TO_AGREE: usize = 2;

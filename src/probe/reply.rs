@@ -86,7 +86,7 @@ pub fn explain(status: StatusCode, body: &[u8]) -> String {
 
 /// A model's text as evidence: short, and with control characters escaped.
 pub fn quote(text: &str) -> String {
-    quote_up_to(text, 40)
+    quote_up_to(text, 60)
 }
 
 fn quote_up_to(text: &str, chars: usize) -> String {

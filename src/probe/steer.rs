@@ -8,8 +8,8 @@ use super::reply::{Failure, Reply, quote};
 use super::report::Judged;
 
 /// The model is sure of its answer, so near-ties are rare.
-const RECITE: &str = "Recite the days of the week, then the months.";
-const RECITE_TOKENS: u64 = 8;
+const QUESTION: &str = "Which planet is the largest in the solar system?";
+const QUESTION_TOKENS: u64 = 8;
 /// Past the special and single-byte tokens of the usual vocabularies, and inside the smallest.
 const TOKEN_IDS: [&str; 2] = ["2000", "3000"];
 const BIASED_TOKENS: usize = 4;
@@ -18,9 +18,9 @@ const MARK: &str = "zq";
 const STRUCTURED_TOKENS: u64 = 10;
 
 pub fn stop(bench: &mut Bench, field: &'static str) -> Result<Judged, Failure> {
-    let control = recite(bench, &json!({}))?;
+    let control = answer(bench, &json!({}))?;
     let Some((before, word)) = inner_word(&control.text) else { return no_word(bench, field, &control) };
-    let reply = recite(bench, &json!({field: [word]}))?;
+    let reply = answer(bench, &json!({field: [word]}))?;
     let evidence = contrast(word, &reply, &control);
     let runs_past =
         reply.answer.split_once(word).is_some_and(|(_, after)| after.contains(char::is_whitespace));
@@ -35,10 +35,10 @@ pub fn stop(bench: &mut Bench, field: &'static str) -> Result<Judged, Failure> {
 
 pub fn bad_words(bench: &mut Bench, field: &'static str) -> Result<Judged, Failure> {
     let none = json!({});
-    let control = recite(bench, &none)?;
+    let control = answer(bench, &none)?;
     let Some((before, word)) = inner_word(&control.text) else { return no_word(bench, field, &control) };
     let fields = json!({field: [word]});
-    let reply = recite(bench, &fields)?;
+    let reply = answer(bench, &fields)?;
     let evidence = contrast(word, &reply, &control);
     // The word alone proves nothing: a model can spell it with other tokens than the banned ones.
     if reply.text == control.text && reply.answer.contains(word) {
@@ -46,7 +46,7 @@ pub fn bad_words(bench: &mut Bench, field: &'static str) -> Result<Judged, Failu
     }
     let swerves = reply.text.starts_with(before.trim_end()) && !reply.text.contains(word);
     let (with, without) = ((&fields, reply.text.as_str()), (&none, control.text.as_str()));
-    Ok(match swerves && bench.reproduces(RECITE, RECITE_TOKENS, &[with, without, without, with])? {
+    Ok(match swerves && bench.reproduces(QUESTION, QUESTION_TOKENS, &[with, without, without, with])? {
         true => Judged::honoured(evidence),
         false => Judged::inconclusive(unclear(&reply, &evidence)),
     })
@@ -54,7 +54,7 @@ pub fn bad_words(bench: &mut Bench, field: &'static str) -> Result<Judged, Failu
 
 pub fn logit_bias(bench: &mut Bench, field: &'static str) -> Result<Judged, Failure> {
     let mut text =
-        |fields| bench.ask(RECITE, BIASED_TOKENS as u64, Sampling::Greedy, &fields).map(|r| r.text);
+        |fields| bench.ask(QUESTION, BIASED_TOKENS as u64, Sampling::Greedy, &fields).map(|r| r.text);
     let control = text(json!({}))?;
     let [first, second] = TOKEN_IDS.map(|id| json!({field: {id: 100}}));
     let (first, second) = (text(first)?, text(second)?);
@@ -84,8 +84,8 @@ pub fn structured_outputs(bench: &mut Bench, field: &'static str) -> Result<Judg
 }
 
 fn structured(bench: &mut Bench, fields: Value) -> Result<Judged, Failure> {
-    let reply = bench.ask(RECITE, STRUCTURED_TOKENS, Sampling::Greedy, &fields)?;
-    let control = bench.ask(RECITE, STRUCTURED_TOKENS, Sampling::Greedy, &json!({}))?;
+    let reply = bench.ask(QUESTION, STRUCTURED_TOKENS, Sampling::Greedy, &fields)?;
+    let control = bench.ask(QUESTION, STRUCTURED_TOKENS, Sampling::Greedy, &json!({}))?;
     let evidence = format!("a schema gave {}; the control gave {}", quote(&reply.text), quote(&control.text));
     let key = format!("\"{MARK}\"");
     // Where the template opens the reasoning and no parser takes it out, it looks like an answer. A
@@ -109,8 +109,8 @@ fn schema() -> Value {
     })
 }
 
-fn recite(bench: &mut Bench, fields: &Value) -> Result<Reply, Failure> {
-    bench.ask(RECITE, RECITE_TOKENS, Sampling::Greedy, fields)
+fn answer(bench: &mut Bench, fields: &Value) -> Result<Reply, Failure> {
+    bench.ask(QUESTION, QUESTION_TOKENS, Sampling::Greedy, fields)
 }
 
 /// The first whole word that is neither at an end of `text` nor part of an earlier one, and the
@@ -131,7 +131,7 @@ fn inner_word(text: &str) -> Option<(&str, &str)> {
 
 fn no_word(bench: &mut Bench, field: &str, control: &Reply) -> Result<Judged, Failure> {
     // A refusal needs no word to show.
-    bench.ask(RECITE, 1, Sampling::Greedy, &json!({field: [MARK]}))?;
+    bench.ask(QUESTION, 1, Sampling::Greedy, &json!({field: [MARK]}))?;
     Ok(Judged::inconclusive(format!("the control has no word to aim at: {}", quote(&control.text))))
 }
 
