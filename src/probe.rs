@@ -49,16 +49,13 @@ const TESTS: [(&str, Test); 17] = [
     ("structured_outputs", steer::structured_outputs),
 ];
 
-/// With this many failed requests in a row the server is gone, not unlucky.
-const MAX_FAILURES: u32 = 3;
-
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
     #[error("cannot list the models ({0}); if the server has no such list, name one with --model")]
     Models(String),
     #[error("a plain chat request failed: {0}")]
     Plain(Failure),
-    #[error("gave up after {MAX_FAILURES} failed requests in a row; the last: {0}")]
+    #[error("the server stopped answering: {0}")]
     Gone(Failure),
 }
 
@@ -109,8 +106,8 @@ fn judge(bench: &mut Bench, field: &'static str, test: Test) -> Result<Judged, P
         Err(Failure::Refused(why)) => bench.blame(field, &why),
         other => other,
     };
-    judged.or_else(|failure| match bench.failures >= MAX_FAILURES {
-        true => Err(ProbeError::Gone(failure)),
-        false => Ok(Judged::inconclusive(format!("a request failed: {failure}"))),
+    judged.or_else(|failure| {
+        bench.check_alive().map_err(ProbeError::Gone)?;
+        Ok(Judged::inconclusive(format!("a request failed: {failure}")))
     })
 }

@@ -43,8 +43,6 @@ pub struct Bench<'a> {
     last_refused: Value,
     pub controls: Controls,
     pub usage: Usage,
-    /// Failed requests since the last reply.
-    pub failures: u32,
 }
 
 impl<'a> Bench<'a> {
@@ -60,7 +58,6 @@ impl<'a> Bench<'a> {
             last_refused: Value::Null,
             controls: Controls::default(),
             usage: Usage::default(),
-            failures: 0,
         };
         // OpenAI's reasoning models take only the newer name.
         if let Some(why) = bench.refusal(json!({LIMITS[0]: 1}))? {
@@ -136,6 +133,12 @@ impl<'a> Bench<'a> {
         })
     }
 
+    /// Tells a request that failed from a server that is gone, which fails two plain ones as well.
+    pub fn check_alive(&mut self) -> Result<(), Failure> {
+        let plain = json!({self.limit: 1});
+        self.send(GREETING, plain.clone()).or_else(|_| self.send(GREETING, plain)).map(drop)
+    }
+
     /// Whether no two requests are alike, which keeps a response cache from answering.
     pub fn defeats_caches(&mut self) -> Result<bool, Failure> {
         Ok(self.supports()?.contains(&"stop"))
@@ -199,7 +202,6 @@ impl<'a> Bench<'a> {
         let answered = (self.ask)(&body).map_err(Failure::Failed);
         let reply = answered.and_then(|(status, body)| Reply::parse(status, &body));
         self.usage.add(reply.as_ref().ok());
-        self.failures = if matches!(reply, Err(Failure::Failed(_))) { self.failures + 1 } else { 0 };
         if matches!(reply, Err(Failure::Refused(_))) {
             self.last_refused = fields;
         }
