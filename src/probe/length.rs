@@ -12,11 +12,18 @@ pub const BRIEF: &str = "Say only: yes";
 const BRIEF_TOKENS: u64 = 16;
 /// A proxy may count tokens with another tokenizer than the model's.
 const MARGIN: u64 = 4;
+const RETRIES: usize = 2;
 
 pub fn limit(bench: &mut Bench, field: &'static str) -> Result<Judged, Failure> {
     let mut cut = Vec::new();
     for limit in [2, 6] {
-        let reply = bench.ask_plainly(COUNT, json!({field: limit}))?;
+        let mut reply = bench.ask_plainly(COUNT, json!({field: limit}))?;
+        // The server's own sampling applies here, and now and then it ends a reply early.
+        for _ in 0..RETRIES {
+            if reply.finish_reason != "length" && reply.length() <= limit {
+                reply = bench.ask_plainly(COUNT, json!({field: limit}))?;
+            }
+        }
         // Some servers do not count reasoning against the limit.
         if reply.length().saturating_sub(uncounted(&reply)) > limit + MARGIN {
             return Ok(Judged::ignored(format!("{limit} gave {}", size(&reply))));

@@ -221,3 +221,16 @@ fn a_server_that_stops_answering_ends_the_run() {
     let error = run(&mut locked, "toy", &[], fastrand::Rng::with_seed(0), |_, _, _| {}).unwrap_err();
     assert!(error.to_string().contains("--api-key-env"), "{error}");
 }
+
+#[test]
+fn a_reply_that_ends_before_the_limit_is_asked_for_again() {
+    let early = json!({"choices": [{"message": {"content": "1"}, "finish_reason": "stop"}]}).to_string();
+    let (mut toy, mut early) = (Toy::new(Faults::default(), 0), Some(early));
+    let mut ask = |body: &serde_json::Value| match early.take_if(|_| body["max_tokens"] == 6) {
+        Some(early) => Ok((StatusCode::OK, early.into())),
+        None => Ok(toy.ask(body)),
+    };
+    let report =
+        run(&mut ask, "toy", &["max_tokens".into()], fastrand::Rng::with_seed(0), |_, _, _| {}).unwrap();
+    assert_eq!((report.findings[0].judged.verdict, report.usage.requests), (Verdict::Honoured, 4));
+}
