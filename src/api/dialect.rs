@@ -217,7 +217,8 @@ impl Dialect {
 
     /// `None` if this engine does not generate at that path.
     pub fn route(&self, endpoint: &Endpoint) -> Option<&Route> {
-        self.routes[endpoint.surface].as_deref()
+        self.routes[endpoint.surface]
+            .as_deref()
             .filter(|route| route.path.iter().all(|path| path == endpoint.path))
     }
 }
