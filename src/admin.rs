@@ -10,32 +10,50 @@ use hyper::body::Incoming;
 use serde_json::{Map, json};
 
 use crate::api::Endpoint;
-use crate::fleet::{Backend, Fleet};
+use crate::config::Config;
+use crate::fleet::Backend;
+use crate::gateway::Gateway;
 use crate::net::json_reply;
 
 pub struct Admin {
-    pub fleet: Arc<Fleet>,
+    pub gateway: Arc<Gateway>,
+    /// Reads the configuration again.
+    pub load: Box<dyn Fn() -> Result<Config, String> + Send + Sync>,
     /// True from the first look at the backends until SIGTERM.
     pub serving: AtomicBool,
 }
 
-const PATHS: [&str; 5] = ["/metrics", "/healthz", "/readyz", "/api/state", "/api/findings"];
+const PATHS: [&str; 6] =
+    ["/metrics", "/healthz", "/readyz", "/api/state", "/api/findings", "POST /api/reload"];
 
 impl Admin {
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
         match (request.method(), request.uri().path()) {
-            (&Method::GET, "/metrics") => text(StatusCode::OK, self.fleet.metrics.render()),
+            (&Method::GET, "/metrics") => text(StatusCode::OK, self.gateway.fleet.metrics.render()),
             (&Method::GET, "/healthz") => text(StatusCode::OK, "ok\n"),
             (&Method::GET, "/readyz") => self.readiness(),
-            (&Method::GET, "/api/findings") => json_reply(StatusCode::OK, &json!(self.fleet.findings.list())),
+            (&Method::GET, "/api/findings") => {
+                json_reply(StatusCode::OK, &json!(self.gateway.fleet.findings.list()))
+            }
             (&Method::GET, "/api/state") => {
-                let lineup = self.fleet.lineup();
+                let lineup = self.gateway.fleet.lineup();
                 let backends: Vec<_> = lineup.backends.iter().map(|backend| state(backend)).collect();
                 let version = env!("CARGO_PKG_VERSION");
                 json_reply(
                     StatusCode::OK,
                     &json!({"version": version, "config": lineup.config.digest, "backends": backends}),
                 )
+            }
+            // Browsers name their page's origin, and no page has business here.
+            (&Method::POST, "/api/reload") if request.headers().contains_key(header::ORIGIN) => {
+                json_reply(StatusCode::FORBIDDEN, &json!({"error": "a web page cannot reload the gateway"}))
+            }
+            // As a task, so that a caller who hangs up does not leave it half done.
+            (&Method::POST, "/api/reload") => {
+                match tokio::spawn(self.reload()).await.unwrap_or_else(|error| Err(error.to_string())) {
+                    Ok(changes) => json_reply(StatusCode::OK, &json!({"changes": changes})),
+                    Err(error) => json_reply(StatusCode::BAD_REQUEST, &json!({"error": error})),
+                }
             }
             (_, path) => json_reply(
                 if path == "/" { StatusCode::OK } else { StatusCode::NOT_FOUND },
@@ -44,10 +62,17 @@ impl Admin {
         }
     }
 
+    pub async fn reload(self: Arc<Self>) -> Result<Vec<String>, String> {
+        match self.serving.load(Ordering::Relaxed) {
+            true => self.gateway.reload(&self.load).await,
+            false => Err("the gateway is starting or stopping".into()),
+        }
+    }
+
     fn readiness(&self) -> Response<Full<Bytes>> {
         match (
             self.serving.load(Ordering::Relaxed),
-            self.fleet.lineup().backends.iter().any(|backend| backend.view().is_up()),
+            self.gateway.fleet.lineup().backends.iter().any(|backend| backend.view().is_up()),
         ) {
             (true, true) => text(StatusCode::OK, "ready\n"),
             (true, false) => text(StatusCode::SERVICE_UNAVAILABLE, "no backend is up\n"),

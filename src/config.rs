@@ -4,11 +4,14 @@
 mod address;
 mod audit;
 mod build;
+mod changes;
 mod error;
+mod experiment;
 mod file;
 mod mode;
 mod preset;
 mod rules;
+mod verify;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -18,6 +21,7 @@ pub use address::{BaseUrl, listen_address};
 pub use audit::Audit;
 pub use build::{Outside, Overrides};
 pub use error::ConfigError;
+pub use experiment::{Arm, Experiment, Unit};
 use http::{HeaderName, HeaderValue};
 pub use mode::{Mode, Switch};
 pub use preset::Preset;
@@ -27,7 +31,7 @@ use crate::api::{Defaults, Engine};
 
 #[derive(Debug)]
 pub struct Config {
-    /// Of the file's text and the flags, so that a record names the configuration that it ran under.
+    /// Of the file's text, its declared defaults and the flags, so that a record names the configuration that it ran under.
     pub digest: String,
     pub listen: SocketAddr,
     pub admin: SocketAddr,
@@ -41,6 +45,10 @@ pub struct Config {
     pub pools: BTreeMap<String, Pool>,
     pub models: BTreeMap<String, Model>,
     pub keys: BTreeMap<String, Key>,
+    /// By name.
+    pub experiments: Vec<Experiment>,
+    /// The file as it was written, to say what a reload changed.
+    written: toml::Table,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -3,6 +3,7 @@
 mod backend;
 mod confirm;
 mod defaults;
+mod experiments;
 mod findings;
 mod lease;
 mod look;
@@ -23,6 +24,7 @@ use tokio::sync::Semaphore;
 
 use crate::audit::Log;
 use crate::config::Config;
+use crate::experiment::Trouble;
 use crate::net::Client;
 use crate::routing::{BackendId, Scheduler};
 use crate::telemetry::Metrics;
@@ -43,6 +45,7 @@ pub struct Fleet {
     /// Where responses are stored, by the hash of their id.
     stored: Mutex<LruCache<u64, BackendId>>,
     confirmations: Arc<Semaphore>,
+    experiments: Mutex<experiments::Watch>,
 }
 
 /// A configuration and its backends. A request keeps one from start to end.
@@ -65,6 +68,7 @@ impl Fleet {
             epoch: Instant::now(),
             stored: Mutex::new(LruCache::sparse(MAX_STORED_RESPONSES)),
             confirmations: Arc::new(Semaphore::new(MAX_CONFIRMATIONS)),
+            experiments: Mutex::default(),
         })
     }
 
@@ -72,37 +76,53 @@ impl Fleet {
         self.lineup.load_full()
     }
 
-    /// Takes up `config` once its new backends have had a first look. The others keep all that we know of them.
-    pub async fn configure(self: &Arc<Self>, config: Arc<Config>) {
+    /// Takes up `config` once its new backends have had a first look, unless its experiments cannot
+    /// work on them. The other backends keep all that we know of them.
+    pub async fn configure(self: &Arc<Self>, config: Arc<Config>) -> Result<(), Trouble> {
         let old = self.lineup();
-        let mut backends = Vec::new();
-        for (name, pool) in &config.pools {
-            for url in &pool.backends {
-                let kept = old.backends.iter().find(|backend| backend.is(name, url, pool)).cloned();
-                backends.push(kept.unwrap_or_else(|| {
-                    let backend = Arc::new(Backend::new(name, url, pool, &self.metrics));
-                    tokio::spawn(watch::watch(self.clone(), backend.clone()));
-                    backend
-                }));
-            }
-        }
-        let ids = |backends: &[Arc<Backend>]| backends.iter().map(|backend| backend.id).collect::<Vec<_>>();
-        self.scheduler().set_backends(&[ids(&old.backends), ids(&backends)].concat());
+        let members = config
+            .pools
+            .iter()
+            .flat_map(|(name, pool)| pool.backends.iter().map(move |url| (name, url, pool)));
+        let backends = members.map(|(name, url, pool)| {
+            old.backends.iter().find(|backend| backend.is(name, url, pool)).cloned().unwrap_or_else(|| {
+                let backend = Arc::new(Backend::new(name, url, pool, &self.metrics));
+                tokio::spawn(watch::watch(self.clone(), backend.clone()));
+                backend
+            })
+        });
+        let new = Arc::new(Lineup { backends: backends.collect(), config: config.clone() });
+        self.scheduler().set_backends(&[old.ids(), new.ids()].concat());
         let deadline = tokio::time::Instant::now() + FIRST_LOOK;
-        for backend in &backends {
+        for backend in &new.backends {
             tokio::time::timeout_at(deadline, backend.first_look()).await.ok();
         }
-        let new = Arc::new(Lineup { config, backends });
+        if let Some(trouble) = new.failing_experiments().into_iter().next() {
+            self.retire(&new, &old);
+            return Err(trouble);
+        }
+        self.announce_experiments(&new);
         self.lineup.store(new.clone());
-        self.scheduler().set_backends(&ids(&new.backends));
-        for gone in old.backends.iter().filter(|old| !new.backends.iter().any(|new| Arc::ptr_eq(old, new))) {
+        self.retire(&old, &new);
+        Ok(())
+    }
+
+    /// Ends the watch over the backends of `leaving` that are not in `staying`.
+    fn retire(&self, leaving: &Lineup, staying: &Lineup) {
+        self.scheduler().set_backends(&staying.ids());
+        for gone in leaving
+            .backends
+            .iter()
+            .filter(|backend| !staying.backends.iter().any(|kept| Arc::ptr_eq(backend, kept)))
+        {
             gone.retire();
-            if !new.backends.iter().any(|new| (&new.pool, new.id) == (&gone.pool, gone.id)) {
+            if !staying.backends.iter().any(|kept| (&kept.pool, kept.id) == (&gone.pool, gone.id)) {
                 self.findings.clear_all(gone);
                 self.metrics.forget(&gone.pool, gone.url.as_str());
             }
         }
-        new.backends.iter().for_each(|backend| watch::assess(self, backend));
+        staying.backends.iter().for_each(|backend| watch::assess(self, backend));
+        self.review_experiments();
     }
 
     pub fn store_response(&self, id: &str, backend: BackendId) {
@@ -115,6 +135,12 @@ impl Fleet {
 
     fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
         lock(&self.scheduler)
+    }
+}
+
+impl Lineup {
+    fn ids(&self) -> Vec<BackendId> {
+        self.backends.iter().map(|backend| backend.id).collect()
     }
 }
 

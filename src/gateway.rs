@@ -1,6 +1,7 @@
 //! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
 
 mod dispatch;
+mod feedback;
 mod headers;
 mod intake;
 mod recorder;
@@ -33,7 +34,7 @@ use crate::config::Config;
 use crate::fleet::{Fleet, Lineup};
 use crate::net::{self, Client};
 use crate::record::{Entry, Time};
-use crate::telemetry::Traces;
+use crate::telemetry::{Traces, say};
 
 /// Request bodies held at once, in bytes. A count would not do: 1,000 bodies of 10 MB are 10 GB.
 const BODY_BUDGET: usize = 1 << 30;
@@ -46,6 +47,7 @@ pub struct Gateway {
     bodies: Arc<Semaphore>,
     /// For attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retries: TpsBudget,
+    reloading: tokio::sync::Mutex<()>,
 }
 
 type Reply = Response<Either<Full<Bytes>, Relay>>;
@@ -65,6 +67,7 @@ impl Gateway {
             fleet: Fleet::new(config, client, log),
             bodies: Arc::new(Semaphore::new(BODY_BUDGET)),
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
+            reloading: tokio::sync::Mutex::default(),
         }))
     }
 
@@ -74,9 +77,7 @@ impl Gateway {
         // From here on, dropping this future records that the client left.
         let mut recorder = Recorder::open(&self, &lineup.config, &head);
         match self.serve(&lineup, &head, body, &mut recorder).await {
-            Ok(Served::Own(list)) => {
-                recorder.answer(net::json_reply(StatusCode::OK, &list)).map(Either::Left)
-            }
+            Ok(Served::Own(own)) => recorder.answer(net::json_reply(StatusCode::OK, &own)).map(Either::Left),
             Ok(Served::Relayed(reply)) => Relay::start(*reply, recorder).map(Either::Right),
             Err(failure) => recorder.refuse(&failure).map(Either::Left),
         }
@@ -99,10 +100,44 @@ impl Gateway {
             return Ok(Served::Own(json!({"object": "list", "data": names})));
         }
         let body = intake::read(body, &self.bodies).await?;
+        if endpoint.surface == Surface::Feedback {
+            self.fleet.log.write(feedback::read(&body.bytes, caller.name)?);
+            return Ok(Served::Own(json!({"recorded": true})));
+        }
         let mut plan = || Dispatch::plan(self, lineup, head, caller, endpoint, &body.bytes, recorder);
         let dispatch =
             if body.bytes.len() > LARGE_BODY { tokio::task::block_in_place(plan) } else { plan() }?;
         Ok(Served::Relayed(Box::new(dispatch.run(recorder).await?)))
+    }
+
+    /// Returns what changed. With an error, the old configuration stays.
+    pub async fn reload(&self, load: impl FnOnce() -> Result<Config, String>) -> Result<Vec<String>, String> {
+        let _one_at_a_time = self.reloading.lock().await;
+        let old = self.fleet.lineup().config.clone();
+        let reloaded = async {
+            let new = Arc::new(tokio::task::block_in_place(load)?);
+            if let Some(setting) = new.needs_restart(&old) {
+                return Err(format!("{setting} changes only with a restart"));
+            }
+            self.fleet.configure(new.clone()).await.map_err(|trouble| trouble.to_string())?;
+            Ok(new.changes_since(&old))
+        }
+        .await;
+        let (config, error) = (self.fleet.lineup().config.digest.clone(), reloaded.clone().err());
+        self.fleet.findings.set(
+            None,
+            "reload_failed",
+            error.as_ref().map(|error| format!("the old configuration still runs: {error}")),
+        );
+        let changes = reloaded.clone().unwrap_or_default();
+        if error.is_none() {
+            say(format_args!(
+                "reloaded {config}: {}",
+                if changes.is_empty() { "no change".into() } else { changes.join("; ") }
+            ));
+        }
+        self.fleet.log.write(Entry::Reload { time: Time(Timestamp::now()), config, changes, error });
+        reloaded
     }
 
     /// After the last request. It blocks until the log is on disk.

@@ -9,6 +9,7 @@ mod api;
 mod audit;
 mod cli;
 mod config;
+mod experiment;
 mod fleet;
 mod gateway;
 mod mock;

@@ -2,6 +2,7 @@
 
 mod observer;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,6 +11,7 @@ use serde::{Serialize, Serializer};
 
 use crate::api::{Failure, Outcome, Surface};
 use crate::config::Mode;
+use crate::experiment::Exposure;
 use crate::routing::Reason;
 use crate::sampling::{Mismatch, Params, Plan, Sampling, Warnings};
 
@@ -88,6 +90,8 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     pub stream: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub experiments: BTreeMap<String, Exposure>,
     pub sampling: Sampling,
     pub params: Params,
     pub edits: Vec<String>,
@@ -177,6 +181,7 @@ impl Record {
             mode: None,
             key: None,
             stream: false,
+            experiments: BTreeMap::new(),
             sampling: Sampling::Unknown,
             params: Params::default(),
             edits: Vec::new(),

@@ -19,20 +19,29 @@ mod warning;
 pub use decision::{Action, Decision, Mismatch, Params, Rewrite, Sampling, Would};
 pub use fit::Fit;
 pub use request::Request;
-pub use review::review;
+pub use review::{review, silent_bodies};
 pub use warning::{Code, Warning, Warnings};
 
 use crate::api::{Cause, Failure, Param, Route, Settings};
 use crate::config::{Key, Mode, Model, Rules, Scopes, Source};
 use crate::wire::edit::Edits;
-use crate::wire::json::{Kind, quote};
+use crate::wire::json::{Json, Kind, quote};
 
 /// What the operator wants for one request.
 #[derive(Clone, Default)]
 pub struct Policy<'a> {
     pub model: Option<&'a Model>,
     pub key: Option<&'a Key>,
+    pub arms: Vec<&'a Rules>,
+    /// An arm's, which beats the model's.
+    pub mode: Option<Mode>,
+    /// Names the arms whose caches are kept apart.
+    pub salt: Option<String>,
     pub strict: bool,
+    /// The request is our own, made up to try the rules, so nothing in it is a client's fault.
+    pub lenient: bool,
+    /// About the request's headers.
+    pub warnings: Warnings,
     /// The engine's name for the model, where the client's differs.
     pub served_as: Option<String>,
     /// For the second attempt, after the engine refused an output limit of ours.
@@ -72,9 +81,19 @@ enum Stop {
     LeaveOut(Param, String),
 }
 
+impl<'a> Policy<'a> {
+    fn scopes(&self, mode: Option<Mode>) -> Scopes<'a> {
+        Scopes::new(self.key, self.model, mode).with_arms(&self.arms)
+    }
+
+    fn fixed_mode(&self) -> Option<Mode> {
+        self.mode.or(self.model?.mode)
+    }
+}
+
 impl Plan {
     pub fn new(request: &Request, policy: &Policy, settings: &Settings) -> Self {
-        let mut plan = Self::default();
+        let mut plan = Self { warnings: policy.warnings.clone(), ..Self::default() };
         if let Some(name) = &policy.served_as {
             plan.edit("model", quote(name));
         }
@@ -87,7 +106,7 @@ impl Plan {
         };
         let mut left_out = Vec::new();
         loop {
-            let scopes = Scopes::new(policy.key, policy.model, None);
+            let scopes = policy.scopes(None);
             let mut draft =
                 Draft { request, policy, settings, route, scopes, left_out: &left_out, plan: plan.clone() };
             match draft.write() {
@@ -136,7 +155,7 @@ impl Draft<'_> {
     fn write(&mut self) -> Result<(), Stop> {
         let readable = self.check_shape();
         let effort = self.settle_mode();
-        self.scopes = Scopes::new(self.policy.key, self.policy.model, self.plan.mode);
+        self.scopes = self.policy.scopes(self.plan.mode);
         // Every parameter is read even after a refusal, so that the record shows all that was asked.
         let decided =
             Param::ALL.iter().map(|&param| self.decide(param, effort.as_ref().ok().and_then(Option::as_ref)));
@@ -145,6 +164,7 @@ impl Draft<'_> {
         self.name_strays()?;
         self.apply_rewrites()?;
         self.ask_for_usage();
+        self.salt_cache()?;
         Ok(self.hold_to_strictness()?)
     }
 
@@ -199,6 +219,22 @@ impl Draft<'_> {
         }
     }
 
+    /// The client's own salt still keeps its cache apart from other clients'.
+    fn salt_cache(&mut self) -> Result<(), Failure> {
+        let Some(salt) = &self.policy.salt else { return Ok(()) };
+        let own = self.request.body.at("cache_salt").map_or(Some([].as_slice().into()), Json::bytes);
+        let Some(own) = own.filter(|_| self.route.salts) else {
+            let message = format!(
+                "{} takes no cache_salt of ours on {}",
+                self.settings.dialect.engine, self.request.endpoint.path
+            );
+            return Err(Failure::about(Cause::Undeliverable, "cache_salt", message));
+        };
+        // Hex, because vLLM refuses some of base64's characters.
+        self.plan.edit("cache_salt", quote(&blake3::hash(&[salt.as_bytes(), &own].concat()).to_hex()[..32]));
+        Ok(())
+    }
+
     fn hold_to_strictness(&self) -> Result<(), Failure> {
         let strict = self.policy.strict
             || self.policy.model.is_some_and(|model| model.strict)
@@ -207,7 +243,7 @@ impl Draft<'_> {
         for warning in self.plan.warnings.iter() {
             if self.is_exact() && warning.code.breaks_exactness() {
                 return refuse(Cause::NotExact, warning);
-            } else if strict && warning.code.is_about_client() {
+            } else if strict && !self.policy.lenient && warning.code.is_about_client() {
                 return refuse(Cause::Strict, warning);
             }
         }

@@ -49,6 +49,8 @@ pub struct Route {
     /// A temperature below this, or at most 0, is greedy.
     pub greedy_below: f64,
     pub greedy_needs_single: bool,
+    /// `prompt_logprobs` needs a whole reply, and `logprob_token_ids` needs `logprobs` and replaces it.
+    pub ties_logprobs: bool,
     pub greedy_skips_top_k_check: bool,
     /// With a `top_k` given, temperature 0 runs as temperature 1.
     pub top_k_defeats_greedy: bool,
@@ -67,6 +69,8 @@ pub struct Route {
     /// With cache reports switched on, a miss looks as if they were off.
     pub omits_zero_cached: bool,
     pub switch: SwitchForm,
+    /// Requests with different `cache_salt` share no cache.
+    pub salts: bool,
     /// The reply reports resolved values in this object; `""` is the reply itself.
     pub echo_at: Option<String>,
     pub echoes: Vec<String>,

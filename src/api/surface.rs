@@ -21,6 +21,7 @@ pub enum Surface {
     Models,
     /// Reading, cancelling or deleting a stored response.
     StoredResponse,
+    Feedback,
     Other,
 }
 
@@ -204,9 +205,11 @@ impl Endpoint {
         passing("/tokenize", Surface::Tokenize),
         passing("/detokenize", Surface::Tokenize),
         passing("/v1/messages/count_tokens", Surface::CountTokens),
+        Self::FEEDBACK,
     ];
     pub const MODELS: Self = passing("/v1/models", Surface::Models);
     pub const STORED_RESPONSE: Self = passing("/v1/responses/", Surface::StoredResponse);
+    pub const FEEDBACK: Self = passing("/tokenweir/feedback", Surface::Feedback);
     pub const OTHER: Self = passing("", Surface::Other);
 
     pub fn find(path: &str) -> Option<&'static Self> {

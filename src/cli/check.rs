@@ -1,6 +1,6 @@
 //! `tokenweir check`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,9 +10,13 @@ use serde_json::json;
 use super::{Exit, Ran, block_on, files, print, printable};
 use crate::api::{Dialect, Engine, Family, Settings};
 use crate::config::{ANY_MODEL, BaseUrl, Config, Overrides, Pool, Switch};
+use crate::experiment::{Known, Trouble, verify};
 use crate::fleet::look;
 use crate::net::Client;
 use crate::sampling::review;
+
+/// For a pool that does not name its engine.
+const ASSUMED: [Family; 2] = [Family::Vllm, Family::Sglang];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,7 +61,9 @@ pub fn run(args: Args) -> Ran {
     block_on(async {
         let Report { findings, notes } = Report::of(&config, args.live).await;
         if args.json {
-            print(json!({"valid": true, "config": config.digest, "findings": findings, "notes": notes}))?;
+            print(
+                json!({"valid": findings.iter().all(|line| line.code != "experiment_refused"), "config": config.digest, "findings": findings, "notes": notes}),
+            )?;
         } else {
             for (kind, line) in
                 notes.iter().map(|line| ("note", line)).chain(findings.iter().map(|line| ("finding", line)))
@@ -72,7 +78,7 @@ pub fn run(args: Args) -> Ran {
             );
             let backends = if args.live { "" } else { "; the backends were not asked (--live does)" };
             print(format_args!(
-                "{} is valid ({counts}); findings: {}{backends}",
+                "{}: {counts}, findings: {}{backends}",
                 args.config.display(),
                 findings.len()
             ))?;
@@ -81,18 +87,67 @@ pub fn run(args: Args) -> Ran {
     })
 }
 
+/// What is wrong with the experiments, whichever of the engines in [`ASSUMED`] a pool turns out to run.
+pub fn offline_troubles(config: &Config) -> Vec<Trouble> {
+    let [one, other] = ASSUMED.map(|family| {
+        let known: BTreeMap<_, _> = config
+            .pools
+            .iter()
+            .map(|(name, pool)| {
+                (name.as_str(), Known { settings: Arc::new(assumed(pool, family)), models: Vec::new() })
+            })
+            .collect();
+        verify(config, |pool| known.get(pool).cloned().into_iter().collect())
+    });
+    let fails =
+        |all: &[Trouble], name: &str| all.iter().any(|trouble| trouble.fatal && trouble.experiment == name);
+    let hedge = |(trouble, family): (&Trouble, Family)| match trouble.fatal
+        && !(fails(&one, &trouble.experiment) && fails(&other, &trouble.experiment))
+    {
+        true => Trouble {
+            fatal: false,
+            message: format!("{}; if its pool runs {family}, `serve` will refuse it", trouble.message),
+            ..trouble.clone()
+        },
+        false => trouble.clone(),
+    };
+    let all = [&one, &other]
+        .into_iter()
+        .zip(ASSUMED)
+        .flat_map(|(all, family)| all.iter().map(move |trouble| (trouble, family)));
+    all.map(hedge).collect()
+}
+
+fn assumed(pool: &Pool, family: Family) -> Settings {
+    Settings::new(
+        Arc::new(Dialect::of(pool.engine.clone().unwrap_or(Engine::new(family)))),
+        pool.declared.as_ref(),
+    )
+}
+
 impl Report {
     async fn of(config: &Config, live: bool) -> Self {
         let mut report = Self::default();
         report.on_file(config);
-        let client = Client::new();
+        let (client, mut seen) = (Client::new(), Vec::new());
         for (name, pool) in &config.pools {
             if !live {
                 report.on_pool(config, name, pool);
                 continue;
             }
             for url in &pool.backends {
-                report.on_backend(config, name, url, look(&client, url, pool, None).await);
+                let looked = look(&client, url, pool, None).await;
+                seen.extend(looked.iter().map(|looked| (name, looked.known())));
+                report.on_backend(config, name, url, looked);
+            }
+        }
+        let known = |pool: &str| {
+            seen.iter().filter(|(name, _)| *name == pool).map(|(_, known)| known.clone()).collect()
+        };
+        for trouble in if live { verify(config, known) } else { offline_troubles(config) } {
+            match trouble.fatal {
+                true => report.find("experiments".into(), "experiment_refused", trouble.to_string()),
+                false => report.note("experiments".into(), "not_enrolled", trouble.to_string()),
             }
         }
         report
@@ -135,12 +190,8 @@ impl Report {
     }
 
     fn on_pool(&mut self, config: &Config, name: &str, pool: &Pool) {
-        let engines = pool.engine.clone().map_or_else(
-            || vec![Engine::new(Family::Vllm), Engine::new(Family::Sglang)],
-            |engine| vec![engine],
-        );
-        for engine in engines {
-            let settings = Settings::new(Arc::new(Dialect::of(engine)), pool.declared.as_ref());
+        let families = if pool.engine.is_some() { &ASSUMED[..1] } else { &ASSUMED };
+        for settings in families.iter().map(|&family| assumed(pool, family)) {
             let engine = &settings.dialect.engine;
             let about = || {
                 format!("pool `{name}`, {} {engine}", if pool.engine.is_some() { "on" } else { "if it runs" })

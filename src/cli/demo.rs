@@ -48,7 +48,14 @@ pub fn run(args: Args) -> Ran {
             Outside { folder: Path::new(""), file: &|_| Ok(GENERATION_CONFIG.into()), variable: &|_| None };
         let config =
             Config::parse("demo.toml", CONFIG, &outside, &flags).map_err(|error| error.to_string())?;
-        let running = Running::start(config, free(8080).await?, free(8081).await?).await?;
+        let running = Running::start(
+            config,
+            || Err("the demo has no file to read again".into()),
+            free(8080).await?,
+            free(8081).await?,
+        )
+        .await?;
+        let running = running.map_err(|trouble| trouble.to_string())?;
         let (gateway, admin) =
             (format!("http://{}", running.address), format!("http://{}", running.admin_address));
         let (end, ended) = oneshot::channel::<()>();

@@ -12,6 +12,7 @@ use crate::api::{
     Defaults, Dialect, Endpoint, Engine, Evidence, Failure, Family, Outcome, Param, Settings, Surface, Value,
 };
 use crate::config::{Config, Overrides, Source};
+use crate::experiment::{self, Traffic, Treatment, Venue, enrol};
 use crate::gateway::{self, Caller, Wanted};
 use crate::record::{Entry, Record, Time, clip};
 use crate::sampling::{Action, Decision, Plan, Policy, Request, Rewrite};
@@ -67,9 +68,7 @@ pub fn run(args: Args) -> Ran {
     record.outcome = Outcome::Ok;
     let sent = explain(&args, &config, declared.as_ref(), &text, &mut record)
         .inspect_err(|failure| record.fail(failure));
-    // Digests match the log's only under its secret.
-    let key = config.audit.key.unwrap_or(blake3::hash(b""));
-    record.params.seal(|text| crate::audit::digest(&key, text));
+    record.params.seal(|text| digest(&config, text));
     if args.json {
         let explained = Explained {
             v: crate::audit::FORMAT,
@@ -91,7 +90,8 @@ fn explain(
     text: &str,
     record: &mut Record,
 ) -> Result<String, Failure> {
-    let caller = Caller::of(config, &HeaderMap::from_iter(args.headers.clone()))?;
+    let headers = HeaderMap::from_iter(args.headers.clone());
+    let caller = Caller::of(config, &headers)?;
     record.key = caller.name.map(str::to_owned);
     let endpoint = gateway::endpoint(config, &Method::POST, &args.path)?;
     record.governed = endpoint.surface != Surface::Other;
@@ -99,28 +99,41 @@ fn explain(
     let name = request.model()?;
     (record.model, record.stream) = (name.as_deref().map(clip), request.streams());
     let wanted = Wanted::of(config, caller, name.as_deref(), |_| true)?;
-    record.served_model = wanted.served.as_deref().map(clip);
-    let pool =
-        config.pools.iter().find(|(name, _)| wanted.model.is_none_or(|model| model.pools.contains(name)));
-    let engine = args
-        .engine
-        .clone()
-        .or(pool.and_then(|(_, pool)| pool.engine.clone()))
-        .unwrap_or(Engine::new(Family::Vllm));
-    let settings = Settings::new(
-        Arc::new(Dialect::of(engine)),
-        declared.or(pool.and_then(|(_, pool)| pool.declared.as_ref())),
-    );
-    (record.pool, record.engine) =
-        (pool.map(|(name, _)| name.clone()), Some(settings.dialect.engine.to_string()));
-    let served_as = wanted.renaming(endpoint, name.as_deref());
-    let policy = Policy {
-        model: wanted.model,
-        key: caller.key,
-        strict: config.strict,
-        served_as,
-        ..Policy::default()
+    let venue = |wanted: &Wanted| {
+        let pool =
+            config.pools.iter().find(|(name, _)| wanted.pools.is_none_or(|pools| pools.contains(name)));
+        let engine = args
+            .engine
+            .clone()
+            .or(pool.and_then(|(_, pool)| pool.engine.clone()))
+            .unwrap_or(Engine::new(Family::Vllm));
+        let settings = Settings::new(
+            Arc::new(Dialect::of(engine)),
+            declared.or(pool.and_then(|(_, pool)| pool.declared.as_ref())),
+        );
+        Venue {
+            pool: pool.map(|(name, _)| name.clone()).unwrap_or_default(),
+            served: wanted.served.clone(),
+            settings: Arc::new(settings),
+        }
     };
+    let mut policy =
+        Policy { model: wanted.model, key: caller.key, strict: config.strict, ..Policy::default() };
+    let traffic = Traffic {
+        request: &request,
+        headers: &headers,
+        model: &wanted.names(name.as_deref()),
+        key: caller.name,
+        policy: &policy,
+    };
+    let enrolments = enrol(config, &traffic, |arms| Some(vec![venue(&wanted.under(arms))]))?;
+    record.experiments = experiment::apply(&enrolments, &headers, &mut policy, |unit| digest(config, unit));
+    let wanted = wanted.under(&Treatment::of(&enrolments));
+    let Venue { pool, served, settings } = venue(&wanted);
+    (record.pool, record.engine) =
+        (Some(pool).filter(|pool| !pool.is_empty()), Some(settings.dialect.engine.to_string()));
+    (record.served_model, policy.served_as) =
+        (served.as_deref().map(clip), wanted.renaming(endpoint, name.as_deref()));
     let plan = Plan::new(&request, &policy, &settings);
     record.follow(&plan);
     match plan.refusal {
@@ -129,6 +142,11 @@ fn explain(
             .body(&request)
             .map_or_else(|| text.to_owned(), |body| String::from_utf8_lossy(&body).into_owned())),
     }
+}
+
+/// It matches the log's only under the log's secret.
+fn digest(config: &Config, text: &[u8]) -> String {
+    crate::audit::digest(&config.audit.key.unwrap_or(blake3::hash(b"")), text)
 }
 
 fn describe(record: &Record, sent: &Result<String, Failure>) -> String {
@@ -156,6 +174,10 @@ fn describe(record: &Record, sent: &Result<String, Failure>) -> String {
             &["parameter", "requested", "sent", "effective", "why"],
             record.params.iter().map(row),
         ));
+    }
+    for (name, exposure) in &record.experiments {
+        let arm = exposure.arm.as_ref().map_or("not enrolled".into(), |arm| format!("arm {arm}"));
+        lines.push(format!("experiment {name}: {arm} ({})", <&str>::from(exposure.reason)));
     }
     if !record.edits.is_empty() {
         lines.push(format!("also edited: {}", record.edits.join(", ")));

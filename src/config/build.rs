@@ -9,9 +9,10 @@ use http::HeaderValue;
 use toml::Spanned;
 
 use super::error::Fault;
+use super::experiment::Context;
 use super::file::{self, File, Named, Text};
-use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Mode, Model, Pool, Preset, Profile, Rules};
-use super::{Scopes, Switch, listen_address};
+use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Rules};
+use super::{Experiment, Switch, listen_address, verify};
 use crate::api::{Defaults, Endpoint};
 
 /// What the file may refer to. The caller does the I/O.
@@ -39,25 +40,35 @@ const CONFIRM: f64 = 0.01;
 
 impl Config {
     pub fn parse(name: &str, text: &str, outside: &Outside, flags: &Overrides) -> Result<Self, ConfigError> {
-        let digest = blake3::hash(format!("{text}{:?}", flags.backends).as_bytes()).to_hex()[..16].to_owned();
         let built =
-            toml::from_str(text).map_err(Fault::from).and_then(|file| build(&file, digest, outside, flags));
+            toml::from_str(text).map_err(Fault::from).and_then(|file| build(&file, text, outside, flags));
         built.map_err(|fault| fault.locate(name, text))
     }
 }
 
-fn build(file: &File, digest: String, outside: &Outside, flags: &Overrides) -> Result<Config, Fault> {
+fn build(file: &File, text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fault> {
     let pools = pools(file, outside, flags)?;
-    let models = each(&file.models, |name, given| model(name, given, &pools))?;
+    let mut models = each(&file.models, |name, given| model(name, given, &pools))?;
+    if models.is_empty() && !file.experiments.is_empty() {
+        // The same as no [models], with a place for what arms need.
+        models.insert(ANY_MODEL.into(), Model { pools: pools.keys().cloned().collect(), ..Model::default() });
+    }
     let keys = each(&file.keys, |name, given| key(name, given, &models, outside))?;
-    verify_secrets_differ(file, &keys)?;
-    verify_scopes(&models, &keys)?;
+    verify::secrets_differ(file, &keys)?;
+    let context = Context { pools: &pools, models: &models, keys: &keys };
+    let experiments: Vec<_> =
+        each(&file.experiments, |name, given| given.build(name, &context))?.into_values().collect();
+    give_switches(&mut models, &experiments)?;
+    verify::scopes(&models, &keys)?;
+    verify::experiments(&experiments, &models, &keys)?;
+    let declared: Vec<_> = pools.values().map(|pool| (&pool.backends, &pool.declared)).collect();
     let address = |flag: Option<SocketAddr>, given: &Option<Text>, port: u16| {
         let given = optional(given, listen_address)?;
         Ok::<_, Fault>(flag.or(given).unwrap_or(SocketAddr::from(([127, 0, 0, 1], port))))
     };
     Ok(Config {
-        digest,
+        digest: blake3::hash(format!("{text}{declared:?}").as_bytes()).to_hex()[..16].to_owned(),
+        written: toml::from_str(text)?,
         listen: address(flags.listen, &file.listen, 8080)?,
         admin: address(flags.admin, &file.admin, 8081)?,
         strict: file.strict,
@@ -75,6 +86,7 @@ fn build(file: &File, digest: String, outside: &Outside, flags: &Overrides) -> R
         pools,
         models,
         keys,
+        experiments,
     })
 }
 
@@ -174,7 +186,10 @@ fn model(name: &Text, given: &file::Model, pools: &BTreeMap<String, Pool>) -> Re
     })
 }
 
-fn pool_names(given: &Spanned<toml::Value>, pools: &BTreeMap<String, Pool>) -> Result<Vec<String>, Fault> {
+pub(super) fn pool_names(
+    given: &Spanned<toml::Value>,
+    pools: &BTreeMap<String, Pool>,
+) -> Result<Vec<String>, Fault> {
     let names = given.get_ref().as_array().filter(|names| !names.is_empty());
     let name = |name: &toml::Value| {
         let name =
@@ -213,27 +228,23 @@ fn key(
     })
 }
 
-fn verify_secrets_differ(file: &File, keys: &BTreeMap<String, Key>) -> Result<(), Fault> {
-    let mut owners = BTreeMap::new();
-    for (name, key) in file.keys.keys().zip(keys.values()) {
-        for secret in &key.secrets {
-            if let Some(other) = owners.insert(*secret.as_bytes(), name).filter(|other| *other != name) {
-                return Err(Fault::at(name, format!("keys `{other}` and `{name}` share a secret")));
-            }
-        }
-    }
-    Ok(())
-}
-
-fn verify_scopes(models: &BTreeMap<String, Model>, keys: &BTreeMap<String, Key>) -> Result<(), Fault> {
-    keys.values().try_for_each(|key| Scopes::new(Some(key), None, None).verify())?;
-    for (name, model) in models {
-        Scopes(vec![(super::Source::Model, &model.shadow)]).verify()?;
-        // An exact key takes no defaults, and is refused where a force differs from what it sent.
-        let callers = keys.values().filter(|key| !key.exact && (name == ANY_MODEL || key.may_use(name)));
-        for key in callers.map(Some).chain([None]) {
-            for mode in [None, Some(Mode::Thinking), Some(Mode::NonThinking)] {
-                Scopes::new(key, Some(model), mode).verify()?;
+/// An arm that sets the mode needs a switch, as a model's own `mode` does.
+fn give_switches(models: &mut BTreeMap<String, Model>, experiments: &[Experiment]) -> Result<(), Fault> {
+    for (experiment, mode) in experiments
+        .iter()
+        .flat_map(|experiment| experiment.arms.iter().filter_map(move |arm| Some((experiment, arm.mode?))))
+    {
+        let entry =
+            |name: &str| if models.contains_key(name) { name.to_owned() } else { ANY_MODEL.to_owned() };
+        let covered: Vec<_> = experiment.models(models).into_iter().map(|(name, _)| entry(name)).collect();
+        for (name, model) in models.iter_mut().filter(|(name, _)| covered.contains(name)) {
+            if let Some(fixed) =
+                model.switch.get_or_insert_with(Switch::usual).fixed().filter(|&fixed| fixed != mode)
+            {
+                return Err(Fault::at(
+                    &experiment.place,
+                    format!("an arm is {mode}, but model `{name}` has no switch: it is always {fixed}"),
+                ));
             }
         }
     }
@@ -259,7 +270,7 @@ pub(super) fn secret(reference: &str, outside: &Outside) -> Result<String, Strin
     Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or(format!("{reference} is empty"))
 }
 
-fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Result<String, Fault> {
+pub(super) fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Result<String, Fault> {
     let unknown = || Fault::unknown(what, name, all.keys().map(String::as_str));
     all.contains_key(name.get_ref()).then(|| name.get_ref().clone()).ok_or_else(unknown)
 }
@@ -271,7 +282,7 @@ fn each<F, T>(
     given.iter().map(|(name, given)| Ok((name.get_ref().clone(), build(name, given)?))).collect()
 }
 
-fn list<T>(given: &[Text], read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, Fault> {
+pub(super) fn list<T>(given: &[Text], read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, Fault> {
     given.iter().map(|text| read(text.get_ref()).map_err(|why| Fault::at(text, why))).collect()
 }
 

@@ -55,6 +55,7 @@ pub struct File {
     pub pools: Named<Pool>,
     pub models: Named<Model>,
     pub keys: Named<Key>,
+    pub(super) experiments: Named<super::experiment::Written>,
 }
 
 #[derive(Default, Deserialize)]

@@ -76,6 +76,11 @@ impl<'a> Scopes<'a> {
         Self(scopes.filter(|(_, rules)| !rules.is_empty()).collect())
     }
 
+    pub fn with_arms(mut self, arms: &[&'a Rules]) -> Self {
+        self.0.splice(..0, arms.iter().map(|&rules| (Source::Arm, rules)));
+        self
+    }
+
     /// As it would be with a model's shadow rules in place of the ones that they overlap.
     pub fn with_shadow(&self, shadow: &'a Rules) -> Self {
         let at = self.0.iter().take_while(|(source, _)| matches!(source, Source::Arm | Source::Key)).count();
@@ -172,6 +177,11 @@ impl Rules {
             })?,
             forbid: verbs.forbid.iter().map(param).collect::<Result<_, _>>()?,
         })
+    }
+
+    pub(super) fn forcing(force: &Named<Spanned<toml::Value>>) -> Result<Self, Fault> {
+        let none = &Named::new();
+        Self::build(Verbs { force, default: none, clamp: none, allow: none, forbid: &[] })
     }
 
     pub fn is_empty(&self) -> bool {

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::defaults::{self, Learnt};
 use crate::api::{Defaults, Dialect, Engine, Evidence, Family, Flag, Param, Settings};
 use crate::config::{BaseUrl, Pool};
+use crate::experiment::Known;
 use crate::net::{Client, Fetched, NetError};
 use crate::wire::exposition::samples;
 use crate::wire::json::{Json, Kind};
@@ -20,7 +21,7 @@ const MAX_NAME: usize = 256;
 
 #[derive(Clone)]
 pub struct Seen {
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
     /// Equal where the settings are, so that one plan serves all such backends.
     pub profile: u64,
     /// `None` if it would not say.
@@ -98,7 +99,7 @@ pub async fn look(
     let Settings { dialect, model, preferred, cap, context } = &settings;
     Ok(Seen {
         profile: xxh3_64(format!("{:?}", (&dialect.engine, model, preferred, cap, context)).as_bytes()),
-        settings,
+        settings: Arc::new(settings),
         models,
         renders: learnt.renders,
         cache_tokens: info.cache_tokens,
@@ -106,6 +107,12 @@ pub async fn look(
         incarnation: info.incarnation,
         learnt,
     })
+}
+
+impl Seen {
+    pub fn known(&self) -> Known {
+        Known { settings: self.settings.clone(), models: self.models.clone().unwrap_or_default() }
+    }
 }
 
 impl Asker<'_> {

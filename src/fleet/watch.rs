@@ -91,6 +91,7 @@ fn adopt(fleet: &Fleet, backend: &Backend, seen: Seen) {
     }
     if changed {
         assess(fleet, backend);
+        fleet.review_experiments();
     }
 }
 
@@ -153,6 +154,6 @@ impl Seen {
     }
 }
 
-fn join(messages: impl Iterator<Item = String>) -> Option<String> {
+pub(super) fn join(messages: impl Iterator<Item = String>) -> Option<String> {
     Some(messages.take(8).collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty())
 }

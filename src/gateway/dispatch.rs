@@ -13,6 +13,8 @@ use super::target::{self, Candidate};
 use super::upstream::Upstream;
 use super::{Caller, Gateway, Wanted, headers, intake};
 use crate::api::{Cause, Endpoint, Failure, Surface};
+use crate::config::Model;
+use crate::experiment::{self, Traffic, Treatment, enrol};
 use crate::fleet::{Lease, Lineup, Seen};
 use crate::net::NetError;
 use crate::record::clip;
@@ -63,20 +65,41 @@ impl<'a> Dispatch<'a> {
         let backends = if opaque && name.is_none() && !is_limited {
             target::offering(lineup, None, endpoint)
         } else {
-            let is_offered = |model: &_| !target::offering(lineup, Some(model), endpoint).is_empty();
-            let wanted = Wanted::of(&lineup.config, caller, name.as_deref(), is_offered)?;
-            recorder.label = wanted.entry.map(str::to_owned);
+            let is_offered =
+                |model: &Model| !target::offering(lineup, Some(&model.pools), endpoint).is_empty();
+            let mut wanted = Wanted::of(&lineup.config, caller, name.as_deref(), is_offered)?;
+            (policy.model, recorder.label) = (wanted.model, wanted.entry.map(str::to_owned));
+            if let Some(request) = request.as_ref().filter(|_| !lineup.config.experiments.is_empty()) {
+                let model = wanted.names(name.as_deref());
+                let traffic = Traffic {
+                    request,
+                    headers: &head.headers,
+                    model: &model,
+                    key: caller.name,
+                    policy: &policy,
+                };
+                let enrolments =
+                    enrol(&lineup.config, &traffic, |arms| wanted.under(arms).venues(lineup, endpoint))?;
+                recorder.record.experiments =
+                    experiment::apply(&enrolments, &head.headers, &mut policy, |unit| {
+                        gateway.fleet.log.digest(unit)
+                    });
+                gateway.fleet.note_exposures(&recorder.record.experiments);
+                wanted = wanted.under(&Treatment::of(&enrolments));
+            }
             let (backends, label) = wanted.backends(lineup, endpoint)?;
-            (policy.model, policy.served_as) = (wanted.model, wanted.renaming(endpoint, name.as_deref()));
+            policy.served_as = wanted.renaming(endpoint, name.as_deref());
             recorder.record.model = recorder.record.model.take().or(label.clone());
             recorder.record.served_model = wanted.served.as_deref().or(label.as_deref()).map(clip);
             recorder.label = label;
             backends
         };
-        let model = recorder.record.served_model.as_deref().unwrap_or_default();
+        let cache = [&recorder.record.served_model, &policy.salt]
+            .map(|part| part.as_deref().unwrap_or_default())
+            .join(" ");
         let prompt = request
             .as_ref()
-            .map(|request| Fingerprint::of(&request.body, endpoint.prompt, model))
+            .map(|request| Fingerprint::of(&request.body, endpoint.prompt, &cache))
             .unwrap_or_default();
         recorder.record.prompt_digest =
             prompt.hash().map(|hash| gateway.fleet.log.digest(&hash.to_le_bytes()));

@@ -6,6 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, header};
 
 use crate::api::Value;
 use crate::config::Config;
+use crate::experiment::ARM_HEADER;
 use crate::fleet::Backend;
 use crate::record::Record;
 
@@ -56,6 +57,16 @@ pub fn towards_client(headers: &mut HeaderMap, record: &Record, streams: bool) {
     }
     set(headers, "x-tokenweir-id", &record.id);
     set(headers, REQUEST_ID, record.request_id.as_ref().unwrap_or(&record.id));
+    let told = record.experiments.iter().filter(|(_, exposure)| !exposure.blind);
+    let arms = told.filter_map(|(name, exposure)| Some(format!("{name}={}", exposure.arm.as_ref()?)));
+    set(headers, ARM_HEADER, &arms.collect::<Vec<_>>().join(", "));
+    // The values would give the arm away, and so would leaving them out only for the enrolled.
+    if record.experiments.values().all(|exposure| !exposure.blind) {
+        tell_params(headers, record);
+    }
+}
+
+fn tell_params(headers: &mut HeaderMap, record: &Record) {
     let params = record.params.iter().filter_map(|(param, decision)| {
         Some(format!("{param}={};source={}", item(decision.effective.as_ref()?)?, decision.source))
     });

@@ -8,15 +8,21 @@ use serde_json::json;
 use super::Caller;
 use crate::api::{Cause, Endpoint, Failure, Surface};
 use crate::config::{ANY_MODEL, Config, Model};
+use crate::experiment::{Treatment, Venue};
 use crate::fleet::{Backend, Lineup, Seen, View};
 
 /// What the configuration makes of the name that the client sent.
+#[derive(Clone)]
 pub struct Wanted<'c> {
     pub model: Option<&'c Model>,
     /// The name in `[models]`, unless that is `*`.
     pub entry: Option<&'c str>,
     /// The engine's name for it; `None` leaves that to the engine.
     pub served: Option<String>,
+    /// `None` is all of them.
+    pub pools: Option<&'c [String]>,
+    /// `:adapter`, or empty.
+    adapter: String,
 }
 
 pub struct Candidate {
@@ -72,7 +78,37 @@ impl<'c> Wanted<'c> {
         let adapter = name.zip(entry).and_then(|(name, entry)| name.strip_prefix(entry)).unwrap_or_default();
         let renamed =
             model.and_then(|model| model.served_as.as_ref()).map(|served| format!("{served}{adapter}"));
-        Ok(Self { model, entry, served: renamed.or(name.or(entry).map(str::to_owned)) })
+        Ok(Self {
+            model,
+            entry,
+            served: renamed.or(name.or(entry).map(str::to_owned)),
+            pools: model.map(|model| &model.pools[..]),
+            adapter: adapter.into(),
+        })
+    }
+
+    /// What an experiment may call it, given the client's name for it.
+    pub fn names<'n>(&self, name: Option<&'n str>) -> Vec<&'n str>
+    where
+        'c: 'n,
+    {
+        [self.entry, name, name.and_then(|name| Some(name.rsplit_once(':')?.0))]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    /// As its arms would have it.
+    pub fn under<'t>(&self, treatment: &Treatment<'t>) -> Wanted<'t>
+    where
+        'c: 't,
+    {
+        let served = treatment.served_as().map(|served| format!("{served}{}", self.adapter));
+        Wanted {
+            served: served.or(self.served.clone()),
+            pools: treatment.pools().or(self.pools),
+            ..self.clone()
+        }
     }
 
     /// The name to write into the body, where it is not the client's.
@@ -89,7 +125,7 @@ impl<'c> Wanted<'c> {
         lineup: &Lineup,
         endpoint: &Endpoint,
     ) -> Result<(Vec<Candidate>, Option<String>), Failure> {
-        let mut all = offering(lineup, self.model, endpoint);
+        let mut all = offering(lineup, self.pools, endpoint);
         if all.is_empty() {
             return Err(Failure::new(
                 Cause::UnknownPath,
@@ -136,6 +172,31 @@ impl<'c> Wanted<'c> {
     }
 }
 
+impl Wanted<'_> {
+    /// Each kind of backend that serves it, as far as they have been seen; `None` if none does.
+    pub(super) fn venues(&self, lineup: &Lineup, endpoint: &Endpoint) -> Option<Vec<Venue>> {
+        let (mut backends, label) = self.backends(lineup, endpoint).ok()?;
+        let kind = |candidate: &Candidate| {
+            (candidate.seen().map(|seen| seen.profile), candidate.backend.pool.clone())
+        };
+        backends.sort_by_cached_key(kind);
+        backends.dedup_by_key(|candidate| kind(candidate));
+        let venue = |candidate: &Candidate| {
+            // A backend with one model answers from that, whatever it is called.
+            let served = match candidate.models() {
+                [only] if self.adapter.is_empty() => Some(only.clone()),
+                _ => self.served.clone().or(label.clone()),
+            };
+            Some(Venue {
+                pool: candidate.backend.pool.clone(),
+                served,
+                settings: candidate.seen()?.settings.clone(),
+            })
+        };
+        Some(backends.iter().filter_map(venue).collect())
+    }
+}
+
 impl Candidate {
     pub fn seen(&self) -> Option<&Arc<Seen>> {
         self.view.seen.as_ref()
@@ -146,12 +207,10 @@ impl Candidate {
     }
 }
 
-/// The backends in a model's pools that have this endpoint, or may.
-pub fn offering(lineup: &Lineup, model: Option<&Model>, endpoint: &Endpoint) -> Vec<Candidate> {
-    let in_pools = lineup
-        .backends
-        .iter()
-        .filter(|backend| model.is_none_or(|model| model.pools.contains(&backend.pool)));
+/// The backends in these pools that have this endpoint, or may.
+pub fn offering(lineup: &Lineup, pools: Option<&[String]>, endpoint: &Endpoint) -> Vec<Candidate> {
+    let in_pools =
+        lineup.backends.iter().filter(|backend| pools.is_none_or(|pools| pools.contains(&backend.pool)));
     let offers = |candidate: &Candidate| {
         !endpoint.generates()
             || candidate.seen().is_none_or(|seen| seen.settings.dialect.route(endpoint).is_some())
@@ -171,7 +230,7 @@ pub fn models(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>>
     };
     let any = config.models.get(ANY_MODEL);
     if config.models.is_empty() || any.is_some() {
-        for candidate in offering(lineup, any, &Endpoint::MODELS) {
+        for candidate in offering(lineup, any.map(|any| &any.pools[..]), &Endpoint::MODELS) {
             cards.extend(
                 candidate
                     .models()
@@ -181,7 +240,7 @@ pub fn models(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>>
         }
     }
     for (name, model) in config.models.iter().filter(|(name, _)| *name != ANY_MODEL) {
-        cards.insert(name.clone(), card(name, &offering(lineup, Some(model), &Endpoint::MODELS)));
+        cards.insert(name.clone(), card(name, &offering(lineup, Some(&model.pools), &Endpoint::MODELS)));
     }
     let usable = |(name, _): &(String, _)| caller.key.is_none_or(|key| key.may_use(name));
     (!cards.is_empty()).then(|| cards.into_iter().filter(usable).map(|(_, card)| card).collect())

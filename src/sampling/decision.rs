@@ -60,6 +60,7 @@ pub enum Rewrite {
     Context,
     LimitOffset,
     BiasLimit,
+    TokenIds,
     /// The engine reported another value than our tables gave.
     Reported,
 }

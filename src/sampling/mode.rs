@@ -26,7 +26,8 @@ impl Draft<'_> {
         else {
             return Ok(None);
         };
-        let matters = model.mode.is_some()
+        let fixed_mode = self.policy.fixed_mode();
+        let matters = fixed_mode.is_some()
             || model.profile.depends_on_mode()
             || model.preset.is_some_and(|preset| preset.profile.depends_on_mode());
         let signals = self.signals(switch)?;
@@ -40,6 +41,13 @@ impl Draft<'_> {
             return Ok(None);
         }
         if matches!(self.request.endpoint.surface, Surface::Completions | Surface::Generate) {
+            if let Some(mode) = self.policy.mode {
+                return Err(Failure::about(
+                    Cause::Undeliverable,
+                    KWARGS,
+                    format!("this route has no chat template to set to {mode}"),
+                ));
+            }
             self.unknown_mode(matters, "this route has no chat template");
             return Ok(None);
         }
@@ -51,16 +59,16 @@ impl Draft<'_> {
             self.plan.warnings.push(Code::ModeConflict, &other.field, message);
         }
         let asked = asked.map(|signal| signal.mode);
-        if let Some(mode) = model.mode.filter(|&mode| self.is_exact() && asked != Some(mode)) {
+        if let Some(mode) = fixed_mode.filter(|&mode| self.is_exact() && asked != Some(mode)) {
             return Err(Failure::about(
                 Cause::NotExact,
                 KWARGS,
                 format!("this key is exact, and this model is set to {mode}; ask for that"),
             ));
         }
-        let mut mode = model.mode.or(asked).or(switch.default.filter(|_| !self.is_exact()));
+        let mut mode = fixed_mode.or(asked).or(switch.default.filter(|_| !self.is_exact()));
         if let Some(in_text) = self.text_switch().filter(|_| switch.text && mode != Some(Mode::NonThinking)) {
-            if model.mode.is_some_and(|fixed| fixed != in_text) {
+            if fixed_mode.is_some_and(|fixed| fixed != in_text) {
                 let message = "this model is set to thinking, and /no_think in the text would switch that off; take it out";
                 return Err(Failure::about(Cause::AgainstRule, "messages", message));
             }
@@ -80,7 +88,7 @@ impl Draft<'_> {
         if by_effort.is_none() && !self.write_switch(switch, mode) {
             let why =
                 format!("{} takes no switch on {}", self.settings.dialect.engine, self.request.endpoint.path);
-            if model.mode.is_some() {
+            if fixed_mode.is_some() {
                 return Err(Failure::about(
                     Cause::Undeliverable,
                     KWARGS,

@@ -26,9 +26,13 @@ pub fn review(config: &Config, pool: &str, settings: &Settings) -> BTreeSet<Rema
             for endpoint in
                 Endpoint::generating().filter(|endpoint| settings.dialect.route(endpoint).is_some())
             {
-                for body in bodies(endpoint, model) {
+                for body in silent_bodies(endpoint, model) {
                     let Ok(request) = Request::read(endpoint, body.as_bytes()) else { continue };
-                    let plan = Plan::new(&request, &Policy { model, key, ..Policy::default() }, settings);
+                    let plan = Plan::new(
+                        &request,
+                        &Policy { model, key, lenient: true, ..Policy::default() },
+                        settings,
+                    );
                     remarks.extend(remarks_on(&plan, name, endpoint));
                 }
             }
@@ -37,7 +41,8 @@ pub fn review(config: &Config, pool: &str, settings: &Settings) -> BTreeSet<Rema
     remarks
 }
 
-fn bodies(endpoint: &Endpoint, model: Option<&Model>) -> Vec<String> {
+/// Requests that say nothing but their mode.
+pub fn silent_bodies(endpoint: &Endpoint, model: Option<&Model>) -> Vec<String> {
     let limit = if endpoint.surface == Surface::Messages { r#""max_tokens":1,"# } else { "" };
     let switch = model.and_then(|model| model.switch.as_ref());
     let body = |mode: Mode| {

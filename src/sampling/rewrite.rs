@@ -25,6 +25,7 @@ impl Draft<'_> {
         self.rewrite_temperature()?;
         self.rewrite_limit();
         self.rewrite_bias();
+        self.tie_logprobs()?;
         self.check_pairs(beam)
     }
 
@@ -229,6 +230,31 @@ impl Draft<'_> {
         decision.rewrite_to(runs, rewrite);
     }
 
+    fn tie_logprobs(&mut self) -> Result<(), Stop> {
+        let params = &self.plan.params;
+        if !self.route.ties_logprobs {
+            return Ok(());
+        }
+        if self.request.streams() && params.number(Param::PromptLogprobs).is_some_and(|count| count != 0.0) {
+            return Err(self.clash([Param::PromptLogprobs; 2], "a stream cannot have prompt_logprobs".into()));
+        }
+        match (params.effective(Param::LogprobTokenIds).and_then(Value::count), params.get(Param::Logprobs)) {
+            (Some(1..), None) => {
+                Err(self.clash([Param::LogprobTokenIds; 2], "logprob_token_ids needs logprobs".into()))
+            }
+            (Some(ids @ 1..), Some(_)) => {
+                self.rewrite(
+                    Param::Logprobs,
+                    Value::Integer(ids as i128),
+                    Rewrite::TokenIds,
+                    "logprob_token_ids says which",
+                );
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn check_pairs(&self, beam: bool) -> Result<(), Stop> {
         let number = |param| self.plan.params.number(param);
         if let Some((min, max)) =
@@ -257,10 +283,8 @@ impl Draft<'_> {
         }
         let [(first, a), (second, b)] = decisions;
         let culprit = if a.source != Source::Client && b.source == Source::Client { second } else { first };
-        let message = format!(
-            "{why} ({first} is from the {}, {second} from the {}); change {culprit}",
-            a.source, b.source
-        );
+        let other = if first == second { String::new() } else { format!(", {second} from the {}", b.source) };
+        let message = format!("{why} ({first} is from the {}{other}); change {culprit}", a.source);
         Stop::Refused(Failure::about(Cause::InvalidValue, culprit, message))
     }
 }

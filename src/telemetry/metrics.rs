@@ -8,6 +8,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
+use crate::experiment::Reason;
 use crate::record::{Finding, Record};
 
 /// The label of a model that neither the configuration nor a backend names.
@@ -26,6 +27,10 @@ pub struct Metrics {
     hits: IntCounterVec,
     unreported: IntCounterVec,
     predicted: IntCounterVec,
+    arm_queries: IntCounterVec,
+    arm_hits: IntCounterVec,
+    arm_requests: IntCounterVec,
+    enrolments: IntCounterVec,
     requests: IntCounterVec,
     routes: IntCounterVec,
     actions: IntCounterVec,
@@ -56,7 +61,7 @@ impl Metrics {
                 HistogramVec::new(HistogramOpts::new(name, help).buckets(SECONDS.into()), &["pool", "model"]),
             )
         };
-        let cache = ["pool", "backend", "model"];
+        let (cache, arm) = (["pool", "backend", "model"], ["experiment", "arm"]);
         Self {
             queries: counter(
                 "prefix_cache_queries_total",
@@ -77,6 +82,22 @@ impl Metrics {
                 "prefix_cache_predicted_hits_total",
                 &cache,
                 "The hits that the router expected among the queries.",
+            ),
+            arm_queries: counter(
+                "arm_prefix_cache_queries_total",
+                &arm,
+                "Prompt tokens of an arm's replies that report cached tokens.",
+            ),
+            arm_hits: counter("arm_prefix_cache_hits_total", &arm, "Those of them that were cached."),
+            arm_requests: counter(
+                "arm_requests_total",
+                &arm,
+                "Requests hashed into an arm, however they ended.",
+            ),
+            enrolments: counter(
+                "enrolments_total",
+                &["experiment", "reason"],
+                "Requests that an experiment covers, by why they are in or out.",
             ),
             requests: counter("requests_total", &["model", "surface", "outcome"], "Requests, when they end."),
             routes: counter(
@@ -140,6 +161,12 @@ impl Metrics {
         }
     }
 
+    pub fn expect_arm(&self, experiment: &str, arm: &str) {
+        for counter in [&self.arm_queries, &self.arm_hits, &self.arm_requests] {
+            counter.with_label_values(&[experiment, arm]);
+        }
+    }
+
     /// Removes a backend's series.
     pub fn forget(&self, pool: &str, backend: &str) {
         self.in_flight.remove_label_values(&[pool, backend]).ok();
@@ -185,6 +212,19 @@ impl Metrics {
                 self.displaced
                     .with_label_values(&[model, record.key.as_deref().unwrap_or_default(), param.name()])
                     .inc();
+            }
+        }
+        for (experiment, exposure) in &record.experiments {
+            self.enrolments.with_label_values(&[&**experiment, exposure.reason.into()]).inc();
+            let Some(arm) = exposure.arm.as_ref().filter(|_| exposure.reason == Reason::Hashed) else {
+                continue;
+            };
+            let (prompt, cached) =
+                record.usage.prompt_tokens.zip(record.usage.cached_tokens).unwrap_or_default();
+            for (counter, count) in
+                [(&self.arm_requests, 1), (&self.arm_queries, prompt), (&self.arm_hits, cached.min(prompt))]
+            {
+                counter.with_label_values(&[experiment, arm]).inc_by(count);
             }
         }
         for warning in record.warnings.iter() {

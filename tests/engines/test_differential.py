@@ -223,7 +223,7 @@ def test_vllm_without_a_render_route_to_trust_and_with_a_cap(tokenweir, tmp_path
 
 
 def test_sglangs_rust_front_end(tokenweir, tmp_path):
-    with running("sglang", tmp_path, env={"SGLANG_MODEL": "tuned", "SGLANG_RUST_SERVER": "1"}) as engine:
+    with running("sglang", tmp_path, env={"SGLANG_MODEL": "tuned", "SGLANG_RUST_SERVER": "1", "SGLANG_RUST_BUILD_MODE": "never"}) as engine:
         # Its /v1/responses wants a limit above 2, and the rules here keep limits at 3 or below.
         paths = [path for path in routes_of("sglang") if path != "/v1/responses"]
         run_differential(tokenweir, engine, f"generation_config = '{engine.generation_config}'", paths)

@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod commands;
+mod experiments;
 mod faults;
 mod harness;
 mod learning;

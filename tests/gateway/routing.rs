@@ -20,7 +20,7 @@ fn forty_conversations_behind_one_system_prompt_spread_and_return() {
             .into_iter()
             .chain(said)
             .collect();
-        gateway.record(&gateway.chat(json!({"messages": messages, "stream": conversation % 3 == 0})))
+        gateway.record(&gateway.chat(json!({"messages": messages, "stream": conversation.is_multiple_of(3)})))
     };
     let first: Vec<_> = (0..40).map(|conversation| turn(conversation, 1)["backend"].clone()).collect();
     assert!(mocks.iter().all(|mock| mock.log().len() >= 18));

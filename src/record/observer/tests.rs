@@ -33,7 +33,9 @@ fn observe(
     if reply.starts_with('{') {
         observer.read(reply.as_bytes());
     }
-    sse::events(reply.as_bytes()).filter_map(sse::data).for_each(|data| drop(observer.read(&data)));
+    for data in sse::events(reply.as_bytes()).filter_map(sse::data) {
+        observer.read(&data);
+    }
     observer.complete(&mut record, settings.dialect.route(endpoint), &settings, true);
     (json!(record), observer)
 }

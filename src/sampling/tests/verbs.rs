@@ -165,6 +165,8 @@ fn what_the_engine_would_refuse_or_die_of_is_refused() {
             "one at a time",
         ),
         ("vllm", json!({"repetition_detection": {"max_pattern_size": 3}}), "min_count at least 2"),
+        ("vllm", json!({"stream": true, "prompt_logprobs": 1}), "a stream cannot have prompt_logprobs"),
+        ("vllm", json!({"logprob_token_ids": [1]}), "logprob_token_ids needs logprobs"),
         ("sglang", json!({"regex": "a", "ebnf": "b"}), "one at a time"),
         ("sglang@0.5.15", json!({"top_k": 1_u64 << 31}), "at most 2147483647"),
     ] {

@@ -1,0 +1,65 @@
+//! What a reload changed, key by key. The file holds only references to secrets, so values are shown.
+
+use std::collections::BTreeSet;
+
+use toml::{Table, Value};
+
+use super::Config;
+
+const MAX_CHANGES: usize = 100;
+const MAX_VALUE: usize = 200;
+
+impl Config {
+    /// Lines such as `models.qwen3.force.top_k: 20 -> 40`.
+    pub fn changes_since(&self, old: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        compare("", &old.written, &self.written, &mut changes);
+        for (name, pool) in &self.pools {
+            if old.pools.get(name).is_some_and(|old| old.declared != pool.declared) {
+                changes.push(format!("pools.{name}.generation_config: other defaults"));
+            }
+        }
+        for (name, key) in &self.keys {
+            if old.keys.get(name).is_some_and(|old| old.secrets != key.secrets) {
+                changes.push(format!("keys.{name}.secrets: other secrets"));
+            }
+        }
+        if changes.len() > MAX_CHANGES {
+            let more = format!("and {} more", changes.len() - MAX_CHANGES);
+            changes.splice(MAX_CHANGES.., [more]);
+        }
+        changes
+    }
+
+    /// A setting that differs, and that only a start can take up.
+    pub fn needs_restart(&self, old: &Self) -> Option<&'static str> {
+        let differ = [
+            (self.listen != old.listen, "listen"),
+            (self.admin != old.admin, "admin"),
+            (self.audit != old.audit, "[audit]"),
+            (self.traces != old.traces, "[traces]"),
+        ];
+        differ.into_iter().find_map(|(differs, name)| differs.then_some(name))
+    }
+}
+
+fn compare(prefix: &str, old: &Table, new: &Table, changes: &mut Vec<String>) {
+    let empty = Value::Table(Table::new());
+    for key in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
+        let (before, after) = (old.get(key), new.get(key));
+        match (before.unwrap_or(&empty), after.unwrap_or(&empty)) {
+            (Value::Table(old), Value::Table(new)) if old.len() + new.len() > 0 => {
+                compare(&format!("{prefix}{key}."), old, new, changes)
+            }
+            _ if before != after => {
+                changes.push(format!("{prefix}{key}: {} -> {}", show(before), show(after)))
+            }
+            _ => {}
+        }
+    }
+}
+
+fn show(value: Option<&Value>) -> String {
+    let text = value.map_or("(none)".into(), Value::to_string);
+    text[..text.floor_char_boundary(MAX_VALUE)].to_owned()
+}

@@ -1,0 +1,233 @@
+//! A/B arms that cannot turn into A against A.
+//!
+//! A unit's arm is a hash. Whether a request can take part is decided from what every arm would
+//! make of it, so it never depends on the arm that the unit is in.
+
+mod alike;
+mod assign;
+mod verify;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use assign::ALGORITHM;
+use http::HeaderMap;
+use serde::Serialize;
+use strum::IntoStaticStr;
+pub use verify::{Known, Trouble, verify};
+
+use self::alike::Behaviour;
+use crate::api::{Cause, Failure, Settings};
+use crate::config::{Arm, Config, Experiment, Unit};
+use crate::sampling::{Code, Plan, Policy, Request};
+use crate::wire::json::Kind;
+
+/// In a request, it pins arms; in a reply, it names them: `cooler=cool, longer=control`.
+pub const ARM_HEADER: &str = "x-tokenweir-arm";
+
+/// A request, as far as experiments care.
+pub struct Traffic<'a> {
+    pub request: &'a Request<'a>,
+    pub headers: &'a HeaderMap,
+    /// The names that its model goes by: the client's, and its entry in `[models]`.
+    pub model: &'a [&'a str],
+    pub key: Option<&'a str>,
+    /// The rules over it, without any arm.
+    pub policy: &'a Policy<'a>,
+}
+
+/// A request's place in one experiment.
+pub struct Enrolment<'c> {
+    pub experiment: &'c Experiment,
+    pub arm: Option<&'c Arm>,
+    pub reason: Reason,
+    unit: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Reason {
+    /// The only one that enters the statistics.
+    Hashed,
+    Pinned,
+    NoUnit,
+    OutsideShare,
+    ExactKey,
+    /// Some arm could not honour the request.
+    Undeliverable,
+    ArmsAlike,
+}
+
+/// An enrolment as the record has it.
+#[derive(Clone, Serialize)]
+pub struct Exposure {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arm: Option<String>,
+    pub phase: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
+    pub reason: Reason,
+    algorithm: u32,
+    #[serde(skip)]
+    pub blind: bool,
+}
+
+/// One arm from each of some experiments.
+#[derive(Clone, Default)]
+pub struct Treatment<'c>(Vec<(&'c Experiment, &'c Arm)>);
+
+/// A kind of backend that a treated request could go to.
+pub struct Venue {
+    pub pool: String,
+    pub served: Option<String>,
+    pub settings: Arc<Settings>,
+}
+
+/// `venues` leaves out the backends that have never answered: there an arm fails as itself.
+pub fn enrol<'c>(
+    config: &'c Config,
+    traffic: &Traffic,
+    venues: impl Fn(&Treatment) -> Option<Vec<Venue>>,
+) -> Result<Vec<Enrolment<'c>>, Failure> {
+    let covers = |experiment: &&Experiment| {
+        experiment.covers(traffic.model, traffic.key, traffic.request.endpoint.surface)
+    };
+    let mut all = config
+        .experiments
+        .iter()
+        .filter(covers)
+        .map(|experiment| draw(experiment, traffic))
+        .collect::<Result<Vec<_>, _>>()?;
+    for index in 0..all.len() {
+        let (experiment, others) = (all[index].experiment, Treatment::of(&all));
+        if all[index].reason == Reason::Hashed
+            && let Err(obstacle) =
+                alike::compare(experiment, &others, traffic.request, traffic.policy, &venues)
+        {
+            (all[index].arm, all[index].reason) = (None, obstacle.reason);
+        }
+    }
+    Ok(all)
+}
+
+fn draw<'c>(experiment: &'c Experiment, traffic: &Traffic) -> Result<Enrolment<'c>, Failure> {
+    let unit = experiment.unit.iter().find_map(|unit| traffic.unit(unit).filter(|id| !id.is_empty()));
+    let (arm, reason) = match (traffic.pinned(experiment).filter(|_| experiment.pin), &unit) {
+        _ if traffic.policy.key.is_some_and(|key| key.exact) => (None, Reason::ExactKey),
+        (Some(name), _) => {
+            let arms = || experiment.arms.iter().map(|arm| arm.name.as_str()).collect::<Vec<_>>().join(", ");
+            let unknown = || {
+                Failure::about(
+                    Cause::InvalidValue,
+                    ARM_HEADER,
+                    format!("the arms of {} are {}", experiment.name, arms()),
+                )
+                .got(name)
+            };
+            (Some(experiment.arms.iter().find(|arm| arm.name == name).ok_or_else(unknown)?), Reason::Pinned)
+        }
+        (None, None) => (None, Reason::NoUnit),
+        (None, Some(unit)) if !assign::is_enrolled(&experiment.name, unit, experiment.enroll) => {
+            (None, Reason::OutsideShare)
+        }
+        (None, Some(unit)) => {
+            let weights = experiment.arms.iter().map(|arm| arm.weight);
+            (Some(&experiment.arms[assign::arm(&experiment.name, unit, weights)]), Reason::Hashed)
+        }
+    };
+    Ok(Enrolment { experiment, arm, reason, unit })
+}
+
+impl Traffic<'_> {
+    fn unit(&self, unit: &Unit) -> Option<Vec<u8>> {
+        match unit {
+            Unit::Header(name) => Some(self.headers.get(name)?.as_bytes().into()),
+            Unit::Key => Some(self.key?.into()),
+            Unit::Body(path) => match self.request.body.at(path)? {
+                // The user 42 is the same in a header, in quotes and without.
+                number if number.kind() == Kind::Number => Some(number.raw().into()),
+                other => other.bytes().map(Into::into),
+            },
+        }
+    }
+
+    fn pinned(&self, experiment: &Experiment) -> Option<&str> {
+        pins(self.headers)
+            .find_map(|pin| pin.strip_prefix(&experiment.name)?.trim_start().strip_prefix('=').map(str::trim))
+    }
+}
+
+fn pins(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let values = headers.get_all(ARM_HEADER).iter().map(|value| value.to_str().unwrap_or("?"));
+    values.flat_map(|value| value.split(',')).map(str::trim)
+}
+
+/// Puts the enrolments into the policy, and returns them as the record has them.
+pub fn apply<'c>(
+    enrolments: &[Enrolment<'c>],
+    headers: &HeaderMap,
+    policy: &mut Policy<'c>,
+    digest: impl Fn(&[u8]) -> String,
+) -> BTreeMap<String, Exposure> {
+    *policy = Treatment::of(enrolments).over(policy);
+    if pins(headers).count()
+        > enrolments.iter().filter(|enrolment| enrolment.reason == Reason::Pinned).count()
+    {
+        policy.warnings.push(
+            Code::Ignored,
+            ARM_HEADER,
+            format!("{ARM_HEADER} names an experiment that this request may not pin"),
+        );
+    }
+    let exposure = |Enrolment { experiment, arm, reason, unit }: &Enrolment| Exposure {
+        arm: arm.map(|arm| arm.name.clone()),
+        phase: experiment.phase.clone(),
+        unit: unit.as_deref().map(&digest),
+        reason: *reason,
+        algorithm: ALGORITHM,
+        blind: experiment.blind,
+    };
+    enrolments.iter().map(|enrolment| (enrolment.experiment.name.clone(), exposure(enrolment))).collect()
+}
+
+impl<'c> Treatment<'c> {
+    pub fn of(enrolments: &[Enrolment<'c>]) -> Self {
+        Self(enrolments.iter().filter_map(|enrolment| Some((enrolment.experiment, enrolment.arm?))).collect())
+    }
+
+    pub fn pools(&self) -> Option<&'c [String]> {
+        self.0.iter().find_map(|(_, arm)| arm.pools.as_deref())
+    }
+
+    pub fn served_as(&self) -> Option<&'c str> {
+        self.0.iter().find_map(|(_, arm)| arm.served_as.as_deref())
+    }
+
+    /// With this arm in place of any other of its experiment.
+    fn with(&self, experiment: &'c Experiment, arm: &'c Arm) -> Self {
+        let others = self.0.iter().filter(|(other, _)| other.name != experiment.name);
+        Self(others.copied().chain([(experiment, arm)]).collect())
+    }
+
+    fn over(&self, policy: &Policy<'c>) -> Policy<'c> {
+        let isolated = self.0.iter().filter(|(experiment, _)| experiment.isolate_cache);
+        let salt: String = isolated
+            .map(|(experiment, arm)| format!("{}={}@{},", experiment.name, arm.name, experiment.phase))
+            .collect();
+        Policy {
+            arms: self.0.iter().map(|(_, arm)| &arm.rules).collect(),
+            mode: self.0.iter().find_map(|(_, arm)| arm.mode),
+            salt: Some(salt).filter(|salt| !salt.is_empty()),
+            ..policy.clone()
+        }
+    }
+
+    fn behaviour(&self, request: &Request, policy: &Policy<'c>, venue: &Venue) -> Result<Behaviour, Failure> {
+        let plan = Plan::new(request, &self.over(policy), &venue.settings);
+        plan.refusal.clone().map_or_else(|| Ok(Behaviour::of(&plan, venue)), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests;

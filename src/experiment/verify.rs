@@ -1,0 +1,113 @@
+//! Judges an experiment before any request, by what it makes of one that says nothing.
+
+use std::sync::Arc;
+
+use super::{Treatment, Venue, alike};
+use crate::api::{Endpoint, Settings};
+use crate::config::{Config, Experiment, Model};
+use crate::sampling::{Policy, Request, silent_bodies};
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Trouble {
+    pub experiment: String,
+    pub message: String,
+    /// It holds on the experiment's main route, in every mode and for every caller, so the experiment
+    /// cannot work. Otherwise only some requests are left out.
+    pub fatal: bool,
+}
+
+/// What is known of one kind of backend.
+#[derive(Clone)]
+pub struct Known {
+    pub settings: Arc<Settings>,
+    /// Empty if they are not known.
+    pub models: Vec<String>,
+}
+
+/// `known` describes a pool's backends.
+pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Known>) -> Vec<Trouble> {
+    let mut troubles = Vec::new();
+    for experiment in &config.experiments {
+        for (name, model) in experiment.models(&config.models) {
+            let mut is_main = true;
+            for endpoint in
+                Endpoint::generating().filter(|endpoint| experiment.covers_surface(endpoint.surface))
+            {
+                let venues = |treatment: &Treatment| {
+                    let served = treatment.served_as().or(model.served_as.as_deref()).unwrap_or(name);
+                    let pools = config
+                        .pools
+                        .keys()
+                        .filter(|pool| treatment.pools().unwrap_or(&model.pools).contains(pool));
+                    let all: Vec<_> = pools
+                        .flat_map(|pool| known(pool).into_iter().map(move |known| (pool, known)))
+                        .collect();
+                    let venue = |(pool, Known { settings, models }): &(&String, Known)| {
+                        let served = match &models[..] {
+                            // A backend with one model answers from that, whatever it is called.
+                            [only] if !served.contains(':') => only,
+                            _ => served,
+                        };
+                        settings.dialect.route(endpoint)?;
+                        Some(Venue {
+                            pool: pool.to_string(),
+                            served: Some(served.into()),
+                            settings: settings.clone(),
+                        })
+                    };
+                    let lists =
+                        |(_, known): &&(&String, Known)| known.models.iter().any(|listed| listed == served);
+                    let any_lists = all.iter().any(|backend| lists(&backend));
+                    let venues: Vec<_> =
+                        all.iter().filter(|backend| !any_lists || lists(backend)).filter_map(venue).collect();
+                    (all.is_empty() || !venues.is_empty()).then_some(venues)
+                };
+                if venues(&Treatment::default()).is_none() {
+                    continue;
+                }
+                let (obstacles, all_fail) = obstacles(config, experiment, model, endpoint, &venues);
+                let fatal = std::mem::take(&mut is_main) && all_fail;
+                troubles.extend(obstacles.into_iter().map(|why| {
+                    let consequence = if fatal { "" } else { "; such requests are not enrolled" };
+                    let message = format!("model `{name}` on {}: {why}{consequence}", endpoint.path);
+                    Trouble { experiment: experiment.name.clone(), message, fatal }
+                }));
+            }
+        }
+    }
+    troubles.sort();
+    troubles.dedup();
+    troubles
+}
+
+/// Also returns whether every request met one.
+fn obstacles<'c>(
+    config: &'c Config,
+    experiment: &'c Experiment,
+    model: &'c Model,
+    endpoint: &'static Endpoint,
+    venues: &impl Fn(&Treatment) -> Option<Vec<Venue>>,
+) -> (Vec<String>, bool) {
+    let (mut obstacles, mut all_fail) = (Vec::new(), true);
+    for key in experiment.callers(&config.keys) {
+        for body in silent_bodies(endpoint, Some(model)) {
+            let Ok(request) = Request::read(endpoint, body.as_bytes()) else { continue };
+            let policy = Policy { model: Some(model), key, lenient: true, ..Policy::default() };
+            match alike::compare(experiment, &Treatment::default(), &request, &policy, venues) {
+                Ok(()) => all_fail = false,
+                Err(obstacle) => obstacles.push(obstacle.message),
+            }
+        }
+    }
+    (obstacles, all_fail)
+}
+
+impl std::fmt::Display for Trouble {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "experiment `{}`, {}", self.experiment, self.message)?;
+        if self.fatal && self.message.contains("run alike") {
+            f.write_str("; change an arm, or write aa = true if that is meant")?;
+        }
+        Ok(())
+    }
+}
