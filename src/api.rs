@@ -9,6 +9,8 @@ mod param;
 mod settings;
 pub mod structured;
 mod surface;
+#[cfg(test)]
+mod tests;
 mod value;
 
 pub use dialect::{Dialect, Field, Null, Route, Support, SwitchForm, WrongTypes};

@@ -59,6 +59,7 @@ pub struct Route {
     pub limit_offset: i64,
     /// The server's cap on the output limit applies.
     pub capped: bool,
+    pub perhaps_capped: bool,
     /// A limit that does not fit beside the prompt is lowered, not refused.
     pub lowers_limit: bool,
     /// A limit of 0 still yields a token.
@@ -94,8 +95,8 @@ pub struct Field {
     pub usual_max: Option<f64>,
     /// The values that the engine reads as "off".
     pub off: Vec<Interval>,
-    /// How "off" is sent. Without it, by leaving the field out.
-    pub write_off: Option<i64>,
+    /// How "off" is sent. Without it, or if it is out of range, by leaving the field out.
+    write_off: Option<i64>,
     /// The engine reads this value as it reads `null`.
     pub silent: Option<i64>,
     pub null: Null,
@@ -264,6 +265,10 @@ impl Route {
 impl Field {
     pub fn written_as(&self) -> &str {
         self.write.as_ref().unwrap_or(&self.names[0])
+    }
+
+    pub fn written_off(&self) -> Option<Value> {
+        self.write_off.map(|off| Value::Integer(off.into())).filter(|off| self.range.contains(off))
     }
 
     pub fn reads(&self, name: &str) -> bool {

@@ -95,3 +95,9 @@ fn every_preset_loads_with_its_source_and_date() {
         parse(&format!("[models.m]\npreset = '{name}'")).unwrap();
     }
 }
+
+#[test]
+fn the_docs_name_every_preset() {
+    let page = include_str!("../../docs/parameters.md");
+    assert!(Preset::all().keys().all(|name| page.contains(&format!("`{name}`"))));
+}

@@ -213,7 +213,7 @@ fn an_arm_outside_a_clamp_is_an_error() {
 fn the_phase_follows_the_arms_and_their_shares_and_not_enroll() {
     let phase = |options, a, b| parse(&text(options, a, b)).unwrap().experiments[0].phase.clone();
     let first = phase("", "", "force.top_k = 7");
-    assert_eq!(first, "PHASE");
+    assert_eq!(first, "55233efccdc6aca0", "an upgrade must not start a phase");
     assert_eq!(phase("enroll = 0.3", "weight = 0.5", "weight = 0.5\nforce = { top_k = 7 }"), first);
     for (a, b) in
         [("weight = 2", "force.top_k = 7"), ("", "force.top_k = 8"), ("mode = 'thinking'", "force.top_k = 7")]

@@ -148,13 +148,14 @@ impl Asker<'_> {
     /// The running engine beats the configuration, unless that says `openai`: then we assume nothing.
     async fn family(&self, listing: &Fetched, first: Option<Json<'_>>) -> Result<Family, NetError> {
         let declared = self.pool.engine.as_ref().map(|engine| engine.family);
-        let owner = first.and_then(|model| model.at("owned_by")?.str()?.parse().ok());
+        // vLLM's Rust front end says `vllm-frontend-rs`.
+        let owner = first.and_then(|model| model.at("owned_by")?.str()?.split('-').next()?.parse().ok());
         let server = listing.headers.get("server").and_then(|server| server.to_str().ok()?.parse().ok());
         let detected =
             owner.or(server).filter(|&family| family != Family::Openai && declared != Some(Family::Openai));
         match detected.or(declared) {
             Some(family) => Ok(family),
-            // Started with a key, vLLM still tells its version.
+            // Started with a key, vLLM still shows its metrics and its version.
             None if first.is_none()
                 && self
                     .get("/metrics")
@@ -177,6 +178,9 @@ impl Asker<'_> {
             .map(|before| &before.settings.dialect.engine.flags);
         let frontend = match (version.headers.get("server").is_some_and(|server| server == "uvicorn"), known)
         {
+            _ if json(&version).is_some_and(|json| json.at("rust_frontend_version").is_some()) => {
+                Some(Flag::Rust)
+            }
             (true, _) => None,
             (false, Some(flags)) => {
                 [Flag::Rust, Flag::UnknownFrontend].into_iter().find(|flag| flags.contains(flag))

@@ -127,13 +127,17 @@ impl<'a> Draft<'a> {
         if structured::kind(value).is_some_and(|kind| field.lacks.iter().any(|lacked| lacked == kind)) {
             return Ok(Hearing::Nothing);
         }
-        let off_elsewhere =
-            param == Param::TopK && *value == param.off() && !field.off.iter().any(|off| off.contains(value));
+        let off_elsewhere = param == Param::TopK
+            && matches!(value, Value::Integer(-1 | 0))
+            && !field.off.iter().any(|off| off.contains(value));
         let change = if !field.reads(name) {
             self.plan.edits.remove(self.request.endpoint.place(name));
             format!("{engine} calls it {}", field.written_as())
         } else if off_elsewhere {
-            format!("{engine} spells \"off\" as {}", field.write_off.unwrap_or_default())
+            format!(
+                "{engine} spells \"off\" as {}",
+                field.written_off().map_or("no field at all".into(), |off| off.json())
+            )
         } else if matches!(said.reading, Reading::Respelt(_)) {
             format!("it is sent as the plain number {value}")
         } else if field.list_only && said.json.kind() == json::Kind::String {

@@ -156,10 +156,10 @@ impl Draft<'_> {
     ) -> Result<Option<Value>, String> {
         let (family, path) = (self.settings.dialect.engine.family, self.request.endpoint.path);
         let engine = family.title();
-        match (field.support, field.write_off) {
+        match (field.support, field.written_off()) {
             (Support::Ignored, _) => Err(format!("{} it on {path}", family.ignores())),
             (Support::Unverified, _) => Err(format!("{engine} is not known to honour it on {path}")),
-            (_, Some(off)) if *value == param.off() => Ok(Some(Value::Integer(off.into()))),
+            (_, Some(off)) if *value == param.off() => Ok(Some(off)),
             _ if *value == param.off() && (runs_anyway || param == Param::MaxTokens) => Ok(None),
             _ if *value == param.off() => Err(format!("{engine} cannot be told to switch it off on {path}")),
             _ if !field.range.contains(value) => Err(format!("on {engine} it must be {}", field.range)),
@@ -208,15 +208,18 @@ impl Draft<'_> {
         let field = &self.route.fields[param];
         decision.source = Source::Client;
         let (Some(name), Some(value)) = (asked.name, &asked.value) else { return Ok(()) };
-        let mut sent = value.clone();
+        decision.sent = Some(value.clone());
         if asked.hearing == Hearing::Translated {
-            if let Some(off) = field.write_off.filter(|_| sent == param.off()) {
-                sent = Value::Integer(off.into());
+            if param == Param::TopK && matches!(value, Value::Integer(-1 | 0)) {
+                decision.sent = field.written_off();
             }
-            self.place(param, field, Some(&sent));
+            self.place(param, field, decision.sent.as_ref());
             decision.action = Some(Action::Translated);
         }
-        decision.sent = Some(sent.clone());
+        let Some(sent) = decision.sent.clone() else {
+            decision.know(self.settings.default(param, field, false));
+            return Ok(());
+        };
         self.check_range(param, name, &sent)?;
         if !field.sure.contains(&sent) {
             let engine = self.settings.dialect.engine.family.title();
@@ -226,8 +229,7 @@ impl Draft<'_> {
             }
             self.plan.warnings.push(Code::Unverified, name, message);
         } else if asked.hearing != Hearing::Uncertain {
-            let value = if *value == param.off() { param.off() } else { field.meaning(param, &sent) };
-            decision.know(Some(Known { value, evidence: Evidence::Sent }));
+            decision.know(Some(Known { value: field.meaning(param, &sent), evidence: Evidence::Sent }));
         }
         Ok(())
     }

@@ -132,7 +132,8 @@ impl Draft<'_> {
             return Ok(());
         };
         let greedy = temperature <= 0.0 || temperature < route.greedy_below;
-        let top_k_given = self.plan.params.entry(Param::TopK).sent.is_some();
+        let top_k_given =
+            self.plan.params.entry(Param::TopK).sent.as_ref().is_some_and(|k| *k != Value::Integer(1));
         if greedy && top_k_given && route.top_k_defeats_greedy {
             if self.scopes.enforce(Param::Temperature) {
                 return self.defeat(Param::Temperature, "top_k");
@@ -185,7 +186,9 @@ impl Draft<'_> {
             (Cap::At(cap), _) if route.capped && above(cap) => {
                 self.rewrite(param, Value::Integer(cap.into()), Rewrite::Cap, "that is the server's cap");
             }
-            (Cap::Perhaps(cap), _) if route.capped && above(cap) => self.plan.params.entry(param).forget(),
+            (Cap::At(cap) | Cap::Perhaps(cap), _) if (route.capped || route.perhaps_capped) && above(cap) => {
+                self.plan.params.entry(param).forget()
+            }
             (_, Value::Integer(limit)) => {
                 let runs = (limit + i128::from(route.limit_offset)).max(route.always_one_token.into());
                 self.rewrite(

@@ -101,6 +101,9 @@ def random_request(rng, path):
             value = rng.choice(table[name])
             odd = [None, str(value), float(value)] if type(value) in (int, float) else [None]
             fields[name] = rng.choice(odd) if rng.random() < 0.2 else value
+    if path == "/generate" and rng.random() < 0.8:
+        # It refuses any field that it does not know.
+        fields = {name: value for name, value in fields.items() if name in [*VALUES, *list(RARE)[:5]]}
     if model >= MODELS or path == "/v1/messages":
         fields[limit] = 2  # No rule will stop it, or the route needs it.
     body = {"model": f"m{min(model, MODELS)}", "stream": rng.random() < 0.4, **prompt}
@@ -114,7 +117,8 @@ def reached_sampler(engine, entries):
         # The front end splits n into children, whose seeds count up from the request's.
         raw = min(entries, key=lambda entry: entry["request_id"])["params"]
     ran = {
-        name: next((raw[n] for n in [name, *NAMES.get(name, [])] if n in raw), None) for name in VALUES | RARE
+        name: next((raw[n] for n in [name, *NAMES.get(name, [])] if raw.get(n) is not None), None)
+        for name in VALUES | RARE
     }
     if engine.name == "sglang":
         # n above 1 runs a hidden prefill first, and gives later samples seeds of their own.
@@ -156,9 +160,12 @@ def run_differential(tokenweir, engine, pool, paths, unseen=()):
             entries, params = engine.sampled(), record["params"]
             tally[record["outcome"]] += 1
             if record["outcome"] != "ok":
-                if entries or any("effective" in param for param in params.values()):
+                # The engine may fail in the middle of a request, but a refusal must come before the sampler.
+                ran_anyway = entries and record["status"] in range(400, 500)
+                if ran_anyway or any("effective" in param for param in params.values()):
                     wrong.append((path, body, "it is not ok, and yet ran", reply))
-                print(record["outcome"], path, body, reply[:300]) if record["outcome"] != "refused" else None
+                if record["outcome"] != "refused":
+                    print(record["outcome"], path, body, reply[:300])
                 continue
             tally[path] += 1
             ran = reached_sampler(engine, entries)
@@ -223,7 +230,11 @@ def test_vllm_without_a_render_route_to_trust_and_with_a_cap(tokenweir, tmp_path
 
 
 def test_sglangs_rust_front_end(tokenweir, tmp_path):
-    with running("sglang", tmp_path, env={"SGLANG_MODEL": "tuned", "SGLANG_RUST_SERVER": "1", "SGLANG_RUST_BUILD_MODE": "never"}) as engine:
+    with running(
+        "sglang",
+        tmp_path,
+        env={"SGLANG_MODEL": "tuned", "SGLANG_RUST_SERVER": "1", "SGLANG_RUST_BUILD_MODE": "never"},
+    ) as engine:
         # Its /v1/responses wants a limit above 2, and the rules here keep limits at 3 or below.
         paths = [path for path in routes_of("sglang") if path != "/v1/responses"]
         run_differential(tokenweir, engine, f"generation_config = '{engine.generation_config}'", paths)

@@ -35,7 +35,7 @@ fn a_bad_body_is_refused_in_the_apis_own_shape() {
         (r#"{"temperature":true}"#, 400, Some("temperature"), "must be a number (got true)"),
         (r#"{"temperature":1e999}"#, 400, Some("temperature"), "must be a number (got 1e999)"),
         (r#"{"temperature":1,"temperature":2}"#, 400, Some("temperature"), "send it once"),
-        (r#"{"logit_bias":{"1":1}}"#, 400, Some("logit_bias"), "leave it out"),
+        (r#"{"logit_bias":{"1":1},"max_tokens":1}"#, 400, Some("logit_bias"), "leave it out"),
     ];
     for ((body, status, param, says), path) in
         cases.into_iter().flat_map(|case| [(case, CHAT), (case, "/v1/completions"), (case, "/v1/messages")])
