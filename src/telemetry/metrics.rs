@@ -1,5 +1,6 @@
 //! Every metric, in one file. No ratio is among them: ratios are taken of rates, in the query.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::sync::{PoisonError, RwLock};
 
@@ -13,6 +14,7 @@ use crate::record::{Finding, Record};
 
 /// The label of a model that neither the configuration nor a backend names.
 pub const OTHER_MODEL: &str = "other";
+const PREFIX: &str = "tokenweir";
 const MAX_MODELS: usize = 1024;
 const VALID: &str = "the names here are valid and distinct";
 const SECONDS: [f64; 20] = [
@@ -22,11 +24,15 @@ const SECONDS: [f64; 20] = [
 
 pub struct Metrics {
     registry: Registry,
+    /// Each metric's name, and whether it is a histogram.
+    names: Vec<(String, bool)>,
     models: RwLock<HashSet<String>>,
     queries: IntCounterVec,
     hits: IntCounterVec,
     unreported: IntCounterVec,
     predicted: IntCounterVec,
+    engine_queries: IntCounterVec,
+    engine_hits: IntCounterVec,
     arm_queries: IntCounterVec,
     arm_hits: IntCounterVec,
     arm_requests: IntCounterVec,
@@ -48,17 +54,25 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        let registry = Registry::new_custom(Some("tokenweir".into()), None).expect(VALID);
+        let registry = Registry::new_custom(Some(PREFIX.into()), None).expect(VALID);
+        let names = RefCell::new(Vec::new());
+        let named = |name: &'static str, is_histogram| {
+            names.borrow_mut().push((format!("{PREFIX}_{name}"), is_histogram));
+            name
+        };
         let counter = |name, labels: &[&str], help| {
-            register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+            register(&registry, IntCounterVec::new(Opts::new(named(name, false), help), labels))
         };
         let gauge = |name, labels: &[&str], help| {
-            register(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
+            register(&registry, IntGaugeVec::new(Opts::new(named(name, false), help), labels))
         };
         let seconds = |name, help| {
             register(
                 &registry,
-                HistogramVec::new(HistogramOpts::new(name, help).buckets(SECONDS.into()), &["pool", "model"]),
+                HistogramVec::new(
+                    HistogramOpts::new(named(name, true), help).buckets(SECONDS.into()),
+                    &["pool", "model"],
+                ),
             )
         };
         let (cache, arm) = (["pool", "backend", "model"], ["experiment", "arm"]);
@@ -82,6 +96,16 @@ impl Metrics {
                 "prefix_cache_predicted_hits_total",
                 &cache,
                 "The hits that the router expected among the queries.",
+            ),
+            engine_queries: counter(
+                "engine_prefix_cache_queries_total",
+                &cache[..2],
+                "The engine's own count of tokens looked up, across its restarts.",
+            ),
+            engine_hits: counter(
+                "engine_prefix_cache_hits_total",
+                &cache[..2],
+                "The engine's own count of tokens found, across its restarts.",
             ),
             arm_queries: counter(
                 "arm_prefix_cache_queries_total",
@@ -140,8 +164,14 @@ impl Metrics {
             duration: seconds("request_duration_seconds", "From arrival to the reply's end."),
             queue: seconds("queue_time_seconds", "Waited at the gateway for a backend."),
             models: RwLock::default(),
+            names: names.take(),
             registry,
         }
+    }
+
+    /// Every name that we export, and whether it is a histogram. A scrape lacks those not yet used.
+    pub fn names() -> Vec<(String, bool)> {
+        Self::new().names
     }
 
     pub fn render(&self) -> String {
@@ -170,12 +200,20 @@ impl Metrics {
     /// Removes a backend's series.
     pub fn forget(&self, pool: &str, backend: &str) {
         self.in_flight.remove_label_values(&[pool, backend]).ok();
+        self.engine_queries.remove_label_values(&[pool, backend]).ok();
+        self.engine_hits.remove_label_values(&[pool, backend]).ok();
         let models = self.models.read().unwrap_or_else(PoisonError::into_inner);
         for model in models.iter().map(String::as_str).chain([OTHER_MODEL]) {
             self.cache()
                 .iter()
                 .for_each(|counter| counter.remove_label_values(&[pool, backend, model]).unwrap_or_default());
         }
+    }
+
+    /// Adds what the engine's own counters have grown by.
+    pub fn engine_cache(&self, pool: &str, backend: &str, queries: u64, hits: u64) {
+        self.engine_queries.with_label_values(&[pool, backend]).inc_by(queries);
+        self.engine_hits.with_label_values(&[pool, backend]).inc_by(hits);
     }
 
     pub fn in_flight(&self, pool: &str, backend: &str) -> IntGauge {
