@@ -49,6 +49,9 @@ impl Admin {
             self.serving.load(Ordering::Relaxed),
             self.fleet.lineup().backends.iter().any(|backend| backend.view().is_up()),
         ) {
+            (true, _) if self.fleet.log.bars_service() => {
+                text(StatusCode::SERVICE_UNAVAILABLE, "the audit log is required, and failing\n")
+            }
             (true, true) => text(StatusCode::OK, "ready\n"),
             (true, false) => text(StatusCode::SERVICE_UNAVAILABLE, "no backend is up\n"),
             (false, _) => text(StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),

@@ -1,9 +1,26 @@
-//! The audit log: one JSON object a line, written by a thread of its own.
+//! The audit log: one JSON object a line, chained by a keyed hash, in segments that are compressed
+//! once closed. `docs/audit.md` describes the format.
 
+mod chain;
+mod content;
+mod echo;
+mod follow;
+mod keeper;
 mod key;
+mod log;
+mod mend;
+mod progress;
+mod queue;
 mod reader;
+mod segment;
+mod verify;
 mod writer;
 
-pub use key::digest;
-pub use reader::{Place, each_line};
-pub use writer::{FORMAT, Log};
+pub use chain::{FORMAT, Link};
+pub use content::Capture;
+pub use follow::Follower;
+pub use key::{digest, found_in as key_in};
+pub use log::{Log, Receipt};
+pub use progress::clear as clear_progress;
+pub use reader::{Piece, Place, Skipped, each_line, each_piece};
+pub use verify::{Verdict, Verifier};

@@ -1,5 +1,6 @@
 //! The command line: one file a command. Results go to stdout, the rest to stderr.
 
+mod audit;
 mod check;
 mod demo;
 mod explain;
@@ -30,6 +31,8 @@ enum Command {
     Check(check::Args),
     /// Show what would happen to a request, offline
     Explain(explain::Args),
+    /// Read and verify the audit log
+    Audit(audit::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
 }
@@ -50,6 +53,7 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Audit(args) => audit::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
     };
     match ran {

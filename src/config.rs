@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use address::{BaseUrl, listen_address};
-pub use audit::Audit;
+pub use audit::{Audit, Content};
 pub use build::{Outside, Overrides};
 pub use error::ConfigError;
 use http::{HeaderName, HeaderValue};

@@ -3,6 +3,7 @@
 mod dispatch;
 mod headers;
 mod intake;
+mod log_watch;
 mod recorder;
 mod relay;
 mod target;
@@ -60,9 +61,11 @@ impl Gateway {
             version: env!("CARGO_PKG_VERSION"),
             config: config.digest.clone(),
         });
+        let fleet = Fleet::new(config, client, log);
+        tokio::spawn(log_watch::watch(Arc::downgrade(&fleet)));
         Ok(Arc::new(Self {
             traces: traces.transpose().map_err(io::Error::other)?,
-            fleet: Fleet::new(config, client, log),
+            fleet,
             bodies: Arc::new(Semaphore::new(BODY_BUDGET)),
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
         }))
@@ -75,10 +78,10 @@ impl Gateway {
         let mut recorder = Recorder::open(&self, &lineup.config, &head);
         match self.serve(&lineup, &head, body, &mut recorder).await {
             Ok(Served::Own(list)) => {
-                recorder.answer(net::json_reply(StatusCode::OK, &list)).map(Either::Left)
+                recorder.answer(net::json_reply(StatusCode::OK, &list)).await.map(Either::Left)
             }
-            Ok(Served::Relayed(reply)) => Relay::start(*reply, recorder).map(Either::Right),
-            Err(failure) => recorder.refuse(&failure).map(Either::Left),
+            Ok(Served::Relayed(reply)) => Relay::start(*reply, recorder).await,
+            Err(failure) => recorder.refuse(&failure).await.map(Either::Left),
         }
     }
 
@@ -89,6 +92,7 @@ impl Gateway {
         body: Incoming,
         recorder: &mut Recorder,
     ) -> Result<Served, Failure> {
+        recorder.admit()?;
         let config = &*lineup.config;
         let caller = Caller::of(config, &head.headers)?;
         recorder.record.key = caller.name.map(str::to_owned);
@@ -99,6 +103,7 @@ impl Gateway {
             return Ok(Served::Own(json!({"object": "list", "data": names})));
         }
         let body = intake::read(body, &self.bodies).await?;
+        recorder.capture = self.fleet.log.capture(&body.bytes);
         let mut plan = || Dispatch::plan(self, lineup, head, caller, endpoint, &body.bytes, recorder);
         let dispatch =
             if body.bytes.len() > LARGE_BODY { tokio::task::block_in_place(plan) } else { plan() }?;
@@ -107,6 +112,8 @@ impl Gateway {
 
     /// After the last request. It blocks until the log is on disk.
     pub fn close(&self) {
+        // Captured content adds lines, which belong before the stop.
+        self.fleet.log.flush();
         self.fleet.log.write(Entry::Stop { time: Time(Timestamp::now()) });
         self.fleet.log.flush();
         self.traces.iter().for_each(Traces::shut_down);

@@ -42,6 +42,7 @@ pub enum Cause {
     Overloaded,
     NoBackend,
     BrokenReply,
+    AuditFailing,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -87,7 +88,7 @@ impl Cause {
             Self::BodyTooSlow => (S::REQUEST_TIMEOUT, Timeout, "timeout_error"),
             Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
             Self::Overloaded => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),
-            Self::NoBackend => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
+            Self::NoBackend | Self::AuditFailing => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
             Self::BrokenReply => (S::BAD_GATEWAY, Truncated, "api_error"),
         }
     }

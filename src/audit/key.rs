@@ -14,7 +14,8 @@ pub fn kept_in(dir: &Path) -> io::Result<blake3::Hash> {
         let mut key = [0; blake3::KEY_LEN];
         getrandom::fill(&mut key).map_err(io::Error::other)?;
         // Linked into place whole, so that a second process never reads half a key.
-        let draft = dir.join(format!("{FILE}.{}", std::process::id()));
+        // Not named after the process: replicas in containers all have the same id.
+        let draft = dir.join(format!("{FILE}.{}", ulid::Ulid::generate()));
         let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         writeln!(file, "{}", blake3::Hash::from(key))?;
         file.sync_all()?;
@@ -22,9 +23,19 @@ pub fn kept_in(dir: &Path) -> io::Result<blake3::Hash> {
         fs::remove_file(&draft)?;
         linked.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
     }
-    let text = fs::read_to_string(&path)?;
-    blake3::Hash::from_hex(text.trim())
-        .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+    read(&path)
+}
+
+/// The key kept in `dir`, if there is one.
+pub fn found_in(dir: &Path) -> io::Result<Option<blake3::Hash>> {
+    let path = dir.join(FILE);
+    path.exists().then(|| read(&path)).transpose()
+}
+
+fn read(path: &Path) -> io::Result<blake3::Hash> {
+    let named = |error: &dyn std::fmt::Display| io::Error::other(format!("{}: {error}", path.display()));
+    let text = fs::read_to_string(path).map_err(|error| named(&error))?;
+    blake3::Hash::from_hex(text.trim_start_matches('\u{feff}').trim()).map_err(|error| named(&error))
 }
 
 pub fn digest(key: &blake3::Hash, bytes: &[u8]) -> String {

@@ -1,13 +1,22 @@
-//! Reads the lines of one or more audit folders, compressed or not.
+//! Reads the lines of one or more audit folders, compressed or not, while gateways write to them.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-/// A longer line is no record of ours, and is cut here.
-const MAX_LINE: u64 = 1 << 20;
+use memchr::memchr_iter;
+
+use super::progress::{self, Progress};
+use super::segment::{self, COMPRESSED, PLAIN};
+
+/// A longer line is no record of ours.
+const MAX_LINE: usize = 1 << 20;
+const CHUNK: usize = 128 << 10;
+const MAX_WARNINGS: u64 = 100;
 
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
@@ -15,43 +24,215 @@ pub struct Place<'a> {
     pub line: u64,
 }
 
-/// The log's files in `dirs`, the oldest first.
-pub fn segments(dirs: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for dir in dirs {
-        let named = |error: io::Error| io::Error::other(format!("cannot read {}: {error}", dir.display()));
-        for entry in fs::read_dir(dir).map_err(named)? {
-            let path = entry.map_err(named)?.path();
-            if path.to_str().is_some_and(|name| name.ends_with(".jsonl") || name.ends_with(".jsonl.zst")) {
-                files.push(path);
-            }
-        }
-    }
-    files.sort_by(|a, b| a.file_name().cmp(&b.file_name()));
-    Ok(files)
+pub enum Piece<'a> {
+    /// Not blank, less its line end and any byte-order mark.
+    Line(&'a [u8]),
+    /// Why a line, or the rest of a file, cannot be read.
+    Damage(&'a str),
+    /// A last line that is still being written, or that a crash tore.
+    Unfinished,
+}
+
+/// Warns of what a command passes over, up to a point.
+#[derive(Default)]
+pub struct Skipped(u64);
+
+/// How far a file has been read.
+#[derive(Default)]
+pub(super) struct Cursor {
+    offset: u64,
+    lines: u64,
+    /// No more will come.
+    pub ended: bool,
 }
 
 /// Calls `visit` with each line that is not blank, less its line end and any byte-order mark.
+/// Damage is a warning on standard error, and the rest is still read.
 pub fn each_line(dirs: &[PathBuf], mut visit: impl FnMut(Place, &[u8]) -> ControlFlow<()>) -> io::Result<()> {
-    let mut text = Vec::new();
-    for path in segments(dirs)? {
-        let file = File::open(&path)?;
-        let compressed = path.extension().is_some_and(|extension| extension == "zst");
-        let source: Box<dyn Read> =
-            if compressed { Box::new(zstd::Decoder::new(file)?) } else { Box::new(file) };
-        let mut source = BufReader::with_capacity(1 << 18, source);
-        for line in 1.. {
-            text.clear();
-            if source.by_ref().take(MAX_LINE).read_until(b'\n', &mut text)? == 0 {
-                break;
-            }
-            let text = text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&text).trim_ascii();
-            if !text.is_empty() && visit(Place { file: &path, line }, text).is_break() {
-                return Ok(());
+    let mut skipped = Skipped::default();
+    each_piece(dirs, |place, piece| {
+        skipped.line(place, piece).map_or(ControlFlow::Continue(()), |line| visit(place, line))
+    })
+}
+
+pub fn each_piece(
+    dirs: &[PathBuf],
+    mut visit: impl FnMut(Place, Piece) -> ControlFlow<()>,
+) -> io::Result<()> {
+    let files = segments(dirs)?;
+    let mut progress = Progress::new(files.len());
+    let _ = files.values().enumerate().try_for_each(|(index, path)| {
+        Cursor::default().read(path, &mut |place, piece| {
+            progress.line_in(index);
+            visit(place, piece)
+        })
+    });
+    Ok(())
+}
+
+/// The log's files in order, each segment once, by a name that survives compression.
+/// A path in `dirs` may also be one file.
+pub(super) fn segments(dirs: &[PathBuf]) -> io::Result<BTreeMap<(OsString, PathBuf), PathBuf>> {
+    let mut found = BTreeMap::<_, PathBuf>::new();
+    for dir in dirs {
+        let named = |error: io::Error| io::Error::other(format!("cannot read {}: {error}", dir.display()));
+        // A listing can miss both forms of a segment that is compressed meanwhile; two in a row cannot.
+        let files = match fs::metadata(dir).map_err(named)?.is_dir() {
+            true => [segment::files(dir).map_err(named)?, segment::files(dir).map_err(named)?].concat(),
+            false => vec![dir.clone()],
+        };
+        let is_log = |name: &str| name.ends_with(PLAIN) || name.ends_with(COMPRESSED);
+        for path in files.into_iter().filter(|path| path == dir || is_log(&path.to_string_lossy())) {
+            let plain = if is_compressed(&path) { path.with_extension("") } else { path.clone() };
+            // Our names are unique everywhere, others only in their folder.
+            let folder = match segment::named(&plain, PLAIN) {
+                Some(_) => PathBuf::new(),
+                None => fs::canonicalize(path.with_file_name(".")).map_err(named)?,
+            };
+            let completeness =
+                |path: &Path| (is_compressed(path), fs::metadata(path).map_or(0, |file| file.len()));
+            let kept = found
+                .entry((plain.file_name().unwrap_or_default().to_owned(), folder))
+                .or_insert(path.clone());
+            if *kept != path && completeness(&path) > completeness(kept) {
+                *kept = path;
             }
         }
     }
-    Ok(())
+    Ok(found)
+}
+
+impl Cursor {
+    /// Reads on from where it last stopped.
+    pub fn read(
+        &mut self,
+        path: &Path,
+        visit: &mut impl FnMut(Place, Piece) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let (mut path, mut file) = (path.to_owned(), File::open(path));
+        if is_missing(&file) && !is_compressed(&path) {
+            path.add_extension("zst");
+            file = File::open(&path);
+        }
+        if is_missing(&file) {
+            // Retention took it after we listed it.
+            return ControlFlow::Continue(());
+        }
+        self.ended = is_compressed(&path);
+        let source = file.and_then(|file| self.resume(file));
+        source.and_then(|source| self.split(source, &path, visit)).unwrap_or_else(|error| {
+            self.ended = true;
+            let why = format!("the rest of this file cannot be read: {error}");
+            visit(Place { file: &path, line: self.lines + 1 }, Piece::Damage(&why))
+        })
+    }
+
+    fn resume(&self, mut file: File) -> io::Result<Box<dyn Read>> {
+        if self.ended {
+            let mut source = zstd::Decoder::new(file)?;
+            io::copy(&mut source.by_ref().take(self.offset), &mut io::sink())?;
+            return Ok(Box::new(source));
+        }
+        // A pipe cannot seek, and need not.
+        if self.offset > 0 {
+            file.seek(SeekFrom::Start(self.offset))?;
+        }
+        Ok(Box::new(file))
+    }
+
+    fn split(
+        &mut self,
+        mut source: impl Read,
+        file: &Path,
+        visit: &mut impl FnMut(Place, Piece) -> ControlFlow<()>,
+    ) -> io::Result<ControlFlow<()>> {
+        // `dropped` counts the bytes of an over-long line that have left the buffer.
+        let (mut buffer, mut held, mut dropped) = (vec![0; MAX_LINE + CHUNK], 0, 0);
+        while let count @ 1.. = source.read(&mut buffer[held..held + CHUNK])? {
+            let (text, mut start) = (&buffer[..held + count], 0);
+            if self.offset + dropped == 0 && matches!(text, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]) {
+                return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
+            }
+            for end in memchr_iter(b'\n', text) {
+                let line = &text[start..=end];
+                let piece = piece(line, dropped);
+                self.offset += line.len() as u64 + std::mem::take(&mut dropped);
+                (self.lines, start) = (self.lines + 1, end + 1);
+                if piece.is_some_and(|piece| visit(Place { file, line: self.lines }, piece).is_break()) {
+                    return Ok(ControlFlow::Break(()));
+                }
+            }
+            let rest = start..text.len();
+            held = rest.len();
+            buffer.copy_within(rest, 0);
+            if held > MAX_LINE {
+                dropped += std::mem::take(&mut held) as u64;
+            }
+        }
+        let place = Place { file, line: self.lines + 1 };
+        Ok(match piece(&buffer[..held], dropped) {
+            None => ControlFlow::Continue(()),
+            Some(Piece::Line(line)) if !self.ended && is_start_of_object(line) => {
+                visit(place, Piece::Unfinished)
+            }
+            Some(piece) => {
+                self.offset += held as u64 + dropped;
+                visit(place, piece)
+            }
+        })
+    }
+}
+
+fn piece(line: &[u8], dropped: u64) -> Option<Piece<'_>> {
+    if dropped > 0 || line.len() > MAX_LINE {
+        return Some(Piece::Damage("the line is over 1 MiB long"));
+    }
+    let line = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).trim_ascii();
+    (!line.is_empty()).then_some(Piece::Line(line))
+}
+
+fn is_start_of_object(line: &[u8]) -> bool {
+    line.starts_with(b"{") && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err()
+}
+
+fn is_compressed(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "zst")
+}
+
+fn is_missing(file: &io::Result<File>) -> bool {
+    file.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+}
+
+impl Skipped {
+    /// The line, if the piece is one.
+    pub fn line<'a>(&mut self, place: Place, piece: Piece<'a>) -> Option<&'a [u8]> {
+        match piece {
+            Piece::Line(line) => return Some(line),
+            Piece::Damage(why) => self.warn(place, why),
+            Piece::Unfinished => self.warn(place, "the last line is unfinished"),
+        }
+        None
+    }
+
+    pub fn warn(&mut self, place: Place, why: impl fmt::Display) {
+        self.0 += 1;
+        if self.0 <= MAX_WARNINGS {
+            warn(format_args!("{place}: {why}"));
+        }
+    }
+}
+
+impl Drop for Skipped {
+    fn drop(&mut self) {
+        if self.0 > MAX_WARNINGS {
+            warn(format_args!("{} more lines were passed over", self.0 - MAX_WARNINGS));
+        }
+    }
+}
+
+fn warn(text: fmt::Arguments) {
+    progress::clear();
+    writeln!(io::stderr().lock(), "warning: {}", text.to_string().replace(char::is_control, " ")).ok();
 }
 
 impl fmt::Display for Place<'_> {

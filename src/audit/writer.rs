@@ -1,109 +1,256 @@
-//! Appends entries to this process's file.
+//! The thread that owns this process's chain. It writes at once, syncs in groups, and after a failure
+//! goes back to the last synced line, because what a failed write or sync left on disk is unknown.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, atomic::AtomicU64, atomic::Ordering};
-use std::thread;
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use jiff::Timestamp;
 
-use super::key;
+use super::chain::{Body, Chain, Link, Note};
+use super::echo::Echo;
+use super::mend::Left;
+use super::queue::{Item, Kind, State};
+use super::segment::{self, PLAIN, Segment};
 use crate::config;
-use crate::record::Entry;
+use crate::record::Time;
 
-/// Beyond this many waiting entries, new ones are dropped and counted.
-const QUEUE: usize = 65_536;
-const BATCH: usize = 1024;
-pub const FORMAT: u32 = 1;
+/// Half of the 100 ms that a crash may lose. The rest is for the sync itself.
+const SYNC_AFTER: Duration = Duration::from_millis(50);
+/// Between attempts to make a segment, and between looks at the segment's age.
+const RETRY: Duration = Duration::from_millis(250);
+const MAX_BATCH: usize = 1 << 20;
 
-#[derive(Clone)]
-pub struct Log {
-    queue: SyncSender<Message>,
-    key: blake3::Hash,
-    lost: Arc<AtomicU64>,
+pub struct Writer {
+    config: config::Audit,
+    state: Arc<State>,
+    closed: Sender<Segment>,
+    echo: Option<Echo>,
+    open: Open,
+    batch: Batch,
+    /// The latest line of each experiment, which every segment repeats.
+    experiments: BTreeMap<String, Body>,
+    /// Lost entries that gap lines have counted.
+    counted: u64,
+    /// The open segment is of no more use.
+    failed: bool,
+    next_attempt: Instant,
+    stopped: bool,
 }
 
-enum Message {
-    Entry(Entry),
-    Flush(SyncSender<()>),
+/// The open segment, as far as it is synced.
+struct Open {
+    segment: Segment,
+    chain: Chain,
+    index: u64,
+    size: u64,
+    /// When its first entry was synced.
+    first_entry: Option<Instant>,
 }
 
-#[derive(Serialize)]
-struct Line<'a> {
-    v: u32,
-    instance: &'a str,
-    seq: u64,
-    #[serde(flatten)]
-    entry: &'a Entry,
+/// What came after the last sync.
+struct Batch {
+    chain: Chain,
+    text: Vec<u8>,
+    written: usize,
+    entries: u64,
+    gap: u64,
+    began: Option<Instant>,
+    waiters: Vec<Box<dyn FnOnce() + Send>>,
 }
 
-impl Log {
-    pub fn open(config: &config::Audit) -> io::Result<Self> {
-        let named = |error: io::Error| {
-            io::Error::other(format!("cannot write to the audit folder {}: {error}", config.dir.display()))
-        };
-        fs::create_dir_all(&config.dir).map_err(named)?;
-        let key = config.key.map_or_else(|| key::kept_in(&config.dir), Ok).map_err(named)?;
-        let instance = ulid::Ulid::generate().to_string();
-        let file = File::create_new(config.dir.join(format!("{instance}.jsonl"))).map_err(named)?;
-        let (queue, waiting) = mpsc::sync_channel(QUEUE);
-        let log = Self { queue, key, lost: Arc::default() };
-        let lost = log.lost.clone();
-        thread::Builder::new()
-            .name("audit".into())
-            .spawn(move || append(file, &instance, &waiting, &lost))?;
-        Ok(log)
+impl Writer {
+    /// Makes the first segment, which follows those that were `left`.
+    pub fn start(
+        config: config::Audit,
+        chain: Chain,
+        left: Vec<Left>,
+        state: Arc<State>,
+        closed: Sender<Segment>,
+        echo: Option<Echo>,
+    ) -> io::Result<Self> {
+        let previous: Vec<_> = left.iter().map(|left| left.end.clone()).collect();
+        let unclean = left.iter().filter(|left| left.unclean).map(|Left { end, torn_bytes, .. }| {
+            let (time, torn_bytes) = (Time(Timestamp::now()), *torn_bytes);
+            Body::of(&Note::UncleanStop { time, segment: &end.segment, last_seq: end.seq, torn_bytes })
+        });
+        let open = Open::create(&config, chain, 1, &previous, unclean, echo.as_ref())?;
+        left.into_iter().for_each(|left| closed.send(left.segment).unwrap_or_default());
+        Ok(Self {
+            batch: Batch::after(&open),
+            experiments: BTreeMap::new(),
+            counted: 0,
+            failed: false,
+            next_attempt: Instant::now(),
+            stopped: false,
+            config,
+            state,
+            closed,
+            echo,
+            open,
+        })
     }
 
-    /// Stands for `bytes` in the log, without revealing them.
-    pub fn digest(&self, bytes: &[u8]) -> String {
-        key::digest(&self.key, bytes)
-    }
-
-    /// Never waits.
-    pub fn write(&self, entry: Entry) {
-        if self.queue.try_send(Message::Entry(entry)).is_err() {
-            self.lost.fetch_add(1, Ordering::Relaxed);
-        }
-    }
-
-    /// Entries that did not reach the file.
-    pub fn lost(&self) -> u64 {
-        self.lost.load(Ordering::Relaxed)
-    }
-
-    /// Returns once all that was written is on disk.
-    pub fn flush(&self) {
-        let (done, wait) = mpsc::sync_channel(1);
-        if self.queue.send(Message::Flush(done)).is_ok() {
-            wait.recv().ok();
-        }
-    }
-}
-
-fn append(mut file: File, instance: &str, waiting: &Receiver<Message>, lost: &AtomicU64) {
-    let (mut seq, mut text) = (0, Vec::new());
-    while let Ok(first) = waiting.recv() {
-        let (before, mut flushes) = (seq, Vec::new());
-        for message in [first].into_iter().chain(waiting.try_iter().take(BATCH)) {
-            match message {
-                Message::Entry(entry) => {
-                    seq += 1;
-                    serde_json::to_writer(&mut text, &Line { v: FORMAT, instance, seq, entry: &entry }).ok();
-                    text.push(b'\n');
+    pub fn run(mut self, queue: &Receiver<Item>) {
+        loop {
+            let wait = self.batch.began.map_or(RETRY, |began| SYNC_AFTER.saturating_sub(began.elapsed()));
+            let first = match queue.recv_timeout(wait) {
+                Err(RecvTimeoutError::Disconnected) if self.batch.began.is_none() => return,
+                received => received.ok(),
+            };
+            if self.failed {
+                self.attempt_new_segment();
+            }
+            let room = self.config.rotate_size.saturating_sub(self.open.size).min(MAX_BATCH as u64) as usize;
+            for item in first.into_iter().chain(queue.try_iter()) {
+                self.take(item);
+                if self.failed || self.batch.text.len() >= room {
+                    break;
                 }
-                Message::Flush(done) => flushes.push(done),
+            }
+            if !self.failed {
+                self.commit(room).unwrap_or_else(|error| self.fail(&error));
             }
         }
-        let written =
-            file.write_all(&text).and_then(|()| if flushes.is_empty() { Ok(()) } else { file.sync_data() });
-        text.clear();
-        if written.is_err() {
-            lost.fetch_add(seq - before, Ordering::Relaxed);
-            // Ends a line that was cut short.
-            text.push(b'\n');
+    }
+
+    fn take(&mut self, item: Item) {
+        self.state.waiting.fetch_sub(item.size(), Relaxed);
+        match (item.kind, &item.body) {
+            (Kind::Experiment(name), Some(body)) => drop(self.experiments.insert(name, body.clone())),
+            (Kind::Stop, _) => {
+                // The last chance to count a gap.
+                if self.failed {
+                    self.next_attempt = Instant::now();
+                    self.attempt_new_segment();
+                }
+                self.stopped = true;
+            }
+            _ => {}
         }
-        flushes.iter().for_each(|done| done.send(()).unwrap_or_default());
+        if self.failed {
+            self.state.lost.fetch_add(item.body.is_some().into(), Relaxed);
+            return;
+        }
+        if let Some(body) = &item.body {
+            self.batch.entries += 1;
+            self.batch.append(body);
+        }
+        self.batch.waiters.extend(item.synced);
+    }
+
+    fn commit(&mut self, room: usize) -> io::Result<()> {
+        if self.batch.gap == 0
+            && let Some((lost, gap)) = self.gap()
+        {
+            self.batch.gap = lost;
+            self.batch.append(&gap);
+        }
+        let (open, batch) = (&mut self.open, &mut self.batch);
+        open.segment.file.write_all_at(&batch.text[batch.written..], open.size + batch.written as u64)?;
+        batch.written = batch.text.len();
+        let overdue = batch.began.is_some_and(|began| began.elapsed() >= SYNC_AFTER || batch.written >= room);
+        if overdue || !batch.waiters.is_empty() {
+            open.segment.sync()?;
+            (open.chain, open.size) = (batch.chain.clone(), open.size + batch.written as u64);
+            open.first_entry = open.first_entry.or(batch.began);
+            let Batch { text, gap, waiters, .. } = std::mem::replace(batch, Batch::after(open));
+            self.echo.iter().for_each(|echo| echo.send(&text));
+            self.count(gap);
+            waiters.into_iter().for_each(|synced| synced());
+        }
+        let due = self.open.first_entry.is_some_and(|first| {
+            first.elapsed() >= self.config.rotate_every || self.open.size >= self.config.rotate_size
+        });
+        // The next start looks for the stop line in the last segment.
+        if due && self.batch.began.is_none() && !self.stopped {
+            self.attempt_new_segment();
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, error: &io::Error) {
+        self.state.trouble.store(Some(Arc::new(format!("{}: {error}", self.config.dir.display()))));
+        self.state.lost.fetch_add(self.batch.entries, Relaxed);
+        self.open.segment.file.set_len(self.open.size).ok();
+        (self.batch, self.failed) = (Batch::after(&self.open), true);
+        self.next_attempt = Instant::now() + RETRY;
+    }
+
+    /// If this fails, an open segment that works stays in use.
+    fn attempt_new_segment(&mut self) {
+        if Instant::now() >= self.next_attempt && self.new_segment().is_err() {
+            self.next_attempt = Instant::now() + RETRY;
+        }
+    }
+
+    fn new_segment(&mut self) -> io::Result<()> {
+        let (old, (lost, gap)) = (&self.open, self.gap().unzip());
+        if self.failed {
+            old.segment.file.set_len(old.size)?;
+        }
+        let (previous, lines) = ([old.chain.end.clone()], self.experiments.values().cloned().chain(gap));
+        let new = Open::create(
+            &self.config,
+            old.chain.clone(),
+            old.index + 1,
+            &previous,
+            lines,
+            self.echo.as_ref(),
+        )?;
+        (self.batch, self.failed) = (Batch::after(&new), false);
+        self.closed.send(std::mem::replace(&mut self.open, new).segment).ok();
+        self.count(lost.unwrap_or(0));
+        Ok(())
+    }
+
+    /// How many lost entries no line has counted yet, and the line that does.
+    fn gap(&self) -> Option<(u64, Body)> {
+        let lost = Some(self.state.lost.load(Relaxed) - self.counted).filter(|lost| *lost > 0)?;
+        let (time, since) = (Time(Timestamp::now()), Time(self.open.chain.end.time));
+        let trouble = self.state.trouble.load_full();
+        let reason = trouble.as_deref().map_or("the disk does not keep up", String::as_str);
+        Some((lost, Body::of(&Note::Gap { time, since, lost, reason })))
+    }
+
+    fn count(&mut self, lost: u64) {
+        self.counted += lost;
+        if self.state.trouble.load().is_some() && self.state.lost.load(Relaxed) == self.counted {
+            self.state.trouble.store(None);
+        }
+    }
+}
+
+impl Open {
+    fn create(
+        config: &config::Audit,
+        mut chain: Chain,
+        index: u64,
+        previous: &[Link],
+        lines: impl Iterator<Item = Body>,
+        echo: Option<&Echo>,
+    ) -> io::Result<Self> {
+        let (name, now, mut text) = (segment::name(&chain.end.instance, index), Timestamp::now(), Vec::new());
+        chain.begin(&name, previous, now, &mut text);
+        lines.for_each(|body| chain.append(&body, now, &mut text));
+        let segment = Segment::create(config.dir.join(name + PLAIN), &text)?;
+        echo.inspect(|echo| echo.send(&text));
+        Ok(Self { segment, chain, index, size: text.len() as u64, first_entry: None })
+    }
+}
+
+impl Batch {
+    fn after(open: &Open) -> Self {
+        let (text, waiters) = Default::default();
+        Self { chain: open.chain.clone(), text, written: 0, entries: 0, gap: 0, began: None, waiters }
+    }
+
+    fn append(&mut self, body: &Body) {
+        self.began.get_or_insert_with(Instant::now);
+        self.chain.append(body, Timestamp::now(), &mut self.text);
     }
 }

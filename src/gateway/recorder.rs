@@ -1,7 +1,9 @@
 //! Leaves exactly one record for a request, however it ends: if nothing else closes it, dropping it does.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -13,6 +15,7 @@ use jiff::Timestamp;
 use super::upstream::Upstream;
 use super::{Gateway, headers};
 use crate::api::{Cause, Endpoint, Failure, Outcome, Param, Surface, Value};
+use crate::audit::{Capture, Receipt};
 use crate::config::Config;
 use crate::fleet::{Fleet, Lease, Seen};
 use crate::net::json_reply;
@@ -26,6 +29,8 @@ pub struct Recorder {
     pub label: Option<String>,
     /// It has one prompt, so its usage is that prompt's.
     pub single: bool,
+    pub capture: Option<Capture>,
+    receipt: Option<Receipt>,
     fleet: Arc<Fleet>,
     trace: Option<Trace>,
     arrived: Instant,
@@ -53,6 +58,8 @@ impl Recorder {
             record: Box::new(record),
             label: None,
             single: true,
+            capture: None,
+            receipt: None,
             fleet: gateway.fleet.clone(),
             trace: gateway.traces.as_ref().map(|traces| traces.start(surface, &head.headers)),
             arrived: Instant::now(),
@@ -133,21 +140,49 @@ impl Recorder {
         }
     }
 
-    /// The gateway's own reply to a request that succeeded.
-    pub fn answer(mut self, mut reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
-        (self.record.status, self.record.outcome) = (Some(reply.status().as_u16()), Outcome::Ok);
-        headers::towards_client(reply.headers_mut(), &self.record, false);
-        reply
+    /// A request that is known to leave no record must not reach an engine, where the log is required.
+    pub fn admit(&self) -> Result<(), Failure> {
+        if self.fleet.log.bars_service() { Err(unrecorded()) } else { Ok(()) }
     }
 
-    pub fn refuse(mut self, failure: &Failure) -> Response<Full<Bytes>> {
+    /// Whether the log is required.
+    pub fn holds_the_end(&self) -> bool {
+        self.fleet.log.is_required()
+    }
+
+    /// Pending from the record's closing until it is on disk, where the log is required. It fails at most once.
+    pub fn poll_recorded(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>> {
+        let Some(receipt) = &mut self.receipt else { return Poll::Ready(Ok(())) };
+        let synced = ready!(receipt.as_mut().poll(cx));
+        self.receipt = None;
+        Poll::Ready(if synced { Ok(()) } else { Err(unrecorded()) })
+    }
+
+    /// The gateway's own reply to a request that succeeded.
+    pub async fn answer(mut self, mut reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+        (self.record.status, self.record.outcome) = (Some(reply.status().as_u16()), Outcome::Ok);
+        headers::towards_client(reply.headers_mut(), &self.record, false);
+        self.once_recorded(reply).await
+    }
+
+    pub async fn refuse(mut self, failure: &Failure) -> Response<Full<Bytes>> {
+        let reply = self.refusal(failure);
+        self.once_recorded(reply).await
+    }
+
+    pub fn refusal(&mut self, failure: &Failure) -> Response<Full<Bytes>> {
         self.record.fail(failure);
         let mut reply = json_reply(failure.cause.status(), &failure.body(self.record.surface));
-        if matches!(failure.cause, Cause::NoBackend | Cause::Overloaded) {
+        if matches!(failure.cause, Cause::NoBackend | Cause::Overloaded | Cause::AuditFailing) {
             reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         headers::towards_client(reply.headers_mut(), &self.record, false);
         reply
+    }
+
+    async fn once_recorded(mut self, reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+        self.write();
+        poll_fn(|cx| self.poll_recorded(cx)).await.map_or_else(|failure| self.refusal(&failure), |()| reply)
     }
 
     fn write(&mut self) {
@@ -160,12 +195,19 @@ impl Recorder {
         if let Some(trace) = self.trace.take() {
             trace.end(&self.record);
         }
-        self.fleet.log.write(Entry::Request(self.record.clone()));
+        self.receipt = self.fleet.log.write_for_reply(Entry::Request(self.record.clone()));
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
         self.write();
+        if let Some(capture) = self.capture.take() {
+            capture.keep(&self.record.id, self.record.time);
+        }
     }
+}
+
+fn unrecorded() -> Failure {
+    Failure::new(Cause::AuditFailing, "the audit log is required and cannot be written; try again shortly")
 }

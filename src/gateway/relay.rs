@@ -1,17 +1,19 @@
 //! The reply's body. It owns the lease and the record, and has no task or channel of its own, so a
 //! slow reader slows the engine and a hang-up reaches it.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::Response;
+use http::{Response, header};
+use http_body_util::Either;
 use hyper::body::{Body, Frame};
 
-use super::headers;
 use super::recorder::Recorder;
 use super::upstream::{End, Upstream, broken};
+use super::{Reply, headers};
 use crate::api::Outcome;
 
 pub struct Relay {
@@ -28,17 +30,23 @@ enum Farewell {
 }
 
 impl Relay {
-    pub fn start(mut upstream: Upstream, mut recorder: Recorder) -> Response<Self> {
+    pub async fn start(mut upstream: Upstream, mut recorder: Recorder) -> Reply {
         recorder.commit(&mut upstream);
         if let Some(outcome) = upstream.outcome() {
             recorder.close(&mut upstream, outcome);
+            if let Err(failure) = poll_fn(|cx| recorder.poll_recorded(cx)).await {
+                return recorder.refusal(&failure).map(Either::Left);
+            }
+        } else if recorder.holds_the_end() {
+            // With a length, the client would have the end before we know that it is the end.
+            upstream.head.headers.remove(header::CONTENT_LENGTH);
         }
         let (status, mut reply_headers) = (upstream.head.status, std::mem::take(&mut upstream.head.headers));
         headers::towards_client(&mut reply_headers, &recorder.record, upstream.streams());
         let mut reply =
             Response::new(Self { upstream: Box::new(upstream), recorder, farewell: Farewell::Due });
         (*reply.status_mut(), *reply.headers_mut()) = (status, reply_headers);
-        reply
+        reply.map(Either::Right)
     }
 }
 
@@ -54,7 +62,13 @@ impl Body for Relay {
                 recorder.close(upstream, outcome);
             }
             recorder.note_stored_response(upstream);
+            if let Err(failure) = ready!(recorder.poll_recorded(cx)) {
+                let event = upstream.streams().then(|| failure.event(upstream.endpoint.surface));
+                upstream.ready = event.map(Bytes::from).into_iter().collect();
+                (upstream.end, *farewell) = (Some(End::Broken), Farewell::Flush);
+            }
             if let Some(data) = upstream.ready.pop_front() {
+                recorder.capture.iter_mut().for_each(|capture| capture.reply(&data));
                 return Poll::Ready(Some(Ok(Frame::data(data))));
             }
             match (upstream.end, &farewell) {

@@ -33,6 +33,7 @@ pub struct Metrics {
     displaced: IntCounterVec,
     warnings: IntCounterVec,
     confirmations: IntCounterVec,
+    pub audit_lost: prometheus::IntCounter,
     in_flight: IntGaugeVec,
     findings: IntGaugeVec,
     ttft: HistogramVec,
@@ -104,6 +105,10 @@ impl Metrics {
                 "confirmations_total",
                 &["pool", "result"],
                 "Checks against an engine's render route.",
+            ),
+            audit_lost: register(
+                &registry,
+                prometheus::IntCounter::new("audit_lost_total", "Audit entries that did not reach the disk."),
             ),
             in_flight: gauge(
                 "requests_in_flight",

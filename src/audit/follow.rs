@@ -1,0 +1,34 @@
+//! Reads what is new in audit folders, across rotation and compression, each line once.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use super::reader::{Cursor, Piece, Place, segments};
+
+#[derive(Default)]
+pub struct Follower {
+    cursors: BTreeMap<(OsString, PathBuf), Cursor>,
+}
+
+impl Follower {
+    /// Visits what has come since the last call. An unfinished line waits for the next.
+    pub fn catch_up(
+        &mut self,
+        dirs: &[PathBuf],
+        mut visit: impl FnMut(Place, Piece) -> ControlFlow<()>,
+    ) -> io::Result<ControlFlow<()>> {
+        let files = segments(dirs)?;
+        self.cursors.retain(|name, _| files.contains_key(name));
+        let mut finished = |place: Place, piece: Piece| match piece {
+            Piece::Unfinished => ControlFlow::Continue(()),
+            piece => visit(place, piece),
+        };
+        Ok(files.into_iter().try_for_each(|(name, path)| match self.cursors.entry(name).or_default() {
+            Cursor { ended: true, .. } => ControlFlow::Continue(()),
+            cursor => cursor.read(&path, &mut finished),
+        }))
+    }
+}

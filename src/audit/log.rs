@@ -1,0 +1,125 @@
+//! The handle through which the rest of the gateway writes.
+
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::{fs, io, thread};
+
+use tokio::sync::oneshot;
+
+use super::chain::{Body, Chain, ChainKey};
+use super::content::{Capture, Store};
+use super::echo::Echo;
+use super::queue::{Item, Kind, PATIENCE, Queue};
+use super::writer::Writer;
+use super::{keeper, key, mend};
+use crate::config;
+use crate::record::Entry;
+
+#[derive(Clone)]
+pub struct Log {
+    queue: Queue,
+    key: blake3::Hash,
+    required: bool,
+    echo: Option<Echo>,
+    content: Option<Store>,
+}
+
+/// Resolves to whether an entry is on disk.
+pub type Receipt = Pin<Box<dyn Future<Output = bool> + Send + Sync>>;
+
+impl Log {
+    pub fn open(config: &config::Audit) -> io::Result<Self> {
+        let named = |error: io::Error| {
+            io::Error::other(format!("cannot write to the audit folder {}: {error}", config.dir.display()))
+        };
+        fs::create_dir_all(&config.dir).map_err(named)?;
+        let key = config.key.map_or_else(|| key::kept_in(&config.dir), Ok).map_err(named)?;
+        let ((queue, items), (close, closed)) = (Queue::new(), mpsc::channel());
+        let content =
+            config.content.as_ref().map(|content| Store::start(content, key, queue.clone())).transpose()?;
+        let echo = config.stdout.then(Echo::start).transpose()?;
+        let left = mend::take_over(&config.dir).map_err(named)?;
+        let chain = Chain::new(ChainKey::of(&key), ulid::Ulid::generate().to_string());
+        let writer = Writer::start(config.clone(), chain, left, queue.state.clone(), close, echo.clone())
+            .map_err(named)?;
+        thread::Builder::new().name("audit".into()).spawn(move || writer.run(&items))?;
+        let log = Self { queue: queue.clone(), key, required: config.required, echo, content };
+        let config = config.clone();
+        thread::Builder::new()
+            .name("audit-keeper".into())
+            .spawn(move || keeper::run(&config, &closed, &queue))?;
+        Ok(log)
+    }
+
+    /// Stands for `bytes` in the log, without revealing them.
+    pub fn digest(&self, bytes: &[u8]) -> String {
+        key::digest(&self.key, bytes)
+    }
+
+    /// Never waits.
+    pub fn write(&self, entry: Entry) {
+        self.queue.push(item(entry));
+    }
+
+    /// As [`Self::write`]. Where the log is `required`, a reply must not end before the receipt.
+    pub fn write_for_reply(&self, entry: Entry) -> Option<Receipt> {
+        if !self.required {
+            self.write(entry);
+            return None;
+        }
+        let (done, synced) = oneshot::channel();
+        self.queue
+            .push(Item { synced: Some(Box::new(move || done.send(()).unwrap_or_default())), ..item(entry) });
+        Some(Box::pin(async { matches!(tokio::time::timeout(PATIENCE, synced).await, Ok(Ok(()))) }))
+    }
+
+    /// `None` unless content is captured.
+    pub fn capture(&self, request: &[u8]) -> Option<Capture> {
+        self.content.as_ref().map(|store| store.capture(request))
+    }
+
+    pub fn is_required(&self) -> bool {
+        self.required
+    }
+
+    /// Whether it is `required` and failing, so that no request may run.
+    pub fn bars_service(&self) -> bool {
+        self.required && self.queue.state.trouble.load().is_some()
+    }
+
+    /// Entries that did not reach the disk.
+    pub fn lost(&self) -> u64 {
+        self.queue.state.lost.load(Relaxed)
+    }
+
+    /// Why entries are being lost.
+    pub fn trouble(&self) -> Option<Arc<String>> {
+        self.queue.state.trouble.load_full()
+    }
+
+    /// Why content is not being captured.
+    pub fn content_trouble(&self) -> Option<Arc<String>> {
+        self.content.as_ref()?.trouble.load_full()
+    }
+
+    /// Returns once all that was written is on disk, or the disk has failed.
+    pub fn flush(&self) {
+        self.content.iter().for_each(Store::flush);
+        self.queue.sync(None);
+        self.echo.iter().for_each(Echo::flush);
+    }
+}
+
+fn item(entry: Entry) -> Item {
+    let body = Some(Body::of(&entry));
+    let kind = match entry {
+        Entry::Experiment { name, .. } => Kind::Experiment(name),
+        Entry::Stop { .. } => Kind::Stop,
+        _ => Kind::Other,
+    };
+    Item { body, kind, synced: None }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,76 @@
+//! `tokenweir audit`: one file a command.
+
+mod export;
+mod filter;
+mod list;
+mod row;
+mod show;
+mod verify;
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use super::{Exit, Ran};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show one request: what was asked, what ran, and what was learnt later
+    Show(show::Args),
+    /// List requests, one a line
+    List(list::Args),
+    /// Check the hash chain, and name the first line that was changed, removed or reordered
+    Verify(verify::Args),
+    /// Print a checkpoint to keep elsewhere, with which `verify` can show a cut-off end
+    Checkpoint(verify::Log),
+    /// Write requests as CSV
+    Export(export::Args),
+}
+
+#[derive(clap::Args)]
+struct Dirs {
+    /// An audit folder, or one file of it; repeat it for several replicas
+    #[arg(long = "dir", value_name = "DIR", default_value = "audit")]
+    dirs: Vec<PathBuf>,
+}
+
+/// Standard output, which takes the progress line off the terminal first.
+struct Out;
+
+pub fn run(args: Args) -> Ran {
+    match args.command {
+        Command::Show(args) => show::run(args),
+        Command::List(args) => list::run(args),
+        Command::Verify(args) => verify::run(args),
+        Command::Checkpoint(log) => verify::checkpoint(&log),
+        Command::Export(args) => export::run(args),
+    }
+}
+
+fn out() -> BufWriter<Out> {
+    BufWriter::with_capacity(64 << 10, Out)
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn ended(written: io::Result<()>) -> Ran {
+    match written {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(Exit::Fine),
+    }
+}
+
+impl Write for Out {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        crate::audit::clear_progress();
+        io::stdout().write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush()
+    }
+}

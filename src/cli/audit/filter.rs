@@ -1,0 +1,224 @@
+//! Which requests `list` and `export` take. Different flags must all hold; a repeated one means "or".
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::ControlFlow;
+use std::{io, mem};
+
+use jiff::tz::TimeZone;
+use jiff::{Span, Timestamp, civil};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::Xxh3DefaultBuilder;
+
+use super::row::{self, Row, Text};
+use crate::api::Param;
+use crate::audit::{Piece, Place, Skipped};
+
+/// Bytes of `params` texts that are remembered. At the bound, all are forgotten.
+const MAX_REMEMBERED: usize = 4 << 20;
+
+#[derive(clap::Args)]
+pub struct Filter {
+    /// From this time on: 2026-12-25, 2026-12-25T09:30 (both UTC), a time with its offset, or an age like 2h
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    since: Option<Timestamp>,
+    /// Before this time
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    until: Option<Timestamp>,
+    /// The client's or the engine's name for the model
+    #[arg(long, value_name = "NAME")]
+    model: Vec<String>,
+    /// In this arm, of one experiment or of any
+    #[arg(long, value_name = "[EXPERIMENT=]ARM")]
+    arm: Vec<String>,
+    /// The name of the caller's key
+    #[arg(long, value_name = "NAME")]
+    key: Vec<String>,
+    /// ok, refused, engine_error, truncated, client_closed, timeout, unavailable or shed
+    #[arg(long)]
+    outcome: Vec<String>,
+    /// The backend that took it
+    #[arg(long, value_name = "URL")]
+    backend: Vec<String>,
+    /// An effective value, like temperature=0.2, 'top_k>20' or seed=unknown; several must all hold
+    #[arg(long, value_name = "NAME=VALUE", value_parser = condition)]
+    param: Vec<Condition>,
+    /// With a warning of this code, or `any`
+    #[arg(long, value_name = "CODE")]
+    warning: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Condition {
+    name: String,
+    sign: &'static str,
+    value: String,
+}
+
+/// Applies a filter to the pieces of a log.
+pub struct Sieve {
+    filter: Filter,
+    skipped: Skipped,
+    short: String,
+    known: HashMap<Box<str>, Option<Values>, Xxh3DefaultBuilder>,
+    remembered: usize,
+    /// The first failure to write.
+    pub written: io::Result<()>,
+}
+
+/// The effective values that `list` shows, as JSON text.
+pub type Values = [Option<Box<str>>; SHOWN.len()];
+const SHOWN: [&str; 3] = ["temperature", "top_p", "top_k"];
+
+#[derive(Deserialize)]
+struct Decision<'a> {
+    /// `null` is a value here.
+    #[serde(borrow, default, deserialize_with = "present")]
+    effective: Option<&'a RawValue>,
+}
+
+impl Sieve {
+    pub fn new(filter: Filter) -> Self {
+        let (skipped, short, known) = Default::default();
+        Self { filter, skipped, short, known, remembered: 0, written: Ok(()) }
+    }
+
+    /// Calls `take` with a request that passes, and warns of a line that cannot be read.
+    pub fn sift(
+        &mut self,
+        place: Place,
+        piece: Piece,
+        take: impl FnOnce(&str, &Row, &Values) -> io::Result<()>,
+    ) -> ControlFlow<()> {
+        let Some(line) = self.skipped.line(place, piece) else { return ControlFlow::Continue(()) };
+        let mut short = mem::take(&mut self.short);
+        let line = str::from_utf8(line).map_err(|_| "the line is not UTF-8".to_owned());
+        if let Err(why) = line.and_then(|line| self.line(line, &mut short, take)) {
+            self.skipped.warn(place, why);
+        }
+        self.short = short;
+        if self.written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    fn line(
+        &mut self,
+        line: &str,
+        short: &mut String,
+        take: impl FnOnce(&str, &Row, &Values) -> io::Result<()>,
+    ) -> Result<(), String> {
+        let params = row::without_params(line, short).filter(|params| self.learn(params).is_ok());
+        let quick = params.and_then(|params| Some((Row::read(short).ok()??, params)));
+        let (row, params) =
+            match quick.filter(|(row, _)| row.params.map(RawValue::get) == Some(row::STAND_IN)) {
+                Some(quick) => quick,
+                None => {
+                    let Some(row) = Row::read(line)? else { return Ok(()) };
+                    let params = row.params.map_or("{}", RawValue::get);
+                    self.learn(params).map_err(|_| "the request's params cannot be read")?;
+                    (row, params)
+                }
+            };
+        if self.filter.takes(&row)?
+            && let Some(Some(values)) = self.known.get(params)
+        {
+            self.written = take(line, &row, values);
+        }
+        Ok(())
+    }
+
+    fn learn(&mut self, text: &str) -> serde_json::Result<()> {
+        if self.known.contains_key(text) {
+            return Ok(());
+        }
+        let params: BTreeMap<Text, Decision> = serde_json::from_str(text)?;
+        let effective =
+            |name: &str| params.iter().find(|(key, _)| key.0 == name)?.1.effective.map(RawValue::get);
+        let passes = self.filter.param.iter().all(|condition| condition.holds(effective(&condition.name)));
+        self.remembered += text.len();
+        if self.remembered > MAX_REMEMBERED {
+            self.known.clear();
+            self.remembered = text.len();
+        }
+        self.known.insert(text.into(), passes.then(|| SHOWN.map(|name| effective(name).map(Into::into))));
+        Ok(())
+    }
+}
+
+impl Filter {
+    fn takes(&self, row: &Row) -> Result<bool, String> {
+        if self.since.is_some() || self.until.is_some() {
+            let time = row.time.0.parse::<Timestamp>().map_err(|_| "the request's time cannot be read")?;
+            if self.since.is_some_and(|since| time < since) || self.until.is_some_and(|until| time >= until) {
+                return Ok(false);
+            }
+        }
+        let is = |text: &Option<Text>, wanted: &str| text.as_ref().is_some_and(|text| text.0 == wanted);
+        let in_arm =
+            |wanted: &str| row.arms().any(|both| both.1 == wanted || Some(both) == wanted.split_once('='));
+        Ok(one_of(&self.model, |model| is(&row.model, model) || is(&row.served_model, model))
+            && one_of(&self.arm, in_arm)
+            && one_of(&self.key, |key| is(&row.key, key))
+            && one_of(&self.outcome, |outcome| row.outcome.0 == outcome)
+            && one_of(&self.backend, |url| row.backend.as_ref().is_some_and(|own| bare(&own.0) == bare(url)))
+            && one_of(&self.warning, |code| {
+                row.warnings.iter().any(|own| code == "any" || own.code.0 == code)
+            }))
+    }
+}
+
+impl Condition {
+    fn holds(&self, effective: Option<&str>) -> bool {
+        let Some(text) = effective else {
+            return if self.value == "unknown" { self.sign == "=" } else { false };
+        };
+        // Seeds are too wide for a float.
+        let whole = text.parse::<i128>().ok().zip(self.value.parse().ok()).map(|(a, b)| a.cmp(&b));
+        let order = whole.or_else(|| text.parse::<f64>().ok()?.partial_cmp(&self.value.parse().ok()?));
+        let equal = order.map_or(text.trim_matches('"') == self.value, |order| order.is_eq());
+        match self.sign {
+            "=" => equal,
+            "!=" => !equal,
+            "<" => order.is_some_and(|order| order.is_lt()),
+            "<=" => order.is_some_and(|order| order.is_le()),
+            ">" => order.is_some_and(|order| order.is_gt()),
+            _ => order.is_some_and(|order| order.is_ge()),
+        }
+    }
+}
+
+fn one_of(wanted: &[String], holds: impl Fn(&str) -> bool) -> bool {
+    wanted.is_empty() || wanted.iter().any(|wanted| holds(wanted))
+}
+
+fn bare(url: &str) -> &str {
+    url.trim_start_matches("http://").trim_end_matches('/')
+}
+
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
+fn condition(text: &str) -> Result<Condition, String> {
+    let split =
+        ["!=", "<=", ">=", "=", "<", ">"].into_iter().find_map(|sign| Some((sign, text.split_once(sign)?)));
+    let (sign, (name, value)) =
+        split.ok_or("write a name, one of = != < <= > >=, and a value: temperature=0.2")?;
+    let (name, value) = (name.trim(), value.trim());
+    let param = Param::spelt(name).ok_or(format!("{name} is not a sampling parameter"))?;
+    let is_word = value.starts_with(|first: char| first.is_alphabetic()) && matches!(sign, "=" | "!=");
+    if !is_word && !value.parse::<f64>().is_ok_and(f64::is_finite) {
+        return Err(format!("`{value}` is not a number like 0.2"));
+    }
+    Ok(Condition { name: param.to_string(), sign, value: value.to_owned() })
+}
+
+fn time(text: &str) -> Result<Timestamp, String> {
+    let in_utc =
+        |_| text.parse::<civil::DateTime>()?.to_zoned_datetime(TimeZone::UTC).map(|time| time.timestamp());
+    let ago = |_| {
+        let then = Timestamp::now().to_zoned_datetime(TimeZone::UTC).checked_sub(text.parse::<Span>()?.abs());
+        then.map(|time| time.timestamp())
+    };
+    let time = text.parse::<Timestamp>().or_else(in_utc).or_else(ago);
+    time.map_err(|_| "write a time like 2026-12-25 or 2026-12-25T09:30:00Z, or an age like 2h".into())
+}

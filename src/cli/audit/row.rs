@@ -1,0 +1,103 @@
+//! As much of a request's line as filters and `list` need, read without copying.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::audit::FORMAT;
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an audit line")]
+pub struct Row<'a> {
+    #[serde(borrow)]
+    pub time: Text<'a>,
+    pub id: Text<'a>,
+    pub request_id: Option<Text<'a>>,
+    pub model: Option<Text<'a>>,
+    pub served_model: Option<Text<'a>>,
+    pub key: Option<Text<'a>>,
+    pub backend: Option<Text<'a>>,
+    pub outcome: Text<'a>,
+    pub status: Option<u16>,
+    pub duration_ms: Option<f64>,
+    pub experiments: BTreeMap<Text<'a>, Enrolment<'a>>,
+    pub warnings: Vec<Warning<'a>>,
+    pub params: Option<&'a RawValue>,
+    v: Option<u32>,
+    #[serde(rename = "type")]
+    kind: Option<Text<'a>>,
+}
+
+#[derive(Default, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+#[derive(Deserialize)]
+pub struct Enrolment<'a> {
+    #[serde(borrow)]
+    pub arm: Option<Text<'a>>,
+}
+
+#[derive(Deserialize)]
+pub struct Warning<'a> {
+    #[serde(borrow)]
+    pub code: Text<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an audit line")]
+struct Stamp<'a> {
+    v: u32,
+    #[serde(borrow, rename = "type")]
+    kind: Text<'a>,
+}
+
+/// What stands in for `params` in a line that [`without_params`] made.
+pub const STAND_IN: &str = "0";
+
+impl<'a> Row<'a> {
+    /// `None` for a line of another type.
+    pub fn read(line: &'a str) -> Result<Option<Self>, String> {
+        match serde_json::from_str::<Self>(line) {
+            Ok(row) if line.starts_with('{') && row.v == Some(FORMAT) && row.kind.is_some() => {
+                let is_request = row.kind.as_ref().is_some_and(|kind| kind.0 == "request");
+                match is_request && (row.id.0.is_empty() || row.time.0.is_empty()) {
+                    true => Err("the request has no id or no time".into()),
+                    false => Ok(is_request.then_some(row)),
+                }
+            }
+            // Another type may use our keys for other things.
+            read => match (serde_json::from_str::<Stamp>(line), read) {
+                (Ok(Stamp { v: FORMAT, kind }), _) if kind.0 != "request" => Ok(None),
+                (Ok(Stamp { v: FORMAT, .. }), Err(error)) | (Err(error), _) => Err(describe(&error)),
+                (Ok(Stamp { v, .. }), _) => Err(format!("format {v} is not one that this version reads")),
+            },
+        }
+    }
+
+    /// Each experiment that gave it an arm, and that arm.
+    pub fn arms(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.experiments.iter().filter_map(|(name, enrolment)| Some((&*name.0, &*enrolment.arm.as_ref()?.0)))
+    }
+}
+
+/// Copies `line` to `short`, less its `params`, and returns those. They are over half of a line, and most
+/// lines repeat an earlier one's. It is a guess until both parts have been read as JSON.
+pub fn without_params<'l>(line: &'l str, short: &mut String) -> Option<&'l str> {
+    const KEY: &str = ",\"params\":";
+    static AROUND: LazyLock<[Finder; 2]> = LazyLock::new(|| [KEY, "}},\"edits\":"].map(Finder::new));
+    let start = AROUND[0].find(line.as_bytes())? + KEY.len();
+    let end = start + AROUND[1].find(&line.as_bytes()[start..])? + 2;
+    short.clear();
+    short.extend([&line[..start], STAND_IN, &line[end..]]);
+    Some(&line[start..end])
+}
+
+pub fn describe(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
+    format!("not an audit line: {cause:.120} at column {}", error.column())
+}

@@ -1,0 +1,152 @@
+//! `tokenweir audit verify` and `checkpoint`.
+
+use std::error::Error;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use crate::audit::{Link, Piece, Verdict, Verifier, each_piece, key_in};
+use crate::cli::{Exit, Ran, files, print, printable};
+use crate::config::{Audit, Outside, Overrides};
+
+type Failed = Box<dyn Error + Send + Sync>;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    log: Log,
+    /// Print the verdict as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Log {
+    /// An audit folder; repeat it for several replicas [default: the configuration's, or audit]
+    #[arg(long = "dir", value_name = "DIR")]
+    dirs: Vec<PathBuf>,
+    /// The gateway's configuration, for its audit secret and folder
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The audit secret, as env:NAME or file:PATH; repeat it if it has changed [default: each folder's audit.key]
+    #[arg(long = "secret", value_name = "REFERENCE")]
+    secrets: Vec<String>,
+    /// A folder with an audit.key that is kept elsewhere, or that a secret has replaced; repeatable
+    #[arg(long = "key-dir", value_name = "DIR")]
+    key_dirs: Vec<PathBuf>,
+    /// What `audit checkpoint` printed, or lines copied from the log; the log must reach them. Repeatable
+    #[arg(long = "checkpoint", value_name = "FILE")]
+    checkpoints: Vec<PathBuf>,
+}
+
+pub fn run(args: Args) -> Ran {
+    let verdict = args.log.verify()?;
+    print(if args.json { serde_json::to_string(&verdict)? } else { describe(&verdict) })?;
+    Ok(if verdict.intact { Exit::Fine } else { Exit::Findings })
+}
+
+/// A broken log gets none, which would only vouch for the damage.
+pub fn checkpoint(log: &Log) -> Ran {
+    let verdict = log.verify()?;
+    if !verdict.intact {
+        eprintln!("{}", describe(&verdict));
+        return Ok(Exit::Findings);
+    }
+    for end in &verdict.ends {
+        print(serde_json::to_string(end)?)?;
+    }
+    Ok(Exit::Fine)
+}
+
+impl Log {
+    fn verify(&self) -> Result<Verdict, Failed> {
+        let config = self.config.as_deref().map(|path| files::load(Some(path), &Overrides::default()));
+        let audit =
+            config.transpose()?.transpose().map_err(|error| format!("{}: {}", error.file, error.message))?;
+        let audit = audit.map(|config| config.audit);
+        let dirs = match (self.dirs.is_empty(), &audit) {
+            (true, Some(audit)) => vec![audit.dir.clone()],
+            (true, None) => vec!["audit".into()],
+            (false, _) => self.dirs.clone(),
+        };
+        let mut verifier = Verifier::new(&self.keys(audit.and_then(|audit| audit.key), &dirs)?);
+        self.checkpoints.iter().try_for_each(|file| expect(&mut verifier, file))?;
+        each_piece(&dirs, |place, piece| {
+            verifier.read(place, piece);
+            ControlFlow::Continue(())
+        })?;
+        let verdict = verifier.finish();
+        if verdict.lines == 0 && verdict.intact {
+            return Err(format!("there is no audit log in {}", dirs[0].display()).into());
+        }
+        if verdict.segments > 0 && verdict.without_key == verdict.segments {
+            return Err("the key of this log is not here: give the gateway's with --config FILE, \
+                --secret env:NAME, --secret file:PATH or --key-dir DIR"
+                .into());
+        }
+        Ok(verdict)
+    }
+
+    fn keys(&self, configured: Option<blake3::Hash>, dirs: &[PathBuf]) -> Result<Vec<blake3::Hash>, Failed> {
+        let outside =
+            Outside { folder: Path::new(""), file: &files::text, variable: &|name| std::env::var(name).ok() };
+        let mut keys = Vec::from_iter(configured);
+        for reference in &self.secrets {
+            if !reference.starts_with("env:") && !reference.starts_with("file:") {
+                return Err("--secret takes env:NAME or file:PATH, not the secret itself".into());
+            }
+            keys.push(Audit::key_of(reference, &outside)?);
+        }
+        for dir in &self.key_dirs {
+            keys.push(key_in(dir)?.ok_or(format!("there is no audit.key in {}", dir.display()))?);
+        }
+        // Whoever can forge a folder can put a key in it, so one that is given stands alone.
+        if keys.is_empty() {
+            for dir in dirs {
+                keys.extend(key_in(&if dir.is_dir() { dir.clone() } else { dir.with_file_name(".") })?);
+            }
+        }
+        Ok(keys)
+    }
+}
+
+/// A checkpoint that cannot be read is an error: to pass over it would prove less than was asked.
+fn expect(verifier: &mut Verifier, file: &Path) -> Result<(), Failed> {
+    let mut read = Err(format!("there is no checkpoint in {}", file.display()));
+    each_piece(&[file.to_owned()], |place, piece| {
+        let link = match piece {
+            Piece::Line(line) => serde_json::from_slice::<Link>(line).map_err(|_| "this is not a checkpoint"),
+            Piece::Damage(why) => Err(why),
+            Piece::Unfinished => Err("the line is unfinished"),
+        };
+        read = link.map(|link| verifier.expect(place, link)).map_err(|why| format!("{place}: {why}"));
+        if read.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    Ok(read?)
+}
+
+fn describe(verdict: &Verdict) -> String {
+    let Verdict { segments, lines, requests, problem_count, .. } = verdict;
+    let problems = verdict
+        .problems
+        .iter()
+        .map(|problem| format!("{}: {}: {}", problem.spot, problem.kind, problem.message));
+    let mut text: Vec<_> = problems.collect();
+    text.push(match verdict.intact {
+        true => format!("the chain is intact (segments: {segments}, lines: {lines}, requests: {requests})"),
+        false => format!("the chain is broken (problems: {problem_count}, lines: {lines})"),
+    });
+    let counts = [
+        (verdict.checkpoints, "checkpoints that the log reaches"),
+        (verdict.lost, "entries that a failing disk lost"),
+        (verdict.unclean_stops, "unclean stops"),
+        (verdict.deleted_segments as u64, "segments that retention deleted"),
+    ];
+    text.extend(
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{what}: {count}")),
+    );
+    text.extend(verdict.unfinished.iter().map(|spot| format!("{spot}: the last line is unfinished")));
+    text.extend(verdict.open_ends.iter().map(|spot| {
+        format!("{spot}: no stop line: the gateway still runs, or it crashed, or the end was cut off")
+    }));
+    text.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,29 @@
+//! Turns the audit log's trouble into findings and a counter, which the log's own layer cannot reach.
+
+use std::sync::Weak;
+use std::time::Duration;
+
+use crate::fleet::Fleet;
+
+const EVERY: Duration = Duration::from_millis(100);
+/// A disk that fails and recovers by turns is one finding, not many.
+const CLEAR_AFTER: u32 = 10;
+
+pub async fn watch(fleet: Weak<Fleet>) {
+    let mut quiet = CLEAR_AFTER;
+    while let Some(fleet) = fleet.upgrade() {
+        let (log, counter) = (&fleet.log, &fleet.metrics.audit_lost);
+        let (trouble, lost) = (log.trouble(), log.lost() - counter.get());
+        counter.inc_by(lost);
+        quiet = if trouble.is_some() || lost > 0 { 0 } else { quiet.saturating_add(1) };
+        if quiet == 0 || quiet == CLEAR_AFTER {
+            let why = trouble.as_deref().map_or("see the log's gap lines", String::as_str);
+            let message = format!("audit records are being lost: {why}");
+            fleet.findings.set(None, "audit_failing", (quiet == 0).then_some(message));
+        }
+        let message = log.content_trouble().map(|why| format!("content is not being captured: {why}"));
+        fleet.findings.set(None, "audit_content_failing", message);
+        drop(fleet);
+        tokio::time::sleep(EVERY).await;
+    }
+}
