@@ -3,6 +3,7 @@
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -15,6 +16,8 @@ use super::reader::{Piece, Place};
 
 pub struct Verifier {
     keys: Vec<ChainKey>,
+    digest_keys: Vec<blake3::Hash>,
+    content: Option<ReadContent>,
     /// The latest of each instance, until its line has been seen.
     checkpoints: BTreeMap<String, (Link, Spot)>,
     file: PathBuf,
@@ -30,6 +33,9 @@ pub struct Verifier {
     stopped: BTreeSet<String>,
     verdict: Verdict,
 }
+
+/// Gives the bytes of the file that a `content` line names.
+type ReadContent = Box<dyn Fn(&str) -> io::Result<Vec<u8>>>;
 
 struct Run {
     /// `None` where no line can be judged, which has been reported.
@@ -63,12 +69,16 @@ struct Details {
     lost: u64,
     before: Option<Timestamp>,
     deleted: Vec<String>,
+    file: String,
+    digest: String,
 }
 
 impl Verifier {
-    pub fn new(keys: &[blake3::Hash]) -> Self {
+    pub fn new(keys: &[blake3::Hash], content: Option<ReadContent>) -> Self {
         Self {
             keys: keys.iter().map(ChainKey::of).collect(),
+            digest_keys: keys.to_vec(),
+            content,
             checkpoints: BTreeMap::new(),
             file: PathBuf::new(),
             run: None,
@@ -134,7 +144,7 @@ impl Verifier {
             self.checkpoints.remove(&link.instance);
         }
         if genuine {
-            self.believe(&stamp.kind, link.instance, line);
+            self.believe(place, &stamp.kind, link.instance, line);
         }
     }
 
@@ -160,7 +170,7 @@ impl Verifier {
         proven.is_some()
     }
 
-    fn believe(&mut self, kind: &str, instance: String, line: &[u8]) {
+    fn believe(&mut self, place: Place, kind: &str, instance: String, line: &[u8]) {
         let details = || serde_json::from_slice::<Details>(line).unwrap_or_default();
         match kind {
             "request" => self.verdict.requests += 1,
@@ -172,7 +182,21 @@ impl Verifier {
                 self.horizon = self.horizon.max(before);
                 self.deleted.extend(deleted);
             }
+            "content" => self.compare_content(place, &details()),
             _ => {}
+        }
+    }
+
+    fn compare_content(&mut self, place: Place, Details { file, digest, .. }: &Details) {
+        let Some(read) = &self.content else { return };
+        match read(file) {
+            Ok(bytes) if self.digest_keys.iter().any(|key| super::digest(key, &bytes) == *digest) => {
+                self.verdict.content_files += 1;
+            }
+            Ok(_) => self.verdict.add(place, Kind::Changed, format!("{file} does not match its digest")),
+            // Erasure is allowed.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => self.verdict.add(place, Kind::Unreadable, format!("{file}: {error}")),
         }
     }
 

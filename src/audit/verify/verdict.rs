@@ -25,6 +25,8 @@ pub struct Verdict {
     pub lost: u64,
     pub unclean_stops: u64,
     pub deleted_segments: usize,
+    /// Captured exchanges that are still there, and as they were.
+    pub content_files: u64,
     /// Checkpoints that the log reaches.
     pub checkpoints: u64,
     /// Last lines that neither a stop nor a successor vouches for.

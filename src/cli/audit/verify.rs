@@ -36,6 +36,9 @@ pub struct Log {
     /// What `audit checkpoint` printed, or lines copied from the log; the log must reach them. Repeatable
     #[arg(long = "checkpoint", value_name = "FILE")]
     checkpoints: Vec<PathBuf>,
+    /// Captured content, to compare with its digests in the log [default: the configuration's]
+    #[arg(long, value_name = "DIR")]
+    content: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> Ran {
@@ -68,7 +71,10 @@ impl Log {
             (true, None) => vec!["audit".into()],
             (false, _) => self.dirs.clone(),
         };
-        let mut verifier = Verifier::new(&self.keys(audit.and_then(|audit| audit.key), &dirs)?);
+        let (key, content) = audit.map(|audit| (audit.key, audit.content)).unwrap_or_default();
+        let content = self.content.clone().or(content.map(|content| content.dir));
+        let read = content.map(|dir| Box::new(move |file: &str| std::fs::read(dir.join(file))) as _);
+        let mut verifier = Verifier::new(&self.keys(key, &dirs)?, read);
         self.checkpoints.iter().try_for_each(|file| expect(&mut verifier, file))?;
         each_piece(&dirs, |place, piece| {
             verifier.read(place, piece);
@@ -137,6 +143,7 @@ fn describe(verdict: &Verdict) -> String {
     });
     let counts = [
         (verdict.checkpoints, "checkpoints that the log reaches"),
+        (verdict.content_files, "captured exchanges that match their digests"),
         (verdict.lost, "entries that a failing disk lost"),
         (verdict.unclean_stops, "unclean stops"),
         (verdict.deleted_segments as u64, "segments that retention deleted"),

@@ -1,0 +1,107 @@
+use std::fs;
+use std::time::{Duration, SystemTime};
+
+use serde_json::json;
+
+use crate::rig::{Rig, parse, text, until};
+
+#[test]
+fn verify_names_the_first_line_that_was_changed_removed_or_reordered() {
+    let rig = Rig::new("");
+    rig.record(8);
+    rig.intact();
+    let (file, whole) = (rig.segments().remove(0), rig.text());
+    type Edit = fn(&mut Vec<String>);
+    let edits: [(Edit, &str, u64); 8] = [
+        (|lines| lines[4] = lines[4].replacen("\"time\":\"2", "\"time\":\"1", 1), "changed", 5),
+        (|lines| lines[4].truncate(40), "changed", 5),
+        (|lines| lines[0] = lines[0].replace("[]", "[ ]"), "changed", 1),
+        (|lines| drop(lines.remove(4)), "removed", 5),
+        (|lines| drop(lines.remove(0)), "removed", 1),
+        (|lines| lines.swap(4, 5), "reordered", 5),
+        (|lines| lines[3..8].rotate_left(1), "reordered", 4),
+        (|lines| lines.insert(6, lines[3].clone()), "reordered", 7),
+    ];
+    for (edit, kind, line) in edits {
+        let mut lines = whole.lines().map(str::to_owned).collect();
+        edit(&mut lines);
+        fs::write(&file, lines.join("\n") + "\n").unwrap();
+        let ran = rig.audit("verify --json");
+        let verdict = &parse(&ran.out)[0];
+        let found = (ran.code, &verdict["problems"][0]["kind"], &verdict["problems"][0]["line"]);
+        assert_eq!(found, (1, &json!(kind), &json!(line)), "{verdict}");
+        assert_eq!(verdict["problem_count"], 1, "{verdict}");
+    }
+}
+
+#[test]
+fn a_missing_segment_shows_within_a_process_and_across_restarts() {
+    let rig = Rig::new("rotate_size = '4KiB'");
+    (0..2).for_each(|_| rig.record(6));
+    assert_eq!(rig.intact()["requests"], 12);
+    let segments = rig.segments();
+    assert!(segments.len() > 4 && segments[0].extension().unwrap() == "zst");
+    for segment in &segments[..segments.len() - 1] {
+        fs::remove_file(segment.with_extension("")).ok();
+        fs::rename(segment, rig.path("aside")).unwrap();
+        let ran = rig.audit("verify");
+        assert!(ran.code == 1 && ran.out.contains("is missing"), "{}", ran.out);
+        fs::rename(rig.path("aside"), segment).unwrap();
+    }
+}
+
+#[test]
+fn an_idle_segment_is_closed_by_age() {
+    let rig = Rig::new("rotate_every = '1s'");
+    let gateway = rig.serve();
+    until(|| rig.segments().len() == 2);
+    gateway.stop();
+    rig.intact();
+}
+
+#[test]
+fn a_checkpoint_or_the_copy_on_standard_output_shows_a_cut_off_end() {
+    let rig = Rig::new("stdout = true");
+    rig.record(3);
+    let whole = rig.text();
+    assert_eq!(text(&rig.path("stdout")), whole);
+    fs::write(rig.path("kept"), rig.audit("checkpoint").out).unwrap();
+    assert_eq!(rig.audit("verify --checkpoint kept").code, 0);
+    fs::write(&rig.segments()[0], whole.split_inclusive('\n').take(3).collect::<String>()).unwrap();
+    assert_eq!(rig.intact()["open_ends"][0]["line"], 3);
+    for file in ["kept", "stdout"] {
+        let ran = rig.audit(&format!("verify --checkpoint {file}"));
+        assert!(ran.code == 1 && ran.out.contains(":4: removed: the end is cut off"), "{}", ran.out);
+    }
+}
+
+#[test]
+fn a_secret_is_needed_to_verify_and_a_wrong_one_is_not_taken_for_tampering() {
+    let rig = Rig::new("secret = 'file:secret'");
+    fs::write(rig.path("secret"), "right\n").unwrap();
+    fs::write(rig.path("other"), "wrong\n").unwrap();
+    rig.record(1);
+    let codes = ["", " --secret file:other", " --secret file:secret", " --config t.toml"];
+    assert_eq!(codes.map(|flags| rig.audit(&format!("verify{flags}")).code), [2, 2, 0, 0]);
+}
+
+#[test]
+fn retention_deletes_only_when_asked_and_the_rest_verifies() {
+    let rig = Rig::new("rotate_size = '4KiB'\n");
+    let age = || {
+        let closed: Vec<_> =
+            rig.segments().into_iter().filter(|path| path.extension().unwrap() == "zst").collect();
+        let then = SystemTime::now() - Duration::from_secs(3 * 86_400);
+        closed.iter().for_each(|path| fs::File::open(path).unwrap().set_modified(then).unwrap());
+        closed
+    };
+    rig.record(8);
+    let old = age();
+    rig.record(1);
+    assert!(!old.is_empty() && old.iter().all(|path| path.exists()));
+    fs::write(rig.path("t.toml"), text(&rig.path("t.toml")) + "retain = '2d'").unwrap();
+    let gateway = rig.serve();
+    until(|| old.iter().all(|path| !path.exists()));
+    gateway.stop();
+    assert_eq!(rig.intact()["deleted_segments"], old.len());
+}

@@ -1,0 +1,96 @@
+use std::collections::HashMap;
+use std::fs;
+
+use serde_json::json;
+
+use crate::rig::{Rig, chat, parse, post, until};
+
+#[test]
+fn list_filters_and_export_flattens() {
+    let rig = Rig::new("");
+    let gateway = rig.serve();
+    gateway.chat(json!({"temperature": 0.2, "seed": 9_007_199_254_740_993_u64})).unwrap();
+    gateway.chat(json!({"temperature": 0.9, "topP": 1})).unwrap();
+    post(&gateway.url, &chat(json!({"temperature": -1})), "=1+1").unwrap();
+    gateway.stop();
+    let arms =
+        r#""new":[1],"experiments":{"cooler":{"arm":"cool","phase":"51e3","reason":"new","algorithm":1}}"#;
+    let text = rig.text().replacen("\"sampling\":", &format!("\"key\":\"team\",{arms},\"sampling\":"), 1);
+    fs::write(&rig.segments()[0], text + "{\"v\":1,\"type\":\"novel\",\"id\":7}\n").unwrap();
+    let backend = format!("--backend {}/", rig.lines("request")[0]["backend"].as_str().unwrap());
+    for (flags, count) in [
+        ("--model mock --since 1h", 3),
+        ("--model other", 0),
+        ("--until 2020-01-01", 0),
+        ("--outcome ok --outcome refused", 3),
+        ("--param temperature=0.20", 1),
+        ("--param temperature>0.1 --param temperature<=0.9", 2),
+        ("--param temperature=unknown", 1),
+        ("--param seed=9007199254740992", 0),
+        ("--param seed=9007199254740993", 1),
+        ("--param seed=null", 1),
+        ("--warning ignored", 1),
+        ("--arm cooler=cool --key team", 1),
+        ("--arm other=cool", 0),
+        ("--dir audit --dir ./audit/", 3),
+        (&backend, 2),
+    ] {
+        let ran = rig.audit(&format!("list --json {flags}"));
+        assert_eq!(
+            (ran.code, parse(&ran.out).len(), ran.err.contains("warning")),
+            (0, count, false),
+            "{flags}"
+        );
+    }
+    assert!(rig.audit("list --arm cool").out.contains("cooler=cool"));
+    assert_eq!(rig.audit("list --param temperature=0,2").code, 2);
+    let csv = rig.audit("export").out;
+    let rows: Vec<HashMap<String, String>> =
+        csv::Reader::from_reader(csv.as_bytes()).deserialize().map(Result::unwrap).collect();
+    let first = ["temperature_effective", "seed_sent", "experiment_arm", "experiment_phase"]
+        .map(|name| &rows[0][name]);
+    assert_eq!(first, ["0.2", "'9007199254740993", "cool", "'51e3"]);
+    assert_eq!([&rows[2]["request_id"], &rows[2]["temperature_requested"]], ["'=1+1", "-1.0"]);
+}
+
+#[test]
+fn show_finds_a_request_by_either_id_with_its_later_lines() {
+    let rig = Rig::new("");
+    let gateway = rig.serve();
+    let id = gateway.chat(json!({"temperature": 0.25})).unwrap().id;
+    until(|| rig.text().contains("\"type\":\"confirmation\""));
+    gateway.stop();
+    let feedback = json!({"v": 1, "type": "feedback", "id": id, "metric": "liked", "value": 1});
+    fs::write(rig.path("audit/0.jsonl"), feedback.to_string()).unwrap();
+    for id in [&id, "theirs"] {
+        let lines = parse(&rig.audit(&format!("show {id} --json")).out);
+        assert!(lines.len() == 3 && lines[0]["type"] == "request");
+        let shown = rig.audit(&format!("show {id}")).out;
+        assert!(["0.25", "confirmed", "liked"].iter().all(|word| shown.contains(word)), "{shown}");
+    }
+    assert_eq!(rig.audit("show nobody").code, 1);
+}
+
+#[test]
+fn damage_is_reported_with_file_and_line_and_the_rest_is_read() {
+    let rig = Rig::new("");
+    rig.record(2);
+    let (file, text) = (rig.segments().remove(0), rig.text());
+    let compressed = zstd::encode_all(text.as_bytes(), 1).unwrap();
+    fs::write(&file, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+    assert_eq!(rig.audit("verify").code, 0);
+    fs::write(rig.path("audit/0.jsonl.zst"), &compressed[..40]).unwrap();
+    let odd = format!(
+        "hello\n{{\"a\":1}}\n{}\n{}{{\"v\":1,",
+        "x".repeat(3 << 20),
+        text.replacen("\"n\":{", "\"n\":{{", 1)
+    );
+    fs::write(rig.path("audit/odd.jsonl"), odd).unwrap();
+    let ran = rig.audit("list --json");
+    assert_eq!((ran.code, parse(&ran.out).len(), ran.err.lines().count()), (0, 3, 6), "{}", ran.err);
+    for place in ["0.jsonl.zst:1:", "odd.jsonl:1:", "odd.jsonl:2:", "odd.jsonl:3:", "unfinished"] {
+        assert!(ran.err.contains(place), "{}", ran.err);
+    }
+    fs::write(file.with_added_extension("zst"), compressed).unwrap();
+    assert_eq!(rig.audit("list --json").out, ran.out);
+}
