@@ -64,7 +64,9 @@ fn a_checkpoint_or_the_copy_on_standard_output_shows_a_cut_off_end() {
     let rig = Rig::new("stdout = true");
     rig.record(3);
     let whole = rig.text();
-    assert_eq!(text(&rig.path("stdout")), whole);
+    // A confirmation may still come after the stop line.
+    let copy = text(&rig.path("stdout"));
+    assert!(whole.starts_with(&copy) && copy.contains("\"type\":\"stop\""));
     fs::write(rig.path("kept"), rig.audit("checkpoint").out).unwrap();
     assert_eq!(rig.audit("verify --checkpoint kept").code, 0);
     fs::write(&rig.segments()[0], whole.split_inclusive('\n').take(3).collect::<String>()).unwrap();
