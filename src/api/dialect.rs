@@ -19,7 +19,7 @@ pub struct Dialect {
     pub engine: Engine,
     /// The newest version that the tables describe, if the engine is or may be newer.
     pub untested: Option<&'static Version>,
-    routes: EnumMap<Surface, Option<Route>>,
+    routes: EnumMap<Surface, Option<Box<Route>>>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -49,6 +49,8 @@ pub struct Route {
     /// A temperature below this, or at most 0, is greedy.
     pub greedy_below: f64,
     pub greedy_needs_single: bool,
+    /// `prompt_logprobs` needs a whole reply, and `logprob_token_ids` needs `logprobs` and replaces it.
+    pub ties_logprobs: bool,
     pub greedy_skips_top_k_check: bool,
     /// With a `top_k` given, temperature 0 runs as temperature 1.
     pub top_k_defeats_greedy: bool,
@@ -67,6 +69,8 @@ pub struct Route {
     /// With cache reports switched on, a miss looks as if they were off.
     pub omits_zero_cached: bool,
     pub switch: SwitchForm,
+    /// Requests with different `cache_salt` share no cache.
+    pub salts: bool,
     /// The reply reports resolved values in this object; `""` is the reply itself.
     pub echo_at: Option<String>,
     pub echoes: Vec<String>,
@@ -204,7 +208,7 @@ impl Dialect {
 
             surface
                 .generates()
-                .then(|| Route::merge(source.layer.iter().filter(applies)))
+                .then(|| Box::new(Route::merge(source.layer.iter().filter(applies))))
                 .filter(|route| !route.absent)
         });
         Self { untested: source.newest.as_ref().filter(|newest| numbers > newest.numbers), engine, routes }
@@ -218,7 +222,7 @@ impl Dialect {
     /// `None` if this engine does not generate at that path.
     pub fn route(&self, endpoint: &Endpoint) -> Option<&Route> {
         self.routes[endpoint.surface]
-            .as_ref()
+            .as_deref()
             .filter(|route| route.path.iter().all(|path| path == endpoint.path))
     }
 }

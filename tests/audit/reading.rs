@@ -94,3 +94,21 @@ fn damage_is_reported_with_file_and_line_and_the_rest_is_read() {
     fs::write(file.with_added_extension("zst"), compressed).unwrap();
     assert_eq!(rig.audit("list --json").out, ran.out);
 }
+
+#[test]
+fn a_running_experiment_fits_the_schema_and_is_listed_by_arm() {
+    let rig = Rig::new(
+        "[models.mock]\n[experiments.cooler]\nmodels = ['mock']\nunit = ['body:user']\n\
+         arms.warm = { weight = 1, force = { temperature = 0.7 } }\n\
+         arms.cool = { weight = 1, force = { temperature = 0.2 } }",
+    );
+    let gateway = rig.serve();
+    (0..12).for_each(|user| drop(gateway.chat(json!({"user": format!("user {user}")}))));
+    gateway.chat(json!({})).unwrap();
+    gateway.stop();
+    rig.intact();
+    assert_eq!(rig.lines("experiment")[0]["name"], "cooler");
+    let [cool, warm] = ["cool", "warm"].map(|arm| rig.audit(&format!("list --arm cooler={arm}")).out);
+    assert_eq!(cool.matches("cooler=cool").count() + warm.matches("cooler=warm").count(), 12);
+    assert_eq!(cool, rig.audit("list --param temperature=0.2").out);
+}
