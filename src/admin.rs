@@ -74,7 +74,7 @@ impl Admin {
             self.serving.load(Ordering::Relaxed),
             self.gateway.fleet.lineup().backends.iter().any(|backend| backend.view().is_up()),
         ) {
-            (true, _) if self.fleet.log.bars_service() => {
+            (true, _) if self.gateway.fleet.log.bars_service() => {
                 text(StatusCode::SERVICE_UNAVAILABLE, "the audit log is required, and failing\n")
             }
             (true, true) => text(StatusCode::OK, "ready\n"),

@@ -192,7 +192,9 @@ fn piece(line: &[u8], dropped: u64) -> Option<Piece<'_>> {
 }
 
 fn is_start_of_object(line: &[u8]) -> bool {
-    line.starts_with(b"{") && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err()
+    line.starts_with(b"{")
+        && !line.contains(&b'\r')
+        && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err()
 }
 
 fn is_compressed(path: &Path) -> bool {

@@ -62,16 +62,19 @@ impl<'a> Row<'a> {
     /// `None` for a line of another type.
     pub fn read(line: &'a str) -> Result<Option<Self>, String> {
         match serde_json::from_str::<Self>(line) {
-            Ok(row) if line.starts_with('{') && row.v == Some(FORMAT) && row.kind.is_some() => {
-                let is_request = row.kind.as_ref().is_some_and(|kind| kind.0 == "request");
-                match is_request && (row.id.0.is_empty() || row.time.0.is_empty()) {
+            Ok(row) if row.v == Some(FORMAT) && row.kind.as_ref().is_some_and(|kind| kind.0 == "request") => {
+                match row.id.0.is_empty() || row.time.0.is_empty() {
                     true => Err("the request has no id or no time".into()),
-                    false => Ok(is_request.then_some(row)),
+                    false => Ok(Some(row)),
                 }
             }
             // Another type may use our keys for other things.
             read => match (serde_json::from_str::<Stamp>(line), read) {
-                (Ok(Stamp { v: FORMAT, kind }), _) if kind.0 != "request" => Ok(None),
+                (Ok(Stamp { v: FORMAT, kind }), _) if kind.0 != "request" => {
+                    // A new type is fine, but a mangled `request` must not vanish in silence.
+                    let is_word = kind.0.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+                    if is_word { Ok(None) } else { Err(format!("`{:.40}` is not a type of line", kind.0)) }
+                }
                 (Ok(Stamp { v: FORMAT, .. }), Err(error)) | (Err(error), _) => Err(describe(&error)),
                 (Ok(Stamp { v, .. }), _) => Err(format!("format {v} is not one that this version reads")),
             },
