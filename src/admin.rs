@@ -74,6 +74,9 @@ impl Admin {
             self.serving.load(Ordering::Relaxed),
             self.gateway.fleet.lineup().backends.iter().any(|backend| backend.view().is_up()),
         ) {
+            (true, _) if self.gateway.fleet.log.bars_service() => {
+                text(StatusCode::SERVICE_UNAVAILABLE, "the audit log is required, and failing\n")
+            }
             (true, true) => text(StatusCode::OK, "ready\n"),
             (true, false) => text(StatusCode::SERVICE_UNAVAILABLE, "no backend is up\n"),
             (false, _) => text(StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),

@@ -4,6 +4,7 @@ mod dispatch;
 mod feedback;
 mod headers;
 mod intake;
+mod log_watch;
 mod recorder;
 mod relay;
 mod target;
@@ -62,9 +63,11 @@ impl Gateway {
             version: env!("CARGO_PKG_VERSION"),
             config: config.digest.clone(),
         });
+        let fleet = Fleet::new(config, client, log);
+        tokio::spawn(log_watch::watch(Arc::downgrade(&fleet)));
         Ok(Arc::new(Self {
             traces: traces.transpose().map_err(io::Error::other)?,
-            fleet: Fleet::new(config, client, log),
+            fleet,
             bodies: Arc::new(Semaphore::new(BODY_BUDGET)),
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             reloading: tokio::sync::Mutex::default(),
@@ -77,9 +80,11 @@ impl Gateway {
         // From here on, dropping this future records that the client left.
         let mut recorder = Recorder::open(&self, &lineup.config, &head);
         match self.serve(&lineup, &head, body, &mut recorder).await {
-            Ok(Served::Own(own)) => recorder.answer(net::json_reply(StatusCode::OK, &own)).map(Either::Left),
-            Ok(Served::Relayed(reply)) => Relay::start(*reply, recorder).map(Either::Right),
-            Err(failure) => recorder.refuse(&failure).map(Either::Left),
+            Ok(Served::Own(own)) => {
+                recorder.answer(net::json_reply(StatusCode::OK, &own)).await.map(Either::Left)
+            }
+            Ok(Served::Relayed(reply)) => Relay::start(*reply, recorder).await,
+            Err(failure) => recorder.refuse(&failure).await.map(Either::Left),
         }
     }
 
@@ -90,6 +95,7 @@ impl Gateway {
         body: Incoming,
         recorder: &mut Recorder,
     ) -> Result<Served, Failure> {
+        recorder.admit()?;
         let config = &*lineup.config;
         let caller = Caller::of(config, &head.headers)?;
         recorder.record.key = caller.name.map(str::to_owned);
@@ -104,6 +110,7 @@ impl Gateway {
             self.fleet.log.write(feedback::read(&body.bytes, caller.name)?);
             return Ok(Served::Own(json!({"recorded": true})));
         }
+        recorder.capture = self.fleet.log.capture(&body.bytes);
         let mut plan = || Dispatch::plan(self, lineup, head, caller, endpoint, &body.bytes, recorder);
         let dispatch =
             if body.bytes.len() > LARGE_BODY { tokio::task::block_in_place(plan) } else { plan() }?;
@@ -142,6 +149,8 @@ impl Gateway {
 
     /// After the last request. It blocks until the log is on disk.
     pub fn close(&self) {
+        // Captured content adds lines, which belong before the stop.
+        self.fleet.log.flush();
         self.fleet.log.write(Entry::Stop { time: Time(Timestamp::now()) });
         self.fleet.log.flush();
         self.traces.iter().for_each(Traces::shut_down);
