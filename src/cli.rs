@@ -5,6 +5,7 @@ mod demo;
 mod explain;
 mod files;
 mod mock_engine;
+mod report;
 mod serve;
 
 use std::io::{self, Write};
@@ -30,6 +31,8 @@ enum Command {
     Check(check::Args),
     /// Show what would happen to a request, offline
     Explain(explain::Args),
+    /// Say whether an experiment is valid, and then what it found
+    Report(report::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
 }
@@ -50,6 +53,7 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Report(args) => report::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
     };
     match ran {

@@ -14,6 +14,7 @@ mod gateway;
 mod mock;
 mod net;
 mod record;
+mod report;
 mod routing;
 mod sampling;
 mod telemetry;

@@ -1,0 +1,99 @@
+//! `tokenweir report`.
+
+use std::collections::BTreeSet;
+use std::io::{IsTerminal, stderr};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use super::{Exit, Ran, print, printable, table};
+use crate::audit::each_line;
+use crate::report::{Error, Log, Report, Tally, Verdict, page, words};
+
+/// In lines.
+const PROGRESS_EVERY: u64 = 250_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The experiment's name
+    experiment: String,
+    /// The audit folders of all replicas
+    #[arg(long = "dir", value_name = "DIR", required = true, num_args = 1..)]
+    dirs: Vec<PathBuf>,
+    /// The phase, or the start of its id [default: the one with the newest request]
+    #[arg(long)]
+    phase: Option<String>,
+    /// The arm to compare the others with [default: control, or else the first]
+    #[arg(long, value_name = "ARM")]
+    baseline: Option<String>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write it as one page, with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+pub fn run(mut args: Args) -> Ran {
+    // A folder named twice would make every answer repeat itself.
+    let mut named = BTreeSet::new();
+    args.dirs.retain(|dir| named.insert(dir.canonicalize().unwrap_or_else(|_| dir.clone())));
+
+    let (mut tally, mut added) = (Tally::new(&args.experiment), Ok(()));
+    let watched = stderr().is_terminal();
+    let read = each_line(&args.dirs, |place, line| {
+        added = tally.add(place, line);
+        if watched && tally.log().lines.is_multiple_of(PROGRESS_EVERY) {
+            eprint!("{} lines read\r", words::count(tally.log().lines));
+        }
+        if added.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    if watched {
+        eprint!("\x1b[K");
+    }
+    warn(tally.log());
+    read?;
+    let report = added
+        .and_then(|()| Report::of(tally.finish()?, args.phase.as_deref(), args.baseline.as_deref()))
+        .map_err(|error: Error| printable(&error.to_string()))?;
+
+    if let Some(path) = &args.html {
+        let named = |error| format!("cannot write {}: {error}", path.display());
+        std::fs::write(path, page(&report)).map_err(named)?;
+    }
+    print(if args.json { serde_json::to_string(&report)? } else { text(&report) })?;
+    Ok(if report.validity.verdict == Verdict::Valid { Exit::Fine } else { Exit::Findings })
+}
+
+fn warn(log: &Log) {
+    for damage in &log.damaged {
+        eprintln!("warning: {}: {}", printable(&damage.place), printable(&damage.why));
+    }
+    let more = log.damaged_lines - log.damaged.len() as u64;
+    if more > 0 {
+        eprintln!("warning: more lines that could not be read: {}", words::count(more));
+    }
+}
+
+fn text(report: &Report) -> String {
+    let lines = |lines: Vec<String>| lines.iter().map(|line| printable(line) + "\n").collect::<String>();
+    let mut head = vec![
+        format!("{}, {}", report.experiment, words::phase(&report.phase)),
+        String::new(),
+        words::verdict(&report.validity),
+    ];
+    head.extend(report.validity.problems.iter().map(|problem| format!("  - {}", problem.message)));
+    let results = report.metrics.iter().filter(|figure| figure.has_data()).flat_map(|figure| {
+        let mut label = figure.label.clone();
+        let row = move |arm| [vec![std::mem::take(&mut label)], words::result_row(figure, arm)].concat();
+        figure.arms.iter().map(row)
+    });
+    let parts = [
+        lines(head),
+        table(&words::ARM_COLUMNS, words::arm_rows(&report.validity).into_iter()),
+        lines(words::checks(report)),
+        lines(vec![format!("Results against {}. {}", report.baseline, words::METHOD)]),
+        table(&[&["metric"], &words::RESULT_COLUMNS[..]].concat(), results),
+        lines(words::footnotes(report)),
+    ];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n").trim_end().to_owned()
+}

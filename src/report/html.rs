@@ -1,0 +1,129 @@
+//! The report as one file that loads nothing and runs nothing. maud escapes all text from the log.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::results::{Estimate, Finding};
+use super::{Figure, Report, Verdict, words};
+
+/// A plot's measures in pixels.
+const WIDTH: f64 = 260.0;
+const MARGIN: f64 = 8.0;
+const MIDDLE: f64 = 11.0;
+
+/// The values at a plot's two ends.
+#[derive(Clone, Copy)]
+struct Axis {
+    low: f64,
+    high: f64,
+}
+
+pub fn page(report: &Report) -> String {
+    let validity = &report.validity;
+    let verdict = match validity.verdict {
+        Verdict::Valid => "valid",
+        Verdict::Unproven => "unproven",
+        Verdict::Invalid => "invalid",
+    };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (report.experiment) " · tokenweir report" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                h1 { (report.experiment) }
+                p.quiet { (words::phase(&report.phase)) }
+                section.verdict.(verdict) {
+                    strong { (words::verdict(validity)) }
+                    @for problem in &validity.problems { p { (problem.message) } }
+                }
+                h2 { "What ran" }
+                div.scroll { table {
+                    tr { @for column in words::ARM_COLUMNS { th { (column) } } }
+                    @for row in words::arm_rows(validity) { tr { @for cell in row { td { (cell) } } } }
+                } }
+                @for line in words::checks(report) { p { (line) } }
+                h2 { "Results against " (report.baseline) }
+                p.quiet { (words::METHOD) " In the plots, a dot is a mean, a bar its interval, and the dashed line the baseline." }
+                div.scroll { table {
+                    tr { @for column in words::RESULT_COLUMNS { th { (column) } } th {} }
+                    @for figure in report.metrics.iter().filter(|figure| figure.has_data()) {
+                        (rows(figure, &report.baseline))
+                    }
+                } }
+                h2 { "Notes" }
+                ul {
+                    @for line in words::footnotes(report) { li { (line) } }
+                    @for damage in &report.log.damaged { li { (damage.place) ": " (damage.why) } }
+                    li { "Lines read: " (words::count(report.log.lines)) "." }
+                }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn rows(figure: &Figure, baseline: &str) -> Markup {
+    let axis = Axis::of(figure);
+    let baseline =
+        figure.arms.iter().find(|estimate| estimate.arm == baseline).and_then(|estimate| estimate.mean);
+    let amount = |value| words::amount(value, figure.scale);
+    html! {
+        tbody {
+            tr.metric {
+                th colspan=(words::RESULT_COLUMNS.len()) { (figure.label) }
+                td { div.axis { span { (amount(axis.low)) } span { (amount(axis.high)) } } }
+            }
+            @for estimate in &figure.arms {
+                @let finding = estimate.difference.as_ref().map(|difference| difference.finding);
+                tr.shown[matches!(finding, Some(Finding::Higher | Finding::Lower))] {
+                    @for cell in words::result_row(figure, estimate) { td { (cell) } }
+                    td.plot { (plot(estimate, axis, baseline)) }
+                }
+            }
+            @for estimate in &figure.arms {
+                @if let Some(of) = &estimate.quantiles {
+                    tr { td.quiet.small colspan=(words::RESULT_COLUMNS.len() + 1) {
+                        "Requests of " (estimate.arm) ": median " (amount(of.p50))
+                        ", p95 " (amount(of.p95)) ", p99 " (amount(of.p99))
+                    } }
+                }
+            }
+        }
+    }
+}
+
+fn plot(estimate: &Estimate, axis: Axis, baseline: Option<f64>) -> Markup {
+    html! {
+        svg width=(WIDTH) height=(2.0 * MIDDLE) aria-hidden="true" {
+            line.track x1=(MARGIN) x2=(WIDTH - MARGIN) y1=(MIDDLE) y2=(MIDDLE) {}
+            @if let Some(x) = baseline.map(|mean| axis.x(mean)) {
+                line.baseline x1=(x) x2=(x) y1="0" y2=(2.0 * MIDDLE) {}
+            }
+            @if let Some(interval) = estimate.interval {
+                line.interval x1=(axis.x(interval.low)) x2=(axis.x(interval.high)) y1=(MIDDLE) y2=(MIDDLE) {}
+            }
+            @if let Some(mean) = estimate.mean { circle cx=(axis.x(mean)) cy=(MIDDLE) r="4.5" {} }
+        }
+    }
+}
+
+impl Axis {
+    fn of(figure: &Figure) -> Self {
+        let ends = figure.arms.iter().filter_map(|arm| arm.interval).flat_map(|ends| [ends.low, ends.high]);
+        let values = ends.chain(figure.arms.iter().filter_map(|arm| arm.mean));
+        values.fold(Self { low: f64::INFINITY, high: f64::NEG_INFINITY }, |axis, value| Self {
+            low: axis.low.min(value),
+            high: axis.high.max(value),
+        })
+    }
+
+    fn x(self, value: f64) -> f64 {
+        let along = if self.high > self.low { (value - self.low) / (self.high - self.low) } else { 0.5 };
+        (MARGIN + along * (WIDTH - 2.0 * MARGIN)).round()
+    }
+}

@@ -1,0 +1,133 @@
+//! The verdict: whether the results may be believed at all.
+
+use serde::Serialize;
+
+use super::Remark;
+use super::contrast::{Inspection, Pair, Setting};
+use super::stats::{RATIO_ALARM, ratio_p_value};
+use super::tally::{Arm, Counted, Phase};
+use super::words::{count, percent};
+
+/// Problems that are a lack of proof, and not proof of a fault.
+const DOUBTS: [&str; 3] = ["unproven", "nothing_ran", "no_design"];
+
+#[derive(Serialize)]
+pub struct Validity {
+    pub verdict: Verdict,
+    pub problems: Vec<Remark>,
+    pub aa: bool,
+    pub arms: Vec<ArmFacts>,
+    pub pairs: Vec<Pair>,
+    /// Absent if the planned weights are not in the log.
+    pub sample_ratio: Option<SampleRatio>,
+    pub units_in_two_arms: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Valid,
+    Unproven,
+    Invalid,
+}
+
+#[derive(Serialize)]
+pub struct ArmFacts {
+    pub name: String,
+    pub units: u64,
+    pub share: f64,
+    pub planned_share: Option<f64>,
+    pub requests: u64,
+    pub answered: u64,
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Serialize)]
+pub struct SampleRatio {
+    pub p_value: f64,
+    pub mismatch: bool,
+}
+
+/// Also returns the notes that it came upon.
+pub fn judge(counted: &Counted, phase: &Phase, arms: &[&Arm]) -> (Validity, Vec<Remark>) {
+    let design = phase.design.as_ref();
+    let mut inspection = Inspection::new(&counted.catalog, design, arms);
+    let pairs = inspection.pairs();
+    let units = || phase.units.values().map(|&unit| &counted.units[unit as usize]);
+    let units_in_two_arms = units().filter(|unit| unit.in_two_arms).count() as u64;
+    let facts = |arm: &&Arm| {
+        let own = units().filter(|unit| unit.arm == arm.number && !unit.in_two_arms).count() as u64;
+        let planned_share = design.map(|design| {
+            let weights: f64 = design.arms.iter().map(|(_, planned)| planned.weight).sum();
+            let planned =
+                design.arms.iter().find(|(name, planned)| *name == arm.name && planned.weight > 0.0);
+            planned.map_or(0.0, |(_, planned)| planned.weight / weights)
+        });
+        ArmFacts {
+            name: arm.name.clone(),
+            units: own,
+            share: own as f64 / (phase.units.len() as u64 - units_in_two_arms).max(1) as f64,
+            planned_share,
+            requests: arm.requests,
+            answered: arm.ran.requests,
+            settings: inspection.settings(arm),
+        }
+    };
+    let arms: Vec<_> = arms.iter().map(facts).collect();
+    let split: Option<Vec<_>> = arms.iter().map(|arm| Some((arm.units, arm.planned_share?))).collect();
+    let p_value = split.map(|split| ratio_p_value(&split));
+    let mut validity = Validity {
+        verdict: Verdict::Valid,
+        problems: inspection.problems,
+        aa: design.is_some_and(|design| design.aa),
+        arms,
+        pairs,
+        sample_ratio: p_value.map(|p_value| SampleRatio { p_value, mismatch: p_value <= RATIO_ALARM }),
+        units_in_two_arms,
+    };
+    validity.conclude();
+    (validity, inspection.notes)
+}
+
+impl Validity {
+    fn conclude(&mut self) {
+        let mut problem = |code, message| self.problems.push(Remark::new(code, message));
+        let in_use = || self.arms.iter().filter(|arm| arm.planned_share != Some(0.0) || arm.requests > 0);
+        for arm in in_use().filter(|arm| arm.answered == 0) {
+            problem(
+                "nothing_ran",
+                format!("No request of {} was answered, so nothing shows what it runs.", arm.name),
+            );
+        }
+        if in_use().count() < 2 {
+            problem("nothing_ran", "Only one arm is in use, so there is nothing to compare.".into());
+        }
+        match &self.sample_ratio {
+            None => problem(
+                "no_design",
+                "The log has no experiment record for this phase, so the split cannot be checked.".into(),
+            ),
+            Some(SampleRatio { mismatch: true, .. }) => {
+                let arm = |arm: &ArmFacts| {
+                    let planned = percent(arm.planned_share.unwrap_or(0.0));
+                    format!("{} has {} for {planned}", arm.name, percent(arm.share))
+                };
+                let arms = self.arms.iter().map(arm).collect::<Vec<_>>().join(", ");
+                let advice = "Look for records that one arm loses, or clients that change their id.";
+                problem("sample_ratio", format!("Units are not split as planned: {arms}. {advice}"));
+            }
+            Some(_) => {}
+        }
+        if self.units_in_two_arms > 0 {
+            let units = count(self.units_in_two_arms);
+            let message =
+                format!("Units seen in two arms, and left out: {units}. Assignment was not sticky.");
+            problem("units_in_two_arms", message);
+        }
+        self.verdict = match &self.problems[..] {
+            [] => Verdict::Valid,
+            problems if problems.iter().all(|problem| DOUBTS.contains(&problem.code)) => Verdict::Unproven,
+            _ => Verdict::Invalid,
+        };
+    }
+}

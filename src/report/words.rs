@@ -1,0 +1,165 @@
+//! A report's sentences and table cells, which the terminal and the page share. None is escaped yet.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::contrast::Setting;
+use super::metric::Scale;
+use super::results::{Difference, Estimate, Finding};
+use super::stats::{Interval, MIN_UNITS, NoInterval};
+use super::{Figure, PhaseSummary, Report, Validity, Verdict};
+
+pub const ARM_COLUMNS: [&str; 7] = ["arm", "units", "share", "planned", "requests", "ran with", "evidence"];
+pub const RESULT_COLUMNS: [&str; 5] = ["arm", "units", "mean", "difference", "finding"];
+pub const METHOD: &str = "Each unit counts once. The 95% intervals hold however often you look.";
+
+pub fn verdict(validity: &Validity) -> String {
+    match validity.verdict {
+        Verdict::Invalid => "INVALID: do not act on these results.".into(),
+        Verdict::Unproven => "UNPROVEN: the log does not show that this experiment is valid.".into(),
+        Verdict::Valid if validity.aa => "VALID: an A/A test, whose arms are meant to run alike.".into(),
+        Verdict::Valid => {
+            let settings: BTreeSet<_> = validity.pairs.iter().flat_map(|pair| &pair.differ_in).collect();
+            format!("VALID: the arms differed in {}.", list(settings.into_iter().cloned()))
+        }
+    }
+}
+
+pub fn phase(PhaseSummary { id, first, last, units, requests }: &PhaseSummary) -> String {
+    let (Some(first), Some(last)) = (first, last) else { return format!("phase {id}: no enrolled request") };
+    let minute = |time: &str| time.get(..16).unwrap_or(time).replace('T', " ");
+    let (units, requests) = (count(*units as u64), count(*requests));
+    format!("phase {id}: {units} units, {requests} requests, {} to {} UTC", minute(first), minute(last))
+}
+
+/// One row for each arm and setting under test.
+pub fn arm_rows(validity: &Validity) -> Vec<Vec<String>> {
+    let mut rows = Vec::new();
+    for arm in &validity.arms {
+        let planned = arm.planned_share.map_or("unknown".into(), percent);
+        let mut head = [arm.name.clone(), count(arm.units), percent(arm.share), planned, count(arm.requests)];
+        let mut settings: Vec<_> = arm.settings.iter().filter(|_| arm.answered > 0).map(setting).collect();
+        settings.resize(settings.len().max(1), Default::default());
+        rows.extend(
+            settings.into_iter().map(|cells| std::mem::take(&mut head).into_iter().chain(cells).collect()),
+        );
+    }
+    rows
+}
+
+pub fn checks(report: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some(ratio) = &report.validity.sample_ratio {
+        let split = if ratio.mismatch { "MISMATCH" } else { "no mismatch" };
+        let p = if ratio.p_value < 0.001 { "< 0.001".into() } else { format!("= {:.3}", ratio.p_value) };
+        let mixed = count(report.validity.units_in_two_arms);
+        lines.push(format!("Sample ratio, in units: {split} (p {p}). Units in two arms: {mixed}."));
+    }
+    if !report.excluded.is_empty() {
+        lines.push(format!("Requests outside the statistics: {}.", reasons(&report.excluded)));
+    }
+    lines
+}
+
+pub fn result_row(figure: &Figure, estimate: &Estimate) -> Vec<String> {
+    let scale = figure.scale;
+    let mean = match (estimate.mean, estimate.interval, estimate.no_interval) {
+        (None, ..) => "no data".into(),
+        (Some(mean), Some(Interval { low, high }), _) => {
+            format!("{} [{}, {}]", amount(mean, scale), bare(low, scale), bare(high, scale))
+        }
+        (Some(mean), _, Some(NoInterval::NoVariation)) => format!("{} (all alike)", amount(mean, scale)),
+        (Some(mean), ..) => format!("{} (few units)", amount(mean, scale)),
+    };
+    let (difference, finding) =
+        estimate.difference.as_ref().map(|d| difference(d, scale)).unwrap_or_default();
+    vec![estimate.arm.clone(), count(estimate.units), mean, difference, finding]
+}
+
+/// The metrics that have no data, the notes and the other phases.
+pub fn footnotes(report: &Report) -> Vec<String> {
+    let missing = list(report.metrics.iter().filter(|figure| !figure.has_data()).map(|f| f.label.clone()));
+    let missing = (!missing.is_empty()).then(|| format!("No data for: {missing}."));
+    let notes = report.notes.iter().map(|note| note.message.clone());
+    let phases = report.other_phases.iter().map(|other| format!("Counted apart, {}.", phase(other)));
+    notes.chain(missing).chain(phases).collect()
+}
+
+pub fn reasons(excluded: &BTreeMap<String, u64>) -> String {
+    list(excluded.iter().map(|(reason, requests)| format!("{} {reason}", count(*requests))))
+}
+
+pub fn amount(value: f64, scale: Scale) -> String {
+    let unit = match scale {
+        Scale::Milliseconds => " ms",
+        Scale::Tokens => " tokens",
+        Scale::Share => "%",
+        Scale::Score => "",
+    };
+    bare(value, scale) + unit
+}
+
+pub fn count(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", count(number / 1000), number % 1000),
+    }
+}
+
+/// Never rounds to all or to none.
+pub fn percent(share: f64) -> String {
+    match share * 100.0 {
+        percent if percent > 1e-9 && percent < 0.1 => "<0.1%".into(),
+        percent if percent > 99.9 && percent < 100.0 - 1e-9 => ">99.9%".into(),
+        percent => format!("{}%", format!("{percent:.1}").trim_end_matches(".0")),
+    }
+}
+
+fn setting(Setting { name, values, evidence, mismatches }: &Setting) -> [String; 2] {
+    let values = match &values[..] {
+        [] => "unknown".into(),
+        [only] => only.value.clone(),
+        many => {
+            let more = (many.len() > 2).then(|| "…".to_owned());
+            list(
+                many.iter()
+                    .take(2)
+                    .map(|used| format!("{} ({})", used.value, percent(used.share)))
+                    .chain(more),
+            )
+        }
+    };
+    let shares = evidence.iter().filter(|(_, share)| **share > 0.0);
+    let shares = shares.map(|(kind, share)| format!("{} {kind}", percent(*share)));
+    let contradicted = (*mismatches > 0).then(|| format!("{} contradicted", count(*mismatches)));
+    [format!("{name} {values}"), list(shares.chain(contradicted))]
+}
+
+fn difference(difference: &Difference, scale: Scale) -> (String, String) {
+    let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, bare(value, scale));
+    let unit = if scale == Scale::Share { " pt" } else { "" };
+    let range =
+        difference.interval.map(|Interval { low, high }| format!(" [{}, {}]", signed(low), signed(high)));
+    let finding = match (difference.finding, difference.detectable) {
+        (Finding::Higher, _) => "HIGHER".into(),
+        (Finding::Lower, _) => "LOWER".into(),
+        (Finding::NoVariation, _) => "cannot tell: no variation".into(),
+        (Finding::NoneShown, Some(size)) if scale == Scale::Share && size > 1.0 => "cannot tell yet".into(),
+        (Finding::NoneShown, Some(size)) => format!("none shown; ±{}{unit} would show", bare(size, scale)),
+        _ => format!("cannot tell: under {MIN_UNITS} units"),
+    };
+    (format!("{}{unit}{}", signed(difference.estimate), range.unwrap_or_default()), finding)
+}
+
+/// To three significant digits, or to a whole number.
+fn bare(value: f64, scale: Scale) -> String {
+    let value = if scale == Scale::Share { value * 100.0 } else { value };
+    match value.abs() {
+        0.0 => "0".into(),
+        size if !(1e-4..1e9).contains(&size) => format!("{value:.2e}"),
+        size => format!("{value:.*}", (2.0 - size.log10().floor()).max(0.0) as usize),
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(", ")
+}
