@@ -5,6 +5,7 @@ mod demo;
 mod explain;
 mod files;
 mod mock_engine;
+mod probe;
 mod report;
 mod serve;
 
@@ -35,6 +36,8 @@ enum Command {
     Report(report::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
+    /// Test by behaviour which parameters reach the sampler behind a URL
+    Probe(probe::Args),
 }
 
 /// How a command that ran has ended.
@@ -55,6 +58,7 @@ pub fn run() -> ExitCode {
         Command::Explain(args) => explain::run(args),
         Command::Report(args) => report::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
+        Command::Probe(args) => probe::run(args),
     };
     match ran {
         Ok(Exit::Fine) => ExitCode::SUCCESS,

@@ -13,6 +13,7 @@ mod fleet;
 mod gateway;
 mod mock;
 mod net;
+mod probe;
 mod record;
 mod report;
 mod routing;
