@@ -133,7 +133,9 @@ fn estimates(
 ) -> Vec<Estimate> {
     let base = &columns[baseline].sample;
     let estimate = |(place, (arm, Column { sample, pooled })): (usize, (&&Arm, &Column))| {
-        let interval = sample.interval(shape);
+        // Only feedback can be negative.
+        let floor = if metric.is_some() { 0.0 } else { f64::NEG_INFINITY };
+        let interval = sample.interval(shape).map(|ends| Interval { low: ends.low.max(floor), ..ends });
         let comparable = place != baseline && sample.units > 0 && base.units > 0;
         Estimate {
             arm: arm.name.clone(),

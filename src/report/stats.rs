@@ -25,6 +25,7 @@ pub struct Sample {
     pub units: u64,
     pub mean: f64,
     squares: f64,
+    range: (f64, f64),
 }
 
 /// What is known about a figure beforehand.
@@ -58,6 +59,8 @@ pub struct Contrast {
 
 impl Sample {
     pub fn add(&mut self, value: f64) {
+        let (least, most) = if self.units == 0 { (value, value) } else { self.range };
+        self.range = (least.min(value), most.max(value));
         self.units += 1;
         let step = value - self.mean;
         self.mean += step / self.units as f64;
@@ -68,6 +71,11 @@ impl Sample {
         let margin = width(self.units as f64) * varied(self.variance_of_mean(shape)?)?.sqrt();
         let (low, high) = (self.mean - margin, self.mean + margin);
         Ok(match shape {
+            // Times and lengths spread in proportion to their mean, so the upper end gets the margin
+            // that a mean of that size would have.
+            Shape::Unbounded if self.range.0 >= 0.0 => {
+                Interval { low, high: self.mean + margin * high / self.mean }
+            }
             Shape::Unbounded => Interval { low, high },
             _ => Interval { low: low.max(0.0), high: high.min(1.0) },
         })
@@ -93,15 +101,15 @@ impl Sample {
             return Err(NoInterval::TooFewUnits);
         }
         let units = self.units as f64;
-        // As if two units at 0 and two at 1 had been seen too: no failure yet does not mean none ever.
-        let unseen = 2.0 * (self.mean.powi(2) + (1.0 - self.mean).powi(2));
-        let squares = match shape {
-            // Means of equal values differ by rounding alone.
-            Shape::Unbounded if self.squares <= units * (1e-9 * self.mean).powi(2) => 0.0,
-            Shape::Unbounded => self.squares,
-            Shape::Share => self.squares + unseen,
-            Shape::ShareOfPairs => 2.0 * self.squares + unseen,
-        };
+        let (least, most) = if shape == Shape::Unbounded { self.range } else { (0.0, 1.0) };
+        // Means of equal values differ by rounding alone.
+        if most - least <= 1e-9 * self.mean.abs() {
+            return Ok(0.0);
+        }
+        // As if two more units had been seen at each end. A sample that has not yet met its failures,
+        // or its long tail, has too low a mean and too low a variance at once.
+        let unseen = 2.0 * ((self.mean - least).powi(2) + (most - self.mean).powi(2));
+        let squares = self.squares * if shape == Shape::ShareOfPairs { 2.0 } else { 1.0 } + unseen;
         Ok(squares / (units - 1.0) / units)
     }
 }

@@ -34,21 +34,19 @@ def width(units: float) -> float:
 
 
 def error(values: Values, share: bool) -> float:
-    if not share:
-        return float(stats.sem(values))
-    padded = np.concatenate([values, [0, 0, 1, 1]])
-    squares = float(stats.moment(padded, 2, center=values.mean())) * len(padded)
-    return math.sqrt(squares / (len(values) - 1) / len(values))
+    """The standard error, and what two more units at each end of the range add to it."""
+    ends = np.array([0, 1] if share else [values.min(), values.max()])
+    unseen = 2 * float(np.sum((ends - values.mean()) ** 2))
+    return math.sqrt(stats.sem(values) ** 2 + unseen / (len(values) - 1) / len(values))
 
 
 def means(arm: Values, baseline: Values, share: bool) -> dict[str, object]:
     margin = width(len(arm)) * error(arm, share)
     interval = [arm.mean() - margin, arm.mean() + margin]
+    if not share and arm.min() >= 0:
+        interval[1] += margin**2 / arm.mean()
     difference = arm.mean() - baseline.mean()
-    if share:
-        joint = math.hypot(error(arm, share), error(baseline, share))
-    else:
-        joint = difference / stats.ttest_ind(arm, baseline, equal_var=False).statistic
+    joint = math.hypot(error(arm, share), error(baseline, share))
     reach = width(2 * stats.hmean([len(arm), len(baseline)])) * joint
     return {
         "share": share,

@@ -100,6 +100,7 @@ fn intervals_cover_at_every_look() {
     let cases: [(&str, Shape, f64, Draw); _] = [
         ("normal", Shape::Unbounded, 0.0, normal),
         ("log-normal", Shape::Unbounded, 1.0, |rng| log_normal(rng, 1.0)),
+        ("very skewed", Shape::Unbounded, 1.0, |rng| log_normal(rng, 1.5)),
         ("even share", Shape::Share, 0.5, |rng| rng.bool().into()),
         ("rare share", Shape::Share, 0.005, |rng| (rng.f64() < 0.005).into()),
     ];
