@@ -99,7 +99,8 @@ impl<'a> Inspection<'a> {
             let tested = self.tested.contains(&setting);
             if let Some(id) = &seen.mismatched_request {
                 let message = format!(
-                    "In {arm_name}, the engine reported another {name} than was expected (requests: {}, such as {id}).",
+                    "In {arm_name}, the engine reported another {name} than was expected \
+                     (requests: {}, such as {id}).",
                     count(seen.mismatches)
                 );
                 if tested { &mut self.problems } else { &mut self.notes }
@@ -188,7 +189,8 @@ impl<'a> Inspection<'a> {
                 false => "cache",
             };
             let message = format!(
-                "Arms share backends, and so queue and {cache}: one arm's times and hit ratio depend on the others."
+                "Arms share backends, and so queue and {cache}: \
+                 one arm's times and hit ratio depend on the others."
             );
             self.notes.push(Remark::new("shared_backends", message));
         }

@@ -48,7 +48,10 @@ pub fn page(report: &Report) -> String {
                 } }
                 @for line in words::checks(report) { p { (line) } }
                 h2 { "Results against " (report.baseline) }
-                p.quiet { (words::METHOD) " In the plots, a dot is a mean, a bar its interval, and the dashed line the baseline." }
+                p.quiet {
+                    (words::METHOD)
+                    " In the plots, a dot is a mean, a bar its interval, and the dashed line the baseline."
+                }
                 div.scroll { table {
                     tr { @for column in words::RESULT_COLUMNS { th { (column) } } th {} }
                     @for figure in report.metrics.iter().filter(|figure| figure.has_data()) {

@@ -18,7 +18,10 @@ pub fn id(number: u64) -> String {
 
 pub fn request(number: u64, arm: &str, unit: u64) -> Value {
     let temperature = if arm == "cool" { 0.2 } else { 0.7 };
-    let preset = |value: Value| json!({"sent": value, "effective": value, "source": "preset", "action": "defaulted", "evidence": "sent"});
+    let preset = |value: Value| {
+        json!({"sent": value, "effective": value, "source": "preset", "action": "defaulted",
+            "evidence": "sent"})
+    };
     let engine =
         |value: Value, evidence| json!({"effective": value, "source": "engine", "evidence": evidence});
     json!({"v": 1, "instance": "gw-0", "seq": number, "type": "request", "time": TIME, "id": id(number),
