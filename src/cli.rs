@@ -7,6 +7,7 @@ mod explain;
 mod files;
 mod mock_engine;
 mod probe;
+mod report;
 mod serve;
 
 use std::io::{self, Write};
@@ -34,6 +35,8 @@ enum Command {
     Explain(explain::Args),
     /// Read and verify the audit log
     Audit(audit::Args),
+    /// Say whether an experiment is valid, and then what it found
+    Report(report::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
     /// Test by behaviour which parameters reach the sampler behind a URL
@@ -57,6 +60,7 @@ pub fn run() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Audit(args) => audit::run(args),
+        Command::Report(args) => report::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
         Command::Probe(args) => probe::run(args),
     };

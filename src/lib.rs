@@ -16,6 +16,7 @@ mod mock;
 mod net;
 mod probe;
 mod record;
+mod report;
 mod routing;
 mod sampling;
 mod telemetry;
