@@ -9,8 +9,9 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use serde_json::{Map, json};
 
-use crate::api::Endpoint;
+use crate::api::{Endpoint, Setting};
 use crate::config::Config;
+use crate::drift::Running;
 use crate::fleet::Backend;
 use crate::gateway::Gateway;
 use crate::net::json_reply;
@@ -23,6 +24,7 @@ pub struct Admin {
     pub serving: AtomicBool,
 }
 
+const NOT_OBSERVABLE: &str = "not observable";
 const PATHS: [&str; 6] =
     ["/metrics", "/healthz", "/readyz", "/api/state", "/api/findings", "POST /api/reload"];
 
@@ -72,7 +74,7 @@ impl Admin {
     fn readiness(&self) -> Response<Full<Bytes>> {
         match (
             self.serving.load(Ordering::Relaxed),
-            self.gateway.fleet.lineup().backends.iter().any(|backend| backend.view().is_up()),
+            self.gateway.fleet.lineup().backends.iter().any(|backend| backend.view().takes_requests()),
         ) {
             (true, _) if self.gateway.fleet.log.bars_service() => {
                 text(StatusCode::SERVICE_UNAVAILABLE, "the audit log is required, and failing\n")
@@ -106,13 +108,22 @@ fn state(backend: &Backend) -> serde_json::Value {
         "pool": backend.pool,
         "backend": backend.url.as_str(),
         "up": view.is_up(),
+        "excluded": view.excluded,
+        "settings": view.seen.as_ref().map(|seen| observed(&seen.running)),
+        "bypass": if backend.shows_bypass() { "observed" } else { NOT_OBSERVABLE },
         "in_flight": backend.in_flight.get(),
         "engine": settings.map(|settings| settings.dialect.engine.to_string()),
         "models": view.seen.as_ref().map(|seen| &seen.models),
-        "context_length": settings.map(|settings| settings.context),
         "confirms": view.seen.as_ref().map(|seen| seen.renders),
         "defaults": defaults,
     })
+}
+
+fn observed(running: &Running) -> Map<String, serde_json::Value> {
+    let say = |setting: Setting| {
+        (setting.to_string(), running.settings.get(&setting).map_or(NOT_OBSERVABLE, String::as_str).into())
+    };
+    Setting::all().map(say).collect()
 }
 
 fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {

@@ -1,11 +1,13 @@
 //! What engines do, as tables. Nothing outside this module asks which engine it is talking to,
 //! apart from the code that detects it.
 
+mod counters;
 mod dialect;
 mod engine;
 mod failure;
 mod interval;
 mod param;
+mod setting;
 mod settings;
 pub mod structured;
 mod surface;
@@ -13,11 +15,13 @@ mod surface;
 mod tests;
 mod value;
 
+pub use counters::Counters;
 pub use dialect::{Dialect, Field, Null, Route, Support, SwitchForm, WrongTypes};
 pub use engine::{Engine, Family, Flag};
 pub use failure::{Cause, Failure, Outcome};
 pub use interval::Interval;
 pub use param::{Kind, Param, Reading};
+pub use setting::Setting;
 pub use settings::{Cap, Defaults, Evidence, Known, Settings};
 pub use surface::{Endpoint, ReplyShape, Surface};
 pub use value::Value;

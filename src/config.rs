@@ -6,6 +6,7 @@ mod audit;
 mod build;
 mod changes;
 mod error;
+mod expect;
 mod experiment;
 mod file;
 mod mode;
@@ -21,6 +22,7 @@ pub use address::{BaseUrl, listen_address};
 pub use audit::{Audit, Content};
 pub use build::{Outside, Overrides};
 pub use error::ConfigError;
+pub use expect::Expect;
 pub use experiment::{Arm, Experiment, Unit};
 use http::{HeaderName, HeaderValue};
 pub use mode::{Mode, Switch};
@@ -61,6 +63,11 @@ pub struct Pool {
     pub authorization: Option<HeaderValue>,
     pub confirm: f64,
     pub check_every: Duration,
+    pub expect: Expect,
+    /// A backend that differs from `expect` gets no requests.
+    pub exclude_drifted: bool,
+    /// Others send to these backends too, so a bypass cannot be told.
+    pub shared: bool,
 }
 
 #[derive(Debug, Default)]

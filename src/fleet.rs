@@ -1,10 +1,12 @@
 //! The backends: what each runs, whether it is up, and how busy we keep it.
 
+mod assess;
 mod backend;
 mod confirm;
 mod defaults;
 mod experiments;
 mod findings;
+mod info;
 mod lease;
 mod look;
 mod watch;
@@ -101,6 +103,8 @@ impl Fleet {
             self.retire(&new, &old);
             return Err(trouble);
         }
+        // A reload accepts what has changed so far.
+        new.backends.iter().for_each(|backend| lock(&backend.history).earlier = None);
         self.announce_experiments(&new);
         self.lineup.store(new.clone());
         self.retire(&old, &new);
@@ -121,7 +125,7 @@ impl Fleet {
                 self.metrics.forget(&gone.pool, gone.url.as_str());
             }
         }
-        staying.backends.iter().for_each(|backend| watch::assess(self, backend));
+        staying.config.pools.keys().for_each(|pool| self.assess(pool));
         self.review_experiments();
     }
 

@@ -9,6 +9,7 @@ mod api;
 mod audit;
 mod cli;
 mod config;
+mod drift;
 mod experiment;
 mod fleet;
 mod gateway;

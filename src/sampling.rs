@@ -10,6 +10,7 @@ mod decision;
 mod delivery;
 mod fit;
 mod mode;
+mod profile;
 mod request;
 mod review;
 mod rewrite;
@@ -52,6 +53,8 @@ pub struct Policy<'a> {
 #[derive(Clone, Default)]
 pub struct Plan {
     pub mode: Option<Mode>,
+    /// Its mode is known, or it has a switch that we cannot vouch for.
+    pub names_mode: bool,
     pub params: Params,
     pub warnings: Warnings,
     /// The changes that are not to a parameter's value.
@@ -163,6 +166,7 @@ impl Draft<'_> {
         readable.and(effort.map(drop)).and(decided)?;
         self.name_strays()?;
         self.apply_rewrites()?;
+        self.compare_profiles();
         self.ask_for_usage();
         self.salt_cache()?;
         Ok(self.hold_to_strictness()?)

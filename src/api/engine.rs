@@ -80,6 +80,15 @@ impl Family {
         matches!(self, Self::Vllm | Self::LlamaCpp)
     }
 
+    /// The flag without which its replies do not report cached tokens.
+    pub fn cache_report_flag(self) -> Option<&'static str> {
+        match self {
+            Self::Vllm => Some("--enable-prompt-tokens-details"),
+            Self::Sglang => Some("--enable-cache-report"),
+            Self::LlamaCpp | Self::Openai => None,
+        }
+    }
+
     /// Reads on with the name of a field that this engine does not know.
     pub fn ignores(self) -> String {
         format!("{} {}", self.title(), if self == Self::Openai { "has no" } else { "ignores" })

@@ -6,7 +6,7 @@ use enum_map::EnumMap;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Dialect, Field, Null, Param, Reading, Value};
+use super::{Dialect, Endpoint, Field, Null, Param, Reading, Route, Value};
 use crate::wire::json::{Json, Kind};
 
 #[derive(Clone, Debug)]
@@ -67,6 +67,11 @@ impl Settings {
         let limit = model.value(Param::MaxTokens).and_then(Value::number).filter(|&limit| limit > 0.0);
         let cap = limit.map_or(Cap::None, |limit| Cap::Perhaps(limit as u64));
         Self { dialect, model, preferred, cap, context: None }
+    }
+
+    /// The route by which a backend's defaults are compared and reported.
+    pub fn chat(&self) -> Option<&Route> {
+        self.dialect.route(Endpoint::generating().next()?)
     }
 
     /// What the engine takes when a request leaves the field out, or has `null` there.

@@ -9,9 +9,9 @@ use serde_json::json;
 
 use super::{Exit, Ran, block_on, files, print, printable};
 use crate::api::{Dialect, Engine, Family, Settings};
-use crate::config::{ANY_MODEL, BaseUrl, Config, Overrides, Pool, Switch};
+use crate::config::{ANY_MODEL, Config, Overrides, Pool, Switch};
 use crate::experiment::{Known, Trouble, verify};
-use crate::fleet::look;
+use crate::fleet::{Seen, look};
 use crate::net::Client;
 use crate::sampling::review;
 
@@ -135,11 +135,16 @@ impl Report {
                 report.on_pool(config, name, pool);
                 continue;
             }
+            let mut up = Vec::new();
             for url in &pool.backends {
-                let looked = look(&client, url, pool, None).await;
-                seen.extend(looked.iter().map(|looked| (name, looked.known())));
-                report.on_backend(config, name, url, looked);
+                match look(&client, url, pool, None).await {
+                    Ok(looked) => up.push((url.as_str(), looked)),
+                    Err(error) => report.find(url.to_string(), "backend_down", error.to_string()),
+                }
             }
+            let up: Vec<_> = up.iter().map(|(url, looked)| (*url, looked)).collect();
+            up.iter().for_each(|&(url, looked)| report.on_backend(config, name, url, looked, &up));
+            seen.extend(up.iter().map(|(_, looked)| (name, looked.known())));
         }
         let known = |pool: &str| {
             seen.iter().filter(|(name, _)| *name == pool).map(|(_, known)| known.clone()).collect()
@@ -216,17 +221,7 @@ impl Report {
         }
     }
 
-    fn on_backend(
-        &mut self,
-        config: &Config,
-        pool: &str,
-        url: &BaseUrl,
-        seen: Result<crate::fleet::Seen, crate::net::NetError>,
-    ) {
-        let seen = match seen {
-            Ok(seen) => seen,
-            Err(error) => return self.find(url.to_string(), "backend_down", error.to_string()),
-        };
+    fn on_backend(&mut self, config: &Config, pool: &str, url: &str, seen: &Seen, up: &[(&str, &Seen)]) {
         let listed = seen.models.as_deref().unwrap_or_default();
         self.note(
             url.to_string(),
@@ -234,7 +229,7 @@ impl Report {
             format!("{} serves {}", seen.settings.dialect.engine, listed.join(", ")),
         );
         let found: Vec<_> = seen
-            .findings(config, pool)
+            .findings(config, pool, up)
             .into_iter()
             .filter_map(|(code, message)| Some((code, message?)))
             .collect();

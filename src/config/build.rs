@@ -120,7 +120,15 @@ fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
     if let Some(share) = given.confirm.as_ref().filter(|share| !(0.0..=1.0).contains(share.get_ref())) {
         return Err(Fault::at(share, "confirm is a share of requests, from 0 to 1"));
     }
+    let expect = given.expect.build()?;
+    let exclude = given.exclude_drifted.as_ref().filter(|exclude| *exclude.get_ref());
+    if let Some(exclude) = exclude.filter(|_| expect.is_empty()) {
+        return Err(Fault::at(exclude, "exclude_drifted goes by the pool's expect table, and there is none"));
+    }
     Ok(Pool {
+        expect,
+        exclude_drifted: exclude.is_some(),
+        shared: given.shared,
         backends: list(&given.backends, |url| url.parse::<BaseUrl>().map_err(|error| error.to_string()))?,
         engine: optional(&given.engine, str::parse)?,
         declared: optional(&given.generation_config, |path| {

@@ -73,6 +73,9 @@ pub struct Pool {
     pub api_key: Option<Text>,
     pub confirm: Option<Spanned<f64>>,
     pub check_every: Option<Text>,
+    pub(super) expect: super::expect::Written,
+    pub exclude_drifted: Option<Spanned<bool>>,
+    pub shared: bool,
 }
 
 with_verbs! {

@@ -8,8 +8,12 @@ use prometheus::IntGauge;
 use tokio::sync::{Notify, watch};
 
 use super::{Seen, lock};
+use crate::api::{Outcome, Route, Surface};
 use crate::config::{BaseUrl, Pool};
+use crate::drift::{Ledger, Replies, Reply, Running};
+use crate::record::Record;
 use crate::routing::BackendId;
+use crate::sampling::Code;
 use crate::telemetry::Metrics;
 
 pub struct Backend {
@@ -22,14 +26,24 @@ pub struct Backend {
     view: watch::Sender<View>,
     /// Wakes the watcher before its time.
     pub(super) suspicion: Notify,
-    pub(super) last_mismatch: Mutex<Option<Instant>>,
-    /// Since it started, a reply has reported cached tokens where that needs a flag.
-    pub reports_cached: AtomicBool,
+    pub(super) history: Mutex<History>,
     retired: AtomicBool,
+}
+
+/// What time and traffic have shown.
+#[derive(Default)]
+pub(super) struct History {
+    pub ledger: Ledger,
+    pub replies: Replies,
+    /// What it ran with before its settings changed, and when they did.
+    pub earlier: Option<(Running, Instant)>,
+    pub last_mismatch: Option<Instant>,
 }
 
 #[derive(Clone, Default)]
 pub struct View {
+    /// It has drifted, and its pool sends nothing to such a backend.
+    pub excluded: bool,
     pub health: Health,
     /// From the last good look; `None` if it has never answered.
     pub seen: Option<Arc<Seen>>,
@@ -49,6 +63,10 @@ impl View {
     pub fn is_up(&self) -> bool {
         self.health == Health::Up
     }
+
+    pub fn takes_requests(&self) -> bool {
+        self.is_up() && !self.excluded
+    }
 }
 
 impl Backend {
@@ -61,8 +79,7 @@ impl Backend {
             in_flight: metrics.in_flight(pool, url.as_str()),
             view: watch::Sender::default(),
             suspicion: Notify::new(),
-            last_mismatch: Mutex::default(),
-            reports_cached: AtomicBool::new(false),
+            history: Mutex::default(),
             retired: AtomicBool::new(false),
         }
     }
@@ -100,13 +117,38 @@ impl Backend {
         self.view.send_if_modified(|view| std::mem::replace(&mut view.health, health) != health);
     }
 
-    pub(super) fn set_seen(&self, seen: Arc<Seen>, restarted: bool) {
-        if restarted {
-            *lock(&self.last_mismatch) = None;
-            self.reports_cached.store(false, Ordering::Relaxed);
+    pub(super) fn set_seen(&self, seen: Arc<Seen>) {
+        let excluded =
+            self.config.exclude_drifted && seen.running.against_expect(&self.config.expect).is_some();
+        self.view.send_replace(View { health: Health::Up, seen: Some(seen), excluded });
+    }
+
+    /// Learns from a finished request. Where the engine leaves out a count of 0 cached tokens, puts it in.
+    pub fn note(&self, record: &mut Record, seen: &Seen, route: &Route, names_mode: bool) {
+        let mut history = lock(&self.history);
+        if record.outcome == Outcome::Ok {
+            history.ledger.answered();
         }
-        self.reports_cached.fetch_or(seen.reports_cached, Ordering::Relaxed);
-        self.view.send_replace(View { health: Health::Up, seen: Some(seen) });
+        if names_mode {
+            let warning = record.warnings.iter().find(|warning| warning.code == Code::OtherModesProfile);
+            history.replies.note_mode(warning.map(|warning| warning.message.as_str()));
+        }
+        let Some((prompt, routing)) = record.usage.prompt_tokens.zip(record.route.as_ref()) else { return };
+        if route.omits_zero_cached && seen.reports_cached.unwrap_or(history.replies.have_reported()) {
+            record.usage.cached_tokens.get_or_insert(0);
+        }
+        history.replies.note(&Reply {
+            prompt,
+            cached: record.usage.cached_tokens,
+            predicted: routing.predicted_cached_tokens,
+            needs_flag: matches!(record.surface, Surface::Chat | Surface::Completions),
+            block_size: seen.block_size(),
+        });
+    }
+
+    /// Whether traffic around the gateway would show.
+    pub fn shows_bypass(&self) -> bool {
+        !self.config.shared && lock(&self.history).ledger.sees_requests()
     }
 
     pub(super) fn retire(&self) {

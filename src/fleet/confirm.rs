@@ -75,7 +75,7 @@ impl Fleet {
     /// Raises the finding if there are any.
     pub fn mismatched(&self, backend: &Backend, id: &str, mismatches: &[Mismatch]) {
         if !mismatches.is_empty() {
-            *lock(&backend.last_mismatch) = Some(Instant::now());
+            lock(&backend.history).last_mismatch = Some(Instant::now());
             let all = mismatches.iter().map(Mismatch::to_string).collect::<Vec<_>>().join("; ");
             let message =
                 format!("for request {id}, {all}; check generation_config, and any proxy before the engine");

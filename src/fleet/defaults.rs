@@ -22,6 +22,8 @@ pub(super) const RENDER_LIMIT: u64 = 16;
 #[derive(Clone, Default)]
 pub struct Learnt {
     pub renders: bool,
+    /// How many requests this look may have had the engine run.
+    pub generations: u64,
     model: Option<Defaults>,
     cap: Option<Cap>,
     tries: u32,
@@ -60,7 +62,7 @@ pub async fn learn(
             .find(|endpoint| endpoint.surface == surface)
             .and_then(|endpoint| settings.dialect.route(endpoint))
     };
-    let before = before.cloned().unwrap_or_default();
+    let before = Learnt { generations: 0, ..before.cloned().unwrap_or_default() };
     // Render is free, so it is read at every look.
     if let Some(route) =
         route(Surface::Chat).filter(|route| route.renders && (before.renders || before.tries == 0))
@@ -75,11 +77,12 @@ pub async fn learn(
     let Some(route) = route.filter(|_| before.tries < MAX_TRIES) else {
         return Learnt { tries: MAX_TRIES, ..before };
     };
-    match (Probe { asker, model, route, settings, render: false }).defaults().await {
+    let learnt = match (Probe { asker, model, route, settings, render: false }).defaults().await {
         Ok(learnt) => Learnt { tries: MAX_TRIES, ..learnt },
         Err(Miss::Busy) => Learnt { tries: before.tries + 1, ..Learnt::default() },
         Err(Miss::Closed) => Learnt { tries: MAX_TRIES, ..Learnt::default() },
-    }
+    };
+    Learnt { generations: 2, ..learnt }
 }
 
 struct Probe<'a> {
@@ -106,7 +109,7 @@ impl Probe<'_> {
         model.0[Param::MaxTokens] =
             limit.map(|limit| Known { value: Some(limit), evidence: Evidence::Probed });
         let cap = below(loud.limit).map(|cap| cap.map_or(Cap::None, Cap::At));
-        Ok(Learnt { renders: self.render, model: Some(model), cap, tries: 0 })
+        Ok(Learnt { renders: self.render, model: Some(model), cap, ..Learnt::default() })
     }
 
     async fn resolve(&self, mut body: serde_json::Value) -> Result<Resolved, Miss> {

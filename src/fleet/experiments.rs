@@ -77,6 +77,6 @@ impl Watch {
         let flagged = self.recent.iter().filter(|(_, (_, flagged))| *flagged).map(|(name, _)| {
             format!("experiment `{name}`: most requests would run alike in its arms and are not enrolled; `explain` on one shows why")
         });
-        super::watch::join(self.troubles.iter().map(Trouble::to_string).chain(flagged))
+        crate::drift::join(self.troubles.iter().map(Trouble::to_string).chain(flagged))
     }
 }

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Backend, Fleet};
+use super::{Backend, Fleet, lock};
 use crate::routing::{Fingerprint, Placement};
 
 pub struct Lease {
     fleet: Arc<Fleet>,
     pub backend: Arc<Backend>,
     pub placement: Placement,
+    /// The most that it can add to the engine's count of requests.
+    allowance: u64,
     released: bool,
 }
 
@@ -24,11 +26,16 @@ impl Fleet {
         let placement = self.scheduler().place(self.epoch.elapsed(), prompt, streams, &ids)?;
         let backend = Arc::clone(among.iter().find(|backend| backend.id == placement.backend)?);
         backend.in_flight.inc();
-        Some(Lease { fleet: self.clone(), backend, placement, released: false })
+        Some(Lease { fleet: self.clone(), backend, placement, allowance: 0, released: false })
     }
 }
 
 impl Lease {
+    pub fn allow(&mut self, allowance: u64) {
+        self.allowance += allowance;
+        lock(&self.backend.history).ledger.sent(allowance);
+    }
+
     pub fn first_token(&mut self) {
         self.fleet.scheduler().first_token(&mut self.placement);
     }
@@ -38,6 +45,7 @@ impl Lease {
         if !std::mem::replace(&mut self.released, true) {
             self.fleet.scheduler().finished(&mut self.placement);
             self.backend.in_flight.dec();
+            lock(&self.backend.history).ledger.ended(self.allowance);
         }
     }
 }

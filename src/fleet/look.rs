@@ -1,22 +1,23 @@
-//! Reads what a backend runs. Only named fields are taken: some engines' info routes hold their keys.
+//! One look at a backend: what it is, what it serves, and what it runs with.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::defaults::{self, Learnt};
-use crate::api::{Defaults, Dialect, Engine, Evidence, Family, Flag, Param, Settings};
+use crate::api::{Counters, Dialect, Engine, Evidence, Family, Param, Setting, Settings};
 use crate::config::{BaseUrl, Pool};
+use crate::drift::Running;
 use crate::experiment::Known;
 use crate::net::{Client, Fetched, NetError};
-use crate::wire::exposition::samples;
-use crate::wire::json::{Json, Kind};
+use crate::wire::json::Json;
 
-const ANSWER: Duration = Duration::from_secs(3);
+pub(super) const ANSWER: Duration = Duration::from_secs(3);
 const MAX_MODELS: usize = 4096;
+const MAX_BASES: usize = 8;
 const MAX_NAME: usize = 256;
 
 #[derive(Clone)]
@@ -29,7 +30,10 @@ pub struct Seen {
     /// Its render route answers.
     pub renders: bool,
     pub(super) cache_tokens: Option<u64>,
-    pub(super) reports_cached: bool,
+    pub running: Running,
+    pub(super) counters: Counters,
+    /// What it says of its flag for cached tokens, if it says.
+    pub(super) reports_cached: Option<bool>,
     /// Changes when the engine restarts.
     pub(super) incarnation: Option<u64>,
     pub(super) learnt: Learnt,
@@ -42,19 +46,6 @@ pub(super) struct Asker<'a> {
     pub pool: &'a Pool,
 }
 
-/// What the engine's own routes say.
-#[derive(Default)]
-struct Info {
-    version: Option<String>,
-    flags: Vec<Flag>,
-    context: Option<u64>,
-    cache_tokens: Option<u64>,
-    reports_cached: bool,
-    incarnation: Option<u64>,
-    model: Option<Defaults>,
-    preferred: Option<Defaults>,
-}
-
 /// `before` is the last look, unless the backend has been down since.
 pub async fn look(
     client: &Client,
@@ -65,18 +56,16 @@ pub async fn look(
     let asker = Asker { client, url, pool };
     let listing = asker.get("/v1/models").await?;
     let first = json(&listing).and_then(|json| json.at("data.0"));
-    let family = asker.family(&listing, first).await?;
+    let scrape = asker.get("/metrics").await?;
+    let scrape = if scrape.status.is_success() { String::from_utf8_lossy(&scrape.body) } else { "".into() };
+    let family = asker.family(&listing, first, &scrape);
     asker.check_health(family).await?;
-    let info = match family {
-        Family::Vllm => asker.vllm(before).await?,
-        Family::Sglang => asker.sglang().await?,
-        Family::LlamaCpp => asker.llama_cpp().await?,
-        Family::Openai => Info::default(),
-    };
+    let info = asker.info(family, &scrape, before).await?;
     let before = before.filter(|before| before.incarnation == info.incarnation);
     let declared =
         pool.engine.clone().filter(|engine| engine.family == family).unwrap_or(Engine::new(family));
-    let version = info.version.and_then(|version| version.try_into().ok()).or(declared.version);
+    let read_version = info.version.and_then(|version| version.try_into().ok());
+    let (version_is_read, version) = (read_version.is_some(), read_version.or(declared.version));
     let engine = Engine { family, version, flags: declared.flags.into_iter().chain(info.flags).collect() };
     let dialect =
         match before.map(|before| &before.settings.dialect).filter(|dialect| dialect.engine == engine) {
@@ -99,6 +88,13 @@ pub async fn look(
     let Settings { dialect, model, preferred, cap, context } = &settings;
     Ok(Seen {
         profile: xxh3_64(format!("{:?}", (&dialect.engine, model, preferred, cap, context)).as_bytes()),
+        running: running(
+            &settings,
+            json(&listing).and_then(|json| json.at("data")),
+            info.others,
+            version_is_read,
+        ),
+        counters: Counters::read(&scrape, &dialect.engine),
         settings: Arc::new(settings),
         models,
         renders: learnt.renders,
@@ -110,6 +106,16 @@ pub async fn look(
 }
 
 impl Seen {
+    pub(super) fn restarted_by(&self, next: &Self) -> bool {
+        let fell = self.counters.requests.zip(next.counters.requests).is_some_and(|(then, now)| now < then);
+        self.incarnation != next.incarnation || fell
+    }
+
+    pub(super) fn is_like(&self, next: &Self) -> bool {
+        (self.profile, &self.models, &self.running, self.reports_cached)
+            == (next.profile, &next.models, &next.running, next.reports_cached)
+    }
+
     pub fn known(&self) -> Known {
         Known { settings: self.settings.clone(), models: self.models.clone().unwrap_or_default() }
     }
@@ -127,7 +133,7 @@ impl Asker<'_> {
             .await
     }
 
-    async fn get(&self, path: &str) -> Result<Fetched, NetError> {
+    pub async fn get(&self, path: &str) -> Result<Fetched, NetError> {
         self.client.fetch(&self.url.join(path), None, self.pool.authorization.as_ref(), ANSWER).await
     }
 
@@ -146,125 +152,61 @@ impl Asker<'_> {
     }
 
     /// The running engine beats the configuration, unless that says `openai`: then we assume nothing.
-    async fn family(&self, listing: &Fetched, first: Option<Json<'_>>) -> Result<Family, NetError> {
+    fn family(&self, listing: &Fetched, first: Option<Json>, scrape: &str) -> Family {
         let declared = self.pool.engine.as_ref().map(|engine| engine.family);
         // vLLM's Rust front end says `vllm-frontend-rs`.
         let owner = first.and_then(|model| model.at("owned_by")?.str()?.split('-').next()?.parse().ok());
         let server = listing.headers.get("server").and_then(|server| server.to_str().ok()?.parse().ok());
         let detected =
             owner.or(server).filter(|&family| family != Family::Openai && declared != Some(Family::Openai));
-        match detected.or(declared) {
-            Some(family) => Ok(family),
-            // Started with a key, vLLM still shows its metrics and its version.
-            None if first.is_none()
-                && self
-                    .get("/metrics")
-                    .await
-                    .is_ok_and(|scrape| scrape.body.windows(6).any(|start| start == b"\nvllm:")) =>
-            {
-                Ok(Family::Vllm)
-            }
-            None => Ok(Family::Openai),
-        }
+        // Started with a key, vLLM still shows its metrics and its version.
+        let guarded = (first.is_none() && scrape.contains("\nvllm:")).then_some(Family::Vllm);
+        detected.or(declared).or(guarded).unwrap_or(Family::Openai)
     }
+}
 
-    async fn vllm(&self, before: Option<&Seen>) -> Result<Info, NetError> {
-        let (version, scrape) = (self.get("/version").await?, self.get("/metrics").await?);
-        let scrape = String::from_utf8_lossy(&scrape.body);
-        let incarnation =
-            samples(&scrape, "process_start_time_seconds").next().map(|start| start.value.to_bits());
-        let known = before
-            .filter(|before| before.incarnation == incarnation)
-            .map(|before| &before.settings.dialect.engine.flags);
-        let frontend = match (version.headers.get("server").is_some_and(|server| server == "uvicorn"), known)
-        {
-            _ if json(&version).is_some_and(|json| json.at("rust_frontend_version").is_some()) => {
-                Some(Flag::Rust)
-            }
-            (true, _) => None,
-            (false, Some(flags)) => {
-                [Flag::Rust, Flag::UnknownFrontend].into_iter().find(|flag| flags.contains(flag))
-            }
-            // Both report one version. Only Python has this route, and it refuses an empty request.
-            (false, None) => match self.post("/v1/messages", "{}", ANSWER).await?.status {
-                StatusCode::NOT_IMPLEMENTED => Some(Flag::Rust),
-                StatusCode::BAD_REQUEST => None,
-                _ => Some(Flag::UnknownFrontend),
-            },
-        };
-        let ranks = samples(&scrape, "vllm:cache_config_info").map(|config| {
-            let number = |label| config.label(label)?.parse::<u64>().ok();
-            number("num_gpu_blocks")?.checked_mul(number("block_size")?)
-        });
-        Ok(Info {
-            version: json(&version).and_then(|json| text(json, "version")),
-            flags: frontend.into_iter().collect(),
-            cache_tokens: ranks.flatten().reduce(u64::saturating_add),
-            incarnation,
-            ..Info::default()
-        })
-    }
-
-    async fn sglang(&self) -> Result<Info, NetError> {
-        let mut reply = self.get("/server_info").await?;
-        if reply.status == StatusCode::NOT_FOUND {
-            reply = self.get("/get_server_info").await?;
-        }
-        let Some(info) = json(&reply) else { return Ok(Info::default()) };
-        let on = |name| info.at(name).and_then(Json::bool);
-        let flags = [
-            (text(info, "frontend").as_deref() == Some("rust"), Flag::Rust),
-            (info.at("speculative_algorithm").is_some(), Flag::Speculative),
-            (info.at("reasoning_parser").is_some(), Flag::ReasoningParser),
-            (on("enable_deterministic_inference") == Some(true), Flag::Deterministic),
-            (on("enable_deterministic_inference") == Some(false), Flag::Nondeterministic),
-            (on("allow_auto_truncate") == Some(true), Flag::AutoTruncate),
-        ];
-        // Older releases give the flag's text, not an object.
-        let preferred = match info.at("preferred_sampling_params") {
-            Some(given) if given.kind() == Kind::String => given.str().map(String::from),
-            Some(given) => Some(given.raw().to_owned()),
-            None => Some("{}".into()),
-        };
-        let number = |name| info.at(name)?.u64();
-        Ok(Info {
-            version: text(info, "version"),
-            flags: flags.into_iter().filter_map(|(holds, flag)| holds.then_some(flag)).collect(),
-            context: number("max_req_len"),
-            cache_tokens: number("max_total_num_tokens")
-                .map(|tokens| tokens.saturating_mul(number("dp_size").unwrap_or(1))),
-            reports_cached: on("enable_cache_report") == Some(true),
-            incarnation: info
-                .at("startup_time")
-                .or(info.at("random_seed"))
-                .map(|json| xxh3_64(json.raw().as_bytes())),
-            model: (text(info, "sampling_defaults").as_deref() == Some("openai"))
-                .then(|| Defaults::unset(Evidence::Probed)),
-            preferred: preferred
-                .and_then(|text| Defaults::read(Json::parse(text.as_bytes()).ok()?, Evidence::Probed).ok()),
-        })
-    }
-
-    async fn llama_cpp(&self) -> Result<Info, NetError> {
-        let reply = self.get("/props").await?;
-        let Some(props) = json(&reply) else { return Ok(Info::default()) };
-        let params = props.at("default_generation_settings.params");
-        let mut model = params.and_then(|params| Defaults::read(params, Evidence::Probed).ok());
-        // It shows no limit here even when it has one.
-        model.iter_mut().for_each(|model| model.0[Param::MaxTokens] = None);
-        Ok(Info {
-            context: props.at("default_generation_settings.n_ctx").and_then(Json::u64),
-            incarnation: props.at("media_marker").map(|marker| xxh3_64(marker.raw().as_bytes())),
-            model,
-            ..Info::default()
-        })
+/// The settings that `info` does not give directly.
+fn running(
+    settings: &Settings,
+    listing: Option<Json>,
+    others: Vec<(Setting, Option<String>)>,
+    version_is_read: bool,
+) -> Running {
+    let engine = &settings.dialect.engine;
+    // Adapters come and go.
+    let bases = listing
+        .into_iter()
+        .flat_map(Json::items)
+        .filter(|model| model.at("parent").is_none())
+        .take(MAX_BASES);
+    let names = bases.flat_map(|model| {
+        ["id", "root"].map(|name| model.at(name)?.str().filter(|name| name.len() <= MAX_NAME))
+    });
+    let names: BTreeSet<_> = names.flatten().collect();
+    let own = [
+        (Setting::Engine, Some(Engine { version: None, ..engine.clone() }.to_string())),
+        (Setting::Version, engine.version.as_ref().filter(|_| version_is_read).map(ToString::to_string)),
+        (Setting::Model, (!names.is_empty()).then(|| Vec::from_iter(names).join(", "))),
+        (Setting::ContextLength, settings.context.map(|context| context.to_string())),
+    ];
+    // A declared default is a claim, not an observation.
+    let default = |param: Param| {
+        let field = &settings.chat()?.fields[param];
+        let known = settings
+            .default(param, field, false)
+            .filter(|known| known.evidence == Evidence::Probed || field.default.is_empty())?;
+        Some(known.value.to_string())
+    };
+    let defaults = Setting::all().filter_map(|setting| {
+        if let Setting::Default(param) = setting { Some((setting, default(param))) } else { None }
+    });
+    let all = own.into_iter().chain(others).chain(defaults);
+    Running {
+        family: engine.family,
+        settings: all.filter_map(|(setting, value)| Some((setting, value?))).collect(),
     }
 }
 
 pub(super) fn json(reply: &Fetched) -> Option<Json<'_>> {
     Json::parse(&reply.body).ok().filter(|_| reply.status.is_success())
-}
-
-fn text(json: Json, name: &str) -> Option<String> {
-    json.at(name)?.str().map(Into::into)
 }

@@ -12,17 +12,19 @@ use super::recorder::Recorder;
 use super::target::{self, Candidate};
 use super::upstream::Upstream;
 use super::{Caller, Gateway, Wanted, headers, intake};
-use crate::api::{Cause, Endpoint, Failure, Surface};
+use crate::api::{Cause, Endpoint, Failure, Param, Surface, Value};
 use crate::config::Model;
 use crate::experiment::{self, Traffic, Treatment, enrol};
 use crate::fleet::{Lease, Lineup, Seen};
 use crate::net::NetError;
 use crate::record::clip;
 use crate::routing::{Fingerprint, Reason};
-use crate::sampling::{Fit, Plan, Policy, Request};
+use crate::sampling::{Fit, Plan, Policy, Request, Sampling};
 use crate::wire::json::Json;
 
 const MAX_ATTEMPTS: u32 = 4;
+/// For a request that the engine may count any number of times, such as a beam search.
+const ANY_NUMBER: u64 = 1 << 20;
 
 pub struct Dispatch<'a> {
     gateway: &'a Gateway,
@@ -58,7 +60,7 @@ impl<'a> Dispatch<'a> {
         let name = request.as_ref().map(Request::model).transpose()?.flatten();
         recorder.record.model = name.as_deref().map(clip);
         recorder.record.stream = request.as_ref().is_some_and(Request::streams);
-        recorder.single = !request.as_ref().is_some_and(Request::is_batch);
+        recorder.single = request.as_ref().is_none_or(|request| request.prompts() == 1);
         let mut policy = Policy { key: caller.key, strict: lineup.config.strict, ..Policy::default() };
         let is_limited =
             caller.key.is_some_and(|key| key.models.is_some()) && endpoint.surface == Surface::Other;
@@ -160,7 +162,7 @@ impl<'a> Dispatch<'a> {
         let plan = |candidate: &Candidate| plans.get(&candidate.seen()?.profile);
         let shortfall = |candidate: &Candidate| {
             plan(candidate)
-                .filter(|plan| plan.refusal.is_none() && candidate.view.is_up())
+                .filter(|plan| plan.refusal.is_none() && candidate.view.takes_requests())
                 .map(Plan::shortfall)
         };
         if let Some(least) = self.backends.iter().filter_map(shortfall).min() {
@@ -226,7 +228,7 @@ impl<'a> Dispatch<'a> {
 
     async fn attempt(
         &self,
-        lease: Lease,
+        mut lease: Lease,
         seen: &Arc<Seen>,
         recorder: &mut Recorder,
     ) -> Result<Upstream, NetError> {
@@ -245,12 +247,30 @@ impl<'a> Dispatch<'a> {
         *request.headers_mut() =
             headers::towards_engine(&self.head.headers, &self.lineup.config, &backend, &recorder.record.id);
         recorder.attempt(plan, &lease, seen, request.headers_mut());
+        lease.allow(self.allowance(plan));
         let reply = fleet.client.send(request).await?;
         let mut upstream =
             Upstream::new(reply, self.endpoint, lease, seen.clone(), plan.hides_usage, confirmation);
         // SGLang may refuse a limit inside a stream that has begun with 200.
         upstream.hold(self.may_refit(plan)).await;
         Ok(upstream)
+    }
+
+    /// The most that this request can add to the engine's own count of requests.
+    fn allowance(&self, plan: &Plan) -> u64 {
+        let samples = plan
+            .params
+            .effective(Param::N)
+            .and_then(Value::number)
+            .filter(|_| plan.params.sampling() != Sampling::Beam);
+        match (self.endpoint.surface, samples.zip(self.request.as_ref().map(Request::prompts))) {
+            (Surface::Tokenize | Surface::CountTokens | Surface::Models | Surface::StoredResponse, _) => 0,
+            // For several samples, SGLang runs the prompt once more by itself.
+            (_, Some((samples, prompts))) => {
+                ((samples + f64::from(samples > 1.0)) as u64).saturating_mul(prompts as u64).min(ANY_NUMBER)
+            }
+            _ => ANY_NUMBER,
+        }
     }
 
     fn may_refit(&self, plan: &Plan) -> bool {

@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -30,6 +29,7 @@ pub struct Recorder {
     /// It has one prompt, so its usage is that prompt's.
     pub single: bool,
     pub capture: Option<Capture>,
+    names_mode: bool,
     receipt: Option<Receipt>,
     fleet: Arc<Fleet>,
     trace: Option<Trace>,
@@ -59,6 +59,7 @@ impl Recorder {
             label: None,
             single: true,
             capture: None,
+            names_mode: false,
             receipt: None,
             fleet: gateway.fleet.clone(),
             trace: gateway.traces.as_ref().map(|traces| traces.start(surface, &head.headers)),
@@ -75,6 +76,7 @@ impl Recorder {
     pub fn attempt(&mut self, plan: &Plan, lease: &Lease, seen: &Seen, headers: &mut HeaderMap) {
         let (attempts, record) = (self.attempts() + 1, &mut self.record);
         record.follow(plan);
+        self.names_mode = plan.names_mode;
         record.pool = Some(lease.backend.pool.clone());
         record.backend = Some(lease.backend.url.to_string());
         record.engine = Some(seen.settings.dialect.engine.to_string());
@@ -110,18 +112,12 @@ impl Recorder {
             &observer.complete(record, route, settings, self.single),
         );
         record.ttft = upstream.first_output.map(|first| Millis(first - self.arrived));
-        // Only /v1/responses reports cached tokens without a flag.
-        if record.usage.cached_tokens.is_some()
-            && matches!(record.surface, Surface::Chat | Surface::Completions)
-        {
-            backend.reports_cached.store(true, Ordering::Relaxed);
-        } else if route.is_some_and(|route| route.omits_zero_cached)
-            && backend.reports_cached.load(Ordering::Relaxed)
-        {
-            record.usage.cached_tokens = record.usage.cached_tokens.or(record.usage.prompt_tokens.map(|_| 0));
+        if let Some(routing) = &mut record.route {
+            routing.predicted_cached_tokens =
+                upstream.seen.cacheable(upstream.lease.placement.predicted(record.usage.prompt_tokens));
         }
-        if let Some(route) = &mut record.route {
-            route.predicted_cached_tokens = upstream.lease.placement.predicted(record.usage.prompt_tokens);
+        if let Some(route) = route {
+            backend.note(record, &upstream.seen, route, self.names_mode);
         }
         let one_answer = self.single && record.params.effective(Param::N) == Some(&Value::Integer(1));
         let answer = observer.answer_hash().filter(|_| one_answer && record.outcome == Outcome::Ok);

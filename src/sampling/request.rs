@@ -59,11 +59,11 @@ impl<'a> Request<'a> {
         self.body.at("stream").and_then(Json::bool) == Some(true)
     }
 
-    /// Whether it has several prompts, whose usage an engine adds up.
-    pub fn is_batch(&self) -> bool {
-        let second =
-            ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name)?.items().nth(1));
-        second.is_some_and(|second| second.u64().is_none())
+    /// How many prompts it has. An engine adds up their usage.
+    pub fn prompts(&self) -> usize {
+        let list = ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name));
+        let is_batch = |list: &Json| list.items().next().is_some_and(|first| first.f64().is_none());
+        list.filter(is_batch).map_or(1, |list| list.items().count())
     }
 
     /// The object that holds the parameters.

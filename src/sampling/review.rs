@@ -79,7 +79,7 @@ fn remarks_on(plan: &Plan, model: &str, endpoint: &Endpoint) -> Vec<Remark> {
 
 /// Defaults that the server was given and does not use on chat.
 fn dead_settings(settings: &Settings) -> BTreeSet<Remark> {
-    let Some(chat) = Endpoint::generating().next().and_then(|chat| settings.dialect.route(chat)) else {
+    let Some(chat) = settings.chat() else {
         return BTreeSet::new();
     };
     let dead = |param: Param, given, what: &str| {

@@ -28,6 +28,7 @@ pub enum Code {
     LeftOut,
     ClampUnchecked,
     ModeUnknown,
+    OtherModesProfile,
     GreedyInEffect,
     Rewritten,
     AboveUsualLimit,

@@ -153,7 +153,10 @@ impl Metrics {
             ),
             audit_lost: register(
                 &registry,
-                prometheus::IntCounter::new("audit_lost_total", "Audit entries that did not reach the disk."),
+                prometheus::IntCounter::new(
+                    named("audit_lost_total", false),
+                    "Audit entries that did not reach the disk.",
+                ),
             ),
             in_flight: gauge(
                 "requests_in_flight",

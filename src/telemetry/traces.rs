@@ -8,7 +8,7 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
-use opentelemetry::{Context, KeyValue};
+use opentelemetry::{Context, KeyValue, StringValue};
 use opentelemetry_http::{HeaderExtractor, HeaderInjector, HttpClient, HttpError};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
@@ -17,6 +17,7 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tokio::runtime::Handle;
 
 use crate::api::{Outcome, Param, Surface, Value};
+use crate::experiment::{Exposure, Reason};
 use crate::net::Client;
 use crate::record::Record;
 
@@ -95,8 +96,12 @@ impl Trace {
                     .to_owned(),
             ),
             KeyValue::new("gen_ai.request.model", model.clone()),
-            KeyValue::new("tokenweir.backend", record.backend.clone().unwrap_or_default()),
+            KeyValue::new("gen_ai.request.stream", record.stream),
         ];
+        if let Some(backend) = record.backend.as_ref().and_then(|backend| backend.parse::<http::Uri>().ok()) {
+            attributes.extend(backend.host().map(|host| KeyValue::new("server.address", host.to_owned())));
+            attributes.extend(backend.port_u16().map(|port| KeyValue::new("server.port", i64::from(port))));
+        }
         attributes.extend(
             record.params.iter().filter_map(|(param, decision)| sent(param, decision.sent.as_ref()?)),
         );
@@ -122,6 +127,21 @@ impl Trace {
         });
         if let Some(attempt) = &self.attempt {
             attempt.span().set_attributes(counts.into_iter().flatten());
+            let reasons = record
+                .finish_reason
+                .clone()
+                .map(|reason| opentelemetry::Value::Array(vec![StringValue::from(reason)].into()));
+            attempt.span().set_attributes(
+                reasons.map(|reasons| KeyValue::new("gen_ai.response.finish_reasons", reasons)),
+            );
+            attempt.span().set_attributes(
+                record
+                    .ttft
+                    .map(|ttft| KeyValue::new("gen_ai.response.time_to_first_chunk", ttft.0.as_secs_f64())),
+            );
+        }
+        for (name, exposure) in &record.experiments {
+            self.request.span().add_event("feature_flag.evaluation", evaluation(name, exposure));
         }
         let outcome: &str = record.outcome.into();
         self.request.span().set_attributes([
@@ -133,11 +153,30 @@ impl Trace {
                 record.status.map(|status| KeyValue::new("http.response.status_code", i64::from(status))),
             );
             if !matches!(record.outcome, Outcome::Ok | Outcome::Refused | Outcome::ClientClosed) {
+                span.set_attribute(KeyValue::new("error.type", outcome));
                 span.set_status(Status::error(outcome));
             }
             span.end();
         }
     }
+}
+
+fn evaluation(experiment: &str, exposure: &Exposure) -> Vec<KeyValue> {
+    let reason = match exposure.reason {
+        Reason::Hashed => "split",
+        Reason::Pinned => "targeting_match",
+        _ => "default",
+    };
+    let attributes = [
+        ("feature_flag.key", Some(experiment)),
+        ("feature_flag.provider.name", Some("tokenweir")),
+        ("feature_flag.version", Some(&exposure.phase)),
+        ("feature_flag.result.reason", Some(reason)),
+        ("feature_flag.result.variant", exposure.arm.as_deref()),
+        ("feature_flag.context.id", exposure.unit.as_deref()),
+        ("error.type", (exposure.reason == Reason::NoUnit).then_some("targeting_key_missing")),
+    ];
+    attributes.into_iter().filter_map(|(name, value)| Some(KeyValue::new(name, value?.to_owned()))).collect()
 }
 
 fn sent(param: Param, value: &Value) -> Option<KeyValue> {

@@ -1,0 +1,184 @@
+//! Sets an engine's own counters against what we sent it.
+//!
+//! Each request of ours comes with an allowance: the most that it can add to the engine's count of
+//! finished requests. What the engine counts beyond all allowances came from someone else. An
+//! allowance that goes unused, as after a hang-up, lapses soon after its request ends, so that it
+//! cannot hide a stranger later.
+
+use std::time::Duration;
+
+use crate::api::{Counters, Family};
+
+/// An engine may count a request a little after we have seen its end.
+const LAG: Duration = Duration::from_secs(5);
+const BYPASS_STANDS: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct Ledger {
+    granted: u64,
+    /// The allowances of requests that have ended.
+    ended: u64,
+    /// Allowances that are used up or have lapsed.
+    spent: u64,
+    /// What `ended` was at some time, to lapse after [`LAG`].
+    lapsing: (Duration, u64),
+    /// The last value of each counter since the engine started.
+    last: Counters,
+    /// The last of each in any life of the engine.
+    ever: Counters,
+    gone: Vec<&'static str>,
+    /// Since the engine started, it has answered a request of ours.
+    served: bool,
+    /// The first reading since the engine started is still to come.
+    fresh: bool,
+    /// How many came from elsewhere, and when the last did.
+    strangers: Option<(u64, Duration)>,
+}
+
+impl Ledger {
+    pub fn sent(&mut self, allowance: u64) {
+        self.granted += allowance;
+    }
+
+    pub fn ended(&mut self, allowance: u64) {
+        self.ended += allowance;
+    }
+
+    pub fn answered(&mut self) {
+        self.served = true;
+    }
+
+    /// Returns what the cache's queries and hits have grown by.
+    pub fn read(
+        &mut self,
+        now: Duration,
+        read: Counters,
+        family: Family,
+        restarted: bool,
+    ) -> Option<(u64, u64)> {
+        let fell = read.requests.zip(self.last.requests).is_some_and(|(now, then)| now < then)
+            || read.cache.zip(self.last.cache).is_some_and(|(now, then)| now.0 < then.0);
+        if restarted || fell {
+            (self.last, self.served, self.fresh) = (Counters::default(), false, true);
+        }
+        // What it had counted before we looked is no traffic around us.
+        let known_from = self
+            .last
+            .requests
+            .or((!self.fresh && Counters::are_lazy(family) && self.gone.is_empty()).then_some(0));
+        self.spend(now, read.requests.zip(known_from).map_or(0, |(now, then)| now - then));
+        let (queries, hits) = self.last.cache.unwrap_or_default();
+        let or = |newer: Counters, older: Counters| Counters {
+            cache: newer.cache.or(older.cache),
+            requests: newer.requests.or(older.requests),
+        };
+        let due = self.served || !Counters::are_lazy(family);
+        self.gone = if due { read.gone_since(self.ever, family) } else { Vec::new() };
+        (self.last, self.ever, self.fresh) = (or(read, self.last), or(read, self.ever), false);
+        read.cache.map(|now| (now.0 - queries, now.1.saturating_sub(hits)))
+    }
+
+    fn spend(&mut self, now: Duration, counted: u64) {
+        let beyond = self.spent.saturating_add(counted).saturating_sub(self.granted);
+        self.spent = self.spent.saturating_add(counted).min(self.granted);
+        if now >= self.lapsing.0 + LAG {
+            self.spent = self.spent.max(self.lapsing.1);
+            self.lapsing = (now, self.ended);
+        }
+        self.strangers = match self.strangers {
+            before if beyond > 0 => Some((before.map_or(0, |(count, _)| count).saturating_add(beyond), now)),
+            before => before.filter(|&(_, last)| now < last + BYPASS_STANDS),
+        };
+    }
+
+    /// Whether the engine has a count of requests for us to read.
+    pub fn sees_requests(&self) -> bool {
+        self.last.requests.is_some()
+    }
+
+    pub fn bypass(&self) -> Option<String> {
+        let (count, _) = self.strangers?;
+        Some(format!(
+            "all its traffic is meant to pass this gateway, and at least {count} requests did not, so no rule held for them: \
+             close its port to others, or set the pool's shared = true if other replicas use it"
+        ))
+    }
+
+    pub fn metric_gone(&self) -> Option<String> {
+        let names = Some(self.gone.join(" and ")).filter(|names| !names.is_empty())?;
+        Some(format!(
+            "its /metrics had {names} and no longer does: check its flags, and run `tokenweir lint` on your dashboards"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(ledger: &mut Ledger, second: u64, requests: u64) -> Option<u64> {
+        ledger.read(
+            Duration::from_secs(second),
+            Counters { cache: None, requests: Some(requests) },
+            Family::Vllm,
+            second == 0,
+        );
+        ledger.strangers.map(|(count, _)| count)
+    }
+
+    #[test]
+    fn only_what_outgrows_our_own_requests_is_a_bypass_and_it_clears() {
+        let mut ledger = Ledger::default();
+        assert_eq!(read(&mut ledger, 0, 1000), None);
+        ledger.sent(4);
+        assert_eq!(read(&mut ledger, 60, 1002), None);
+        ledger.ended(4);
+        assert_eq!(
+            [read(&mut ledger, 61, 1004), read(&mut ledger, 62, 1007), read(&mut ledger, 400, 1007)],
+            [None, Some(3), None]
+        );
+    }
+
+    #[test]
+    fn hang_ups_cannot_hide_a_stranger_later() {
+        let mut ledger = Ledger::default();
+        read(&mut ledger, 0, 0);
+        ledger.sent(500);
+        ledger.ended(500);
+        assert_eq!(
+            [read(&mut ledger, 5, 0), read(&mut ledger, 10, 0), read(&mut ledger, 15, 1)],
+            [None, None, Some(1)]
+        );
+    }
+
+    #[test]
+    fn counters_survive_restarts_seen_and_unseen() {
+        let mut ledger = Ledger::default();
+        let mut grown = |cache, restarted| {
+            ledger.read(Duration::ZERO, Counters { cache, requests: None }, Family::Vllm, restarted)
+        };
+        let readings = [
+            (Some((100, 40)), true),
+            (Some((150, 50)), false),
+            (None, false),
+            (Some((160, 50)), false),
+            (Some((20, 5)), false),
+            (Some((30, 0)), true),
+        ];
+        assert_eq!(
+            readings.map(|(cache, restarted)| grown(cache, restarted)),
+            [Some((100, 40)), Some((50, 10)), None, Some((10, 0)), Some((20, 5)), Some((30, 0))]
+        );
+    }
+
+    #[test]
+    fn a_lazy_counter_is_gone_only_once_it_is_due() {
+        let mut ledger = Ledger::default();
+        ledger.read(Duration::ZERO, Counters { cache: None, requests: Some(1) }, Family::Sglang, true);
+        ledger.read(Duration::ZERO, Counters::default(), Family::Sglang, true);
+        assert_eq!(ledger.metric_gone(), None);
+        ledger.answered();
+        ledger.read(Duration::ZERO, Counters::default(), Family::Sglang, false);
+        assert!(ledger.metric_gone().unwrap().contains("sglang:num_requests_total"));
+    }
+}

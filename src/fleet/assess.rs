@@ -1,0 +1,162 @@
+//! Turns what is known of the backends into findings. `check --live` shares the part that needs only one look.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Backend, Fleet, Seen, lock};
+use crate::api::{Param, Setting};
+use crate::config::{ANY_MODEL, Config};
+use crate::drift::{Running, join};
+use crate::sampling::review;
+use crate::telemetry::OTHER_MODEL;
+
+/// Unless a reload accepts it first, or it is undone.
+const CHANGE_STANDS: Duration = Duration::from_secs(24 * 3600);
+const MISMATCH_STANDS: Duration = Duration::from_secs(600);
+
+/// Each finding that a comparison can raise, with a message if it stands.
+type Verdicts = Vec<(&'static str, Option<String>)>;
+
+impl Fleet {
+    /// After a change of the configuration, or of a backend in `pool`.
+    pub(super) fn assess(&self, pool: &str) {
+        let lineup = self.lineup();
+        let members = lineup.backends.iter().filter(|backend| backend.pool == pool);
+        let members: Vec<_> = members.map(|backend| (backend, backend.view())).collect();
+        let up: Vec<_> = members
+            .iter()
+            .filter(|(_, view)| view.is_up())
+            .filter_map(|(backend, view)| Some((backend.url.as_str(), &**view.seen.as_ref()?)))
+            .collect();
+        for (backend, view) in &members {
+            self.expect_series(&lineup.config, backend, view.seen.as_deref());
+            for (code, message) in view.seen.iter().flat_map(|seen| seen.findings(&lineup.config, pool, &up))
+            {
+                self.findings.set(Some(backend), code, message);
+            }
+        }
+    }
+
+    /// After each look: what only time and traffic show.
+    pub(super) fn assess_history(&self, backend: &Backend, seen: &Seen) {
+        let mut history = lock(&backend.history);
+        let (engine, expect) = (&seen.settings.dialect.engine, &backend.config.expect);
+        let changed = history.earlier.as_ref().filter(|(_, since)| since.elapsed() < CHANGE_STANDS);
+        let changed = changed.and_then(|(earlier, _)| seen.running.against_earlier(earlier, expect));
+        if changed.is_none() {
+            history.earlier = None;
+        }
+        let verdicts = [
+            ("changed_at_restart", changed),
+            ("bypass", history.ledger.bypass().filter(|_| !backend.config.shared)),
+            ("metric_gone", history.ledger.metric_gone()),
+            (
+                "cached_tokens_unreported",
+                history.replies.unreported(engine.family, seen.reports_cached, seen.omits_zero_cached()),
+            ),
+            ("prediction_off", history.replies.prediction_off()),
+            ("block_too_large", history.replies.block_too_large(seen.block_size())),
+            ("other_modes_profile", history.replies.other_profile()),
+        ];
+        let mismatch_is_over =
+            history.last_mismatch.is_none_or(|mismatch: Instant| mismatch.elapsed() > MISMATCH_STANDS);
+        drop(history);
+        for (code, message) in verdicts.into_iter().chain(mismatch_is_over.then_some(("mismatch", None))) {
+            self.findings.set(Some(backend), code, message);
+        }
+    }
+
+    fn expect_series(&self, config: &Config, backend: &Arc<Backend>, seen: Option<&Seen>) {
+        let named = config
+            .models
+            .iter()
+            .filter(|(_, model)| model.pools.contains(&backend.pool))
+            .map(|(name, _)| name.as_str());
+        let arms = config.experiments.iter().filter(|experiment| {
+            experiment.arms.iter().any(|arm| arm.pools.iter().flatten().any(|pool| *pool == backend.pool))
+        });
+        let by_arms = arms.flat_map(|experiment| experiment.models(&config.models)).map(|(name, _)| name);
+        for name in named.chain(by_arms).chain(config.models.is_empty().then_some(ANY_MODEL)) {
+            let labels = match seen.and_then(|seen| seen.models.as_ref()) {
+                _ if name != ANY_MODEL => vec![name],
+                Some(listed) => listed.iter().map(String::as_str).collect(),
+                None => vec![OTHER_MODEL],
+            };
+            labels
+                .into_iter()
+                .for_each(|model| self.metrics.expect(&backend.pool, backend.url.as_str(), model));
+        }
+    }
+}
+
+impl Seen {
+    /// `up` has the pool's backends that are up, with their names.
+    pub fn findings(&self, config: &Config, name: &str, up: &[(&str, &Self)]) -> Verdicts {
+        let (Some(pool), engine) = (config.pools.get(name), &self.settings.dialect.engine) else {
+            return Vec::new();
+        };
+        let untested = self.settings.dialect.untested.map(|newest| {
+            format!("it runs {engine}, and {newest} is the last that we have tested: rules apply as for that, and only defaults that were read or declared are stated; upgrade tokenweir")
+        });
+        let differs = pool.engine.as_ref().filter(|declared| !declared.describes(engine));
+        let defaults = pool.declared.iter().flat_map(|declared| {
+            Param::core().filter(|param| *param < Param::Seed).filter_map(|param| {
+                let (file, live) = (declared.value(param)?, self.settings.model.value(param)?);
+                (!file.is_close_to(live)).then(|| format!("generation_config has {param} {file}, and the engine runs with {live}: change one of them"))
+            })
+        });
+        let remarks = review(config, name, &self.settings);
+        let remarked = |code| {
+            join(remarks.iter().filter(|remark| remark.code == code).map(|remark| remark.message.clone()))
+        };
+        let unlisted = "it does not answer /v1/models, so it may get any model: if it needs a key, set the pool's api_key";
+        let unreported =
+            crate::drift::Replies::default().unreported(engine.family, self.reports_cached, true);
+        let mut verdicts = vec![
+            ("drift", self.running.against_expect(&pool.expect)),
+            ("not_observable", self.running.unobservable(&pool.expect)),
+            ("differs_from_pool", self.running.against_pool(&self.peers(config, name, up), &pool.expect)),
+            ("untested_version", untested),
+            ("engine_differs", differs.map(|declared| format!("the pool says {declared}, and it runs {engine}, which is what counts: change one of them"))),
+            ("defaults_differ", join(defaults)),
+            ("models_unreadable", self.models.is_none().then(|| unlisted.into())),
+            ("dead_setting", remarked("dead_setting")),
+            ("clamp_unchecked", remarked("clamp_unchecked")),
+        ];
+        // Replies can raise this one too, so a look only ever raises it.
+        verdicts.extend(unreported.map(|message| ("cached_tokens_unreported", Some(message))));
+        verdicts
+    }
+
+    /// Those of the same engine. Where a pool is not one model's, only those that serve a model in common.
+    fn peers<'s>(
+        &self,
+        config: &Config,
+        pool: &str,
+        up: &[(&'s str, &'s Self)],
+    ) -> Vec<(&'s str, &'s Running)> {
+        let mut named = config.models.iter().filter(|(_, model)| model.pools.iter().any(|name| name == pool));
+        let one_model = named.clone().count() == 1 && named.all(|(name, _)| name != ANY_MODEL);
+        let shares_a_model = |other: &Self| {
+            self.models.iter().flatten().any(|name| other.models.iter().flatten().any(|other| other == name))
+        };
+        let is_peer = |other: &Self| {
+            other.running.family == self.running.family && (one_model || shares_a_model(other))
+        };
+        up.iter().filter(|(_, other)| is_peer(other)).map(|(name, other)| (*name, &other.running)).collect()
+    }
+
+    pub fn block_size(&self) -> Option<u64> {
+        self.running.settings.get(&Setting::BlockSize)?.parse().ok()
+    }
+
+    /// What it can report as cached, of a prefix that it holds.
+    pub fn cacheable(&self, tokens: u64) -> u64 {
+        let caching = self.running.settings.get(&Setting::PrefixCaching).is_none_or(|on| on == "true");
+        if caching { tokens - tokens % self.block_size().unwrap_or(1).max(1) } else { 0 }
+    }
+
+    fn omits_zero_cached(&self) -> bool {
+        self.settings.chat().is_some_and(|chat| chat.omits_zero_cached)
+    }
+}
