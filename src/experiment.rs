@@ -99,13 +99,15 @@ pub fn enrol<'c>(
         .filter(covers)
         .map(|experiment| draw(experiment, traffic))
         .collect::<Result<Vec<_>, _>>()?;
-    for index in 0..all.len() {
-        let (experiment, others) = (all[index].experiment, Treatment::of(&all));
-        if all[index].reason == Reason::Hashed
-            && let Err(obstacle) =
-                alike::compare(experiment, &others, traffic.request, traffic.policy, &venues)
-        {
-            (all[index].arm, all[index].reason) = (None, obstacle.reason);
+    // Whether another experiment keeps its arm may depend on this one's, so both outcomes must do.
+    let drawn = Treatment::of(&all);
+    let pinned = Treatment::of(all.iter().filter(|enrolment| enrolment.reason == Reason::Pinned));
+    let outcomes = if drawn.0.len() > pinned.0.len() + 1 { &[pinned, drawn][..] } else { &[pinned] };
+    for enrolment in all.iter_mut().filter(|enrolment| enrolment.reason == Reason::Hashed) {
+        let compare =
+            |others| alike::compare(enrolment.experiment, others, traffic.request, traffic.policy, &venues);
+        if let Err(obstacle) = outcomes.iter().try_for_each(compare) {
+            (enrolment.arm, enrolment.reason) = (None, obstacle.reason);
         }
     }
     Ok(all)
@@ -192,8 +194,16 @@ pub fn apply<'c>(
 }
 
 impl<'c> Treatment<'c> {
-    pub fn of(enrolments: &[Enrolment<'c>]) -> Self {
-        Self(enrolments.iter().filter_map(|enrolment| Some((enrolment.experiment, enrolment.arm?))).collect())
+    pub fn of<'e>(enrolments: impl IntoIterator<Item = &'e Enrolment<'c>>) -> Self
+    where
+        'c: 'e,
+    {
+        Self(
+            enrolments
+                .into_iter()
+                .filter_map(|enrolment| Some((enrolment.experiment, enrolment.arm?)))
+                .collect(),
+        )
     }
 
     pub fn pools(&self) -> Option<&'c [String]> {
@@ -225,7 +235,7 @@ impl<'c> Treatment<'c> {
 
     fn behaviour(&self, request: &Request, policy: &Policy<'c>, venue: &Venue) -> Result<Behaviour, Failure> {
         let plan = Plan::new(request, &self.over(policy), &venue.settings);
-        plan.refusal.clone().map_or_else(|| Ok(Behaviour::of(&plan, venue)), Err)
+        plan.refusal.clone().map_or_else(|| Ok(Behaviour::of(&plan, policy, venue)), Err)
     }
 }
 

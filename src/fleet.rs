@@ -120,13 +120,18 @@ impl Fleet {
             .filter(|backend| !staying.backends.iter().any(|kept| Arc::ptr_eq(backend, kept)))
         {
             gone.retire();
-            if !staying.backends.iter().any(|kept| (&kept.pool, kept.id) == (&gone.pool, gone.id)) {
-                self.findings.clear_all(gone);
-                self.metrics.forget(&gone.pool, gone.url.as_str());
-            }
+            self.forget(gone, staying);
         }
         staying.config.pools.keys().for_each(|pool| self.assess(pool));
         self.review_experiments();
+    }
+
+    /// Drops a retired backend's findings and series, unless its successor has taken them over.
+    fn forget(&self, gone: &Backend, staying: &Lineup) {
+        if !staying.backends.iter().any(|kept| (&kept.pool, kept.id) == (&gone.pool, gone.id)) {
+            self.findings.clear_all(gone);
+            self.metrics.forget(&gone.pool, gone.url.as_str());
+        }
     }
 
     pub fn store_response(&self, id: &str, backend: BackendId) {

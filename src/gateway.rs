@@ -24,7 +24,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tower::retry::budget::TpsBudget;
 
-use self::dispatch::Dispatch;
+use self::dispatch::{Arrival, Dispatch};
 pub use self::intake::{Caller, endpoint};
 use self::recorder::Recorder;
 use self::relay::Relay;
@@ -111,7 +111,13 @@ impl Gateway {
             return Ok(Served::Own(json!({"recorded": true})));
         }
         recorder.capture = self.fleet.log.capture(&body.bytes);
-        let mut plan = || Dispatch::plan(self, lineup, head, caller, endpoint, &body.bytes, recorder);
+        // A reload may have replaced the backends while the body arrived.
+        let lineup = &*self.fleet.lineup();
+        let caller = Caller::of(&lineup.config, &head.headers)?;
+        (recorder.record.key, recorder.record.config) =
+            (caller.name.map(str::to_owned), lineup.config.digest.clone());
+        let arrival = Arrival { lineup, head, caller, endpoint, bytes: &body.bytes };
+        let mut plan = || Dispatch::plan(self, arrival, recorder);
         let dispatch =
             if body.bytes.len() > LARGE_BODY { tokio::task::block_in_place(plan) } else { plan() }?;
         Ok(Served::Relayed(Box::new(dispatch.run(recorder).await?)))

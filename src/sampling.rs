@@ -178,9 +178,7 @@ impl Draft<'_> {
 
     /// Under any rule we must be certain of what the engine will read.
     fn is_ruled(&self) -> bool {
-        !self.scopes.0.is_empty()
-            || self.is_exact()
-            || self.policy.model.is_some_and(|model| model.switch.is_some())
+        !self.scopes.0.is_empty() || self.is_exact() || self.switch().is_some()
     }
 
     fn shadow(&self) -> Option<&Rules> {

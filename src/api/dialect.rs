@@ -12,7 +12,7 @@ use toml::Table;
 
 use super::engine::Version;
 use super::settings::Layer as DefaultsLayer;
-use super::{Endpoint, Engine, Family, Flag, Interval, Param, Surface, Value};
+use super::{Endpoint, Engine, Family, Flag, Interval, Overrider, Param, Surface, Value};
 
 #[derive(Debug)]
 pub struct Dialect {
@@ -40,10 +40,10 @@ pub struct Route {
     pub spoiled_by_wrong_type: Vec<String>,
     /// Fields outside the table whose `null` counts as a wrong type there. We take it out.
     pub spoiled_by_null: Vec<String>,
-    /// Fields outside the table that can change or disable parameters in it.
-    pub overriders: BTreeMap<String, Vec<String>>,
-    /// The values at which an overrider leaves them alone.
-    pub harmless: BTreeMap<String, Interval>,
+    #[serde(skip)]
+    pub overriders: BTreeMap<&'static str, &'static Overrider>,
+    /// Fields with which the model's own chat template is not applied.
+    pub skips_template: Vec<String>,
     /// A temperature above 0 is raised to this.
     pub min_temperature: f64,
     /// A temperature below this, or at most 0, is greedy.
@@ -169,6 +169,7 @@ struct Layer {
     when: When,
     accepts: String,
     route: Table,
+    overriders: BTreeMap<String, Overrider>,
     /// A key names one parameter, or several with spaces between.
     params: Table,
 }
@@ -242,8 +243,10 @@ impl Route {
     fn merge(layers: impl Iterator<Item = &'static Layer>) -> Self {
         let (mut route, mut fields, mut accepts) =
             (Table::new(), EnumMap::<Param, Table>::default(), BTreeSet::new());
+        let mut overriders = BTreeMap::new();
         for layer in layers {
             route.extend(layer.route.clone());
+            overriders.extend(layer.overriders.iter().map(|(name, overrider)| (name.as_str(), overrider)));
             accepts.extend(layer.accepts.split_whitespace());
             for (names, keys) in &layer.params {
                 for name in names.split_whitespace() {
@@ -258,7 +261,7 @@ impl Route {
             }
             field
         });
-        Self { fields, accepts, ..route.try_into().expect(TESTED) }
+        Self { fields, accepts, overriders, ..route.try_into().expect(TESTED) }
     }
 }
 
@@ -314,12 +317,7 @@ mod tests {
                     let word = field.builtin.as_ref().and_then(toml::Value::as_str);
                     assert!(matches!(word, None | Some("unknown" | "neutral")), "{family}: {param}");
                 }
-                let named = route
-                    .overriders
-                    .values()
-                    .flatten()
-                    .chain(&route.spoiled_by_wrong_type)
-                    .chain(&route.echoes);
+                let named = route.spoiled_by_wrong_type.iter().chain(&route.echoes);
                 named.for_each(|name| assert!(Param::spelt(name).is_some(), "{family}: {name}"));
             }
         }

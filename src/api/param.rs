@@ -17,6 +17,7 @@ use crate::wire::json::{self, Json};
     Ord,
     Enum,
     Serialize,
+    serde::Deserialize,
     Display,
     EnumString,
     IntoStaticStr,
@@ -97,6 +98,9 @@ struct Row {
     spellings: &'static [&'static str],
 }
 
+/// Any other word may be a user's text.
+const EFFORTS: [&str; 8] = ["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"];
+
 impl Param {
     pub const ALL: &[Self] = Self::VARIANTS;
 
@@ -127,7 +131,9 @@ impl Param {
             Self::ThinkingTokenBudget => (Kind::Integer, "[-1, )", &["thinking.budget_tokens", "thinking_budget_tokens"]),
             Self::LengthPenalty => (Kind::Number, "(, )", &[]),
             Self::ExtraArgs => (Kind::Object, "", &["vllm_xargs", "custom_params"]),
-            Self::ReasoningEffort => (Kind::Word, "", &["reasoning.effort", "output_config.effort"]),
+            Self::ReasoningEffort => (Kind::Word, "", &[
+                "reasoning.effort", "output_config.effort", "thinking.effort", "reasoning.reasoning_effort",
+            ]),
         };
         Row { kind, range, spellings }
     }
@@ -210,7 +216,7 @@ impl Param {
             (Kind::Flag, Is::Bool) => Reading::Plain(Value::Flag(json.raw() == "true")),
             (Kind::Word, Is::String | Is::Number) => {
                 let word = json.str().map_or_else(|| json.compact(), |word| json::quote(&word));
-                let private = word.len() > 16 || word.contains(' ');
+                let private = json.str().is_some_and(|word| !EFFORTS.contains(&&*word));
                 Reading::Plain(Value::compound(word, private))
             }
             (Kind::Strings, Is::String) if self == Self::Stop => {

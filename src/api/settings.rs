@@ -106,10 +106,17 @@ impl Defaults {
 
     /// Reads the text of a `generation_config.json`.
     pub fn declared(text: &str) -> Result<Self, String> {
-        Self::read(
-            Json::parse(text.as_bytes()).map_err(|error| format!("it is not JSON: {error}"))?,
-            Evidence::Declared,
-        )
+        let json = Json::parse(text.as_bytes()).map_err(|error| format!("it is not JSON: {error}"))?;
+        if json.at("architectures").is_some() {
+            return Err("it is a model's config.json, not its generation_config.json".into());
+        }
+        let defaults = Self::read(json, Evidence::Declared)?;
+        for param in Param::core().filter(|&param| param != Param::MaxTokens) {
+            if let Some(value) = defaults.value(param).filter(|value| !param.range().contains(value)) {
+                return Err(format!("its {param} is {value}, and must be {}", param.range()));
+            }
+        }
+        Ok(defaults)
     }
 
     /// Reads an object of defaults, in any engine's spelling. What it leaves out is unset.

@@ -21,6 +21,8 @@ pub struct Switch {
     pub effort: Option<String>,
     /// It obeys `/think` and `/no_think` in the text, while thinking is on.
     pub text: bool,
+    /// Its template has no use for the level of `reasoning_effort`.
+    pub ignores_effort: bool,
     /// The mode when a request says nothing.
     pub default: Option<Mode>,
 }

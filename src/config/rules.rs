@@ -107,6 +107,7 @@ impl<'a> Scopes<'a> {
             rules.force.contains_key(&param)
                 || rules.clamp.contains_key(&param)
                 || rules.allow.contains_key(&param)
+                || rules.forbid.contains(&param)
         };
         self.0.iter().any(|(_, rules)| enforces(rules))
     }

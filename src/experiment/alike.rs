@@ -1,9 +1,10 @@
 //! Whether arms would run alike once the engine has had its say.
 
 use super::{Reason, Treatment, Venue};
-use crate::api::{Param, Value};
+use crate::api::{Kind, Param, Value};
 use crate::config::{Experiment, Mode};
 use crate::sampling::{Action, Plan, Policy, Request, Sampling};
+use crate::wire::json::Json;
 
 /// All that can make one arm's output differ from another's.
 pub(super) struct Behaviour {
@@ -63,16 +64,29 @@ pub(super) fn compare<'c>(
 }
 
 impl Behaviour {
-    pub fn of(plan: &Plan, venue: &Venue) -> Self {
-        // A min_p of 1 keeps only the likeliest token, too.
+    pub fn of(plan: &Plan, policy: &Policy, venue: &Venue) -> Self {
+        let runs = |param: Param| {
+            let decision = plan.params.get(param)?;
+            let heard = decision.sent.as_ref().filter(|_| decision.action != Some(Action::Ignored));
+            decision.effective.as_ref().or(heard)
+        };
+        // At any temperature, even one that is not known, either keeps only the likeliest token.
         let greedy = plan.params.sampling() == Sampling::Greedy
-            || plan.params.effective(Param::MinP) == Some(&Value::Number(1.0));
-        let acting = plan.params.iter().filter(|(param, decision)| {
-            !(greedy && RANDOM.contains(param)
-                || decision.action == Some(Action::Ignored) && !param.is_core())
+            || [Param::TopK, Param::MinP].into_iter().any(|param| runs(param) == Some(&Value::Integer(1)));
+        let switch = policy.model.and_then(|model| model.switch.as_ref());
+        let is_idle = |param: Param| match param {
+            Param::ThinkingTokenBudget | Param::ReasoningEffort if plan.mode == Some(Mode::NonThinking) => {
+                true
+            }
+            Param::ReasoningEffort => {
+                plan.mode.is_some() && switch.is_some_and(|switch| switch.ignores_effort)
+            }
+            _ => greedy && RANDOM.contains(&param),
+        };
+        let acting = plan.params.iter().filter(|&(param, decision)| {
+            !is_idle(param) && (decision.action != Some(Action::Ignored) || param.is_core())
         });
-        let values =
-            acting.map(|(param, decision)| (param, decision.effective.clone().or(decision.sent.clone())));
+        let values = acting.map(|(param, _)| (param, runs(param).map(|value| unordered(param, value))));
         let does_nothing = |(param, value): &(Param, Option<Value>)| {
             !param.is_core()
                 && value.as_ref().is_some_and(|value| *value == param.neutral() || value.count() == Some(0))
@@ -104,4 +118,22 @@ impl Behaviour {
         let said: Vec<_> = Param::ALL.iter().filter(|param| is_set(param)).map(say).collect();
         if said.is_empty() { String::new() } else { format!(": in both, {}", said.join(" and ")) }
     }
+}
+
+/// A list or a map of biases means the same in any order.
+fn unordered(param: Param, value: &Value) -> Value {
+    let text = value.json();
+    let mut entries: Vec<_> = match (param.kind(), Json::parse(text.as_bytes())) {
+        (Kind::Strings | Kind::Ids, Ok(list)) if value.count().is_some() => {
+            list.items().map(Json::compact).collect()
+        }
+        (Kind::Bias, Ok(map)) if value.count().is_some() => map
+            .members()
+            .map(|bias| format!("[{},{}]", bias.key.raw(), bias.value.f64().unwrap_or_default()))
+            .collect(),
+        _ => return value.clone(),
+    };
+    entries.sort_unstable();
+    entries.dedup();
+    Value::compound(format!("[{}]", entries.join(",")), true)
 }

@@ -131,6 +131,57 @@ fn another_experiments_arm_counts_in_whether_arms_differ() {
 }
 
 #[test]
+fn experiments_that_cancel_each_other_still_split_evenly_and_check_names_them() {
+    let other = "[experiments.t]\nunit = ['header:x-user']\narms.cold.force.temperature = 0\narms.warm.force.temperature = 1";
+    let config = format!("{}{other}", forcing("top_k = 1", "top_k = 40"));
+    let unit = |user: &str| run(&config, CHAT, &[("x-user", user)], &json!({})).0;
+    let runs: Vec<_> = (0..200).map(|user| unit(&user.to_string())).collect();
+    for (experiment, arms) in [("e", ["a", "b"]), ("t", ["cold", "warm"])] {
+        let [one, two] =
+            arms.map(|arm| runs.iter().filter(|record| record[experiment]["arm"] == arm).count());
+        assert!(one.min(two) >= 35 && one.max(two) <= 65, "{experiment}: {one} and {two}");
+    }
+    let known = Known { settings: settings("vllm", "{}"), models: vec!["m".into()] };
+    let troubles = verify(&parse(&config).unwrap(), |_| vec![known.clone()]);
+    assert!(troubles.iter().any(|trouble| trouble.message.contains("in arm `cold` of experiment `t`")));
+}
+
+#[test]
+fn values_that_differ_only_on_paper_are_alike() {
+    let on = |model: &str, a, b| forcing(a, b).replace("pool = 'p'", &format!("pool = 'p'\n{model}"));
+    for config in [
+        forcing("stop = ['a', 'b']", "stop = ['b', 'a']"),
+        on("preset = 'qwen3'", "reasoning_effort = 'low'", "reasoning_effort = 'high'"),
+        on("mode = 'non_thinking'", "thinking_token_budget = 10", "thinking_token_budget = 100"),
+    ] {
+        assert!(fatal(&config, "vllm", "{}").is_some_and(|why| why.contains("run alike")), "{config}");
+    }
+    assert_eq!(
+        fatal(
+            &on("preset = 'gpt-oss'", "reasoning_effort = 'low'", "reasoning_effort = 'high'"),
+            "vllm",
+            "{}"
+        ),
+        None
+    );
+    let by_text = text("", "mode = 'thinking'", "mode = 'non_thinking'")
+        .replace("pool = 'p'", "pool = 'p'\nswitch = { text = true, default = 'thinking' }");
+    assert!(fatal(&by_text, "vllm", "{}").is_some_and(|why| why.contains("cannot run")));
+}
+
+#[test]
+fn a_top_k_of_one_is_greedy_though_the_temperature_is_not_known() {
+    let config = parse(&forcing("top_p = 0.5", "top_p = 0.9")).unwrap();
+    let settings = Arc::new(Settings::new(Arc::new(Dialect::of("sglang".parse().unwrap())), None));
+    let request = Request::read(Endpoint::find(CHAT).unwrap(), br#"{"top_k":1}"#).unwrap();
+    let venues =
+        |_: &Treatment| Some(vec![Venue { pool: "p".into(), served: None, settings: settings.clone() }]);
+    let compared =
+        alike::compare(&config.experiments[0], &Treatment::default(), &request, &Policy::default(), &venues);
+    assert_eq!(compared.err().map(|obstacle| obstacle.reason), Some(Reason::ArmsAlike));
+}
+
+#[test]
 fn a_header_pins_an_arm_only_where_that_is_allowed() {
     for (options, reason, sent) in [("pin = true", "pinned", json!({"top_k": 7})), ("", "no_unit", json!({}))]
     {

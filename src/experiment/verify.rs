@@ -95,7 +95,29 @@ fn obstacles<'c>(
             let policy = Policy { model: Some(model), key, lenient: true, ..Policy::default() };
             match alike::compare(experiment, &Treatment::default(), &request, &policy, venues) {
                 Ok(()) => all_fail = false,
-                Err(obstacle) => obstacles.push(obstacle.message),
+                Err(obstacle) => {
+                    obstacles.push(obstacle.message);
+                    continue;
+                }
+            }
+            let shares_traffic = |other: &&Experiment| {
+                other.name != experiment.name
+                    && other.covers_surface(endpoint.surface)
+                    && other.models(&config.models).into_iter().any(|(_, theirs)| std::ptr::eq(theirs, model))
+                    && other
+                        .callers(&config.keys)
+                        .into_iter()
+                        .any(|theirs| theirs.map(std::ptr::from_ref) == key.map(std::ptr::from_ref))
+            };
+            for other in config.experiments.iter().filter(shares_traffic) {
+                obstacles.extend(other.arms.iter().filter_map(|arm| {
+                    let beside = Treatment::default().with(other, arm);
+                    let obstacle = alike::compare(experiment, &beside, &request, &policy, venues).err()?;
+                    Some(format!(
+                        "in arm `{}` of experiment `{}`, {}",
+                        arm.name, other.name, obstacle.message
+                    ))
+                }));
             }
         }
     }

@@ -53,5 +53,9 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.release();
+        // Counting this request has brought its series back.
+        if self.backend.is_retired() {
+            self.fleet.forget(&self.backend, &self.fleet.lineup());
+        }
     }
 }

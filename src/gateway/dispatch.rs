@@ -26,12 +26,19 @@ const MAX_ATTEMPTS: u32 = 4;
 /// For a request that the engine may count any number of times, such as a beam search.
 const ANY_NUMBER: u64 = 1 << 20;
 
+/// A request that has arrived whole, with the configuration that it runs under.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub lineup: &'a Lineup,
+    pub head: &'a Parts,
+    pub caller: Caller<'a>,
+    pub endpoint: &'static Endpoint,
+    pub bytes: &'a Bytes,
+}
+
 pub struct Dispatch<'a> {
     gateway: &'a Gateway,
-    lineup: &'a Lineup,
-    head: &'a Parts,
-    endpoint: &'static Endpoint,
-    bytes: &'a Bytes,
+    arrival: Arrival<'a>,
     /// `None` for a body that we need not read and could not.
     request: Option<Request<'a>>,
     policy: Policy<'a>,
@@ -46,13 +53,10 @@ pub struct Dispatch<'a> {
 impl<'a> Dispatch<'a> {
     pub fn plan(
         gateway: &'a Gateway,
-        lineup: &'a Lineup,
-        head: &'a Parts,
-        caller: Caller<'a>,
-        endpoint: &'static Endpoint,
-        bytes: &'a Bytes,
+        arrival: Arrival<'a>,
         recorder: &mut Recorder,
     ) -> Result<Self, Failure> {
+        let Arrival { lineup, caller, endpoint, bytes, .. } = arrival;
         let opaque = matches!(endpoint.surface, Surface::Other | Surface::Models | Surface::StoredResponse);
         let request = Request::read(endpoint, bytes)
             .map(Some)
@@ -61,66 +65,73 @@ impl<'a> Dispatch<'a> {
         recorder.record.model = name.as_deref().map(clip);
         recorder.record.stream = request.as_ref().is_some_and(Request::streams);
         recorder.single = request.as_ref().is_none_or(|request| request.prompts() == 1);
-        let mut policy = Policy { key: caller.key, strict: lineup.config.strict, ..Policy::default() };
-        let is_limited =
-            caller.key.is_some_and(|key| key.models.is_some()) && endpoint.surface == Surface::Other;
-        let backends = if opaque && name.is_none() && !is_limited {
-            target::offering(lineup, None, endpoint)
-        } else {
-            let is_offered =
-                |model: &Model| !target::offering(lineup, Some(&model.pools), endpoint).is_empty();
-            let mut wanted = Wanted::of(&lineup.config, caller, name.as_deref(), is_offered)?;
-            (policy.model, recorder.label) = (wanted.model, wanted.entry.map(str::to_owned));
-            if let Some(request) = request.as_ref().filter(|_| !lineup.config.experiments.is_empty()) {
-                let model = wanted.names(name.as_deref());
-                let traffic = Traffic {
-                    request,
-                    headers: &head.headers,
-                    model: &model,
-                    key: caller.name,
-                    policy: &policy,
-                };
-                let enrolments =
-                    enrol(&lineup.config, &traffic, |arms| wanted.under(arms).venues(lineup, endpoint))?;
-                recorder.record.experiments =
-                    experiment::apply(&enrolments, &head.headers, &mut policy, |unit| {
-                        gateway.fleet.log.digest(unit)
-                    });
-                gateway.fleet.note_exposures(&recorder.record.experiments);
-                wanted = wanted.under(&Treatment::of(&enrolments));
-            }
-            let (backends, label) = wanted.backends(lineup, endpoint)?;
-            policy.served_as = wanted.renaming(endpoint, name.as_deref());
-            recorder.record.model = recorder.record.model.take().or(label.clone());
-            recorder.record.served_model = wanted.served.as_deref().or(label.as_deref()).map(clip);
-            recorder.label = label;
-            backends
-        };
-        let cache = [&recorder.record.served_model, &policy.salt]
-            .map(|part| part.as_deref().unwrap_or_default())
-            .join(" ");
-        let prompt = request
-            .as_ref()
-            .map(|request| Fingerprint::of(&request.body, endpoint.prompt, &cache))
-            .unwrap_or_default();
-        recorder.record.prompt_digest =
-            prompt.hash().map(|hash| gateway.fleet.log.digest(&hash.to_le_bytes()));
         let mut dispatch = Self {
             gateway,
-            lineup,
-            head,
-            endpoint,
-            bytes,
+            arrival,
             request,
-            policy,
-            prompt,
+            policy: Policy { key: caller.key, strict: lineup.config.strict, ..Policy::default() },
+            prompt: Fingerprint::default(),
             plans: BTreeMap::new(),
-            backends,
+            backends: Vec::new(),
             follows: false,
         };
+        let is_limited =
+            caller.key.is_some_and(|key| key.models.is_some()) && endpoint.surface == Surface::Other;
+        dispatch.backends = match opaque && name.is_none() && !is_limited {
+            true => target::offering(lineup, None, endpoint),
+            false => dispatch.find_backends(name.as_deref(), recorder)?,
+        };
+        dispatch.fingerprint(recorder);
         dispatch.follow_stored_response()?;
         dispatch.keep_the_best(recorder)?;
         Ok(dispatch)
+    }
+
+    fn find_backends(
+        &mut self,
+        name: Option<&str>,
+        recorder: &mut Recorder,
+    ) -> Result<Vec<Candidate>, Failure> {
+        let Arrival { lineup, caller, endpoint, .. } = self.arrival;
+        let is_offered = |model: &Model| !target::offering(lineup, Some(&model.pools), endpoint).is_empty();
+        let wanted = Wanted::of(&lineup.config, caller, name, is_offered)?;
+        (self.policy.model, recorder.label) = (wanted.model, wanted.entry.map(str::to_owned));
+        let wanted = self.enrol(wanted, name, recorder)?;
+        let (backends, label) = wanted.backends(lineup, endpoint)?;
+        self.policy.served_as = wanted.renaming(endpoint, name);
+        recorder.record.model = recorder.record.model.take().or(label.clone());
+        recorder.record.served_model = wanted.served.as_deref().or(label.as_deref()).map(clip);
+        recorder.label = label;
+        Ok(backends)
+    }
+
+    /// Puts the request's arms into the policy, and returns the model as they would have it.
+    fn enrol(
+        &mut self,
+        wanted: Wanted<'a>,
+        name: Option<&str>,
+        recorder: &mut Recorder,
+    ) -> Result<Wanted<'a>, Failure> {
+        let (Arrival { lineup, head, caller, endpoint, .. }, fleet) = (self.arrival, &self.gateway.fleet);
+        let Some(request) = self.request.as_ref().filter(|_| !lineup.config.experiments.is_empty()) else {
+            return Ok(wanted);
+        };
+        let (headers, model) = (&head.headers, &wanted.names(name));
+        let traffic = Traffic { request, headers, model, key: caller.name, policy: &self.policy };
+        let enrolments = enrol(&lineup.config, &traffic, |arms| wanted.under(arms).venues(lineup, endpoint))?;
+        recorder.record.experiments =
+            experiment::apply(&enrolments, headers, &mut self.policy, |unit| fleet.log.digest(unit));
+        fleet.note_exposures(&recorder.record.experiments);
+        Ok(wanted.under(&Treatment::of(&enrolments)))
+    }
+
+    fn fingerprint(&mut self, recorder: &mut Recorder) {
+        let Some(request) = &self.request else { return };
+        let cache = [&recorder.record.served_model, &self.policy.salt]
+            .map(|part| part.as_deref().unwrap_or_default());
+        self.prompt = Fingerprint::of(&request.body, request.endpoint.prompt, &cache.join(" "));
+        recorder.record.prompt_digest =
+            self.prompt.hash().map(|hash| self.gateway.fleet.log.digest(&hash.to_le_bytes()));
     }
 
     fn follow_stored_response(&mut self) -> Result<(), Failure> {
@@ -129,9 +140,9 @@ impl<'a> Dispatch<'a> {
             .as_ref()
             .and_then(|request| request.body.at("previous_response_id"))
             .and_then(Json::str);
-        let id = match self.endpoint.surface {
+        let id = match self.arrival.endpoint.surface {
             Surface::Responses => previous.as_deref(),
-            Surface::StoredResponse => intake::stored_response(self.head.uri.path()),
+            Surface::StoredResponse => intake::stored_response(self.arrival.head.uri.path()),
             _ => None,
         };
         let Some(id) = id else { return Ok(()) };
@@ -139,7 +150,7 @@ impl<'a> Dispatch<'a> {
         self.follows = self.backends.iter().any(|candidate| Some(candidate.backend.id) == home);
         if self.follows {
             self.backends.retain(|candidate| Some(candidate.backend.id) == home);
-        } else if self.backends.len() > 1 && self.endpoint.surface == Surface::StoredResponse {
+        } else if self.backends.len() > 1 && self.arrival.endpoint.surface == Surface::StoredResponse {
             let message =
                 "this gateway does not know which backend stored that response; it forgets when it restarts";
             return Err(Failure::new(Cause::UnknownResponse, message).got(id));
@@ -237,20 +248,24 @@ impl<'a> Dispatch<'a> {
             .request
             .as_ref()
             .and_then(|request| plan.body(request))
-            .map_or_else(|| self.bytes.clone(), Bytes::from);
-        let confirmation = fleet.draw(&backend, seen, self.endpoint, &body);
+            .map_or_else(|| self.arrival.bytes.clone(), Bytes::from);
+        let confirmation = fleet.draw(&backend, seen, self.arrival.endpoint, &body);
         let mut request = http::Request::new(Full::new(body));
-        let path = self.head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let path = self.arrival.head.uri.path_and_query().map_or("/", |path| path.as_str());
         *request.uri_mut() =
             backend.url.join(path).parse().map_err(|_| NetError::Broken("the path is too long".into()))?;
-        *request.method_mut() = self.head.method.clone();
-        *request.headers_mut() =
-            headers::towards_engine(&self.head.headers, &self.lineup.config, &backend, &recorder.record.id);
+        *request.method_mut() = self.arrival.head.method.clone();
+        *request.headers_mut() = headers::towards_engine(
+            &self.arrival.head.headers,
+            &self.arrival.lineup.config,
+            &backend,
+            &recorder.record.id,
+        );
         recorder.attempt(plan, &lease, seen, request.headers_mut());
         lease.allow(self.allowance(plan));
         let reply = fleet.client.send(request).await?;
         let mut upstream =
-            Upstream::new(reply, self.endpoint, lease, seen.clone(), plan.hides_usage, confirmation);
+            Upstream::new(reply, self.arrival.endpoint, lease, seen.clone(), plan.hides_usage, confirmation);
         // SGLang may refuse a limit inside a stream that has begun with 200.
         upstream.hold(self.may_refit(plan)).await;
         Ok(upstream)
@@ -263,7 +278,7 @@ impl<'a> Dispatch<'a> {
             .effective(Param::N)
             .and_then(Value::number)
             .filter(|_| plan.params.sampling() != Sampling::Beam);
-        match (self.endpoint.surface, samples.zip(self.request.as_ref().map(Request::prompts))) {
+        match (self.arrival.endpoint.surface, samples.zip(self.request.as_ref().map(Request::prompts))) {
             (Surface::Tokenize | Surface::CountTokens | Surface::Models | Surface::StoredResponse, _) => 0,
             // For several samples, SGLang runs the prompt once more by itself.
             (_, Some((samples, prompts))) => {
@@ -281,7 +296,7 @@ impl<'a> Dispatch<'a> {
     fn fit_after(&mut self, upstream: &Upstream, seen: &Seen) -> Option<Plan> {
         let error = upstream.refusal().filter(|_| self.may_refit(&self.plans[&seen.profile]))?;
         self.policy.fit =
-            Some(Fit::after(error, seen.settings.dialect.route(self.endpoint)?, &seen.settings)?);
+            Some(Fit::after(error, seen.settings.dialect.route(self.arrival.endpoint)?, &seen.settings)?);
         Some(Plan::new(self.request.as_ref()?, &self.policy, &seen.settings))
             .filter(|plan| plan.refusal.is_none())
     }

@@ -14,22 +14,30 @@ pub fn read(bytes: &[u8], key: Option<&str>) -> Result<Entry, Failure> {
         Failure::about(Cause::InvalidValue, field, format!("{field} must be {must}"))
             .got(body.get(field).map_or("nothing", |given| given.raw()))
     };
-    let name = |field: &str, must: &str| {
-        let is_name = |text: &str| {
-            (1..=MAX_NAME).contains(&text.len())
-                && text.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
-        };
-        let text = body.at(field).and_then(|given| given.str()).filter(|text| is_name(text));
+    let text = |field: &str, is_sound: fn(&str) -> bool, must: &str| {
+        let text = body.at(field).and_then(|given| given.str()).filter(|text| is_sound(text));
         text.map(String::from).ok_or_else(|| invalid(field, must))
     };
     let value = body.at("value").and_then(|value| value.bool().map(f64::from).or(value.f64()));
     Ok(Entry::Feedback {
         time: Time(Timestamp::now()),
-        id: name("id", "the x-tokenweir-id of a reply")?,
-        metric: name("metric", &format!("a name of up to {MAX_NAME} letters, digits, spaces and _-.:/"))?,
+        id: text("id", is_id, "the x-tokenweir-id of a reply")?,
+        metric: text(
+            "metric",
+            is_name,
+            &format!("a name of up to {MAX_NAME} letters, digits, spaces and _-.:/"),
+        )?,
         value: value
             .filter(|value| value.is_finite())
             .ok_or_else(|| invalid("value", "a finite number, true or false"))?,
         key: key.map(str::to_owned),
     })
+}
+
+fn is_id(text: &str) -> bool {
+    ulid::Ulid::from_string(text).is_ok_and(|id| id.to_string() == text)
+}
+
+fn is_name(text: &str) -> bool {
+    (1..=MAX_NAME).contains(&text.len()) && text.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
 }

@@ -67,6 +67,8 @@ pub fn endpoint(config: &Config, method: &Method, path: &str) -> Result<&'static
     };
     match methods.contains(method) {
         true => Ok(endpoint),
+        // A browser's preflight, which is the engine's to answer.
+        false if method == Method::OPTIONS => Ok(&Endpoint::OTHER),
         false => {
             Err(Failure::new(Cause::WrongMethod, format!("this path takes {}", methods[0]))
                 .got(method.as_str()))

@@ -133,22 +133,24 @@ impl<'c> Wanted<'c> {
             ));
         }
         let served = self.served.as_deref();
+        let owner = |candidate: &Candidate, name: &str| {
+            candidate.owner(&lineup.config, name).filter(|_| self.entry.is_none())
+        };
         let listed_as = |candidate: &Candidate| {
             let names = [served, served.and_then(|name| Some(name.rsplit_once(':')?.0))];
             names.into_iter().flatten().find(|name| candidate.models().iter().any(|listed| listed == name))
         };
         if let Some(name) = all.iter().find_map(listed_as) {
             all.retain(|candidate| listed_as(candidate).is_some() || candidate.seen().is_none());
+            if let Some(entry) = all.iter().find_map(|candidate| owner(candidate, name)) {
+                return Err(unknown_model(entry).got(name));
+            }
             return Ok((all, Some(self.entry.unwrap_or(name).to_owned())));
         }
         // SGLang would answer for any name, so the engine decides only where there is no other model to be had.
         let first = all[0].models();
         let alike = all.iter().all(|candidate| candidate.seen().is_some() && candidate.models() == first);
-        let has_own_rules = |name: &String| {
-            let mut named = lineup.config.models.iter().filter(|(entry, _)| *entry != ANY_MODEL);
-            self.entry.is_none()
-                && named.any(|(entry, model)| model.served_as.as_ref().unwrap_or(entry) == name)
-        };
+        let has_own_rules = |name: &String| all.iter().any(|candidate| owner(candidate, name).is_some());
         if alike && (first.len() == 1 || served.is_none()) && !first.iter().any(has_own_rules) {
             let label = self.entry.map(str::to_owned).or(first.first().cloned());
             return Ok((all, label));
@@ -202,6 +204,14 @@ impl Candidate {
         self.view.seen.as_ref()
     }
 
+    /// The entry in `[models]` that stands for its model `name`. `*` is no way round that entry's rules.
+    fn owner<'c>(&self, config: &'c Config, name: &str) -> Option<&'c str> {
+        let stands_for = |(entry, model): &(&String, &Model)| {
+            model.served_as.as_ref().unwrap_or(entry) == name && model.pools.contains(&self.backend.pool)
+        };
+        config.models.iter().find(stands_for).map(|(entry, _)| entry.as_str())
+    }
+
     fn models(&self) -> &[String] {
         self.seen().and_then(|seen| seen.models.as_deref()).unwrap_or_default()
     }
@@ -235,6 +245,7 @@ pub fn models(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>>
                 candidate
                     .models()
                     .iter()
+                    .filter(|name| candidate.owner(config, name).is_none())
                     .map(|name| (name.clone(), card(name, std::slice::from_ref(&candidate)))),
             );
         }

@@ -21,6 +21,10 @@ use crate::wire::sse::{self, Splitter};
 const MAX_READ: usize = 32 << 20;
 /// How long the start of a stream is held back for a refusal that we could mend.
 const MAX_HOLD: Duration = Duration::from_secs(2);
+/// How long a frozen backend's reply may bring nothing.
+const STALL: Duration = Duration::from_secs(2);
+
+type Watch = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
 
 pub struct Upstream {
     pub head: response::Parts,
@@ -35,6 +39,8 @@ pub struct Upstream {
     hides_usage: bool,
     pub ready: VecDeque<Bytes>,
     received: usize,
+    /// With what had been received when the watch began.
+    stall: Option<(usize, Watch)>,
     pub end: Option<End>,
     pub first_output: Option<Instant>,
     last_output: Option<Instant>,
@@ -73,6 +79,7 @@ impl Upstream {
             hides_usage,
             ready: VecDeque::new(),
             received: 0,
+            stall: None,
             end: None,
             first_output: None,
             last_output: None,
@@ -127,12 +134,36 @@ impl Upstream {
 
     /// Takes one piece from the engine.
     pub fn poll_more(&mut self, cx: &mut Context) -> Poll<()> {
-        match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
-            Some(Ok(frame)) => frame.into_data().into_iter().for_each(|data| self.take(data)),
-            Some(Err(_)) => self.end = Some(End::Broken),
-            None => self.finish(),
+        match Pin::new(&mut self.body).poll_frame(cx) {
+            Poll::Ready(Some(Ok(frame))) => frame.into_data().into_iter().for_each(|data| self.take(data)),
+            Poll::Ready(Some(Err(_))) => self.end = Some(End::Broken),
+            Poll::Ready(None) => self.finish(),
+            Poll::Pending => {
+                ready!(self.poll_stalled(cx));
+                self.end = Some(End::Broken);
+            }
         }
         Poll::Ready(())
+    }
+
+    /// Ready once the backend is frozen and this reply has stopped, too.
+    fn poll_stalled(&mut self, cx: &mut Context) -> Poll<()> {
+        loop {
+            let (received, watch) = self.stall.get_or_insert_with(|| {
+                let backend = self.lease.backend.clone();
+                let watch = async move {
+                    backend.frozen().await;
+                    tokio::time::sleep(STALL).await;
+                    backend.frozen().await;
+                };
+                (self.received, Box::pin(watch))
+            });
+            ready!(watch.as_mut().poll(cx));
+            if *received == self.received {
+                return Poll::Ready(());
+            }
+            self.stall = None;
+        }
     }
 
     fn take(&mut self, data: Bytes) {

@@ -65,7 +65,9 @@ impl<'a> Draft<'a> {
 
     /// Returns whether a `null` stays in the request.
     fn drop_refused_nulls(&mut self, param: Param, field: &Field) -> bool {
-        let is_null = |name: &&str| self.request.params().get(name).is_some_and(|json| json.said().is_none());
+        let is_null = |name: &&str| {
+            !name.contains('.') && self.request.params().get(name).is_some_and(|json| json.said().is_none())
+        };
         let nulls: Vec<_> = param.spellings().filter(is_null).collect();
         let mut stays = false;
         for name in nulls {
@@ -102,18 +104,21 @@ impl<'a> Draft<'a> {
         let (name, engine) = (said.name, self.settings.dialect.engine.family.title());
         let Some(value) = said.value() else {
             let message = format!("{name} must be {}", param.kind());
+            let is_compound = matches!(said.json.kind(), json::Kind::Array | json::Kind::Object);
             let refused = match self.route.wrong_types {
                 WrongTypes::Coerced => said.reading == Reading::Wrong,
-                WrongTypes::Refused => {
-                    said.reading == Reading::Wrong
-                        || !matches!(said.json.kind(), json::Kind::Array | json::Kind::Object)
-                }
+                WrongTypes::Refused => said.reading == Reading::Wrong || !is_compound,
                 WrongTypes::Accepted => false,
             };
             if refused {
                 return Err(Failure::about(Cause::InvalidValue, name, message).got(said.json.raw()));
             }
-            self.doubt(Code::Unreadable, name, message, Some(said.json.raw()))?;
+            if said.reading == Reading::Doubtful && is_compound && !self.scopes.enforce(param) {
+                let message = format!("{name} is in a form of the engine's own, so its value is not known");
+                self.plan.warnings.push(Code::Unreadable, name, message);
+            } else {
+                self.doubt(Code::Unreadable, name, message, Some(said.json.raw()))?;
+            }
             return Ok(Hearing::Uncertain);
         };
         if field.support == Support::Unverified {

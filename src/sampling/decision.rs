@@ -148,8 +148,9 @@ impl Params {
     pub fn nothing_sent(&mut self) {
         for decision in self.0.values_mut() {
             let source = if decision.requested.is_some() { Source::Client } else { Source::Engine };
-            let Decision { requested, would, .. } = std::mem::take(decision);
-            *decision = Decision { requested, would, source, ..Decision::default() };
+            let Decision { requested, would, action, .. } = std::mem::take(decision);
+            let action = action.filter(|&action| action == Action::Refused);
+            *decision = Decision { requested, would, source, action, ..Decision::default() };
         }
     }
 
@@ -199,6 +200,8 @@ impl Params {
             let Reading::Plain(value) = param.read(object.at(name)?) else { return None };
             let value = match (param, route.fields[param].meaning(param, &value.shortest())) {
                 (Param::Temperature, _) if greedy => Value::Number(0.0),
+                // vLLM's Rust front end reports it before the engine raises it.
+                (Param::Temperature, Value::Number(low)) => Value::Number(low.max(route.min_temperature)),
                 (Param::TopP | Param::TopK | Param::MinP, _) if greedy => param.neutral(),
                 (Param::MaxTokens, limit) if limit < Value::Integer(0) => Value::Off,
                 (Param::MaxTokens, limit) if self.effective(param) == Some(&limit) => limit,

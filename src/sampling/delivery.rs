@@ -176,7 +176,8 @@ impl Draft<'_> {
     /// Writes the value under every spelling that the engine would read in this request, so that none outranks it.
     fn place(&mut self, param: Param, field: &Field, sent: Option<&Value>) {
         let (params, endpoint, edits) = (self.request.params(), self.request.endpoint, &mut self.plan.edits);
-        let held = |name: &str| params.get(name).or_else(|| params.at(name));
+        // A key with a dot in its name is not the path that it looks like.
+        let held = |name: &str| if name.contains('.') { params.at(name) } else { params.get(name) };
         let present: Vec<&str> =
             field.names.iter().map(String::as_str).filter(|name| held(name).is_some()).collect();
         let writes = match (sent, &field.count_at) {

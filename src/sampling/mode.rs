@@ -5,10 +5,11 @@ use memchr::memmem;
 
 use super::{Code, Draft};
 use crate::api::{Cause, Failure, Param, Support, Surface, SwitchForm, Value};
-use crate::config::{Mode, Switch};
+use crate::config::{Mode, Model, Switch};
 use crate::wire::json::{Json, Kind, quote};
 
 const KWARGS: &str = "chat_template_kwargs";
+const NO_SWITCH: &str = "the request has no switch, and the server's default is not known";
 /// The template keys that some model reads.
 const KEYS: [&str; 3] = ["enable_thinking", "thinking", "thinking_mode"];
 
@@ -19,84 +20,85 @@ struct Signal {
     mode: Mode,
 }
 
-impl Draft<'_> {
+impl<'a> Draft<'a> {
+    pub(super) fn switch(&self) -> Option<&'a Switch> {
+        self.policy.model?.switch.as_ref()
+    }
+
     /// Returns the `reasoning_effort` to force, for a model whose switch that is.
     pub(super) fn settle_mode(&mut self) -> Result<Option<Value>, Failure> {
-        let Some((model, switch)) = self.policy.model.and_then(|model| Some((model, model.switch.as_ref()?)))
-        else {
-            return Ok(None);
-        };
-        let fixed_mode = self.policy.fixed_mode();
-        let matters = fixed_mode.is_some()
-            || model.profile.depends_on_mode()
-            || model.preset.is_some_and(|preset| preset.profile.depends_on_mode());
+        let Some(switch) = self.switch() else { return Ok(None) };
         let signals = self.signals(switch)?;
-        let asked = signals.first();
-        if let Some(fixed) = switch.fixed() {
-            self.plan.mode = Some(fixed);
-            signals
-                .iter()
-                .filter(|signal| signal.mode != fixed)
-                .for_each(|signal| self.no_effect(&signal.field, switch));
-            return Ok(None);
+        if switch.fixed().is_some() {
+            self.leave_mode(switch.fixed(), switch, &signals)?;
+        } else if matches!(self.request.endpoint.surface, Surface::Completions | Surface::Generate) {
+            // The client has applied the template, so only an arm's mode is missed.
+            self.cannot_switch(self.policy.mode, "this route has no chat template", false)?;
+        } else if let Some(by) =
+            self.route.skips_template.iter().find(|by| self.request.body.at(by).is_some())
+        {
+            let why = format!("with {by} the model's chat template is not applied");
+            self.cannot_switch(self.policy.fixed_mode(), &why, !signals.is_empty())?;
+        } else if switch.keys.is_empty() && switch.effort.is_none() {
+            self.leave_mode(self.text_switch().or(switch.default), switch, &signals)?;
+        } else if let Some(mode) = self.choose_mode(switch, &signals)? {
+            return self.set_mode(mode, switch, &signals);
+        } else if !self.is_exact() {
+            self.cannot_switch(None, NO_SWITCH, false)?;
         }
-        if matches!(self.request.endpoint.surface, Surface::Completions | Surface::Generate) {
-            if let Some(mode) = self.policy.mode {
-                return Err(Failure::about(
-                    Cause::Undeliverable,
-                    KWARGS,
-                    format!("this route has no chat template to set to {mode}"),
-                ));
+        Ok(None)
+    }
+
+    /// For a model that has no switch which we could set.
+    fn leave_mode(&mut self, runs: Option<Mode>, switch: &Switch, signals: &[Signal]) -> Result<(), Failure> {
+        for signal in signals.iter().filter(|signal| Some(signal.mode) != runs) {
+            self.no_effect(&signal.field, switch);
+        }
+        let missed = self.policy.fixed_mode().filter(|&fixed| Some(fixed) != runs);
+        self.plan.mode = runs.filter(|_| missed.is_none());
+        match self.plan.mode {
+            Some(_) => Ok(()),
+            None => {
+                self.cannot_switch(missed, "only /think or /no_think in the text switches this model", false)
             }
-            self.unknown_mode(matters, "this route has no chat template");
-            return Ok(None);
         }
-        if let Some((first, other)) =
-            asked.and_then(|first| Some((first, signals.iter().find(|other| other.mode != first.mode)?)))
+    }
+
+    fn choose_mode(&mut self, switch: &Switch, signals: &[Signal]) -> Result<Option<Mode>, Failure> {
+        if let [first, rest @ ..] = signals
+            && let Some(other) = rest.iter().find(|other| other.mode != first.mode)
         {
             let message =
                 format!("{} says {} and wins; {} says {}", first.field, first.mode, other.field, other.mode);
             self.plan.warnings.push(Code::ModeConflict, &other.field, message);
         }
-        let asked = asked.map(|signal| signal.mode);
-        if let Some(mode) = fixed_mode.filter(|&mode| self.is_exact() && asked != Some(mode)) {
-            return Err(Failure::about(
-                Cause::NotExact,
-                KWARGS,
-                format!("this key is exact, and this model is set to {mode}; ask for that"),
-            ));
+        let (fixed, asked) = (self.policy.fixed_mode(), signals.first().map(|signal| signal.mode));
+        if let Some(mode) = fixed.filter(|&mode| self.is_exact() && asked != Some(mode)) {
+            let message = format!("this key is exact, and this model is set to {mode}; ask for that");
+            return Err(Failure::about(Cause::NotExact, KWARGS, message));
         }
-        let mut mode = fixed_mode.or(asked).or(switch.default.filter(|_| !self.is_exact()));
-        if let Some(in_text) = self.text_switch().filter(|_| switch.text && mode != Some(Mode::NonThinking)) {
-            if fixed_mode.is_some_and(|fixed| fixed != in_text) {
-                let message = "this model is set to thinking, and /no_think in the text would switch that off; take it out";
-                return Err(Failure::about(Cause::AgainstRule, "messages", message));
-            }
-            mode = Some(in_text);
+        let mode = fixed.or(asked).or(switch.default.filter(|_| !self.is_exact()));
+        let in_text = (switch.text && mode != Some(Mode::NonThinking)).then(|| self.text_switch()).flatten();
+        if fixed.zip(in_text).is_some_and(|(fixed, in_text)| fixed != in_text) {
+            let message =
+                "this model is set to thinking, and /no_think in the text would switch that off; take it out";
+            return Err(Failure::about(Cause::AgainstRule, "messages", message));
         }
-        let Some(mode) = mode else {
-            self.unknown_mode(
-                matters && !self.is_exact(),
-                "the request has no switch, and the server's default is not known",
-            );
-            return Ok(None);
-        };
-        let by_effort = switch
-            .effort
-            .as_ref()
-            .filter(|_| self.route.fields[Param::ReasoningEffort].support == Support::Honoured);
+        Ok(in_text.or(mode))
+    }
+
+    fn set_mode(
+        &mut self,
+        mode: Mode,
+        switch: &Switch,
+        signals: &[Signal],
+    ) -> Result<Option<Value>, Failure> {
+        let honoured = self.route.fields[Param::ReasoningEffort].support == Support::Honoured;
+        let by_effort = switch.effort.as_ref().filter(|_| honoured);
         if by_effort.is_none() && !self.write_switch(switch, mode) {
             let why =
                 format!("{} takes no switch on {}", self.settings.dialect.engine, self.request.endpoint.path);
-            if fixed_mode.is_some() {
-                return Err(Failure::about(
-                    Cause::Undeliverable,
-                    KWARGS,
-                    format!("this model must run as {mode}, but {why}; use another route"),
-                ));
-            }
-            self.unknown_mode(matters || asked.is_some(), &why);
-            return Ok(None);
+            return self.cannot_switch(self.policy.fixed_mode(), &why, !signals.is_empty()).map(|()| None);
         }
         self.plan.mode = Some(mode);
         let effort_agrees =
@@ -104,6 +106,27 @@ impl Draft<'_> {
         let level =
             by_effort.filter(|_| !effort_agrees).map(|on| if mode == Mode::Thinking { on } else { "none" });
         Ok(level.map(|level| Value::compound(quote(level), false)))
+    }
+
+    /// A refusal if a mode is `required`; otherwise a warning, if the mode was `asked` for or has rules.
+    fn cannot_switch(&mut self, required: Option<Mode>, why: &str, asked: bool) -> Result<(), Failure> {
+        if let Some(mode) = required {
+            let message = format!("this model must run as {mode}, but {why}");
+            return Err(Failure::about(Cause::Undeliverable, KWARGS, message));
+        }
+        let has_rules = |model: &Model| {
+            model.mode.is_some()
+                || model.profile.depends_on_mode()
+                || model.preset.is_some_and(|preset| preset.profile.depends_on_mode())
+        };
+        if asked || self.policy.model.is_some_and(has_rules) {
+            self.plan.warnings.push(
+                Code::ModeUnknown,
+                "mode",
+                format!("no mode's rules apply, because {why}"),
+            );
+        }
+        Ok(())
     }
 
     /// The strongest first, as the engines rank them. Warns of those that this model does not read.
@@ -140,12 +163,16 @@ impl Draft<'_> {
             self.no_effect("enable_thinking", switch);
         }
         let ruled = self.scopes.force(Param::ReasoningEffort).map(|(_, effort)| effort.get_ref().json());
-        let thinks = |json: &str| Mode::thinking_if(!matches!(json, "\"none\"" | "\"disabled\"" | "false"));
+        let thinks = |json: &str| {
+            Mode::thinking_if(!matches!(json, "\"none\"" | "\"off\"" | "\"disabled\"" | "false"))
+        };
         signals
             .extend(ruled.map(|effort| Signal { field: "reasoning_effort".into(), mode: thinks(&effort) }));
         for field in [
             "thinking.type",
+            "thinking.effort",
             "reasoning.effort",
+            "reasoning.reasoning_effort",
             "reasoning_effort",
             "output_config.effort",
             "reasoning.enabled",
@@ -178,7 +205,11 @@ impl Draft<'_> {
             [content].into_iter().chain(content.items().filter_map(|part| part.at("text")))
         });
         texts
-            .filter(|text| memmem::find(text.raw().as_bytes(), b"think").is_some())
+            .filter(|text| {
+                ["think", "\\u00"]
+                    .iter()
+                    .any(|part| memmem::find(text.raw().as_bytes(), part.as_bytes()).is_some())
+            })
             .filter_map(|text| last_tag(&text.bytes()?))
             .last()
     }
@@ -187,7 +218,7 @@ impl Draft<'_> {
     fn write_switch(&mut self, switch: &Switch, mode: Mode) -> bool {
         let (body, thinks) = (&self.request.body, mode == Mode::Thinking);
         match self.route.switch {
-            _ if switch.keys.is_empty() => return switch.effort.is_none(),
+            _ if switch.keys.is_empty() => return false,
             SwitchForm::None => return false,
             SwitchForm::TemplateKwargs => {
                 let fields = switch.keys.iter().map(|key| format!("{KWARGS}.{key}"));
@@ -230,16 +261,6 @@ impl Draft<'_> {
             field,
             format!("{field} has no effect on this model: {instead}"),
         );
-    }
-
-    fn unknown_mode(&mut self, matters: bool, why: &str) {
-        if matters {
-            self.plan.warnings.push(
-                Code::ModeUnknown,
-                "mode",
-                format!("no mode's rules apply, because {why}"),
-            );
-        }
     }
 }
 

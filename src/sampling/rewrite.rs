@@ -31,7 +31,9 @@ impl Draft<'_> {
 
     /// `by` takes the parameter out of our hands, which a rule over it does not allow.
     fn defeat(&mut self, param: Param, by: &str) -> Result<(), Failure> {
-        if self.scopes.enforce(param) {
+        let is_switch =
+            param == Param::ReasoningEffort && self.switch().is_some_and(|switch| switch.effort.is_some());
+        if self.scopes.enforce(param) || is_switch {
             let message = format!("{by} would defeat the rule for {param}; leave it out");
             return Err(Failure::about(Cause::AgainstRule, by, message));
         }
@@ -43,18 +45,16 @@ impl Draft<'_> {
 
     fn heed_overriders(&mut self) -> Result<(), Failure> {
         let (request, route) = (self.request, self.route);
-        for (name, params) in &route.overriders {
-            let Some(given) = request.params().at(name).or(request.body.at(name)) else { continue };
-            if !route
-                .harmless
-                .get(name)
-                .is_some_and(|harmless| given.f64().is_some_and(|n| harmless.contains(&Value::Number(n))))
-            {
-                params
-                    .iter()
-                    .filter_map(|name| Param::spelt(name))
-                    .try_for_each(|param| self.defeat(param, name))?;
-                let message = format!("with {name}, it is not known what becomes of {}", params.join(", "));
+        for (&name, overrider) in &route.overriders {
+            let given = request.params().at(name).or(request.body.at(name));
+            if !given.is_some_and(|given| overrider.acts(given, &request.body)) {
+                continue;
+            }
+            overrider.of.iter().try_for_each(|&param| self.defeat(param, name))?;
+            let recorded = overrider.of.iter().filter(|&&param| self.plan.params.get(param).is_some());
+            let lost: Vec<_> = recorded.map(|param| param.name()).collect();
+            if !lost.is_empty() {
+                let message = format!("with {name}, it is not known what becomes of {}", lost.join(", "));
                 self.plan.warnings.push(Code::Unverified, name, message);
             }
         }

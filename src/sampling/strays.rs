@@ -10,7 +10,9 @@ impl Draft<'_> {
         let request = self.request;
         for member in request.params().members() {
             // Each spelling of a parameter has had its say.
-            if Param::spelt(&member.name).is_none() && !self.is_known(&member.name) {
+            if member.name.contains('.')
+                || Param::spelt(&member.name).is_none() && !self.is_known(&member.name)
+            {
                 if self.route.closed {
                     let name = clip(&member.name);
                     return Err(Failure::about(
@@ -45,8 +47,13 @@ impl Draft<'_> {
 
     fn name_stray(&mut self, member: &Member) {
         let name = clip(&member.name);
-        if member.value.said().is_none() || self.plan.warnings.cover(&name) {
+        let warnings = &mut self.plan.warnings;
+        if member.value.said().is_none() || warnings.are_full(Code::Ignored) || warnings.cover(&name) {
             return;
+        }
+        if name.contains('.') {
+            let message = format!("a key named {name} is ignored; write it as an object in an object");
+            return warnings.push(Code::Ignored, &name, message);
         }
         // An `extra_body` or `options` object that a client library should have unpacked.
         let inside = member.value.members().take(Object::MAX_MEMBERS);
@@ -71,7 +78,8 @@ fn meant(name: &str) -> Option<Param> {
     let typed = bare(name);
     let distances = Param::ALL.iter().flat_map(|&param| {
         let typed = &typed;
-        param.spellings().map(move |spelling| (strsim::osa_distance(typed, &bare(spelling)), param))
+        let near = param.spellings().map(bare).filter(|spelling| spelling.len().abs_diff(typed.len()) <= 2);
+        near.map(move |spelling| (strsim::osa_distance(typed, &spelling), param))
     });
     distances.min().filter(|&(distance, _)| distance <= (typed.len() / 4).min(2)).map(|(_, param)| param)
 }

@@ -1,6 +1,7 @@
 mod conformance;
 mod field_reports;
 mod modes;
+mod side_doors;
 mod verbs;
 
 use std::sync::Arc;

@@ -49,7 +49,17 @@ const MAX_NAME: usize = 64;
 impl Code {
     /// These are a 400 under `strict`.
     pub(super) fn is_about_client(self) -> bool {
-        self as u8 <= Self::ModeConflict as u8
+        matches!(
+            self,
+            Self::Ignored
+                | Self::Unverified
+                | Self::Translated
+                | Self::Unreadable
+                | Self::Duplicate
+                | Self::Overridden
+                | Self::SwitchIgnored
+                | Self::ModeConflict
+        )
     }
 
     /// Another engine might do better.
@@ -69,15 +79,17 @@ impl Code {
 impl Warnings {
     pub fn push(&mut self, code: Code, field: impl ToString, message: impl Into<String>) {
         let warning = Warning { code, field: field.to_string(), message: message.into() };
-        if self.0.iter().filter(|earlier| earlier.code == code).count() < MAX_PER_CODE
-            && !self.0.contains(&warning)
-        {
+        if !self.are_full(code) && !self.0.contains(&warning) {
             self.0.push(warning);
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Warning> {
         self.0.iter()
+    }
+
+    pub(super) fn are_full(&self, code: Code) -> bool {
+        self.0.iter().filter(|warning| warning.code == code).count() >= MAX_PER_CODE
     }
 
     /// Whether one is about `field` or something inside it.

@@ -61,7 +61,7 @@ fn write_object(object: Option<Json>, edits: &[Pending], out: &mut Vec<u8>) {
         {
             done.push(name);
         }
-        if edits.contains(&(&member.name, None)) {
+        if !member.name.contains('.') && edits.contains(&(&member.name, None)) {
             continue;
         }
         out.extend(gap.iter().filter(|&&byte| !(empty && byte == b',')));
@@ -81,6 +81,8 @@ fn write_object(object: Option<Json>, edits: &[Pending], out: &mut Vec<u8>) {
 }
 
 fn write_value(name: &str, old: Option<Json>, edits: &[Pending], out: &mut Vec<u8>) {
+    // No path leads to a key with a dot in its name.
+    let edits = if name.contains('.') { &[] } else { edits };
     if let Some(new) = edits.iter().find_map(|&(path, value)| value.filter(|_| path == name)) {
         return out.extend(new.as_bytes());
     }
@@ -134,6 +136,12 @@ mod tests {
         assert_eq!(edited(r#"{"a":1, "b":2 }"#, &[("b", None), ("c", Some("3"))]), r#"{"a":1,"c":3 }"#);
         assert_eq!(edited(r#"{"a":1,"a":2}"#, &[("a", None), ("b.c", Some("3"))]), r#"{"b":{"c":3}}"#);
         assert_eq!(edited(r#"{"b":null}"#, &[("b.c", Some("3")), ("x.y", None)]), r#"{"b":{"c":3}}"#);
+    }
+
+    #[test]
+    fn a_key_with_a_dot_is_no_path() {
+        assert_eq!(edited(r#"{"a.b":1}"#, &[("a.b", Some("2"))]), r#"{"a.b":1,"a":{"b":2}}"#);
+        assert_eq!(edited(r#"{"a.b":1,"a":{"b":2}}"#, &[("a.b", None)]), r#"{"a.b":1,"a":{}}"#);
     }
 
     fn tree() -> impl Strategy<Value = Value> {

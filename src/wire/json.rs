@@ -153,8 +153,9 @@ impl<'a> Object<'a> {
 
     /// The names that stand more than once.
     pub fn duplicates(&self) -> impl Iterator<Item = &str> {
-        let repeats = |&(i, member): &(usize, &Member)| self.0[..i].iter().any(|m| m.name == member.name);
-        self.0.iter().enumerate().filter(repeats).map(|(_, member)| &*member.name)
+        let mut names: Vec<&str> = self.0.iter().map(|member| &*member.name).collect();
+        names.sort_unstable();
+        (1..names.len()).filter_map(move |i| (names[i] == names[i - 1]).then_some(names[i]))
     }
 }
 

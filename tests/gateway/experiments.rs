@@ -1,6 +1,8 @@
 //! Arms, feedback and reloads.
 
 use std::collections::BTreeSet;
+use std::io::Write;
+use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
@@ -193,6 +195,29 @@ fn a_reload_takes_up_new_backends_and_drops_the_series_of_old_ones() {
 }
 
 #[test]
+fn a_reload_that_replaces_a_backend_fails_no_request_and_leaves_no_series() {
+    let (old, new) = (Mock::start(&["--token-ms", "50"]), Mock::start(&[]));
+    let gateway = Gateway::before(&[&old.url], "");
+    let mut running = gateway.open(&chat(json!({"stream": true, "max_tokens": 1000, "ignore_eos": true})));
+    read_until(&mut running, "data: ");
+    let body = chat(json!({})).to_string();
+    let mut arriving = TcpStream::connect(gateway.url.trim_start_matches("http://")).unwrap();
+    write!(
+        arriving,
+        "POST {CHAT} HTTP/1.1\r\nhost: a\r\nexpect: 100-continue\r\ncontent-length: {}\r\n\r\n",
+        body.len()
+    )
+    .unwrap();
+    read_until(&mut arriving, "100 Continue");
+    assert_eq!(reload(&gateway, |text| text.replace(&old.url, &new.url)).status, 200);
+    arriving.write_all(body.as_bytes()).unwrap();
+    assert!(read_until(&mut arriving, "x-tokenweir-id").contains("200 OK"));
+    drop(running);
+    gateway.records(2);
+    eventually(|| (!gateway.get("/metrics").text.contains(&format!("{}\"", old.url))).then_some(()));
+}
+
+#[test]
 fn feedback_enters_the_log_unless_it_is_unsound() {
     let mock = Mock::start(&[]);
     let gateway = Gateway::before(&[&mock.url], "");
@@ -204,13 +229,15 @@ fn feedback_enters_the_log_unless_it_is_unsound() {
             &format!(r#"{{"id":"{id}","metric":"{metric}","value":{value}}}"#),
         )
     };
+    // Another replica may have served it.
+    let id = "01ARZ3NDEKTSV4RRFFQ69G5FAV";
     let huge = "x".repeat(100_000);
     for (reply, field) in [
-        (post("a", "b", "1e999"), "value"),
-        (post("a", "b", "\"1\""), "value"),
-        (post("a", &huge, "1"), "metric"),
-        (post("", "b", "1"), "id"),
-        (post("a", "b\\n", "1"), "metric"),
+        (post(id, "b", "1e999"), "value"),
+        (post(id, "b", "\"1\""), "value"),
+        (post(id, &huge, "1"), "metric"),
+        (post("a user's text", "b", "1"), "id"),
+        (post(id, "b\\n", "1"), "metric"),
     ] {
         assert!(
             reply.status == 400 && reply.json()["error"]["param"] == field && reply.text.len() < 400,
@@ -218,10 +245,7 @@ fn feedback_enters_the_log_unless_it_is_unsound() {
             reply.text
         );
     }
-    assert_eq!(
-        [post("unknown", "thumbs up", "true").status, post("unknown", "score", "-0.5").status],
-        [200; 2]
-    );
+    assert_eq!([post(id, "thumbs up", "true").status, post(id, "score", "-0.5").status], [200; 2]);
     gateway.records(7);
     assert!(gateway.entries("feedback").iter().map(|line| &line["value"]).eq([1.0, -0.5].iter()));
 }

@@ -51,6 +51,19 @@ fn a_frozen_backend_gives_503_not_a_hang() {
 }
 
 #[test]
+fn a_stream_from_a_backend_that_freezes_is_ended() {
+    let mock = Mock::start(&["--token-ms", "50"]);
+    let gateway = Gateway::before(&[&mock.url], "");
+    let mut socket = gateway.open(&chat(json!({"stream": true, "max_tokens": 1000, "ignore_eos": true})));
+    read_until(&mut socket, "data: ");
+    mock.process.signal("STOP");
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(90))).unwrap();
+    read_until(&mut socket, "broken_reply");
+    assert_eq!(gateway.records(1)[0]["outcome"], "truncated");
+    mock.process.signal("CONT");
+}
+
+#[test]
 fn errors_that_a_request_causes_eject_no_backend() {
     let backend =
         Scripted::vllm(|_, socket| answer(socket, 500, r#"{"error":{"message":"no such effort: canary"}}"#));

@@ -76,6 +76,26 @@ fn another_name_does_not_escape_a_models_rules() {
 }
 
 #[test]
+fn the_engines_own_name_does_not_escape_a_models_rules() {
+    let mock = Mock::start(&[]);
+    let gateway =
+        Gateway::before(&[&mock.url], "[models.q]\nserved_as = 'mock'\nforce = { top_k = 3 }\n[models.'*']");
+    let refused = gateway.chat(json!({"model": "mock"}));
+    assert!(refused.status == 404 && refused.text.contains("use q"), "{}", refused.text);
+    assert!(!gateway.send("GET", "/v1/models", &[], "").text.contains("mock"));
+}
+
+#[test]
+fn a_browsers_preflight_is_the_engines_to_answer() {
+    let backend = crate::scripted::Scripted::vllm(|_, socket| crate::scripted::answer(socket, 200, "{}"));
+    let gateway = Gateway::before(&[&backend.url], "");
+    assert_eq!(
+        [gateway.send("OPTIONS", CHAT, &[], "").status, gateway.send("PUT", CHAT, &[], "").status],
+        [200, 405]
+    );
+}
+
+#[test]
 fn a_request_goes_to_a_backend_that_can_honour_it() {
     let (vllm, sglang) = (Mock::start(&[]), Mock::start(&["--engine", "sglang"]));
     let gateway = Gateway::before(
