@@ -5,6 +5,7 @@ mod feedback;
 mod headers;
 mod intake;
 mod log_watch;
+mod models;
 mod recorder;
 mod relay;
 mod target;
@@ -101,7 +102,7 @@ impl Gateway {
         recorder.record.key = caller.name.map(str::to_owned);
         let endpoint = endpoint(config, &head.method, head.uri.path())?;
         if let Some(names) =
-            (endpoint.surface == Surface::Models).then(|| target::models(lineup, caller)).flatten()
+            (endpoint.surface == Surface::Models).then(|| models::cards(lineup, caller)).flatten()
         {
             return Ok(Served::Own(json!({"object": "list", "data": names})));
         }

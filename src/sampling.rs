@@ -8,6 +8,7 @@ mod asked;
 mod choice;
 mod decision;
 mod delivery;
+mod echo;
 mod fit;
 mod mode;
 mod profile;
@@ -17,7 +18,8 @@ mod rewrite;
 mod strays;
 mod warning;
 
-pub use decision::{Action, Decision, Mismatch, Params, Rewrite, Sampling, Would};
+pub use decision::{Action, Decision, Params, Rewrite, Sampling, Would};
+pub use echo::Mismatch;
 pub use fit::Fit;
 pub use request::Request;
 pub use review::{review, silent_bodies};

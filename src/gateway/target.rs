@@ -1,9 +1,6 @@
 //! Which model a request means, and which backends serve it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-
-use serde_json::json;
 
 use super::Caller;
 use crate::api::{Cause, Endpoint, Failure, Surface};
@@ -205,14 +202,14 @@ impl Candidate {
     }
 
     /// The entry in `[models]` that stands for its model `name`. `*` is no way round that entry's rules.
-    fn owner<'c>(&self, config: &'c Config, name: &str) -> Option<&'c str> {
+    pub fn owner<'c>(&self, config: &'c Config, name: &str) -> Option<&'c str> {
         let stands_for = |(entry, model): &(&String, &Model)| {
             model.served_as.as_ref().unwrap_or(entry) == name && model.pools.contains(&self.backend.pool)
         };
         config.models.iter().find(stands_for).map(|(entry, _)| entry.as_str())
     }
 
-    fn models(&self) -> &[String] {
+    pub fn models(&self) -> &[String] {
         self.seen().and_then(|seen| seen.models.as_deref()).unwrap_or_default()
     }
 }
@@ -229,32 +226,6 @@ pub fn offering(lineup: &Lineup, pools: Option<&[String]>, endpoint: &Endpoint) 
         .map(|backend| Candidate { backend: backend.clone(), view: backend.view() })
         .filter(offers)
         .collect()
-}
-
-/// The entries of `/v1/models` for this caller. `None` if only the engines can say.
-pub fn models(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>> {
-    let (config, mut cards) = (&lineup.config, BTreeMap::new());
-    let card = |name: &str, backends: &[Candidate]| {
-        let context = backends.iter().filter_map(|candidate| candidate.seen()?.settings.context).min();
-        json!({"id": name, "object": "model", "created": 0, "owned_by": "tokenweir", "max_model_len": context})
-    };
-    let any = config.models.get(ANY_MODEL);
-    if config.models.is_empty() || any.is_some() {
-        for candidate in offering(lineup, any.map(|any| &any.pools[..]), &Endpoint::MODELS) {
-            cards.extend(
-                candidate
-                    .models()
-                    .iter()
-                    .filter(|name| candidate.owner(config, name).is_none())
-                    .map(|name| (name.clone(), card(name, std::slice::from_ref(&candidate)))),
-            );
-        }
-    }
-    for (name, model) in config.models.iter().filter(|(name, _)| *name != ANY_MODEL) {
-        cards.insert(name.clone(), card(name, &offering(lineup, Some(&model.pools), &Endpoint::MODELS)));
-    }
-    let usable = |(name, _): &(String, _)| caller.key.is_none_or(|key| key.may_use(name));
-    (!cards.is_empty()).then(|| cards.into_iter().filter(usable).map(|(_, card)| card).collect())
 }
 
 fn unknown_model(choices: &str) -> Failure {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::warning::clip;
+use super::warning::short_key;
 use crate::api::{Cause, Endpoint, Failure};
 use crate::wire::json::{Json, Object};
 
@@ -79,6 +79,11 @@ impl<'a> Request<'a> {
     pub(super) fn duplicates(&self) -> Vec<String> {
         let inner = INNER.iter().filter_map(|name| Object::of(self.body.at(name).or(self.nested.at(name))?));
         let inner: Vec<_> = inner.collect();
-        [&self.body, &self.nested].into_iter().chain(&inner).flat_map(Object::duplicates).map(clip).collect()
+        [&self.body, &self.nested]
+            .into_iter()
+            .chain(&inner)
+            .flat_map(Object::duplicates)
+            .map(short_key)
+            .collect()
     }
 }

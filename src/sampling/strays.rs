@@ -1,6 +1,6 @@
 //! Fields that the engine will drop without a word: typos, and parameters in the wrong place.
 
-use super::warning::clip;
+use super::warning::short_key;
 use super::{Code, Draft};
 use crate::api::{Cause, Failure, Param};
 use crate::wire::json::{Member, Object};
@@ -14,7 +14,7 @@ impl Draft<'_> {
                 || Param::spelt(&member.name).is_none() && !self.is_known(&member.name)
             {
                 if self.route.closed {
-                    let name = clip(&member.name);
+                    let name = short_key(&member.name);
                     return Err(Failure::about(
                         Cause::InvalidValue,
                         &name,
@@ -46,7 +46,7 @@ impl Draft<'_> {
     }
 
     fn name_stray(&mut self, member: &Member) {
-        let name = clip(&member.name);
+        let name = short_key(&member.name);
         let warnings = &mut self.plan.warnings;
         if member.value.said().is_none() || warnings.are_full(Code::Ignored) || warnings.cover(&name) {
             return;

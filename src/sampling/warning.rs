@@ -100,6 +100,6 @@ impl Warnings {
 }
 
 /// A key of the client's, short enough for a record.
-pub(super) fn clip(name: &str) -> String {
+pub(super) fn short_key(name: &str) -> String {
     name[..name.floor_char_boundary(MAX_NAME)].to_owned()
 }

@@ -1,0 +1,37 @@
+//! The gateway's own answer to `/v1/models`.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::Caller;
+use super::target::{Candidate, offering};
+use crate::api::Endpoint;
+use crate::config::ANY_MODEL;
+use crate::fleet::Lineup;
+
+/// The models that this caller can use. `None` if only the engines can say.
+pub fn cards(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>> {
+    let (config, mut cards) = (&lineup.config, BTreeMap::new());
+    let card = |name: &str, backends: &[Candidate]| {
+        let context = backends.iter().filter_map(|candidate| candidate.seen()?.settings.context).min();
+        json!({"id": name, "object": "model", "created": 0, "owned_by": "tokenweir", "max_model_len": context})
+    };
+    let any = config.models.get(ANY_MODEL);
+    if config.models.is_empty() || any.is_some() {
+        for candidate in offering(lineup, any.map(|any| &any.pools[..]), &Endpoint::MODELS) {
+            cards.extend(
+                candidate
+                    .models()
+                    .iter()
+                    .filter(|name| candidate.owner(config, name).is_none())
+                    .map(|name| (name.clone(), card(name, std::slice::from_ref(&candidate)))),
+            );
+        }
+    }
+    for (name, model) in config.models.iter().filter(|(name, _)| *name != ANY_MODEL) {
+        cards.insert(name.clone(), card(name, &offering(lineup, Some(&model.pools), &Endpoint::MODELS)));
+    }
+    let usable = |(name, _): &(String, _)| caller.key.is_none_or(|key| key.may_use(name));
+    (!cards.is_empty()).then(|| cards.into_iter().filter(usable).map(|(_, card)| card).collect())
+}
