@@ -4,6 +4,7 @@ mod check;
 mod demo;
 mod explain;
 mod files;
+mod lint;
 mod mock_engine;
 mod probe;
 mod serve;
@@ -35,6 +36,8 @@ enum Command {
     MockEngine(mock_engine::Args),
     /// Test by behaviour which parameters reach the sampler behind a URL
     Probe(probe::Args),
+    /// Find metric names that would return nothing, in dashboards, rules, manifests and Markdown
+    Lint(lint::Args),
 }
 
 /// How a command that ran has ended.
@@ -55,6 +58,7 @@ pub fn run() -> ExitCode {
         Command::Explain(args) => explain::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
         Command::Probe(args) => probe::run(args),
+        Command::Lint(args) => lint::run(args),
     };
     match ran {
         Ok(Exit::Fine) => ExitCode::SUCCESS,

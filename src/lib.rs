@@ -12,6 +12,7 @@ mod config;
 mod experiment;
 mod fleet;
 mod gateway;
+mod lint;
 mod mock;
 mod net;
 mod probe;

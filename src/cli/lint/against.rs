@@ -1,0 +1,45 @@
+//! Reads what `--against` names.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::tree;
+use crate::config::BaseUrl;
+use crate::lint::{Encoding, Scrape, Source};
+use crate::net::{Client, NetError};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+
+pub async fn source(text: &str) -> Result<Source, String> {
+    let path = Path::new(text);
+    let is_file = path.exists() && !path.is_dir();
+    let (label, bytes) = match Source::release(text) {
+        Some(release) if !is_file => return release.map_err(|why| format!("--against: {why}")),
+        _ if !is_file && (text.contains(':') || text.parse::<u16>().is_ok()) => fetch(text).await?,
+        _ => {
+            let forms = "--against takes a URL, a saved scrape, or the like of vllm@0.35.0 or sglang@1.0.1";
+            (text.to_owned(), tree::bytes(path).map_err(|why| format!("cannot read {text}: {why}; {forms}"))?)
+        }
+    };
+    let scrape = Encoding::decode(&bytes).and_then(|(_, text)| Scrape::parse(&text));
+    let scrape = scrape.map_err(|why| format!("{label} is not a scrape: {why}"))?;
+    Ok(Source::scrape(label, scrape))
+}
+
+async fn fetch(text: &str) -> Result<(String, Vec<u8>), String> {
+    let base = text.parse::<BaseUrl>().map_err(|error| format!("--against: {error}"))?;
+    let has_path = base.as_str().matches('/').count() > 2;
+    let url = base.join(if has_path { "" } else { "/metrics" });
+    let client = Client::new();
+    let mut reply = client.fetch(&url, None, None, DEADLINE).await;
+    // Some engines mount the page as a folder. Where a redirect points is not followed.
+    if reply.as_ref().is_ok_and(|reply| reply.status.is_redirection()) {
+        reply = client.fetch(&format!("{url}/"), None, None, DEADLINE).await;
+    }
+    match reply {
+        Ok(reply) if reply.status.is_success() => Ok((url, reply.body.into())),
+        Ok(reply) => Err(format!("{url} answers {}; SGLang needs --enable-metrics", reply.status)),
+        Err(error @ NetError::Broken(_)) => Err(format!("{url}: {error} (a scrape is cut off at 32 MiB)")),
+        Err(error) => Err(format!("{url}: {error}")),
+    }
+}

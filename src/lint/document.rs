@@ -1,0 +1,233 @@
+//! Where one file mentions metric names, and in what capacity.
+
+use std::ops::Range;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::ignores::Ignores;
+use super::markdown::{self, Part};
+use super::names;
+use super::piece::Piece;
+use super::query::Query;
+use super::scalars::{COMMENT, Scalar, Scalars};
+use super::shape::Role;
+
+/// A dashboard in a ConfigMap in a page is three deep. Below this, text is only scanned for names.
+const MAX_NESTING: usize = 6;
+/// Keys are matched by their ending, whatever the case.
+const QUERY_KEYS: [&str; 6] = ["expr", "expression", "query", "queries", "promql", "definition"];
+/// Selectors in promtool's test cases.
+const SERIES_KEYS: [&str; 2] = ["series", "labels"];
+/// A recording rule, prometheus-adapter's alias, and a relabelling.
+const SUPPLYING_KEYS: [&str; 3] = ["record", "as", "replacement"];
+const PROSE_KEYS: [&str; 14] = [
+    COMMENT,
+    "description",
+    "title",
+    "summary",
+    "message",
+    "content",
+    "text",
+    "format",
+    "displayname",
+    "alias",
+    "help",
+    "comment",
+    "options",
+    "url",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Json,
+    Yaml,
+    Markdown,
+    Promql,
+}
+
+#[derive(Default)]
+pub struct Document {
+    /// The names of one query, or a single name outside any.
+    pub groups: Vec<Group>,
+    pub supplies: Vec<String>,
+    /// A rule in a manual is an example, and supplies nothing to other files.
+    pub is_example: bool,
+    pub queries: usize,
+    pub invalid_json: Option<String>,
+}
+
+pub struct Group {
+    pub context: Context,
+    pub mentions: Vec<Mention>,
+    pub unparsed: Option<String>,
+    anchor: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Context {
+    Query,
+    /// An autoscaler's metric, a container's flag.
+    Setting,
+    Prose,
+}
+
+#[derive(Default)]
+pub struct Mention {
+    pub name: String,
+    pub span: Range<usize>,
+    pub line: usize,
+    pub column: usize,
+    pub open: bool,
+    pub ignored: bool,
+    /// As the file spells them. `None` where no expression could stand in the name's place.
+    pub tail: Option<Tail>,
+    pub role: Role,
+}
+
+pub struct Tail {
+    pub matchers: String,
+    pub range: String,
+}
+
+impl Format {
+    pub fn of(path: &Path) -> Option<Self> {
+        Some(match &*path.extension()?.to_str()?.to_ascii_lowercase() {
+            "json" => Self::Json,
+            "yaml" | "yml" | "rules" | "tpl" | "gotmpl" | "tmpl" | "j2" => Self::Yaml,
+            "md" | "markdown" | "mdx" => Self::Markdown,
+            "promql" => Self::Promql,
+            _ => return None,
+        })
+    }
+}
+
+impl Document {
+    pub fn read(text: &str, format: Format) -> Self {
+        let document = Self { is_example: format == Format::Markdown, ..Self::default() };
+        let (mut reader, whole) = (Reader { file: text, document }, Piece::whole(text));
+        match format {
+            Format::Json | Format::Yaml => reader.structured(&whole, 0),
+            Format::Markdown => reader.parts(&whole, markdown::parts(text)),
+            Format::Promql => reader.parts(&whole, markdown::queries(text, 0..text.len(), || Part::Query)),
+        }
+        let mut document = reader.document;
+        if format == Format::Json {
+            let parsed = serde_json::from_str::<serde::de::IgnoredAny>(text);
+            document.invalid_json = parsed.err().map(|error| error.to_string());
+        }
+        document.place(text);
+        document
+    }
+
+    /// Mentions are in the file's order, so one pass counts lines and columns.
+    fn place(&mut self, text: &str) {
+        let ignores = Ignores::of(text);
+        let (mut at, mut line, mut column) = (0, 1, 1);
+        for group in &mut self.groups {
+            for mention in &mut group.mentions {
+                let passed = &text[at..mention.span.start];
+                line += memchr::memchr_iter(b'\n', passed.as_bytes()).count();
+                column = match passed.rsplit_once('\n') {
+                    Some((_, last)) => 1 + last.chars().count(),
+                    None => column + passed.chars().count(),
+                };
+                at = mention.span.start;
+                (mention.line, mention.column) = (line, column);
+                mention.ignored = ignores.cover(at) || ignores.cover(group.anchor);
+            }
+        }
+    }
+}
+
+struct Reader<'a> {
+    file: &'a str,
+    document: Document,
+}
+
+impl Reader<'_> {
+    fn parts(&mut self, page: &Piece, parts: Vec<(Part, Range<usize>)>) {
+        for (part, range) in parts {
+            let piece = page.slice(range);
+            match part {
+                Part::Prose => self.scan(&piece, Context::Prose),
+                Part::Command => self.scan(&piece, Context::Setting),
+                Part::Structured => self.structured(&piece, 1),
+                Part::Query => self.query(&piece, Query::read(&piece.text), piece.offset(0), true),
+                Part::Code => self.guess(&piece, piece.offset(0), Context::Prose),
+            }
+        }
+    }
+
+    fn structured(&mut self, piece: &Piece, nesting: usize) {
+        for Scalar { key, anchor, value, fragile } in Scalars::of(piece) {
+            if key == COMMENT {
+                self.scan(&value, Context::Prose);
+                continue;
+            }
+            let key = key.to_ascii_lowercase();
+            let ends = |endings: &[&str]| endings.iter().any(|ending| key.ends_with(ending));
+            if nesting < MAX_NESTING && markdown::is_structured(&value.text) {
+                self.structured(&value, nesting + 1);
+            } else if ends(&QUERY_KEYS) || SERIES_KEYS.contains(&&*key) {
+                self.query(&value, Query::read(&value.text), anchor, !fragile && ends(&QUERY_KEYS));
+            } else if SUPPLYING_KEYS.contains(&&*key) {
+                self.document.supplies.push(value.text.trim().to_owned());
+            } else if ends(&PROSE_KEYS) {
+                self.scan(&value, Context::Prose);
+            } else if fragile {
+                self.scan(&value, Context::Setting);
+            } else if key != "image" {
+                self.guess(&value, anchor, Context::Setting);
+            }
+        }
+    }
+
+    /// Takes text for a query if it parses and is more than a name.
+    fn guess(&mut self, piece: &Piece, anchor: usize, otherwise: Context) {
+        if names::find(&piece.text).next().is_none() {
+            return;
+        }
+        let query = piece.text.trim().contains(['(', '{', '[', ' ']).then(|| Query::read(&piece.text));
+        match query.filter(|query| query.error.is_none()) {
+            Some(query) => self.query(piece, query, anchor, true),
+            None => self.scan(piece, otherwise),
+        }
+    }
+
+    fn query(&mut self, piece: &Piece, query: Query, anchor: usize, may_grow: bool) {
+        let spelled = |range| self.file[piece.span(range)].to_owned();
+        let mentions = query.selectors.into_iter().map(|selector| Mention {
+            name: piece.text[selector.name.clone()].to_owned(),
+            span: piece.span(selector.name),
+            open: selector.open,
+            tail: (selector.tail.filter(|_| may_grow))
+                .map(|(matchers, range)| Tail { matchers: spelled(matchers), range: spelled(range) }),
+            role: selector.role,
+            ..Mention::default()
+        });
+        let mentions: Vec<_> = mentions.collect();
+        // Grafana keeps SQL and plain words under `query` too.
+        if mentions.iter().any(|mention| mention.name.contains([':', '_'])) {
+            self.document.queries += 1;
+            self.document.groups.push(Group {
+                context: Context::Query,
+                mentions,
+                unparsed: query.error,
+                anchor,
+            });
+        } else if query.error.is_some() {
+            self.scan(piece, Context::Setting);
+        }
+    }
+
+    fn scan(&mut self, piece: &Piece, context: Context) {
+        for (range, open) in names::find(&piece.text) {
+            let (name, span) = (piece.text[range.clone()].to_owned(), piece.span(range));
+            let anchor = span.start;
+            let mentions = vec![Mention { name, span, open, ..Mention::default() }];
+            self.document.groups.push(Group { context, mentions, unparsed: None, anchor });
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Spots the engines' and the gateway's names in any text.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::catalogue::{ENGINES, OWN};
+
+static NAME: LazyLock<Regex> = LazyLock::new(|| {
+    let families = ENGINES.map(|engine| engine.0).join("|");
+    pattern(&format!(
+        r"(?-u:\b)(?:{families}|{OWN})(?:[:_][A-Za-z][A-Za-z0-9_]*(?::[A-Za-z0-9_]+)*|:[(.$*]|\[[:_]+\])"
+    ))
+});
+
+pub fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the patterns in this module are valid")
+}
+
+/// Each name, and whether it is only the start of one: a wildcard or a variable supplies the rest.
+pub fn find(text: &str) -> impl Iterator<Item = (Range<usize>, bool)> {
+    // `$vllm_pod` is a variable, and `llm:vllm:x` is somebody's recording rule.
+    let whole = |found: &regex::Match| !text[..found.start()].ends_with(['$', ':']);
+    NAME.find_iter(text).filter(whole).map(|found| {
+        let rest = &text[found.end()..];
+        let open = !found.as_str().ends_with(|c: char| c.is_ascii_alphanumeric())
+            || [".*", ".+", "(_", "${", "{{", "?"].iter().any(|more| rest.starts_with(more))
+            || rest.starts_with('*') && !rest.starts_with("**");
+        (found.range(), open)
+    })
+}
+
+/// What stands before the first colon or underscore.
+pub fn family(name: &str) -> &str {
+    name.split([':', '_']).next().unwrap_or(name)
+}
+
+pub fn is_catalogued(name: &str) -> bool {
+    family(name) == OWN || ENGINES.iter().any(|engine| engine.0 == family(name))
+}
+
+pub fn has_colon(name: &str) -> bool {
+    name[family(name).len()..].starts_with(':')
+}
+
+/// `a:b` for `a_b`, and the reverse.
+pub fn respelled(name: &str) -> String {
+    let family = family(name);
+    let separator = if has_colon(name) { '_' } else { ':' };
+    format!("{family}{separator}{}", name.get(family.len() + 1..).unwrap_or_default())
+}
