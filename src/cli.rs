@@ -1,5 +1,6 @@
 //! The command line: one file a command. Results go to stdout, the rest to stderr.
 
+mod audit;
 mod check;
 mod demo;
 mod explain;
@@ -7,6 +8,7 @@ mod files;
 mod lint;
 mod mock_engine;
 mod probe;
+mod report;
 mod serve;
 
 use std::io::{self, Write};
@@ -32,6 +34,10 @@ enum Command {
     Check(check::Args),
     /// Show what would happen to a request, offline
     Explain(explain::Args),
+    /// Read and verify the audit log
+    Audit(audit::Args),
+    /// Say whether an experiment is valid, and then what it found
+    Report(report::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
     /// Test by behaviour which parameters reach the sampler behind a URL
@@ -56,6 +62,8 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Audit(args) => audit::run(args),
+        Command::Report(args) => report::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
         Command::Probe(args) => probe::run(args),
         Command::Lint(args) => lint::run(args),
