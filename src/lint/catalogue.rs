@@ -82,7 +82,7 @@ impl Catalogue {
 
     /// The metrics that differ from `name` by a suffix at most, each with the suffix that `name` has.
     pub fn related<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a Metric, &'static str)> {
-        splits(name).flat_map(|(stem, suffix)| {
+        splits(name).flat_map(move |(stem, suffix)| {
             self.stems.get(stem).into_iter().flatten().map(move |&index| (&self.metrics[index], suffix))
         })
     }

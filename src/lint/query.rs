@@ -8,14 +8,14 @@ use regex::Regex;
 
 use super::names::{self, pattern};
 use super::scalars::{line, quoted_length};
-use super::shape::{self, Role};
+use super::shape::{self, MAX_ALTERNATIVES, Role};
 
 /// The parser recurses, so this bounds its stack too.
 const MAX_PARSED: usize = 8 << 10;
 const LABEL_LISTS: [&str; 6] = ["by", "without", "on", "ignoring", "group_left", "group_right"];
 const KEYWORDS: [&str; 8] = ["and", "or", "unless", "bool", "offset", "atan2", "inf", "nan"];
 /// Grafana's three forms, Helm's, and prometheus-adapter's.
-const VARIABLES: &str = r"\$\{[^}]*\}|\$[A-Za-z0-9_]+|\[\[[^\]]*\]\]|(?s:\{\{.*?\}\})|<<[^>]*>>";
+const VARIABLES: &str = r"\$\{[^}]*\}|\$[A-Za-z0-9_]+|\[\[[A-Za-z0-9_:.]+\]\]|(?s:\{\{.*?\}\})|<<[^>]*>>";
 
 static VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(VARIABLES));
 static WORD: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("^(?:{VARIABLES}|[A-Za-z0-9_:.])+")));
@@ -80,7 +80,9 @@ impl Query {
             } else {
                 let (length, stand_in) = match next {
                     '#' => (line(rest).len(), ""),
-                    '"' | '\'' | '`' => self.string(text, at),
+                    '"' | '\'' | '`' => {
+                        quoted_length(rest, false).map_or((1, "\""), |length| (length, "\"x\""))
+                    }
                     '{' => self.matchers(text, at),
                     '[' => enclosed(rest, ']').map_or((1, "["), |length| {
                         let subquery = VARIABLE.replace_all(&rest[1..length], "").contains(':');
@@ -130,10 +132,6 @@ impl Query {
         word.len()
     }
 
-    fn string(&self, text: &str, at: usize) -> (usize, &'static str) {
-        quoted_length(&text[at..], false).map_or((1, "\""), |length| (length, "\"x\""))
-    }
-
     fn matchers(&mut self, text: &str, start: usize) -> (usize, &'static str) {
         let Some(length) = enclosed(&text[start..], '}') else { return (1, "{") };
         let (mut at, end) = (start, start + length);
@@ -153,7 +151,8 @@ impl Query {
         for (own, (name, open)) in found.iter().cloned().enumerate() {
             let alternatives =
                 (0..found.len()).filter(|other| *other != own).map(|other| vec![first + other]);
-            let role = Role { alternatives: alternatives.collect(), ..Role::default() };
+            let role =
+                Role { alternatives: alternatives.take(MAX_ALTERNATIVES).collect(), ..Role::default() };
             let name = range.start + name.start..range.start + name.end;
             self.selectors.push(Selector { name, open, tail: None, role });
         }

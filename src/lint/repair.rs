@@ -41,7 +41,9 @@ pub fn edit(
         let text = format!("({hits} / {queries}){subquery}");
         return (!is_subquery).then_some(Edit { span: mention.span.start..end, text });
     }
-    let new = standing.respelling.as_ref().filter(|new| usable(new))?;
+    let new = standing.respelling.clone()?;
+    let buckets = mention.role.in_quantile.then(|| format!("{new}_bucket"));
+    let new = &[new].into_iter().chain(buckets).find(|new| usable(new))?;
     // Anywhere else, `_sum` or `_count` may be what was meant.
     let guesses =
         standing.verdict == Verdict::Suffix && new.ends_with("_bucket") && !mention.role.in_quantile;

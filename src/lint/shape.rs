@@ -5,6 +5,9 @@ use promql_parser::parser::{Expr, VectorSelector, parse};
 
 use super::query::Selector;
 
+/// A fallback further off than this is not seen.
+pub const MAX_ALTERNATIVES: usize = 16;
+
 /// The numbers are those of other selectors in the same query.
 #[derive(Clone, Default)]
 pub struct Role {
@@ -30,7 +33,8 @@ fn walk(expr: &Expr, selectors: &mut [Selector]) -> Vec<usize> {
             let operands: Vec<_> =
                 operands(expr).into_iter().map(|operand| walk(operand, selectors)).collect();
             for (own, operand) in operands.iter().enumerate() {
-                let others = [&operands[..own], &operands[own + 1..]].concat();
+                let others =
+                    operands[..own].iter().chain(&operands[own + 1..]).take(MAX_ALTERNATIVES).cloned();
                 operand.iter().for_each(|&index| selectors[index].role.alternatives.extend(others.clone()));
             }
             operands.concat()

@@ -1,0 +1,97 @@
+//! What is said of a query, against the catalogue.
+
+use serde_json::json;
+
+use super::folder::*;
+
+#[test]
+fn each_kind_of_trouble_has_its_verdict() {
+    for (query, verdicts) in [
+        ("sum by (vllm_pod) (rate(vllm:prompt_tokens_total{job=\"vllm:a_b\"}[$__rate_interval]))", ""),
+        ("rate(vllm:iteration_tokens_total_bucket[5m] offset $shift) > ${limit}", ""),
+        ("$aggregate by ($label) (max_over_time(sglang:token_usage{$filter}[[[window]]]))", ""),
+        ("histogram_quantile($q, rate(tokenweir_request_duration_seconds_bucket[5m]))", ""),
+        ("label_values(vllm:gpu_cache_usage_perc{a=\"b\",c=\"d\"}, model_name)", "error removed"),
+        ("{__name__=~\"^vllm:gpu_cache_usage_perc$\"}", "error removed"),
+        ("{\"vllm:gpu_cache_usage_perc\", a=\"b\"}", "error removed"),
+        ("vllm_gpu_cache_usage_perc", "error removed"),
+        ("sglang:kv_transfer_total_mb", "error removed"),
+        ("rate(sglang:kv_transfer_total_mb_sum[1m])", ""),
+        ("vllm:kv_offload_size_sum", "warning deprecated"),
+        ("vllm:lora_requests_info", "note conditional"),
+        ("vllm:made_up", "error unknown"),
+        ("tokenweir_made_up", "error unknown"),
+        ("tokenweir:nobody:rate5m", "error unknown"),
+        ("rate(vllm:prompt_tokens[5m])", "error suffix"),
+        ("rate(vllm:iteration_tokens_total[5m])", "error suffix"),
+        ("vllm:num_requests_running_total", "error suffix"),
+        ("sglang_num_queue_reqs", "error separator"),
+        ("sglang:cache_hit_rate", "warning misleading_gauge"),
+        (
+            "100 * sum(vllm:prefix_cache_hits_total) / sum(vllm:prefix_cache_queries_total)",
+            "warning raw_ratio",
+        ),
+        ("sglang:num_used_tokens / sglang:max_total_num_tokens", ""),
+        ("sum(vllm:gpu_cache_usage_perc", "warning unparsed, error removed"),
+        ("vllm:kv_cache_usage_perc or vllm:gpu_cache_usage_perc", "note removed"),
+        ("{__name__=~\"vllm:kv_cache_usage_perc|vllm:gpu_cache_usage_perc\"}", "note removed"),
+        ("vllm:gpu_cache_usage_perc or vector(0)", "error removed"),
+        ("vllm:gpu_cache_usage_perc or sglang:token_usage", "error removed"),
+    ] {
+        assert_eq!(Folder::asking(&[query]).verdicts(""), verdicts, "{query}");
+    }
+}
+
+#[test]
+fn a_release_says_what_an_upgrade_breaks() {
+    let folder = Folder::asking(&[OLD]);
+    for (release, verdicts) in [("0.9.1", ""), ("0.10", "warning deprecated"), ("0.11.0", "error removed")] {
+        assert_eq!(folder.verdicts(&format!("--against vllm@{release}")), verdicts, "{release}");
+    }
+    assert_eq!(Folder::asking(&[NEW]).verdicts("--against vllm@0.8.5"), "error absent");
+    let folder = Folder::asking(&["sglang:time_per_output_token_seconds_sum"]);
+    assert_eq!(folder.verdicts("--against sglang@0.4.4.post3"), "");
+    assert_eq!(folder.verdicts("--against sglang@0.4.4.post4"), "error removed");
+    assert!(folder.lint(". --against vllm@9.0").1.contains("where the catalogue ends"));
+}
+
+#[test]
+fn the_replacement_is_the_successor_or_nothing_and_never_a_look_alike() {
+    let names = [
+        "vllm:time_per_output_token_seconds_sum",
+        "vllm:num_requests_swapped",
+        "vllm:prefix_cache_hit_total",
+    ];
+    let folder = Folder::asking(&names);
+    assert_eq!(folder.found("", "replacement"), ["vllm:inter_token_latency_seconds_sum", "null", "null"]);
+    assert!(folder.found("", "message")[1].contains("removed in 0.9.1; it has no replacement"));
+}
+
+#[test]
+fn a_rule_in_the_tree_supplies_its_name_and_an_example_does_not() {
+    let rule = format!("rules:\n- record: {OLD}\n  expr: {NEW}\n");
+    let folder = Folder::asking(&[OLD]);
+    folder.write("b.md", format!("```yaml\n{rule}```\n").as_bytes());
+    assert_eq!(folder.verdicts(""), "error removed");
+    folder.write("c.yml", rule.as_bytes());
+    assert_eq!(folder.verdicts(""), "note supplied");
+}
+
+#[test]
+fn what_went_unchecked_is_said() {
+    let folder = Folder::asking(&["node_load1 + sglang:nonsense", "vllm:${metric}_total"]);
+    let unchecked = &folder.report("--against vllm")["unchecked"];
+    assert_eq!(unchecked["families"], json!({"node": ["node_load1"], "sglang": ["sglang:nonsense"]}));
+    assert_eq!(unchecked["patterns"], json!(["vllm:${metric}_total"]));
+    let (status, said) = folder.lint(". --against vllm");
+    assert!(status == 0 && said.contains("no source speaks for: node (1), sglang (1)"), "{said}");
+}
+
+#[test]
+fn github_gets_annotations() {
+    let (status, said) = Folder::with(&[("a,b.yml", &format!("expr: {OLD}"))]).lint(". --github");
+    assert!(
+        status == 1 && said.starts_with("::error file=a%2Cb.yml,line=1,col=7,title=removed::`vllm"),
+        "{said}"
+    );
+}
