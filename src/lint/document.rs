@@ -21,7 +21,7 @@ const QUERY_KEYS: [&str; 6] = ["expr", "expression", "query", "queries", "promql
 const SERIES_KEYS: [&str; 2] = ["series", "labels"];
 /// A recording rule, prometheus-adapter's alias, and a relabelling.
 const SUPPLYING_KEYS: [&str; 3] = ["record", "as", "replacement"];
-const PROSE_KEYS: [&str; 14] = [
+const PROSE_KEYS: [&str; 15] = [
     COMMENT,
     "description",
     "title",
@@ -36,6 +36,8 @@ const PROSE_KEYS: [&str; 14] = [
     "comment",
     "options",
     "url",
+    // A relabelling lists old names on purpose.
+    "regex",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +56,8 @@ pub struct Document {
     /// A rule in a manual is an example, and supplies nothing to other files.
     pub is_example: bool,
     pub queries: usize,
-    pub invalid_json: Option<String>,
+    /// Why part of it may have gone unread.
+    pub flaw: Option<String>,
 }
 
 pub struct Group {
@@ -113,9 +116,13 @@ impl Document {
             Format::Promql => reader.parts(&whole, markdown::queries(text, 0..text.len(), || Part::Query)),
         }
         let mut document = reader.document;
-        if format == Format::Json {
+        if text.trim().is_empty() {
+            document.flaw = Some("it is empty".into());
+        } else if format == Format::Json {
             let parsed = serde_json::from_str::<serde::de::IgnoredAny>(text);
-            document.invalid_json = parsed.err().map(|error| error.to_string());
+            document.flaw = parsed
+                .err()
+                .map(|error| format!("it is not valid JSON ({error}); what could be read was checked"));
         }
         document.place(text);
         document
@@ -174,7 +181,7 @@ impl Reader<'_> {
                 self.query(&value, Query::read(&value.text), anchor, !fragile && ends(&QUERY_KEYS));
             } else if SUPPLYING_KEYS.contains(&&*key) {
                 self.document.supplies.push(value.text.trim().to_owned());
-            } else if ends(&PROSE_KEYS) {
+            } else if ends(&PROSE_KEYS) || key == "name" && value.text.trim().contains(' ') {
                 self.scan(&value, Context::Prose);
             } else if fragile {
                 self.scan(&value, Context::Setting);
@@ -224,6 +231,9 @@ impl Reader<'_> {
 
     fn scan(&mut self, piece: &Piece, context: Context) {
         for (range, open) in names::find(&piece.text) {
+            if names::is_image(&piece.text[..range.start]) {
+                continue;
+            }
             let (name, span) = (piece.text[range.clone()].to_owned(), piece.span(range));
             let anchor = span.start;
             let mentions = vec![Mention { name, span, open, ..Mention::default() }];

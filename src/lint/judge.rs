@@ -52,10 +52,8 @@ impl Judge {
         for (file, document) in documents {
             hearing.report.checked.queries += document.queries;
             document.groups.iter().for_each(|group| hearing.group(file, document, group));
-            hearing.report.unchecked.files.extend(document.invalid_json.iter().map(|error| Skipped {
-                file: file.to_string(),
-                why: format!("it is not valid JSON ({error}); what could be read was checked"),
-            }));
+            let flaw = document.flaw.clone().map(|why| Skipped { file: file.to_string(), why });
+            hearing.report.unchecked.files.extend(flaw);
         }
         let mut report = hearing.report;
         report.checked.files = documents.len();
@@ -101,7 +99,9 @@ impl Hearing<'_> {
             if let Some(why) = unparsed.take() {
                 let message =
                     format!("is in a query that does not parse ({why}); only its names were checked");
-                said.push((Level::Warning, plain(Verdict::Unparsed, message), None));
+                // Without a name that a source knows, it may well be SQL or LogQL.
+                let level = if standings.iter().any(Option::is_some) { Level::Warning } else { Level::Note };
+                said.push((level, plain(Verdict::Unparsed, message), None));
             }
             match standing {
                 None if mention.open => _ = self.report.unchecked.patterns.insert(name.to_owned()),

@@ -31,6 +31,14 @@ pub fn find(text: &str) -> impl Iterator<Item = (Range<usize>, bool)> {
     })
 }
 
+/// Whether a name after `before` is an image's, as in `lmsysorg/sglang:dev_cu12`.
+pub fn is_image(before: &str) -> bool {
+    let owner = before.strip_suffix('/').and_then(|path| path.rsplit([' ', '\n', '/', '"', '=']).next());
+    owner.is_some_and(|owner| {
+        !owner.is_empty() && !owner.contains([':', '_', ')', '`']) && !owner.ends_with("googleapis.com")
+    })
+}
+
 /// What stands before the first colon or underscore.
 pub fn family(name: &str) -> &str {
     name.split([':', '_']).next().unwrap_or(name)

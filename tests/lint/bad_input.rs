@@ -46,7 +46,8 @@ fn a_file_cut_off_anywhere_is_still_read() {
     }
     let report = folder.report("");
     assert_eq!(report["checked"]["files"], yaml.len() + page.len() + dashboard(&[OLD]).len() + 3);
-    assert!(report["unchecked"]["files"][0]["why"].as_str().unwrap().contains("not valid JSON"));
+    let flaws = report["unchecked"]["files"].to_string();
+    assert!(flaws.contains("not valid JSON") && flaws.contains("it is empty"));
 }
 
 #[test]

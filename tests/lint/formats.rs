@@ -20,6 +20,8 @@ command:
 query: >-
   max(
     OLD)
+sidecar: someone/sglang:dev_build
+regex: OLD|up
 ";
     let expected = [
         "4 13 error setting",
@@ -27,6 +29,7 @@ query: >-
         "6 28 error setting",
         "8 14 error setting",
         "11 5 error query",
+        "13 8 warning prose",
     ];
     assert_eq!(places("a.yaml", manifest), expected);
 }

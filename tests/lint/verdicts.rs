@@ -35,6 +35,7 @@ fn each_kind_of_trouble_has_its_verdict() {
         ("sum(vllm:gpu_cache_usage_perc", "warning unparsed, error removed"),
         ("vllm:kv_cache_usage_perc or vllm:gpu_cache_usage_perc", "note removed"),
         ("{__name__=~\"vllm:kv_cache_usage_perc|vllm:gpu_cache_usage_perc\"}", "note removed"),
+        ("SELECT a_b FROM c", "note unparsed"),
         ("vllm:gpu_cache_usage_perc or vector(0)", "error removed"),
         ("vllm:gpu_cache_usage_perc or sglang:token_usage", "error removed"),
     ] {
