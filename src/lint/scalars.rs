@@ -120,7 +120,7 @@ impl<'a> Scalars<'a> {
             let next = line(&text[end + 1..]);
             let content = next.trim_start();
             let inside = next.len() - content.len() > column || content.starts_with("{{");
-            if !content.is_empty() && !(inside && goes_on(content)) {
+            if !(content.is_empty() || inside && goes_on(content)) {
                 break;
             }
             end += 1 + next.len();
