@@ -13,6 +13,7 @@ mod drift;
 mod experiment;
 mod fleet;
 mod gateway;
+mod lint;
 mod mock;
 mod net;
 mod probe;
