@@ -60,10 +60,14 @@ class Engine:
 
 @contextlib.contextmanager
 def running(
-    name: str, folder: Path, args: Sequence[str] = (), env: Mapping[str, str] | None = None
+    name: str,
+    folder: Path,
+    args: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    port: int | None = None,
 ) -> Iterator[Engine]:
     """Runs the engine `name` with more arguments and environment. Its log goes into `folder`."""
-    launcher, port = LAUNCHERS[name], free_port()
+    launcher, port = LAUNCHERS[name], port or free_port()
     url = f"http://127.0.0.1:{port}"
     log, record = folder / f"{name}-{port}.log", folder / f"{name}-{port}.jsonl"
     if not (CACHE / name).is_dir():
