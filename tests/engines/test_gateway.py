@@ -1,9 +1,7 @@
 """The gateway's main job, with the official clients, real engines and a real Prometheus."""
 
-import contextlib
 import json
 import random
-import subprocess
 import urllib.parse
 import urllib.request
 from collections import Counter
@@ -12,8 +10,9 @@ import anthropic
 import openai
 import pytest
 
-from engine import CACHE, free_port, running, stop
-from gateway import counter, eventually, gateway, get
+from engine import running
+from gateway import counter, eventually, gateway
+from prometheus import prometheus
 from test_probe import CORE, LLAMACPP_IGNORES, check_verdicts, repeated
 
 CHAT = "/v1/chat/completions"
@@ -76,32 +75,10 @@ def test_the_anthropic_client_works_through_messages(tokenweir, request, name):
             messages.create(**ask | {"model": "other"})
 
 
-@contextlib.contextmanager
-def prometheus(target, folder):
-    """Yields a function that answers a query with its one value, or None."""
-    address = f"127.0.0.1:{free_port()}"
-    job = {"job_name": "tokenweir", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}
-    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-    command = [CACHE / "prometheus/bin/prometheus", f"--web.listen-address={address}"]
-    process = subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL, process_group=0)
-
-    def query(text):
-        with contextlib.suppress(OSError):
-            answer = json.loads(
-                get(f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': text})}")
-            )
-            return next((float(series["value"][1]) for series in answer["data"]["result"]), None)
-
-    try:
-        yield query
-    finally:
-        stop(process)
-
-
 def test_the_hit_ratio_comes_out_of_prometheus(tokenweir, vllm, tmp_path):
     with (
         gateway(tokenweir, [vllm]) as weir,
-        prometheus(weir.admin.removeprefix("http://"), tmp_path) as query,
+        prometheus([weir.admin], tmp_path) as server,
     ):
 
         def counters():
@@ -112,15 +89,15 @@ def test_the_hit_ratio_comes_out_of_prometheus(tokenweir, vllm, tmp_path):
                 for name in ("queries", "hits")
             ]
 
-        eventually(lambda: query("sum(tokenweir_prefix_cache_queries_total)") == 0)
+        eventually(lambda: server.value("sum(tokenweir_prefix_cache_queries_total)") == 0)
         before = counters()
         for last in range(5):
             prompt = [*range(3000, 3160), 100 + last]
             body = {"prompt": prompt, "max_tokens": 16, "ignore_eos": True, "stream": last % 2 == 1}
             assert weir.post("/v1/completions", body)[1]["usage"]["completion_tokens"] == 16
         assert [now - then for now, then in zip(counters(), before, strict=True)] == [805, 640, 805, 640]
-        eventually(lambda: query("sum(tokenweir_prefix_cache_queries_total)") == 805)
-        assert round(query(HIT_RATIO), 3) == 0.795
+        eventually(lambda: server.value("sum(tokenweir_prefix_cache_queries_total)") == 805)
+        assert round(server.value(HIT_RATIO), 3) == 0.795
 
 
 def test_forty_conversations_spread_and_return_to_their_caches(tokenweir, vllm, sglang):
