@@ -22,7 +22,8 @@ from prometheus import prometheus
 
 RULE_TESTS = ROOT / "config/prometheus/tests.yml"
 RULES = sorted(set(RULE_TESTS.parent.glob("*.yml")) - {RULE_TESTS})
-VARIABLES = {"$__rate_interval": "1m", "$__range": "1h", "$pool": "p", "$model": "mock"}
+# Unlike the dashboard's own `.*`, `.+` needs the label to exist.
+VARIABLES = {"$__rate_interval": "1m", "$__range": "1h", "$pool": ".+", "$model": ".+"}
 # One needs hours of history, the other a dead gateway. promtool shows them firing.
 CANNOT_FIRE_HERE = {"TokenweirHitRatioFalling", "TokenweirNotScraped"}
 DATA_SECONDS = 45
@@ -78,7 +79,8 @@ def mock(tokenweir, folder, *args, port=None):
 
 
 def ask(url, **fields):
-    messages = [{"role": "user", "content": "Tell me about the weir. " * 10}]
+    # A prompt for each user spreads them over the backends.
+    messages = [{"role": "user", "content": f"{fields.get('user')}: tell me about the weir. " * 10}]
     body = json.dumps({"model": "mock", "messages": messages, "max_tokens": 4, **fields}).encode()
     request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"content-type": "application/json"})
     with contextlib.suppress(urllib.error.HTTPError), urllib.request.urlopen(request, timeout=60) as reply:
@@ -189,7 +191,7 @@ def test_every_query_returns_data(troubled, find):
     while (empty := without_data(server, queries)) and time.monotonic() < deadline:
         send_traffic()
         time.sleep(1)
-    assert empty == []
+    assert not empty, "\n".join(empty)
 
 
 @pytest.mark.parametrize(
