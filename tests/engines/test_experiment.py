@@ -53,7 +53,8 @@ def test_arms_beat_the_clients_and_the_cold_one_repeats_itself(tokenweir, reques
 
         print(report(), {arm: Counter(texts).most_common(3) for arm, texts in answers.items()})
         result = json.loads(report("--json"))
-        assert weir.findings() == set()
+        # The tuned model has defaults that SGLang does not use on chat.
+        assert weir.findings() == ({"dead_setting"} if name == "sglang" else set())
 
     assert (result["validity"]["verdict"], result["validity"]["problems"]) == ("valid", [])
     [same] = [metric for metric in result["metrics"] if metric["name"] == "same_answer"]
