@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::LazyLock;
 
 use serde::Deserialize;
 
@@ -10,6 +11,9 @@ pub const OWN: &str = "tokenweir";
 /// Each engine's oldest and newest release in the table.
 pub const ENGINES: [(&str, &str, &str); 2] = [("vllm", "0.2.7", "0.35.0"), ("sglang", "0.3.4", "1.0.1")];
 const SUFFIXES: [&str; 5] = ["_total", "_bucket", "_sum", "_count", "_created"];
+
+/// For readers, which have to tell where a name ends before any source is asked about it.
+pub static BUILT_IN: LazyLock<Catalogue> = LazyLock::new(|| Catalogue::new(Vec::new()));
 
 pub struct Catalogue {
     metrics: Vec<Metric>,
@@ -78,6 +82,12 @@ impl Catalogue {
         self.related(name)
             .find(|(metric, suffix)| metric.kind.suffixes().contains(suffix))
             .map(|found| found.0)
+    }
+
+    /// Whether a search for `start` finds a longer name that the newest releases export.
+    pub fn completes(&self, start: &str) -> bool {
+        let mut current = self.metrics.iter().filter(|metric| metric.removed.is_none());
+        self.exporting(start).is_none() && current.any(|metric| metric.name.starts_with(start))
     }
 
     /// The metrics that differ from `name` by a suffix at most, each with the suffix that `name` has.

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::catalogue::{Catalogue, Kind, OWN};
 use super::document::{Context, Document, Group, Mention};
-use super::names::{family, has_colon, is_catalogued, respelled};
+use super::names::{self, family, has_colon, is_catalogued, respelled};
 use super::repair;
 use super::report::{Finding, Level, Report, Skipped, Verdict};
 use super::source::{Source, Standing, plain};
@@ -73,6 +73,22 @@ impl Judge {
             ignored.strip_suffix('*').map_or(ignored == name, |start| name.starts_with(start))
         };
         self.ignored.iter().any(covers)
+    }
+
+    /// Whether two names are spellings of one quantity, or one has succeeded the other.
+    fn are_akin(&self, one: &str, other: &str) -> bool {
+        let lineage = |name: &str| {
+            let spellings = [name.to_owned(), respelled(name)];
+            let mut stems = spellings.to_vec();
+            for (metric, _) in spellings.iter().flat_map(|name| self.catalogue.related(name)) {
+                let successors = names::find(&metric.replacement)
+                    .flat_map(|(range, _)| self.catalogue.related(&metric.replacement[range]));
+                stems.extend(successors.map(|found| found.0).chain([metric]).map(|of| of.stem().to_owned()));
+            }
+            stems
+        };
+        let theirs = lineage(other);
+        lineage(one).iter().any(|stem| theirs.contains(stem))
     }
 
     fn is_counter(&self, name: &str) -> bool {
@@ -180,8 +196,17 @@ impl Hearing<'_> {
             (Verdict::Suffix, Context::Setting) if is_histogram => return None,
             (Verdict::Conditional | Verdict::Supplied, _) => Level::Note,
             _ if mention.role.alternatives.iter().any(serves) => {
-                let message = format!("{}; the query has a fallback that works", standing.message);
-                return Some((Level::Note, Standing { message, ..standing.clone() }, None));
+                let mut others = mention.role.alternatives.iter().filter(|names| serves(names)).flatten();
+                let akin =
+                    others.any(|&other| self.judge.are_akin(&mention.name, &group.mentions[other].name));
+                let (level, rest) = match akin {
+                    true => (Level::Note, "the query has a fallback that works"),
+                    false => {
+                        (Level::Warning, "the query returns only its other part, which is another metric")
+                    }
+                };
+                let message = format!("{}; {rest}", standing.message);
+                return Some((level, Standing { message, ..standing.clone() }, None));
             }
             // An autoscaler sees its adapter's alias, which may be defined out of sight.
             (Verdict::Separator, Context::Setting) => return Some((Level::Warning, standing.clone(), None)),

@@ -31,8 +31,11 @@ pub fn find(text: &str) -> impl Iterator<Item = (Range<usize>, bool)> {
     })
 }
 
-/// Whether a name after `before` is an image's, as in `lmsysorg/sglang:dev_cu12`.
+/// Whether a name after `before` is an image's or a host's, as in `lmsysorg/sglang:dev_cu12`.
 pub fn is_image(before: &str) -> bool {
+    if ["://", " -t ", " --tag "].iter().any(|lead| before.ends_with(lead)) {
+        return true;
+    }
     let owner = before.strip_suffix('/').and_then(|path| path.rsplit([' ', '\n', '/', '"', '=']).next());
     owner.is_some_and(|owner| {
         !owner.is_empty() && !owner.contains([':', '_', ')', '`']) && !owner.ends_with("googleapis.com")

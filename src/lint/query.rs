@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::catalogue::BUILT_IN;
 use super::names::{self, pattern};
 use super::scalars::{line, quoted_length};
 use super::shape::{self, MAX_ALTERNATIVES, Role};
@@ -122,6 +123,15 @@ impl Query {
             || CALLED.is_match(rest)
         {
             plain.push_str(word);
+        } else if let Some(end) = variable.map(|found| found.start())
+            && BUILT_IN.exporting(&word[..end]).is_some()
+        {
+            // After a whole name, a variable holds matchers: `name{{ .Values.selector }}`.
+            plain.push_str(&format!("m{} ", self.selectors.len()));
+            self.selectors.push(Selector { name: range.start..range.start + end, ..Selector::default() });
+            if CONTROL.is_match(&word[end..]) {
+                return end;
+            }
         } else {
             plain.push_str(&format!("m{}", self.selectors.len()));
             let open = variable.is_some() || word.ends_with('_');

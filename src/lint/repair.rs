@@ -48,8 +48,7 @@ pub fn edit(
     let guesses =
         standing.verdict == Verdict::Suffix && new.ends_with("_bucket") && !mention.role.in_quantile;
     // `old + new` would count everything twice.
-    let doubles =
-        standing.verdict != Verdict::Suffix && group.mentions.iter().any(|other| other.name == *new);
+    let doubles = group.mentions.iter().any(|other| other.name == *new);
     (!guesses && !doubles).then(|| Edit { span: mention.span.clone(), text: new.clone() })
 }
 

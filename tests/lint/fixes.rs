@@ -44,7 +44,9 @@ fn what_needs_a_person_is_left() {
         "rate(vllm:e2e_request_latency_seconds[5m])",
         "rate(vllm:time_per_output_token_seconds[5m])",
         "vllm:gpu_prefix_cache_hits_total + vllm:prefix_cache_hits_total",
+        "vllm:prompt_tokens + vllm:prompt_tokens_total",
         "vllm:gpu_prefix_cache_hit_rate offset 1h",
+        "vllm:gpu_prefix_cache_hit_rate${filter}",
         "label_values(vllm:gpu_prefix_cache_hit_rate, pod)",
         "sglang_num_queue_reqs",
     ] {
@@ -61,4 +63,26 @@ fn prose_stays_and_no_rule_comes_to_read_itself() {
         assert_eq!(folder.found("--fix", "verdict"), ["removed"]);
         assert_eq!(folder.read(name), text.as_bytes());
     }
+}
+
+#[test]
+fn what_only_shows_a_name_stays() {
+    for (name, text) in [
+        ("a.md", format!("`{OLD}{{pod=\"a\"}}` became `{NEW}{{pod=\"a\"}}`.")),
+        ("a.md", "```\n# A scrape\nvllm:gpu_prefix_cache_hit_rate{pod=\"a\"} -1.0\n```\n".into()),
+        ("a.md", format!("```sh\n# {OLD} is gone\n```\n")),
+        ("a.yaml", format!("note: we no longer read {OLD}\n")),
+    ] {
+        let folder = Folder::with(&[(name, &text)]);
+        assert_eq!(folder.verdicts("--fix"), "warning removed", "{text}");
+        assert_eq!(folder.read(name), text.as_bytes());
+    }
+}
+
+#[test]
+fn a_series_that_a_transformation_names_does_not_become_an_expression() {
+    let text = r#"{"include": {"names": ["vllm:gpu_prefix_cache_hit_rate{pod=\"a\"}"]}}"#;
+    let folder = Folder::with(&[("a.json", text)]);
+    assert_eq!(folder.found("--fix", "verdict"), ["removed"]);
+    assert_eq!(folder.read("a.json"), text.as_bytes());
 }

@@ -110,3 +110,46 @@ fn our_own_files_are_clean() {
     let (status, said) = folder.lint("config docs README.md");
     assert!(status == 0 && said.contains("0 errors, 0 warnings") && !said.contains("checked 0"), "{said}");
 }
+
+#[test]
+fn a_name_is_checked_although_a_template_supplies_its_matchers() {
+    for rest in ["{{ .Values.selector }} > 1", "${filter}", "{{ if .pod }}{pod=\"a\"}{{ end }}"] {
+        assert_eq!(places("a.yaml", &format!("expr: OLD{rest}")), ["1 7 error query"], "{rest}");
+    }
+    assert!(places("a.yaml", "expr: OLD{{`{`}}a=\"b\"{{`}`}}").contains(&"1 7 error query".into()));
+    assert!(places("a.yaml", "expr: vllm:prompt_tokens${suffix} + vllm:num_requests_$state").is_empty());
+}
+
+#[test]
+fn a_search_may_give_the_start_of_a_name() {
+    let page = "\
+```sh
+curl -s $URL | grep -E 'vllm:num_requests|vllm:prompt_tokens|tokenweir_routes'
+curl -s $URL | grep OLD # or OLD
+scale --metric vllm:num_requests
+```
+";
+    assert_eq!(places("a.md", page), ["3 21 error setting", "3 52 warning prose", "4 16 error setting"]);
+    assert!(places("a.json", r#"{"query": "metrics(vllm:num_requests)"}"#).is_empty());
+}
+
+#[test]
+fn groups_alerts_images_and_hosts_are_no_metrics() {
+    let manifest = "\
+groups:
+- name: vllm:cache_rules
+  rules:
+  - alert: vllm:cache_full
+    expr: OLD > 0.9
+baseImage: vllm:rocm_dev
+target: http://vllm:http_port
+build: docker build -t vllm:cuda_12 .
+";
+    assert_eq!(places("a.yaml", manifest), ["5 11 error query"]);
+    assert_eq!(places("a.yaml", "- name: OLD\n  interval: 30s\n"), ["1 9 error setting"]);
+}
+
+#[test]
+fn lines_that_end_in_a_carriage_return_alone_are_counted() {
+    assert_eq!(places("a.yaml", "a: 1\rb:\r  expr: OLD\r"), ["3 9 error query"]);
+}

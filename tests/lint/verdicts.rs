@@ -96,3 +96,24 @@ fn github_gets_annotations() {
         "{said}"
     );
 }
+
+#[test]
+fn only_a_successor_or_another_spelling_is_a_fallback() {
+    for (query, verdicts) in [
+        ("vllm:gpu_cache_usage_perc > 0.9 or vllm:num_requests_waiting > 10", "warning removed"),
+        ("{__name__=~\"vllm:num_requests_running|vllm:num_requests_swapped\"}", "warning removed"),
+        ("vllm:made_up or vllm:num_requests_waiting", "warning unknown"),
+        ("vllm:prompt_tokens or vllm:prompt_tokens_total", "note suffix"),
+        ("sglang_token_usage or sglang:token_usage", "note separator"),
+        ("rate(vllm:prefix_cache_hits_total[5m]) or vllm:gpu_prefix_cache_hit_rate", "note removed"),
+    ] {
+        assert_eq!(Folder::asking(&[query]).verdicts(""), verdicts, "{query}");
+    }
+    assert_eq!(Folder::asking(&[&format!("{NEW} or {OLD}")]).verdicts("--against vllm@0.8.5"), "note absent");
+}
+
+#[test]
+fn names_with_capitals_and_those_of_sglangs_rust_front_end_are_known() {
+    let folder = Folder::asking(&["sglang:max_running_requests_under_SLO", "sglang:frontend_queue_depth"]);
+    assert_eq!(folder.verdicts(""), "note conditional");
+}
