@@ -33,6 +33,7 @@ pub fn server_info(mock: &Mock) -> Value {
         "schedule_policy": "fcfs", "enable_cache_report": !options.no_cache_report,
         "enable_deterministic_inference": false, "kv_events": null, "context_length": options.context_length,
         "max_req_len": options.context_length, "speculative_algorithm": null,
+        "disable_radix_cache": options.cache_blocks() == 0, "random_seed": mock.started.subsec_nanosecond(),
         "max_total_num_tokens": options.cache_blocks() * options.block_size(),
     })
 }
