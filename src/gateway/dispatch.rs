@@ -275,8 +275,9 @@ impl<'a> Dispatch<'a> {
     fn allowance(&self, plan: &Plan) -> u64 {
         let samples = plan
             .params
-            .effective(Param::N)
-            .and_then(Value::number)
+            .get(Param::N)
+            .and_then(|n| n.effective.as_ref().or(n.sent.as_ref()))
+            .map_or(Some(1.0), Value::number)
             .filter(|_| plan.params.sampling() != Sampling::Beam);
         match (self.arrival.endpoint.surface, samples.zip(self.request.as_ref().map(Request::prompts))) {
             (Surface::Tokenize | Surface::CountTokens | Surface::Models | Surface::StoredResponse, _) => 0,
