@@ -62,6 +62,18 @@ impl Running {
         }))
     }
 
+    pub fn is_contradicted_by(&self, newer: &Self) -> bool {
+        newer.settings.iter().any(|(setting, now)| self.settings.get(setting).is_some_and(|was| was != now))
+    }
+
+    /// Keeps what `newer` could not read: an engine that has just started may be too busy to say.
+    pub fn update(&mut self, newer: &Self) {
+        if self.family != newer.family {
+            self.clone_from(newer);
+        }
+        self.settings.extend(newer.settings.clone());
+    }
+
     fn unexpected(&self, expect: &Expect) -> impl Iterator<Item = (&Setting, &String)> {
         self.settings.iter().filter(|(setting, _)| !expect.contains_key(setting))
     }

@@ -88,7 +88,7 @@ impl Fleet {
             .flat_map(|(name, pool)| pool.backends.iter().map(move |url| (name, url, pool)));
         let backends = members.map(|(name, url, pool)| {
             old.backends.iter().find(|backend| backend.is(name, url, pool)).cloned().unwrap_or_else(|| {
-                let backend = Arc::new(Backend::new(name, url, pool, &self.metrics));
+                let backend = Arc::new(Backend::new(name, url, pool, &self.metrics, &old.backends));
                 tokio::spawn(watch::watch(self.clone(), backend.clone()));
                 backend
             })

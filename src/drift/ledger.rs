@@ -29,8 +29,6 @@ pub struct Ledger {
     gone: Vec<&'static str>,
     /// Since the engine started, it has answered a request of ours.
     served: bool,
-    /// The first reading since the engine started is still to come.
-    fresh: bool,
     /// How many came from elsewhere, and when the last did.
     strangers: Option<(u64, Duration)>,
 }
@@ -48,6 +46,12 @@ impl Ledger {
         self.served = true;
     }
 
+    /// Only a restart makes a counter fall.
+    pub fn fell(&self, read: Counters) -> bool {
+        read.requests.zip(self.last.requests).is_some_and(|(now, then)| now < then)
+            || read.cache.zip(self.last.cache).is_some_and(|(now, then)| now.0 < then.0)
+    }
+
     /// Returns what the cache's queries and hits have grown by.
     pub fn read(
         &mut self,
@@ -56,17 +60,15 @@ impl Ledger {
         family: Family,
         restarted: bool,
     ) -> Option<(u64, u64)> {
-        let fell = read.requests.zip(self.last.requests).is_some_and(|(now, then)| now < then)
-            || read.cache.zip(self.last.cache).is_some_and(|(now, then)| now.0 < then.0);
-        if restarted || fell {
-            (self.last, self.served, self.fresh) = (Counters::default(), false, true);
+        if restarted || self.fell(read) {
+            (self.last, self.served) = (Counters::default(), false);
         }
-        // What it had counted before we looked is no traffic around us.
-        let known_from = self
-            .last
-            .requests
-            .or((!self.fresh && Counters::are_lazy(family) && self.gone.is_empty()).then_some(0));
-        self.spend(now, read.requests.zip(known_from).map_or(0, |(now, then)| now - then));
+        self.strangers = self.strangers.filter(|&(_, last)| now < last + BYPASS_STANDS);
+        // Its first count is no traffic around us: it holds SGLang's own warm-up.
+        // Without a count nothing lapses, for the next one will hold those requests.
+        if let Some(requests) = read.requests {
+            self.spend(now, requests - self.last.requests.unwrap_or(requests));
+        }
         let (queries, hits) = self.last.cache.unwrap_or_default();
         let or = |newer: Counters, older: Counters| Counters {
             cache: newer.cache.or(older.cache),
@@ -74,7 +76,7 @@ impl Ledger {
         };
         let due = self.served || !Counters::are_lazy(family);
         self.gone = if due { read.gone_since(self.ever, family) } else { Vec::new() };
-        (self.last, self.ever, self.fresh) = (or(read, self.last), or(read, self.ever), false);
+        (self.last, self.ever) = (or(read, self.last), or(read, self.ever));
         read.cache.map(|now| (now.0 - queries, now.1.saturating_sub(hits)))
     }
 
@@ -85,10 +87,9 @@ impl Ledger {
             self.spent = self.spent.max(self.lapsing.1);
             self.lapsing = (now, self.ended);
         }
-        self.strangers = match self.strangers {
-            before if beyond > 0 => Some((before.map_or(0, |(count, _)| count).saturating_add(beyond), now)),
-            before => before.filter(|&(_, last)| now < last + BYPASS_STANDS),
-        };
+        if beyond > 0 {
+            self.strangers = Some((self.strangers.map_or(0, |(count, _)| count).saturating_add(beyond), now));
+        }
     }
 
     /// Whether the engine has a count of requests for us to read.
@@ -148,6 +149,34 @@ mod tests {
         assert_eq!(
             [read(&mut ledger, 5, 0), read(&mut ledger, 10, 0), read(&mut ledger, 15, 1)],
             [None, None, Some(1)]
+        );
+    }
+
+    #[test]
+    fn neither_a_warm_up_nor_our_requests_during_a_gap_in_the_counts_are_strangers() {
+        let mut ledger = Ledger::default();
+        let mut at = |second, sent, requests| {
+            ledger.sent(sent);
+            ledger.ended(sent);
+            ledger.read(
+                Duration::from_secs(second),
+                Counters { cache: None, requests },
+                Family::Sglang,
+                false,
+            );
+            ledger.bypass().is_some()
+        };
+        let readings = [
+            (0, 0, None),
+            (5, 0, Some(1)),
+            (10, 9, None),
+            (20, 0, None),
+            (30, 0, Some(10)),
+            (35, 0, Some(11)),
+        ];
+        assert_eq!(
+            readings.map(|(second, sent, requests)| at(second, sent, requests)),
+            [false, false, false, false, false, true]
         );
     }
 

@@ -87,8 +87,12 @@ impl Replies {
         ))
     }
 
-    pub fn prediction_off(&self) -> Option<String> {
+    /// A `shared` backend holds prefixes that others sent, so more hits than we predicted are normal.
+    pub fn prediction_off(&self, shared: bool) -> Option<String> {
         let Window { prompt, cached, predicted, .. } = self.closed;
+        if shared && cached > predicted {
+            return None;
+        }
         let percent = |tokens: u64| 100.0 * tokens as f64 / prompt as f64;
         let causes = match predicted > cached {
             true => {
@@ -133,12 +137,14 @@ mod tests {
         after(&mut replies, 200, Some(0), 1500);
         assert!(
             replies
-                .prediction_off()
+                .prediction_off(true)
                 .unwrap()
                 .contains("predicted 75% of prompt tokens cached, and it reported 0%")
         );
         after(&mut replies, 100, Some(1400), 1500);
-        assert_eq!(replies.prediction_off(), None);
+        assert_eq!(replies.prediction_off(false), None);
+        after(&mut replies, 100, Some(1400), 0);
+        assert_eq!([false, true].map(|shared| replies.prediction_off(shared).is_some()), [true, false]);
     }
 
     #[test]

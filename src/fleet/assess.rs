@@ -1,6 +1,6 @@
 //! Turns what is known of the backends into findings. `check --live` shares the part that needs only one look.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Backend, Fleet, Seen, lock};
@@ -20,6 +20,9 @@ type Verdicts = Vec<(&'static str, Option<String>)>;
 impl Fleet {
     /// After a change of the configuration, or of a backend in `pool`.
     pub(super) fn assess(&self, pool: &str) {
+        // Else a verdict on older views could be the last one written.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = lock(&ONE_AT_A_TIME);
         let lineup = self.lineup();
         let members = lineup.backends.iter().filter(|backend| backend.pool == pool);
         let members: Vec<_> = members.map(|backend| (backend, backend.view())).collect();
@@ -30,8 +33,8 @@ impl Fleet {
             .collect();
         for (backend, view) in &members {
             self.expect_series(&lineup.config, backend, view.seen.as_deref());
-            for (code, message) in view.seen.iter().flat_map(|seen| seen.findings(&lineup.config, pool, &up))
-            {
+            let up = if view.is_up() { &up[..] } else { &[] };
+            for (code, message) in view.seen.iter().flat_map(|seen| seen.findings(&lineup.config, pool, up)) {
                 self.findings.set(Some(backend), code, message);
             }
         }
@@ -42,19 +45,21 @@ impl Fleet {
         let mut history = lock(&backend.history);
         let (engine, expect) = (&seen.settings.dialect.engine, &backend.config.expect);
         let changed = history.earlier.as_ref().filter(|(_, since)| since.elapsed() < CHANGE_STANDS);
-        let changed = changed.and_then(|(earlier, _)| seen.running.against_earlier(earlier, expect));
+        let changed =
+            changed.and_then(|(earlier, _)| history.known.as_ref()?.against_earlier(earlier, expect));
         if changed.is_none() {
             history.earlier = None;
         }
+        let shared = backend.config.shared;
         let verdicts = [
             ("changed_at_restart", changed),
-            ("bypass", history.ledger.bypass().filter(|_| !backend.config.shared)),
+            ("bypass", history.ledger.bypass().filter(|_| !shared)),
             ("metric_gone", history.ledger.metric_gone()),
             (
                 "cached_tokens_unreported",
                 history.replies.unreported(engine.family, seen.reports_cached, seen.omits_zero_cached()),
             ),
-            ("prediction_off", history.replies.prediction_off()),
+            ("prediction_off", history.replies.prediction_off(shared)),
             ("block_too_large", history.replies.block_too_large(seen.block_size())),
             ("other_modes_profile", history.replies.other_profile()),
         ];
@@ -112,8 +117,9 @@ impl Seen {
         let unlisted = "it does not answer /v1/models, so it may get any model: if it needs a key, set the pool's api_key";
         let unreported =
             crate::drift::Replies::default().unreported(engine.family, self.reports_cached, true);
+        let excluded = if pool.exclude_drifted { "; until then it gets no requests" } else { "" };
         let mut verdicts = vec![
-            ("drift", self.running.against_expect(&pool.expect)),
+            ("drift", self.running.against_expect(&pool.expect).map(|drift| drift + excluded)),
             ("not_observable", self.running.unobservable(&pool.expect)),
             ("differs_from_pool", self.running.against_pool(&self.peers(config, name, up), &pool.expect)),
             ("untested_version", untested),

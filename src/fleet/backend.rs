@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use prometheus::IntGauge;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 
 use super::{Seen, lock};
 use crate::api::{Outcome, Route, Surface};
@@ -26,7 +26,10 @@ pub struct Backend {
     view: watch::Sender<View>,
     /// Wakes the watcher before its time.
     pub(super) suspicion: Notify,
-    pub(super) history: Mutex<History>,
+    /// These two outlive a reload that changes its pool's settings.
+    pub(super) history: Arc<Mutex<History>>,
+    /// During such a reload it has two watchers, whose readings must not overtake each other.
+    pub(super) turn: Arc<Semaphore>,
     retired: AtomicBool,
 }
 
@@ -35,6 +38,10 @@ pub struct Backend {
 pub(super) struct History {
     pub ledger: Ledger,
     pub replies: Replies,
+    /// The last sign of which start of the engine this is.
+    pub incarnation: Option<u64>,
+    /// The last value that was read of each setting.
+    pub known: Option<Running>,
     /// What it ran with before its settings changed, and when they did.
     pub earlier: Option<(Running, Instant)>,
     pub last_mismatch: Option<Instant>,
@@ -70,7 +77,14 @@ impl View {
 }
 
 impl Backend {
-    pub(super) fn new(pool: &str, url: &BaseUrl, config: &Pool, metrics: &Metrics) -> Self {
+    pub(super) fn new(
+        pool: &str,
+        url: &BaseUrl,
+        config: &Pool,
+        metrics: &Metrics,
+        old: &[Arc<Self>],
+    ) -> Self {
+        let former = old.iter().find(|old| old.pool == pool && old.url == *url);
         Self {
             id: BackendId::of(url.as_str()),
             pool: pool.to_owned(),
@@ -79,7 +93,8 @@ impl Backend {
             in_flight: metrics.in_flight(pool, url.as_str()),
             view: watch::Sender::default(),
             suspicion: Notify::new(),
-            history: Mutex::default(),
+            history: former.map(|former| former.history.clone()).unwrap_or_default(),
+            turn: former.map_or_else(|| Arc::new(Semaphore::new(1)), |former| former.turn.clone()),
             retired: AtomicBool::new(false),
         }
     }

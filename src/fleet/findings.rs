@@ -10,6 +10,9 @@ use crate::audit::Log;
 use crate::record::{Entry, Finding, Time};
 use crate::telemetry::{Metrics, say};
 
+/// Their messages hold settings, so a new message is news. Others count things, and change all the time.
+const RESTATED: [&str; 3] = ["drift", "differs_from_pool", "changed_at_restart"];
+
 pub struct Findings {
     standing: Mutex<BTreeMap<(String, String, &'static str), Finding>>,
     metrics: Arc<Metrics>,
@@ -31,7 +34,13 @@ impl Findings {
             backend.map(|backend| (backend.pool.clone(), backend.url.to_string())).unwrap_or_default();
         let (key, mut standing) = ((pool.clone(), backend.clone(), code), lock(&self.standing));
         match (message, standing.get_mut(&key)) {
-            (Some(message), Some(finding)) => finding.message = message,
+            (Some(message), Some(finding)) => {
+                let is_news = finding.message != message && RESTATED.contains(&code);
+                finding.message = message;
+                if is_news {
+                    self.announce(finding, true);
+                }
+            }
             (Some(message), None) => {
                 let finding = Finding { code, pool, backend, message, since: Time(Timestamp::now()) };
                 self.announce(&finding, true);

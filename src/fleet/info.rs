@@ -26,16 +26,17 @@ const MAX_WORD: usize = 40;
 
 impl Asker<'_> {
     pub async fn info(&self, family: Family, scrape: &str, before: Option<&Seen>) -> Result<Info, NetError> {
+        let knew = |setting| before.is_some_and(|before| before.running.settings.contains_key(&setting));
         match family {
-            Family::Vllm => self.vllm(scrape, before).await,
-            Family::Sglang => self.sglang().await,
-            Family::LlamaCpp => self.llama_cpp().await,
+            Family::Vllm => self.vllm(scrape, before, knew(Setting::Version)).await,
+            Family::Sglang => self.sglang(knew(Setting::Version)).await,
+            Family::LlamaCpp => self.llama_cpp(knew(Setting::ContextLength)).await,
             Family::Openai => Ok(Info::default()),
         }
     }
 
-    async fn vllm(&self, scrape: &str, before: Option<&Seen>) -> Result<Info, NetError> {
-        let version = self.get("/version").await?;
+    async fn vllm(&self, scrape: &str, before: Option<&Seen>, has_answered: bool) -> Result<Info, NetError> {
+        let version = self.get_again("/version", has_answered).await?;
         let incarnation =
             samples(scrape, "process_start_time_seconds").next().map(|start| start.value.to_bits());
         let known = before
@@ -90,10 +91,10 @@ impl Asker<'_> {
         })
     }
 
-    async fn sglang(&self) -> Result<Info, NetError> {
-        let mut reply = self.get("/server_info").await?;
+    async fn sglang(&self, has_answered: bool) -> Result<Info, NetError> {
+        let mut reply = self.get_again("/server_info", has_answered).await?;
         if reply.status == StatusCode::NOT_FOUND {
-            reply = self.get("/get_server_info").await?;
+            reply = self.get_again("/get_server_info", has_answered).await?;
         }
         let Some(info) = json(&reply) else { return Ok(Info::default()) };
         let on = |name| info.at(name).and_then(Json::bool);
@@ -135,8 +136,8 @@ impl Asker<'_> {
         })
     }
 
-    async fn llama_cpp(&self) -> Result<Info, NetError> {
-        let reply = self.get("/props").await?;
+    async fn llama_cpp(&self, has_answered: bool) -> Result<Info, NetError> {
+        let reply = self.get_again("/props", has_answered).await?;
         let Some(props) = json(&reply) else { return Ok(Info::default()) };
         let params = props.at("default_generation_settings.params");
         let mut model = params.and_then(|params| Defaults::read(params, Evidence::Probed).ok());

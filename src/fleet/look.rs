@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::StatusCode;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::defaults::{self, Learnt};
@@ -56,9 +57,8 @@ pub async fn look(
     let asker = Asker { client, url, pool };
     let listing = asker.get("/v1/models").await?;
     let first = json(&listing).and_then(|json| json.at("data.0"));
-    let scrape = asker.get("/metrics").await?;
-    let scrape = if scrape.status.is_success() { String::from_utf8_lossy(&scrape.body) } else { "".into() };
-    let family = asker.family(&listing, first, &scrape);
+    let scrape = asker.scrape(before).await?;
+    let (family, family_is_read) = asker.family(&listing, first, &scrape);
     asker.check_health(family).await?;
     let info = asker.info(family, &scrape, before).await?;
     let before = before.filter(|before| before.incarnation == info.incarnation);
@@ -86,13 +86,18 @@ pub async fn look(
     let learnt = defaults::learn(&asker, model, &settings, before.map(|before| &before.learnt)).await;
     learnt.apply(&mut settings);
     let Settings { dialect, model, preferred, cap, context } = &settings;
+    let engine = &dialect.engine;
+    // What the pool declares is a claim, not an observation.
+    let identity = [
+        (Setting::Engine, family_is_read.then(|| Engine { version: None, ..engine.clone() }.to_string())),
+        (Setting::Version, engine.version.as_ref().filter(|_| version_is_read).map(ToString::to_string)),
+    ];
     Ok(Seen {
         profile: xxh3_64(format!("{:?}", (&dialect.engine, model, preferred, cap, context)).as_bytes()),
         running: running(
             &settings,
             json(&listing).and_then(|json| json.at("data")),
-            info.others,
-            version_is_read,
+            identity.into_iter().chain(info.others),
         ),
         counters: Counters::read(&scrape, &dialect.engine),
         settings: Arc::new(settings),
@@ -106,11 +111,6 @@ pub async fn look(
 }
 
 impl Seen {
-    pub(super) fn restarted_by(&self, next: &Self) -> bool {
-        let fell = self.counters.requests.zip(next.counters.requests).is_some_and(|(then, now)| now < then);
-        self.incarnation != next.incarnation || fell
-    }
-
     pub(super) fn is_like(&self, next: &Self) -> bool {
         (self.profile, &self.models, &self.running, self.reports_cached)
             == (next.profile, &next.models, &next.running, next.reports_cached)
@@ -137,6 +137,23 @@ impl Asker<'_> {
         self.client.fetch(&self.url.join(path), None, self.pool.authorization.as_ref(), ANSWER).await
     }
 
+    /// If the route `has_answered` before, a passing fault fails the look, and what it said then stands.
+    pub async fn get_again(&self, path: &'static str, has_answered: bool) -> Result<Fetched, NetError> {
+        let reply = self.get(path).await?;
+        let is_passing = reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS;
+        if is_passing && has_answered { Err(NetError::Unhealthy(path, reply.status)) } else { Ok(reply) }
+    }
+
+    /// Empty if there is none to be had: a slow or huge one must not keep a backend out of service.
+    async fn scrape(&self, before: Option<&Seen>) -> Result<String, NetError> {
+        let has_answered = before.is_some_and(|before| before.counters != Counters::default());
+        match self.get_again("/metrics", has_answered).await {
+            Ok(reply) if reply.status.is_success() => Ok(String::from_utf8_lossy(&reply.body).into_owned()),
+            Err(error) if has_answered => Err(error),
+            _ => Ok(String::new()),
+        }
+    }
+
     /// Any answer but a 5xx shows life: an older release may lack the route, and a guarded one refuses us.
     pub async fn check_health(&self, family: Family) -> Result<(), NetError> {
         // SGLang's /health generates a token, and takes a second.
@@ -152,7 +169,8 @@ impl Asker<'_> {
     }
 
     /// The running engine beats the configuration, unless that says `openai`: then we assume nothing.
-    fn family(&self, listing: &Fetched, first: Option<Json>, scrape: &str) -> Family {
+    /// Also returns whether the engine itself showed it.
+    fn family(&self, listing: &Fetched, first: Option<Json>, scrape: &str) -> (Family, bool) {
         let declared = self.pool.engine.as_ref().map(|engine| engine.family);
         // vLLM's Rust front end says `vllm-frontend-rs`.
         let owner = first.and_then(|model| model.at("owned_by")?.str()?.split('-').next()?.parse().ok());
@@ -161,18 +179,17 @@ impl Asker<'_> {
             owner.or(server).filter(|&family| family != Family::Openai && declared != Some(Family::Openai));
         // Started with a key, vLLM still shows its metrics and its version.
         let guarded = (first.is_none() && scrape.contains("\nvllm:")).then_some(Family::Vllm);
-        detected.or(declared).or(guarded).unwrap_or(Family::Openai)
+        let family = detected.or(declared).or(guarded).unwrap_or(Family::Openai);
+        (family, detected.or(guarded) == Some(family))
     }
 }
 
-/// The settings that `info` does not give directly.
+/// Adds to `others` the settings that have to be worked out.
 fn running(
     settings: &Settings,
     listing: Option<Json>,
-    others: Vec<(Setting, Option<String>)>,
-    version_is_read: bool,
+    others: impl Iterator<Item = (Setting, Option<String>)>,
 ) -> Running {
-    let engine = &settings.dialect.engine;
     // Adapters come and go.
     let bases = listing
         .into_iter()
@@ -184,8 +201,6 @@ fn running(
     });
     let names: BTreeSet<_> = names.flatten().collect();
     let own = [
-        (Setting::Engine, Some(Engine { version: None, ..engine.clone() }.to_string())),
-        (Setting::Version, engine.version.as_ref().filter(|_| version_is_read).map(ToString::to_string)),
         (Setting::Model, (!names.is_empty()).then(|| Vec::from_iter(names).join(", "))),
         (Setting::ContextLength, settings.context.map(|context| context.to_string())),
     ];
@@ -202,7 +217,7 @@ fn running(
     });
     let all = own.into_iter().chain(others).chain(defaults);
     Running {
-        family: engine.family,
+        family: settings.dialect.engine.family,
         settings: all.filter_map(|(setting, value)| Some((setting, value?))).collect(),
     }
 }
