@@ -1,0 +1,85 @@
+//! What spans hold, and what a collector can cost.
+
+use std::io::Read;
+
+use super::*;
+
+/// An attribute in protobuf. `value` is its encoded `AnyValue`.
+fn attribute(key: &str, value: &[u8]) -> Vec<u8> {
+    [key.as_bytes(), &[0x12, value.len() as u8], value].concat()
+}
+
+fn double(key: &str, value: f64) -> Vec<u8> {
+    attribute(key, &[&[0x21][..], &value.to_le_bytes()].concat())
+}
+
+fn text(key: &str, value: &str) -> Vec<u8> {
+    attribute(key, &[&[0x0a, value.len() as u8], value.as_bytes()].concat())
+}
+
+fn stop(gateway: &mut Gateway) {
+    gateway.process.signal("TERM");
+    assert!(eventually(|| gateway.process.child.try_wait().unwrap()).success());
+}
+
+#[test]
+fn spans_hold_the_arm_and_what_was_sent_and_no_prompt() {
+    let exported = Arc::<Mutex<Vec<u8>>>::default();
+    let kept = exported.clone();
+    let collector = Scripted::new(move |request, socket| {
+        kept.lock().unwrap().extend(&request.body);
+        answer(socket, 200, "");
+    });
+    let mock = Mock::start(&[]);
+    let config = format!(
+        "[traces]\nendpoint = '{}'\n[models.mock]\nclamp = {{ max_tokens = {{ max = 3 }} }}\n\
+         [experiments.heat]\nmodels = ['mock']\nunit = ['body:user']\n\
+         arms.cool = {{ weight = 1, force = {{ temperature = 0.2 }} }}\n\
+         arms.warm = {{ weight = 1, force = {{ temperature = 0.8 }} }}",
+        collector.url
+    );
+    let mut gateway = watching(&[&mock.url], &config);
+    let messages = json!([{"role": "user", "content": "canary"}]);
+    let fields =
+        json!({"messages": messages, "user": "canary", "stop": "canary", "temperature": 1.5, "min_p": 0.1});
+    let record = gateway.record(&gateway.chat(fields));
+    stop(&mut gateway);
+
+    let exported = exported.lock().unwrap();
+    let count = |bytes: &[u8]| exported.windows(bytes.len()).filter(|window| *window == bytes).count();
+    for wanted in [
+        double("gen_ai.request.temperature", mock.log()[0]["params"]["temperature"].as_f64().unwrap()),
+        double("tokenweir.request.min_p", 0.1),
+        attribute("gen_ai.request.max_tokens", &[0x18, 3]),
+        attribute("gen_ai.usage.output_tokens", &[0x18, 3]),
+        text("feature_flag.key", "heat"),
+        text("feature_flag.result.variant", record["experiments"]["heat"]["arm"].as_str().unwrap()),
+        text("tokenweir.id", record["id"].as_str().unwrap()),
+    ] {
+        assert_eq!(count(&wanted), 1, "{}", String::from_utf8_lossy(&wanted));
+    }
+    // The engine's own top_p was not sent.
+    assert_eq!([count(b"canary"), count(b"gen_ai.request.top_p")], [0, 0]);
+}
+
+#[test]
+fn no_request_waits_for_a_collector_that_never_answers() {
+    let exports = Arc::<AtomicUsize>::default();
+    let counted = exports.clone();
+    let collector = Scripted::new(move |_, socket| {
+        counted.fetch_add(1, Ordering::SeqCst);
+        socket.read_to_end(&mut Vec::new()).ok();
+    });
+    let mock = Mock::start(&[]);
+    let mut gateway = watching(&[&mock.url], &format!("[traces]\nendpoint = '{}'", collector.url));
+    let mut served_meanwhile = 0;
+    eventually(|| {
+        let before = exports.load(Ordering::SeqCst);
+        assert_eq!(gateway.chat(json!({})).status, 200);
+        // No export began or was given up while it ran.
+        served_meanwhile += usize::from(before > 0 && before == exports.load(Ordering::SeqCst));
+        (served_meanwhile == 50).then_some(())
+    });
+    stop(&mut gateway);
+    assert_eq!(gateway.entries("stop").len(), 1);
+}
