@@ -11,3 +11,5 @@ mod privacy;
 mod reading;
 #[path = "audit/rig.rs"]
 mod rig;
+#[path = "audit/vocabulary.rs"]
+mod vocabulary;
