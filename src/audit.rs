@@ -16,11 +16,11 @@ mod segment;
 mod verify;
 mod writer;
 
-pub use chain::{FORMAT, Link};
+pub use chain::{FORMAT, Link, foreign};
 pub use content::Capture;
 pub use follow::Follower;
 pub use key::{digest, found_in as key_in};
 pub use log::{Log, Receipt};
 pub use progress::clear as clear_progress;
-pub use reader::{Piece, Place, Skipped, each_line, each_piece};
+pub use reader::{Piece, Place, Skipped, each_piece, spare_copies};
 pub use verify::{Verdict, Verifier};

@@ -99,6 +99,14 @@ impl Report {
         let (validity, mut notes) = validity::judge(&counted, chosen, &arms);
         let metrics = results::figures(&counted, &arms, baseline, &mut notes);
         notes.extend(counted.log.remarks());
+        if chosen.keys.count_ones() > 1 {
+            let message = format!(
+                "These records were written with {} audit keys, so one user may count as several units and \
+                 the intervals may be too narrow. Give all replicas the same [audit] secret.",
+                chosen.keys.count_ones()
+            );
+            notes.insert(0, Remark::new("several_keys", message));
+        }
         let summary = |phase: &Phase| PhaseSummary {
             id: phase.id.clone(),
             first: phase.first.clone(),

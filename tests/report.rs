@@ -220,15 +220,29 @@ fn damaged_lines_are_named_and_the_rest_is_read() {
         &feedback(1, "m", 7.5).to_string().replace("7.5", "1e999"),
         &feedback(1, "m", 1e300).to_string(),
         &feedback(1, &"m".repeat(9000), 1.0).to_string(),
-        r#"{"type":"novel","time":5,"params":{"a":{}}}"#,
-        r#"{"type":"gap"}"#,
+        r#"{"v":1,"type":"novel","time":5,"params":{"a":{}}}"#,
+        r#"{"v":1,"type":"gap","lost":7}"#,
+        r#"{"type":"access","path":"/"}"#,
+        &whole.replace(r#""v":1"#, r#""v":2"#),
+        &whole.replace(r#""request""#, r#""reQuest""#),
+        &"x".repeat(2 << 20),
     ];
     let windows = format!("\u{feff}{}", text(&experiment(40, |_, _| {})).replace('\n', "\r\n"));
-    let damaged = [damaged.join("\n").as_bytes(), b"\n\xff\n"].concat();
-    let ran = Logs(Vec::new()).and("a.jsonl", damaged).and("b.jsonl", windows).run(&["--json"]);
-    let named: Vec<_> = (1..=10).filter(|line| ran.stderr.contains(&format!("a.jsonl:{line}:"))).collect();
-    assert_eq!(named, [1, 2, 3, 4, 5, 6, 7, 10], "{}", ran.stderr);
-    assert_eq!([&ran.json()["phase"]["units"], &ran.json()["log"]["gaps"]], [40, 1]);
+    let damaged = [damaged.join("\n").as_bytes(), b"\n\xff\n{\"v\":1,"].concat();
+    let logs = Logs(Vec::new()).and("a.jsonl", damaged).and("b.jsonl", windows).and("c.jsonl.zst", "no zstd");
+    let ran = logs.run(&["--json"]);
+    let report = ran.json();
+    for said in [&ran.stderr, &report["log"]["damaged"].to_string()] {
+        let named: Vec<_> = (1..=15).filter(|line| said.contains(&format!("a.jsonl:{line}"))).collect();
+        assert_eq!(named, [1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13, 14, 15], "{said}");
+        assert!(said.contains("c.jsonl.zst:1"), "{said}");
+    }
+    let log = &report["log"];
+    assert_eq!(
+        [&report["phase"]["units"], &log["damaged_lines"], &log["gaps"], &log["lost"]],
+        [40, 14, 1, 7]
+    );
+    assert!(logs.run(&[]).stdout.contains("a failing disk lost, of any type or experiment: 7."));
     assert_eq!(ran.status, 0);
 }
 
@@ -237,6 +251,23 @@ fn a_folder_named_twice_is_read_once() {
     let logs = Logs::of(&experiment(40, |_, _| {}));
     let again = logs.0[0].path().join(".");
     assert_eq!(logs.run(&["--json", "--dir", again.to_str().unwrap()]).json()["phase"]["requests"], 40);
+}
+
+#[test]
+fn a_renamed_copy_and_replicas_with_different_keys_are_pointed_out() {
+    let lines = experiment(40, |_, _| {});
+    let segment =
+        |key: &str, lines| format!("{}\n{}", json!({"v": 1, "type": "segment", "key_id": key}), text(lines));
+    let notes = |key, second| {
+        let logs =
+            Logs(Vec::new()).and("a.jsonl", segment("k", &lines[..20])).and("b.jsonl", segment(key, second));
+        let notes = logs.run(&["--json"]).json()["notes"].to_string();
+        ["several_keys", "counted_twice"].map(|code| notes.contains(code))
+    };
+    assert_eq!(notes("k", &lines[20..]), [false, false]);
+    assert_eq!(notes("other", &lines[20..]), [true, false]);
+    assert_eq!(notes("other", &lines[..1]), [false, false]);
+    assert_eq!(notes("k", &lines[19..]), [false, true]);
 }
 
 #[test]

@@ -108,3 +108,13 @@ pub fn split(line: &[u8]) -> Option<(&[u8], &str)> {
     let (rest, hash) = line.split_at(line.len().checked_sub(HASH)?);
     Some((rest.strip_suffix(FIELD)?, str::from_utf8(hash).ok()?))
 }
+
+/// Why a line with this `v` and `type` is none of ours. A new type is fine, but a mangled `request` must
+/// not vanish in silence.
+pub fn foreign(v: u32, kind: &str) -> Option<String> {
+    if v != FORMAT {
+        return Some(format!("format {v} is not one that this version reads"));
+    }
+    let is_word = kind.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    (kind.is_empty() || !is_word).then(|| format!("`{kind:.40}` is not a type of line"))
+}

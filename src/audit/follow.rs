@@ -1,16 +1,15 @@
 //! Reads what is new in audit folders, across rotation and compression, each line once.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use super::reader::{Cursor, Piece, Place, segments};
+use super::reader::{Cursor, Name, Piece, Place, segments};
 
 #[derive(Default)]
 pub struct Follower {
-    cursors: BTreeMap<(OsString, PathBuf), Cursor>,
+    cursors: BTreeMap<Name, Cursor>,
 }
 
 impl Follower {

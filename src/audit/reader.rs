@@ -1,5 +1,6 @@
 //! Reads the lines of one or more audit folders, compressed or not, while gateways write to them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
@@ -9,6 +10,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use memchr::memchr_iter;
+use serde::de::IgnoredAny;
 
 use super::progress::{self, Progress};
 use super::segment::{self, COMPRESSED, PLAIN};
@@ -17,6 +19,7 @@ use super::segment::{self, COMPRESSED, PLAIN};
 const MAX_LINE: usize = 1 << 20;
 const CHUNK: usize = 128 << 10;
 const MAX_WARNINGS: u64 = 100;
+const UNFINISHED: &str = "the last line is unfinished";
 
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
@@ -35,7 +38,14 @@ pub enum Piece<'a> {
 
 /// Warns of what a command passes over, up to a point.
 #[derive(Default)]
-pub struct Skipped(u64);
+pub struct Skipped {
+    count: u64,
+    /// More than a line that is still being written.
+    pub damaged: bool,
+}
+
+/// A segment's name, which survives compression, and its folder if the name alone is not unique.
+pub(super) type Name = (OsString, PathBuf);
 
 /// How far a file has been read.
 #[derive(Default)]
@@ -44,15 +54,6 @@ pub(super) struct Cursor {
     lines: u64,
     /// No more will come.
     pub ended: bool,
-}
-
-/// Calls `visit` with each line that is not blank, less its line end and any byte-order mark.
-/// Damage is a warning on standard error, and the rest is still read.
-pub fn each_line(dirs: &[PathBuf], mut visit: impl FnMut(Place, &[u8]) -> ControlFlow<()>) -> io::Result<()> {
-    let mut skipped = Skipped::default();
-    each_piece(dirs, |place, piece| {
-        skipped.line(place, piece).map_or(ControlFlow::Continue(()), |line| visit(place, line))
-    })
 }
 
 pub fn each_piece(
@@ -70,10 +71,19 @@ pub fn each_piece(
     Ok(())
 }
 
-/// The log's files in order, each segment once, by a name that survives compression.
-/// A path in `dirs` may also be one file.
-pub(super) fn segments(dirs: &[PathBuf]) -> io::Result<BTreeMap<(OsString, PathBuf), PathBuf>> {
-    let mut found = BTreeMap::<_, PathBuf>::new();
+/// The files that [`each_piece`] leaves out, because another holds as much of the same segment.
+pub fn spare_copies(dirs: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
+    Ok(forms(dirs)?.into_values().flat_map(|forms| forms.into_iter().skip(1)).collect())
+}
+
+/// The log's files in order, each segment once.
+pub(super) fn segments(dirs: &[PathBuf]) -> io::Result<BTreeMap<Name, PathBuf>> {
+    Ok(forms(dirs)?.into_iter().map(|(name, mut forms)| (name, forms.swap_remove(0))).collect())
+}
+
+/// Each segment's files, the most complete first. A path in `dirs` may also be one file.
+fn forms(dirs: &[PathBuf]) -> io::Result<BTreeMap<Name, Vec<PathBuf>>> {
+    let mut found = BTreeMap::<_, Vec<PathBuf>>::new();
     for dir in dirs {
         let named = |error: io::Error| io::Error::other(format!("cannot read {}: {error}", dir.display()));
         // A listing can miss both forms of a segment that is compressed meanwhile; two in a row cannot.
@@ -89,17 +99,29 @@ pub(super) fn segments(dirs: &[PathBuf]) -> io::Result<BTreeMap<(OsString, PathB
                 Some(_) => PathBuf::new(),
                 None => fs::canonicalize(path.with_file_name(".")).map_err(named)?,
             };
-            let completeness =
-                |path: &Path| (is_compressed(path), fs::metadata(path).map_or(0, |file| file.len()));
-            let kept = found
-                .entry((plain.file_name().unwrap_or_default().to_owned(), folder))
-                .or_insert(path.clone());
-            if *kept != path && completeness(&path) > completeness(kept) {
-                *kept = path;
+            let forms = found.entry((plain.file_name().unwrap_or_default().to_owned(), folder)).or_default();
+            if !forms.contains(&path) {
+                forms.push(path);
             }
         }
     }
+    for forms in found.values_mut().filter(|forms| forms.len() > 1) {
+        forms.sort_by_cached_key(|path| {
+            Reverse((is_compressed(path), fs::metadata(path).map_or(0, |file| file.len())))
+        });
+    }
     Ok(found)
+}
+
+impl<'a> Piece<'a> {
+    /// The line, or why there is none.
+    pub fn line(self) -> Result<&'a [u8], &'a str> {
+        match self {
+            Self::Line(line) => Ok(line),
+            Self::Damage(why) => Err(why),
+            Self::Unfinished => Err(UNFINISHED),
+        }
+    }
 }
 
 impl Cursor {
@@ -194,7 +216,8 @@ fn piece(line: &[u8], dropped: u64) -> Option<Piece<'_>> {
 fn is_start_of_object(line: &[u8]) -> bool {
     line.starts_with(b"{")
         && !line.contains(&b'\r')
-        && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err()
+        // A whole object with more after it is no torn line, and jq would take it for a record.
+        && !matches!(serde_json::Deserializer::from_slice(line).into_iter().next(), Some(Ok(IgnoredAny)))
 }
 
 fn is_compressed(path: &Path) -> bool {
@@ -211,14 +234,19 @@ impl Skipped {
         match piece {
             Piece::Line(line) => return Some(line),
             Piece::Damage(why) => self.warn(place, why),
-            Piece::Unfinished => self.warn(place, "the last line is unfinished"),
+            Piece::Unfinished => self.mention(place, UNFINISHED),
         }
         None
     }
 
     pub fn warn(&mut self, place: Place, why: impl fmt::Display) {
-        self.0 += 1;
-        if self.0 <= MAX_WARNINGS {
+        self.damaged = true;
+        self.mention(place, why);
+    }
+
+    fn mention(&mut self, place: Place, why: impl fmt::Display) {
+        self.count += 1;
+        if self.count <= MAX_WARNINGS {
             warn(format_args!("{place}: {why}"));
         }
     }
@@ -226,8 +254,8 @@ impl Skipped {
 
 impl Drop for Skipped {
     fn drop(&mut self) {
-        if self.0 > MAX_WARNINGS {
-            warn(format_args!("{} more lines were passed over", self.0 - MAX_WARNINGS));
+        if self.count > MAX_WARNINGS {
+            warn(format_args!("{} more lines were passed over", self.count - MAX_WARNINGS));
         }
     }
 }

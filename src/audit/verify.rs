@@ -1,5 +1,6 @@
 //! Judges lines against the chain. It reads no file: the caller feeds it the pieces in order.
 
+mod checkpoints;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use self::checkpoints::Checkpoints;
 pub use self::verdict::Verdict;
 use self::verdict::{Kind, Spot};
 use super::chain::{self, ChainKey, Link};
@@ -18,8 +20,7 @@ pub struct Verifier {
     keys: Vec<ChainKey>,
     digest_keys: Vec<blake3::Hash>,
     content: Option<ReadContent>,
-    /// The latest of each instance, until its line has been seen.
-    checkpoints: BTreeMap<String, (Link, Spot)>,
+    checkpoints: Checkpoints,
     file: PathBuf,
     /// The segment being read.
     run: Option<Run>,
@@ -28,9 +29,11 @@ pub struct Verifier {
     /// The predecessors that segments name.
     named: Vec<(Link, Spot)>,
     deleted: BTreeSet<String>,
-    /// Retention's latest cut-off. It speaks for deletions whose own lines have been deleted since.
-    horizon: Option<Timestamp>,
+    /// Retention's latest cut-off in each folder. It speaks for deletions whose own lines have been deleted since.
+    horizons: BTreeMap<PathBuf, Timestamp>,
     stopped: BTreeSet<String>,
+    /// A start that is killed before it compresses such a segment leaves it to be noted again.
+    crashed: BTreeSet<String>,
     verdict: Verdict,
 }
 
@@ -67,6 +70,7 @@ struct Head {
 #[serde(default)]
 struct Details {
     lost: u64,
+    segment: String,
     before: Option<Timestamp>,
     deleted: Vec<String>,
     file: String,
@@ -79,13 +83,14 @@ impl Verifier {
             keys: keys.iter().map(ChainKey::of).collect(),
             digest_keys: keys.to_vec(),
             content,
-            checkpoints: BTreeMap::new(),
+            checkpoints: Checkpoints::default(),
             file: PathBuf::new(),
             run: None,
             seen: BTreeMap::new(),
             named: Vec::new(),
             deleted: BTreeSet::new(),
-            horizon: None,
+            horizons: BTreeMap::new(),
+            crashed: BTreeSet::new(),
             stopped: BTreeSet::new(),
             verdict: Verdict::default(),
         }
@@ -93,9 +98,12 @@ impl Verifier {
 
     /// The log must reach this line. Call it before [`Self::read`].
     pub fn expect(&mut self, place: Place, checkpoint: Link) {
-        if self.checkpoints.get(&checkpoint.instance).is_none_or(|(known, _)| known.seq < checkpoint.seq) {
-            self.checkpoints.insert(checkpoint.instance.clone(), (checkpoint, place.into()));
-        }
+        self.checkpoints.add(place.into(), checkpoint);
+    }
+
+    /// Takes on the faults in the lines of a segment's spare copy, which `other` has read alone.
+    pub fn absorb(&mut self, other: Self) {
+        self.verdict.absorb(other.verdict);
     }
 
     pub fn read(&mut self, place: Place, piece: Piece) {
@@ -130,9 +138,7 @@ impl Verifier {
                 return;
             }
         };
-        if let Some((checkpoint, spot)) =
-            self.checkpoints.get(&link.instance).filter(|(at, _)| at.seq == link.seq)
-        {
+        for (checkpoint, spot) in self.checkpoints.take(&link) {
             match checkpoint.chain == link.chain {
                 true => self.verdict.checkpoints += 1,
                 false => self.verdict.add(
@@ -141,7 +147,6 @@ impl Verifier {
                     format!("the checkpoint at {spot} has another hash"),
                 ),
             }
-            self.checkpoints.remove(&link.instance);
         }
         if genuine {
             self.believe(place, &stamp.kind, link.instance, line);
@@ -175,11 +180,12 @@ impl Verifier {
         match kind {
             "request" => self.verdict.requests += 1,
             "gap" => self.verdict.lost += details().lost,
-            "unclean_stop" => self.verdict.unclean_stops += 1,
+            "unclean_stop" => drop(self.crashed.insert(details().segment)),
             "stop" => drop(self.stopped.insert(instance)),
             "retention" => {
                 let Details { before, deleted, .. } = details();
-                self.horizon = self.horizon.max(before);
+                let horizon = self.horizons.entry(Spot::from(place).folder()).or_default();
+                *horizon = before.unwrap_or_default().max(*horizon);
                 self.deleted.extend(deleted);
             }
             "content" => self.compare_content(place, &details()),
@@ -208,8 +214,12 @@ impl Verifier {
 
     pub fn finish(mut self) -> Verdict {
         self.end_run();
-        let Self { mut verdict, seen, named, deleted, horizon, stopped, checkpoints, .. } = self;
-        let expired = |link: &Link| deleted.contains(&link.segment) || Some(link.time) < horizon;
+        let Self { mut verdict, seen, named, deleted, horizons, stopped, crashed, checkpoints, .. } = self;
+        // One replica's retention says nothing about another's folder. Where none is known, any may have held it.
+        let expired = |link: &Link, near: Option<&Spot>| {
+            let horizon = near.map_or(horizons.values().max(), |spot| horizons.get(&spot.folder()));
+            deleted.contains(&link.segment) || Some(&link.time) < horizon
+        };
         for (link, spot) in &named {
             match seen.get(&link.segment) {
                 Some((_, end, _)) if end.seq == link.seq && end.chain == link.chain => {}
@@ -217,7 +227,7 @@ impl Verifier {
                 Some((_, _, last)) => {
                     verdict.add(last.clone(), Kind::Changed, format!("{spot} names another last line"));
                 }
-                None if expired(link) => {}
+                None if expired(link, Some(spot)) => {}
                 None => {
                     let message = format!("the segment before this one, {}, is missing", link.segment);
                     verdict.add(spot.clone(), Kind::Removed, message);
@@ -226,13 +236,13 @@ impl Verifier {
         }
         // Names sort by age within an instance, so its last segment wins.
         let ends: BTreeMap<_, _> = seen.values().map(|(_, end, spot)| (&end.instance, (end, spot))).collect();
-        for (link, spot) in checkpoints.values() {
+        for (link, spot) in checkpoints.unmet() {
             let holds = |(first, end, _): &(u64, Link, Spot)| {
                 end.instance == link.instance && (*first..=end.seq).contains(&link.seq)
             };
             let was_there = seen.contains_key(&link.segment) || seen.values().any(holds);
             match ends.get(&link.instance) {
-                _ if expired(link) && !was_there => {}
+                end if expired(link, end.map(|(_, last)| *last)) && !was_there => {}
                 Some((end, last)) if end.seq < link.seq => verdict.cut_off(last, end.seq, link.seq, spot),
                 _ => {
                     let message = format!(
@@ -249,6 +259,7 @@ impl Verifier {
             .filter(|(end, _)| !stopped.contains(&end.instance) && !continued.contains(&end.segment));
         verdict.open_ends = open.map(|(_, spot)| (*spot).clone()).collect();
         verdict.ends = ends.into_values().map(|(end, _)| end.clone()).collect();
+        verdict.unclean_stops = crashed.len() as u64;
         verdict.deleted_segments = deleted.iter().filter(|name| !seen.contains_key(*name)).count();
         verdict.sorted()
     }

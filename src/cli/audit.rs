@@ -11,6 +11,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 use super::{Exit, Ran};
+use crate::audit::Skipped;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,10 +57,11 @@ fn out() -> BufWriter<Out> {
     BufWriter::with_capacity(64 << 10, Out)
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
-fn ended(written: io::Result<()>) -> Ran {
+/// A reader that has seen enough, such as `head`, is no error. Output that may lack requests is a finding.
+fn ended(written: io::Result<()>, skipped: &Skipped) -> Ran {
     match written {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ if skipped.damaged => Ok(Exit::Findings),
         _ => Ok(Exit::Fine),
     }
 }

@@ -1,16 +1,11 @@
 //! `tokenweir report`.
 
-use std::collections::BTreeSet;
-use std::io::{IsTerminal, stderr};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use super::{Exit, Ran, print, printable, table};
-use crate::audit::each_line;
+use crate::audit::each_piece;
 use crate::report::{Error, Log, Report, Tally, Verdict, page, words};
-
-/// In lines.
-const PROGRESS_EVERY: u64 = 250_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,23 +28,15 @@ pub struct Args {
     html: Option<PathBuf>,
 }
 
-pub fn run(mut args: Args) -> Ran {
-    // A folder named twice would make every answer repeat itself.
-    let mut named = BTreeSet::new();
-    args.dirs.retain(|dir| named.insert(dir.canonicalize().unwrap_or_else(|_| dir.clone())));
-
+pub fn run(args: Args) -> Ran {
     let (mut tally, mut added) = (Tally::new(&args.experiment), Ok(()));
-    let watched = stderr().is_terminal();
-    let read = each_line(&args.dirs, |place, line| {
-        added = tally.add(place, line);
-        if watched && tally.log().lines.is_multiple_of(PROGRESS_EVERY) {
-            eprint!("{} lines read\r", words::count(tally.log().lines));
+    let read = each_piece(&args.dirs, |place, piece| {
+        match piece.line() {
+            Ok(line) => added = tally.add(place, line),
+            Err(why) => tally.damage(place, why),
         }
         if added.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
-    if watched {
-        eprint!("\x1b[K");
-    }
     warn(tally.log());
     read?;
     let report = added

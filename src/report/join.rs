@@ -3,7 +3,7 @@
 
 use std::io;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
 
 use super::line::Feedback;
@@ -33,6 +33,8 @@ pub enum Joined<'a> {
     /// The latest for its request and metric.
     Score(Owner, &'a str, f64),
     DroppedScore,
+    /// A request whose id came before.
+    Twin,
     /// With the request's id.
     Check(Owner, Checked, &'a str),
     /// Whether the answer was that of the arm's previous request with this prompt.
@@ -76,8 +78,11 @@ impl Join {
 
     pub fn run(self, mut visit: impl FnMut(Joined)) -> io::Result<()> {
         for part in 0..PARTS {
-            let mut waiting = self.afterwards(part)?;
+            let (mut waiting, mut ids) = (self.afterwards(part)?, HashSet::default());
             self.requests.each(part, |id, mut row| {
+                if !ids.insert(id) {
+                    return visit(Joined::Twin);
+                }
                 let Some(Afterwards { scores, check, dropped }) = waiting.remove(&id) else { return };
                 let owner = Owner::from_bytes(row.take(), row.take());
                 scores.iter().for_each(|score| visit(Joined::Score(owner, &score.metric, score.value)));

@@ -11,18 +11,22 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+use crate::audit::{FORMAT, foreign};
+
 pub enum Line<'a> {
     Request(Box<Request<'a>>),
     Experiment(Design),
     Feedback(Feedback<'a>),
     Confirmation(Confirmation<'a>),
-    Gap,
+    Gap(Gap),
+    Segment(Segment),
     Other,
 }
 
 #[derive(Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
 pub struct Request<'a> {
+    v: u32,
     #[serde(rename = "type")]
     kind: Text<'a>,
     pub time: Text<'a>,
@@ -126,6 +130,16 @@ pub struct Mismatch<'a> {
     pub param: Text<'a>,
 }
 
+#[derive(Deserialize)]
+pub struct Gap {
+    pub lost: u64,
+}
+
+#[derive(Deserialize)]
+pub struct Segment {
+    pub key_id: String,
+}
+
 /// serde borrows a `Cow` only where it is a field by itself, not inside an `Option`.
 #[derive(Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -145,18 +159,24 @@ impl<'a> Line<'a> {
     pub fn parse(text: &'a str) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Head<'a> {
+            v: u32,
             #[serde(borrow, rename = "type")]
             kind: Text<'a>,
         }
         if !text.starts_with('{') {
             return Err(serde::de::Error::custom("not a JSON object"));
         }
-        Ok(match &*serde_json::from_str::<Head>(text)?.kind {
+        let Head { v, kind } = serde_json::from_str(text)?;
+        if let Some(why) = foreign(v, &kind) {
+            return Err(serde::de::Error::custom(why));
+        }
+        Ok(match &*kind {
             "request" => Self::Request(serde_json::from_str(text)?),
             "experiment" => Self::Experiment(serde_json::from_str(text)?),
             "feedback" => Self::Feedback(serde_json::from_str(text)?),
             "confirmation" => Self::Confirmation(serde_json::from_str(text)?),
-            "gap" => Self::Gap,
+            "gap" => Self::Gap(serde_json::from_str(text)?),
+            "segment" => Self::Segment(serde_json::from_str(text)?),
             _ => Self::Other,
         })
     }
@@ -172,7 +192,8 @@ impl Shortcut {
         self.rest.extend([&text[..start], "{}", &text[end..]]);
         let request: Request = serde_json::from_str(&self.rest).ok()?;
         let was_top_level = request.params?.get().as_ptr() == self.rest[start..].as_ptr();
-        (was_top_level && &*request.kind == "request").then(|| (request, &text[start..end]))
+        (was_top_level && request.v == FORMAT && &*request.kind == "request")
+            .then(|| (request, &text[start..end]))
     }
 }
 
@@ -229,7 +250,7 @@ fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, A
 mod tests {
     use super::*;
 
-    const HEAD: &str = r#"{"type":"request","time":"t","id":"i","outcome":"ok""#;
+    const HEAD: &str = r#"{"v":1,"type":"request","time":"t","id":"i","outcome":"ok""#;
 
     #[test]
     fn the_shortcut_takes_the_records_own_params_and_no_others() {

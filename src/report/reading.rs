@@ -18,6 +18,10 @@ pub struct Log {
     /// The first of them.
     pub damaged: Vec<Damage>,
     pub gaps: u64,
+    /// The lines of all types that those gaps count.
+    pub lost: u64,
+    /// Enrolled requests that were read again, in a copy under another name.
+    pub counted_twice: u64,
     pub feedback_lines: u64,
     /// Those that are the latest for a metric of an enrolled request, in any phase.
     pub feedback_joined: u64,
@@ -45,7 +49,12 @@ impl Log {
 
     pub fn remarks(&self) -> impl Iterator<Item = Remark> {
         [
-            ("gaps", self.gaps, "Gaps in the log, where records were lost"),
+            ("gaps", self.lost, "Records that a failing disk lost, of any type or experiment"),
+            (
+                "counted_twice",
+                self.counted_twice,
+                "Requests read twice, which overstates \"same answer again\"; leave copies of the log out",
+            ),
             ("damaged_lines", self.damaged_lines, "Damaged or foreign lines, left out"),
             (
                 "over_limits",

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Error;
 use super::join::{Join, Joined, Owner};
-use super::line::{Design, Enrolment, Line, Request, Shortcut};
+use super::line::{Design, Enrolment, Gap, Line, Request, Segment, Shortcut};
 use super::metric::{MAX_MAGNITUDE, Metric, Scale, Sum};
 use super::names::{Names, clipped};
 use super::ran::{Catalog, Ran, Sighting};
@@ -43,6 +43,9 @@ pub struct Counted {
     /// By the numbers of metric and unit.
     pub scores: HashMap<(usize, u32), Sum>,
     pub log: Log,
+    keys: Names,
+    /// The audit key of the segment being read, as a bit.
+    key: u64,
 }
 
 #[derive(Default)]
@@ -54,6 +57,8 @@ pub struct Phase {
     pub excluded: BTreeMap<String, u64>,
     /// Places in [`Counted::units`], by a hash of the digest.
     pub units: HashMap<u128, u32>,
+    /// The audit keys behind those digests, a bit each.
+    pub keys: u64,
     arms: Vec<u16>,
 }
 
@@ -94,6 +99,12 @@ impl Tally {
         Ok(())
     }
 
+    /// For what is not even a line.
+    pub fn damage(&mut self, place: impl Display, why: &str) {
+        self.counted.log.lines += 1;
+        self.counted.log.damage(place, why);
+    }
+
     pub fn finish(self) -> Result<Counted, Error> {
         let mut counted = self.counted;
         self.join.run(|joined| counted.joined(joined))?;
@@ -122,7 +133,13 @@ impl Tally {
                 join.score(&feedback)?;
             }
             Line::Confirmation(check) => join.check(&check.id, counted.catalog.checked(&check))?,
-            Line::Gap => counted.log.gaps += 1,
+            Line::Gap(Gap { lost }) => {
+                counted.log.gaps += 1;
+                counted.log.lost = counted.log.lost.saturating_add(lost);
+            }
+            Line::Segment(Segment { key_id }) => {
+                counted.key = counted.keys.number(&key_id, u64::BITS as usize).map_or(0, |key| 1 << key);
+            }
             Line::Other => {}
         }
         Ok(())
@@ -181,6 +198,7 @@ impl Counted {
         };
         let Some(arm) = self.arm(phase, arm) else { return Ok(None) };
         let (phase, time) = (&mut self.phases[phase], clipped(time));
+        phase.keys |= self.key;
         if phase.first.as_deref().is_none_or(|first| time < first) {
             time.clone_into(phase.first.get_or_insert_default());
         }
@@ -230,6 +248,7 @@ impl Counted {
                 }
                 None => self.log.over_limits += 1,
             },
+            Joined::Twin => self.log.counted_twice += 1,
             Joined::DroppedScore => self.log.over_limits += 1,
             Joined::Check(owner, checked, id) => self.arms[usize::from(owner.arm)].ran.check(checked, id),
             Joined::Repeat(owner, same) => {

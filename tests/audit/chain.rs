@@ -107,3 +107,59 @@ fn retention_deletes_only_when_asked_and_the_rest_verifies() {
     gateway.stop();
     assert_eq!(rig.intact()["deleted_segments"], old.len());
 }
+
+#[test]
+fn records_added_without_a_line_end_do_not_pass_for_a_torn_line() {
+    let rig = Rig::new("");
+    rig.record(1);
+    let forged = rig.lines("request")[0].to_string();
+    fs::write(&rig.segments()[0], rig.text() + &forged + &forged).unwrap();
+    assert_eq!(rig.audit("verify").code, 1);
+}
+
+#[test]
+fn a_sound_copy_of_a_segment_does_not_hide_a_changed_one() {
+    let rig = Rig::new("");
+    rig.record(2);
+    let (file, whole) = (rig.segments().remove(0), rig.text());
+    fs::write(file.with_added_extension("zst"), zstd::encode_all(whole.as_bytes(), 1).unwrap()).unwrap();
+    assert_eq!(rig.intact()["requests"], 2);
+    fs::write(&file, whole.replacen("\"status\":200", "\"status\":201", 1)).unwrap();
+    let ran = rig.audit("verify");
+    assert!(ran.code == 1 && ran.out.contains(".jsonl:") && ran.out.contains("changed"), "{}", ran.out);
+}
+
+#[test]
+fn a_later_checkpoint_does_not_overrule_an_earlier_one() {
+    let rig = Rig::new("");
+    rig.record(2);
+    let now = parse(&rig.audit("checkpoint").out).remove(0);
+    // As they would be if the key's holder had rewritten the log between the two.
+    for seq in [json!(3), now["seq"].clone()] {
+        let mut before = now.clone();
+        (before["seq"], before["chain"]) = (seq, json!("0".repeat(32)));
+        for kept in [format!("{before}\n{now}\n"), format!("{now}\n{before}\n")] {
+            fs::write(rig.path("kept"), kept).unwrap();
+            let ran = rig.audit("verify --checkpoint kept");
+            assert!(ran.code == 1 && ran.out.contains("has another hash"), "{}", ran.out);
+        }
+    }
+}
+
+#[test]
+fn one_replicas_retention_excuses_nothing_in_anothers_folder() {
+    let (keeps, deletes) = (Rig::new("rotate_size = '4KiB'"), Rig::new("retain = '1s'"));
+    keeps.record(6);
+    let first = keeps.segments().remove(0);
+    fs::remove_file(first.with_extension("")).ok();
+    fs::remove_file(first).unwrap();
+    let lost = std::time::Instant::now();
+    deletes.record(0);
+    until(|| lost.elapsed() > Duration::from_secs(1));
+    until(|| {
+        deletes.record(0);
+        deletes.text().contains("\"type\":\"retention\"")
+    });
+    let ran = keeps.audit(&format!("verify --dir audit --dir {}", deletes.path("audit").display()));
+    assert!(ran.code == 1 && ran.out.contains("is missing"), "{}", ran.out);
+}

@@ -46,6 +46,21 @@ fn the_next_start_mends_a_torn_line_and_records_the_unclean_stop() {
 }
 
 #[test]
+fn a_crash_that_two_starts_note_counts_once() {
+    let rig = Rig::new("");
+    drop(rig.serve());
+    let (file, left) = (rig.segments().remove(0), rig.text());
+    let gateway = rig.serve();
+    until(|| !file.exists());
+    gateway.stop();
+    // As if that start had ended before it compressed the segment.
+    fs::remove_file(file.with_added_extension("zst")).unwrap();
+    fs::write(&file, left).unwrap();
+    rig.record(0);
+    assert_eq!((rig.lines("unclean_stop").len(), &rig.intact()["unclean_stops"]), (2, &json!(1)));
+}
+
+#[test]
 fn replicas_share_a_folder_and_a_start_leaves_a_living_one_alone() {
     let rig = Rig::new("rotate_size = '8KiB'");
     let first = rig.serve();

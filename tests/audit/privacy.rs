@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 use std::{fs, thread};
 
 use serde_json::json;
@@ -80,8 +81,10 @@ fn captured_content_is_bounded_and_erasing_it_leaves_the_chain_whole() {
     assert_eq!(rig.audit("verify --config t.toml").code, 1);
     fs::remove_dir_all(rig.path("said")).unwrap();
     assert_eq!(rig.intact()["content_files"], 0);
+    assert_eq!(rig.audit("verify --content mistyped").code, 2);
 }
 
+/// It takes a minute, which is how long the gateway waits for more of a body.
 #[test]
 fn a_hundred_mixed_requests_leave_a_hundred_records() {
     let rig = Rig::with_pace("", "10");
@@ -98,17 +101,22 @@ fn a_hundred_mixed_requests_leave_a_hundred_records() {
         socket
     };
     let long = chat(json!({"stream": true, "max_tokens": 2000, "ignore_eos": true}));
-    for round in 0..20 {
+    let stalled: Vec<_> = (0..10).map(|_| open("{", 100)).collect();
+    for round in 0..18 {
         assert_eq!(gateway.chat(json!({"stream": round % 2 == 0})).unwrap().status, 200);
         assert_eq!(gateway.chat(json!({"temperature": -1})).unwrap().status, 400);
         open(&long, long.len()).read_exact(&mut [0]).unwrap();
         drop(open(&long, long.len()));
         drop(open("{", 100));
     }
+    for socket in stalled {
+        socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        assert!(BufReader::new(socket).lines().next().unwrap().unwrap().starts_with("HTTP/1.1 408"));
+    }
     gateway.stop();
     let records = rig.lines("request");
     let count = |outcome: &str| records.iter().filter(|record| record["outcome"] == outcome).count();
-    assert_eq!([count("ok"), count("refused"), count("client_closed")], [20, 20, 60]);
+    assert_eq!(["ok", "refused", "client_closed", "timeout"].map(count), [18, 18, 54, 10]);
     assert_eq!(records.iter().map(|record| record["id"].as_str()).collect::<BTreeSet<_>>().len(), 100);
     assert_eq!(rig.intact()["requests"], 100);
 }

@@ -62,13 +62,16 @@ fn show_finds_a_request_by_either_id_with_its_later_lines() {
     gateway.stop();
     let feedback = json!({"v": 1, "type": "feedback", "id": id, "metric": "liked", "value": 1});
     fs::write(rig.path("audit/0.jsonl"), feedback.to_string()).unwrap();
-    for id in [&id, "theirs"] {
+    for id in [&id, &id.to_lowercase(), "theirs"] {
         let lines = parse(&rig.audit(&format!("show {id} --json")).out);
         assert!(lines.len() == 3 && lines[0]["type"] == "request");
         let shown = rig.audit(&format!("show {id}")).out;
         assert!(["0.25", "confirmed", "liked"].iter().all(|word| shown.contains(word)), "{shown}");
     }
     assert_eq!(rig.audit("show nobody").code, 1);
+    fs::write(rig.path("audit/0.jsonl"), format!("{feedback}\n").repeat(1005)).unwrap();
+    let flooded = rig.audit(&format!("show {id}"));
+    assert!(flooded.out.contains("confirmation") && flooded.err.contains("5 more lines"), "{}", flooded.err);
 }
 
 #[test]
@@ -87,12 +90,25 @@ fn damage_is_reported_with_file_and_line_and_the_rest_is_read() {
     );
     fs::write(rig.path("audit/odd.jsonl"), odd).unwrap();
     let ran = rig.audit("list --json");
-    assert_eq!((ran.code, parse(&ran.out).len(), ran.err.lines().count()), (0, 3, 6), "{}", ran.err);
+    assert_eq!((ran.code, parse(&ran.out).len(), ran.err.lines().count()), (1, 3, 6), "{}", ran.err);
     for place in ["0.jsonl.zst:1:", "odd.jsonl:1:", "odd.jsonl:2:", "odd.jsonl:3:", "unfinished"] {
         assert!(ran.err.contains(place), "{}", ran.err);
     }
+    let export = rig.audit("export");
+    assert_eq!((export.code, export.out.lines().count(), &export.err), (1, 4, &ran.err));
+    // By the client's id, which takes two passes.
+    let show = rig.audit("show theirs");
+    assert_eq!((show.code, show.err.lines().count()), (0, 6), "{}", show.err);
     fs::write(file.with_added_extension("zst"), compressed).unwrap();
     assert_eq!(rig.audit("list --json").out, ran.out);
+}
+
+#[test]
+fn a_line_that_is_still_being_written_is_no_damage() {
+    let rig = Rig::new("");
+    rig.record(1);
+    fs::write(&rig.segments()[0], rig.text() + "{\"v\":1,\"ttft_ms\":4.").unwrap();
+    assert_eq!(["list", "export", "verify"].map(|command| rig.audit(command).code), [0; 3]);
 }
 
 #[test]

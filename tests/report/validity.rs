@@ -99,7 +99,7 @@ fn an_aa_test_is_expected_to_run_alike() {
 #[test]
 fn confirmations_raise_the_evidence_and_a_mismatch_invalidates() {
     let confirmation = |number, mismatches: Value| {
-        json!({"type": "confirmation", "id": id(number), "mismatches": mismatches,
+        json!({"v": 1, "type": "confirmation", "id": id(number), "mismatches": mismatches,
             "params": {"temperature": {"effective": 0.2, "evidence": "confirmed"}}})
     };
     let mut lines = experiment(40, |_, _| {});

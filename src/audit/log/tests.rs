@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::audit::each_line;
+use crate::audit::each_piece;
 use crate::record::{Finding, Time};
 use crate::sampling::Params;
 
@@ -19,9 +19,8 @@ fn open(dir: &std::path::Path) -> Log {
 
 fn lines(dir: &std::path::Path) -> Vec<Value> {
     let mut lines = Vec::new();
-    let mut keep = |line: &[u8]| lines.push(serde_json::from_slice(line).unwrap());
-    each_line(&[dir.to_owned()], |_, line| {
-        keep(line);
+    each_piece(&[dir.to_owned()], |_, piece| {
+        lines.push(serde_json::from_slice(piece.line().unwrap()).unwrap());
         ControlFlow::Continue(())
     })
     .unwrap();

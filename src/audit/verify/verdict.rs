@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
@@ -98,6 +98,11 @@ impl Verdict {
         self.add(Spot { file: last.file.clone(), line: last.line + 1 }, Kind::Removed, message);
     }
 
+    pub(super) fn absorb(&mut self, other: Self) {
+        self.problem_count += other.problem_count - other.problems.len() as u64;
+        other.problems.into_iter().for_each(|problem| self.push(problem));
+    }
+
     pub(super) fn sorted(mut self) -> Self {
         self.sort();
         Self { intact: self.problem_count == 0, ..self }
@@ -121,6 +126,12 @@ impl Verdict {
 
 fn lines(first: u64, last: u64) -> String {
     if first == last { format!("seq {first}") } else { format!("seq {first} to {last}") }
+}
+
+impl Spot {
+    pub(super) fn folder(&self) -> PathBuf {
+        Path::new(&self.file).parent().unwrap_or(Path::new("")).to_owned()
+    }
 }
 
 impl From<Place<'_>> for Spot {

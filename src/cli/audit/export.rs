@@ -20,6 +20,9 @@ const OF_PARAM: [&str; 6] = ["requested", "sent", "effective", "source", "action
 const LISTS: [&str; 4] = ["experiments", "warnings", "edits", "other_params"];
 /// A spreadsheet keeps 15 digits of a number.
 const MAX_DIGITS: usize = 15;
+/// With digits, these words or their first three letters make a number, a time or a date.
+const IN_NUMBERS: &str =
+    "e t am pm january february march april may june july august sept september october november december";
 
 /// Each column's name, and the JSON pointer to its value.
 static COLUMNS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
@@ -50,18 +53,23 @@ pub fn run(args: Args) -> Ran {
     let names = COLUMNS.iter().map(|(name, _)| name.clone()).chain(LISTS.map(str::to_owned));
     csv.write_record(names.chain(OF_EXPERIMENT.map(|key| format!("experiment_{key}"))))?;
     each_piece(&args.dirs.dirs, |place, piece| {
-        sieve.sift(place, piece, |line, _, _| {
+        let mut unfit = false;
+        let flow = sieve.sift(place, piece, |line, _, _| {
             let Ok(record) = serde_json::from_str(line) else {
-                eprintln!("warning: {place}: a value is too large or too deep to export");
+                unfit = true;
                 return Ok(());
             };
             csv.write_record(cells(&record)).map_err(|error| match error.into_kind() {
                 csv::ErrorKind::Io(error) => error,
                 other => io::Error::other(format!("{other:?}")),
             })
-        })
+        });
+        if unfit {
+            sieve.skipped.warn(place, "a value is too large or too deep to export");
+        }
+        flow
     })?;
-    ended(std::mem::replace(&mut sieve.written, Ok(())).and_then(|()| csv.flush()))
+    ended(std::mem::replace(&mut sieve.written, Ok(())).and_then(|()| csv.flush()), &sieve.skipped)
 }
 
 fn cells(record: &Value) -> impl Iterator<Item = String> {
@@ -95,16 +103,51 @@ fn cell(value: &Value) -> String {
     }
 }
 
-/// An apostrophe goes before text that a spreadsheet would run as a formula, or turn into a number or date.
+/// An apostrophe goes before text that a spreadsheet would run as a formula, or turn into another value.
 fn as_text(text: &str) -> String {
-    let start = text.trim_start();
-    let is_formula =
-        start.starts_with(['=', '+', '-', '@', '\'', '＝', '＋', '－', '＠']) || start.len() < text.len();
-    let is_numeric = !text.is_empty() && text.bytes().all(|byte| b"0123456789.,eE+-/:%".contains(&byte));
+    let is_formula = |text: &str| {
+        text.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
+            .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+    };
     let text = text.replace(char::is_control, " ");
-    if is_formula || is_numeric && text.contains(|c: char| c.is_ascii_digit()) {
-        format!("'{text}")
-    } else {
-        text
+    // Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon, quoted or not.
+    let parts = text.split(';').enumerate().map(|(at, part)| {
+        let marked = at == 0
+            && (text.starts_with(['\'', '#']) || text.starts_with(char::is_whitespace) || is_value(&text));
+        if marked || is_formula(part) { format!("'{part}") } else { part.to_owned() }
+    });
+    parts.collect::<Vec<_>>().join(";")
+}
+
+fn is_value(text: &str) -> bool {
+    let fits = |word: &str| {
+        let mut known = IN_NUMBERS.split(' ');
+        known.any(|known| {
+            word.eq_ignore_ascii_case(known)
+                || known.get(..3).is_some_and(|short| word.eq_ignore_ascii_case(short))
+        })
+    };
+    let mut words = text.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
+    text.contains(char::is_numeric) && words.all(fits)
+        || ["true", "false"].iter().any(|word| text.trim().eq_ignore_ascii_case(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::as_text;
+
+    #[test]
+    fn what_a_spreadsheet_would_run_or_convert_is_marked_and_nothing_else() {
+        let converted = [
+            "=1+1", " =1", "'a", "007", "51e3", "1/2", "SEPT2", "1-Mar", "3:30 PM", "$5", "(5)", "True",
+            "#N/A",
+        ];
+        for text in converted {
+            assert_eq!(as_text(text), format!("'{text}"));
+        }
+        for text in ["", "qwen3", "may", "a;b", "vllm@0.35.0", "2026-12-25T04:00:00.123Z", "模型7"] {
+            assert_eq!(as_text(text), text);
+        }
+        assert_eq!(as_text("a;=1+1;b"), "a;'=1+1;b");
     }
 }

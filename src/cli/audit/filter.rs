@@ -58,7 +58,7 @@ struct Condition {
 /// Applies a filter to the pieces of a log.
 pub struct Sieve {
     filter: Filter,
-    skipped: Skipped,
+    pub skipped: Skipped,
     short: String,
     known: HashMap<Box<str>, Option<Values>, Xxh3DefaultBuilder>,
     remembered: usize,

@@ -65,7 +65,7 @@ pub fn run(Args { dirs: Dirs { dirs }, filter, follow, json }: Args) -> Ran {
             eprintln!("no request matches");
         }
         if !follow || written.is_err() {
-            return ended(written);
+            return ended(written, &sieve.skipped);
         }
         std::thread::sleep(FOLLOW_EVERY);
     }

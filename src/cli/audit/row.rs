@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::audit::FORMAT;
+use crate::audit::{FORMAT, foreign};
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an audit line")]
@@ -69,15 +69,14 @@ impl<'a> Row<'a> {
                 }
             }
             // Another type may use our keys for other things.
-            read => match (serde_json::from_str::<Stamp>(line), read) {
-                (Ok(Stamp { v: FORMAT, kind }), _) if kind.0 != "request" => {
-                    // A new type is fine, but a mangled `request` must not vanish in silence.
-                    let is_word = kind.0.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-                    if is_word { Ok(None) } else { Err(format!("`{:.40}` is not a type of line", kind.0)) }
+            read => {
+                let Stamp { v, kind } = serde_json::from_str(line).map_err(|error| describe(&error))?;
+                match (foreign(v, &kind.0), read) {
+                    (Some(why), _) => Err(why),
+                    (None, Err(error)) if kind.0 == "request" => Err(describe(&error)),
+                    (None, _) => Ok(None),
                 }
-                (Ok(Stamp { v: FORMAT, .. }), Err(error)) | (Err(error), _) => Err(describe(&error)),
-                (Ok(Stamp { v, .. }), _) => Err(format!("format {v} is not one that this version reads")),
-            },
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::audit::{Link, Piece, Verdict, Verifier, each_piece, key_in};
+use crate::audit::{Link, Verdict, Verifier, each_piece, key_in, spare_copies};
 use crate::cli::{Exit, Ran, files, print, printable};
 use crate::config::{Audit, Outside, Overrides};
 
@@ -72,14 +72,26 @@ impl Log {
             (false, _) => self.dirs.clone(),
         };
         let (key, content) = audit.map(|audit| (audit.key, audit.content)).unwrap_or_default();
+        // A mistyped folder would pass for one whose files were all erased.
+        if let Some(dir) = self.content.as_ref().filter(|dir| !dir.is_dir()) {
+            return Err(format!("there is no content folder {}", dir.display()).into());
+        }
         let content = self.content.clone().or(content.map(|content| content.dir));
         let read = content.map(|dir| Box::new(move |file: &str| std::fs::read(dir.join(file))) as _);
-        let mut verifier = Verifier::new(&self.keys(key, &dirs)?, read);
+        let keys = self.keys(key, &dirs)?;
+        let mut verifier = Verifier::new(&keys, read);
         self.checkpoints.iter().try_for_each(|file| expect(&mut verifier, file))?;
-        each_piece(&dirs, |place, piece| {
-            verifier.read(place, piece);
-            ControlFlow::Continue(())
-        })?;
+        feed(&mut verifier, &dirs)?;
+        // Other tools read these too, so a sound twin must not hide a changed one.
+        for copy in spare_copies(&dirs)? {
+            let mut alone = Verifier::new(&keys, None);
+            match feed(&mut alone, std::slice::from_ref(&copy)) {
+                Ok(()) => verifier.absorb(alone),
+                // Its compression has ended meanwhile.
+                Err(_) if !copy.exists() => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
         let verdict = verifier.finish();
         if verdict.lines == 0 && verdict.intact {
             return Err(format!("there is no audit log in {}", dirs[0].display()).into());
@@ -115,15 +127,20 @@ impl Log {
     }
 }
 
+fn feed(verifier: &mut Verifier, dirs: &[PathBuf]) -> std::io::Result<()> {
+    each_piece(dirs, |place, piece| {
+        verifier.read(place, piece);
+        ControlFlow::Continue(())
+    })
+}
+
 /// A checkpoint that cannot be read is an error: to pass over it would prove less than was asked.
 fn expect(verifier: &mut Verifier, file: &Path) -> Result<(), Failed> {
     let mut read = Err(format!("there is no checkpoint in {}", file.display()));
     each_piece(&[file.to_owned()], |place, piece| {
-        let link = match piece {
-            Piece::Line(line) => serde_json::from_slice::<Link>(line).map_err(|_| "this is not a checkpoint"),
-            Piece::Damage(why) => Err(why),
-            Piece::Unfinished => Err("the line is unfinished"),
-        };
+        let link = piece
+            .line()
+            .and_then(|line| serde_json::from_slice::<Link>(line).map_err(|_| "this is not a checkpoint"));
         read = link.map(|link| verifier.expect(place, link)).map_err(|why| format!("{place}: {why}"));
         if read.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;

@@ -146,7 +146,7 @@ fn intervals_cover_when_heavy_users_come_back_between_looks() {
 /// From log lines, so that counting requests for units anywhere on the way would show.
 #[test]
 fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
-    const DESIGN: &str = r#"{"type":"experiment","time":"t","name":"e","phase":"p",
+    const DESIGN: &str = r#"{"v":1,"type":"experiment","time":"t","name":"e","phase":"p",
         "arms":{"0":{"weight":1},"1":{"weight":1}}}"#;
     let (runs, mut missed) = (200, 0);
     let alarms = share_of_runs("heavy users: false alarms", runs, |rng| {
@@ -156,7 +156,7 @@ fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
             let (arm, level) = (rng.u8(..2), log_normal(rng, 0.7));
             for _ in 0..if unit < 3 { 80 } else { 1 } {
                 let line = format!(
-                    r#"{{"type":"request","time":"t","id":"{}","outcome":"ok","duration_ms":{:.3},
+                    r#"{{"v":1,"type":"request","time":"t","id":"{}","outcome":"ok","duration_ms":{:.3},
                     "experiments":{{"e":{{"phase":"p","reason":"hashed","arm":"{arm}","unit":"{unit}"}}}}}}"#,
                     rng.u32(..),
                     level * 2.0 * rng.f64(),
