@@ -13,6 +13,7 @@ mod progress;
 mod queue;
 mod reader;
 mod segment;
+mod sequence;
 mod verify;
 mod writer;
 
@@ -22,5 +23,6 @@ pub use follow::Follower;
 pub use key::{digest, found_in as key_in};
 pub use log::{Log, Receipt};
 pub use progress::clear as clear_progress;
-pub use reader::{Piece, Place, Skipped, each_piece, spare_copies};
+pub use reader::{Piece, Place, Skipped, each_piece, spare_copies, warn};
+pub use sequence::{Sequence, Shortfall};
 pub use verify::{Verdict, Verifier};

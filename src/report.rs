@@ -68,8 +68,8 @@ pub enum Error {
     Phase { name: String, known: Vec<String> },
     #[error("the experiment has no arm named {name}; {}", there(.known))]
     Baseline { name: String, known: Vec<String> },
-    #[error("no request was enrolled in phase {phase} of {name}{why}; of experiments, {}", there(.known))]
-    NoData { name: String, phase: String, why: String, known: Vec<String> },
+    #[error("no request was enrolled in phase {phase} of {name}{why}")]
+    NoData { name: String, phase: String, why: String },
     #[error("cannot use a temporary file; set TMPDIR to a folder with room: {0}")]
     Scratch(#[from] io::Error),
 }
@@ -79,12 +79,14 @@ impl Report {
     pub fn of(counted: Counted, phase: Option<&str>, baseline: Option<&str>) -> Result<Self, Error> {
         let chosen = choose(&counted, phase)?;
         if chosen.units.is_empty() {
-            let why = words::reasons(&chosen.excluded);
+            let mut why = words::reasons(&chosen.excluded);
+            if chosen.excluded.contains_key("no_unit") {
+                why += "; clients must send what the experiment's `unit` names";
+            }
             return Err(Error::NoData {
                 name: counted.experiment.clone(),
                 phase: chosen.id.clone(),
                 why: if why.is_empty() { why } else { format!(" (left out: {why})") },
-                known: counted.experiments.iter().map(str::to_owned).collect(),
             });
         }
         let arms = counted.arms_of(chosen);
@@ -99,14 +101,6 @@ impl Report {
         let (validity, mut notes) = validity::judge(&counted, chosen, &arms);
         let metrics = results::figures(&counted, &arms, baseline, &mut notes);
         notes.extend(counted.log.remarks());
-        if chosen.keys.count_ones() > 1 {
-            let message = format!(
-                "These records were written with {} audit keys, so one user may count as several units and \
-                 the intervals may be too narrow. Give all replicas the same [audit] secret.",
-                chosen.keys.count_ones()
-            );
-            notes.insert(0, Remark::new("several_keys", message));
-        }
         let summary = |phase: &Phase| PhaseSummary {
             id: phase.id.clone(),
             first: phase.first.clone(),

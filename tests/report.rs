@@ -161,6 +161,8 @@ fn the_latest_feedback_counts_from_any_folder_in_any_order() {
     assert_eq!([&ran.metric("stars")[0]["mean"], &ran.metric("stars")[1]["mean"]], [2.0, 4.5]);
     assert_eq!([&ran.json()["log"]["feedback_lines"], &ran.json()["log"]["feedback_joined"]], [5, 3]);
     assert!(!ran.stdout.contains("stray"));
+    assert_eq!(ran.json()["log"]["feedback_unmatched"], 1);
+    assert!(ran.json()["notes"].to_string().contains("x-tokenweir-id of an enrolled request: 1."));
 }
 
 #[test]

@@ -260,7 +260,8 @@ impl Drop for Skipped {
     }
 }
 
-fn warn(text: fmt::Arguments) {
+/// On standard error.
+pub fn warn(text: fmt::Arguments) {
     progress::clear();
     writeln!(io::stderr().lock(), "warning: {}", text.to_string().replace(char::is_control, " ")).ok();
 }

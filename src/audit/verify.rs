@@ -195,6 +195,7 @@ impl Verifier {
 
     fn compare_content(&mut self, place: Place, Details { file, digest, .. }: &Details) {
         let Some(read) = &self.content else { return };
+        let problems = self.verdict.problem_count;
         match read(file) {
             Ok(bytes) if self.digest_keys.iter().any(|key| super::digest(key, &bytes) == *digest) => {
                 self.verdict.content_files += 1;
@@ -204,6 +205,7 @@ impl Verifier {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => self.verdict.add(place, Kind::Unreadable, format!("{file}: {error}")),
         }
+        self.verdict.content_faults += self.verdict.problem_count - problems;
     }
 
     fn end_run(&mut self) {

@@ -10,8 +10,7 @@ mod verify;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use super::{Exit, Ran};
-use crate::audit::Skipped;
+use super::Ran;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +35,7 @@ enum Command {
 #[derive(clap::Args)]
 struct Dirs {
     /// An audit folder, or one file of it; repeat it for several replicas
-    #[arg(long = "dir", value_name = "DIR", default_value = "audit")]
+    #[arg(long = "dir", value_name = "DIR", default_value = "audit", num_args = 1..)]
     dirs: Vec<PathBuf>,
 }
 
@@ -55,15 +54,6 @@ pub fn run(args: Args) -> Ran {
 
 fn out() -> BufWriter<Out> {
     BufWriter::with_capacity(64 << 10, Out)
-}
-
-/// A reader that has seen enough, such as `head`, is no error. Output that may lack requests is a finding.
-fn ended(written: io::Result<()>, skipped: &Skipped) -> Ran {
-    match written {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ if skipped.damaged => Ok(Exit::Findings),
-        _ => Ok(Exit::Fine),
-    }
 }
 
 impl Write for Out {

@@ -68,7 +68,7 @@ fn text(report: &Report) -> String {
         String::new(),
         words::verdict(&report.validity),
     ];
-    head.extend(report.validity.problems.iter().map(|problem| format!("  - {}", problem.message)));
+    head.extend(words::grounds(report).map(|line| format!("  - {line}")));
     let results = report.metrics.iter().filter(|figure| figure.has_data()).flat_map(|figure| {
         let mut label = figure.label.clone();
         let row = move |arm| [vec![std::mem::take(&mut label)], words::result_row(figure, arm)].concat();

@@ -39,7 +39,7 @@ pub fn page(report: &Report) -> String {
                 p.quiet { (words::phase(&report.phase)) }
                 section.verdict.(verdict) {
                     strong { (words::verdict(validity)) }
-                    @for problem in &validity.problems { p { (problem.message) } }
+                    @for line in words::grounds(report) { p { (line) } }
                 }
                 h2 { "What ran" }
                 div.scroll { table {

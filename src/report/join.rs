@@ -33,6 +33,8 @@ pub enum Joined<'a> {
     /// The latest for its request and metric.
     Score(Owner, &'a str, f64),
     DroppedScore,
+    /// So many scores are for no request that was given.
+    Unmatched(u64),
     /// A request whose id came before.
     Twin,
     /// With the request's id.
@@ -91,6 +93,9 @@ impl Join {
                     visit(Joined::Check(owner, checked, &id));
                 }
             })?;
+            visit(Joined::Unmatched(
+                waiting.values().map(|left| left.scores.len() as u64 + left.dropped).sum(),
+            ));
             let mut last = HashMap::default();
             self.answers.each(part, |prompt, mut row| {
                 let (owner, answer) = (Owner::from_bytes(row.take(), row.take()), row.take::<8>());
@@ -133,5 +138,5 @@ impl Owner {
 
 /// A ULID means the same in lower case, and a client may hand it back so.
 fn id_key(id: &str) -> u128 {
-    xxh3_128(id.to_ascii_uppercase().as_bytes())
+    xxh3_128(id.trim().to_ascii_uppercase().as_bytes())
 }

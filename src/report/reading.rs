@@ -17,6 +17,10 @@ pub struct Log {
     pub damaged_lines: u64,
     /// The first of them.
     pub damaged: Vec<Damage>,
+    /// By `seq`, whichever experiment they were about.
+    pub missing_lines: u64,
+    /// The same, where retention explains it.
+    pub expired_lines: u64,
     pub gaps: u64,
     /// The lines of all types that those gaps count.
     pub lost: u64,
@@ -25,6 +29,8 @@ pub struct Log {
     pub feedback_lines: u64,
     /// Those that are the latest for a metric of an enrolled request, in any phase.
     pub feedback_joined: u64,
+    /// Scores whose id is that of no enrolled request.
+    pub feedback_unmatched: u64,
     pub over_limits: u64,
 }
 
@@ -53,7 +59,18 @@ impl Log {
             (
                 "counted_twice",
                 self.counted_twice,
-                "Requests read twice, which overstates \"same answer again\"; leave copies of the log out",
+                "Requests read again from a copy of the log, which overstates counts and repeated answers",
+            ),
+            (
+                "missing_lines",
+                self.missing_lines,
+                "Lines missing from the log, which `tokenweir audit verify` names",
+            ),
+            ("expired_lines", self.expired_lines, "Older lines that retention has deleted, at least"),
+            (
+                "feedback_unmatched",
+                self.feedback_unmatched,
+                "Feedback left out, as its id is not the x-tokenweir-id of an enrolled request",
             ),
             ("damaged_lines", self.damaged_lines, "Damaged or foreign lines, left out"),
             (

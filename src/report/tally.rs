@@ -16,6 +16,7 @@ use super::metric::{MAX_MAGNITUDE, Metric, Scale, Sum};
 use super::names::{Names, clipped};
 use super::ran::{Catalog, Ran, Sighting};
 use super::reading::{Log, Trouble};
+use crate::audit::{Sequence, Shortfall};
 
 /// Of experiments, phases and reasons. What lies beyond a limit is counted in [`Log::over_limits`].
 const MAX_NAMES: usize = 256;
@@ -28,6 +29,7 @@ pub struct Tally {
     counted: Counted,
     join: Join,
     shortcut: Shortcut,
+    sequence: Sequence,
 }
 
 #[derive(Default)]
@@ -81,7 +83,7 @@ pub struct Unit {
 impl Tally {
     pub fn new(experiment: &str) -> Self {
         let counted = Counted { experiment: experiment.to_owned(), ..Counted::default() };
-        Self { counted, join: Join::default(), shortcut: Shortcut::default() }
+        Self { counted, join: Join::default(), shortcut: Shortcut::default(), sequence: Sequence::default() }
     }
 
     pub fn log(&self) -> &Log {
@@ -106,13 +108,15 @@ impl Tally {
     }
 
     pub fn finish(self) -> Result<Counted, Error> {
-        let mut counted = self.counted;
+        let (mut counted, Shortfall { missing, expired, .. }) = (self.counted, self.sequence.shortfall());
+        (counted.log.missing_lines, counted.log.expired_lines) = (missing, expired);
         self.join.run(|joined| counted.joined(joined))?;
         Ok(counted)
     }
 
     fn read(&mut self, line: &[u8]) -> Result<(), Trouble> {
-        let Self { counted, join, shortcut } = self;
+        let Self { counted, join, shortcut, sequence } = self;
+        sequence.note(line);
         let text = str::from_utf8(line).map_err(|_| "not UTF-8")?;
         if let Some((request, params)) = shortcut.request(text)
             && let Ok(params) = counted.catalog.params(params)
@@ -126,8 +130,11 @@ impl Tally {
             }
             Line::Experiment(design) => counted.design(design)?,
             Line::Feedback(feedback) => {
-                if feedback.metric.chars().count() > MAX_METRIC_NAME || feedback.value.abs() > MAX_MAGNITUDE {
-                    return Err("feedback with too long a name or too large a value".into());
+                if feedback.metric.chars().count() > MAX_METRIC_NAME {
+                    return Err("feedback with a name of over 64 characters".into());
+                }
+                if feedback.value.abs() > MAX_MAGNITUDE {
+                    return Err("feedback with a value beyond ±1e100".into());
                 }
                 counted.log.feedback_lines += 1;
                 join.score(&feedback)?;
@@ -248,6 +255,7 @@ impl Counted {
                 }
                 None => self.log.over_limits += 1,
             },
+            Joined::Unmatched(scores) => self.log.feedback_unmatched += scores,
             Joined::Twin => self.log.counted_twice += 1,
             Joined::DroppedScore => self.log.over_limits += 1,
             Joined::Check(owner, checked, id) => self.arms[usize::from(owner.arm)].ran.check(checked, id),

@@ -6,10 +6,11 @@ use super::Remark;
 use super::contrast::{Inspection, Pair, Setting};
 use super::stats::{RATIO_ALARM, ratio_p_value};
 use super::tally::{Arm, Counted, Phase};
-use super::words::{count, percent};
+use super::words::{count, percent, reasons};
 
 /// Problems that are a lack of proof, and not proof of a fault.
 const DOUBTS: [&str; 3] = ["unproven", "nothing_ran", "no_design"];
+const LEFT_OUT_ON_PURPOSE: [&str; 3] = ["outside_share", "pinned", "exact_key"];
 
 #[derive(Serialize)]
 pub struct Validity {
@@ -86,7 +87,37 @@ pub fn judge(counted: &Counted, phase: &Phase, arms: &[&Arm]) -> (Validity, Vec<
         units_in_two_arms,
     };
     validity.conclude();
-    (validity, inspection.notes)
+    let notes = reservations(phase, &validity.arms).into_iter().chain(inspection.notes).collect();
+    (validity, notes)
+}
+
+/// Where the arms differed as they should, but the figures may not be about what the reader takes them for.
+fn reservations(phase: &Phase, arms: &[ArmFacts]) -> Vec<Remark> {
+    let mut notes = Vec::new();
+    let mut unfit = phase.excluded.clone();
+    unfit.retain(|reason, _| !LEFT_OUT_ON_PURPOSE.contains(&reason.as_str()));
+    let (left_out, enrolled) = (unfit.values().sum::<u64>(), arms.iter().map(|arm| arm.requests).sum());
+    if left_out > enrolled {
+        let message = format!(
+            "Most requests could not take part: {}, against {} enrolled.",
+            reasons(&unfit),
+            count(enrolled)
+        );
+        notes.push(Remark::new("mostly_left_out", message));
+    }
+    for arm in arms.iter().filter(|arm| arm.answered > 0 && arm.answered * 2 < arm.requests) {
+        let (name, answered, requests) = (&arm.name, count(arm.answered), count(arm.requests));
+        let message = format!("Only {answered} of the {requests} requests of {name} were answered.");
+        notes.push(Remark::new("mostly_unanswered", message));
+    }
+    if let keys @ 2.. = phase.keys.count_ones() {
+        let message = format!(
+            "These records were written with {keys} audit keys, so one user may count as several units and \
+             the intervals may be too narrow. Give all replicas one [audit] secret, and keep it."
+        );
+        notes.push(Remark::new("several_keys", message));
+    }
+    notes
 }
 
 impl Validity {

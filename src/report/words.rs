@@ -8,9 +8,22 @@ use super::results::{Difference, Estimate, Finding};
 use super::stats::{Interval, MIN_UNITS, NoInterval};
 use super::{Figure, PhaseSummary, Report, Validity, Verdict};
 
-pub const ARM_COLUMNS: [&str; 7] = ["arm", "units", "share", "planned", "requests", "ran with", "evidence"];
+pub const ARM_COLUMNS: [&str; 8] =
+    ["arm", "units", "share", "planned", "requests", "answered", "ran with", "evidence"];
 pub const RESULT_COLUMNS: [&str; 5] = ["arm", "units", "mean", "difference", "finding"];
 pub const METHOD: &str = "Each unit counts once. The 95% intervals hold however often you look.";
+
+/// Notes that put every figure in doubt, and so stand beside the verdict.
+const CAUTIONS: [&str; 8] = [
+    "mostly_left_out",
+    "mostly_unanswered",
+    "several_keys",
+    "gaps",
+    "counted_twice",
+    "missing_lines",
+    "expired_lines",
+    "damaged_lines",
+];
 
 pub fn verdict(validity: &Validity) -> String {
     match validity.verdict {
@@ -22,6 +35,13 @@ pub fn verdict(validity: &Validity) -> String {
             format!("VALID: the arms differed in {}.", list(settings.into_iter().cloned()))
         }
     }
+}
+
+/// What follows the verdict: its problems, then the cautions.
+pub fn grounds(report: &Report) -> impl Iterator<Item = String> {
+    let cautions = report.notes.iter().filter(|note| CAUTIONS.contains(&note.code));
+    let problems = report.validity.problems.iter().map(|problem| problem.message.clone());
+    problems.chain(cautions.map(|note| format!("Caution. {}", note.message)))
 }
 
 pub fn phase(PhaseSummary { id, first, last, units, requests }: &PhaseSummary) -> String {
@@ -36,7 +56,14 @@ pub fn arm_rows(validity: &Validity) -> Vec<Vec<String>> {
     let mut rows = Vec::new();
     for arm in &validity.arms {
         let planned = arm.planned_share.map_or("unknown".into(), percent);
-        let mut head = [arm.name.clone(), count(arm.units), percent(arm.share), planned, count(arm.requests)];
+        let mut head = [
+            arm.name.clone(),
+            count(arm.units),
+            percent(arm.share),
+            planned,
+            count(arm.requests),
+            count(arm.answered),
+        ];
         let mut settings: Vec<_> = arm.settings.iter().filter(|_| arm.answered > 0).map(setting).collect();
         settings.resize(settings.len().max(1), Default::default());
         rows.extend(
@@ -75,11 +102,12 @@ pub fn result_row(figure: &Figure, estimate: &Estimate) -> Vec<String> {
     vec![estimate.arm.clone(), count(estimate.units), mean, difference, finding]
 }
 
-/// The metrics that have no data, the notes and the other phases.
+/// The metrics that have no data, the other notes and the other phases.
 pub fn footnotes(report: &Report) -> Vec<String> {
     let missing = list(report.metrics.iter().filter(|figure| !figure.has_data()).map(|f| f.label.clone()));
     let missing = (!missing.is_empty()).then(|| format!("No data for: {missing}."));
-    let notes = report.notes.iter().map(|note| note.message.clone());
+    let notes =
+        report.notes.iter().filter(|note| !CAUTIONS.contains(&note.code)).map(|note| note.message.clone());
     let phases = report.other_phases.iter().map(|other| format!("Counted apart, {}.", phase(other)));
     notes.chain(missing).chain(phases).collect()
 }

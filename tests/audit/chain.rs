@@ -67,7 +67,7 @@ fn a_checkpoint_or_the_copy_on_standard_output_shows_a_cut_off_end() {
     // A confirmation may still come after the stop line.
     let copy = text(&rig.path("stdout"));
     assert!(whole.starts_with(&copy) && copy.contains("\"type\":\"stop\""));
-    fs::write(rig.path("kept"), rig.audit("checkpoint").out).unwrap();
+    fs::write(rig.path("kept"), format!("# Monday\n{}", rig.audit("checkpoint").out)).unwrap();
     assert_eq!(rig.audit("verify --checkpoint kept").code, 0);
     fs::write(&rig.segments()[0], whole.split_inclusive('\n').take(3).collect::<String>()).unwrap();
     assert_eq!(rig.intact()["open_ends"][0]["line"], 3);
@@ -85,6 +85,11 @@ fn a_secret_is_needed_to_verify_and_a_wrong_one_is_not_taken_for_tampering() {
     rig.record(1);
     let codes = ["", " --secret file:other", " --secret file:secret", " --config t.toml"];
     assert_eq!(codes.map(|flags| rig.audit(&format!("verify{flags}")).code), [2, 2, 0, 0]);
+    assert!(rig.audit("verify --secret file:other").err.contains("written with another key"));
+    fs::write(rig.path("secret"), "new").unwrap();
+    rig.record(1);
+    let ran = rig.audit("verify --config t.toml");
+    assert!(ran.code == 1 && ran.out.contains("not checked in 1 of 2 segments"), "{}", ran.out);
 }
 
 #[test]

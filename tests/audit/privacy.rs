@@ -78,7 +78,8 @@ fn captured_content_is_bounded_and_erasing_it_leaves_the_chain_whole() {
     assert!(kept["reply"].as_str().unwrap().contains("finch") && !rig.text().contains("finch"));
     assert_eq!(rig.intact()["content_files"], 1);
     fs::write(rig.path("said").join(note["file"].as_str().unwrap()), "{}").unwrap();
-    assert_eq!(rig.audit("verify --config t.toml").code, 1);
+    let ran = rig.audit("verify --config t.toml");
+    assert!(ran.code == 1 && ran.out.contains("the chain is whole, but"), "{}", ran.out);
     fs::remove_dir_all(rig.path("said")).unwrap();
     assert_eq!(rig.intact()["content_files"], 0);
     assert_eq!(rig.audit("verify --content mistyped").code, 2);

@@ -3,7 +3,11 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{Rig, chat, parse, post, until};
+use crate::rig::{Rig, chat, parse, post, text, until};
+
+const COOLER: &str = "[models.mock]\n[experiments.cooler]\nmodels = ['mock']\nunit = ['body:user']\n\
+    arms.warm = { weight = 1, force = { temperature = 0.7 } }\n\
+    arms.cool = { weight = 1, force = { temperature = 0.2 } }";
 
 #[test]
 fn list_filters_and_export_flattens() {
@@ -30,6 +34,9 @@ fn list_filters_and_export_flattens() {
         ("--param seed=9007199254740993", 1),
         ("--param seed=null", 1),
         ("--warning ignored", 1),
+        ("--surface chat", 3),
+        ("--surface feedback", 0),
+        ("--dir audit ./audit/", 3),
         ("--arm cooler=cool --key team", 1),
         ("--arm other=cool", 0),
         ("--dir audit --dir ./audit/", 3),
@@ -43,6 +50,8 @@ fn list_filters_and_export_flattens() {
         );
     }
     assert!(rig.audit("list --arm cool").out.contains("cooler=cool"));
+    assert!(rig.audit("list --outcome OK").err.contains("outcome OK; the log has ok, refused"));
+    assert!(rig.audit("export --warning ignore").err.contains("warning ignore; the log has ignored"));
     assert_eq!(rig.audit("list --param temperature=0,2").code, 2);
     let csv = rig.audit("export").out;
     let rows: Vec<HashMap<String, String>> =
@@ -65,7 +74,7 @@ fn show_finds_a_request_by_either_id_with_its_later_lines() {
     for id in [&id, &id.to_lowercase(), "theirs"] {
         let lines = parse(&rig.audit(&format!("show {id} --json")).out);
         assert!(lines.len() == 3 && lines[0]["type"] == "request");
-        let shown = rig.audit(&format!("show {id}")).out;
+        let shown = rig.audit(&format!("show --dir audit {id}")).out;
         assert!(["0.25", "confirmed", "liked"].iter().all(|word| shown.contains(word)), "{shown}");
     }
     assert_eq!(rig.audit("show nobody").code, 1);
@@ -90,7 +99,7 @@ fn damage_is_reported_with_file_and_line_and_the_rest_is_read() {
     );
     fs::write(rig.path("audit/odd.jsonl"), odd).unwrap();
     let ran = rig.audit("list --json");
-    assert_eq!((ran.code, parse(&ran.out).len(), ran.err.lines().count()), (1, 3, 6), "{}", ran.err);
+    assert_eq!((ran.code, parse(&ran.out).len(), ran.err.lines().count()), (1, 3, 7), "{}", ran.err);
     for place in ["0.jsonl.zst:1:", "odd.jsonl:1:", "odd.jsonl:2:", "odd.jsonl:3:", "unfinished"] {
         assert!(ran.err.contains(place), "{}", ran.err);
     }
@@ -112,12 +121,43 @@ fn a_line_that_is_still_being_written_is_no_damage() {
 }
 
 #[test]
+fn missing_and_repeated_lines_show_without_a_key() {
+    let rig = Rig::new(COOLER);
+    let runs = [(); 3].map(|()| {
+        let gateway = rig.serve();
+        (0..4).for_each(|user| drop(gateway.chat(json!({"user": format!("user {user}")}))));
+        gateway.stop();
+        text(&rig.segments().pop().unwrap())
+    });
+    let [first, second, third] = runs.each_ref().map(|run| run.lines().collect::<Vec<_>>());
+    let request = *third.iter().find(|line| line.contains("\"type\":\"request\"")).unwrap();
+    let retention = request.replace("\"type\":\"request\"", "\"type\":\"retention\"");
+    let cases: [(&[&[&str]], [usize; 3]); 7] = [
+        (&[&third, &first[4..], &second, &first[..4]], [0, 0, 0]),
+        (&[&first[..4], &first[6..], &second, &third], [2, 0, 0]),
+        (&[&first[..4], &second, &third], [first.len() - 4, 0, 0]),
+        (&[&first[4..], &second, &third], [4, 0, 0]),
+        (&[&first, &third], [second.len(), 0, 0]),
+        (&[&first[4..], &second, &third, &[&retention]], [0, 4, 0]),
+        (&[&first, &second, &third, &[request]], [0, 0, 1]),
+    ];
+    for (parts, expected @ [missing, _, repeated]) in cases {
+        fs::write(rig.path("cut.jsonl"), parts.concat().join("\n")).unwrap();
+        let report = rig.command("report cooler --json --dir cut.jsonl").output().unwrap().stdout;
+        let log = &parse(str::from_utf8(&report).unwrap())[0]["log"];
+        assert_eq!(
+            json!([log["missing_lines"], log["expired_lines"], log["counted_twice"]]),
+            json!(expected)
+        );
+        let said = rig.audit("list --dir cut.jsonl").err;
+        assert_eq!(said.contains("missing from"), missing > 0, "{said}");
+        assert!(repeated == 0 || said.contains("repeated in this log: 1;"), "{said}");
+    }
+}
+
+#[test]
 fn a_running_experiment_fits_the_schema_and_is_listed_by_arm() {
-    let rig = Rig::new(
-        "[models.mock]\n[experiments.cooler]\nmodels = ['mock']\nunit = ['body:user']\n\
-         arms.warm = { weight = 1, force = { temperature = 0.7 } }\n\
-         arms.cool = { weight = 1, force = { temperature = 0.2 } }",
-    );
+    let rig = Rig::new(COOLER);
     let gateway = rig.serve();
     (0..12).for_each(|user| drop(gateway.chat(json!({"user": format!("user {user}")}))));
     gateway.chat(json!({})).unwrap();

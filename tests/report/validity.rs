@@ -135,3 +135,24 @@ fn a_unit_in_two_arms_invalidates_and_is_left_out() {
     assert_eq!(verdict(&lines), "1 invalid units_in_two_arms");
     assert_eq!(Logs::of(&lines).run(&["--json"]).metric("error")[0]["units"], 19);
 }
+
+#[test]
+fn an_experiment_that_hardly_ran_says_so_beside_its_verdict() {
+    let after_verdict =
+        |lines: Vec<Value>| Logs::of(&lines).run(&[]).stdout.lines().nth(3).unwrap().to_owned();
+    let left_out = |reason: &str| {
+        after_verdict(experiment(104, |number, record| {
+            if number >= 4 {
+                record["experiments"]["cooler"]["reason"] = json!(reason);
+            }
+        }))
+    };
+    assert!(left_out("arms_alike").ends_with("could not take part: 100 arms_alike, against 4 enrolled."));
+    assert_eq!(left_out("outside_share"), "");
+    let failing = experiment(56, |number, record| {
+        if number >= 4 && arm_of(number) == "cool" {
+            record["outcome"] = json!("unavailable");
+        }
+    });
+    assert!(after_verdict(failing).ends_with("Only 2 of the 28 requests of cool were answered."));
+}

@@ -38,6 +38,9 @@ pub struct Verdict {
     /// Segments for which no key was given.
     #[serde(skip)]
     pub without_key: u64,
+    /// Problems that lie in captured content, and not in the log.
+    #[serde(skip)]
+    pub content_faults: u64,
 }
 
 #[derive(Serialize)]

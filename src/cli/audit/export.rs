@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use super::filter::{Filter, Sieve};
-use super::{Dirs, ended, out};
+use super::{Dirs, out};
 use crate::api::Param;
 use crate::audit::each_piece;
 use crate::cli::Ran;
@@ -69,7 +69,8 @@ pub fn run(args: Args) -> Ran {
         }
         flow
     })?;
-    ended(std::mem::replace(&mut sieve.written, Ok(())).and_then(|()| csv.flush()), &sieve.skipped)
+    let written = std::mem::replace(&mut sieve.written, Ok(())).and_then(|()| csv.flush());
+    sieve.end(written)
 }
 
 fn cells(record: &Value) -> impl Iterator<Item = String> {
@@ -109,7 +110,8 @@ fn as_text(text: &str) -> String {
         text.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
             .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
     };
-    let text = text.replace(char::is_control, " ");
+    let turns_text = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let text = text.replace(|c: char| c.is_control() || turns_text(c), " ");
     // Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon, quoted or not.
     let parts = text.split(';').enumerate().map(|(at, part)| {
         let marked = at == 0
@@ -149,5 +151,6 @@ mod tests {
             assert_eq!(as_text(text), text);
         }
         assert_eq!(as_text("a;=1+1;b"), "a;'=1+1;b");
+        assert_eq!(as_text("a\n\u{202e}b"), "a  b");
     }
 }

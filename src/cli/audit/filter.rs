@@ -1,6 +1,6 @@
 //! Which requests `list` and `export` take. Different flags must all hold; a repeated one means "or".
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::ControlFlow;
 use std::{io, mem};
 
@@ -12,10 +12,14 @@ use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::row::{self, Row, Text};
 use crate::api::Param;
-use crate::audit::{Piece, Place, Skipped};
+use crate::audit::{Piece, Place, Sequence, Shortfall, Skipped, warn};
+use crate::cli::{Exit, Ran, printable};
+use crate::record::clip;
 
 /// Bytes of `params` texts that are remembered. At the bound, all are forgotten.
 const MAX_REMEMBERED: usize = 4 << 20;
+/// Of the outcomes, warnings and surfaces that are noted, to tell a typo from what never happened.
+const MAX_WORDS: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Filter {
@@ -37,6 +41,9 @@ pub struct Filter {
     /// ok, refused, engine_error, truncated, client_closed, timeout, unavailable or shed
     #[arg(long)]
     outcome: Vec<String>,
+    /// chat, completions, responses, messages, feedback and so on
+    #[arg(long)]
+    surface: Vec<String>,
     /// The backend that took it
     #[arg(long, value_name = "URL")]
     backend: Vec<String>,
@@ -59,6 +66,9 @@ struct Condition {
 pub struct Sieve {
     filter: Filter,
     pub skipped: Skipped,
+    sequence: Sequence,
+    /// For each of [`Filter::words`], what the log has.
+    words: [BTreeSet<String>; 3],
     short: String,
     known: HashMap<Box<str>, Option<Values>, Xxh3DefaultBuilder>,
     remembered: usize,
@@ -79,8 +89,8 @@ struct Decision<'a> {
 
 impl Sieve {
     pub fn new(filter: Filter) -> Self {
-        let (skipped, short, known) = Default::default();
-        Self { filter, skipped, short, known, remembered: 0, written: Ok(()) }
+        let (skipped, sequence, words, short, known) = Default::default();
+        Self { filter, skipped, sequence, words, short, known, remembered: 0, written: Ok(()) }
     }
 
     /// Calls `take` with a request that passes, and warns of a line that cannot be read.
@@ -91,6 +101,7 @@ impl Sieve {
         take: impl FnOnce(&str, &Row, &Values) -> io::Result<()>,
     ) -> ControlFlow<()> {
         let Some(line) = self.skipped.line(place, piece) else { return ControlFlow::Continue(()) };
+        self.sequence.note(line);
         let mut short = mem::take(&mut self.short);
         let line = str::from_utf8(line).map_err(|_| "the line is not UTF-8".to_owned());
         if let Err(why) = line.and_then(|line| self.line(line, &mut short, take)) {
@@ -98,6 +109,42 @@ impl Sieve {
         }
         self.short = short;
         if self.written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    /// A reader that has seen enough, such as `head`, is no error. Damage is a finding: requests may be lost in it.
+    pub fn end(self, written: io::Result<()>) -> Ran {
+        match written {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
+            Err(_) => {}
+            Ok(()) => self.remark(),
+        }
+        Ok(if self.skipped.damaged { Exit::Findings } else { Exit::Fine })
+    }
+
+    fn remark(&self) {
+        let Shortfall { missing, repeated, .. } = self.sequence.shortfall();
+        for (count, what) in [(missing, "missing from"), (repeated, "repeated in")] {
+            if count > 0 {
+                warn(format_args!("lines {what} this log: {count}; `tokenweir audit verify` names them"));
+            }
+        }
+        for ((flag, wanted), there) in self.filter.words().into_iter().zip(&self.words) {
+            for word in wanted.iter().filter(|word| !there.contains(*word) && *word != "any") {
+                let there = there.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
+                let there = if there.is_empty() { "none" } else { &there };
+                eprintln!("{}", printable(&format!("no request has the {flag} {word}; the log has {there}")));
+            }
+        }
+    }
+
+    fn note_words(&mut self, row: &Row) {
+        let warnings = row.warnings.iter().map(|warning| (2, &warning.code));
+        for (at, word) in [(0, &row.outcome), (1, &row.surface)].into_iter().chain(warnings) {
+            let there = &mut self.words[at];
+            if !self.filter.words()[at].1.is_empty() && there.len() < MAX_WORDS && !there.contains(&*word.0) {
+                there.insert(clip(&word.0));
+            }
+        }
     }
 
     fn line(
@@ -118,6 +165,7 @@ impl Sieve {
                     (row, params)
                 }
             };
+        self.note_words(&row);
         if self.filter.takes(&row)?
             && let Some(Some(values)) = self.known.get(params)
         {
@@ -145,6 +193,10 @@ impl Sieve {
 }
 
 impl Filter {
+    fn words(&self) -> [(&str, &[String]); 3] {
+        [("outcome", &self.outcome), ("surface", &self.surface), ("warning", &self.warning)]
+    }
+
     fn takes(&self, row: &Row) -> Result<bool, String> {
         if self.since.is_some() || self.until.is_some() {
             let time = row.time.0.parse::<Timestamp>().map_err(|_| "the request's time cannot be read")?;
@@ -159,6 +211,7 @@ impl Filter {
             && one_of(&self.arm, in_arm)
             && one_of(&self.key, |key| is(&row.key, key))
             && one_of(&self.outcome, |outcome| row.outcome.0 == outcome)
+            && one_of(&self.surface, |surface| row.surface.0 == surface)
             && one_of(&self.backend, |url| row.backend.as_ref().is_some_and(|own| bare(&own.0) == bare(url)))
             && one_of(&self.warning, |code| {
                 row.warnings.iter().any(|own| code == "any" || own.code.0 == code)

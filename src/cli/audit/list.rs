@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::filter::{Filter, Sieve, Values};
 use super::row::{Row, Text};
-use super::{Dirs, ended, out};
+use super::{Dirs, out};
 use crate::audit::{Follower, Piece, Place, each_piece};
 use crate::cli::{Ran, printable};
 
@@ -65,7 +65,7 @@ pub fn run(Args { dirs: Dirs { dirs }, filter, follow, json }: Args) -> Ran {
             eprintln!("no request matches");
         }
         if !follow || written.is_err() {
-            return ended(written, &sieve.skipped);
+            return sieve.end(written);
         }
         std::thread::sleep(FOLLOW_EVERY);
     }
@@ -75,10 +75,11 @@ fn write_row(out: &mut impl Write, row: &Row, values: &Values) -> io::Result<()>
     let status = row.status.map(|status| status.to_string());
     let duration = row.duration_ms.map(|time| (time.round() as u64).to_string());
     let [temperature, top_p, top_k] = values.each_ref().map(|value| value.as_deref().unwrap_or("?"));
+    let surface = (row.model.is_none() && !row.surface.0.is_empty()).then(|| format!("({})", row.surface.0));
     let cells = [
         &*row.time.0,
         &row.id.0,
-        or_dash(&row.model),
+        surface.as_deref().unwrap_or(or_dash(&row.model)),
         status.as_deref().unwrap_or("-"),
         &row.outcome.0,
         temperature,

@@ -21,6 +21,7 @@ pub struct Row<'a> {
     pub served_model: Option<Text<'a>>,
     pub key: Option<Text<'a>>,
     pub backend: Option<Text<'a>>,
+    pub surface: Text<'a>,
     pub outcome: Text<'a>,
     pub status: Option<u16>,
     pub duration_ms: Option<f64>,
@@ -99,7 +100,11 @@ pub fn without_params<'l>(line: &'l str, short: &mut String) -> Option<&'l str> 
 }
 
 pub fn describe(error: &serde_json::Error) -> String {
+    format!("not an audit line: {}", cause(error))
+}
+
+pub fn cause(error: &serde_json::Error) -> String {
     let text = error.to_string();
     let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
-    format!("not an audit line: {cause:.120} at column {}", error.column())
+    format!("{cause:.120} at column {}", error.column())
 }

@@ -22,6 +22,8 @@ const OF_PARAM: [&str; 9] =
 const APART: [&str; 5] = ["v", "type", "chain", "params", "warnings"];
 
 #[derive(clap::Args)]
+// One folder a flag, so that the id may follow it.
+#[command(mut_arg("dirs", |dirs| dirs.num_args(1)))]
 pub struct Args {
     /// The reply's x-tokenweir-id, or the client's own x-request-id
     id: String,

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use super::row;
 use crate::audit::{Link, Verdict, Verifier, each_piece, key_in, spare_copies};
 use crate::cli::{Exit, Ran, files, print, printable};
 use crate::config::{Audit, Outside, Overrides};
@@ -22,7 +23,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct Log {
     /// An audit folder; repeat it for several replicas [default: the configuration's, or audit]
-    #[arg(long = "dir", value_name = "DIR")]
+    #[arg(long = "dir", value_name = "DIR", num_args = 1..)]
     dirs: Vec<PathBuf>,
     /// The gateway's configuration, for its audit secret and folder
     #[arg(long, value_name = "FILE")]
@@ -97,6 +98,12 @@ impl Log {
             return Err(format!("there is no audit log in {}", dirs[0].display()).into());
         }
         if verdict.segments > 0 && verdict.without_key == verdict.segments {
+            if !keys.is_empty() {
+                return Err(
+                    "this log was written with another key: the secret or audit.key is not the gateway's"
+                        .into(),
+                );
+            }
             return Err("the key of this log is not here: give the gateway's with --config FILE, \
                 --secret env:NAME, --secret file:PATH or --key-dir DIR"
                 .into());
@@ -138,9 +145,13 @@ fn feed(verifier: &mut Verifier, dirs: &[PathBuf]) -> std::io::Result<()> {
 fn expect(verifier: &mut Verifier, file: &Path) -> Result<(), Failed> {
     let mut read = Err(format!("there is no checkpoint in {}", file.display()));
     each_piece(&[file.to_owned()], |place, piece| {
-        let link = piece
-            .line()
-            .and_then(|line| serde_json::from_slice::<Link>(line).map_err(|_| "this is not a checkpoint"));
+        let link = match piece.line() {
+            Ok([b'#', ..]) => return ControlFlow::Continue(()),
+            Ok(line) => serde_json::from_slice::<Link>(line).map_err(|error| {
+                format!("not a checkpoint: {}; mend it, or put # before it", row::cause(&error))
+            }),
+            Err(why) => Err(why.to_owned()),
+        };
         read = link.map(|link| verifier.expect(place, link)).map_err(|why| format!("{place}: {why}"));
         if read.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
@@ -156,6 +167,12 @@ fn describe(verdict: &Verdict) -> String {
     let mut text: Vec<_> = problems.collect();
     text.push(match verdict.intact {
         true => format!("the chain is intact (segments: {segments}, lines: {lines}, requests: {requests})"),
+        false if verdict.without_key == *problem_count => format!(
+            "the chain is not checked in {problem_count} of {segments} segments: give each secret that it has had, with --secret"
+        ),
+        false if verdict.content_faults == *problem_count => {
+            format!("the chain is whole, but captured content does not match it (files: {problem_count})")
+        }
         false => format!("the chain is broken (problems: {problem_count}, lines: {lines})"),
     });
     let counts = [
