@@ -8,6 +8,7 @@ mod asked;
 mod choice;
 mod decision;
 mod delivery;
+mod echo;
 mod fit;
 mod mode;
 mod profile;
@@ -17,7 +18,8 @@ mod rewrite;
 mod strays;
 mod warning;
 
-pub use decision::{Action, Decision, Mismatch, Params, Rewrite, Sampling, Would};
+pub use decision::{Action, Decision, Params, Rewrite, Sampling, Would};
+pub use echo::Mismatch;
 pub use fit::Fit;
 pub use request::Request;
 pub use review::{review, silent_bodies};
@@ -178,9 +180,7 @@ impl Draft<'_> {
 
     /// Under any rule we must be certain of what the engine will read.
     fn is_ruled(&self) -> bool {
-        !self.scopes.0.is_empty()
-            || self.is_exact()
-            || self.policy.model.is_some_and(|model| model.switch.is_some())
+        !self.scopes.0.is_empty() || self.is_exact() || self.switch().is_some()
     }
 
     fn shadow(&self) -> Option<&Rules> {

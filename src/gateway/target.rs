@@ -1,9 +1,6 @@
 //! Which model a request means, and which backends serve it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-
-use serde_json::json;
 
 use super::Caller;
 use crate::api::{Cause, Endpoint, Failure, Surface};
@@ -133,22 +130,24 @@ impl<'c> Wanted<'c> {
             ));
         }
         let served = self.served.as_deref();
+        let owner = |candidate: &Candidate, name: &str| {
+            candidate.owner(&lineup.config, name).filter(|_| self.entry.is_none())
+        };
         let listed_as = |candidate: &Candidate| {
             let names = [served, served.and_then(|name| Some(name.rsplit_once(':')?.0))];
             names.into_iter().flatten().find(|name| candidate.models().iter().any(|listed| listed == name))
         };
         if let Some(name) = all.iter().find_map(listed_as) {
             all.retain(|candidate| listed_as(candidate).is_some() || candidate.seen().is_none());
+            if let Some(entry) = all.iter().find_map(|candidate| owner(candidate, name)) {
+                return Err(unknown_model(entry).got(name));
+            }
             return Ok((all, Some(self.entry.unwrap_or(name).to_owned())));
         }
         // SGLang would answer for any name, so the engine decides only where there is no other model to be had.
         let first = all[0].models();
         let alike = all.iter().all(|candidate| candidate.seen().is_some() && candidate.models() == first);
-        let has_own_rules = |name: &String| {
-            let mut named = lineup.config.models.iter().filter(|(entry, _)| *entry != ANY_MODEL);
-            self.entry.is_none()
-                && named.any(|(entry, model)| model.served_as.as_ref().unwrap_or(entry) == name)
-        };
+        let has_own_rules = |name: &String| all.iter().any(|candidate| owner(candidate, name).is_some());
         if alike && (first.len() == 1 || served.is_none()) && !first.iter().any(has_own_rules) {
             let label = self.entry.map(str::to_owned).or(first.first().cloned());
             return Ok((all, label));
@@ -202,7 +201,15 @@ impl Candidate {
         self.view.seen.as_ref()
     }
 
-    fn models(&self) -> &[String] {
+    /// The entry in `[models]` that stands for its model `name`. `*` is no way round that entry's rules.
+    pub fn owner<'c>(&self, config: &'c Config, name: &str) -> Option<&'c str> {
+        let stands_for = |(entry, model): &(&String, &Model)| {
+            model.served_as.as_ref().unwrap_or(entry) == name && model.pools.contains(&self.backend.pool)
+        };
+        config.models.iter().find(stands_for).map(|(entry, _)| entry.as_str())
+    }
+
+    pub fn models(&self) -> &[String] {
         self.seen().and_then(|seen| seen.models.as_deref()).unwrap_or_default()
     }
 }
@@ -219,31 +226,6 @@ pub fn offering(lineup: &Lineup, pools: Option<&[String]>, endpoint: &Endpoint) 
         .map(|backend| Candidate { backend: backend.clone(), view: backend.view() })
         .filter(offers)
         .collect()
-}
-
-/// The entries of `/v1/models` for this caller. `None` if only the engines can say.
-pub fn models(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>> {
-    let (config, mut cards) = (&lineup.config, BTreeMap::new());
-    let card = |name: &str, backends: &[Candidate]| {
-        let context = backends.iter().filter_map(|candidate| candidate.seen()?.settings.context).min();
-        json!({"id": name, "object": "model", "created": 0, "owned_by": "tokenweir", "max_model_len": context})
-    };
-    let any = config.models.get(ANY_MODEL);
-    if config.models.is_empty() || any.is_some() {
-        for candidate in offering(lineup, any.map(|any| &any.pools[..]), &Endpoint::MODELS) {
-            cards.extend(
-                candidate
-                    .models()
-                    .iter()
-                    .map(|name| (name.clone(), card(name, std::slice::from_ref(&candidate)))),
-            );
-        }
-    }
-    for (name, model) in config.models.iter().filter(|(name, _)| *name != ANY_MODEL) {
-        cards.insert(name.clone(), card(name, &offering(lineup, Some(&model.pools), &Endpoint::MODELS)));
-    }
-    let usable = |(name, _): &(String, _)| caller.key.is_none_or(|key| key.may_use(name));
-    (!cards.is_empty()).then(|| cards.into_iter().filter(usable).map(|(_, card)| card).collect())
 }
 
 fn unknown_model(choices: &str) -> Failure {
