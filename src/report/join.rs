@@ -3,7 +3,7 @@
 
 use std::io;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
 
 use super::line::Feedback;
@@ -33,6 +33,10 @@ pub enum Joined<'a> {
     /// The latest for its request and metric.
     Score(Owner, &'a str, f64),
     DroppedScore,
+    /// So many scores are for no request that was given.
+    Unmatched(u64),
+    /// A request whose id came before.
+    Twin,
     /// With the request's id.
     Check(Owner, Checked, &'a str),
     /// Whether the answer was that of the arm's previous request with this prompt.
@@ -76,8 +80,11 @@ impl Join {
 
     pub fn run(self, mut visit: impl FnMut(Joined)) -> io::Result<()> {
         for part in 0..PARTS {
-            let mut waiting = self.afterwards(part)?;
+            let (mut waiting, mut ids) = (self.afterwards(part)?, HashSet::default());
             self.requests.each(part, |id, mut row| {
+                if !ids.insert(id) {
+                    return visit(Joined::Twin);
+                }
                 let Some(Afterwards { scores, check, dropped }) = waiting.remove(&id) else { return };
                 let owner = Owner::from_bytes(row.take(), row.take());
                 scores.iter().for_each(|score| visit(Joined::Score(owner, &score.metric, score.value)));
@@ -86,6 +93,9 @@ impl Join {
                     visit(Joined::Check(owner, checked, &id));
                 }
             })?;
+            visit(Joined::Unmatched(
+                waiting.values().map(|left| left.scores.len() as u64 + left.dropped).sum(),
+            ));
             let mut last = HashMap::default();
             self.answers.each(part, |prompt, mut row| {
                 let (owner, answer) = (Owner::from_bytes(row.take(), row.take()), row.take::<8>());
@@ -128,5 +138,5 @@ impl Owner {
 
 /// A ULID means the same in lower case, and a client may hand it back so.
 fn id_key(id: &str) -> u128 {
-    xxh3_128(id.to_ascii_uppercase().as_bytes())
+    xxh3_128(id.trim().to_ascii_uppercase().as_bytes())
 }

@@ -17,10 +17,20 @@ pub struct Log {
     pub damaged_lines: u64,
     /// The first of them.
     pub damaged: Vec<Damage>,
+    /// By `seq`, whichever experiment they were about.
+    pub missing_lines: u64,
+    /// The same, where retention explains it.
+    pub expired_lines: u64,
     pub gaps: u64,
+    /// The lines of all types that those gaps count.
+    pub lost: u64,
+    /// Enrolled requests that were read again, in a copy under another name.
+    pub counted_twice: u64,
     pub feedback_lines: u64,
     /// Those that are the latest for a metric of an enrolled request, in any phase.
     pub feedback_joined: u64,
+    /// Scores whose id is that of no enrolled request.
+    pub feedback_unmatched: u64,
     pub over_limits: u64,
 }
 
@@ -45,7 +55,23 @@ impl Log {
 
     pub fn remarks(&self) -> impl Iterator<Item = Remark> {
         [
-            ("gaps", self.gaps, "Gaps in the log, where records were lost"),
+            ("gaps", self.lost, "Records that a failing disk lost, of any type or experiment"),
+            (
+                "counted_twice",
+                self.counted_twice,
+                "Requests read again from a copy of the log, which overstates counts and repeated answers",
+            ),
+            (
+                "missing_lines",
+                self.missing_lines,
+                "Lines missing from the log, which `tokenweir audit verify` names",
+            ),
+            ("expired_lines", self.expired_lines, "Older lines that retention has deleted, at least"),
+            (
+                "feedback_unmatched",
+                self.feedback_unmatched,
+                "Feedback left out, as its id is not the x-tokenweir-id of an enrolled request",
+            ),
             ("damaged_lines", self.damaged_lines, "Damaged or foreign lines, left out"),
             (
                 "over_limits",

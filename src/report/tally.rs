@@ -11,11 +11,12 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Error;
 use super::join::{Join, Joined, Owner};
-use super::line::{Design, Enrolment, Line, Request, Shortcut};
+use super::line::{Design, Enrolment, Gap, Line, Request, Segment, Shortcut};
 use super::metric::{MAX_MAGNITUDE, Metric, Scale, Sum};
 use super::names::{Names, clipped};
 use super::ran::{Catalog, Ran, Sighting};
 use super::reading::{Log, Trouble};
+use crate::audit::{Sequence, Shortfall};
 
 /// Of experiments, phases and reasons. What lies beyond a limit is counted in [`Log::over_limits`].
 const MAX_NAMES: usize = 256;
@@ -28,6 +29,7 @@ pub struct Tally {
     counted: Counted,
     join: Join,
     shortcut: Shortcut,
+    sequence: Sequence,
 }
 
 #[derive(Default)]
@@ -43,6 +45,9 @@ pub struct Counted {
     /// By the numbers of metric and unit.
     pub scores: HashMap<(usize, u32), Sum>,
     pub log: Log,
+    keys: Names,
+    /// The audit key of the segment being read, as a bit.
+    key: u64,
 }
 
 #[derive(Default)]
@@ -54,6 +59,8 @@ pub struct Phase {
     pub excluded: BTreeMap<String, u64>,
     /// Places in [`Counted::units`], by a hash of the digest.
     pub units: HashMap<u128, u32>,
+    /// The audit keys behind those digests, a bit each.
+    pub keys: u64,
     arms: Vec<u16>,
 }
 
@@ -76,7 +83,7 @@ pub struct Unit {
 impl Tally {
     pub fn new(experiment: &str) -> Self {
         let counted = Counted { experiment: experiment.to_owned(), ..Counted::default() };
-        Self { counted, join: Join::default(), shortcut: Shortcut::default() }
+        Self { counted, join: Join::default(), shortcut: Shortcut::default(), sequence: Sequence::default() }
     }
 
     pub fn log(&self) -> &Log {
@@ -94,14 +101,22 @@ impl Tally {
         Ok(())
     }
 
+    /// For what is not even a line.
+    pub fn damage(&mut self, place: impl Display, why: &str) {
+        self.counted.log.lines += 1;
+        self.counted.log.damage(place, why);
+    }
+
     pub fn finish(self) -> Result<Counted, Error> {
-        let mut counted = self.counted;
+        let (mut counted, Shortfall { missing, expired, .. }) = (self.counted, self.sequence.shortfall());
+        (counted.log.missing_lines, counted.log.expired_lines) = (missing, expired);
         self.join.run(|joined| counted.joined(joined))?;
         Ok(counted)
     }
 
     fn read(&mut self, line: &[u8]) -> Result<(), Trouble> {
-        let Self { counted, join, shortcut } = self;
+        let Self { counted, join, shortcut, sequence } = self;
+        sequence.note(line);
         let text = str::from_utf8(line).map_err(|_| "not UTF-8")?;
         if let Some((request, params)) = shortcut.request(text)
             && let Ok(params) = counted.catalog.params(params)
@@ -115,14 +130,23 @@ impl Tally {
             }
             Line::Experiment(design) => counted.design(design)?,
             Line::Feedback(feedback) => {
-                if feedback.metric.chars().count() > MAX_METRIC_NAME || feedback.value.abs() > MAX_MAGNITUDE {
-                    return Err("feedback with too long a name or too large a value".into());
+                if feedback.metric.chars().count() > MAX_METRIC_NAME {
+                    return Err("feedback with a name of over 64 characters".into());
+                }
+                if feedback.value.abs() > MAX_MAGNITUDE {
+                    return Err("feedback with a value beyond ±1e100".into());
                 }
                 counted.log.feedback_lines += 1;
                 join.score(&feedback)?;
             }
             Line::Confirmation(check) => join.check(&check.id, counted.catalog.checked(&check))?,
-            Line::Gap => counted.log.gaps += 1,
+            Line::Gap(Gap { lost }) => {
+                counted.log.gaps += 1;
+                counted.log.lost = counted.log.lost.saturating_add(lost);
+            }
+            Line::Segment(Segment { key_id }) => {
+                counted.key = counted.keys.number(&key_id, u64::BITS as usize).map_or(0, |key| 1 << key);
+            }
             Line::Other => {}
         }
         Ok(())
@@ -181,6 +205,7 @@ impl Counted {
         };
         let Some(arm) = self.arm(phase, arm) else { return Ok(None) };
         let (phase, time) = (&mut self.phases[phase], clipped(time));
+        phase.keys |= self.key;
         if phase.first.as_deref().is_none_or(|first| time < first) {
             time.clone_into(phase.first.get_or_insert_default());
         }
@@ -230,6 +255,8 @@ impl Counted {
                 }
                 None => self.log.over_limits += 1,
             },
+            Joined::Unmatched(scores) => self.log.feedback_unmatched += scores,
+            Joined::Twin => self.log.counted_twice += 1,
             Joined::DroppedScore => self.log.over_limits += 1,
             Joined::Check(owner, checked, id) => self.arms[usize::from(owner.arm)].ran.check(checked, id),
             Joined::Repeat(owner, same) => {
