@@ -162,6 +162,8 @@ pub struct Time(pub Timestamp);
 #[derive(Clone, Copy, Default)]
 pub struct Millis(pub Duration);
 
+/// The largest score or figure whose square a report can still add up.
+pub const MAX_MAGNITUDE: f64 = 1e100;
 /// The most that a record keeps of a client's model name, path or request id.
 const MAX_TEXT: usize = 200;
 

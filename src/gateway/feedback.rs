@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::api::{Cause, Endpoint, Failure};
-use crate::record::{Entry, Time};
+use crate::record::{Entry, MAX_MAGNITUDE, Time};
 use crate::sampling::Request;
 
 const MAX_NAME: usize = 64;
@@ -28,8 +28,8 @@ pub fn read(bytes: &[u8], key: Option<&str>) -> Result<Entry, Failure> {
             &format!("a name of up to {MAX_NAME} letters, digits, spaces and _-.:/"),
         )?,
         value: value
-            .filter(|value| value.is_finite())
-            .ok_or_else(|| invalid("value", "a finite number, true or false"))?,
+            .filter(|value| value.abs() <= MAX_MAGNITUDE)
+            .ok_or_else(|| invalid("value", "a number within ±1e100, true or false"))?,
         key: key.map(str::to_owned),
     })
 }

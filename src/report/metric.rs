@@ -1,5 +1,6 @@
 //! What is measured for every experiment, and how it is read from a request.
 
+use crate::record::MAX_MAGNITUDE;
 use enum_map::Enum;
 use serde::Serialize;
 use strum::{EnumIter, IntoStaticStr};
@@ -35,9 +36,6 @@ pub struct Sum {
     pub total: f64,
     pub weight: f64,
 }
-
-/// Squares of larger numbers could overflow.
-pub const MAX_MAGNITUDE: f64 = 1e100;
 
 /// Each surface's word for an answer that reached its limit.
 const CUT_OFF: [&str; 4] = ["length", "max_tokens", "max_output_tokens", "limit"];

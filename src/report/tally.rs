@@ -12,11 +12,12 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::Error;
 use super::join::{Join, Joined, Owner};
 use super::line::{Design, Enrolment, Gap, Line, Request, Segment, Shortcut};
-use super::metric::{MAX_MAGNITUDE, Metric, Scale, Sum};
+use super::metric::{Metric, Scale, Sum};
 use super::names::{Names, clipped};
 use super::ran::{Catalog, Ran, Sighting};
 use super::reading::{Log, Trouble};
 use crate::audit::{Sequence, Shortfall};
+use crate::record::MAX_MAGNITUDE;
 
 /// Of experiments, phases and reasons. What lies beyond a limit is counted in [`Log::over_limits`].
 const MAX_NAMES: usize = 256;

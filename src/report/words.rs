@@ -164,7 +164,11 @@ fn setting(Setting { name, values, evidence, mismatches }: &Setting) -> [String;
 
 fn difference(difference: &Difference, scale: Scale) -> (String, String) {
     let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, bare(value, scale));
-    let unit = if scale == Scale::Share { " pt" } else { "" };
+    let unit = match scale {
+        Scale::Share => " pt",
+        Scale::Milliseconds => " ms",
+        _ => "",
+    };
     let range =
         difference.interval.map(|Interval { low, high }| format!(" [{}, {}]", signed(low), signed(high)));
     let finding = match (difference.finding, difference.detectable) {

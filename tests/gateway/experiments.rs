@@ -234,6 +234,7 @@ fn feedback_enters_the_log_unless_it_is_unsound() {
     let huge = "x".repeat(100_000);
     for (reply, field) in [
         (post(id, "b", "1e999"), "value"),
+        (post(id, "b", "-1e200"), "value"),
         (post(id, "b", "\"1\""), "value"),
         (post(id, &huge, "1"), "metric"),
         (post("a user's text", "b", "1"), "id"),
@@ -246,6 +247,6 @@ fn feedback_enters_the_log_unless_it_is_unsound() {
         );
     }
     assert_eq!([post(id, "thumbs up", "true").status, post(id, "score", "-0.5").status], [200; 2]);
-    gateway.records(7);
+    gateway.records(8);
     assert!(gateway.entries("feedback").iter().map(|line| &line["value"]).eq([1.0, -0.5].iter()));
 }
