@@ -1,11 +1,11 @@
 //! What is measured for every experiment, and how it is read from a request.
 
-use crate::record::MAX_MAGNITUDE;
 use enum_map::Enum;
 use serde::Serialize;
 use strum::{EnumIter, IntoStaticStr};
 
 use super::line::Request;
+use crate::record::MAX_MAGNITUDE;
 
 #[derive(Clone, Copy, PartialEq, Enum, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
