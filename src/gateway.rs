@@ -98,7 +98,7 @@ impl Gateway {
     ) -> Result<Served, Failure> {
         recorder.admit()?;
         let config = &*lineup.config;
-        let caller = Caller::of(config, &head.headers)?;
+        let mut caller = Caller::of(config, &head.headers)?;
         recorder.record.key = caller.name.map(str::to_owned);
         let endpoint = endpoint(config, &head.method, head.uri.path())?;
         if let Some(names) =
@@ -113,11 +113,13 @@ impl Gateway {
         }
         recorder.capture = self.fleet.log.capture(&body.bytes);
         // A reload may have replaced the backends while the body arrived.
-        let lineup = &*self.fleet.lineup();
-        let caller = Caller::of(&lineup.config, &head.headers)?;
-        (recorder.record.key, recorder.record.config) =
-            (caller.name.map(str::to_owned), lineup.config.digest.clone());
-        let arrival = Arrival { lineup, head, caller, endpoint, bytes: &body.bytes };
+        let latest = self.fleet.lineup();
+        if !std::ptr::eq(lineup, &*latest) {
+            caller = Caller::of(&latest.config, &head.headers)?;
+            (recorder.record.key, recorder.record.config) =
+                (caller.name.map(str::to_owned), latest.config.digest.clone());
+        }
+        let arrival = Arrival { lineup: &latest, head, caller, endpoint, bytes: &body.bytes };
         let mut plan = || Dispatch::plan(self, arrival, recorder);
         let dispatch =
             if body.bytes.len() > LARGE_BODY { tokio::task::block_in_place(plan) } else { plan() }?;

@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Ran {
         }
         flow
     })?;
-    let written = std::mem::replace(&mut sieve.written, Ok(())).and_then(|()| csv.flush());
+    let written = sieve.take_written().and_then(|()| csv.flush());
     sieve.end(written)
 }
 

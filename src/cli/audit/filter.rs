@@ -73,7 +73,7 @@ pub struct Sieve {
     known: HashMap<Box<str>, Option<Values>, Xxh3DefaultBuilder>,
     remembered: usize,
     /// The first failure to write.
-    pub written: io::Result<()>,
+    written: io::Result<()>,
 }
 
 /// The effective values that `list` shows, as JSON text.
@@ -109,6 +109,11 @@ impl Sieve {
         }
         self.short = short;
         if self.written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    /// How writing has gone since this was last asked.
+    pub fn take_written(&mut self) -> io::Result<()> {
+        std::mem::replace(&mut self.written, Ok(()))
     }
 
     /// A reader that has seen enough, such as `head`, is no error. Damage is a finding: requests may be lost in it.

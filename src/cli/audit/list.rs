@@ -60,7 +60,7 @@ pub fn run(Args { dirs: Dirs { dirs }, filter, follow, json }: Args) -> Ran {
             true => drop(follower.catch_up(&dirs, visit)?),
             false => each_piece(&dirs, visit)?,
         }
-        let written = std::mem::replace(&mut sieve.written, Ok(())).and_then(|()| out.flush());
+        let written = sieve.take_written().and_then(|()| out.flush());
         if !follow && listed == 0 {
             eprintln!("no request matches");
         }
