@@ -9,9 +9,11 @@ mod error;
 mod expect;
 mod experiment;
 mod file;
+mod limits;
 mod mode;
 mod preset;
 mod rules;
+mod units;
 mod verify;
 
 use std::collections::BTreeMap;
@@ -25,9 +27,11 @@ pub use error::ConfigError;
 pub use expect::Expect;
 pub use experiment::{Arm, Experiment, Unit};
 use http::{HeaderName, HeaderValue};
+pub use limits::{Deadlines, Limits, Shutdown};
 pub use mode::{Mode, Switch};
 pub use preset::Preset;
 pub use rules::{Profile, Rules, Scopes, Source};
+pub use units::Size;
 
 use crate::api::{Defaults, Engine};
 
@@ -41,6 +45,9 @@ pub struct Config {
     pub anonymous: bool,
     pub pass_paths: Vec<String>,
     pub pass_headers: Vec<HeaderName>,
+    pub limits: Limits,
+    pub deadlines: Deadlines,
+    pub shutdown: Shutdown,
     pub audit: Audit,
     /// Where an OTLP collector takes spans.
     pub traces: Option<String>,

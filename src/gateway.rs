@@ -38,8 +38,6 @@ use crate::net::{self, Client};
 use crate::record::{Entry, Time};
 use crate::telemetry::{Traces, say};
 
-/// Request bodies held at once, in bytes. A count would not do: 1,000 bodies of 10 MB are 10 GB.
-const BODY_BUDGET: usize = 1 << 30;
 /// Planning a larger body takes over a millisecond, which other streams must not wait for.
 const LARGE_BODY: usize = 1 << 20;
 
@@ -64,12 +62,13 @@ impl Gateway {
             version: env!("CARGO_PKG_VERSION"),
             config: config.digest.clone(),
         });
+        let bodies = Arc::new(Semaphore::new(config.limits.bodies));
         let fleet = Fleet::new(config, client, log);
         tokio::spawn(log_watch::watch(Arc::downgrade(&fleet)));
         Ok(Arc::new(Self {
             traces: traces.transpose().map_err(io::Error::other)?,
             fleet,
-            bodies: Arc::new(Semaphore::new(BODY_BUDGET)),
+            bodies,
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             reloading: tokio::sync::Mutex::default(),
         }))
@@ -106,7 +105,7 @@ impl Gateway {
         {
             return Ok(Served::Own(json!({"object": "list", "data": names})));
         }
-        let body = intake::read(body, &self.bodies).await?;
+        let body = intake::read(body, config, &self.bodies).await?;
         if endpoint.surface == Surface::Feedback {
             self.fleet.log.write(feedback::read(&body.bytes, caller.name)?);
             return Ok(Served::Own(json!({"recorded": true})));

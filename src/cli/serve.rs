@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -18,9 +17,6 @@ use crate::experiment::Trouble;
 use crate::gateway::Gateway;
 use crate::net;
 use crate::telemetry::say;
-
-/// Kubernetes kills a pod 30 s after SIGTERM, unless it was told otherwise.
-const DRAIN: Duration = Duration::from_secs(25);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -150,8 +146,9 @@ impl Running {
         };
         let overdue = async {
             stopped.await.ok();
-            tokio::time::sleep(DRAIN).await;
-            say(format_args!("requests still open after {DRAIN:?} are cut off"));
+            let drain = self.gateway.fleet.lineup().config.shutdown.drain;
+            tokio::time::sleep(drain).await;
+            say(format_args!("requests still open after {drain:?} are cut off"));
         };
         let gateway = self.gateway.clone();
         net::serve_until(self.listener, move |request| gateway.clone().answer(request), stop, overdue).await;

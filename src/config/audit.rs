@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::ByteSize;
-use jiff::{Span, SpanRelativeTo};
 use serde::Deserialize;
 
 use super::build::{optional, secret};
 use super::error::Fault;
 use super::file::Text;
+use super::units::{self, Amount};
 use super::{Outside, Overrides};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,9 +39,9 @@ pub(super) struct Written {
     secret: Option<Text>,
     required: bool,
     stdout: bool,
-    rotate_size: Option<Text>,
-    rotate_every: Option<Text>,
-    retain: Option<Text>,
+    rotate_size: Option<Amount>,
+    rotate_every: Option<Amount>,
+    retain: Option<Amount>,
     content: Option<WrittenContent>,
 }
 
@@ -50,8 +49,8 @@ pub(super) struct Written {
 #[serde(deny_unknown_fields)]
 struct WrittenContent {
     dir: String,
-    max_body: Option<Text>,
-    max_total: Option<Text>,
+    max_body: Option<Amount>,
+    max_total: Option<Amount>,
 }
 
 const ROTATE_SIZE: u64 = 64 << 20;
@@ -84,10 +83,7 @@ impl Written {
 
 impl WrittenContent {
     fn build(&self, outside: &Outside) -> Result<Content, Fault> {
-        let body = |text: &str| match size(text)? {
-            bytes if bytes > 4 << 20 => Err("write a size of at most 4MiB".into()),
-            bytes => Ok(bytes),
-        };
+        let body = |text: &str| units::size(text, 1024, 4 << 20);
         Ok(Content {
             dir: outside.folder.join(&self.dir),
             max_body: optional(&self.max_body, body)?.unwrap_or(MAX_BODY),
@@ -97,19 +93,18 @@ impl WrittenContent {
 }
 
 fn size(text: &str) -> Result<u64, String> {
-    let bytes = text.trim().parse::<ByteSize>().ok().map(|size| size.as_u64());
-    bytes.filter(|bytes| *bytes >= 1024).ok_or("write a size of at least 1KiB, like \"64MiB\"".into())
+    units::size(text, 1024, u64::MAX)
 }
 
 fn time(text: &str) -> Result<Duration, String> {
     // Someone who writes "6m" for six months must not lose the log after six minutes.
-    let (text, hint) = (text.trim(), "write a time of at least 1s, like \"90min\", \"12h\" or \"180d\"");
-    if text.strip_suffix('m').is_some_and(|rest| rest.trim_end().parse::<u64>().is_ok()) {
-        return Err(format!("{text} could be minutes or months; {hint}"));
+    let text = text.trim();
+    match text.strip_suffix(['m', 'M']).is_some_and(|rest| rest.trim_end().parse::<f64>().is_ok()) {
+        true => Err(format!(
+            "{text} could be minutes or months; write a time like \"90min\", \"12h\" or \"180d\""
+        )),
+        false => units::time(text, Duration::from_secs(1)),
     }
-    let span = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-    let time = span.ok().and_then(|time| Duration::try_from(time).ok());
-    time.filter(|time| time.as_secs() >= 1).ok_or(hint.into())
 }
 
 #[cfg(test)]
@@ -122,7 +117,7 @@ mod tests {
         assert_eq!(time("180d"), Ok(Duration::from_secs(180 * 86_400)));
         assert_eq!(time("90min"), Ok(Duration::from_secs(5400)));
         assert!(size("64").is_err());
-        for vague in ["6m", "6 months", "30", "0s", "-1d"] {
+        for vague in ["6m", "6 M", "1.5m", "6 months", "30", "0s", "-1d"] {
             assert!(time(vague).is_err(), "{vague}");
         }
     }

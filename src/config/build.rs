@@ -12,7 +12,7 @@ use super::error::Fault;
 use super::experiment::Context;
 use super::file::{self, File, Named, Text};
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Rules};
-use super::{Experiment, Switch, listen_address, verify};
+use super::{Experiment, Switch, listen_address, units, verify};
 use crate::api::{Defaults, Endpoint};
 
 /// What the file may refer to. The caller does the I/O.
@@ -77,6 +77,9 @@ fn build(file: &File, text: &str, outside: &Outside, flags: &Overrides) -> Resul
         pass_headers: list(&file.pass_headers, |name| {
             name.parse().map_err(|_| "not a header's name".into())
         })?,
+        limits: file.limits.build()?,
+        deadlines: file.deadlines.build()?,
+        shutdown: file.shutdown.build()?,
         audit: file.audit.build(outside, flags)?,
         traces: optional(&file.traces.endpoint, |text| {
             let base = text.trim_end_matches('/').trim_end_matches("/v1/traces").parse::<BaseUrl>();
@@ -142,14 +145,8 @@ fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
             Ok(bearer)
         })?,
         confirm: given.confirm.as_ref().map_or(CONFIRM, |share| *share.get_ref()),
-        check_every: optional(&given.check_every, |text| {
-            let every =
-                text.trim().parse::<jiff::SignedDuration>().ok().and_then(|every| every.try_into().ok());
-            every
-                .filter(|every| *every >= CHECK_AT_MOST_EVERY)
-                .ok_or("write a time of at least 50ms, like \"5s\"".into())
-        })?
-        .unwrap_or(CHECK_EVERY),
+        check_every: optional(&given.check_every, |text| units::time(text, CHECK_AT_MOST_EVERY))?
+            .unwrap_or(CHECK_EVERY),
     })
 }
 
@@ -290,12 +287,15 @@ fn each<F, T>(
     given.iter().map(|(name, given)| Ok((name.get_ref().clone(), build(name, given)?))).collect()
 }
 
-pub(super) fn list<T>(given: &[Text], read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, Fault> {
-    given.iter().map(|text| read(text.get_ref()).map_err(|why| Fault::at(text, why))).collect()
+pub(super) fn list<T>(
+    given: &[Spanned<impl AsRef<str>>],
+    read: impl Fn(&str) -> Result<T, String>,
+) -> Result<Vec<T>, Fault> {
+    given.iter().map(|text| read(text.get_ref().as_ref()).map_err(|why| Fault::at(text, why))).collect()
 }
 
 pub(super) fn optional<T>(
-    given: &Option<Text>,
+    given: &Option<Spanned<impl AsRef<str>>>,
     read: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Option<T>, Fault> {
     Ok(list(given.as_slice(), read)?.pop())

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
+use super::units::Amount;
 use super::{Mode, Switch};
 
 pub type Text = Spanned<String>;
@@ -50,6 +51,9 @@ pub struct File {
     pub anonymous: bool,
     pub pass_paths: Vec<Text>,
     pub pass_headers: Vec<Text>,
+    pub(super) limits: super::limits::WrittenLimits,
+    pub(super) deadlines: super::limits::WrittenDeadlines,
+    pub(super) shutdown: super::limits::WrittenShutdown,
     pub(super) audit: super::audit::Written,
     pub traces: Traces,
     pub pools: Named<Pool>,
@@ -72,7 +76,7 @@ pub struct Pool {
     pub generation_config: Option<Text>,
     pub api_key: Option<Text>,
     pub confirm: Option<Spanned<f64>>,
-    pub check_every: Option<Text>,
+    pub check_every: Option<Amount>,
     pub(super) expect: super::expect::Written,
     pub exclude_drifted: Option<Spanned<bool>>,
     pub shared: bool,

@@ -1,7 +1,6 @@
 //! Who is calling, which endpoint, and with what body.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, Method, header};
@@ -10,11 +9,7 @@ use hyper::body::{Body, Incoming};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::api::{Cause, Endpoint, Failure};
-use crate::config::{Config, Key};
-
-const MAX_BODY: usize = 64 << 20;
-/// Between two pieces of a body.
-const BODY_SILENCE: Duration = Duration::from_secs(60);
+use crate::config::{Config, Key, Size};
 
 #[derive(Clone, Copy, Default)]
 pub struct Caller<'c> {
@@ -85,19 +80,19 @@ pub fn stored_response(path: &str) -> Option<&str> {
         .then_some(id)
 }
 
-pub async fn read(mut body: Incoming, budget: &Arc<Semaphore>) -> Result<Held, Failure> {
-    let too_large = || Failure::new(Cause::BodyTooLarge, format!("the body is over {} MiB", MAX_BODY >> 20));
-    if body.size_hint().lower() > MAX_BODY as u64 {
+pub async fn read(mut body: Incoming, config: &Config, budget: &Arc<Semaphore>) -> Result<Held, Failure> {
+    let (most, silence) = (config.limits.body, config.deadlines.read);
+    let too_large = || Failure::new(Cause::BodyTooLarge, format!("the body is over {}", Size(most as u64)));
+    if body.size_hint().lower() > most as u64 {
         return Err(too_large());
     }
     let (mut bytes, mut share) = (BytesMut::new(), None::<OwnedSemaphorePermit>);
-    let too_slow =
-        |_| Failure::new(Cause::BodyTooSlow, format!("no more of the body came for {BODY_SILENCE:?}"));
-    while let Some(frame) = tokio::time::timeout(BODY_SILENCE, body.frame()).await.map_err(too_slow)? {
+    let too_slow = |_| Failure::new(Cause::BodyTooSlow, format!("no more of the body came for {silence:?}"));
+    while let Some(frame) = tokio::time::timeout(silence, body.frame()).await.map_err(too_slow)? {
         let frame =
             frame.map_err(|_| Failure::new(Cause::BodyBroken, "the body broke off before its end"))?;
         let Ok(data) = frame.into_data() else { continue };
-        if bytes.len() + data.len() > MAX_BODY {
+        if bytes.len() + data.len() > most {
             return Err(too_large());
         }
         let more = budget.clone().try_acquire_many_owned(data.len() as u32);
