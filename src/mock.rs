@@ -13,6 +13,7 @@ mod metrics;
 mod model;
 mod options;
 mod params;
+mod rank;
 mod refusal;
 mod reply;
 mod routes;
@@ -23,6 +24,7 @@ mod tokens;
 use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lru::LruCache;
@@ -42,14 +44,10 @@ pub async fn serve(
     options: Options,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let state = State {
-        cache: cache::BlockCache::new(options.block_size(), options.cache_blocks()),
-        counters: metrics::Counters::default(),
-        stored: LruCache::new(MAX_STORED),
-        log: options.open_log()?,
-    };
+    let state = State { stored: LruCache::new(MAX_STORED), log: options.open_log()? };
     let (defaults, started) = (options.model_defaults()?, jiff::Timestamp::now());
-    let mock = Arc::new(Mock { options, defaults, started, state: Mutex::new(state) });
+    let ranks = (0..options.ranks).map(|_| rank::Rank::new(&options)).collect();
+    let mock = Arc::new(Mock { options, defaults, started, ranks, turn: 0.into(), state: Mutex::new(state) });
     net::serve(listener, move |request| routes::answer(mock.clone(), request), stop).await;
     Ok(())
 }
@@ -59,12 +57,13 @@ struct Mock {
     /// The model's generation_config.json.
     defaults: Value,
     started: jiff::Timestamp,
+    ranks: Vec<rank::Rank>,
+    /// Counts the requests that named no rank.
+    turn: AtomicUsize,
     state: Mutex<State>,
 }
 
 struct State {
-    cache: cache::BlockCache,
-    counters: metrics::Counters,
     /// What `/v1/responses` has answered, by id. Only SGLang keeps any.
     stored: LruCache<String, Stored>,
     log: Option<File>,

@@ -29,7 +29,7 @@ pub fn server_info(mock: &Mock) -> Value {
     json!({
         "version": options.engine.version(), "frontend": "python", "launch_command": "tokenweir mock-engine",
         "served_model_name": options.first_model(), "sampling_defaults": "model",
-        "preferred_sampling_params": null, "page_size": options.block_size(), "dp_size": 1,
+        "preferred_sampling_params": null, "page_size": options.block_size(), "dp_size": options.ranks,
         "schedule_policy": "fcfs", "enable_cache_report": !options.no_cache_report,
         "enable_deterministic_inference": false, "kv_events": null, "context_length": options.context_length,
         "max_req_len": options.context_length, "speculative_algorithm": null,

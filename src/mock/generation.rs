@@ -7,6 +7,7 @@ use fastrand::Rng;
 
 use super::job::Job;
 use super::model::Sequence;
+use super::rank::Rank;
 use super::{Engine, Mock};
 
 /// How many tokens a thinking answer spends on reasoning.
@@ -15,6 +16,8 @@ const REASONING: usize = 4;
 pub struct Generation<'a> {
     mock: &'a Mock,
     job: &'a Job,
+    rank: &'a Rank,
+    is_waiting: bool,
     pub output: Output,
     /// The choice being written; `None` between two.
     sequence: Option<Sequence>,
@@ -56,8 +59,24 @@ pub enum Finish {
 }
 
 impl<'a> Generation<'a> {
-    pub fn start(mock: &'a Mock, job: &'a Job) -> Self {
-        let mut state = mock.state();
+    /// Returns when the prompt has been prefilled.
+    pub async fn start(mock: &'a Mock, job: &'a Job) -> Self {
+        let (rank, output) = (&mock.ranks[job.rank], Output::default());
+        rank.state().counters.waiting += 1;
+        let mut generation = Self { mock, job, rank, is_waiting: true, output, sequence: None, released: 0 };
+        let _turn = rank.prefill.lock().await;
+        generation.admit();
+        if let Some(rate) = mock.options.prefill_rate {
+            let uncached = job.prompt.len() - generation.output.cached;
+            tokio::time::sleep(Duration::from_secs(uncached as u64) / rate).await;
+        }
+        generation
+    }
+
+    fn admit(&mut self) {
+        let (job, mut state) = (self.job, self.rank.state());
+        self.is_waiting = false;
+        state.counters.waiting -= 1;
         state.counters.running += 1;
         let mut prefill = || {
             let cached = state.cache.lookup(&job.salt, &job.prompt);
@@ -69,13 +88,11 @@ impl<'a> Generation<'a> {
         if job.engine == Engine::Sglang && job.params.n > 1 {
             prefill();
         }
-        let (cached, newly_cached) = prefill();
+        (self.output.cached, self.output.newly_cached) = prefill();
         // Later choices move the counters, but not the reply's usage.
         for _ in 1..job.params.n {
             prefill();
         }
-        let output = Output { cached, newly_cached, ..Output::default() };
-        Self { mock, job, output, sequence: None, released: 0 }
     }
 
     pub async fn next(&mut self) -> Option<Step> {
@@ -86,7 +103,7 @@ impl<'a> Generation<'a> {
             pause => tokio::time::sleep(Duration::from_millis(pause)).await,
         }
         let step = self.advance(&mut sequence);
-        let mut state = self.mock.state();
+        let mut state = self.rank.state();
         state.counters.generated += 1;
         match step.finish {
             None => {
@@ -153,7 +170,8 @@ impl Output {
 
 impl Drop for Generation<'_> {
     fn drop(&mut self) {
-        self.mock.state().counters.running -= 1;
+        let counters = &mut self.rank.state().counters;
+        *(if self.is_waiting { &mut counters.waiting } else { &mut counters.running }) -= 1;
     }
 }
 

@@ -28,6 +28,7 @@ pub struct Job {
     /// Jobs share cache blocks only if this is equal.
     pub salt: String,
     pub params: Params,
+    pub rank: usize,
     pub stream: bool,
     pub thinks: bool,
     pub reports_cache: bool,
@@ -67,6 +68,7 @@ impl Job {
             prompt,
             salt: salt(engine, &body)?,
             params,
+            rank: 0,
             stream,
             thinks: route == Route::Chat && body["chat_template_kwargs"]["enable_thinking"] == true,
             reports_cache: !mock.options.no_cache_report,

@@ -5,6 +5,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use clap::value_parser;
 use serde_json::{Map, Value, json};
 
 const MODEL: &str = "mock";
@@ -44,6 +45,12 @@ pub struct Options {
     /// The size of the prefix cache; 0 turns it off
     #[arg(long, value_name = "TOKENS", default_value_t = CACHE_TOKENS)]
     pub cache_tokens: usize,
+    /// Data-parallel ranks, each with a cache of that size
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
+    pub ranks: u16,
+    /// Uncached tokens that a rank prefills in a second, one request at a time [default: no delay]
+    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..))]
+    pub prefill_rate: Option<u32>,
     /// The pause before each output token
     #[arg(long, value_name = "MS", default_value_t = 0)]
     pub token_ms: u64,
@@ -75,6 +82,8 @@ impl Default for Options {
             context_length: CONTEXT_LENGTH,
             block_size: None,
             cache_tokens: CACHE_TOKENS,
+            ranks: 1,
+            prefill_rate: None,
             token_ms: 0,
             no_cache_report: false,
             no_render: false,

@@ -35,7 +35,7 @@ trait Shape: Sync {
 pub struct Events(mpsc::Receiver<Bytes>);
 
 pub async fn whole(mock: &Mock, job: &Job) -> Value {
-    let mut generation = Generation::start(mock, job);
+    let mut generation = Generation::start(mock, job).await;
     while generation.next().await.is_some() {}
     shape(job).whole(job, &finish(mock, job, generation))
 }
@@ -44,7 +44,7 @@ pub fn streamed(mock: Arc<Mock>, job: Job) -> Events {
     Events::written_by(|mut writer| async move {
         let hung_up = writer.client.clone();
         let write = async {
-            let (shape, mut generation) = (shape(&job), Generation::start(&mock, &job));
+            let (shape, mut generation) = (shape(&job), Generation::start(&mock, &job).await);
             writer.send(shape.opening(&job, &generation.output)).await;
             while let Some(step) = generation.next().await {
                 writer.send(shape.step(&job, &step)).await;

@@ -14,7 +14,7 @@ use super::Engine::{Sglang, Vllm};
 use super::job::{Job, Route};
 use super::refusal::Refusal;
 use super::reply::{self, Events};
-use super::{Mock, discovery, metrics};
+use super::{Mock, discovery, metrics, rank};
 use crate::net;
 
 /// A larger body gets a 400.
@@ -64,6 +64,7 @@ async fn dispatch(mock: &Arc<Mock>, head: &Parts, body: Incoming) -> Result<Repl
 async fn generate(mock: &Arc<Mock>, route: Route, head: &Parts, body: &[u8]) -> Result<Reply, Refusal> {
     let request_id = head.headers.get("x-request-id").and_then(|id| id.to_str().ok());
     let mut job = Job::read(mock, route, object(body)?, request_id)?;
+    job.rank = rank::choose(mock, &head.headers)?;
     let stream = |events| typed("text/event-stream; charset=utf-8", Either::Right(events));
     if let Err(refusal) = job.settle(mock) {
         return reply::refused_in_stream(&job, &refusal).map(stream).ok_or(refusal);
@@ -72,7 +73,7 @@ async fn generate(mock: &Arc<Mock>, route: Route, head: &Parts, body: &[u8]) -> 
         let headers = head.headers.iter().map(|(name, value)| (name.as_str(), value.to_str().ok()));
         let line = json!({
             "path": head.uri.path(), "request_id": request_id, "body": String::from_utf8_lossy(body),
-            "headers": Value::from_iter(headers), "params": job.params,
+            "headers": Value::from_iter(headers), "params": job.params, "rank": job.rank,
         });
         // One write, so that several mocks can share a file.
         log.write_all(format!("{line}\n").as_bytes())?;

@@ -1,11 +1,14 @@
 //! The mock as a client sees it, over a socket.
 
 mod behaviour;
+mod load;
 mod sampling;
 mod shapes;
 
 use std::fs;
-use std::net::SocketAddr;
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
@@ -42,10 +45,20 @@ impl Running {
 
     /// POSTs `body`, or GETs without it.
     fn exchange(&self, path: &str, body: Option<&str>) -> (u16, String) {
+        self.on_rank(None, path, body)
+    }
+
+    fn on_rank(&self, rank: Option<&str>, path: &str, body: Option<&str>) -> (u16, String) {
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent();
         let url = format!("http://{}{path}", self.address);
         let mut reply = match body {
-            Some(body) => agent.post(url).header("x-request-id", "r1").send(body).unwrap(),
+            Some(body) => {
+                let post = agent.post(url).header("x-request-id", "r1");
+                rank.iter()
+                    .fold(post, |post, &rank| post.header("x-data-parallel-rank", rank))
+                    .send(body)
+                    .unwrap()
+            }
             None => agent.get(url).call().unwrap(),
         };
         assert_eq!(reply.headers()["server"], "uvicorn");
@@ -62,6 +75,21 @@ impl Running {
         let (status, reply) = self.post(path, fields);
         assert_eq!(status, 200, "{reply}");
         reply
+    }
+
+    /// Sends a request and reads nothing. Dropping the result hangs up.
+    fn open(&self, path: &str, fields: Value) -> TcpStream {
+        let (mut client, body) = (TcpStream::connect(self.address).unwrap(), request(fields));
+        write!(client, "POST {path} HTTP/1.1\r\nhost: mock\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
+        client
+    }
+
+    fn reaches(&self, metric: &str, value: f64) {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while self.metric(metric) != value {
+            assert!(Instant::now() < deadline, "{metric} never reached {value}");
+        }
     }
 
     fn last_logged(&self) -> Value {

@@ -1,9 +1,5 @@
 //! Defaults, limits, the cache, stored responses and hang-ups.
 
-use std::io::Write;
-use std::net::TcpStream;
-use std::time::{Duration, Instant};
-
 use super::Engine::{Sglang, Vllm};
 use super::*;
 
@@ -132,20 +128,11 @@ fn only_sglang_continues_a_stored_response() {
 #[test]
 fn a_client_that_hangs_up_ends_its_generation() {
     let mock = Running::with(Options { token_ms: 3_600_000, ..Options::default() });
-    let running_reaches = |count| {
-        let deadline = Instant::now() + Duration::from_secs(30);
-        while mock.metric("vllm:num_requests_running") != count {
-            assert!(Instant::now() < deadline, "the gauge never reached {count}");
-        }
-    };
     for stream in [true, false] {
-        let (mut client, body) =
-            (TcpStream::connect(mock.address).unwrap(), request(json!({"stream": stream})));
-        write!(client, "POST {CHAT} HTTP/1.1\r\nhost: mock\r\ncontent-length: {}\r\n\r\n{body}", body.len())
-            .unwrap();
-        running_reaches(1.0);
+        let client = mock.open(CHAT, json!({"stream": stream}));
+        mock.reaches("vllm:num_requests_running", 1.0);
         drop(client);
-        running_reaches(0.0);
+        mock.reaches("vllm:num_requests_running", 0.0);
     }
     assert_eq!(mock.metric("vllm:request_success_total"), 0.0);
 }
