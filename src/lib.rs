@@ -21,6 +21,8 @@ mod record;
 mod report;
 mod routing;
 mod sampling;
+#[allow(dead_code)]
+mod simulate;
 mod telemetry;
 mod wire;
 

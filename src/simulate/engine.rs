@@ -1,0 +1,312 @@
+//! One engine, modelled on vLLM: first come first served, prefill in chunks beside decoding, and a
+//! prefix cache in the memory that running requests leave. A request's whole output is reserved when it
+//! is admitted, so nothing is preempted; output is not cached.
+//!
+//! It has no clock. Call `poll` at each `deadline` until it gives nothing. Time never goes back.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cache::{Cache, Hold};
+use super::hardware::Hardware;
+
+/// The caller's name for a job. No two jobs in an engine may share one.
+pub type JobId = usize;
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub id: JobId,
+    /// The prompt's blocks, each hashed with all before it. The last may be partial, or left out.
+    pub blocks: Arc<[u64]>,
+    pub prompt_tokens: u32,
+    pub output_tokens: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Event {
+    pub at: Duration,
+    pub id: JobId,
+    pub stage: Stage,
+    pub cached_tokens: u32,
+}
+
+/// Each job that is not cancelled passes all three, in this order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Admitted,
+    FirstToken,
+    Finished,
+}
+
+pub struct Engine {
+    hardware: Hardware,
+    block_size: u32,
+    cache: Cache,
+    /// On their way to the queue, by when they get there.
+    arriving: BTreeMap<(Duration, JobId), Job>,
+    waiting: VecDeque<Job>,
+    /// All but the last get their first token when this step ends.
+    prefilling: Vec<Running>,
+    /// By the step that yields their last token.
+    decoding: BTreeMap<(u64, JobId), Running>,
+    /// The tokens that all decoding jobs attend to.
+    context: u64,
+    steps: u64,
+    stride: Option<Stride>,
+    events: VecDeque<Event>,
+    work: f64,
+}
+
+struct Running {
+    job: Job,
+    hold: Hold,
+    cached: u32,
+    /// The prompt's tokens that are cached, computed or in this step.
+    scheduled: u32,
+}
+
+/// Steps between which nothing is decided: one with a prefill in it, or a run of decode steps.
+#[derive(Clone, Copy)]
+struct Stride {
+    began: Duration,
+    ends: Duration,
+    steps: u64,
+    /// The seconds of the first step, and how much longer each is than the one before.
+    first: f64,
+    growth: f64,
+}
+
+impl Engine {
+    pub fn new(hardware: Hardware, block_size: u32) -> Self {
+        Self {
+            hardware,
+            block_size,
+            cache: Cache::new((hardware.cache_tokens / u64::from(block_size)) as usize),
+            arriving: BTreeMap::new(),
+            waiting: VecDeque::new(),
+            prefilling: Vec::new(),
+            decoding: BTreeMap::new(),
+            context: 0,
+            steps: 0,
+            stride: None,
+            events: VecDeque::new(),
+            work: 0.0,
+        }
+    }
+
+    /// A job has at least one token of prompt and of output.
+    pub fn submit(&mut self, now: Duration, mut job: Job) {
+        (job.prompt_tokens, job.output_tokens) = (job.prompt_tokens.max(1), job.output_tokens.max(1));
+        self.arriving.insert((now + self.hardware.intake(job.prompt_tokens), job.id), job);
+    }
+
+    /// No more events come for `id`. Its memory is free at once, but a step that has begun runs on.
+    pub fn cancel(&mut self, now: Duration, id: JobId) {
+        self.advance(now);
+        self.events.retain(|event| event.id != id);
+        self.arriving.retain(|_, job| job.id != id);
+        self.waiting.retain(|job| job.id != id);
+        if let Some(at) = self.prefilling.iter().position(|running| running.job.id == id) {
+            let Running { job, mut hold, scheduled, .. } = self.prefilling.remove(at);
+            if scheduled < job.prompt_tokens {
+                let computed = (scheduled / self.block_size) as usize;
+                self.cache.shorten(&mut hold, job.blocks.len().saturating_sub(computed));
+            }
+            self.cache.release(hold);
+        }
+        if let Some(((last, _), running)) = self.decoding.extract_if(.., |key, _| key.1 == id).next() {
+            self.context -= running.job.tokens() - (last - self.steps);
+            self.cache.release(running.hold);
+        }
+        self.interrupt(now);
+    }
+
+    /// The next thing that has happened by `now`.
+    pub fn poll(&mut self, now: Duration) -> Option<Event> {
+        self.advance(now);
+        self.events.pop_front()
+    }
+
+    /// When to poll next. Tokens between a job's first and last need no poll.
+    pub fn deadline(&self) -> Option<Duration> {
+        let due = [self.events.front().map(|event| event.at), self.next_arrival(), self.stride_end()];
+        due.into_iter().flatten().min()
+    }
+
+    /// After a poll at `now`: how many tokens each job has produced, between its first and its last.
+    pub fn produced(&self, now: Duration) -> impl Iterator<Item = (JobId, u32)> {
+        let steps = self.steps + self.stride.map_or(0, |stride| stride.done(now));
+        let left = move |last: u64| last.saturating_sub(steps) as u32;
+        self.decoding.iter().map(move |(&(last, id), running)| (id, running.job.output_tokens - left(last)))
+    }
+
+    /// After a poll at `now`: when the step ends that is running, and `produced` next grows.
+    pub fn step_end(&self, now: Duration) -> Option<Duration> {
+        self.stride.map(|stride| stride.after(stride.done(now) + 1))
+    }
+
+    /// As `vllm:num_requests_waiting`.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// As `vllm:num_requests_running`.
+    pub fn running(&self) -> usize {
+        self.prefilling.len() + self.decoding.len()
+    }
+
+    /// Its `usage` is `vllm:kv_cache_usage_perc`.
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    /// The seconds spent on tokens so far, without what a step costs however empty it is.
+    pub fn work(&self) -> f64 {
+        self.work
+    }
+
+    fn next_arrival(&self) -> Option<Duration> {
+        self.arriving.first_key_value().map(|(&(at, _), _)| at)
+    }
+
+    fn stride_end(&self) -> Option<Duration> {
+        self.stride.map(|stride| stride.ends)
+    }
+
+    fn advance(&mut self, now: Duration) {
+        loop {
+            let until = self.stride_end().map_or(now, |ends| ends.min(now));
+            if let Some(next) = self.arriving.first_entry().filter(|next| next.key().0 <= until) {
+                let ((at, _), job) = next.remove_entry();
+                self.waiting.push_back(job);
+                match self.stride {
+                    Some(_) => self.interrupt(at),
+                    None => self.begin(at),
+                }
+            } else if let Some(stride) = self.stride.take_if(|stride| stride.ends <= now) {
+                self.end(stride);
+                self.begin(stride.ends);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Ends the stride with the step that is running.
+    fn interrupt(&mut self, now: Duration) {
+        if let Some(stride) = &mut self.stride {
+            stride.steps = stride.steps.min(stride.done(now) + 1);
+            stride.ends = stride.after(stride.steps);
+        }
+    }
+
+    fn begin(&mut self, now: Duration) {
+        let decodes = self.decoding.len() as u32;
+        let (prefill, pairs) = self.schedule(now, self.hardware.step_tokens.saturating_sub(decodes));
+        let steps = match self.decoding.first_key_value() {
+            _ if prefill > 0 => 1,
+            Some((&(last, _), _)) => last - self.steps,
+            None => return,
+        };
+        self.work += self.hardware.token * f64::from(prefill) + self.hardware.pair * pairs;
+        let first = self.hardware.step(decodes + prefill, pairs, self.context as f64);
+        let growth = self.hardware.context * f64::from(decodes);
+        let stride = Stride { began: now, ends: now, steps, first, growth };
+        self.stride = Some(Stride { ends: stride.after(steps), ..stride });
+    }
+
+    /// Fills a step with up to `room` tokens of prompt. Returns them, and the pairs that they attend to.
+    fn schedule(&mut self, now: Duration, room: u32) -> (u32, f64) {
+        let (mut tokens, mut pairs) = (0, 0.0);
+        while tokens < room {
+            let Some(running) = self.prefilling.last_mut().filter(|running| running.unscheduled() > 0) else {
+                if self.admit(now) { continue } else { break }
+            };
+            let chunk = running.unscheduled().min(room - tokens);
+            pairs += f64::from(chunk) * (f64::from(running.scheduled) + f64::from(chunk) / 2.0);
+            running.scheduled += chunk;
+            tokens += chunk;
+        }
+        (tokens, pairs)
+    }
+
+    fn admit(&mut self, now: Duration) -> bool {
+        let (size, full) = (self.block_size, self.running() >= self.hardware.batch);
+        let fits = |job: &mut Job| !full && self.cache.fits(&job.blocks, job.private_blocks(size));
+        let Some(job) = self.waiting.pop_front_if(fits) else { return false };
+        let cached = job.cached_tokens(self.cache.depth(&job.blocks), size);
+        let hold = self.cache.hold(&job.blocks, job.private_blocks(size));
+        let running = Running { job, hold, cached, scheduled: cached };
+        self.events.push_back(running.event(now, Stage::Admitted));
+        self.prefilling.push(running);
+        true
+    }
+
+    fn end(&mut self, Stride { ends, steps, .. }: Stride) {
+        let decodes = self.decoding.len() as u64;
+        let each = self.hardware.context * self.context as f64 + self.hardware.token * decodes as f64;
+        self.work += each * steps as f64;
+        self.steps += steps;
+        self.context += decodes * steps;
+        for running in self.prefilling.extract_if(.., |running| running.unscheduled() == 0) {
+            self.events.push_back(running.event(ends, Stage::FirstToken));
+            self.context += u64::from(running.job.prompt_tokens) + 1;
+            let last = self.steps + u64::from(running.job.output_tokens) - 1;
+            self.decoding.insert((last, running.job.id), running);
+        }
+        while let Some(done) = self.decoding.first_entry().filter(|next| next.key().0 <= self.steps) {
+            let running = done.remove();
+            self.events.push_back(running.event(ends, Stage::Finished));
+            self.context -= running.job.tokens();
+            self.cache.release(running.hold);
+        }
+    }
+}
+
+impl Job {
+    /// What `depth` cached blocks save. The last token is always computed: it yields the logits.
+    pub fn cached_tokens(&self, depth: usize, block_size: u32) -> u32 {
+        (depth as u32).saturating_mul(block_size).min(self.prompt_tokens.saturating_sub(1))
+    }
+
+    /// The memory that it needs beyond its prompt's blocks.
+    pub fn private_blocks(&self, block_size: u32) -> usize {
+        (self.tokens().div_ceil(block_size.into()) as usize).saturating_sub(self.blocks.len())
+    }
+
+    fn tokens(&self) -> u64 {
+        u64::from(self.prompt_tokens) + u64::from(self.output_tokens)
+    }
+}
+
+impl Running {
+    fn unscheduled(&self) -> u32 {
+        self.job.prompt_tokens - self.scheduled
+    }
+
+    fn event(&self, at: Duration, stage: Stage) -> Event {
+        Event { at, id: self.job.id, stage, cached_tokens: self.cached }
+    }
+}
+
+impl Stride {
+    /// When its first `steps` have ended.
+    fn after(&self, steps: u64) -> Duration {
+        let steps = steps as f64;
+        self.began + Duration::from_secs_f64(steps * (self.first + self.growth * (steps - 1.0) / 2.0))
+    }
+
+    /// How many of its steps have ended by `now`.
+    fn done(&self, now: Duration) -> u64 {
+        let (mut low, mut high) = (0, self.steps);
+        while low < high {
+            let middle = (low + high).div_ceil(2);
+            if self.after(middle) <= now { low = middle } else { high = middle - 1 }
+        }
+        low
+    }
+}
