@@ -1,0 +1,92 @@
+//! The requests: conversations of varied text, three quarters history and then a tail of their own.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use memchr::memmem;
+
+pub const MODEL: &str = "qwen3";
+/// Stands for the request's number, in its user and at the start of its tail.
+const NUMBER: &str = "############";
+const WORDS: &str = "the of and to in is that for it with as was on be at by this have from or one had not but what \
+    all were when we there can an your which their said if do will each about how up out them then many some so \
+    these would other into has more two like see time could no make than first been its who now people my made \
+    over think request function return value cache token engine because between different following important \
+    configuration performance understand 2048 0.95 (see) [1] {x} a/b x=y+1; done. however, why?";
+/// As they stand in JSON. One word in seven is one of these.
+const ESCAPED: [&str; 6] = [r"\n", r"\n", r"\n\n", r"\n\t", r#"\"quoted\""#, r"C:\\dir"];
+/// One word in twenty-five.
+const FOREIGN: [&str; 7] = ["café", "naïve", "größer", "日本語", "привет", "—", "🙂"];
+
+static NEXT: AtomicU64 = AtomicU64::new(0);
+
+pub struct Chat {
+    request: Vec<u8>,
+    numbers: Vec<usize>,
+}
+
+struct Author {
+    rng: Rng,
+    words: Vec<&'static str>,
+    /// Writes `\u00e9` for `é`, as Python's `json.dumps` does.
+    ascii_only: bool,
+}
+
+impl Chat {
+    /// With a body of about `size` bytes. Every second conversation escapes what is not ASCII.
+    pub fn new(conversation: usize, size: usize, stream: bool) -> Self {
+        let (rng, words) = (Rng::with_seed((size + conversation) as u64), WORDS.split(' ').collect());
+        let mut author = Author { rng, words, ascii_only: conversation % 2 == 1 };
+        let end = format!(r#"],"temperature":0.9,"top_k":40,"max_tokens":512,"stream":{stream}}}"#);
+        let mut body = format!(r#"{{"model":"{MODEL}","messages":["#);
+        for role in ["system"].into_iter().chain(["user", "assistant"].into_iter().cycle()) {
+            let Some(room) = (size * 3 / 4).checked_sub(body.len()) else { break };
+            let length = author.rng.usize(100..(size / 4).min(4000)).min(room);
+            body += &format!(r#"{{"role":"{role}","content":"{}"}},"#, author.text(length));
+        }
+        body += &format!(r#"{{"role":"user","content":"{NUMBER} "#);
+        body += &author.text(size.saturating_sub(body.len() + end.len()));
+        body += &format!(r#""}}{end}"#);
+        let request = format!(
+            "POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\nuser-agent: cost\r\naccept: application/json\r\n\
+             content-type: application/json\r\nx-user-id: {NUMBER}\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        Self { numbers: memmem::find_iter(request.as_bytes(), NUMBER).collect(), request: request.into() }
+    }
+
+    /// A request that has never been sent before.
+    pub fn next(&mut self) -> Result<&[u8]> {
+        let number = NEXT.fetch_add(1, Relaxed);
+        for &at in &self.numbers {
+            write!(&mut self.request[at..], "{number:0width$}", width = NUMBER.len()).context("no room")?;
+        }
+        Ok(&self.request)
+    }
+}
+
+impl Author {
+    fn text(&mut self, length: usize) -> String {
+        let mut text = String::new();
+        while text.len() < length {
+            let words = match self.rng.u8(..100) {
+                0..4 => &FOREIGN[..],
+                4..18 => &ESCAPED[..],
+                _ => &self.words,
+            };
+            let word = words[self.rng.usize(..words.len())];
+            match self.ascii_only && !word.is_ascii() {
+                true => text.extend(word.encode_utf16().map(escape)),
+                false => text += word,
+            }
+            text.push(' ');
+        }
+        text
+    }
+}
+
+fn escape(unit: u16) -> String {
+    if unit < 0x80 { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") }
+}
