@@ -18,7 +18,7 @@ const CONVERSATIONS: usize = 16;
 const SMALL: usize = 1 << 10;
 /// Streams that may be on their way to their first event, so that no listener's backlog overflows.
 const OPENING: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(20);
 /// Between the requests whose latency is taken, so that each finds the proxy at rest.
 const PAUSE: Duration = Duration::from_micros(500);
 

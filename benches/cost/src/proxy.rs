@@ -21,6 +21,7 @@ use crate::process::Family;
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
 const THREADS: &str = "2";
 const START: Duration = Duration::from_secs(120);
+const STOP: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub enum Contender {
@@ -129,7 +130,7 @@ impl Proxy {
         if matches!(child.try_wait(), Ok(None)) {
             Command::new("sh").args(["-c", &format!("kill {}", child.id())]).status().ok();
         }
-        while matches!(child.try_wait(), Ok(None)) && start.elapsed() < Duration::from_secs(30) {
+        while matches!(child.try_wait(), Ok(None)) && start.elapsed() < STOP {
             std::thread::sleep(Duration::from_millis(20));
         }
         child.kill().and_then(|()| child.wait()).ok();
