@@ -1,5 +1,5 @@
 //! A stand-in for vLLM and SGLang: their routes, reply shapes, defaults, prefix cache and metrics
-//! around a toy model.
+//! around a toy model, or under `--speed` around the simulator's model of an engine's time.
 //!
 //! It shares no table with the gateway, on purpose: tests of the gateway need a second opinion on
 //! what an engine would run. A request goes `routes` → `job` → `generation` → `reply`.
@@ -12,6 +12,7 @@ mod job;
 mod metrics;
 mod model;
 mod options;
+mod pacer;
 mod params;
 mod rank;
 mod refusal;
@@ -22,14 +23,15 @@ mod tests;
 mod tokens;
 
 use std::fs::File;
-use std::io;
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{io, iter};
 
 use lru::LruCache;
 use serde_json::Value;
 use tokio::net::TcpListener;
+use tokio::task::JoinSet;
 
 pub use options::{Engine, Options};
 
@@ -44,10 +46,15 @@ pub async fn serve(
     options: Options,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
+    options.check()?;
     let state = State { stored: LruCache::new(MAX_STORED), log: options.open_log()? };
     let (defaults, started) = (options.model_defaults()?, jiff::Timestamp::now());
     let ranks = (0..options.ranks).map(|_| rank::Rank::new(&options)).collect();
     let mock = Arc::new(Mock { options, defaults, started, ranks, turn: 0.into(), state: Mutex::new(state) });
+    let mut pacers = JoinSet::new();
+    for (rank, mock) in iter::repeat_n(mock.clone(), mock.ranks.len()).enumerate() {
+        pacers.spawn(async move { mock.ranks[rank].run().await });
+    }
     net::serve(listener, move |request| routes::answer(mock.clone(), request), stop).await;
     Ok(())
 }

@@ -19,13 +19,13 @@ impl BlockCache {
 
     /// How many tokens of `prompt` need no computing. The last always does: it yields the logits.
     pub fn lookup(&self, salt: &str, prompt: &[Token]) -> usize {
-        let keys = self.keys(salt, &prompt[..prompt.len().saturating_sub(1)]);
+        let keys = keys(salt, &prompt[..prompt.len().saturating_sub(1)], self.block_size);
         keys.iter().take_while(|key| self.blocks.contains(key)).count() * self.block_size
     }
 
     /// Returns how many of `tokens` the cache now holds.
     pub fn store(&mut self, salt: &str, tokens: &[Token]) -> usize {
-        let keys = self.keys(salt, tokens);
+        let keys = keys(salt, tokens, self.block_size);
         // Back to front, so that a sequence is evicted from its end and what remains still hits.
         for &key in keys.iter().rev() {
             self.blocks.put(key, ());
@@ -35,15 +35,16 @@ impl BlockCache {
         }
         keys.len().min(self.capacity) * self.block_size
     }
+}
 
-    fn keys(&self, salt: &str, tokens: &[Token]) -> Vec<u64> {
-        let mut key = xxh3_64(salt.as_bytes());
-        let chained = tokens.chunks_exact(self.block_size).map(|block| {
-            key = hash(key, block);
-            key
-        });
-        chained.collect()
-    }
+/// One for each whole block.
+pub fn keys(salt: &str, tokens: &[Token], block_size: usize) -> Vec<u64> {
+    let mut key = xxh3_64(salt.as_bytes());
+    let chained = tokens.chunks_exact(block_size).map(|block| {
+        key = hash(key, block);
+        key
+    });
+    chained.collect()
 }
 
 pub fn hash(parent: u64, tokens: &[Token]) -> u64 {

@@ -3,9 +3,12 @@
 use serde_json::{Value, json};
 
 use super::job::{self, Job, Route};
+use super::metrics::Counters;
+use super::rank::Rank;
 use super::refusal::Refusal;
 use super::reply::merged;
 use super::{Engine, Mock};
+use crate::simulate::hardware::Hardware;
 
 pub fn models(mock: &Mock) -> Value {
     let (engine, created) = (mock.options.engine, mock.started.as_second());
@@ -34,8 +37,24 @@ pub fn server_info(mock: &Mock) -> Value {
         "enable_deterministic_inference": false, "kv_events": null, "context_length": options.context_length,
         "max_req_len": options.context_length, "speculative_algorithm": null,
         "disable_radix_cache": options.cache_blocks() == 0, "random_seed": mock.started.subsec_nanosecond(),
-        "max_total_num_tokens": options.cache_blocks() * options.block_size(),
+        "max_total_num_tokens": options.capacity(),
     })
+}
+
+/// The fields of SGLang's `/v1/loads` that routers weigh.
+pub fn loads(mock: &Mock) -> Value {
+    let load = |(rank, counters): (usize, Counters)| {
+        json!({
+            "dp_rank": rank, "num_running_reqs": counters.running, "num_waiting_reqs": counters.waiting,
+            "num_waiting_uncached_tokens": counters.pending, "num_used_tokens": counters.held,
+            "num_total_tokens": counters.held + counters.pending, "token_usage": counters.usage(mock),
+            "max_total_num_tokens": mock.options.capacity(), "gen_throughput": counters.throughput,
+            "max_running_requests": Hardware::H100_8B.batch, "utilization": 0.0,
+            "cache_hit_rate": counters.cached as f64 / counters.prompt.max(1) as f64,
+        })
+    };
+    let loads = Vec::from_iter(mock.ranks.iter().map(Rank::counters).enumerate().map(load));
+    json!({"timestamp": jiff::Timestamp::now(), "version": mock.options.engine.version(), "loads": loads})
 }
 
 pub fn tokenize(mock: &Mock, body: &Value) -> Result<Value, Refusal> {

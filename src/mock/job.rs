@@ -77,6 +77,9 @@ impl Job {
     }
 
     pub fn settle(&mut self, mock: &Mock) -> Result<(), Refusal> {
+        if mock.options.speed.is_some() && self.params.n > 1 {
+            return Err(Refusal::Range("n must be 1 on a mock engine with --speed.".into()));
+        }
         self.params.settle(self.engine, self.prompt.len() as i64, mock.options.context_length as i64)
     }
 }

@@ -14,16 +14,28 @@ pub struct Counters {
     pub prompt: usize,
     pub cached: usize,
     pub generated: usize,
+    /// In the memory of running requests, and yet to be prefilled.
+    pub held: usize,
+    pub pending: usize,
+    /// Generated in a second of the model's time, lately.
+    pub throughput: f64,
     /// Choices that ended by themselves, and at their limit.
     pub stopped: usize,
     pub cut_off: usize,
+}
+
+impl Counters {
+    /// The share of the memory that running requests hold.
+    pub fn usage(&self, mock: &Mock) -> f64 {
+        (self.held as f64 / mock.options.capacity().max(1) as f64).min(1.0)
+    }
 }
 
 /// A series' name, its labels and its value.
 type Series = (&'static str, String, f64);
 
 pub fn page(mock: &Mock) -> String {
-    let ranks = Vec::from_iter(mock.ranks.iter().map(|rank| rank.state().counters));
+    let ranks = Vec::from_iter(mock.ranks.iter().map(|rank| rank.counters()));
     let mut series = match mock.options.engine {
         Engine::Vllm => ranks.iter().enumerate().flat_map(|(rank, each)| vllm(mock, rank, each)).collect(),
         Engine::Sglang => sglang(mock, &ranks),
@@ -45,7 +57,7 @@ pub fn page(mock: &Mock) -> String {
 
 fn vllm(mock: &Mock, rank: usize, counters: &Counters) -> Vec<Series> {
     let (block_size, blocks) = (mock.options.block_size(), mock.options.cache_blocks());
-    let (capacity, caching) = (block_size * blocks, if blocks > 0 { "True" } else { "False" });
+    let (capacity, caching) = (mock.options.capacity(), if blocks > 0 { "True" } else { "False" });
     let labels = format!("engine=\"{rank}\",model_name={:?}", mock.options.first_model());
     let series = |name, more: &str, value: usize| (name, format!("{labels}{more}"), value as f64);
     let config = format!(
@@ -55,6 +67,7 @@ fn vllm(mock: &Mock, rank: usize, counters: &Counters) -> Vec<Series> {
     vec![
         series("vllm:num_requests_running", "", counters.running),
         series("vllm:num_requests_waiting", "", counters.waiting),
+        ("vllm:kv_cache_usage_perc", labels.clone(), counters.usage(mock)),
         series("vllm:prefix_cache_queries_total", "", if blocks > 0 { counters.prompt } else { 0 }),
         series("vllm:prefix_cache_hits_total", "", counters.cached),
         series("vllm:prompt_tokens_total", "", counters.prompt),
@@ -67,7 +80,6 @@ fn vllm(mock: &Mock, rank: usize, counters: &Counters) -> Vec<Series> {
 
 /// Each rank's scheduler has series of its own. The front end's cover all ranks.
 fn sglang(mock: &Mock, ranks: &[Counters]) -> Vec<Series> {
-    let (block_size, blocks) = (mock.options.block_size(), mock.options.cache_blocks());
     let labels = format!("engine_type=\"unified\",model_name={:?}", mock.options.first_model());
     let scheduler = |(rank, counters): (usize, &Counters)| {
         let rank = if ranks.len() > 1 { format!("dp_rank=\"{rank}\",") } else { String::new() };
@@ -75,8 +87,11 @@ fn sglang(mock: &Mock, ranks: &[Counters]) -> Vec<Series> {
         [
             series("sglang:num_running_reqs", "", counters.running),
             series("sglang:num_queue_reqs", "", counters.waiting),
-            series("sglang:max_total_num_tokens", "", block_size * blocks),
-            series("sglang:page_size", "", block_size),
+            ("sglang:token_usage", format!("{rank}{labels}"), counters.usage(mock)),
+            ("sglang:gen_throughput", format!("{rank}{labels}"), counters.throughput),
+            series("sglang:num_used_tokens", "", counters.held),
+            series("sglang:max_total_num_tokens", "", mock.options.capacity()),
+            series("sglang:page_size", "", mock.options.block_size()),
             series(
                 "sglang:prefill_effective_tokens_total",
                 r#",mode="input""#,

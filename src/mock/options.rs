@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use clap::value_parser;
 use serde_json::{Map, Value, json};
 
+use crate::simulate::trace::MAX_TOKENS;
+
 const MODEL: &str = "mock";
 const CONTEXT_LENGTH: usize = 32_768;
 const CACHE_TOKENS: usize = 262_144;
@@ -51,6 +53,9 @@ pub struct Options {
     /// Uncached tokens that a rank prefills in a second, one request at a time [default: no delay]
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..))]
     pub prefill_rate: Option<u32>,
+    /// Queue, batch and take the time of an 8B model on one H100, on a clock that is this many times as fast
+    #[arg(long, value_name = "TIMES", value_parser = speed, conflicts_with_all = ["prefill_rate", "token_ms"])]
+    pub speed: Option<f64>,
     /// The pause before each output token
     #[arg(long, value_name = "MS", default_value_t = 0)]
     pub token_ms: u64,
@@ -84,6 +89,7 @@ impl Default for Options {
             cache_tokens: CACHE_TOKENS,
             ranks: 1,
             prefill_rate: None,
+            speed: None,
             token_ms: 0,
             no_cache_report: false,
             no_render: false,
@@ -103,6 +109,23 @@ impl Options {
 
     pub(super) fn cache_blocks(&self) -> usize {
         self.cache_tokens / self.block_size()
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.cache_blocks() * self.block_size()
+    }
+
+    pub(super) fn check(&self) -> io::Result<()> {
+        let problem = match self.speed {
+            Some(_) if self.cache_blocks() == 0 => {
+                "--speed needs --cache-tokens of at least one block: requests run in that memory".into()
+            }
+            Some(_) if self.context_length.max(self.block_size()) > MAX_TOKENS as usize => {
+                format!("--speed needs a --context-length and a --block-size of at most {MAX_TOKENS}")
+            }
+            _ => return Ok(()),
+        };
+        Err(io::Error::new(io::ErrorKind::InvalidInput, problem))
     }
 
     pub(super) fn model_defaults(&self) -> io::Result<Value> {
@@ -149,6 +172,13 @@ fn named_number(text: &str) -> Result<(String, f64), String> {
     }
     let number = value.parse().ok().filter(|number: &f64| number.is_finite());
     Ok((name.into(), number.ok_or_else(|| format!("`{value}` is not a number"))?))
+}
+
+fn speed(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|speed| (0.01..=1000.0).contains(speed))
+        .ok_or("write a number from 0.01 to 1000")
 }
 
 fn cannot_use(path: &Path, error: io::Error) -> io::Error {

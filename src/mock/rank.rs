@@ -7,6 +7,7 @@ use http::HeaderMap;
 
 use super::cache::BlockCache;
 use super::metrics::Counters;
+use super::pacer::Pacer;
 use super::refusal::Refusal;
 use super::{Engine, Mock, Options};
 
@@ -16,6 +17,8 @@ pub struct Rank {
     state: Mutex<State>,
     /// Held during a prefill that takes time. Its waiters are served in order.
     pub prefill: tokio::sync::Mutex<()>,
+    /// Under `--speed`, it takes the place of the other two.
+    pub pacer: Option<Pacer>,
 }
 
 pub struct State {
@@ -26,7 +29,21 @@ pub struct State {
 impl Rank {
     pub fn new(options: &Options) -> Self {
         let cache = BlockCache::new(options.block_size(), options.cache_blocks());
-        Self { state: Mutex::new(State { cache, counters: Counters::default() }), prefill: ().into() }
+        let (state, pacer) = (
+            State { cache, counters: Counters::default() },
+            options.speed.map(|speed| Pacer::new(options, speed)),
+        );
+        Self { state: Mutex::new(state), prefill: ().into(), pacer }
+    }
+
+    pub async fn run(&self) {
+        if let Some(pacer) = &self.pacer {
+            pacer.run().await;
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.pacer.as_ref().map_or_else(|| self.state().counters, Pacer::counters)
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {

@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::generation::{Generation, Output, Step};
@@ -37,7 +37,10 @@ pub struct Events(mpsc::Receiver<Bytes>);
 pub async fn whole(mock: &Mock, job: &Job) -> Value {
     let mut generation = Generation::start(mock, job).await;
     while generation.next().await.is_some() {}
-    shape(job).whole(job, &finish(mock, job, generation))
+    let output = finish(mock, job, generation);
+    // A benchmark has no other way to see the first token of a reply that is not streamed.
+    let first_token = output.first_token.map(|at| json!({"mock_first_token_us": at.as_microsecond()}));
+    merged(shape(job).whole(job, &output), first_token.into())
 }
 
 pub fn streamed(mock: Arc<Mock>, job: Job) -> Events {
@@ -45,7 +48,7 @@ pub fn streamed(mock: Arc<Mock>, job: Job) -> Events {
         let hung_up = writer.client.clone();
         let write = async {
             let (shape, mut generation) = (shape(&job), Generation::start(&mock, &job).await);
-            writer.send(shape.opening(&job, &generation.output)).await;
+            writer.send(shape.opening(&job, generation.output())).await;
             while let Some(step) = generation.next().await {
                 writer.send(shape.step(&job, &step)).await;
             }
@@ -94,8 +97,8 @@ fn shape(job: &Job) -> &'static dyn Shape {
 }
 
 /// Comes before the reply's end, so a client that has read it all finds the response stored.
-fn finish(mock: &Mock, job: &Job, generation: Generation) -> Output {
-    let output = generation.finish();
+fn finish(mock: &Mock, job: &Job, mut generation: Generation) -> Output {
+    let output = std::mem::take(generation.output());
     if (job.engine, job.route) == (Engine::Sglang, Route::Responses) && job.body["store"] != false {
         let answer = tokens::encode(&output.answer().text).chain([tokens::END]);
         let history = job.prompt.iter().copied().chain(answer).collect();

@@ -50,6 +50,7 @@ async fn dispatch(mock: &Arc<Mock>, head: &Parts, body: Incoming) -> Result<Repl
         ("GET", "/v1/models", _) => ok(&discovery::models(mock)),
         ("GET", "/version", Vllm) => ok(&json!({"version": engine.version()})),
         ("GET", "/server_info", Sglang) => ok(&discovery::server_info(mock)),
+        ("GET", "/v1/loads", Sglang) => ok(&discovery::loads(mock)),
         ("GET", "/metrics", _) => {
             typed("text/plain; version=0.0.4; charset=utf-8", Either::Left(metrics::page(mock).into()))
         }

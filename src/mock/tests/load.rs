@@ -1,4 +1,4 @@
-//! Ranks, and prefill that takes time.
+//! Ranks, prefill that takes time, and the engine model.
 
 use super::Engine::{Sglang, Vllm};
 use super::*;
@@ -53,4 +53,68 @@ fn requests_wait_behind_a_slow_prefill_until_its_client_hangs_up() {
     assert_eq!(mock.metric("vllm:generation_tokens_total"), 0.0);
     drop(first);
     mock.reaches("vllm:request_success_total", 1.0);
+}
+
+fn at_speed(engine: Engine, speed: f64) -> Running {
+    let block_size = 16.try_into().ok();
+    Running::with(Options {
+        engine,
+        speed: Some(speed),
+        cache_tokens: 16_000,
+        block_size,
+        ..Options::default()
+    })
+}
+
+#[test]
+fn at_speed_an_answer_has_exactly_its_length_in_few_events_and_its_prompt_is_cached() {
+    let mock = at_speed(Vllm, 50.0);
+    let ask = json!({"prompt": "four".repeat(100), "max_tokens": 2000, "ignore_eos": true});
+    let stream = mock.exchange(COMPLETIONS, Some(&request(merged(ask.clone(), json!({"stream": true}))))).1;
+    assert_eq!(stream.matches(" the").count(), 2000);
+    assert!(stream.matches("data: ").count() < 1000 && stream.contains(r#""finish_reason":"length""#));
+
+    let (asked, whole, answered) =
+        (jiff::Timestamp::now(), mock.ask(COMPLETIONS, ask), jiff::Timestamp::now());
+    let first_token = whole["mock_first_token_us"].as_i64().unwrap();
+    // A step takes at least 6 ms. These are lower bounds, which a busy machine cannot break.
+    assert!(first_token - asked.as_microsecond() >= 6000 / 50);
+    assert!(first_token <= answered.as_microsecond());
+    assert!(answered.duration_since(asked).as_micros() >= 2000 * 6000 / 50);
+    assert_eq!([&whole["usage"]["completion_tokens"], &cached(&whole.to_string())], [2000, 96]);
+
+    assert_eq!(mock.ask(CHAT, json!({}))["choices"][0]["finish_reason"], "stop");
+    assert_eq!(mock.metric("vllm:generation_tokens_total"), 4032.0);
+    assert_eq!(mock.metric("vllm:prefix_cache_hits_total"), 96.0);
+    assert_eq!(mock.post(CHAT, json!({"n": 2})).0, 400);
+}
+
+#[test]
+fn at_speed_a_request_waits_for_memory_and_a_hang_up_frees_it() {
+    let gauges = [
+        (Vllm, ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]),
+        (Sglang, ["sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"]),
+    ];
+    for (engine, [running, waiting, usage]) in gauges {
+        let mock = at_speed(engine, 1.0);
+        let ask =
+            |stream| json!({"prompt": [7, 8], "max_tokens": 11_998, "ignore_eos": true, "stream": stream});
+        let first = mock.open(COMPLETIONS, ask(true));
+        mock.reaches(usage, 0.75);
+        let second = mock.open(COMPLETIONS, ask(false));
+        mock.reaches(waiting, 1.0);
+        if engine == Sglang {
+            let loads: Value =
+                serde_json::from_str(&mock.exchange("/v1/loads?include=core", None).1).unwrap();
+            assert_eq!(
+                [&loads["loads"][0]["num_waiting_reqs"], &loads["loads"][0]["num_used_tokens"]],
+                [1, 12_000]
+            );
+        }
+        drop(first);
+        mock.reaches(waiting, 0.0);
+        assert_eq!(mock.metric(running), 1.0);
+        drop(second);
+        mock.reaches(usage, 0.0);
+    }
 }
