@@ -9,6 +9,7 @@ mod findings;
 mod info;
 mod lease;
 mod look;
+mod pulse;
 mod watch;
 
 use std::num::NonZeroUsize;
@@ -22,6 +23,7 @@ pub use findings::Findings;
 pub use lease::Lease;
 pub use look::{Seen, look};
 use lru::LruCache;
+pub use pulse::Pulse;
 use tokio::sync::Semaphore;
 
 use crate::audit::Log;

@@ -10,6 +10,7 @@ mod recorder;
 mod relay;
 mod target;
 mod upstream;
+mod vigil;
 
 use std::io;
 use std::sync::Arc;
@@ -55,7 +56,7 @@ type Reply = Response<Either<Full<Bytes>, Relay>>;
 impl Gateway {
     /// It has no backends until its fleet is configured.
     pub fn new(config: Arc<Config>) -> io::Result<Arc<Self>> {
-        let (client, log) = (Client::new(), Log::open(&config.audit)?);
+        let (client, log) = (Client::connecting_within(config.deadlines.connect), Log::open(&config.audit)?);
         let traces = config.traces.as_ref().map(|endpoint| Traces::new(endpoint, client.clone()));
         log.write(Entry::Start {
             time: Time(Timestamp::now()),

@@ -42,6 +42,11 @@ pub enum Cause {
     Overloaded,
     NoBackend,
     BrokenReply,
+    EventTooLarge,
+    #[expect(dead_code, reason = "for the retries")]
+    ConnectTimeout,
+    FirstTokenTimeout,
+    SilenceTimeout,
     AuditFailing,
 }
 
@@ -89,7 +94,10 @@ impl Cause {
             Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
             Self::Overloaded => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),
             Self::NoBackend | Self::AuditFailing => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
-            Self::BrokenReply => (S::BAD_GATEWAY, Truncated, "api_error"),
+            Self::BrokenReply | Self::EventTooLarge => (S::BAD_GATEWAY, Truncated, "api_error"),
+            Self::ConnectTimeout | Self::FirstTokenTimeout | Self::SilenceTimeout => {
+                (S::GATEWAY_TIMEOUT, Timeout, "timeout_error")
+            }
         }
     }
 }

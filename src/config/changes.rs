@@ -38,6 +38,7 @@ impl Config {
             (self.admin != old.admin, "admin"),
             (self.audit != old.audit, "[audit]"),
             (self.traces != old.traces, "[traces]"),
+            (self.deadlines.connect != old.deadlines.connect, "deadlines.connect"),
         ];
         differ.into_iter().find_map(|(differs, name)| differs.then_some(name))
     }

@@ -1,20 +1,24 @@
 //! One backend, as requests and its watcher share it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use prometheus::IntGauge;
 use tokio::sync::{Notify, Semaphore, watch};
 
+use super::pulse::{Pulse, Signs};
 use super::{Seen, lock};
-use crate::api::{Outcome, Route, Surface};
+use crate::api::{Family, Outcome, Route, Surface};
 use crate::config::{BaseUrl, Pool};
 use crate::drift::{Ledger, Replies, Reply, Running};
 use crate::record::Record;
 use crate::routing::BackendId;
 use crate::sampling::Code;
 use crate::telemetry::Metrics;
+
+/// How long an error waits for the health check that it has prompted.
+const VERDICT: Duration = Duration::from_secs(1);
 
 pub struct Backend {
     pub id: BackendId,
@@ -24,8 +28,12 @@ pub struct Backend {
     pub config: Pool,
     pub in_flight: IntGauge,
     view: watch::Sender<View>,
-    /// Wakes the watcher before its time.
+    /// Grows while replies bring output.
+    work: AtomicU64,
+    /// Brings the next health check forward.
     pub(super) suspicion: Notify,
+    /// A health check has ended.
+    pub(super) checked: Notify,
     /// These two outlive a reload that changes its pool's settings.
     pub(super) history: Arc<Mutex<History>>,
     /// During such a reload it has two watchers, whose readings must not overtake each other.
@@ -52,6 +60,7 @@ pub struct View {
     /// It has drifted, and its pool sends nothing to such a backend.
     pub excluded: bool,
     pub health: Health,
+    signs: Signs,
     /// From the last good look; `None` if it has never answered.
     pub seen: Option<Arc<Seen>>,
 }
@@ -62,8 +71,6 @@ pub enum Health {
     Unchecked,
     Up,
     Down,
-    /// It takes connections and has long answered nothing, so waiting requests give up.
-    Frozen,
 }
 
 impl View {
@@ -73,6 +80,10 @@ impl View {
 
     pub fn takes_requests(&self) -> bool {
         self.is_up() && !self.excluded
+    }
+
+    pub fn pulse(&self) -> Pulse {
+        self.signs.pulse()
     }
 }
 
@@ -92,7 +103,9 @@ impl Backend {
             config: Pool { backends: Vec::new(), ..config.clone() },
             in_flight: metrics.in_flight(pool, url.as_str()),
             view: watch::Sender::default(),
+            work: AtomicU64::new(0),
             suspicion: Notify::new(),
+            checked: Notify::new(),
             history: former.map(|former| former.history.clone()).unwrap_or_default(),
             turn: former.map_or_else(|| Arc::new(Semaphore::new(1)), |former| former.turn.clone()),
             retired: AtomicBool::new(false),
@@ -106,7 +119,6 @@ impl Backend {
     /// A request could not connect. It gets no more until its watcher has seen it up.
     pub fn refused_connection(&self) {
         self.set_health(Health::Down);
-        self.suspicion.notify_one();
     }
 
     /// A request broke off, which may be the request's own doing.
@@ -114,8 +126,50 @@ impl Backend {
         self.suspicion.notify_one();
     }
 
+    /// New requests go elsewhere if they can, until it has passed its next health check.
+    pub fn doubt(&self) {
+        self.change_signs(|signs| signs.answering = signs.answering.max(Pulse::Late));
+    }
+
+    /// Whether a health check, made now, takes it out.
+    #[expect(dead_code, reason = "for the retries")]
+    pub async fn proves_down(&self) -> bool {
+        let checked = self.checked.notified();
+        self.suspect();
+        tokio::time::timeout(VERDICT, checked).await.ok();
+        !self.view.borrow().is_up()
+    }
+
     pub async fn frozen(&self) {
-        self.view.subscribe().wait_for(|view| view.health == Health::Frozen).await.ok();
+        self.view.subscribe().wait_for(|view| view.pulse() == Pulse::Frozen).await.ok();
+    }
+
+    pub fn pulse(&self) -> Pulse {
+        self.view.borrow().pulse()
+    }
+
+    pub fn note_work(&self) {
+        self.work.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn work(&self) -> u64 {
+        self.work.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn family(&self) -> Option<Family> {
+        Some(self.view.borrow().seen.as_ref()?.running.family)
+    }
+
+    pub(super) fn change_signs(&self, change: impl FnOnce(&mut Signs)) {
+        self.view.send_if_modified(|view| {
+            let before = view.signs;
+            change(&mut view.signs);
+            view.signs != before
+        });
+    }
+
+    pub(super) async fn is_down(&self) {
+        self.view.subscribe().wait_for(|view| !view.is_up()).await.ok();
     }
 
     pub(super) async fn first_look(&self) {
@@ -135,7 +189,8 @@ impl Backend {
     pub(super) fn set_seen(&self, seen: Arc<Seen>) {
         let excluded =
             self.config.exclude_drifted && seen.running.against_expect(&self.config.expect).is_some();
-        self.view.send_replace(View { health: Health::Up, seen: Some(seen), excluded });
+        self.view
+            .send_modify(|view| (view.health, view.seen, view.excluded) = (Health::Up, Some(seen), excluded));
     }
 
     /// Learns from a finished request. Where the engine leaves out a count of 0 cached tokens, puts it in.
@@ -172,5 +227,10 @@ impl Backend {
 
     pub(super) fn is_retired(&self) -> bool {
         self.retired.load(Ordering::Relaxed)
+    }
+
+    /// For its watcher, whose own reference does not count. Requests outlive the reload that retires it.
+    pub(super) fn is_in_use(self: &Arc<Self>) -> bool {
+        !self.is_retired() || Arc::strong_count(self) > 1
     }
 }

@@ -1,94 +1,105 @@
-//! One task for each backend: its health every second, and its settings as often as its pool says.
+//! One task for each backend: its pulse, and beside that its settings, as often as its pool says. A slow look never
+//! holds up a health check.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::backend::Health;
-use super::look::{Asker, look};
-use super::{Backend, Fleet, Seen, lock};
+use super::look::look;
+use super::{Backend, Fleet, Seen, lock, pulse};
 use crate::drift::Replies;
 use crate::net::NetError;
 use crate::telemetry::say;
 
-const HEALTH_EVERY: Duration = Duration::from_secs(1);
-/// However many requests fail, the checks stay this far apart.
-const HEALTH_AT_MOST_EVERY: Duration = Duration::from_millis(50);
-/// Checks without an answer, in a row. A refused connection or a 5xx needs only one.
-const SILENT_TO_DOWN: u32 = 2;
-const SILENT_TO_FROZEN: u32 = 4;
+/// Between two looks at a backend that is down.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
 /// Failed looks in a row at a healthy backend.
 const FAILED_TO_STALE: u32 = 3;
 
-struct Looks {
-    last: Instant,
-    failed: u32,
+struct Watch<'a> {
+    fleet: &'a Fleet,
+    backend: &'a Backend,
+    /// Its pool has been assessed without it.
+    is_out: AtomicBool,
 }
 
 pub async fn watch(fleet: Arc<Fleet>, backend: Arc<Backend>) {
-    let (mut looks, mut silent) = (Looks { last: Instant::now(), failed: 0 }, 0);
-    let mut was_down = false;
-    loop {
-        let turn = backend.turn.acquire().await;
-        let view = backend.view();
-        let checked = match view.seen.as_deref().filter(|_| view.is_up()) {
-            Some(seen) => check(&fleet, &backend, seen, &mut looks).await,
-            None => look(&fleet.client, &backend.url, &backend.config, None).await.map(Some),
-        };
-        if backend.is_retired() {
-            return;
-        }
-        silent =
-            if matches!(checked, Err(NetError::Timeout(_) | NetError::Broken(_))) { silent + 1 } else { 0 };
-        match checked {
-            Ok(None) => {}
-            Ok(Some(seen)) => {
-                (looks.failed, was_down) = (0, false);
-                adopt(&fleet, &backend, Arc::new(seen));
-            }
-            Err(_) if view.is_up() && (1..SILENT_TO_DOWN).contains(&silent) => {}
-            Err(error) => {
-                let message = format!("it gets no requests until it answers again ({error})");
-                fleet.findings.set(Some(&backend), "backend_down", Some(message));
-                backend.set_health(if silent >= SILENT_TO_FROZEN { Health::Frozen } else { Health::Down });
-                if !std::mem::replace(&mut was_down, true) {
-                    fleet.assess(&backend.pool);
-                }
-            }
-        }
-        drop(turn);
-        tokio::time::sleep(HEALTH_AT_MOST_EVERY).await;
-        let pause = HEALTH_EVERY.min(backend.config.check_every).saturating_sub(HEALTH_AT_MOST_EVERY);
-        tokio::time::timeout(pause, backend.suspicion.notified()).await.ok();
+    let watch = Watch { fleet: &fleet, backend: &backend, is_out: AtomicBool::new(false) };
+    let answering = pulse::answering(&fleet.client, &backend, |error| watch.take_out(error));
+    let others = async {
+        tokio::join!(watch.keep_looking(), pulse::generating(&fleet.client, &backend));
+    };
+    tokio::select! {
+        () = answering => {}
+        () = others => {}
     }
 }
 
-async fn check(
-    fleet: &Fleet,
-    backend: &Backend,
-    seen: &Seen,
-    looks: &mut Looks,
-) -> Result<Option<Seen>, NetError> {
-    let (client, url, pool) = (&fleet.client, &backend.url, &backend.config);
-    Asker { client, url, pool }.check_health(seen.running.family).await?;
-    if looks.last.elapsed() < pool.check_every {
-        return Ok(None);
+impl Watch<'_> {
+    /// Only a look brings a backend in, so its settings are known before it gets a request.
+    async fn keep_looking(&self) {
+        while !self.backend.is_retired() {
+            match self.look(None).await {
+                Ok(()) => tokio::select! {
+                    () = self.look_while_up() => {}
+                    () = self.backend.is_down() => tokio::time::sleep(pulse::CHECK_AT_MOST_EVERY).await,
+                },
+                Err(error) => {
+                    self.take_out(&error);
+                    tokio::time::sleep(LOOK_AGAIN.min(self.backend.config.check_every)).await;
+                }
+            }
+        }
     }
-    // A mismatch may mean a restart that we missed, so all is learnt afresh.
-    let doubted = lock(&backend.history).last_mismatch.is_some_and(|mismatch| mismatch > looks.last);
-    looks.last = Instant::now();
-    let looked = look(client, url, pool, Some(seen).filter(|_| !doubted)).await;
-    looks.failed = looks.failed.saturating_add(1);
-    if let Some(error) =
-        looked.as_ref().err().filter(|_| looks.failed >= FAILED_TO_STALE && !backend.is_retired())
-    {
-        let message = format!(
-            "its settings and counters cannot be read ({error}), so the last ones stand and a change would go unnoticed: \
-             check its info routes and /metrics"
-        );
-        fleet.findings.set(Some(backend), "settings_stale", Some(message));
+
+    async fn look_while_up(&self) {
+        let (backend, mut failed, mut last) = (self.backend, 0_u32, Instant::now());
+        while !backend.is_retired() {
+            let pause = backend.config.check_every.saturating_sub(last.elapsed());
+            tokio::time::sleep(pause.max(pulse::CHECK_AT_MOST_EVERY)).await;
+            // A mismatch may mean a restart that we missed, so all is learnt afresh.
+            let doubted = lock(&backend.history).last_mismatch.is_some_and(|mismatch| mismatch > last);
+            last = Instant::now();
+            let looked = self.look(backend.view().seen.as_deref().filter(|_| !doubted)).await;
+            failed = if looked.is_ok() { 0 } else { failed.saturating_add(1) };
+            // An info route that is slow on a busy engine says nothing against its health.
+            if let Some(error) = looked.err().filter(|_| failed >= FAILED_TO_STALE && !backend.is_retired()) {
+                let message = format!(
+                    "its settings and counters cannot be read ({error}), so the last ones stand and a change would go unnoticed: \
+                     check its info routes and /metrics"
+                );
+                self.fleet.findings.set(Some(backend), "settings_stale", Some(message));
+            }
+        }
     }
-    // An info route that is slow on a busy engine says nothing against its health.
-    Ok(looked.ok())
+
+    async fn look(&self, before: Option<&Seen>) -> Result<(), NetError> {
+        let Self { fleet, backend, .. } = self;
+        let _turn = backend.turn.acquire().await;
+        if backend.is_retired() {
+            return Ok(());
+        }
+        let seen = look(&fleet.client, &backend.url, &backend.config, before).await?;
+        if !backend.is_retired() {
+            self.is_out.store(false, Ordering::Relaxed);
+            adopt(fleet, backend, Arc::new(seen));
+        }
+        Ok(())
+    }
+
+    fn take_out(&self, error: &NetError) {
+        let Self { fleet, backend, .. } = self;
+        if backend.is_retired() {
+            return;
+        }
+        let message = format!("it gets no requests until it answers again ({error})");
+        fleet.findings.set(Some(backend), "backend_down", Some(message));
+        backend.set_health(Health::Down);
+        if !self.is_out.swap(true, Ordering::Relaxed) {
+            fleet.assess(&backend.pool);
+        }
+    }
 }
 
 fn adopt(fleet: &Fleet, backend: &Backend, seen: Arc<Seen>) {

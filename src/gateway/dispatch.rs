@@ -10,7 +10,8 @@ use tower::retry::budget::Budget;
 
 use super::recorder::Recorder;
 use super::target::{self, Candidate};
-use super::upstream::Upstream;
+use super::upstream::{Awaited, Upstream};
+use super::vigil::Vigil;
 use super::{Caller, Gateway, Wanted, headers, intake};
 use crate::api::{Cause, Endpoint, Failure, Param, Surface, Value};
 use crate::config::Model;
@@ -264,10 +265,18 @@ impl<'a> Dispatch<'a> {
         recorder.attempt(plan, &lease, seen, request.headers_mut());
         lease.allow(self.allowance(plan));
         let reply = fleet.client.send(request).await?;
-        let mut upstream =
-            Upstream::new(reply, self.arrival.endpoint, lease, seen.clone(), plan.hides_usage, confirmation);
+        let (endpoint, config, hides_usage) =
+            (self.arrival.endpoint, &self.arrival.lineup.config, plan.hides_usage);
+        let (vigil, max_event) =
+            (Vigil::new(backend, &config.deadlines, recorder.record.stream), config.limits.event);
+        let awaited =
+            Awaited { endpoint, lease, seen: seen.clone(), confirmation, hides_usage, max_event, vigil };
+        let mut upstream = Upstream::new(reply, awaited);
+        upstream.hold(&|| false).await;
         // SGLang may refuse a limit inside a stream that has begun with 200.
-        upstream.hold(self.may_refit(plan)).await;
+        if self.may_refit(plan) {
+            upstream.hold_for_output().await;
+        }
         Ok(upstream)
     }
 

@@ -12,41 +12,62 @@ use http_body_util::Either;
 use hyper::body::{Body, Frame};
 
 use super::recorder::Recorder;
-use super::upstream::{End, Upstream, broken};
+use super::upstream::Upstream;
 use super::{Reply, headers};
-use crate::api::Outcome;
+use crate::api::{Failure, Outcome};
 
 pub struct Relay {
     upstream: Box<Upstream>,
     recorder: Recorder,
-    farewell: Farewell,
+    stage: Stage,
 }
 
-/// A broken stream gets an error event, and then a cut that no client can take for an end.
-enum Farewell {
-    Due,
-    Flush,
+/// A reply that fails gets an error event if it is a stream, and then a cut that no client can take for an end.
+enum Stage {
+    Open,
+    /// The record is closed, and the reply is whole.
+    Whole,
+    Failed,
     Cut,
 }
 
 impl Relay {
     pub async fn start(mut upstream: Upstream, mut recorder: Recorder) -> Reply {
         recorder.commit(&mut upstream);
-        if let Some(outcome) = upstream.outcome() {
-            recorder.close(&mut upstream, outcome);
-            if let Err(failure) = poll_fn(|cx| recorder.poll_recorded(cx)).await {
-                return recorder.refusal(&failure).map(Either::Left);
-            }
-        } else if recorder.holds_the_end() {
-            // With a length, the client would have the end before we know that it is the end.
-            upstream.head.headers.remove(header::CONTENT_LENGTH);
+        let mut relay = Self { upstream: Box::new(upstream), recorder, stage: Stage::Open };
+        relay.settle();
+        if let Err(failure) = poll_fn(|cx| relay.recorder.poll_recorded(cx)).await {
+            return relay.recorder.refusal(&failure).map(Either::Left);
         }
+        let Self { upstream, recorder, stage } = &mut relay;
         let (status, mut reply_headers) = (upstream.head.status, std::mem::take(&mut upstream.head.headers));
+        if matches!(stage, Stage::Open) && recorder.holds_the_end() {
+            // With a length, the client would have the end before we know that it is the end.
+            reply_headers.remove(header::CONTENT_LENGTH);
+        }
         headers::towards_client(&mut reply_headers, &recorder.record, upstream.streams());
-        let mut reply =
-            Response::new(Self { upstream: Box::new(upstream), recorder, farewell: Farewell::Due });
+        let mut reply = Response::new(Either::Right(relay));
         (*reply.status_mut(), *reply.headers_mut()) = (status, reply_headers);
-        reply.map(Either::Right)
+        reply
+    }
+
+    /// Closes the record as soon as the outcome is certain, which is before the client has the last bytes.
+    fn settle(&mut self) {
+        self.recorder.note_stored_response(&mut self.upstream);
+        let (Stage::Open, Some(outcome)) = (&self.stage, self.upstream.outcome()) else { return };
+        self.stage = Stage::Whole;
+        if let Some(failure) = self.upstream.failure() {
+            self.upstream.lease.backend.suspect();
+            self.fail(&failure);
+            self.recorder.record.error = Some(failure);
+        }
+        self.recorder.close(&mut self.upstream, outcome);
+    }
+
+    fn fail(&mut self, failure: &Failure) {
+        let event = self.upstream.streams().then(|| failure.event(self.upstream.endpoint.surface));
+        self.upstream.ready.extend(event.map(Bytes::from));
+        self.stage = Stage::Failed;
     }
 }
 
@@ -55,39 +76,29 @@ impl Body for Relay {
     type Error = io::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Self { upstream, recorder, farewell } = &mut *self;
         loop {
-            // The record is written before the client has the last bytes.
-            if let Some(outcome) = upstream.outcome() {
-                recorder.close(upstream, outcome);
+            if let Err(failure) = ready!(self.recorder.poll_recorded(cx)) {
+                self.upstream.ready.clear();
+                self.fail(&failure);
             }
-            recorder.note_stored_response(upstream);
-            if let Err(failure) = ready!(recorder.poll_recorded(cx)) {
-                let event = upstream.streams().then(|| failure.event(upstream.endpoint.surface));
-                upstream.ready = event.map(Bytes::from).into_iter().collect();
-                (upstream.end, *farewell) = (Some(End::Broken), Farewell::Flush);
-            }
-            if let Some(data) = upstream.ready.pop_front() {
-                recorder.capture.iter_mut().for_each(|capture| capture.reply(&data));
+            if let Some(data) = self.upstream.ready.pop_front() {
+                self.recorder.capture.iter_mut().for_each(|capture| capture.reply(&data));
                 return Poll::Ready(Some(Ok(Frame::data(data))));
             }
-            match (upstream.end, &farewell) {
-                (None, _) => ready!(upstream.poll_more(cx)),
-                (Some(End::Broken), Farewell::Due) if !upstream.observer.closed => {
-                    let event = upstream.streams().then(|| broken().event(upstream.endpoint.surface));
-                    upstream.ready.extend(event.map(Bytes::from));
-                    *farewell = Farewell::Flush;
+            match self.stage {
+                Stage::Whole if self.upstream.end.is_some() => return Poll::Ready(None),
+                // After a stream's closing event we read on to the end, or its connection could not be used again.
+                Stage::Open | Stage::Whole => {
+                    ready!(self.upstream.poll_more(cx, &|| false));
+                    self.settle();
                 }
-                (Some(_), Farewell::Due) => return Poll::Ready(None),
-                (Some(_), Farewell::Flush) => {
+                Stage::Failed => {
                     // hyper writes out what it holds only when the body is pending.
-                    *farewell = Farewell::Cut;
+                    self.stage = Stage::Cut;
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
-                (Some(_), Farewell::Cut) => {
-                    return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into())));
-                }
+                Stage::Cut => return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into()))),
             }
         }
     }

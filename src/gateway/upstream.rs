@@ -8,23 +8,33 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::{Response, header, response};
+use http::{Response, StatusCode, header, response};
 use hyper::body::{Body, Incoming};
 use prometheus::Histogram;
 
-use crate::api::{Cause, Endpoint, Failure, Outcome};
+use super::vigil::{Heard, Lapse, Vigil};
+use crate::api::{Cause, Endpoint, Failure, Outcome, Surface};
+use crate::config::Size;
 use crate::fleet::{Confirmation, Lease, Seen};
 use crate::record::Observer;
+use crate::wire::json::Json;
 use crate::wire::sse::{self, Splitter};
 
-/// A larger reply or event passes unread, and its record lacks what it said.
-const MAX_READ: usize = 32 << 20;
-/// How long the start of a stream is held back for a refusal that we could mend.
+/// How long a stream's opening events are held back for a refusal that we could mend.
 const MAX_HOLD: Duration = Duration::from_secs(2);
-/// How long a frozen backend's reply may bring nothing.
-const STALL: Duration = Duration::from_secs(2);
 
-type Watch = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
+/// What is known of a reply before it comes.
+pub struct Awaited {
+    pub endpoint: &'static Endpoint,
+    pub lease: Lease,
+    pub seen: Arc<Seen>,
+    pub confirmation: Option<Confirmation>,
+    /// We asked for the usage, and the client did not.
+    pub hides_usage: bool,
+    /// A larger event ends its stream. A larger reply that is not streamed passes unread.
+    pub max_event: usize,
+    pub vigil: Vigil,
+}
 
 pub struct Upstream {
     pub head: response::Parts,
@@ -37,39 +47,33 @@ pub struct Upstream {
     /// `None` for a reply that is not a stream.
     splitter: Option<Splitter>,
     hides_usage: bool,
+    max_event: usize,
+    vigil: Vigil,
     pub ready: VecDeque<Bytes>,
+    /// Of a reply that is not a stream.
     received: usize,
-    /// With what had been received when the watch began.
-    stall: Option<(usize, Watch)>,
     pub end: Option<End>,
     pub first_output: Option<Instant>,
     last_output: Option<Instant>,
     pub inter_token: Option<Histogram>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum End {
     Whole,
     Broken,
+    Oversize,
+    Lapsed(Lapse),
 }
 
 impl Upstream {
-    pub fn new(
-        reply: Response<Incoming>,
-        endpoint: &'static Endpoint,
-        lease: Lease,
-        seen: Arc<Seen>,
-        hides_usage: bool,
-        confirmation: Option<Confirmation>,
-    ) -> Self {
+    pub fn new(reply: Response<Incoming>, awaited: Awaited) -> Self {
+        let Awaited { endpoint, lease, seen, confirmation, hides_usage, max_event, vigil } = awaited;
         let (head, body) = reply.into_parts();
-        let streams = head
-            .headers
-            .get(header::CONTENT_TYPE)
-            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+        let streams = head.status.is_success() && has_type(&head, "text/event-stream");
         Self {
             observer: Observer::new(endpoint, seen.settings.dialect.route(endpoint)),
-            splitter: (streams && head.status.is_success()).then(Splitter::default),
+            splitter: streams.then(Splitter::default),
             head,
             body,
             endpoint,
@@ -77,9 +81,10 @@ impl Upstream {
             seen,
             confirmation,
             hides_usage,
+            max_event,
+            vigil,
             ready: VecDeque::new(),
             received: 0,
-            stall: None,
             end: None,
             first_output: None,
             last_output: None,
@@ -91,24 +96,29 @@ impl Upstream {
         self.splitter.is_some()
     }
 
-    /// Reads a whole reply before the client sees any, so that its headers can say what the engine did.
-    /// A stream is held only on request, up to its first output.
-    pub async fn hold(&mut self, stream_too: bool) {
-        let streams = self.streams();
+    /// Reads while the client has seen nothing and the request can still go elsewhere: a stream's first event, or all
+    /// of any other reply, whose headers can then say what the engine did.
+    pub async fn hold(&mut self, can_move: &impl Fn() -> bool) {
+        while self.end.is_none()
+            && if self.streams() { self.ready.is_empty() } else { self.received <= self.max_event }
+        {
+            poll_fn(|cx| self.poll_more(cx, can_move)).await;
+        }
+    }
+
+    /// Reads on, past the events that open a stream, to its first output or its error.
+    pub async fn hold_for_output(&mut self) {
         let read = async {
-            while self.end.is_none()
-                && self.received <= MAX_READ
+            while self.streams()
+                && self.end.is_none()
                 && self.first_output.is_none()
                 && self.observer.error.is_none()
+                && self.ready.iter().map(Bytes::len).sum::<usize>() <= self.max_event
             {
-                poll_fn(|cx| self.poll_more(cx)).await;
+                poll_fn(|cx| self.poll_more(cx, &|| false)).await;
             }
         };
-        if !streams {
-            read.await;
-        } else if stream_too {
-            tokio::time::timeout(MAX_HOLD, read).await.ok();
-        }
+        tokio::time::timeout(MAX_HOLD, read).await.ok();
     }
 
     /// The engine's error, if it came before any output.
@@ -116,114 +126,204 @@ impl Upstream {
         self.observer.error.as_deref().filter(|_| self.first_output.is_none())
     }
 
-    /// Half of a reply that is not streamed is of no use to anyone.
+    /// The reply's status, or the one that a refusal inside a stream stands for.
+    #[expect(dead_code, reason = "for the retries")]
+    pub fn status(&self) -> StatusCode {
+        let error = self.refusal().filter(|_| self.streams());
+        let status = error.and_then(|error| {
+            let error = Json::parse(error.as_bytes()).ok()?;
+            match error.at("type").and_then(Json::str).as_deref() {
+                // The Anthropic shape has no code.
+                Some("overloaded_error") => Some(StatusCode::SERVICE_UNAVAILABLE),
+                Some("api_error") => Some(StatusCode::INTERNAL_SERVER_ERROR),
+                _ => StatusCode::from_u16(error.at("code")?.u64()?.try_into().ok()?).ok(),
+            }
+        });
+        status.unwrap_or(self.head.status)
+    }
+
+    /// Half of a reply is of no use to a client that has seen none of it.
     pub fn unless_broken(self) -> Result<Self, Failure> {
-        if self.end == Some(End::Broken) && !self.streams() { Err(broken()) } else { Ok(self) }
+        self.failure().filter(|_| !self.streams() || self.ready.is_empty()).map_or(Ok(self), Err)
+    }
+
+    /// Why the reply is not whole, once that is certain.
+    pub fn failure(&self) -> Option<Failure> {
+        match self.end? {
+            _ if self.has_closed() => None,
+            End::Whole => None,
+            End::Broken => Some(broken()),
+            End::Oversize => {
+                let most = Size(self.max_event as u64);
+                let message = format!("an event of the backend's reply is over {most} (limits.event)");
+                Some(Failure::new(Cause::EventTooLarge, message))
+            }
+            End::Lapsed(lapse) => Some(lapse.failure()),
+        }
     }
 
     /// How the transfer ended, once that is certain.
     pub fn outcome(&self) -> Option<Outcome> {
-        match self.end {
-            _ if self.observer.closed && self.streams() => Some(Outcome::Ok),
-            Some(End::Broken) => Some(Outcome::Truncated),
-            Some(End::Whole) if self.head.status.is_success() => Some(Outcome::Ok),
-            Some(End::Whole) => Some(Outcome::EngineError),
-            None => None,
+        if self.end.is_none() && !self.has_closed() {
+            return None;
         }
+        let whole = if self.head.status.is_success() { Outcome::Ok } else { Outcome::EngineError };
+        Some(self.failure().map_or(whole, |failure| failure.cause.outcome()))
     }
 
-    /// Takes one piece from the engine.
-    pub fn poll_more(&mut self, cx: &mut Context) -> Poll<()> {
+    /// What follows a stream's closing event cannot spoil it.
+    fn has_closed(&self) -> bool {
+        self.observer.closed && self.streams()
+    }
+
+    /// Takes one piece from the engine, or the end.
+    pub fn poll_more(&mut self, cx: &mut Context, can_move: &impl Fn() -> bool) -> Poll<()> {
         match Pin::new(&mut self.body).poll_frame(cx) {
             Poll::Ready(Some(Ok(frame))) => frame.into_data().into_iter().for_each(|data| self.take(data)),
             Poll::Ready(Some(Err(_))) => self.end = Some(End::Broken),
             Poll::Ready(None) => self.finish(),
-            Poll::Pending => {
-                ready!(self.poll_stalled(cx));
-                self.end = Some(End::Broken);
-            }
+            Poll::Pending => self.end = Some(End::Lapsed(ready!(self.vigil.poll(cx, can_move)))),
+        }
+        // With a length, the client has the end with the last byte, and we are not polled again.
+        if self.end.is_none() && self.body.is_end_stream() {
+            self.finish();
         }
         Poll::Ready(())
     }
 
-    /// Ready once the backend is frozen and this reply has stopped, too.
-    fn poll_stalled(&mut self, cx: &mut Context) -> Poll<()> {
-        loop {
-            let (received, watch) = self.stall.get_or_insert_with(|| {
-                let backend = self.lease.backend.clone();
-                let watch = async move {
-                    backend.frozen().await;
-                    tokio::time::sleep(STALL).await;
-                    backend.frozen().await;
-                };
-                (self.received, Box::pin(watch))
-            });
-            ready!(watch.as_mut().poll(cx));
-            if *received == self.received {
-                return Poll::Ready(());
-            }
-            self.stall = None;
-        }
-    }
-
     fn take(&mut self, data: Bytes) {
-        self.received = self.received.saturating_add(data.len());
-        let Some(splitter) = &mut self.splitter else { return self.ready.push_back(data) };
+        // Pings keep a stream alive, but are no first token.
+        if !(self.streams() && self.endpoint.generates()) {
+            self.vigil.begin();
+        }
+        if self.vigil.has_begun() {
+            self.vigil.hear(Heard::Bytes);
+        }
+        let Some(splitter) = &mut self.splitter else {
+            self.received = self.received.saturating_add(data.len());
+            return self.ready.push_back(data);
+        };
         let events = splitter.push(data);
-        let oversize = (splitter.held() > MAX_READ).then(|| splitter.take());
-        self.take_events(&events);
-        self.ready.extend(oversize);
+        if splitter.held() > self.max_event {
+            self.end = Some(End::Oversize);
+        }
+        self.take_events(events);
     }
 
-    fn take_events(&mut self, events: &Bytes) {
-        let (outputs, mut kept, mut at) = (self.observer.outputs, 0, 0);
-        for event in sse::events(events) {
-            if sse::data(event).is_some_and(|data| self.observer.read(&data)) && self.hides_usage {
-                self.ready.push_back(events.slice(kept..at));
-                kept = at + event.len();
+    fn take_events(&mut self, mut events: Bytes) {
+        let (outputs, mut at) = (self.observer.outputs, 0);
+        while let Some(length) = { sse::events(&events[at..]).next().map(<[u8]>::len) } {
+            if length > self.max_event {
+                self.end = Some(End::Oversize);
+                events.truncate(at);
+            } else if self.observe(&events[at..][..length]) && self.hides_usage {
+                let before = events.split_to(at + length).slice(..at);
+                self.pass(before);
+                at = 0;
+            } else {
+                at += length;
             }
-            at += event.len();
         }
-        self.ready.push_back(events.slice(kept..));
-        self.ready.retain(|piece| !piece.is_empty());
+        self.pass(events);
         if self.observer.outputs > outputs {
-            let now = Instant::now();
-            match (self.last_output.replace(now), &self.inter_token) {
-                (Some(last), Some(histogram)) => histogram.observe((now - last).as_secs_f64()),
-                (Some(_), None) => {}
-                (None, _) => {
-                    self.first_output = Some(now);
-                    self.lease.first_token();
-                }
+            self.note_output();
+        }
+    }
+
+    /// Returns whether the event holds the usage and no output.
+    fn observe(&mut self, event: &[u8]) -> bool {
+        let data = sse::data(event);
+        if data.is_some() {
+            // Output of a shape that we do not know must not run into the deadline for the first.
+            self.vigil.hear(Heard::Bytes);
+        }
+        let is_usage = data.is_some_and(|data| self.observer.read(&data));
+        if is_named_error(event) {
+            self.observer.fail(event);
+        }
+        is_usage
+    }
+
+    fn pass(&mut self, events: Bytes) {
+        if !events.is_empty() {
+            self.ready.push_back(events);
+        }
+    }
+
+    fn note_output(&mut self) {
+        let now = Instant::now();
+        self.vigil.hear(Heard::Output);
+        match (self.last_output.replace(now), &self.inter_token) {
+            (Some(last), Some(histogram)) => histogram.observe((now - last).as_secs_f64()),
+            (Some(_), None) => {}
+            (None, _) => {
+                self.first_output = Some(now);
+                self.vigil.begin();
+                self.lease.first_token();
+                self.lease.backend.note_work();
             }
         }
     }
 
     fn finish(&mut self) {
         self.end = Some(End::Whole);
-        if let Some(rest) = self.splitter.as_mut().map(Splitter::take) {
-            // The last event may lack its blank line, but half of one is dropped.
-            let is_whole = |data: &[u8]| data == b"[DONE]" || crate::wire::json::Json::parse(data).is_ok();
-            if sse::data(&rest).is_none_or(|data| is_whole(&data)) {
-                self.take_events(&rest);
-            }
-            if self.endpoint.generates() && !self.observer.is_finished() && self.observer.error.is_none() {
-                self.end = Some(End::Broken);
-            }
-        } else if self.received <= MAX_READ {
-            let whole = if self.ready.len() == 1 {
-                self.ready[0].clone()
-            } else {
-                self.ready.make_contiguous().concat().into()
-            };
-            match self.head.status.is_success() {
-                true => drop(self.observer.read(&whole)),
-                false => self.observer.fail(&whole),
-            }
+        let is_whole = match self.splitter.as_mut().map(Splitter::take) {
+            Some(rest) => self.finish_stream(rest),
+            None => self.received > self.max_event || self.finish_reply(),
+        };
+        if !is_whole {
+            self.end = Some(End::Broken);
         }
+    }
+
+    /// The last event may lack its blank line, but half of one is dropped.
+    fn finish_stream(&mut self, rest: Bytes) -> bool {
+        let generates = self.endpoint.generates();
+        let is_half = |data: &[u8]| data != b"[DONE]" && Json::parse(data).is_err();
+        if generates && sse::data(&rest).is_some_and(|data| is_half(&data)) {
+            return false;
+        }
+        self.take_events(rest);
+        !generates || self.observer.is_finished() || self.observer.error.is_some()
+    }
+
+    fn finish_reply(&mut self) -> bool {
+        if self.ready.len() > 1 {
+            self.ready = [self.ready.make_contiguous().concat().into()].into();
+        }
+        let whole = self.ready.front().map_or(&[][..], |whole| whole);
+        if !self.head.status.is_success() {
+            self.observer.fail(whole);
+            return true;
+        }
+        // Where only the connection's close marks the end, a backend that dies seems to have finished.
+        let is_framed = [header::CONTENT_LENGTH, header::TRANSFER_ENCODING]
+            .iter()
+            .any(|name| self.head.headers.contains_key(name));
+        let surface = self.endpoint.surface;
+        let took_the_model = surface.generates() || matches!(surface, Surface::Embeddings | Surface::Rerank);
+        if took_the_model && !is_framed && Json::parse(whole).is_err() {
+            return false;
+        }
+        if took_the_model {
+            self.lease.backend.note_work();
+        }
+        self.observer.read(whole);
+        true
     }
 }
 
 pub fn broken() -> Failure {
     Failure::new(Cause::BrokenReply, "the backend's reply broke off before its end")
+}
+
+fn has_type(head: &response::Parts, name: &str) -> bool {
+    let given = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..name.len()));
+    given.is_some_and(|given| given.eq_ignore_ascii_case(name.as_bytes()))
+}
+
+/// An error whose data need not be JSON, or that stands in a field of its own.
+fn is_named_error(event: &[u8]) -> bool {
+    let name = event.strip_prefix(b"event:").map_or(event, <[u8]>::trim_ascii_start);
+    name.strip_prefix(b"error").is_some_and(|rest| matches!(rest.first(), Some(b':' | b'\r' | b'\n')))
 }

@@ -1,6 +1,7 @@
 //! The pooled HTTP client towards engines.
 
 use std::error::Error;
+use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,6 +16,10 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 const IDLE: Duration = Duration::from_secs(4);
 const MAX_IDLE_PER_HOST: usize = 1024;
 const CONNECT: Duration = Duration::from_secs(2);
+/// A host that vanishes sends no reset, so a quiet connection is probed.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+/// ENFILE and EMFILE.
+const NO_MORE_FILES: [i32; 2] = [23, 24];
 const MAX_FETCHED: usize = 32 << 20;
 
 #[derive(Clone)]
@@ -32,6 +37,12 @@ pub enum NetError {
     /// Nothing was sent.
     #[error("cannot connect: {0}")]
     Connect(String),
+    /// Nothing was sent, and nothing refused us either.
+    #[error("cannot connect: {0}")]
+    Unreachable(String),
+    /// Nothing was sent, for want of a file descriptor on our side.
+    #[error("cannot connect: {0}")]
+    Exhausted(String),
     #[error("the exchange broke off: {0}")]
     Broken(String),
     #[error("no reply within {0:?}")]
@@ -42,9 +53,15 @@ pub enum NetError {
 
 impl Client {
     pub fn new() -> Self {
+        Self::connecting_within(CONNECT)
+    }
+
+    pub fn connecting_within(deadline: Duration) -> Self {
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT));
+        tcp.set_connect_timeout(Some(deadline));
+        tcp.set_keepalive(Some(KEEPALIVE));
+        tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.enforce_http(false);
         #[expect(
             deprecated,
@@ -67,7 +84,7 @@ impl Client {
     /// Returns at the reply's head. Dropping the future or the body closes the connection.
     pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, NetError> {
         self.0.request(request).await.map_err(|error| match error.is_connect() {
-            true => NetError::Connect(root_cause(&error)),
+            true => NetError::connecting(&error),
             false => NetError::Broken(root_cause(&error)),
         })
     }
@@ -96,6 +113,20 @@ impl Client {
             Ok(Fetched { status: head.status, headers: head.headers, body })
         };
         tokio::time::timeout(deadline, exchange).await.map_err(|_| NetError::Timeout(deadline))?
+    }
+}
+
+impl NetError {
+    fn connecting(error: &(dyn Error + 'static)) -> Self {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        let mut causes = std::iter::successors(Some(error), |&error| error.source());
+        let cause = causes.find_map(|error| error.downcast_ref::<io::Error>());
+        let variant = match cause.map(|cause| (cause.kind(), cause.raw_os_error())) {
+            Some((TimedOut | HostUnreachable | NetworkUnreachable, _)) => Self::Unreachable,
+            Some((_, Some(code))) if NO_MORE_FILES.contains(&code) => Self::Exhausted,
+            _ => Self::Connect,
+        };
+        variant(root_cause(error))
     }
 }
 
