@@ -1,20 +1,24 @@
 //! The admin port: metrics, health and state.
 
+mod guard;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
+use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use serde_json::{Map, json};
 
+pub use self::guard::NO_TOKEN;
 use crate::api::{Endpoint, Setting};
 use crate::config::Config;
 use crate::drift::Running;
 use crate::fleet::Backend;
 use crate::gateway::Gateway;
-use crate::net::json_reply;
+use crate::net::{Surplus, json_reply};
 
 pub struct Admin {
     pub gateway: Arc<Gateway>,
@@ -30,7 +34,25 @@ const PATHS: [&str; 6] =
 
 impl Admin {
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
-        match (request.method(), request.uri().path()) {
+        let (head, _) = request.into_parts();
+        let full = head
+            .extensions
+            .get::<Surplus>()
+            .map(|_| (StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
+        let mut reply =
+            match full.map_or_else(|| guard::admit(&self.gateway.fleet.lineup().config, &head), Err) {
+                Ok(()) => self.route(&head).await,
+                Err((status, error)) => json_reply(status, &json!({"error": error})),
+            };
+        if reply.status() == StatusCode::UNAUTHORIZED {
+            reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        reply.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        reply
+    }
+
+    async fn route(self: Arc<Self>, head: &Parts) -> Response<Full<Bytes>> {
+        match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => text(StatusCode::OK, self.gateway.fleet.metrics.render()),
             (&Method::GET, "/healthz") => text(StatusCode::OK, "ok\n"),
             (&Method::GET, "/readyz") => self.readiness(),
@@ -45,10 +67,6 @@ impl Admin {
                     StatusCode::OK,
                     &json!({"version": version, "config": lineup.config.digest, "backends": backends}),
                 )
-            }
-            // Browsers name their page's origin, and no page has business here.
-            (&Method::POST, "/api/reload") if request.headers().contains_key(header::ORIGIN) => {
-                json_reply(StatusCode::FORBIDDEN, &json!({"error": "a web page cannot reload the gateway"}))
             }
             // As a task, so that a caller who hangs up does not leave it half done.
             (&Method::POST, "/api/reload") => {

@@ -12,7 +12,9 @@ mod file;
 mod limits;
 mod mode;
 mod preset;
+mod quota;
 mod rules;
+mod tls;
 mod units;
 mod verify;
 
@@ -30,7 +32,9 @@ use http::{HeaderName, HeaderValue};
 pub use limits::{Deadlines, Limits, Shutdown};
 pub use mode::{Mode, Switch};
 pub use preset::Preset;
+pub use quota::Quota;
 pub use rules::{Profile, Rules, Scopes, Source};
+pub use tls::Tls;
 pub use units::Size;
 
 use crate::api::{Defaults, Engine};
@@ -41,6 +45,11 @@ pub struct Config {
     pub digest: String,
     pub listen: SocketAddr,
     pub admin: SocketAddr,
+    /// Hashes compare in constant time.
+    pub admin_token: Option<blake3::Hash>,
+    /// Its names, beside `localhost` and addresses.
+    pub admin_hosts: Vec<String>,
+    pub tls: Tls,
     pub strict: bool,
     pub anonymous: bool,
     pub pass_paths: Vec<String>,
@@ -97,6 +106,7 @@ pub struct Key {
     pub rules: Rules,
     pub strict: bool,
     pub exact: bool,
+    pub quota: Quota,
 }
 
 /// The name of the entry in `[models]` that takes any other model.
@@ -109,6 +119,15 @@ impl Config {
         let entry =
             [Some(name), base, Some(ANY_MODEL)].into_iter().find_map(|name| self.models.get_key_value(name?));
         entry.map(|(name, model)| (name.as_str(), model))
+    }
+
+    pub fn admin_is_loopback(&self) -> bool {
+        self.admin.ip().to_canonical().is_loopback()
+    }
+
+    /// No request passes without a key.
+    pub fn requires_key(&self) -> bool {
+        !self.keys.is_empty() && !self.anonymous
     }
 
     pub fn key(&self, secret: &[u8]) -> Option<(&str, &Key)> {

@@ -1,5 +1,6 @@
 //! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
 
+mod browsers;
 mod dispatch;
 mod feedback;
 mod headers;
@@ -8,7 +9,9 @@ mod log_watch;
 mod models;
 mod recorder;
 mod relay;
+mod seats;
 mod target;
+mod upload;
 mod upstream;
 mod vigil;
 
@@ -18,24 +21,25 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{Response, StatusCode};
+use http::{HeaderValue, Response, StatusCode, Version, header};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use jiff::Timestamp;
 use serde_json::json;
-use tokio::sync::Semaphore;
 use tower::retry::budget::TpsBudget;
 
 use self::dispatch::{Arrival, Dispatch};
-pub use self::intake::{Caller, endpoint};
+pub use self::intake::{Caller, bearer, endpoint, refuse_rank};
 use self::recorder::Recorder;
 use self::relay::Relay;
+use self::seats::Seats;
 pub use self::target::Wanted;
-use crate::api::{Failure, Surface};
+use self::upload::{Coding, Memory, Upload};
+use crate::api::{Cause, Failure, Surface};
 use crate::audit::Log;
 use crate::config::Config;
 use crate::fleet::{Fleet, Lineup};
-use crate::net::{self, Client};
+use crate::net::{self, Client, Surplus};
 use crate::record::{Entry, Time};
 use crate::telemetry::{Traces, say};
 
@@ -45,7 +49,8 @@ const LARGE_BODY: usize = 1 << 20;
 pub struct Gateway {
     pub fleet: Arc<Fleet>,
     traces: Option<Traces>,
-    bodies: Arc<Semaphore>,
+    bodies: Arc<Memory>,
+    seats: Seats,
     /// For attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retries: TpsBudget,
     reloading: tokio::sync::Mutex<()>,
@@ -56,48 +61,59 @@ type Reply = Response<Either<Full<Bytes>, Relay>>;
 impl Gateway {
     /// It has no backends until its fleet is configured.
     pub fn new(config: Arc<Config>) -> io::Result<Arc<Self>> {
-        let (client, log) = (Client::connecting_within(config.deadlines.connect), Log::open(&config.audit)?);
+        let (client, log) = (Client::under(&config), Log::open(&config.audit)?);
         let traces = config.traces.as_ref().map(|endpoint| Traces::new(endpoint, client.clone()));
         log.write(Entry::Start {
             time: Time(Timestamp::now()),
             version: env!("CARGO_PKG_VERSION"),
             config: config.digest.clone(),
         });
-        let bodies = Arc::new(Semaphore::new(config.limits.bodies));
         let fleet = Fleet::new(config, client, log);
         tokio::spawn(log_watch::watch(Arc::downgrade(&fleet)));
         Ok(Arc::new(Self {
             traces: traces.transpose().map_err(io::Error::other)?,
             fleet,
-            bodies,
+            bodies: Arc::default(),
+            seats: Seats::default(),
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             reloading: tokio::sync::Mutex::default(),
         }))
     }
 
     pub async fn answer(self: Arc<Self>, request: http::Request<Incoming>) -> Reply {
-        let (head, body) = request.into_parts();
-        let lineup = self.fleet.lineup();
+        let (mut head, body) = request.into_parts();
+        let (lineup, mut upload) = (self.fleet.lineup(), Upload::new(body, &head.headers));
         // From here on, dropping this future records that the client left.
         let mut recorder = Recorder::open(&self, &lineup.config, &head);
-        match self.serve(&lineup, &head, body, &mut recorder).await {
-            Ok(Served::Own(own)) => {
-                recorder.answer(net::json_reply(StatusCode::OK, &own)).await.map(Either::Left)
-            }
-            Ok(Served::Relayed(reply)) => Relay::start(*reply, recorder).await,
-            Err(failure) => recorder.refuse(&failure).await.map(Either::Left),
+        let mut own = match self.serve(&lineup, &mut head, &mut upload, &mut recorder).await {
+            Ok(Served::Relayed(reply)) => return Relay::start(*reply, recorder).await,
+            Ok(Served::Own(own)) => recorder.answer(net::json_reply(StatusCode::OK, &own)).await,
+            Ok(Served::Preflight) => recorder.answer(browsers::preflight(&head)).await,
+            Err(failure) => recorder.refuse(&failure).await,
+        };
+        browsers::share(&lineup.config, &head, own.headers_mut());
+        if head.version < Version::HTTP_2 && !upload.discard().await {
+            own.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
+        own.map(Either::Left)
     }
 
     async fn serve(
         &self,
         lineup: &Lineup,
-        head: &Parts,
-        body: Incoming,
+        head: &mut Parts,
+        upload: &mut Upload,
         recorder: &mut Recorder,
     ) -> Result<Served, Failure> {
         recorder.admit()?;
+        if head.extensions.get::<Surplus>().is_some() {
+            let message = "the gateway has all the connections that it can take; try again";
+            return Err(Failure::new(Cause::Overloaded, message));
+        }
         let config = &*lineup.config;
+        if browsers::is_ours_to_answer(config, head) {
+            return Ok(Served::Preflight);
+        }
         let mut caller = Caller::of(config, &head.headers)?;
         recorder.record.key = caller.name.map(str::to_owned);
         let endpoint = endpoint(config, &head.method, head.uri.path())?;
@@ -106,9 +122,12 @@ impl Gateway {
         {
             return Ok(Served::Own(json!({"object": "list", "data": names})));
         }
-        let body = intake::read(body, config, &self.bodies).await?;
+        recorder.seat = self.seats.take(caller)?;
+        intake::join_cookies(head);
+        let coding = Coding::take(&mut head.headers, endpoint.surface == Surface::Other)?;
+        let body = upload.read(coding, config, &self.bodies).await?;
         if endpoint.surface == Surface::Feedback {
-            self.fleet.log.write(feedback::read(&body.bytes, caller.name)?);
+            self.fleet.log.write(aside(&body.bytes, || feedback::read(&body.bytes, caller.name))?);
             return Ok(Served::Own(json!({"recorded": true})));
         }
         recorder.capture = self.fleet.log.capture(&body.bytes);
@@ -120,9 +139,7 @@ impl Gateway {
                 (caller.name.map(str::to_owned), latest.config.digest.clone());
         }
         let arrival = Arrival { lineup: &latest, head, caller, endpoint, bytes: &body.bytes };
-        let mut plan = || Dispatch::plan(self, arrival, recorder);
-        let dispatch =
-            if body.bytes.len() > LARGE_BODY { tokio::task::block_in_place(plan) } else { plan() }?;
+        let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, recorder))?;
         Ok(Served::Relayed(Box::new(dispatch.run(recorder).await?)))
     }
 
@@ -136,6 +153,7 @@ impl Gateway {
                 return Err(format!("{setting} changes only with a restart"));
             }
             self.fleet.configure(new.clone()).await.map_err(|trouble| trouble.to_string())?;
+            self.seats.keep(&new);
             Ok(new.changes_since(&old))
         }
         .await;
@@ -166,7 +184,13 @@ impl Gateway {
     }
 }
 
+/// Does `work` on a large `body` where no other stream waits for it.
+fn aside<T>(body: &[u8], work: impl FnOnce() -> T) -> T {
+    if body.len() > LARGE_BODY { tokio::task::block_in_place(work) } else { work() }
+}
+
 enum Served {
+    Preflight,
     Own(serde_json::Value),
     Relayed(Box<upstream::Upstream>),
 }

@@ -1,7 +1,11 @@
 //! HTTP on sockets: the one client and the one accept loop that everything else uses.
 
+mod activity;
 mod client;
+mod connection;
 mod server;
+mod socket;
+mod trust;
 
 pub use client::{Client, Fetched, NetError};
-pub use server::{bind, json_reply, serve, serve_until};
+pub use server::{Surplus, Terms, bind, json_reply, room_for_connections, serve, serve_until};

@@ -1,5 +1,7 @@
 //! Why the gateway answers a request itself, and how any request can end.
 
+use std::time::Duration;
+
 use http::StatusCode;
 use serde::Serialize;
 use serde_json::json;
@@ -39,6 +41,9 @@ pub enum Cause {
     BodyTooLarge,
     BodyTooSlow,
     BodyBroken,
+    UnknownEncoding,
+    KeyConcurrency,
+    KeyRate,
     Overloaded,
     NoBackend,
     BrokenReply,
@@ -61,6 +66,9 @@ pub struct Failure {
     /// The client's own text: said back to it, never recorded.
     #[serde(skip)]
     got: Option<String>,
+    /// In seconds.
+    #[serde(skip)]
+    wait: Option<u32>,
 }
 
 const MAX_QUOTED: usize = 80;
@@ -92,6 +100,8 @@ impl Cause {
             Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, Refused, "request_too_large"),
             Self::BodyTooSlow => (S::REQUEST_TIMEOUT, Timeout, "timeout_error"),
             Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
+            Self::UnknownEncoding => (S::UNSUPPORTED_MEDIA_TYPE, Refused, "invalid_request_error"),
+            Self::KeyConcurrency | Self::KeyRate => (S::TOO_MANY_REQUESTS, Shed, "rate_limit_error"),
             Self::Overloaded => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),
             Self::NoBackend | Self::AuditFailing => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
             Self::BrokenReply | Self::EventTooLarge => (S::BAD_GATEWAY, Truncated, "api_error"),
@@ -104,7 +114,7 @@ impl Cause {
 
 impl Failure {
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, param: None, message: message.into(), got: None }
+        Self { cause, param: None, message: message.into(), got: None, wait: None }
     }
 
     pub fn about(cause: Cause, param: impl ToString, message: impl Into<String>) -> Self {
@@ -114,6 +124,16 @@ impl Failure {
     pub fn got(self, text: &str) -> Self {
         let end = text.floor_char_boundary(MAX_QUOTED);
         Self { got: Some(format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })), ..self }
+    }
+
+    /// Rounded up, so that a client that waits so long is not refused again.
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { wait: Some((wait.as_secs_f64().ceil() as u32).max(1)), ..self }
+    }
+
+    /// The seconds in `Retry-After`, which every 429 and 503 has.
+    pub fn wait(&self) -> Option<u32> {
+        self.wait.or(matches!(self.cause.status().as_u16(), 429 | 503).then_some(1))
     }
 
     /// The message for the client.

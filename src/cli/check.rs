@@ -129,7 +129,7 @@ impl Report {
     async fn of(config: &Config, live: bool) -> Self {
         let mut report = Self::default();
         report.on_file(config);
-        let (client, mut seen) = (Client::new(), Vec::new());
+        let (client, mut seen) = (Client::under(config), Vec::new());
         for (name, pool) in &config.pools {
             if !live {
                 report.on_pool(config, name, pool);

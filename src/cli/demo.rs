@@ -59,7 +59,7 @@ pub fn run(args: Args) -> Ran {
         let (gateway, admin) =
             (format!("http://{}", running.address), format!("http://{}", running.admin_address));
         let (end, ended) = oneshot::channel::<()>();
-        let serving = tokio::spawn(running.serve(async { ended.await.unwrap_or_default() }));
+        let serving = tokio::spawn(running.serve(async { ended.await.unwrap_or_default() }, pending()));
         print(
             "tokenweir runs in front of two MOCK engines, one speaking as vLLM and one as SGLang.\nTheir words are nonsense; their defaults, samplers and prefix caches work.\n",
         )?;

@@ -96,6 +96,7 @@ fn explain(
     let endpoint = gateway::endpoint(config, &Method::POST, &args.path)?;
     record.governed = endpoint.surface != Surface::Other;
     let request = Request::read(endpoint, text.as_bytes())?;
+    gateway::refuse_rank(config, &request)?;
     let name = request.model()?;
     (record.model, record.stream) = (name.as_deref().map(clip), request.streams());
     let wanted = Wanted::of(config, caller, name.as_deref(), |_| true)?;

@@ -1,5 +1,6 @@
 //! `tokenweir serve`.
 
+use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,14 +10,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
+use tokio::time::sleep;
 
 use super::{Exit, Ran, block_on, files, terminated};
-use crate::admin::Admin;
-use crate::config::{BaseUrl, Config, ConfigError, Overrides, listen_address};
+use crate::admin::{Admin, NO_TOKEN};
+use crate::config::{BaseUrl, Config, ConfigError, Limits, Overrides, Shutdown, listen_address};
 use crate::experiment::Trouble;
 use crate::gateway::Gateway;
-use crate::net;
+use crate::net::{self, Terms};
 use crate::telemetry::say;
+
+const ADMIN_CONNECTIONS: usize = 128;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -68,6 +72,9 @@ pub fn run(args: Args) -> Ran {
     block_on(async {
         let (stop, mut hang_ups) = (terminated()?, signal(SignalKind::hangup())?);
         let (listener, admin) = (net::bind(config.listen).await?, net::bind(config.admin).await?);
+        cautions(&config).for_each(say);
+        let scheme = |tls: bool| if tls { "https" } else { "http" };
+        let (scheme, admin_scheme) = (scheme(config.tls.server.is_some()), scheme(config.tls.admin));
         let dir = config.audit.dir.clone();
         let running = match Running::start(config, load, listener, admin).await? {
             Ok(running) => running,
@@ -75,7 +82,7 @@ pub fn run(args: Args) -> Ran {
         };
         let Running { address, admin_address, .. } = &running;
         say(format_args!(
-            "listening on http://{address}, admin on http://{admin_address}, records in {}",
+            "listening on {scheme}://{address}, admin on {admin_scheme}://{admin_address}, records in {}",
             dir.display()
         ));
         let admin = running.admin.clone();
@@ -85,9 +92,35 @@ pub fn run(args: Args) -> Ran {
                 admin.clone().reload().await.ok();
             }
         });
-        running.serve(stop).await;
+        running.serve(stop, terminated_again()).await;
         Ok(Exit::Fine)
     })
+}
+
+/// Listens from its first poll on, which comes after the first signal.
+async fn terminated_again() {
+    match terminated() {
+        Ok(again) => again.await,
+        Err(_) => pending().await,
+    }
+}
+
+/// Where the gateway will do less than its configuration suggests.
+fn cautions(config: &Config) -> impl Iterator<Item = String> {
+    let (room, wanted) = (net::room_for_connections(), config.limits.connections);
+    let cramped = format!(
+        "the limit on open files leaves room for {room} connections, not {wanted}; raise `ulimit -Hn` for more"
+    );
+    let unguarded = !config.admin_is_loopback() && config.admin_token.is_none();
+    [(room < wanted).then_some(cramped), unguarded.then(|| NO_TOKEN.to_owned())].into_iter().flatten()
+}
+
+fn admin_terms(config: &Config) -> Terms {
+    Terms {
+        limits: Limits { connections: ADMIN_CONNECTIONS, ..Limits::default() },
+        deadlines: config.deadlines,
+        tls: config.tls.server.clone().filter(|_| config.tls.admin),
+    }
 }
 
 /// Refuses what needs no backend to be seen as wrong.
@@ -122,12 +155,10 @@ impl Running {
             load: Box::new(load),
             serving: AtomicBool::new(false),
         });
-        let answering = admin.clone();
-        tokio::spawn(net::serve(
-            admin_listener,
-            move |request| answering.clone().answer(request),
-            std::future::pending(),
-        ));
+        let (answering, fleet) = (admin.clone(), gateway.fleet.clone());
+        let answer = move |request| answering.clone().answer(request);
+        let terms = move || admin_terms(&fleet.lineup().config);
+        tokio::spawn(net::serve_until(admin_listener, terms, answer, pending(), pending()));
         if let Err(trouble) = gateway.fleet.configure(config).await {
             tokio::task::block_in_place(|| gateway.close());
             return Ok(Err(trouble));
@@ -136,22 +167,46 @@ impl Running {
         Ok(Ok(Self { gateway, address, admin_address, admin, listener }))
     }
 
-    /// Serves until `stop`, lets open requests finish, and closes the log.
-    pub async fn serve(self, stop: impl Future<Output = ()>) {
-        let (stopping, stopped) = oneshot::channel();
-        let stop = async {
-            stop.await;
-            self.admin.serving.store(false, Ordering::Relaxed);
-            stopping.send(()).ok();
+    /// Serves until `stop`, lets open requests finish unless told to `hurry`, and closes the log.
+    pub async fn serve(self, stop: impl Future<Output = ()>, hurry: impl Future<Output = ()>) {
+        let Self { gateway, admin, listener, .. } = self;
+        let config = || gateway.fleet.lineup().config.clone();
+        let (closing, closed) = oneshot::channel::<()>();
+        let close = async {
+            closed.await.ok();
         };
+        let (cutting, cut) = oneshot::channel();
         let overdue = async {
-            stopped.await.ok();
-            let drain = self.gateway.fleet.lineup().config.shutdown.drain;
-            tokio::time::sleep(drain).await;
-            say(format_args!("requests still open after {drain:?} are cut off"));
+            say(format_args!("requests still open {} are cut off", cut.await.unwrap_or_default()));
         };
-        let gateway = self.gateway.clone();
-        net::serve_until(self.listener, move |request| gateway.clone().answer(request), stop, overdue).await;
-        tokio::task::block_in_place(|| self.gateway.close());
+        let wind_down = async {
+            stop.await;
+            admin.serving.store(false, Ordering::Relaxed);
+            let Shutdown { notice, drain } = config().shutdown;
+            let wait = async {
+                sleep(notice).await;
+                drop(closing);
+                sleep(drain).await;
+            };
+            let when = tokio::select! {
+                () = wait => format!("after {drain:?}"),
+                () = hurry => "at the second signal".to_owned(),
+            };
+            cutting.send(when).ok();
+            pending().await
+        };
+        let room = net::room_for_connections();
+        let terms = || {
+            let config = config();
+            let limits = Limits { connections: config.limits.connections.min(room), ..config.limits };
+            Terms { limits, deadlines: config.deadlines, tls: config.tls.server.clone() }
+        };
+        let answering = gateway.clone();
+        let answer = move |request| answering.clone().answer(request);
+        tokio::select! {
+            () = net::serve_until(listener, terms, answer, close, overdue) => {}
+            () = wind_down => {}
+        }
+        tokio::task::block_in_place(|| gateway.close());
     }
 }

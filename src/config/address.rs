@@ -72,6 +72,13 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     })
 }
 
+/// A name as in a `Host` header. Its port does not count.
+pub(super) fn host_name(text: &str) -> Result<String, String> {
+    let authority = text.trim().parse::<http::uri::Authority>().ok().filter(|_| !text.contains(['*', '@']));
+    let name = authority.map(|authority| authority.host().trim_end_matches('.').to_owned());
+    name.ok_or("write one whole name, like gateway.internal".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,10 +8,11 @@ use std::time::Duration;
 use http::HeaderValue;
 use toml::Spanned;
 
+use super::address::host_name;
 use super::error::Fault;
 use super::experiment::Context;
 use super::file::{self, File, Named, Text};
-use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Rules};
+use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Quota, Rules};
 use super::{Experiment, Switch, listen_address, units, verify};
 use crate::api::{Defaults, Endpoint};
 
@@ -71,6 +72,9 @@ fn build(file: &File, text: &str, outside: &Outside, flags: &Overrides) -> Resul
         written: toml::from_str(text)?,
         listen: address(flags.listen, &file.listen, 8080)?,
         admin: address(flags.admin, &file.admin, 8081)?,
+        admin_token: optional(&file.admin_token, |text| presented(text, outside))?,
+        admin_hosts: list(&file.admin_hosts, host_name)?,
+        tls: file.tls.build(outside)?,
         strict: file.strict,
         anonymous: file.anonymous,
         pass_paths: list(&file.pass_paths, pass_path)?,
@@ -225,11 +229,12 @@ fn key(
         false => known("model", name, models),
     };
     Ok(Key {
-        secrets: list(&given.secrets, |text| Ok(blake3::hash(secret(text, outside)?.as_bytes())))?,
+        secrets: list(&given.secrets, |text| presented(text, outside))?,
         models: given.models.as_ref().map(|names| names.iter().map(model).collect()).transpose()?,
         rules: Rules::build(given.verbs())?,
         strict: given.strict,
         exact: given.exact,
+        quota: Quota::build(given)?,
     })
 }
 
@@ -273,6 +278,17 @@ pub(super) fn secret(reference: &str, outside: &Outside) -> Result<String, Strin
         _ => return Err("a secret does not belong in this file: write \"env:NAME\" or \"file:PATH\"".into()),
     };
     Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or(format!("{reference} is empty"))
+}
+
+/// The hash of a secret that callers present in a header.
+fn presented(reference: &str, outside: &Outside) -> Result<blake3::Hash, String> {
+    let secret = secret(reference, outside)?;
+    match secret.contains(char::is_control) {
+        true => {
+            Err(format!("{reference} has several lines, or control characters; give each secret its own"))
+        }
+        false => Ok(blake3::hash(secret.as_bytes())),
+    }
 }
 
 pub(super) fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Result<String, Fault> {

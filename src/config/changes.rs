@@ -24,6 +24,12 @@ impl Config {
                 changes.push(format!("keys.{name}.secrets: other secrets"));
             }
         }
+        if self.tls.chain != old.tls.chain {
+            changes.push("tls.certificate: another certificate".into());
+        }
+        if self.admin_token.zip(old.admin_token).is_some_and(|(new, old)| new != old) {
+            changes.push("admin_token: another secret".into());
+        }
         if changes.len() > MAX_CHANGES {
             let more = format!("and {} more", changes.len() - MAX_CHANGES);
             changes.splice(MAX_CHANGES.., [more]);
@@ -36,6 +42,7 @@ impl Config {
         let differ = [
             (self.listen != old.listen, "listen"),
             (self.admin != old.admin, "admin"),
+            (self.tls.trust != old.tls.trust, "tls.trust"),
             (self.audit != old.audit, "[audit]"),
             (self.traces != old.traces, "[traces]"),
             (self.deadlines.connect != old.deadlines.connect, "deadlines.connect"),

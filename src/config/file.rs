@@ -47,6 +47,9 @@ pub struct Verbs<'a> {
 pub struct File {
     pub listen: Option<Text>,
     pub admin: Option<Text>,
+    pub admin_token: Option<Text>,
+    pub admin_hosts: Vec<Text>,
+    pub(super) tls: super::tls::Written,
     pub strict: bool,
     pub anonymous: bool,
     pub pass_paths: Vec<Text>,
@@ -102,6 +105,9 @@ with_verbs! {
         pub models: Option<Vec<Text>>,
         pub strict: bool,
         pub exact: bool,
+        pub concurrency: Option<Spanned<i64>>,
+        pub rate: Option<Amount>,
+        pub burst: Option<Spanned<i64>>,
     }
 }
 

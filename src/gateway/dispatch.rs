@@ -62,6 +62,7 @@ impl<'a> Dispatch<'a> {
         let request = Request::read(endpoint, bytes)
             .map(Some)
             .or_else(|failure| if opaque { Ok(None) } else { Err(failure) })?;
+        request.iter().try_for_each(|request| intake::refuse_rank(&lineup.config, request))?;
         let name = request.as_ref().map(Request::model).transpose()?.flatten();
         recorder.record.model = name.as_deref().map(clip);
         recorder.record.stream = request.as_ref().is_some_and(Request::streams);

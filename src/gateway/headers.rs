@@ -22,8 +22,9 @@ const HOP_BY_HOP: [&str; 9] = [
     "transfer-encoding",
     "upgrade",
 ];
-/// With these a client could pick a rank, jump the queue or override the body.
-const CONTROLS: [&str; 4] = ["x-tokenweir-", "x-override-", "x-data-parallel-rank", "x-vllm-priority"];
+/// With these a client could pick a rank, jump the queue, override the body or have it decoded again.
+const CONTROLS: [&str; 6] =
+    ["x-tokenweir-", "x-override-", "x-data-parallel-rank", "x-vllm-", "x-sgl-", "x-body-compressed"];
 /// nginx gives all of a reply's headers 4 KiB.
 const MAX_WARNINGS: usize = 2000;
 
@@ -51,6 +52,7 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, backend: &Backend, id
 
 pub fn towards_client(headers: &mut HeaderMap, record: &Record, streams: bool) {
     remove_hop_by_hop(headers);
+    hide_addresses(headers);
     if streams {
         // We may take an event out, or add an error.
         headers.remove(header::CONTENT_LENGTH);
@@ -81,6 +83,17 @@ fn tell_params(headers: &mut HeaderMap, record: &Record) {
         warnings.extend(fits);
     }
     set(headers, "x-tokenweir-warnings", &warnings.join(", "));
+}
+
+/// A redirect keeps its path, and so leads back to the gateway.
+fn hide_addresses(headers: &mut HeaderMap) {
+    headers.remove(header::ALT_SVC);
+    for name in [header::LOCATION, header::CONTENT_LOCATION] {
+        let Some(value) = headers.remove(&name) else { continue };
+        let path = http::Uri::try_from(value.as_bytes()).ok().and_then(|uri| uri.into_parts().path_and_query);
+        let path = path.filter(|path| !path.as_str().starts_with("//"));
+        headers.extend(path.and_then(|path| Some((name, path.as_str().parse().ok()?))));
+    }
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap) {

@@ -1,15 +1,15 @@
-//! Who is calling, which endpoint, and with what body.
+//! Who is calling, which endpoint, and what no caller may ask for.
 
-use std::sync::Arc;
-
-use bytes::{Bytes, BytesMut};
-use http::{HeaderMap, Method, header};
-use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Method, Version, header};
 
 use crate::api::{Cause, Endpoint, Failure};
-use crate::config::{Config, Key, Size};
+use crate::config::{Config, Key};
+use crate::sampling::Request;
+
+/// With these SGLang takes a data-parallel rank from the body. The last is its earlier name.
+const RANK_FIELDS: [&str; 3] = ["routed_dp_rank", "disagg_prefill_dp_rank", "data_parallel_rank"];
+const RANK_HEADER: &str = "x-data-parallel-rank";
 
 #[derive(Clone, Copy, Default)]
 pub struct Caller<'c> {
@@ -17,19 +17,9 @@ pub struct Caller<'c> {
     pub key: Option<&'c Key>,
 }
 
-/// A body, and its share of the memory for bodies.
-pub struct Held {
-    pub bytes: Bytes,
-    _share: Option<OwnedSemaphorePermit>,
-}
-
 impl<'c> Caller<'c> {
     pub fn of(config: &'c Config, headers: &HeaderMap) -> Result<Self, Failure> {
-        let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
-            let (scheme, secret) = value.as_bytes().split_at_checked("Bearer ".len())?;
-            scheme.eq_ignore_ascii_case(b"Bearer ").then_some(secret.trim_ascii())
-        });
-        let given = [bearer, headers.get("x-api-key").map(|value| value.as_bytes())];
+        let given = [bearer(headers), headers.get("x-api-key").map(|value| value.as_bytes())];
         match given.into_iter().find_map(|secret| config.key(secret?)) {
             Some((name, key)) => Ok(Self { name: Some(name), key: Some(key) }),
             None if config.keys.is_empty() => Ok(Self::default()),
@@ -41,6 +31,13 @@ impl<'c> Caller<'c> {
             )),
         }
     }
+}
+
+/// The secret in `Authorization: Bearer SECRET`.
+pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, secret) =
+        headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then_some(secret.trim_ascii())
 }
 
 /// Paths match letter for letter: engines decode `%63ompletions`, and no rule would see it.
@@ -80,30 +77,26 @@ pub fn stored_response(path: &str) -> Option<&str> {
         .then_some(id)
 }
 
-pub async fn read(mut body: Incoming, config: &Config, budget: &Arc<Semaphore>) -> Result<Held, Failure> {
-    let (most, silence) = (config.limits.body, config.deadlines.read);
-    let too_large = || Failure::new(Cause::BodyTooLarge, format!("the body is over {}", Size(most as u64)));
-    if body.size_hint().lower() > most as u64 {
-        return Err(too_large());
-    }
-    let (mut bytes, mut share) = (BytesMut::new(), None::<OwnedSemaphorePermit>);
-    let too_slow = |_| Failure::new(Cause::BodyTooSlow, format!("no more of the body came for {silence:?}"));
-    while let Some(frame) = tokio::time::timeout(silence, body.frame()).await.map_err(too_slow)? {
-        let frame =
-            frame.map_err(|_| Failure::new(Cause::BodyBroken, "the body broke off before its end"))?;
-        let Ok(data) = frame.into_data() else { continue };
-        if bytes.len() + data.len() > most {
-            return Err(too_large());
+/// The gateway picks the rank, unless clients may set its header.
+pub fn refuse_rank(config: &Config, request: &Request) -> Result<(), Failure> {
+    let members = request.body.members().iter();
+    let mut picks =
+        members.filter(|member| RANK_FIELDS.contains(&&*member.name) && member.value.raw() != "null");
+    match picks.next().filter(|_| config.pass_headers.iter().all(|name| name != RANK_HEADER)) {
+        Some(pick) => {
+            let message =
+                format!("{} picks one of the engine's ranks, which clients may not; leave it out", pick.name);
+            Err(Failure::about(Cause::AgainstRule, &pick.name, message))
         }
-        let more = budget.clone().try_acquire_many_owned(data.len() as u32);
-        let more = more.map_err(|_| {
-            Failure::new(Cause::Overloaded, "the gateway holds all the request bodies that it can; try again")
-        })?;
-        match &mut share {
-            Some(share) => share.merge(more),
-            None => share = Some(more),
-        }
-        bytes.extend_from_slice(&data);
+        None => Ok(()),
     }
-    Ok(Held { bytes: bytes.freeze(), _share: share })
+}
+
+/// HTTP/2 may split the cookies over several headers, where the engine's HTTP/1.1 allows one.
+pub fn join_cookies(head: &mut Parts) {
+    if head.version == Version::HTTP_2 && head.headers.contains_key(header::COOKIE) {
+        let crumbs: Vec<_> = head.headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        let joined = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]));
+        head.headers.extend(joined.ok().map(|joined| (Some(header::COOKIE), joined)));
+    }
 }

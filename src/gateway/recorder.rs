@@ -11,6 +11,7 @@ use http::{HeaderMap, HeaderValue, Response, header};
 use http_body_util::Full;
 use jiff::Timestamp;
 
+use super::seats::Seat;
 use super::upstream::Upstream;
 use super::{Gateway, headers};
 use crate::api::{Cause, Endpoint, Failure, Outcome, Param, Surface, Value};
@@ -29,6 +30,8 @@ pub struct Recorder {
     /// It has one prompt, so its usage is that prompt's.
     pub single: bool,
     pub capture: Option<Capture>,
+    /// Given up with the record, before the client has the end of its reply.
+    pub seat: Option<Seat>,
     names_mode: bool,
     receipt: Option<Receipt>,
     fleet: Arc<Fleet>,
@@ -59,6 +62,7 @@ impl Recorder {
             label: None,
             single: true,
             capture: None,
+            seat: None,
             names_mode: false,
             receipt: None,
             fleet: gateway.fleet.clone(),
@@ -169,8 +173,8 @@ impl Recorder {
     pub fn refusal(&mut self, failure: &Failure) -> Response<Full<Bytes>> {
         self.record.fail(failure);
         let mut reply = json_reply(failure.cause.status(), &failure.body(self.record.surface));
-        if matches!(failure.cause, Cause::NoBackend | Cause::Overloaded | Cause::AuditFailing) {
-            reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        if let Some(seconds) = failure.wait() {
+            reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(seconds));
         }
         headers::towards_client(reply.headers_mut(), &self.record, false);
         reply
@@ -185,6 +189,7 @@ impl Recorder {
         if std::mem::replace(&mut self.written, true) {
             return;
         }
+        self.seat = None;
         self.record.duration = Millis(self.arrived.elapsed());
         self.record.params.seal(|text| self.fleet.log.digest(text));
         self.fleet.metrics.count(&self.record, self.label.as_deref().unwrap_or(OTHER_MODEL));

@@ -11,6 +11,9 @@ use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use rustls::pki_types::CertificateDer;
+
+use crate::config::Config;
 
 /// vLLM, SGLang and llama.cpp all close a connection after 5 s of silence.
 const IDLE: Duration = Duration::from_secs(4);
@@ -53,26 +56,22 @@ pub enum NetError {
 
 impl Client {
     pub fn new() -> Self {
-        Self::connecting_within(CONNECT)
+        Self::build(CONNECT, &[])
     }
 
-    pub fn connecting_within(deadline: Duration) -> Self {
+    /// With the deadline for connecting and the authorities that `config` gives.
+    pub fn under(config: &Config) -> Self {
+        Self::build(config.deadlines.connect, &config.tls.trust)
+    }
+
+    fn build(deadline: Duration, authorities: &[CertificateDer<'static>]) -> Self {
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(deadline));
         tcp.set_keepalive(Some(KEEPALIVE));
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.enforce_http(false);
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum algorithms, but builds with a C compiler alone"
-        )]
-        let crypto = rustls::crypto::ring::default_provider;
-        // A bare container has no certificate store.
-        let roots = HttpsConnectorBuilder::new()
-            .with_provider_and_native_roots(crypto())
-            .or_else(|_| HttpsConnectorBuilder::new().with_provider_and_webpki_roots(crypto()))
-            .expect("ring supports the default versions of TLS");
+        let roots = HttpsConnectorBuilder::new().with_tls_config(super::trust::trusting(authorities));
         let client = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE)

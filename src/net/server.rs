@@ -1,88 +1,130 @@
-//! The accept loop.
+//! The accept loop, and the end of it.
 
-use std::convert::Infallible;
-use std::error::Error;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::Full;
-use hyper::body::{Body, Incoming};
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use rustls::ServerConfig;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 
-/// Further connections wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 65_536;
-/// Also bounds a request's head. hyper's default of 400 KiB doubles what idle connections hold.
-const BUFFER: usize = 64 << 10;
-/// Also how long an idle connection is kept: longer than clients and load balancers keep theirs.
-const READ_HEAD: Duration = Duration::from_secs(620);
+use super::activity::Activity;
+use super::connection::{self, Handler};
+use crate::config::{Deadlines, Limits};
+
+/// What a connection is held to. It keeps the terms under which it was accepted.
+#[derive(Clone, Default)]
+pub struct Terms {
+    pub limits: Limits,
+    pub deadlines: Deadlines,
+    pub tls: Option<Arc<ServerConfig>>,
+}
+
+/// An extension of each request that came past the limit on connections. The handler words the refusal.
+#[derive(Clone, Copy)]
+pub struct Surplus;
+
+/// What the connections of one port share.
+pub(super) struct Port {
+    /// One for each connection, and one for each further request at once on it.
+    pub places: AtomicUsize,
+    pub stopping: AtomicBool,
+    pub stopped: Notify,
+    /// Its receiver learns when the last request is gone.
+    _alive: mpsc::Sender<()>,
+}
+
+/// Connections past the limit that are being told so. Further ones wait in the kernel's backlog.
+const MAX_SURPLUS: usize = 128;
+/// The kernel lowers it to `somaxconn`.
+const BACKLOG: u32 = 8192;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// For the log, looks at backends, the admin port and surplus connections.
+const OTHER_FILES: u64 = 512;
 
 pub async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let named =
-        |error: io::Error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}"));
-    TcpListener::bind(address).await.map_err(named)
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))
+}
+
+/// Raises the limit on open files as far as it goes. Returns how many connections fit under it, each
+/// with one to a backend.
+pub fn room_for_connections() -> usize {
+    let files = rlimit::increase_nofile_limit(u64::MAX).or_else(|_| rlimit::Resource::NOFILE.get_soft());
+    let room = files.map(|files| (files - OTHER_FILES.min(files / 2)) / 2);
+    room.ok().and_then(|room| room.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// Answers with `handle` until `stop`, then returns once the open requests have ended.
-pub async fn serve<H, F, B>(listener: TcpListener, handle: H, stop: impl Future<Output = ()>)
-where
-    H: Fn(Request<Incoming>) -> F + Clone + Send + 'static,
-    F: Future<Output = Response<B>> + Send + 'static,
-    B: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
-{
-    serve_until(listener, handle, stop, std::future::pending()).await;
+pub async fn serve(listener: TcpListener, handle: impl Handler, stop: impl Future<Output = ()>) {
+    room_for_connections();
+    serve_until(listener, Terms::default, handle, stop, std::future::pending()).await;
 }
 
 /// As [`serve`], but once `overdue` resolves, the requests that are still open are dropped.
-pub async fn serve_until<H, F, B>(
+pub async fn serve_until(
     listener: TcpListener,
-    handle: H,
+    terms: impl Fn() -> Terms,
+    handle: impl Handler,
     stop: impl Future<Output = ()>,
     overdue: impl Future<Output = ()>,
-) where
-    H: Fn(Request<Incoming>) -> F + Clone + Send + 'static,
-    F: Future<Output = Response<B>> + Send + 'static,
-    B: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
-{
-    let service = tower::service_fn(move |request| {
-        let reply = handle(request);
-        async { Ok::<_, Infallible>(reply.await) }
-    });
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(READ_HEAD).max_buf_size(BUFFER);
-    let (graceful, mut open) = (GracefulShutdown::new(), JoinSet::new());
+) {
+    let (_alive, mut all_gone) = mpsc::channel(1);
+    let port = Arc::new(Port { places: 0.into(), stopping: false.into(), stopped: Notify::new(), _alive });
+    let (mut admitted, mut surplus) = (JoinSet::new(), JoinSet::new());
+    let take = |socket: TcpStream, admitted: &mut JoinSet<()>, surplus: &mut JoinSet<()>| {
+        socket.set_nodelay(true).ok();
+        let activity = Activity::new(port.clone(), terms());
+        let tasks = if activity.is_surplus() { surplus } else { admitted };
+        tasks.spawn(connection::serve(socket, activity, handle.clone()));
+    };
     let mut stop = pin!(stop);
     loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept(), if open.len() < MAX_CONNECTIONS => accepted,
+        tokio::select! {
+            accepted = listener.accept(), if surplus.len() < MAX_SURPLUS => match accepted {
+                Ok((socket, _)) => take(socket, &mut admitted, &mut surplus),
+                // Out of file descriptors, most likely: wait for one instead of spinning.
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            },
             // A broken connection is the client's affair; its request leaves its own record.
-            Some(_) = open.join_next() => continue,
+            Some(_) = admitted.join_next() => {}
+            Some(_) = surplus.join_next() => {}
             () = &mut stop => break,
-        };
-        let Ok((socket, _)) = accepted else {
-            // Out of file descriptors, most likely: wait for one instead of spinning.
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
-        socket.set_nodelay(true).ok();
-        let service = TowerToHyperService::new(service.clone());
-        open.spawn(graceful.watch(http.serve_connection(TokioIo::new(socket), service)));
+        }
     }
-    drop(listener);
+    // Closing the listener would reset the connections in its backlog.
+    let backlog = async {
+        for _ in 0..BACKLOG {
+            let accepted = listener.poll_accept(&mut Context::from_waker(Waker::noop()));
+            let Poll::Ready(Ok((socket, _))) = accepted else { break };
+            take(socket, &mut admitted, &mut surplus);
+        }
+    };
+    tokio::task::unconstrained(backlog).await;
+    port.stopping.store(true, Relaxed);
+    port.stopped.notify_waiters();
+    drop((listener, port));
     tokio::select! {
-        () = graceful.shutdown() => {}
+        biased;
+        _ = all_gone.recv() => {}
         () = overdue => {}
     }
-    open.shutdown().await;
+    drop((admitted, surplus));
+    // HTTP/2 requests are tasks of their own, which end a moment after their connection.
+    all_gone.recv().await;
 }
 
 pub fn json_reply(status: StatusCode, body: &serde_json::Value) -> Response<Full<Bytes>> {
