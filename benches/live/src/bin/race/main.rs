@@ -1,0 +1,144 @@
+//! The race: each router in turn, before fresh mock engines, replays the same part of a trace.
+//! docs/race.md has the method.
+
+mod heat;
+mod prompts;
+mod replay;
+mod router;
+mod table;
+
+use std::fs::{self, File};
+use std::io::BufReader;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Parser, ValueEnum, value_parser};
+use live::trace::{MOONCAKE_BLOCK_SIZE, Request, Trace};
+
+use heat::Heat;
+use router::Router;
+
+/// Replays a trace through real routers in front of mock engines, and prints a table
+#[derive(Parser)]
+struct Args {
+    /// The folder with mooncake_conversation.jsonl.gz and mooncake_synthetic.jsonl.gz
+    traces: PathBuf,
+    #[arg(long, value_enum, default_value = "conversation")]
+    trace: Workload,
+    /// How many of its requests to replay
+    #[arg(long, value_name = "N", default_value_t = 1500, value_parser = value_parser!(u32).range(20..))]
+    requests: u32,
+    /// How many to pass over first
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    skip: usize,
+    /// Requests a second for each backend, on the engines' clock [default: 0.75 and 1 times the trace's knee]
+    #[arg(long, value_delimiter = ',', value_parser = positive)]
+    loads: Vec<f64>,
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "streamed,whole")]
+    replies: Vec<Replies>,
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "smg,vllm-router,sglang-router,tokenweir"
+    )]
+    routers: Vec<Router>,
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u8).range(1..=64))]
+    backends: u8,
+    /// The engine that the mocks imitate
+    #[arg(long, value_enum, default_value = "vllm")]
+    engine: Engine,
+    /// How many times as fast as the wall clock the engines' clock runs
+    #[arg(long, value_name = "TIMES", default_value_t = 10, value_parser = value_parser!(u32).range(1..=100))]
+    speed: u32,
+    /// The gateway's binary, which is the mock engine's too [default: beside this one]
+    #[arg(long, value_name = "FILE")]
+    tokenweir: Option<PathBuf>,
+    /// A configuration for the gateway, in place of its defaults
+    #[arg(long, value_name = "FILE")]
+    config: Option<String>,
+    /// Keep every process's output and the gateway's audit log in this folder
+    #[arg(long, value_name = "DIR")]
+    logs: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Workload {
+    Conversation,
+    Synthetic,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Replies {
+    Streamed,
+    Whole,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Engine {
+    Vllm,
+    Sglang,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (args, mut terminate) = (Args::parse(), signal(SignalKind::terminate())?);
+    // Dropping the race ends its processes.
+    tokio::select! {
+        raced = race(&args) => raced,
+        _ = tokio::signal::ctrl_c() => bail!("interrupted"),
+        _ = terminate.recv() => bail!("terminated"),
+    }
+}
+
+async fn race(args: &Args) -> Result<()> {
+    let (requests, scratch) = (read(args)?, tempfile::tempdir()?);
+    let tokenweir = args.tokenweir.clone().unwrap_or(std::env::current_exe()?.with_file_name("tokenweir"));
+    let usual = [0.75, 1.0].map(|share| share * args.trace.knee());
+    table::heading(args);
+    for &load in if args.loads.is_empty() { &usual } else { args.loads.as_slice() } {
+        for &replies in &args.replies {
+            for &router in &args.routers {
+                let title = format!("{}-{}-{load:.2}", name(router), name(replies));
+                let folder = args.logs.as_deref().unwrap_or(scratch.path()).join(&title);
+                fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+                let heat = Heat { args, tokenweir: &tokenweir, folder, router, replies, load };
+                table::row(&heat, &heat.run(&requests).await.context(title)?);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn read(args: &Args) -> Result<Vec<Request>> {
+    let path = args.traces.join(format!("mooncake_{}.jsonl.gz", name(args.trace)));
+    let trace = || anyhow::Ok(Trace::mooncake(BufReader::new(File::open(&path)?), MOONCAKE_BLOCK_SIZE)?);
+    let mut trace = trace().with_context(|| format!("cannot read {}", path.display()))?;
+    trace.spread();
+    let (all, wanted) = (trace.requests.len(), args.requests as usize);
+    let part = Vec::from_iter(trace.requests.into_iter().skip(args.skip).take(wanted));
+    ensure!(part.len() == wanted, "{} has only {all} requests: lower --requests or --skip", path.display());
+    let part = Trace::of(part, MOONCAKE_BLOCK_SIZE)?;
+    ensure!(!part.span().is_zero(), "those requests of {} all have the same time", path.display());
+    Ok(part.requests)
+}
+
+impl Workload {
+    /// The highest load at which the best peer meets the objective, with four backends.
+    fn knee(self) -> f64 {
+        match self {
+            Self::Conversation => 1.28,
+            Self::Synthetic => 1.31,
+        }
+    }
+}
+
+/// As on the command line.
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|load| (0.01..=1000.0).contains(load)).ok_or("write a number from 0.01 to 1000")
+}

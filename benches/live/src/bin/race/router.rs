@@ -1,0 +1,42 @@
+//! The routers in the race, each with its defaults. Only intervals change: they follow the engines' clock.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use live::server::Server;
+
+use crate::heat::Heat;
+use crate::name;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Router {
+    Smg,
+    VllmRouter,
+    SglangRouter,
+    Tokenweir,
+}
+
+impl Router {
+    pub async fn start(self, heat: &Heat<'_>, mocks: &[Server]) -> Result<Server> {
+        let log = heat.folder.join("router.log");
+        // The defaults of the versions in benches/peers.sh, in seconds.
+        let intervals: &[(&str, u32)] = match self {
+            Self::Smg => &[("eviction-interval-secs", 60), ("load-monitor-interval", 10)],
+            Self::VllmRouter => &[("eviction-interval-secs", 120)],
+            Self::SglangRouter => &[("eviction-interval-secs", 60)],
+            Self::Tokenweir => {
+                let audit = format!("--audit-dir={}", heat.folder.join("audit").display());
+                let config = heat.args.config.iter().flat_map(|file| ["--config", file]);
+                return Server::gateway(
+                    heat.tokenweir,
+                    &Vec::from_iter(config.chain([&*audit])),
+                    mocks,
+                    &log,
+                )
+                .await;
+            }
+        };
+        // Rounded down: a peer never learns later than it would on real engines, up to a speed of 10.
+        let scaled = |(flag, seconds): &(_, u32)| format!("--{flag} {} ", (seconds / heat.args.speed).max(1));
+        Server::peer(&name(self), &String::from_iter(intervals.iter().map(scaled)), mocks, &log)
+    }
+}
