@@ -113,7 +113,7 @@ impl WrittenLimits {
         let limits = Limits {
             body: size(&self.body, 1 << 10, 1 << 30, usual.body)?,
             bodies: size(&self.bodies, 1 << 10, 1 << 40, usual.bodies)?,
-            // hyper takes no smaller buffer.
+            // Less would not hold an ordinary token and cookies.
             headers: size(&self.headers, 8 << 10, 1 << 20, usual.headers)?,
             event: size(&self.event, 1 << 10, 1 << 30, usual.event)?,
             connections: count(&self.connections)?.map_or(usual.connections, |count| count as usize),
