@@ -123,18 +123,19 @@ fn state(backend: &Backend) -> serde_json::Value {
         routes.map(|(path, route)| (path.to_owned(), of_route(route).into())).collect::<Map<_, _>>()
     });
     json!({
-        "pool": backend.pool,
-        "backend": backend.url.as_str(),
-        "up": view.is_up(),
-        "excluded": view.excluded,
-        "settings": view.seen.as_ref().map(|seen| observed(&seen.running)),
-        "bypass": if backend.shows_bypass() { "observed" } else { NOT_OBSERVABLE },
-        "in_flight": backend.in_flight.get(),
-        "engine": settings.map(|settings| settings.dialect.engine.to_string()),
-        "models": view.seen.as_ref().map(|seen| &seen.models),
-        "confirms": view.seen.as_ref().map(|seen| seen.renders),
-        "defaults": defaults,
-    })
+           "pool": backend.pool,
+           "backend": backend.url.as_str(),
+           "up": view.is_up(),
+           "excluded": view.excluded,
+           "settings": view.seen.as_ref().map(|seen| observed(&seen.running)),
+           "bypass": if backend.shows_bypass() { "observed" } else { NOT_OBSERVABLE },
+           "in_flight": backend.in_flight.get(),
+    "pending_tokens": backend.pending_tokens(),
+           "engine": settings.map(|settings| settings.dialect.engine.to_string()),
+           "models": view.seen.as_ref().map(|seen| &seen.models),
+           "confirms": view.seen.as_ref().map(|seen| seen.renders),
+           "defaults": defaults,
+       })
 }
 
 fn observed(running: &Running) -> Map<String, serde_json::Value> {

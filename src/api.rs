@@ -16,7 +16,7 @@ mod surface;
 mod tests;
 mod value;
 
-pub use counters::Counters;
+pub use counters::{Counters, waiting};
 pub use dialect::{Dialect, Field, Null, Route, Support, SwitchForm, WrongTypes};
 pub use engine::{Engine, Family, Flag};
 pub use failure::{Cause, Failure, Outcome};

@@ -13,6 +13,7 @@ mod limits;
 mod mode;
 mod preset;
 mod quota;
+mod routing;
 mod rules;
 mod tls;
 mod units;
@@ -33,6 +34,7 @@ pub use limits::{Deadlines, Limits, Shutdown};
 pub use mode::{Mode, Switch};
 pub use preset::Preset;
 pub use quota::Quota;
+pub use routing::Routing;
 pub use rules::{Profile, Rules, Scopes, Source};
 pub use tls::Tls;
 pub use units::Size;
@@ -54,6 +56,7 @@ pub struct Config {
     pub anonymous: bool,
     pub pass_paths: Vec<String>,
     pub pass_headers: Vec<HeaderName>,
+    pub routing: Routing,
     pub limits: Limits,
     pub deadlines: Deadlines,
     pub shutdown: Shutdown,

@@ -114,7 +114,7 @@ pub fn enrol<'c>(
 }
 
 fn draw<'c>(experiment: &'c Experiment, traffic: &Traffic) -> Result<Enrolment<'c>, Failure> {
-    let unit = experiment.unit.iter().find_map(|unit| traffic.unit(unit).filter(|id| !id.is_empty()));
+    let unit = traffic.unit(&experiment.unit);
     let (arm, reason) = match (traffic.pinned(experiment).filter(|_| experiment.pin), &unit) {
         _ if traffic.policy.key.is_some_and(|key| key.exact) => (None, Reason::ExactKey),
         (Some(name), _) => {
@@ -142,7 +142,12 @@ fn draw<'c>(experiment: &'c Experiment, traffic: &Traffic) -> Result<Enrolment<'
 }
 
 impl Traffic<'_> {
-    fn unit(&self, unit: &Unit) -> Option<Vec<u8>> {
+    /// The first of these that the request has.
+    pub fn unit(&self, units: &[Unit]) -> Option<Vec<u8>> {
+        units.iter().find_map(|unit| self.read(unit).filter(|id| !id.is_empty()))
+    }
+
+    fn read(&self, unit: &Unit) -> Option<Vec<u8>> {
         match unit {
             Unit::Header(name) => Some(self.headers.get(name)?.as_bytes().into()),
             Unit::Key => Some(self.key?.into()),

@@ -4,6 +4,7 @@ mod assess;
 mod backend;
 mod confirm;
 mod defaults;
+mod desk;
 mod experiments;
 mod findings;
 mod info;
@@ -26,11 +27,12 @@ use lru::LruCache;
 pub use pulse::Pulse;
 use tokio::sync::Semaphore;
 
+use self::desk::Desk;
 use crate::audit::Log;
 use crate::config::Config;
 use crate::experiment::Trouble;
 use crate::net::Client;
-use crate::routing::{BackendId, Scheduler};
+use crate::routing::BackendId;
 use crate::telemetry::Metrics;
 
 /// How long a start or a reload waits for its new backends to answer.
@@ -44,7 +46,7 @@ pub struct Fleet {
     pub metrics: Arc<Metrics>,
     pub log: Log,
     lineup: ArcSwap<Lineup>,
-    scheduler: Mutex<Scheduler>,
+    desk: Arc<Desk>,
     epoch: Instant,
     /// Where responses are stored, by the hash of their id.
     stored: Mutex<LruCache<u64, BackendId>>,
@@ -62,18 +64,21 @@ impl Fleet {
     /// It has no backends until [`Self::configure`].
     pub fn new(config: Arc<Config>, client: Client, log: Log) -> Arc<Self> {
         let metrics = Arc::new(Metrics::new());
-        Arc::new(Self {
+        let desk = Desk::new(config.routing.options, &metrics);
+        let fleet = Arc::new(Self {
             client,
             findings: Findings::new(metrics.clone(), log.clone()),
             metrics,
             log,
             lineup: ArcSwap::from_pointee(Lineup { config, backends: Vec::new() }),
-            scheduler: Mutex::new(Scheduler::new()),
+            desk: desk.clone(),
             epoch: Instant::now(),
             stored: Mutex::new(LruCache::sparse(MAX_STORED_RESPONSES)),
             confirmations: Arc::new(Semaphore::new(MAX_CONFIRMATIONS)),
             experiments: Mutex::default(),
-        })
+        });
+        tokio::spawn(desk.keep_time(Arc::downgrade(&fleet)));
+        fleet
     }
 
     pub fn lineup(&self) -> Arc<Lineup> {
@@ -89,14 +94,17 @@ impl Fleet {
             .iter()
             .flat_map(|(name, pool)| pool.backends.iter().map(move |url| (name, url, pool)));
         let backends = members.map(|(name, url, pool)| {
-            old.backends.iter().find(|backend| backend.is(name, url, pool)).cloned().unwrap_or_else(|| {
-                let backend = Arc::new(Backend::new(name, url, pool, &self.metrics, &old.backends));
-                tokio::spawn(watch::watch(self.clone(), backend.clone()));
-                backend
-            })
+            old.backends
+                .iter()
+                .find(|backend| backend.is(name, url, pool))
+                .cloned()
+                .unwrap_or_else(|| Arc::new(Backend::new(name, url, pool, self, &old.backends)))
         });
         let new = Arc::new(Lineup { backends: backends.collect(), config: config.clone() });
-        self.scheduler().set_backends(&[old.ids(), new.ids()].concat());
+        self.desk.tell(|scheduler, now| scheduler.set_backends(now, &[old.ids(), new.ids()].concat()));
+        for backend in new.beyond(&old) {
+            tokio::spawn(watch::watch(self.clone(), backend.clone()));
+        }
         let deadline = tokio::time::Instant::now() + FIRST_LOOK;
         for backend in &new.backends {
             tokio::time::timeout_at(deadline, backend.first_look()).await.ok();
@@ -115,12 +123,11 @@ impl Fleet {
 
     /// Ends the watch over the backends of `leaving` that are not in `staying`.
     fn retire(&self, leaving: &Lineup, staying: &Lineup) {
-        self.scheduler().set_backends(&staying.ids());
-        for gone in leaving
-            .backends
-            .iter()
-            .filter(|backend| !staying.backends.iter().any(|kept| Arc::ptr_eq(backend, kept)))
-        {
+        self.desk.tell(|scheduler, now| {
+            scheduler.set_backends(now, &staying.ids());
+            scheduler.set_options(staying.config.routing.options);
+        });
+        for gone in leaving.beyond(staying) {
             gone.retire();
             self.forget(gone, staying);
         }
@@ -143,13 +150,14 @@ impl Fleet {
     pub fn stored_response(&self, id: &str) -> Option<BackendId> {
         lock(&self.stored).get(&xxhash_rust::xxh3::xxh3_64(id.as_bytes())).copied()
     }
-
-    fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
-        lock(&self.scheduler)
-    }
 }
 
 impl Lineup {
+    /// Its backends that `other` lacks.
+    fn beyond(&self, other: &Self) -> impl Iterator<Item = &Arc<Backend>> {
+        self.backends.iter().filter(|backend| !other.backends.iter().any(|its| Arc::ptr_eq(backend, its)))
+    }
+
     fn ids(&self) -> Vec<BackendId> {
         self.backends.iter().map(|backend| backend.id).collect()
     }

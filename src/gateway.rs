@@ -114,7 +114,7 @@ impl Gateway {
         if browsers::is_ours_to_answer(config, head) {
             return Ok(Served::Preflight);
         }
-        let mut caller = Caller::of(config, &head.headers)?;
+        let caller = Caller::of(config, &head.headers)?;
         recorder.record.key = caller.name.map(str::to_owned);
         let endpoint = endpoint(config, &head.method, head.uri.path())?;
         if let Some(names) =
@@ -131,16 +131,23 @@ impl Gateway {
             return Ok(Served::Own(json!({"recorded": true})));
         }
         recorder.capture = self.fleet.log.capture(&body.bytes);
-        // A reload may have replaced the backends while the body arrived.
-        let latest = self.fleet.lineup();
-        if !std::ptr::eq(lineup, &*latest) {
-            caller = Caller::of(&latest.config, &head.headers)?;
-            (recorder.record.key, recorder.record.config) =
-                (caller.name.map(str::to_owned), latest.config.digest.clone());
+        loop {
+            // A reload may have replaced the backends while the body arrived, or while it waited in the queue.
+            let latest = self.fleet.lineup();
+            let mut caller = caller;
+            if !std::ptr::eq(lineup, &*latest) {
+                caller = Caller::of(&latest.config, &head.headers)?;
+                (recorder.record.key, recorder.record.config) =
+                    (caller.name.map(str::to_owned), latest.config.digest.clone());
+            }
+            let arrival = Arrival { lineup: &latest, head, caller, endpoint, bytes: &body.bytes };
+            let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, recorder))?;
+            let served = dispatch.run(recorder).await;
+            let is_stranded = served.as_ref().is_err_and(|failure| failure.cause == Cause::NoBackend);
+            if !is_stranded || recorder.attempts() > 0 || Arc::ptr_eq(&latest, &self.fleet.lineup()) {
+                return Ok(Served::Relayed(Box::new(served?)));
+            }
         }
-        let arrival = Arrival { lineup: &latest, head, caller, endpoint, bytes: &body.bytes };
-        let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, recorder))?;
-        Ok(Served::Relayed(Box::new(dispatch.run(recorder).await?)))
     }
 
     /// Returns what changed. With an error, the old configuration stays.

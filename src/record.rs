@@ -128,6 +128,9 @@ pub struct Record {
 #[derive(Clone, Serialize)]
 pub struct Routing {
     pub reason: Reason,
+    /// Of a backend with several data-parallel ranks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u16>,
     pub predicted_cached_tokens: u64,
     #[serde(rename = "queue_ms")]
     pub queue: Millis,

@@ -1,5 +1,7 @@
 //! The engines' own counters, across their renames. A gauge of a ratio is never read.
 
+use std::collections::BTreeMap;
+
 use super::{Engine, Family};
 use crate::wire::exposition::samples;
 
@@ -18,6 +20,8 @@ struct Names {
     /// The metrics that add up to the queries, and the hits.
     cache: &'static [(&'static [&'static str], &'static str)],
     requests: &'static [&'static str],
+    /// The gauge of requests that wait for their prefill, and its label for a data-parallel rank.
+    waiting: (&'static [&'static str], &'static str),
     /// A counter has no series until it has counted something.
     lazy: bool,
 }
@@ -33,6 +37,7 @@ fn names(family: Family) -> Names {
                 (&["vllm:gpu_prefix_cache_queries_total"], "vllm:gpu_prefix_cache_hits_total"),
             ],
             requests: &["vllm:request_success_total"],
+            waiting: (&["vllm:num_requests_waiting"], "engine"),
             lazy: false,
         },
         // Some collectors turn the colon into an underscore.
@@ -42,6 +47,7 @@ fn names(family: Family) -> Names {
                 (&["sglang_prompt_tokens_total"], "sglang_cached_tokens_total"),
             ],
             requests: &["sglang:num_requests_total", "sglang_num_requests_total"],
+            waiting: (&["sglang:num_queue_reqs", "sglang_num_queue_reqs"], "dp_rank"),
             lazy: true,
         },
         // Its `prompt_tokens_total` leaves out the cached ones.
@@ -51,15 +57,16 @@ fn names(family: Family) -> Names {
                 "llamacpp:prompt_tokens_cached_total",
             )],
             requests: &[],
+            waiting: (&["llamacpp:requests_deferred"], ""),
             lazy: false,
         },
-        Family::Openai => Names { cache: &[], requests: &[], lazy: false },
+        Family::Openai => Names { cache: &[], requests: &[], waiting: (&[], ""), lazy: false },
     }
 }
 
 impl Counters {
     pub fn read(scrape: &str, engine: &Engine) -> Self {
-        let Names { cache, requests, lazy } = names(engine.family);
+        let Names { cache, requests, lazy, .. } = names(engine.family);
         let total =
             |name: &str| samples(scrape, name).map(|sample| sample.value as u64).reduce(u64::saturating_add);
         let pair = |(queries, hits): &(&[&str], &str)| {
@@ -92,6 +99,21 @@ impl Counters {
     }
 }
 
+/// The requests that wait in each data-parallel rank. Empty if the scrape does not say, or if its ranks
+/// are not numbered from 0, as on one node of several.
+pub fn waiting(scrape: &str, family: Family) -> Vec<u64> {
+    let (names, rank_label) = names(family).waiting;
+    let mut ranks = BTreeMap::new();
+    for sample in names.iter().flat_map(|name| samples(scrape, name)) {
+        // Its tensor-parallel parts repeat a rank's count, and its priorities divide it.
+        let most = ranks
+            .entry(sample.label(rank_label).and_then(|rank| rank.parse().ok()).unwrap_or(0))
+            .or_insert(0);
+        *most = (sample.value as u64).max(*most);
+    }
+    if ranks.keys().copied().eq(0..ranks.len()) { ranks.into_values().collect() } else { Vec::new() }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -118,6 +140,17 @@ mod tests {
             [cache("sglang", cold), cache("sglang", &warm), cache("sglang", &warm.replace(':', "_"))],
             [Some((1010, 0)), Some((1010, 900)), Some((1010, 900))]
         );
+    }
+
+    #[test]
+    fn waiting_requests_are_read_by_rank() {
+        let vllm = |ranks: &[u32]| {
+            let line = |rank| format!("vllm:num_requests_waiting{{engine=\"{rank}\"}} {rank}.0\n");
+            waiting(&ranks.iter().map(line).collect::<String>(), Family::Vllm)
+        };
+        assert_eq!([vllm(&[1, 0]), vllm(&[2, 3]), vllm(&[])], [vec![0, 1], vec![], vec![]]);
+        let parts = "sglang:num_queue_reqs{tp_rank=\"0\"} 3\nsglang:num_queue_reqs{tp_rank=\"1\"} 3\n";
+        assert_eq!(waiting(parts, Family::Sglang), [3]);
     }
 
     #[test]

@@ -44,6 +44,8 @@ pub enum Cause {
     UnknownEncoding,
     KeyConcurrency,
     KeyRate,
+    QueueFull,
+    QueueTimeout,
     Overloaded,
     NoBackend,
     BrokenReply,
@@ -101,8 +103,10 @@ impl Cause {
             Self::BodyTooSlow => (S::REQUEST_TIMEOUT, Timeout, "timeout_error"),
             Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
             Self::UnknownEncoding => (S::UNSUPPORTED_MEDIA_TYPE, Refused, "invalid_request_error"),
-            Self::KeyConcurrency | Self::KeyRate => (S::TOO_MANY_REQUESTS, Shed, "rate_limit_error"),
-            Self::Overloaded => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),
+            Self::KeyConcurrency | Self::KeyRate | Self::QueueFull => {
+                (S::TOO_MANY_REQUESTS, Shed, "rate_limit_error")
+            }
+            Self::Overloaded | Self::QueueTimeout => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),
             Self::NoBackend | Self::AuditFailing => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
             Self::BrokenReply | Self::EventTooLarge => (S::BAD_GATEWAY, Truncated, "api_error"),
             Self::ConnectTimeout | Self::FirstTokenTimeout | Self::SilenceTimeout => {

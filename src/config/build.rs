@@ -67,6 +67,7 @@ fn build(file: &File, text: &str, outside: &Outside, flags: &Overrides) -> Resul
         let given = optional(given, listen_address)?;
         Ok::<_, Fault>(flag.or(given).unwrap_or(SocketAddr::from(([127, 0, 0, 1], port))))
     };
+    let limits = file.limits.build()?;
     Ok(Config {
         digest: blake3::hash(format!("{text}{declared:?}").as_bytes()).to_hex()[..16].to_owned(),
         written: toml::from_str(text)?,
@@ -81,7 +82,8 @@ fn build(file: &File, text: &str, outside: &Outside, flags: &Overrides) -> Resul
         pass_headers: list(&file.pass_headers, |name| {
             name.parse().map_err(|_| "not a header's name".into())
         })?,
-        limits: file.limits.build()?,
+        routing: file.routing.build(&file.queue, &limits)?,
+        limits,
         deadlines: file.deadlines.build()?,
         shutdown: file.shutdown.build()?,
         audit: file.audit.build(outside, flags)?,

@@ -292,7 +292,7 @@ fn label(name: &Text) -> Result<String, Fault> {
         .ok_or_else(|| Fault::at(name, format!("a name has up to {MAX_NAME} of a-z, A-Z, 0-9, _, - and .")))
 }
 
-fn unit(text: &str) -> Result<Unit, String> {
+pub(super) fn unit(text: &str) -> Result<Unit, String> {
     let unit = match text.split_once(':') {
         Some(("header", name)) => name.trim().parse().ok().map(Unit::Header),
         Some(("body", path)) => {

@@ -54,6 +54,8 @@ pub struct File {
     pub anonymous: bool,
     pub pass_paths: Vec<Text>,
     pub pass_headers: Vec<Text>,
+    pub(super) routing: super::routing::WrittenRouting,
+    pub(super) queue: super::routing::WrittenQueue,
     pub(super) limits: super::limits::WrittenLimits,
     pub(super) deadlines: super::limits::WrittenDeadlines,
     pub(super) shutdown: super::limits::WrittenShutdown,

@@ -8,14 +8,13 @@ use prometheus::IntGauge;
 use tokio::sync::{Notify, Semaphore, watch};
 
 use super::pulse::{Pulse, Signs};
-use super::{Seen, lock};
+use super::{Desk, Fleet, Seen, lock};
 use crate::api::{Family, Outcome, Route, Surface};
 use crate::config::{BaseUrl, Pool};
 use crate::drift::{Ledger, Replies, Reply, Running};
 use crate::record::Record;
 use crate::routing::BackendId;
 use crate::sampling::Code;
-use crate::telemetry::Metrics;
 
 /// How long an error waits for the health check that it has prompted.
 const VERDICT: Duration = Duration::from_secs(1);
@@ -28,6 +27,7 @@ pub struct Backend {
     pub config: Pool,
     pub in_flight: IntGauge,
     view: watch::Sender<View>,
+    desk: Arc<Desk>,
     /// Grows while replies bring output.
     work: AtomicU64,
     /// Brings the next health check forward.
@@ -88,20 +88,15 @@ impl View {
 }
 
 impl Backend {
-    pub(super) fn new(
-        pool: &str,
-        url: &BaseUrl,
-        config: &Pool,
-        metrics: &Metrics,
-        old: &[Arc<Self>],
-    ) -> Self {
+    pub(super) fn new(pool: &str, url: &BaseUrl, config: &Pool, fleet: &Fleet, old: &[Arc<Self>]) -> Self {
         let former = old.iter().find(|old| old.pool == pool && old.url == *url);
         Self {
             id: BackendId::of(url.as_str()),
             pool: pool.to_owned(),
             url: url.clone(),
             config: Pool { backends: Vec::new(), ..config.clone() },
-            in_flight: metrics.in_flight(pool, url.as_str()),
+            in_flight: fleet.metrics.in_flight(pool, url.as_str()),
+            desk: fleet.desk.clone(),
             view: watch::Sender::default(),
             work: AtomicU64::new(0),
             suspicion: Notify::new(),
@@ -114,6 +109,11 @@ impl Backend {
 
     pub fn view(&self) -> View {
         self.view.borrow().clone()
+    }
+
+    /// The prefill that we take it to have before it.
+    pub fn pending_tokens(&self) -> u64 {
+        self.desk.tell(|scheduler, _| scheduler.pending(self.id))
     }
 
     /// A request could not connect. It gets no more until its watcher has seen it up.
@@ -183,14 +183,27 @@ impl Backend {
     }
 
     pub(super) fn set_health(&self, health: Health) {
-        self.view.send_if_modified(|view| std::mem::replace(&mut view.health, health) != health);
+        self.view.send_if_modified(|view| {
+            let before = std::mem::replace(&mut view.health, health);
+            self.tell_scheduler(view);
+            before != health
+        });
     }
 
     pub(super) fn set_seen(&self, seen: Arc<Seen>) {
         let excluded =
             self.config.exclude_drifted && seen.running.against_expect(&self.config.expect).is_some();
-        self.view
-            .send_modify(|view| (view.health, view.seen, view.excluded) = (Health::Up, Some(seen), excluded));
+        self.view.send_modify(|view| {
+            (view.health, view.seen, view.excluded) = (Health::Up, Some(seen), excluded);
+            self.tell_scheduler(view);
+        });
+    }
+
+    /// While the view is locked, so that no request finds the two at odds.
+    fn tell_scheduler(&self, view: &View) {
+        if !self.is_retired() {
+            self.desk.tell(|scheduler, now| scheduler.set_up(now, self.id, view.takes_requests()));
+        }
     }
 
     /// Learns from a finished request. Where the engine leaves out a count of 0 cached tokens, puts it in.

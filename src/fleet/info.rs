@@ -4,7 +4,7 @@ use http::StatusCode;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::look::{ANSWER, Asker, Seen, json};
-use crate::api::{Defaults, Evidence, Family, Flag, Param, Setting};
+use crate::api::{Defaults, Evidence, Family, Flag, Param, Setting, waiting};
 use crate::net::NetError;
 use crate::wire::exposition::samples;
 use crate::wire::json::{Json, Kind};
@@ -15,6 +15,8 @@ pub struct Info {
     pub flags: Vec<Flag>,
     pub context: Option<u64>,
     pub cache_tokens: Option<u64>,
+    /// Data-parallel ranks that a request can choose among.
+    pub ranks: usize,
     pub reports_cached: Option<bool>,
     pub incarnation: Option<u64>,
     pub model: Option<Defaults>,
@@ -73,14 +75,15 @@ impl Asker<'_> {
                     .and_then(|info| text(info, "vllm_config.scheduler_config.policy"))
             }
         };
-        let ranks = samples(scrape, "vllm:cache_config_info").map(|config| {
+        let caches = samples(scrape, "vllm:cache_config_info").map(|config| {
             let number = |label| config.label(label)?.parse::<u64>().ok();
             number("num_gpu_blocks")?.checked_mul(number("block_size")?)
         });
         Ok(Info {
             version: json(&version).and_then(|json| text(json, "version")),
             flags: frontend.into_iter().collect(),
-            cache_tokens: ranks.flatten().reduce(u64::saturating_add),
+            cache_tokens: caches.flatten().reduce(u64::saturating_add),
+            ranks: waiting(scrape, Family::Vllm).len(),
             incarnation,
             others: vec![
                 (Setting::PrefixCaching, label("enable_prefix_caching")),
@@ -119,6 +122,7 @@ impl Asker<'_> {
             context: number("max_req_len"),
             cache_tokens: number("max_total_num_tokens")
                 .map(|tokens| tokens.saturating_mul(number("dp_size").unwrap_or(1))),
+            ranks: number("dp_size").unwrap_or(1) as usize,
             reports_cached: on("enable_cache_report"),
             others: vec![
                 (Setting::PrefixCaching, on("disable_radix_cache").map(|off| (!off).to_string())),

@@ -2,31 +2,32 @@
 
 use std::sync::Arc;
 
+use super::desk::Claim;
 use super::{Backend, Fleet, lock};
-use crate::routing::{Fingerprint, Placement};
+use crate::record::Usage;
+use crate::routing::{Arrival, Ending, Placement, Shed};
 
 pub struct Lease {
     fleet: Arc<Fleet>,
+    claim: Claim,
     pub backend: Arc<Backend>,
     pub placement: Placement,
     /// The most that it can add to the engine's count of requests.
     allowance: u64,
-    released: bool,
+    prefilled: bool,
 }
 
 impl Fleet {
-    /// `None` if `among` is empty.
-    pub fn lease(
+    /// Waits in the queue if need be. `among` are the backends that `arrival` names.
+    pub async fn lease(
         self: &Arc<Self>,
-        prompt: &Fingerprint,
-        streams: bool,
-        among: &[&Arc<Backend>],
-    ) -> Option<Lease> {
-        let ids: Vec<_> = among.iter().map(|backend| backend.id).collect();
-        let placement = self.scheduler().place(self.epoch.elapsed(), prompt, streams, &ids)?;
-        let backend = Arc::clone(among.iter().find(|backend| backend.id == placement.backend)?);
+        arrival: Arrival,
+        mut among: impl Iterator<Item = &Arc<Backend>>,
+    ) -> Result<Lease, Shed> {
+        let (claim, placement) = self.desk.admit(arrival).await?;
+        let backend = among.find(|backend| backend.id == placement.backend).ok_or(Shed::Stranded)?.clone();
         backend.in_flight.inc();
-        Some(Lease { fleet: self.clone(), backend, placement, allowance: 0, released: false })
+        Ok(Lease { fleet: self.clone(), claim, backend, placement, allowance: 0, prefilled: false })
     }
 }
 
@@ -36,14 +37,20 @@ impl Lease {
         lock(&self.backend.history).ledger.sent(allowance);
     }
 
+    /// Does nothing the second time.
     pub fn first_token(&mut self) {
-        self.fleet.scheduler().first_token(&mut self.placement);
+        if !std::mem::replace(&mut self.prefilled, true) {
+            self.claim.first_token();
+        }
     }
 
-    /// The engine is done, though the client may still be reading.
-    pub fn release(&mut self) {
-        if !std::mem::replace(&mut self.released, true) {
-            self.fleet.scheduler().finished(&mut self.placement);
+    /// The engine is done, though the client may still be reading. `usage` is that of one prompt that it served.
+    pub fn release(&mut self, usage: Option<Usage>) {
+        let ending = match usage.or(self.prefilled.then(Usage::default)) {
+            Some(usage) => Ending::Served { prompt: usage.prompt_tokens, cached: usage.cached_tokens },
+            None => Ending::Unserved,
+        };
+        if self.claim.finish(ending) {
             self.backend.in_flight.dec();
             lock(&self.backend.history).ledger.ended(self.allowance);
         }
@@ -52,7 +59,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.release();
+        self.release(None);
         // Counting this request has brought its series back.
         if self.backend.is_retired() {
             self.fleet.forget(&self.backend, &self.fleet.lineup());

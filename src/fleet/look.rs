@@ -31,6 +31,7 @@ pub struct Seen {
     /// Its render route answers.
     pub renders: bool,
     pub(super) cache_tokens: Option<u64>,
+    pub(super) ranks: usize,
     pub running: Running,
     pub(super) counters: Counters,
     /// What it says of its flag for cached tokens, if it says.
@@ -104,6 +105,7 @@ pub async fn look(
         models,
         renders: learnt.renders,
         cache_tokens: info.cache_tokens,
+        ranks: info.ranks,
         reports_cached: info.reports_cached,
         incarnation: info.incarnation,
         learnt,

@@ -109,7 +109,7 @@ fn adopt(fleet: &Fleet, backend: &Backend, seen: Arc<Seen>) {
     // Without a sign either way, an outage may have been a restart.
     let forget = restarted || seen.incarnation.is_none() && !before.is_up();
     let changed = forget || !before.is_up() || last.is_some_and(|last| !last.is_like(&seen));
-    fleet.scheduler().observed(backend.id, seen.cache_tokens, forget);
+    fleet.desk.tell(|scheduler, _| scheduler.observed(backend.id, seen.ranks, seen.cache_tokens, forget));
     if forget {
         let mut history = lock(&backend.history);
         (history.last_mismatch, history.replies) = (None, Replies::default());

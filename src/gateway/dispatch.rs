@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::request::Parts;
 use http_body_util::Full;
 use tower::retry::budget::Budget;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::recorder::Recorder;
 use super::target::{self, Candidate};
@@ -19,7 +20,7 @@ use crate::experiment::{self, Traffic, Treatment, enrol};
 use crate::fleet::{Lease, Lineup, Seen};
 use crate::net::NetError;
 use crate::record::clip;
-use crate::routing::{Fingerprint, Reason};
+use crate::routing::{self, Fingerprint, Reason, Shed};
 use crate::sampling::{Fit, Plan, Policy, Request, Sampling};
 use crate::wire::json::Json;
 
@@ -43,7 +44,9 @@ pub struct Dispatch<'a> {
     /// `None` for a body that we need not read and could not.
     request: Option<Request<'a>>,
     policy: Policy<'a>,
-    prompt: Fingerprint,
+    prompt: Arc<Fingerprint>,
+    /// A hash of the served model's name.
+    model: u64,
     /// By the backends' profile.
     plans: BTreeMap<u64, Plan>,
     backends: Vec<Candidate>,
@@ -72,7 +75,8 @@ impl<'a> Dispatch<'a> {
             arrival,
             request,
             policy: Policy { key: caller.key, strict: lineup.config.strict, ..Policy::default() },
-            prompt: Fingerprint::default(),
+            prompt: Arc::default(),
+            model: 0,
             plans: BTreeMap::new(),
             backends: Vec::new(),
             follows: false,
@@ -131,7 +135,8 @@ impl<'a> Dispatch<'a> {
         let Some(request) = &self.request else { return };
         let cache = [&recorder.record.served_model, &self.policy.salt]
             .map(|part| part.as_deref().unwrap_or_default());
-        self.prompt = Fingerprint::of(&request.body, request.endpoint.prompt, &cache.join(" "));
+        self.prompt = Fingerprint::of(&request.body, request.endpoint.prompt, &cache.join(" ")).into();
+        self.model = xxh3_64(cache[0].as_bytes());
         recorder.record.prompt_digest =
             self.prompt.hash().map(|hash| self.gateway.fleet.log.digest(&hash.to_le_bytes()));
     }
@@ -162,15 +167,9 @@ impl<'a> Dispatch<'a> {
 
     /// Keeps the backends that are up and would honour the most of the request.
     fn keep_the_best(&mut self, recorder: &mut Recorder) -> Result<(), Failure> {
-        for seen in self.backends.iter().filter_map(Candidate::seen) {
-            let plan = || {
-                self.request
-                    .as_ref()
-                    .map(|request| Plan::new(request, &self.policy, &seen.settings))
-                    .unwrap_or_default()
-            };
-            self.plans.entry(seen.profile).or_insert_with(plan);
-        }
+        let backends = std::mem::take(&mut self.backends);
+        backends.iter().filter_map(Candidate::seen).for_each(|seen| _ = self.plan_for(seen));
+        self.backends = backends;
         let plans = &self.plans;
         let plan = |candidate: &Candidate| plans.get(&candidate.seen()?.profile);
         let shortfall = |candidate: &Candidate| {
@@ -199,7 +198,7 @@ impl<'a> Dispatch<'a> {
     pub async fn run(mut self, recorder: &mut Recorder) -> Result<Upstream, Failure> {
         self.gateway.retries.deposit();
         for _ in 0..MAX_ATTEMPTS {
-            let Some((lease, seen)) = self.lease(recorder.record.stream) else { break };
+            let (lease, seen) = self.lease(recorder).await?;
             let backend = lease.backend.clone();
             let attempt = tokio::select! {
                 attempt = self.attempt(lease, &seen, recorder) => attempt,
@@ -228,15 +227,56 @@ impl<'a> Dispatch<'a> {
         Err(unavailable())
     }
 
-    fn lease(&self, streams: bool) -> Option<(Lease, Arc<Seen>)> {
-        let among: Vec<_> = self.backends.iter().map(|candidate| &candidate.backend).collect();
-        let mut lease = self.gateway.fleet.lease(&self.prompt, streams, &among)?;
+    /// Waits in the queue if need be.
+    async fn lease(&mut self, recorder: &mut Recorder) -> Result<(Lease, Arc<Seen>), Failure> {
+        let among = self.backends.iter().map(|candidate| &candidate.backend);
+        let arrival = routing::Arrival {
+            prompt: self.prompt.clone(),
+            among: among.clone().map(|backend| backend.id).collect(),
+            model: self.model,
+            streams: recorder.record.stream,
+            session: self.session(),
+            bytes: self.arrival.bytes.len() as u64,
+        };
+        let mut lease = self.gateway.fleet.lease(arrival, among).await.map_err(|why| self.shed(why))?;
         if self.follows {
             lease.placement.reason = Reason::Stored;
         }
-        let seen =
-            self.backends.iter().find(|candidate| candidate.backend.id == lease.backend.id)?.seen()?.clone();
-        Some((lease, seen))
+        // While it waited, the backend may have restarted with other settings.
+        let seen = lease.backend.view().seen.ok_or_else(unavailable)?;
+        let plan = self.plan_for(&seen);
+        if let Some(refusal) = plan.refusal.clone() {
+            recorder.record.follow(plan);
+            recorder.record.nothing_sent();
+            return Err(refusal);
+        }
+        Ok((lease, seen))
+    }
+
+    fn plan_for(&mut self, seen: &Seen) -> &Plan {
+        let plan = || self.request.as_ref().map(|request| Plan::new(request, &self.policy, &seen.settings));
+        self.plans.entry(seen.profile).or_insert_with(|| plan().unwrap_or_default())
+    }
+
+    fn session(&self) -> Option<u64> {
+        let Arrival { lineup, head, caller, .. } = self.arrival;
+        let (request, headers) = (self.request.as_ref()?, &head.headers);
+        let traffic = Traffic { request, headers, model: &[], key: caller.name, policy: &self.policy };
+        traffic.unit(&lineup.config.routing.session).map(|name| xxh3_64(&name))
+    }
+
+    fn shed(&self, why: Shed) -> Failure {
+        let max_wait = self.arrival.lineup.config.routing.options.max_wait;
+        match why {
+            Shed::Full => {
+                Failure::new(Cause::QueueFull, "the backends are busy and the queue is full; try again")
+            }
+            Shed::Expired => Failure::new(
+                Cause::QueueTimeout,
+                format!("the backends were still busy after {max_wait:?} in the queue; try again"),
+            ),
+            Shed::Stranded => unavailable(),
+        }
     }
 
     async fn attempt(
@@ -263,6 +303,10 @@ impl<'a> Dispatch<'a> {
             &backend,
             &recorder.record.id,
         );
+        if let Some(rank) = lease.placement.rank {
+            // A client that may choose the rank has chosen.
+            request.headers_mut().entry("x-data-parallel-rank").or_insert(rank.into());
+        }
         recorder.attempt(plan, &lease, seen, request.headers_mut());
         lease.allow(self.allowance(plan));
         let reply = fleet.client.send(request).await?;

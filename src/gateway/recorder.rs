@@ -19,7 +19,8 @@ use crate::audit::{Capture, Receipt};
 use crate::config::Config;
 use crate::fleet::{Fleet, Lease, Seen};
 use crate::net::json_reply;
-use crate::record::{Entry, Millis, Record, Routing, Time, clip};
+use crate::record::{Entry, Millis, Record, Routing, Time, Usage, clip};
+use crate::routing::Placement;
 use crate::sampling::Plan;
 use crate::telemetry::{OTHER_MODEL, Trace};
 
@@ -84,8 +85,10 @@ impl Recorder {
         record.pool = Some(lease.backend.pool.clone());
         record.backend = Some(lease.backend.url.to_string());
         record.engine = Some(seen.settings.dialect.engine.to_string());
-        let (reason, predicted_cached_tokens) = (lease.placement.reason, lease.placement.predicted(None));
-        record.route = Some(Routing { reason, predicted_cached_tokens, queue: Millis::default(), attempts });
+        let Placement { reason, rank, waited, .. } = lease.placement;
+        let queue = Millis(record.route.as_ref().map_or(waited, |earlier| earlier.queue.0 + waited));
+        let predicted_cached_tokens = lease.placement.predicted(None);
+        record.route = Some(Routing { reason, rank, predicted_cached_tokens, queue, attempts });
         if let Some(trace) = &mut self.trace {
             trace.attempt(record, headers);
         }
@@ -105,7 +108,6 @@ impl Recorder {
         if self.written {
             return;
         }
-        upstream.lease.release();
         let (record, fleet, backend) = (&mut *self.record, &self.fleet, &upstream.lease.backend);
         let (observer, settings) = (&upstream.observer, &upstream.seen.settings);
         let route = settings.dialect.route(upstream.endpoint);
@@ -126,6 +128,8 @@ impl Recorder {
         let one_answer = self.single && record.params.effective(Param::N) == Some(&Value::Integer(1));
         let answer = observer.answer_hash().filter(|_| one_answer && record.outcome == Outcome::Ok);
         record.answer_digest = answer.map(|hash| fleet.log.digest(&hash.to_le_bytes()));
+        let usage = if self.single { record.usage } else { Usage::default() };
+        upstream.lease.release((record.outcome == Outcome::Ok).then_some(usage));
         self.note_stored_response(upstream);
         self.write();
         if let Some(drawn) = upstream.confirmation.take().filter(|_| self.record.outcome == Outcome::Ok) {

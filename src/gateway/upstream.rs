@@ -236,6 +236,10 @@ impl Upstream {
         if data.is_some() {
             // Output of a shape that we do not know must not run into the deadline for the first.
             self.vigil.hear(Heard::Bytes);
+            // A tool-call parser may hold back all output, but these send nothing before their prefill is over.
+            if matches!(self.endpoint.surface, Surface::Chat | Surface::Completions | Surface::Messages) {
+                self.lease.first_token();
+            }
         }
         let is_usage = data.is_some_and(|data| self.observer.read(&data));
         if is_named_error(event) {

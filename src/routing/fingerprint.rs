@@ -18,7 +18,7 @@ pub(super) struct Block {
     pub end: u64,
 }
 
-pub(super) const BYTES_PER_TOKEN: u64 = 4;
+pub const BYTES_PER_TOKEN: u64 = 4;
 /// What lies beyond goes into the last block.
 const MAX_BLOCKS: usize = 2048;
 const MAX_DEPTH: usize = 8;
@@ -47,6 +47,12 @@ impl Fingerprint {
             chain.cut();
         }
         Self { blocks: chain.blocks }
+    }
+
+    /// For a prompt that is known only by its blocks: the hash of each, and the bytes up to its end.
+    #[cfg_attr(not(test), expect(dead_code, reason = "for the simulator"))]
+    pub fn from_blocks(blocks: impl IntoIterator<Item = (u64, u64)>) -> Self {
+        Self { blocks: blocks.into_iter().map(|(hash, end)| Block { hash, end }).collect() }
     }
 
     /// Stands for the whole prompt.

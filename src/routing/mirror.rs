@@ -1,74 +1,285 @@
-//! What we believe one backend's prefix cache holds: the blocks that we sent it, least recently used out.
+//! What we believe one prefix cache holds. As in the engines, a running request pins its blocks,
+//! and of the others the least recently used go first.
 
-use lru::LruCache;
+use std::time::Duration;
 
-use super::fingerprint::{BYTES_PER_TOKEN, Fingerprint};
+use foldhash::HashMap;
+
+use super::fingerprint::Fingerprint;
 
 /// For an engine that does not say: roughly an 8B model on one large GPU.
 const USUAL_TOKENS: u64 = 500_000;
-/// About 8 MiB for each backend, however small the blocks.
-const MAX_BLOCKS: usize = 1 << 17;
+/// About 7 MiB, however small the blocks.
+const MAX_BLOCKS: usize = 100_000;
+/// Text says too little about tokens for a smaller error to mean anything.
+const TOLERANCE: u64 = 1024;
+/// How far one wrong prediction moves the size, and how far it may stray from what the engine said.
+const CORRECTION: f64 = 1.05;
+const STRAY: f64 = 8.0;
+/// A mirror that is too small hides its own error, so right predictions let it grow back.
+const RECOVERY: f64 = 1.001;
+/// So many prompts in a row, predicted warm and found cold, mean a flushed cache.
+const MISSES_TO_FLUSH: u32 = 3;
+/// The idle blocks form a ring through this node: `newer` is the next to go.
+const RING: u32 = 0;
 
 pub struct Mirror {
-    /// Each block's own bytes, by hash.
-    blocks: LruCache<u64, u64>,
+    index: HashMap<u64, u32>,
+    nodes: Vec<Node>,
+    free: Vec<u32>,
     held: u64,
-    capacity: u64,
+    stated: u64,
+    /// What replies have taught us of its true size, as a multiple of `stated`.
+    scale: f64,
+    misses: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Node {
+    hash: u64,
+    /// In seconds.
+    used: f64,
+    tokens: u32,
+    pins: u32,
+    older: u32,
+    newer: u32,
 }
 
 impl Mirror {
     pub fn new() -> Self {
-        Self { blocks: LruCache::unbounded(), held: 0, capacity: USUAL_TOKENS * BYTES_PER_TOKEN }
+        Self {
+            index: HashMap::default(),
+            nodes: vec![Node::default()],
+            free: Vec::new(),
+            held: 0,
+            stated: USUAL_TOKENS,
+            scale: 1.0,
+            misses: 0,
+        }
     }
 
     pub fn resize(&mut self, tokens: Option<u64>) {
-        self.capacity = tokens.unwrap_or(USUAL_TOKENS).saturating_mul(BYTES_PER_TOKEN);
+        self.stated = tokens.unwrap_or(USUAL_TOKENS);
     }
 
+    /// Forgets every block that no open request has.
     pub fn clear(&mut self) {
-        self.blocks.clear();
-        self.held = 0;
+        while self.evict() {}
+        self.nodes.iter_mut().for_each(|node| node.used = 0.0);
+        (self.scale, self.misses) = (1.0, 0);
     }
 
-    /// How many leading blocks it holds.
-    pub fn depth(&self, prompt: &Fingerprint) -> usize {
-        prompt.blocks.partition_point(|block| self.blocks.contains(&block.hash))
+    /// How many leading blocks it holds. Caches mostly agree, so another's answer is a good `guess`.
+    pub fn depth(&self, prompt: &Fingerprint, guess: usize) -> usize {
+        let holds = |depth: usize| self.index.contains_key(&prompt.blocks[depth].hash);
+        let search = |from: usize, to: usize| {
+            from + prompt.blocks[from..to].partition_point(|block| self.index.contains_key(&block.hash))
+        };
+        match guess {
+            1.. if !holds(guess - 1) => search(0, guess - 1),
+            _ if guess < prompt.blocks.len() && holds(guess) => search(guess + 1, prompt.blocks.len()),
+            _ => guess,
+        }
     }
 
-    pub fn insert(&mut self, prompt: &Fingerprint) {
+    /// Seconds since the block that would go next was used; `None` while there is room.
+    pub fn staleness(&self, now: Duration) -> Option<f64> {
+        (self.held as f64 >= 0.9 * self.capacity()).then(|| match self.node(RING).newer {
+            RING => 0.0,
+            next => now.as_secs_f64() - self.node(next).used,
+        })
+    }
+
+    pub fn pin(&mut self, prompt: &Fingerprint, tokens_per_byte: f64) {
+        let mut start = 0;
+        for block in &prompt.blocks {
+            let tokens = ((block.end - start) as f64 * tokens_per_byte).round() as u32;
+            start = block.end;
+            match self.index.get(&block.hash) {
+                Some(&at) => self.hold(at),
+                None => self.add(Node { hash: block.hash, tokens, pins: 1, ..Node::default() }),
+            }
+        }
+        while (self.held as f64 > self.capacity() || self.index.len() > MAX_BLOCKS) && self.evict() {}
+    }
+
+    /// Only the first `kept` blocks are known to be in the cache.
+    pub fn unpin(&mut self, prompt: &Fingerprint, kept: usize, now: Duration) {
         // Deepest first, so that a block always outlives those after it, as `depth` needs.
         for (depth, block) in prompt.blocks.iter().enumerate().rev() {
-            let bytes = block.end - prompt.bytes(depth);
-            self.held += bytes;
-            self.held -= self.blocks.put(block.hash, bytes).unwrap_or(0);
+            let Some(&at) = self.index.get(&block.hash) else { continue };
+            let node = self.node_mut(at);
+            node.pins -= 1;
+            match node.pins {
+                // A block with a time has been in the cache for another request.
+                0 if depth >= kept && node.used == 0.0 => self.remove(at),
+                0 => self.rest(at, now),
+                _ if depth < kept => node.used = f64::MIN_POSITIVE,
+                _ => {}
+            }
         }
-        while (self.held > self.capacity || self.blocks.len() > MAX_BLOCKS)
-            && let Some((_, bytes)) = self.blocks.pop_lru()
-        {
-            self.held -= bytes;
+    }
+
+    /// Learns from what the engine found cached, against what we had predicted.
+    pub fn correct(&mut self, predicted: u64, cached: u64) {
+        // A prompt's start need not have as many tokens to the byte as the whole of it.
+        let tolerance = TOLERANCE.max(predicted / 8);
+        if predicted > TOLERANCE {
+            self.misses = if cached < predicted / 16 { self.misses + 1 } else { 0 };
         }
+        if self.misses == MISSES_TO_FLUSH {
+            let scale = self.scale;
+            self.clear();
+            self.scale = scale;
+        }
+        let scale = if predicted > cached.saturating_add(tolerance) {
+            // A size that it has never reached is not what made it wrong.
+            (self.held as f64 / self.stated.max(1) as f64).clamp(self.scale / 2.0, self.scale) / CORRECTION
+        } else if cached > predicted.saturating_add(tolerance) {
+            self.scale * CORRECTION
+        } else {
+            (self.scale * RECOVERY).min(self.scale.max(1.0))
+        };
+        self.scale = scale.clamp(1.0 / STRAY, STRAY);
+    }
+
+    fn capacity(&self) -> f64 {
+        self.stated as f64 * self.scale
+    }
+
+    fn add(&mut self, node: Node) {
+        let at = self.free.pop().unwrap_or_else(|| {
+            self.nodes.push(node);
+            self.nodes.len() as u32 - 1
+        });
+        *self.node_mut(at) = node;
+        self.index.insert(node.hash, at);
+        self.held += u64::from(node.tokens);
+    }
+
+    fn hold(&mut self, at: u32) {
+        if self.node(at).pins == 0 {
+            self.unlink(at);
+        }
+        self.node_mut(at).pins += 1;
+    }
+
+    fn rest(&mut self, at: u32, now: Duration) {
+        let older = std::mem::replace(&mut self.node_mut(RING).older, at);
+        self.node_mut(older).newer = at;
+        let node = self.node_mut(at);
+        (node.older, node.newer, node.used) = (older, RING, now.as_secs_f64().max(f64::MIN_POSITIVE));
+    }
+
+    /// Returns whether any block was idle.
+    fn evict(&mut self) -> bool {
+        let at = self.node(RING).newer;
+        if at != RING {
+            self.unlink(at);
+            self.remove(at);
+        }
+        at != RING
+    }
+
+    fn unlink(&mut self, at: u32) {
+        let Node { older, newer, .. } = *self.node(at);
+        self.node_mut(older).newer = newer;
+        self.node_mut(newer).older = older;
+    }
+
+    fn remove(&mut self, at: u32) {
+        let Node { hash, tokens, .. } = *self.node(at);
+        self.index.remove(&hash);
+        self.held -= u64::from(tokens);
+        self.free.push(at);
+    }
+
+    fn node(&self, at: u32) -> &Node {
+        &self.nodes[at as usize]
+    }
+
+    fn node_mut(&mut self, at: u32) -> &mut Node {
+        &mut self.nodes[at as usize]
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::fingerprint::tests::of;
     use super::*;
 
-    #[test]
-    fn the_oldest_prompt_loses_its_end_first() {
-        let prompt = |letter: &str| of(&format!(r#"{{"prompt":"{}"}}"#, letter.repeat(1024)));
+    /// Blocks of 1,000 tokens.
+    fn prompt(name: u64, blocks: u64) -> Fingerprint {
+        Fingerprint::from_blocks((1..=blocks).map(|n| (name << 20 | n, 1000 * n)))
+    }
+
+    fn holding(tokens: u64, prompts: &[Fingerprint]) -> Mirror {
         let mut mirror = Mirror::new();
-        mirror.resize(Some(384));
-        mirror.insert(&prompt("a"));
-        mirror.insert(&prompt("b"));
-        assert_eq!([mirror.depth(&prompt("a")), mirror.depth(&prompt("b"))], [2, 4]);
+        mirror.resize(Some(tokens));
+        prompts.iter().for_each(|prompt| run(&mut mirror, prompt));
+        mirror
+    }
+
+    fn run(mirror: &mut Mirror, prompt: &Fingerprint) {
+        mirror.pin(prompt, 1.0);
+        mirror.unpin(prompt, usize::MAX, Duration::ZERO);
+    }
+
+    #[test]
+    fn the_oldest_prompt_loses_its_end_first_whatever_the_guess() {
+        let mirror = holding(6000, &[prompt(1, 4), prompt(2, 4)]);
+        for guess in 0..=4 {
+            assert_eq!([1, 2, 3].map(|name| mirror.depth(&prompt(name, 4), guess)), [2, 4, 0]);
+        }
+    }
+
+    #[test]
+    fn a_running_prompt_is_never_evicted() {
+        let mut mirror = holding(6000, &[]);
+        mirror.pin(&prompt(1, 4), 1.0);
+        (2..9).for_each(|name| run(&mut mirror, &prompt(name, 2)));
+        assert_eq!([1, 7, 8].map(|name| mirror.depth(&prompt(name, 4), 0)), [4, 0, 2]);
+    }
+
+    #[test]
+    fn a_prompt_that_never_ran_leaves_only_what_others_put_there() {
+        let mut mirror = holding(9000, &[]);
+        mirror.pin(&prompt(1, 4), 1.0);
+        run(&mut mirror, &prompt(1, 2));
+        mirror.unpin(&prompt(1, 4), 0, Duration::ZERO);
+        assert_eq!((mirror.depth(&prompt(1, 4), 0), mirror.held), (2, 2000));
+    }
+
+    #[test]
+    fn a_size_that_is_twice_too_large_or_half_is_corrected() {
+        for stated in [50_000, 200_000] {
+            let (mut engine, mut mirror) = (holding(100_000, &[]), holding(stated, &[]));
+            let mut random = fastrand::Rng::with_seed(1);
+            for _ in 0..2000 {
+                let prompt = prompt(random.u64(..60), 4);
+                let [cached, predicted] =
+                    [&engine, &mirror].map(|cache| 1000 * cache.depth(&prompt, 0) as u64);
+                run(&mut engine, &prompt);
+                run(&mut mirror, &prompt);
+                mirror.correct(predicted, cached);
+            }
+            assert!((85e3..115e3).contains(&mirror.capacity()), "{stated}: {}", mirror.capacity());
+        }
+    }
+
+    #[test]
+    fn three_cold_prompts_that_should_be_warm_are_a_flush() {
+        let mut mirror = holding(9000, &[prompt(1, 4)]);
+        let depths = [(); 3].map(|()| {
+            mirror.correct(4000, 0);
+            mirror.depth(&prompt(1, 4), 0)
+        });
+        assert_eq!(depths, [4, 4, 0]);
     }
 
     #[test]
     fn tiny_prompts_cannot_outgrow_the_bound() {
-        let mut mirror = Mirror::new();
-        (0..MAX_BLOCKS + 100).for_each(|n| mirror.insert(&of(&format!(r#"{{"prompt":"{n}"}}"#))));
-        assert_eq!(mirror.blocks.len(), MAX_BLOCKS);
+        let mut mirror = holding(u64::MAX, &[]);
+        (0..MAX_BLOCKS as u64 + 100).for_each(|name| run(&mut mirror, &prompt(name, 1)));
+        assert_eq!((mirror.index.len(), mirror.nodes.len()), (MAX_BLOCKS, MAX_BLOCKS + 2));
     }
 }

@@ -45,6 +45,8 @@ pub struct Metrics {
     warnings: IntCounterVec,
     confirmations: IntCounterVec,
     pub audit_lost: prometheus::IntCounter,
+    pub queue_requests: IntGauge,
+    pub queue_bytes: IntGauge,
     in_flight: IntGaugeVec,
     findings: IntGaugeVec,
     ttft: HistogramVec,
@@ -158,6 +160,9 @@ impl Metrics {
                     "Audit entries that did not reach the disk.",
                 ),
             ),
+            queue_requests: gauge("queue_requests", &[], "Requests that wait at the gateway.")
+                .with_label_values(&[""; 0]),
+            queue_bytes: gauge("queue_bytes", &[], "The bytes of their bodies.").with_label_values(&[""; 0]),
             in_flight: gauge(
                 "requests_in_flight",
                 &["pool", "backend"],

@@ -56,7 +56,7 @@ fn every_value_is_in_the_schema_and_the_docs() {
         ("api/failure", "Outcome", REQUEST, "outcome"),
         ("api/failure", "Cause", REQUEST, "error/properties/code"),
         ("experiment", "Reason", REQUEST, "experiments/additionalProperties/properties/reason"),
-        ("routing/scheduler", "Reason", REQUEST, "route/properties/reason"),
+        ("routing/policy", "Reason", REQUEST, "route/properties/reason"),
         ("sampling/warning", "Code", REQUEST, "warnings/items/properties/code"),
         ("sampling/decision", "Sampling", REQUEST, "sampling"),
         ("sampling/decision", "Action", DECISION, "action"),

@@ -155,9 +155,13 @@ impl Gateway {
 
     /// Sends a request and leaves the reply to the caller, who may hang up.
     pub fn open(&self, body: &Value) -> TcpStream {
+        self.open_at(CHAT, body)
+    }
+
+    pub fn open_at(&self, path: &str, body: &Value) -> TcpStream {
         let (mut socket, body) =
             (TcpStream::connect(self.url.trim_start_matches("http://")).unwrap(), body.to_string());
-        write!(socket, "POST {CHAT} HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        write!(socket, "POST {path} HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     }

@@ -1,5 +1,8 @@
 //! Which backend gets a request.
 
+mod load;
+mod queue;
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

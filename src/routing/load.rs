@@ -1,0 +1,196 @@
+//! The work that we have sent to one target, and how much of it is still prefill.
+//!
+//! A stream shows the end of its prefill by its first token. Another request shows nothing until
+//! its reply ends, and counting it until then would leave the engine idle. So its prefill is
+//! presumed to end at the engine's rate, and the engine's own count of waiting requests keeps that
+//! rate honest in both directions.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::Ticket;
+
+/// Enough pending tokens to keep an engine busy until the next request reaches it.
+pub const BUDGET: u64 = 4096;
+/// So few uncached tokens delay nobody: such a request neither waits nor makes others wait.
+pub const SHORT: u64 = 512;
+/// In tokens a second: about half the peak of an 8B model on one H100.
+const FIRST_RATE: f64 = 20_000.0;
+const MIN_RATE: f64 = 1000.0;
+const MAX_RATE: f64 = 1e9;
+/// How far one report moves the rate.
+const FASTER: f64 = 1.1;
+const SLOWER: f64 = 0.9;
+
+#[derive(Default)]
+pub struct Load {
+    pub in_flight: u64,
+    /// In the order of sending, which is the engines' order of work.
+    prefills: VecDeque<Prefill>,
+    /// When the first of them began.
+    since: Duration,
+    /// The tokens of those that are streamed, of the others, and of the short ones of either kind.
+    watched: u64,
+    presumed: u64,
+    short: u64,
+    /// Open requests that are not streamed, and the usual size of one.
+    unseen: u64,
+    usual: f64,
+    /// Tokens that were presumed done, and that the engine says still wait.
+    overrun: u64,
+    /// Tokens presumed since the engine last said that nothing waits.
+    unconfirmed: u64,
+    /// The engine does not say how many wait, so nothing is held on a presumption.
+    mute: bool,
+    rate: Option<f64>,
+    /// Tokens prefilled since [`Self::take_progress`].
+    progress: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Prefill {
+    ticket: Ticket,
+    tokens: u64,
+    streams: bool,
+    sent: Duration,
+}
+
+impl Load {
+    /// Uncached tokens without a first token.
+    pub fn pending(&self) -> u64 {
+        self.watched + self.presumed + self.short + self.overrun
+    }
+
+    /// Whether it can use another request now.
+    pub fn is_open(&self) -> bool {
+        self.watched + if self.mute { 0 } else { self.presumed + self.overrun } <= BUDGET
+    }
+
+    pub fn sent(&mut self, now: Duration, ticket: Ticket, tokens: u64, streams: bool) {
+        if self.prefills.is_empty() {
+            self.since = now;
+        }
+        let prefill = Prefill { ticket, tokens, streams, sent: now };
+        *self.sum_of(&prefill) += tokens;
+        self.prefills.push_back(prefill);
+        self.in_flight += 1;
+        if !streams {
+            self.unseen += 1;
+            self.usual += (tokens as f64 - self.usual) / self.unseen.min(16) as f64;
+            self.unconfirmed += if tokens > SHORT { tokens } else { 0 };
+        }
+    }
+
+    /// The engine has shown output for this request, and so has prefilled those before it too.
+    pub fn prefilled(&mut self, now: Duration, ticket: Ticket) {
+        let Some(at) = self.position(ticket) else { return };
+        let Prefill { tokens, streams, sent, .. } = self.prefills[at];
+        if tokens > BUDGET / 2 {
+            let rate = |since: Duration| tokens as f64 / now.saturating_sub(since).as_secs_f64().max(1e-6);
+            match streams {
+                true if at == 0 => self.set_rate(1.0 / (0.9 / self.rate() + 0.1 / rate(self.since))),
+                // Its whole reply took less than we allowed for the prefill.
+                false => self.set_rate(self.rate().max(rate(sent))),
+                true => {}
+            }
+        }
+        for earlier in (0..=at).rev() {
+            if earlier == at || !self.prefills[earlier].streams {
+                self.progress += self.remove(earlier, now);
+            }
+        }
+    }
+
+    pub fn ended(&mut self, now: Duration, ticket: Ticket, streams: bool) {
+        if let Some(at) = self.position(ticket) {
+            self.remove(at, now);
+        }
+        self.in_flight -= 1;
+        self.unseen -= u64::from(!streams);
+        if self.unseen == 0 {
+            (self.overrun, self.unconfirmed) = (0, 0);
+        }
+    }
+
+    /// When the first prefill is presumed to end, unless it will show that itself.
+    pub fn due(&self) -> Option<Duration> {
+        let first = self.prefills.front().filter(|first| !first.streams)?;
+        Some(self.since + Duration::from_secs_f64(first.tokens as f64 / self.rate()))
+    }
+
+    pub fn presume(&mut self, now: Duration) {
+        while let Some(due) = self.due().filter(|&due| due <= now) {
+            self.progress += self.remove(0, due);
+        }
+    }
+
+    /// How often the engine's count of waiting requests is worth reading, if it is at all.
+    pub fn report_every(&self) -> Option<Duration> {
+        (self.unconfirmed > BUDGET).then(|| match self.mute {
+            true => Duration::from_secs(5),
+            false => Duration::from_secs_f64((BUDGET as f64 / self.rate()).clamp(0.02, 0.25)),
+        })
+    }
+
+    /// `waiting` is the engine's answer to a question of the time `asked`. `holding` says that requests wait for it here.
+    pub fn report(&mut self, now: Duration, asked: Duration, waiting: Option<u64>, holding: bool) {
+        // More than we sent: the queue is other people's, and says nothing about ours.
+        let waiting = waiting.filter(|&waiting| waiting <= self.in_flight);
+        (self.mute, self.overrun) = (waiting.is_none(), 0);
+        let Some(waiting) = waiting else { return };
+        // Those sent just before the question may not have reached its scheduler.
+        let known = self.prefills.partition_point(|prefill| prefill.sent + Duration::from_millis(20) < asked);
+        // One more than wait may be in the middle of its prefill.
+        for _ in waiting.saturating_add(1)..known as u64 {
+            if self.prefills.front().is_some_and(|first| !first.streams) {
+                self.progress += self.remove(0, now);
+            }
+        }
+        let missed = waiting.saturating_sub(self.prefills.len() as u64).min(self.unseen);
+        self.overrun = (missed as f64 * self.usual) as u64;
+        match (waiting, missed) {
+            (0, _) if holding && self.presumed > BUDGET => self.set_rate(self.rate() * FASTER),
+            (_, 1..) if self.overrun <= BUDGET || !self.prefills.is_empty() => {
+                self.set_rate(self.rate() * SLOWER)
+            }
+            _ => {}
+        }
+        if waiting == 0 {
+            self.unconfirmed = self.presumed;
+        }
+    }
+
+    pub fn take_progress(&mut self) -> u64 {
+        std::mem::take(&mut self.progress)
+    }
+
+    fn position(&self, ticket: Ticket) -> Option<usize> {
+        self.prefills.iter().position(|prefill| prefill.ticket == ticket)
+    }
+
+    /// Returns its tokens.
+    fn remove(&mut self, at: usize, now: Duration) -> u64 {
+        let Some(prefill) = self.prefills.remove(at) else { return 0 };
+        *self.sum_of(&prefill) -= prefill.tokens;
+        if at == 0 {
+            self.since = self.prefills.front().map_or(now, |next| next.sent.max(now));
+        }
+        prefill.tokens
+    }
+
+    fn sum_of(&mut self, prefill: &Prefill) -> &mut u64 {
+        match prefill {
+            Prefill { tokens: ..=SHORT, .. } => &mut self.short,
+            Prefill { streams: true, .. } => &mut self.watched,
+            _ => &mut self.presumed,
+        }
+    }
+
+    fn rate(&self) -> f64 {
+        self.rate.unwrap_or(FIRST_RATE)
+    }
+
+    fn set_rate(&mut self, rate: f64) {
+        self.rate = Some(rate.clamp(MIN_RATE, MAX_RATE));
+    }
+}

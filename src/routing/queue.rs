@@ -1,0 +1,293 @@
+//! The requests that wait, and their order: highest response ratio next (HRRN). A request's ratio is
+//! the prefill that its backends have done since it came, over its own uncached tokens.
+//!
+//! Ratios change all the time, so nothing is kept sorted by them. Requests of nearly one size are
+//! kept by age instead, where the oldest bounds the ratio of all the rest. That yields the exact
+//! order after a look at only a few, however many wait.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, btree_map};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{BackendId, Order, Ticket};
+
+/// A request is overdue, and goes before all others, once the backends have done this many times the
+/// work that was ahead of it and its own. So it waits at most that much longer than first-come would make it.
+const PATIENCE: f64 = 3.0;
+/// A class of sizes shares this many leading bits.
+const CLASS_BITS: u32 = 4;
+
+pub type Among = Arc<[BackendId]>;
+
+#[derive(Default)]
+pub struct Queue {
+    entries: BTreeMap<Ticket, Entry>,
+    /// A busy pool must not hide the requests for another.
+    lanes: BTreeMap<Among, Lane>,
+    bytes: u64,
+    last_in_turn: Option<Ticket>,
+}
+
+struct Entry {
+    among: Among,
+    since: Duration,
+    bytes: u64,
+    tokens: u64,
+    standing: Standing,
+    /// On its lane's clock.
+    overdue: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Standing {
+    /// Its lane's clock when it came.
+    came: u64,
+    size: u64,
+}
+
+/// The requests for one set of backends.
+#[derive(Default)]
+struct Lane {
+    /// The tokens that they have prefilled.
+    clock: u64,
+    tokens: u64,
+    /// By the least size in each.
+    classes: BTreeMap<u64, BTreeMap<Ticket, Standing>>,
+    overdue: BTreeSet<(u64, Ticket)>,
+}
+
+pub struct Waiter {
+    pub ticket: Ticket,
+    pub among: Among,
+    pub since: Duration,
+    pub bytes: u64,
+    /// Its fewest uncached tokens on any target.
+    pub tokens: u64,
+    /// The prefill that its targets have before them.
+    pub pending: u64,
+}
+
+impl Queue {
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn oldest(&self) -> Option<(Ticket, Duration)> {
+        self.entries.first_key_value().map(|(&ticket, entry)| (ticket, entry.since))
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = &Among> {
+        self.lanes.keys()
+    }
+
+    pub fn push(&mut self, Waiter { ticket, among, since, bytes, tokens, pending }: Waiter, order: Order) {
+        let lane = self.lanes.entry(among.clone()).or_default();
+        let overdue =
+            lane.clock + (PATIENCE * (lane.tokens + pending + tokens * among.len() as u64) as f64) as u64;
+        let standing = Standing { came: lane.clock, size: size(tokens, order) };
+        let entry = Entry { among, since, bytes, tokens, standing, overdue };
+        lane.add(ticket, &entry);
+        self.bytes += bytes;
+        self.entries.insert(ticket, entry);
+    }
+
+    /// Returns whether it waited.
+    pub fn remove(&mut self, ticket: Ticket) -> bool {
+        let Some(entry) = self.entries.remove(&ticket) else { return false };
+        self.bytes -= entry.bytes;
+        if let btree_map::Entry::Occupied(mut lane) = self.lanes.entry(entry.among.clone()) {
+            lane.get_mut().remove(ticket, &entry);
+            if lane.get().classes.is_empty() {
+                lane.remove();
+            }
+        }
+        true
+    }
+
+    /// The caches have changed since it came.
+    pub fn resize(&mut self, ticket: Ticket, tokens: u64, order: Order) {
+        if let Some(entry) = self.entries.get_mut(&ticket).filter(|entry| entry.tokens != tokens)
+            && let Some(lane) = self.lanes.get_mut(&entry.among)
+        {
+            lane.remove(ticket, entry);
+            (entry.tokens, entry.standing.size) = (tokens, size(tokens, order));
+            lane.add(ticket, entry);
+        }
+    }
+
+    /// Goes round all that wait, one each call.
+    pub fn next_in_turn(&mut self) -> Option<Ticket> {
+        let after = self.entries.range((self.last_in_turn.map_or(Unbounded, Excluded), Unbounded)).next();
+        self.last_in_turn = after.or(self.entries.first_key_value()).map(|(&ticket, _)| ticket);
+        self.last_in_turn
+    }
+
+    pub fn progress(&mut self, backend: BackendId, tokens: u64) {
+        let lanes = self.lanes.iter_mut().filter(|(among, _)| tokens > 0 && among.contains(&backend));
+        lanes.for_each(|(_, lane)| lane.clock += tokens);
+    }
+
+    pub fn is_waiting_for(&self, backend: BackendId) -> bool {
+        self.lanes().any(|among| among.contains(&backend))
+    }
+
+    pub fn all_in(&self, among: &Among) -> impl Iterator<Item = Ticket> {
+        self.lanes[among].overdue.iter().map(|&(_, ticket)| ticket)
+    }
+
+    /// One with the least to gain from any cache.
+    pub fn largest_in(&self, among: &Among) -> Option<Ticket> {
+        self.lanes.get(among)?.classes.values().next_back()?.keys().next().copied()
+    }
+
+    /// The requests of these lanes, in the order in which they should leave.
+    pub fn ranking<'q>(&'q self, lanes: &'q [Among]) -> impl Iterator<Item = Ticket> {
+        let lanes = || lanes.iter().filter_map(|among| Some((self.lanes.get(among)?, among.len())));
+        let is_overdue = |lane: &Lane, due: u64| due < lane.clock;
+        let mut overdue: Vec<_> = lanes()
+            .map(|(lane, _)| {
+                lane.overdue.iter().take_while(move |(due, _)| is_overdue(lane, *due)).peekable()
+            })
+            .collect();
+        let overdue = std::iter::from_fn(move || {
+            let oldest = overdue.iter_mut().filter_map(|lane| Some((lane.peek()?.1, lane)));
+            oldest.min_by_key(|(ticket, _)| *ticket)?.1.next().map(|&(_, ticket)| ticket)
+        });
+        let mut ranking = Ranking::default();
+        for (lane, backends) in lanes() {
+            for (&least, members) in &lane.classes {
+                ranking.open(Class { clock: lane.clock, backends, least, rest: members.iter(), next: None });
+            }
+        }
+        overdue.chain(ranking.filter(move |ticket| {
+            let entry = &self.entries[ticket];
+            !is_overdue(&self.lanes[&entry.among], entry.overdue)
+        }))
+    }
+}
+
+impl Lane {
+    fn add(&mut self, ticket: Ticket, entry: &Entry) {
+        self.tokens += entry.tokens;
+        self.classes.entry(class(entry.standing.size)).or_default().insert(ticket, entry.standing);
+        self.overdue.insert((entry.overdue, ticket));
+    }
+
+    fn remove(&mut self, ticket: Ticket, entry: &Entry) {
+        self.tokens -= entry.tokens;
+        self.overdue.remove(&(entry.overdue, ticket));
+        if let btree_map::Entry::Occupied(mut class) = self.classes.entry(class(entry.standing.size)) {
+            class.get_mut().remove(&ticket);
+            if class.get().is_empty() {
+                class.remove();
+            }
+        }
+    }
+}
+
+/// With one size for all, HRRN is first-come.
+fn size(tokens: u64, order: Order) -> u64 {
+    if order == Order::Hrrn { tokens } else { 1 }
+}
+
+fn class(size: u64) -> u64 {
+    let dropped = (u64::BITS - size.leading_zeros()).saturating_sub(CLASS_BITS);
+    size >> dropped << dropped
+}
+
+/// Merges the classes by ratio. The heap holds requests, and for each class a bound on those it has yet to give.
+#[derive(Default)]
+struct Ranking<'q> {
+    classes: Vec<Class<'q>>,
+    /// The bits of a ratio, which sort as it does; then the class, for a bound.
+    heap: BinaryHeap<(u64, Reverse<Ticket>, Option<usize>)>,
+}
+
+struct Class<'q> {
+    clock: u64,
+    backends: usize,
+    least: u64,
+    next: Option<Standing>,
+    rest: btree_map::Iter<'q, Ticket, Standing>,
+}
+
+impl<'q> Ranking<'q> {
+    fn open(&mut self, class: Class<'q>) {
+        self.classes.push(class);
+        self.bound(self.classes.len() - 1);
+    }
+
+    fn bound(&mut self, at: usize) {
+        let class = &mut self.classes[at];
+        if let Some((&ticket, &standing)) = class.rest.next() {
+            class.next = Some(standing);
+            self.heap.push((
+                class.ratio(Standing { size: class.least, ..standing }),
+                Reverse(ticket),
+                Some(at),
+            ));
+        }
+    }
+}
+
+impl Iterator for Ranking<'_> {
+    type Item = Ticket;
+
+    fn next(&mut self) -> Option<Ticket> {
+        loop {
+            let (_, ticket, bound) = self.heap.pop()?;
+            let Some(at) = bound else { return Some(ticket.0) };
+            let class = &self.classes[at];
+            self.heap.extend(class.next.map(|standing| (class.ratio(standing), ticket, None)));
+            self.bound(at);
+        }
+    }
+}
+
+impl Class<'_> {
+    /// For each backend, so that lanes compare.
+    fn ratio(&self, Standing { came, size }: Standing) -> u64 {
+        let ratio = (self.clock - came) as f64 / (size as f64 * self.backends as f64);
+        if size == 0 { f64::INFINITY } else { ratio }.to_bits()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_of_ten_thousand_is_that_of_a_full_sort() {
+        let among: Among = [BackendId::of("a")].into();
+        let (mut queue, mut all, mut clock) = (Queue::default(), Vec::new(), 0);
+        let mut random = fastrand::Rng::with_seed(7);
+        for ticket in (0..10_000).map(Ticket) {
+            let tokens = random.u64(..200_000) >> random.u32(..12);
+            let waiter = Waiter {
+                ticket,
+                among: among.clone(),
+                since: Duration::ZERO,
+                bytes: 1,
+                tokens,
+                pending: 1 << 40,
+            };
+            queue.push(waiter, Order::Hrrn);
+            all.push((ticket, clock, tokens));
+            let done = random.u64(..4).saturating_sub(2) * random.u64(..9000);
+            queue.progress(among[0], done);
+            clock += done;
+        }
+        let ratio = |&(_, came, tokens): &(Ticket, u64, u64)| match tokens {
+            0 => f64::INFINITY,
+            _ => (clock - came) as f64 / tokens as f64,
+        };
+        all.sort_by(|a, b| ratio(b).total_cmp(&ratio(a)));
+        assert!(all[0].2 == 0 && queue.ranking(&[among]).eq(all.iter().map(|entry| entry.0)));
+    }
+}

@@ -1,0 +1,122 @@
+//! Letting requests go. A waiting request's target is chosen when it leaves, by the load and the
+//! caches as they are then.
+
+use std::time::Duration;
+
+use super::super::load::SHORT;
+use super::super::policy::{Choice, Moment, Survey};
+use super::super::queue::Among;
+use super::{Decision, Placement, Scheduler, Sent, Shed, Ticket};
+use crate::routing::Order;
+
+/// The most requests that one pass looks at and leaves waiting.
+const MAX_HELD: usize = 64;
+/// So many are measured anew against the caches after each event.
+const REFRESHED: usize = 2;
+
+impl Scheduler {
+    pub(super) fn release(&mut self, now: Duration) {
+        if !std::mem::take(&mut self.stirred) || self.queue.len() == 0 {
+            return;
+        }
+        let is_stranded = |among: &&Among| self.targets.among(among).next().is_none();
+        let stranded = self.queue.lanes().filter(is_stranded).flat_map(|among| self.queue.all_in(among));
+        stranded.collect::<Vec<_>>().into_iter().for_each(|ticket| self.shed(ticket, Shed::Stranded));
+        self.pass(now);
+        let refreshed = if self.options.order == Order::Off { usize::MAX } else { REFRESHED };
+        for _ in 0..refreshed.min(self.queue.len()) {
+            self.refresh(now);
+        }
+    }
+
+    /// A prefix may have come or gone, and a request that has become short need not wait.
+    fn refresh(&mut self, now: Duration) {
+        let Some(ticket) = self.queue.next_in_turn() else { return };
+        let Some(choice) = self.choose(now, ticket) else { return };
+        let request = &self.requests[&ticket];
+        self.queue.resize(ticket, request.tokens_after(choice.deepest), self.options.order);
+        if request.tokens_after(choice.depth) <= SHORT || self.options.order == Order::Off {
+            self.queue.remove(ticket);
+            self.send(now, ticket, choice);
+        }
+    }
+
+    /// Goes through the queue in order while any target is open. A request whose best target is
+    /// not open claims it, so that those behind neither overtake it nor count on that target.
+    fn pass(&mut self, now: Duration) {
+        let is_open =
+            |this: &Self, among: &[_]| this.targets.among(among).any(|target| target.is_open_in(this.pass));
+        let lanes: Vec<_> = self.queue.lanes().filter(|among| is_open(self, among)).cloned().collect();
+        if lanes.is_empty() {
+            return;
+        }
+        let mut queue = std::mem::take(&mut self.queue);
+        let (mut ranking, mut gone, mut held) = (queue.ranking(&lanes), Vec::new(), 0);
+        // If the first all wait for warm targets, an idle one can still take a cold request.
+        let mut largest = lanes.iter().filter_map(|among| queue.largest_in(among));
+        while lanes.iter().any(|among| is_open(self, among))
+            && let Some(ticket) = if held < MAX_HELD { ranking.next() } else { largest.next() }
+        {
+            let Some(choice) = self.choose(now, ticket) else { continue };
+            let tokens = self.requests[&ticket].tokens_after(choice.depth);
+            if choice.is_open || tokens <= SHORT {
+                self.send(now, ticket, choice);
+                gone.push(ticket);
+            } else if let Some(target) = self.targets.get(choice.target) {
+                target.claimed = (self.pass, target.claimed_in(self.pass) + tokens);
+                held += 1;
+            }
+        }
+        drop((ranking, largest));
+        gone.into_iter().for_each(|ticket| _ = queue.remove(ticket));
+        self.queue = queue;
+        self.pass += 1;
+    }
+
+    /// `None` for one that has been sent, or has nowhere to go.
+    fn choose(&self, now: Duration, ticket: Ticket) -> Option<Choice> {
+        let request = self.requests.get(&ticket).filter(|request| request.sent.is_none())?;
+        let moment = self.moment(now, request.tokens_per_byte, request.shared);
+        Some(Survey::of(&self.targets, &request.arrival, now)?.choose(self.options.policy, &moment))
+    }
+
+    pub(super) fn moment(&self, now: Duration, tokens_per_byte: f64, shared: usize) -> Moment {
+        Moment { now, pass: self.pass, tokens_per_byte, shared, draw: self.placements }
+    }
+
+    pub(super) fn send(&mut self, now: Duration, ticket: Ticket, choice: Choice) {
+        let Choice { target: id, reason, depth, .. } = choice;
+        let ranks = self.targets.backend(id.backend).map_or(0, |backend| backend.ranks.len());
+        let (Some(request), Some(target)) = (self.requests.get_mut(&ticket), self.targets.get(id)) else {
+            return;
+        };
+        let prompt = &request.arrival.prompt;
+        let placement = Placement {
+            backend: id.backend,
+            rank: (ranks > 1).then_some(id.rank),
+            reason,
+            waited: now.saturating_sub(request.since),
+            cached_share: prompt.bytes(depth) as f64 / prompt.bytes(prompt.blocks.len()).max(1) as f64,
+            tokens: request.tokens_after(0),
+        };
+        self.placements += 1;
+        target.last_chosen = self.placements;
+        if request.shared > 0 {
+            target.last_spread = self.placements;
+        }
+        target.mirror.pin(prompt, request.tokens_per_byte);
+        target.load.sent(now, ticket, request.tokens_after(depth), request.arrival.streams);
+        request.sent = Some(Sent { target: id, serial: target.serial, placement });
+        self.targets.set_timer(id.backend);
+        self.decisions.push_back(Decision::Send(ticket, placement));
+    }
+
+    /// Does nothing to one that has left the queue.
+    pub(super) fn shed(&mut self, ticket: Ticket, why: Shed) {
+        if self.queue.remove(ticket) {
+            self.requests.remove(&ticket);
+            self.decisions.push_back(Decision::Shed(ticket, why));
+            self.stirred = true;
+        }
+    }
+}
