@@ -78,7 +78,9 @@ impl Observer {
         if let Some(error) = find(reply, &["error", "object=error", "type=error", "status=failed"]) {
             self.fail(if error.kind() == Kind::Object { error } else { json }.raw().as_bytes());
         }
-        if let Some(reason) = find(reply, self.shape.finish_reason).and_then(word) {
+        // One choice that ends well does not make up for another that did not.
+        if let Some(reason) = find(reply, self.shape.finish_reason).filter(|_| !self.gave_up()).and_then(word)
+        {
             self.finish_reason = Some(reason);
         }
         if self.shape.wrapper.is_some() && reply.at("object").is_some() {
@@ -96,6 +98,10 @@ impl Observer {
     /// Whether the engine said that it was done, by one sign or another.
     pub fn is_finished(&self) -> bool {
         self.closed || self.finish_reason.is_some()
+    }
+
+    fn gave_up(&self) -> bool {
+        matches!(self.finish_reason.as_deref(), Some("abort" | "error"))
     }
 
     fn read_output(&mut self, reply: &Object) {
@@ -183,7 +189,7 @@ impl Observer {
     ) -> Vec<Mismatch> {
         record.usage = self.usage;
         record.finish_reason.clone_from(&self.finish_reason);
-        if self.error.is_some() || matches!(self.finish_reason.as_deref(), Some("abort" | "error")) {
+        if self.error.is_some() || self.gave_up() {
             record.outcome = Outcome::EngineError;
         }
         let mut mismatches = Vec::new();
