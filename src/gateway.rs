@@ -28,7 +28,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
-use self::dispatch::{Arrival, Dispatch};
+use self::dispatch::{Arrival, Dispatch, Setbacks};
 pub use self::intake::{Caller, bearer, endpoint, refuse_rank};
 use self::recorder::Recorder;
 use self::relay::Relay;
@@ -80,22 +80,24 @@ impl Gateway {
         }))
     }
 
-    pub async fn answer(self: Arc<Self>, request: http::Request<Incoming>) -> Reply {
+    /// Dropping the future records that the client left, even if it was never polled.
+    pub fn answer(self: Arc<Self>, request: http::Request<Incoming>) -> impl Future<Output = Reply> {
         let (mut head, body) = request.into_parts();
         let (lineup, mut upload) = (self.fleet.lineup(), Upload::new(body, &head.headers));
-        // From here on, dropping this future records that the client left.
         let mut recorder = Recorder::open(&self, &lineup.config, &head);
-        let mut own = match self.serve(&lineup, &mut head, &mut upload, &mut recorder).await {
-            Ok(Served::Relayed(reply)) => return Relay::start(*reply, recorder).await,
-            Ok(Served::Own(own)) => recorder.answer(net::json_reply(StatusCode::OK, &own)).await,
-            Ok(Served::Preflight) => recorder.answer(browsers::preflight(&head)).await,
-            Err(failure) => recorder.refuse(&failure).await,
-        };
-        browsers::share(&lineup.config, &head, own.headers_mut());
-        if head.version < Version::HTTP_2 && !upload.discard().await {
-            own.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        async move {
+            let mut own = match self.serve(&lineup, &mut head, &mut upload, &mut recorder).await {
+                Ok(Served::Relayed(reply)) => return Relay::start(*reply, recorder).await,
+                Ok(Served::Own(own)) => recorder.answer(net::json_reply(StatusCode::OK, &own)).await,
+                Ok(Served::Preflight) => recorder.answer(browsers::preflight(&head)).await,
+                Err(failure) => recorder.refuse(&failure).await,
+            };
+            browsers::share(&lineup.config, &head, own.headers_mut());
+            if head.version < Version::HTTP_2 && !upload.discard().await {
+                own.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            own.map(Either::Left)
         }
-        own.map(Either::Left)
     }
 
     async fn serve(
@@ -131,8 +133,9 @@ impl Gateway {
             return Ok(Served::Own(json!({"recorded": true})));
         }
         recorder.capture = self.fleet.log.capture(&body.bytes);
+        let mut setbacks = Setbacks::default();
         loop {
-            // A reload may have replaced the backends while the body arrived, or while it waited in the queue.
+            // A reload may have replaced the backends while the body arrived, or while it waited for one of them.
             let latest = self.fleet.lineup();
             let mut caller = caller;
             if !std::ptr::eq(lineup, &*latest) {
@@ -141,10 +144,10 @@ impl Gateway {
                     (caller.name.map(str::to_owned), latest.config.digest.clone());
             }
             let arrival = Arrival { lineup: &latest, head, caller, endpoint, bytes: &body.bytes };
-            let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, recorder))?;
+            let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, &mut setbacks, recorder))?;
             let served = dispatch.run(recorder).await;
             let is_stranded = served.as_ref().is_err_and(|failure| failure.cause == Cause::NoBackend);
-            if !is_stranded || recorder.attempts() > 0 || Arc::ptr_eq(&latest, &self.fleet.lineup()) {
+            if !is_stranded || setbacks.are_final() || Arc::ptr_eq(&latest, &self.fleet.lineup()) {
                 return Ok(Served::Relayed(Box::new(served?)));
             }
         }

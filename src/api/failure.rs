@@ -50,7 +50,6 @@ pub enum Cause {
     NoBackend,
     BrokenReply,
     EventTooLarge,
-    #[expect(dead_code, reason = "for the retries")]
     ConnectTimeout,
     FirstTokenTimeout,
     SilenceTimeout,

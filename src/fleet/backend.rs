@@ -32,8 +32,8 @@ pub struct Backend {
     work: AtomicU64,
     /// Brings the next health check forward.
     pub(super) suspicion: Notify,
-    /// A health check has ended.
-    pub(super) checked: Notify,
+    /// When the last health check to have ended began.
+    pub(super) checked: watch::Sender<Instant>,
     /// These two outlive a reload that changes its pool's settings.
     pub(super) history: Arc<Mutex<History>>,
     /// During such a reload it has two watchers, whose readings must not overtake each other.
@@ -100,7 +100,7 @@ impl Backend {
             view: watch::Sender::default(),
             work: AtomicU64::new(0),
             suspicion: Notify::new(),
-            checked: Notify::new(),
+            checked: watch::Sender::new(Instant::now()),
             history: former.map(|former| former.history.clone()).unwrap_or_default(),
             turn: former.map_or_else(|| Arc::new(Semaphore::new(1)), |former| former.turn.clone()),
             retired: AtomicBool::new(false),
@@ -132,16 +132,16 @@ impl Backend {
     }
 
     /// Whether a health check, made now, takes it out.
-    #[expect(dead_code, reason = "for the retries")]
     pub async fn proves_down(&self) -> bool {
-        let checked = self.checked.notified();
+        let (now, mut checked) = (Instant::now(), self.checked.subscribe());
         self.suspect();
-        tokio::time::timeout(VERDICT, checked).await.ok();
+        tokio::time::timeout(VERDICT, checked.wait_for(|&began| began >= now)).await.ok();
         !self.view.borrow().is_up()
     }
 
-    pub async fn frozen(&self) {
-        self.view.subscribe().wait_for(|view| view.pulse() == Pulse::Frozen).await.ok();
+    /// It is up, and no reload has replaced it.
+    pub fn is_in_service(&self) -> bool {
+        self.view.borrow().is_up() && !self.is_retired()
     }
 
     pub fn pulse(&self) -> Pulse {

@@ -85,7 +85,7 @@ pub async fn answering(client: &Client, backend: &Arc<Backend>, take_out: impl F
             }
             backend.change_signs(|signs| signs.answering = Pulse::after(silence));
         }
-        backend.checked.notify_waiters();
+        backend.checked.send_replace(began);
         tokio::time::sleep(CHECK_AT_MOST_EVERY).await;
         let pause = CHECK_EVERY.min(backend.config.check_every).saturating_sub(began.elapsed());
         tokio::time::timeout(pause, backend.suspicion.notified()).await.ok();

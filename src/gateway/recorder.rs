@@ -73,7 +73,7 @@ impl Recorder {
         }
     }
 
-    pub fn attempts(&self) -> u32 {
+    fn attempts(&self) -> u32 {
         self.record.route.as_ref().map_or(0, |route| route.attempts)
     }
 

@@ -127,7 +127,6 @@ impl Upstream {
     }
 
     /// The reply's status, or the one that a refusal inside a stream stands for.
-    #[expect(dead_code, reason = "for the retries")]
     pub fn status(&self) -> StatusCode {
         let error = self.refusal().filter(|_| self.streams());
         let status = error.and_then(|error| {
@@ -142,9 +141,10 @@ impl Upstream {
         status.unwrap_or(self.head.status)
     }
 
-    /// Half of a reply is of no use to a client that has seen none of it.
-    pub fn unless_broken(self) -> Result<Self, Failure> {
-        self.failure().filter(|_| !self.streams() || self.ready.is_empty()).map_or(Ok(self), Err)
+    /// Whether there is anything of use to a client. Half of a reply is not, unless it is a stream's output or error.
+    pub fn has_answered(&self) -> bool {
+        self.failure().is_none()
+            || self.streams() && (self.first_output.is_some() || self.refusal().is_some())
     }
 
     /// Why the reply is not whole, once that is certain.

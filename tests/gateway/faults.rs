@@ -1,148 +1,160 @@
-//! Backends that fail and clients that leave.
+//! Backends that fail and clients that leave. `docs/faults.md` names the test for each row of its table.
 
-use std::io::Read;
-use std::sync::mpsc;
+mod deadlines;
+mod hang_ups;
+mod health;
+mod process;
+mod retries;
+mod streams;
 
-use serde_json::json;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use serde_json::{Value, json};
 
 use crate::harness::*;
 use crate::scripted::*;
 
+const ROLE: &str = "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\"}}]}\n\n";
 const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
+const DONE: &str = "data: [DONE]\n\n";
+const PING: &str = ": ping\n\n";
+const WHOLE: &str = r#"{"choices":[{"message":{"content":"a"},"finish_reason":"stop"}]}"#;
 
-#[test]
-fn a_backend_that_is_down_gives_503_and_is_used_once_it_is_back() {
-    let url = Mock::start(&[]).url;
-    let gateway = Gateway::before(&[&url], "");
-    let reply = gateway.chat(json!({}));
-    assert_eq!(
-        (reply.status, &gateway.record(&reply)["outcome"], gateway.get("/readyz").status),
-        (503, &json!("unavailable"), 503)
-    );
-    assert!(!reply.text.contains("127.0.0.1") && gateway.finding("backend_down").is_some());
-    let mock = Mock::at(&url, &[]);
-    eventually(|| (gateway.chat(json!({})).status == 200).then_some(()));
-    assert_eq!((gateway.finding("backend_down"), gateway.get("/readyz").status), (None, 200));
-    drop(mock);
-    assert_eq!(gateway.chat(json!({})).status, 503);
+/// A gateway before scripted backends.
+struct Rig {
+    gateway: Gateway,
+    backends: Vec<Scripted>,
 }
 
-#[test]
-fn one_dead_backend_of_two_fails_no_request() {
-    let [kept, killed] = [Mock::start(&[]), Mock::start(&[])];
-    let gateway = Gateway::before(&[&kept.url, &killed.url], "");
-    drop(killed);
-    for n in 0..20 {
-        assert_eq!(
-            gateway.chat(json!({"messages": [{"role": "user", "content": n.to_string()}]})).status,
-            200
-        );
+impl Rig {
+    fn one(config: &str, script: impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static) -> Self {
+        Self::of(1, config, move |_, request, socket| script(request, socket))
+    }
+
+    /// `script` also learns how many attempts came before, on any backend.
+    fn of(
+        count: usize,
+        config: &str,
+        script: impl Fn(usize, &Received, &mut TcpStream) + Send + Sync + 'static,
+    ) -> Self {
+        let shared = Arc::new((script, AtomicUsize::new(0)));
+        let backend = |_| {
+            let shared = shared.clone();
+            Scripted::vllm(move |request, socket| {
+                shared.0(shared.1.fetch_add(1, Ordering::SeqCst), request, socket)
+            })
+        };
+        Self::before((0..count).map(backend).collect(), config)
+    }
+
+    fn before(backends: Vec<Scripted>, config: &str) -> Self {
+        let urls: Vec<_> = backends.iter().map(|backend| backend.url.as_str()).collect();
+        Self { gateway: Gateway::before(&urls, config), backends }
+    }
+
+    /// How many requests each backend has had, the most first.
+    fn attempts(&self) -> Vec<usize> {
+        let mut attempts: Vec<_> = self.backends.iter().map(|backend| backend.received().len()).collect();
+        attempts.sort_by(|a, b| b.cmp(a));
+        attempts
     }
 }
 
-#[test]
-fn a_frozen_backend_gives_503_not_a_hang() {
-    let mock = Mock::start(&[]);
-    let gateway = Gateway::before(&[&mock.url], "");
-    mock.process.signal("STOP");
-    assert_eq!(gateway.chat(json!({})).status, 503);
-    mock.process.signal("CONT");
-    eventually(|| (gateway.chat(json!({})).status == 200).then_some(()));
-}
-
-#[test]
-fn a_stream_from_a_backend_that_freezes_is_ended() {
-    let mock = Mock::start(&["--token-ms", "50"]);
-    let gateway = Gateway::before(&[&mock.url], "");
-    let mut socket = gateway.open(&chat(json!({"stream": true, "max_tokens": 1000, "ignore_eos": true})));
-    read_until(&mut socket, "data: ");
-    mock.process.signal("STOP");
-    socket.set_read_timeout(Some(std::time::Duration::from_secs(90))).unwrap();
-    read_until(&mut socket, "broken_reply");
-    assert_eq!(gateway.records(1)[0]["outcome"], "truncated");
-    mock.process.signal("CONT");
-}
-
-#[test]
-fn errors_that_a_request_causes_eject_no_backend() {
-    let backend =
-        Scripted::vllm(|_, socket| answer(socket, 500, r#"{"error":{"message":"no such effort: canary"}}"#));
-    let gateway = Gateway::before(&[&backend.url], "");
-    assert!((0..50).all(|_| gateway.chat(json!({"reasoning_effort": "high"})).status == 500));
-    assert_eq!((backend.received().len(), gateway.finding("backend_down")), (50, None));
-    assert!(
-        gateway
-            .records(50)
-            .iter()
-            .all(|record| record["outcome"] == "engine_error" && !record.to_string().contains("canary"))
-    );
-}
-
-#[test]
-fn a_stream_that_breaks_is_not_retried_and_the_client_can_tell() {
-    for ends_cleanly in [false, true] {
-        let backend = Scripted::vllm(move |_, socket| {
-            begin_stream(socket);
-            chunk(socket, [TOKEN, "data: {\"choices\":[{\"del"].concat());
-            if ends_cleanly {
-                chunk(socket, "");
-            }
-        });
-        let gateway = Gateway::before(&[&backend.url], "");
-        let reply = gateway.chat(json!({"stream": true}));
-        assert!(
-            reply.cut
-                && reply.text.starts_with(&format!("{TOKEN}data: {{\"error\""))
-                && !reply.text.contains("DONE"),
-            "{}",
-            reply.text
-        );
-        assert_eq!((&gateway.record(&reply)["outcome"], backend.received().len()), (&json!("truncated"), 1));
+/// A whole and good reply, streamed if the request asks for that.
+fn serve(request: &Received, socket: &mut TcpStream) {
+    match request.json()["stream"] == true {
+        true => stream(socket, &[TOKEN, DONE, ""]),
+        false => answer(socket, 200, WHOLE),
     }
 }
 
-#[test]
-fn a_hang_up_reaches_the_engine_and_leaves_one_record() {
-    for stream in [false, true] {
-        let (closed, closings) = mpsc::channel();
-        let backend = Scripted::vllm(move |_, socket| {
-            if stream {
-                begin_stream(socket);
-                chunk(socket, TOKEN);
-            }
-            closed.send(socket.read(&mut [0]).unwrap_or(0)).ok();
-        });
-        let gateway = Gateway::before(&[&backend.url], "");
-        let mut socket = gateway.open(&chat(json!({"stream": stream})));
-        eventually(|| backend.received().pop());
-        if stream {
-            read_until(&mut socket, TOKEN);
-        }
-        assert_eq!(gateway.metric("requests_in_flight", &[]), Some(1.0));
-        drop(socket);
-        assert_eq!(eventually(|| closings.try_recv().ok()), 0);
-        assert!(gateway.records(1).iter().map(|record| &record["outcome"]).eq(["client_closed"]));
-        assert_eq!(gateway.metric("requests_in_flight", &[]), Some(0.0));
-    }
+fn stream(socket: &mut TcpStream, chunks: &[&str]) {
+    begin_stream(socket);
+    chunks.iter().for_each(|piece| chunk(socket, piece));
 }
 
-#[test]
-fn sigterm_fails_readiness_lets_a_stream_finish_and_closes_the_log() {
-    let (go_on, wait) = mpsc::channel();
-    let wait = std::sync::Mutex::new(wait);
-    let backend = Scripted::vllm(move |_, socket| {
+/// Says nothing until the gateway closes the connection.
+fn stay_silent(socket: &mut TcpStream) {
+    while socket.read(&mut [0; 64]).is_ok_and(|read| read > 0) {}
+}
+
+/// A chat that shares no prefix with another.
+fn nth_chat(n: usize, streams: bool) -> Value {
+    chat(json!({"messages": [{"role": "user", "content": format!("{n} is the number")}], "stream": streams}))
+}
+
+fn reload(gateway: &Gateway, config: &str) {
+    std::fs::write(gateway.process.dir.path().join("gateway.toml"), config).unwrap();
+    gateway.process.signal("HUP");
+    eventually(|| gateway.entries("reload").pop());
+}
+
+/// Sends them all at once.
+fn chat_at_once(gateway: &Gateway, chats: impl Iterator<Item = Value>) -> Vec<Reply> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = chats.map(|body| scope.spawn(move || gateway.post(CHAT, &body))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// The record's outcome and the gateway's error code, as `outcome code`.
+fn ending(gateway: &Gateway, reply: &Reply) -> String {
+    let record = gateway.record(reply);
+    [&record["outcome"], &record["error"]["code"]]
+        .into_iter()
+        .filter_map(Value::as_str)
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+/// The stream brought `passed`, then one error event of ours, then a cut.
+#[track_caller]
+fn assert_cut_after(reply: &Reply, passed: &str, code: &str) {
+    let rest = reply.text.strip_prefix(passed).unwrap_or_else(|| panic!("{}", reply.text));
+    let data = rest.trim_start_matches("event: error\n").strip_prefix("data: ");
+    let event: Value = serde_json::from_str(data.unwrap_or_else(|| panic!("{rest}"))).unwrap();
+    assert_eq!((reply.status, reply.cut, &event["error"]["code"]), (200, true, &json!(code)));
+}
+
+/// An engine that writes a stream of 210 MB as fast as it can.
+#[derive(Default)]
+struct Flood {
+    written: AtomicUsize,
+    /// A write has found no room for two seconds.
+    is_blocked: AtomicBool,
+    is_closed: AtomicBool,
+}
+
+impl Flood {
+    fn rig(config: &str) -> (Arc<Self>, Rig) {
+        let flood = Arc::new(Self::default());
+        (flood.clone(), Rig::one(config, move |_, socket| flood.write(socket)))
+    }
+
+    fn write(&self, socket: &mut TcpStream) {
+        let event = TOKEN.replace("\"a\"", &format!("\"{}\"", "a".repeat(16_000)));
+        let framed = format!("{:x}\r\n{event}\r\n", event.len());
         begin_stream(socket);
-        chunk(socket, TOKEN);
-        wait.lock().unwrap().recv().ok();
-        ["data: [DONE]\n\n", ""].into_iter().for_each(|piece| chunk(socket, piece));
-    });
-    let mut gateway = Gateway::before(&[&backend.url], "");
-    let mut socket = gateway.open(&chat(json!({"stream": true})));
-    read_until(&mut socket, TOKEN);
-    gateway.process.signal("TERM");
-    eventually(|| (gateway.get("/readyz").status == 503).then_some(()));
-    go_on.send(()).unwrap();
-    read_until(&mut socket, "[DONE]");
-    assert!(gateway.process.child.wait().unwrap().success());
-    assert_eq!((&gateway.entries("request")[0]["outcome"], gateway.entries("stop").len()), (&json!("ok"), 1));
+        socket.set_write_timeout(Some(Duration::from_secs(2))).unwrap();
+        let mut at = 0;
+        while at < 210_000_000 {
+            match socket.write(&framed.as_bytes()[at % framed.len()..]) {
+                Ok(written) => at += written,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.is_blocked.store(true, Ordering::SeqCst)
+                }
+                Err(_) => return self.is_closed.store(true, Ordering::SeqCst),
+            }
+            self.written.store(at, Ordering::SeqCst);
+        }
+    }
+
+    /// Waits until the engine is blocked, and returns how much it could write.
+    fn blocked(&self) -> usize {
+        eventually(|| self.is_blocked.load(Ordering::SeqCst).then(|| self.written.load(Ordering::SeqCst)))
+    }
 }

@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex};
 pub struct Scripted {
     pub url: String,
     received: Arc<Mutex<Vec<Received>>>,
+    /// While a test holds it, no connection is accepted.
+    pub door: Arc<Mutex<()>>,
 }
 
 #[derive(Clone)]
@@ -21,25 +23,23 @@ pub const VLLM_MODELS: &str = r#"{"data":[{"id":"mock","owned_by":"vllm","max_mo
 impl Scripted {
     /// Looks like vLLM without render. `script` answers what comes from a client.
     pub fn vllm(script: impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static) -> Self {
-        Self::new(move |request, socket| match request.path() {
-            _ if request.is_clients() => script(request, socket),
-            "/v1/models" => answer(socket, 200, VLLM_MODELS),
-            "/version" => answer(socket, 200, r#"{"version":"0.35.0"}"#),
-            "/v1/messages" => answer(socket, 400, "{}"),
-            _ => answer(socket, 404, "{}"),
+        Self::new(move |request, socket| match request.is_clients() {
+            true => script(request, socket),
+            false => look_like_vllm(request, socket),
         })
     }
 
     pub fn new(script: impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let scripted =
-            Self { url: format!("http://{}", listener.local_addr().unwrap()), received: Arc::default() };
-        let (script, received) = (Arc::new(script), scripted.received.clone());
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let scripted = Self { url, received: Arc::default(), door: Arc::default() };
+        let (script, received, door) = (Arc::new(script), scripted.received.clone(), scripted.door.clone());
         std::thread::spawn(move || {
             for mut socket in listener.incoming().map_while(Result::ok) {
+                drop(door.lock());
                 let (script, received) = (script.clone(), received.clone());
                 std::thread::spawn(move || {
-                    let Some(request) = read(&mut socket) else { return };
+                    let Some(request) = next_request(&mut socket) else { return };
                     received.lock().unwrap().push(request.clone());
                     socket.set_nodelay(true).ok();
                     script(&request, &mut socket);
@@ -60,9 +60,23 @@ impl Received {
         self.head.split(' ').nth(1).unwrap()
     }
 
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_slice(&self.body).unwrap()
+    }
+
     /// The gateway's own looks carry no request id.
     pub fn is_clients(&self) -> bool {
         self.head.contains("x-request-id")
+    }
+}
+
+/// Answers one of the gateway's own requests.
+pub fn look_like_vllm(request: &Received, socket: &mut TcpStream) {
+    match request.path() {
+        "/v1/models" => answer(socket, 200, VLLM_MODELS),
+        "/version" => answer(socket, 200, r#"{"version":"0.35.0"}"#),
+        "/v1/messages" => answer(socket, 400, "{}"),
+        _ => answer(socket, 404, "{}"),
     }
 }
 
@@ -84,7 +98,7 @@ pub fn chunk(socket: &mut TcpStream, bytes: impl AsRef<[u8]>) {
         .ok();
 }
 
-fn read(socket: &mut TcpStream) -> Option<Received> {
+pub fn next_request(socket: &mut TcpStream) -> Option<Received> {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         let mut byte = [0];
