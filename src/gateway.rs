@@ -75,6 +75,7 @@ impl Gateway {
             fleet,
             bodies: Arc::default(),
             seats: Seats::default(),
+            // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             reloading: tokio::sync::Mutex::default(),
         }))

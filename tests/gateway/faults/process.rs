@@ -1,4 +1,4 @@
-//! Signals and large bodies.
+//! Signals, and bodies that are large or odd.
 
 use std::sync::{Mutex, mpsc};
 
@@ -41,6 +41,18 @@ fn sighup_reloads_under_eight_streams() {
     eventually(|| gateway.entries("reload").pop());
     assert_eq!(gateway.metric("requests_in_flight", &[]), Some(8.0));
     assert_all_finish(&gateway, sockets, go_on);
+}
+
+#[test]
+fn a_key_that_is_sent_twice_passes_with_a_warning_where_there_are_no_rules() {
+    let rig = Rig::one("", serve);
+    for (before, key) in ["top_p", "unheard_of"].into_iter().enumerate() {
+        let body = chat(json!({key: 0.25})).to_string().replace("0.25", &format!("0.25,\"{key}\":0.5"));
+        let reply = rig.gateway.send("POST", CHAT, &[], &body);
+        let warnings = reply.header("x-tokenweir-warnings");
+        assert!(warnings.contains(&format!("duplicate;field=\"{key}\"")), "{warnings}");
+        assert_eq!((reply.status, &rig.backends[0].received()[before].body), (200, &body.into_bytes()));
+    }
 }
 
 #[test]

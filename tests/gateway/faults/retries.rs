@@ -114,8 +114,11 @@ fn retries_stay_within_their_budget() {
     const REQUESTS: usize = 400;
     let rig = Rig::of(3, "", |_, _, socket| answer(socket, 503, BUSY));
     let began = Instant::now();
-    assert!((0..REQUESTS).all(|_| rig.gateway.chat(json!({})).text == BUSY));
-    let budget = 100 * (began.elapsed().as_secs() as usize / 10 + 1) + REQUESTS / 5;
+    for _ in 0..REQUESTS / 20 {
+        let replies = chat_at_once(&rig.gateway, (0..20).map(|n| nth_chat(n, false)));
+        assert!(replies.iter().all(|reply| reply.text == BUSY));
+    }
+    let budget = 100 * (began.elapsed().as_secs() as usize / 5 + 1) + REQUESTS / 5;
     let retries = rig.attempts().iter().sum::<usize>() - REQUESTS;
     assert!((100..=budget).contains(&retries), "{retries} retries, and a budget of {budget}");
 }
