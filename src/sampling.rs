@@ -27,7 +27,7 @@ pub use warning::{Code, Warning, Warnings};
 
 use crate::api::{Cause, Failure, Param, Route, Settings};
 use crate::config::{Key, Mode, Model, Rules, Scopes, Source};
-use crate::wire::edit::Edits;
+use crate::wire::edit::{Edited, Edits};
 use crate::wire::json::{Json, Kind, quote};
 
 /// What the operator wants for one request.
@@ -130,8 +130,8 @@ impl Plan {
     }
 
     /// The bytes to send, or `None` if they are the client's own.
-    pub fn body(&self, request: &Request) -> Option<Vec<u8>> {
-        (!self.edits.is_empty()).then(|| self.edits.apply(request.bytes, request.json))
+    pub fn body<'r>(&self, request: &'r Request) -> Option<Edited<'r>> {
+        (!self.edits.is_empty()).then(|| self.edits.apply(request.bytes, request.document.json()))
     }
 
     /// How many of the values that someone asked for this backend would not run.

@@ -3,4 +3,5 @@
 pub mod edit;
 pub mod exposition;
 pub mod json;
+pub mod pieces;
 pub mod sse;

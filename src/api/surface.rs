@@ -150,6 +150,10 @@ const fn passing(path: &'static str, surface: Surface) -> Endpoint {
     Endpoint { path, surface, nest: None, prompt: &[], fields: "", reply: &OPENAI }
 }
 
+const fn rerank(path: &'static str) -> Endpoint {
+    Endpoint { prompt: &["instruction", "query", "documents"], ..passing(path, Surface::Rerank) }
+}
+
 const fn generate(
     path: &'static str,
     prompt: &'static [&'static str],
@@ -167,7 +171,7 @@ const fn generate(
 impl Endpoint {
     pub const ALL: &[Self] = &[
         Self {
-            prompt: &["tools", "messages", "input_ids"],
+            prompt: &["tools", "functions", "documents", "messages", "input_ids"],
             fields: "model messages stream stream_options tools tool_choice parallel_tool_calls user metadata store \
                      service_tier modalities audio prediction verbosity web_search_options functions function_call \
                      prompt_cache_key prompt_cache_retention safety_identifier",
@@ -175,12 +179,12 @@ impl Endpoint {
             ..passing("/v1/chat/completions", Surface::Chat)
         },
         Self {
-            prompt: &["prompt"],
+            prompt: &["prompt_embeds", "prompt", "suffix"],
             fields: "model prompt stream stream_options suffix echo user",
             ..passing("/v1/completions", Surface::Completions)
         },
         Self {
-            prompt: &["tools", "instructions", "input"],
+            prompt: &["tools", "prompt", "instructions", "previous_input_messages", "input"],
             fields: "model input instructions stream stream_options tools tool_choice parallel_tool_calls user \
                      metadata store service_tier background include max_tool_calls previous_response_id prompt \
                      reasoning text truncation prompt_cache_key prompt_cache_retention safety_identifier",
@@ -194,14 +198,18 @@ impl Endpoint {
             reply: &MESSAGES,
             ..passing("/v1/messages", Surface::Messages)
         },
-        generate("/inference/v1/generate", &["token_ids"], &OPENAI),
-        generate("/generate", &["text", "input_ids"], &SGLANG_NATIVE),
+        generate("/inference/v1/generate", &["token_ids", "features", "content_parts"], &OPENAI),
+        generate(
+            "/generate",
+            &["text", "input_ids", "input_embeds", "image_data", "video_data", "audio_data"],
+            &SGLANG_NATIVE,
+        ),
         Self { nest: None, ..generate("/completion", &["prompt"], &LLAMA_NATIVE) },
-        passing("/v1/embeddings", Surface::Embeddings),
-        passing("/v2/embed", Surface::Embeddings),
-        passing("/rerank", Surface::Rerank),
-        passing("/v1/rerank", Surface::Rerank),
-        passing("/v2/rerank", Surface::Rerank),
+        Self { prompt: &["messages", "input"], ..passing("/v1/embeddings", Surface::Embeddings) },
+        Self { prompt: &["texts", "images", "inputs"], ..passing("/v2/embed", Surface::Embeddings) },
+        rerank("/rerank"),
+        rerank("/v1/rerank"),
+        rerank("/v2/rerank"),
         passing("/tokenize", Surface::Tokenize),
         passing("/detokenize", Surface::Tokenize),
         passing("/v1/messages/count_tokens", Surface::CountTokens),

@@ -141,7 +141,7 @@ fn explain(
         Some(refusal) => Err(refusal),
         None => Ok(plan
             .body(&request)
-            .map_or_else(|| text.to_owned(), |body| String::from_utf8_lossy(&body).into_owned())),
+            .map_or_else(|| text.to_owned(), |body| String::from_utf8_lossy(&body.into_vec()).into_owned())),
     }
 }
 

@@ -40,7 +40,9 @@ fn run(config: &str, path: &str, headers: &[(&'static str, &str)], body: &Tree) 
     })
     .unwrap();
     let exposures = apply(&enrolments, &headers, &mut policy, |unit| String::from_utf8_lossy(unit).into());
-    let sent = Plan::new(&request, &policy, &settings).body(&request).unwrap_or(body.clone().into());
+    let sent = Plan::new(&request, &policy, &settings)
+        .body(&request)
+        .map_or(body.clone().into(), |sent| sent.into_vec());
     (json!(exposures), serde_json::from_slice(&sent).unwrap())
 }
 

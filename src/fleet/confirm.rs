@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use jiff::Timestamp;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -14,6 +14,7 @@ use crate::api::{Endpoint, Param, Value};
 use crate::record::{Entry, Record, Time};
 use crate::sampling::{Mismatch, Params, Sampling};
 use crate::wire::json::Json;
+use crate::wire::pieces::Pieces;
 
 const ANSWER: Duration = Duration::from_secs(30);
 /// A drawn body is kept until its request ends, so larger ones are skipped.
@@ -35,13 +36,14 @@ impl Fleet {
         backend: &Arc<Backend>,
         seen: &Arc<Seen>,
         endpoint: &'static Endpoint,
-        body: &Bytes,
+        body: &Pieces,
     ) -> Option<Confirmation> {
         let renders = seen.renders && seen.settings.dialect.route(endpoint)?.renders;
         if !renders || fastrand::f64() >= backend.config.confirm {
             return None;
         }
-        let slot = self.confirmations.clone().try_acquire_owned().ok().filter(|_| body.len() <= MAX_BODY);
+        let slot =
+            self.confirmations.clone().try_acquire_owned().ok().filter(|_| body.remaining() <= MAX_BODY);
         if slot.is_none() {
             self.metrics.confirmation(&backend.pool, "skipped");
         }
@@ -49,8 +51,8 @@ impl Fleet {
             backend: backend.clone(),
             seen: seen.clone(),
             endpoint,
-            body: body.clone(),
             _slot: slot?,
+            body: body.joined(),
         })
     }
 

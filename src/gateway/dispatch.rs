@@ -134,10 +134,10 @@ impl<'a> Dispatch<'a> {
 
     fn fingerprint(&mut self, recorder: &mut Recorder) {
         let Some(request) = &self.request else { return };
-        let cache = [&recorder.record.served_model, &self.policy.salt]
+        let [model, salt] = [&recorder.record.served_model, &self.policy.salt]
             .map(|part| part.as_deref().unwrap_or_default());
-        self.prompt = Fingerprint::of(&request.body, request.endpoint.prompt, &cache.join(" ")).into();
-        self.model = xxh3_64(cache[0].as_bytes());
+        self.prompt = Fingerprint::of(&request.indexed(), request.endpoint.prompt, model, salt).into();
+        self.model = xxh3_64(model.as_bytes());
         recorder.record.prompt_digest =
             self.prompt.hash().map(|hash| self.gateway.fleet.log.digest(&hash.to_le_bytes()));
     }

@@ -14,6 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::pki_types::CertificateDer;
 
 use crate::config::Config;
+use crate::wire::pieces::Pieces;
 
 /// vLLM, SGLang and llama.cpp all close a connection after 5 s of silence.
 const IDLE: Duration = Duration::from_secs(4);
@@ -26,7 +27,7 @@ const NO_MORE_FILES: [i32; 2] = [23, 24];
 const MAX_FETCHED: usize = 32 << 20;
 
 #[derive(Clone)]
-pub struct Client(legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+pub struct Client(legacy::Client<HttpsConnector<HttpConnector>, Full<Pieces>>);
 
 /// A reply read to its end.
 pub struct Fetched {
@@ -81,7 +82,7 @@ impl Client {
     }
 
     /// Returns at the reply's head. Dropping the future or the body closes the connection.
-    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, NetError> {
+    pub async fn send(&self, request: Request<Full<Pieces>>) -> Result<Response<Incoming>, NetError> {
         self.0.request(request).await.map_err(|error| match error.is_connect() {
             true => NetError::connecting(&error),
             false => NetError::Broken(root_cause(&error)),
@@ -103,7 +104,7 @@ impl Client {
         if let Some(authorization) = authorization {
             request = request.header(header::AUTHORIZATION, authorization);
         }
-        let request = request.body(Full::new(json.unwrap_or_default()));
+        let request = request.body(Full::new(json.unwrap_or_default().into()));
         let request = request.map_err(|error| NetError::Connect(error.to_string()))?;
         let exchange = async {
             let (head, body) = self.send(request).await?.into_parts();

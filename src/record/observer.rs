@@ -7,7 +7,7 @@ use super::{Record, Usage};
 use crate::api::{Endpoint, Outcome, Param, ReplyShape, Route, Settings};
 use crate::config::Mode;
 use crate::sampling::{Code, Mismatch};
-use crate::wire::json::{Json, Kind, Object};
+use crate::wire::json::{Document, Json, Kind, Object};
 
 pub struct Observer {
     shape: &'static ReplyShape,
@@ -61,10 +61,9 @@ impl Observer {
     /// Takes a whole reply or one event's data. Returns whether it holds the usage and no output.
     pub fn read(&mut self, data: &[u8]) -> bool {
         self.closed |= data == b"[DONE]";
-        let Some((json, outer)) = Json::parse(data).ok().and_then(|json| Some((json, Object::of(json)?)))
-        else {
-            return false;
-        };
+        let Ok(document) = Document::parse(data) else { return false };
+        let json = document.json();
+        let Some(outer) = Object::of(json) else { return false };
         self.closed |= find(&outer, self.shape.end_signs).is_some();
         let wrapped = self
             .shape

@@ -193,7 +193,7 @@ impl<'a> Draft<'a> {
 
     /// The last `/think` or `/no_think` from the user or the system.
     fn text_switch(&self) -> Option<Mode> {
-        let body = &self.request.body;
+        let body = &self.request.indexed();
         let spoken = |message: &Json| {
             matches!(message.at("role").and_then(Json::str).as_deref(), Some("user" | "system" | "developer"))
         };

@@ -4,12 +4,13 @@ use std::borrow::Cow;
 
 use super::warning::short_key;
 use crate::api::{Cause, Endpoint, Failure};
-use crate::wire::json::{Json, Object};
+use crate::wire::json::{Document, Json, Object};
 
 pub struct Request<'a> {
     pub endpoint: &'static Endpoint,
     pub bytes: &'a [u8],
-    pub(super) json: Json<'a>,
+    pub(super) document: Document<'a>,
+    /// For parameters. A walk through the prompt takes [`Self::indexed`].
     pub body: Object<'a>,
     /// The members of `endpoint.nest`.
     nested: Object<'a>,
@@ -31,7 +32,10 @@ impl<'a> Request<'a> {
     /// What we cannot read is never forwarded: an engine might read it, and no rule would hold.
     pub fn read(endpoint: &'static Endpoint, bytes: &'a [u8]) -> Result<Self, Failure> {
         let malformed = |message: String| Failure::new(Cause::MalformedBody, message);
-        let json = Json::parse(bytes).map_err(|error| {
+        let document = Document::parse(bytes).map_err(|error| {
+            if error.is_data() {
+                return malformed(format!("the body is {error}; flatten it"));
+            }
             let hint = match bytes {
                 [0xEF, 0xBB, 0xBF, ..] => "send it without a byte-order mark",
                 [0x1F, 0x8B, ..] => "send it uncompressed",
@@ -39,12 +43,17 @@ impl<'a> Request<'a> {
             };
             malformed(format!("the body is not valid JSON: {error}; {hint}"))
         })?;
-        let body = Object::of(json).ok_or_else(|| {
+        let body = document.object().ok_or_else(|| {
             malformed(format!("the body must be a JSON object of at most {} fields", Object::MAX_MEMBERS))
-                .got(json.raw())
+                .got(document.json().raw())
         })?;
         let nested = endpoint.nest.and_then(|nest| Object::of(body.at(nest)?)).unwrap_or_default();
-        Ok(Self { endpoint, bytes, json, body, nested })
+        Ok(Self { endpoint, bytes, document, body, nested })
+    }
+
+    /// The body's members, with the index that saves scanning what lies below them.
+    pub fn indexed(&self) -> Object<'_> {
+        Object::of(self.document.json()).unwrap_or_default()
     }
 
     /// `None` if it is absent or empty, which engines take as their only model.

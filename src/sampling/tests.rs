@@ -97,7 +97,7 @@ impl Case {
             "sampling": plan.params.sampling(), "refusal": refusal});
         Planned {
             tree,
-            body: plan.body(&request).map_or(body.into(), |body| String::from_utf8(body).unwrap()),
+            body: plan.body(&request).map_or(body.into(), |body| String::from_utf8(body.into_vec()).unwrap()),
         }
     }
 }

@@ -202,7 +202,7 @@ impl HttpClient for OnRuntime {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let client = self.client.clone();
         let exchange = async move {
-            let (head, body) = client.send(request.map(Full::new)).await?.into_parts();
+            let (head, body) = client.send(request.map(|body| Full::new(body.into()))).await?.into_parts();
             Ok(Response::from_parts(head, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
         };
         self.runtime.spawn(async { tokio::time::timeout(EXPORT, exchange).await }).await??

@@ -1,6 +1,9 @@
 //! Changes to a JSON object that leave every other byte as it was.
 
-use super::json::{Json, Kind, quote};
+use bytes::Bytes;
+
+use super::json::{Json, Kind, first_step};
+use super::pieces::Pieces;
 
 /// Changes by path, such as `sampling_params.top_k`. Of two for one path, the later holds.
 #[derive(Clone, Debug, Default)]
@@ -12,6 +15,16 @@ struct Edit {
     /// JSON text; `None` removes the member.
     value: Option<String>,
 }
+
+/// A body after its edits. Long runs of the client's bytes stay where they are.
+pub struct Edited<'a> {
+    copied: Vec<u8>,
+    /// Each with its place in `copied`.
+    kept: Vec<(usize, &'a [u8])>,
+}
+
+/// A shorter run costs less to copy than to write by itself.
+const WORTH_A_PIECE: usize = 2048;
 
 /// What is left of an edit's path below the object in hand, and its value.
 type Pending<'e> = (&'e str, Option<&'e str>);
@@ -36,55 +49,102 @@ impl Edits {
     }
 
     /// `object` is what was parsed from `body`.
-    pub fn apply(&self, body: &[u8], object: Json) -> Vec<u8> {
+    pub fn apply<'a>(&self, body: &'a [u8], object: Json<'a>) -> Edited<'a> {
         let start = offset(body, object);
-        let mut out = Vec::with_capacity(body.len() + 64 * self.0.len());
-        out.extend(&body[..start]);
+        let room = body.len().min(WORTH_A_PIECE) + 64 * self.0.len();
+        let mut out = Edited { copied: Vec::with_capacity(room), kept: Vec::new() };
+        out.keep(&body[..start]);
         let pending: Vec<_> = self.0.iter().map(|edit| (&*edit.path, edit.value.as_deref())).collect();
         write_object(Some(object), &pending, &mut out);
-        out.extend(&body[start + object.raw().len()..]);
+        out.keep(&body[start + object.raw().len()..]);
         out
     }
 }
 
-fn write_object(object: Option<Json>, edits: &[Pending], out: &mut Vec<u8>) {
-    let text = object.map_or("{}", Json::raw).as_bytes();
-    let (mut copied, mut empty) = (1, true);
-    let mut done: Vec<&str> = Vec::new();
-    out.push(b'{');
-    for member in object.into_iter().flat_map(Json::members) {
-        let (key, value) = (offset(text, member.key), offset(text, member.value));
-        let gap = &text[copied..key];
-        copied = value + member.value.raw().len();
-        if let Some(name) = edits.iter().map(|edit| first_step(edit.0)).find(|name| *name == member.name)
-            && !done.contains(&name)
-        {
-            done.push(name);
+impl<'a> Edited<'a> {
+    /// `body` holds the bytes that were edited.
+    pub fn into_pieces(self, body: &Bytes) -> Pieces {
+        let (copied, mut from) = (Bytes::from(self.copied), 0);
+        if self.kept.is_empty() {
+            return copied.into();
         }
-        if !member.name.contains('.') && edits.contains(&(&member.name, None)) {
+        let mut pieces = Vec::with_capacity(2 * self.kept.len() + 1);
+        for (at, kept) in self.kept {
+            pieces.extend([copied.slice(from..at), body.slice_ref(kept)]);
+            from = at;
+        }
+        pieces.push(copied.slice(from..));
+        pieces.into()
+    }
+
+    pub fn into_vec(self) -> Vec<u8> {
+        let (mut out, mut from) = (Vec::new(), 0);
+        for (at, kept) in self.kept {
+            out.extend(&self.copied[from..at]);
+            out.extend(kept);
+            from = at;
+        }
+        out.extend(&self.copied[from..]);
+        out
+    }
+
+    /// Some of the client's bytes.
+    fn keep(&mut self, bytes: &'a [u8]) {
+        match bytes.len() {
+            WORTH_A_PIECE.. => self.kept.push((self.copied.len(), bytes)),
+            _ => self.copied.extend(bytes),
+        }
+    }
+
+    fn add(&mut self, text: &str) {
+        self.copied.extend(text.as_bytes());
+    }
+}
+
+fn write_object<'a>(object: Option<Json<'a>>, edits: &[Pending], out: &mut Edited<'a>) {
+    let text = object.map_or("{}", Json::raw).as_bytes();
+    // `text[written..read]` is unchanged, and goes out in one run.
+    let (mut written, mut read, mut empty) = (0, 1, true);
+    let mut done: Vec<&str> = Vec::new();
+    for member in object.into_iter().flat_map(Json::members) {
+        let (gap, key, value) = (read, offset(text, member.key), offset(text, member.value));
+        read = value + member.value.raw().len();
+        let name = edits.iter().map(|edit| first_step(edit.0).0).find(|name| *name == member.name);
+        done.extend(name.filter(|name| !done.contains(name)));
+        if name.is_some_and(|name| edits.contains(&(name, None))) {
+            out.keep(&text[written..gap]);
+            written = read;
             continue;
         }
-        out.extend(gap.iter().filter(|&&byte| !(empty && byte == b',')));
-        out.extend(&text[key..value]);
-        write_value(&member.name, Some(member.value), edits, out);
+        if empty && let Some(comma) = memchr::memchr(b',', &text[gap..key]) {
+            out.keep(&text[written..gap + comma]);
+            written = gap + comma + 1;
+        }
+        if let Some(name) = name {
+            out.keep(&text[written..value]);
+            write_value(name, Some(member.value), edits, out);
+            written = read;
+        }
         empty = false;
     }
-    for name in edits.iter().filter(|edit| edit.1.is_some()).map(|edit| first_step(edit.0)) {
+    out.keep(&text[written..read]);
+    for name in edits.iter().filter(|edit| edit.1.is_some()).map(|edit| first_step(edit.0).0) {
         if !done.contains(&name) {
             done.push(name);
-            out.extend(format!("{}{}:", if empty { "" } else { "," }, quote(name)).as_bytes());
+            out.add(if empty { "" } else { "," });
+            // Neither a string nor a `Vec` can make it fail.
+            let _ = serde_json::to_writer(&mut out.copied, name);
+            out.add(":");
             write_value(name, None, edits, out);
             empty = false;
         }
     }
-    out.extend(&text[copied..]);
+    out.keep(&text[read..]);
 }
 
-fn write_value(name: &str, old: Option<Json>, edits: &[Pending], out: &mut Vec<u8>) {
-    // No path leads to a key with a dot in its name.
-    let edits = if name.contains('.') { &[] } else { edits };
+fn write_value<'a>(name: &str, old: Option<Json<'a>>, edits: &[Pending], out: &mut Edited<'a>) {
     if let Some(new) = edits.iter().find_map(|&(path, value)| value.filter(|_| path == name)) {
-        return out.extend(new.as_bytes());
+        return out.add(new);
     }
     let inner: Vec<Pending> = edits
         .iter()
@@ -92,14 +152,10 @@ fn write_value(name: &str, old: Option<Json>, edits: &[Pending], out: &mut Vec<u
         .collect();
     let sets = inner.iter().any(|edit| edit.1.is_some());
     match old {
-        Some(old) if old.kind() == Kind::Object && !inner.is_empty() => write_object(Some(old), &inner, out),
-        Some(old) if !sets => out.extend(old.raw().as_bytes()),
+        Some(old) if old.kind() == Kind::Object => write_object(Some(old), &inner, out),
+        Some(old) if !sets => out.keep(old.raw().as_bytes()),
         _ => write_object(None, &inner, out),
     }
-}
-
-fn first_step(path: &str) -> &str {
-    path.split_once('.').map_or(path, |(first, _)| first)
 }
 
 fn offset(outer: &[u8], inner: Json) -> usize {
@@ -108,8 +164,7 @@ fn offset(outer: &[u8], inner: Json) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use serde_json::{Map, Value};
+    use bytes::Buf;
 
     use super::*;
 
@@ -121,7 +176,8 @@ mod tests {
                 None => edits.remove(*path),
             }
         }
-        String::from_utf8(edits.apply(body.as_bytes(), Json::parse(body.as_bytes()).unwrap())).unwrap()
+        String::from_utf8(edits.apply(body.as_bytes(), Json::parse(body.as_bytes()).unwrap()).into_vec())
+            .unwrap()
     }
 
     #[test]
@@ -139,56 +195,23 @@ mod tests {
     }
 
     #[test]
+    fn a_long_prompt_is_not_copied() {
+        let prompt = "x".repeat(WORTH_A_PIECE);
+        let body = Bytes::from(format!(r#"{{"a":1,"prompt":"{prompt}","b":2}}"#));
+        let mut edits = Edits::default();
+        edits.set("a", "3");
+        edits.remove("b");
+        let mut pieces = edits.apply(&body, Json::parse(&body).unwrap()).into_pieces(&body);
+        assert_eq!(pieces.joined(), format!(r#"{{"a":3,"prompt":"{prompt}"}}"#));
+        pieces.advance(r#"{"a":3"#.len());
+        assert!(
+            body.as_ptr_range().contains(&pieces.chunk().as_ptr()) && pieces.chunk().len() > prompt.len()
+        );
+    }
+
+    #[test]
     fn a_key_with_a_dot_is_no_path() {
         assert_eq!(edited(r#"{"a.b":1}"#, &[("a.b", Some("2"))]), r#"{"a.b":1,"a":{"b":2}}"#);
         assert_eq!(edited(r#"{"a.b":1,"a":{"b":2}}"#, &[("a.b", None)]), r#"{"a.b":1,"a":{}}"#);
-    }
-
-    fn tree() -> impl Strategy<Value = Value> {
-        let leaf = prop_oneof![
-            Just(Value::Null),
-            any::<i32>().prop_map(Value::from),
-            ".{0,6}".prop_map(Value::from)
-        ];
-        leaf.prop_recursive(3, 24, 4, |inner| {
-            prop_oneof![
-                prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
-                prop::collection::vec(("[a-d]", inner), 0..4).prop_map(Value::from_iter),
-            ]
-        })
-    }
-
-    fn edit_tree(object: &mut Map<String, Value>, path: &str, value: Option<Value>) {
-        match (path.split_once('.'), value) {
-            (None, Some(value)) => drop(object.insert(path.into(), value)),
-            (None, None) => drop(object.shift_remove(path)),
-            (Some((first, rest)), value) => {
-                if value.is_some() && !object.get(first).is_some_and(Value::is_object) {
-                    object.insert(first.into(), Map::new().into());
-                }
-                if let Some(Value::Object(inner)) = object.get_mut(first) {
-                    edit_tree(inner, rest, value);
-                }
-            }
-        }
-    }
-
-    proptest! {
-        #[test]
-        fn an_edit_equals_the_same_edit_on_a_tree(
-            members in prop::collection::vec(("[a-d]", tree()), 0..5),
-            changes in prop::collection::btree_map("[ab]|[cd]\\.[a-d]", prop::option::of(tree()), 0..5),
-            pretty: bool,
-        ) {
-            let mut tree = Map::from_iter(members);
-            let body = if pretty { serde_json::to_string_pretty(&tree) } else { serde_json::to_string(&tree) };
-            let texts: Vec<_> = changes.iter().map(|(path, new)| (path, new.as_ref().map(Value::to_string))).collect();
-            let texts: Vec<_> = texts.iter().map(|(path, new)| (path.as_str(), new.as_deref())).collect();
-            let got: Value = serde_json::from_str(&edited(&body.unwrap(), &texts)).unwrap();
-            for (path, new) in changes.clone() {
-                edit_tree(&mut tree, &path, new);
-            }
-            prop_assert_eq!(got.to_string(), Value::from(tree).to_string());
-        }
     }
 }

@@ -1,18 +1,29 @@
 //! A view of JSON text that never builds a tree.
 //!
 //! A tree would lose what engines act on: key order, duplicate keys, the spelling of numbers and
-//! lone surrogates. serde_json validates the text once; everything here then walks text that is
-//! known to be valid.
+//! lone surrogates. The text is validated once; everything here then walks text that is known to be
+//! valid. A value from a [`Document`] steps over strings and containers without reading them again.
+
+mod document;
+mod number;
+mod object;
+mod string;
 
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{Deserializer, Visitor};
-use serde_json::value::RawValue;
+pub use document::Document;
+use document::Span;
+pub use object::{Member, Object};
+use string::Form;
 
 /// The text of one valid JSON value, without the white space around it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Json<'a>(&'a str);
+#[derive(Clone, Copy)]
+pub struct Json<'a> {
+    text: &'a str,
+    /// Its own span and then those within it, as far as the index goes.
+    spans: &'a [Span],
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -24,29 +35,23 @@ pub enum Kind {
     Object,
 }
 
-#[derive(Clone, Debug)]
-pub struct Member<'a> {
-    /// Decoded, so that `"temper\u0061ture"` is found.
-    pub name: Cow<'a, str>,
-    pub key: Json<'a>,
-    pub value: Json<'a>,
-}
-
-/// An object whose members were listed once, for many look-ups.
-#[derive(Clone, Debug, Default)]
-pub struct Object<'a>(Vec<Member<'a>>);
-
 impl<'a> Json<'a> {
+    /// For a look or two at a small text. [`Document::parse`] keeps an index.
     pub fn parse(bytes: &'a [u8]) -> serde_json::Result<Self> {
-        serde_json::from_slice::<&RawValue>(bytes).map(|raw| Self(raw.get()))
+        document::validate(bytes).map(Self::unindexed)
+    }
+
+    fn unindexed(text: &'a str) -> Self {
+        Self { text, spans: &[] }
     }
 
     pub fn raw(self) -> &'a str {
-        self.0
+        self.text
     }
 
+    #[inline]
     pub fn kind(self) -> Kind {
-        match self.0.as_bytes()[0] {
+        match self.text.as_bytes()[0] {
             b'n' => Kind::Null,
             b't' | b'f' => Kind::Bool,
             b'"' => Kind::String,
@@ -62,100 +67,131 @@ impl<'a> Json<'a> {
     }
 
     pub fn bool(self) -> Option<bool> {
-        self.0.parse().ok()
+        self.text.parse().ok()
     }
 
     pub fn u64(self) -> Option<u64> {
-        self.0.parse().ok()
+        self.text.parse().ok()
     }
 
     pub fn f64(self) -> Option<f64> {
-        self.0.parse().ok()
+        self.text.parse().ok()
     }
 
     /// A string's decoded bytes. They are UTF-8 but for lone surrogates, which Python accepts.
     pub fn bytes(self) -> Option<Cow<'a, [u8]>> {
-        let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
-        if memchr::memchr(b'\\', inner.as_bytes()).is_none() {
-            return Some(Cow::Borrowed(inner.as_bytes()));
-        }
-        serde_json::Deserializer::from_str(self.0).deserialize_bytes(Decoded).ok().map(Cow::Owned)
+        let inner = self.between_quotes()?.as_bytes();
+        Some(if self.has_escapes() { string::decode(inner).into() } else { inner.into() })
     }
 
+    #[inline]
     pub fn str(self) -> Option<Cow<'a, str>> {
-        Some(match self.bytes()? {
-            Cow::Borrowed(_) => Cow::Borrowed(&self.0[1..self.0.len() - 1]),
-            Cow::Owned(bytes) => Cow::Owned(String::from_utf8_lossy(&bytes).into_owned()),
-        })
+        let inner = self.between_quotes()?;
+        Some(if self.has_escapes() { string::decode_lossy(inner).into() } else { inner.into() })
+    }
+
+    #[inline]
+    fn between_quotes(self) -> Option<&'a str> {
+        self.text.strip_prefix('"')?.strip_suffix('"')
+    }
+
+    #[inline]
+    fn has_escapes(self) -> bool {
+        self.spans.first().map_or_else(|| self.text.contains('\\'), |span| span.form != Form::Bare)
     }
 
     /// An array's items; nothing for any other kind.
     pub fn items(self) -> impl Iterator<Item = Self> {
-        Children(self.0.strip_prefix('[').unwrap_or("]"))
+        self.children('[')
+    }
+
+    /// The items of a list of token ids. `None` unless it has some, and nothing else.
+    #[inline]
+    pub fn token_ids(self) -> Option<impl Iterator<Item = u32>> {
+        number::naturals(self.text.as_bytes())
     }
 
     /// An object's members in order, duplicates included; nothing for any other kind.
+    #[inline]
     pub fn members(self) -> impl Iterator<Item = Member<'a>> {
-        let mut children = Children(self.0.strip_prefix('{').unwrap_or("}"));
-        std::iter::from_fn(move || {
-            let (key, value) = (children.next()?, children.next()?);
-            Some(Member { name: key.str()?, key, value })
-        })
+        Members(self.children('{'))
+    }
+
+    #[inline]
+    fn children(self, bracket: char) -> Children<'a> {
+        Children {
+            rest: self.text.strip_prefix(bracket).unwrap_or_default(),
+            spans: self.spans.get(1..).unwrap_or_default(),
+        }
     }
 
     /// Follows a path such as `choices.0.text`. Of duplicates the last wins, and `null` is absent.
     pub fn at(self, path: &str) -> Option<Self> {
-        path.split('.').try_fold(self, |json, step| match json.kind() {
-            Kind::Array => json.items().nth(step.parse().ok()?)?.said(),
-            _ => json.members().filter(|member| member.name == step).last()?.value.said(),
-        })
+        let (step, rest) = first_step(path);
+        let child = match self.kind() {
+            Kind::Array => self.items().nth(step.parse().ok()?)?,
+            _ => self.members().filter(|member| member.name == step).map(|member| member.value).last()?,
+        };
+        rest.map_or(child.said(), |rest| child.at(rest))
     }
 
     /// The same value without white space between tokens.
     pub fn compact(self) -> String {
-        let (mut out, mut rest) = (String::with_capacity(self.0.len()), self.0);
-        while let Some(quote) = rest.find('"') {
-            let end = quote + string_length(&rest.as_bytes()[quote..]);
-            out.extend(rest[..quote].split_ascii_whitespace());
-            out.push_str(&rest[quote..end]);
-            rest = &rest[end..];
-        }
-        out.extend(rest.split_ascii_whitespace());
+        let mut out = String::with_capacity(self.text.len());
+        self.compact_runs(|run, _| out.push_str(run));
         out
+    }
+
+    /// Writes the one spelling of this value, in pieces: compact, and with no `\u` or `\/`. Other
+    /// escapes stay, so most clients' text is passed on whole, as it stands.
+    #[inline]
+    pub fn canonical(self, mut write: impl FnMut(&[u8])) {
+        match (self.spans.first(), self.kind()) {
+            (Some(span), _) if span.form != Form::Loose => write(self.text.as_bytes()),
+            (_, Kind::String) => string::normalise(self.text.as_bytes(), &mut write),
+            _ => self.compact_runs(|run, is_loose| match is_loose {
+                true => string::normalise(run.as_bytes(), &mut write),
+                false => write(run.as_bytes()),
+            }),
+        }
+    }
+
+    /// The runs of text between the white space outside strings, and whether each has `\u` or `\/`.
+    fn compact_runs(self, mut each: impl FnMut(&'a str, bool)) {
+        let (text, mut spans) = (self.text.as_bytes(), self.spans.iter());
+        let (mut start, mut at, mut is_loose) = (0, 0, false);
+        while let Some(&byte) = text.get(at) {
+            match byte {
+                b'"' => {
+                    let known = spans.next().map(|span| (span.length(), span.form));
+                    let (length, form) = known.unwrap_or_else(|| measure_string(&text[at..]));
+                    is_loose |= form == Form::Loose;
+                    at += length - 1;
+                }
+                b'[' | b'{' => drop(spans.next()),
+                ..=b' ' => {
+                    if start < at {
+                        each(&self.text[start..at], is_loose);
+                    }
+                    (start, is_loose) = (at + 1, false);
+                }
+                _ => {}
+            }
+            at += 1;
+        }
+        each(&self.text[start..], is_loose);
     }
 }
 
-impl<'a> Object<'a> {
-    pub const MAX_MEMBERS: usize = 1024;
-
-    /// `None` for any other kind, and for an object with more than [`Self::MAX_MEMBERS`].
-    pub fn of(json: Json<'a>) -> Option<Self> {
-        let members: Vec<_> = json.members().take(Self::MAX_MEMBERS + 1).collect();
-        (json.kind() == Kind::Object && members.len() <= Self::MAX_MEMBERS).then_some(Self(members))
+impl PartialEq for Json<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
     }
+}
 
-    pub fn members(&self) -> &[Member<'a>] {
-        &self.0
-    }
-
-    /// The last member of this name, even if it is `null`.
-    pub fn get(&self, name: &str) -> Option<Json<'a>> {
-        self.0.iter().rev().find(|member| member.name == name).map(|member| member.value)
-    }
-
-    /// As [`Json::at`].
-    pub fn at(&self, path: &str) -> Option<Json<'a>> {
-        match path.split_once('.') {
-            Some((first, rest)) => self.get(first)?.at(rest),
-            None => self.get(path)?.said(),
-        }
-    }
-
-    /// The names that stand more than once.
-    pub fn duplicates(&self) -> impl Iterator<Item = &str> {
-        let mut names: Vec<&str> = self.0.iter().map(|member| &*member.name).collect();
-        names.sort_unstable();
-        (1..names.len()).filter_map(move |i| (names[i] == names[i - 1]).then_some(names[i]))
+impl fmt::Debug for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Json").field(&self.text).finish()
     }
 }
 
@@ -164,36 +200,59 @@ pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
+/// A path's first step, and the rest.
+#[inline]
+pub(super) fn first_step(path: &str) -> (&str, Option<&str>) {
+    path.bytes().position(|byte| byte == b'.').map_or((path, None), |at| (&path[..at], Some(&path[at + 1..])))
+}
+
 /// The values in a container, keys included, from the text after its opening bracket.
-struct Children<'a>(&'a str);
+struct Children<'a> {
+    rest: &'a str,
+    spans: &'a [Span],
+}
 
 impl<'a> Iterator for Children<'a> {
     type Item = Json<'a>;
 
+    #[inline(always)]
     fn next(&mut self) -> Option<Json<'a>> {
-        let start = self.0.bytes().position(|b| !matches!(b, b' ' | b'\t' | b'\r' | b'\n' | b',' | b':'))?;
-        let rest = &self.0[start..];
-        let length = match rest.as_bytes()[0] {
-            b']' | b'}' => return None,
-            b'"' => string_length(rest.as_bytes()),
-            b'[' | b'{' => container_length(rest.as_bytes()),
-            _ => rest.bytes().position(|b| matches!(b, b',' | b']' | b'}') || b.is_ascii_whitespace())?,
+        let is_gap = |byte: u8| byte <= b' ' || byte == b',' || byte == b':';
+        let rest = &self.rest[self.rest.bytes().position(|byte| !is_gap(byte))?..];
+        let (length, spans) = match (rest.as_bytes()[0], self.spans.first()) {
+            (b']' | b'}', _) => return None,
+            (b'"' | b'[' | b'{', Some(span)) => (span.length(), 1 + usize::from(span.within)),
+            (b'"', None) => (measure_string(rest.as_bytes()).0, 0),
+            (b'[' | b'{', None) => (container_length(rest.as_bytes()), 0),
+            _ => (rest.bytes().position(|byte| is_gap(byte) || byte == b']' || byte == b'}')?, 0),
         };
-        self.0 = &rest[length..];
-        Some(Json(&rest[..length]))
+        let ((text, rest), (spans, later)) = (rest.split_at(length), self.spans.split_at(spans));
+        (self.rest, self.spans) = (rest, later);
+        Some(Json { text, spans })
     }
 }
 
-fn string_length(text: &[u8]) -> usize {
-    let is_escaped = |at: usize| text[..at].iter().rev().take_while(|&&b| b == b'\\').count() % 2 == 1;
-    memchr::memchr_iter(b'"', text).skip(1).find(|&at| !is_escaped(at)).map_or(text.len(), |at| at + 1)
+struct Members<'a>(Children<'a>);
+
+impl<'a> Iterator for Members<'a> {
+    type Item = Member<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Member<'a>> {
+        let (key, value) = (self.0.next()?, self.0.next()?);
+        Some(Member { name: key.str()?, key, value })
+    }
+}
+
+fn measure_string(text: &[u8]) -> (usize, Form) {
+    string::scan(text, 0).unwrap_or((text.len(), Form::Loose))
 }
 
 fn container_length(text: &[u8]) -> usize {
     let (mut at, mut depth) = (0, 0_usize);
     loop {
         match text[at] {
-            b'"' => at += string_length(&text[at..]) - 1,
+            b'"' => at += measure_string(&text[at..]).0 - 1,
             b'[' | b'{' => depth += 1,
             b']' | b'}' => depth -= 1,
             _ => {}
@@ -205,61 +264,5 @@ fn container_length(text: &[u8]) -> usize {
     }
 }
 
-struct Decoded;
-
-impl Visitor<'_> for Decoded {
-    type Value = Vec<u8>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a string")
-    }
-
-    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Vec<u8>, E> {
-        Ok(bytes.to_vec())
-    }
-}
-
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn json(text: &str) -> Json<'_> {
-        Json::parse(text.as_bytes()).unwrap()
-    }
-
-    #[test]
-    fn the_last_of_duplicate_keys_wins_however_it_is_spelt() {
-        let body = Object::of(json(r#"{"t":1, "\u0074" : 2 }"#)).unwrap();
-        assert_eq!(body.at("t").unwrap().raw(), "2");
-        assert_eq!(body.duplicates().collect::<Vec<_>>(), ["t"]);
-        assert_eq!(json(r#"{"t":1,"t":null}"#).at("t"), None);
-    }
-
-    #[test]
-    fn brackets_and_quotes_inside_strings_end_nothing() {
-        let body = json(r#" {"a":["}\"]\\",{"b":"\\\"["}],"c":-1e3} "#);
-        assert_eq!(body.at("a.0").unwrap().str().unwrap(), "}\"]\\");
-        assert_eq!(body.at("a.1.b").unwrap().str().unwrap(), "\\\"[");
-        assert_eq!(body.at("c").unwrap().f64(), Some(-1000.0));
-    }
-
-    #[test]
-    fn what_python_reads_and_a_tree_refuses_is_kept() {
-        let deep =
-            format!(r#"{{"\ud800":"\udc00","deep":{}{},"big":1e999}}"#, "[".repeat(9999), "]".repeat(9999));
-        assert_eq!(json(&deep).members().count(), 3);
-        assert_eq!(json(&deep).at("big").unwrap().raw(), "1e999");
-    }
-
-    #[test]
-    fn what_cannot_be_read_with_certainty_is_an_error() {
-        for text in ["", "{\"a\":NaN}", "\u{feff}{}", "{} {}", "{\"a\":1,}"] {
-            assert!(Json::parse(text.as_bytes()).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn compact_text_keeps_the_spaces_in_strings() {
-        assert_eq!(json("{ \"a b\" :\n[1, \" \\\" \"] }").compact(), r#"{"a b":[1," \" "]}"#);
-    }
-}
+mod tests;

@@ -13,7 +13,9 @@ const RULES: &str = "[models.mock]\nallow = { temperature = { max = 1.2 } }\nfor
 fn a_bad_body_is_refused_in_the_apis_own_shape() {
     let backend = Scripted::vllm(|_, socket| answer(socket, 200, "{}"));
     let gateway = Gateway::before(&[&backend.url], RULES);
+    let deep = format!(r#"{{"tools":{}{}}}"#, "[".repeat(256), "]".repeat(256));
     let cases = [
+        (&*deep, 400, None, "the body is nested more than 256 levels deep at line 1 column 265"),
         (r#"{"model":"mock","#, 400, None, "not valid JSON: EOF while parsing an object at line 1 column 16"),
         ("\u{feff}{}", 400, None, "without a byte-order mark"),
         (r#"{"top_p":NaN}"#, 400, None, "line 1 column 10"),
@@ -55,7 +57,7 @@ fn a_bad_body_is_refused_in_the_apis_own_shape() {
             "{record}"
         );
     }
-    assert_eq!((gateway.records(36).len(), backend.received().len()), (36, 0));
+    assert_eq!((gateway.records(36).len(), backend.received().len()), (39, 0));
     let refused = gateway.record(&gateway.chat(json!({"temperature": 1.5})));
     assert_eq!(
         refused["params"]["temperature"],

@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http_body_util::Full;
 use tower::retry::budget::Budget;
 use xxhash_rust::xxh3::xxh3_64;
@@ -159,11 +158,10 @@ impl Dispatch<'_> {
         recorder: &mut Recorder,
     ) -> Result<Upstream, Setback> {
         let (fleet, plan, backend) = (&self.gateway.fleet, &self.plans[&seen.profile], lease.backend.clone());
-        let body = self
-            .request
-            .as_ref()
-            .and_then(|request| plan.body(request))
-            .map_or_else(|| self.arrival.bytes.clone(), Bytes::from);
+        let body = self.request.as_ref().and_then(|request| plan.body(request)).map_or_else(
+            || self.arrival.bytes.clone().into(),
+            |edited| edited.into_pieces(self.arrival.bytes),
+        );
         let confirmation = fleet.draw(&backend, seen, self.arrival.endpoint, &body);
         let mut request = http::Request::new(Full::new(body));
         let path = self.arrival.head.uri.path_and_query().map_or("/", |path| path.as_str());
