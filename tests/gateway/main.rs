@@ -8,6 +8,7 @@ mod experiments;
 mod faults;
 mod harness;
 mod learning;
+mod parsers;
 mod passing;
 mod routing;
 mod scripted;
