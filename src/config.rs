@@ -9,6 +9,7 @@ mod error;
 mod expect;
 mod experiment;
 mod file;
+mod hints;
 mod limits;
 mod mode;
 mod preset;

@@ -24,6 +24,7 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(test, derive(strum::VariantArray))]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     MalformedBody,
@@ -161,5 +162,22 @@ impl Failure {
         }
         body["type"] = "error".into();
         format!("event: error\ndata: {body}\n\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantArray;
+
+    use super::*;
+
+    #[test]
+    fn the_docs_give_every_code_under_its_status() {
+        for cause in Cause::VARIANTS {
+            let (row, code) =
+                (format!("| {} |", cause.status().as_u16()), json!(cause).to_string().replace('"', "`"));
+            let mut rows = include_str!("../../docs/http.md").lines();
+            assert!(rows.any(|line| line.starts_with(&row) && line.contains(&code)), "{row} {code}");
+        }
     }
 }

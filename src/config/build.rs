@@ -41,13 +41,13 @@ const CONFIRM: f64 = 0.01;
 
 impl Config {
     pub fn parse(name: &str, text: &str, outside: &Outside, flags: &Overrides) -> Result<Self, ConfigError> {
-        let built =
-            toml::from_str(text).map_err(Fault::from).and_then(|file| build(&file, text, outside, flags));
-        built.map_err(|fault| fault.locate(name, text))
+        build(text, outside, flags).map_err(|fault| fault.locate(name, text))
     }
 }
 
-fn build(file: &File, text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fault> {
+fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fault> {
+    let unreadable = |error| Fault::unreadable(&error, text);
+    let file: &File = &toml::from_str(text).map_err(unreadable)?;
     let pools = pools(file, outside, flags)?;
     let mut models = each(&file.models, |name, given| model(name, given, &pools))?;
     if models.is_empty() && !file.experiments.is_empty() {
@@ -70,7 +70,7 @@ fn build(file: &File, text: &str, outside: &Outside, flags: &Overrides) -> Resul
     let limits = file.limits.build()?;
     Ok(Config {
         digest: blake3::hash(format!("{text}{declared:?}").as_bytes()).to_hex()[..16].to_owned(),
-        written: toml::from_str(text)?,
+        written: toml::from_str(text).map_err(unreadable)?,
         listen: address(flags.listen, &file.listen, 8080)?,
         admin: address(flags.admin, &file.admin, 8081)?,
         admin_token: optional(&file.admin_token, |text| presented(text, outside))?,

@@ -7,6 +7,8 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use serde::Serialize;
 use toml::Spanned;
 
+use super::hints::{may_hold_secret, slip};
+
 #[derive(Debug, Serialize)]
 pub struct ConfigError {
     pub file: String,
@@ -37,15 +39,28 @@ impl Fault {
         Self::at(name, unknown(what, name.get_ref(), known))
     }
 
-    pub fn locate(mut self, file: &str, text: &str) -> ConfigError {
+    /// What the TOML reader says of `text`, in the file's own terms.
+    pub fn unreadable(error: &toml::de::Error, text: &str) -> Self {
+        // serde says: unknown field `a`, expected one of `b`, `c`
+        let said = error.message().trim_end();
+        let mut quoted = said.split('`').skip(1).step_by(2);
+        let mut message = match (said.split(' ').take(2).collect::<Vec<_>>().as_slice(), quoted.next()) {
+            (["unknown", "field"], Some(name)) => unknown("key", name, quoted),
+            (["unknown", "variant"], Some(name)) => unknown("value", name, quoted),
+            (["invalid", "type:" | "value:"], _) => wrong_type(said),
+            _ => said.to_owned(),
+        };
+        let is_clear =
+            ["did you mean", "duplicate", "expected a"].iter().any(|words| message.contains(words));
+        if let Some(slip) = error.span().filter(|_| !is_clear).and_then(|span| slip(text, &span)) {
+            message = format!("{message}; {slip}");
+        }
+        Self { span: error.span(), message }
+    }
+
+    pub fn locate(self, file: &str, text: &str) -> ConfigError {
         let line = self.span.as_ref().map(|span| text[..span.start].matches('\n').count() + 1);
         let shown = self.span.clone().filter(|span| !may_hold_secret(text, span));
-        if let Some((before, rest)) = self.message.split_once('"').filter(|_| shown != self.span)
-            && before.starts_with("invalid type")
-        {
-            self.message =
-                format!("{}{}", before.trim_end(), rest.rsplit_once('"').map_or("", |(_, after)| after));
-        }
         let rendered = match (shown, line) {
             (Some(span), _) => {
                 let snippet = Snippet::source(text).path(file).annotation(AnnotationKind::Primary.span(span));
@@ -55,20 +70,6 @@ impl Fault {
             (None, None) => format!("error: {}", self.message),
         };
         ConfigError { file: file.to_owned(), line, message: self.message, rendered }
-    }
-}
-
-impl From<toml::de::Error> for Fault {
-    fn from(error: toml::de::Error) -> Self {
-        // serde says: unknown field `a`, expected one of `b`, `c`
-        let mut quoted = error.message().split('`').skip(1).step_by(2);
-        let message = match (error.message().split(' ').take(2).collect::<Vec<_>>().as_slice(), quoted.next())
-        {
-            (["unknown", "field"], Some(name)) => unknown("key", name, quoted),
-            (["unknown", "variant"], Some(name)) => unknown("value", name, quoted),
-            _ => error.message().trim_end().to_owned(),
-        };
-        Self { span: error.span(), message }
     }
 }
 
@@ -91,13 +92,16 @@ fn unknown<'k>(what: &str, name: &str, known: impl IntoIterator<Item = &'k str>)
     }
 }
 
-/// A secret typed where its reference belongs must not reach a log by way of the error.
-fn may_hold_secret(text: &str, span: &Range<usize>) -> bool {
-    let start = text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
-    let line = text[start..].lines().next().unwrap_or_default();
-    let in_list_of_secrets = text[..start]
-        .rsplit_once('=')
-        .is_some_and(|(before, after)| before.trim_end().ends_with("secrets") && !after.contains(']'));
-    let has_password = line.split("://").skip(1).any(|url| url.contains(['@', '?']));
-    in_list_of_secrets || has_password || line.contains("secret") || line.contains("api_key")
+/// serde says: invalid type: string "a", expected struct Key. The value is left out, for it may be a secret.
+fn wrong_type(said: &str) -> String {
+    let expected = match said.rsplit_once(", expected ").map_or(said, |(_, expected)| expected) {
+        "a sequence" => "a list, in [ ]",
+        "a boolean" => "a plain true or false",
+        "a string" => "a string, in quotes",
+        "f64" => "a number, without quotes",
+        "i64" | "u64" => "a whole number, without quotes",
+        table if table == "a map" || table.starts_with("struct ") => "a table",
+        other => other,
+    };
+    format!("wrong type; expected {expected}")
 }

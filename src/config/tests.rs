@@ -2,6 +2,8 @@ use std::path::Path;
 
 use super::*;
 
+mod schema;
+
 /// Every variable holds its own name, and every file its own path, so `generation_config` can be inline JSON.
 pub fn parse(text: &str) -> Result<Config, ConfigError> {
     let outside = Outside {
@@ -41,6 +43,20 @@ fn each_fault_is_named_at_its_line() {
         ("[pools.a]\nbackends = ['a:1']\nengine = 'tgi'", 3, "unknown engine"),
         ("[pools.a]\nbackends = ['a:1']\ncheck_every = '5'", 3, "like \"5s\""),
         ("[pools.a]\nbackends = ['a:1']\ngeneration_config = '{\"top_k\":\"x\"}'", 3, "its top_k is not"),
+        ("[models.Qwen2.5-7B]", 1, "needs quotes: [models.\"Qwen2.5-7B\"]"),
+        ("[models.llama-3.1.thinking]\r\n", 1, "needs quotes: [models.\"llama-3.1\".thinking]"),
+        ("\n[models.Qwen/Qwen3] # ours", 2, "needs quotes: [models.\"Qwen/Qwen3\"]"),
+        ("[models.*]", 1, "needs quotes: [models.\"*\"]"),
+        ("listen = “:80”", 1, "curly quotes"),
+        ("strict\u{a0}= true", 1, "no-break space"),
+        ("strict = 'yes'", 1, "expected a plain true or false"),
+        ("[pools.a]\nbackends = 'a:1'", 2, "expected a list"),
+        ("[limits]\nbodies = '1 MiB'", 2, "room for one body of 64 MiB"),
+        ("[limits]\nconnections = 0", 2, "a whole number from 1"),
+        ("[deadlines]\nread = 60", 2, "with its unit"),
+        ("[keys.a]\nsecrets = ['env:K']\nburst = 5", 3, "burst goes with a rate"),
+        ("[tls]\nkey = 'a.pem'", 2, "needs both certificate and key"),
+        ("[tls]\ntrust = 'a.pem'", 2, "holds no certificate"),
         ("pass_paths = ['/v1/completions']", 1, "cannot be made ungoverned"),
         ("[keys.a]\nsecrets = ['env:UNSET']", 2, "UNSET is not set"),
         ("[keys.a]\nsecrets = ['env:K']\n[keys.b]\nsecrets = ['env:K']", 3, "share a secret"),
@@ -75,6 +91,18 @@ fn a_secret_typed_into_the_file_is_not_repeated() {
         "[keys.a]\nsecrets = 'hunter2'",
         "[pools.a]\nbackends = ['http://me:hunter2@a:1']",
         "[pools.a]\nbackends = ['a:1']\napi_key = 'hunter2'",
+        "[pools.a]\nbackends = ['me:hunter2@a:1']",
+        "[pools.a]\nbackends = ['a:1/v1?k=hunter2']",
+        "[pools.a]\nAPI-KEY = 'hunter2'",
+        "admin_token = 'hunter2'",
+        "admin_token = hunter2",
+        "admin_token: hunter2",
+        "keys = [\n  'hunter2',\n]",
+        "keys.a = 'hunter2'",
+        "[keys]\na = 'hunter2'",
+        "[keys.a]\nkey = 'hunter2'",
+        "[audit]\nsecret = 'hunter2'",
+        "[tls]\ncertificate = '''\n-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----'''",
     ] {
         let error = parse(text).unwrap_err().to_string();
         assert!(!error.contains("hunter2") && error.contains("gateway.toml:"), "{error}");
