@@ -18,7 +18,7 @@ use crate::config::Config;
 use crate::drift::Running;
 use crate::fleet::Backend;
 use crate::gateway::Gateway;
-use crate::net::{Surplus, json_reply};
+use crate::net::json_reply;
 
 pub struct Admin {
     pub gateway: Arc<Gateway>,
@@ -35,15 +35,10 @@ const PATHS: [&str; 6] =
 impl Admin {
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
         let (head, _) = request.into_parts();
-        let full = head
-            .extensions
-            .get::<Surplus>()
-            .map(|_| (StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
-        let mut reply =
-            match full.map_or_else(|| guard::admit(&self.gateway.fleet.lineup().config, &head), Err) {
-                Ok(()) => self.route(&head).await,
-                Err((status, error)) => json_reply(status, &json!({"error": error})),
-            };
+        let mut reply = match guard::admit(&self.gateway.fleet.lineup().config, &head) {
+            Ok(()) => self.route(&head).await,
+            Err((status, error)) => json_reply(status, &json!({"error": error})),
+        };
         if reply.status() == StatusCode::UNAUTHORIZED {
             reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
@@ -54,8 +49,8 @@ impl Admin {
     async fn route(self: Arc<Self>, head: &Parts) -> Response<Full<Bytes>> {
         match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => text(StatusCode::OK, self.gateway.fleet.metrics.render()),
-            (&Method::GET, "/healthz") => text(StatusCode::OK, "ok\n"),
-            (&Method::GET, "/readyz") => self.readiness(),
+            (&Method::GET | &Method::HEAD, "/healthz") => text(StatusCode::OK, "ok\n"),
+            (&Method::GET | &Method::HEAD, "/readyz") => self.readiness(),
             (&Method::GET, "/api/findings") => {
                 json_reply(StatusCode::OK, &json!(self.gateway.fleet.findings.list()))
             }
@@ -123,19 +118,19 @@ fn state(backend: &Backend) -> serde_json::Value {
         routes.map(|(path, route)| (path.to_owned(), of_route(route).into())).collect::<Map<_, _>>()
     });
     json!({
-           "pool": backend.pool,
-           "backend": backend.url.as_str(),
-           "up": view.is_up(),
-           "excluded": view.excluded,
-           "settings": view.seen.as_ref().map(|seen| observed(&seen.running)),
-           "bypass": if backend.shows_bypass() { "observed" } else { NOT_OBSERVABLE },
-           "in_flight": backend.in_flight.get(),
-    "pending_tokens": backend.pending_tokens(),
-           "engine": settings.map(|settings| settings.dialect.engine.to_string()),
-           "models": view.seen.as_ref().map(|seen| &seen.models),
-           "confirms": view.seen.as_ref().map(|seen| seen.renders),
-           "defaults": defaults,
-       })
+        "pool": backend.pool,
+        "backend": backend.url.as_str(),
+        "up": view.is_up(),
+        "excluded": view.excluded,
+        "settings": view.seen.as_ref().map(|seen| observed(&seen.running)),
+        "bypass": if backend.shows_bypass() { "observed" } else { NOT_OBSERVABLE },
+        "in_flight": backend.in_flight.get(),
+        "pending_tokens": backend.pending_tokens(),
+        "engine": settings.map(|settings| settings.dialect.engine.to_string()),
+        "models": view.seen.as_ref().map(|seen| &seen.models),
+        "confirms": view.seen.as_ref().map(|seen| seen.renders),
+        "defaults": defaults,
+    })
 }
 
 fn observed(running: &Running) -> Map<String, serde_json::Value> {

@@ -14,6 +14,7 @@ mod pulse;
 mod watch;
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -45,6 +46,8 @@ pub struct Fleet {
     pub findings: Findings,
     pub metrics: Arc<Metrics>,
     pub log: Log,
+    /// A request that is dropped from now on was ended by our stop, not by its client.
+    pub cutting_off: AtomicBool,
     lineup: ArcSwap<Lineup>,
     desk: Arc<Desk>,
     epoch: Instant,
@@ -70,6 +73,7 @@ impl Fleet {
             findings: Findings::new(metrics.clone(), log.clone()),
             metrics,
             log,
+            cutting_off: false.into(),
             lineup: ArcSwap::from_pointee(Lineup { config, backends: Vec::new() }),
             desk: desk.clone(),
             epoch: Instant::now(),

@@ -8,6 +8,7 @@ use http::{Method, StatusCode, header};
 
 use crate::config::Config;
 use crate::gateway::bearer;
+use crate::net::Surplus;
 
 pub const NO_TOKEN: &str =
     "the admin port is not on loopback and has no admin_token, so it serves only metrics and health";
@@ -17,6 +18,10 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static 
     let (path, said) = (head.uri.path(), |name: &str| head.headers.get(name).map(|value| value.as_bytes()));
     if matches!(path, "/healthz" | "/readyz") {
         return Ok(());
+    }
+    // After health: idle scrapers must not get the process killed.
+    if head.extensions.get::<Surplus>().is_some() {
+        return Err((StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
     }
     let host = head.uri.authority().map(|host| host.as_str().as_bytes()).or_else(|| said("host"));
     if is_cross_origin(head, host) {

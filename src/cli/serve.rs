@@ -178,6 +178,7 @@ impl Running {
         let (cutting, cut) = oneshot::channel();
         let overdue = async {
             say(format_args!("requests still open {} are cut off", cut.await.unwrap_or_default()));
+            gateway.fleet.cutting_off.store(true, Ordering::Relaxed);
         };
         let wind_down = async {
             stop.await;

@@ -10,8 +10,8 @@ use crate::audit::Log;
 use crate::record::{Entry, Finding, Time};
 use crate::telemetry::{Metrics, say};
 
-/// Their messages hold settings, so a new message is news. Others count things, and change all the time.
-const RESTATED: [&str; 3] = ["drift", "differs_from_pool", "changed_at_restart"];
+/// Their messages hold settings or a cause, so a new message is news. Others count things, and change all the time.
+const RESTATED: [&str; 4] = ["drift", "differs_from_pool", "changed_at_restart", "reload_failed"];
 
 pub struct Findings {
     standing: Mutex<BTreeMap<(String, String, &'static str), Finding>>,

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -194,6 +195,9 @@ impl Recorder {
             return;
         }
         self.seat = None;
+        if self.record.outcome == Outcome::ClientClosed && self.fleet.cutting_off.load(Relaxed) {
+            self.record.outcome = Outcome::Truncated;
+        }
         self.record.duration = Millis(self.arrived.elapsed());
         self.record.params.seal(|text| self.fleet.log.digest(text));
         self.fleet.metrics.count(&self.record, self.label.as_deref().unwrap_or(OTHER_MODEL));

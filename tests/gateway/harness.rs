@@ -46,8 +46,8 @@ pub struct Process {
 }
 
 impl Process {
-    fn start(args: &[&str], dir: TempDir) -> Self {
-        let mut child = tokenweir(args).current_dir(&dir).stderr(Stdio::piped()).spawn().unwrap();
+    fn start(command: &mut Command, dir: TempDir) -> Self {
+        let mut child = command.current_dir(&dir).stderr(Stdio::piped()).spawn().unwrap();
         let (lines, stderr) =
             (BufReader::new(child.stderr.take().unwrap()).lines(), Arc::<Mutex<String>>::default());
         let kept = stderr.clone();
@@ -93,7 +93,7 @@ impl Mock {
 
     pub fn at(address: &str, args: &[&str]) -> Self {
         let own = ["mock-engine", "--log", "log.jsonl", "--listen", address.trim_start_matches("http://")];
-        let process = Process::start(&[&own, args].concat(), TempDir::new().unwrap());
+        let process = Process::start(&mut tokenweir(&[&own, args].concat()), TempDir::new().unwrap());
         Self { url: process.urls[0].clone(), process }
     }
 
@@ -133,10 +133,12 @@ impl Gateway {
     }
 
     pub fn start(args: &[&str], dir: TempDir) -> Self {
-        let process = Process::start(
-            &[&["serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"], args].concat(),
-            dir,
-        );
+        Self::start_under(&[], args, dir)
+    }
+
+    pub fn start_under(variables: &[(&str, &str)], args: &[&str], dir: TempDir) -> Self {
+        let mut serve = tokenweir(&["serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
+        let process = Process::start(serve.args(args).envs(variables.iter().copied()), dir);
         Self { url: process.urls[0].clone(), admin: process.urls[1].clone(), process }
     }
 
@@ -245,7 +247,7 @@ pub fn send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> Re
 }
 
 /// Reads until `text` has come, and returns all that did.
-pub fn read_until(socket: &mut TcpStream, text: &str) -> String {
+pub fn read_until(socket: &mut impl Read, text: &str) -> String {
     let mut seen = Vec::new();
     while !seen.ends_with(text.as_bytes()) {
         let mut byte = [0];

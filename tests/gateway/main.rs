@@ -4,6 +4,7 @@
 mod bad_input;
 mod commands;
 mod drift;
+mod edge;
 mod experiments;
 mod faults;
 mod harness;

@@ -1,0 +1,138 @@
+//! A new configuration under running traffic.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::*;
+
+#[test]
+fn twenty_reloads_under_load_drop_nothing_and_each_record_names_the_rules_that_ran() {
+    let mock = Mock::start(&["--token-ms", "2"]);
+    // Every other one also changes the pool.
+    let config = |round: usize| {
+        let rules = format!("[models.mock]\nforce = {{ top_k = {} }}", round + 1);
+        pooled(&rules, &mock.url) + &format!("confirm = 0.0{}", round / 2)
+    };
+    let (gateway, done) = (start(&config(0), &[]), AtomicBool::new(false));
+    let client = |streams: bool| {
+        let replies = (0..20_000).take_while(|_| !done.load(Relaxed));
+        let whole = |reply: &Reply| reply.status == 200 && !reply.cut;
+        replies
+            .map(|_| gateway.chat(json!({"stream": streams})))
+            .inspect(|reply| assert!(whole(reply), "{}", reply.text))
+            .count()
+    };
+    let sent: usize = std::thread::scope(|scope| {
+        let clients = [true, true, false, false].map(|streams| scope.spawn(move || client(streams)));
+        for round in 1..=20 {
+            save(&gateway, "gateway.toml", &config(round));
+            match round % 4 < 2 {
+                true => gateway.process.signal("HUP"),
+                false => assert_eq!(reload(&gateway).status, 200),
+            }
+            let ran = |record: &Value| record["params"]["top_k"]["sent"] == round + 1;
+            eventually(|| gateway.entries("request").iter().any(ran).then_some(()));
+        }
+        done.store(true, Relaxed);
+        clients.into_iter().map(|client| client.join().unwrap()).sum()
+    });
+    let (records, ran) = (gateway.records(sent), mock.log());
+    assert_eq!((records.len(), ran.len()), (sent, sent));
+    let configs = [gateway.entries("start"), gateway.entries("reload")].concat();
+    for record in records {
+        let round = configs.iter().position(|entry| entry["config"] == record["config"]).unwrap();
+        let ran = ran.iter().find(|line| line["request_id"] == record["id"]).unwrap();
+        assert_eq!((&record["outcome"], &ran["params"]["top_k"]), (&json!("ok"), &json!(round + 1)));
+    }
+    eventually(|| (gateway.metric("requests_in_flight", &[]) == Some(0.0)).then_some(()));
+}
+
+#[test]
+fn the_prefix_index_outlasts_new_rules_new_pool_settings_and_a_new_backend() {
+    let mocks = [(); 3].map(|()| Mock::start(&[]));
+    let config = |count: usize, more: &str| {
+        let urls: Vec<_> = mocks[..count].iter().map(|mock| &mock.url).collect();
+        format!("[pools.p]\nbackends = {urls:?}\n{more}")
+    };
+    let gateway = start(&config(2, ""), &[]);
+    let turn = |conversation: usize| {
+        let content = format!("{conversation} is long. ").repeat(200);
+        gateway.record(&gateway.chat(json!({"messages": [{"role": "user", "content": content}]})))
+    };
+    let first: Vec<_> = (0..6).map(turn).collect();
+    assert!(first.iter().all(|record| record["route"]["predicted_cached_tokens"] == 0));
+    for new in [config(2, "[models.mock]\nforce = { top_k = 5 }"), config(2, "confirm = 0"), config(3, "")] {
+        save(&gateway, "gateway.toml", &new);
+        assert_eq!(reload(&gateway).status, 200);
+        for (conversation, first) in first.iter().enumerate() {
+            let again = turn(conversation);
+            assert_eq!(
+                (&again["backend"], &again["route"]["reason"]),
+                (&first["backend"], &json!("prefix")),
+                "{new}"
+            );
+            assert!(again["route"]["predicted_cached_tokens"].as_u64().unwrap() > 400, "{again}");
+        }
+    }
+}
+
+#[test]
+fn open_requests_still_count_as_load_after_a_reload() {
+    let [(a, more_a), (b, more_b)] = [(); 2].map(|()| engine());
+    let config =
+        format!("[routing]\npolicy = 'least_requests'\n[pools.p]\nbackends = {:?}\n", [&a.url, &b.url]);
+    let gateway = start(&config, &[]);
+    let mut stream = streaming(&gateway, "");
+    let busy = if a.received().is_empty() { &b } else { &a };
+    for more in ["[models.mock]", "confirm = 0"] {
+        save(&gateway, "gateway.toml", &(config.clone() + more));
+        assert_eq!(reload(&gateway).status, 200);
+        assert_eq!(gateway.metric("requests_in_flight", &[&format!("{}\"", busy.url)]), Some(1.0));
+        assert!((0..8).all(|_| gateway.record(&ask(&gateway, &[]))["backend"] != *busy.url), "{more}");
+    }
+    drop((more_a, more_b));
+    finish(&mut stream);
+    eventually(|| (gateway.metric("requests_in_flight", &[]) == Some(0.0)).then_some(()));
+}
+
+#[test]
+fn a_bad_file_leaves_the_old_one_running_and_says_why() {
+    let (engine, _more) = engine();
+    let good = pooled("[models.mock]\nforce = { top_k = 7 }", &engine.url);
+    let gateway = start(&good, &[]);
+    let before = gateway.record(&ask(&gateway, &[]));
+    let bad = [
+        (good.replace("top_k", "top_kk"), "gateway.toml:2: unknown parameter `top_kk`"),
+        (good[..25].to_owned(), "gateway.toml:2: "),
+        (String::new(), "there is no backend"),
+        (format!("{good}api_key = 'file:lost'"), "cannot read lost"),
+        (format!("{good}[audit]\nrequired = true"), "[audit] changes only with a restart"),
+    ];
+    for (round, (text, why)) in bad.iter().enumerate() {
+        save(&gateway, "gateway.toml", text);
+        gateway.process.signal("HUP");
+        let entry = eventually(|| gateway.entries("reload").get(2 * round).cloned());
+        eventually(|| gateway.process.stderr().contains(why).then_some(()));
+        let reply = reload(&gateway);
+        assert_eq!(reply.status, 400);
+        for told in
+            [&entry["error"], &reply.json()["error"], &gateway.finding("reload_failed").unwrap()["message"]]
+        {
+            assert!(told.as_str().unwrap().contains(why), "{told}");
+        }
+        let after = gateway.record(&ask(&gateway, &[]));
+        assert_eq!((&after["config"], &after["params"]["top_k"]["sent"]), (&before["config"], &json!(7)));
+        assert_eq!(gateway.get("/readyz").status, 200);
+    }
+    save(&gateway, "gateway.toml", &good.replace("= 7", "= 8"));
+    assert_eq!(reload(&gateway).json(), json!({"changes": ["models.mock.force.top_k: 7 -> 8"]}));
+    assert_eq!(gateway.finding("reload_failed"), None);
+}
+
+#[test]
+fn a_file_saved_on_windows_with_a_dotted_name_serves() {
+    let mock = Mock::start(&["--model", "org/qwen2.5"]);
+    let rules = "\u{feff}[deadlines]\nread = \"5 s\"\n[models.\"org/qwen2.5\"]\nforce = { top_k = 7 }";
+    let gateway = start(&pooled(rules, &mock.url).replace('\n', "\r\n"), &[]);
+    assert_eq!(gateway.chat(json!({"model": "org/qwen2.5"})).status, 200);
+    assert_eq!(mock.log()[0]["params"]["top_k"], 7);
+}
