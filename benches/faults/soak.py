@@ -129,6 +129,10 @@ class Soak:
             self.rig.config.write_text(self.config(version) + ("no such = line" if is_bad else ""))
             self.gateway.signal(signal.SIGHUP)
             self.faults["bad reloads" if is_bad else "good reloads"] += 1
+            # A reload waits for a frozen backend, and signals that pile up meanwhile count as one.
+            async with asyncio.timeout(PATIENCE):
+                while self.gateway.stderr.read_text().count("reloaded ") < self.faults["good reloads"]:
+                    await asyncio.sleep(0.2)
 
     async def sample(self) -> None:
         while True:

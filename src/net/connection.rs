@@ -30,7 +30,7 @@ use super::socket::{Socket, last_words};
 pub trait Handler: Clone + Send + Sync + Unpin + 'static {
     type Body: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static;
 
-    fn handle(&self, request: Request<Incoming>) -> impl Future<Output = Response<Self::Body>> + Send;
+    fn handle(self, request: Request<Incoming>) -> impl Future<Output = Response<Self::Body>> + Send;
 }
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -153,7 +153,7 @@ where
 {
     type Body = B;
 
-    fn handle(&self, request: Request<Incoming>) -> impl Future<Output = Response<B>> + Send {
+    fn handle(self, request: Request<Incoming>) -> impl Future<Output = Response<B>> + Send {
         self(request)
     }
 }
@@ -175,8 +175,11 @@ impl<H: Handler> Service<Request<Incoming>> for Answering<H> {
         if open.surplus {
             request.extensions_mut().insert(Surplus);
         }
+        // Called now, for hyper never polls the future of a client that has already left. Boxed apart, or the block
+        // below would keep room for it twice.
+        let reply = Box::pin(handler.handle(request));
         Box::pin(async move {
-            let reply = handler.handle(request).await;
+            let reply = reply.await;
             open.answered(reply.status());
             Ok(reply.map(|body| Sending { body, http2, failed: None, _open: open }))
         })

@@ -58,6 +58,15 @@ fn a_hang_up_reaches_the_engine_while_the_clients_socket_is_full() {
 }
 
 #[test]
+fn a_client_that_has_left_before_we_read_its_request_leaves_a_record() {
+    let rig = Rig::one(NO_DEADLINES, |_, socket| stay_silent(socket));
+    rig.gateway.process.signal("STOP");
+    (0..20).for_each(|n| drop(rig.gateway.open(&nth_chat(n, n % 2 == 0))));
+    rig.gateway.process.signal("CONT");
+    assert!(rig.gateway.records(20).iter().all(|record| record["outcome"] == "client_closed"));
+}
+
+#[test]
 fn a_hang_up_in_the_middle_of_the_body_reaches_no_engine() {
     let rig = Rig::one("", serve);
     let mut socket = TcpStream::connect(rig.gateway.url.trim_start_matches("http://")).unwrap();
