@@ -7,5 +7,5 @@ mod server;
 mod socket;
 mod trust;
 
-pub use client::{Client, Fetched, NetError};
+pub use client::{Client, Exchange, Fetched, NetError};
 pub use server::{Surplus, Terms, bind, json_reply, room_for_connections, serve, serve_until};

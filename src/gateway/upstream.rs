@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header, response};
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use prometheus::Histogram;
 
 use super::vigil::{Heard, Lapse, Vigil};
 use crate::api::{Cause, Endpoint, Failure, Outcome, Surface};
 use crate::config::Size;
 use crate::fleet::{Confirmation, Lease, Seen};
+use crate::net::Exchange;
 use crate::record::Observer;
 use crate::wire::json::Json;
 use crate::wire::sse::{self, Splitter};
@@ -38,7 +39,7 @@ pub struct Awaited {
 
 pub struct Upstream {
     pub head: response::Parts,
-    body: Incoming,
+    body: Exchange,
     pub endpoint: &'static Endpoint,
     pub lease: Lease,
     pub seen: Arc<Seen>,
@@ -67,7 +68,7 @@ pub enum End {
 }
 
 impl Upstream {
-    pub fn new(reply: Response<Incoming>, awaited: Awaited) -> Self {
+    pub fn new(reply: Response<Exchange>, awaited: Awaited) -> Self {
         let Awaited { endpoint, lease, seen, confirmation, hides_usage, max_event, vigil } = awaited;
         let (head, body) = reply.into_parts();
         let streams = head.status.is_success() && has_type(&head, "text/event-stream");

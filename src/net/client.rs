@@ -1,24 +1,29 @@
-//! The pooled HTTP client towards engines.
+//! The pooled HTTP/1.1 client towards engines. hyper-util connects, and httparse reads heads. The rest is ours, because
+//! hyper's client spends a task, two channels and two buffers on each stream.
+
+mod exchange;
+mod framing;
+mod head;
+mod pool;
 
 use std::error::Error;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, header};
+use http_body_util::{BodyExt, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
+use hyper_util::client::legacy::connect::HttpConnector;
 use rustls::pki_types::CertificateDer;
+use tower::ServiceExt;
 
+pub use self::exchange::Exchange;
+use self::pool::{Pool, Socket};
 use crate::config::Config;
 use crate::wire::pieces::Pieces;
 
-/// vLLM, SGLang and llama.cpp all close a connection after 5 s of silence.
-const IDLE: Duration = Duration::from_secs(4);
-const MAX_IDLE_PER_HOST: usize = 1024;
 const CONNECT: Duration = Duration::from_secs(2);
 /// A host that vanishes sends no reset, so a quiet connection is probed.
 const KEEPALIVE: Duration = Duration::from_secs(15);
@@ -27,7 +32,10 @@ const NO_MORE_FILES: [i32; 2] = [23, 24];
 const MAX_FETCHED: usize = 32 << 20;
 
 #[derive(Clone)]
-pub struct Client(legacy::Client<HttpsConnector<HttpConnector>, Full<Pieces>>);
+pub struct Client {
+    connector: HttpsConnector<HttpConnector>,
+    pool: Arc<Pool>,
+}
 
 /// A reply read to its end.
 pub struct Fetched {
@@ -73,20 +81,28 @@ impl Client {
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.enforce_http(false);
         let roots = HttpsConnectorBuilder::new().with_tls_config(super::trust::trusting(authorities));
-        let client = legacy::Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE)
-            .pool_max_idle_per_host(MAX_IDLE_PER_HOST)
-            .build(roots.https_or_http().enable_http1().wrap_connector(tcp));
-        Self(client)
+        Self { connector: roots.https_or_http().enable_http1().wrap_connector(tcp), pool: Arc::default() }
     }
 
     /// Returns at the reply's head. Dropping the future or the body closes the connection.
-    pub async fn send(&self, request: Request<Full<Pieces>>) -> Result<Response<Incoming>, NetError> {
-        self.0.request(request).await.map_err(|error| match error.is_connect() {
-            true => NetError::connecting(&error),
-            false => NetError::Broken(root_cause(&error)),
-        })
+    pub async fn send(&self, request: Request<Pieces>) -> Result<Response<Exchange>, NetError> {
+        let origin = request.uri().scheme().cloned().zip(request.uri().authority().cloned());
+        let origin = origin.ok_or_else(|| NetError::Connect("the URL lacks a scheme or a host".into()))?;
+        let socket = match self.pool.take(&origin) {
+            Some(socket) => socket,
+            None => Box::pin(self.connect(request.uri().clone())).await?,
+        };
+        let reply = Exchange::start(socket, (self.pool.clone(), origin), request.into_parts());
+        reply.await.map_err(|error| NetError::Broken(root_cause(&error)))
+    }
+
+    async fn connect(&self, uri: Uri) -> Result<Socket, NetError> {
+        Ok(
+            match self.connector.clone().oneshot(uri).await.map_err(|error| NetError::connecting(&*error))? {
+                MaybeHttpsStream::Http(tcp) => Box::pin(tcp.into_inner()),
+                MaybeHttpsStream::Https(tls) => Box::pin(tls.into_inner()),
+            },
+        )
     }
 
     /// POSTs `json`, or GETs without it, and reads the whole reply within `deadline`.
@@ -104,7 +120,7 @@ impl Client {
         if let Some(authorization) = authorization {
             request = request.header(header::AUTHORIZATION, authorization);
         }
-        let request = request.body(Full::new(json.unwrap_or_default().into()));
+        let request = request.body(json.unwrap_or_default().into());
         let request = request.map_err(|error| NetError::Connect(error.to_string()))?;
         let exchange = async {
             let (head, body) = self.send(request).await?.into_parts();
@@ -130,9 +146,16 @@ impl NetError {
     }
 }
 
+fn invalid(why: impl Into<Box<dyn Error + Send + Sync>>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}
+
 fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
     error.to_string()
 }
+
+#[cfg(test)]
+mod tests;

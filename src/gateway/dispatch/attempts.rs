@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use http_body_util::Full;
 use tower::retry::budget::Budget;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -163,7 +162,7 @@ impl Dispatch<'_> {
             |edited| edited.into_pieces(self.arrival.bytes),
         );
         let confirmation = fleet.draw(&backend, seen, self.arrival.endpoint, &body);
-        let mut request = http::Request::new(Full::new(body));
+        let mut request = http::Request::new(body);
         let path = self.arrival.head.uri.path_and_query().map_or("/", |path| path.as_str());
         *request.uri_mut() = backend
             .url
