@@ -16,10 +16,9 @@ use serde::Serialize;
 use strum::IntoStaticStr;
 pub use verify::{Known, Trouble, verify};
 
-use self::alike::Behaviour;
 use crate::api::{Cause, Failure, Settings};
 use crate::config::{Arm, Config, Experiment, Unit};
-use crate::sampling::{Code, Plan, Policy, Request};
+use crate::sampling::{Code, Policy, Request};
 use crate::wire::json::Kind;
 
 /// In a request, it pins arms; in a reply, it names them: `cooler=cool, longer=control`.
@@ -236,11 +235,6 @@ impl<'c> Treatment<'c> {
             salt: Some(salt).filter(|salt| !salt.is_empty()),
             ..policy.clone()
         }
-    }
-
-    fn behaviour(&self, request: &Request, policy: &Policy<'c>, venue: &Venue) -> Result<Behaviour, Failure> {
-        let plan = Plan::new(request, &self.over(policy), &venue.settings);
-        plan.refusal.clone().map_or_else(|| Ok(Behaviour::of(&plan, policy, venue)), Err)
     }
 }
 

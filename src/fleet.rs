@@ -34,6 +34,7 @@ use crate::config::Config;
 use crate::experiment::Trouble;
 use crate::net::Client;
 use crate::routing::BackendId;
+use crate::sampling::Plans;
 use crate::telemetry::Metrics;
 
 /// How long a start or a reload waits for its new backends to answer.
@@ -61,6 +62,7 @@ pub struct Fleet {
 pub struct Lineup {
     pub config: Arc<Config>,
     pub backends: Vec<Arc<Backend>>,
+    pub plans: Plans,
 }
 
 impl Fleet {
@@ -74,7 +76,7 @@ impl Fleet {
             metrics,
             log,
             cutting_off: false.into(),
-            lineup: ArcSwap::from_pointee(Lineup { config, backends: Vec::new() }),
+            lineup: ArcSwap::from_pointee(Lineup::new(config, Vec::new())),
             desk: desk.clone(),
             epoch: Instant::now(),
             stored: Mutex::new(LruCache::sparse(MAX_STORED_RESPONSES)),
@@ -104,7 +106,7 @@ impl Fleet {
                 .cloned()
                 .unwrap_or_else(|| Arc::new(Backend::new(name, url, pool, self, &old.backends)))
         });
-        let new = Arc::new(Lineup { backends: backends.collect(), config: config.clone() });
+        let new = Arc::new(Lineup::new(config.clone(), backends.collect()));
         self.desk.tell(|scheduler, now| scheduler.set_backends(now, &[old.ids(), new.ids()].concat()));
         for backend in new.beyond(&old) {
             tokio::spawn(watch::watch(self.clone(), backend.clone()));
@@ -157,6 +159,10 @@ impl Fleet {
 }
 
 impl Lineup {
+    fn new(config: Arc<Config>, backends: Vec<Arc<Backend>>) -> Self {
+        Self { plans: Plans::new(config.clone()), config, backends }
+    }
+
     /// Its backends that `other` lacks.
     fn beyond(&self, other: &Self) -> impl Iterator<Item = &Arc<Backend>> {
         self.backends.iter().filter(|backend| !other.backends.iter().any(|its| Arc::ptr_eq(backend, its)))

@@ -10,17 +10,22 @@ mod decision;
 mod delivery;
 mod echo;
 mod fit;
+mod gist;
+mod header;
 mod mode;
+mod plans;
 mod profile;
 mod request;
 mod review;
 mod rewrite;
 mod strays;
+mod tag;
 mod warning;
 
 pub use decision::{Action, Decision, Params, Rewrite, Sampling, Would};
 pub use echo::Mismatch;
 pub use fit::Fit;
+pub use plans::Plans;
 pub use request::Request;
 pub use review::{review, silent_bodies};
 pub use warning::{Code, Warning, Warnings};
@@ -49,6 +54,8 @@ pub struct Policy<'a> {
     pub served_as: Option<String>,
     /// For the second attempt, after the engine refused an output limit of ours.
     pub fit: Option<Fit>,
+    /// Where [`Self::plan`] remembers plans.
+    pub plans: Option<&'a Plans>,
 }
 
 /// What happens to one request on one kind of backend.
@@ -89,6 +96,12 @@ enum Stop {
 impl<'a> Policy<'a> {
     fn scopes(&self, mode: Option<Mode>) -> Scopes<'a> {
         Scopes::new(self.key, self.model, mode).with_arms(&self.arms)
+    }
+
+    /// The mode that the prompt's own text asks for, if this model reads that.
+    fn tag(&self, request: &Request) -> Option<Mode> {
+        let switch = self.model?.switch.as_ref()?;
+        (switch.text || switch.keys.is_empty() && switch.effort.is_none()).then(|| request.tag())?
     }
 
     fn fixed_mode(&self) -> Option<Mode> {

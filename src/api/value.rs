@@ -91,6 +91,10 @@ impl Value {
         }
     }
 
+    pub fn is_private(&self) -> bool {
+        matches!(self, Self::Compound(Compound { private: true, .. }))
+    }
+
     /// Gives a private value the digest that stands for it in a record.
     pub fn seal(&mut self, digest: impl FnOnce(&[u8]) -> String) {
         if let Self::Compound(compound @ Compound { private: true, .. }) = self {

@@ -1,5 +1,8 @@
 //! Whether arms would run alike once the engine has had its say.
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
 use super::{Reason, Treatment, Venue};
 use crate::api::{Kind, Param, Value};
 use crate::config::{Experiment, Mode};
@@ -7,12 +10,11 @@ use crate::sampling::{Action, Plan, Policy, Request, Sampling};
 use crate::wire::json::Json;
 
 /// All that can make one arm's output differ from another's.
-pub(super) struct Behaviour {
-    pool: String,
-    served: Option<String>,
-    mode: Option<Mode>,
-    /// The parameters that act. Where the effective value is not known, what was sent.
-    params: Vec<(Param, Option<Value>)>,
+struct Behaviour {
+    venue: Venue,
+    plan: Arc<Plan>,
+    /// The model's switch is all that `reasoning_effort` sets.
+    ignores_effort: bool,
 }
 
 /// Why a request cannot take part.
@@ -33,6 +35,8 @@ pub(super) fn compare<'c>(
     policy: &Policy<'c>,
     venues: &impl Fn(&Treatment) -> Option<Vec<Venue>>,
 ) -> Result<(), Obstacle> {
+    let switch = policy.model.and_then(|model| model.switch.as_ref());
+    let ignores_effort = switch.is_some_and(|switch| switch.ignores_effort);
     let mut seen: Vec<(&str, Behaviour)> = Vec::new();
     for arm in &experiment.arms {
         let undeliverable = |why: &str| Obstacle {
@@ -43,9 +47,11 @@ pub(super) fn compare<'c>(
         for venue in venues(&treatment)
             .ok_or_else(|| undeliverable("no backend of its pool serves its model on this route"))?
         {
-            let behaviour = treatment
-                .behaviour(request, policy, &venue)
-                .map_err(|refusal| undeliverable(&refusal.message))?;
+            let plan = treatment.over(policy).plan(request, &venue.settings);
+            if let Some(refusal) = &plan.refusal {
+                return Err(undeliverable(&refusal.message));
+            }
+            let behaviour = Behaviour { venue, plan, ignores_effort };
             let twin = seen
                 .iter()
                 .find(|(other, seen)| !experiment.aa && *other != arm.name && seen.is_like(&behaviour));
@@ -64,7 +70,9 @@ pub(super) fn compare<'c>(
 }
 
 impl Behaviour {
-    pub fn of(plan: &Plan, policy: &Policy, venue: &Venue) -> Self {
+    /// The parameters that act, in their order. Where the effective value is not known, what was sent.
+    fn params(&self) -> impl Iterator<Item = (Param, Option<Cow<'_, Value>>)> {
+        let plan = &self.plan;
         let runs = |param: Param| {
             let decision = plan.params.get(param)?;
             let heard = decision.sent.as_ref().filter(|_| decision.action != Some(Action::Ignored));
@@ -73,44 +81,41 @@ impl Behaviour {
         // At any temperature, even one that is not known, either keeps only the likeliest token.
         let greedy = plan.params.sampling() == Sampling::Greedy
             || [Param::TopK, Param::MinP].into_iter().any(|param| runs(param) == Some(&Value::Integer(1)));
-        let switch = policy.model.and_then(|model| model.switch.as_ref());
-        let is_idle = |param: Param| match param {
+        let is_idle = move |param: Param| match param {
             Param::ThinkingTokenBudget | Param::ReasoningEffort if plan.mode == Some(Mode::NonThinking) => {
                 true
             }
-            Param::ReasoningEffort => {
-                plan.mode.is_some() && switch.is_some_and(|switch| switch.ignores_effort)
-            }
+            Param::ReasoningEffort => plan.mode.is_some() && self.ignores_effort,
             _ => greedy && RANDOM.contains(&param),
         };
-        let acting = plan.params.iter().filter(|&(param, decision)| {
+        let acting = plan.params.iter().filter(move |&(param, decision)| {
             !is_idle(param) && (decision.action != Some(Action::Ignored) || param.is_core())
         });
-        let values = acting.map(|(param, _)| (param, runs(param).map(|value| unordered(param, value))));
-        let does_nothing = |(param, value): &(Param, Option<Value>)| {
+        let values = acting.map(move |(param, _)| (param, runs(param).map(|value| unordered(param, value))));
+        let does_nothing = |(param, value): &(Param, Option<Cow<Value>>)| {
             !param.is_core()
-                && value.as_ref().is_some_and(|value| *value == param.neutral() || value.count() == Some(0))
+                && value.as_deref().is_some_and(|value| *value == param.neutral() || value.count() == Some(0))
         };
-        let params = values.filter(|value| !does_nothing(value)).collect();
-        Self { pool: venue.pool.clone(), served: venue.served.clone(), mode: plan.mode, params }
+        values.filter(move |value| !does_nothing(value))
     }
 
     fn is_like(&self, other: &Self) -> bool {
-        let same = |(param, value): &(Param, Option<Value>)| {
-            let close = |theirs: &Option<Value>| {
-                value.as_ref().zip(theirs.as_ref()).map_or(value == theirs, |(a, b)| a.is_close_to(b))
-            };
-            other.params.iter().any(|(theirs, value)| theirs == param && close(value))
+        let mut others = other.params();
+        let same = |(param, value): (Param, Option<Cow<Value>>)| match (value, others.next()) {
+            (Some(value), Some((theirs, Some(other)))) => param == theirs && value.is_close_to(&other),
+            (None, Some((theirs, None))) => param == theirs,
+            _ => false,
         };
-        (&self.pool, &self.served, self.mode, self.params.len())
-            == (&other.pool, &other.served, other.mode, other.params.len())
-            && self.params.iter().all(same)
+        (&self.venue.pool, &self.venue.served, self.plan.mode)
+            == (&other.venue.pool, &other.venue.served, other.plan.mode)
+            && self.params().all(same)
+            && others.next().is_none()
     }
 
     /// What became of the parameters that the arms set.
     fn summary(&self, experiment: &Experiment) -> String {
         let is_set = |param: &Param| experiment.arms.iter().any(|arm| arm.rules.force.contains_key(param));
-        let say = |param: &Param| match self.params.iter().find(|(acting, _)| acting == param) {
+        let say = |param: &Param| match self.params().find(|(acting, _)| acting == param) {
             Some((_, Some(value))) => format!("{param} is {value}"),
             None if RANDOM.contains(param) => format!("{param} does nothing, as sampling is greedy"),
             _ => format!("{param} does nothing"),
@@ -121,19 +126,17 @@ impl Behaviour {
 }
 
 /// A list or a map of biases means the same in any order.
-fn unordered(param: Param, value: &Value) -> Value {
-    let text = value.json();
+fn unordered(param: Param, value: &Value) -> Cow<'_, Value> {
+    let Some(text) = value.count().map(|_| value.json()) else { return Cow::Borrowed(value) };
     let mut entries: Vec<_> = match (param.kind(), Json::parse(text.as_bytes())) {
-        (Kind::Strings | Kind::Ids, Ok(list)) if value.count().is_some() => {
-            list.items().map(Json::compact).collect()
-        }
-        (Kind::Bias, Ok(map)) if value.count().is_some() => map
+        (Kind::Strings | Kind::Ids, Ok(list)) => list.items().map(Json::compact).collect(),
+        (Kind::Bias, Ok(map)) => map
             .members()
             .map(|bias| format!("[{},{}]", bias.key.raw(), bias.value.f64().unwrap_or_default()))
             .collect(),
-        _ => return value.clone(),
+        _ => return Cow::Borrowed(value),
     };
     entries.sort_unstable();
     entries.dedup();
-    Value::compound(format!("[{}]", entries.join(",")), true)
+    Cow::Owned(Value::compound(format!("[{}]", entries.join(",")), true))
 }

@@ -8,7 +8,7 @@ pub const ALGORITHM: u32 = 1;
 
 /// Raising `share` only adds units.
 pub fn is_enrolled(experiment: &str, unit: &[u8], share: f64) -> bool {
-    ((draw("enroll", experiment, unit) >> 11) as f64) < share * (1_u64 << 53) as f64
+    share >= 1.0 || ((draw("enroll", experiment, unit) >> 11) as f64) < share * (1_u64 << 53) as f64
 }
 
 /// The index of the unit's arm, by a hash of its own, so that enrolment says nothing about it.

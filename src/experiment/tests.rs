@@ -3,6 +3,7 @@ use serde_json::{Value as Tree, json};
 use super::*;
 use crate::api::{Defaults, Dialect, Endpoint};
 use crate::config::tests::parse;
+use crate::sampling::Plan;
 
 const CHAT: &str = "/v1/chat/completions";
 

@@ -43,7 +43,7 @@ pub struct Dispatch<'a> {
     /// A hash of the served model's name.
     model: u64,
     /// By the backends' profile.
-    plans: BTreeMap<u64, Plan>,
+    plans: BTreeMap<u64, Arc<Plan>>,
     backends: Vec<Candidate>,
     /// Those of them that the next attempt may go to.
     among: Arc<[BackendId]>,
@@ -74,7 +74,12 @@ impl<'a> Dispatch<'a> {
             gateway,
             arrival,
             request,
-            policy: Policy { key: caller.key, strict: lineup.config.strict, ..Policy::default() },
+            policy: Policy {
+                key: caller.key,
+                strict: lineup.config.strict,
+                plans: Some(&lineup.plans),
+                ..Policy::default()
+            },
             prompt: Arc::default(),
             model: 0,
             plans: BTreeMap::new(),
@@ -197,11 +202,14 @@ impl<'a> Dispatch<'a> {
 
     /// `None` if it would be refused there.
     fn shortfall(&self, candidate: &Candidate) -> Option<usize> {
-        self.plans.get(&candidate.seen()?.profile).filter(|plan| plan.refusal.is_none()).map(Plan::shortfall)
+        self.plans
+            .get(&candidate.seen()?.profile)
+            .filter(|plan| plan.refusal.is_none())
+            .map(|plan| plan.shortfall())
     }
 
     fn plan_for(&mut self, seen: &Seen) -> &Plan {
-        let plan = || self.request.as_ref().map(|request| Plan::new(request, &self.policy, &seen.settings));
+        let plan = || self.request.as_ref().map(|request| self.policy.plan(request, &seen.settings));
         self.plans.entry(seen.profile).or_insert_with(|| plan().unwrap_or_default())
     }
 

@@ -1,16 +1,27 @@
 //! For each parameter: what was asked, what was sent, what ran, and how we know.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use serde::Serialize;
+use serde::ser::Error;
+use serde_json::value::RawValue;
 use strum::{Display, IntoStaticStr};
 
 use crate::api::{Evidence, Known, Param, Route, Settings, Value};
 use crate::config::Source;
 
-/// The ten core parameters, and any other that the client or a rule set.
-#[derive(Clone, Debug, Serialize)]
-pub struct Params(BTreeMap<Param, Decision>);
+/// The ten core parameters, and any other that the client or a rule set. Copies share them, and the texts made of them,
+/// until one is changed.
+#[derive(Clone, Debug)]
+pub struct Params(Arc<Shared>);
+
+#[derive(Clone, Debug, Default)]
+struct Shared {
+    decisions: BTreeMap<Param, Decision>,
+    json: OnceLock<Box<RawValue>>,
+    header: OnceLock<String>,
+}
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Decision {
@@ -84,21 +95,37 @@ pub enum Sampling {
 
 impl Default for Params {
     fn default() -> Self {
-        Self(Param::core().map(|param| (param, Decision::default())).collect())
+        static UNDECIDED: LazyLock<Params> = LazyLock::new(|| {
+            let decisions = Param::core().map(|param| (param, Decision::default())).collect();
+            Params(Arc::new(Shared { decisions, ..Shared::default() }))
+        });
+        UNDECIDED.clone()
     }
 }
 
 impl Params {
     pub fn iter(&self) -> impl Iterator<Item = (Param, &Decision)> {
-        self.0.iter().map(|(param, decision)| (*param, decision))
+        self.0.decisions.iter().map(|(param, decision)| (*param, decision))
     }
 
     pub fn get(&self, param: Param) -> Option<&Decision> {
-        self.0.get(&param)
+        self.0.decisions.get(&param)
     }
 
     pub(super) fn entry(&mut self, param: Param) -> &mut Decision {
-        self.0.entry(param).or_default()
+        self.change().entry(param).or_default()
+    }
+
+    /// The only way to a decision that can be changed, so no text outlives what it was made of.
+    fn change(&mut self) -> &mut BTreeMap<Param, Decision> {
+        let Shared { decisions, json, header } = Arc::make_mut(&mut self.0);
+        (*json, *header) = Default::default();
+        decisions
+    }
+
+    /// The effective values and their sources, as an RFC 8941 dictionary.
+    pub fn header(&self) -> &str {
+        self.0.header.get_or_init(|| super::header::params(self))
     }
 
     pub fn effective(&self, param: Param) -> Option<&Value> {
@@ -127,7 +154,7 @@ impl Params {
 
     /// Nothing reached a sampler, so nothing is effective.
     pub fn nothing_ran(&mut self) {
-        self.0.values_mut().for_each(Decision::forget);
+        self.change().values_mut().for_each(Decision::forget);
     }
 
     pub(super) fn refuse(&mut self, culprit: Option<Param>) {
@@ -138,7 +165,7 @@ impl Params {
     }
 
     pub fn nothing_sent(&mut self) {
-        for decision in self.0.values_mut() {
+        for decision in self.change().values_mut() {
             let source = if decision.requested.is_some() { Source::Client } else { Source::Engine };
             let Decision { requested, would, action, .. } = std::mem::take(decision);
             let action = action.filter(|&action| action == Action::Refused);
@@ -151,16 +178,19 @@ impl Params {
         let Some(room) = settings.context.map(|context| context.saturating_sub(prompt_tokens)) else {
             return;
         };
-        let limit = self.entry(Param::MaxTokens);
         let room = Value::Integer(i128::from(room) + i128::from(route.limit_offset));
-        if route.lowers_limit && limit.effective.as_ref().is_some_and(|limit| *limit > room) {
-            limit.rewrite_to(room, Rewrite::Context);
+        if route.lowers_limit && self.effective(Param::MaxTokens).is_some_and(|limit| *limit > room) {
+            self.entry(Param::MaxTokens).rewrite_to(room, Rewrite::Context);
         }
     }
 
     /// Replaces users' text with digests.
     pub fn seal(&mut self, digest: impl Fn(&[u8]) -> String) {
-        for Decision { requested, sent, effective, default, would, .. } in self.0.values_mut() {
+        // Without any, they stay shared.
+        if !self.iter().flat_map(|(_, decision)| decision.values()).any(Value::is_private) {
+            return;
+        }
+        for Decision { requested, sent, effective, default, would, .. } in self.change().values_mut() {
             let would = would.as_mut().and_then(|would| would.value.as_mut());
             [requested, sent, effective, default]
                 .into_iter()
@@ -175,6 +205,14 @@ impl Decision {
     /// Whether a rule chose the value.
     pub fn is_ruled(&self) -> bool {
         !matches!(self.source, Source::Client | Source::Engine)
+    }
+
+    fn values(&self) -> impl Iterator<Item = &Value> {
+        let Self { requested, sent, effective, default, would, .. } = self;
+        [requested, sent, effective, default]
+            .into_iter()
+            .flatten()
+            .chain(would.iter().flat_map(|would| &would.value))
     }
 
     pub(super) fn know(&mut self, known: Option<Known>) {
@@ -192,6 +230,16 @@ impl Decision {
         if self.effective.as_ref() != Some(&value) {
             (self.effective, self.rewrite) = (Some(value), Some(why));
         }
+    }
+}
+
+impl Serialize for Params {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Shared { decisions, json, .. } = &*self.0;
+        if json.get().is_none() {
+            json.set(serde_json::value::to_raw_value(decisions).map_err(S::Error::custom)?).ok();
+        }
+        json.get().serialize(serializer)
     }
 }
 

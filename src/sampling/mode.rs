@@ -1,8 +1,6 @@
 //! Works out thinking or not from the switch that this model reads, and writes that switch into
 //! the request so that no default of the server's decides.
 
-use memchr::memmem;
-
 use super::{Code, Draft};
 use crate::api::{Cause, Failure, Param, Support, Surface, SwitchForm, Value};
 use crate::config::{Mode, Model, Switch};
@@ -40,7 +38,7 @@ impl<'a> Draft<'a> {
             let why = format!("with {by} the model's chat template is not applied");
             self.cannot_switch(self.policy.fixed_mode(), &why, !signals.is_empty())?;
         } else if switch.keys.is_empty() && switch.effort.is_none() {
-            self.leave_mode(self.text_switch().or(switch.default), switch, &signals)?;
+            self.leave_mode(self.policy.tag(self.request).or(switch.default), switch, &signals)?;
         } else if let Some(mode) = self.choose_mode(switch, &signals)? {
             return self.set_mode(mode, switch, &signals);
         } else if !self.is_exact() {
@@ -78,7 +76,7 @@ impl<'a> Draft<'a> {
             return Err(Failure::about(Cause::NotExact, KWARGS, message));
         }
         let mode = fixed.or(asked).or(switch.default.filter(|_| !self.is_exact()));
-        let in_text = (switch.text && mode != Some(Mode::NonThinking)).then(|| self.text_switch()).flatten();
+        let in_text = self.policy.tag(self.request).filter(|_| mode != Some(Mode::NonThinking));
         if fixed.zip(in_text).is_some_and(|(fixed, in_text)| fixed != in_text) {
             let message =
                 "this model is set to thinking, and /no_think in the text would switch that off; take it out";
@@ -191,29 +189,6 @@ impl<'a> Draft<'a> {
         Ok(signals)
     }
 
-    /// The last `/think` or `/no_think` from the user or the system.
-    fn text_switch(&self) -> Option<Mode> {
-        let body = &self.request.indexed();
-        let spoken = |message: &Json| {
-            matches!(message.at("role").and_then(Json::str).as_deref(), Some("user" | "system" | "developer"))
-        };
-        let turns = ["messages", "input"].into_iter().filter_map(|name| body.at(name)).flat_map(Json::items);
-        let contents = ["system", "instructions"].into_iter().filter_map(|name| body.at(name));
-        let contents = contents.chain(body.at("input").filter(|input| input.kind() == Kind::String));
-        let contents = contents.chain(turns.filter(spoken).filter_map(|message| message.at("content")));
-        let texts = contents.flat_map(|content| {
-            [content].into_iter().chain(content.items().filter_map(|part| part.at("text")))
-        });
-        texts
-            .filter(|text| {
-                ["think", "\\u00"]
-                    .iter()
-                    .any(|part| memmem::find(text.raw().as_bytes(), part.as_bytes()).is_some())
-            })
-            .filter_map(|text| last_tag(&text.bytes()?))
-            .last()
-    }
-
     /// Returns whether the route has a way to.
     fn write_switch(&mut self, switch: &Switch, mode: Mode) -> bool {
         let (body, thinks) = (&self.request.body, mode == Mode::Thinking);
@@ -262,15 +237,4 @@ impl<'a> Draft<'a> {
             format!("{field} has no effect on this model: {instead}"),
         );
     }
-}
-
-/// A tag stands alone: `</think>` and `/thinking` are none.
-fn last_tag(text: &[u8]) -> Option<Mode> {
-    memmem::rfind_iter(text, b"think").find_map(|at| {
-        let (before, after) = (&text[..at], text.get(at + "think".len()));
-        let (before, mode) = (before.strip_suffix(b"/no_").map(|before| (before, Mode::NonThinking)))
-            .or(before.strip_suffix(b"/").map(|before| (before, Mode::Thinking)))?;
-        let joins = |byte: &u8| byte.is_ascii_alphanumeric() || b"</_".contains(byte);
-        (!before.last().is_some_and(joins) && !after.is_some_and(joins)).then_some(mode)
-    })
 }

@@ -1,9 +1,12 @@
 //! A request's body, read once.
 
 use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
 
 use super::warning::short_key;
+use super::{gist, tag};
 use crate::api::{Cause, Endpoint, Failure};
+use crate::config::Mode;
 use crate::wire::json::{Document, Json, Object};
 
 pub struct Request<'a> {
@@ -14,6 +17,8 @@ pub struct Request<'a> {
     pub body: Object<'a>,
     /// The members of `endpoint.nest`.
     nested: Object<'a>,
+    tag: OnceLock<Option<Mode>>,
+    gist: OnceLock<Option<Arc<str>>>,
 }
 
 /// The objects below the body that we read or edit.
@@ -48,7 +53,7 @@ impl<'a> Request<'a> {
                 .got(document.json().raw())
         })?;
         let nested = endpoint.nest.and_then(|nest| Object::of(body.at(nest)?)).unwrap_or_default();
-        Ok(Self { endpoint, bytes, document, body, nested })
+        Ok(Self { endpoint, bytes, document, body, nested, tag: OnceLock::new(), gist: OnceLock::new() })
     }
 
     /// The body's members, with the index that saves scanning what lies below them.
@@ -73,6 +78,21 @@ impl<'a> Request<'a> {
         let list = ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name));
         let is_batch = |list: &Json| list.items().next().is_some_and(|first| first.f64().is_none());
         list.filter(is_batch).map_or(1, |list| list.items().count())
+    }
+
+    /// The mode that the prompt's own text last asks for.
+    pub(super) fn tag(&self) -> Option<Mode> {
+        *self.tag.get_or_init(|| tag::last(self.document.json()))
+    }
+
+    /// For a gist, which has lost its text.
+    pub(super) fn with_tag(self, tag: Option<Mode>) -> Self {
+        Self { tag: tag.into(), ..self }
+    }
+
+    /// The body without the text that no plan depends on. `None` if that is still long.
+    pub(super) fn gist(&self) -> Option<Arc<str>> {
+        self.gist.get_or_init(|| gist::of(self.endpoint, &self.body)).clone()
     }
 
     /// The object that holds the parameters.

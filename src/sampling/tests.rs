@@ -1,6 +1,7 @@
 mod conformance;
 mod field_reports;
 mod modes;
+mod remembered;
 mod side_doors;
 mod verbs;
 
@@ -8,9 +9,10 @@ use std::sync::Arc;
 
 use serde_json::{Value as Tree, json};
 
-use super::{Plan, Policy, Request};
+use super::{Plan, Plans, Policy, Request};
 use crate::api::{Defaults, Dialect, Endpoint, Settings};
 use crate::config::Config;
+use crate::wire::edit::Edited;
 
 const CHAT: &str = "/v1/chat/completions";
 const THINKING_DEFAULTS: &str = r#"{"temperature":0.6,"top_p":0.95,"top_k":20}"#;
@@ -35,12 +37,13 @@ const ROUTES: [(&str, &str); 15] = [
 
 /// The model `m` under some rules, on some engine and route.
 struct Case {
-    config: Config,
+    config: Arc<Config>,
     settings: Settings,
     endpoint: &'static Endpoint,
 }
 
 /// A plan as its record shows it, with the body that would be sent.
+#[derive(Debug, PartialEq)]
 struct Planned {
     tree: Tree,
     body: String,
@@ -50,7 +53,11 @@ struct Planned {
 fn under(rules: &str) -> Case {
     let config = crate::config::tests::parse(&format!("[models.m]\n{rules}"))
         .unwrap_or_else(|error| panic!("{error}"));
-    Case { config, settings: settings("vllm", Some("{}")), endpoint: Endpoint::find(CHAT).unwrap() }
+    Case {
+        config: config.into(),
+        settings: settings("vllm", Some("{}")),
+        endpoint: Endpoint::find(CHAT).unwrap(),
+    }
 }
 
 fn settings(engine: &str, defaults: Option<&str>) -> Settings {
@@ -88,21 +95,30 @@ impl Case {
 
     fn send_under(&self, policy: &Policy, body: &str) -> Planned {
         let request = Request::read(self.endpoint, body.as_bytes()).unwrap();
-        let plan = Plan::new(&request, policy, &self.settings);
+        let planned = Planned::of(&Plan::new(&request, policy, &self.settings), &request);
+        // So every case here also shows that a request's gist gets the request's plan.
+        let (plans, settings) = (Plans::new(self.config.clone()), Arc::new(self.settings.clone()));
+        let remembered = Policy { plans: Some(&plans), ..policy.clone() }.plan(&request, &settings);
+        assert_eq!(Planned::of(&remembered, &request), planned);
+        planned
+    }
+}
+
+impl Planned {
+    fn of(plan: &Plan, request: &Request) -> Self {
         let refusal = plan
             .refusal
             .as_ref()
             .map(|refusal| json!({"code": refusal.cause, "param": refusal.param, "told": refusal.told()}));
         let tree = json!({"params": plan.params, "warnings": plan.warnings, "mode": plan.mode, "edits": plan.edited,
-            "sampling": plan.params.sampling(), "refusal": refusal});
-        Planned {
+            "sampling": plan.params.sampling(), "refusal": refusal, "names_mode": plan.names_mode, "hides_usage": plan.hides_usage, "header": plan.params.header()});
+        Self {
             tree,
-            body: plan.body(&request).map_or(body.into(), |body| String::from_utf8(body.into_vec()).unwrap()),
+            body: String::from_utf8(plan.body(request).map_or(request.bytes.into(), Edited::into_vec))
+                .unwrap(),
         }
     }
-}
 
-impl Planned {
     fn param(&self, name: &str) -> &Tree {
         assert!(self.tree["refusal"].is_null(), "{}", self.tree["refusal"]);
         &self.tree["params"][name]

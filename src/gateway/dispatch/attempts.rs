@@ -233,11 +233,10 @@ impl Dispatch<'_> {
         true
     }
 
-    fn fit_after(&mut self, upstream: &Upstream, seen: &Seen) -> Option<Plan> {
+    fn fit_after(&mut self, upstream: &Upstream, seen: &Seen) -> Option<Arc<Plan>> {
         let error = upstream.refusal().filter(|_| self.may_refit(&self.plans[&seen.profile]))?;
         self.policy.fit =
             Some(Fit::after(error, seen.settings.dialect.route(self.arrival.endpoint)?, &seen.settings)?);
-        Some(Plan::new(self.request.as_ref()?, &self.policy, &seen.settings))
-            .filter(|plan| plan.refusal.is_none())
+        Some(self.policy.plan(self.request.as_ref()?, &seen.settings)).filter(|plan| plan.refusal.is_none())
     }
 }
