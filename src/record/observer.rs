@@ -1,13 +1,18 @@
 //! Reads a reply as it passes, whole or event by event, and completes the record from it.
 
+mod outline;
+mod pattern;
+
 use memchr::memmem;
 use xxhash_rust::xxh3::Xxh3;
 
+use self::outline::Outline;
+use self::pattern::{Output, Pattern};
 use super::{Record, Usage};
 use crate::api::{Endpoint, Outcome, Param, ReplyShape, Route, Settings};
 use crate::config::Mode;
 use crate::sampling::{Code, Mismatch};
-use crate::wire::json::{Document, Json, Kind, Object};
+use crate::wire::json::{Document, Json, Kind};
 
 pub struct Observer {
     shape: &'static ReplyShape,
@@ -18,6 +23,8 @@ pub struct Observer {
     finish_reason: Option<String>,
     answer: Option<Box<Xxh3>>,
     reasoned: bool,
+    /// The last event that was read in full.
+    pattern: Pattern,
     /// A `<think>` in the answer's own text, from an engine without a reasoning parser.
     tags: Tags,
     /// For the gateway's own use. It may quote the prompt, so it is never recorded.
@@ -50,6 +57,7 @@ impl Observer {
             finish_reason: None,
             answer: None,
             reasoned: false,
+            pattern: Pattern::default(),
             tags: Tags::Unseen,
             error: None,
             response_id: None,
@@ -60,33 +68,35 @@ impl Observer {
 
     /// Takes a whole reply or one event's data. Returns whether it holds the usage and no output.
     pub fn read(&mut self, data: &[u8]) -> bool {
+        if let Some((output, text)) = self.pattern.text(data) {
+            self.take(output, text);
+            return false;
+        }
+        self.pattern.forget();
         self.closed |= data == b"[DONE]";
         let Ok(document) = Document::parse(data) else { return false };
-        let json = document.json();
-        let Some(outer) = Object::of(json) else { return false };
-        self.closed |= find(&outer, self.shape.end_signs).is_some();
-        let wrapped = self
-            .shape
-            .wrapper
-            .and_then(|name| outer.at(name))
-            .and_then(|json| Some((json, Object::of(json)?)));
-        if wrapped.is_none() {
-            self.read_output(&outer);
-        }
-        let (json, reply) = wrapped.as_ref().map_or((json, &outer), |(json, reply)| (*json, reply));
-        if let Some(error) = find(reply, &["error", "object=error", "type=error", "status=failed"]) {
-            self.fail(if error.kind() == Kind::Object { error } else { json }.raw().as_bytes());
+        let Some(mut outer) = Outline::of(document.json()) else { return false };
+        self.closed |= outer.find(self.shape.end_signs).is_some();
+        let wrapped = self.shape.wrapper.and_then(|name| Outline::of(outer.at(name)?));
+        let output = if wrapped.is_none() { self.read_output(&mut outer) } else { None };
+        let reply = &mut wrapped.unwrap_or(outer);
+        if let Some(error) = reply.find(&["error", "object=error", "type=error", "status=failed"]) {
+            self.fail(if error.kind() == Kind::Object { error } else { reply.json }.raw().as_bytes());
         }
         // One choice that ends well does not make up for another that did not.
-        if let Some(reason) = find(reply, self.shape.finish_reason).filter(|_| !self.gave_up()).and_then(word)
+        if let Some(reason) = reply.find(self.shape.finish_reason).filter(|_| !self.gave_up()).and_then(word)
         {
             self.finish_reason = Some(reason);
         }
         if self.shape.wrapper.is_some() && reply.at("object").is_some() {
             self.response_id = reply.at("id").and_then(word).or(self.response_id.take());
         }
-        self.read_echo(json, reply);
-        self.read_usage(reply) && reply.at("choices.0").is_none()
+        self.read_echo(reply);
+        let has_usage = self.read_usage(reply);
+        if let Some((output, text)) = output.filter(|_| !has_usage) {
+            self.pattern.learn(data, output, text);
+        }
+        has_usage && reply.at("choices.0").is_none()
     }
 
     pub fn fail(&mut self, text: &[u8]) {
@@ -103,16 +113,28 @@ impl Observer {
         matches!(self.finish_reason.as_deref(), Some("abort" | "error"))
     }
 
-    fn read_output(&mut self, reply: &Object) {
-        if find(reply, self.shape.reasoning_signs).is_some() {
-            self.reasoned = true;
-            self.outputs += 1;
-        }
+    /// Returns the output, if there is just one kind of it.
+    fn read_output<'a>(&mut self, reply: &mut Outline<'a>) -> Option<(Output, Json<'a>)> {
+        let reasoning = reply.find(self.shape.reasoning_signs);
         // A streamed piece of reasoning on /v1/responses has a `delta` too.
-        let is_reasoning = |_: &Json| reply.at("type").is_some_and(|kind| kind.raw().contains("reasoning"));
-        let Some(answer) = find(reply, self.shape.answer_signs).filter(|answer| !is_reasoning(answer)) else {
-            return;
+        let is_reasoning = reply.at("type").is_some_and(|kind| kind.raw().contains("reasoning"));
+        let answer = reply.find(self.shape.answer_signs).filter(|_| !is_reasoning);
+        let (reasoning, answer) =
+            (reasoning.map(|text| (Output::Reasoning, text)), answer.map(|text| (Output::Answer, text)));
+        reasoning.into_iter().chain(answer).for_each(|(output, text)| self.take(output, text));
+        // What a sign such as `type=…` finds is no text that may change.
+        let is_text = |(output, _): &(Output, Json)| {
+            *output == Output::Answer || self.shape.reasoning_signs.iter().all(|sign| !sign.contains('='))
         };
+        reasoning.xor(answer).filter(is_text)
+    }
+
+    fn take(&mut self, output: Output, answer: Json) {
+        self.outputs += 1;
+        if output == Output::Reasoning {
+            self.reasoned = true;
+            return;
+        }
         let text = answer.bytes().unwrap_or(answer.raw().as_bytes().into());
         let first = self.answer.is_none();
         let hasher = self.answer.get_or_insert_default();
@@ -120,7 +142,6 @@ impl Observer {
             hasher.reset();
         }
         hasher.update(&text);
-        self.outputs += 1;
         self.read_tags(&text, first);
     }
 
@@ -130,7 +151,7 @@ impl Observer {
         {
             (self.tags, text) = (Tags::Open, rest);
         }
-        let close = memmem::find(text, b"</think>");
+        let close = text.contains(&b'<').then(|| memmem::find(text, b"</think>")).flatten();
         self.reasoned |=
             self.tags == Tags::Open && !text[..close.unwrap_or(text.len())].trim_ascii().is_empty();
         if close.is_some() {
@@ -138,12 +159,12 @@ impl Observer {
         }
     }
 
-    fn read_usage(&mut self, reply: &Object) -> bool {
-        let count = |path: &&str| reply.at(path)?.u64();
+    fn read_usage(&mut self, reply: &mut Outline) -> bool {
+        let mut count = |path: &&'static str| reply.at(path)?.u64();
         let seen = Usage {
             prompt_tokens: count(&self.shape.prompt_tokens[0])
-                .map(|_| self.shape.prompt_tokens.iter().filter_map(count).fold(0, u64::saturating_add)),
-            cached_tokens: self.shape.cached_tokens.iter().find_map(count),
+                .map(|_| self.shape.prompt_tokens.iter().filter_map(&mut count).fold(0, u64::saturating_add)),
+            cached_tokens: self.shape.cached_tokens.iter().find_map(&mut count),
             completion_tokens: self.shape.completion_tokens.iter().find_map(count),
         };
         self.usage = Usage {
@@ -154,10 +175,10 @@ impl Observer {
         seen.prompt_tokens.is_some()
     }
 
-    fn read_echo(&mut self, json: Json, reply: &Object) {
+    fn read_echo(&mut self, reply: &mut Outline) {
         let object = match self.echo_at.as_deref() {
-            Some("") => reply.at("temperature").map(|_| json),
-            Some(path) => reply.at(path),
+            Some("") => reply.at("temperature").map(|_| reply.json),
+            Some(path) => reply.json.at(path),
             None => None,
         };
         if let Some(object) = object {
@@ -243,14 +264,6 @@ impl Observer {
         };
         record.warnings.push(Code::ModeContradicted, "mode", contradiction);
     }
-}
-
-/// The first of `signs` that holds.
-fn find<'a>(reply: &Object<'a>, signs: &[&str]) -> Option<Json<'a>> {
-    signs.iter().find_map(|sign| match sign.split_once('=') {
-        Some((path, text)) => reply.at(path).filter(|found| found.raw().trim_matches('"') == text),
-        None => reply.at(sign).filter(|found| !["\"\"", "[]"].contains(&found.raw())),
-    })
 }
 
 /// An engine's short label, and nothing that could be prose.

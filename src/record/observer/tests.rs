@@ -41,19 +41,19 @@ fn observe(
 }
 
 fn captured(name: &str) -> (serde_json::Value, Observer) {
+    let (path, request, reply) = capture(name);
+    observe(name.split('/').next().unwrap(), &path, &request, &reply, None)
+}
+
+/// The path, the request's body and the reply.
+fn capture(name: &str) -> (String, String, String) {
     let read = |folder| {
         std::fs::read_to_string(format!("{}/tests/{folder}/{name}.http", env!("CARGO_MANIFEST_DIR")))
     };
     let text = read("captures").or_else(|_| read("captures/unmocked")).unwrap();
     let (head, reply) = text.split_once("\n\n").unwrap();
     let sent: Vec<_> = head.lines().filter_map(|line| line.strip_prefix("> ")).collect();
-    observe(
-        name.split('/').next().unwrap(),
-        sent[0].trim_start_matches("POST "),
-        sent[sent.len() - 1],
-        reply,
-        None,
-    )
+    (sent[0].trim_start_matches("POST ").into(), sent[sent.len() - 1].into(), reply.into())
 }
 
 #[test]
@@ -161,4 +161,60 @@ fn a_reply_that_contradicts_the_mode_or_spent_its_limit_thinking_is_flagged() {
             assert_eq!(record["warnings"][0]["code"].as_str(), flagged, "{reply}");
         }
     }
+}
+
+/// Each event is followed by copies of itself with something else in place of one of its strings.
+#[test]
+fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
+    let others = [
+        r#""x""#,
+        r#""<think>\u00e9\n""#,
+        r#""</think>""#,
+        r#""""#,
+        "null",
+        r#""error""#,
+        r#""a","usage":{"prompt_tokens":9},"b":"c""#,
+        r#""\""#,
+    ];
+    let known = |observer: &Observer| {
+        let Observer {
+            echo, usage, finish_reason, reasoned, tags, error, response_id, outputs, closed, ..
+        } = observer;
+        let hash = observer.answer_hash();
+        json!([echo, usage, finish_reason, reasoned, *tags as u8, error, response_id, outputs, closed, hash])
+    };
+    let strings = regex::Regex::new(r#""(\\.|[^"\\])*":?"#).unwrap();
+    let thinking = [
+        ("/v1/chat/completions", r#"{"choices":[{"delta":{"reasoning":"hm","content":""}}]}"#),
+        ("/v1/messages", r#"{"type":"content_block_delta","delta":{"thinking":"hm"}}"#),
+        ("/v1/responses", r#"{"type":"response.reasoning_text.delta","delta":"hm"}"#),
+    ];
+    let thinking = thinking.map(|(path, event)| (path.to_owned(), format!("data: {event}\n\n")));
+    let real = [
+        "vllm/completions-stream",
+        "vllm/messages-stream",
+        "vllm/responses-stream",
+        "sglang/chat_stream_usage",
+        "sglang/native_stream",
+        "llamacpp/native_stream",
+    ];
+    let mut compared = 0;
+    for (path, reply) in real.map(capture).map(|(path, _, reply)| (path, reply)).into_iter().chain(thinking) {
+        let [mut comparing, mut reading] =
+            [(); 2].map(|()| Observer::new(Endpoint::find(&path).unwrap(), None));
+        for data in sse::events(reply.as_bytes()).filter_map(sse::data) {
+            let event = str::from_utf8(&data).unwrap();
+            let values = strings.find_iter(event).filter(|string| !string.as_str().ends_with(':'));
+            let copies = values.flat_map(|value| {
+                others.map(|other| [&event[..value.start()], other, &event[value.end()..]].concat())
+            });
+            for event in copies.flat_map(|copy| [event.to_owned(), copy]) {
+                compared += usize::from(comparing.pattern.text(event.as_bytes()).is_some());
+                reading.pattern.forget();
+                assert_eq!(comparing.read(event.as_bytes()), reading.read(event.as_bytes()), "{event}");
+                assert_eq!(known(&comparing), known(&reading), "{event}");
+            }
+        }
+    }
+    assert!(compared > 50, "{compared}");
 }
