@@ -15,11 +15,10 @@ use crate::experiment::Exposure;
 use crate::routing::Reason;
 use crate::sampling::{Mismatch, Params, Plan, Sampling, Warnings};
 
-/// One line of the log, less what the writer adds.
+/// A line of the log that is no request's, less what the writer adds.
 #[derive(Clone, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Entry {
-    Request(Box<Record>),
     /// A check with the engine that ended after its request.
     Confirmation {
         time: Time,
@@ -68,7 +67,9 @@ pub enum Entry {
     },
 }
 
-#[derive(Clone, Serialize)]
+/// A request's line.
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "request")]
 pub struct Record {
     pub time: Time,
     pub id: String,

@@ -1,5 +1,7 @@
 //! The bytes of a line. Each ends with a keyed hash of its own bytes and of the hash before it.
 
+use std::io::Write;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +10,8 @@ use crate::record::Time;
 pub const FORMAT: u32 = 1;
 const FIELD: &[u8] = b",\"chain\":\"";
 const HASH: usize = 32;
+/// Room for most records in one allocation.
+const USUAL_SIZE: usize = 2048;
 
 /// Derived from the log's key, so that no digest of a client's text can pass for a line's hash.
 #[derive(Clone, Copy)]
@@ -59,7 +63,7 @@ impl ChainKey {
 
     pub fn hash(&self, previous: &str, covered: &[u8]) -> String {
         let hash = blake3::Hasher::new_keyed(&self.0).update(previous.as_bytes()).update(covered).finalize();
-        hash.to_hex()[..HASH].to_owned()
+        super::key::short(hash)
     }
 }
 
@@ -79,24 +83,24 @@ impl Chain {
     pub fn append(&mut self, body: &Body, now: Timestamp, text: &mut Vec<u8>) {
         let (start, end) = (text.len(), &mut self.end);
         (end.seq, end.time) = (end.seq + 1, now);
-        text.extend(
-            format!("{{\"v\":{FORMAT},\"instance\":\"{}\",\"seq\":{},", end.instance, end.seq).bytes(),
-        );
+        write!(text, r#"{{"v":{FORMAT},"instance":"{}","seq":{},"#, end.instance, end.seq)
+            .unwrap_or_default();
         text.extend(&body.0[1..body.0.len() - 1]);
         end.chain = self.key.hash(&end.chain, &text[start..]);
-        text.extend([FIELD, end.chain.as_bytes(), b"\"}\n"].into_iter().flatten());
+        [FIELD, end.chain.as_bytes(), b"\"}\n"].into_iter().for_each(|part| text.extend(part));
     }
 }
 
 impl Body {
     /// `entry` is a tagged enum.
     pub fn of(entry: &impl Serialize) -> Self {
-        Self(serde_json::to_vec(entry).unwrap_or_else(|error| {
-            let (time, reason) = (Time(Timestamp::now()), error.to_string());
-            Self::of(&Note::Gap { time, since: time, lost: 1, reason: &reason }).0
-        }))
+        let mut text = Vec::with_capacity(USUAL_SIZE);
+        let Err(error) = serde_json::to_writer(&mut text, entry) else { return Self(text) };
+        let (time, reason) = (Time(Timestamp::now()), error.to_string());
+        Self::of(&Note::Gap { time, since: time, lost: 1, reason: &reason })
     }
 
+    /// In memory.
     pub fn size(&self) -> usize {
         self.0.capacity()
     }

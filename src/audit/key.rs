@@ -39,5 +39,22 @@ fn read(path: &Path) -> io::Result<blake3::Hash> {
 }
 
 pub fn digest(key: &blake3::Hash, bytes: &[u8]) -> String {
-    blake3::keyed_hash(key.as_bytes(), bytes).to_hex()[..32].to_owned()
+    short(blake3::keyed_hash(key.as_bytes(), bytes))
+}
+
+/// Its first half, in hex.
+pub fn short(hash: blake3::Hash) -> String {
+    let mut text = vec![0; blake3::OUT_LEN];
+    hex::encode_to_slice(&hash.as_bytes()[..blake3::OUT_LEN / 2], &mut text)
+        .expect("a byte takes two digits");
+    String::from_utf8(text).expect("hex is ASCII")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_short_hash_is_the_start_of_the_whole() {
+        let hash = blake3::hash(b"a");
+        assert_eq!(super::short(hash), hash.to_hex()[..32]);
+    }
 }

@@ -14,7 +14,7 @@ use super::queue::{Item, Kind, PATIENCE, Queue};
 use super::writer::Writer;
 use super::{keeper, key, mend};
 use crate::config;
-use crate::record::Entry;
+use crate::record::{Entry, Record};
 
 #[derive(Clone)]
 pub struct Log {
@@ -63,14 +63,14 @@ impl Log {
     }
 
     /// As [`Self::write`]. Where the log is `required`, a reply must not end before the receipt.
-    pub fn write_for_reply(&self, entry: Entry) -> Option<Receipt> {
+    pub fn write_for_reply(&self, record: &Record) -> Option<Receipt> {
+        let item = Item { body: Some(Body::of(record)), ..Item::default() };
         if !self.required {
-            self.write(entry);
+            self.queue.push(item);
             return None;
         }
         let (done, synced) = oneshot::channel();
-        self.queue
-            .push(Item { synced: Some(Box::new(move || done.send(()).unwrap_or_default())), ..item(entry) });
+        self.queue.push(Item { synced: Some(Box::new(move || done.send(()).unwrap_or_default())), ..item });
         Some(Box::pin(async { matches!(tokio::time::timeout(PATIENCE, synced).await, Ok(Ok(()))) }))
     }
 

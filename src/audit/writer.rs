@@ -1,4 +1,4 @@
-//! The thread that owns this process's chain. It writes at once, syncs in groups, and after a failure
+//! The thread that owns this process's chain. It writes and syncs in groups, and after a failure
 //! goes back to the last synced line, because what a failed write or sync left on disk is unknown.
 
 use std::collections::BTreeMap;
@@ -19,8 +19,10 @@ use super::segment::{self, PLAIN, Segment};
 use crate::config;
 use crate::record::Time;
 
-/// Half of the 100 ms that a crash may lose. The rest is for the sync itself.
-const SYNC_AFTER: Duration = Duration::from_millis(50);
+/// Entries gather for this long between writes. Waking for each would cost more than all else that is done with it.
+const GATHER: Duration = Duration::from_millis(5);
+/// With a pause to gather before and after, half of the 100 ms that a crash may lose. The rest is for the sync itself.
+const SYNC_AFTER: Duration = Duration::from_millis(40);
 /// Between attempts to make a segment, and between looks at the segment's age.
 const RETRY: Duration = Duration::from_millis(250);
 const MAX_BATCH: usize = 1 << 20;
@@ -106,19 +108,22 @@ impl Writer {
                 self.attempt_new_segment();
             }
             let room = self.config.rotate_size.saturating_sub(self.open.size).min(MAX_BATCH as u64) as usize;
-            for item in first.into_iter().chain(queue.try_iter()) {
-                self.take(item);
-                if self.failed || self.batch.text.len() >= room {
-                    break;
-                }
-            }
+            let (mut items, now) = (first.into_iter().chain(queue.try_iter()), Timestamp::now());
+            let is_behind = items.any(|item| {
+                self.take(item, now);
+                self.failed || self.batch.text.len() >= room
+            });
             if !self.failed {
                 self.commit(room).unwrap_or_else(|error| self.fail(&error));
+            }
+            // Where the log is required, replies wait for it.
+            if !is_behind && !self.config.required {
+                std::thread::sleep(GATHER);
             }
         }
     }
 
-    fn take(&mut self, item: Item) {
+    fn take(&mut self, item: Item, now: Timestamp) {
         self.state.waiting.fetch_sub(item.size(), Relaxed);
         match (item.kind, &item.body) {
             (Kind::Experiment(name), Some(body)) => drop(self.experiments.insert(name, body.clone())),
@@ -138,7 +143,7 @@ impl Writer {
         }
         if let Some(body) = &item.body {
             self.batch.entries += 1;
-            self.batch.append(body);
+            self.batch.append(body, now);
         }
         self.batch.waiters.extend(item.synced);
     }
@@ -148,7 +153,7 @@ impl Writer {
             && let Some((lost, gap)) = self.gap()
         {
             self.batch.gap = lost;
-            self.batch.append(&gap);
+            self.batch.append(&gap, Timestamp::now());
         }
         let (open, batch) = (&mut self.open, &mut self.batch);
         open.segment.file.write_all_at(&batch.text[batch.written..], open.size + batch.written as u64)?;
@@ -158,8 +163,10 @@ impl Writer {
             open.segment.sync()?;
             (open.chain, open.size) = (batch.chain.clone(), open.size + batch.written as u64);
             open.first_entry = open.first_entry.or(batch.began);
-            let Batch { text, gap, waiters, .. } = std::mem::replace(batch, Batch::after(open));
+            let Batch { mut text, gap, waiters, .. } = std::mem::replace(batch, Batch::after(open));
             self.echo.iter().for_each(|echo| echo.send(&text));
+            text.clear();
+            self.batch.text = text;
             self.count(gap);
             waiters.into_iter().for_each(|synced| synced());
         }
@@ -249,8 +256,8 @@ impl Batch {
         Self { chain: open.chain.clone(), text, written: 0, entries: 0, gap: 0, began: None, waiters }
     }
 
-    fn append(&mut self, body: &Body) {
+    fn append(&mut self, body: &Body, now: Timestamp) {
         self.began.get_or_insert_with(Instant::now);
-        self.chain.append(body, Timestamp::now(), &mut self.text);
+        self.chain.append(body, now, &mut self.text);
     }
 }

@@ -14,7 +14,7 @@ use crate::api::{
 use crate::config::{Config, Overrides, Source};
 use crate::experiment::{self, Traffic, Treatment, Venue, enrol};
 use crate::gateway::{self, Caller, Wanted};
-use crate::record::{Entry, Record, Time, clip};
+use crate::record::{Record, Time, clip};
 use crate::sampling::{Action, Decision, Plan, Policy, Request, Rewrite};
 
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ pub struct Args {
 struct Explained {
     v: u32,
     #[serde(flatten)]
-    entry: Entry,
+    record: Record,
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<String>,
 }
@@ -70,11 +70,7 @@ pub fn run(args: Args) -> Ran {
         .inspect_err(|failure| record.fail(failure));
     record.params.seal(|text| digest(&config, text));
     if args.json {
-        let explained = Explained {
-            v: crate::audit::FORMAT,
-            entry: Entry::Request(Box::new(record)),
-            body: sent.clone().ok(),
-        };
+        let explained = Explained { v: crate::audit::FORMAT, record, body: sent.clone().ok() };
         print(serde_json::to_string(&explained)?)?;
     } else {
         print(describe(&record, &sent))?;

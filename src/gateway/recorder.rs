@@ -20,7 +20,7 @@ use crate::audit::{Capture, Receipt};
 use crate::config::Config;
 use crate::fleet::{Fleet, Lease, Seen};
 use crate::net::json_reply;
-use crate::record::{Entry, Millis, Record, Routing, Time, Usage, clip};
+use crate::record::{Millis, Record, Routing, Time, Usage, clip};
 use crate::routing::Placement;
 use crate::sampling::Plan;
 use crate::telemetry::{OTHER_MODEL, Trace};
@@ -204,7 +204,7 @@ impl Recorder {
         if let Some(trace) = self.trace.take() {
             trace.end(&self.record);
         }
-        self.receipt = self.fleet.log.write_for_reply(Entry::Request(self.record.clone()));
+        self.receipt = self.fleet.log.write_for_reply(&self.record);
     }
 }
 

@@ -69,7 +69,8 @@ fn every_value_is_in_the_schema_and_the_docs() {
     let modes = &names("config/mode", "enum Mode") | &["unknown".to_owned()].into();
     assert_described(&modes, &format!("{REQUEST}/mode/examples"));
     let types = &names("record", "enum Entry") | &names("audit/chain", "enum Note");
-    assert_described(&types, "/properties/type/examples");
+    assert!(read("src/record.rs").contains(r#"#[serde(tag = "type", rename = "request")]"#));
+    assert_described(&(&types | &["request".to_owned()].into()), "/properties/type/examples");
 }
 
 #[test]
