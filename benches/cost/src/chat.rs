@@ -27,6 +27,14 @@ pub struct Chat {
     numbers: Vec<usize>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Plain,
+    /// With a seed of its own, so that no two have the same parameters.
+    Seeded,
+    Streamed,
+}
+
 struct Author {
     rng: Rng,
     words: Vec<&'static str>,
@@ -36,10 +44,12 @@ struct Author {
 
 impl Chat {
     /// With a body of about `size` bytes. Every second conversation escapes what is not ASCII.
-    pub fn new(conversation: usize, size: usize, stream: bool) -> Self {
+    pub fn new(conversation: usize, size: usize, kind: Kind) -> Self {
         let (rng, words) = (Rng::with_seed((size + conversation) as u64), WORDS.split(' ').collect());
         let mut author = Author { rng, words, ascii_only: conversation % 2 == 1 };
-        let end = format!(r#"],"temperature":0.9,"top_k":40,"max_tokens":512,"stream":{stream}}}"#);
+        let (stream, seed) = (kind == Kind::Streamed, format!(r#","seed":1{NUMBER}"#));
+        let seed = if kind == Kind::Seeded { &seed } else { "" };
+        let end = format!(r#"],"temperature":0.9,"top_k":40,"max_tokens":512,"stream":{stream}{seed}}}"#);
         let mut body = format!(r#"{{"model":"{MODEL}","messages":["#);
         for role in ["system"].into_iter().chain(["user", "assistant"].into_iter().cycle()) {
             let Some(room) = (size * 3 / 4).checked_sub(body.len()) else { break };

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::backend::Backends;
-use crate::chat::Chat;
+use crate::chat::{Chat, Kind};
 use crate::http::Connection;
 
 const CONVERSATIONS: usize = 16;
@@ -29,8 +29,8 @@ pub struct Streams {
 }
 
 /// Keeps a connection busy for each conversation, and returns the number of requests.
-pub async fn requests(port: u16, size: usize, time: Duration) -> Result<u64> {
-    let chats: Vec<_> = (0..CONVERSATIONS).map(|conversation| Chat::new(conversation, size, false)).collect();
+pub async fn requests(port: u16, size: usize, kind: Kind, time: Duration) -> Result<u64> {
+    let chats: Vec<_> = (0..CONVERSATIONS).map(|conversation| Chat::new(conversation, size, kind)).collect();
     let (start, mut clients) = (Instant::now(), JoinSet::new());
     for mut chat in chats {
         clients.spawn(async move {
@@ -47,7 +47,7 @@ pub async fn requests(port: u16, size: usize, time: Duration) -> Result<u64> {
 
 /// The microseconds that small requests take, one at a time.
 pub async fn latencies(port: u16, time: Duration) -> Result<Vec<f64>> {
-    let (mut connection, mut chat) = (Connection::to(port).await?, Chat::new(0, SMALL, false));
+    let (mut connection, mut chat) = (Connection::to(port).await?, Chat::new(0, SMALL, Kind::Plain));
     let (start, mut all) = (Instant::now(), Vec::new());
     while start.elapsed() < time {
         let sent = Instant::now();
@@ -72,7 +72,8 @@ impl Streams {
                 let (mut turn, events) =
                     (Some(opening.clone().acquire_owned().await?), streams.events.clone());
                 streams.readers.spawn(async move {
-                    let (mut chat, mut done) = (Chat::new(index % CONVERSATIONS, SMALL, true), false);
+                    let (mut chat, mut done) =
+                        (Chat::new(index % CONVERSATIONS, SMALL, Kind::Streamed), false);
                     let read = |piece: &[u8]| {
                         drop(turn.take());
                         events.fetch_add(memmem::find_iter(piece, "\n\n").count() as u64, Relaxed);
@@ -83,7 +84,8 @@ impl Streams {
                     Ok(())
                 });
             }
-            anyhow::Ok(opening.acquire_many(OPENING as u32).await?.forget())
+            opening.acquire_many(OPENING as u32).await?.forget();
+            anyhow::Ok(())
         };
         let opened = timeout(PATIENCE, open).await;
         opened.with_context(|| format!("fewer than {} streams opened", streams.readers.len()))??;

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::chat::Kind;
 use crate::load::Streams;
 use crate::process::Family;
 use crate::proxy::{Contender, Proxy};
@@ -55,6 +56,8 @@ enum Part {
     Medium,
     #[value(name = "512kb")]
     Large,
+    /// 1 KB, each with a seed of its own
+    Seeded,
     Event,
     Latency,
     /// Memory for each of 2,000 streams
@@ -102,7 +105,7 @@ async fn load_runs(args: &Args, contenders: &[Contender], table: &mut Table<'_>)
     for contender in contenders {
         let mut proxy = Proxy::start(contender, PACED.0).await.context(contender.to_string())?;
         proxy.answered +=
-            load::requests(proxy.port, 1 << 10, WARM_UP).await.context(contender.to_string())?;
+            load::requests(proxy.port, 1 << 10, Kind::Plain, WARM_UP).await.context(contender.to_string())?;
         proxies.push(proxy);
     }
     for round in 0..args.rounds {
@@ -128,10 +131,11 @@ async fn load_runs(args: &Args, contenders: &[Contender], table: &mut Table<'_>)
 }
 
 async fn load_run(part: Part, proxy: &mut Proxy, time: Duration) -> Result<Vec<(Row, f64)>> {
-    let size = match part {
-        Part::Small => 1,
-        Part::Medium => 32,
-        Part::Large => 512,
+    let (row, size, kind) = match part {
+        Part::Small => (Row::Request(1), 1, Kind::Plain),
+        Part::Medium => (Row::Request(32), 32, Kind::Plain),
+        Part::Large => (Row::Request(512), 512, Kind::Plain),
+        Part::Seeded => (Row::Seeded, 1, Kind::Seeded),
         Part::Event => return Ok(vec![(Row::Event, streams(proxy, PACED, time).await?.0)]),
         _ => {
             let direct = load::latencies(proxy.backends.ports[0], time / 4).await?;
@@ -143,9 +147,9 @@ async fn load_run(part: Part, proxy: &mut Proxy, time: Duration) -> Result<Vec<(
     };
     let processes = proxy.processes()?;
     let before = processes.cpu()?;
-    let requests = load::requests(proxy.port, size << 10, time).await?;
+    let requests = load::requests(proxy.port, size << 10, kind, time).await?;
     proxy.answered += requests;
-    Ok(vec![(Row::Request(size), micros_each(cpu_at_rest(&processes).await? - before, requests)?)])
+    Ok(vec![(row, micros_each(cpu_at_rest(&processes).await? - before, requests)?)])
 }
 
 /// Each run has a new process, so that no memory is left over from the last.

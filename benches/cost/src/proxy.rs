@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use crate::backend::Backends;
-use crate::chat::Chat;
+use crate::chat::{Chat, Kind};
 use crate::http::Connection;
 use crate::load;
 use crate::process::Family;
@@ -77,7 +77,7 @@ impl Proxy {
     }
 
     async fn await_first_answer(&mut self) -> Result<()> {
-        let (start, mut chat) = (Instant::now(), Chat::new(0, 1 << 10, false));
+        let (start, mut chat) = (Instant::now(), Chat::new(0, 1 << 10, Kind::Plain));
         loop {
             let ask =
                 async { load::exchange(&mut Connection::to(self.port).await?, &mut chat, |_| {}).await };

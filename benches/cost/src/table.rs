@@ -9,6 +9,7 @@ use crate::proxy::Contender;
 pub enum Row {
     /// Of this many KB.
     Request(usize),
+    Seeded,
     Event,
     StreamMemory,
     MemoryAfterLoad,
@@ -38,6 +39,7 @@ impl Row {
                 format!("{size} KB request, CPU µs"),
                 Some(Target::OfBestRouter(if size == 1 { 0.4 } else { 0.25 })),
             ),
+            Self::Seeded => ("1 KB request with its own seed, CPU µs".into(), None),
             Self::Event => ("streamed event, CPU µs".into(), Some(Target::OfNginx(1.15))),
             Self::StreamMemory => ("each open stream, KB".into(), Some(Target::AtMost(28.0))),
             Self::MemoryAfterLoad => ("after the load runs, MB".into(), Some(Target::AtMost(64.0))),
