@@ -16,6 +16,16 @@ mod src {
     #[cfg(feature = "lint")]
     pub mod lint;
     pub mod wire;
+    pub mod net {
+        pub mod client {
+            pub mod framing;
+            pub mod head;
+
+            fn invalid(why: impl ToString) -> std::io::Error {
+                std::io::Error::other(why.to_string())
+            }
+        }
+    }
     pub mod routing {
         pub mod fingerprint;
 
@@ -31,6 +41,7 @@ use src::wire;
 mod edits;
 mod events;
 mod fingerprint;
+mod framing;
 mod json;
 #[cfg(feature = "lint")]
 mod lint;
@@ -51,7 +62,7 @@ pub fn body(input: &[u8]) -> bool {
 pub fn reply(input: &[u8]) -> bool {
     let rng = &mut rng_of(input);
     metrics::check(&String::from_utf8_lossy(input), rng);
-    events::check(input, rng)
+    framing::check(input, rng) | events::check(input, rng)
 }
 
 /// For a check's own choices, so that an input repeats them.
