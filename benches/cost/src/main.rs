@@ -26,8 +26,8 @@ const PACED: (usize, Duration) = (128, Duration::from_millis(20));
 const HELD: usize = 2000;
 const CROWD: usize = 10_000;
 const SLOW: Duration = Duration::from_secs(1);
-/// Files that a process needs besides two for each stream.
-const SPARE_FILES: usize = 200;
+/// Files that a process needs besides two for each stream. tokenweir sets 512 aside.
+const SPARE_FILES: usize = 600;
 const WARM_UP: Duration = Duration::from_millis(300);
 
 /// Prints CPU time, latency and memory as a Markdown table.
