@@ -48,7 +48,6 @@ impl Fingerprint {
     }
 
     /// For a prompt that is known only by its blocks: the hash of each, and the bytes up to its end.
-    #[cfg_attr(not(test), expect(dead_code, reason = "for the simulator"))]
     pub fn from_blocks(blocks: impl IntoIterator<Item = (u64, u64)>) -> Self {
         Self { blocks: blocks.into_iter().map(|(hash, end)| Block { hash, end }).collect() }
     }

@@ -14,12 +14,14 @@ use super::Ticket;
 pub const BUDGET: u64 = 4096;
 /// So few uncached tokens delay nobody: such a request neither waits nor makes others wait.
 pub const SHORT: u64 = 512;
-/// In tokens a second: about half the peak of an 8B model on one H100.
-const FIRST_RATE: f64 = 20_000.0;
+/// After so many tokens, attention costs a token as much as all else does, in dense models of 8B to 32B.
+const ATTENTION: f64 = 24_000.0;
+/// In work a second: about 0.6 of the peak of an 8B model on one H100.
+const FIRST_RATE: f64 = 25_000.0;
 const MIN_RATE: f64 = 1000.0;
 const MAX_RATE: f64 = 1e9;
 /// How far one report moves the rate.
-const FASTER: f64 = 1.1;
+const FASTER: f64 = 1.05;
 const SLOWER: f64 = 0.9;
 
 #[derive(Default)]
@@ -43,6 +45,9 @@ pub struct Load {
     /// The engine does not say how many wait, so nothing is held on a presumption.
     mute: bool,
     rate: Option<f64>,
+    /// The rate has been raised, and lowered, since the last request. A long prefill is reported many
+    /// times, and is evidence only once.
+    moved: [bool; 2],
     /// Tokens prefilled since [`Self::take_progress`].
     progress: u64,
 }
@@ -51,6 +56,8 @@ pub struct Load {
 struct Prefill {
     ticket: Ticket,
     tokens: u64,
+    /// Its tokens, each weighed by how many it attends to.
+    work: f64,
     streams: bool,
     sent: Duration,
 }
@@ -66,14 +73,18 @@ impl Load {
         self.watched + if self.mute { 0 } else { self.presumed + self.overrun } <= BUDGET
     }
 
-    pub fn sent(&mut self, now: Duration, ticket: Ticket, tokens: u64, streams: bool) {
+    pub fn sent(&mut self, now: Duration, ticket: Ticket, cached: u64, tokens: u64, streams: bool) {
         if self.prefills.is_empty() {
             self.since = now;
         }
-        let prefill = Prefill { ticket, tokens, streams, sent: now };
+        let work = tokens as f64 * (1.0 + (cached + tokens / 2) as f64 / ATTENTION);
+        let prefill = Prefill { ticket, tokens, work, streams, sent: now };
         *self.sum_of(&prefill) += tokens;
         self.prefills.push_back(prefill);
         self.in_flight += 1;
+        if tokens > SHORT {
+            self.moved = [false; 2];
+        }
         if !streams {
             self.unseen += 1;
             self.usual += (tokens as f64 - self.usual) / self.unseen.min(16) as f64;
@@ -84,9 +95,9 @@ impl Load {
     /// The engine has shown output for this request, and so has prefilled those before it too.
     pub fn prefilled(&mut self, now: Duration, ticket: Ticket) {
         let Some(at) = self.position(ticket) else { return };
-        let Prefill { tokens, streams, sent, .. } = self.prefills[at];
+        let Prefill { tokens, work, streams, sent, .. } = self.prefills[at];
         if tokens > BUDGET / 2 {
-            let rate = |since: Duration| tokens as f64 / now.saturating_sub(since).as_secs_f64().max(1e-6);
+            let rate = |since: Duration| work / now.saturating_sub(since).as_secs_f64().max(1e-6);
             match streams {
                 true if at == 0 => self.set_rate(1.0 / (0.9 / self.rate() + 0.1 / rate(self.since))),
                 // Its whole reply took less than we allowed for the prefill.
@@ -115,7 +126,7 @@ impl Load {
     /// When the first prefill is presumed to end, unless it will show that itself.
     pub fn due(&self) -> Option<Duration> {
         let first = self.prefills.front().filter(|first| !first.streams)?;
-        Some(self.since + Duration::from_secs_f64(first.tokens as f64 / self.rate()))
+        Some(self.since + Duration::from_secs_f64(first.work / self.rate()))
     }
 
     pub fn presume(&mut self, now: Duration) {
@@ -149,10 +160,8 @@ impl Load {
         let missed = waiting.saturating_sub(self.prefills.len() as u64).min(self.unseen);
         self.overrun = (missed as f64 * self.usual) as u64;
         match (waiting, missed) {
-            (0, _) if holding && self.presumed > BUDGET => self.set_rate(self.rate() * FASTER),
-            (_, 1..) if self.overrun <= BUDGET || !self.prefills.is_empty() => {
-                self.set_rate(self.rate() * SLOWER)
-            }
+            (0, _) if holding && self.presumed > BUDGET => self.move_rate(FASTER),
+            (_, 1..) if self.overrun <= BUDGET || !self.prefills.is_empty() => self.move_rate(SLOWER),
             _ => {}
         }
         if waiting == 0 {
@@ -188,6 +197,12 @@ impl Load {
 
     fn rate(&self) -> f64 {
         self.rate.unwrap_or(FIRST_RATE)
+    }
+
+    fn move_rate(&mut self, factor: f64) {
+        if !std::mem::replace(&mut self.moved[usize::from(factor < 1.0)], true) {
+            self.set_rate(self.rate() * factor);
+        }
     }
 
     fn set_rate(&mut self, rate: f64) {

@@ -27,7 +27,9 @@ pub struct Mirror {
     index: HashMap<u64, u32>,
     nodes: Vec<Node>,
     free: Vec<u32>,
+    /// The tokens of all its blocks, and of those that no open request has.
     held: u64,
+    idle: u64,
     stated: u64,
     /// What replies have taught us of its true size, as a multiple of `stated`.
     scale: f64,
@@ -52,6 +54,7 @@ impl Mirror {
             nodes: vec![Node::default()],
             free: Vec::new(),
             held: 0,
+            idle: 0,
             stated: USUAL_TOKENS,
             scale: 1.0,
             misses: 0,
@@ -88,6 +91,11 @@ impl Mirror {
             RING => 0.0,
             next => now.as_secs_f64() - self.node(next).used,
         })
+    }
+
+    /// The share of the engine's memory that open requests' prompts take.
+    pub fn usage(&self) -> f64 {
+        ((self.held - self.idle) as f64 / self.stated.max(1) as f64).min(1.0)
     }
 
     pub fn pin(&mut self, prompt: &Fingerprint, tokens_per_byte: f64) {
@@ -165,6 +173,7 @@ impl Mirror {
     }
 
     fn rest(&mut self, at: u32, now: Duration) {
+        self.idle += u64::from(self.node(at).tokens);
         let older = std::mem::replace(&mut self.node_mut(RING).older, at);
         self.node_mut(older).newer = at;
         let node = self.node_mut(at);
@@ -182,7 +191,8 @@ impl Mirror {
     }
 
     fn unlink(&mut self, at: u32) {
-        let Node { older, newer, .. } = *self.node(at);
+        let Node { older, newer, tokens, .. } = *self.node(at);
+        self.idle -= u64::from(tokens);
         self.node_mut(older).newer = newer;
         self.node_mut(newer).older = older;
     }

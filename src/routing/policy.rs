@@ -2,7 +2,7 @@
 //! tokens of prefill:
 //!
 //! ```text
-//! cost = pending + uncached × (4 + in flight / 8 + youth) + 50 × in flight + leaving
+//! cost = pending + uncached × (4 + 2 × usage + in flight / 8 + youth) + 50 × in flight + leaving
 //! ```
 
 use std::time::Duration;
@@ -15,8 +15,13 @@ use super::{Arrival, Policy};
 
 /// Recomputing a token costs this much more than waiting behind one.
 const RECOMPUTE: f64 = 4.0;
+/// A prompt may have to wait for memory, and long contexts slow each other's output.
+const CROWDING: f64 = 2.0;
 /// A prefill stalls every request in the batch.
 const STALL: f64 = 0.125;
+/// Stalls and evictions are other requests' costs. One that is overdue minds them only this much, or the
+/// largest would all wait for the one backend with a small batch.
+const OVERDUE_CARE: f64 = 0.3;
 const PER_REQUEST: f64 = 50.0;
 /// For taking a conversation from its target, which also holds the last answer. The mirror does not.
 const LEAVING: f64 = 2048.0;
@@ -69,6 +74,7 @@ pub struct Moment {
     pub shared: usize,
     /// Breaks a tie that nothing else does.
     pub draw: u64,
+    pub is_overdue: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -138,13 +144,15 @@ impl<'s> Survey<'s> {
         let uptime = moment.now.as_secs_f64() + 1.0;
         let staleness = |offer: &Offer| offer.target.mirror.staleness(moment.now).unwrap_or(uptime);
         let stalest = self.offers.iter().map(staleness).fold(1e-3, f64::max);
+        let care = if moment.is_overdue { OVERDUE_CARE } else { 1.0 };
         for offer in &mut self.offers {
             // A shared prefix is worth having everywhere, so it counts as cached everywhere.
             let depth = offer.depth.max(moment.shared);
             let uncached = (prompt.bytes(all) - prompt.bytes(depth)) as f64 * moment.tokens_per_byte;
             let youth = 1.0 - staleness(offer) / stalest;
+            let to_others = STALL * offer.in_flight + youth;
             offer.cost = (offer.target.load.pending() + offer.target.claimed_in(moment.pass)) as f64
-                + uncached * (RECOMPUTE + STALL * offer.in_flight + youth)
+                + uncached * (RECOMPUTE + CROWDING * offer.target.mirror.usage() + care * to_others)
                 + PER_REQUEST * offer.in_flight
                 + if depth < deepest { LEAVING } else { 0.0 };
         }

@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use super::{BackendId, Order, Ticket};
 
-/// A request is overdue, and goes before all others, once the backends have done this many times the
-/// work that was ahead of it and its own. So it waits at most that much longer than first-come would make it.
-const PATIENCE: f64 = 3.0;
+/// A request is overdue, and goes before all others, once the backends have done what they had pending
+/// when it came, and this many times the queue that it joined. So it waits about that much longer than first-come, at worst.
+const PATIENCE: u64 = 2;
 /// A class of sizes shares this many leading bits.
 const CLASS_BITS: u32 = 4;
 
@@ -88,8 +88,7 @@ impl Queue {
 
     pub fn push(&mut self, Waiter { ticket, among, since, bytes, tokens, pending }: Waiter, order: Order) {
         let lane = self.lanes.entry(among.clone()).or_default();
-        let overdue =
-            lane.clock + (PATIENCE * (lane.tokens + pending + tokens * among.len() as u64) as f64) as u64;
+        let overdue = lane.clock + pending + PATIENCE * (lane.tokens + tokens);
         let standing = Standing { came: lane.clock, size: size(tokens, order) };
         let entry = Entry { among, since, bytes, tokens, standing, overdue };
         lane.add(ticket, &entry);
@@ -133,6 +132,10 @@ impl Queue {
         lanes.for_each(|(_, lane)| lane.clock += tokens);
     }
 
+    pub fn is_overdue(&self, ticket: Ticket) -> bool {
+        self.entries.get(&ticket).is_some_and(|entry| entry.overdue < self.lanes[&entry.among].clock)
+    }
+
     pub fn is_waiting_for(&self, backend: BackendId) -> bool {
         self.lanes().any(|among| among.contains(&backend))
     }
@@ -149,11 +152,8 @@ impl Queue {
     /// The requests of these lanes, in the order in which they should leave.
     pub fn ranking<'q>(&'q self, lanes: &'q [Among]) -> impl Iterator<Item = Ticket> {
         let lanes = || lanes.iter().filter_map(|among| Some((self.lanes.get(among)?, among.len())));
-        let is_overdue = |lane: &Lane, due: u64| due < lane.clock;
         let mut overdue: Vec<_> = lanes()
-            .map(|(lane, _)| {
-                lane.overdue.iter().take_while(move |(due, _)| is_overdue(lane, *due)).peekable()
-            })
+            .map(|(lane, _)| lane.overdue.iter().take_while(move |(due, _)| *due < lane.clock).peekable())
             .collect();
         let overdue = std::iter::from_fn(move || {
             let oldest = overdue.iter_mut().filter_map(|lane| Some((lane.peek()?.1, lane)));
@@ -165,10 +165,7 @@ impl Queue {
                 ranking.open(Class { clock: lane.clock, backends, least, rest: members.iter(), next: None });
             }
         }
-        overdue.chain(ranking.filter(move |ticket| {
-            let entry = &self.entries[ticket];
-            !is_overdue(&self.lanes[&entry.among], entry.overdue)
-        }))
+        overdue.chain(ranking.filter(|&ticket| !self.is_overdue(ticket)))
     }
 }
 

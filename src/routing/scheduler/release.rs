@@ -32,7 +32,7 @@ impl Scheduler {
     /// A prefix may have come or gone, and a request that has become short need not wait.
     fn refresh(&mut self, now: Duration) {
         let Some(ticket) = self.queue.next_in_turn() else { return };
-        let Some(choice) = self.choose(now, ticket) else { return };
+        let Some(choice) = self.choose(now, ticket, false) else { return };
         let request = &self.requests[&ticket];
         self.queue.resize(ticket, request.tokens_after(choice.deepest), self.options.order);
         if request.tokens_after(choice.depth) <= SHORT || self.options.order == Order::Off {
@@ -57,7 +57,7 @@ impl Scheduler {
         while lanes.iter().any(|among| is_open(self, among))
             && let Some(ticket) = if held < MAX_HELD { ranking.next() } else { largest.next() }
         {
-            let Some(choice) = self.choose(now, ticket) else { continue };
+            let Some(choice) = self.choose(now, ticket, queue.is_overdue(ticket)) else { continue };
             let tokens = self.requests[&ticket].tokens_after(choice.depth);
             if choice.is_open || tokens <= SHORT {
                 self.send(now, ticket, choice);
@@ -74,14 +74,14 @@ impl Scheduler {
     }
 
     /// `None` for one that has been sent, or has nowhere to go.
-    fn choose(&self, now: Duration, ticket: Ticket) -> Option<Choice> {
+    fn choose(&self, now: Duration, ticket: Ticket, is_overdue: bool) -> Option<Choice> {
         let request = self.requests.get(&ticket).filter(|request| request.sent.is_none())?;
-        let moment = self.moment(now, request.tokens_per_byte, request.shared);
+        let moment = Moment { is_overdue, ..self.moment(now, request.tokens_per_byte, request.shared) };
         Some(Survey::of(&self.targets, &request.arrival, now)?.choose(self.options.policy, &moment))
     }
 
     pub(super) fn moment(&self, now: Duration, tokens_per_byte: f64, shared: usize) -> Moment {
-        Moment { now, pass: self.pass, tokens_per_byte, shared, draw: self.placements }
+        Moment { now, pass: self.pass, tokens_per_byte, shared, draw: self.placements, is_overdue: false }
     }
 
     pub(super) fn send(&mut self, now: Duration, ticket: Ticket, choice: Choice) {
@@ -105,7 +105,8 @@ impl Scheduler {
             target.last_spread = self.placements;
         }
         target.mirror.pin(prompt, request.tokens_per_byte);
-        target.load.sent(now, ticket, request.tokens_after(depth), request.arrival.streams);
+        let uncached = request.tokens_after(depth);
+        target.load.sent(now, ticket, placement.tokens - uncached, uncached, request.arrival.streams);
         request.sent = Some(Sent { target: id, serial: target.serial, placement });
         self.targets.set_timer(id.backend);
         self.decisions.push_back(Decision::Send(ticket, placement));

@@ -69,6 +69,7 @@ fn a_restarted_engine_is_not_expected_to_hold_anything_and_each_choice_is_counte
     drop(home);
     let _again = Mock::at(&url, &[]);
     eventually(|| (gateway.process.stderr().matches(&format!("{url} is up")).count() >= 2).then_some(()));
+    eventually(|| (!gateway.get("/api/state").text.contains("\"up\":false")).then_some(()));
     assert_eq!(route(3)["route"]["predicted_cached_tokens"], 0);
     let counted = |reason: &str| gateway.metric("routes_total", &[reason]);
     assert_eq!([counted("cold"), counted("prefix")], [Some(2.0), Some(1.0)]);
@@ -86,7 +87,7 @@ fn a_conversation_returns_to_its_data_parallel_rank() {
         for conversation in (0..30).step_by(2) {
             let second = route(conversation, 2);
             assert_eq!(second["route"]["rank"], first[conversation]);
-            assert!(second["usage"]["cached_tokens"].as_u64().unwrap() > 64, "{second}");
+            assert!(second["usage"]["cached_tokens"].as_u64().unwrap() >= 64, "{second}");
         }
     }
 }

@@ -107,6 +107,18 @@ fn a_cold_prompt_evicts_the_stalest_cache() {
 }
 
 #[test]
+fn a_long_prompt_goes_where_there_is_memory_for_it() {
+    for crowded in 0..2 {
+        let mut rig = Rig::new(2, DEFAULTS);
+        let long = rig.stream_on(crowded, &[(1, 300_000)]);
+        rig.first_token(long);
+        rig.occupy(1 - crowded, 4);
+        let next = rig.stream(&[(2, 100_000)]);
+        assert_eq!(rig.backend(next), Some(1 - crowded));
+    }
+}
+
+#[test]
 fn replicas_place_cold_prompts_alike() {
     let prompts: Vec<_> = (0..50).map(|conversation| chat(0, conversation, 1)).collect();
     let chosen = run(&mut Rig::new(4, DEFAULTS), &prompts, 1, true);

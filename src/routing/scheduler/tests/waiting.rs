@@ -103,8 +103,22 @@ fn an_endless_flow_of_small_requests_cannot_starve_a_large_one() {
         (0..10).for_each(|n| _ = rig.stream(&[(10 + 10 * done + n, 1000)]));
         rig.finish(rig.sent[done as usize].0);
         done += 1;
-        assert!(done <= 3 * 205, "it has waited for over three times its own work and what was ahead");
+        assert!(done <= 1 + 2 * 200 + 1, "it has waited for over twice its own work");
     }
+}
+
+#[test]
+fn a_request_waits_for_at_most_twice_the_queue_that_it_joined() {
+    let mut rig = Rig::new(1, DEFAULTS);
+    (0..101).for_each(|name| _ = rig.stream(&[(name, 5000)]));
+    let large = rig.stream(&[(1000, 100_000)]);
+    let mut done = 0;
+    while rig.backend(large).is_none() {
+        rig.stream(&[(2000 + done, 5000)]);
+        rig.finish(rig.sent[done as usize].0);
+        done += 1;
+    }
+    assert_eq!(done, 1 + 2 * (100 + 20) + 1);
 }
 
 #[test]
@@ -162,7 +176,7 @@ fn an_engine_that_is_faster_than_presumed_is_kept_busy() {
         report(&mut rig, &[0]);
     }
     // At the first presumption, it would take 1,000 s.
-    assert!(rig.now < 10 * SECOND && rig.sent.len() == 2000, "{:?}", rig.now);
+    assert!(rig.now < 15 * SECOND && rig.sent.len() == 2000, "{:?}", rig.now);
 }
 
 #[test]
