@@ -10,6 +10,7 @@ mod mock_engine;
 mod probe;
 mod report;
 mod serve;
+mod simulate;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -38,6 +39,8 @@ enum Command {
     Audit(audit::Args),
     /// Say whether an experiment is valid, and then what it found
     Report(report::Args),
+    /// Replay a trace or an audit log through the real scheduler, to size a fleet
+    Simulate(simulate::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
     /// Test by behaviour which parameters reach the sampler behind a URL
@@ -64,6 +67,7 @@ pub fn run() -> ExitCode {
         Command::Explain(args) => explain::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Report(args) => report::run(args),
+        Command::Simulate(args) => simulate::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
         Command::Probe(args) => probe::run(args),
         Command::Lint(args) => lint::run(args),

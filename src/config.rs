@@ -38,7 +38,7 @@ pub use quota::Quota;
 pub use routing::Routing;
 pub use rules::{Profile, Rules, Scopes, Source};
 pub use tls::Tls;
-pub use units::Size;
+pub use units::{Size, time};
 
 use crate::api::{Defaults, Engine};
 

@@ -21,7 +21,6 @@ mod record;
 mod report;
 mod routing;
 mod sampling;
-#[allow(dead_code)]
 mod simulate;
 mod telemetry;
 mod wire;

@@ -58,11 +58,6 @@ impl Cache {
         self.held
     }
 
-    /// The share of the memory that is held.
-    pub fn usage(&self) -> f64 {
-        (self.held as f64 / self.capacity.max(1) as f64).min(1.0)
-    }
-
     /// A request that is larger than the whole memory fits when it is alone, so that every request ends.
     pub fn fits(&self, chain: &[u64], private: usize) -> bool {
         self.held == 0 || self.held + chain.len() - self.held_depth(chain) + private <= self.capacity

@@ -144,11 +144,6 @@ impl Engine {
         self.decoding.iter().map(move |(&(last, id), running)| (id, running.job.output_tokens - left(last)))
     }
 
-    /// After a poll at `now`: when the step ends that is running, and `produced` next grows.
-    pub fn step_end(&self, now: Duration) -> Option<Duration> {
-        self.stride.map(|stride| stride.after(stride.done(now) + 1))
-    }
-
     /// As `vllm:num_requests_waiting`.
     pub fn waiting(&self) -> usize {
         self.waiting.len()
@@ -159,7 +154,6 @@ impl Engine {
         self.prefilling.len() + self.decoding.len()
     }
 
-    /// Its `usage` is `vllm:kv_cache_usage_perc`.
     pub fn cache(&self) -> &Cache {
         &self.cache
     }

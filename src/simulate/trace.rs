@@ -44,6 +44,8 @@ pub enum Error {
     Line { line: usize, cause: Cause },
     #[error("it holds no requests")]
     Empty,
+    #[error("it is over {MAX_REQUESTS} requests or {MAX_BLOCKS} blocks; use a part of it")]
+    Large,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,8 +64,6 @@ pub enum Cause {
     Value { field: &'static str, found: String, wanted: &'static str },
     #[error("{ids} `hash_ids` do not cover {tokens} tokens in blocks of {size}; is the block size right?")]
     Blocks { ids: usize, tokens: u32, size: u32 },
-    #[error("the trace is over {MAX_REQUESTS} requests or {MAX_BLOCKS} blocks; use a part of it")]
-    Large,
 }
 
 impl Trace {
@@ -86,7 +86,7 @@ impl Trace {
             blocks += request.blocks.len();
             requests.push(request);
             if requests.len() > MAX_REQUESTS || blocks > MAX_BLOCKS {
-                return Err(bad(Cause::Large));
+                return Err(Error::Large);
             }
         }
         let mut trace = Self::of(requests, block_size)?;
@@ -124,6 +124,11 @@ impl Trace {
     /// From the first request to the last.
     pub fn span(&self) -> Duration {
         self.requests.last().map_or(Duration::ZERO, |request| request.at)
+    }
+
+    /// Requests a second; none if they all come at once.
+    pub fn rate(&self) -> Option<f64> {
+        Some(self.requests.len() as f64 / self.span().as_secs_f64()).filter(|rate| rate.is_finite())
     }
 
     /// The format has no sessions: the first block beyond what all requests share stands for one.

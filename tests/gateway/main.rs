@@ -13,4 +13,5 @@ mod parsers;
 mod passing;
 mod routing;
 mod scripted;
+mod simulate;
 mod structure;

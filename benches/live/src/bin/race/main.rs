@@ -1,5 +1,5 @@
 //! The race: each router in turn, before fresh mock engines, replays the same part of a trace.
-//! docs/race.md has the method.
+//! docs/routing-results.md has the method.
 
 mod heat;
 mod prompts;

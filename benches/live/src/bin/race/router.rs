@@ -10,8 +10,10 @@ use crate::name;
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Router {
     Smg,
-    VllmRouter,
-    SglangRouter,
+    #[value(name = "vllm-router")]
+    Vllm,
+    #[value(name = "sglang-router")]
+    Sglang,
     Tokenweir,
 }
 
@@ -21,8 +23,8 @@ impl Router {
         // The defaults of the versions in benches/peers.sh, in seconds.
         let intervals: &[(&str, u32)] = match self {
             Self::Smg => &[("eviction-interval-secs", 60), ("load-monitor-interval", 10)],
-            Self::VllmRouter => &[("eviction-interval-secs", 120)],
-            Self::SglangRouter => &[("eviction-interval-secs", 60)],
+            Self::Vllm => &[("eviction-interval-secs", 120)],
+            Self::Sglang => &[("eviction-interval-secs", 60)],
             Self::Tokenweir => {
                 let audit = format!("--audit-dir={}", heat.folder.join("audit").display());
                 let config = heat.args.config.iter().flat_map(|file| ["--config", file]);

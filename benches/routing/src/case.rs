@@ -1,0 +1,65 @@
+//! One run of one router.
+
+use std::borrow::Cow;
+
+use crate::peers::{Peer, Rule};
+use crate::routing::{Options, Order};
+use crate::sessions::ClosedLoop;
+use crate::simulate::driver::{Fleet, OpenLoop, Router, Traffic};
+use crate::simulate::figures::Figures;
+use crate::simulate::hardware::Hardware;
+use crate::simulate::tokenweir::Tokenweir;
+use crate::workload::Workload;
+
+/// A closed loop runs for this many requests a backend, and as if there were at least ten.
+const CLOSED_REQUESTS: usize = 800;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub contender: Contender,
+    pub hardware: Hardware,
+    pub backends: usize,
+    /// For each backend: requests a second, or in a closed loop, sessions.
+    pub load: f64,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Contender {
+    Peer(Rule),
+    /// With every default but the order.
+    Tokenweir(Order),
+    /// With every default, and no request streamed.
+    Unstreamed,
+}
+
+impl Case {
+    pub fn run(&self, workload: &Workload) -> Figures {
+        let Self { contender, hardware, backends, load, seed } = *self;
+        let mut trace = Cow::Borrowed(&workload.trace);
+        let fleet = Fleet { backends, hardware, block_size: trace.block_size };
+        let mut router: Box<dyn Router> = match contender {
+            Contender::Peer(rule) => Box::new(Peer::new(rule, &fleet, seed)),
+            Contender::Tokenweir(order) => {
+                Box::new(Tokenweir::new(Options { order, ..Options::default() }, &fleet, seed))
+            }
+            Contender::Unstreamed => {
+                trace.to_mut().requests.iter_mut().for_each(|request| request.streams = false);
+                Box::new(Tokenweir::new(Options::default(), &fleet, seed))
+            }
+        };
+        let total = load * backends as f64;
+        let mut traffic: Box<dyn Traffic> = if workload.is_closed {
+            Box::new(ClosedLoop::new(
+                &trace,
+                total.round() as usize,
+                CLOSED_REQUESTS * backends.max(10),
+                seed,
+            ))
+        } else {
+            let recorded = trace.requests.len() as f64 / trace.span().as_secs_f64();
+            Box::new(OpenLoop { trace: &trace, speed: total / recorded })
+        };
+        Figures::of(&fleet.run(&mut *traffic, &mut *router, contender == Contender::Tokenweir(Order::Hrrn)))
+    }
+}

@@ -1,0 +1,216 @@
+//! The rules of the strongest other routers at their defaults: our models of them, not their code.
+//!
+//! Each is given more than tokenweir has: true token counts, and each engine's cache as it is at that
+//! instant, as if from a tokenizer and KV events without delay.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::simulate::cache::{Cache, Hold};
+use crate::simulate::driver::{Fleet, Router, Verdict};
+use crate::simulate::engine::{Engine, JobId};
+use crate::simulate::trace::Request;
+
+/// How often llm-d reads the engines' metrics.
+const SCRAPE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
+pub enum Rule {
+    #[strum(to_string = "SMG")]
+    Smg,
+    #[strum(to_string = "llm-d weighted")]
+    LlmdWeighted,
+    #[strum(to_string = "llm-d sticky")]
+    LlmdSticky,
+    Dynamo,
+    LMetric,
+}
+
+/// Sends each request on at once.
+pub struct Peer {
+    rule: Rule,
+    block_size: u32,
+    cache_blocks: u64,
+    backends: Vec<Backend>,
+    scraped: Option<Duration>,
+    arrived: VecDeque<(JobId, Request)>,
+    flights: Vec<Option<Flight>>,
+    random: fastrand::Rng,
+}
+
+/// What the router keeps of one backend.
+struct Backend {
+    in_flight: f64,
+    /// The uncached tokens that it was sent and that have no first token yet.
+    pending: f64,
+    /// The blocks of the requests in flight.
+    active: Cache,
+    scraped_waiting: f64,
+    scraped_usage: f64,
+}
+
+struct Flight {
+    backend: usize,
+    pending: f64,
+    hold: Hold,
+}
+
+/// One backend, for one request.
+struct Offer<'a> {
+    backend: &'a Backend,
+    usage: f64,
+    /// The share of the prompt that it holds.
+    share: f64,
+    uncached: f64,
+    /// The tokens in its active blocks, were it to take the request.
+    active: f64,
+}
+
+impl Peer {
+    pub fn new(rule: Rule, fleet: &Fleet, seed: u64) -> Self {
+        let idle = |_| Backend {
+            in_flight: 0.0,
+            pending: 0.0,
+            active: Cache::new(0),
+            scraped_waiting: 0.0,
+            scraped_usage: 0.0,
+        };
+        Self {
+            rule,
+            block_size: fleet.block_size,
+            cache_blocks: fleet.hardware.cache_tokens / u64::from(fleet.block_size),
+            backends: (0..fleet.backends).map(idle).collect(),
+            scraped: None,
+            arrived: VecDeque::new(),
+            flights: Vec::new(),
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    fn scrape(&mut self, now: Duration, engines: &[Engine]) {
+        if self.scraped.is_none_or(|last| now - last >= SCRAPE) {
+            self.scraped = Some(now);
+            for (backend, engine) in self.backends.iter_mut().zip(engines) {
+                backend.scraped_waiting = engine.waiting() as f64;
+                backend.scraped_usage = usage(engine, self.cache_blocks);
+            }
+        }
+    }
+
+    /// The backend of the lowest cost, ties at random, and the request's uncached tokens there.
+    fn choose(&mut self, request: &Request, engines: &[Engine]) -> (usize, f64) {
+        let (prompt, block) = (f64::from(request.prompt_tokens), f64::from(self.block_size));
+        let offers = Vec::from_iter(self.backends.iter().zip(engines).map(|(backend, engine)| {
+            let on_the_way = backend.active.held_depth(&request.blocks);
+            let depth = engine.cache().depth(&request.blocks).max(on_the_way);
+            let cached = (depth as f64 * block).min(prompt - 1.0);
+            let active = (backend.active.held() + request.blocks.len() - on_the_way) as f64 * block;
+            let usage = usage(engine, self.cache_blocks);
+            Offer { backend, usage, share: cached / prompt, uncached: prompt - cached, active }
+        }));
+        let costs = match self.rule {
+            Rule::Smg => smg(&offers),
+            Rule::LlmdWeighted => llmd_weighted(&offers),
+            Rule::LlmdSticky => llmd_sticky(&offers),
+            Rule::Dynamo => offers.iter().map(|offer| offer.prefill() + offer.active).collect(),
+            Rule::LMetric => {
+                offers.iter().map(|offer| offer.prefill() * (offer.backend.in_flight + 1.0)).collect()
+            }
+        };
+        let lowest = least(costs.iter().copied());
+        let tied = Vec::from_iter((0..costs.len()).filter(|&nth| costs[nth] == lowest));
+        let chosen = tied[self.random.usize(..tied.len())];
+        (chosen, offers[chosen].uncached)
+    }
+}
+
+impl Router for Peer {
+    fn arrive(&mut self, _: Duration, id: JobId, request: &Request) {
+        self.arrived.push_back((id, request.clone()));
+    }
+
+    fn first_token(&mut self, _: Duration, id: JobId) {
+        if let Some(flight) = &mut self.flights[id] {
+            self.backends[flight.backend].pending -= std::mem::take(&mut flight.pending);
+        }
+    }
+
+    fn finish(&mut self, _: Duration, id: JobId, _: &Request, _: u32) {
+        if let Some(flight) = self.flights[id].take() {
+            let backend = &mut self.backends[flight.backend];
+            backend.in_flight -= 1.0;
+            backend.pending -= flight.pending;
+            backend.active.release(flight.hold);
+        }
+    }
+
+    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<Verdict> {
+        let (id, request) = self.arrived.pop_front()?;
+        self.scrape(now, engines);
+        let (backend, pending) = self.choose(&request, engines);
+        let chosen = &mut self.backends[backend];
+        chosen.in_flight += 1.0;
+        chosen.pending += pending;
+        self.flights.push(Some(Flight { backend, pending, hold: chosen.active.hold(&request.blocks, 0) }));
+        Some(Verdict::Send { id, backend })
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        None
+    }
+}
+
+impl Offer<'_> {
+    fn prefill(&self) -> f64 {
+        self.backend.pending + self.uncached
+    }
+}
+
+/// The deepest holders, if they hold over 0.3 of the prompt and have not far more requests than the mean.
+/// Among those, or else among all: the expected wait, at 2,000 tokens a second, and a barrier on KV use.
+fn smg(offers: &[Offer]) -> Vec<f64> {
+    let mean = offers.iter().map(|offer| offer.backend.in_flight).sum::<f64>() / offers.len() as f64;
+    let limit = (1.5 * mean).max(mean + (2.0 * mean.sqrt()).ceil().clamp(4.0, 64.0));
+    let calm = |offer: &Offer| offer.backend.in_flight <= limit;
+    let deepest = offers.iter().map(|offer| offer.share).fold(0.0, f64::max);
+    let sticks = deepest > 0.3 && offers.iter().any(|offer| offer.share == deepest && calm(offer));
+    let cost = |offer: &Offer| {
+        let usage = offer.usage.min(0.999);
+        match calm(offer) && (!sticks || offer.share == deepest) {
+            true => offer.backend.pending / 2000.0 + 0.15 * usage / (1.0 - usage),
+            false => f64::INFINITY,
+        }
+    };
+    offers.iter().map(cost).collect()
+}
+
+/// The highest 3 × prefix share + 2 × shortness of the queue + 2 × free KV.
+fn llmd_weighted(offers: &[Offer]) -> Vec<f64> {
+    let queues = || offers.iter().map(|offer| offer.backend.scraped_waiting);
+    let (shortest, longest) = (least(queues()), queues().fold(0.0, f64::max));
+    let cost = |Offer { backend, share, .. }: &Offer| {
+        let shortness = (longest - backend.scraped_waiting) / (longest - shortest).max(1.0);
+        -(3.0 * share + 2.0 * shortness + 2.0 * (1.0 - backend.scraped_usage))
+    };
+    offers.iter().map(cost).collect()
+}
+
+/// Those that hold 0.8 of the prompt, unless their backlog is 18 s worse at 15,928 tokens a second; then
+/// the least prefill.
+fn llmd_sticky(offers: &[Offer]) -> Vec<f64> {
+    let warm = |offer: &Offer| offer.share >= 0.8;
+    let backlog = |of_warm| {
+        least(offers.iter().filter(|offer| warm(offer) == of_warm).map(|offer| offer.backend.pending))
+    };
+    let sticks = backlog(true) - backlog(false) <= 18.0 * 15_928.0;
+    offers.iter().map(|offer| if sticks && !warm(offer) { f64::INFINITY } else { offer.prefill() }).collect()
+}
+
+/// As `vllm:kv_cache_usage_perc`.
+fn usage(engine: &Engine, blocks: u64) -> f64 {
+    (engine.cache().held() as f64 / blocks as f64).min(1.0)
+}
+
+fn least(values: impl Iterator<Item = f64>) -> f64 {
+    values.fold(f64::INFINITY, f64::min)
+}

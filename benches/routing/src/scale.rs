@@ -1,0 +1,154 @@
+//! What the scheduler itself costs. These figures are measured, on the wall clock.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::generate::Generator;
+use crate::peers::{Peer, Rule};
+use crate::routing::{Arrival, BackendId, Ending, Fingerprint, Options, Scheduler};
+use crate::simulate::driver::{Fleet, OpenLoop, Router, Traffic, Verdict};
+use crate::simulate::engine::{Engine, JobId};
+use crate::simulate::hardware::Hardware;
+use crate::simulate::tokenweir::Tokenweir;
+use crate::simulate::trace::{Request, Trace, link};
+
+const FLEETS: [usize; 4] = [16, 64, 256, 1000];
+/// Requests a second for each backend: about three quarters of the knee for chat.
+const CHAT_LOAD: f64 = 3.5;
+const CROWDS: [usize; 3] = [300, 1200, 10_200];
+const PROMPTS: u64 = 1_000_000;
+
+/// Adds up the time that a router takes.
+struct Timed<R> {
+    router: R,
+    /// For arrivals and what follows from them, and for everything else.
+    spent: [Duration; 2],
+    arrived: bool,
+}
+
+/// Clients that each send a request as soon as their last has ended.
+struct Crowd<'t> {
+    clients: usize,
+    requests: std::slice::Iter<'t, Request>,
+}
+
+pub fn render() -> Result<String, String> {
+    // Memory goes first, while the heap has no room that something else has left.
+    Ok([memory()?, decisions(), queue()].join("\n"))
+}
+
+fn memory() -> Result<String, String> {
+    let among: Arc<[_]> = (0..64).map(|nth| BackendId::of(&nth.to_string())).collect();
+    let mut scheduler = Scheduler::new(Options::default());
+    scheduler.set_backends(Duration::ZERO, &among);
+    let (before, mut text) = (resident()?, "Memory of the scheduler for 64 backends.\n\n".to_owned());
+    text += "| Distinct prompts of 4 KB | MB |\n|---|---|\n";
+    for nth in 1..=PROMPTS {
+        let now = Duration::from_millis(nth);
+        let prompt =
+            Arc::new(Fingerprint::from_blocks((1..=4).map(|block| (link(nth, block), 1024 * block))));
+        let arrival =
+            Arrival { prompt, among: among.clone(), model: 0, streams: true, session: None, bytes: 0 };
+        let ticket = scheduler.arrive(now, arrival);
+        while scheduler.poll(now).is_some() {}
+        scheduler.finish(now, ticket, Ending::Served { prompt: Some(1024), cached: Some(0) });
+        if nth % (PROMPTS / 5) == 0 {
+            text += &format!("| {nth} | {:.1} |\n", (resident()? - before) / 1024.0);
+        }
+    }
+    Ok(text)
+}
+
+fn decisions() -> String {
+    let trace = Generator::new(0).chat(12_000);
+    let rows = FLEETS.map(|backends| {
+        let fleet = fleet(backends, &trace);
+        let speed = CHAT_LOAD * backends as f64 / trace.rate().unwrap_or(1.0);
+        let traffic = || OpenLoop { trace: &trace, speed };
+        let [decision, rest] = time(&fleet, &mut traffic(), Tokenweir::new(Options::default(), &fleet, 0));
+        let [peer, _] = time(&fleet, &mut traffic(), Peer::new(Rule::Dynamo, &fleet, 0));
+        let (each, all, ratio) = (1e3 * decision / backends as f64, decision + rest, decision / peer);
+        format!("| {backends} | {decision:.1} | {each:.0} | {ratio:.2} | {all:.1} |\n")
+    });
+    "Time for each request of generated chat.\n\n\
+     | Backends | Decision (µs) | For each backend (ns) | Over our model of Dynamo's | With all later events (µs) |\n\
+     |---|---|---|---|---|\n"
+        .to_owned()
+        + &rows.concat()
+}
+
+fn queue() -> String {
+    let trace = Generator::new(0).unshared(60_000);
+    let fleet = fleet(1, &trace);
+    let fleet = Fleet { hardware: Hardware { batch: 200, ..fleet.hardware }, ..fleet };
+    let rows = CROWDS.map(|clients| {
+        let router = Tokenweir::new(Options { max_wait: Duration::MAX, ..Options::default() }, &fleet, 0);
+        let all: f64 =
+            time(&fleet, &mut Crowd { clients, requests: trace.requests.iter() }, router).iter().sum();
+        format!("| {} | {all:.1} |\n", clients - fleet.hardware.batch)
+    });
+    "Time for each request, with a standing queue.\n\n| Waiting | All events (µs) |\n|---|---|\n".to_owned()
+        + &rows.concat()
+}
+
+fn fleet(backends: usize, trace: &Trace) -> Fleet {
+    Fleet { backends, hardware: Hardware::H100_8B, block_size: trace.block_size }
+}
+
+/// [`Timed::spent`], in microseconds a request.
+fn time<'t>(fleet: &Fleet, traffic: &mut dyn Traffic<'t>, router: impl Router) -> [f64; 2] {
+    let mut timed = Timed { router, spent: Default::default(), arrived: false };
+    let requests = fleet.run(traffic, &mut timed, false).outcomes.len();
+    timed.spent.map(|spent| 1e6 * spent.as_secs_f64() / requests as f64)
+}
+
+/// In KiB.
+fn resident() -> Result<f64, String> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let size = status.split_once("VmRSS:").and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
+    size.ok_or("the memory in use is read from /proc/self/status, which only Linux has".into())
+}
+
+impl<R> Timed<R> {
+    fn time<T>(&mut self, act: impl FnOnce(&mut R) -> T) -> T {
+        let start = Instant::now();
+        let result = act(&mut self.router);
+        self.spent[usize::from(!self.arrived)] += start.elapsed();
+        result
+    }
+}
+
+impl<R: Router> Router for Timed<R> {
+    fn arrive(&mut self, now: Duration, id: JobId, request: &Request) {
+        self.arrived = true;
+        self.time(|router| router.arrive(now, id, request));
+    }
+
+    fn first_token(&mut self, now: Duration, id: JobId) {
+        self.time(|router| router.first_token(now, id));
+    }
+
+    fn finish(&mut self, now: Duration, id: JobId, request: &Request, cached_tokens: u32) {
+        self.time(|router| router.finish(now, id, request, cached_tokens));
+    }
+
+    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<Verdict> {
+        let verdict = self.time(|router| router.poll(now, engines));
+        self.arrived &= verdict.is_some();
+        verdict
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        self.router.deadline()
+    }
+}
+
+impl<'t> Traffic<'t> for Crowd<'t> {
+    fn start(&mut self) -> Vec<(Duration, &'t Request)> {
+        self.requests.by_ref().take(self.clients).map(|request| (Duration::ZERO, request)).collect()
+    }
+
+    fn follow(&mut self, now: Duration, _: &'t Request) -> Option<(Duration, &'t Request)> {
+        Some((now, self.requests.next()?))
+    }
+}

@@ -1,0 +1,91 @@
+use std::num::NonZeroUsize;
+
+use clap::ValueEnum;
+
+use crate::case::{Case, Contender};
+use crate::contest::{Contest, OURS, peers};
+use crate::generate::Generator;
+use crate::memo::Memo;
+use crate::peers::Rule;
+use crate::sessions;
+use crate::simulate::figures::Figures;
+use crate::simulate::hardware::Hardware;
+use crate::tables::Table;
+use crate::workload::{Kind, Workload};
+
+fn contest<'a>(workload: &'a Workload, memo: &'a Memo) -> Contest<'a> {
+    Contest { workload, hardware: Hardware::H100_8B, backends: 2, seeds: &[0], memo }
+}
+
+/// Sessions of five turns, each 512 tokens longer than the last.
+fn sessions(count: usize) -> Workload {
+    let turn = |nth: u64| {
+        let tokens = 16_384 + 512 * nth;
+        serde_json::json!({"in": tokens, "out": 20, "think_time": 1.5, "hash_runs": [[1, tokens / 64]]})
+    };
+    let line = format!("{}\n", serde_json::json!({"requests": Vec::from_iter((0..5).map(turn))}));
+    Workload::like(Kind::Code, sessions::read(line.repeat(count).as_bytes()).unwrap())
+}
+
+#[test]
+fn every_table_has_a_figure_in_every_column_on_generated_traffic() {
+    let mut generator = Generator::new(0);
+    let unshared = generator.unshared(100);
+    let workloads = [Workload::like(Kind::Hot, generator.with_tools(unshared))];
+    let memo = Memo::default();
+    let contests = workloads.each_ref().map(|workload| contest(workload, &memo));
+    for table in Table::value_variants() {
+        let text = table.render(&contests, NonZeroUsize::MIN);
+        let lines = Vec::from_iter(text.lines().skip(2));
+        let columns = |line: &&str| line.matches('|').count();
+        assert!(lines.len() > 2 && lines.iter().all(|line| columns(line) == columns(&lines[0])), "{text}");
+        assert!(!text.contains("NaN") && !text.contains(" - "), "{text}");
+    }
+}
+
+#[test]
+fn the_knee_is_where_the_best_peer_starts_to_miss_the_objective() {
+    let (workload, memo) = (Workload::like(Kind::Nosh, Generator::new(0).unshared(1000)), Memo::default());
+    let contest = contest(&workload, &memo);
+    let knee = contest.knee().unwrap();
+    let p90 = |share: f64| contest.best_peer(share * knee, |figures| figures.ttft.p90);
+    assert!(p90(0.9) < workload.objective.p90 && workload.objective.p90 < p90(1.1), "{knee}");
+}
+
+#[test]
+fn every_router_finds_most_of_what_one_cache_would_hold_of_a_chat() {
+    let (workload, memo) = (Workload::like(Kind::Hot, Generator::new(0).chat(400)), Memo::default());
+    let contest = contest(&workload, &memo);
+    let pooled = contest.at(OURS, 1.0).mean(|figures| figures.pooled_hit_ratio.unwrap());
+    for contender in peers().chain([OURS]) {
+        let found = contest.at(contender, 1.0).mean(|figures| figures.hit_ratio);
+        assert!(pooled > 0.9 && found > 0.98 * pooled, "{contender:?}: {found} of {pooled}");
+    }
+}
+
+#[test]
+fn a_closed_loop_plays_each_session_in_order_and_shares_only_its_start() {
+    let case = Case { contender: OURS, hardware: Hardware::H100_8B, backends: 1, load: 3.0, seed: 0 };
+    let Figures { requests, hit_ratio, .. } = case.run(&sessions(200));
+    // A first turn finds the shared 8k, and each other the turn before it.
+    let expected = (8192.0 + 4.0 * 16_384.0 + 512.0 * 6.0) / (5.0 * 16_384.0 + 512.0 * 10.0);
+    assert!(requests == 8000 && (hit_ratio - expected).abs() < 0.001, "{requests}, {hit_ratio}");
+    assert!(sessions::read(&b"{\"requests\":[]}\n{}"[..]).unwrap_err().starts_with("line 2: missing field"));
+}
+
+#[test]
+fn the_peers_runs_are_kept_for_the_next_time_and_ours_are_not() {
+    let (folder, workload) =
+        (tempfile::tempdir().unwrap(), Workload::like(Kind::Nosh, Generator::new(0).unshared(50)));
+    let run = |contender, seed| {
+        Case { contender, hardware: Hardware::H100_8B, backends: 4, load: 9.0, seed }.run(&workload)
+    };
+    let again = |contender, seed| {
+        let (memo, is_peer) = (Memo::in_folder(folder.path()).unwrap(), contender != OURS);
+        memo.get_or_run(format!("{contender:?}"), is_peer, || run(contender, seed))
+    };
+    let peer = Contender::Peer(Rule::LlmdSticky);
+    assert_ne!(run(peer, 0), run(peer, 1));
+    assert_eq!(again(peer, 0), again(peer, 1));
+    assert_ne!(again(OURS, 0), again(OURS, 1));
+}

@@ -1,0 +1,138 @@
+//! The six workloads, with their objectives and what we aim for on each.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use flate2::read::MultiGzDecoder;
+
+use crate::generate::Generator;
+use crate::sessions;
+use crate::simulate::trace::{MOONCAKE_BLOCK_SIZE, Trace, link};
+
+const CONVERSATION: &str = "mooncake_conversation.jsonl.gz";
+const SYNTHETIC: &str = "mooncake_synthetic.jsonl.gz";
+const SESSIONS: &str = "claude_code_sessions.jsonl.gz";
+const LONG_PROMPTS: Objective = Objective { p90: 5.0, p99: 20.0 };
+const SHORT_PROMPTS: Objective = Objective { p90: 1.0, p99: 4.0 };
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Kind {
+    /// Mooncake's conversation trace
+    Conv,
+    /// That, with generated tool calls behind two hot prefixes
+    Tool,
+    /// Mooncake's synthetic trace
+    Synth,
+    /// Claude Code sessions, in a closed loop
+    Code,
+    /// Generated chat behind one long system prompt
+    Hot,
+    /// Generated, with nothing shared and long replies
+    Nosh,
+}
+
+pub struct Workload {
+    pub name: String,
+    pub trace: Trace,
+    /// Stands for the whole trace.
+    pub digest: u64,
+    /// Its load is then sessions for each backend, and not requests a second.
+    pub is_closed: bool,
+    pub objective: Objective,
+    /// Where the search for a knee starts.
+    pub usual_load: f64,
+    pub targets: Targets,
+}
+
+/// The most seconds to the first token.
+#[derive(Clone, Copy)]
+pub struct Objective {
+    pub p90: f64,
+    pub p99: f64,
+}
+
+/// As multiples of the best peer's figure, or of the pooled cache's.
+#[derive(Clone, Copy, Default)]
+pub struct Targets {
+    pub ttft_at_knee: Option<f64>,
+    pub end_to_end_at_knee: Option<f64>,
+    pub rate: Option<f64>,
+    pub hit_ratio: Option<f64>,
+    pub ttft_below_knee: Option<f64>,
+}
+
+impl Workload {
+    /// `draw` seeds whatever is generated.
+    pub fn of(kind: Kind, folder: Option<&Path>, draw: u64) -> Result<Self, String> {
+        let file =
+            |name| folder.map(|folder| folder.join(name)).ok_or(format!("{kind} needs the folder of {name}"));
+        let mut generator = Generator::new(link(draw, kind as u64));
+        let trace = match kind {
+            Kind::Conv => mooncake(&file(CONVERSATION)?)?,
+            Kind::Tool => generator.with_tools(mooncake(&file(CONVERSATION)?)?),
+            Kind::Synth => mooncake(&file(SYNTHETIC)?)?,
+            Kind::Code => {
+                read(&file(SESSIONS)?, |file| sessions::read(BufReader::new(MultiGzDecoder::new(file))))?
+            }
+            Kind::Hot => generator.chat(5000),
+            Kind::Nosh => generator.unshared(16_000),
+        };
+        Ok(Self::like(kind, trace))
+    }
+
+    /// Any trace in Mooncake's format. It is judged as the conversation trace is, but has no targets.
+    pub fn other(path: &Path) -> Result<Self, String> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().replace('|', "\\|");
+        Ok(Self { name, targets: Targets::default(), ..Self::like(Kind::Conv, mooncake(path)?) })
+    }
+
+    pub fn like(kind: Kind, trace: Trace) -> Self {
+        let (objective, usual_load, ttft_at_knee, end_to_end, rate, hit_ratio, ttft_below) = match kind {
+            Kind::Conv => (LONG_PROMPTS, 1.4, Some(0.65), 0.92, 1.02, Some(0.90), 1.03),
+            Kind::Tool => (LONG_PROMPTS, 2.7, Some(0.45), 0.86, 1.02, Some(0.95), 1.03),
+            Kind::Synth => (LONG_PROMPTS, 1.3, Some(0.60), 0.70, 1.08, Some(0.95), 0.95),
+            Kind::Code => (LONG_PROMPTS, 4.5, Some(1.05), 1.05, 0.96, Some(0.98), 1.00),
+            Kind::Hot => (SHORT_PROMPTS, 4.0, Some(0.95), 1.02, 0.99, Some(0.99), 1.02),
+            Kind::Nosh => (SHORT_PROMPTS, 12.0, None, 1.01, 0.99, None, 1.02),
+        };
+        let targets = Targets {
+            ttft_at_knee,
+            end_to_end_at_knee: Some(end_to_end),
+            rate: Some(rate),
+            hit_ratio,
+            ttft_below_knee: Some(ttft_below),
+        };
+        let facts = trace.requests.iter().flat_map(|request| {
+            let last = request.blocks.last().copied().unwrap_or(0);
+            [request.at.as_nanos() as u64, request.prompt_tokens.into(), request.output_tokens.into(), last]
+        });
+        let digest = facts.fold(trace.block_size.into(), link);
+        Self {
+            name: kind.to_string(),
+            trace,
+            digest,
+            is_closed: kind == Kind::Code,
+            objective,
+            usual_load,
+            targets,
+        }
+    }
+}
+
+fn mooncake(path: &Path) -> Result<Trace, String> {
+    let parse =
+        |file| Trace::mooncake(BufReader::new(file), MOONCAKE_BLOCK_SIZE).map_err(|error| error.to_string());
+    let mut trace = read(path, parse)?;
+    trace.spread();
+    match trace.span().is_zero() {
+        true => Err(format!("{}: its requests all have one timestamp, so it has no rate", path.display())),
+        false => Ok(trace),
+    }
+}
+
+fn read(path: &Path, parse: impl FnOnce(File) -> Result<Trace, String>) -> Result<Trace, String> {
+    let trace = File::open(path).map_err(|error| error.to_string()).and_then(parse);
+    trace.map_err(|why| format!("{}: {why}", path.display()))
+}

@@ -1,0 +1,213 @@
+//! `tokenweir simulate`.
+
+mod input;
+mod output;
+mod plot;
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use strum::VariantNames;
+
+use self::input::Input;
+use super::{Exit, Ran, print, printable};
+use crate::config::time;
+use crate::routing::{Options, Order, Policy};
+use crate::simulate::hardware::Hardware;
+use crate::simulate::study::{MAX_BACKENDS, Objective, Sizes, Study};
+
+const USUAL_SIZES: [u16; 4] = [2, 4, 8, 16];
+/// How much faster or slower than it was recorded a trace may be run.
+const MAX_SPEED: f64 = 1e6;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A trace in Mooncake's format, plain or gzipped, or an audit log's file or folder
+    #[arg(long, value_name = "FILE")]
+    trace: PathBuf,
+    /// The sizes of fleet to try [default: with an objective, search for the smallest; else 2,4,8,16]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_BACKENDS)))]
+    backends: Vec<u16>,
+    /// The objective for 90% of first tokens, such as 2s
+    #[arg(long, value_name = "TIME", value_parser = positive_time)]
+    ttft_p90: Option<Duration>,
+    /// The objective for 99% of first tokens
+    #[arg(long, value_name = "TIME", value_parser = positive_time)]
+    ttft_p99: Option<Duration>,
+    /// The policies to compare
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of::<Policy>())]
+    #[arg(default_values = Policy::VARIANTS)]
+    policy: Vec<Policy>,
+    /// The queue orders to compare
+    #[arg(long, value_name = "ORDER,...", value_delimiter = ',', value_parser = one_of::<Order>())]
+    #[arg(default_values_t = [Options::default().order])]
+    queue: Vec<Order>,
+    /// Run the trace this many times as fast
+    #[arg(long, value_name = "FACTOR", default_value = "1", value_parser = positive)]
+    speed: f64,
+    /// Run the trace at this many requests a second, on average
+    #[arg(long, value_name = "N", conflicts_with = "speed", value_parser = positive)]
+    rate: Option<f64>,
+    #[command(flatten)]
+    machine: Machine,
+    /// The tokens that each of a trace's hash_ids stands for [default: 512]
+    #[arg(long, value_name = "TOKENS")]
+    block_size: Option<NonZeroU32>,
+    /// The pool to replay, if an audit log has several
+    #[arg(long, value_name = "NAME")]
+    pool: Option<String>,
+    /// Draws the ties, and the scheduler's errors in counting tokens
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also draw it, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+struct Machine {
+    /// The model of each backend
+    #[arg(long, value_name = "NAME", default_value = "8b-h100")]
+    hardware: Preset,
+    /// Each backend's KV cache [default: the hardware's]
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1..=1 << 40))]
+    cache_tokens: Option<u64>,
+    /// The tokens a second at which a backend prefills one cold prompt of 8,192 [default: the hardware's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(10..))]
+    prefill_rate: Option<u32>,
+    /// A backend's time for each token of one short request, such as 15ms [default: the hardware's]
+    #[arg(long, value_name = "TIME", value_parser = positive_time)]
+    token_time: Option<Duration>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Preset {
+    /// An 8B model in BF16 on one H100
+    #[value(name = "8b-h100")]
+    Small,
+    /// A 32B model in BF16 on two H100s
+    #[value(name = "32b-2xh100")]
+    Large,
+}
+
+/// All that is printed or drawn.
+struct Results<'a> {
+    input: &'a Input,
+    study: Study<'a>,
+    objective: Option<Objective>,
+    /// Whether we chose the sizes.
+    searched: bool,
+    series: Vec<Series>,
+}
+
+struct Series {
+    options: Options,
+    sizes: Sizes,
+}
+
+pub fn run(args: Args) -> Ran {
+    let hardware = args.machine.hardware()?;
+    let input =
+        Input::read(&args.trace, args.block_size, args.pool.as_deref()).map_err(|why| printable(&why))?;
+    let study = Study { trace: &input.trace, speed: args.speed(&input)?, hardware, seed: args.seed };
+    let objective = Objective { p90: args.ttft_p90, p99: args.ttft_p99 };
+    let objective = (objective != Objective::default()).then_some(objective);
+    let sought = objective.filter(|_| args.backends.is_empty());
+    let listed = if args.backends.is_empty() { &USUAL_SIZES[..] } else { &args.backends };
+    let series = |options| match sought {
+        Some(objective) => Series { options, sizes: study.search(options, objective) },
+        None => {
+            Series { options, sizes: listed.iter().map(|&size| (size, study.run(options, size))).collect() }
+        }
+    };
+    let series = std::thread::scope(|scope| {
+        let runs =
+            Vec::from_iter(args.options().into_iter().map(|options| scope.spawn(move || series(options))));
+        runs.into_iter().map(|run| run.join()).collect::<Result<_, _>>()
+    });
+    let series = series.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    let results = Results { input: &input, study, objective, searched: sought.is_some(), series };
+
+    print(if args.json { results.json().to_string() } else { results.text() })?;
+    if let Some(path) = &args.plot {
+        let named = |error| format!("cannot write {}: {error}", path.display());
+        std::fs::write(path, results.plot()).map_err(named)?;
+    }
+    let suffices =
+        |objective: Objective| results.series.iter().any(|one| objective.smallest(&one.sizes).is_some());
+    Ok(if objective.is_none_or(suffices) { Exit::Fine } else { Exit::Findings })
+}
+
+impl Args {
+    /// Each policy with each order, once.
+    fn options(&self) -> Vec<Options> {
+        let mut all = Vec::new();
+        for &policy in &self.policy {
+            for &order in &self.queue {
+                let options = Options { policy, order, ..Options::default() };
+                all.extend((!all.contains(&options)).then_some(options));
+            }
+        }
+        all
+    }
+
+    fn speed(&self, input: &Input) -> Result<f64, String> {
+        let speed = match (self.rate, input.trace.rate()) {
+            (Some(wanted), Some(recorded)) => wanted / recorded,
+            (Some(_), None) => {
+                return Err("--rate cannot scale a trace whose requests all have one time".into());
+            }
+            (None, _) => self.speed,
+        };
+        match (1.0 / MAX_SPEED..=MAX_SPEED).contains(&speed) {
+            true => Ok(speed),
+            false => Err(format!(
+                "that is {speed:e} times the trace's own rate; keep within a factor of a million"
+            )),
+        }
+    }
+}
+
+impl Machine {
+    fn hardware(&self) -> Result<Hardware, String> {
+        let mut hardware = match self.hardware {
+            Preset::Small => Hardware::H100_8B,
+            Preset::Large => Hardware::H100X2_32B,
+        };
+        hardware.cache_tokens = self.cache_tokens.unwrap_or(hardware.cache_tokens);
+        hardware.calibrated(self.prefill_rate.map(f64::from), self.token_time).ok_or_else(|| {
+            "no engine has that prefill rate with that time for a token: check --prefill-rate and --token-time".into()
+        })
+    }
+}
+
+impl Series {
+    fn name(&self) -> String {
+        format!("{}, {}", self.options.policy, self.options.order)
+    }
+}
+
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.is_normal() && *number > 0.0)
+        .ok_or("write a number over 0")
+}
+
+fn positive_time(text: &str) -> Result<Duration, String> {
+    time(text, Duration::from_micros(100))
+}

@@ -1,0 +1,180 @@
+//! The results as text and as JSON.
+
+use serde_json::{Value, json};
+
+use super::input::Log;
+use super::{Results, Series};
+use crate::cli::table;
+use crate::report::words::{count, percent};
+use crate::simulate::figures::{Figures, WARM_UP_PERCENT};
+use crate::simulate::study::Objective;
+
+const COLUMNS: [&str; 14] = [
+    "backends",
+    "policy",
+    "queue",
+    "hits",
+    "pooled",
+    "TTFT mean",
+    "p50",
+    "p90",
+    "p99",
+    "max",
+    "TPOT",
+    "end to end",
+    "imbalance",
+    "shed",
+];
+
+impl Results<'_> {
+    pub fn text(&self) -> String {
+        let mut rows = Vec::from_iter(self.series.iter().flat_map(|series| {
+            let shown = series.sizes.iter().filter(|(backends, _)| self.shows(series, **backends));
+            shown.map(|(&backends, figures)| (backends, self.row(series, backends, figures)))
+        }));
+        rows.sort_by_key(|(backends, _)| *backends);
+        let head = Vec::from_iter(COLUMNS.into_iter().chain(self.objective.map(|_| "objective")));
+        let parts = [
+            Some(format!(
+                "Simulated, not measured: the real scheduler before modelled engines.\n{}",
+                self.setting()
+            )),
+            self.input.log.as_ref().map(assumptions),
+            Some(table(&head, rows.into_iter().map(|(_, row)| row))),
+            self.objective.map(|objective| self.verdict(objective)),
+        ];
+        let parts = parts.iter().flatten().map(|part| part.trim_end());
+        Vec::from_iter(parts).join("\n\n")
+    }
+
+    pub fn json(&self) -> Value {
+        let (trace, hardware) = (&self.input.trace, &self.study.hardware);
+        let series = self.series.iter().map(|Series { options, sizes }| {
+            let fleets = sizes.iter().map(|(backends, figures)| {
+                let meets = self.objective.map(|objective| objective.is_met(figures));
+                json!({"backends": backends, "meets_objective": meets, "figures": figures})
+            });
+            json!({
+                "policy": options.policy.to_string(),
+                "queue": options.order.to_string(),
+                "smallest_fleet": self.objective.and_then(|objective| objective.smallest(sizes)),
+                "fleets": Vec::from_iter(fleets),
+            })
+        });
+        let objective = self.objective.map(|Objective { p90, p99 }| {
+            let [p90, p99] = [p90, p99].map(|limit| limit.map(|limit| limit.as_secs_f64()));
+            json!({"ttft_seconds": {"p90": p90, "p99": p99}})
+        });
+        json!({
+            "simulated": true,
+            "seed": self.study.seed,
+            "traffic": {
+                "requests": trace.requests.len(),
+                "requests_per_second": self.rate(),
+                "speed": self.study.speed,
+                "block_size": trace.block_size,
+                "warm_up_percent": WARM_UP_PERCENT,
+                "audit_log": self.input.log,
+            },
+            "hardware": {
+                "cache_tokens": hardware.cache_tokens,
+                "prefill_tokens_per_second": hardware.prefill_rate(),
+                "token_seconds": hardware.token_time(),
+            },
+            "objective": objective,
+            "results": Vec::from_iter(series),
+        })
+    }
+
+    /// Two lines: the traffic and the engines.
+    pub fn setting(&self) -> String {
+        let (requests, hardware) = (&self.input.trace.requests, &self.study.hardware);
+        let mean = |total: u64| count(total / requests.len() as u64);
+        format!(
+            "{} requests {}, with {} tokens in and {} out on average. The first {WARM_UP_PERCENT}% are warm-up.\n\
+             Each backend caches {} tokens, prefills {} a second, and takes {} a token for a lone request.",
+            count(requests.len() as u64),
+            self.rate().map_or("at once".to_owned(), |rate| format!("at {} a second", rounded(rate))),
+            mean(requests.iter().map(|request| u64::from(request.prompt_tokens)).sum()),
+            mean(requests.iter().map(|request| u64::from(request.output_tokens)).sum()),
+            count(hardware.cache_tokens),
+            count(hardware.prefill_rate().round() as u64),
+            seconds(hardware.token_time()),
+        )
+    }
+
+    fn rate(&self) -> Option<f64> {
+        self.input.trace.rate().map(|rate| rate * self.study.speed)
+    }
+
+    /// Of a search, the answer and the fleet just short of it; or else the largest that was tried.
+    fn shows(&self, series: &Series, backends: u16) -> bool {
+        let answer = self.objective.and_then(|objective| objective.smallest(&series.sizes));
+        let last = answer.or(series.sizes.keys().next_back().copied());
+        !self.searched || last.is_some_and(|last| (last - 1..=last).contains(&backends))
+    }
+
+    fn row(&self, Series { options, .. }: &Series, backends: u16, figures: &Figures) -> Vec<String> {
+        let Figures { ttft, tpot, end_to_end, .. } = figures;
+        let mut row = vec![backends.to_string(), options.policy.to_string(), options.order.to_string()];
+        row.extend([percent(figures.hit_ratio), figures.pooled_hit_ratio.map_or("-".into(), percent)]);
+        row.extend(
+            [ttft.mean, ttft.p50, ttft.p90, ttft.p99, ttft.max, tpot.mean, end_to_end.mean].map(seconds),
+        );
+        row.extend([format!("{:.2}", figures.imbalance), count(figures.shed as u64)]);
+        row.extend(
+            self.objective.map(|objective| if objective.is_met(figures) { "met" } else { "missed" }.into()),
+        );
+        row
+    }
+
+    fn verdict(&self, objective: Objective) -> String {
+        let limits =
+            [("p90", objective.p90), ("p99", objective.p99)].into_iter().filter_map(|(name, limit)| {
+                limit.map(|limit| format!("{name} within {}", seconds(limit.as_secs_f64())))
+            });
+        let answers = self.series.iter().map(|series| {
+            let answer = match objective.smallest(&series.sizes) {
+                Some(1) => "1 backend".to_owned(),
+                Some(backends) => format!("{backends} backends"),
+                None => format!("none, up to {}", series.sizes.keys().next_back().unwrap_or(&0)),
+            };
+            format!("  {}: {answer}\n", series.name())
+        });
+        format!(
+            "The smallest fleet{} with TTFT {} and nothing shed:\n{}",
+            if self.searched { "" } else { " of these" },
+            Vec::from_iter(limits).join(", "),
+            String::from_iter(answers)
+        )
+    }
+}
+
+fn assumptions(&Log { left_out, predicted, hit_ratio }: &Log) -> String {
+    let mut text = format!(
+        "An audit log holds no prompts, so their sharing is inferred from its cache hits ({} of tokens): a request shares\n\
+         its cached tokens with the likeliest earlier one on its backend. Hits that the logged fleet missed are missing here.\n",
+        percent(hit_ratio)
+    );
+    for (number, what) in [
+        (predicted, "Requests with the gateway's prediction in place of the engine's cached tokens"),
+        (left_out, "Requests left out, for want of token counts"),
+    ] {
+        text.extend((number > 0).then(|| format!("{what}: {}.\n", count(number))));
+    }
+    text
+}
+
+pub fn seconds(time: f64) -> String {
+    match time {
+        0.0 => "-".into(),
+        ..0.9995 => format!("{} ms", rounded(time * 1e3)),
+        _ => format!("{} s", rounded(time)),
+    }
+}
+
+/// To three digits, or to a whole number.
+fn rounded(number: f64) -> String {
+    let text = format!("{number:.*}", (2.0 - number.log10().floor()).max(0.0) as usize);
+    if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }
+}
