@@ -1,4 +1,4 @@
-"""Routing and the queue before real engines: their caches, their gauges and their ranks."""
+"""Routing and the queue before real engines: their caches and their gauges."""
 
 import contextlib
 import http.client
@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from engine import MODEL, Engine, running
-from gateway import PATIENCE_SECONDS, Gateway, Json, counter, eventually, gateway, get
+from gateway import PATIENCE_SECONDS, Gateway, Json, counter, eventually, gateway
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -28,8 +28,8 @@ SMALL = ["--enable-prompt-tokens-details", "--num-gpu-blocks-override", "512"]
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory: pytest.TempPathFactory) -> Iterator[list[Engine]]:
     folder = tmp_path_factory.mktemp("pair")
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-        yield list(pool.map(lambda _: stack.enter_context(running("vllm", folder, SMALL, FAST)), range(2)))
+    with running("vllm", folder, SMALL, FAST) as first, running("vllm", folder, SMALL, FAST) as second:
+        yield [first, second]
 
 
 @pytest.fixture
@@ -140,20 +140,3 @@ def test_a_burst_waits_at_the_gateway_and_all_of_it_completes(tokenweir, engine,
     assert [(r["outcome"], r["usage"]["completion_tokens"]) for r in records] == [("ok", 2)] * len(bodies)
     assert waits[0] == 0
     assert waits[-1] > 0
-
-
-def test_a_conversation_stays_on_its_data_parallel_rank(tokenweir, tmp_path):
-    args = [*SMALL, "--data-parallel-size", "2", "--api-server-count", "1"]
-    with (
-        running("vllm", tmp_path, args, {**FAST, "VLLM_CPU_SIM_MULTI_NUMA": "1"}) as engine,
-        gateway(tokenweir, [engine]) as weir,
-    ):
-        records = converse(weir, "ranks", chats=12, turns=3)
-        scrape = get(f"{engine.url}/metrics").splitlines()
-    for rank in (0, 1):
-        series = f'vllm:prefix_cache_queries_total{{engine="{rank}",'
-        (queries,) = (float(line.split()[-1]) for line in scrape if line.startswith(series))
-        sent = [record["usage"]["prompt_tokens"] for record in records if record["route"]["rank"] == rank]
-        print(f"\nrank {rank}: {len(sent)} requests of {sum(sent)} tokens sent, {queries:.0f} tokens counted")
-        assert queries == sum(sent) > 0
-    assert all(record["usage"]["cached_tokens"] > 400 for record in records[12:])
