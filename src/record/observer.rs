@@ -83,11 +83,7 @@ impl Observer {
         if let Some(error) = reply.find(&["error", "object=error", "type=error", "status=failed"]) {
             self.fail(if error.kind() == Kind::Object { error } else { reply.json }.raw().as_bytes());
         }
-        // One choice that ends well does not make up for another that did not.
-        if let Some(reason) = reply.find(self.shape.finish_reason).filter(|_| !self.gave_up()).and_then(word)
-        {
-            self.finish_reason = Some(reason);
-        }
+        self.read_finish(reply);
         if self.shape.wrapper.is_some() && reply.at("object").is_some() {
             self.response_id = reply.at("id").and_then(word).or(self.response_id.take());
         }
@@ -110,7 +106,20 @@ impl Observer {
     }
 
     fn gave_up(&self) -> bool {
-        matches!(self.finish_reason.as_deref(), Some("abort" | "error"))
+        self.finish_reason.as_deref().is_some_and(is_giving_up)
+    }
+
+    /// One choice that ends well does not make up for another that did not.
+    fn read_finish(&mut self, reply: &mut Outline) {
+        let choices =
+            reply.at("choices.1").and_then(|_| reply.at("choices")).into_iter().flat_map(Json::items);
+        let given_up = choices
+            .filter_map(|choice| word(choice.at("finish_reason")?))
+            .find(|reason| is_giving_up(reason));
+        let reason = given_up.or_else(|| reply.find(self.shape.finish_reason).and_then(word));
+        if reason.is_some() && !self.gave_up() {
+            self.finish_reason = reason;
+        }
     }
 
     /// Returns the output, if there is just one kind of it.
@@ -264,6 +273,10 @@ impl Observer {
         };
         record.warnings.push(Code::ModeContradicted, "mode", contradiction);
     }
+}
+
+fn is_giving_up(finish_reason: &str) -> bool {
+    matches!(finish_reason, "abort" | "error")
 }
 
 /// An engine's short label, and nothing that could be prose.

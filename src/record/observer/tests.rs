@@ -115,6 +115,18 @@ fn an_error_inside_a_200_is_never_ok() {
 }
 
 #[test]
+fn a_choice_that_was_aborted_spoils_the_reply_wherever_it_stands() {
+    for (reasons, outcome) in [
+        (["abort", "stop", "stop"], "engine_error"),
+        (["stop", "stop", "abort"], "engine_error"),
+        (["stop", "length", "stop"], "ok"),
+    ] {
+        let reply = json!({"choices": reasons.map(|reason| json!({"finish_reason": reason}))}).to_string();
+        assert_eq!(observe("sglang", "/v1/completions", "{}", &reply, None).0["outcome"], outcome, "{reply}");
+    }
+}
+
+#[test]
 fn an_echo_confirms_values_fills_in_unknown_ones_and_exposes_a_mismatch() {
     let (record, _) = captured("llamacpp/native_stream");
     assert_eq!(
