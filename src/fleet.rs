@@ -31,7 +31,6 @@ use tokio::sync::Semaphore;
 use self::desk::Desk;
 use crate::audit::Log;
 use crate::config::Config;
-use crate::experiment::Trouble;
 use crate::net::Client;
 use crate::routing::BackendId;
 use crate::sampling::Plans;
@@ -91,9 +90,9 @@ impl Fleet {
         self.lineup.load_full()
     }
 
-    /// Takes up `config` once its new backends have had a first look, unless its experiments cannot
-    /// work on them. The other backends keep all that we know of them.
-    pub async fn configure(self: &Arc<Self>, config: Arc<Config>) -> Result<(), Trouble> {
+    /// Takes up `config` once its new backends have had a first look, unless that would lose a backend that serves,
+    /// or its experiments cannot work. The other backends keep all that we know of them.
+    pub async fn configure(self: &Arc<Self>, config: Arc<Config>) -> Result<(), String> {
         let old = self.lineup();
         let members = config
             .pools
@@ -115,9 +114,10 @@ impl Fleet {
         for backend in &new.backends {
             tokio::time::timeout_at(deadline, backend.first_look()).await.ok();
         }
-        if let Some(trouble) = new.failing_experiments().into_iter().next() {
+        let failing = || new.failing_experiments().first().map(ToString::to_string);
+        if let Some(why) = new.lost_backend().or_else(failing) {
             self.retire(&new, &old);
-            return Err(trouble);
+            return Err(why);
         }
         // A reload accepts what has changed so far.
         new.backends.iter().for_each(|backend| lock(&backend.history).earlier = None);
@@ -166,6 +166,15 @@ impl Lineup {
     /// Its backends that `other` lacks.
     fn beyond(&self, other: &Self) -> impl Iterator<Item = &Arc<Backend>> {
         self.backends.iter().filter(|backend| !other.backends.iter().any(|its| Arc::ptr_eq(backend, its)))
+    }
+
+    fn lost_backend(&self) -> Option<String> {
+        let lost = self.backends.iter().find(|backend| backend.awaits_handover())?;
+        let why = lock(&lost.history)
+            .unreadable
+            .take()
+            .unwrap_or_else(|| format!("no reply within {FIRST_LOOK:?}"));
+        Some(format!("backend {} is up, but cannot be read under its pool's new settings ({why})", lost.url))
     }
 
     fn ids(&self) -> Vec<BackendId> {

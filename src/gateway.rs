@@ -6,6 +6,7 @@ mod feedback;
 mod headers;
 mod intake;
 mod log_watch;
+mod memory;
 mod models;
 mod recorder;
 mod relay;
@@ -30,11 +31,12 @@ use tower::retry::budget::TpsBudget;
 
 use self::dispatch::{Arrival, Dispatch, Setbacks};
 pub use self::intake::{Caller, bearer, endpoint, refuse_rank};
+use self::memory::Memory;
 use self::recorder::Recorder;
 use self::relay::Relay;
 use self::seats::Seats;
 pub use self::target::Wanted;
-use self::upload::{Coding, Memory, Upload};
+use self::upload::{Coding, Upload};
 use crate::api::{Cause, Failure, Surface};
 use crate::audit::Log;
 use crate::config::Config;
@@ -128,7 +130,11 @@ impl Gateway {
         recorder.seat = self.seats.take(caller)?;
         intake::join_cookies(head);
         let coding = Coding::take(&mut head.headers, endpoint.surface == Surface::Other)?;
-        let body = upload.read(coding, config, &self.bodies).await?;
+        let mut body = upload.read(coding, config, &self.bodies).await?;
+        // A server that expects no body would take it for the next request, which no rule has seen.
+        if head.method.is_safe() {
+            body.bytes.clear();
+        }
         if endpoint.surface == Surface::Feedback {
             self.fleet.log.write(aside(&body.bytes, || feedback::read(&body.bytes, caller.name))?);
             return Ok(Served::Own(json!({"recorded": true})));
@@ -163,7 +169,7 @@ impl Gateway {
             if let Some(setting) = new.needs_restart(&old) {
                 return Err(format!("{setting} changes only with a restart"));
             }
-            self.fleet.configure(new.clone()).await.map_err(|trouble| trouble.to_string())?;
+            self.fleet.configure(new.clone()).await?;
             self.seats.keep(&new);
             Ok(new.changes_since(&old))
         }

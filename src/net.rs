@@ -5,6 +5,7 @@ mod client;
 mod connection;
 mod server;
 mod socket;
+mod streams;
 mod trust;
 
 pub use client::{Client, Exchange, Fetched, NetError};

@@ -68,7 +68,7 @@ pub enum Entry {
 }
 
 /// A request's line.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(tag = "type", rename = "request")]
 pub struct Record {
     pub time: Time,

@@ -98,6 +98,11 @@ impl Log {
         self.queue.state.trouble.load_full()
     }
 
+    /// Why its segment grows past its size or age.
+    pub fn rotation_trouble(&self) -> Option<Arc<String>> {
+        self.queue.state.unrotated.load_full()
+    }
+
     /// Why content is not being captured.
     pub fn content_trouble(&self) -> Option<Arc<String>> {
         self.content.as_ref()?.trouble.load_full()

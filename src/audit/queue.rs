@@ -25,6 +25,8 @@ pub struct State {
     pub waiting: AtomicUsize,
     /// Entries that never reached the disk.
     pub lost: AtomicU64,
+    /// Why the open segment, which still works, could not be followed by the next.
+    pub unrotated: ArcSwapOption<String>,
     /// Why entries are being lost, until a gap line has counted them.
     pub trouble: ArcSwapOption<String>,
 }

@@ -107,7 +107,13 @@ impl Writer {
             if self.failed {
                 self.attempt_new_segment();
             }
-            let room = self.config.rotate_size.saturating_sub(self.open.size).min(MAX_BATCH as u64) as usize;
+            // A segment that is full and cannot be followed must not cost a sync for each entry.
+            let room = match self.state.unrotated.load().is_some() {
+                true => MAX_BATCH,
+                false => {
+                    self.config.rotate_size.saturating_sub(self.open.size).min(MAX_BATCH as u64) as usize
+                }
+            };
             let (mut items, now) = (first.into_iter().chain(queue.try_iter()), Timestamp::now());
             let is_behind = items.any(|item| {
                 self.take(item, now);
@@ -190,9 +196,16 @@ impl Writer {
 
     /// If this fails, an open segment that works stays in use.
     fn attempt_new_segment(&mut self) {
-        if Instant::now() >= self.next_attempt && self.new_segment().is_err() {
+        if Instant::now() < self.next_attempt {
+            return;
+        }
+        let error = self.new_segment().err();
+        if error.is_some() {
             self.next_attempt = Instant::now() + RETRY;
         }
+        let why =
+            error.filter(|_| !self.failed).map(|error| format!("{}: {error}", self.config.dir.display()));
+        self.state.unrotated.store(why.map(Arc::new));
     }
 
     fn new_segment(&mut self) -> io::Result<()> {

@@ -15,7 +15,6 @@ use tokio::time::sleep;
 use super::{Exit, Ran, block_on, files, terminated};
 use crate::admin::{Admin, NO_TOKEN};
 use crate::config::{BaseUrl, Config, ConfigError, Limits, Overrides, Shutdown, listen_address};
-use crate::experiment::Trouble;
 use crate::gateway::Gateway;
 use crate::net::{self, Terms};
 use crate::telemetry::say;
@@ -146,7 +145,7 @@ impl Running {
         load: impl Fn() -> Result<Config, String> + Send + Sync + 'static,
         listener: TcpListener,
         admin_listener: TcpListener,
-    ) -> io::Result<Result<Self, Trouble>> {
+    ) -> io::Result<Result<Self, String>> {
         let (config, address, admin_address) =
             (Arc::new(config), listener.local_addr()?, admin_listener.local_addr()?);
         let gateway = Gateway::new(config.clone())?;
@@ -159,9 +158,9 @@ impl Running {
         let answer = move |request| answering.clone().answer(request);
         let terms = move || admin_terms(&fleet.lineup().config);
         tokio::spawn(net::serve_until(admin_listener, terms, answer, pending(), pending()));
-        if let Err(trouble) = gateway.fleet.configure(config).await {
+        if let Err(why) = gateway.fleet.configure(config).await {
             tokio::task::block_in_place(|| gateway.close());
-            return Ok(Err(trouble));
+            return Ok(Err(why));
         }
         admin.serving.store(true, Ordering::Relaxed);
         Ok(Ok(Self { gateway, address, admin_address, admin, listener }))

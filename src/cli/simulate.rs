@@ -116,6 +116,14 @@ pub fn run(args: Args) -> Ran {
     let hardware = args.machine.hardware()?;
     let input =
         Input::read(&args.trace, args.block_size, args.pool.as_deref()).map_err(|why| printable(&why))?;
+    let longest = input.trace.requests.iter().map(|request| u64::from(request.prompt_tokens)).max();
+    if let Some(longest) = longest.filter(|&longest| longest > hardware.cache_tokens) {
+        let cache = hardware.cache_tokens;
+        return Err(format!(
+            "a prompt of {longest} tokens cannot run in a cache of {cache}: raise --cache-tokens"
+        )
+        .into());
+    }
     let study = Study { trace: &input.trace, speed: args.speed(&input)?, hardware, seed: args.seed };
     let objective = Objective { p90: args.ttft_p90, p99: args.ttft_p99 };
     let objective = (objective != Objective::default()).then_some(objective);

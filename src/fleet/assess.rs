@@ -158,8 +158,11 @@ impl Seen {
 
     /// What it can report as cached, of a prefix that it holds.
     pub fn cacheable(&self, tokens: u64) -> u64 {
-        let caching = self.running.settings.get(&Setting::PrefixCaching).is_none_or(|on| on == "true");
-        if caching { tokens - tokens % self.block_size().unwrap_or(1).max(1) } else { 0 }
+        if self.caches() { tokens - tokens % self.block_size().unwrap_or(1).max(1) } else { 0 }
+    }
+
+    pub(super) fn caches(&self) -> bool {
+        self.running.settings.get(&Setting::PrefixCaching).is_none_or(|on| on == "true")
     }
 
     fn omits_zero_cached(&self) -> bool {

@@ -1,7 +1,7 @@
 //! One backend, as requests and its watcher share it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use prometheus::IntGauge;
@@ -38,6 +38,8 @@ pub struct Backend {
     pub(super) history: Arc<Mutex<History>>,
     /// During such a reload it has two watchers, whose readings must not overtake each other.
     pub(super) turn: Arc<Semaphore>,
+    /// The same backend under the pool's earlier settings.
+    former: Weak<Self>,
     retired: AtomicBool,
 }
 
@@ -53,6 +55,8 @@ pub(super) struct History {
     /// What it ran with before its settings changed, and when they did.
     pub earlier: Option<(Running, Instant)>,
     pub last_mismatch: Option<Instant>,
+    /// Why the last look under a reload's new settings failed.
+    pub unreadable: Option<String>,
 }
 
 #[derive(Clone, Default)]
@@ -103,6 +107,7 @@ impl Backend {
             checked: watch::Sender::new(Instant::now()),
             history: former.map(|former| former.history.clone()).unwrap_or_default(),
             turn: former.map_or_else(|| Arc::new(Semaphore::new(1)), |former| former.turn.clone()),
+            former: former.map(Arc::downgrade).unwrap_or_default(),
             retired: AtomicBool::new(false),
         }
     }
@@ -144,6 +149,12 @@ impl Backend {
         self.view.borrow().is_up() && !self.is_retired()
     }
 
+    /// It has had no good look yet, and serves on under the pool's earlier settings.
+    pub(super) fn awaits_handover(&self) -> bool {
+        let is_unchecked = self.view.borrow().health == Health::Unchecked;
+        is_unchecked && self.former.upgrade().is_some_and(|former| former.is_in_service())
+    }
+
     pub fn pulse(&self) -> Pulse {
         self.view.borrow().pulse()
     }
@@ -164,6 +175,9 @@ impl Backend {
         self.view.send_if_modified(|view| {
             let before = view.signs;
             change(&mut view.signs);
+            if view.signs != before {
+                self.tell_scheduler(view);
+            }
             view.signs != before
         });
     }
@@ -202,7 +216,10 @@ impl Backend {
     /// While the view is locked, so that no request finds the two at odds.
     fn tell_scheduler(&self, view: &View) {
         if !self.is_retired() {
-            self.desk.tell(|scheduler, now| scheduler.set_up(now, self.id, view.takes_requests()));
+            self.desk.tell(|scheduler, now| {
+                scheduler.set_up(now, self.id, view.takes_requests());
+                scheduler.set_doubted(self.id, view.pulse() > Pulse::Steady);
+            });
         }
     }
 

@@ -93,15 +93,18 @@ pub async fn look(
         (Setting::Engine, family_is_read.then(|| Engine { version: None, ..engine.clone() }.to_string())),
         (Setting::Version, engine.version.as_ref().filter(|_| version_is_read).map(ToString::to_string)),
     ];
+    let profile = xxh3_64(format!("{:?}", (&dialect.engine, model, preferred, cap, context)).as_bytes());
+    // Remembered plans know their settings by address.
+    let same = before.filter(|before| before.profile == profile).map(|before| before.settings.clone());
     Ok(Seen {
-        profile: xxh3_64(format!("{:?}", (&dialect.engine, model, preferred, cap, context)).as_bytes()),
+        profile,
         running: running(
             &settings,
             json(&listing).and_then(|json| json.at("data")),
             identity.into_iter().chain(info.others),
         ),
         counters: Counters::read(&scrape, &dialect.engine),
-        settings: Arc::new(settings),
+        settings: same.unwrap_or_else(|| Arc::new(settings)),
         models,
         renders: learnt.renders,
         cache_tokens: info.cache_tokens,

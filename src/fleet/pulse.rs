@@ -19,9 +19,9 @@ const FROZEN: Duration = Duration::from_secs(15);
 const LONGEST_CHECK: Duration = Duration::from_secs(4);
 /// How long a backend may have requests and show no output before its scheduler is asked.
 const UNPRODUCTIVE: Duration = Duration::from_secs(3);
-/// SGLang takes a second to answer that question, or two.
+/// The answer waits for the end of a step.
 const LATE_TO_GENERATE: Duration = Duration::from_secs(3);
-/// Over the 20 s after which the engines give up on it themselves.
+/// Over the 20 s after which vLLM gives up on it.
 const GENERATE: Duration = Duration::from_secs(30);
 
 /// From best to worst.
@@ -92,21 +92,20 @@ pub async fn answering(client: &Client, backend: &Arc<Backend>, take_out: impl F
     }
 }
 
-/// The health routes of vLLM and SGLang answer while their scheduler hangs. `/health_generate` goes through the
-/// scheduler, between two of its steps, and adds no work to a busy one. It never returns.
+/// The health routes of vLLM and SGLang answer while their scheduler hangs. This asks the scheduler itself, and
+/// never returns.
 pub async fn generating(client: &Client, backend: &Backend) {
-    let (url, key) = (backend.url.join("/health_generate"), backend.config.authorization.as_ref());
+    let key = backend.config.authorization.as_ref();
     let (mut work, mut productive) = (Work::of(backend), Instant::now());
     let set = |pulse| backend.change_signs(|signs| signs.generating = pulse);
     loop {
         tokio::time::sleep(CHECK_EVERY).await;
-        let can_be_asked = matches!(backend.family(), Some(Family::Vllm | Family::Sglang));
-        if work.goes_on() || backend.in_flight.get() == 0 || !can_be_asked {
+        if work.goes_on() || backend.in_flight.get() == 0 {
             productive = Instant::now();
         }
-        if productive.elapsed() < UNPRODUCTIVE {
-            continue;
-        }
+        let path =
+            backend.family().and_then(through_scheduler).filter(|_| productive.elapsed() >= UNPRODUCTIVE);
+        let Some(url) = path.map(|path| backend.url.join(path)) else { continue };
         // Any answer in time will do: an older release lacks the route, and a paused engine says so at once.
         let answer = async {
             loop {
@@ -138,6 +137,16 @@ pub async fn generating(client: &Client, backend: &Backend) {
         }
         set(Pulse::Steady);
         productive = Instant::now();
+    }
+}
+
+/// A route that the scheduler answers between two of its steps, and that adds no work to a busy one.
+fn through_scheduler(family: Family) -> Option<&'static str> {
+    match family {
+        Family::Vllm => Some("/health_generate"),
+        // On 1.0.1, a `/health_generate` that waits for 20 s makes `/ready` fail until another one succeeds.
+        Family::Sglang => Some("/server_info"),
+        Family::LlamaCpp | Family::Openai => None,
     }
 }
 

@@ -93,6 +93,10 @@ impl Watch<'_> {
         if backend.is_retired() {
             return;
         }
+        if backend.awaits_handover() {
+            lock(&backend.history).unreadable = Some(error.to_string());
+            return;
+        }
         let message = format!("it gets no requests until it answers again ({error})");
         fleet.findings.set(Some(backend), "backend_down", Some(message));
         backend.set_health(Health::Down);
@@ -109,7 +113,8 @@ fn adopt(fleet: &Fleet, backend: &Backend, seen: Arc<Seen>) {
     // Without a sign either way, an outage may have been a restart.
     let forget = restarted || seen.incarnation.is_none() && !before.is_up();
     let changed = forget || !before.is_up() || last.is_some_and(|last| !last.is_like(&seen));
-    fleet.desk.tell(|scheduler, _| scheduler.observed(backend.id, seen.ranks, seen.cache_tokens, forget));
+    let cache = if seen.caches() { seen.cache_tokens } else { Some(0) };
+    fleet.desk.tell(|scheduler, _| scheduler.observed(backend.id, seen.ranks, cache, forget));
     if forget {
         let mut history = lock(&backend.history);
         (history.last_mismatch, history.replies) = (None, Replies::default());

@@ -220,7 +220,7 @@ impl<'a> Dispatch<'a> {
         let willing = self.backends.iter().filter_map(plan).find(|plan| plan.refusal.is_none());
         let Some(plan) = willing.or(self.backends.iter().find_map(plan)) else { return unavailable() };
         recorder.record.follow(plan);
-        recorder.record.nothing_sent();
+        recorder.nothing_sent();
         let never_seen = self.backends.iter().any(|candidate| candidate.seen().is_none());
         plan.refusal
             .clone()

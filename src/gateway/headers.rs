@@ -24,8 +24,15 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 /// With these a client could pick a rank, jump the queue, override the body or have it decoded again.
-const CONTROLS: [&str; 6] =
-    ["x-tokenweir-", "x-override-", "x-data-parallel-rank", "x-vllm-", "x-sgl-", "x-body-compressed"];
+const CONTROLS: [&str; 7] = [
+    "x-tokenweir-",
+    "x-override-",
+    "x-data-parallel-rank",
+    "x-vllm-",
+    "x-sgl-",
+    "x-smg-",
+    "x-body-compressed",
+];
 /// We read the reply, so it must not be compressed. The others are about the client's own connection.
 const NOT_FOR_ENGINES: [&str; 4] = ["accept-encoding", "host", "content-length", "expect"];
 const KEYS: [&str; 2] = ["authorization", "x-api-key"];
@@ -39,7 +46,7 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, backend: &Backend, id
             || is_control && !config.pass_headers.contains(name)
             || KEYS.contains(&name.as_str()) && (!config.keys.is_empty() || authorization.is_some())
     };
-    let mut headers = HeaderMap::with_capacity(client.len());
+    let mut headers = HeaderMap::with_capacity(client.len() + 3);
     for (name, value) in client.iter().filter(|(name, _)| !stops(name)) {
         headers.append(name, value.clone());
     }

@@ -20,11 +20,12 @@ pub struct Caller<'c> {
 impl<'c> Caller<'c> {
     pub fn of(config: &'c Config, headers: &HeaderMap) -> Result<Self, Failure> {
         let given = [bearer(headers), headers.get("x-api-key").map(|value| value.as_bytes())];
+        let gave_none = given[1].is_none() && !headers.contains_key(header::AUTHORIZATION);
         match given.into_iter().find_map(|secret| config.key(secret?)) {
             Some((name, key)) => Ok(Self { name: Some(name), key: Some(key) }),
             None if config.keys.is_empty() => Ok(Self::default()),
             // A mistyped key must not pass as anonymous, and so escape its rules.
-            None if config.anonymous && given == [None, None] => Ok(Self::default()),
+            None if config.anonymous && gave_none => Ok(Self::default()),
             None => Err(Failure::new(
                 Cause::InvalidKey,
                 "send a valid key, as `Authorization: Bearer KEY` or `x-api-key: KEY`",

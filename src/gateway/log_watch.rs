@@ -23,6 +23,10 @@ pub async fn watch(fleet: Weak<Fleet>) {
         }
         let message = log.content_trouble().map(|why| format!("content is not being captured: {why}"));
         fleet.findings.set(None, "audit_content_failing", message);
+        let message = log
+            .rotation_trouble()
+            .map(|why| format!("the next audit segment cannot be made, so the open one grows: {why}"));
+        fleet.findings.set(None, "audit_rotation_failing", message);
         drop(fleet);
         tokio::time::sleep(EVERY).await;
     }

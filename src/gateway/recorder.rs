@@ -35,6 +35,8 @@ pub struct Recorder {
     /// Given up with the record, before the client has the end of its reply.
     pub seat: Option<Seat>,
     names_mode: bool,
+    /// The record as of the last failed attempt that reached an engine.
+    reached: Option<Box<Record>>,
     receipt: Option<Receipt>,
     fleet: Arc<Fleet>,
     trace: Option<Trace>,
@@ -66,6 +68,7 @@ impl Recorder {
             capture: None,
             seat: None,
             names_mode: false,
+            reached: None,
             receipt: None,
             fleet: gateway.fleet.clone(),
             trace: gateway.traces.as_ref().map(|traces| traces.start(surface, &head.headers)),
@@ -95,6 +98,20 @@ impl Recorder {
         }
     }
 
+    /// This attempt failed, but an engine has had it.
+    pub fn keep_attempt(&mut self) {
+        self.reached = Some(self.record.clone());
+    }
+
+    /// The plan that the record follows came to nothing. What an earlier attempt sent still stands.
+    pub fn nothing_sent(&mut self) {
+        let Some(mut reached) = self.reached.clone() else { return self.record.nothing_sent() };
+        if let (Some(then), Some(now)) = (&mut reached.route, &self.record.route) {
+            (then.attempts, then.queue) = (now.attempts, now.queue);
+        }
+        self.record = reached;
+    }
+
     /// This reply goes to the client.
     pub fn commit(&mut self, upstream: &mut Upstream) {
         self.record.status = Some(upstream.head.status.as_u16());
@@ -113,11 +130,8 @@ impl Recorder {
         let (observer, settings) = (&upstream.observer, &upstream.seen.settings);
         let route = settings.dialect.route(upstream.endpoint);
         record.outcome = outcome;
-        fleet.mismatched(
-            backend,
-            &record.id.clone(),
-            &observer.complete(record, route, settings, self.single),
-        );
+        let mismatches = observer.complete(record, route, settings, self.single);
+        fleet.mismatched(backend, &record.id, &mismatches);
         record.ttft = upstream.first_output.map(|first| Millis(first - self.arrived));
         if let Some(routing) = &mut record.route {
             routing.predicted_cached_tokens =

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -12,18 +11,9 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::memory::{Held, Memory, Share};
 use crate::api::{Cause, Failure};
-use crate::config::{Config, Limits, Size};
-
-/// The bytes of all bodies. A count of bodies would not do: 1,000 of 10 MB are 10 GB.
-#[derive(Default)]
-pub struct Memory {
-    /// What has arrived.
-    held: AtomicUsize,
-    /// Room set aside for the lengths that clients claim. It is only address space until it is written
-    /// to, so a false claim keeps nobody out.
-    reserved: AtomicUsize,
-}
+use crate::config::{Config, Size};
 
 /// A body on its way in.
 pub struct Upload {
@@ -33,28 +23,16 @@ pub struct Upload {
     awaits_leave: bool,
 }
 
-/// A body, and its share of the memory.
-pub struct Held {
-    pub bytes: Bytes,
-    _share: Share,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Coding {
     AsItIs,
     Gzip,
 }
 
-struct Share {
-    memory: Arc<Memory>,
-    limits: Limits,
-    held: usize,
-    reserved: usize,
-}
-
 struct Buffer {
     bytes: Vec<u8>,
     share: Share,
+    most: usize,
     /// Why a write failed.
     refusal: Option<Failure>,
 }
@@ -109,21 +87,24 @@ impl Upload {
     ) -> Result<Held, Failure> {
         let (limits, claimed) = (config.limits, self.body.size_hint().exact());
         let claimed = claimed.map(|length| usize::try_from(length).unwrap_or(usize::MAX));
-        let mut share = Share { memory: memory.clone(), limits, held: 0, reserved: 0 };
+        let mut share = Share::of(memory, limits.bodies);
         // Before the client sends it, if it cannot fit as things are.
-        share.admits(claimed.unwrap_or(0), memory.held.load(Relaxed))?;
+        match claimed {
+            Some(length) if length > limits.body => return Err(too_large(limits.body)),
+            Some(length) if !share.has_room(length) => return Err(full()),
+            _ => {}
+        }
         let mut pace =
             Pace { start: Instant::now(), received: 0, patience: config.deadlines.read, most: limits.body };
         if coding == Coding::Gzip {
-            return Box::pin(self.inflate(pace, Buffer::new(share, None))).await;
+            return Box::pin(self.inflate(pace, Buffer::new(share, limits.body, None))).await;
         }
         let mut piece = self.next(&mut pace).await?;
         if let Some(bytes) = piece.take_if(|piece| Some(piece.len()) == claimed) {
-            share.charge(bytes.len())?;
             self.ended = true;
-            return Ok(Held { bytes, _share: share });
+            return if share.charge(bytes.len()) { Ok(share.hold(bytes)) } else { Err(full()) };
         }
-        let mut buffer = Buffer::new(share, claimed);
+        let mut buffer = Buffer::new(share, limits.body, claimed);
         while let Some(bytes) = piece {
             buffer.push(&bytes)?;
             // hyper can reuse its buffer once nothing points into it.
@@ -200,60 +181,25 @@ impl Pace {
     }
 }
 
-impl Share {
-    /// Whether `more` bytes fit, in this body and beside the `all` that are held.
-    fn admits(&self, more: usize, all: usize) -> Result<(), Failure> {
-        if more > self.limits.body.saturating_sub(self.held) {
-            return Err(too_large(self.limits.body));
-        }
-        let full = || {
-            Failure::new(Cause::Overloaded, "the gateway holds all the request bodies that it can; try again")
-        };
-        if more > self.limits.bodies.saturating_sub(all) { Err(full()) } else { Ok(()) }
-    }
-
-    fn charge(&mut self, more: usize) -> Result<(), Failure> {
-        let admitted = self.admits(more, self.memory.held.fetch_add(more, Relaxed));
-        self.held += more;
-        admitted
-    }
-
-    fn reserve(&mut self, length: usize) -> bool {
-        let fits = |all: usize| Some(all + length).filter(|all| *all <= self.limits.bodies);
-        let reserved = self.memory.reserved.try_update(Relaxed, Relaxed, fits).is_ok();
-        self.reserved = if reserved { length } else { 0 };
-        reserved
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.memory.held.fetch_sub(self.held, Relaxed);
-        if self.reserved > 0 {
-            self.memory.reserved.fetch_sub(self.reserved, Relaxed);
-        }
-    }
-}
-
 impl Buffer {
     /// Without room for the `claimed` length, it grows as the bytes come.
-    fn new(mut share: Share, claimed: Option<usize>) -> Self {
+    fn new(mut share: Share, most: usize, claimed: Option<usize>) -> Self {
         let room = claimed.filter(|length| share.reserve(*length));
-        Self { bytes: Vec::with_capacity(room.unwrap_or(0)), share, refusal: None }
+        Self { bytes: Vec::with_capacity(room.unwrap_or(0)), share, most, refusal: None }
     }
 
     fn push(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        self.share.charge(bytes.len())?;
+        if bytes.len() > self.most - self.bytes.len() {
+            return Err(too_large(self.most));
+        } else if !self.share.charge(bytes.len()) {
+            return Err(full());
+        }
         self.bytes.extend_from_slice(bytes);
         Ok(())
     }
 
     fn finish(&mut self) -> Held {
-        let none = Share { memory: self.share.memory.clone(), held: 0, reserved: 0, ..self.share };
-        Held {
-            bytes: std::mem::take(&mut self.bytes).into(),
-            _share: std::mem::replace(&mut self.share, none),
-        }
+        self.share.hold(std::mem::take(&mut self.bytes).into())
     }
 }
 
@@ -266,6 +212,10 @@ impl Write for Buffer {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+fn full() -> Failure {
+    Failure::new(Cause::Overloaded, "the gateway holds all the bodies that it can; try again")
 }
 
 fn too_large(most: usize) -> Failure {

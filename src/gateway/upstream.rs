@@ -12,6 +12,7 @@ use http::{Response, StatusCode, header, response};
 use hyper::body::Body;
 use prometheus::Histogram;
 
+use super::memory::Share;
 use super::vigil::{Heard, Lapse, Vigil};
 use crate::api::{Cause, Endpoint, Failure, Outcome, Surface};
 use crate::config::Size;
@@ -23,6 +24,8 @@ use crate::wire::sse::{self, Splitter};
 
 /// How long a stream's opening events are held back for a refusal that we could mend.
 const MAX_HOLD: Duration = Duration::from_secs(2);
+/// A reply of up to this size is part of what any connection may hold.
+const SMALL_REPLY: usize = 64 << 10;
 
 /// What is known of a reply before it comes.
 pub struct Awaited {
@@ -34,6 +37,9 @@ pub struct Awaited {
     pub hides_usage: bool,
     /// A larger event ends its stream. A larger reply that is not streamed passes unread.
     pub max_event: usize,
+    /// Then its finish reason is as good as a closing event.
+    pub has_one_answer: bool,
+    pub share: Share,
     pub vigil: Vigil,
 }
 
@@ -49,6 +55,8 @@ pub struct Upstream {
     splitter: Option<Splitter>,
     hides_usage: bool,
     max_event: usize,
+    has_one_answer: bool,
+    share: Share,
     vigil: Vigil,
     pub ready: VecDeque<Bytes>,
     /// Of a reply that is not a stream.
@@ -69,7 +77,17 @@ pub enum End {
 
 impl Upstream {
     pub fn new(reply: Response<Exchange>, awaited: Awaited) -> Self {
-        let Awaited { endpoint, lease, seen, confirmation, hides_usage, max_event, vigil } = awaited;
+        let Awaited {
+            endpoint,
+            lease,
+            seen,
+            confirmation,
+            hides_usage,
+            max_event,
+            has_one_answer,
+            share,
+            vigil,
+        } = awaited;
         let (head, body) = reply.into_parts();
         let streams = head.status.is_success() && has_type(&head, "text/event-stream");
         Self {
@@ -83,6 +101,8 @@ impl Upstream {
             confirmation,
             hides_usage,
             max_event,
+            has_one_answer,
+            share,
             vigil,
             ready: VecDeque::new(),
             received: 0,
@@ -129,17 +149,8 @@ impl Upstream {
 
     /// The reply's status, or the one that a refusal inside a stream stands for.
     pub fn status(&self) -> StatusCode {
-        let error = self.refusal().filter(|_| self.streams());
-        let status = error.and_then(|error| {
-            let error = Json::parse(error.as_bytes()).ok()?;
-            match error.at("type").and_then(Json::str).as_deref() {
-                // The Anthropic shape has no code.
-                Some("overloaded_error") => Some(StatusCode::SERVICE_UNAVAILABLE),
-                Some("api_error") => Some(StatusCode::INTERNAL_SERVER_ERROR),
-                _ => StatusCode::from_u16(error.at("code")?.u64()?.try_into().ok()?).ok(),
-            }
-        });
-        status.unwrap_or(self.head.status)
+        let status = self.observer.error_status.filter(|_| self.streams() && self.refusal().is_some());
+        status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or(self.head.status)
     }
 
     /// Whether there is anything of use to a client. Half of a reply is not, unless it is a stream's output or error.
@@ -202,6 +213,10 @@ impl Upstream {
         }
         let Some(splitter) = &mut self.splitter else {
             self.received = self.received.saturating_add(data.len());
+            if (SMALL_REPLY..=self.max_event).contains(&self.received) && !self.share.charge(data.len()) {
+                // Without the memory to hold it, it passes unread.
+                self.max_event = 0;
+            }
             return self.ready.push_back(data);
         };
         let events = splitter.push(data);
@@ -233,8 +248,8 @@ impl Upstream {
 
     /// Returns whether the event holds the usage and no output.
     fn observe(&mut self, event: &[u8]) -> bool {
-        let data = sse::data(event);
-        if data.is_some() {
+        let (name, data) = (sse::name(event), sse::data(event));
+        if data.is_some() && name != Some(b"ping") {
             // Output of a shape that we do not know must not run into the deadline for the first.
             self.vigil.hear(Heard::Bytes);
             // A tool-call parser may hold back all output, but these send nothing before their prefill is over.
@@ -243,10 +258,12 @@ impl Upstream {
             }
         }
         let is_usage = data.is_some_and(|data| self.observer.read(&data));
-        if is_named_error(event) {
+        // Its data need not be JSON.
+        let is_error = name == Some(b"error");
+        if is_error {
             self.observer.fail(event);
         }
-        is_usage
+        is_usage && !is_error
     }
 
     fn pass(&mut self, events: Bytes) {
@@ -288,13 +305,25 @@ impl Upstream {
         if generates && sse::data(&rest).is_some_and(|data| is_half(&data)) {
             return false;
         }
+        let is_open = !rest.is_empty();
         self.take_events(rest);
-        !generates || self.observer.is_finished() || self.observer.error.is_some()
+        let Observer { closed, error, .. } = &self.observer;
+        let is_whole = !generates
+            || *closed
+            || error.is_some()
+            || self.has_one_answer && self.observer.has_finish_reason();
+        if is_open && !is_whole {
+            // Our error must be an event of its own.
+            self.pass(Bytes::from_static(b"\n\n"));
+        }
+        is_whole
     }
 
     fn finish_reply(&mut self) -> bool {
         if self.ready.len() > 1 {
-            self.ready = [self.ready.make_contiguous().concat().into()].into();
+            let whole = self.ready.make_contiguous().concat().into();
+            // It counts until the client has taken it.
+            self.ready = [Bytes::from_owner(self.share.hold(whole))].into();
         }
         let whole = self.ready.front().map_or(&[][..], |whole| whole);
         if !self.head.status.is_success() {
@@ -307,13 +336,15 @@ impl Upstream {
             .any(|name| self.head.headers.contains_key(name));
         let surface = self.endpoint.surface;
         let took_the_model = surface.generates() || matches!(surface, Surface::Embeddings | Surface::Rerank);
-        if took_the_model && !is_framed && Json::parse(whole).is_err() {
+        self.observer.read(whole);
+        // A proxy before it may even frame what it got.
+        let is_cut = |error: serde_json::Error| !is_framed || surface.generates() && error.is_eof();
+        if took_the_model && !self.observer.has_finish_reason() && Json::parse(whole).is_err_and(is_cut) {
             return false;
         }
         if took_the_model {
             self.lease.backend.note_work();
         }
-        self.observer.read(whole);
         true
     }
 }
@@ -325,10 +356,4 @@ pub fn broken() -> Failure {
 fn has_type(head: &response::Parts, name: &str) -> bool {
     let given = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..name.len()));
     given.is_some_and(|given| given.eq_ignore_ascii_case(name.as_bytes()))
-}
-
-/// An error whose data need not be JSON, or that stands in a field of its own.
-fn is_named_error(event: &[u8]) -> bool {
-    let name = event.strip_prefix(b"event:").map_or(event, <[u8]>::trim_ascii_start);
-    name.strip_prefix(b"error").is_some_and(|rest| matches!(rest.first(), Some(b':' | b'\r' | b'\n')))
 }

@@ -43,6 +43,10 @@ pub struct Open {
 
 /// A surplus connection is only there to be told so.
 const SURPLUS_WAIT: Duration = Duration::from_secs(2);
+/// For a first request once we are stopping, and for an HTTP/2 client to take our GOAWAY.
+pub const GRACE: Duration = Duration::from_secs(1);
+/// Once we are stopping, for an HTTP/2 client that takes nothing more and does not leave.
+const LAST_CALL: Duration = Duration::from_secs(5);
 
 impl Activity {
     pub fn new(port: Arc<Port>, mut terms: Terms) -> Arc<Self> {
@@ -97,13 +101,20 @@ impl Activity {
         self.notes().refused
     }
 
-    /// When to ask again, or `None` if it is overdue. No later note can make it due sooner.
+    /// When to ask again, or `None` if it is overdue. Only a stop can make it due sooner.
     pub fn next_look(&self) -> Option<Instant> {
         let (notes, now, deadlines) = (self.notes(), Instant::now(), &self.terms.deadlines);
-        let wait = if notes.awaiting == Awaiting::NextRequest { deadlines.idle } else { deadlines.read };
+        let stopping = self.port.stopping.load(Relaxed);
+        let wait = match notes.awaiting {
+            Awaiting::FirstRequest if stopping => GRACE,
+            Awaiting::NextRequest if stopping && notes.blocked.is_none() => LAST_CALL.min(deadlines.idle),
+            Awaiting::NextRequest => deadlines.idle,
+            _ => deadlines.read,
+        };
+        let soonest = if stopping { GRACE } else { deadlines.read.min(deadlines.idle) };
         let dues =
             [(notes.open == 0).then(|| notes.since + wait), notes.blocked.map(|at| at + deadlines.idle)];
-        let next = dues.into_iter().flatten().fold(now + deadlines.read.min(deadlines.idle), Instant::min);
+        let next = dues.into_iter().flatten().fold(now + soonest, Instant::min);
         (next > now).then_some(next)
     }
 

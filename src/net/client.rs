@@ -27,13 +27,15 @@ use crate::wire::pieces::Pieces;
 const CONNECT: Duration = Duration::from_secs(2);
 /// A host that vanishes sends no reset, so a quiet connection is probed.
 const KEEPALIVE: Duration = Duration::from_secs(15);
-/// ENFILE and EMFILE.
-const NO_MORE_FILES: [i32; 2] = [23, 24];
+/// ENFILE, EMFILE and ENOBUFS.
+const EXHAUSTED: [i32; 3] = [23, 24, 105];
 const MAX_FETCHED: usize = 32 << 20;
 
 #[derive(Clone)]
 pub struct Client {
     connector: HttpsConnector<HttpConnector>,
+    /// For the name, the connection and TLS together.
+    deadline: Duration,
     pool: Arc<Pool>,
 }
 
@@ -52,7 +54,7 @@ pub enum NetError {
     /// Nothing was sent, and nothing refused us either.
     #[error("cannot connect: {0}")]
     Unreachable(String),
-    /// Nothing was sent, for want of a file descriptor on our side.
+    /// Nothing was sent, for want of a file descriptor or a buffer on our side.
     #[error("cannot connect: {0}")]
     Exhausted(String),
     #[error("the exchange broke off: {0}")]
@@ -81,7 +83,11 @@ impl Client {
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.enforce_http(false);
         let roots = HttpsConnectorBuilder::new().with_tls_config(super::trust::trusting(authorities));
-        Self { connector: roots.https_or_http().enable_http1().wrap_connector(tcp), pool: Arc::default() }
+        Self {
+            connector: roots.https_or_http().enable_http1().wrap_connector(tcp),
+            deadline,
+            pool: Arc::default(),
+        }
     }
 
     /// Returns at the reply's head. Dropping the future or the body closes the connection.
@@ -97,12 +103,13 @@ impl Client {
     }
 
     async fn connect(&self, uri: Uri) -> Result<Socket, NetError> {
-        Ok(
-            match self.connector.clone().oneshot(uri).await.map_err(|error| NetError::connecting(&*error))? {
-                MaybeHttpsStream::Http(tcp) => Box::pin(tcp.into_inner()),
-                MaybeHttpsStream::Https(tls) => Box::pin(tls.into_inner()),
-            },
-        )
+        let connected = tokio::time::timeout(self.deadline, self.connector.clone().oneshot(uri)).await;
+        let connected = connected
+            .map_err(|_| NetError::Unreachable(format!("no connection within {:?}", self.deadline)))?;
+        Ok(match connected.map_err(|error| NetError::connecting(&*error))? {
+            MaybeHttpsStream::Http(tcp) => Box::pin(tcp.into_inner()),
+            MaybeHttpsStream::Https(tls) => Box::pin(tls.into_inner()),
+        })
     }
 
     /// POSTs `json`, or GETs without it, and reads the whole reply within `deadline`.
@@ -134,12 +141,14 @@ impl Client {
 
 impl NetError {
     fn connecting(error: &(dyn Error + 'static)) -> Self {
-        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        use io::ErrorKind::{AddrNotAvailable, HostUnreachable, NetworkUnreachable, TimedOut};
         let mut causes = std::iter::successors(Some(error), |&error| error.source());
         let cause = causes.find_map(|error| error.downcast_ref::<io::Error>());
         let variant = match cause.map(|cause| (cause.kind(), cause.raw_os_error())) {
-            Some((TimedOut | HostUnreachable | NetworkUnreachable, _)) => Self::Unreachable,
-            Some((_, Some(code))) if NO_MORE_FILES.contains(&code) => Self::Exhausted,
+            Some((TimedOut | AddrNotAvailable | HostUnreachable | NetworkUnreachable, _)) => {
+                Self::Unreachable
+            }
+            Some((_, Some(code))) if EXHAUSTED.contains(&code) => Self::Exhausted,
             _ => Self::Connect,
         };
         variant(root_cause(error))

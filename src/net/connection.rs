@@ -17,14 +17,15 @@ use http::{Request, Response, Version};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::server::conn::{http1, http2};
 use hyper::service::Service;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 
 use super::Surplus;
-use super::activity::{Activity, Open};
+use super::activity::{Activity, GRACE, Open};
 use super::socket::{Socket, last_words};
+use super::streams::{self, Streams};
 
 /// A function from a request to its reply.
 pub trait Handler: Clone + Send + Sync + Unpin + 'static {
@@ -39,8 +40,6 @@ type BoxError = Box<dyn Error + Send + Sync>;
 const BUFFER: usize = 64 << 10;
 /// Request bytes on their way over HTTP/2, for a stream and for its whole connection.
 const WINDOW: u32 = 1 << 20;
-/// For a first request once we are stopping, and for an HTTP/2 client to take our GOAWAY.
-const GRACE: Duration = Duration::from_secs(1);
 /// Resetting an HTTP/2 stream discards what it has yet to send, such as the event that says why.
 const BEFORE_RESET: Duration = Duration::from_millis(100);
 
@@ -89,7 +88,7 @@ async fn greet(tcp: TcpStream, activity: &Activity) -> Option<Socket<'_>> {
 
 async fn serve_http2(mut socket: Socket<'_>, service: Answering<impl Handler>) {
     let activity = service.activity.clone();
-    let mut connection = http2::Builder::new(TokioExecutor::new())
+    let mut connection = http2::Builder::new(Streams { idle: activity.terms.deadlines.idle })
         .max_concurrent_streams(activity.terms.limits.streams)
         .max_header_list_size(activity.terms.limits.headers.try_into().unwrap_or(u32::MAX))
         .initial_stream_window_size(WINDOW)
@@ -117,25 +116,26 @@ async fn drive<C: Future + Unpin>(
 ) -> Option<C::Output> {
     let (mut timer, mut stopped) =
         (pin!(sleep_until(activity.next_look()?)), pin!(activity.port.stopped.notified()));
-    let (mut armed, mut finishing) = (false, false);
+    // Whether we were stopping when the timer was last set.
+    let (mut armed, mut finishing) = (None, false);
     poll_fn(|cx| {
         if let Poll::Ready(ended) = Pin::new(&mut *connection).poll(cx) {
             return Poll::Ready(Some(ended));
         }
-        if !armed || timer.is_elapsed() {
-            armed = true;
+        let stopping = activity.port.stopping.load(Relaxed);
+        if armed != Some(stopping) || timer.is_elapsed() {
+            if armed.replace(stopping) != Some(stopping) && stopping {
+                timer.as_mut().reset(Instant::now());
+            }
             let _registered = stopped.as_mut().poll(cx);
             while pin!(unconstrained(timer.as_mut())).poll(cx).is_ready() {
                 let Some(next) = activity.next_look() else { return Poll::Ready(None) };
                 timer.as_mut().reset(next);
             }
         }
-        let unwelcome = activity.is_surplus() || activity.port.stopping.load(Relaxed);
+        let unwelcome = activity.is_surplus() || stopping;
         // hyper would cut off a request whose head is on its way.
-        if unwelcome && !finishing && !activity.is_within_head() {
-            if activity.is_surplus() && activity.has_had_no_request() {
-                return Poll::Pending;
-            }
+        if unwelcome && !finishing && !activity.is_within_head() && !activity.has_had_no_request() {
             finishing = true;
             finish(Pin::new(connection));
             cx.waker().wake_by_ref();
@@ -206,7 +206,11 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Sending<B> {
             ready!(pause.as_mut().poll(cx));
             return Poll::Ready(self.failed.take().map(|(error, _)| Err(error)));
         }
-        match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        if self.http2 {
+            streams::note(polled.is_ready());
+        }
+        match ready!(polled) {
             Some(Err(error)) if self.http2 => {
                 self.failed = Some((error.into(), Box::pin(sleep_until(Instant::now() + BEFORE_RESET))));
                 self.poll_frame(cx)

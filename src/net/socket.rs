@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -79,7 +80,9 @@ impl<'a> Socket<'a> {
     }
 
     fn wrote<T>(&mut self, result: Poll<T>) -> Poll<T> {
-        if result.is_pending() != self.blocked {
+        // hyper may still be sending a reply whose request is over, at the pace of the client's window.
+        let shows_life = self.http2 && self.activity.port.stopping.load(Relaxed);
+        if result.is_pending() != self.blocked || shows_life && result.is_ready() {
             self.blocked = result.is_pending();
             self.activity.set_blocked(self.blocked);
         }

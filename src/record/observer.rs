@@ -29,6 +29,10 @@ pub struct Observer {
     tags: Tags,
     /// For the gateway's own use. It may quote the prompt, so it is never recorded.
     pub error: Option<String>,
+    /// The status that an error inside a stream stands for.
+    pub error_status: Option<u16>,
+    /// Some of the reply was no JSON.
+    unread: bool,
     /// The engine's id for a response that it may have stored.
     pub response_id: Option<String>,
     /// Events that carried output.
@@ -60,13 +64,15 @@ impl Observer {
             pattern: Pattern::default(),
             tags: Tags::Unseen,
             error: None,
+            error_status: None,
+            unread: false,
             response_id: None,
             outputs: 0,
             closed: false,
         }
     }
 
-    /// Takes a whole reply or one event's data. Returns whether it holds the usage and no output.
+    /// Takes a whole reply or one event's data. Returns whether it holds the usage, and no output or error.
     pub fn read(&mut self, data: &[u8]) -> bool {
         if let Some((output, text)) = self.pattern.text(data) {
             self.take(output, text);
@@ -74,14 +80,20 @@ impl Observer {
         }
         self.pattern.forget();
         self.closed |= data == b"[DONE]";
-        let Ok(document) = Document::parse(data) else { return false };
+        let Ok(document) = Document::parse(data) else {
+            self.unread |= !self.closed && !data.is_empty();
+            return false;
+        };
         let Some(mut outer) = Outline::of(document.json()) else { return false };
         self.closed |= outer.find(self.shape.end_signs).is_some();
         let wrapped = self.shape.wrapper.and_then(|name| Outline::of(outer.at(name)?));
         let output = if wrapped.is_none() { self.read_output(&mut outer) } else { None };
         let reply = &mut wrapped.unwrap_or(outer);
-        if let Some(error) = reply.find(&["error", "object=error", "type=error", "status=failed"]) {
-            self.fail(if error.kind() == Kind::Object { error } else { reply.json }.raw().as_bytes());
+        let error = reply.find(&["error", "object=error", "type=error", "status=failed"]);
+        if let Some(error) = error.filter(|_| self.error.is_none()) {
+            let error = if error.kind() == Kind::Object { error } else { reply.json };
+            self.error_status = status(error);
+            self.fail(error.raw().as_bytes());
         }
         self.read_finish(reply);
         if self.shape.wrapper.is_some() && reply.at("object").is_some() {
@@ -92,7 +104,7 @@ impl Observer {
         if let Some((output, text)) = output.filter(|_| !has_usage) {
             self.pattern.learn(data, output, text);
         }
-        has_usage && reply.at("choices.0").is_none()
+        has_usage && error.is_none() && reply.at("choices.0").is_none()
     }
 
     pub fn fail(&mut self, text: &[u8]) {
@@ -100,9 +112,9 @@ impl Observer {
             .get_or_insert_with(|| String::from_utf8_lossy(&text[..text.len().min(MAX_ERROR)]).into_owned());
     }
 
-    /// Whether the engine said that it was done, by one sign or another.
-    pub fn is_finished(&self) -> bool {
-        self.closed || self.finish_reason.is_some()
+    /// Whether the engine has given a reason for the end of some answer.
+    pub fn has_finish_reason(&self) -> bool {
+        self.finish_reason.is_some()
     }
 
     fn gave_up(&self) -> bool {
@@ -204,7 +216,7 @@ impl Observer {
 
     /// A hash of the first choice's text.
     pub fn answer_hash(&self) -> Option<u64> {
-        self.answer.as_ref().map(|hasher| hasher.digest())
+        self.answer.as_ref().filter(|_| !self.unread).map(|hasher| hasher.digest())
     }
 
     /// `record.outcome` says how the transfer ended. `single` is false for a batch of prompts, whose usage is a sum.
@@ -238,6 +250,10 @@ impl Observer {
                 mismatches = record.params.confirm(record.params.reported(echo, names, route, room));
             }
             self.judge_answer(record);
+            if self.unread && record.outcome == Outcome::Ok {
+                let message = "part of the reply is not valid JSON: it was passed on, but the record lacks what it said";
+                record.warnings.push(Code::UnreadReply, "reply", message);
+            }
         }
         for mismatch in &mismatches {
             record.warnings.push(Code::Mismatch, mismatch.param, mismatch.to_string());
@@ -272,6 +288,15 @@ impl Observer {
             _ => return,
         };
         record.warnings.push(Code::ModeContradicted, "mode", contradiction);
+    }
+}
+
+fn status(error: Json) -> Option<u16> {
+    match error.at("type").and_then(Json::str).as_deref() {
+        // The Anthropic shape has no code.
+        Some("overloaded_error") => Some(503),
+        Some("api_error") => Some(500),
+        _ => error.at("code")?.u64()?.try_into().ok(),
     }
 }
 

@@ -23,6 +23,8 @@ const MAX_RATE: f64 = 1e9;
 /// How far one report moves the rate.
 const FASTER: f64 = 1.05;
 const SLOWER: f64 = 0.9;
+/// A stream is late when its prefill has taken so many times as long as it should, and at least a second.
+const LATE: f64 = 3.0;
 
 #[derive(Default)]
 pub struct Load {
@@ -100,8 +102,8 @@ impl Load {
             let rate = |since: Duration| work / now.saturating_sub(since).as_secs_f64().max(1e-6);
             match streams {
                 true if at == 0 => self.set_rate(1.0 / (0.9 / self.rate() + 0.1 / rate(self.since))),
-                // Its whole reply took less than we allowed for the prefill.
-                false => self.set_rate(self.rate().max(rate(sent))),
+                // Its whole reply took less than we allowed for the prefill. That may be a hit that we did not foresee.
+                false => self.set_rate(rate(sent).clamp(self.rate(), 2.0 * self.rate())),
                 true => {}
             }
         }
@@ -135,12 +137,22 @@ impl Load {
         }
     }
 
-    /// How often the engine's count of waiting requests is worth reading, if it is at all.
-    pub fn report_every(&self) -> Option<Duration> {
-        (self.unconfirmed > BUDGET).then(|| match self.mute {
+    /// When the engine's count of waiting requests is next worth reading, if it is at all.
+    pub fn ask_at(&self, asked: Duration) -> Option<Duration> {
+        let every = match self.mute {
             true => Duration::from_secs(5),
             false => Duration::from_secs_f64((BUDGET as f64 / self.rate()).clamp(0.02, 0.25)),
-        })
+        };
+        match self.unconfirmed > BUDGET || self.overrun > 0 {
+            true => Some(asked + every),
+            false => self.late().map(|(_, late)| late.max(asked + every)),
+        }
+    }
+
+    /// The stream that keeps others waiting, and when it will be late.
+    fn late(&self) -> Option<(Ticket, Duration)> {
+        let first = self.prefills.front().filter(|first| first.streams && !self.is_open())?;
+        Some((first.ticket, self.since + Duration::from_secs_f64((LATE * first.work / self.rate()).max(1.0))))
     }
 
     /// `waiting` is the engine's answer to a question of the time `asked`. `holding` says that requests wait for it here.
@@ -149,6 +161,10 @@ impl Load {
         let waiting = waiting.filter(|&waiting| waiting <= self.in_flight);
         (self.mute, self.overrun) = (waiting.is_none(), 0);
         let Some(waiting) = waiting else { return };
+        // It may be waiting for an image or a grammar, while the engine has nothing to do.
+        if let Some((ticket, _)) = self.late().filter(|&(_, late)| waiting == 0 && late <= asked) {
+            self.prefilled(now, ticket);
+        }
         // Those sent just before the question may not have reached its scheduler.
         let known = self.prefills.partition_point(|prefill| prefill.sent + Duration::from_millis(20) < asked);
         // One more than wait may be in the middle of its prefill.

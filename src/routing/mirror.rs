@@ -79,6 +79,7 @@ impl Mirror {
             from + prompt.blocks[from..to].partition_point(|block| self.index.contains_key(&block.hash))
         };
         match guess {
+            _ if self.stated == 0 => 0,
             1.. if !holds(guess - 1) => search(0, guess - 1),
             _ if guess < prompt.blocks.len() && holds(guess) => search(guess + 1, prompt.blocks.len()),
             _ => guess,
@@ -108,7 +109,10 @@ impl Mirror {
                 None => self.add(Node { hash: block.hash, tokens, pins: 1, ..Node::default() }),
             }
         }
-        while (self.held as f64 > self.capacity() || self.index.len() > MAX_BLOCKS) && self.evict() {}
+        // The engine will refuse a prompt that is larger than its cache, and evict nothing for it.
+        let tokens = start as f64 * tokens_per_byte;
+        let room = self.capacity() + if tokens > self.stated as f64 { tokens } else { 0.0 };
+        while (self.held as f64 > room || self.index.len() > MAX_BLOCKS) && self.evict() {}
     }
 
     /// Only the first `kept` blocks are known to be in the cache.
@@ -257,6 +261,19 @@ mod tests {
         run(&mut mirror, &prompt(1, 2));
         mirror.unpin(&prompt(1, 4), 0, Duration::ZERO);
         assert_eq!((mirror.depth(&prompt(1, 4), 0), mirror.held), (2, 2000));
+    }
+
+    #[test]
+    fn a_prompt_that_cannot_fit_evicts_nothing() {
+        let mut mirror = holding(9000, &[prompt(1, 4)]);
+        mirror.pin(&prompt(2, 10), 1.0);
+        mirror.unpin(&prompt(2, 10), 0, Duration::ZERO);
+        assert_eq!((mirror.depth(&prompt(1, 4), 0), mirror.held), (4, 4000));
+    }
+
+    #[test]
+    fn a_cache_that_is_off_holds_nothing() {
+        assert_eq!(holding(0, &[prompt(1, 4)]).depth(&prompt(1, 4), 4), 0);
     }
 
     #[test]

@@ -111,6 +111,10 @@ impl<'s> Survey<'s> {
         self.offers.len()
     }
 
+    pub fn has_idle_holder(&self) -> bool {
+        self.offers.iter().any(|offer| offer.depth == self.deepest && offer.target.load.in_flight == 0)
+    }
+
     pub fn choose(mut self, policy: Policy, moment: &Moment) -> Choice {
         let in_turn = |survey: &Self, load: fn(&Offer) -> f64| {
             let key = |offer: &Offer| {

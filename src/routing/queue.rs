@@ -144,9 +144,13 @@ impl Queue {
         self.lanes[among].overdue.iter().map(|&(_, ticket)| ticket)
     }
 
-    /// One with the least to gain from any cache.
-    pub fn largest_in(&self, among: &Among) -> Option<Ticket> {
-        self.lanes.get(among)?.classes.values().next_back()?.keys().next().copied()
+    /// A few from anywhere in the order: each lane's with the least to gain from any cache, the newest, and the
+    /// next `count` in turn.
+    pub fn sample<'q>(&'q self, lanes: &'q [Among], count: usize) -> impl Iterator<Item = Ticket> {
+        let largest = |among| self.lanes.get(among)?.classes.values().next_back()?.keys().next();
+        let in_turn = self.entries.range((self.last_in_turn.map_or(Unbounded, Excluded), Unbounded));
+        let in_turn = in_turn.chain(&self.entries).take(count).map(|(ticket, _)| ticket);
+        lanes.iter().filter_map(largest).chain(self.entries.keys().next_back()).chain(in_turn).copied()
     }
 
     /// The requests of these lanes, in the order in which they should leave.

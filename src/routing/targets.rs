@@ -40,6 +40,8 @@ pub struct Targets {
 pub struct Backend {
     pub ranks: Vec<Target>,
     up: bool,
+    /// It is up, but may have stopped.
+    pub doubted: bool,
     /// When we last asked how many requests wait in it, and whether it has yet to answer.
     pub asked: Duration,
     pub asking: bool,
@@ -85,8 +87,14 @@ impl Targets {
         self.timers.retain(|(_, id)| staying.contains(id));
         let joins_others = !self.backends.is_empty();
         for &id in ids {
-            let new =
-                Backend { ranks: Vec::new(), up: true, asked: Duration::ZERO, asking: false, timer: None };
+            let new = Backend {
+                ranks: Vec::new(),
+                up: true,
+                doubted: false,
+                asked: Duration::ZERO,
+                asking: false,
+                timer: None,
+            };
             if self.backends.entry(id).or_insert(new).ranks.is_empty() {
                 self.set_ranks(id, 1);
                 self.set_returned(id, joins_others.then_some(now));
@@ -129,12 +137,11 @@ impl Targets {
         targets.for_each(|target| target.returned = returned);
     }
 
-    /// The targets of those backends that are up.
+    /// The targets of those backends that are up. A doubted one counts only if all of them are.
     pub fn among<'t>(&'t self, ids: &'t [BackendId]) -> impl Iterator<Item = &'t Target> {
-        ids.iter()
-            .filter_map(|id| self.backends.get(id))
-            .filter(|backend| backend.up)
-            .flat_map(|up| &up.ranks)
+        let up = ids.iter().filter_map(|id| self.backends.get(id)).filter(|backend| backend.up);
+        let all_are_doubted = up.clone().all(|backend| backend.doubted);
+        up.filter(move |backend| all_are_doubted || !backend.doubted).flat_map(|backend| &backend.ranks)
     }
 
     pub fn backend(&mut self, id: BackendId) -> Option<&mut Backend> {
@@ -176,8 +183,7 @@ impl Targets {
 impl Backend {
     /// When to ask next how many requests wait in it.
     pub fn ask_at(&self) -> Option<Duration> {
-        let every = self.ranks.iter().filter_map(|target| target.load.report_every()).min()?;
-        (!self.asking).then_some(self.asked + every)
+        self.ranks.iter().filter_map(|target| target.load.ask_at(self.asked)).min().filter(|_| !self.asking)
     }
 }
 

@@ -8,7 +8,8 @@ use crate::wire::json::{Kind, Member, Object};
 /// Room for most schemas.
 const MAX_GIST: usize = 4096;
 /// Besides the prompt, these differ from one request to the next and have no say in sampling.
-pub(super) const LABELS: [&str; 4] = ["user", "prompt_cache_key", "safety_identifier", "request_id"];
+pub(super) const LABELS: [&str; 6] =
+    ["user", "prompt_cache_key", "safety_identifier", "request_id", "rid", "previous_response_id"];
 
 /// Every member keeps its place and its kind.
 pub(super) fn of(endpoint: &Endpoint, body: &Object) -> Option<Arc<str>> {

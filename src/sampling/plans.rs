@@ -76,7 +76,8 @@ impl Basis {
         // Every field is named, so that a new one cannot be forgotten here.
         let Policy { model, key, arms, mode, salt, strict, lenient, warnings, served_as, fit, plans: _ } =
             policy;
-        let gist = request.gist().filter(|_| fit.is_none() && warnings.iter().next().is_none())?;
+        let is_usual = request.endpoint.generates() && fit.is_none() && warnings.iter().next().is_none();
+        let gist = is_usual.then(|| request.gist())??;
         let fixed =
             [address(request.endpoint), address(settings), model.map_or(0, address), key.map_or(0, address)];
         Some(Self {

@@ -37,6 +37,7 @@ pub enum Code {
     ModeContradicted,
     EmptyAnswer,
     Mismatch,
+    UnreadReply,
 }
 
 /// At most [`MAX_PER_CODE`] of each code, so that a flood of one hides no other.

@@ -8,10 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flate2::bufread::MultiGzDecoder;
+use foldhash::HashMap;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub const MOONCAKE_BLOCK_SIZE: u32 = 512;
+/// More than the short turns of one conversation that end in the same block.
+const MANY_BRANCHES: usize = 16;
 pub const MAX_REQUESTS: usize = 2_000_000;
 /// In all requests together: 800 MB.
 pub const MAX_BLOCKS: usize = 100_000_000;
@@ -131,13 +134,17 @@ impl Trace {
         Some(self.requests.len() as f64 / self.span().as_secs_f64()).filter(|rate| rate.is_finite())
     }
 
-    /// The format has no sessions: the first block beyond what all requests share stands for one.
+    /// The format has no sessions: the first block beyond what many share stands for one.
     fn name_sessions(&mut self) {
-        let Some(first) = self.requests.first().map(|request| request.blocks.clone()) else { return };
-        let common =
-            |request: &Request| first.iter().zip(&*request.blocks).take_while(|(a, b)| a == b).count();
-        let shared = self.requests.iter().map(common).min().unwrap_or(0);
+        // A hash stands for all the blocks before it too.
+        let pairs = self.requests.iter().flat_map(|request| request.blocks.windows(2));
+        let mut branches = HashMap::<u64, usize>::default();
+        for (_, parent) in HashMap::from_iter(pairs.map(|pair| (pair[1], pair[0]))) {
+            *branches.entry(parent).or_default() += 1;
+        }
+        let is_fork = |block: &u64| branches.get(block).is_some_and(|&count| count >= MANY_BRANCHES);
         for (nth, request) in self.requests.iter_mut().enumerate() {
+            let shared = request.blocks.iter().rposition(is_fork).map_or(0, |at| at + 1);
             request.session = request.blocks.get(shared).copied().unwrap_or(nth as u64);
         }
     }

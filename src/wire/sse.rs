@@ -46,14 +46,26 @@ pub fn events(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// An event's `data`, its lines joined; `None` for a comment or a ping.
 pub fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let mut lines =
-        event.split(|&b| b == b'\n').filter_map(|line| Some(line.strip_prefix(b"data:")?.trim_ascii()));
+    let mut lines = lines(event).filter_map(|line| Some(line.strip_prefix(b"data:")?.trim_ascii()));
     let first = Cow::Borrowed(lines.next()?);
     Some(lines.fold(first, |mut all, line| {
         all.to_mut().push(b'\n');
         all.to_mut().extend(line);
         all
     }))
+}
+
+/// What its `event` field says. llama.cpp has an `error` field instead.
+pub fn name(event: &[u8]) -> Option<&[u8]> {
+    lines(event).find_map(|line| match line.strip_prefix(b"event:") {
+        Some(name) => Some(name.trim_ascii()),
+        None => line.starts_with(b"error:").then_some(b"error".as_slice()),
+    })
+}
+
+fn lines(event: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let ends = memchr::memchr_iter(b'\n', event).chain([event.len()]);
+    ends.scan(0, |start, end| Some(&event[std::mem::replace(start, end + 1)..end]))
 }
 
 fn last_end(text: &[u8], from: usize) -> usize {

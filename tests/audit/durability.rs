@@ -139,3 +139,18 @@ fn follow_lists_each_request_once_across_rotation() {
         caught_up.unwrap()
     );
 }
+
+#[test]
+fn a_rotation_that_fails_is_a_finding_and_loses_nothing() {
+    let rig = Rig::new("rotate_size = '32KiB'");
+    let gateway = rig.serve();
+    let first = rig.segments().remove(0).display().to_string();
+    let blocked = first.replace("1.jsonl", "2.jsonl.part");
+    fs::create_dir(&blocked).unwrap();
+    (0..60).for_each(|_| drop(gateway.chat(json!({})).unwrap()));
+    until(|| gateway.admin("/api/findings").contains("audit_rotation_failing"));
+    fs::remove_dir(&blocked).unwrap();
+    until(|| !gateway.admin("/api/findings").contains("audit_rotation_failing"));
+    gateway.stop();
+    assert_eq!(rig.intact()["requests"], 60);
+}

@@ -127,16 +127,19 @@ def test_the_waiting_gauge_rises_and_falls(engine):
     eventually(lambda: counter(engine.url, WAITING[engine.name]) == 0)
 
 
-@pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("engine", WAITING, indirect=True)
+# SGLang prefills six of these in one step of half a minute, which must not be taken for its death.
+@pytest.mark.parametrize(
+    ("engine", "stream"), [("vllm", True), ("vllm", False), ("sglang", True)], indirect=["engine"]
+)
 def test_a_burst_waits_at_the_gateway_and_all_of_it_completes(tokenweir, engine, stream):
     rng = random.Random(f"burst {stream}")
     ask = {"model": MODEL, "max_tokens": 2, "ignore_eos": True, "stream": stream}
     bodies = [{**ask, "prompt": words(rng, 700)} for _ in range(9)]
     with gateway(tokenweir, [engine]) as weir, ThreadPoolExecutor(len(bodies)) as pool:
         records = [record for _, record in pool.map(lambda body: weir.post(COMPLETIONS, body), bodies)]
+    assert [(r["outcome"], r.get("error")) for r in records] == [("ok", None)] * len(bodies)
     waits = sorted(round(record["route"]["queue_ms"]) for record in records)
     print(f"\n{engine.name}, stream={stream}: waited {waits} ms")
-    assert [(r["outcome"], r["usage"]["completion_tokens"]) for r in records] == [("ok", 2)] * len(bodies)
+    assert all(record["usage"]["completion_tokens"] == 2 for record in records)
     assert waits[0] == 0
     assert waits[-1] > 0

@@ -112,6 +112,7 @@ fn with_keys_every_request_needs_one_and_gets_its_rules() {
             [ask(&[], "mock").status, ask(&[("x-api-key", "secret-")], "mock").status],
             [if anonymous { 200 } else { 401 }, 401]
         );
+        assert_eq!(ask(&[("authorization", "secret-a")], "mock").status, 401);
         let a = [("authorization", "bearer secret-a")];
         let n = |reply| gateway.record(&reply)["params"]["n"]["effective"].clone();
         assert_eq!([n(ask(&a, "mock")), n(ask(&[("x-api-key", "secret-b")], "other"))], [2, 3]);

@@ -42,6 +42,12 @@ fn an_objective_gives_the_smallest_fleet_or_status_1() {
 }
 
 #[test]
+fn a_cache_that_cannot_hold_a_prompt_is_refused() {
+    let (status, said) = simulate("--cache-tokens 100", trace().as_bytes());
+    assert!(status == 2 && said.contains("cannot run in a cache of 100"), "{said}");
+}
+
+#[test]
 fn a_bad_line_gets_its_number_and_the_cause() {
     let text = trace().replacen("\"output_length\":20", "\"output_length\":-1", 1);
     let (status, said) = simulate("--json", format!("\n\n{text}").as_bytes());

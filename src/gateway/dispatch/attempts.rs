@@ -12,6 +12,7 @@ use crate::api::{Cause, Failure, Param, Surface, Value};
 use crate::experiment::Traffic;
 use crate::fleet::{Backend, Lease, Pulse, Seen};
 use crate::gateway::headers;
+use crate::gateway::memory::Share;
 use crate::gateway::recorder::Recorder;
 use crate::gateway::upstream::{Awaited, Upstream};
 use crate::gateway::vigil::Vigil;
@@ -36,8 +37,10 @@ impl Dispatch<'_> {
                 },
                 Err(setback) => (setback, None),
             };
-            if !setback.reached_the_engine() {
-                recorder.record.nothing_sent();
+            if setback.reached_the_engine() {
+                recorder.keep_attempt();
+            } else {
+                recorder.nothing_sent();
             }
             if !self.may_retry(&backend, &setback).await {
                 let is_stranded = !self.setbacks.are_final()
@@ -110,7 +113,7 @@ impl Dispatch<'_> {
         let plan = self.plan_for(&seen);
         if let Some(refusal) = plan.refusal.clone() {
             recorder.record.follow(plan);
-            recorder.record.nothing_sent();
+            recorder.nothing_sent();
             return Err(refusal);
         }
         Ok((lease, seen))
@@ -181,7 +184,8 @@ impl Dispatch<'_> {
             request.headers_mut().entry("x-data-parallel-rank").or_insert(rank.into());
         }
         recorder.attempt(plan, &lease, seen, request.headers_mut());
-        lease.allow(self.allowance(plan));
+        let allowance = self.allowance(plan);
+        lease.allow(allowance);
         let (endpoint, config) = (self.arrival.endpoint, &self.arrival.lineup.config);
         let mut vigil = Vigil::new(backend.clone(), &config.deadlines, recorder.record.stream);
         let can_leave = || self.can_leave(&backend);
@@ -191,9 +195,20 @@ impl Dispatch<'_> {
             lapse = poll_fn(|cx| vigil.poll(cx, &can_leave)) => return Err(lapse.into()),
         };
         let (seen, hides_usage, max_event) = (seen.clone(), plan.hides_usage, config.limits.event);
+        let (has_one_answer, share) = (allowance == 1, Share::of(&self.gateway.bodies, config.limits.bodies));
         let mut upstream = Upstream::new(
             reply,
-            Awaited { endpoint, lease, seen, confirmation, hides_usage, max_event, vigil },
+            Awaited {
+                endpoint,
+                lease,
+                seen,
+                confirmation,
+                hides_usage,
+                max_event,
+                has_one_answer,
+                share,
+                vigil,
+            },
         );
         upstream.hold(&can_leave).await;
         // SGLang may refuse a limit inside a stream that has begun with 200.

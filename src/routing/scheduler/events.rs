@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::super::fingerprint::BYTES_PER_TOKEN;
-use super::super::load::SHORT;
+use super::super::load::{BUDGET, SHORT};
 use super::super::policy::Survey;
 use super::super::queue::Waiter;
 use super::{Arrival, BackendId, Decision, Ending, Options, Request, Scheduler, Shed, Ticket};
@@ -30,7 +30,13 @@ impl Scheduler {
         self.stirred = true;
     }
 
-    /// `tokens` is the size of the backend's cache over all its ranks, if it says.
+    /// Requests that wait go to a doubted backend only if they have no other.
+    pub fn set_doubted(&mut self, id: BackendId, doubted: bool) {
+        self.targets.backend(id).into_iter().for_each(|backend| backend.doubted = doubted);
+        self.stirred = true;
+    }
+
+    /// `tokens` is the size of the backend's prefix cache over all its ranks, if it says.
     pub fn observed(&mut self, id: BackendId, ranks: usize, tokens: Option<u64>, restarted: bool) {
         self.targets.set_ranks(id, ranks);
         for target in self.targets.backend(id).into_iter().flat_map(|backend| &mut backend.ranks) {
@@ -53,9 +59,11 @@ impl Scheduler {
         };
         let (blocks, deepest) = (&arrival.prompt.blocks, survey.deepest);
         let landing = blocks[..deepest].last().map(|block| block.hash);
-        let shared =
-            if !blocks.is_empty() && self.shared.land(landing, survey.targets()) { deepest } else { 0 };
+        let is_shared = !blocks.is_empty() && self.shared.land(landing, survey.targets());
         let (tokens, bytes) = *self.densities.get(&arrival.model).unwrap_or(&FIRST_DENSITY);
+        // Another copy of a long prefix is dear, and gains nothing while a backend that has it is idle.
+        let is_long = arrival.prompt.bytes(deepest) as f64 * tokens / bytes > BUDGET as f64;
+        let shared = if is_shared && !(is_long && survey.has_idle_holder()) { deepest } else { 0 };
         let choice = survey.choose(self.options.policy, &self.moment(now, tokens / bytes, shared));
         let request = Request { arrival, since: now, tokens_per_byte: tokens / bytes, shared, sent: None };
         let passes = self.options.order == Order::Off

@@ -9,7 +9,7 @@ use super::super::queue::Among;
 use super::{Decision, Placement, Scheduler, Sent, Shed, Ticket};
 use crate::routing::Order;
 
-/// The most requests that one pass looks at and leaves waiting.
+/// A pass follows the order until it has left so many waiting, and then tries only a sample of the rest.
 const MAX_HELD: usize = 64;
 /// So many are measured anew against the caches after each event.
 const REFRESHED: usize = 2;
@@ -51,11 +51,15 @@ impl Scheduler {
             return;
         }
         let mut queue = std::mem::take(&mut self.queue);
-        let (mut ranking, mut gone, mut held) = (queue.ranking(&lanes), Vec::new(), 0);
-        // If the first all wait for warm targets, an idle one can still take a cold request.
-        let mut largest = lanes.iter().filter_map(|among| queue.largest_in(among));
+        let (mut ranking, mut gone, mut held) = (queue.ranking(&lanes), Vec::new(), Vec::new());
+        // If the first all wait for warm targets, an idle one can still take another.
+        let mut sample = queue.sample(&lanes, REFRESHED);
         while lanes.iter().any(|among| is_open(self, among))
-            && let Some(ticket) = if held < MAX_HELD { ranking.next() } else { largest.next() }
+            && let Some(ticket) = if held.len() < MAX_HELD {
+                ranking.next()
+            } else {
+                sample.find(|ticket| !held.contains(ticket))
+            }
         {
             let Some(choice) = self.choose(now, ticket, queue.is_overdue(ticket)) else { continue };
             let tokens = self.requests[&ticket].tokens_after(choice.depth);
@@ -64,10 +68,10 @@ impl Scheduler {
                 gone.push(ticket);
             } else if let Some(target) = self.targets.get(choice.target) {
                 target.claimed = (self.pass, target.claimed_in(self.pass) + tokens);
-                held += 1;
+                held.push(ticket);
             }
         }
-        drop((ranking, largest));
+        drop((ranking, sample));
         gone.into_iter().for_each(|ticket| _ = queue.remove(ticket));
         self.queue = queue;
         self.pass += 1;

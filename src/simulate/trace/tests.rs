@@ -25,6 +25,16 @@ fn a_trace_reads_alike_however_it_was_saved() {
 }
 
 #[test]
+fn sessions_begin_after_a_system_prompt_that_not_all_have() {
+    let line = |ids: String| GOOD.replace("1, 2", &ids) + "\n";
+    let turns = (0..60).map(|turn| line(format!("0, {}", 1 + turn % 20)));
+    let trace = read(String::from_iter(turns.chain([line("77, 78".into())]))).unwrap();
+    let sessions = Vec::from_iter(trace.requests.iter().map(|request| request.session));
+    assert_eq!(sessions[..20], sessions[20..40]);
+    assert_eq!(std::collections::BTreeSet::from_iter(sessions).len(), 21);
+}
+
+#[test]
 fn a_bad_line_gives_its_number_and_the_cause() {
     for (from, to, cause) in [
         ("}", "", "it is not a JSON object: EOF while parsing an object at column 76"),

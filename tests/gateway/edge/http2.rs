@@ -121,3 +121,32 @@ async fn sigterm_lets_its_streams_finish() {
     assert!(eventually(|| gateway.process.child.try_wait().unwrap()).success());
     assert_eq!(gateway.records(1)[0]["outcome"], "ok");
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_stream_whose_window_stays_shut_is_dropped_and_its_connection_is_not() {
+    let (engine, more) = engine();
+    let gateway = start(&pooled("[deadlines]\nidle = '1s'", &engine.url), &[]);
+    let mut narrow = h2::client::Builder::new();
+    let (client, connection) = narrow.initial_window_size(256).handshake(tcp(&gateway).await).await.unwrap();
+    tokio::spawn(connection);
+    let _unread = stream(&client).await;
+    let record = eventually(|| {
+        more.send(()).unwrap();
+        gateway.entries("request").pop()
+    });
+    assert_eq!(record["outcome"], "client_closed");
+    assert_eq!(call(&client, &[], padded(200)).await.status(), 200);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_client_that_ignores_the_goaway_does_not_hold_up_a_stop() {
+    let (engine, _more) = engine();
+    let mut gateway = start(&pooled("[shutdown]\ndrain = '1h'", &engine.url), &[]);
+    let (client, mut connection) = h2::client::handshake(tcp(&gateway).await).await.unwrap();
+    tokio::select! {
+        reply = call(&client, &[], padded(200)) => assert_eq!(reply.status(), 200),
+        _ = &mut connection => panic!("the connection ended"),
+    }
+    gateway.process.signal("TERM");
+    assert!(eventually(|| gateway.process.child.try_wait().unwrap()).success());
+}

@@ -80,7 +80,7 @@ fn with_keys_a_preflight_is_answered_here_and_a_page_can_read_its_refusal() {
 fn no_control_reaches_the_engine_by_header_or_by_body_unless_it_is_let_through() {
     let (engine, _more) = engine();
     let controls = "X-Data-Parallel-Rank x-override-rid x-override-priority x-vllm-priority x-sgl-anything \
-        x-body-compressed x-tokenweir-id x-tokenweir-arm proxy-authorization x-next-hop";
+        x-smg-routing-key x-body-compressed x-tokenweir-id x-tokenweir-arm proxy-authorization x-next-hop";
     let mut headers: Vec<_> = controls.split_whitespace().map(|name| (name, "31337")).collect();
     headers.push(("connection", "x-next-hop"));
     let passed = |gateway: &Gateway| {
@@ -98,4 +98,15 @@ fn no_control_reaches_the_engine_by_header_or_by_body_unless_it_is_let_through()
     let open = start(&pooled("pass_headers = ['x-data-parallel-rank']", &engine.url), &[]);
     assert_eq!(passed(&open), "x-data-parallel-rank");
     assert_eq!(open.chat(json!({"routed_dp_rank": 1})).status, 200);
+}
+
+#[test]
+fn a_body_that_no_rule_would_see_does_not_reach_the_engine() {
+    let (engine, _more) = engine();
+    let gateway = start(&pooled("", &engine.url), &[]);
+    for line in ["OPTIONS /v1/chat/completions", "GET /v1/responses/resp_1"] {
+        let mut socket = connect(&gateway.url);
+        write!(socket, "{line} HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\n{{}}").unwrap();
+        assert_eq!((hear(&mut socket).0, engine.received().pop().unwrap().body), (200, vec![]), "{line}");
+    }
 }

@@ -19,7 +19,7 @@ fn bodies_that_are_held_keep_others_out_until_they_go() {
         socket.write_all(head("expect: 100-continue\r\ncontent-length: 60000\r\n").as_bytes()).unwrap();
         Some(hear(&mut socket)).filter(|(status, _)| *status != 100)
     });
-    assert!(refusal(refused).starts_with("503 overloaded: the gateway holds all the request bodies"));
+    assert!(refusal(refused).starts_with("503 overloaded: the gateway holds all the bodies"));
     let reply = gateway.send("POST", CHAT, &[], &body);
     assert_eq!((reply.header("retry-after"), &gateway.record(&reply)["outcome"]), ("1", &json!("shed")));
     assert_eq!(ask(&gateway, &[]).status, 200);

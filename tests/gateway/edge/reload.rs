@@ -136,3 +136,32 @@ fn a_file_saved_on_windows_with_a_dotted_name_serves() {
     assert_eq!(gateway.chat(json!({"model": "org/qwen2.5"})).status, 200);
     assert_eq!(mock.log()[0]["params"]["top_k"], 7);
 }
+
+#[test]
+fn a_reload_that_would_lose_a_serving_backend_is_refused() {
+    let engine = Scripted::new(|request, socket| match request.head.contains("secret-b") {
+        true => {}
+        false if request.is_clients() => answer(socket, 200, WHOLE),
+        false => look_like_vllm(request, socket),
+    });
+    let config = |key| pooled("", &engine.url) + &format!("api_key = 'env:{key}'");
+    let gateway = start(&config("KEY_A"), &[]);
+    save(&gateway, "gateway.toml", &config("KEY_B"));
+    let refused = std::thread::scope(|scope| {
+        let reloading = scope.spawn(|| reload(&gateway));
+        while !reloading.is_finished() {
+            assert_eq!(ask(&gateway, &[]).status, 200);
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        reloading.join().unwrap()
+    });
+    assert!(
+        refused.text.contains("cannot be read under its pool's new settings (the exchange"),
+        "{}",
+        refused.text
+    );
+    assert_eq!(
+        (refused.status, ask(&gateway, &[]).status, gateway.finding("backend_down")),
+        (400, 200, None)
+    );
+}

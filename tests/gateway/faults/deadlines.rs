@@ -29,14 +29,15 @@ fn no_first_token_gives_504_and_is_not_tried_elsewhere() {
 
 #[test]
 fn opening_events_and_pings_are_no_first_token() {
+    const NAMED: &str = "event: ping\ndata: {}\n\n";
     let rig = Rig::one("[deadlines]\nfirst_token = '1s'", |_, socket| {
         stream(socket, &[ROLE]);
-        while write!(socket, "{:x}\r\n{PING}\r\n", PING.len()).is_ok() {
+        while write!(socket, "{:x}\r\n{PING}{NAMED}\r\n", PING.len() + NAMED.len()).is_ok() {
             sleep(Duration::from_millis(50));
         }
     });
     let mut reply = rig.gateway.chat(json!({"stream": true}));
-    reply.text = reply.text.replace(PING, "");
+    reply.text = reply.text.replace(NAMED, "").replace(PING, "");
     assert_cut_after(&reply, ROLE, "first_token_timeout");
     assert_eq!(ending(&rig.gateway, &reply), "timeout first_token_timeout");
 }

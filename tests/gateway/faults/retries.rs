@@ -9,11 +9,17 @@ const BUSY: &str = r#"{"error":{"message":"The engine is currently busy","code":
 #[test]
 fn a_fault_before_the_client_has_seen_anything_goes_to_another_backend() {
     type Fault = (bool, fn(&mut TcpStream));
-    let faults: [Fault; 11] = [
+    let faults: [Fault; 14] = [
         (false, |_| {}),
         (false, |socket| write!(socket, "HTTP/1.1 2").unwrap()),
         (false, |socket| write!(socket, "HTTP/1.1 200 \r\ncontent-length: 99\r\n\r\n{{").unwrap()),
         (false, |socket| write!(socket, "HTTP/1.1 200 \r\nconnection: close\r\n\r\n{{\"choices\":").unwrap()),
+        (false, |socket| answer(socket, 200, "{\"choices\":")),
+        (false, |socket| answer(socket, 200, "")),
+        (true, |socket| {
+            let long = BUSY.replace("busy", &"busy ".repeat(999));
+            stream(socket, &[&format!("data: {long}\n\n"), DONE, ""])
+        }),
         (false, |socket| answer(socket, 502, "<html>")),
         (true, |socket| answer(socket, 503, BUSY)),
         (true, begin_stream),
@@ -186,4 +192,21 @@ fn no_request_goes_out_on_a_connection_that_an_engine_is_about_to_close() {
         assert!(replies.iter().all(|reply| reply.status == 200));
     }
     assert_eq!(stale.load(Ordering::SeqCst), 0);
+}
+
+#[test]
+fn what_an_engine_has_had_stays_in_the_record_when_the_next_attempt_is_refused() {
+    // The first ends the other when it is asked, and hangs up.
+    let others = Arc::new(std::sync::Mutex::new(Vec::<Mock>::new()));
+    let (other, ending) = (Mock::start(&[]), others.clone());
+    let first = Scripted::vllm(move |_, _| ending.lock().unwrap().clear());
+    let config = "[routing]\npolicy = 'round_robin'\n[models.mock]\nforce = { temperature = 0.2 }";
+    let gateway = Gateway::before(&[&first.url, &other.url], config);
+    others.lock().unwrap().push(other);
+    let failed = (0..4).map(|_| gateway.chat(json!({"temperature": 1}))).find(|reply| reply.status != 200);
+    let record = gateway.record(&failed.unwrap());
+    assert_eq!(
+        (&record["params"]["temperature"]["sent"], &record["backend"]),
+        (&json!(0.2), &json!(first.url))
+    );
 }

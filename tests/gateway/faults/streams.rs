@@ -54,6 +54,48 @@ fn half_a_tool_call_is_not_sent_again_and_the_client_can_tell() {
 }
 
 #[test]
+fn our_error_is_an_event_of_its_own_after_one_that_lacks_its_end() {
+    let rig = Rig::one("", |_, socket| stream(socket, &[TOKEN, TOKEN.trim_end(), ""]));
+    assert_cut_after(&rig.gateway.chat(json!({"stream": true})), &TOKEN.repeat(2), "broken_reply");
+}
+
+#[test]
+fn a_finish_reason_ends_a_stream_only_if_it_has_one_answer() {
+    const STOP: &str = "data: {\"choices\":[{\"delta\":{},\"finish_reason\":\"stop\"}]}\n\n";
+    let rig = Rig::one("", |_, socket| stream(socket, &[TOKEN, STOP, ""]));
+    let endings = [1, 2].map(|n| ending(&rig.gateway, &rig.gateway.chat(json!({"stream": true, "n": n}))));
+    assert_eq!(endings, ["ok", "truncated broken_reply"]);
+}
+
+#[test]
+fn an_event_that_is_no_json_passes_and_the_record_says_so() {
+    const SENT: [&str; 4] = [TOKEN, "data: {\"logprob\":-Infinity}\n\n", DONE, ""];
+    let rig = Rig::one("", |_, socket| stream(socket, &SENT));
+    let reply = rig.gateway.chat(json!({"stream": true}));
+    let record = rig.gateway.record(&reply);
+    assert_eq!((reply.text, &record["answer_digest"]), (SENT.concat(), &Value::Null));
+    assert_eq!(record["warnings"][0]["code"], "unread_reply");
+}
+
+#[test]
+fn a_reply_counts_against_the_memory_for_bodies_until_its_client_has_it() {
+    let large = WHOLE.replace("\"a\"", &format!("\"{}\"", "a".repeat(20 << 20)));
+    let sent = large.clone();
+    let rig =
+        Rig::one("[limits]\nbody = '1 MiB'\nbodies = '30 MiB'", move |_, socket| answer(socket, 200, &sent));
+    let is_read = || {
+        let reply = rig.gateway.chat(json!({}));
+        assert!(reply.text == large);
+        rig.gateway.record(&reply)["finish_reason"] == "stop"
+    };
+    let mut stalled = rig.gateway.open(&chat(json!({})));
+    read_until(&mut stalled, "\r\n\r\n");
+    assert!(!is_read());
+    drop(stalled);
+    eventually(|| is_read().then_some(()));
+}
+
+#[test]
 fn each_api_gets_the_break_in_its_own_shape() {
     let rig = Rig::one("", |_, socket| stream(socket, &["event: start\ndata: {}\n\n"]));
     for (path, is_named) in [("/v1/completions", false), ("/v1/responses", true), ("/v1/messages", true)] {
@@ -68,12 +110,14 @@ fn an_error_inside_a_stream_passes_unchanged_and_is_never_ok() {
     const ERROR: &str = "data: {\"error\":{\"message\":\"the engine died\",\"code\":503}}\n\n";
     const ABORT: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{},\"finish_reason\":\"abort\"}]}\n\n";
     const STOP: &str = "data: {\"choices\":[{\"index\":1,\"delta\":{},\"finish_reason\":\"stop\"}]}\n\n";
-    let streams: [&[&str]; 6] = [
+    let streams: [&[&str]; 8] = [
         &[TOKEN, ERROR, DONE, ""],
         &[TOKEN, ERROR, ""],
         &[TOKEN, ABORT, DONE, ""],
         &[TOKEN, ABORT, STOP, DONE, ""],
         &[TOKEN, "event: error\ndata: out of memory\n\n", DONE, ""],
+        &[TOKEN, "id: 2\ndata: out of memory\nevent: error\n\n", DONE, ""],
+        &[TOKEN, "data: {\"error\":{},\"usage\":{\"prompt_tokens\":5}}\n\n", DONE, ""],
         &[TOKEN, "error: {\"code\":500}\n\n", DONE, ""],
     ];
     let rig = Rig::of(2, "", move |before, _, socket| stream(socket, streams[before]));

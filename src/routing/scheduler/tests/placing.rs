@@ -169,6 +169,17 @@ fn questions_on_many_documents_stay_with_their_document() {
 }
 
 #[test]
+fn a_long_shared_prefix_spreads_only_once_its_backend_is_busy() {
+    let questions: Vec<_> = (0..40).map(|question| chat(20_000, question, 1)).collect();
+    let mut rig = Rig::new(4, DEFAULTS);
+    let calm = run(&mut rig, &questions[..20], 1, true);
+    assert_eq!(count(&calm, calm[0]), 20);
+    rig.occupy(calm[0], 3);
+    let next = rig.stream(&questions[20]);
+    assert!(rig.backend(next).is_some_and(|backend| backend != calm[0]));
+}
+
+#[test]
 fn each_data_parallel_rank_has_its_own_cache() {
     let mut rig = Rig::new(1, DEFAULTS);
     rig.scheduler.observed(rig.ids[0], 4, None, false);

@@ -93,6 +93,54 @@ fn a_busy_pool_does_not_hold_up_another() {
 }
 
 #[test]
+fn a_session_on_an_idle_backend_does_not_wait_behind_a_crowd_for_another() {
+    for order in [Order::Hrrn, Order::Fcfs] {
+        let mut rig = Rig::new(2, (Policy::SessionHash, order));
+        let ask = |rig: &mut Rig, session, name, tokens| {
+            rig.arrive(Arrival { session: Some(session), ..rig.arrival(&[(name, tokens)]) })
+        };
+        let crowd: Vec<_> = (0..200).map(|name| ask(&mut rig, 0, name, 5000)).collect();
+        let others: Vec<_> = (1..9).map(|session| ask(&mut rig, session, 1000 + session, 600)).collect();
+        let idle = rig.backend(crowd[0]).map(|busy| 1 - busy);
+        assert!(others.iter().any(|&ticket| rig.backend(ticket) == idle), "{order}");
+    }
+}
+
+#[test]
+fn a_stream_that_is_late_holds_others_only_while_the_engine_has_a_queue() {
+    for (waiting, leaves) in [(0, true), (1, false)] {
+        let mut rig = Rig::new(1, DEFAULTS);
+        let (_, second) = (rig.stream(&[(1, 4500)]), rig.stream(&[(2, 600)]));
+        assert_eq!(rig.scheduler.deadline(), Some(SECOND));
+        rig.pass(SECOND);
+        report(&mut rig, &[waiting]);
+        assert_eq!(rig.backend(second).is_some(), leaves);
+    }
+}
+
+#[test]
+fn those_that_wait_avoid_a_doubted_backend_unless_they_have_no_other() {
+    let mut rig = Rig::new(2, DEFAULTS);
+    let running = [rig.stream_on(0, &[(0, 9000)]), rig.stream_on(1, &[(1, 9000)])];
+    let (free, bound) = (rig.stream(&[(0, 9000), (3, 9000)]), rig.stream_on(0, &[(2, 9000)]));
+    let doubted = rig.ids[0];
+    rig.tell(|scheduler, _| scheduler.set_doubted(doubted, true));
+    running.into_iter().for_each(|ticket| rig.finish(ticket));
+    assert_eq!([free, bound].map(|ticket| rig.backend(ticket)), [Some(1), Some(0)]);
+}
+
+#[test]
+fn one_hit_that_was_not_foreseen_does_not_end_the_presumptions() {
+    let mut rig = Rig::new(1, DEFAULTS);
+    let hit = unstreamed(&mut rig, 0, 100_000);
+    rig.pass(SECOND / 50);
+    rig.finish(hit);
+    (1..9).for_each(|name| _ = unstreamed(&mut rig, name, 10_000));
+    rig.pass(SECOND / 10);
+    assert_eq!(rig.sent.len(), 2);
+}
+
+#[test]
 fn an_endless_flow_of_small_requests_cannot_starve_a_large_one() {
     let mut rig = Rig::new(1, DEFAULTS);
     rig.stream(&[(0, 5000)]);
@@ -130,8 +178,9 @@ fn the_queue_is_bounded_in_count_bytes_and_time() {
         |rig: &mut Rig, bytes| rig.arrive(Arrival { bytes, ..rig.arrival(&[(names.next().unwrap(), 9000)]) });
     let tickets = [1000, 60, 60, 1, 1].map(|bytes| arrive(&mut rig, bytes));
     let short = rig.stream(&[(99, 10)]);
+    rig.pass(2 * SECOND);
     assert_eq!(rig.scheduler.deadline(), Some(5 * SECOND));
-    rig.pass(5 * SECOND);
+    rig.pass(3 * SECOND);
     let (full, expired) = (Some(&Shed::Full), Some(&Shed::Expired));
     assert_eq!(tickets.map(|ticket| rig.shed.get(&ticket)), [None, expired, full, expired, full]);
     assert!(rig.backend(short).is_some());

@@ -25,9 +25,9 @@ struct Args {
     traces: PathBuf,
     #[arg(long, value_enum, default_value = "conversation")]
     trace: Workload,
-    /// How many of its requests to replay
-    #[arg(long, value_name = "N", default_value_t = 1500, value_parser = value_parser!(u32).range(20..))]
-    requests: u32,
+    /// How many of its requests to replay [default: 1500 of conversation, all of synthetic]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(20..))]
+    requests: Option<u32>,
     /// How many to pass over first
     #[arg(long, value_name = "N", default_value_t = 0)]
     skip: usize,
@@ -96,7 +96,7 @@ async fn race(args: &Args) -> Result<()> {
     let (requests, scratch) = (read(args)?, tempfile::tempdir()?);
     let tokenweir = args.tokenweir.clone().unwrap_or(std::env::current_exe()?.with_file_name("tokenweir"));
     let usual = [0.75, 1.0].map(|share| share * args.trace.knee());
-    table::heading(args);
+    table::heading(args, requests.len());
     for &load in if args.loads.is_empty() { &usual } else { args.loads.as_slice() } {
         for &replies in &args.replies {
             for &router in &args.routers {
@@ -116,7 +116,10 @@ fn read(args: &Args) -> Result<Vec<Request>> {
     let trace = || anyhow::Ok(Trace::mooncake(BufReader::new(File::open(&path)?), MOONCAKE_BLOCK_SIZE)?);
     let mut trace = trace().with_context(|| format!("cannot read {}", path.display()))?;
     trace.spread();
-    let (all, wanted) = (trace.requests.len(), args.requests as usize);
+    let all = trace.requests.len();
+    // The synthetic trace grows heavier as it goes, so its start alone is nowhere near the knee.
+    let usual = if matches!(args.trace, Workload::Synthetic) { all.saturating_sub(args.skip) } else { 1500 };
+    let wanted = args.requests.map_or(usual, |wanted| wanted as usize);
     let part = Vec::from_iter(trace.requests.into_iter().skip(args.skip).take(wanted));
     ensure!(part.len() == wanted, "{} has only {all} requests: lower --requests or --skip", path.display());
     let part = Trace::of(part, MOONCAKE_BLOCK_SIZE)?;

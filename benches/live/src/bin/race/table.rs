@@ -6,8 +6,8 @@ use crate::{Args, name};
 /// A row whose requests left later than this at the 99th percentile, in seconds, says so.
 const LATE: f64 = 0.02;
 
-pub fn heading(args: &Args) {
-    let Args { requests, skip, backends, speed, .. } = args;
+pub fn heading(args: &Args, requests: usize) {
+    let Args { skip, backends, speed, .. } = args;
     let (trace, engine) = (name(args.trace), name(args.engine));
     println!(
         "{requests} requests of the {trace} trace from number {skip}; {backends} {engine} mocks at speed {speed}.\n"
