@@ -3,12 +3,12 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
 use flate2::bufread::MultiGzDecoder;
-use foldhash::HashMap;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -139,7 +139,7 @@ impl Trace {
         // A hash stands for all the blocks before it too.
         let pairs = self.requests.iter().flat_map(|request| request.blocks.windows(2));
         let mut branches = HashMap::<u64, usize>::default();
-        for (_, parent) in HashMap::from_iter(pairs.map(|pair| (pair[1], pair[0]))) {
+        for (_, parent) in HashMap::<u64, u64>::from_iter(pairs.map(|pair| (pair[1], pair[0]))) {
             *branches.entry(parent).or_default() += 1;
         }
         let is_fork = |block: &u64| branches.get(block).is_some_and(|&count| count >= MANY_BRANCHES);
