@@ -16,7 +16,7 @@ pub use self::guard::NO_TOKEN;
 use crate::api::{Endpoint, Setting};
 use crate::config::Config;
 use crate::drift::Running;
-use crate::fleet::Backend;
+use crate::fleet::{Backend, Fleet};
 use crate::gateway::Gateway;
 use crate::net::json_reply;
 
@@ -55,12 +55,13 @@ impl Admin {
                 json_reply(StatusCode::OK, &json!(self.gateway.fleet.findings.list()))
             }
             (&Method::GET, "/api/state") => {
-                let lineup = self.gateway.fleet.lineup();
-                let backends: Vec<_> = lineup.backends.iter().map(|backend| state(backend)).collect();
+                let (fleet, lineup) = (&self.gateway.fleet, self.gateway.fleet.lineup());
+                let replicas = fleet.share.as_ref().and_then(|share| share.replicas());
+                let backends: Vec<_> = lineup.backends.iter().map(|backend| state(fleet, backend)).collect();
                 let version = env!("CARGO_PKG_VERSION");
                 json_reply(
                     StatusCode::OK,
-                    &json!({"version": version, "config": lineup.config.digest, "backends": backends}),
+                    &json!({"version": version, "config": lineup.config.digest, "other_replicas": replicas, "backends": backends}),
                 )
             }
             // As a task, so that a caller who hangs up does not leave it half done.
@@ -99,7 +100,7 @@ impl Admin {
     }
 }
 
-fn state(backend: &Backend) -> serde_json::Value {
+fn state(fleet: &Fleet, backend: &Backend) -> serde_json::Value {
     let view = backend.view();
     let settings = view.seen.as_ref().map(|seen| &seen.settings);
     let defaults = settings.map(|settings| {
@@ -119,11 +120,12 @@ fn state(backend: &Backend) -> serde_json::Value {
     });
     json!({
         "pool": backend.pool,
-        "backend": backend.url.as_str(),
+        "backend": backend.name,
+        "url": backend.url.as_str(),
         "up": view.is_up(),
         "excluded": view.excluded,
         "settings": view.seen.as_ref().map(|seen| observed(&seen.running)),
-        "bypass": if backend.shows_bypass() { "observed" } else { NOT_OBSERVABLE },
+        "bypass": if backend.shows_bypass(fleet) { "observed" } else { NOT_OBSERVABLE },
         "in_flight": backend.in_flight.get(),
         "pending_tokens": backend.pending_tokens(),
         "engine": settings.map(|settings| settings.dialect.engine.to_string()),

@@ -9,6 +9,7 @@ mod keeper;
 mod key;
 mod log;
 mod mend;
+mod otlp;
 mod progress;
 mod queue;
 mod reader;

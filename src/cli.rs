@@ -15,7 +15,7 @@ mod simulate;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A gateway for vLLM and SGLang: what you asked for is what ran, or you are told.
 #[derive(Parser)]
@@ -47,6 +47,8 @@ enum Command {
     Probe(probe::Args),
     /// Find metric names that would return nothing, in dashboards, rules, manifests and Markdown
     Lint(lint::Args),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
 }
 
 /// How a command that ran has ended.
@@ -71,6 +73,7 @@ pub fn run() -> ExitCode {
         Command::MockEngine(args) => mock_engine::run(args),
         Command::Probe(args) => probe::run(args),
         Command::Lint(args) => lint::run(args),
+        Command::Completions { shell } => completions(shell),
     };
     match ran {
         Ok(Exit::Fine) => ExitCode::SUCCESS,
@@ -80,6 +83,13 @@ pub fn run() -> ExitCode {
             ExitCode::from(2)
         }
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Ran {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "tokenweir", &mut script);
+    print(String::from_utf8(script)?)?;
+    Ok(Exit::Fine)
 }
 
 fn block_on(command: impl Future<Output = Ran>) -> Ran {

@@ -5,6 +5,7 @@ mod address;
 mod audit;
 mod build;
 mod changes;
+mod discovery;
 mod error;
 mod expect;
 mod experiment;
@@ -16,6 +17,7 @@ mod preset;
 mod quota;
 mod routing;
 mod rules;
+mod share;
 mod tls;
 mod units;
 mod verify;
@@ -27,6 +29,7 @@ use std::time::Duration;
 pub use address::{BaseUrl, listen_address};
 pub use audit::{Audit, Content};
 pub use build::{Outside, Overrides};
+pub use discovery::{Discovery, Port, Service};
 pub use error::ConfigError;
 pub use expect::Expect;
 pub use experiment::{Arm, Experiment, Unit};
@@ -37,6 +40,7 @@ pub use preset::Preset;
 pub use quota::Quota;
 pub use routing::Routing;
 pub use rules::{Profile, Rules, Scopes, Source};
+pub use share::Share;
 pub use tls::Tls;
 pub use units::{Size, time};
 
@@ -64,6 +68,7 @@ pub struct Config {
     pub audit: Audit,
     /// Where an OTLP collector takes spans.
     pub traces: Option<String>,
+    pub share: Option<Share>,
     pub pools: BTreeMap<String, Pool>,
     pub models: BTreeMap<String, Model>,
     pub keys: BTreeMap<String, Key>,
@@ -75,7 +80,9 @@ pub struct Config {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
+    /// Empty if they are discovered.
     pub backends: Vec<BaseUrl>,
+    pub discovery: Option<Discovery>,
     pub engine: Option<Engine>,
     /// From `generation_config`.
     pub declared: Option<Defaults>,

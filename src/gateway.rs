@@ -63,7 +63,8 @@ type Reply = Response<Either<Full<Bytes>, Relay>>;
 impl Gateway {
     /// It has no backends until its fleet is configured.
     pub fn new(config: Arc<Config>) -> io::Result<Arc<Self>> {
-        let (client, log) = (Client::under(&config), Log::open(&config.audit)?);
+        let client = Client::under(&config);
+        let log = Log::open(&config.audit, &client)?;
         let traces = config.traces.as_ref().map(|endpoint| Traces::new(endpoint, client.clone()));
         log.write(Entry::Start {
             time: Time(Timestamp::now()),
@@ -197,6 +198,9 @@ impl Gateway {
         self.fleet.log.flush();
         self.fleet.log.write(Entry::Stop { time: Time(Timestamp::now()) });
         self.fleet.log.flush();
+        if self.fleet.log.is_exporting() {
+            say("the log's last lines are on disk, but have not reached the collector");
+        }
         self.traces.iter().for_each(Traces::shut_down);
     }
 }

@@ -8,5 +8,5 @@ mod socket;
 mod streams;
 mod trust;
 
-pub use client::{Client, Exchange, Fetched, NetError};
+pub use client::{Client, Exchange, Fetched, NetError, root_cause};
 pub use server::{Surplus, Terms, bind, json_reply, room_for_connections, serve, serve_until};

@@ -6,22 +6,28 @@ use std::sync::{Arc, mpsc};
 use std::{fs, io, thread};
 
 use tokio::sync::oneshot;
+use ulid::Ulid;
 
 use super::chain::{Body, Chain, ChainKey};
 use super::content::{Capture, Store};
 use super::echo::Echo;
 use super::queue::{Item, Kind, PATIENCE, Queue};
 use super::writer::Writer;
-use super::{keeper, key, mend};
+use super::{keeper, key, mend, otlp};
 use crate::config;
+use crate::net::Client;
 use crate::record::{Entry, Record};
 
 #[derive(Clone)]
 pub struct Log {
+    /// This run of the gateway.
+    pub instance: Ulid,
     queue: Queue,
     key: blake3::Hash,
     required: bool,
-    echo: Option<Echo>,
+    echoes: Vec<Echo>,
+    /// The one among them that goes to a collector.
+    export: Option<Echo>,
     content: Option<Store>,
 }
 
@@ -29,7 +35,8 @@ pub struct Log {
 pub type Receipt = Pin<Box<dyn Future<Output = bool> + Send + Sync>>;
 
 impl Log {
-    pub fn open(config: &config::Audit) -> io::Result<Self> {
+    /// `client` reaches the collector, if there is one.
+    pub fn open(config: &config::Audit, client: &Client) -> io::Result<Self> {
         let named = |error: io::Error| {
             io::Error::other(format!("cannot write to the audit folder {}: {error}", config.dir.display()))
         };
@@ -38,13 +45,22 @@ impl Log {
         let ((queue, items), (close, closed)) = (Queue::new(), mpsc::channel());
         let content =
             config.content.as_ref().map(|content| Store::start(content, key, queue.clone())).transpose()?;
-        let echo = config.stdout.then(Echo::start).transpose()?;
+        let instance = Ulid::generate();
+        let export = config
+            .otlp
+            .as_ref()
+            .map(|url| otlp::start(url, client.clone(), instance.to_string()))
+            .transpose()?;
+        let echoes = Vec::from_iter(
+            config.stdout.then(Echo::to_stdout).transpose()?.into_iter().chain(export.clone()),
+        );
         let left = mend::take_over(&config.dir).map_err(named)?;
-        let chain = Chain::new(ChainKey::of(&key), ulid::Ulid::generate().to_string());
-        let writer = Writer::start(config.clone(), chain, left, queue.state.clone(), close, echo.clone())
+        let chain = Chain::new(ChainKey::of(&key), instance.to_string());
+        let writer = Writer::start(config.clone(), chain, left, queue.state.clone(), close, echoes.clone())
             .map_err(named)?;
         thread::Builder::new().name("audit".into()).spawn(move || writer.run(&items))?;
-        let log = Self { queue: queue.clone(), key, required: config.required, echo, content };
+        let log =
+            Self { instance, queue: queue.clone(), key, required: config.required, echoes, export, content };
         let config = config.clone();
         thread::Builder::new()
             .name("audit-keeper".into())
@@ -103,6 +119,17 @@ impl Log {
         self.queue.state.unrotated.load_full()
     }
 
+    /// The lines that the collector will never get, and why the last ones did not arrive.
+    pub fn unexported(&self) -> (u64, Option<Arc<String>>) {
+        let state = self.export.as_ref().map(|export| &export.state);
+        state.map(|state| (state.missed.load(Relaxed), state.trouble.load_full())).unwrap_or_default()
+    }
+
+    /// Whether lines still wait for the collector.
+    pub fn is_exporting(&self) -> bool {
+        self.export.as_ref().is_some_and(Echo::is_behind)
+    }
+
     /// Why content is not being captured.
     pub fn content_trouble(&self) -> Option<Arc<String>> {
         self.content.as_ref()?.trouble.load_full()
@@ -112,7 +139,7 @@ impl Log {
     pub fn flush(&self) {
         self.content.iter().for_each(Store::flush);
         self.queue.sync(None);
-        self.echo.iter().for_each(Echo::flush);
+        self.echoes.iter().for_each(Echo::flush);
     }
 }
 

@@ -31,7 +31,7 @@ pub struct Writer {
     config: config::Audit,
     state: Arc<State>,
     closed: Sender<Segment>,
-    echo: Option<Echo>,
+    echoes: Vec<Echo>,
     open: Open,
     batch: Batch,
     /// The latest line of each experiment, which every segment repeats.
@@ -73,14 +73,14 @@ impl Writer {
         left: Vec<Left>,
         state: Arc<State>,
         closed: Sender<Segment>,
-        echo: Option<Echo>,
+        echoes: Vec<Echo>,
     ) -> io::Result<Self> {
         let previous: Vec<_> = left.iter().map(|left| left.end.clone()).collect();
         let unclean = left.iter().filter(|left| left.unclean).map(|Left { end, torn_bytes, .. }| {
             let (time, torn_bytes) = (Time(Timestamp::now()), *torn_bytes);
             Body::of(&Note::UncleanStop { time, segment: &end.segment, last_seq: end.seq, torn_bytes })
         });
-        let open = Open::create(&config, chain, 1, &previous, unclean, echo.as_ref())?;
+        let open = Open::create(&config, chain, 1, &previous, unclean, &echoes)?;
         left.into_iter().for_each(|left| closed.send(left.segment).unwrap_or_default());
         Ok(Self {
             batch: Batch::after(&open),
@@ -92,7 +92,7 @@ impl Writer {
             config,
             state,
             closed,
-            echo,
+            echoes,
             open,
         })
     }
@@ -170,7 +170,7 @@ impl Writer {
             (open.chain, open.size) = (batch.chain.clone(), open.size + batch.written as u64);
             open.first_entry = open.first_entry.or(batch.began);
             let Batch { mut text, gap, waiters, .. } = std::mem::replace(batch, Batch::after(open));
-            self.echo.iter().for_each(|echo| echo.send(&text));
+            self.echoes.iter().for_each(|echo| echo.send(&text));
             text.clear();
             self.batch.text = text;
             self.count(gap);
@@ -214,14 +214,8 @@ impl Writer {
             old.segment.file.set_len(old.size)?;
         }
         let (previous, lines) = ([old.chain.end.clone()], self.experiments.values().cloned().chain(gap));
-        let new = Open::create(
-            &self.config,
-            old.chain.clone(),
-            old.index + 1,
-            &previous,
-            lines,
-            self.echo.as_ref(),
-        )?;
+        let new =
+            Open::create(&self.config, old.chain.clone(), old.index + 1, &previous, lines, &self.echoes)?;
         (self.batch, self.failed) = (Batch::after(&new), false);
         self.closed.send(std::mem::replace(&mut self.open, new).segment).ok();
         self.count(lost.unwrap_or(0));
@@ -252,13 +246,13 @@ impl Open {
         index: u64,
         previous: &[Link],
         lines: impl Iterator<Item = Body>,
-        echo: Option<&Echo>,
+        echoes: &[Echo],
     ) -> io::Result<Self> {
         let (name, now, mut text) = (segment::name(&chain.end.instance, index), Timestamp::now(), Vec::new());
         chain.begin(&name, previous, now, &mut text);
         lines.for_each(|body| chain.append(&body, now, &mut text));
         let segment = Segment::create(config.dir.join(name + PLAIN), &text)?;
-        echo.inspect(|echo| echo.send(&text));
+        echoes.iter().for_each(|echo| echo.send(&text));
         Ok(Self { segment, chain, index, size: text.len() as u64, first_entry: None })
     }
 }

@@ -11,7 +11,7 @@ use super::{Exit, Ran, block_on, files, print, printable};
 use crate::api::{Dialect, Engine, Family, Settings};
 use crate::config::{ANY_MODEL, Config, Overrides, Pool, Switch};
 use crate::experiment::{Known, Trouble, verify};
-use crate::fleet::{Seen, look};
+use crate::fleet::{Member, Seen, discover, look};
 use crate::net::Client;
 use crate::sampling::review;
 
@@ -135,11 +135,18 @@ impl Report {
                 report.on_pool(config, name, pool);
                 continue;
             }
+            let members = match &pool.discovery {
+                Some(discovery) => discover(discovery).await.unwrap_or_else(|(code, message)| {
+                    report.find(format!("pool `{name}`"), code, message);
+                    Vec::new()
+                }),
+                None => pool.backends.iter().map(Member::at).collect(),
+            };
             let mut up = Vec::new();
-            for url in &pool.backends {
+            for Member { name, url } in &members {
                 match look(&client, url, pool, None).await {
-                    Ok(looked) => up.push((url.as_str(), looked)),
-                    Err(error) => report.find(url.to_string(), "backend_down", error.to_string()),
+                    Ok(looked) => up.push((name.as_str(), looked)),
+                    Err(error) => report.find(name.clone(), "backend_down", error.to_string()),
                 }
             }
             let up: Vec<_> = up.iter().map(|(url, looked)| (*url, looked)).collect();

@@ -9,10 +9,19 @@ const MAX_FILE: u64 = 64 << 20;
 
 /// The outer error is about reading the file, the inner one about what it says. No file is an empty one.
 pub fn load(path: Option<&Path>, flags: &Overrides) -> Result<Result<Config, ConfigError>, String> {
-    let text = path.map(text).transpose()?.unwrap_or_default();
+    load_by(path, flags, &text)
+}
+
+/// As [`load`], with each file read by `read`.
+pub fn load_by(
+    path: Option<&Path>,
+    flags: &Overrides,
+    read: &dyn Fn(&Path) -> Result<String, String>,
+) -> Result<Result<Config, ConfigError>, String> {
+    let text = path.map(read).transpose()?.unwrap_or_default();
     let outside = Outside {
         folder: path.and_then(Path::parent).unwrap_or(Path::new("")),
-        file: &self::text,
+        file: read,
         variable: &|name| std::env::var(name).ok(),
     };
     Ok(Config::parse(

@@ -1,5 +1,7 @@
 //! `tokenweir serve`.
 
+mod loader;
+
 use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
@@ -12,7 +14,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use super::{Exit, Ran, block_on, files, terminated};
+use self::loader::Loader;
+use super::{Exit, Ran, block_on, terminated};
 use crate::admin::{Admin, NO_TOKEN};
 use crate::config::{BaseUrl, Config, ConfigError, Limits, Overrides, Shutdown, listen_address};
 use crate::gateway::Gateway;
@@ -38,6 +41,9 @@ pub struct Args {
     /// Where records are written [default: audit]
     #[arg(long, value_name = "DIR")]
     audit_dir: Option<PathBuf>,
+    /// Reload when the configuration, or a file that it names, changes
+    #[arg(long, requires = "config")]
+    watch: bool,
 }
 
 /// A gateway that has had its first look at the backends.
@@ -56,17 +62,16 @@ pub fn run(args: Args) -> Ran {
         admin: args.admin,
         audit_dir: args.audit_dir,
     };
-    let config = match files::load(args.config.as_deref(), &flags)?
-        .map_err(|error| error.to_string())
-        .and_then(servable)
-    {
+    let loader = Loader::new(args.config, flags);
+    let config = match loader.load()?.map_err(|error| error.to_string()).and_then(servable) {
         Ok(config) => config,
         Err(error) => return Ok(refuse(&error)),
     };
+    let watched = loader.clone();
     let load = move || {
         let located =
             |error: ConfigError| format!("{}:{}: {}", error.file, error.line.unwrap_or(1), error.message);
-        files::load(args.config.as_deref(), &flags)?.map_err(located).and_then(servable)
+        loader.load()?.map_err(located).and_then(servable)
     };
     block_on(async {
         let (stop, mut hang_ups) = (terminated()?, signal(SignalKind::hangup())?);
@@ -77,7 +82,7 @@ pub fn run(args: Args) -> Ran {
         let dir = config.audit.dir.clone();
         let running = match Running::start(config, load, listener, admin).await? {
             Ok(running) => running,
-            Err(trouble) => return Ok(refuse(&trouble.to_string())),
+            Err(trouble) => return Ok(refuse(&trouble)),
         };
         let Running { address, admin_address, .. } = &running;
         say(format_args!(
@@ -86,7 +91,11 @@ pub fn run(args: Args) -> Ran {
         ));
         let admin = running.admin.clone();
         tokio::spawn(async move {
-            while hang_ups.recv().await.is_some() {
+            loop {
+                tokio::select! {
+                    hang_up = hang_ups.recv() => if hang_up.is_none() { return },
+                    () = watched.changed(), if args.watch => {}
+                }
                 // The outcome is said and recorded either way.
                 admin.clone().reload().await.ok();
             }
@@ -162,6 +171,7 @@ impl Running {
             tokio::task::block_in_place(|| gateway.close());
             return Ok(Err(why));
         }
+        gateway.fleet.start_sharing();
         admin.serving.store(true, Ordering::Relaxed);
         Ok(Ok(Self { gateway, address, admin_address, admin, listener }))
     }

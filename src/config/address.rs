@@ -7,7 +7,7 @@ use std::str::FromStr;
 use url::Url;
 
 /// Where an engine's routes start: no trailing slash, no `/v1`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BaseUrl(String);
 
 #[derive(Debug, thiserror::Error)]
@@ -70,6 +70,12 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     address.map_err(|_| {
         format!("cannot listen on `{text}`; write an IP address and a port, like 127.0.0.1:8080")
     })
+}
+
+/// An OTLP collector's route `path`, which the person may have written too.
+pub(super) fn collector(text: &str, path: &str) -> Result<String, String> {
+    let base = text.trim_end_matches('/').trim_end_matches(path).parse::<BaseUrl>();
+    base.map(|base| base.join(path)).map_err(|_| "write an address like http://collector:4318".into())
 }
 
 /// A name as in a `Host` header. Its port does not count.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::address::collector;
 use super::build::{optional, secret};
 use super::error::Fault;
 use super::file::Text;
@@ -18,6 +19,8 @@ pub struct Audit {
     pub key: Option<blake3::Hash>,
     pub required: bool,
     pub stdout: bool,
+    /// Where an OTLP collector takes logs.
+    pub otlp: Option<String>,
     pub rotate_size: u64,
     pub rotate_every: Duration,
     pub retain: Option<Duration>,
@@ -39,6 +42,7 @@ pub(super) struct Written {
     secret: Option<Text>,
     required: bool,
     stdout: bool,
+    otlp: Option<Text>,
     rotate_size: Option<Amount>,
     rotate_every: Option<Amount>,
     retain: Option<Amount>,
@@ -73,6 +77,7 @@ impl Written {
             key: optional(&self.secret, |text| Audit::key_of(text, outside))?,
             required: self.required,
             stdout: self.stdout,
+            otlp: optional(&self.otlp, |text| collector(text, "/v1/logs"))?,
             rotate_size: optional(&self.rotate_size, size)?.unwrap_or(ROTATE_SIZE),
             rotate_every: optional(&self.rotate_every, time)?.unwrap_or(ROTATE_EVERY),
             retain: optional(&self.retain, time)?,

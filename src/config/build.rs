@@ -8,12 +8,12 @@ use std::time::Duration;
 use http::HeaderValue;
 use toml::Spanned;
 
-use super::address::host_name;
+use super::address::{collector, host_name};
 use super::error::Fault;
 use super::experiment::Context;
 use super::file::{self, File, Named, Text};
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Quota, Rules};
-use super::{Experiment, Switch, listen_address, units, verify};
+use super::{Discovery, Experiment, Switch, listen_address, units, verify};
 use crate::api::{Defaults, Endpoint};
 
 /// What the file may refer to. The caller does the I/O.
@@ -87,11 +87,8 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
         deadlines: file.deadlines.build()?,
         shutdown: file.shutdown.build()?,
         audit: file.audit.build(outside, flags)?,
-        traces: optional(&file.traces.endpoint, |text| {
-            let base = text.trim_end_matches('/').trim_end_matches("/v1/traces").parse::<BaseUrl>();
-            base.map(|base| base.join("/v1/traces"))
-                .map_err(|_| "write an address like http://collector:4318".into())
-        })?,
+        traces: optional(&file.traces.endpoint, |text| collector(text, "/v1/traces"))?,
+        share: file.share.as_ref().map(|share| share.build(outside)).transpose()?,
         pools,
         models,
         keys,
@@ -100,20 +97,20 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
 }
 
 fn pools(file: &File, outside: &Outside, flags: &Overrides) -> Result<BTreeMap<String, Pool>, Fault> {
-    let mut pools = each(&file.pools, |_, given| pool(given, outside))?;
+    let mut pools =
+        each(&file.pools, |name, given| one_source(name, given).and_then(|()| pool(given, outside)))?;
     if !flags.backends.is_empty() {
-        let backends =
-            &mut pools.entry(FLAG_POOL.into()).or_insert(pool(&file::Pool::default(), outside)?).backends;
-        backends.clone_from(&flags.backends);
+        let pool = pools.entry(FLAG_POOL.into()).or_insert(pool(&file::Pool::default(), outside)?);
+        (pool.backends, pool.discovery) = (flags.backends.clone(), None);
     }
     let mut seen = BTreeMap::new();
     for (name, pool) in &pools {
         let place = file.pools.keys().find(|key| key.get_ref() == name);
         let fault =
             |message: String| place.map_or(Fault::anywhere(&message), |place| Fault::at(place, &message));
-        if pool.backends.is_empty() {
+        if pool.backends.is_empty() && pool.discovery.is_none() {
             return Err(fault(format!(
-                "pool `{name}` has no backends; write backends = [\"http://gpu-1:8000\"]"
+                "pool `{name}` has no backends; write backends = [\"http://gpu-1:8000\"], or give dns or kubernetes"
             )));
         }
         for url in &pool.backends {
@@ -123,6 +120,14 @@ fn pools(file: &File, outside: &Outside, flags: &Overrides) -> Result<BTreeMap<S
         }
     }
     Ok(pools)
+}
+
+fn one_source(name: &Text, given: &file::Pool) -> Result<(), Fault> {
+    let sources = [!given.backends.is_empty(), given.dns.is_some(), given.kubernetes.is_some()];
+    match sources.iter().filter(|is_given| **is_given).count() {
+        0 | 1 => Ok(()),
+        _ => Err(Fault::at(name, format!("pool `{name}` takes only one of backends, dns and kubernetes"))),
+    }
 }
 
 fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
@@ -139,6 +144,10 @@ fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
         exclude_drifted: exclude.is_some(),
         shared: given.shared,
         backends: list(&given.backends, |url| url.parse::<BaseUrl>().map_err(|error| error.to_string()))?,
+        discovery: match &given.kubernetes {
+            Some(service) => Some(service.build()?),
+            None => optional(&given.dns, Discovery::dns)?,
+        },
         engine: optional(&given.engine, str::parse)?,
         declared: optional(&given.generation_config, |path| {
             Defaults::declared(&(outside.file)(&outside.folder.join(path))?)

@@ -45,6 +45,7 @@ impl Config {
             (self.tls.trust != old.tls.trust, "tls.trust"),
             (self.audit != old.audit, "[audit]"),
             (self.traces != old.traces, "[traces]"),
+            (self.share != old.share, "[share]"),
             (self.deadlines.connect != old.deadlines.connect, "deadlines.connect"),
         ];
         differ.into_iter().find_map(|(differs, name)| differs.then_some(name))

@@ -61,6 +61,7 @@ pub struct File {
     pub(super) shutdown: super::limits::WrittenShutdown,
     pub(super) audit: super::audit::Written,
     pub traces: Traces,
+    pub(super) share: Option<super::share::Written>,
     pub pools: Named<Pool>,
     pub models: Named<Model>,
     pub keys: Named<Key>,
@@ -77,6 +78,8 @@ pub struct Traces {
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     pub backends: Vec<Text>,
+    pub dns: Option<Text>,
+    pub(super) kubernetes: Option<super::discovery::WrittenService>,
     pub engine: Option<Text>,
     pub generation_config: Option<Text>,
     pub api_key: Option<Text>,

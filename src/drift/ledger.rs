@@ -5,12 +5,15 @@
 //! allowance that goes unused, as after a hang-up, lapses soon after its request ends, so that it
 //! cannot hide a stranger later.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::api::{Counters, Family};
 
 /// An engine may count a request a little after we have seen its end.
 const LAG: Duration = Duration::from_secs(5);
+/// Another replica may take this long to tell us of a request: a new one speaks only after its first looks.
+const HEARSAY: Duration = Duration::from_secs(20);
 const BYPASS_STANDS: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
@@ -29,11 +32,27 @@ pub struct Ledger {
     gone: Vec<&'static str>,
     /// Since the engine started, it has answered a request of ours.
     served: bool,
+    /// Where other replicas tell us of their requests: until when we may have missed some.
+    unheard: Option<Duration>,
+    /// Readings that wait for their word. Looks are at least 50 ms apart, so these are few.
+    unjudged: VecDeque<Reading>,
     /// How many came from elsewhere, and when the last did.
     strangers: Option<(u64, Duration)>,
 }
 
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Duration,
+    /// Since the reading before.
+    counted: u64,
+    ended: u64,
+}
+
 impl Ledger {
+    pub fn set_unheard(&mut self, until: Option<Duration>) {
+        self.unheard = until;
+    }
+
     pub fn sent(&mut self, allowance: u64) {
         self.granted += allowance;
     }
@@ -67,7 +86,12 @@ impl Ledger {
         // Its first count is no traffic around us: it holds SGLang's own warm-up.
         // Without a count nothing lapses, for the next one will hold those requests.
         if let Some(requests) = read.requests {
-            self.spend(now, requests - self.last.requests.unwrap_or(requests));
+            let counted = requests - self.last.requests.unwrap_or(requests);
+            self.unjudged.push_back(Reading { at: now, counted, ended: self.ended });
+        }
+        let wait = self.unheard.map_or(Duration::ZERO, |_| HEARSAY);
+        while let Some(reading) = self.unjudged.pop_front_if(|reading| reading.at + wait <= now) {
+            self.spend(reading);
         }
         let (queries, hits) = self.last.cache.unwrap_or_default();
         let or = |newer: Counters, older: Counters| Counters {
@@ -80,14 +104,14 @@ impl Ledger {
         read.cache.map(|now| (now.0 - queries, now.1.saturating_sub(hits)))
     }
 
-    fn spend(&mut self, now: Duration, counted: u64) {
+    fn spend(&mut self, Reading { at: now, counted, ended }: Reading) {
         let beyond = self.spent.saturating_add(counted).saturating_sub(self.granted);
         self.spent = self.spent.saturating_add(counted).min(self.granted);
         if now >= self.lapsing.0 + LAG {
             self.spent = self.spent.max(self.lapsing.1);
-            self.lapsing = (now, self.ended);
+            self.lapsing = (now, ended);
         }
-        if beyond > 0 {
+        if beyond > 0 && self.unheard.is_none_or(|until| now > until) {
             self.strangers = Some((self.strangers.map_or(0, |(count, _)| count).saturating_add(beyond), now));
         }
     }
@@ -101,7 +125,7 @@ impl Ledger {
         let (count, _) = self.strangers?;
         Some(format!(
             "all its traffic is meant to pass this gateway, and at least {count} requests did not, so no rule held for them: \
-             close its port to others, or set the pool's shared = true if other replicas use it"
+             close its port to others, or if other replicas use it, give them all one [share] or set the pool's shared = true"
         ))
     }
 
@@ -138,6 +162,22 @@ mod tests {
             [read(&mut ledger, 61, 1004), read(&mut ledger, 62, 1007), read(&mut ledger, 400, 1007)],
             [None, Some(3), None]
         );
+    }
+
+    #[test]
+    fn another_replica_has_time_to_speak_and_none_is_blamed_while_we_cannot_hear() {
+        for (told, unheard, strangers) in [(3, 0, None), (2, 0, Some(1)), (0, 12, None)] {
+            let mut ledger = Ledger::default();
+            ledger.set_unheard(Some(Duration::ZERO));
+            assert_eq!(
+                [read(&mut ledger, 0, 0), read(&mut ledger, 10, 3), read(&mut ledger, 25, 3)],
+                [None; 3]
+            );
+            ledger.sent(told);
+            ledger.ended(told);
+            ledger.set_unheard(Some(Duration::from_secs(unheard)));
+            assert_eq!(read(&mut ledger, 30, 3), strangers);
+        }
     }
 
     #[test]

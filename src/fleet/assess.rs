@@ -29,7 +29,7 @@ impl Fleet {
         let up: Vec<_> = members
             .iter()
             .filter(|(_, view)| view.is_up())
-            .filter_map(|(backend, view)| Some((backend.url.as_str(), &**view.seen.as_ref()?)))
+            .filter_map(|(backend, view)| Some((backend.name.as_str(), &**view.seen.as_ref()?)))
             .collect();
         for (backend, view) in &members {
             self.expect_series(&lineup.config, backend, view.seen.as_deref());
@@ -87,9 +87,7 @@ impl Fleet {
                 Some(listed) => listed.iter().map(String::as_str).collect(),
                 None => vec![OTHER_MODEL],
             };
-            labels
-                .into_iter()
-                .for_each(|model| self.metrics.expect(&backend.pool, backend.url.as_str(), model));
+            labels.into_iter().for_each(|model| self.metrics.expect(&backend.pool, &backend.name, model));
         }
     }
 }

@@ -8,7 +8,7 @@ use prometheus::IntGauge;
 use tokio::sync::{Notify, Semaphore, watch};
 
 use super::pulse::{Pulse, Signs};
-use super::{Desk, Fleet, Seen, lock};
+use super::{Desk, Fleet, Member, Seen, lock};
 use crate::api::{Family, Outcome, Route, Surface};
 use crate::config::{BaseUrl, Pool};
 use crate::drift::{Ledger, Replies, Reply, Running};
@@ -22,6 +22,8 @@ const VERDICT: Duration = Duration::from_secs(1);
 pub struct Backend {
     pub id: BackendId,
     pub pool: String,
+    /// In records, metrics and findings.
+    pub name: String,
     pub url: BaseUrl,
     /// Its pool's settings, without the list of backends.
     pub config: Pool,
@@ -92,14 +94,20 @@ impl View {
 }
 
 impl Backend {
-    pub(super) fn new(pool: &str, url: &BaseUrl, config: &Pool, fleet: &Fleet, old: &[Arc<Self>]) -> Self {
-        let former = old.iter().find(|old| old.pool == pool && old.url == *url);
+    pub(super) fn new(
+        pool: &str,
+        member: Member,
+        config: &Pool,
+        fleet: &Fleet,
+        former: Option<&Arc<Self>>,
+    ) -> Self {
         Self {
-            id: BackendId::of(url.as_str()),
+            id: member.id(),
             pool: pool.to_owned(),
-            url: url.clone(),
             config: Pool { backends: Vec::new(), ..config.clone() },
-            in_flight: fleet.metrics.in_flight(pool, url.as_str()),
+            in_flight: fleet.metrics.in_flight(pool, &member.name),
+            name: member.name,
+            url: member.url,
             desk: fleet.desk.clone(),
             view: watch::Sender::default(),
             work: AtomicU64::new(0),
@@ -190,10 +198,8 @@ impl Backend {
         self.view.subscribe().wait_for(|view| view.health != Health::Unchecked).await.ok();
     }
 
-    pub(super) fn is(&self, pool: &str, url: &BaseUrl, config: &Pool) -> bool {
-        self.pool == pool
-            && self.url == *url
-            && self.config == Pool { backends: Vec::new(), ..config.clone() }
+    pub(super) fn is_under(&self, config: &Pool) -> bool {
+        self.config == Pool { backends: Vec::new(), ..config.clone() }
     }
 
     pub(super) fn set_health(&self, health: Health) {
@@ -247,8 +253,9 @@ impl Backend {
     }
 
     /// Whether traffic around the gateway would show.
-    pub fn shows_bypass(&self) -> bool {
-        !self.config.shared && lock(&self.history).ledger.sees_requests()
+    pub fn shows_bypass(&self, fleet: &Fleet) -> bool {
+        let hears_all = fleet.unheard().is_none_or(|until| until < fleet.epoch.elapsed());
+        hears_all && !self.config.shared && lock(&self.history).ledger.sees_requests()
     }
 
     pub(super) fn retire(&self) {

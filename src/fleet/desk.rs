@@ -73,6 +73,11 @@ impl Desk {
         Ok((claim, verdict?))
     }
 
+    /// For a request that another replica has sent.
+    pub fn adopt(self: &Arc<Self>, arrival: Arrival, rank: u16) -> Claim {
+        Claim { desk: self.clone(), ticket: self.tell(|scheduler, now| scheduler.adopt(now, arrival, rank)) }
+    }
+
     /// Tells the scheduler something, with the time, and acts on what it then decides.
     pub fn tell<T>(&self, event: impl FnOnce(&mut Scheduler, Duration) -> T) -> T {
         self.with_state(|state, now| event(&mut state.scheduler, now))
@@ -162,8 +167,7 @@ impl Drop for Claim {
 /// How many requests wait in each of a backend's ranks.
 async fn read_load(fleet: &Fleet, id: BackendId) -> Option<Vec<u64>> {
     // Others' requests wait in a shared backend too, and holding ours for them would starve ours.
-    let backend =
-        fleet.lineup().backends.iter().find(|backend| backend.id == id && !backend.config.shared)?.clone();
+    let backend = fleet.lineup().backend(id).filter(|backend| !backend.config.shared)?.clone();
     let family = backend.view().seen?.running.family;
     let scrape =
         Asker { client: &fleet.client, url: &backend.url, pool: &backend.config }.get("/metrics").await;

@@ -31,7 +31,15 @@ impl Findings {
     /// Raises the finding, or clears it with `None`. Without a backend, it is about the gateway.
     pub fn set(&self, backend: Option<&Backend>, code: &'static str, message: Option<String>) {
         let (pool, backend) =
-            backend.map(|backend| (backend.pool.clone(), backend.url.to_string())).unwrap_or_default();
+            backend.map(|backend| (backend.pool.clone(), backend.name.clone())).unwrap_or_default();
+        self.set_for(pool, backend, code, message);
+    }
+
+    pub(super) fn set_for_pool(&self, pool: &str, code: &'static str, message: Option<String>) {
+        self.set_for(pool.into(), String::new(), code, message);
+    }
+
+    fn set_for(&self, pool: String, backend: String, code: &'static str, message: Option<String>) {
         let (key, mut standing) = ((pool.clone(), backend.clone(), code), lock(&self.standing));
         match (message, standing.get_mut(&key)) {
             (Some(message), Some(finding)) => {
@@ -54,15 +62,16 @@ impl Findings {
         let own = self
             .list()
             .into_iter()
-            .filter(|finding| finding.pool == backend.pool && finding.backend == backend.url.as_str());
+            .filter(|finding| finding.pool == backend.pool && finding.backend == backend.name);
         own.for_each(|finding| self.set(Some(backend), finding.code, None));
     }
 
     fn announce(&self, finding: &Finding, stands: bool) {
-        let Finding { code, backend, message, .. } = finding;
+        let Finding { code, pool, backend, message, .. } = finding;
+        let about = if backend.is_empty() { pool } else { backend };
         match stands {
-            true => say(format_args!("finding {code} {backend}: {message}")),
-            false => say(format_args!("cleared {code} {backend}")),
+            true => say(format_args!("finding {code} {about}: {message}")),
+            false => say(format_args!("cleared {code} {about}")),
         }
         self.metrics.finding(finding, stands);
         self.log.write(Entry::Finding {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::desk::Claim;
+use super::share::Notice;
 use super::{Backend, Fleet, lock};
 use crate::record::Usage;
 use crate::routing::{Arrival, Ending, Placement, Shed};
@@ -15,6 +16,8 @@ pub struct Lease {
     /// The most that it can add to the engine's count of requests.
     allowance: u64,
     prefilled: bool,
+    /// For the other replicas.
+    notice: Option<Box<Notice>>,
 }
 
 impl Fleet {
@@ -24,10 +27,11 @@ impl Fleet {
         arrival: Arrival,
         mut among: impl Iterator<Item = &Arc<Backend>>,
     ) -> Result<Lease, Shed> {
+        let notice = self.share.as_ref().map(|share| share.notice(&arrival));
         let (claim, placement) = self.desk.admit(arrival).await?;
         let backend = among.find(|backend| backend.id == placement.backend).ok_or(Shed::Stranded)?.clone();
         backend.in_flight.inc();
-        Ok(Lease { fleet: self.clone(), claim, backend, placement, allowance: 0, prefilled: false })
+        Ok(Lease { fleet: self.clone(), claim, backend, placement, allowance: 0, prefilled: false, notice })
     }
 }
 
@@ -35,12 +39,14 @@ impl Lease {
     pub fn allow(&mut self, allowance: u64) {
         self.allowance += allowance;
         lock(&self.backend.history).ledger.sent(allowance);
+        self.notice.iter_mut().for_each(|notice| notice.sent(&self.placement, allowance));
     }
 
     /// Does nothing the second time.
     pub fn first_token(&mut self) {
         if !std::mem::replace(&mut self.prefilled, true) {
             self.claim.first_token();
+            self.notice.iter().for_each(|notice| notice.first_token());
         }
     }
 
@@ -51,6 +57,7 @@ impl Lease {
             None => Ending::Unserved,
         };
         if self.claim.finish(ending) {
+            self.notice.take().into_iter().for_each(|notice| notice.ended(ending != Ending::Unserved));
             self.backend.in_flight.dec();
             lock(&self.backend.history).ledger.ended(self.allowance);
         }

@@ -124,7 +124,7 @@ fn adopt(fleet: &Fleet, backend: &Backend, seen: Arc<Seen>) {
             .models
             .as_ref()
             .map_or("models unknown".into(), |models| models[..models.len().min(8)].join(", "));
-        say(format_args!("backend {} is up: {}; {models}", backend.url, seen.settings.dialect.engine));
+        say(format_args!("backend {} is up: {}; {models}", backend.name, seen.settings.dialect.engine));
     }
     fleet.findings.set(Some(backend), "backend_down", None);
     fleet.findings.set(Some(backend), "settings_stale", None);
@@ -148,13 +148,15 @@ fn note(fleet: &Fleet, backend: &Backend, seen: &Seen) -> bool {
         history.earlier.get_or_insert_with(|| (known.clone(), Instant::now()));
     }
     known.update(&seen.running);
+    history.ledger.set_unheard(fleet.unheard());
     if let Some((queries, hits)) =
         history.ledger.read(fleet.epoch.elapsed(), seen.counters, seen.running.family, restarted)
     {
-        fleet.metrics.engine_cache(&backend.pool, backend.url.as_str(), queries, hits);
+        fleet.metrics.engine_cache(&backend.pool, &backend.name, queries, hits);
     }
     // Our probes ran after the scrape, and will show in the next.
     history.ledger.sent(seen.learnt.generations);
     history.ledger.ended(seen.learnt.generations);
+    fleet.share.iter().for_each(|share| share.probed(backend.id, seen.learnt.generations));
     restarted
 }

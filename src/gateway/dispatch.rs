@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::setback::Setbacks;
 use super::recorder::Recorder;
-use super::target::{self, Candidate};
+use super::target::{self, Candidate, unavailable};
 use super::{Caller, Gateway, Wanted, intake};
 use crate::api::{Cause, Endpoint, Failure, Surface};
 use crate::config::Model;
@@ -105,7 +105,10 @@ impl<'a> Dispatch<'a> {
         recorder: &mut Recorder,
     ) -> Result<Vec<Candidate>, Failure> {
         let Arrival { lineup, caller, endpoint, .. } = self.arrival;
-        let is_offered = |model: &Model| !target::offering(lineup, Some(&model.pools), endpoint).is_empty();
+        let is_offered = |model: &Model| {
+            lineup.has_empty(Some(&model.pools))
+                || !target::offering(lineup, Some(&model.pools), endpoint).is_empty()
+        };
         let wanted = Wanted::of(&lineup.config, caller, name, is_offered)?;
         (self.policy.model, recorder.label) = (wanted.model, wanted.entry.map(str::to_owned));
         let wanted = self.enrol(wanted, name, recorder)?;
@@ -227,8 +230,4 @@ impl<'a> Dispatch<'a> {
             .filter(|refusal| !(never_seen && refusal.cause == Cause::Undeliverable))
             .unwrap_or_else(unavailable)
     }
-}
-
-fn unavailable() -> Failure {
-    Failure::new(Cause::NoBackend, "no backend that can take this request is up; try again shortly")
 }

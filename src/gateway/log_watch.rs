@@ -10,7 +10,8 @@ const EVERY: Duration = Duration::from_millis(100);
 const CLEAR_AFTER: u32 = 10;
 
 pub async fn watch(fleet: Weak<Fleet>) {
-    let mut quiet = CLEAR_AFTER;
+    // Looks since the last loss, on disk and on the way to the collector.
+    let (mut quiet, mut unexported) = (CLEAR_AFTER, CLEAR_AFTER);
     while let Some(fleet) = fleet.upgrade() {
         let (log, counter) = (&fleet.log, &fleet.metrics.audit_lost);
         let (trouble, lost) = (log.trouble(), log.lost() - counter.get());
@@ -27,6 +28,15 @@ pub async fn watch(fleet: Weak<Fleet>) {
             .rotation_trouble()
             .map(|why| format!("the next audit segment cannot be made, so the open one grows: {why}"));
         fleet.findings.set(None, "audit_rotation_failing", message);
+        let ((missed, trouble), counter) = (log.unexported(), &fleet.metrics.audit_unexported);
+        unexported = if missed > counter.get() { 0 } else { unexported.saturating_add(1) };
+        counter.inc_by(missed - counter.get());
+        let why = trouble
+            .as_deref()
+            .map(String::as_str)
+            .or((unexported < CLEAR_AFTER).then_some("it does not keep up"));
+        let message = why.map(|why| format!("records are on disk, but do not reach the collector: {why}"));
+        fleet.findings.set(None, "audit_export_failing", message);
         drop(fleet);
         tokio::time::sleep(EVERY).await;
     }

@@ -87,7 +87,7 @@ impl Recorder {
         record.follow(plan);
         self.names_mode = plan.names_mode;
         record.pool = Some(lease.backend.pool.clone());
-        record.backend = Some(lease.backend.url.to_string());
+        record.backend = Some(lease.backend.name.clone());
         record.engine = Some(seen.settings.dialect.engine.to_string());
         let Placement { reason, rank, waited, .. } = lease.placement;
         let queue = Millis(record.route.as_ref().map_or(waited, |earlier| earlier.queue.0 + waited));

@@ -123,7 +123,10 @@ impl<'c> Wanted<'c> {
         endpoint: &Endpoint,
     ) -> Result<(Vec<Candidate>, Option<String>), Failure> {
         let mut all = offering(lineup, self.pools, endpoint);
+        // A pool that discovery has left empty may have the route or the model again in a moment.
+        let awaited = || lineup.has_empty(self.pools).then(unavailable);
         if all.is_empty() {
+            awaited().map_or(Ok(()), Err)?;
             return Err(Failure::new(
                 Cause::UnknownPath,
                 format!("no backend of this model has {}; use /v1/completions", endpoint.path),
@@ -144,6 +147,7 @@ impl<'c> Wanted<'c> {
             }
             return Ok((all, Some(self.entry.unwrap_or(name).to_owned())));
         }
+        awaited().filter(|_| served.is_some()).map_or(Ok(()), Err)?;
         // SGLang would answer for any name, so the engine decides only where there is no other model to be had.
         let first = all[0].models();
         let alike = all.iter().all(|candidate| candidate.seen().is_some() && candidate.models() == first);
@@ -174,7 +178,10 @@ impl<'c> Wanted<'c> {
 impl Wanted<'_> {
     /// Each kind of backend that serves it, as far as they have been seen; `None` if none does.
     pub(super) fn venues(&self, lineup: &Lineup, endpoint: &Endpoint) -> Option<Vec<Venue>> {
-        let (mut backends, label) = self.backends(lineup, endpoint).ok()?;
+        let (mut backends, label) = match self.backends(lineup, endpoint) {
+            Err(failure) => return (failure.cause == Cause::NoBackend).then(Vec::new),
+            Ok(found) => found,
+        };
         let kind = |candidate: &Candidate| {
             (candidate.seen().map(|seen| seen.profile), candidate.backend.pool.clone())
         };
@@ -226,6 +233,10 @@ pub fn offering(lineup: &Lineup, pools: Option<&[String]>, endpoint: &Endpoint) 
         .map(|backend| Candidate { backend: backend.clone(), view: backend.view() })
         .filter(offers)
         .collect()
+}
+
+pub fn unavailable() -> Failure {
+    Failure::new(Cause::NoBackend, "no backend that can take this request is up; try again shortly")
 }
 
 fn unknown_model(choices: &str) -> Failure {

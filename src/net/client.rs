@@ -127,10 +127,14 @@ impl Client {
         if let Some(authorization) = authorization {
             request = request.header(header::AUTHORIZATION, authorization);
         }
-        let request = request.body(json.unwrap_or_default().into());
-        let request = request.map_err(|error| NetError::Connect(error.to_string()))?;
+        let request = request.body(json.unwrap_or_default());
+        self.exchange(request.map_err(|error| NetError::Connect(error.to_string()))?, deadline).await
+    }
+
+    /// Reads the whole reply within `deadline`.
+    pub async fn exchange(&self, request: Request<Bytes>, deadline: Duration) -> Result<Fetched, NetError> {
         let exchange = async {
-            let (head, body) = self.send(request).await?.into_parts();
+            let (head, body) = self.send(request.map(Into::into)).await?.into_parts();
             let body = Limited::new(body, MAX_FETCHED).collect().await;
             let body = body.map_err(|error| NetError::Broken(root_cause(&*error)))?.to_bytes();
             Ok(Fetched { status: head.status, headers: head.headers, body })
@@ -159,7 +163,7 @@ fn invalid(why: impl Into<Box<dyn Error + Send + Sync>>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
-fn root_cause(mut error: &dyn Error) -> String {
+pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

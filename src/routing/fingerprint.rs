@@ -52,6 +52,11 @@ impl Fingerprint {
         Self { blocks: blocks.into_iter().map(|(hash, end)| Block { hash, end }).collect() }
     }
 
+    /// As [`Self::from_blocks`] takes them.
+    pub fn to_blocks(&self) -> impl ExactSizeIterator<Item = (u64, u64)> {
+        self.blocks.iter().map(|block| (block.hash, block.end))
+    }
+
     /// Stands for the whole prompt.
     pub fn hash(&self) -> Option<u64> {
         self.blocks.last().map(|block| block.hash)

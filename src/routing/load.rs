@@ -61,7 +61,17 @@ struct Prefill {
     /// Its tokens, each weighed by how many it attends to.
     work: f64,
     streams: bool,
+    /// We hear of another replica's too late, or all at once, to learn a rate from it.
+    is_ours: bool,
     sent: Duration,
+}
+
+/// A request as it is sent.
+pub struct Work {
+    pub cached: u64,
+    pub tokens: u64,
+    pub streams: bool,
+    pub is_ours: bool,
 }
 
 impl Load {
@@ -75,12 +85,12 @@ impl Load {
         self.watched + if self.mute { 0 } else { self.presumed + self.overrun } <= BUDGET
     }
 
-    pub fn sent(&mut self, now: Duration, ticket: Ticket, cached: u64, tokens: u64, streams: bool) {
+    pub fn sent(&mut self, now: Duration, ticket: Ticket, Work { cached, tokens, streams, is_ours }: Work) {
         if self.prefills.is_empty() {
             self.since = now;
         }
         let work = tokens as f64 * (1.0 + (cached + tokens / 2) as f64 / ATTENTION);
-        let prefill = Prefill { ticket, tokens, work, streams, sent: now };
+        let prefill = Prefill { ticket, tokens, work, streams, is_ours, sent: now };
         *self.sum_of(&prefill) += tokens;
         self.prefills.push_back(prefill);
         self.in_flight += 1;
@@ -97,8 +107,8 @@ impl Load {
     /// The engine has shown output for this request, and so has prefilled those before it too.
     pub fn prefilled(&mut self, now: Duration, ticket: Ticket) {
         let Some(at) = self.position(ticket) else { return };
-        let Prefill { tokens, work, streams, sent, .. } = self.prefills[at];
-        if tokens > BUDGET / 2 {
+        let Prefill { tokens, work, streams, is_ours, sent, .. } = self.prefills[at];
+        if is_ours && tokens > BUDGET / 2 {
             let rate = |since: Duration| work / now.saturating_sub(since).as_secs_f64().max(1e-6);
             match streams {
                 true if at == 0 => self.set_rate(1.0 / (0.9 / self.rate() + 0.1 / rate(self.since))),

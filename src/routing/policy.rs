@@ -25,6 +25,8 @@ const OVERDUE_CARE: f64 = 0.3;
 const PER_REQUEST: f64 = 50.0;
 /// For taking a conversation from its target, which also holds the last answer. The mirror does not.
 const LEAVING: f64 = 2048.0;
+/// Replicas that do not hear of each other all expect a new prefix at its place on the ring, and so put it there.
+const AT_HOME: f64 = 0.75;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -75,6 +77,7 @@ pub struct Moment {
     /// Breaks a tie that nothing else does.
     pub draw: u64,
     pub is_overdue: bool,
+    pub is_apart: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -149,10 +152,16 @@ impl<'s> Survey<'s> {
         let staleness = |offer: &Offer| offer.target.mirror.staleness(moment.now).unwrap_or(uptime);
         let stalest = self.offers.iter().map(staleness).fold(1e-3, f64::max);
         let care = if moment.is_overdue { OVERDUE_CARE } else { 1.0 };
+        let is_shared = moment.shared > 0 && moment.shared >= deepest;
+        // The first new block tells prompts apart.
+        let key = prompt.blocks.get(deepest).map_or(moment.draw, |block| block.hash);
+        let home =
+            (moment.is_apart && (is_shared || deepest == 0)).then(|| self.first_on_ring(key).target.id);
         for offer in &mut self.offers {
             // A shared prefix is worth having everywhere, so it counts as cached everywhere.
             let depth = offer.depth.max(moment.shared);
             let uncached = (prompt.bytes(all) - prompt.bytes(depth)) as f64 * moment.tokens_per_byte;
+            let uncached = if home == Some(offer.target.id) { AT_HOME * uncached } else { uncached };
             let youth = 1.0 - staleness(offer) / stalest;
             let to_others = STALL * offer.in_flight + youth;
             offer.cost = (offer.target.load.pending() + offer.target.claimed_in(moment.pass)) as f64
@@ -165,10 +174,7 @@ impl<'s> Survey<'s> {
         if self.offers.iter().any(|offer| offer.depth == all) {
             self.offers.retain(|offer| offer.depth == all);
         }
-        let is_shared = moment.shared > 0 && moment.shared >= deepest;
         let in_turn = self.offers.iter().filter(|_| is_shared).min_by_key(|offer| offer.target.last_spread);
-        // The first new block tells prompts apart.
-        let key = prompt.blocks.get(deepest).map_or(moment.draw, |block| block.hash);
         let offer = in_turn.copied().unwrap_or_else(|| self.first_on_ring(key));
         let reason = match () {
             () if is_shared && (deepest < all || offer.depth < all) => Reason::Spread,

@@ -30,6 +30,7 @@ pub struct Scheduler {
     densities: LruCache<u64, (f64, f64)>,
     /// Something has happened that may let a request leave the queue.
     stirred: bool,
+    is_apart: bool,
     /// These only count up.
     arrivals: u64,
     placements: u64,
@@ -112,6 +113,7 @@ impl Scheduler {
             shared: SharedPrefixes::default(),
             densities: LruCache::sparse(MAX_MODELS),
             stirred: false,
+            is_apart: false,
             arrivals: 0,
             placements: 0,
             pass: 1,

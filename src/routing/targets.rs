@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use pingora_ketama::{Bucket, Continuum};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::load::Load;
@@ -19,7 +20,7 @@ const POINTS_PER_TARGET: usize = 160;
 const RAMP: Duration = Duration::from_secs(10);
 
 /// The same on every replica, and across reloads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BackendId(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

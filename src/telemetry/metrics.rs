@@ -45,6 +45,9 @@ pub struct Metrics {
     warnings: IntCounterVec,
     confirmations: IntCounterVec,
     pub audit_lost: prometheus::IntCounter,
+    pub audit_unexported: prometheus::IntCounter,
+    share_events: IntCounterVec,
+    pub share_replicas: IntGauge,
     pub queue_requests: IntGauge,
     pub queue_bytes: IntGauge,
     in_flight: IntGaugeVec,
@@ -153,13 +156,21 @@ impl Metrics {
                 &["pool", "result"],
                 "Checks against an engine's render route.",
             ),
-            audit_lost: register(
-                &registry,
-                prometheus::IntCounter::new(
-                    named("audit_lost_total", false),
-                    "Audit entries that did not reach the disk.",
-                ),
+            audit_lost: counter("audit_lost_total", &[], "Audit entries that did not reach the disk.")
+                .with_label_values(&[""; 0]),
+            audit_unexported: counter(
+                "audit_unexported_total",
+                &[],
+                "Audit lines that are on disk, and did not reach the collector.",
+            )
+            .with_label_values(&[""; 0]),
+            share_events: counter(
+                "share_events_total",
+                &["result"],
+                "Events between replicas, and entries or overflows that lost some.",
             ),
+            share_replicas: gauge("share_replicas", &[], "The other replicas that this one hears.")
+                .with_label_values(&[""; 0]),
             queue_requests: gauge("queue_requests", &[], "Requests that wait at the gateway.")
                 .with_label_values(&[""; 0]),
             queue_bytes: gauge("queue_bytes", &[], "The bytes of their bodies.").with_label_values(&[""; 0]),
@@ -243,6 +254,10 @@ impl Metrics {
             true => self.findings.with_label_values(&labels).set(1),
             false => self.findings.remove_label_values(&labels).unwrap_or_default(),
         }
+    }
+
+    pub fn shared(&self, result: &'static str, events: usize) {
+        self.share_events.with_label_values(&[result]).inc_by(events as u64);
     }
 
     pub fn confirmation(&self, pool: &str, result: &str) {

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
-use http_body_util::{BodyExt, Limited};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
 use opentelemetry::{Context, KeyValue, StringValue};
@@ -22,7 +21,6 @@ use crate::net::Client;
 use crate::record::Record;
 
 const EXPORT: Duration = Duration::from_secs(5);
-const MAX_REPLY: usize = 64 << 10;
 /// The GenAI conventions name these; the other parameters go under our own prefix.
 const GEN_AI: [(Param, &str); 8] = [
     (Param::Temperature, "temperature"),
@@ -201,11 +199,8 @@ struct OnRuntime {
 impl HttpClient for OnRuntime {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let client = self.client.clone();
-        let exchange = async move {
-            let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
-            Ok(Response::from_parts(head, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
-        };
-        self.runtime.spawn(async { tokio::time::timeout(EXPORT, exchange).await }).await??
+        let reply = self.runtime.spawn(async move { client.exchange(request, EXPORT).await }).await??;
+        Ok(Response::builder().status(reply.status).body(reply.body)?)
     }
 }
 

@@ -14,6 +14,7 @@ const SCHEMA: &str = include_str!("../../../config/tokenweir.schema.json");
 const BASE: &str = "
 audit.content.dir = 'content'
 pools.x.backends = ['a:1']
+share.url = 'a'
 models.x = {}
 keys.x.secrets = ['env:K']
 experiments.x = { unit = ['key'], arms.x.force.top_k = 1, arms.y.force.top_k = 2 }";

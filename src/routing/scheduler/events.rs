@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use super::super::fingerprint::BYTES_PER_TOKEN;
 use super::super::load::{BUDGET, SHORT};
-use super::super::policy::Survey;
+use super::super::policy::{Choice, Survey};
 use super::super::queue::Waiter;
-use super::{Arrival, BackendId, Decision, Ending, Options, Request, Scheduler, Shed, Ticket};
+use super::super::targets::TargetId;
+use super::{Arrival, BackendId, Decision, Ending, Options, Reason, Request, Scheduler, Shed, Ticket};
 use crate::routing::Order;
 
 /// The density of a model's prompts is taken over about this many bytes.
@@ -17,6 +18,11 @@ const FIRST_DENSITY: (f64, f64) = (4096.0, 4096.0 * BYTES_PER_TOKEN as f64);
 impl Scheduler {
     pub fn set_options(&mut self, options: Options) {
         (self.options, self.stirred) = (options, true);
+    }
+
+    /// Other replicas send to these backends, and we do not hear of it.
+    pub fn set_apart(&mut self, is_apart: bool) {
+        self.is_apart = is_apart;
     }
 
     /// Those that stay keep their load and their mirrors.
@@ -86,6 +92,27 @@ impl Scheduler {
             self.shed(ticket, Shed::Full);
         }
         ticket
+    }
+
+    /// Another replica has sent this to `rank` of its one backend. `None` if we have no such target.
+    pub fn adopt(&mut self, now: Duration, arrival: Arrival, rank: u16) -> Option<Ticket> {
+        self.catch_up(now);
+        let target = TargetId { backend: *arrival.among.first()?, rank };
+        let depth = self.targets.get(target)?.mirror.depth(&arrival.prompt, 0);
+        let (tokens, bytes) = *self.densities.get(&arrival.model).unwrap_or(&FIRST_DENSITY);
+        self.arrivals += 1;
+        let ticket = Ticket(self.arrivals);
+        self.requests.insert(
+            ticket,
+            Request { arrival, since: now, tokens_per_byte: tokens / bytes, shared: 0, sent: None },
+        );
+        self.place(
+            now,
+            ticket,
+            Choice { target, reason: Reason::Only, depth, deepest: depth, is_open: true },
+            false,
+        );
+        Some(ticket)
     }
 
     pub fn first_token(&mut self, now: Duration, ticket: Ticket) {

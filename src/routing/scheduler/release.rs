@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::super::load::SHORT;
+use super::super::load::{SHORT, Work};
 use super::super::policy::{Choice, Moment, Survey};
 use super::super::queue::Among;
 use super::{Decision, Placement, Scheduler, Sent, Shed, Ticket};
@@ -85,15 +85,33 @@ impl Scheduler {
     }
 
     pub(super) fn moment(&self, now: Duration, tokens_per_byte: f64, shared: usize) -> Moment {
-        Moment { now, pass: self.pass, tokens_per_byte, shared, draw: self.placements, is_overdue: false }
+        Moment {
+            now,
+            pass: self.pass,
+            tokens_per_byte,
+            shared,
+            draw: self.placements,
+            is_overdue: false,
+            is_apart: self.is_apart,
+        }
     }
 
     pub(super) fn send(&mut self, now: Duration, ticket: Ticket, choice: Choice) {
+        let placement = self.place(now, ticket, choice, true);
+        self.decisions.extend(placement.map(|placement| Decision::Send(ticket, placement)));
+    }
+
+    /// Counts its load, and notes its prefix.
+    pub(super) fn place(
+        &mut self,
+        now: Duration,
+        ticket: Ticket,
+        choice: Choice,
+        is_ours: bool,
+    ) -> Option<Placement> {
         let Choice { target: id, reason, depth, .. } = choice;
         let ranks = self.targets.backend(id.backend).map_or(0, |backend| backend.ranks.len());
-        let (Some(request), Some(target)) = (self.requests.get_mut(&ticket), self.targets.get(id)) else {
-            return;
-        };
+        let (request, target) = (self.requests.get_mut(&ticket)?, self.targets.get(id)?);
         let prompt = &request.arrival.prompt;
         let placement = Placement {
             backend: id.backend,
@@ -109,11 +127,11 @@ impl Scheduler {
             target.last_spread = self.placements;
         }
         target.mirror.pin(prompt, request.tokens_per_byte);
-        let uncached = request.tokens_after(depth);
-        target.load.sent(now, ticket, placement.tokens - uncached, uncached, request.arrival.streams);
+        let (tokens, streams) = (request.tokens_after(depth), request.arrival.streams);
+        target.load.sent(now, ticket, Work { cached: placement.tokens - tokens, tokens, streams, is_ours });
         request.sent = Some(Sent { target: id, serial: target.serial, placement });
         self.targets.set_timer(id.backend);
-        self.decisions.push_back(Decision::Send(ticket, placement));
+        Some(placement)
     }
 
     /// Does nothing to one that has left the queue.

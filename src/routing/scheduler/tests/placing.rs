@@ -128,6 +128,37 @@ fn replicas_place_cold_prompts_alike() {
 }
 
 #[test]
+fn replicas_that_are_apart_agree_on_new_conversations_though_their_loads_differ() {
+    let prompts: Vec<_> = (0..50).map(|conversation| vec![(0, 512), (1 + conversation, 4000)]).collect();
+    let [one, other] = [0, 3].map(|busy| {
+        let mut rig = Rig::new(4, DEFAULTS);
+        rig.scheduler.set_apart(true);
+        rig.occupy(busy, 5);
+        let place = |parts: &Parts| {
+            let ticket = rig.stream(parts);
+            rig.finish(ticket);
+            rig.backend(ticket).unwrap()
+        };
+        Vec::from_iter(prompts.iter().map(place).skip(4))
+    });
+    assert!(one == other && (0..4).all(|backend| one.contains(&backend)), "{one:?} {other:?}");
+}
+
+#[test]
+fn another_replicas_request_counts_as_load_and_leaves_its_prefix() {
+    for home in 0..3 {
+        let mut rig = Rig::new(3, DEFAULTS);
+        let theirs = |rig: &Rig| Arrival { among: [rig.ids[home]].into(), ..rig.arrival(&chat(9000, 0, 1)) };
+        assert_eq!(rig.scheduler.adopt(rig.now, theirs(&rig), 1), None);
+        let ticket = rig.scheduler.adopt(rig.now, theirs(&rig), 0).unwrap();
+        assert_eq!(rig.scheduler.pending(rig.ids[home]), 9003);
+        rig.finish(ticket);
+        assert!(rig.is_idle() && rig.sent.is_empty());
+        assert_eq!(run(&mut rig, &[chat(9000, 0, 2)], 1, true), [home]);
+    }
+}
+
+#[test]
 fn a_restarted_backend_holds_nothing() {
     let mut rig = Rig::new(2, DEFAULTS);
     let home = run(&mut rig, &[chat(1000, 0, 1)], 1, true)[0];

@@ -1,0 +1,47 @@
+//! A name with many addresses, such as a headless Service's or a Compose service's.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::net::lookup_host;
+
+use super::{Member, Reporter};
+
+/// The system's resolver does not reveal how long an answer holds.
+const EVERY: Duration = Duration::from_secs(1);
+
+pub async fn follow(name: String, port: u16, reporter: Reporter) {
+    loop {
+        // The resolver has deadlines of its own. One of ours would leave a thread behind each time.
+        match lookup_host((&*name, port)).await {
+            Ok(addresses) => reporter.report(Some(members(addresses.collect())), None),
+            Err(error) => reporter.report(None, Some(error.to_string())),
+        }
+        tokio::time::sleep(EVERY).await;
+    }
+}
+
+/// With both families, each engine would stand there twice.
+fn members(addresses: BTreeSet<SocketAddr>) -> Vec<Member> {
+    let has_v4 = addresses.iter().any(SocketAddr::is_ipv4);
+    let kept = addresses.iter().filter(|address| address.is_ipv4() == has_v4);
+    kept.filter_map(|address| Some(Member::at(&address.to_string().parse().ok()?))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_address_of_one_family_is_a_backend() {
+        let names = |addresses: &str| {
+            let members =
+                super::members(addresses.split(' ').map(|address| address.parse().unwrap()).collect());
+            members.into_iter().map(|member| member.name).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(
+            names("10.0.0.2:81 [fd00::1]:81 10.0.0.1:81 10.0.0.2:81"),
+            "http://10.0.0.1:81 http://10.0.0.2:81"
+        );
+        assert_eq!(names("[fd00::1]:81"), "http://[fd00::1]:81");
+    }
+}
