@@ -71,6 +71,9 @@ impl Admin {
                     Err(error) => json_reply(StatusCode::BAD_REQUEST, &json!({"error": error})),
                 }
             }
+            (_, "/api/reload") => {
+                json_reply(StatusCode::METHOD_NOT_ALLOWED, &json!({"error": "this path takes POST"}))
+            }
             (_, path) => json_reply(
                 if path == "/" { StatusCode::OK } else { StatusCode::NOT_FOUND },
                 &json!({"paths": PATHS}),

@@ -17,7 +17,6 @@ mod share;
 mod watch;
 
 use std::num::NonZeroUsize;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -49,8 +48,6 @@ pub struct Fleet {
     pub findings: Findings,
     pub metrics: Arc<Metrics>,
     pub log: Log,
-    /// A request that is dropped from now on was ended by our stop, not by its client.
-    pub cutting_off: AtomicBool,
     lineup: ArcSwap<Lineup>,
     /// Held while the next lineup is made.
     changing: tokio::sync::Mutex<()>,
@@ -75,7 +72,6 @@ impl Fleet {
             findings: Findings::new(metrics.clone(), log.clone()),
             metrics,
             log,
-            cutting_off: false.into(),
             share: config.share.as_ref().map(Share::new),
             lineup: ArcSwap::from_pointee(Lineup::empty(config)),
             changing: Default::default(),
@@ -93,6 +89,15 @@ impl Fleet {
 
     pub fn lineup(&self) -> Arc<Lineup> {
         self.lineup.load_full()
+    }
+
+    /// A request that ends from now on was ended by our stop, not by its client.
+    pub fn cut_off(&self) {
+        self.desk.close();
+    }
+
+    pub fn is_cutting_off(&self) -> bool {
+        self.desk.is_closed()
     }
 
     pub fn store_response(&self, id: &str, backend: BackendId) {

@@ -97,7 +97,9 @@ impl Gateway {
                 Err(failure) => recorder.refuse(&failure).await,
             };
             browsers::share(&lineup.config, &head, own.headers_mut());
-            if head.version < Version::HTTP_2 && !upload.discard().await {
+            if head.version == Version::HTTP_2 {
+                upload.discard_later(lineup.config.deadlines.read);
+            } else if !upload.discard().await {
                 own.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             own.map(Either::Left)
@@ -152,11 +154,14 @@ impl Gateway {
                     (caller.name.map(str::to_owned), latest.config.digest.clone());
             }
             let arrival = Arrival { lineup: &latest, head, caller, endpoint, bytes: &body.bytes };
-            let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, &mut setbacks, recorder))?;
-            let served = dispatch.run(recorder).await;
+            let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, &mut setbacks, recorder));
+            let served = match dispatch {
+                Ok(dispatch) => dispatch.run(recorder).await,
+                Err(failure) => return Err(setbacks.explain(failure)),
+            };
             let is_stranded = served.as_ref().is_err_and(|failure| failure.cause == Cause::NoBackend);
             if !is_stranded || setbacks.are_final() || Arc::ptr_eq(&latest, &self.fleet.lineup()) {
-                return Ok(Served::Relayed(Box::new(served?)));
+                return Ok(Served::Relayed(Box::new(served.map_err(|failure| setbacks.explain(failure))?)));
             }
         }
     }
@@ -190,6 +195,12 @@ impl Gateway {
         }
         self.fleet.log.write(Entry::Reload { time: Time(Timestamp::now()), config, changes, error });
         reloaded
+    }
+
+    /// Returns once the open requests have had the time to tell their clients.
+    pub async fn cut_off(&self) {
+        self.fleet.cut_off();
+        tokio::time::sleep(2 * vigil::TICK).await;
     }
 
     /// After the last request. It blocks until the log is on disk.

@@ -105,6 +105,9 @@ pub struct Record {
     pub engine: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub route: Option<Routing>,
+    /// How long it had waited, if it ended in the queue.
+    #[serde(rename = "queue_ms", skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Millis>,
     /// Absent if the client left before there was one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
@@ -196,6 +199,7 @@ impl Record {
             backend: None,
             engine: None,
             route: None,
+            queue: None,
             status: None,
             outcome: Outcome::ClientClosed,
             error: None,

@@ -55,6 +55,7 @@ pub enum Cause {
     FirstTokenTimeout,
     SilenceTimeout,
     AuditFailing,
+    ShuttingDown,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -108,6 +109,7 @@ impl Cause {
             }
             Self::Overloaded | Self::QueueTimeout => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),
             Self::NoBackend | Self::AuditFailing => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
+            Self::ShuttingDown => (S::SERVICE_UNAVAILABLE, Truncated, "api_error"),
             Self::BrokenReply | Self::EventTooLarge => (S::BAD_GATEWAY, Truncated, "api_error"),
             Self::ConnectTimeout | Self::FirstTokenTimeout | Self::SilenceTimeout => {
                 (S::GATEWAY_TIMEOUT, Timeout, "timeout_error")

@@ -177,6 +177,9 @@ impl Report {
         if config.pools.is_empty() {
             self.note("pools".into(), "no_backends", "there are none, so `serve` needs --backend");
         }
+        if let Some(why) = config.tls.expired(jiff::Timestamp::now()) {
+            self.find("tls".into(), "certificate_expired", why);
+        }
         for path in &config.pass_paths {
             self.note(path.clone(), "ungoverned", "no rule applies on this path");
         }

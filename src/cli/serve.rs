@@ -136,6 +136,9 @@ fn servable(config: Config) -> Result<Config, String> {
     if config.pools.is_empty() {
         return Err("there is no backend: add a [pools.NAME] table, or --backend URL".into());
     }
+    if let Some(why) = config.tls.expired(jiff::Timestamp::now()) {
+        return Err(why);
+    }
     match super::check::offline_troubles(&config).into_iter().find(|trouble| trouble.fatal) {
         Some(trouble) => Err(trouble.to_string()),
         None => Ok(config),
@@ -187,12 +190,15 @@ impl Running {
         let (cutting, cut) = oneshot::channel();
         let overdue = async {
             say(format_args!("requests still open {} are cut off", cut.await.unwrap_or_default()));
-            gateway.fleet.cutting_off.store(true, Ordering::Relaxed);
+            gateway.cut_off().await;
         };
         let wind_down = async {
             stop.await;
             admin.serving.store(false, Ordering::Relaxed);
             let Shutdown { notice, drain } = config().shutdown;
+            say(format_args!(
+                "stopping: new requests are taken for {notice:?}, and open ones get {drain:?} more"
+            ));
             let wait = async {
                 sleep(notice).await;
                 drop(closing);

@@ -67,7 +67,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Also draw it, as SVG
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = svg_file)]
     plot: Option<PathBuf>,
 }
 
@@ -207,6 +207,20 @@ where
     T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
 {
     PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
+}
+
+/// So that a slip neither replaces the trace nor shows only after the run.
+fn svg_file(text: &str) -> Result<PathBuf, &'static str> {
+    let path = PathBuf::from(text);
+    match path.parent() {
+        _ if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("svg")) => {
+            Err("write a name that ends in .svg")
+        }
+        Some(folder) if !folder.as_os_str().is_empty() && !folder.is_dir() => {
+            Err("its folder does not exist")
+        }
+        _ => Ok(path),
+    }
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

@@ -38,7 +38,7 @@ pub struct Content {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Written {
-    dir: Option<String>,
+    dir: Option<Text>,
     secret: Option<Text>,
     required: bool,
     stdout: bool,
@@ -52,7 +52,7 @@ pub(super) struct Written {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct WrittenContent {
-    dir: String,
+    dir: Text,
     max_body: Option<Amount>,
     max_total: Option<Amount>,
 }
@@ -71,7 +71,7 @@ impl Audit {
 
 impl Written {
     pub fn build(&self, outside: &Outside, flags: &Overrides) -> Result<Audit, Fault> {
-        let dir = flags.audit_dir.clone().or_else(|| self.dir.as_ref().map(|dir| outside.folder.join(dir)));
+        let dir = flags.audit_dir.clone().or(optional(&self.dir, |dir| folder(dir, outside))?);
         Ok(Audit {
             dir: dir.unwrap_or_else(|| "audit".into()),
             key: optional(&self.secret, |text| Audit::key_of(text, outside))?,
@@ -90,10 +90,17 @@ impl WrittenContent {
     fn build(&self, outside: &Outside) -> Result<Content, Fault> {
         let body = |text: &str| units::size(text, 1024, 4 << 20);
         Ok(Content {
-            dir: outside.folder.join(&self.dir),
+            dir: folder(self.dir.get_ref(), outside).map_err(|why| Fault::at(&self.dir, why))?,
             max_body: optional(&self.max_body, body)?.unwrap_or(MAX_BODY),
             max_total: optional(&self.max_total, size)?.unwrap_or(MAX_TOTAL),
         })
+    }
+}
+
+fn folder(text: &str, outside: &Outside) -> Result<PathBuf, String> {
+    match text.starts_with('~') {
+        true => Err("only a shell expands ~; write the whole path".into()),
+        false => Ok(outside.folder.join(text)),
     }
 }
 

@@ -12,6 +12,7 @@ use super::address::{collector, host_name};
 use super::error::Fault;
 use super::experiment::Context;
 use super::file::{self, File, Named, Text};
+use super::hints::may_be_secret;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Quota, Rules};
 use super::{Discovery, Experiment, Switch, listen_address, units, verify};
 use crate::api::{Defaults, Endpoint};
@@ -67,12 +68,17 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
         let given = optional(given, listen_address)?;
         Ok::<_, Fault>(flag.or(given).unwrap_or(SocketAddr::from(([127, 0, 0, 1], port))))
     };
+    let (listen, admin) =
+        (address(flags.listen, &file.listen, 8080)?, address(flags.admin, &file.admin, 8081)?);
+    if listen == admin && listen.port() != 0 {
+        return Err(Fault::anywhere(format!("listen and admin are both {listen}; give each its own port")));
+    }
     let limits = file.limits.build()?;
     Ok(Config {
         digest: blake3::hash(format!("{text}{declared:?}").as_bytes()).to_hex()[..16].to_owned(),
         written: toml::from_str(text).map_err(unreadable)?,
-        listen: address(flags.listen, &file.listen, 8080)?,
-        admin: address(flags.admin, &file.admin, 8081)?,
+        listen,
+        admin,
         admin_token: optional(&file.admin_token, |text| presented(text, outside))?,
         admin_hosts: list(&file.admin_hosts, host_name)?,
         tls: file.tls.build(outside)?,
@@ -284,8 +290,20 @@ fn pass_path(path: &str) -> Result<String, String> {
 
 pub(super) fn secret(reference: &str, outside: &Outside) -> Result<String, String> {
     let text = match reference.split_once(':') {
-        Some(("env", name)) => (outside.variable)(name).ok_or(format!("the variable {name} is not set"))?,
-        Some(("file", path)) => (outside.file)(&outside.folder.join(path))?,
+        // A template may have put the secret itself in the name's place.
+        Some(("env", name)) => (outside.variable)(name).ok_or_else(|| match may_be_secret(name) {
+            true => "the variable that it names is not set; write its name after env:, not its value".into(),
+            false => format!("the variable {name} is not set"),
+        })?,
+        Some(("file", path)) => {
+            (outside.file)(&outside.folder.join(path)).map_err(|why| match may_be_secret(path) {
+                true => {
+                    "the file that it names cannot be read; write its path after file:, not what it holds"
+                        .into()
+                }
+                false => why,
+            })?
+        }
         _ => return Err("a secret does not belong in this file: write \"env:NAME\" or \"file:PATH\"".into()),
     };
     Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or(format!("{reference} is empty"))

@@ -47,6 +47,10 @@ impl Config {
             (self.traces != old.traces, "[traces]"),
             (self.share != old.share, "[share]"),
             (self.deadlines.connect != old.deadlines.connect, "deadlines.connect"),
+            // A file that was cut short must not open the doors.
+            (self.keys.is_empty() && !old.keys.is_empty(), "[keys], from some to none,"),
+            (self.tls.server.is_none() && old.tls.server.is_some(), "[tls], from on to off,"),
+            (self.admin_token.is_none() && old.admin_token.is_some(), "admin_token, from one to none,"),
         ];
         differ.into_iter().find_map(|(differs, name)| differs.then_some(name))
     }

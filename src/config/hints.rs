@@ -30,6 +30,13 @@ pub fn slip(text: &str, span: &Range<usize>) -> Option<String> {
     })
 }
 
+/// For what stands where a variable's or a file's name belongs. Those have short words, or no digits in long ones.
+pub fn may_be_secret(name: &str) -> bool {
+    let is_random =
+        |word: &str| word.len() >= 12 && word.contains(|c: char| c.is_ascii_digit()) || word.len() >= 20;
+    name.starts_with("sk-") || name.split(['_', '-', '.', '/']).any(is_random)
+}
+
 /// A secret typed where its reference belongs must not reach a log by way of the error.
 pub fn may_hold_secret(text: &str, span: &Range<usize>) -> bool {
     let (before, shown) = lines(text, span);

@@ -129,3 +129,31 @@ fn the_docs_name_every_preset() {
     let page = include_str!("../../docs/parameters.md");
     assert!(Preset::all().keys().all(|name| page.contains(&format!("`{name}`"))));
 }
+
+#[test]
+fn slips_that_would_serve_wrongly_or_tell_a_secret_are_named() {
+    for (text, cause) in [
+        ("listen = '1'\nadmin = '1'", "give each its own port"),
+        ("audit.dir = '~/audit'", "only a shell expands"),
+        ("pools.p = { backends = ['a'], dns = 'a' }", "only one of"),
+        ("pools.p.dns = '10.0.0.1:8000'", "write a name and a port"),
+        ("pools.p.dns = 'https://a'", "no certificate names"),
+        ("pools.p.kubernetes.service = 'llm/vllm'", "the namespace has a key of its own"),
+        ("pools.p.kubernetes = { service = 'a', port = 0 }", "the pods' port"),
+    ] {
+        assert!(parse(text).unwrap_err().message.contains(cause), "{text}");
+    }
+    let absent =
+        Outside { folder: "".as_ref(), file: &|path| Err(format!("no {path:?}")), variable: &|_| None };
+    for (name, is_shown) in
+        [("EVALS_KEY_2", true), ("/run/secrets/api-key", true), ("sk-a", false), ("Ab3dE6gH9jK2", false)]
+    {
+        for kind in ["env", "file"] {
+            assert_eq!(
+                build::secret(&format!("{kind}:{name}"), &absent).unwrap_err().contains(name),
+                is_shown,
+                "{name}"
+            );
+        }
+    }
+}

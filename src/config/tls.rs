@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -35,6 +36,13 @@ pub(super) struct Written {
 }
 
 impl Tls {
+    /// Says so, if our certificate has.
+    pub fn expired(&self, now: Timestamp) -> Option<String> {
+        let (_, certificate) = x509_parser::parse_x509_certificate(self.chain.first()?).ok()?;
+        let end = Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?;
+        (end < now).then(|| format!("tls.certificate expired at {end}, so clients would refuse it"))
+    }
+
     pub fn crypto() -> Arc<CryptoProvider> {
         #[expect(
             deprecated,
@@ -101,5 +109,10 @@ fn pem(path: &str, outside: &Outside) -> Result<String, String> {
     if path.contains(['\n', '\r']) || path.contains("-----") || path.len() > 200 {
         return Err("write the path of a PEM file, not what it holds".into());
     }
-    (outside.file)(&outside.folder.join(path.strip_prefix("file:").unwrap_or(path)))
+    (outside.file)(&outside.folder.join(path.strip_prefix("file:").unwrap_or(path))).map_err(|why| {
+        why.replace(
+            "it is not UTF-8; save it as that",
+            "it is not PEM; convert it with `openssl x509` or `openssl pkey`, and `-inform der`",
+        )
+    })
 }

@@ -24,7 +24,7 @@ pub fn time(text: &str, least: Duration) -> Result<Duration, String> {
     let time = time.and_then(|time| Duration::try_from(time).ok());
     time.filter(|time| (least..=LONGEST).contains(time)).ok_or_else(|| {
         let least = if least.is_zero() { String::new() } else { format!(" of at least {least:?}") };
-        format!("write a time{least}, with its unit, like \"5s\", \"1m30s\" or \"12h\"")
+        format!("write a time{least}, with its unit{}, like \"5s\", \"1m30s\" or \"12h\"", no_comma(text))
     })
 }
 
@@ -42,7 +42,7 @@ pub fn size(text: &str, least: u64, most: u64) -> Result<u64, String> {
     match bytes.filter(|bytes| *bytes >= least) {
         Some(bytes) if bytes <= most => Ok(bytes),
         Some(_) => Err(format!("write a size of at most {}", Size(most))),
-        None => Err(format!("write a size of at least {}, like \"64MiB\"", Size(least))),
+        None => Err(format!("write a size of at least {}{}, like \"64MiB\"", Size(least), no_comma(text))),
     }
 }
 
@@ -52,6 +52,10 @@ pub struct Size(pub u64);
 /// `None` with a comma: "1,500 ms" is one thing in London and another in Paris.
 fn plain(text: &str) -> Option<String> {
     (!text.contains(',')).then(|| text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase())
+}
+
+fn no_comma(text: &str) -> &'static str {
+    if text.contains(',') { " and no comma" } else { "" }
 }
 
 impl fmt::Display for Size {

@@ -167,6 +167,10 @@ impl Backend {
         self.view.borrow().pulse()
     }
 
+    pub fn is_cut_off(&self) -> bool {
+        self.desk.is_closed()
+    }
+
     pub fn note_work(&self) {
         self.work.fetch_add(1, Ordering::Relaxed);
     }

@@ -1,5 +1,6 @@
 //! The scheduler as requests meet it: behind one lock, on the real clock, with a way to wait.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,7 @@ type Verdict = Result<Placement, Shed>;
 pub struct Desk {
     state: Mutex<State>,
     epoch: Instant,
+    is_closed: AtomicBool,
     /// Wakes the clock's task before its time.
     alarm: Notify,
     /// The queue's requests and bytes.
@@ -47,6 +49,7 @@ impl Desk {
         Arc::new(Self {
             state: Mutex::new(State { scheduler, waiters, reads: Vec::new(), wakes_at: Duration::ZERO }),
             epoch: Instant::now(),
+            is_closed: false.into(),
             alarm: Notify::new(),
             gauges: [metrics.queue_requests.clone(), metrics.queue_bytes.clone()],
         })
@@ -71,6 +74,18 @@ impl Desk {
             Err(later) => later.await.unwrap_or(Err(Shed::Stranded)),
         };
         Ok((claim, verdict?))
+    }
+
+    /// Nothing waits from now on.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+        self.tell(|scheduler, _| {
+            scheduler.set_options(Options { max_wait: Duration::ZERO, ..Options::default() })
+        });
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
     }
 
     /// For a request that another replica has sent.

@@ -68,10 +68,11 @@ impl Findings {
 
     fn announce(&self, finding: &Finding, stands: bool) {
         let Finding { code, pool, backend, message, .. } = finding;
-        let about = if backend.is_empty() { pool } else { backend };
+        let about = format!("{code} {}", if backend.is_empty() { pool } else { backend });
+        let about = about.trim_end();
         match stands {
-            true => say(format_args!("finding {code} {about}: {message}")),
-            false => say(format_args!("cleared {code} {about}")),
+            true => say(format_args!("finding {about}: {message}")),
+            false => say(format_args!("cleared {about}")),
         }
         self.metrics.finding(finding, stands);
         self.log.write(Entry::Finding {

@@ -29,7 +29,10 @@ impl Fleet {
     ) -> Result<Lease, Shed> {
         let notice = self.share.as_ref().map(|share| share.notice(&arrival));
         let (claim, placement) = self.desk.admit(arrival).await?;
-        let backend = among.find(|backend| backend.id == placement.backend).ok_or(Shed::Stranded)?.clone();
+        let named = among.find(|backend| backend.id == placement.backend).cloned();
+        // It may have joined while the request waited.
+        let backend =
+            named.or_else(|| self.lineup().backend(placement.backend).cloned()).ok_or(Shed::Stranded)?;
         backend.in_flight.inc();
         Ok(Lease { fleet: self.clone(), claim, backend, placement, allowance: 0, prefilled: false, notice })
     }

@@ -138,6 +138,24 @@ impl Fleet {
             self.findings.set_for_pool(pool, "pool_empty", empty);
         }
         self.review_apartness();
+        new.beyond(old).for_each(|backend| self.offer_to_the_queue(backend));
+    }
+
+    /// Requests that wait for backends like this one may go to it too, once it is up and in the lineup.
+    pub(super) fn offer_to_the_queue(&self, new: &Backend) {
+        let (lineup, view) = (self.lineup(), new.view());
+        let is_ready =
+            view.takes_requests() && lineup.backend(new.id).is_some_and(|its| std::ptr::eq(&**its, new));
+        let Some(seen) = view.seen.filter(|_| is_ready) else { return };
+        let is_like = |other: &&Arc<Backend>| {
+            other.pool == new.pool
+                && other
+                    .view()
+                    .seen
+                    .is_some_and(|its| (its.profile, &its.models) == (seen.profile, &seen.models))
+        };
+        let equals = Vec::from_iter(lineup.backends.iter().filter(is_like).map(|other| other.id));
+        self.desk.tell(|scheduler, _| scheduler.widen(new.id, &equals));
     }
 
     /// Ends the watch over the backends of `leaving` that are not in `staying`.
@@ -182,6 +200,10 @@ impl Lineup {
         self.backends.iter().any(|backend| backend.pool == pool && backend.view().takes_requests())
     }
 
+    fn has_one_up(&self, pool: &str) -> bool {
+        self.backends.iter().any(|backend| backend.pool == pool && backend.view().is_up())
+    }
+
     /// Its backends that `other` lacks.
     fn beyond(&self, other: &Self) -> impl Iterator<Item = &Arc<Backend>> {
         let others: HashSet<_> = other.backends.iter().map(|backend| Arc::as_ptr(backend).addr()).collect();
@@ -198,9 +220,16 @@ impl Lineup {
     }
 
     fn lost_pool(&self, old: &Self) -> Option<String> {
-        let pool = self.empty.iter().find(|pool| old.serves(pool))?;
-        let (failing, empty) = self.sources.get(pool)?.verdicts(true);
-        Some(format!("pool `{pool}` would lose all its backends: {}", failing.or(empty)?))
+        let pool = self.config.pools.keys().find(|pool| old.serves(pool) && !self.has_one_up(pool))?;
+        let (failing, empty) = self
+            .sources
+            .get(pool)
+            .map(|source| source.verdicts(self.empty.contains(pool)))
+            .unwrap_or_default();
+        let why = failing.or(empty).unwrap_or(
+            "none of its new ones answers; add them first, and remove the old ones once they do".into(),
+        );
+        Some(format!("pool `{pool}` would have no backend that is up: {why}"))
     }
 
     fn ids(&self) -> Vec<BackendId> {

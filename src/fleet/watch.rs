@@ -133,6 +133,7 @@ fn adopt(fleet: &Fleet, backend: &Backend, seen: Arc<Seen>) {
     if changed {
         fleet.assess(&backend.pool);
         fleet.review_experiments();
+        fleet.offer_to_the_queue(backend);
     }
 }
 

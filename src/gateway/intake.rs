@@ -49,6 +49,10 @@ pub fn endpoint(config: &Config, method: &Method, path: &str) -> Result<&'static
         _ if path == Endpoint::MODELS.path => (&Endpoint::MODELS, &[Method::GET]),
         (_, Some(_)) if path.ends_with("/cancel") => (&Endpoint::STORED_RESPONSE, &[Method::POST]),
         (_, Some(_)) => (&Endpoint::STORED_RESPONSE, &[Method::GET, Method::DELETE]),
+        _ if ["/health", "/healthz", "/ready", "/readyz", "/metrics"].contains(&path) => {
+            let message = "/healthz, /readyz and /metrics are on the admin port, not on this one";
+            return Err(Failure::new(Cause::UnknownPath, message).got(path));
+        }
         _ => {
             let nearest = Endpoint::ALL.iter().chain([&Endpoint::MODELS]).map(|endpoint| endpoint.path);
             let typed = &path[..path.floor_char_boundary(64)];

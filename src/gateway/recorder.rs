@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -18,7 +17,7 @@ use super::{Gateway, headers};
 use crate::api::{Cause, Endpoint, Failure, Outcome, Param, Surface, Value};
 use crate::audit::{Capture, Receipt};
 use crate::config::Config;
-use crate::fleet::{Fleet, Lease, Seen};
+use crate::fleet::{Backend, Fleet, Lease, Seen};
 use crate::net::json_reply;
 use crate::record::{Millis, Record, Routing, Time, Usage, clip};
 use crate::routing::Placement;
@@ -34,6 +33,8 @@ pub struct Recorder {
     pub capture: Option<Capture>,
     /// Given up with the record, before the client has the end of its reply.
     pub seat: Option<Seat>,
+    /// While it waits in the queue: since when, and one of the backends that it waits for.
+    pub queued: Option<(Instant, Arc<Backend>)>,
     names_mode: bool,
     /// The record as of the last failed attempt that reached an engine.
     reached: Option<Box<Record>>,
@@ -67,6 +68,7 @@ impl Recorder {
             single: true,
             capture: None,
             seat: None,
+            queued: None,
             names_mode: false,
             reached: None,
             receipt: None,
@@ -192,6 +194,9 @@ impl Recorder {
     pub fn refusal(&mut self, failure: &Failure) -> Response<Full<Bytes>> {
         self.record.fail(failure);
         let mut reply = json_reply(failure.cause.status(), &failure.body(self.record.surface));
+        if failure.cause == Cause::InvalidKey {
+            reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
         if let Some(seconds) = failure.wait() {
             reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(seconds));
         }
@@ -209,8 +214,12 @@ impl Recorder {
             return;
         }
         self.seat = None;
-        if self.record.outcome == Outcome::ClientClosed && self.fleet.cutting_off.load(Relaxed) {
+        if self.record.outcome == Outcome::ClientClosed && self.fleet.is_cutting_off() {
             self.record.outcome = Outcome::Truncated;
+        }
+        if let Some((since, backend)) = self.queued.take() {
+            self.record.pool.get_or_insert_with(|| backend.pool.clone());
+            self.record.queue = Some(Millis(since.elapsed()));
         }
         self.record.duration = Millis(self.arrived.elapsed());
         self.record.params.seal(|text| self.fleet.log.digest(text));

@@ -154,6 +154,16 @@ impl Upload {
         Ok(None)
     }
 
+    /// Over HTTP/2, dropping it would reset the stream, and clients that still send would lose our reply.
+    pub fn discard_later(mut self, deadline: Duration) {
+        if !self.ended {
+            tokio::spawn(timeout(
+                deadline,
+                async move { while let Some(Ok(_)) = self.body.frame().await {} },
+            ));
+        }
+    }
+
     /// Reads the rest if it is small and at hand. Says whether the connection is fit for another request.
     pub async fn discard(mut self) -> bool {
         let (time, bytes) = DISCARD;

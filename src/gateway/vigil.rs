@@ -14,7 +14,7 @@ use crate::api::{Cause, Failure};
 use crate::config::Deadlines;
 use crate::fleet::{Backend, Pulse};
 
-const TICK: Duration = Duration::from_secs(1);
+pub const TICK: Duration = Duration::from_secs(1);
 /// A deadline is overrun by at most one tick, so a short one gets short ticks.
 const TICKS_IN_A_DEADLINE: u32 = 8;
 
@@ -45,6 +45,8 @@ pub enum Lapse {
     Silence(Duration),
     /// The backend has stopped, and the request would do better elsewhere, or has waited in vain.
     Stopped,
+    /// The gateway stops, and its drain is over.
+    CutOff,
 }
 
 impl Vigil {
@@ -111,6 +113,7 @@ impl Vigil {
         };
         let passed = |deadline: Option<Duration>| deadline.filter(|&deadline| self.quiet >= deadline);
         match self.begun {
+            _ if self.backend.is_cut_off() => Some(Lapse::CutOff),
             _ if has_stopped => Some(Lapse::Stopped),
             true => passed(self.silence).map(Lapse::Silence),
             false => passed(self.first_token).map(Lapse::FirstToken),
@@ -128,6 +131,10 @@ impl Lapse {
             Self::Silence(deadline) => Failure::new(
                 Cause::SilenceTimeout,
                 format!("the backend's reply stopped for {deadline:?} (deadlines.silence)"),
+            ),
+            Self::CutOff => Failure::new(
+                Cause::ShuttingDown,
+                "the gateway is stopping, and cannot wait for this request; send it again",
             ),
             Self::Stopped => Failure::new(Cause::BrokenReply, "the backend has stopped answering"),
         }

@@ -155,7 +155,12 @@ impl NetError {
             Some((_, Some(code))) if EXHAUSTED.contains(&code) => Self::Exhausted,
             _ => Self::Connect,
         };
-        variant(root_cause(error))
+        let cause = root_cause(error);
+        variant(if cause.contains("InvalidContentType") {
+            "it does not speak TLS; try http://".into()
+        } else {
+            cause
+        })
     }
 }
 

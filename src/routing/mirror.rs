@@ -34,6 +34,8 @@ pub struct Mirror {
     /// What replies have taught us of its true size, as a multiple of `stated`.
     scale: f64,
     misses: u32,
+    /// How the last prompts began that should have been warm, and were wholly cold.
+    cold_starts: [u64; 8],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -58,6 +60,7 @@ impl Mirror {
             stated: USUAL_TOKENS,
             scale: 1.0,
             misses: 0,
+            cold_starts: [0; 8],
         }
     }
 
@@ -133,7 +136,15 @@ impl Mirror {
     }
 
     /// Learns from what the engine found cached, against what we had predicted.
-    pub fn correct(&mut self, predicted: u64, cached: u64) {
+    pub fn correct(&mut self, prompt: &Fingerprint, predicted: u64, cached: u64) {
+        if let Some(first) = prompt.blocks.first().filter(|_| cached == 0 && predicted > TOLERANCE) {
+            // No flush does that twice. The engine sees something in this prompt's start that we do not.
+            if self.cold_starts.contains(&first.hash) {
+                return;
+            }
+            self.cold_starts.rotate_right(1);
+            self.cold_starts[0] = first.hash;
+        }
         // A prompt's start need not have as many tokens to the byte as the whole of it.
         let tolerance = TOLERANCE.max(predicted / 8);
         if predicted > TOLERANCE {
@@ -287,20 +298,20 @@ mod tests {
                     [&engine, &mirror].map(|cache| 1000 * cache.depth(&prompt, 0) as u64);
                 run(&mut engine, &prompt);
                 run(&mut mirror, &prompt);
-                mirror.correct(predicted, cached);
+                mirror.correct(&prompt, predicted, cached);
             }
             assert!((85e3..115e3).contains(&mirror.capacity()), "{stated}: {}", mirror.capacity());
         }
     }
 
     #[test]
-    fn three_cold_prompts_that_should_be_warm_are_a_flush() {
+    fn three_different_cold_prompts_that_should_be_warm_are_a_flush() {
         let mut mirror = holding(9000, &[prompt(1, 4)]);
-        let depths = [(); 3].map(|()| {
-            mirror.correct(4000, 0);
+        let depths = [2, 2, 3, 2, 3, 4].map(|name| {
+            mirror.correct(&prompt(name, 4), 4000, 0);
             mirror.depth(&prompt(1, 4), 0)
         });
-        assert_eq!(depths, [4, 4, 0]);
+        assert_eq!(depths, [4, 4, 4, 4, 4, 0]);
     }
 
     #[test]

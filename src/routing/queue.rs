@@ -96,9 +96,27 @@ impl Queue {
         self.entries.insert(ticket, entry);
     }
 
+    /// Moves it to another lane, with the time that it has waited.
+    pub fn transfer(&mut self, ticket: Ticket, among: Among) {
+        let Some(then) = self.entries.get(&ticket).map(|entry| self.lanes[&entry.among].clock) else {
+            return;
+        };
+        let Some(mut entry) = self.take(ticket) else { return };
+        let lane = self.lanes.entry(among.clone()).or_insert_with(|| Lane { clock: then, ..Lane::default() });
+        entry.standing.came = lane.clock.saturating_sub(then - entry.standing.came);
+        (entry.among, entry.overdue) = (among, (entry.overdue + lane.clock).saturating_sub(then));
+        lane.add(ticket, &entry);
+        self.bytes += entry.bytes;
+        self.entries.insert(ticket, entry);
+    }
+
     /// Returns whether it waited.
     pub fn remove(&mut self, ticket: Ticket) -> bool {
-        let Some(entry) = self.entries.remove(&ticket) else { return false };
+        self.take(ticket).is_some()
+    }
+
+    fn take(&mut self, ticket: Ticket) -> Option<Entry> {
+        let entry = self.entries.remove(&ticket)?;
         self.bytes -= entry.bytes;
         if let btree_map::Entry::Occupied(mut lane) = self.lanes.entry(entry.among.clone()) {
             lane.get_mut().remove(ticket, &entry);
@@ -106,7 +124,7 @@ impl Queue {
                 lane.remove();
             }
         }
-        true
+        Some(entry)
     }
 
     /// The caches have changed since it came.

@@ -41,6 +41,8 @@ pub struct Arrival {
     pub prompt: Arc<Fingerprint>,
     /// The backends that may take it.
     pub among: Arc<[BackendId]>,
+    /// It has a reason to go to just these, and not to others like them.
+    pub is_bound: bool,
     /// Any number that stands for its tokenizer.
     pub model: u64,
     pub streams: bool,

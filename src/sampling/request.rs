@@ -43,7 +43,7 @@ impl<'a> Request<'a> {
             }
             let hint = match bytes {
                 [0xEF, 0xBB, 0xBF, ..] => "send it without a byte-order mark",
-                [0x1F, 0x8B, ..] => "send it uncompressed",
+                [0x1F, 0x8B, ..] => "send it uncompressed, or with `Content-Encoding: gzip`",
                 _ => "send one JSON object in UTF-8",
             };
             malformed(format!("the body is not valid JSON: {error}; {hint}"))

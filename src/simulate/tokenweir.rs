@@ -61,6 +61,7 @@ impl Router for Tokenweir {
             among: self.among.clone(),
             model: 0,
             streams: request.streams,
+            is_bound: false,
             session: Some(link(0, request.session)),
             bytes: bytes(tokens),
         };

@@ -61,11 +61,13 @@ pub enum Cause {
     Utf16,
     #[error("it is not a JSON object: {0}")]
     Json(String),
-    #[error("`{0}` is missing")]
+    #[error(
+        "`{0}` is missing; a trace has timestamp, input_length, output_length and hash_ids, and an audit log is not gzipped"
+    )]
     Missing(&'static str),
     #[error("`{field}` has {found}, but takes {wanted}")]
     Value { field: &'static str, found: String, wanted: &'static str },
-    #[error("{ids} `hash_ids` do not cover {tokens} tokens in blocks of {size}; is the block size right?")]
+    #[error("{ids} `hash_ids` do not fit {tokens} tokens in blocks of {size}; is the block size right?")]
     Blocks { ids: usize, tokens: u32, size: u32 },
 }
 

@@ -296,6 +296,9 @@ impl Metrics {
         for warning in record.warnings.iter() {
             self.warnings.with_label_values(&[model, warning.code.into()]).inc();
         }
+        if let (Some(pool), Some(queue)) = (&record.pool, record.queue) {
+            self.queue.with_label_values(&[&**pool, model]).observe(queue.0.as_secs_f64());
+        }
         let (Some(pool), Some(backend), Some(route)) = (&record.pool, &record.backend, &record.route) else {
             return;
         };

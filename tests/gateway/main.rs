@@ -11,6 +11,7 @@ mod harness;
 mod learning;
 mod parsers;
 mod passing;
+mod replicas;
 mod routing;
 mod scripted;
 mod simulate;

@@ -48,6 +48,18 @@ fn a_cache_that_cannot_hold_a_prompt_is_refused() {
 }
 
 #[test]
+fn a_burst_is_called_one_and_a_plot_replaces_no_trace() {
+    let warns = |speed| {
+        simulate(&format!("--backends 2 --speed {speed}"), trace().as_bytes())
+            .1
+            .contains("Use a longer trace")
+    };
+    assert_eq!([0.01, 1000.0].map(warns), [false, true]);
+    let (status, said) = simulate("--plot trace.jsonl", trace().as_bytes());
+    assert!(status == 2 && said.contains("ends in .svg"), "{said}");
+}
+
+#[test]
 fn a_bad_line_gets_its_number_and_the_cause() {
     let text = trace().replacen("\"output_length\":20", "\"output_length\":-1", 1);
     let (status, said) = simulate("--json", format!("\n\n{text}").as_bytes());

@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
 
 /// The unit of CPU time in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
@@ -52,6 +53,16 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
+
+/// A signal drops `work`, and so ends its processes.
+pub async fn until_signal(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        done = work => done,
+        _ = tokio::signal::ctrl_c() => bail!("interrupted"),
+        _ = terminate.recv() => bail!("terminated"),
     }
 }
 

@@ -49,8 +49,15 @@ fn memory() -> Result<String, String> {
         let now = Duration::from_millis(nth);
         let prompt =
             Arc::new(Fingerprint::from_blocks((1..=4).map(|block| (link(nth, block), 1024 * block))));
-        let arrival =
-            Arrival { prompt, among: among.clone(), model: 0, streams: true, session: None, bytes: 0 };
+        let arrival = Arrival {
+            prompt,
+            among: among.clone(),
+            is_bound: false,
+            model: 0,
+            streams: true,
+            session: None,
+            bytes: 0,
+        };
         let ticket = scheduler.arrive(now, arrival);
         while scheduler.poll(now).is_some() {}
         scheduler.finish(now, ticket, Ending::Served { prompt: Some(1024), cached: Some(0) });

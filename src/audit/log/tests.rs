@@ -13,8 +13,21 @@ fn open(dir: &std::path::Path) -> Log {
     let (key, retain, content) = Default::default();
     let (dir, rotate_every) = (dir.to_owned(), Duration::from_secs(3600));
     let (required, stdout) = (false, false);
-    Log::open(&config::Audit { dir, key, required, stdout, rotate_size: 1024, rotate_every, retain, content })
-        .unwrap()
+    Log::open(
+        &config::Audit {
+            dir,
+            key,
+            required,
+            stdout,
+            otlp: None,
+            rotate_size: 1024,
+            rotate_every,
+            retain,
+            content,
+        },
+        &Client::new(),
+    )
+    .unwrap()
 }
 
 fn lines(dir: &std::path::Path) -> Vec<Value> {

@@ -30,6 +30,8 @@ pub struct Input {
 pub struct Log {
     /// Requests without the token counts of a generation, such as refused and abandoned ones.
     pub left_out: u64,
+    /// Those of them that a larger fleet might have served.
+    pub turned_away: u64,
     /// Requests for which the engine gave no cached tokens, so that the gateway's prediction stands in.
     pub predicted: u64,
     /// Cached over prompt tokens, as logged.
@@ -53,6 +55,8 @@ struct Record {
     backend: String,
     #[serde(default)]
     served_model: String,
+    #[serde(default)]
+    outcome: String,
     prompt_digest: Option<String>,
     #[serde(default)]
     usage: Usage,
@@ -151,6 +155,7 @@ impl Record {
             Duration::try_from(self.time.as_duration()),
         ) else {
             log.left_out += 1;
+            log.turned_away += u64::from(matches!(&*self.outcome, "shed" | "client_closed" | "timeout"));
             return None;
         };
         log.predicted += u64::from(self.usage.cached_tokens.is_none());

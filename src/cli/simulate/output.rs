@@ -7,7 +7,7 @@ use super::{Results, Series};
 use crate::cli::table;
 use crate::report::words::{count, percent};
 use crate::simulate::figures::{Figures, WARM_UP_PERCENT};
-use crate::simulate::study::Objective;
+use crate::simulate::study::{MAX_BACKENDS, Objective};
 
 const COLUMNS: [&str; 14] = [
     "backends",
@@ -26,6 +26,9 @@ const COLUMNS: [&str; 14] = [
     "shed",
 ];
 
+/// Traffic that lasts for fewer lives of a request is a burst, and shows no steady state.
+const LIVES: f64 = 20.0;
+
 impl Results<'_> {
     pub fn text(&self) -> String {
         let mut rows = Vec::from_iter(self.series.iter().flat_map(|series| {
@@ -42,6 +45,13 @@ impl Results<'_> {
             self.input.log.as_ref().map(assumptions),
             Some(table(&head, rows.into_iter().map(|(_, row)| row))),
             self.objective.map(|objective| self.verdict(objective)),
+            self.is_a_burst().then(|| {
+                format!(
+                    "Warning: at this speed the traffic lasts only {}, under {LIVES} times a request's life. A fleet that falls behind\n\
+                     catches up after its end, so such a load needs more backends if it lasts. Use a longer trace.",
+                    seconds(self.duration())
+                )
+            }),
         ];
         let parts = parts.iter().flatten().map(|part| part.trim_end());
         Vec::from_iter(parts).join("\n\n")
@@ -72,6 +82,8 @@ impl Results<'_> {
                 "requests": trace.requests.len(),
                 "requests_per_second": self.rate(),
                 "speed": self.study.speed,
+                "seconds": self.duration(),
+                "too_short": self.is_a_burst(),
                 "block_size": trace.block_size,
                 "warm_up_percent": WARM_UP_PERCENT,
                 "audit_log": self.input.log,
@@ -101,6 +113,16 @@ impl Results<'_> {
             count(hardware.prefill_rate().round() as u64),
             seconds(hardware.token_time()),
         )
+    }
+
+    fn duration(&self) -> f64 {
+        self.input.trace.span().as_secs_f64() / self.study.speed
+    }
+
+    /// Even for the fleet that ends its requests soonest.
+    fn is_a_burst(&self) -> bool {
+        let mut fleets = self.series.iter().flat_map(|series| series.sizes.values());
+        fleets.all(|figures| self.duration() < LIVES * figures.end_to_end.mean)
     }
 
     fn rate(&self) -> Option<f64> {
@@ -137,6 +159,9 @@ impl Results<'_> {
             let answer = match objective.smallest(&series.sizes) {
                 Some(1) => "1 backend".to_owned(),
                 Some(backends) => format!("{backends} backends"),
+                None if self.searched => format!(
+                    "none, up to {MAX_BACKENDS}; long prompts may need more than that on an idle backend"
+                ),
                 None => format!("none, up to {}", series.sizes.keys().next_back().unwrap_or(&0)),
             };
             format!("  {}: {answer}\n", series.name())
@@ -150,15 +175,17 @@ impl Results<'_> {
     }
 }
 
-fn assumptions(&Log { left_out, predicted, hit_ratio }: &Log) -> String {
+fn assumptions(&Log { left_out, turned_away, predicted, hit_ratio }: &Log) -> String {
     let mut text = format!(
         "An audit log holds no prompts, so their sharing is inferred from its cache hits ({} of tokens): a request shares\n\
-         its cached tokens with the likeliest earlier one on its backend. Hits that the logged fleet missed are missing here.\n",
+         its cached tokens with the likeliest earlier one on its backend. Hits that the logged fleet missed are missing here.\n\
+         Sessions are inferred too, which understates session_hash.\n",
         percent(hit_ratio)
     );
     for (number, what) in [
         (predicted, "Requests with the gateway's prediction in place of the engine's cached tokens"),
         (left_out, "Requests left out, for want of token counts"),
+        (turned_away, "Of those, shed or abandoned, so that the true load was higher than this"),
     ] {
         text.extend((number > 0).then(|| format!("{what}: {}.\n", count(number))));
     }

@@ -19,7 +19,7 @@ const BOTTOM: f64 = 284.0;
 const HEAD: f64 = 76.0;
 const LEGEND_COLUMNS: usize = 4;
 /// The least room between two labels of the fleet's size.
-const LABEL_GAP: f64 = 24.0;
+const LABEL_GAP: f64 = 32.0;
 const GREY: &str = "#555";
 
 struct Panel {
@@ -73,8 +73,10 @@ impl Results<'_> {
                         text x="38" y="4" { (series.name()) }
                     }
                 }
-                text x=(LEFT) y=(height - 14.0) fill=(GREY) {
-                    "A hollow point is a fleet that shed requests. Its figures are those of the rest."
+                @if self.series.iter().flat_map(|series| series.sizes.values()).any(|figures| figures.shed > 0) {
+                    text x=(LEFT) y=(height - 14.0) fill=(GREY) {
+                        "A hollow point is a fleet that shed requests. Its figures are those of the rest."
+                    }
                 }
             }
         };

@@ -102,7 +102,7 @@ fn members<'s>(
     slices: impl Iterator<Item = &'s EndpointSlice>,
     port: Option<&Port>,
 ) -> Result<Vec<Member>, String> {
-    let mut slices = Vec::from_iter(slices.filter(|slice| endpoints(slice).next().is_some()));
+    let mut slices = Vec::from_iter(slices.filter(|slice| !slice.endpoints.is_empty()));
     // A pod with two families is in two slices, and the last one counts.
     slices.sort_by_key(|slice| slice.address_type == "IPv4");
     let (mut ready, mut terminating) = (BTreeMap::new(), BTreeMap::new());
@@ -112,7 +112,7 @@ fn members<'s>(
         return Err(why.clone());
     }
     for (slice, port) in slices.iter().zip(ports).filter_map(|(slice, port)| Some((slice, port.ok()?))) {
-        for endpoint in endpoints(slice) {
+        for endpoint in &slice.endpoints {
             let Some(member) = member(endpoint, port) else { continue };
             let conditions = endpoint.conditions.clone().unwrap_or_default();
             let is_ready = conditions.ready.unwrap_or(true);
@@ -126,10 +126,6 @@ fn members<'s>(
         }
     }
     Ok(if ready.is_empty() { terminating } else { ready }.into_values().collect())
-}
-
-fn endpoints(slice: &EndpointSlice) -> impl Iterator<Item = &Endpoint> {
-    slice.endpoints.iter().flatten()
 }
 
 fn port_of(slice: &EndpointSlice, wanted: Option<&Port>) -> Result<u16, String> {
@@ -202,7 +198,10 @@ mod tests {
     #[test]
     fn of_several_ports_one_must_be_chosen() {
         let ports = json!([{"name": "http", "port": 81}, {"name": "metrics", "port": 82}]);
-        let slices = [slice("IPv4", ports, &[("a", "10.0.0.1", json!({}))]), slice("IPv4", Value::Null, &[])];
+        // As the API server gives that of a Service without pods.
+        let empty =
+            serde_json::from_value(json!({"addressType": "IPv4", "endpoints": null, "ports": null})).unwrap();
+        let slices = [slice("IPv4", ports, &[("a", "10.0.0.1", json!({}))]), empty];
         assert_eq!(found(&slices, Some(Port::Name("metrics".into()))), "a=http://10.0.0.1:82");
         assert_eq!(found(&slices, Some(Port::Number(9))), "a=http://10.0.0.1:9");
         for wanted in [None, Some(Port::Name("web".into()))] {

@@ -77,7 +77,7 @@ impl Dispatch {
 
     pub fn to(self, backend: BackendId) -> Arrival {
         let Self { model, streams, prompt } = self;
-        Arrival { prompt, among: [backend].into(), model, streams, session: None, bytes: 0 }
+        Arrival { prompt, among: [backend].into(), is_bound: true, model, streams, session: None, bytes: 0 }
     }
 }
 

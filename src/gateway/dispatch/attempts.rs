@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tower::retry::budget::Budget;
 use xxhash_rust::xxh3::xxh3_64;
@@ -15,7 +16,7 @@ use crate::gateway::headers;
 use crate::gateway::memory::Share;
 use crate::gateway::recorder::Recorder;
 use crate::gateway::upstream::{Awaited, Upstream};
-use crate::gateway::vigil::Vigil;
+use crate::gateway::vigil::{Lapse, Vigil};
 use crate::routing::{self, Reason, Shed};
 use crate::sampling::{Fit, Plan, Request, Sampling};
 
@@ -99,12 +100,14 @@ impl Dispatch<'_> {
 
     /// Waits in the queue if need be.
     async fn lease(&mut self, recorder: &mut Recorder) -> Result<(Lease, Arc<Seen>), Failure> {
+        recorder.queued = self.backends.first().map(|first| (Instant::now(), first.backend.clone()));
         let mut lease = match self.queue(recorder.record.stream).await {
             // Those that it waited for are gone, but others may have recovered.
             Err(Shed::Stranded) if self.choose_afresh() => self.queue(recorder.record.stream).await,
             lease => lease,
         }
         .map_err(|why| self.shed(why))?;
+        recorder.queued = None;
         if self.follows {
             lease.placement.reason = Reason::Stored;
         }
@@ -123,6 +126,7 @@ impl Dispatch<'_> {
         let arrival = routing::Arrival {
             prompt: self.prompt.clone(),
             among: self.among.clone(),
+            is_bound: self.follows || self.setbacks.are_some() || self.policy.fit.is_some(),
             model: self.model,
             streams,
             session: self.session(),
@@ -141,6 +145,7 @@ impl Dispatch<'_> {
     fn shed(&self, why: Shed) -> Failure {
         let max_wait = self.arrival.lineup.config.routing.options.max_wait;
         match why {
+            _ if self.gateway.fleet.is_cutting_off() => Lapse::CutOff.failure(),
             Shed::Full => {
                 Failure::new(Cause::QueueFull, "the backends are busy and the queue is full; try again")
             }

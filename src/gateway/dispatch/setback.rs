@@ -128,6 +128,15 @@ impl Setbacks {
             || self.reached >= MAX_REACHED;
     }
 
+    pub fn are_some(&self) -> bool {
+        !self.tried.is_empty()
+    }
+
+    /// A request that an engine broke under must not end like one that never ran.
+    pub fn explain(&self, failure: Failure) -> Failure {
+        if failure.cause == Cause::NoBackend && self.breaks > 0 { broken() } else { failure }
+    }
+
     pub fn has_tried(&self, backend: BackendId) -> bool {
         self.tried.contains(&backend)
     }

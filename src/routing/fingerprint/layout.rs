@@ -25,6 +25,7 @@ const MEDIA: u8 = 0xFB;
 const ROLE: usize = 0;
 const TYPE: usize = 1;
 const TEXT: usize = 6;
+const CONTENT: usize = 7;
 const FUNCTION: usize = 10;
 const PLACES: usize = 12;
 
@@ -50,7 +51,7 @@ impl Use {
             "reasoning_content" => 4,
             "thinking" => 5,
             "text" => TEXT,
-            "content" => 7,
+            "content" => CONTENT,
             "summary" => 8,
             "output" => 9,
             "function" => FUNCTION,
@@ -105,6 +106,9 @@ impl Layout {
         if let Some(ids) = part.token_ids() {
             return self.token_ids(ids);
         }
+        if name == "input" && part.kind() == Kind::String {
+            return self.user_message(part);
+        }
         if part.kind() != Kind::Array {
             return self.words(part, 0);
         }
@@ -133,6 +137,16 @@ impl Layout {
             Kind::Array if depth < MAX_DEPTH => self.list(json, depth + 1),
             _ => self.data(json),
         }
+    }
+
+    /// As the next turn will spell it, in a list.
+    fn user_message(&mut self, text: Json) {
+        self.chain.write(&[OPEN, MEMBER, ROLE as u8]);
+        self.chain.write(b"\"user\"");
+        self.chain.write(&[MEMBER, CONTENT as u8]);
+        self.words(text, 0);
+        self.chain.write(&[CLOSE]);
+        self.chain.end_message();
     }
 
     fn list(&mut self, list: Json, depth: usize) {

@@ -190,3 +190,17 @@ fn a_huge_prompt_has_a_bounded_chain_that_still_covers_its_end() {
     assert!(first.bytes(MAX_BLOCKS - 1) > 1 << 20, "short messages leave blocks for what follows");
     assert_ne!(first.hash(), second.hash());
 }
+
+#[test]
+fn an_input_that_is_a_string_is_a_users_message() {
+    let of = |body: &str| {
+        Fingerprint::of(
+            &Object::of(crate::wire::json::Json::parse(body.as_bytes()).unwrap()).unwrap(),
+            &["input"],
+            "",
+            "",
+        )
+    };
+    assert_eq!(of(r#"{"input":"Hi"}"#), of(r#"{"input":[{"role":"user","content":"Hi"}]}"#));
+    assert_ne!(of(r#"{"input":"Hi"}"#), of(r#"{"input":[{"role":"system","content":"Hi"}]}"#));
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::super::fingerprint::BYTES_PER_TOKEN;
 use super::super::load::{BUDGET, SHORT};
 use super::super::policy::{Choice, Survey};
-use super::super::queue::Waiter;
+use super::super::queue::{Among, Waiter};
 use super::super::targets::TargetId;
 use super::{Arrival, BackendId, Decision, Ending, Options, Reason, Request, Scheduler, Shed, Ticket};
 use crate::routing::Order;
@@ -33,6 +33,23 @@ impl Scheduler {
 
     pub fn set_up(&mut self, now: Duration, id: BackendId, up: bool) {
         self.targets.set_up(now, id, up);
+        self.stirred = true;
+    }
+
+    /// Those that wait for one of its `equals` may go to the backend `new` too.
+    pub fn widen(&mut self, new: BackendId, equals: &[BackendId]) {
+        let gains = |among: &&Among| !among.contains(&new) && among.iter().any(|id| equals.contains(id));
+        for narrow in Vec::from_iter(self.queue.lanes().filter(gains).cloned()) {
+            let wide: Among = narrow.iter().copied().chain([new]).collect();
+            for ticket in Vec::from_iter(self.queue.all_in(&narrow)) {
+                if let Some(request) =
+                    self.requests.get_mut(&ticket).filter(|request| !request.arrival.is_bound)
+                {
+                    request.arrival.among = wide.clone();
+                    self.queue.transfer(ticket, wide.clone());
+                }
+            }
+        }
         self.stirred = true;
     }
 
@@ -136,7 +153,7 @@ impl Scheduler {
         if let Ending::Served { prompt: tokens, cached } = ending {
             target.load.prefilled(now, ticket);
             if let Some(cached) = cached.filter(|_| tokens.is_some()) {
-                target.mirror.correct(sent.placement.predicted(tokens), cached);
+                target.mirror.correct(prompt, sent.placement.predicted(tokens), cached);
             }
         }
         target.load.ended(now, ticket, arrival.streams);

@@ -69,6 +69,7 @@ impl Rig {
         Arrival {
             prompt: prompt(parts),
             among: self.ids.clone(),
+            is_bound: false,
             model: 0,
             streams: true,
             session: None,

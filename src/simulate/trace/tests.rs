@@ -45,7 +45,7 @@ fn a_bad_line_gives_its_number_and_the_cause() {
         ("7", "1e30", "`output_length` has 1e+30, but takes a count of tokens"),
         ("[1, 2]", "null", "`hash_ids` has null, but takes a list"),
         ("2]", "\"b\"]", "`hash_ids` has \"b\", but takes whole numbers"),
-        ("2]", "2, 3]", "3 `hash_ids` do not cover 600 tokens in blocks of 512"),
+        ("2]", "2, 3]", "3 `hash_ids` do not fit 600 tokens in blocks of 512"),
     ] {
         let error = read(format!("{GOOD}\n\n{}\n", GOOD.replace(from, to))).unwrap_err();
         assert!(error.starts_with(&format!("line 3: {cause}")), "{error}");

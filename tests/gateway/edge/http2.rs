@@ -150,3 +150,20 @@ async fn a_client_that_ignores_the_goaway_does_not_hold_up_a_stop() {
     gateway.process.signal("TERM");
     assert!(eventually(|| gateway.process.child.try_wait().unwrap()).success());
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_client_that_is_refused_can_finish_sending() {
+    let (engine, _more) = engine();
+    let gateway = start(&pooled("[limits]\nbody = '1 KiB'", &engine.url), &[]);
+    let mut client = handshake(tcp(&gateway).await).await.ready().await.unwrap();
+    let request = http::Request::post(format!("http://a{CHAT}")).header("content-length", 4 << 20);
+    let (reply, mut upload) = client.send_request(request.body(()).unwrap(), false).unwrap();
+    let (reply, mut left) = (reply.await.unwrap(), 4 << 20);
+    upload.reserve_capacity(left);
+    while left > 0 {
+        let room = std::future::poll_fn(|cx| upload.poll_capacity(cx)).await.unwrap().unwrap();
+        left -= room;
+        upload.send_data(vec![b' '; room].into(), left == 0).unwrap();
+    }
+    assert!(reply.status() == 413 && drain(reply.into_body()).await.0.contains("body_too_large"));
+}

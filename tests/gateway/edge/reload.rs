@@ -165,3 +165,40 @@ fn a_reload_that_would_lose_a_serving_backend_is_refused() {
         (400, 200, None)
     );
 }
+
+#[test]
+fn a_reload_neither_drops_all_keys_nor_leaves_a_pool_without_a_backend() {
+    let (engine, _more) = engine();
+    let (keys, mute) = ("[keys.a]\nsecrets = ['env:KEY_A']", Scripted::new(|_, _| {}));
+    let gateway = start(&pooled(keys, &engine.url), &[]);
+    for (config, why) in [
+        (pooled("", &engine.url), "[keys], from some to none, changes only with a restart"),
+        (pooled(keys, &mute.url), "pool `p` would have no backend that is up"),
+    ] {
+        save(&gateway, "gateway.toml", &config);
+        assert!(reload(&gateway).text.contains(why), "{why}");
+        assert_eq!([ask(&gateway, &[]).status, ask(&gateway, &[KEY_A]).status], [401, 200]);
+    }
+}
+
+#[test]
+fn watch_takes_up_a_swapped_link_and_a_file_that_the_configuration_names() {
+    let (engine, _more) = engine();
+    let config =
+        |top_k| pooled(&format!("[keys.a]\nsecrets = ['file:key']\nforce.top_k = {top_k}"), &engine.url);
+    let dir = folder("", &[("one", &config(1)), ("two", &config(2)), ("key", "secret-a")]);
+    let link = |dir: &TempDir, to| {
+        std::os::unix::fs::symlink(to, dir.path().join("next")).unwrap();
+        std::fs::rename(dir.path().join("next"), dir.path().join("gateway.toml")).unwrap();
+    };
+    link(&dir, "one");
+    let gateway = Gateway::start(&["--config", "gateway.toml", "--watch"], dir);
+    link(&gateway.process.dir, "two");
+    eventually(|| ask(&gateway, &[KEY_A]).header("x-tokenweir-params").contains("top_k=2").then_some(()));
+    save(&gateway, "key", "another");
+    eventually(|| (ask(&gateway, &[KEY_A]).status == 401).then_some(()));
+    assert_eq!(
+        eventually(|| gateway.entries("reload").get(1).cloned())["changes"],
+        json!(["keys.a.secrets: other secrets"])
+    );
+}

@@ -63,7 +63,8 @@ fn a_stream_that_outlasts_the_drain_is_cut_and_its_client_is_not_blamed() {
     let gateway = start(&pooled("[shutdown]\ndrain = '100ms'", &engine.url), &[]);
     let mut stream = streaming(&gateway, "");
     gateway.process.signal("TERM");
-    assert!(!rest(&mut stream).contains("0\r\n\r\n"));
+    let rest = rest(&mut stream);
+    assert!(rest.contains("\"code\":\"shutting_down\"") && !rest.contains("0\r\n\r\n"), "{rest}");
     eventually(|| gateway.process.stderr().contains("still open after 100ms are cut off").then_some(()));
     assert_eq!(outcomes(gateway), ["truncated"]);
 }

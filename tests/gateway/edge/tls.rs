@@ -163,3 +163,16 @@ fn pem_files_work_as_people_save_them_or_the_cause_is_named() {
         assert!(status == i32::from(fault.is_some()) && said.contains(fault.unwrap_or("")), "{said}");
     }
 }
+
+#[test]
+fn an_expired_certificate_is_a_finding_of_check() {
+    let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+    params.not_after = rcgen::date_time_ymd(2020, 1, 1);
+    let (certificate, key) = (params.self_signed(&key).unwrap().pem(), key.serialize_pem());
+    let files =
+        [("a.toml", TLS.as_bytes()), ("cert.pem", certificate.as_bytes()), ("key.pem", key.as_bytes())];
+    for command in ["check --config a.toml", "serve --config a.toml --backend 1"] {
+        let (status, said) = run(command, &files);
+        assert!(status == 1 && said.contains("expired at 2020-01-01"), "{said}");
+    }
+}

@@ -78,6 +78,11 @@ fn a_full_queue_gives_429_and_a_long_wait_503_and_short_requests_still_pass() {
         assert_eq!((reply.status, reply.header("retry-after")), (status, "1"), "{bound}");
         let record = gateway.record(&reply);
         assert_eq!((&record["outcome"], &record["error"]["code"]), (&json!("shed"), &json!(code)));
+        assert!(
+            record["pool"] == "p"
+                && record["queue_ms"].as_f64().unwrap() >= if status == 503 { 50.0 } else { 0.0 }
+        );
+        assert_eq!(gateway.metric("queue_time_seconds_count", &[]), Some(1.0));
         let _short = gateway.open(&prompt("d", 100));
         eventually(|| (backend.received().len() == 2).then_some(()));
     }
@@ -108,6 +113,17 @@ fn those_that_wait_for_a_backend_that_a_reload_removes_go_to_its_successor() {
         assert!(read_until(socket, "[DONE]").starts_with("HTTP/1.1 200"));
     }
     assert_eq!((old.received().len(), new.log().len()), (1, 2));
+}
+
+#[test]
+fn those_that_wait_may_use_a_backend_that_is_added() {
+    let ((old, _go), (new, _also)) = (held(), held());
+    let gateway = Gateway::before(&[&old.url], "");
+    let _open = fill(&gateway, &old, &[("b", 5000)]);
+    let config = format!("[pools.p]\nbackends = {:?}", [&old.url, &new.url]);
+    std::fs::write(gateway.process.dir.path().join("gateway.toml"), config).unwrap();
+    gateway.process.signal("HUP");
+    assert_eq!(eventually(|| new.received().pop()).json()["user"], "b");
 }
 
 #[test]

@@ -198,6 +198,18 @@ fn those_that_wait_for_a_backend_that_goes_are_told_or_go_elsewhere() {
 }
 
 #[test]
+fn a_new_backend_takes_those_that_already_wait_unless_they_are_bound() {
+    let mut rig = Rig::new(2, DEFAULTS);
+    let (old, new) = (rig.ids[0], rig.ids[1]);
+    rig.stream_on(0, &[(0, 9000)]);
+    let bound = rig.arrive(Arrival { among: [old].into(), is_bound: true, ..rig.arrival(&[(1, 9000)]) });
+    let [first, second] = [2, 3].map(|name| rig.stream_on(0, &[(name, 9000)]));
+    rig.tell(|scheduler, _| scheduler.widen(new, &[old]));
+    assert_eq!([bound, first, second].map(|ticket| rig.backend(ticket)), [None, Some(1), None]);
+    assert_eq!((drain(&mut rig).len(), rig.backend(bound)), (4, Some(0)));
+}
+
+#[test]
 fn turning_the_queue_off_empties_it() {
     let mut rig = Rig::new(1, DEFAULTS);
     (0..50).for_each(|name| _ = rig.stream(&[(name, 9000)]));

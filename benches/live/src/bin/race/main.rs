@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use live::trace::{MOONCAKE_BLOCK_SIZE, Request, Trace};
 
@@ -82,14 +82,7 @@ enum Engine {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (args, mut terminate) = (Args::parse(), signal(SignalKind::terminate())?);
-    // Dropping the race ends its processes.
-    tokio::select! {
-        raced = race(&args) => raced,
-        _ = tokio::signal::ctrl_c() => bail!("interrupted"),
-        _ = terminate.recv() => bail!("terminated"),
-    }
+    live::process::until_signal(race(&Args::parse())).await
 }
 
 async fn race(args: &Args) -> Result<()> {
