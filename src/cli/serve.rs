@@ -196,9 +196,7 @@ impl Running {
             stop.await;
             admin.serving.store(false, Ordering::Relaxed);
             let Shutdown { notice, drain } = config().shutdown;
-            say(format_args!(
-                "stopping: new requests are taken for {notice:?}, and open ones get {drain:?} more"
-            ));
+            say(format_args!("stopping, within {:?}", notice + drain));
             let wait = async {
                 sleep(notice).await;
                 drop(closing);

@@ -103,6 +103,9 @@ mod tests {
     use super::*;
     use crate::wire::json::{Json, Object};
 
+    const BYTES: &str =
+        "01020304040007c1e2b39fb9e8c399090102050101f67c110804d5945b10010702070103c1e2b39fb9e8c3990903";
+
     #[test]
     fn version_1_is_these_bytes_and_no_part_of_them_is_a_batch() {
         let body =
@@ -117,7 +120,7 @@ mod tests {
         ];
         let batch = Batch { replica: 1, seq: 2, audit_key: 3, config: 4, events };
         let bytes = batch.write();
-        assert_eq!((VERSION, &*hex::encode(&bytes)), (&b"1"[..], "HEX"));
+        assert_eq!((VERSION, &*hex::encode(&bytes)), (&b"1"[..], BYTES));
         assert_eq!(Batch::read(&bytes), Some(batch));
         assert!((0..bytes.len()).all(|length| Batch::read(&bytes[..length]).is_none()));
     }

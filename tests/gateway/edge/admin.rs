@@ -49,7 +49,7 @@ fn a_page_in_the_operators_browser_can_neither_drive_nor_read_it() {
     }
     let link = "sec-fetch-site: cross-site\r\nsec-fetch-dest: document\r\n";
     let requests = ["GET /api/state", "GET /api/reload", "POST /api/reload"];
-    assert_eq!(requests.map(|request| status(&gateway, request, link)), [200, 404, 403]);
+    assert_eq!(requests.map(|request| status(&gateway, request, link)), [200, 405, 403]);
     let own = "host: ops.test\r\norigin: https://ops.test\r\nsec-fetch-site: same-origin\r\n";
     assert_eq!(status(&gateway, "POST /api/reload", own), 200);
     assert_eq!(eventually(|| Some(gateway.entries("reload").len()).filter(|count| *count > 0)), 1);

@@ -194,7 +194,7 @@ fn watch_takes_up_a_swapped_link_and_a_file_that_the_configuration_names() {
     link(&dir, "one");
     let gateway = Gateway::start(&["--config", "gateway.toml", "--watch"], dir);
     link(&gateway.process.dir, "two");
-    eventually(|| ask(&gateway, &[KEY_A]).header("x-tokenweir-params").contains("top_k=2").then_some(()));
+    eventually(|| (gateway.record(&ask(&gateway, &[KEY_A]))["params"]["top_k"]["sent"] == 2).then_some(()));
     save(&gateway, "key", "another");
     eventually(|| (ask(&gateway, &[KEY_A]).status == 401).then_some(()));
     assert_eq!(

@@ -92,16 +92,18 @@ fn forty_requests_are_all_served_while_one_backend_of_two_is_frozen() {
 }
 
 #[test]
-fn a_frozen_backend_ends_its_stream_and_gives_503_not_a_hang() {
+fn a_frozen_backend_ends_its_requests_and_gives_503_not_a_hang() {
     let mock = Mock::start(&["--token-ms", "50"]);
     let gateway = Gateway::before(&[&mock.url], "");
     let mut socket = gateway.open(&chat(json!({"stream": true, "max_tokens": 9000, "ignore_eos": true})));
     read_until(&mut socket, "data: ");
     mock.process.signal("STOP");
     let reply = gateway.chat(json!({}));
-    assert_eq!((reply.status, &*ending(&gateway, &reply)), (503, "unavailable no_backend"));
+    assert_eq!((reply.status, &*ending(&gateway, &reply)), (502, "truncated broken_reply"));
+    let next = gateway.chat(json!({}));
+    assert_eq!((next.status, &*ending(&gateway, &next)), (503, "unavailable no_backend"));
     read_until(&mut socket, "broken_reply");
-    assert!(gateway.records(2).iter().any(|record| record["outcome"] == "truncated"));
+    assert!(gateway.records(3).iter().filter(|record| record["outcome"] == "truncated").count() == 2);
     mock.process.signal("CONT");
     eventually(|| (gateway.chat(json!({})).status == 200).then_some(()));
 }
