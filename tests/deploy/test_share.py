@@ -175,9 +175,9 @@ def test_a_wrong_password_and_another_audit_secret_are_findings(fleet):
 
 def test_over_tls_the_servers_certificate_is_checked(fleet, tmp_path):
     fleet.start(1)
-    make = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=a -addext".split()
-    extensions = ["subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=critical,CA:FALSE"]
-    output(tool("openssl"), *make, *extensions, cwd=tmp_path)
+    make = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=a"
+    extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    output(tool("openssl"), *make.split(), *extensions.split(), cwd=tmp_path)
     port, plain = free_ports(2)
     files = ["--tls-cert-file", "cert.pem", "--tls-key-file", "key.pem", "--tls-auth-clients", "no"]
     fleet.valkey("--tls-port", str(port), *files, port=plain)
