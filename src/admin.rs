@@ -81,7 +81,12 @@ impl Admin {
         }
     }
 
+    /// An operator's own reload also accepts what has changed on the backends.
     pub async fn reload(self: Arc<Self>) -> Result<Vec<String>, String> {
+        self.read_again().await.inspect(|_| self.gateway.fleet.accept_changes())
+    }
+
+    pub async fn read_again(&self) -> Result<Vec<String>, String> {
         match self.serving.load(Ordering::Relaxed) {
             true => self.gateway.reload(&self.load).await,
             false => Err("the gateway is starting or stopping".into()),

@@ -16,8 +16,9 @@ mod pulse;
 mod share;
 mod watch;
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
@@ -51,6 +52,10 @@ pub struct Fleet {
     lineup: ArcSwap<Lineup>,
     /// Held while the next lineup is made.
     changing: tokio::sync::Mutex<()>,
+    /// Else a verdict on older views, or on a backend that has left, could be the last one written.
+    assessing: Mutex<()>,
+    /// Backends that have left, for as long as they have requests open. One may come back meanwhile.
+    leaving: Mutex<HashMap<BackendId, Weak<Backend>>>,
     /// A source has news.
     discovered: Arc<Notify>,
     pub share: Option<Share>,
@@ -75,6 +80,8 @@ impl Fleet {
             share: config.share.as_ref().map(Share::new),
             lineup: ArcSwap::from_pointee(Lineup::empty(config)),
             changing: Default::default(),
+            assessing: Mutex::default(),
+            leaving: Mutex::default(),
             discovered: Arc::default(),
             desk: desk.clone(),
             epoch: Instant::now(),

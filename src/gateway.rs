@@ -18,6 +18,7 @@ mod vigil;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -56,6 +57,8 @@ pub struct Gateway {
     /// For attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retries: TpsBudget,
     reloading: tokio::sync::Mutex<()>,
+    /// The last reload failed on what its backends said, and may pass later.
+    pub awaits_backends: AtomicBool,
 }
 
 type Reply = Response<Either<Full<Bytes>, Relay>>;
@@ -81,6 +84,7 @@ impl Gateway {
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             reloading: tokio::sync::Mutex::default(),
+            awaits_backends: false.into(),
         }))
     }
 
@@ -170,12 +174,16 @@ impl Gateway {
     pub async fn reload(&self, load: impl FnOnce() -> Result<Config, String>) -> Result<Vec<String>, String> {
         let _one_at_a_time = self.reloading.lock().await;
         let old = self.fleet.lineup().config.clone();
+        self.awaits_backends.store(false, Relaxed);
         let reloaded = async {
             let new = Arc::new(tokio::task::block_in_place(load)?);
             if let Some(setting) = new.needs_restart(&old) {
                 return Err(format!("{setting} changes only with a restart"));
             }
-            self.fleet.configure(new.clone()).await?;
+            self.fleet
+                .configure(new.clone())
+                .await
+                .inspect_err(|_| self.awaits_backends.store(true, Relaxed))?;
             self.seats.keep(&new);
             Ok(new.changes_since(&old))
         }
@@ -213,6 +221,7 @@ impl Gateway {
             say("the log's last lines are on disk, but have not reached the collector");
         }
         self.traces.iter().for_each(Traces::shut_down);
+        self.fleet.share.iter().for_each(|share| share.leave());
     }
 }
 

@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,6 +24,8 @@ use crate::net::{self, Terms};
 use crate::telemetry::say;
 
 const ADMIN_CONNECTIONS: usize = 128;
+/// For a watched file whose backends are still loading their model.
+const TRY_AGAIN: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -92,12 +95,14 @@ pub fn run(args: Args) -> Ran {
         let admin = running.admin.clone();
         tokio::spawn(async move {
             loop {
-                tokio::select! {
-                    hang_up = hang_ups.recv() => if hang_up.is_none() { return },
-                    () = watched.changed(), if args.watch => {}
-                }
+                let awaits_backends = args.watch && admin.gateway.awaits_backends.load(Ordering::Relaxed);
                 // The outcome is said and recorded either way.
-                admin.clone().reload().await.ok();
+                _ = tokio::select! {
+                    Some(()) = hang_ups.recv() => admin.clone().reload().await,
+                    () = watched.changed(), if args.watch => admin.read_again().await,
+                    () = sleep(TRY_AGAIN), if awaits_backends => admin.read_again().await,
+                    else => return,
+                };
             }
         });
         running.serve(stop, terminated_again()).await;

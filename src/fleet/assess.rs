@@ -1,6 +1,6 @@
 //! Turns what is known of the backends into findings. `check --live` shares the part that needs only one look.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Backend, Fleet, Seen, lock};
@@ -20,9 +20,7 @@ type Verdicts = Vec<(&'static str, Option<String>)>;
 impl Fleet {
     /// After a change of the configuration, or of a backend in `pool`.
     pub(super) fn assess(&self, pool: &str) {
-        // Else a verdict on older views could be the last one written.
-        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        let _turn = lock(&ONE_AT_A_TIME);
+        let _turn = lock(&self.assessing);
         let lineup = self.lineup();
         let members = lineup.backends.iter().filter(|backend| backend.pool == pool);
         let members: Vec<_> = members.map(|backend| (backend, backend.view())).collect();
@@ -31,13 +29,24 @@ impl Fleet {
             .filter(|(_, view)| view.is_up())
             .filter_map(|(backend, view)| Some((backend.name.as_str(), &**view.seen.as_ref()?)))
             .collect();
+        // Each is compared with all the others, and most are alike.
+        let mut kinds: Vec<(&Seen, bool, Verdicts)> = Vec::new();
         for (backend, view) in &members {
             self.expect_series(&lineup.config, backend, view.seen.as_deref());
-            let up = if view.is_up() { &up[..] } else { &[] };
-            for (code, message) in view.seen.iter().flat_map(|seen| seen.findings(&lineup.config, pool, up)) {
+            let (Some(seen), is_up) = (view.seen.as_deref(), view.is_up()) else { continue };
+            let kind = kinds.iter().position(|(like, its_up, _)| *its_up == is_up && like.is_like(seen));
+            let kind = kind.unwrap_or_else(|| {
+                kinds.push((seen, is_up, seen.findings(&lineup.config, pool, if is_up { &up } else { &[] })));
+                kinds.len() - 1
+            });
+            for (code, message) in kinds[kind].2.iter().cloned() {
                 self.findings.set(Some(backend), code, message);
             }
         }
+    }
+
+    pub fn accept_changes(&self) {
+        self.lineup().backends.iter().for_each(|backend| lock(&backend.history).earlier = None);
     }
 
     /// After each look: what only time and traffic show.

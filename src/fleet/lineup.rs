@@ -56,8 +56,6 @@ impl Fleet {
             self.retire(&new, &old);
             return Err(why);
         }
-        // A reload accepts what has changed so far.
-        new.backends.iter().for_each(|backend| lock(&backend.history).earlier = None);
         self.announce_experiments(&new);
         self.install(&old, &new);
         Ok(())
@@ -101,18 +99,22 @@ impl Fleet {
     /// Starts to watch the backends that `old` lacks.
     fn line_up(self: &Arc<Self>, config: Arc<Config>, sources: Sources, old: &Lineup) -> Arc<Lineup> {
         let mut new = Lineup { sources, ..Lineup::empty(config.clone()) };
+        let mut taken: HashSet<_> = config.pools.values().flat_map(|pool| pool.backends.clone()).collect();
         for (name, pool) in &config.pools {
             let found = new.sources.get(name).map(|source| source.found().members);
             for member in found.unwrap_or_else(|| pool.backends.iter().map(Member::at).collect()) {
                 // One engine in two pools would have its requests counted as strangers in both.
-                if new.by_id.contains_key(&member.id()) {
+                if pool.discovery.is_some() && !taken.insert(member.url.clone()) {
                     continue;
                 }
-                let former = old.backend(member.id()).filter(|former| former.pool == *name);
-                let same = former.filter(|former| former.is_under(pool)).cloned();
+                let has_left = || lock(&self.leaving).get(&member.id())?.upgrade();
+                let former =
+                    old.backend(member.id()).cloned().or_else(has_left).filter(|former| former.pool == *name);
+                let same = former.clone().filter(|former| former.is_under(pool) && !former.is_retired());
                 new.by_id.insert(member.id(), new.backends.len());
-                new.backends
-                    .push(same.unwrap_or_else(|| Arc::new(Backend::new(name, member, pool, self, former))));
+                new.backends.push(
+                    same.unwrap_or_else(|| Arc::new(Backend::new(name, member, pool, self, former.as_ref()))),
+                );
             }
             if new.backends.last().is_none_or(|last| last.pool != *name) {
                 new.empty.push(name.clone());
@@ -164,9 +166,12 @@ impl Fleet {
             scheduler.set_backends(now, &staying.ids());
             scheduler.set_options(staying.config.routing.options);
         });
+        lock(&self.leaving).retain(|_, backend| backend.strong_count() > 0);
         for gone in leaving.beyond(staying) {
+            let _turn = lock(&self.assessing);
             gone.retire();
             self.forget(gone, staying);
+            lock(&self.leaving).insert(gone.id, Arc::downgrade(gone));
         }
         staying.config.pools.keys().for_each(|pool| self.assess(pool));
         self.review_experiments();

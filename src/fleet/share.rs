@@ -17,6 +17,7 @@ use crate::config;
 use crate::routing::{Arrival, BackendId, Placement};
 
 const MAX_OUTBOX: usize = 8192;
+const FAREWELL: Duration = Duration::from_millis(100);
 
 pub struct Share {
     config: config::Share,
@@ -59,6 +60,12 @@ impl Share {
     /// How many others we hear, unless the link is down.
     pub fn replicas(&self) -> Option<usize> {
         lock(&self.hearing).replicas
+    }
+
+    /// After the last request. It blocks, to give the word time to leave.
+    pub fn leave(&self) {
+        self.outbox.put(Event::Leaving);
+        std::thread::sleep(FAREWELL);
     }
 
     pub(super) fn notice(&self, arrival: &Arrival) -> Box<Notice> {

@@ -84,6 +84,9 @@ impl Targets {
     /// Those that stay keep their load and their mirrors.
     pub fn set_backends(&mut self, now: Duration, ids: &[BackendId]) {
         let staying: BTreeSet<_> = ids.iter().collect();
+        if staying.len() == self.backends.len() && staying.iter().all(|id| self.backends.contains_key(id)) {
+            return;
+        }
         self.backends.retain(|id, _| staying.contains(id));
         self.timers.retain(|(_, id)| staying.contains(id));
         let joins_others = !self.backends.is_empty();

@@ -110,7 +110,18 @@ def test_a_replicas_load_shows_on_the_others_and_expires_when_it_dies(fleet):
         eventually(lambda: other.state()["backends"][0]["pending_tokens"] > 1000)
         doomed.kill()
         hear([other], 0)
-    assert other.state()["backends"][0]["pending_tokens"] == 0
+    [backend] = other.state()["backends"]
+    assert (backend["pending_tokens"], backend["bypass"]) == (0, "not observable")
+
+
+def test_a_replica_that_stops_in_good_order_leaves_a_bypass_observable(fleet):
+    fleet.start(1)
+    url = fleet.valkey().url
+    leaving, other = fleet.replica(url), fleet.replica(url)
+    hear([leaving, other], 1)
+    leaving.process.terminate()
+    hear([other], 0)
+    assert other.state()["backends"][0]["bypass"] == "observed"
 
 
 def test_without_valkey_all_serve_and_place_new_prompts_alike_and_with_a_new_one_they_share_again(fleet):

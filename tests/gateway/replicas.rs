@@ -20,6 +20,9 @@ fn a_names_addresses_are_backends() {
     let config = format!("pools.p.dns = '{}'", mock.url.replace("127.0.0.1", "localhost"));
     let gateway = Gateway::with(&config);
     assert_eq!(gateway.record(&gateway.chat(json!({})))["backend"], *mock.url);
+    let listed = Gateway::with(&format!("{config}\npools.q.backends = ['{}']", mock.url));
+    assert_eq!(listed.record(&listed.chat(json!({})))["pool"], "q");
+    assert!(listed.finding("pool_empty").unwrap()["message"].as_str().unwrap().contains("another pool"));
     let (_, said) = run("check --live --config a.toml", &[("a.toml", config.as_bytes())]);
     assert!(said.contains(&mock.url) && !said.contains("discovery_failing"), "{said}");
 }

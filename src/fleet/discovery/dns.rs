@@ -11,12 +11,23 @@ use super::{Member, Reporter};
 /// The system's resolver does not reveal how long an answer holds.
 const EVERY: Duration = Duration::from_secs(1);
 
+/// A headless Service without pods has no name. So many such answers in a row are not a resolver's hiccup.
+const GONE_AFTER: u32 = 30;
+/// From glibc and musl. The error has no other sign of its kind.
+const NO_SUCH_NAME: [&str; 4] = ["not known", "No address", "does not resolve", "no usable address"];
+
 pub async fn follow(name: String, port: u16, reporter: Reporter) {
+    let mut denials = 0_u32;
     loop {
         // The resolver has deadlines of its own. One of ours would leave a thread behind each time.
-        match lookup_host((&*name, port)).await {
+        let answer = lookup_host((&*name, port)).await.map_err(|error| error.to_string());
+        let is_denied =
+            answer.as_ref().is_err_and(|why| NO_SUCH_NAME.iter().any(|words| why.contains(words)));
+        denials = if is_denied { denials.saturating_add(1) } else { 0 };
+        match answer {
             Ok(addresses) => reporter.report(Some(members(addresses.collect())), None),
-            Err(error) => reporter.report(None, Some(error.to_string())),
+            Err(_) if denials >= GONE_AFTER => reporter.report(Some(Vec::new()), None),
+            Err(why) => reporter.report(None, Some(why)),
         }
         tokio::time::sleep(EVERY).await;
     }

@@ -52,12 +52,15 @@ async fn watch(service: &Service, reporter: &Reporter, trouble: &mut Option<Stri
             (true, None) => events.next().await,
         };
         match event {
-            Some(Ok(Event::Apply(slice) | Event::InitApply(slice))) => {
-                drop(slices.insert(slice.name_any(), slice))
+            Some(Ok(Event::InitApply(slice))) => drop(slices.insert(slice.name_any(), slice)),
+            Some(Ok(Event::Apply(slice))) => {
+                slices.insert(slice.name_any(), slice);
+                *trouble = None;
             }
             Some(Ok(Event::Delete(slice))) => drop(slices.remove(&slice.name_any())),
             Some(Ok(Event::Init)) => (slices, is_listed) = (Slices::new(), false),
-            Some(Ok(Event::InitDone)) => drop(trouble.take_if(|_| std::mem::replace(&mut is_listed, true))),
+            Some(Ok(Event::InitDone)) if is_listed => *trouble = None,
+            Some(Ok(Event::InitDone)) => is_listed = true,
             // Our version is too old to go on from, which is routine.
             Some(Err(watcher::Error::WatchError(status))) if status.code == 410 => {}
             Some(Err(error)) => return Err(explain(&error, &namespace)),

@@ -44,6 +44,8 @@ pub enum Event {
         backend: BackendId,
         requests: u64,
     },
+    /// Without it, a replica that falls silent may be serving on.
+    Leaving,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use redis::aio::MultiplexedConnection;
 use redis::streams::{StreamId, StreamReadReply};
@@ -139,9 +139,13 @@ impl Link<'_> {
                     Some(batch) if batch.replica == own.replica => is_up |= is_current,
                     Some(batch) => {
                         self.fleet.metrics.shared("received", batch.events.len());
-                        missed = missed.max(replicas.hear(self.fleet, time, batch, &own));
+                        missed = missed.max(replicas.hear(self.fleet, time, batch, &own, is_up));
                     }
                     None => missed = Missed::Open,
+                }
+                // Whatever ran so long ago is over.
+                if time + LONGEST_REQUEST < UNIX_EPOCH.elapsed().unwrap_or_default() {
+                    missed = missed.min(Missed::Ended);
                 }
                 *place = entry.id;
             }

@@ -12,7 +12,7 @@ use crate::fleet::desk::Claim;
 use crate::fleet::{Backend, Fleet, lock};
 use crate::routing::{BackendId, Ending};
 
-/// A replica speaks every second. After this long it is dead, and its requests with it.
+/// A replica speaks every second. After this long we forget it, and its requests.
 pub const SILENCE: Duration = Duration::from_secs(5);
 /// A changed ConfigMap takes a minute or two to reach every pod.
 const ROLLOUT: Duration = Duration::from_secs(180);
@@ -64,8 +64,15 @@ impl Replicas {
         self.known.len()
     }
 
-    /// `own` is a batch as we would write it now.
-    pub fn hear(&mut self, fleet: &Fleet, time: Duration, batch: Batch, own: &Batch) -> Missed {
+    /// `own` is a batch as we would write it now. Until we are `caught_up`, the history may begin anywhere.
+    pub fn hear(
+        &mut self,
+        fleet: &Fleet,
+        time: Duration,
+        batch: Batch,
+        own: &Batch,
+        caught_up: bool,
+    ) -> Missed {
         let room = MAX_OPEN.saturating_sub(self.known.values().map(|replica| replica.open.len()).sum());
         let is_new = !self.known.contains_key(&batch.replica);
         if is_new && self.known.len() == MAX_REPLICAS {
@@ -74,14 +81,18 @@ impl Replicas {
         let new = || Replica { seq: 0, heard: time, has_our_key: true, differs: None, open: HashMap::new() };
         let replica = self.known.entry(batch.replica).or_insert_with(new);
         let has_gap = std::mem::replace(&mut replica.seq, batch.seq).wrapping_add(1) != batch.seq;
-        let is_lossy = has_gap && !is_new || batch.events.len() > room;
+        let is_lossy = has_gap && (caught_up || !is_new) || batch.events.len() > room;
         if is_lossy {
             // The ends of some may be among the lost.
             replica.open.clear();
         }
         (replica.heard, replica.has_our_key) = (time, batch.audit_key == own.audit_key);
         replica.differs = (batch.config != own.config).then(|| replica.differs.unwrap_or(time));
+        let leaves = batch.events.last() == Some(&Event::Leaving);
         batch.events.into_iter().for_each(|event| replica.take(fleet, event));
+        if leaves {
+            self.known.remove(&batch.replica);
+        }
         match (is_lossy, is_new) {
             (true, _) => Missed::Open,
             // Its first looks may have taken any time.
@@ -93,7 +104,8 @@ impl Replicas {
     pub fn expire(&mut self, time: Duration) -> Missed {
         let before = self.known.len();
         self.known.retain(|_, replica| time.abs_diff(replica.heard) < SILENCE);
-        if self.known.len() < before { Missed::Ended } else { Missed::Nothing }
+        // It may only have lost its link.
+        if self.known.len() < before { Missed::Open } else { Missed::Nothing }
     }
 
     /// The message of the finding `replica_differs`.
@@ -132,6 +144,7 @@ impl Replica {
                 }
             }
             Event::Probed { backend: id, requests } => allow(backend(id), requests.min(MAX_ALLOWANCE)),
+            Event::Leaving => {}
         }
     }
 }

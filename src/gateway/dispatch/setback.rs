@@ -81,12 +81,12 @@ impl Setback {
     pub fn failure(self, is_stranded: bool) -> Failure {
         match self {
             Self::Final(failure) => failure,
+            _ if is_stranded => unavailable(),
             Self::Unreachable => Failure::new(
                 Cause::ConnectTimeout,
                 "the backend could not be reached in time (deadlines.connect)",
             ),
             Self::Refused => unavailable(),
-            _ if is_stranded => unavailable(),
             Self::Stalled => Lapse::Stopped.failure(),
             _ => broken(),
         }

@@ -202,3 +202,19 @@ fn watch_takes_up_a_swapped_link_and_a_file_that_the_configuration_names() {
         json!(["keys.a.secrets: other secrets"])
     );
 }
+
+#[test]
+fn watch_tries_again_until_the_new_backend_is_up() {
+    static IS_UP: AtomicBool = AtomicBool::new(false);
+    let (old, _more) = engine();
+    let new = Scripted::new(|request, socket| {
+        IS_UP.load(Relaxed).then(|| look_like_vllm(request, socket)).unwrap_or_default()
+    });
+    let gateway =
+        Gateway::start(&["--config", "gateway.toml", "--watch"], folder(&pooled("", &old.url), &[]));
+    save(&gateway, "gateway.toml", &pooled("", &new.url));
+    eventually(|| gateway.finding("reload_failed"));
+    IS_UP.store(true, Relaxed);
+    eventually(|| gateway.finding("reload_failed").is_none().then_some(()));
+    assert_eq!(gateway.get("/api/state").json()["backends"][0]["backend"], *new.url);
+}
