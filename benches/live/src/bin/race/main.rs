@@ -57,6 +57,9 @@ struct Args {
     /// A configuration for the gateway, in place of its defaults
     #[arg(long, value_name = "FILE")]
     config: Option<String>,
+    /// More flags for each of the other routers
+    #[arg(long, value_name = "FLAGS", default_value = "", allow_hyphen_values = true)]
+    peer_flags: String,
     /// Keep every process's output and the gateway's audit log in this folder
     #[arg(long, value_name = "DIR")]
     logs: Option<PathBuf>,

@@ -39,6 +39,7 @@ impl Router {
         };
         // Rounded down: a peer never learns later than it would on real engines, up to a speed of 10.
         let scaled = |(flag, seconds): &(_, u32)| format!("--{flag} {} ", (seconds / heat.args.speed).max(1));
-        Server::peer(&name(self), &String::from_iter(intervals.iter().map(scaled)), mocks, &log)
+        let flags = String::from_iter(intervals.iter().map(scaled)) + &heat.args.peer_flags;
+        Server::peer(&name(self), &flags, mocks, &log)
     }
 }
