@@ -143,9 +143,10 @@ def test_backends_follow_the_slices_and_no_request_fails(service, deploy, start,
         assert sorted(backend["backend"] for backend in gateway.state()["backends"]) == ["a", "b"]
         service.cluster.api("DELETE", f"{service.slices}/vllm-2")
         delays.append(settles(gateway, "a"))
-    assert gateway.findings() == {}
     with capsys.disabled():
         print(f"\nbackends followed {len(delays)} changes within {min(delays):.3f} to {max(delays):.3f} s")
+    # The log, since a finding that came and went is a false alarm too.
+    assert "finding" not in gateway.log.read_text()
 
 
 def test_a_pool_looks_in_the_pods_own_namespace_by_default(cluster, namespace, service, start):
