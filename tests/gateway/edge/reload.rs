@@ -208,7 +208,9 @@ fn watch_tries_again_until_the_new_backend_is_up() {
     static IS_UP: AtomicBool = AtomicBool::new(false);
     let (old, _more) = engine();
     let new = Scripted::new(|request, socket| {
-        IS_UP.load(Relaxed).then(|| look_like_vllm(request, socket)).unwrap_or_default()
+        if IS_UP.load(Relaxed) {
+            look_like_vllm(request, socket);
+        }
     });
     let gateway =
         Gateway::start(&["--config", "gateway.toml", "--watch"], folder(&pooled("", &old.url), &[]));
