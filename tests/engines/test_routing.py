@@ -18,7 +18,7 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 WAITING = {"vllm": "vllm:num_requests_waiting", "sglang": "sglang:num_queue_reqs"}
 # Each is one token.
-WORDS = "the old dam and its wet oak let one run out far low sun mud but two men saw her red net ice".split()
+WORDS = "the old dam and its wet oak let one run out far low sun mud but two men saw her red net ice"
 # One layer of random weights: its answers are gibberish, but its scheduler and its cache are vLLM's.
 FAST = {"ENGINE_FAST": "1"}
 # 512 blocks of 16 tokens.
@@ -41,7 +41,7 @@ def engine(request: pytest.FixtureRequest) -> Engine:
 
 
 def words(rng: random.Random, count: int) -> str:
-    return " ".join(rng.choices(WORDS, k=count))
+    return " ".join(rng.choices(WORDS.split(), k=count))
 
 
 def converse(weir: Gateway, salt: str, chats: int, turns: int) -> list[Json]:
@@ -80,7 +80,7 @@ def counted(engines: Sequence[Engine]) -> tuple[float, float]:
 
 
 def race(tokenweir: Path, engines: Sequence[Engine], policy: str, chats: int) -> tuple[float, float, float]:
-    """Shares of all prompt tokens: hits by the engines' counters, predicted hits, and the predictions' errors."""
+    """As shares of all prompt tokens: the engines' hits, the predicted ones, and the predictions' errors."""
     with gateway(tokenweir, engines, f"[routing]\npolicy = '{policy}'") as weir:
         before = counted(engines)
         records = converse(weir, f"{policy}-{chats}", chats, turns=6)
