@@ -13,6 +13,7 @@ mod file;
 mod hints;
 mod limits;
 mod mode;
+mod pools;
 mod preset;
 mod quota;
 mod routing;

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use http::HeaderValue;
 use toml::Spanned;
 
 use super::address::{collector, host_name};
@@ -14,8 +12,8 @@ use super::experiment::Context;
 use super::file::{self, File, Named, Text};
 use super::hints::may_be_secret;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Quota, Rules};
-use super::{Discovery, Experiment, Switch, listen_address, units, verify};
-use crate::api::{Defaults, Endpoint};
+use super::{Experiment, Switch, listen_address, pools, verify};
+use crate::api::Endpoint;
 
 /// What the file may refer to. The caller does the I/O.
 pub struct Outside<'a> {
@@ -35,11 +33,6 @@ pub struct Overrides {
     pub audit_dir: Option<PathBuf>,
 }
 
-const FLAG_POOL: &str = "default";
-const CHECK_EVERY: Duration = Duration::from_secs(5);
-const CHECK_AT_MOST_EVERY: Duration = Duration::from_millis(50);
-const CONFIRM: f64 = 0.01;
-
 impl Config {
     pub fn parse(name: &str, text: &str, outside: &Outside, flags: &Overrides) -> Result<Self, ConfigError> {
         build(text, outside, flags).map_err(|fault| fault.locate(name, text))
@@ -49,7 +42,7 @@ impl Config {
 fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fault> {
     let unreadable = |error| Fault::unreadable(&error, text);
     let file: &File = &toml::from_str(text).map_err(unreadable)?;
-    let pools = pools(file, outside, flags)?;
+    let pools = pools::build(file, outside, flags)?;
     let mut models = each(&file.models, |name, given| model(name, given, &pools))?;
     if models.is_empty() && !file.experiments.is_empty() {
         // The same as no [models], with a place for what arms need.
@@ -99,75 +92,6 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
         models,
         keys,
         experiments,
-    })
-}
-
-fn pools(file: &File, outside: &Outside, flags: &Overrides) -> Result<BTreeMap<String, Pool>, Fault> {
-    let mut pools =
-        each(&file.pools, |name, given| one_source(name, given).and_then(|()| pool(given, outside)))?;
-    if !flags.backends.is_empty() {
-        let pool = pools.entry(FLAG_POOL.into()).or_insert(pool(&file::Pool::default(), outside)?);
-        (pool.backends, pool.discovery) = (flags.backends.clone(), None);
-    }
-    let mut seen = BTreeMap::new();
-    for (name, pool) in &pools {
-        let place = file.pools.keys().find(|key| key.get_ref() == name);
-        let fault =
-            |message: String| place.map_or(Fault::anywhere(&message), |place| Fault::at(place, &message));
-        if pool.backends.is_empty() && pool.discovery.is_none() {
-            return Err(fault(format!(
-                "pool `{name}` has no backends; write backends = [\"http://gpu-1:8000\"], or give dns or kubernetes"
-            )));
-        }
-        for url in &pool.backends {
-            if let Some(other) = seen.insert(url.as_str(), name) {
-                return Err(fault(format!("{url} is listed twice, in pool `{other}` and in pool `{name}`")));
-            }
-        }
-    }
-    Ok(pools)
-}
-
-fn one_source(name: &Text, given: &file::Pool) -> Result<(), Fault> {
-    let sources = [!given.backends.is_empty(), given.dns.is_some(), given.kubernetes.is_some()];
-    match sources.iter().filter(|is_given| **is_given).count() {
-        0 | 1 => Ok(()),
-        _ => Err(Fault::at(name, format!("pool `{name}` takes only one of backends, dns and kubernetes"))),
-    }
-}
-
-fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
-    if let Some(share) = given.confirm.as_ref().filter(|share| !(0.0..=1.0).contains(share.get_ref())) {
-        return Err(Fault::at(share, "confirm is a share of requests, from 0 to 1"));
-    }
-    let expect = given.expect.build()?;
-    let exclude = given.exclude_drifted.as_ref().filter(|exclude| *exclude.get_ref());
-    if let Some(exclude) = exclude.filter(|_| expect.is_empty()) {
-        return Err(Fault::at(exclude, "exclude_drifted goes by the pool's expect table, and there is none"));
-    }
-    Ok(Pool {
-        expect,
-        exclude_drifted: exclude.is_some(),
-        shared: given.shared,
-        backends: list(&given.backends, |url| url.parse::<BaseUrl>().map_err(|error| error.to_string()))?,
-        discovery: match &given.kubernetes {
-            Some(service) => Some(service.build()?),
-            None => optional(&given.dns, Discovery::dns)?,
-        },
-        engine: optional(&given.engine, str::parse)?,
-        declared: optional(&given.generation_config, |path| {
-            Defaults::declared(&(outside.file)(&outside.folder.join(path))?)
-                .map_err(|why| format!("{path}: {why}"))
-        })?,
-        authorization: optional(&given.api_key, |text| {
-            let bearer = HeaderValue::try_from(format!("Bearer {}", secret(text, outside)?));
-            let mut bearer = bearer.map_err(|_| "the key has characters that a header cannot hold")?;
-            bearer.set_sensitive(true);
-            Ok(bearer)
-        })?,
-        confirm: given.confirm.as_ref().map_or(CONFIRM, |share| *share.get_ref()),
-        check_every: optional(&given.check_every, |text| units::time(text, CHECK_AT_MOST_EVERY))?
-            .unwrap_or(CHECK_EVERY),
     })
 }
 
@@ -325,7 +249,7 @@ pub(super) fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Re
     all.contains_key(name.get_ref()).then(|| name.get_ref().clone()).ok_or_else(unknown)
 }
 
-fn each<F, T>(
+pub(super) fn each<F, T>(
     given: &Named<F>,
     build: impl Fn(&Text, &F) -> Result<T, Fault>,
 ) -> Result<BTreeMap<String, T>, Fault> {

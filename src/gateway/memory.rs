@@ -16,7 +16,7 @@ pub struct Memory {
 }
 
 /// One body's part of it, given back when it is dropped.
-pub struct Share {
+pub struct Portion {
     memory: Arc<Memory>,
     /// For all bodies.
     limit: usize,
@@ -24,13 +24,13 @@ pub struct Share {
     reserved: usize,
 }
 
-/// A body, and its share of the memory.
+/// A body, and its portion of the memory.
 pub struct Held {
     pub bytes: Bytes,
-    _share: Share,
+    _portion: Portion,
 }
 
-impl Share {
+impl Portion {
     pub fn of(memory: &Arc<Memory>, limit: usize) -> Self {
         Self { memory: memory.clone(), limit, held: 0, reserved: 0 }
     }
@@ -55,11 +55,11 @@ impl Share {
 
     /// Hands all that it has over to `bytes`.
     pub fn hold(&mut self, bytes: Bytes) -> Held {
-        Held { bytes, _share: std::mem::replace(self, Self::of(&self.memory, self.limit)) }
+        Held { bytes, _portion: std::mem::replace(self, Self::of(&self.memory, self.limit)) }
     }
 }
 
-impl Drop for Share {
+impl Drop for Portion {
     fn drop(&mut self) {
         for (all, own) in [(&self.memory.held, self.held), (&self.memory.reserved, self.reserved)] {
             if own > 0 {

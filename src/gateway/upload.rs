@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::memory::{Held, Memory, Share};
+use super::memory::{Held, Memory, Portion};
 use crate::api::{Cause, Failure};
 use crate::config::{Config, Size};
 
@@ -31,7 +31,7 @@ pub enum Coding {
 
 struct Buffer {
     bytes: Vec<u8>,
-    share: Share,
+    portion: Portion,
     most: usize,
     /// Why a write failed.
     refusal: Option<Failure>,
@@ -87,24 +87,24 @@ impl Upload {
     ) -> Result<Held, Failure> {
         let (limits, claimed) = (config.limits, self.body.size_hint().exact());
         let claimed = claimed.map(|length| usize::try_from(length).unwrap_or(usize::MAX));
-        let mut share = Share::of(memory, limits.bodies);
+        let mut portion = Portion::of(memory, limits.bodies);
         // Before the client sends it, if it cannot fit as things are.
         match claimed {
             Some(length) if length > limits.body => return Err(too_large(limits.body)),
-            Some(length) if !share.has_room(length) => return Err(full()),
+            Some(length) if !portion.has_room(length) => return Err(full()),
             _ => {}
         }
         let mut pace =
             Pace { start: Instant::now(), received: 0, patience: config.deadlines.read, most: limits.body };
         if coding == Coding::Gzip {
-            return Box::pin(self.inflate(pace, Buffer::new(share, limits.body, None))).await;
+            return Box::pin(self.inflate(pace, Buffer::new(portion, limits.body, None))).await;
         }
         let mut piece = self.next(&mut pace).await?;
         if let Some(bytes) = piece.take_if(|piece| Some(piece.len()) == claimed) {
             self.ended = true;
-            return if share.charge(bytes.len()) { Ok(share.hold(bytes)) } else { Err(full()) };
+            return if portion.charge(bytes.len()) { Ok(portion.hold(bytes)) } else { Err(full()) };
         }
-        let mut buffer = Buffer::new(share, limits.body, claimed);
+        let mut buffer = Buffer::new(portion, limits.body, claimed);
         while let Some(bytes) = piece {
             buffer.push(&bytes)?;
             // hyper can reuse its buffer once nothing points into it.
@@ -193,15 +193,15 @@ impl Pace {
 
 impl Buffer {
     /// Without room for the `claimed` length, it grows as the bytes come.
-    fn new(mut share: Share, most: usize, claimed: Option<usize>) -> Self {
-        let room = claimed.filter(|length| share.reserve(*length));
-        Self { bytes: Vec::with_capacity(room.unwrap_or(0)), share, most, refusal: None }
+    fn new(mut portion: Portion, most: usize, claimed: Option<usize>) -> Self {
+        let room = claimed.filter(|length| portion.reserve(*length));
+        Self { bytes: Vec::with_capacity(room.unwrap_or(0)), portion, most, refusal: None }
     }
 
     fn push(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         if bytes.len() > self.most - self.bytes.len() {
             return Err(too_large(self.most));
-        } else if !self.share.charge(bytes.len()) {
+        } else if !self.portion.charge(bytes.len()) {
             return Err(full());
         }
         self.bytes.extend_from_slice(bytes);
@@ -209,7 +209,7 @@ impl Buffer {
     }
 
     fn finish(&mut self) -> Held {
-        self.share.hold(std::mem::take(&mut self.bytes).into())
+        self.portion.hold(std::mem::take(&mut self.bytes).into())
     }
 }
 

@@ -15,8 +15,8 @@ use crate::simulate::trace::{Request, Trace, link};
 const FLEETS: [usize; 4] = [16, 64, 256, 1000];
 /// Requests a second for each backend: about three quarters of the knee for chat.
 const CHAT_LOAD: f64 = 3.5;
-/// For each backend, so that the mirrors of a large fleet fill too.
-const SESSIONS: u64 = 100;
+/// For each backend at least, so that the mirrors of a large fleet are not empty.
+const SESSIONS: u64 = 30;
 const CROWDS: [usize; 3] = [300, 1200, 10_200];
 const PROMPTS: u64 = 1_000_000;
 

@@ -13,9 +13,9 @@ use crate::api::{Cause, Failure, Param, Surface, Value};
 use crate::experiment::Traffic;
 use crate::fleet::{Backend, Lease, Pulse, Seen};
 use crate::gateway::headers;
-use crate::gateway::memory::Share;
+use crate::gateway::memory::Portion;
 use crate::gateway::recorder::Recorder;
-use crate::gateway::upstream::{Awaited, Upstream};
+use crate::gateway::upstream::{Awaited, Handling, Upstream};
 use crate::gateway::vigil::{Lapse, Vigil};
 use crate::routing::{self, Reason, Shed};
 use crate::sampling::{Fit, Plan, Request, Sampling};
@@ -199,22 +199,14 @@ impl Dispatch<'_> {
             reply = fleet.client.send(request) => reply?,
             lapse = poll_fn(|cx| vigil.poll(cx, &can_leave)) => return Err(lapse.into()),
         };
-        let (seen, hides_usage, max_event) = (seen.clone(), plan.hides_usage, config.limits.event);
-        let (has_one_answer, share) = (allowance == 1, Share::of(&self.gateway.bodies, config.limits.bodies));
-        let mut upstream = Upstream::new(
-            reply,
-            Awaited {
-                endpoint,
-                lease,
-                seen,
-                confirmation,
-                hides_usage,
-                max_event,
-                has_one_answer,
-                share,
-                vigil,
-            },
-        );
+        let handling = Handling {
+            hides_usage: plan.hides_usage,
+            max_event: config.limits.event,
+            has_one_answer: allowance == 1,
+            portion: Portion::of(&self.gateway.bodies, config.limits.bodies),
+        };
+        let awaited = Awaited { endpoint, lease, seen: seen.clone(), confirmation, handling, vigil };
+        let mut upstream = Upstream::new(reply, awaited);
         upstream.hold(&can_leave).await;
         // SGLang may refuse a limit inside a stream that has begun with 200.
         if self.may_refit(plan) {
