@@ -15,8 +15,6 @@ use crate::simulate::trace::{Request, Trace, link};
 const FLEETS: [usize; 4] = [16, 64, 256, 1000];
 /// Requests a second for each backend: about three quarters of the knee for chat.
 const CHAT_LOAD: f64 = 3.5;
-/// For each backend at least, so that the mirrors of a large fleet are not empty.
-const SESSIONS: u64 = 30;
 const CROWDS: [usize; 3] = [300, 1200, 10_200];
 const PROMPTS: u64 = 1_000_000;
 
@@ -69,8 +67,8 @@ fn memory() -> Result<String, String> {
 }
 
 fn decisions() -> String {
+    let trace = Generator::new(0).chat(12_000);
     let rows = FLEETS.map(|backends| {
-        let trace = Generator::new(0).chat((SESSIONS * backends as u64).max(12_000));
         let fleet = fleet(backends, &trace);
         let speed = CHAT_LOAD * backends as f64 / trace.rate().unwrap_or(1.0);
         let traffic = || OpenLoop { trace: &trace, speed };
