@@ -11,6 +11,7 @@ mod probe;
 mod report;
 mod serve;
 mod simulate;
+mod wrap;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -27,7 +28,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the gateway in front of built-in mock engines, with sample traffic
+    /// Show what the gateway is for, in five scenes on built-in mock engines
     Demo(demo::Args),
     /// Run the gateway
     Serve(serve::Args),

@@ -1,26 +1,36 @@
-//! `tokenweir demo`: the gateway, two mock engines and some traffic, in one process.
+//! `tokenweir demo`: the gateway, mock engines and their clients in one process, as five scenes.
 
+mod chat;
+mod engine;
+mod scenes;
+mod stage;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use std::future::pending;
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use tokio::net::TcpListener;
-use tokio::sync::oneshot;
-
-use super::serve::Running;
+use self::stage::Stage;
+use super::wrap::wrap;
 use super::{Exit, Ran, block_on, print, terminated};
-use crate::config::{Config, Outside, Overrides};
-use crate::{mock, net};
 
 const CONFIG: &str = include_str!("../../config/demo.toml");
-const GENERATION_CONFIG: &str = include_str!("../../config/generation_config.json");
-const MODEL: &str = "Qwen/Qwen3-32B";
+/// For the clients and for the admin port.
+const PORTS: [u16; 2] = [8080, 8081];
+/// After each scene, for someone who is watching.
+const READING_TIME: Duration = Duration::from_secs(5);
+const TRAFFIC_PAUSE: Duration = Duration::from_millis(300);
+/// Some eight hours' worth: a forgotten demo must not fill the disk.
+const MAX_TRAFFIC: u32 = 80_000;
+
+type Shown<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Send this many requests, print the summary and end. Without it, the gateway stays up until Ctrl-C
+    /// End after this many requests to the gateway, leaving out scenes that need more. Without it, the gateway stays up until Ctrl-C
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     requests: Option<u32>,
     /// Where records are written [default: a new folder among the temporary files]
@@ -30,68 +40,56 @@ pub struct Args {
 
 pub fn run(args: Args) -> Ran {
     block_on(async {
-        let mut stop = std::pin::pin!(terminated()?);
+        let stop = terminated()?;
         let dir = args.audit_dir.unwrap_or_else(|| {
             std::env::temp_dir().join(format!("tokenweir-demo-{}", ulid::Ulid::generate()))
         });
-        let mut flags = Overrides { audit_dir: Some(dir.clone()), ..Overrides::default() };
-        for engine in [mock::Engine::Vllm, mock::Engine::Sglang] {
-            let listener = net::bind(loopback(0)).await?;
-            flags.backends.push(listener.local_addr()?.to_string().parse()?);
-            tokio::spawn(mock::serve(
-                listener,
-                mock::Options { engine, models: vec![MODEL.into()], ..mock::Options::default() },
-                pending(),
-            ));
-        }
-        let outside =
-            Outside { folder: Path::new(""), file: &|_| Ok(GENERATION_CONFIG.into()), variable: &|_| None };
-        let config =
-            Config::parse("demo.toml", CONFIG, &outside, &flags).map_err(|error| error.to_string())?;
-        let running = Running::start(
-            config,
-            || Err("the demo has no file to read again".into()),
-            free(8080).await?,
-            free(8081).await?,
-        )
-        .await?;
-        let running = running.map_err(|trouble| trouble.to_string())?;
-        let (gateway, admin) =
-            (format!("http://{}", running.address), format!("http://{}", running.admin_address));
-        let (end, ended) = oneshot::channel::<()>();
-        let serving = tokio::spawn(running.serve(async { ended.await.unwrap_or_default() }, pending()));
-        print(
-            "tokenweir runs in front of two MOCK engines, one speaking as vLLM and one as SGLang.\nTheir words are nonsense; their defaults, samplers and prefix caches work.\n",
-        )?;
-        let show = async {
-            traffic::show(&gateway, &admin, args.requests.unwrap_or(120)).await?;
-            print(format_args!("\nEvery request has a record in {}", dir.display()))?;
-            if args.requests.is_none() {
-                print(format_args!(
-                    "Metrics are at {admin}/metrics. Try this, and end with Ctrl-C:\n\n  curl -i {gateway}/v1/chat/completions -H 'content-type: application/json' \\\n    -d '{{\"model\":\"qwen3\",\"messages\":[{{\"role\":\"user\",\"content\":\"Hi\"}}],\"temperature\":0.9}}'"
-                ))?;
-                pending::<()>().await;
-            }
-            Ok(Exit::Fine)
+        // Engines that take a little time give the console latencies to show.
+        let token_ms = if args.requests.is_some() { 0 } else { 1 };
+        let mut stage = Stage::open(CONFIG, dir, PORTS, token_ms).await?;
+        let shown = tokio::select! {
+            shown = show(&mut stage, args.requests) => shown,
+            () = stop => Ok(()),
         };
-        let shown: Ran = tokio::select! {
-            shown = show => shown,
-            () = &mut stop => Ok(Exit::Fine),
-        };
-        drop(end);
-        serving.await?;
-        shown
+        stage.close().await?;
+        shown.map(|()| Exit::Fine)
     })
 }
 
-/// The usual port, or any if that is taken.
-async fn free(port: u16) -> std::io::Result<TcpListener> {
-    match net::bind(loopback(port)).await {
-        Ok(listener) => Ok(listener),
-        Err(_) => net::bind(loopback(0)).await,
+async fn show(stage: &mut Stage, requests: Option<u32>) -> Shown {
+    let opening = format!(
+        "tokenweir runs at {} in front of {} MOCK engines, which answer as vLLM and SGLang do. Their words are \
+         nonsense, but their defaults, samplers and prefix caches work. What follows is read from their own logs \
+         and counters, and from the gateway's records.",
+        stage.url,
+        stage.engines.len()
+    );
+    print(format_args!("\n{}", wrap("", "", &opening)))?;
+    for port in &stage.busy_ports {
+        print(format_args!("Port {port} is busy, so another takes its place."))?;
     }
+    let Some(requests) = requests else {
+        let is_watched = std::io::stdout().is_terminal();
+        print(format_args!("The console is at {}/", stage.admin))?;
+        scenes::play(stage, u32::MAX, if is_watched { READING_TIME } else { Duration::ZERO }).await?;
+        invite(stage)?;
+        traffic::send(stage, MAX_TRAFFIC, TRAFFIC_PAUSE).await?;
+        print("The sample traffic has ended. The gateway stays up until Ctrl-C.")?;
+        return pending().await;
+    };
+    scenes::play(stage, requests, Duration::ZERO).await?;
+    traffic::send(stage, requests.saturating_sub(stage.sent), Duration::ZERO).await?;
+    Ok(print(format_args!("\nThe records are in {}. Requests: {}.", stage.dir.display(), stage.sent))?)
 }
 
-fn loopback(port: u16) -> SocketAddr {
-    SocketAddr::from(([127, 0, 0, 1], port))
+fn invite(Stage { url, admin, dir, .. }: &Stage) -> Shown {
+    let body = r#"{"model":"qwen3","messages":[{"role":"user","content":"Hi"}],"topP":0.5}"#;
+    Ok(print(format_args!(
+        "\nYour turn. Light traffic goes on until Ctrl-C.\n\n  \
+         Open the console at {admin}/\n\n  \
+         Send a request with a slip in it, and read the reply's headers:\n    \
+         curl -i {url}/v1/chat/completions -H 'content-type: application/json' \\\n      -d '{body}'\n\n  \
+         Every request has a record in {}",
+        dir.display()
+    ))?)
 }

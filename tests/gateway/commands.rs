@@ -1,4 +1,4 @@
-//! `check`, `explain` and `demo`.
+//! `check` and `explain`.
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -106,11 +106,4 @@ fn explain_gives_the_record_and_the_body_that_the_gateway_would() {
         "{table}"
     );
     assert_eq!(explain("").0, 1);
-}
-
-#[test]
-fn the_demo_needs_nothing_and_ends_by_itself() {
-    let (status, said) = run("demo --requests 44 --audit-dir records", &[]);
-    assert!(status == 0 && said.contains("MOCK") && said.contains("did you mean temperature?"), "{said}");
-    assert_eq!(said.matches("prompt tokens cached").count(), 2, "{said}");
 }

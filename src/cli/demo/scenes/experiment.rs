@@ -1,0 +1,81 @@
+//! An A/B test of temperatures, judged by `report` from the audit log and checked against the engines' logs.
+
+use std::ops::ControlFlow;
+
+use serde_json::json;
+
+use super::{ensure, exhibit, tell};
+use crate::audit::each_piece;
+use crate::cli::demo::Shown;
+use crate::cli::demo::chat::question;
+use crate::cli::demo::stage::Stage;
+use crate::report::{Report, Tally, Verdict, words};
+
+pub const USERS: u32 = 100;
+const EXPERIMENT: &str = "cooler";
+const METRIC: &str = "same_answer";
+
+pub async fn play(stage: &mut Stage) -> Shown {
+    let own = 0.9;
+    tell(format_args!(
+        "Does the toy model answer more consistently when it is cooler? {USERS} users ask the same \
+         question, each at temperature {own}. The experiment `{EXPERIMENT}` gives each user an arm, and the \
+         arm overrules the client."
+    ))?;
+    let mut replies = Vec::new();
+    for user in 1..=USERS {
+        let fields = json!({
+            "user": format!("user-{user}"), "temperature": own, "max_tokens": 5,
+            "chat_template_kwargs": {"enable_thinking": false},
+        });
+        replies.push(stage.ask(question("Why build a weir?", fields)).await?.answered()?);
+    }
+    stage.record(replies.last().ok_or("nobody asked")?).await?;
+    let report = tokio::task::block_in_place(|| report(stage))?;
+    let verdict = words::verdict(&report.validity);
+    ensure(report.validity.verdict == Verdict::Valid, &verdict)?;
+
+    let ran = stage.ran(&replies)?;
+    let figure =
+        report.metrics.iter().find(|figure| figure.name == METRIC).ok_or("no answers were compared")?;
+    let (mut rows, mut differences) = (vec![("the report", verdict)], Vec::new());
+    for (facts, estimate) in report.validity.arms.iter().zip(&figure.arms) {
+        let temperature = facts.settings.iter().find(|setting| setting.name == "temperature");
+        let reported =
+            temperature.and_then(|setting| setting.values.first()).ok_or("no temperature is under test")?;
+        let (arm, reported) = (format!("{EXPERIMENT}={}", facts.name), &reported.value);
+        let of_arm =
+            replies.iter().zip(&ran).filter(|(reply, _)| reply.header("x-tokenweir-arm") == Some(&arm));
+        let logged: Vec<_> = of_arm.map(|(_, (_, params))| params["temperature"].as_f64()).collect();
+        ensure(
+            !logged.is_empty()
+                && logged.iter().all(|logged| *logged == reported.parse().ok() && *logged != Some(own)),
+            format_args!("the engines did not run all of {arm} at a temperature of its own"),
+        )?;
+        let (users, share) = (logged.len(), words::percent(estimate.mean.ok_or("an arm has no mean")?));
+        rows.push((
+            &facts.name,
+            format!("{users} users, all run at {reported}; {share} got the same answer as the one before"),
+        ));
+        if let [.., difference, finding] = &words::result_row(figure, estimate)[..]
+            && estimate.difference.is_some()
+        {
+            differences.push(("difference", format!("{difference} with 95% confidence: {finding}")));
+        }
+    }
+    exhibit(&[rows, differences].concat())?;
+    tell(
+        "The report goes by the records of what ran, not by the configuration. The engines' own logs \
+         agree with it, request by request.",
+    )
+}
+
+fn report(stage: &Stage) -> Shown<Report> {
+    let (mut tally, mut added) = (Tally::new(EXPERIMENT), Ok(()));
+    each_piece(std::slice::from_ref(&stage.dir), |place, piece| {
+        added = piece.line().map_or(Ok(()), |line| tally.add(place, line));
+        if added.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    added?;
+    Ok(Report::of(tally.finish()?, None, None)?)
+}
