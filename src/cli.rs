@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod explain;
 mod files;
+mod init;
 mod lint;
 mod mock_engine;
 mod probe;
@@ -30,6 +31,8 @@ struct Cli {
 enum Command {
     /// Show what the gateway is for, in five scenes on built-in mock engines
     Demo(demo::Args),
+    /// Write a first configuration from what the backends report
+    Init(init::Args),
     /// Run the gateway
     Serve(serve::Args),
     /// Validate a configuration, and say where its rules cannot be delivered
@@ -65,6 +68,7 @@ type Ran = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
 pub fn run() -> ExitCode {
     let ran: Ran = match Cli::parse().command {
         Command::Demo(args) => demo::run(args),
+        Command::Init(args) => init::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),

@@ -9,6 +9,7 @@ mod edge;
 mod experiments;
 mod faults;
 mod harness;
+mod init;
 mod learning;
 mod parsers;
 mod passing;

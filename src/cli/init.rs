@@ -1,0 +1,146 @@
+//! `tokenweir init`: a first configuration, from one look at each backend.
+
+mod draft;
+mod expect;
+mod pools;
+mod presets;
+mod text;
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use http::StatusCode;
+
+use self::draft::Draft;
+use self::pools::Group;
+use self::text::{plain, quoted};
+use super::{Exit, Ran, block_on, files, print};
+use crate::config::{BaseUrl, Config, Outside, Overrides, Pool};
+use crate::fleet::{Seen, look};
+use crate::net::Client;
+use crate::telemetry::say;
+
+const ANSWER: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An engine's address; repeat it for more
+    // Not a `BaseUrl`: clap would echo a bad one, password and all.
+    #[arg(long = "backend", value_name = "URL", required = true, num_args = 1..)]
+    backends: Vec<String>,
+    /// The environment variable that holds the engines' API key. The file names it, and never holds the key
+    #[arg(long, value_name = "NAME")]
+    api_key_env: Option<String>,
+    /// The file to write, or - for standard output
+    #[arg(long, value_name = "FILE", default_value = "gateway.toml")]
+    output: PathBuf,
+    /// Replace that file if it exists
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(args: Args) -> Ran {
+    let file = Some(args.output.as_path()).filter(|path| *path != Path::new("-"));
+    if let Some(path) = file.filter(|path| !args.force && path.symlink_metadata().is_ok()) {
+        return Err(
+            format!("{} exists; --force replaces it, and --output names another", path.display()).into()
+        );
+    }
+    let mut urls = args.backends.iter().map(|url| url.parse()).collect::<Result<Vec<BaseUrl>, _>>()?;
+    let mut distinct = BTreeSet::new();
+    urls.retain(|url| distinct.insert(url.clone()));
+    let api_key = args.api_key_env.map(|name| format!("api_key = {}", quoted(&format!("env:{name}"))));
+    let pool =
+        bare_pool(api_key.as_deref().unwrap_or_default()).map_err(|why| format!("--api-key-env: {why}"))?;
+    block_on(async {
+        let (client, mut up, mut left_out) = (Client::new(), Vec::new(), Vec::new());
+        for url in urls {
+            match read(&client, &url, &pool).await {
+                Ok(seen) => up.push((url, seen)),
+                Err(why) => left_out.push(format!("{url} is left out: {why}")),
+            }
+        }
+        left_out.iter().for_each(|why| say(format_args!("finding: {}", plain(why))));
+        if up.is_empty() {
+            return Err("no backend could be read, so nothing was written".into());
+        }
+        let groups = Group::all(up);
+        let draft = Draft::of(&groups, &left_out, api_key.as_deref());
+        let config = parse(&draft.text).map_err(|why| {
+            format!("what the backends report makes no valid configuration: {}", plain(&why))
+        })?;
+        match file {
+            Some(path) => write(path, &draft.text, args.force)
+                .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
+            None => print(draft.text.trim_end())?,
+        }
+        let findings = findings(&config, &groups);
+        draft.notes.iter().for_each(|note| say(format_args!("note: {}", plain(note))));
+        findings.iter().for_each(|finding| say(format_args!("finding: {}", plain(finding))));
+        if let Some(path) = file.map(Path::display) {
+            print(format_args!(
+                "wrote {path}: pools: {}, models: {}. Read it, and then:\n  tokenweir check --config {path} --live\n  tokenweir serve --config {path}",
+                config.pools.len(),
+                config.models.len()
+            ))?;
+        }
+        Ok(if left_out.is_empty() && findings.is_empty() { Exit::Fine } else { Exit::Findings })
+    })
+}
+
+/// A backend that names no model gives nothing to write.
+async fn read(client: &Client, url: &BaseUrl, pool: &Pool) -> Result<Seen, String> {
+    let key = pool.authorization.as_ref();
+    let listing = client.fetch(&url.join("/v1/models"), None, key, ANSWER).await;
+    let status = listing.map_err(|error| error.to_string())?.status;
+    if !status.is_success() {
+        let hint = match (status, key) {
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, None) => {
+                "; if it needs a key, give --api-key-env NAME"
+            }
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => {
+                "; it does not take the key from --api-key-env"
+            }
+            _ => "",
+        };
+        return Err(format!("/v1/models answers {status}{hint}"));
+    }
+    let seen = look(client, url, pool, None).await.map_err(|error| error.to_string())?;
+    match seen.models.iter().flatten().next() {
+        Some(_) => Ok(seen),
+        None => Err("/v1/models lists no model".into()),
+    }
+}
+
+/// What `check --live` will find, and no configuration can mend.
+fn findings(config: &Config, groups: &[Group]) -> Vec<String> {
+    let mut all = Vec::new();
+    for group in groups {
+        for (url, seen) in &group.backends {
+            // The backends of a group are alike, so none needs its peers.
+            let found = seen.findings(config, &group.name, &[]).into_iter();
+            all.extend(found.filter_map(|(_, message)| Some(format!("{url}: {}", message?))));
+        }
+    }
+    all
+}
+
+fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
+    // It may have appeared while the backends were asked.
+    if replace { File::create(path) } else { File::create_new(path) }?.write_all(text.as_bytes())
+}
+
+/// A pool that has nothing but these lines, and an address that is never used.
+fn bare_pool(lines: &str) -> Result<Pool, String> {
+    let mut config = parse(&format!("[pools.p]\nbackends = [\"unused\"]\n{lines}"))?;
+    config.pools.remove("p").ok_or_else(|| "there is no pool".into())
+}
+
+fn parse(text: &str) -> Result<Config, String> {
+    let outside =
+        Outside { folder: Path::new(""), file: &files::text, variable: &|name| std::env::var(name).ok() };
+    Config::parse("", text, &outside, &Overrides::default()).map_err(|error| error.message)
+}

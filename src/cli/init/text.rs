@@ -1,0 +1,45 @@
+//! An engine's text as text: in a TOML string, in a comment and on a terminal.
+
+use crate::cli::wrap::wrap;
+
+/// A string on one line, so that it can be a key too. The toml crate's may span several.
+pub fn quoted(text: &str) -> String {
+    format!("\"{}\"", plain(&text.replace('\\', "\\\\").replace('"', "\\\"")))
+}
+
+pub fn list<'a>(texts: impl Iterator<Item = &'a str>) -> String {
+    format!("[{}]", texts.map(quoted).collect::<Vec<_>>().join(", "))
+}
+
+pub fn comment(text: &str) -> String {
+    wrap("# ", "# ", &plain(text))
+}
+
+/// With TOML's escapes for all that cannot be seen: line ends, a terminal's controls, changes of direction.
+pub fn plain(text: &str) -> String {
+    let shown = |c: char| match u32::from(c) {
+        _ if c.is_ascii_graphic() || c.escape_debug().len() == 1 => c.to_string(),
+        code @ ..=0xFFFF => format!("\\u{code:04X}"),
+        code => format!("\\U{code:08X}"),
+    };
+    text.chars().map(shown).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_text_is_a_key_a_value_or_a_comment_and_nothing_more(chars: Vec<char>) {
+            let text = String::from_iter(chars);
+            let written = format!("{}\n{1} = {1}", comment(&text), quoted(&text));
+            let steers = |c: char| c != '\n' && c.is_control() || c == '\u{202e}';
+            prop_assert!(!written.contains(steers));
+            let read: toml::Table = toml::from_str(&written).unwrap();
+            prop_assert_eq!(read, toml::Table::from_iter([(text.clone(), text.into())]));
+        }
+    }
+}
