@@ -13,6 +13,7 @@ mod init;
 mod learning;
 mod parsers;
 mod passing;
+mod readme;
 mod replicas;
 mod routing;
 mod scripted;
