@@ -3,14 +3,17 @@
 
 mod bad_input;
 mod commands;
+mod demo;
 mod drift;
 mod edge;
 mod experiments;
 mod faults;
 mod harness;
+mod init;
 mod learning;
 mod parsers;
 mod passing;
+mod readme;
 mod replicas;
 mod routing;
 mod scripted;
