@@ -71,6 +71,15 @@ pub fn each_piece(
     Ok(())
 }
 
+/// As [`each_piece`], from the last segment to the first, and with no word on the terminal.
+pub fn newest_first(
+    dirs: &[PathBuf],
+    mut visit: impl FnMut(Place, Piece) -> ControlFlow<()>,
+) -> io::Result<()> {
+    let _ = segments(dirs)?.values().rev().try_for_each(|path| Cursor::default().read(path, &mut visit));
+    Ok(())
+}
+
 /// The files that [`each_piece`] leaves out, because another holds as much of the same segment.
 pub fn spare_copies(dirs: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
     Ok(forms(dirs)?.into_values().flat_map(|forms| forms.into_iter().skip(1)).collect())
@@ -220,7 +229,7 @@ fn is_start_of_object(line: &[u8]) -> bool {
         && !matches!(serde_json::Deserializer::from_slice(line).into_iter().next(), Some(Ok(IgnoredAny)))
 }
 
-fn is_compressed(path: &Path) -> bool {
+pub(super) fn is_compressed(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "zst")
 }
 

@@ -3,7 +3,6 @@
 mod export;
 mod filter;
 mod list;
-mod row;
 mod show;
 mod verify;
 

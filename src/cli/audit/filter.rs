@@ -10,8 +10,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
-use super::row::{self, Row, Text};
 use crate::api::Param;
+use crate::audit::row::{self, Row, Text};
 use crate::audit::{Piece, Place, Sequence, Shortfall, Skipped, warn};
 use crate::cli::{Exit, Ran, printable};
 use crate::record::clip;

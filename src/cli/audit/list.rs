@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use super::filter::{Filter, Sieve, Values};
-use super::row::{Row, Text};
 use super::{Dirs, out};
+use crate::audit::row::{Row, Text};
 use crate::audit::{Follower, Piece, Place, each_piece};
 use crate::cli::{Ran, printable};
 

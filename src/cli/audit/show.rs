@@ -1,21 +1,12 @@
 //! `tokenweir audit show`.
 
-use std::collections::BTreeSet;
-use std::io;
-use std::ops::ControlFlow;
-
-use memchr::memmem::Finder;
 use serde_json::Value;
 
 use super::Dirs;
-use super::row::{self, Row};
-use crate::audit::{Skipped, each_piece};
+use crate::audit::{Found, MAX_REQUESTS, Skipped, each_piece, look_up};
 use crate::cli::{Exit, Ran, print, printable, table};
 use crate::record::clip;
 
-/// A client may use one id for all its requests, and post any amount of feedback.
-const MAX_REQUESTS: usize = 20;
-const MAX_LINES: usize = 1000;
 const OF_PARAM: [&str; 9] =
     ["requested", "sent", "effective", "source", "action", "evidence", "rewrite", "default", "would"];
 /// Shown in tables, or of no use to a person.
@@ -34,75 +25,24 @@ pub struct Args {
     json: bool,
 }
 
-/// A line's text, and what it says.
-type Found = (String, Value);
-
 pub fn run(Args { id, dirs, json }: Args) -> Ran {
-    let id = clip(id.trim());
-    // A ULID means the same in lower case.
-    let as_ours = id.parse::<ulid::Ulid>().ok().map(|_| id.to_ascii_uppercase());
-    let spellings = as_ours.into_iter().chain([id.clone()]).collect();
-    let (mut lines, mut left_out) = find(&dirs, &spellings, Some(Skipped::default()))?;
-    let requests = lines.iter().filter(|(_, line)| line["type"] == "request");
-    let ids: BTreeSet<_> = requests.filter_map(|(_, line)| Some(line["id"].as_str()?.to_owned())).collect();
-    if ids.len() > MAX_REQUESTS {
+    let found = look_up(&id, Some(Skipped::default()), |visit| each_piece(&dirs.dirs, visit))?;
+    let Found { lines, more_requests, more_lines } = &found;
+    if *more_requests {
         eprintln!("more than {MAX_REQUESTS} requests have this id; these are the first");
     }
-    // Later lines name only our id, and another replica's file may come before the request's own.
-    if ids.iter().any(|own| !spellings.contains(own)) {
-        let ids: BTreeSet<_> = ids.into_iter().take(MAX_REQUESTS).collect();
-        (lines, left_out) = find(&dirs, &ids, None)?;
-        lines.retain(|(_, line)| line["id"].as_str().is_some_and(|own| ids.contains(own)));
+    if *more_lines > 0 {
+        eprintln!("{more_lines} more lines with this id are not shown");
     }
-    if left_out > 0 {
-        eprintln!("{left_out} more lines with this id are not shown");
-    }
-    lines.sort_by_cached_key(|(_, line)| {
-        (plain(&line["id"]), line["type"] != "request", plain(&line["time"]))
-    });
-    for (text, line) in &lines {
+    for (text, line) in lines {
         print(if json { text.clone() } else { describe(line) })?;
     }
-    if lines.iter().any(|(_, line)| line["type"] == "request") {
+    if found.has_request() {
         return Ok(Exit::Fine);
     }
-    eprintln!("no request has the id {}; a record is written when its request ends", printable(&id));
+    let id = printable(&clip(id.trim()));
+    eprintln!("no request has the id {id}; a record is written when its request ends");
     Ok(Exit::Findings)
-}
-
-/// Also counts the lines that were too many. Any damaged line may have had one of the ids, so all go to `skipped`.
-fn find(dirs: &Dirs, ids: &BTreeSet<String>, mut skipped: Option<Skipped>) -> io::Result<(Vec<Found>, u64)> {
-    let quoted: Vec<_> = ids.iter().map(|id| Value::from(&**id).to_string()).collect();
-    let finders: Vec<_> = quoted.iter().map(Finder::new).collect();
-    let (mut found, mut left_out, mut of_type) = (Vec::new(), 0, [0; 3]);
-    let mut read = |text: &[u8], judge: bool| {
-        let mentioned = finders.iter().any(|finder| finder.find(text).is_some());
-        if !mentioned && !judge {
-            return Ok(());
-        }
-        let text = str::from_utf8(text).map_err(|_| "the line is not UTF-8")?;
-        Row::read(text)?;
-        if !mentioned {
-            return Ok(());
-        }
-        let line: Value = serde_json::from_str(text).map_err(|error| row::describe(&error))?;
-        if ["id", "request_id"].iter().any(|key| line[key].as_str().is_some_and(|id| ids.contains(id))) {
-            // A flood of feedback must hide neither the record nor its confirmation.
-            let count = &mut of_type
-                [["request", "feedback"].iter().position(|kind| line["type"] == *kind).unwrap_or(2)];
-            *count += 1;
-            if *count <= MAX_LINES { found.push((text.to_owned(), line)) } else { left_out += 1 }
-        }
-        Ok::<_, String>(())
-    };
-    each_piece(&dirs.dirs, |place, piece| {
-        let read = piece.line().map_err(str::to_owned).and_then(|text| read(text, skipped.is_some()));
-        if let (Err(why), Some(skipped)) = (read, &mut skipped) {
-            skipped.warn(place, why);
-        }
-        ControlFlow::Continue(())
-    })?;
-    Ok((found, left_out))
 }
 
 fn describe(line: &Value) -> String {

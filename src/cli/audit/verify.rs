@@ -4,8 +4,7 @@ use std::error::Error;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use super::row;
-use crate::audit::{Link, Verdict, Verifier, each_piece, key_in, spare_copies};
+use crate::audit::{Link, Verdict, Verifier, each_piece, key_in, row, spare_copies};
 use crate::cli::{Exit, Ran, files, print, printable};
 use crate::config::{Audit, Outside, Overrides};
 

@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::audit::{FORMAT, foreign};
+use super::{FORMAT, foreign};
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an audit line")]

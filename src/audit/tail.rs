@@ -1,0 +1,73 @@
+//! The last lines that one run of the gateway wrote, however long its log is.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use super::reader::{is_compressed, segments};
+
+/// Visits the whole lines among the last `bytes`, the newest first. Returns whether they were all.
+pub fn tail(dir: &Path, instance: &str, mut bytes: usize, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
+    let files = segments(&[dir.to_owned()])?;
+    let own = files.iter().filter(|((name, _), _)| name.to_string_lossy().starts_with(instance));
+    for (_, path) in own.rev() {
+        let text = match end_of(path, bytes + 1) {
+            // It was compressed after we listed it.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !is_compressed(path) => {
+                end_of(&path.with_added_extension("zst"), bytes + 1)
+            }
+            text => text,
+        }?;
+        let is_cut = text.len() > bytes;
+        let mut lines = text.split(|byte| *byte == b'\n');
+        // The last may still be being written, and the first may have lost its start.
+        lines.next_back();
+        if is_cut {
+            lines.next();
+        }
+        lines.rev().for_each(&mut visit);
+        if is_cut {
+            return Ok(false);
+        }
+        bytes -= text.len();
+    }
+    Ok(true)
+}
+
+fn end_of(path: &Path, bytes: usize) -> io::Result<Vec<u8>> {
+    let (mut file, mut text) = (File::open(path)?, Vec::new());
+    if is_compressed(path) {
+        let mut source = zstd::Decoder::new(file)?;
+        while source.by_ref().take(bytes as u64).read_to_end(&mut text)? > 0 {
+            text.drain(..text.len().saturating_sub(bytes));
+        }
+    } else {
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(bytes as u64)))?;
+        file.take(bytes as u64).read_to_end(&mut text)?;
+    }
+    Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_has_whole_lines_of_one_instance_across_plain_and_compressed_segments() {
+        let dir = tempfile::tempdir().unwrap();
+        let [own, other] = [1, 2].map(|number| ulid::Ulid(number).to_string());
+        let write = |name: String, text: &[u8]| std::fs::write(dir.path().join(name), text).unwrap();
+        write(format!("{own}-00000001.jsonl.zst"), &zstd::encode_all(&b"aaa\nbbb\nccc\n"[..], 1).unwrap());
+        write(format!("{own}-00000002.jsonl"), b"ddd\neee\nff");
+        write(format!("{other}-00000001.jsonl"), b"zzz\n");
+        let last = |bytes| {
+            let mut lines = String::new();
+            let all = tail(dir.path(), &own, bytes, |line| lines += str::from_utf8(line).unwrap()).unwrap();
+            (lines, all)
+        };
+        assert_eq!(last(22), ("eeedddcccbbbaaa".into(), true));
+        assert_eq!(last(15), ("eeedddccc".into(), false));
+        assert_eq!(last(6), ("eee".into(), false));
+        assert_eq!(last(5), (String::new(), false));
+    }
+}
