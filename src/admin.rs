@@ -1,6 +1,13 @@
-//! The admin port: metrics, health and state.
+//! The admin port: metrics, health, state and the console.
 
+mod console;
+mod experiments;
+mod explain;
 mod guard;
+mod page;
+mod params;
+mod requests;
+mod turn;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,6 +19,7 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use serde_json::{Map, json};
 
+use self::console::Console;
 pub use self::guard::NO_TOKEN;
 use crate::api::{Endpoint, Setting};
 use crate::config::Config;
@@ -23,30 +31,51 @@ use crate::net::json_reply;
 pub struct Admin {
     pub gateway: Arc<Gateway>,
     /// Reads the configuration again.
-    pub load: Box<dyn Fn() -> Result<Config, String> + Send + Sync>,
+    load: Load,
     /// True from the first look at the backends until SIGTERM.
     pub serving: AtomicBool,
+    console: Arc<Console>,
 }
 
+type Load = Box<dyn Fn() -> Result<Config, String> + Send + Sync>;
+/// A status, and what to do about it.
+type Refusal = (StatusCode, String);
+
 const NOT_OBSERVABLE: &str = "not observable";
-const PATHS: [&str; 6] =
-    ["/metrics", "/healthz", "/readyz", "/api/state", "/api/findings", "POST /api/reload"];
+const PATHS: [&str; 8] = [
+    "/",
+    "/metrics",
+    "/healthz",
+    "/readyz",
+    "/api/state",
+    "/api/findings",
+    "/api/requests/ID",
+    "POST /api/reload",
+];
 
 impl Admin {
+    pub fn new(gateway: Arc<Gateway>, load: Load) -> Arc<Self> {
+        Arc::new(Self { console: Console::start(gateway.clone()), gateway, load, serving: false.into() })
+    }
+
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
-        let (head, _) = request.into_parts();
+        let (head, body) = request.into_parts();
         let mut reply = match guard::admit(&self.gateway.fleet.lineup().config, &head) {
-            Ok(()) => self.route(&head).await,
+            Ok(()) => self.route(&head, body).await,
             Err((status, error)) => json_reply(status, &json!({"error": error})),
         };
         if reply.status() == StatusCode::UNAUTHORIZED {
             reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         reply.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        reply.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
         reply
     }
 
-    async fn route(self: Arc<Self>, head: &Parts) -> Response<Full<Bytes>> {
+    async fn route(self: Arc<Self>, head: &Parts, body: Incoming) -> Response<Full<Bytes>> {
+        if let Some(file) = page::file(head) {
+            return file.reply();
+        }
         match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => text(StatusCode::OK, self.gateway.fleet.metrics.render()),
             (&Method::GET | &Method::HEAD, "/healthz") => text(StatusCode::OK, "ok\n"),
@@ -74,10 +103,11 @@ impl Admin {
             (_, "/api/reload") => {
                 json_reply(StatusCode::METHOD_NOT_ALLOWED, &json!({"error": "this path takes POST"}))
             }
-            (_, path) => json_reply(
-                if path == "/" { StatusCode::OK } else { StatusCode::NOT_FOUND },
-                &json!({"paths": PATHS}),
-            ),
+            _ => match self.console.answer(head, body).await {
+                Some(Ok(answer)) => json_reply(StatusCode::OK, &answer),
+                Some(Err((status, error))) => json_reply(status, &json!({"error": error})),
+                None => json_reply(StatusCode::NOT_FOUND, &json!({"paths": PATHS})),
+            },
         }
     }
 

@@ -1,8 +1,10 @@
-//! What leaves for Prometheus and for an OpenTelemetry collector.
+//! What leaves for Prometheus and for an OpenTelemetry collector, and what the console keeps of it.
 
+mod history;
 mod metrics;
 mod traces;
 
+pub use history::{History, LONGEST_WINDOW};
 pub use metrics::{Metrics, OTHER_MODEL};
 pub use traces::{Trace, Traces};
 

@@ -32,6 +32,10 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static 
     if token.is_some() && token == bearer(&head.headers).map(blake3::hash) {
         return Ok(());
     }
+    // The console's files hold no data, and it is they that ask for the token.
+    if token.is_some() && super::page::file(head).is_some() {
+        return Ok(());
+    }
     // A page can point a name of its own at this address, and is then of the same origin. Scrapers
     // elsewhere use names that we cannot know.
     let is_browser = said("user-agent").is_some_and(|agent| agent.starts_with(b"Mozilla/"));
@@ -98,6 +102,14 @@ mod tests {
         assert_eq!(statuses(&guarded, &[name, ("authorization", "Bearer U")]), [200, 200, 401]);
         assert_eq!(statuses(&guarded, &[name, ("authorization", "Bearer T")]), [200; 3]);
         assert_eq!(statuses(&guarded, &[name, ("user-agent", "Mozilla/5.0")]), [200, 403, 401]);
+    }
+
+    #[test]
+    fn the_consoles_files_need_no_token_where_one_can_be_given() {
+        let head =
+            http::Request::get("/").header("host", "gateway.internal").body(()).unwrap().into_parts().0;
+        let configs = ["", "admin = '0.0.0.0:8081'", "admin = '0.0.0.0:8081'\nadmin_token = 'env:T'"];
+        assert_eq!(configs.map(|config| admit(&parse(config).unwrap(), &head).is_ok()), [false, false, true]);
     }
 
     #[test]

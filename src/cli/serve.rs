@@ -7,7 +7,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
@@ -166,11 +166,7 @@ impl Running {
         let (config, address, admin_address) =
             (Arc::new(config), listener.local_addr()?, admin_listener.local_addr()?);
         let gateway = Gateway::new(config.clone())?;
-        let admin = Arc::new(Admin {
-            gateway: gateway.clone(),
-            load: Box::new(load),
-            serving: AtomicBool::new(false),
-        });
+        let admin = Admin::new(gateway.clone(), Box::new(load));
         let (answering, fleet) = (admin.clone(), gateway.fleet.clone());
         let answer = move |request| answering.clone().answer(request);
         let terms = move || admin_terms(&fleet.lineup().config);

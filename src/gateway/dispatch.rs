@@ -1,6 +1,7 @@
 //! Plans a request for each kind of backend that could take it, and chooses those that would serve it best.
 
 mod attempts;
+mod explain;
 mod setback;
 
 use std::collections::BTreeMap;
@@ -136,7 +137,9 @@ impl<'a> Dispatch<'a> {
         let enrolments = enrol(&lineup.config, &traffic, |arms| wanted.under(arms).venues(lineup, endpoint))?;
         recorder.record.experiments =
             experiment::apply(&enrolments, headers, &mut self.policy, |unit| fleet.log.digest(unit));
-        fleet.note_exposures(&recorder.record.experiments);
+        if recorder.is_open() {
+            fleet.note_exposures(&recorder.record.experiments);
+        }
         Ok(wanted.under(&Treatment::of(&enrolments)))
     }
 

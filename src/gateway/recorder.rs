@@ -47,6 +47,15 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn open(gateway: &Gateway, config: &Config, head: &Parts) -> Self {
+        let mut recorder = Self::closed(gateway, config, head);
+        recorder.written = false;
+        recorder.trace =
+            gateway.traces.as_ref().map(|traces| traces.start(recorder.record.surface, &head.headers));
+        recorder
+    }
+
+    /// For a request that is only explained: it leaves no record, count or trace.
+    pub fn closed(gateway: &Gateway, config: &Config, head: &Parts) -> Self {
         let path = head.uri.path();
         let endpoint = super::endpoint(config, &head.method, path).ok();
         // A near miss such as `/v1/messages/` still gets its error in that API's shape.
@@ -73,10 +82,14 @@ impl Recorder {
             reached: None,
             receipt: None,
             fleet: gateway.fleet.clone(),
-            trace: gateway.traces.as_ref().map(|traces| traces.start(surface, &head.headers)),
+            trace: None,
             arrived: Instant::now(),
-            written: false,
+            written: true,
         }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.written
     }
 
     fn attempts(&self) -> u32 {

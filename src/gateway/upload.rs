@@ -228,6 +228,6 @@ fn full() -> Failure {
     Failure::new(Cause::Overloaded, "the gateway holds all the bodies that it can; try again")
 }
 
-fn too_large(most: usize) -> Failure {
+pub fn too_large(most: usize) -> Failure {
     Failure::new(Cause::BodyTooLarge, format!("the body is over {}", Size(most as u64)))
 }

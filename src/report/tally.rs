@@ -91,6 +91,11 @@ impl Tally {
         &self.counted.log
     }
 
+    /// Of all phases so far. Its memory follows their number.
+    pub fn units(&self) -> usize {
+        self.counted.units.len()
+    }
+
     /// A line that cannot be read is noted, and is no error.
     pub fn add(&mut self, place: impl Display, line: &[u8]) -> Result<(), Error> {
         self.counted.log.lines += 1;

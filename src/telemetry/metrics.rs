@@ -1,5 +1,7 @@
 //! Every metric, in one file. No ratio is among them: ratios are taken of rates, in the query.
 
+mod reading;
+
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::sync::{PoisonError, RwLock};
@@ -9,6 +11,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
+pub use self::reading::{Counts, Reading, Totals};
 use crate::experiment::Reason;
 use crate::record::{Finding, Record};
 

@@ -10,15 +10,15 @@ fn status(gateway: &Gateway, request: &str, headers: &str) -> u16 {
 }
 
 #[test]
-fn with_a_token_all_but_metrics_and_health_need_it() {
+fn with_a_token_all_but_metrics_health_and_the_consoles_files_need_it() {
     let (engine, _more) = engine();
     let config = "admin_token = 'file:token'\n[keys.a]\nsecrets = ['env:KEY_A']";
     let gateway = start(&pooled(config, &engine.url), &[("token", "first\r\n")]);
-    for open in ["GET /metrics", "GET /healthz", "GET /readyz", "HEAD /healthz", "HEAD /readyz"] {
+    for open in ["GET /", "GET /metrics", "GET /healthz", "GET /readyz", "HEAD /healthz", "HEAD /readyz"] {
         assert_eq!(status(&gateway, open, ""), 200, "{open}");
     }
     let with = |request, token| status(&gateway, request, &format!("authorization: Bearer {token}\r\n"));
-    for guarded in ["GET /", "GET /api/state", "GET /api/findings", "POST /api/reload"] {
+    for guarded in ["GET /api/console/replica", "GET /api/state", "GET /api/findings", "POST /api/reload"] {
         let statuses = ["", "firs", "secret-a", "first"].map(|token| with(guarded, token));
         assert_eq!((status(&gateway, guarded, ""), statuses), (401, [401, 401, 401, 200]), "{guarded}");
     }

@@ -1,0 +1,72 @@
+//! The console's files. They hold no data, and are served as they are written.
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderValue, Method, Response, header};
+use http_body_util::Full;
+
+/// Only its own files, no inline code, no frame around it, and no way to turn text into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
+
+pub struct File {
+    name: &'static str,
+    text: &'static str,
+}
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => { &[$(File { name: $name, text: include_str!(concat!("page/", $name)) }),*] };
+}
+
+const FILES: &[File] = files![
+    "index.html",
+    "console.css",
+    "icon.svg",
+    "api.js",
+    "cache.js",
+    "dom.js",
+    "experiments.js",
+    "explain.js",
+    "findings.js",
+    "load.js",
+    "main.js",
+    "overview.js",
+    "params.js",
+    "plot.js",
+    "record.js",
+    "request.js",
+    "words.js",
+    "uplot-1.6.32/LICENSE",
+    "uplot-1.6.32/uPlot.iife.min.js",
+    "uplot-1.6.32/uPlot.min.css",
+];
+
+pub fn file(head: &Parts) -> Option<&'static File> {
+    let name = match head.uri.path() {
+        "/" => "index.html",
+        path => path.strip_prefix("/console/")?,
+    };
+    FILES.iter().find(|file| file.name == name && matches!(head.method, Method::GET | Method::HEAD))
+}
+
+impl File {
+    pub fn reply(&self) -> Response<Full<Bytes>> {
+        let kind = match self.name.rsplit('.').next() {
+            Some("html") => "text/html; charset=utf-8",
+            Some("css") => "text/css; charset=utf-8",
+            Some("js") => "text/javascript; charset=utf-8",
+            Some("svg") => "image/svg+xml",
+            _ => "text/plain; charset=utf-8",
+        };
+        let mut reply = Response::new(Full::from(self.text));
+        for (name, value) in [
+            (header::CONTENT_TYPE, kind),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::REFERRER_POLICY, "same-origin"),
+        ] {
+            reply.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        reply
+    }
+}

@@ -1,0 +1,83 @@
+// Are my experiments valid, and what do they show? The words are those of `tokenweir report`.
+
+import { answers } from "./api.js";
+import { badge, card, empty, field, form, h, note, offer, submit, table } from "./dom.js";
+import { clock, plural } from "./words.js";
+
+export const experiments = { label: "Experiments", question: "Are my experiments valid, and what do they show?", open };
+
+const TONES = { valid: "good", unproven: "warn", invalid: "bad" };
+
+function open(page, { subject, leaving }) {
+  const answer = answers(leaving);
+  const [name, phase, baseline] = [h("select"), h("select"), h("select")];
+  const controls = h("div.card", form("row", judge, field("Experiment", name), field("Phase", phase), field("Baseline", baseline), submit("Judge again")));
+  const nothing = empty("No experiment is configured", "Add an [experiments.NAME] table with its arms, and reload. tokenweir report judges one that has ended.");
+  controls.hidden = nothing.hidden = true;
+  page.append(controls, nothing, answer.node);
+  let configured = [];
+  name.onchange = choose;
+  baseline.onchange = judge;
+  phase.onchange = () => {
+    baseline.value = "";
+    judge();
+  };
+
+  function choose() {
+    history.replaceState(null, "", `#experiments/${encodeURIComponent(name.value)}`);
+    offer(phase, [["", "the latest"]]);
+    offer(baseline, [["", "control, or the first"]]);
+    judge();
+  }
+
+  // It reads the whole log, so it waits to be asked.
+  function judge() {
+    const query = { experiment: name.value, phase: phase.value, baseline: baseline.value };
+    answer.show("Reading the audit log…", "console/report", { query }, ({ report, words }) => {
+      const phases = [report.phase, ...report.other_phases].sort((a, b) => a.id.localeCompare(b.id));
+      offer(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])]);
+      offer(baseline, [["", "control, or the first"], ...report.validity.arms.map((arm) => [arm.name, arm.name])]);
+      return shown(report, words, configured.find((one) => one.name === report.experiment));
+    });
+  }
+
+  return (replica) => {
+    configured = replica.experiments;
+    const [was, names] = [name.value, new Set([subject, ...configured.map((one) => one.name)].filter(Boolean))];
+    offer(name, [...names].map((one) => [one, one]));
+    [controls.hidden, nothing.hidden] = [!names.size, names.size > 0];
+    if (names.size && name.value !== was) choose();
+  };
+}
+
+function shown(report, words, running) {
+  const lines = (texts) => texts.map((text) => h("p", text));
+  const rows = report.metrics.flatMap((metric, index) => resultRows(metric, words.result_rows[index] ?? [], report.baseline));
+  return [
+    note(TONES[report.validity.verdict], h("h2", words.verdict), lines(words.grounds), h("p.quiet", `${report.experiment}, ${words.phase}. Judged at ${clock(Date.now())}.`)),
+    running?.phase !== report.phase.id && note("info", running ? `This phase has ended: the gateway now runs phase ${running.phase}.` : "This experiment is no longer configured."),
+    card("What ran", table("Arms", words.arm_columns, words.arm_rows), lines(words.checks)),
+    card(`Results against ${report.baseline}`,
+      h("p.quiet", words.method, " A dot is a mean, a bar its interval, and the dashed line the baseline."),
+      table("Results", ["metric", ...words.result_columns, "plot"], rows)),
+    card("Notes", lines(words.footnotes), h("p", "This is from one audit folder. If other replicas write elsewhere, judge them all together: ",
+      h("code", `tokenweir report ${report.experiment} --dir DIR...`))),
+  ];
+}
+
+function resultRows({ label, arms }, rows, baseline) {
+  const values = arms.flatMap(({ mean, interval }) => [mean, interval?.low, interval?.high]).filter(Number.isFinite);
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const along = (value) => (high > low ? (100 * (value - low)) / (high - low) : 50);
+  const at = (value, more) => ({ style: { left: `${along(value)}%`, ...more } });
+  const base = arms.find(({ arm }) => arm === baseline)?.mean ?? null;
+  return rows.map((cells, index) => {
+    const { mean, interval, difference } = arms[index];
+    const plot = h("span.interval",
+      base !== null && h("u", at(base)),
+      interval && h("i", at(interval.low, { width: `${along(interval.high) - along(interval.low)}%` })),
+      mean !== null && h("b", at(mean)));
+    const finding = ["higher", "lower"].includes(difference?.finding) ? badge(cells.at(-1), "info") : h("span.quiet", cells.at(-1));
+    return [index ? "" : label, ...cells.slice(0, -1).map((cell) => h("span.nowrap", cell)), finding, plot];
+  });
+}

@@ -1,0 +1,55 @@
+// What would happen to this body?
+
+import { answers } from "./api.js";
+import { badge, card, facts, field, form, h, offer, submit } from "./dom.js";
+import { decisions, planned, remarks } from "./record.js";
+
+export const explain = { label: "Explain", question: "What would happen to this body?", open };
+
+/** Made once, so that what was typed is still there after a look at another view. It is never stored. */
+const body = h("textarea", { rows: 7, required: "", spellcheck: "false" });
+const headers = h("textarea", { rows: 2, spellcheck: "false", placeholder: "x-user-id: 42" });
+const [path, key] = [h("select"), h("select")];
+
+function open(page, { leaving }) {
+  const answer = answers(leaving);
+  const send = () => {
+    const lines = headers.value.split("\n").filter((line) => line.trim());
+    const question = { path: path.value, key: key.value || null, headers: lines, body: body.value };
+    answer.show("Planning…", "console/explain", { body: question }, (kinds) => kinds.map(outcome));
+  };
+  const caller = field("As key", key);
+  page.append(
+    form("card", send,
+      h("div.row", field("Path", path), caller),
+      field("Body", body),
+      field("Headers, one a line", headers),
+      h("div.row", submit("Explain"), h("span.quiet", "It is planned against the running backends. Nothing is sent or recorded."))),
+    answer.node);
+  let isNew = !body.value;
+  return (replica) => {
+    offer(path, replica.paths.map((name) => [name, name]));
+    offer(key, [...replica.keys.map((name) => [name, name]), ["", "none, or the one in the headers"]]);
+    caller.hidden = !replica.keys.length;
+    if (isNew) body.value ||= example(replica);
+    isNew = false;
+  };
+}
+
+function example({ models, backends }) {
+  const model = models[0] ?? backends.flatMap((backend) => backend.models ?? [])[0] ?? "";
+  return `{\n  "model": ${JSON.stringify(model)},\n  "messages": [{"role": "user", "content": "Hello"}],\n  "temperature": 0.7\n}`;
+}
+
+function outcome({ chosen, passed_over, record, body: sent }) {
+  const [verdict, tone] = record.error ? [`refused with ${record.status}`, "bad"] : chosen.length ? ["would be sent", "good"] : ["passed over", "plain"];
+  return card([record.engine ? `On ${record.engine}, in pool ${record.pool} ` : "At the gateway ", badge(verdict, tone)],
+    remarks(record),
+    facts([
+      [chosen.length > 1 ? "to one of, by load and cache" : "to", chosen.join(", ")],
+      ["passed over: down, or a worse fit", passed_over.join(", ")],
+      ...planned({ ...record, engine: null }),
+    ]),
+    decisions(record, "would run with"),
+    !record.error && [h("h3", "What the engine would get"), sent === null ? h("p", "The body as it is.") : h("pre", { tabindex: 0 }, sent)]);
+}

@@ -1,0 +1,64 @@
+// Is anything not as intended?
+
+import { badge, h, note } from "./dom.js";
+import { backendName, duration, spaced } from "./words.js";
+
+const TONES = ["bad", "warn", "info"];
+/** How grave each is and what it means. A fix is here only where the finding's message names none. */
+const KINDS = {
+  audit_failing: ["bad", "Records are being lost", "Make room on the audit folder's disk, or mend its permissions."],
+  backend_down: ["bad", "A backend is down", "Read the engine's log, and start it again. It gets requests as soon as it answers."],
+  pool_empty: ["bad", "A pool has no backend"],
+  mismatch: ["bad", "The engine ran another value than we stated"],
+  drift: ["warn", "A backend is not on its intended settings"],
+  changed_at_restart: ["warn", "A backend came back with other settings"],
+  differs_from_pool: ["warn", "A backend differs from the rest of its pool"],
+  engine_differs: ["warn", "A backend runs another engine than declared"],
+  defaults_differ: ["warn", "A backend has other defaults than declared"],
+  bypass: ["warn", "Requests reach a backend past the gateway"],
+  arms_alike: ["warn", "An experiment's arms run alike", "Make the arms force values that differ on these backends, then reload."],
+  other_modes_profile: ["warn", "Requests run on the other mode's values"],
+  reload_failed: ["warn", "The last reload failed", "Mend the file, try it with tokenweir check, then reload."],
+  discovery_failing: ["warn", "Backends cannot be discovered", "Check the Service or name, its port, and the gateway's right to read it."],
+  share_down: ["warn", "Replicas share no routing state", "Check that Valkey runs, and the url and password under [share]."],
+  replica_differs: ["warn", "Replicas are not set alike", "Give all replicas one configuration and one audit secret."],
+  settings_stale: ["warn", "A backend's settings cannot be read"],
+  audit_content_failing: ["warn", "Content is not being captured", "Make room on the content folder's disk, or mend its permissions."],
+  audit_export_failing: ["warn", "Records do not reach the collector", "Check that the collector runs, and its address under [audit]."],
+  audit_rotation_failing: ["warn", "The log cannot start its next segment", "Make room on the audit folder's disk, or mend its permissions."],
+  not_observable: ["info", "An intended setting cannot be checked"],
+  untested_version: ["info", "An engine's version is untested"],
+  dead_setting: ["info", "A server's default has no effect"],
+  clamp_unchecked: ["info", "A clamp depends on an unknown default"],
+  models_unreadable: ["info", "A backend does not list its models"],
+  metric_gone: ["info", "A backend's metric has gone"],
+  cached_tokens_unreported: ["info", "A backend does not report cached tokens"],
+  prediction_off: ["info", "Cache hits are not as predicted"],
+  block_too_large: ["info", "Cache blocks are larger than most prompts"],
+};
+const MAX_NAMED = 8;
+
+const kind = (code) => KINDS[code] ?? ["warn", spaced(code)];
+const gravity = (finding) => TONES.indexOf(kind(finding.code)[0]);
+
+export const worstTone = (findings) => TONES[Math.min(...findings.map(gravity))] ?? "good";
+
+/** The gravest first. Those that say the same of several backends are one. */
+export function findings(replica) {
+  if (!replica.findings.length) {
+    return note("good", h("h2", "All is as intended"), "No finding stands. A pool's expect table holds its backends to the settings that you name.");
+  }
+  const sorted = replica.findings.toSorted((a, b) => gravity(a) - gravity(b));
+  return [...Map.groupBy(sorted, ({ code, message }) => `${code} ${message}`).values()].map((alike) => {
+    const [{ code, message }] = alike;
+    const [tone, title, fix] = kind(code);
+    const place = ({ pool, backend }) => (backend ? backendName([pool, backend], replica) : pool ? `pool ${pool}` : "this gateway");
+    const more = alike.length > MAX_NAMED ? ` and ${alike.length - MAX_NAMED} more` : "";
+    const age = (Date.now() - Math.min(...alike.map(({ since }) => Date.parse(since)))) / 1000;
+    const where = `${alike.slice(0, MAX_NAMED).map(place).join(", ")}${more} · for ${duration(Math.max(1, Math.round(age)))}`;
+    return h(`article.note.${tone}`,
+      h("div.row", h("h2", title), badge(code, tone), h("span.quiet", where)),
+      h("p", message),
+      fix && h("p", h("strong", "Fix: "), fix));
+  });
+}

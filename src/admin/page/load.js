@@ -1,0 +1,112 @@
+// How are load and the queue?
+
+import { ask } from "./api.js";
+import { hitMeter } from "./cache.js";
+import { badge, card, empty, fill, h, meter, table, tile } from "./dom.js";
+import { MAX_LINES, countsOf, plot } from "./plot.js";
+import { NONE, backendName, count, duration, figure, percent, ratio, spaced, sum } from "./words.js";
+
+export const load = { label: "Load", question: "How are load and the queue?", windowed: true, open };
+
+const NOTHING = ["No request ended in this window", "Point a client at the gateway, or choose a longer window."];
+/** The outcomes that are not the client's doing. */
+const FAILED = ["engine_error", "truncated", "timeout", "unavailable", "shed"];
+const TIMES = { queue_time: "wait in the queue", ttft: "first token, of streams", duration: "whole reply" };
+/** A rate over less time than this says little. */
+const MIN_SECONDS = 1;
+
+const ended = (step) => sum(Object.values(step.outcomes));
+const failed = (step) => sum(FAILED.map((outcome) => step.outcomes[outcome] ?? 0));
+
+function open(page, { leaving }) {
+  const [tiles, backends, tables] = [h("div.tiles"), h("div.stack"), h("div.pair")];
+  const gauge = { format: figure, whole: true, nothing: ["No backend", "The overview's findings say why."], leaving };
+  const [rate, flying, queue] = [ratePlot(leaving), plot("In flight, by backend", gauge), plot("Waiting in the queue", gauge)];
+  const waits = plot("95% of requests took at most", { format: (time) => (time === null ? NONE : duration(time)), nothing: NOTHING, leaving });
+  page.append(tiles, h("div.pair", rate.node, waits.node, flying.node, queue.node), backends, tables);
+  return async (replica, seconds) => {
+    const history = await ask("console/history", { query: { seconds }, signal: leaving });
+    const { whole } = history.window;
+    fill(tiles,
+      rateTile(whole),
+      tile("In flight", count(sum(replica.backends.map((backend) => backend.in_flight))), `at most ${count(whole.all.in_flight)} seen`),
+      queueTile(replica, whole),
+      tile("Shed", count(whole.outcomes.shed ?? 0), "turned away for load", { tone: whole.outcomes.shed ? "bad" : "" }));
+    rate.draw(history);
+    waits.draw(history, Object.entries(TIMES).map(([key, label]) => ({ label, of: (point) => point[key]?.p95 ?? null })));
+    const busiest = whole.backends.toSorted(([, a], [, b]) => b.in_flight - a.in_flight).slice(0, MAX_LINES);
+    flying.draw(history, whole.backends.filter((backend) => busiest.includes(backend)).map(([backend]) => (
+      { label: backendName(backend, replica), of: (point) => countsOf(point, backend)?.in_flight ?? null })));
+    queue.draw(history, [{ label: "requests", of: (point) => point.queued }]);
+    fill(backends, backendsCard(replica, whole));
+    fill(tables, outcomesCard(whole), timesCard(whole));
+  };
+}
+
+function outcomesCard(whole) {
+  const outcomes = Object.entries(whole.outcomes).filter(([, requests]) => requests).sort(([, a], [, b]) => b - a);
+  const row = ([outcome, requests]) => {
+    const share = ratio(requests, ended(whole));
+    return [spaced(outcome), count(requests), meter(share, percent(share))];
+  };
+  return card("How requests ended", outcomes.length ? table("Outcomes", ["outcome", "requests", "share"], outcomes.map(row)) : empty(...NOTHING));
+}
+
+function timesCard(whole) {
+  const bound = (seconds) => h("span.nowrap", seconds === null ? "> 30 min" : `≤ ${duration(seconds)}`);
+  const rows = Object.entries(TIMES).filter(([key]) => whole[key])
+    .map(([key, label]) => [label, ...["p50", "p95", "p99"].map((share) => bound(whole[key][share]))]);
+  return card("How long they took", rows.length
+    ? [table("Times", ["time", "median", "p95", "p99"], rows), h("p.quiet", "These are the bounds of the histograms' buckets.")]
+    : empty(...NOTHING));
+}
+
+export function backendsCard(replica, whole) {
+  const prompt = (counts) => (counts ? counts.queries + counts.unreported : 0);
+  const row = ({ pool, backend, up, excluded, engine, models, in_flight, pending_tokens }) => {
+    const counts = countsOf(whole, [pool, backend]);
+    const share = counts ? ratio(prompt(counts), prompt(whole.all)) : null;
+    return [
+      backendName([pool, backend], replica),
+      !up ? badge("down", "bad") : excluded ? badge("excluded", "warn") : badge("up", "good"),
+      engine ?? "unknown",
+      models ? `${models.slice(0, 3).join(", ")}${models.length > 3 ? ` and ${models.length - 3} more` : ""}` : "unknown",
+      count(in_flight),
+      count(pending_tokens),
+      share === null ? NONE : meter(share, percent(share)),
+      hitMeter(counts),
+    ];
+  };
+  const columns = ["backend", "state", "engine", "serves", "in flight", "tokens to prefill", "share of prompt tokens", "hit ratio"];
+  return card("Backends", replica.backends.length
+    ? table("Backends", columns, replica.backends.map(row))
+    : empty("No backend", "The gateway is still starting, or discovery has found none: see the findings."));
+}
+
+export function rateTile(whole, href) {
+  const [seconds, failures] = [whole.to - whole.from, failed(whole)];
+  const detail = `${count(ended(whole))} in ${duration(seconds)}, ${failures ? count(failures) : "none"} failed`;
+  return tile("Requests a second", figure(ended(whole) / seconds), detail, { href, tone: failures ? "warn" : "" });
+}
+
+export function queueTile(replica, whole, href) {
+  const detail = replica.queued ? `${figure(replica.queued_bytes)} bytes` : `at most ${count(whole.queued)} seen`;
+  return tile("Waiting", count(replica.queued), detail, { href, tone: replica.queued ? "warn" : "" });
+}
+
+export function ratePlot(leaving) {
+  const { node, draw } = plot("Requests a second", { format: figure, nothing: NOTHING, leaving });
+  const lines = [
+    ["ok", "--s0", (step) => step.outcomes.ok ?? 0],
+    ["refused or abandoned", "--s1", (step) => ended(step) - failed(step) - (step.outcomes.ok ?? 0)],
+    ["failed", "--bad", failed],
+  ];
+  return {
+    node,
+    draw({ started, window: { whole, points } }) {
+      const long = ended(whole) ? points.filter((point) => point.to - point.from >= MIN_SECONDS) : [];
+      const rates = lines.map(([label, tone, requests]) => ({ label, tone, of: (point) => requests(point) / (point.to - point.from) }));
+      draw({ started, window: { points: long } }, rates);
+    },
+  };
+}

@@ -1,0 +1,49 @@
+// What are requests really running with, and where did each value come from?
+
+import { ask } from "./api.js";
+import { card, empty, fill, h, meter, note, requestLink, table } from "./dom.js";
+import { effective, evidence, inOrder } from "./record.js";
+import { EVIDENCE, clock, count, mode, origin, percent, plural } from "./words.js";
+
+export const params = { label: "Parameters", question: "What are requests really running with?", windowed: true, open };
+
+function open(page, { leaving }) {
+  const body = page.appendChild(h("div.stack"));
+  return async (replica, seconds) => {
+    const { groups, first, complete, unanswered, left_out } = await ask("console/params", { query: { seconds }, signal: leaving });
+    const answered = groups.reduce((total, group) => total + group.requests, left_out);
+    const idle = replica.models.filter((model) => !groups.some((group) => group.model === model));
+    fill(body,
+      !complete && note("info", `The window holds more than the console reads. These are its latest requests${first ? `, since ${clock(first)}` : ""}; tokenweir audit list has them all.`),
+      left_out > 0 && note("info", `${plural(left_out, "request")} under further model names are not shown.`),
+      h("p.quiet",
+        `From the records of ${plural(answered, "request")}.`,
+        unanswered.requests > 0 && [` Left out: ${count(unanswered.requests)} refused or failed (`, requestLink(unanswered.latest, "the latest"), ")."],
+        idle.length > 0 && ` None was for ${idle.join(", ")}.`),
+      groups.length
+        ? [groups.toSorted((a, b) => b.requests - a.requests).map(group), legend()]
+        : empty("No request ran in this window", ["Send one, choose a longer window, or ", h("a", { href: "#explain" }, "see what a body would run with"), "."]));
+  };
+}
+
+function group({ model, mode: itsMode, requests, sampling, params, warnings, more_warnings }) {
+  const name = `${model ?? "no model named"} · ${mode(itsMode)}`;
+  const rows = inOrder(params).flatMap(([param, values]) =>
+    values.toSorted((a, b) => b.requests - a.requests).map((row, index) => [
+      index ? "" : h("code", param),
+      row.other_values ? h("span.quiet", plural(row.other_values, "other value")) : effective(param, row),
+      origin(row),
+      evidence(row),
+      meter(row.requests / requests, percent(row.requests / requests)),
+      requestLink(row.latest, "latest"),
+    ]));
+  const ways = Object.entries(sampling).map(([way, its]) => `${percent(its / requests)} ${way}`).join(", ");
+  return card([name, h("span.quiet", ` · ${plural(requests, "request")}, sampling ${ways}`)],
+    warnings.map(([{ message }, tally]) => note("warn", h("p", message, h("span.quiet", ` · ${plural(tally.requests, "request")}, `), requestLink(tally.latest, "latest")))),
+    more_warnings > 0 && h("p.quiet", `And ${plural(more_warnings, "rarer warning")}.`),
+    table(name, ["parameter", "ran with", "from", "evidence", "requests", "example"], rows));
+}
+
+function legend() {
+  return card("How we know", Object.entries(EVIDENCE).map(([name, [, meaning]]) => h("p", evidence({ evidence: name }), ` ${meaning}`)));
+}

@@ -1,0 +1,69 @@
+// Numbers and the record's vocabulary, as people read them.
+
+export const NONE = "–";
+
+export const count = (number) => number.toLocaleString("en");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+export const figure = (number) =>
+  number === null ? NONE : number.toLocaleString("en", { maximumSignificantDigits: 3, notation: "compact" });
+export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+/** Of sums, never of other ratios. Null where nothing was counted, which is not 0%. */
+export const ratio = (part, whole) => (whole > 0 ? Math.min(part / whole, 1) : null);
+
+/** Never rounds to all or to none. */
+export function percent(share) {
+  if (share === null) return NONE;
+  if (share > 0 && share < 0.001) return "<0.1%";
+  if (share > 0.999 && share < 1) return ">99.9%";
+  return `${Number((100 * share).toFixed(1))}%`;
+}
+
+export function duration(seconds) {
+  if (seconds < 1) return `${Number((1000 * seconds).toPrecision(3))} ms`;
+  if (seconds < 10) return `${Number(seconds.toFixed(1))} s`;
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
+  return `${Number((seconds / 3600).toFixed(1))} h`;
+}
+
+/** A pair of a pool and a backend's name. The pool is said only where there are several. */
+export function backendName([pool, name], replica) {
+  const pools = new Set(replica.backends.map((backend) => backend.pool));
+  return `${pools.size > 1 ? `${pool} / ` : ""}${name.replace(/^http:\/\//, "")}`;
+}
+
+export const spaced = (word) => word.replaceAll("_", " ");
+export const mode = (name) => ({ non_thinking: "non-thinking", unknown: "mode unknown" })[name] ?? name;
+
+export function value(param, held) {
+  if (held === null) return { seed: "unseeded", max_tokens: "no limit" }[param] ?? "off";
+  if (param === "top_k" && held === 0) return "0 (off)";
+  return typeof held === "object" ? JSON.stringify(held) : String(held);
+}
+
+const SOURCES = {
+  arm: "the experiment's arm",
+  key: "the key's rule",
+  mode: "the mode's rule",
+  model: "the model's rule",
+  preset: "the preset",
+};
+
+export function origin({ source, action, rewrite }) {
+  const rewritten = rewrite ? `; rewritten by the engine (${spaced(rewrite)})` : "";
+  if (action === "refused") return "refused";
+  if (action === "ignored") return "the engine's default; it ignores the value given";
+  if (source === "engine") return `the engine's default${rewritten}`;
+  if (source === "client") return `the client${action ? `, ${action}` : ""}${rewritten}`;
+  return `${action ?? "forced"} by ${SOURCES[source] ?? source}${rewritten}`;
+}
+
+export const EVIDENCE = {
+  confirmed: ["good", "the engine reported it for this request"],
+  sent: ["info", "written in the request, on a route known to honour it"],
+  probed: ["plain", "a default read from the backend"],
+  declared: ["plain", "from generation_config, or built into the engine"],
+  unknown: ["warn", "never guessed; give the pool its generation_config, or set a default"],
+};

@@ -1,0 +1,187 @@
+//! What requests ran with, by model and mode. It is read from the end of this replica's log when someone
+//! asks, so that a request pays nothing for it, and it shows only what the log can prove.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+use super::Refusal;
+use super::turn::failed;
+use crate::api::Surface;
+use crate::audit::tail;
+use crate::fleet::Fleet;
+use crate::record::Time;
+
+/// Some 5,000 requests.
+const MAX_READ: usize = 8 << 20;
+/// Requests past this many kinds are counted in `left_out`.
+const MAX_GROUPS: usize = 64;
+/// Of one parameter from one source, and of a group's warnings.
+const MAX_SHOWN: usize = 4;
+const MAX_WARNINGS: usize = 8;
+/// How a value came about. Requests that agree in these are counted together.
+const ORIGIN: [&str; 4] = ["source", "action", "evidence", "rewrite"];
+
+#[derive(Deserialize)]
+struct Line<'a> {
+    time: &'a str,
+    id: &'a str,
+    surface: Surface,
+    model: Option<String>,
+    mode: &'a str,
+    sampling: &'a str,
+    outcome: &'a str,
+    backend: Option<String>,
+    params: &'a RawValue,
+    warnings: Vec<Warning>,
+}
+
+#[derive(Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Warning {
+    code: String,
+    message: String,
+}
+
+#[derive(Default)]
+struct Summary {
+    groups: BTreeMap<(Option<String>, String), Group>,
+    first: Option<String>,
+    /// Refused, or failed before their reply: nothing is known to have run.
+    unanswered: Tally,
+    left_out: u64,
+}
+
+#[derive(Default)]
+struct Group {
+    requests: Tally,
+    sampling: BTreeMap<String, u64>,
+    /// By the text of `params`, which most requests share.
+    params: BTreeMap<String, Tally>,
+    warnings: BTreeMap<Warning, Tally>,
+}
+
+#[derive(Clone, Default, Serialize)]
+struct Tally {
+    requests: u64,
+    /// The id of the last of them.
+    latest: String,
+}
+
+pub fn summarise(fleet: &Fleet, window: Duration) -> Result<Value, Refusal> {
+    let since = json!(Time(Timestamp::now() - window));
+    let (dir, mut summary) = (fleet.lineup().config.audit.dir.clone(), Summary::default());
+    let mut reaches_back = false;
+    let read_all = tail(&dir, &fleet.log.instance.to_string(), MAX_READ, |text| {
+        // No other type of line has these keys.
+        let Ok(line) = serde_json::from_slice::<Line>(text) else { return };
+        reaches_back = Some(line.time) < since.as_str();
+        if !reaches_back && line.surface.generates() {
+            summary.add(line);
+        }
+    })
+    .map_err(failed)?;
+    let Summary { groups, first, unanswered, left_out } = summary;
+    let groups: Vec<_> = groups.into_iter().map(|((model, mode), group)| group.shown(model, mode)).collect();
+    Ok(json!({
+        "groups": groups,
+        "first": first,
+        "complete": read_all || reaches_back,
+        "unanswered": unanswered,
+        "left_out": left_out,
+    }))
+}
+
+impl Summary {
+    fn add(&mut self, line: Line) {
+        if self.first.as_deref().is_none_or(|first| line.time < first) {
+            self.first = Some(line.time.to_owned());
+        }
+        let one = Tally { requests: 1, latest: line.id.to_owned() };
+        if line.backend.is_none() || !matches!(line.outcome, "ok" | "truncated" | "client_closed") {
+            return self.unanswered.add(&one);
+        }
+        let name = (line.model, line.mode.to_owned());
+        if self.groups.len() >= MAX_GROUPS && !self.groups.contains_key(&name) {
+            self.left_out += 1;
+            return;
+        }
+        let group = self.groups.entry(name).or_default();
+        group.requests.add(&one);
+        *group.sampling.entry(line.sampling.to_owned()).or_default() += 1;
+        group.params.entry(line.params.get().to_owned()).or_default().add(&one);
+        line.warnings.into_iter().for_each(|warning| group.warnings.entry(warning).or_default().add(&one));
+    }
+}
+
+impl Group {
+    fn shown(self, model: Option<String>, mode: String) -> Value {
+        // By parameter, origin and value. The last two are JSON, and an unknown value is empty.
+        let mut tallies = BTreeMap::<String, BTreeMap<String, BTreeMap<String, Tally>>>::new();
+        for (text, tally) in &self.params {
+            for (param, decision) in serde_json::from_str::<Map<_, _>>(text).unwrap_or_default() {
+                let origin = json!(ORIGIN.map(|key| &decision[key])).to_string();
+                let value = decision.get("effective").map(Value::to_string).unwrap_or_default();
+                tallies
+                    .entry(param)
+                    .or_default()
+                    .entry(origin)
+                    .or_default()
+                    .entry(value)
+                    .or_default()
+                    .add(tally);
+            }
+        }
+        let params = tallies.into_iter().map(|(param, origins)| {
+            (param, origins.into_iter().flat_map(|(origin, values)| rows(&origin, values)).collect::<Value>())
+        });
+        let warnings = commonest(self.warnings);
+        let shown = warnings.iter().take(MAX_WARNINGS).map(|(warning, tally)| json!([warning, tally]));
+        json!({
+            "model": model,
+            "mode": mode,
+            "requests": self.requests.requests,
+            "sampling": self.sampling,
+            "params": params.collect::<Map<_, _>>(),
+            "warnings": shown.collect::<Vec<_>>(),
+            "more_warnings": warnings.len().saturating_sub(MAX_WARNINGS),
+        })
+    }
+}
+
+/// One for each of the commonest values, and one for all others, such as seeds.
+fn rows(origin: &str, values: BTreeMap<String, Tally>) -> Vec<Value> {
+    let origin: Vec<Value> = serde_json::from_str(origin).unwrap_or_default();
+    let row = |(key, value): (&str, Option<Value>), tally: &Tally| {
+        let mut row = json!(tally);
+        ORIGIN.iter().zip(&origin).for_each(|(key, value)| row[key] = value.clone());
+        value.into_iter().for_each(|value| row[key] = value);
+        row
+    };
+    let mut values = commonest(values);
+    let others = values.split_off(values.len().min(MAX_SHOWN));
+    let mut rest = Tally::default();
+    others.iter().for_each(|(_, tally)| rest.add(tally));
+    let rest = (!others.is_empty()).then(|| row(("other_values", Some(others.len().into())), &rest));
+    values.iter().map(|(value, tally)| row(("effective", value.parse().ok()), tally)).chain(rest).collect()
+}
+
+fn commonest<T>(tallies: BTreeMap<T, Tally>) -> Vec<(T, Tally)> {
+    let mut tallies = Vec::from_iter(tallies);
+    tallies.sort_by_key(|(_, tally)| Reverse(tally.requests));
+    tallies
+}
+
+impl Tally {
+    fn add(&mut self, other: &Self) {
+        self.requests += other.requests;
+        // Our ids sort by time.
+        if other.latest > self.latest {
+            self.latest.clone_from(&other.latest);
+        }
+    }
+}
