@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
@@ -41,6 +42,14 @@ struct Line<'a> {
     warnings: Vec<Warning>,
 }
 
+/// It comes after its record, so is read before it.
+#[derive(Deserialize)]
+struct Confirmation<'a> {
+    id: &'a str,
+    params: &'a RawValue,
+    mismatches: Vec<IgnoredAny>,
+}
+
 #[derive(Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
 struct Warning {
     code: String,
@@ -54,6 +63,8 @@ struct Summary {
     /// Refused, or failed before their reply: nothing is known to have run.
     unanswered: Tally,
     left_out: u64,
+    /// By id, the `params` of confirmations that contradict their record.
+    corrected: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
@@ -78,14 +89,14 @@ pub fn summarise(fleet: &Fleet, window: Duration) -> Result<Value, Refusal> {
     let mut reaches_back = false;
     let read_all = tail(&dir, &fleet.log.instance.to_string(), MAX_READ, |text| {
         // No other type of line has these keys.
-        let Ok(line) = serde_json::from_slice::<Line>(text) else { return };
+        let Ok(line) = serde_json::from_slice::<Line>(text) else { return summary.correct(text) };
         reaches_back = Some(line.time) < since.as_str();
         if !reaches_back && line.surface.generates() {
             summary.add(line);
         }
     })
     .map_err(failed)?;
-    let Summary { groups, first, unanswered, left_out } = summary;
+    let Summary { groups, first, unanswered, left_out, .. } = summary;
     let groups: Vec<_> = groups.into_iter().map(|((model, mode), group)| group.shown(model, mode)).collect();
     Ok(json!({
         "groups": groups,
@@ -97,6 +108,14 @@ pub fn summarise(fleet: &Fleet, window: Duration) -> Result<Value, Refusal> {
 }
 
 impl Summary {
+    fn correct(&mut self, text: &[u8]) {
+        if let Ok(Confirmation { id, params, mismatches }) = serde_json::from_slice(text)
+            && !mismatches.is_empty()
+        {
+            self.corrected.insert(id.to_owned(), params.get().to_owned());
+        }
+    }
+
     fn add(&mut self, line: Line) {
         if self.first.as_deref().is_none_or(|first| line.time < first) {
             self.first = Some(line.time.to_owned());
@@ -113,7 +132,8 @@ impl Summary {
         let group = self.groups.entry(name).or_default();
         group.requests.add(&one);
         *group.sampling.entry(line.sampling.to_owned()).or_default() += 1;
-        group.params.entry(line.params.get().to_owned()).or_default().add(&one);
+        let params = self.corrected.remove(line.id).unwrap_or_else(|| line.params.get().to_owned());
+        group.params.entry(params).or_default().add(&one);
         line.warnings.into_iter().for_each(|warning| group.warnings.entry(warning).or_default().add(&one));
     }
 }
@@ -183,5 +203,36 @@ impl Tally {
         if other.latest > self.latest {
             self.latest.clone_from(&other.latest);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(summary: &mut Summary, id: &str, model: &str) {
+        let line = json!({
+            "time": "t", "id": id, "surface": "chat", "model": model, "mode": "unknown", "sampling": "random",
+            "outcome": "ok", "backend": "b", "params": {"top_k": {"effective": 20}}, "warnings": [],
+        });
+        summary.add(serde_json::from_str(&line.to_string()).unwrap());
+    }
+
+    #[test]
+    fn the_engines_word_replaces_a_record_that_it_contradicts() {
+        let mut summary = Summary::default();
+        summary.correct(br#"{"id": "1", "params": {"top_k": {"effective": 5}}, "mismatches": [{}]}"#);
+        ["3", "2", "1"].iter().for_each(|id| add(&mut summary, id, "m"));
+        let shown = summary.groups.pop_first().unwrap().1.shown(None, String::new());
+        let rows = shown["params"]["top_k"].as_array().unwrap().iter();
+        let rows: Value = rows.map(|row| json!([row["effective"], row["requests"], row["latest"]])).collect();
+        assert_eq!(rows, json!([[20, 2, "3"], [5, 1, "1"]]));
+    }
+
+    #[test]
+    fn model_names_past_the_bound_are_only_counted() {
+        let mut summary = Summary::default();
+        (0..100).for_each(|number| add(&mut summary, "1", &number.to_string()));
+        assert_eq!((summary.groups.len(), summary.left_out), (MAX_GROUPS, 36));
     }
 }

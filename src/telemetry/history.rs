@@ -73,6 +73,12 @@ impl History {
         for step in self.tiers[tier].iter().filter(|step| step.to > start) {
             append(&mut points, step, seconds);
         }
+        // The last has often just begun, and a ratio of so little would only flicker.
+        if points.len() > 1
+            && let Some(last) = points.pop_back_if(|last| last.to - last.from < seconds as f64 / 2.0)
+        {
+            points.back_mut().into_iter().for_each(|before| before.extend(&last));
+        }
         let mut whole = Step { from: points.front().map_or(start, |first| first.from), ..Step::default() };
         points.iter().for_each(|point| whole.extend(point));
         Window { whole, points: points.into() }

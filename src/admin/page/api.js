@@ -44,7 +44,7 @@ export async function ask(path, { query, body, signal, patience = PATIENCE_MS } 
 function parse(text) {
   const isRounded = (value, context) => /^-?\d{16,}$/.test(context?.source) && !Number.isSafeInteger(value);
   try {
-    return JSON.parse(text, (_, value, context) => (isRounded(value, context) ? context.source : value));
+    return JSON.parse(text, (_, value, context) => (isRounded(value, context) ? JSON.rawJSON(context.source) : value));
   } catch {
     return null;
   }

@@ -1,10 +1,12 @@
 // The parts that views are made of. A string only ever becomes a text node, so no name or message can be markup.
 
+import { NONE } from "./words.js";
+
 /** `spec` is a tag with classes, such as "p.quiet". A plain object among the children holds attributes. */
 export function h(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const element = document.createElement(tag);
-  element.classList.add(...classes.filter(Boolean));
+  classes.filter(Boolean).forEach((name) => element.classList.add(name));
   for (const child of children.flat(Infinity)) {
     if (child?.constructor === Object) {
       for (const [name, value] of Object.entries(child)) {
@@ -52,7 +54,9 @@ export function tile(label, value, detail, { tone = "", href } = {}) {
 
 /** A row whose first cell is empty continues the one above. */
 export function table(label, columns, rows) {
-  const row = (cells) => h(cells[0] === "" ? "tr.continued" : "tr", cells.map((cell) => h("td", cell)));
+  // On a narrow screen, each cell says its own column, and those that say nothing go.
+  const cell = (content, index) => h(content === NONE ? "td.none" : "td", { "data-column": columns[index] }, content);
+  const row = (cells) => h(cells[0] === "" ? "tr.continued" : "tr", cells.map(cell));
   const head = h("tr", columns.map((column) => h("th", { scope: "col" }, column)));
   return h("div.scroll", h("table", { "aria-label": label }, h("thead", head), h("tbody", rows.map(row))));
 }
@@ -71,7 +75,7 @@ export function meter(share, text, mark = null) {
 
 /** Keeps the choice, if it is still among `options`: pairs of a value and its label. */
 export function offer(select, options) {
-  const chosen = select.value;
+  const chosen = select.selectedOptions[0]?.value;
   fill(select, options.map(([value, label]) => h("option", { value }, label)));
   select.value = options.some(([value]) => value === chosen) ? chosen : options[0]?.[0];
 }

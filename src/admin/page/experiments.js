@@ -1,12 +1,14 @@
 // Are my experiments valid, and what do they show? The words are those of `tokenweir report`.
 
-import { answers } from "./api.js";
-import { badge, card, empty, field, form, h, note, offer, submit, table } from "./dom.js";
+import { answers, ask } from "./api.js";
+import { badge, card, empty, field, fill, form, h, note, offer, submit, table } from "./dom.js";
 import { clock, plural } from "./words.js";
 
 export const experiments = { label: "Experiments", question: "Are my experiments valid, and what do they show?", open };
 
 const TONES = { valid: "good", unproven: "warn", invalid: "bad" };
+/** Each reads the whole log. Further ones are judged when they are chosen. */
+const MAX_SURVEYED = 8;
 
 function open(page, { subject, leaving }) {
   const answer = answers(leaving);
@@ -14,8 +16,9 @@ function open(page, { subject, leaving }) {
   const controls = h("div.card", form("row", judge, field("Experiment", name), field("Phase", phase), field("Baseline", baseline), submit("Judge again")));
   const nothing = empty("No experiment is configured", "Add an [experiments.NAME] table with its arms, and reload. tokenweir report judges one that has ended.");
   controls.hidden = nothing.hidden = true;
-  page.append(controls, nothing, answer.node);
-  let configured = [];
+  const [all, verdicts] = [h("div.stack"), new Map()];
+  page.append(all, controls, nothing, answer.node);
+  let configured = [], surveying;
   name.onchange = choose;
   baseline.onchange = judge;
   phase.onchange = () => {
@@ -31,14 +34,34 @@ function open(page, { subject, leaving }) {
   }
 
   // It reads the whole log, so it waits to be asked.
-  function judge() {
+  async function judge() {
+    surveying?.abort();
+    surveying = new AbortController();
+    const signal = AbortSignal.any([surveying.signal, leaving]);
     const query = { experiment: name.value, phase: phase.value, baseline: baseline.value };
-    answer.show("Reading the audit log…", "console/report", { query }, ({ report, words }) => {
+    await answer.show("Reading the audit log…", "console/report", { query }, ({ report, words }) => {
       const phases = [report.phase, ...report.other_phases].sort((a, b) => a.id.localeCompare(b.id));
       offer(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])]);
       offer(baseline, [["", "control, or the first"], ...report.validity.arms.map((arm) => [arm.name, arm.name])]);
+      if (!query.phase) verdicts.set(report.experiment, report.validity.verdict);
       return shown(report, words, configured.find((one) => one.name === report.experiment));
     });
+    if (configured.length > 1) await survey(signal);
+  }
+
+  /** Every experiment's verdict, one after another. A question of the person's own ends it. */
+  async function survey(signal) {
+    const verdict = (one) => badge(verdicts.get(one) ?? "not judged", TONES[verdicts.get(one)]);
+    const entry = (one) => h("span", h("a", { href: `#experiments/${encodeURIComponent(one)}` }, one), " ", verdict(one));
+    const draw = () => fill(all, h("p.row", configured.map((one) => entry(one.name))));
+    draw();
+    for (const { name: experiment } of configured.slice(0, MAX_SURVEYED).filter((one) => !verdicts.has(one.name))) {
+      const said = await ask("console/report", { query: { experiment }, signal })
+        .then(({ report }) => report.validity.verdict, (error) => (error.status === 404 ? "no data" : "not judged"));
+      if (signal.aborted) return;
+      verdicts.set(experiment, said);
+      draw();
+    }
   }
 
   return (replica) => {

@@ -16,7 +16,7 @@ function open(page, { leaving }) {
   const send = () => {
     const lines = headers.value.split("\n").filter((line) => line.trim());
     const question = { path: path.value, key: key.value || null, headers: lines, body: body.value };
-    answer.show("Planning…", "console/explain", { body: question }, (kinds) => kinds.map(outcome));
+    answer.show("Planning…", "console/explain", { body: question }, (kinds) => merged(kinds).map(outcome));
   };
   const caller = field("As key", key);
   page.append(
@@ -39,6 +39,16 @@ function open(page, { leaving }) {
 function example({ models, backends }) {
   const model = models[0] ?? backends.flatMap((backend) => backend.models ?? [])[0] ?? "";
   return `{\n  "model": ${JSON.stringify(model)},\n  "messages": [{"role": "user", "content": "Hello"}],\n  "temperature": 0.7\n}`;
+}
+
+/** Backends that differ only in what this request does not touch are one case. */
+function merged(kinds) {
+  const alike = Map.groupBy(kinds, ({ record, body: sent }) => JSON.stringify([record, sent]));
+  return [...alike.values()].map((all) => ({
+    ...all[0],
+    chosen: all.flatMap((kind) => kind.chosen),
+    passed_over: all.flatMap((kind) => kind.passed_over),
+  }));
 }
 
 function outcome({ chosen, passed_over, record, body: sent }) {

@@ -8,7 +8,7 @@ const TONES = ["bad", "warn", "info"];
 const KINDS = {
   audit_failing: ["bad", "Records are being lost", "Make room on the audit folder's disk, or mend its permissions."],
   backend_down: ["bad", "A backend is down", "Read the engine's log, and start it again. It gets requests as soon as it answers."],
-  pool_empty: ["bad", "A pool has no backend"],
+  pool_empty: ["bad", "A pool has no backend", "Its requests get 503 until its Service or name has a ready endpoint of its own."],
   mismatch: ["bad", "The engine ran another value than we stated"],
   drift: ["warn", "A backend is not on its intended settings"],
   changed_at_restart: ["warn", "A backend came back with other settings"],
@@ -48,7 +48,7 @@ export function findings(replica) {
   if (!replica.findings.length) {
     return note("good", h("h2", "All is as intended"), "No finding stands. A pool's expect table holds its backends to the settings that you name.");
   }
-  const sorted = replica.findings.toSorted((a, b) => gravity(a) - gravity(b));
+  const sorted = replica.findings.toSorted((a, b) => gravity(a) - gravity(b) || a.code.localeCompare(b.code));
   return [...Map.groupBy(sorted, ({ code, message }) => `${code} ${message}`).values()].map((alike) => {
     const [{ code, message }] = alike;
     const [tone, title, fix] = kind(code);

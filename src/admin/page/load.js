@@ -29,7 +29,7 @@ function open(page, { leaving }) {
     const { whole } = history.window;
     fill(tiles,
       rateTile(whole),
-      tile("In flight", count(sum(replica.backends.map((backend) => backend.in_flight))), `at most ${count(whole.all.in_flight)} seen`),
+      tile("In flight", count(sum(replica.backends.map((backend) => backend.in_flight))), `up to ${count(whole.all.in_flight)} in this window`),
       queueTile(replica, whole),
       tile("Shed", count(whole.outcomes.shed ?? 0), "turned away for load", { tone: whole.outcomes.shed ? "bad" : "" }));
     rate.draw(history);
@@ -61,6 +61,9 @@ function timesCard(whole) {
     : empty(...NOTHING));
 }
 
+/** Those that are down come first. */
+const byNeed = (a, b) => a.up - b.up || a.pool.localeCompare(b.pool) || a.backend.localeCompare(b.backend);
+
 export function backendsCard(replica, whole) {
   const prompt = (counts) => (counts ? counts.queries + counts.unreported : 0);
   const row = ({ pool, backend, up, excluded, engine, models, in_flight, pending_tokens }) => {
@@ -79,7 +82,7 @@ export function backendsCard(replica, whole) {
   };
   const columns = ["backend", "state", "engine", "serves", "in flight", "tokens to prefill", "share of prompt tokens", "hit ratio"];
   return card("Backends", replica.backends.length
-    ? table("Backends", columns, replica.backends.map(row))
+    ? table("Backends", columns, replica.backends.toSorted(byNeed).map(row))
     : empty("No backend", "The gateway is still starting, or discovery has found none: see the findings."));
 }
 
@@ -90,7 +93,7 @@ export function rateTile(whole, href) {
 }
 
 export function queueTile(replica, whole, href) {
-  const detail = replica.queued ? `${figure(replica.queued_bytes)} bytes` : `at most ${count(whole.queued)} seen`;
+  const detail = replica.queued ? `${count(Math.ceil(replica.queued_bytes / 1024))} KiB of bodies` : whole.queued ? `up to ${count(whole.queued)} in this window` : "none seen in this window";
   return tile("Waiting", count(replica.queued), detail, { href, tone: replica.queued ? "warn" : "" });
 }
 
@@ -105,7 +108,9 @@ export function ratePlot(leaving) {
     node,
     draw({ started, window: { whole, points } }) {
       const long = ended(whole) ? points.filter((point) => point.to - point.from >= MIN_SECONDS) : [];
-      const rates = lines.map(([label, tone, requests]) => ({ label, tone, of: (point) => requests(point) / (point.to - point.from) }));
+      // A red line at 0 would look like trouble.
+      const seen = lines.filter(([, , requests], index) => index === 0 || requests(whole) > 0);
+      const rates = seen.map(([label, tone, requests]) => ({ label, tone, of: (point) => requests(point) / (point.to - point.from) }));
       draw({ started, window: { points: long } }, rates);
     },
   };

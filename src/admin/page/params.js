@@ -3,7 +3,7 @@
 import { ask } from "./api.js";
 import { card, empty, fill, h, meter, note, requestLink, table } from "./dom.js";
 import { effective, evidence, inOrder } from "./record.js";
-import { EVIDENCE, clock, count, mode, origin, percent, plural } from "./words.js";
+import { EVIDENCE, arrival, clock, count, mode, origin, percent, plural } from "./words.js";
 
 export const params = { label: "Parameters", question: "What are requests really running with?", windowed: true, open };
 
@@ -27,21 +27,21 @@ function open(page, { leaving }) {
 }
 
 function group({ model, mode: itsMode, requests, sampling, params, warnings, more_warnings }) {
-  const name = `${model ?? "no model named"} · ${mode(itsMode)}`;
+  const name = `${model ?? "no model named"} · ${itsMode === "unknown" ? "mode " : ""}${mode(itsMode)}`;
   const rows = inOrder(params).flatMap(([param, values]) =>
-    values.toSorted((a, b) => b.requests - a.requests).map((row, index) => [
+    values.toSorted((a, b) => !b.other_values - !a.other_values || b.requests - a.requests).map((row, index) => [
       index ? "" : h("code", param),
       row.other_values ? h("span.quiet", plural(row.other_values, "other value")) : effective(param, row),
       origin(row),
       evidence(row),
       meter(row.requests / requests, percent(row.requests / requests)),
-      requestLink(row.latest, "latest"),
+      requestLink(row.latest, clock(arrival(row.latest))),
     ]));
-  const ways = Object.entries(sampling).map(([way, its]) => `${percent(its / requests)} ${way}`).join(", ");
+  const ways = Object.entries(sampling).map(([way, its]) => (its === requests ? way : `${percent(its / requests)} ${way}`)).join(", ");
   return card([name, h("span.quiet", ` · ${plural(requests, "request")}, sampling ${ways}`)],
     warnings.map(([{ message }, tally]) => note("warn", h("p", message, h("span.quiet", ` · ${plural(tally.requests, "request")}, `), requestLink(tally.latest, "latest")))),
     more_warnings > 0 && h("p.quiet", `And ${plural(more_warnings, "rarer warning")}.`),
-    table(name, ["parameter", "ran with", "from", "evidence", "requests", "example"], rows));
+    table(name, ["parameter", "ran with", "from", "evidence", "requests", "latest"], rows));
 }
 
 function legend() {

@@ -52,7 +52,8 @@ export function planned(record) {
   return [
     ["model", record.model],
     ["served as", record.served_model !== record.model && record.served_model],
-    ["mode and sampling", !record.error && `${mode(record.mode)}, ${record.sampling}`],
+    ["mode", !record.error && mode(record.mode)],
+    ["sampling", !record.error && record.sampling],
     ["key", record.key],
     ["experiments", experiments.length > 0 && experiments],
     ["engine", record.engine],

@@ -9,6 +9,9 @@ export const figure = (number) =>
   number === null ? NONE : number.toLocaleString("en", { maximumSignificantDigits: 3, notation: "compact" });
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 
+/** Our ids are ULIDs, which begin with the time of arrival. */
+export const arrival = (id) => [...id.slice(0, 10)].reduce((time, digit) => 32 * time + "0123456789ABCDEFGHJKMNPQRSTVWXYZ".indexOf(digit), 0);
+
 /** Of sums, never of other ratios. Null where nothing was counted, which is not 0%. */
 export const ratio = (part, whole) => (whole > 0 ? Math.min(part / whole, 1) : null);
 
@@ -35,7 +38,7 @@ export function backendName([pool, name], replica) {
 }
 
 export const spaced = (word) => word.replaceAll("_", " ");
-export const mode = (name) => ({ non_thinking: "non-thinking", unknown: "mode unknown" })[name] ?? name;
+export const mode = (name) => name.replace("_", "-");
 
 export function value(param, held) {
   if (held === null) return { seed: "unseeded", max_tokens: "no limit" }[param] ?? "off";
