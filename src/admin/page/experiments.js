@@ -101,6 +101,6 @@ function resultRows({ label, arms }, rows, baseline) {
       interval && h("i", at(interval.low, { width: `${along(interval.high) - along(interval.low)}%` })),
       mean !== null && h("b", at(mean)));
     const finding = ["higher", "lower"].includes(difference?.finding) ? badge(cells.at(-1), "info") : h("span.quiet", cells.at(-1));
-    return [index ? "" : label, ...cells.slice(0, -1).map((cell) => h("span.nowrap", cell)), finding, plot];
+    return [index ? "" : label, ...cells.slice(0, -1).map((cell) => cell && h("span.nowrap", cell)), cells.at(-1) && finding, plot];
   });
 }
