@@ -29,7 +29,7 @@ function open(page, { leaving }) {
     const { whole } = history.window;
     fill(tiles,
       rateTile(whole),
-      tile("In flight", count(sum(replica.backends.map((backend) => backend.in_flight))), `up to ${count(whole.all.in_flight)} in this window`),
+      tile("In flight", count(sum(replica.backends.map((backend) => backend.in_flight))), `highest reading: ${count(whole.all.in_flight)}`),
       queueTile(replica, whole),
       tile("Shed", count(whole.outcomes.shed ?? 0), "turned away for load", { tone: whole.outcomes.shed ? "bad" : "" }));
     rate.draw(history);
@@ -93,7 +93,7 @@ export function rateTile(whole, href) {
 }
 
 export function queueTile(replica, whole, href) {
-  const detail = replica.queued ? `${count(Math.ceil(replica.queued_bytes / 1024))} KiB of bodies` : whole.queued ? `up to ${count(whole.queued)} in this window` : "none seen in this window";
+  const detail = replica.queued ? `${count(Math.ceil(replica.queued_bytes / 1024))} KiB of bodies` : whole.queued ? `highest reading: ${count(whole.queued)}` : "none seen in this window";
   return tile("Waiting", count(replica.queued), detail, { href, tone: replica.queued ? "warn" : "" });
 }
 
