@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from console import Console, percent
 from engine import stop
-from gateway import eventually, get
+from gateway import counter, eventually, get
 from rig import CHAT, HOSTILE_FIELD, HOSTILE_ID, HOSTILE_MODEL, ROOT, TOKENWEIR, Rig, World, chat
 
 
@@ -125,7 +125,8 @@ def test_tokens_that_are_not_reported_are_no_misses(console: Console, rig: Rig) 
 
 
 def test_how_are_load_and_the_queue(console: Console, rig: Rig) -> None:
-    # Its first prefill outlasts the test, so the others wait until it is killed.
+    # Its first prefill outlasts the test. The gateway lets a second request past that late one, and
+    # holds the third for as long as the second waits in the engine.
     engine = rig.engine("--prefill-rate", "10", "--model", HOSTILE_MODEL)
     gateway, _ = rig.gateway(f"pools.p.backends = ['{engine.url}']")
 
@@ -138,11 +139,12 @@ def test_how_are_load_and_the_queue(console: Console, rig: Rig) -> None:
         try:
             for letter in "abc":
                 clients.submit(send, letter)
+            eventually(lambda: counter(gateway.admin, "tokenweir_requests_in_flight") == 2)
             console.open(gateway, "load")
-            expect(console.tile("Waiting")).to_have_text("2")
-            expect(console.tile("In flight")).to_have_text("1")
-            assert console.rows("Backends")[0][:5] == [engine.name, "up", "vllm@0.35.0", HOSTILE_MODEL, "1"]
-            expect(console.plot("Waiting in the queue").get_by_role("row").last).to_have_text("requests2")
+            expect(console.tile("Waiting")).to_have_text("1")
+            expect(console.tile("In flight")).to_have_text("2")
+            assert console.rows("Backends")[0][:5] == [engine.name, "up", "vllm@0.35.0", HOSTILE_MODEL, "2"]
+            expect(console.plot("Waiting in the queue").get_by_role("row").last).to_have_text("requests1")
         finally:
             engine.process.kill()
     expect(console.page.get_by_role("main")).to_contain_text("3 failed")
