@@ -13,6 +13,7 @@ x-tokenweir: &tokenweir
     context: ..
     dockerfile: docker/Dockerfile
   read_only: true
+  tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 

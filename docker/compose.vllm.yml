@@ -16,6 +16,7 @@ services:
       dockerfile: docker/Dockerfile
     command: [serve, --watch, --config, /etc/tokenweir/gateway.toml]
     read_only: true
+    tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     # Give the configuration [keys] before you open this to a network.

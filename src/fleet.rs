@@ -31,6 +31,7 @@ pub use lineup::Lineup;
 pub use look::{Seen, look};
 use lru::LruCache;
 pub use pulse::Pulse;
+pub use share::try_share;
 use tokio::sync::{Notify, Semaphore};
 
 use self::desk::Desk;

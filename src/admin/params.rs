@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -16,7 +17,6 @@ use super::turn::failed;
 use crate::api::Surface;
 use crate::audit::tail;
 use crate::fleet::Fleet;
-use crate::record::Time;
 
 /// Some 5,000 requests.
 const MAX_READ: usize = 8 << 20;
@@ -31,6 +31,7 @@ const ORIGIN: [&str; 4] = ["source", "action", "evidence", "rewrite"];
 #[derive(Deserialize)]
 struct Line<'a> {
     time: &'a str,
+    duration_ms: f64,
     id: &'a str,
     surface: Surface,
     model: Option<String>,
@@ -84,16 +85,18 @@ struct Tally {
 }
 
 pub fn summarise(fleet: &Fleet, window: Duration) -> Result<Value, Refusal> {
-    let since = json!(Time(Timestamp::now() - window));
+    let since = Timestamp::now() - window;
     let (dir, mut summary) = (fleet.lineup().config.audit.dir.clone(), Summary::default());
-    let mut reaches_back = false;
-    let read_all = tail(&dir, &fleet.log.instance.to_string(), MAX_READ, |text| {
+    let complete = tail(&dir, &fleet.log.instance.to_string(), MAX_READ, |text| {
         // No other type of line has these keys.
-        let Ok(line) = serde_json::from_slice::<Line>(text) else { return summary.correct(text) };
-        reaches_back = Some(line.time) < since.as_str();
-        if !reaches_back && line.surface.generates() {
-            summary.add(line);
+        match serde_json::from_slice::<Line>(text) {
+            // Records stand in the order of their ends.
+            Ok(line) if line.end().is_some_and(|end| end < since) => return ControlFlow::Break(()),
+            Ok(line) if line.surface.generates() => summary.add(line),
+            Ok(_) => {}
+            Err(_) => summary.correct(text),
         }
+        ControlFlow::Continue(())
     })
     .map_err(failed)?;
     let Summary { groups, first, unanswered, left_out, .. } = summary;
@@ -101,10 +104,17 @@ pub fn summarise(fleet: &Fleet, window: Duration) -> Result<Value, Refusal> {
     Ok(json!({
         "groups": groups,
         "first": first,
-        "complete": read_all || reaches_back,
+        "complete": complete,
         "unanswered": unanswered,
         "left_out": left_out,
     }))
+}
+
+impl Line<'_> {
+    fn end(&self) -> Option<Timestamp> {
+        let duration = Duration::try_from_secs_f64(self.duration_ms / 1e3).ok()?;
+        self.time.parse::<Timestamp>().ok()?.checked_add(duration).ok()
+    }
 }
 
 impl Summary {

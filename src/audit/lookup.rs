@@ -33,8 +33,9 @@ pub fn look_up(
     mut read: impl FnMut(Visit) -> io::Result<()>,
 ) -> io::Result<Found> {
     let id = clip(id.trim());
-    // A ULID means the same in lower case.
-    let as_ours = id.parse::<ulid::Ulid>().ok().map(|_| id.to_ascii_uppercase());
+    // vLLM makes a reply's id of ours, as `chatcmpl-ID`. A ULID means the same in lower case.
+    let bare = ["chatcmpl-", "cmpl-"].iter().find_map(|prefix| id.strip_prefix(prefix)).unwrap_or(&id);
+    let as_ours = bare.parse::<ulid::Ulid>().ok().map(|_| bare.to_ascii_uppercase());
     let spellings = as_ours.into_iter().chain([id]).collect();
     let mut found = find(&spellings, skipped, &mut read)?;
     let ids: BTreeSet<_> =

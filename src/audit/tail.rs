@@ -2,12 +2,19 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use super::reader::{is_compressed, segments};
 
-/// Visits the whole lines among the last `bytes`, the newest first. Returns whether they were all.
-pub fn tail(dir: &Path, instance: &str, mut bytes: usize, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
+/// Visits the whole lines among the last `bytes`, the newest first. Returns whether they were all, or all
+/// that `visit` wanted.
+pub fn tail(
+    dir: &Path,
+    instance: &str,
+    mut bytes: usize,
+    mut visit: impl FnMut(&[u8]) -> ControlFlow<()>,
+) -> io::Result<bool> {
     let files = segments(&[dir.to_owned()])?;
     let own = files.iter().filter(|((name, _), _)| name.to_string_lossy().starts_with(instance));
     for (_, path) in own.rev() {
@@ -25,7 +32,9 @@ pub fn tail(dir: &Path, instance: &str, mut bytes: usize, mut visit: impl FnMut(
         if is_cut {
             lines.next();
         }
-        lines.rev().for_each(&mut visit);
+        if lines.rev().try_for_each(&mut visit).is_break() {
+            return Ok(true);
+        }
         if is_cut {
             return Ok(false);
         }
@@ -62,12 +71,16 @@ mod tests {
         write(format!("{other}-00000001.jsonl"), b"zzz\n");
         let last = |bytes| {
             let mut lines = String::new();
-            let all = tail(dir.path(), &own, bytes, |line| lines += str::from_utf8(line).unwrap()).unwrap();
-            (lines, all)
+            let all = tail(dir.path(), &own, bytes, |line| {
+                lines += str::from_utf8(line).unwrap();
+                ControlFlow::Continue(())
+            });
+            (lines, all.unwrap())
         };
         assert_eq!(last(22), ("eeedddcccbbbaaa".into(), true));
         assert_eq!(last(15), ("eeedddccc".into(), false));
         assert_eq!(last(6), ("eee".into(), false));
+        assert!(tail(dir.path(), &own, 6, |_| ControlFlow::Break(())).unwrap());
         assert_eq!(last(5), (String::new(), false));
     }
 }

@@ -11,7 +11,7 @@ use super::{Exit, Ran, block_on, files, print, printable};
 use crate::api::{Dialect, Engine, Family, Settings};
 use crate::config::{ANY_MODEL, Config, Overrides, Pool, Switch};
 use crate::experiment::{Known, Trouble, verify};
-use crate::fleet::{Member, Seen, discover, look};
+use crate::fleet::{Member, Seen, discover, look, try_share};
 use crate::net::Client;
 use crate::sampling::review;
 
@@ -129,6 +129,11 @@ impl Report {
     async fn of(config: &Config, live: bool) -> Self {
         let mut report = Self::default();
         report.on_file(config);
+        if let Some(share) = config.share.as_ref().filter(|_| live)
+            && let Err(why) = try_share(share).await
+        {
+            report.find("share".into(), "share_down", why);
+        }
         let (client, mut seen) = (Client::under(config), Vec::new());
         for (name, pool) in &config.pools {
             if !live {
@@ -179,6 +184,13 @@ impl Report {
         }
         if let Some(why) = config.tls.expired(jiff::Timestamp::now()) {
             self.find("tls".into(), "certificate_expired", why);
+        }
+        if config.share.is_some() && config.audit.key.is_none() {
+            self.note(
+                "share".into(),
+                "no_audit_secret",
+                "replicas' digests match only with one audit.secret, or one audit folder",
+            );
         }
         for path in &config.pass_paths {
             self.note(path.clone(), "ungoverned", "no rule applies on this path");

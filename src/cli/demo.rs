@@ -44,9 +44,16 @@ pub fn run(args: Args) -> Ran {
         let dir = args.audit_dir.unwrap_or_else(|| {
             std::env::temp_dir().join(format!("tokenweir-demo-{}", ulid::Ulid::generate()))
         });
+        if dir.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+            return Err(
+                format!("{} is not empty, and its records would mix with the demo's", dir.display()).into()
+            );
+        }
         // Engines that take a little time give the console latencies to show.
         let token_ms = if args.requests.is_some() { 0 } else { 1 };
-        let mut stage = Stage::open(CONFIG, dir, PORTS, token_ms).await?;
+        // A script has no use for the usual ports, and a real gateway may want them.
+        let ports = if args.requests.is_some() { [0, 0] } else { PORTS };
+        let mut stage = Stage::open(CONFIG, dir, ports, token_ms).await?;
         let shown = tokio::select! {
             shown = show(&mut stage, args.requests) => shown,
             () = stop => Ok(()),

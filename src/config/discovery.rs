@@ -53,7 +53,9 @@ impl Discovery {
                 "backends are reached by address, which no certificate names; list https ones in `backends`"
                     .into(),
             ),
-            (_, Some(Host::Domain(name)), Some(port), "/") => Ok(Self::Dns { name: name.into(), port }),
+            (_, Some(Host::Domain(name)), Some(port), "/") if text.contains(&format!(":{port}")) => {
+                Ok(Self::Dns { name: name.into(), port })
+            }
             _ => Err("write a name and a port, like vllm.llm.svc:8000".into()),
         }
     }

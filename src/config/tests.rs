@@ -135,7 +135,8 @@ fn slips_that_would_serve_wrongly_or_tell_a_secret_are_named() {
     for (text, cause) in [
         ("listen = '1'\nadmin = '1'", "give each its own port"),
         ("audit.dir = '~/audit'", "only a shell expands"),
-        ("pools.p = { backends = ['a'], dns = 'a' }", "only one of"),
+        ("pools.p = { backends = ['a'], dns = 'a:1' }", "only one of"),
+        ("pools.p.dns = 'a'", "write a name and a port"),
         ("pools.p.dns = '10.0.0.1:8000'", "write a name and a port"),
         ("pools.p.dns = 'https://a'", "no certificate names"),
         ("pools.p.kubernetes.service = 'llm/vllm'", "the namespace has a key of its own"),

@@ -12,6 +12,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use self::event::{Dispatch, Event};
+pub use self::link::try_share;
 use super::{Fleet, lock};
 use crate::config;
 use crate::routing::{Arrival, BackendId, Placement};

@@ -77,7 +77,11 @@ fn show_finds_a_request_by_either_id_with_its_later_lines() {
         let shown = rig.audit(&format!("show --dir audit {id}")).out;
         assert!(["0.25", "confirmed", "liked"].iter().all(|word| shown.contains(word)), "{shown}");
     }
-    assert_eq!(rig.audit("show nobody").code, 1);
+    let ours = rig.lines("request")[0]["id"].as_str().unwrap().to_owned();
+    assert_eq!(
+        [format!("chatcmpl-{ours}"), "nobody".into()].map(|id| rig.audit(&format!("show {id}")).code),
+        [0, 1]
+    );
     fs::write(rig.path("audit/0.jsonl"), format!("{feedback}\n").repeat(1005)).unwrap();
     let flooded = rig.audit(&format!("show {id}"));
     assert!(flooded.out.contains("confirmation") && flooded.err.contains("5 more lines"), "{}", flooded.err);

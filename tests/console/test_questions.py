@@ -41,6 +41,14 @@ def test_a_finding_appears_by_itself_with_its_fix(console: Console, rig: Rig) ->
     expect(console.tile("Backends")).to_have_text("0 of 1")
 
 
+def test_refusing_every_request_is_not_as_intended(console: Console, rig: Rig) -> None:
+    gateway, _ = rig.gateway(f"pools.p.backends = ['{rig.engine().url}']\nmodels.mock = {{}}")
+    gateway.post(CHAT, chat("renamed"))
+    main = console.open(gateway)
+    expect(main).to_contain_text("Of 1 in this window, 1 were refused")
+    expect(main).not_to_contain_text("All is as intended")
+
+
 def test_every_documented_finding_has_a_title() -> None:
     metrics, drift = ((ROOT / f"docs/{page}.md").read_text() for page in ["metrics", "drift"])
     tables = [text.split("## Findings")[1].split("\n## ")[0] for text in [metrics, drift]]

@@ -106,6 +106,7 @@ def test_with_everything_on_it_is_accepted_as_restricted_and_passes_check(
     succeeded(create(pod.spec))
     assert 'violates PodSecurity "restricted' in create(pod.spec | {"securityContext": {}}).stderr
     assert pod.container["securityContext"]["readOnlyRootFilesystem"]
+    assert {"name": "scratch", "mountPath": "/tmp"} in pod.container["volumeMounts"]
 
     said = output(
         tokenweir, "check", "--config", pod.path("/etc/tokenweir/gateway.toml"), env=pod.environment()

@@ -171,6 +171,9 @@ def test_an_entry_of_another_release_or_of_none_is_skipped_and_counted(fleet):
         output(tool("valkey-cli"), "-p", str(server.port), "XADD", "tokenweir", "*", *fields)
     eventually(lambda: (events(gateway, "other_version"), events(gateway, "unreadable")) == (2, 2))
     assert (ask(gateway, "Hi")["outcome"], gateway.state()["other_replicas"]) == ("ok", 0)
+    output(
+        fleet.tokenweir, "check", "--live", "--config", gateway.log.with_name("a.toml"), env={"AUDIT": "a"}
+    )
 
 
 def test_a_wrong_password_and_another_audit_secret_are_findings(fleet):

@@ -227,7 +227,7 @@ fn an_engines_text_stays_text() {
         assert!(!text.contains(|c: char| c != '\n' && c.is_control() || c == '\u{202e}'), "{text:?}");
     }
     let config = folder.checked();
-    assert_eq!(names(&config), ["admin", "audit", "listen", "models", "pools"]);
+    assert_eq!(names(&config), ["models", "pools"]);
     hostile.sort_unstable();
     assert_eq!(Vec::from_iter(names(&config["models"]).into_iter().filter(|name| *name != "*")), hostile);
 }

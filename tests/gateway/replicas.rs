@@ -61,6 +61,9 @@ fn a_share_that_is_no_valkey_is_one_finding_and_fails_no_request() {
     assert!(gateway.finding("share_down").unwrap()["message"].as_str().unwrap().contains("check [share]"));
     assert_eq!(gateway.process.stderr().matches("share_down").count(), 1);
     assert_eq!(gateway.get("/api/state").json()["backends"][0]["bypass"], "not observable");
+    let config = format!("share.url = '{}'", mock.url.replace("http", "redis"));
+    let (status, said) = run("check --live --config a.toml", &[("a.toml", config.as_bytes())]);
+    assert!(status == 1 && said.contains("check [share]") && said.contains("audit.secret"), "{said}");
 }
 
 #[test]

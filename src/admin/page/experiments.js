@@ -37,16 +37,23 @@ function open(page, { subject, leaving }) {
   async function judge() {
     surveying?.abort();
     surveying = new AbortController();
+    verdicts.clear();
     const signal = AbortSignal.any([surveying.signal, leaving]);
     const query = { experiment: name.value, phase: phase.value, baseline: baseline.value };
     await answer.show("Reading the audit log…", "console/report", { query }, ({ report, words }) => {
       const phases = [report.phase, ...report.other_phases].sort((a, b) => a.id.localeCompare(b.id));
       offer(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])]);
       offer(baseline, [["", "control, or the first"], ...report.validity.arms.map((arm) => [arm.name, arm.name])]);
-      if (!query.phase) verdicts.set(report.experiment, report.validity.verdict);
+      if (!query.phase) verdicts.set(report.experiment, current(report));
       return shown(report, words, configured.find((one) => one.name === report.experiment));
     });
     if (configured.length > 1) await survey(signal);
+  }
+
+  /** A verdict on a phase that has ended says nothing of the one that runs. */
+  function current(report) {
+    const running = configured.find((one) => one.name === report.experiment);
+    return running?.phase === report.phase.id ? report.validity.verdict : "no data";
   }
 
   /** Every experiment's verdict, one after another. A question of the person's own ends it. */
@@ -57,7 +64,7 @@ function open(page, { subject, leaving }) {
     draw();
     for (const { name: experiment } of configured.slice(0, MAX_SURVEYED).filter((one) => !verdicts.has(one.name))) {
       const said = await ask("console/report", { query: { experiment }, signal })
-        .then(({ report }) => report.validity.verdict, (error) => (error.status === 404 ? "no data" : "not judged"));
+        .then(({ report }) => current(report), (error) => (error.status === 404 ? "no data" : "not judged"));
       if (signal.aborted) return;
       verdicts.set(experiment, said);
       draw();

@@ -57,7 +57,7 @@ function outcome({ chosen, passed_over, record, body: sent }) {
     remarks(record),
     facts([
       [chosen.length > 1 ? "to one of, by load and cache" : "to", chosen.join(", ")],
-      ["passed over: down, or a worse fit", passed_over.join(", ")],
+      ["passed over: down, excluded or a worse fit", passed_over.join(", ")],
       ...planned({ ...record, engine: null }),
     ]),
     decisions(record, "would run with"),

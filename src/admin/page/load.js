@@ -2,7 +2,7 @@
 
 import { ask } from "./api.js";
 import { hitMeter } from "./cache.js";
-import { badge, card, empty, fill, h, meter, table, tile } from "./dom.js";
+import { badge, card, empty, fill, h, meter, note, table, tile } from "./dom.js";
 import { MAX_LINES, countsOf, plot } from "./plot.js";
 import { NONE, backendName, count, duration, figure, percent, ratio, spaced, sum } from "./words.js";
 
@@ -17,6 +17,15 @@ const MIN_SECONDS = 1;
 
 const ended = (step) => sum(Object.values(step.outcomes));
 const failed = (step) => sum(FAILED.map((outcome) => step.outcomes[outcome] ?? 0));
+
+/** Says so if most requests were refused or failed, which need be no finding. */
+export function unserved(whole) {
+  const [refused, all] = [whole.outcomes.refused ?? 0, ended(whole)];
+  return 2 * (refused + failed(whole)) > all && note("bad",
+    h("h2", "Most requests are not served"),
+    h("p", `Of ${count(all)} in this window, ${count(refused)} were refused and ${count(failed(whole))} failed. `,
+      h("a", { href: "#params" }, "Parameters"), " leads to the latest, whose record says why."));
+}
 
 function open(page, { leaving }) {
   const [tiles, backends, tables] = [h("div.tiles"), h("div.stack"), h("div.pair")];

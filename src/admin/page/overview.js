@@ -4,7 +4,7 @@ import { ask } from "./api.js";
 import { hitPlot, hitTile } from "./cache.js";
 import { fill, h, tile } from "./dom.js";
 import { findings, worstTone } from "./findings.js";
-import { backendsCard, queueTile, ratePlot, rateTile } from "./load.js";
+import { backendsCard, queueTile, ratePlot, rateTile, unserved } from "./load.js";
 import { count } from "./words.js";
 
 export const overview = { label: "Overview", question: "Is anything not as intended?", windowed: true, open };
@@ -13,10 +13,14 @@ function open(page, { leaving }) {
   const [tiles, standing, backends] = [h("div.tiles"), h("div.stack"), h("div.stack")];
   const [hits, rate] = [hitPlot(leaving), ratePlot(leaving)];
   page.append(tiles, standing, h("div.pair", hits.node, rate.node), backends);
+  let trouble = false;
   return async (replica, seconds) => {
-    fill(standing, findings(replica));
+    // Findings show even if the history does not come.
+    if (replica.findings.length) fill(standing, trouble, findings(replica));
     const history = await ask("console/history", { query: { seconds }, signal: leaving });
     const { whole } = history.window;
+    trouble = unserved(whole);
+    fill(standing, trouble, (!trouble || replica.findings.length > 0) && findings(replica));
     const [up, all] = [replica.backends.filter((backend) => backend.up && !backend.excluded).length, replica.backends.length];
     fill(tiles,
       tile("Findings", count(replica.findings.length), "standing now", { tone: worstTone(replica.findings) }),

@@ -61,7 +61,7 @@ function story(record, later) {
       ["took", time(record.duration_ms)],
       ["finish reason", record.finish_reason],
     ]),
-    decisions(record, "ran with"),
+    decisions({ ...record, params: later.find((line) => line.mismatches?.length)?.params ?? record.params }, "ran with"),
     later.length > 0 && [h("h3", "Afterwards"), later.slice(0, MAX_LATER).map(afterwards)],
     folded("As the log has it", [record, ...later].map((line) => JSON.stringify(line, null, 2)).join("\n")));
 }

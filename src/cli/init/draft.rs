@@ -13,12 +13,10 @@ const MAX_MODELS: usize = 64;
 
 const HEAD: &str = r#"# Written by `tokenweir init` from what the backends reported. docs/configuration.md has every key.
 
-# Both are on loopback. Read docs/security.md before you open either to a network.
-listen = "127.0.0.1:8080"   # for clients
-admin = "127.0.0.1:8081"    # the console and metrics
-
-[audit]
-dir = "audit"               # a record of every request, in a folder beside this file"#;
+# These are the defaults. Read docs/security.md before you open either port to a network.
+# listen = "127.0.0.1:8080"   # for clients
+# admin = "127.0.0.1:8081"    # the console and metrics
+# audit.dir = "audit"         # a record of every request"#;
 
 const RULES: &str = r#"# Rules go here (docs/parameters.md). For example:
 # default = { max_tokens = 1024 }             # where the client says nothing

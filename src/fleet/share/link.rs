@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use redis::aio::MultiplexedConnection;
 use redis::streams::{StreamId, StreamReadReply};
-use redis::{AsyncConnectionConfig, IntoConnectionInfo, RedisResult, Value};
+use redis::{AsyncConnectionConfig, IntoConnectionInfo, RedisError, RedisResult, Value};
 use tokio::sync::mpsc::Receiver;
 use tokio::time::{sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64;
@@ -16,6 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Share;
 use super::event::{Batch, Event, VERSION};
 use super::replicas::{Missed, Replicas, SILENCE};
+use crate::config;
 use crate::fleet::{Fleet, lock};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -43,19 +44,14 @@ pub async fn keep(fleet: Arc<Fleet>, mut events: Receiver<Event>) {
     let (link, mut seq, mut place) = (Link { fleet: &fleet, share }, 0, START.to_owned());
     loop {
         let session = async {
-            let (writer, reader) = (link.connect().await?, link.connect().await?);
+            let (writer, reader) = (connect(&share.config).await?, connect(&share.config).await?);
             tokio::select! {
                 failed = link.publish(writer, &mut events, &mut seq) => failed,
                 failed = link.follow(reader, &mut place) => failed,
             }
         };
         let Err(error) = session.await;
-        let message = format!(
-            "cannot use {} ({:.200}), so this replica routes without the others' load and caches: check [share] and the server",
-            share.config.url,
-            error.to_string().replace(char::is_control, " ")
-        );
-        fleet.findings.set(None, "share_down", Some(message));
+        fleet.findings.set(None, "share_down", Some(explain(&share.config, &error)));
         fleet.findings.set(None, "replica_differs", None);
         link.note(None, Missed::Open);
         sleep(HEARTBEAT).await;
@@ -65,20 +61,39 @@ pub async fn keep(fleet: Arc<Fleet>, mut events: Receiver<Event>) {
     }
 }
 
-impl Link<'_> {
-    async fn connect(self) -> RedisResult<MultiplexedConnection> {
-        let mut info = self.share.config.url.as_str().into_connection_info()?;
-        if let Some(password) = &self.share.config.password {
-            let settings = info.redis_settings().clone().set_password(password);
-            info = info.set_redis_settings(settings);
-        }
-        let info = info.set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true));
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(ANSWER))
-            .set_response_timeout(Some(HEARTBEAT + ANSWER));
-        redis::Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
-    }
+/// Reads the stream once, and writes nothing. The error is the message of `share_down`.
+pub async fn try_share(share: &config::Share) -> Result<(), String> {
+    let read = async {
+        redis::cmd("XREAD").arg(("STREAMS", &share.name, END)).exec_async(&mut connect(share).await?).await
+    };
+    read.await.map_err(|error| explain(share, &error))
+}
 
+async fn connect(share: &config::Share) -> RedisResult<MultiplexedConnection> {
+    let mut info = share.url.as_str().into_connection_info()?;
+    if let Some(password) = &share.password {
+        let settings = info.redis_settings().clone().set_password(password);
+        info = info.set_redis_settings(settings);
+    }
+    let info = info.set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true));
+    let config = AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(ANSWER))
+        .set_response_timeout(Some(HEARTBEAT + ANSWER));
+    redis::Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
+}
+
+fn explain(share: &config::Share, error: &RedisError) -> String {
+    let why = match error.to_string() {
+        why if why.contains("Parse error") => "it does not answer as Valkey or Redis would".into(),
+        why => why.replace(char::is_control, " "),
+    };
+    format!(
+        "cannot use {} ({why:.200}), so this replica routes without the others' load and caches: check [share] and the server",
+        share.url
+    )
+}
+
+impl Link<'_> {
     async fn publish(
         self,
         mut valkey: MultiplexedConnection,

@@ -10,7 +10,7 @@ use super::{Arrival, Dispatch, Setbacks};
 use crate::api::{Cause, Failure, Outcome, Surface};
 use crate::fleet::Lineup;
 use crate::gateway::recorder::Recorder;
-use crate::gateway::upload::too_large;
+use crate::gateway::upload::{Coding, too_large};
 use crate::gateway::{Caller, Gateway, endpoint};
 use crate::record::Record;
 
@@ -61,6 +61,12 @@ impl Gateway {
         };
         recorder.record.key = caller.name.map(str::to_owned);
         let endpoint = endpoint(&lineup.config, &head.method, head.uri.path())?;
+        if Coding::take(&mut head.headers.clone(), endpoint.surface == Surface::Other)? == Coding::Gzip {
+            return Err(Failure::new(
+                Cause::MalformedBody,
+                "the body is text, though its Content-Encoding says gzip",
+            ));
+        }
         if bytes.len() > lineup.config.limits.body {
             return Err(too_large(lineup.config.limits.body));
         }

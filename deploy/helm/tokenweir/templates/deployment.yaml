@@ -95,6 +95,7 @@ spec:
             - {name: config, mountPath: /etc/tokenweir, readOnly: true}
             - {name: admin, mountPath: /run/tokenweir/admin, readOnly: true}
             - {name: data, mountPath: /var/lib/tokenweir}
+            - {name: scratch, mountPath: /tmp}
             {{- range $index, $name := .Values.secrets }}
             - {name: secret-{{ $index }}, mountPath: /secrets/{{ $name }}, readOnly: true}
             {{- end }}
@@ -107,6 +108,9 @@ spec:
             secretName: {{ include "tokenweir.adminSecret" . | quote }}
             items:
               - {key: {{ quote .Values.admin.token.key }}, path: token}
+        # An experiment's report sorts its units there.
+        - name: scratch
+          emptyDir: {}
         - name: data
           {{- if $storage.enabled }}
           persistentVolumeClaim:
