@@ -224,6 +224,7 @@ mod tests {
         let line = json!({
             "time": "t", "id": id, "surface": "chat", "model": model, "mode": "unknown", "sampling": "random",
             "outcome": "ok", "backend": "b", "params": {"top_k": {"effective": 20}}, "warnings": [],
+            "duration_ms": 1,
         });
         summary.add(serde_json::from_str(&line.to_string()).unwrap());
     }
