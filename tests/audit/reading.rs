@@ -71,17 +71,13 @@ fn show_finds_a_request_by_either_id_with_its_later_lines() {
     gateway.stop();
     let feedback = json!({"v": 1, "type": "feedback", "id": id, "metric": "liked", "value": 1});
     fs::write(rig.path("audit/0.jsonl"), feedback.to_string()).unwrap();
-    for id in [&id, &id.to_lowercase(), "theirs"] {
+    for id in [&id, &id.to_lowercase(), &format!("chatcmpl-{id}"), "theirs"] {
         let lines = parse(&rig.audit(&format!("show {id} --json")).out);
         assert!(lines.len() == 3 && lines[0]["type"] == "request");
         let shown = rig.audit(&format!("show --dir audit {id}")).out;
         assert!(["0.25", "confirmed", "liked"].iter().all(|word| shown.contains(word)), "{shown}");
     }
-    let ours = rig.lines("request")[0]["id"].as_str().unwrap().to_owned();
-    assert_eq!(
-        [format!("chatcmpl-{ours}"), "nobody".into()].map(|id| rig.audit(&format!("show {id}")).code),
-        [0, 1]
-    );
+    assert_eq!(rig.audit("show nobody").code, 1);
     fs::write(rig.path("audit/0.jsonl"), format!("{feedback}\n").repeat(1005)).unwrap();
     let flooded = rig.audit(&format!("show {id}"));
     assert!(flooded.out.contains("confirmation") && flooded.err.contains("5 more lines"), "{}", flooded.err);
