@@ -34,7 +34,12 @@ def probe(tokenweir: Path, *args: str, **env: str) -> subprocess.CompletedProces
 def check_verdicts(tokenweir: Path, url: str, ignored: Collection[str], decided: Collection[str]) -> None:
     """Just the parameters in `ignored` are ignored. Those not in `decided` may be inconclusive."""
     start = time.monotonic()
-    done = probe(tokenweir, url, "--json")
+    for _ in range(3):
+        done = probe(tokenweir, url, "--json")
+        # By chance llama.cpp samples half a character, and then fails on its own output with a 500.
+        if "Failed to parse input at pos" not in done.stdout:
+            break
+        print("llama.cpp failed on its own output, so the probe runs again")
     assert done.returncode in (0, 1), done.stderr
     report = json.loads(done.stdout)
     verdicts = {finding["parameter"]: finding["verdict"] for finding in report["findings"]}
