@@ -5,8 +5,9 @@ mod experiments;
 mod explain;
 mod guard;
 mod page;
-mod params;
+mod parameters;
 mod requests;
+mod state;
 mod turn;
 
 use std::sync::Arc;
@@ -17,15 +18,12 @@ use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use serde_json::{Map, json};
+use serde_json::json;
 
 use self::console::Console;
 pub use self::guard::NO_TOKEN;
-use crate::api::{Endpoint, Setting};
 use crate::config::Config;
-use crate::drift::Running;
-use crate::fleet::{Backend, Fleet};
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, ReloadError};
 use crate::net::json_reply;
 
 pub struct Admin {
@@ -41,7 +39,6 @@ type Load = Box<dyn Fn() -> Result<Config, String> + Send + Sync>;
 /// A status, and what to do about it.
 type Refusal = (StatusCode, String);
 
-const NOT_OBSERVABLE: &str = "not observable";
 const PATHS: [&str; 8] = [
     "/",
     "/metrics",
@@ -83,21 +80,13 @@ impl Admin {
             (&Method::GET, "/api/findings") => {
                 json_reply(StatusCode::OK, &json!(self.gateway.fleet.findings.list()))
             }
-            (&Method::GET, "/api/state") => {
-                let (fleet, lineup) = (&self.gateway.fleet, self.gateway.fleet.lineup());
-                let replicas = fleet.share.as_ref().and_then(|share| share.replicas());
-                let backends: Vec<_> = lineup.backends.iter().map(|backend| state(fleet, backend)).collect();
-                let version = env!("CARGO_PKG_VERSION");
-                json_reply(
-                    StatusCode::OK,
-                    &json!({"version": version, "config": lineup.config.digest, "other_replicas": replicas, "backends": backends}),
-                )
-            }
+            (&Method::GET, "/api/state") => json_reply(StatusCode::OK, &state::whole(&self.gateway.fleet)),
             // As a task, so that a caller who hangs up does not leave it half done.
             (&Method::POST, "/api/reload") => {
-                match tokio::spawn(self.reload()).await.unwrap_or_else(|error| Err(error.to_string())) {
+                let reloaded = tokio::spawn(self.reload()).await;
+                match reloaded.unwrap_or_else(|error| Err(ReloadError::Refused(error.to_string()))) {
                     Ok(changes) => json_reply(StatusCode::OK, &json!({"changes": changes})),
-                    Err(error) => json_reply(StatusCode::BAD_REQUEST, &json!({"error": error})),
+                    Err(error) => json_reply(StatusCode::BAD_REQUEST, &json!({"error": error.to_string()})),
                 }
             }
             (_, "/api/reload") => {
@@ -112,14 +101,14 @@ impl Admin {
     }
 
     /// An operator's own reload also accepts what has changed on the backends.
-    pub async fn reload(self: Arc<Self>) -> Result<Vec<String>, String> {
+    pub async fn reload(self: Arc<Self>) -> Result<Vec<String>, ReloadError> {
         self.read_again().await.inspect(|_| self.gateway.fleet.accept_changes())
     }
 
-    pub async fn read_again(&self) -> Result<Vec<String>, String> {
+    pub async fn read_again(&self) -> Result<Vec<String>, ReloadError> {
         match self.serving.load(Ordering::Relaxed) {
             true => self.gateway.reload(&self.load).await,
-            false => Err("the gateway is starting or stopping".into()),
+            false => Err(ReloadError::Refused("the gateway is starting or stopping".into())),
         }
     }
 
@@ -136,48 +125,6 @@ impl Admin {
             (false, _) => text(StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
         }
     }
-}
-
-fn state(fleet: &Fleet, backend: &Backend) -> serde_json::Value {
-    let view = backend.view();
-    let settings = view.seen.as_ref().map(|seen| &seen.settings);
-    let defaults = settings.map(|settings| {
-        let routes = Endpoint::generating()
-            .filter_map(|endpoint| Some((endpoint.path, settings.dialect.route(endpoint)?)));
-        let of_route = |route: &crate::api::Route| {
-            let known = route.fields.iter().filter(|(param, _)| param.is_core());
-            let known =
-                known.filter_map(|(param, field)| Some((param, settings.default(param, field, false)?)));
-            known
-                .map(|(param, known)| {
-                    (param.to_string(), json!({"value": known.value, "evidence": known.evidence}))
-                })
-                .collect::<Map<_, _>>()
-        };
-        routes.map(|(path, route)| (path.to_owned(), of_route(route).into())).collect::<Map<_, _>>()
-    });
-    json!({
-        "pool": backend.pool,
-        "backend": backend.name,
-        "url": backend.url.as_str(),
-        "up": view.is_up(),
-        "excluded": view.excluded,
-        "settings": view.seen.as_ref().map(|seen| observed(&seen.running)),
-        "bypass": if backend.shows_bypass(fleet) { "observed" } else { NOT_OBSERVABLE },
-        "in_flight": backend.in_flight.get(),
-        "pending_tokens": backend.pending_tokens(),
-        "engine": settings.map(|settings| settings.dialect.engine.to_string()),
-        "models": view.seen.as_ref().map(|seen| &seen.models),
-        "confirms": view.seen.as_ref().map(|seen| seen.renders),
-        "defaults": defaults,
-    })
-}
-
-fn observed(running: &Running) -> Map<String, serde_json::Value> {
-    let say = |setting: Setting| {
-        (setting.to_string(), running.settings.get(&setting).map_or(NOT_OBSERVABLE, String::as_str).into())
-    };
-    Setting::all().map(say).collect()
 }
 
 fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {

@@ -10,6 +10,7 @@ mod memory;
 mod models;
 mod recorder;
 mod relay;
+mod reload;
 mod seats;
 mod target;
 mod upload;
@@ -18,7 +19,6 @@ mod vigil;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -35,6 +35,7 @@ pub use self::intake::{Caller, bearer, endpoint, refuse_rank};
 use self::memory::Memory;
 use self::recorder::Recorder;
 use self::relay::Relay;
+pub use self::reload::ReloadError;
 use self::seats::Seats;
 pub use self::target::Wanted;
 use self::upload::{Coding, Upload};
@@ -57,8 +58,6 @@ pub struct Gateway {
     /// For attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retries: TpsBudget,
     reloading: tokio::sync::Mutex<()>,
-    /// The last reload failed on what its backends said, and may pass later.
-    pub awaits_backends: AtomicBool,
 }
 
 type Reply = Response<Either<Full<Bytes>, Relay>>;
@@ -84,7 +83,6 @@ impl Gateway {
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             reloading: tokio::sync::Mutex::default(),
-            awaits_backends: false.into(),
         }))
     }
 
@@ -168,41 +166,6 @@ impl Gateway {
                 return Ok(Served::Relayed(Box::new(served.map_err(|failure| setbacks.explain(failure))?)));
             }
         }
-    }
-
-    /// Returns what changed. With an error, the old configuration stays.
-    pub async fn reload(&self, load: impl FnOnce() -> Result<Config, String>) -> Result<Vec<String>, String> {
-        let _one_at_a_time = self.reloading.lock().await;
-        let old = self.fleet.lineup().config.clone();
-        self.awaits_backends.store(false, Relaxed);
-        let reloaded = async {
-            let new = Arc::new(tokio::task::block_in_place(load)?);
-            if let Some(setting) = new.needs_restart(&old) {
-                return Err(format!("{setting} changes only with a restart"));
-            }
-            self.fleet
-                .configure(new.clone())
-                .await
-                .inspect_err(|_| self.awaits_backends.store(true, Relaxed))?;
-            self.seats.keep(&new);
-            Ok(new.changes_since(&old))
-        }
-        .await;
-        let (config, error) = (self.fleet.lineup().config.digest.clone(), reloaded.clone().err());
-        self.fleet.findings.set(
-            None,
-            "reload_failed",
-            error.as_ref().map(|error| format!("the old configuration still runs: {error}")),
-        );
-        let changes = reloaded.clone().unwrap_or_default();
-        if error.is_none() {
-            say(format_args!(
-                "reloaded {config}: {}",
-                if changes.is_empty() { "no change".into() } else { changes.join("; ") }
-            ));
-        }
-        self.fleet.log.write(Entry::Reload { time: Time(Timestamp::now()), config, changes, error });
-        reloaded
     }
 
     /// Returns once the open requests have had the time to tell their clients.

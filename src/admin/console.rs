@@ -11,10 +11,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::turn::Turn;
-use super::{Refusal, experiments, explain, params, requests};
+use super::{Refusal, experiments, explain, parameters, requests, state};
 use crate::api::Endpoint;
 use crate::config::ANY_MODEL;
-use crate::fleet::Backend;
 use crate::gateway::Gateway;
 use crate::telemetry::{History, LONGEST_WINDOW};
 
@@ -59,8 +58,8 @@ impl Console {
         Some(match (&head.method, path.strip_prefix("/api/console/")?) {
             (&Method::GET, "replica") => Ok(self.replica()),
             (&Method::GET, "history") => self.plotting.take(move |_| Ok(own.plots(window?))).await,
-            (&Method::GET, "params") => {
-                self.summarising.take(move |_| params::summarise(&own.gateway.fleet, window?)).await
+            (&Method::GET, "parameters") => {
+                self.summarising.take(move |_| parameters::summarise(&own.gateway.fleet, window?)).await
             }
             (&Method::GET, "report") => {
                 let [name, phase, baseline] = ["experiment", "phase", "baseline"].map(|key| query(head, key));
@@ -80,19 +79,6 @@ impl Console {
     fn replica(&self) -> Value {
         let (fleet, lineup) = (&self.gateway.fleet, self.gateway.fleet.lineup());
         let config = &lineup.config;
-        let backend = |backend: &Arc<Backend>| {
-            let view = backend.view();
-            json!({
-                "pool": backend.pool,
-                "backend": backend.name,
-                "up": view.is_up(),
-                "excluded": view.excluded,
-                "engine": view.seen.as_ref().map(|seen| seen.settings.dialect.engine.to_string()),
-                "models": view.seen.as_ref().map(|seen| &seen.models),
-                "in_flight": backend.in_flight.get(),
-                "pending_tokens": backend.pending_tokens(),
-            })
-        };
         let experiments = config.experiments.iter().map(|one| json!({"name": one.name, "phase": one.phase}));
         json!({
             "instance": fleet.log.instance.to_string(),
@@ -100,7 +86,7 @@ impl Console {
             "config": config.digest,
             "other_replicas": fleet.share.as_ref().and_then(|share| share.replicas()),
             "findings": fleet.findings.list(),
-            "backends": lineup.backends.iter().map(backend).collect::<Vec<_>>(),
+            "backends": lineup.backends.iter().map(|one| state::brief(one, &one.view())).collect::<Value>(),
             "queued": fleet.metrics.queue_requests.get(),
             "queued_bytes": fleet.metrics.queue_bytes.get(),
             "models": config.models.keys().filter(|name| *name != ANY_MODEL).collect::<Vec<_>>(),

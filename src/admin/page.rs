@@ -32,7 +32,7 @@ const FILES: &[File] = files![
     "load.js",
     "main.js",
     "overview.js",
-    "params.js",
+    "parameters.js",
     "plot.js",
     "record.js",
     "request.js",

@@ -10,16 +10,17 @@ mod traffic;
 
 use std::future::pending;
 use std::io::IsTerminal;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use self::stage::Stage;
 use super::wrap::wrap;
 use super::{Exit, Ran, block_on, print, terminated};
+use crate::config::listen_address;
 
 const CONFIG: &str = include_str!("../../config/demo.toml");
-/// For the clients and for the admin port.
-const PORTS: [u16; 2] = [8080, 8081];
+const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// After each scene, for someone who is watching.
 const READING_TIME: Duration = Duration::from_secs(5);
 const TRAFFIC_PAUSE: Duration = Duration::from_millis(300);
@@ -33,6 +34,12 @@ pub struct Args {
     /// End after this many requests to the gateway, leaving out scenes that need more. Without it, the gateway stays up until Ctrl-C
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     requests: Option<u32>,
+    /// Where clients connect; a busy port gives way to a free one [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    listen: Option<SocketAddr>,
+    /// Where the console is served, likewise [default: 127.0.0.1:8081]
+    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    admin: Option<SocketAddr>,
     /// Where records are written [default: a new folder among the temporary files]
     #[arg(long, value_name = "DIR")]
     audit_dir: Option<PathBuf>,
@@ -52,8 +59,8 @@ pub fn run(args: Args) -> Ran {
         // Engines that take a little time give the console latencies to show.
         let token_ms = if args.requests.is_some() { 0 } else { 1 };
         // A script has no use for the usual ports, and a real gateway may want them.
-        let ports = if args.requests.is_some() { [0, 0] } else { PORTS };
-        let mut stage = Stage::open(CONFIG, dir, ports, token_ms).await?;
+        let addresses = [args.listen, args.admin].map(|given| given.or(args.requests.and(Some(ANY_PORT))));
+        let mut stage = Stage::open(CONFIG, dir, addresses, token_ms).await?;
         let shown = tokio::select! {
             shown = show(&mut stage, args.requests) => shown,
             () = stop => Ok(()),

@@ -19,7 +19,7 @@ use self::loader::Loader;
 use super::{Exit, Ran, block_on, terminated};
 use crate::admin::{Admin, NO_TOKEN};
 use crate::config::{BaseUrl, Config, ConfigError, Limits, Overrides, Shutdown, listen_address};
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, ReloadError};
 use crate::net::{self, Terms};
 use crate::telemetry::say;
 
@@ -94,15 +94,15 @@ pub fn run(args: Args) -> Ran {
         ));
         let admin = running.admin.clone();
         tokio::spawn(async move {
+            let mut awaits_backends = false;
             loop {
-                let awaits_backends = args.watch && admin.gateway.awaits_backends.load(Ordering::Relaxed);
-                // The outcome is said and recorded either way.
-                _ = tokio::select! {
+                let reloaded = tokio::select! {
                     Some(()) = hang_ups.recv() => admin.clone().reload().await,
                     () = watched.changed(), if args.watch => admin.read_again().await,
                     () = sleep(TRY_AGAIN), if awaits_backends => admin.read_again().await,
                     else => return,
                 };
+                awaits_backends = args.watch && matches!(reloaded, Err(ReloadError::Backends(_)));
             }
         });
         running.serve(stop, terminated_again()).await;

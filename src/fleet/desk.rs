@@ -79,8 +79,14 @@ impl Desk {
     /// Nothing waits from now on.
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
+        self.set_options(Options::default());
+    }
+
+    /// They do not reopen a closed desk.
+    pub fn set_options(&self, options: Options) {
         self.tell(|scheduler, _| {
-            scheduler.set_options(Options { max_wait: Duration::ZERO, ..Options::default() })
+            let max_wait = if self.is_closed() { Duration::ZERO } else { options.max_wait };
+            scheduler.set_options(Options { max_wait, ..options });
         });
     }
 

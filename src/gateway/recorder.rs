@@ -131,9 +131,10 @@ impl Recorder {
     pub fn commit(&mut self, upstream: &mut Upstream) {
         self.record.status = Some(upstream.head.status.as_u16());
         self.record.stream |= upstream.streams();
-        let model = self.label.as_deref().unwrap_or(OTHER_MODEL);
-        upstream.inter_token =
-            upstream.streams().then(|| self.fleet.metrics.inter_token(&upstream.lease.backend.pool, model));
+        if upstream.streams() {
+            let model = self.label.as_deref().unwrap_or(OTHER_MODEL);
+            upstream.gaps.count_in(self.fleet.metrics.inter_token(&upstream.lease.backend.pool, model));
+        }
     }
 
     /// Does nothing the second time.

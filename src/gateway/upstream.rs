@@ -1,5 +1,6 @@
 //! An engine's reply on its way through: read piece by piece, observed, and ready to pass on.
 
+mod gaps;
 mod reading;
 
 use std::collections::VecDeque;
@@ -9,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header, response};
-use prometheus::Histogram;
 
+use self::gaps::Gaps;
 use super::memory::Portion;
 use super::vigil::{Lapse, Vigil};
 use crate::api::{Cause, Endpoint, Failure, Outcome};
@@ -60,8 +61,7 @@ pub struct Upstream {
     received: usize,
     pub end: Option<End>,
     pub first_output: Option<Instant>,
-    last_output: Option<Instant>,
-    pub inter_token: Option<Histogram>,
+    pub gaps: Gaps,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -92,8 +92,7 @@ impl Upstream {
             received: 0,
             end: None,
             first_output: None,
-            last_output: None,
-            inter_token: None,
+            gaps: Gaps::default(),
         }
     }
 

@@ -63,7 +63,7 @@ def test_the_policy_lets_no_text_become_markup(console: Console, world: World) -
 def test_empty_views_and_a_lost_gateway_say_what_to_do(console: Console, rig: Rig) -> None:
     gateway, server = rig.gateway(f"pools.p.backends = ['{rig.engine().url}']")
     for view, advice in {
-        "params": "Send one, choose a longer window",
+        "parameters": "Send one, choose a longer window",
         "cache": "Send requests, or choose a longer window",
         "experiments": "Add an [experiments.NAME] table",
         "request": "Paste an id",
@@ -90,7 +90,7 @@ def test_the_keyboard_reaches_a_request_and_a_refresh_keeps_the_focus(console: C
     link = main.get_by_role("link", name="the latest")
     expect(link).to_be_visible()
     tab_to("the latest")
-    with page.expect_request_finished(lambda request: "console/params" in request.url):
+    with page.expect_request_finished(lambda request: "console/parameters" in request.url):
         pass
     expect(link).to_be_focused()
     page.keyboard.press("Enter")
@@ -112,7 +112,7 @@ def test_every_view_fits_its_screen(console: Console, world: World, look: str) -
     (scheme, width), page = LOOKS[look], console.page
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
-    for view in ["overview", "params", "cache", "load", "experiments", "request", "explain"]:
+    for view in ["overview", "parameters", "cache", "load", "experiments", "request", "explain"]:
         main = console.open(world.gateway, f"{view}/{world.hostile['id']}" if view == "request" else view)
         expect(page.locator("nav [aria-current]")).to_have_attribute("href", f"#{view}")
         if view == "explain":

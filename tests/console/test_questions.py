@@ -58,7 +58,7 @@ def test_every_documented_finding_has_a_title() -> None:
 
 
 def test_what_are_requests_really_running_with(console: Console, world: World) -> None:
-    main = console.open(world.gateway, "params")
+    main = console.open(world.gateway, "parameters")
 
     def ran(group: str, param: str) -> list[list[str]]:
         return [row[1:5] for row in console.rows(group) if row[0] == param]
@@ -115,7 +115,7 @@ def test_requests_leave_a_window_as_they_age(rig: Rig) -> None:
     def counted(seconds: int) -> list[int]:
         history, params = (
             json.loads(get(f"{gateway.admin}/api/console/{route}?seconds={seconds}"))
-            for route in ["history", "params"]
+            for route in ["history", "parameters"]
         )
         return [history["window"]["whole"]["outcomes"].get("ok", 0), len(params["groups"])]
 

@@ -97,11 +97,12 @@ fn it_sends_just_the_requests_that_it_is_given_and_names_the_scenes_that_need_mo
 
 #[test]
 fn beside_busy_ports_it_stays_up_with_traffic_a_finding_and_a_curl_line_that_works() {
-    // One that we cannot have is busy already.
-    let held = [8080, 8081].map(|port| TcpListener::bind(("127.0.0.1", port)));
+    let held = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [listen, admin] = held.each_ref().map(|listener| listener.local_addr().unwrap());
     let dir = TempDir::new().unwrap();
-    let demo = Demo::start(&["demo"], dir.path());
-    for port in held.iter().flatten().map(|listener| listener.local_addr().unwrap().port()) {
+    let demo =
+        Demo::start(&["demo", "--listen", &listen.to_string(), "--admin", &admin.to_string()], dir.path());
+    for port in [listen.port(), admin.port()] {
         assert!(demo.said.contains(&format!("Port {port} is busy")), "{}", demo.said);
     }
     let console = demo.word_after("Open the console at ");

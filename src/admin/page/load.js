@@ -24,7 +24,7 @@ export function unserved(whole) {
   return 2 * (refused + failed(whole)) > all && note("bad",
     h("h2", "Most requests are not served"),
     h("p", `Of ${count(all)} in this window, ${count(refused)} were refused and ${count(failed(whole))} failed. `,
-      h("a", { href: "#params" }, "Parameters"), " leads to the latest, whose record says why."));
+      h("a", { href: "#parameters" }, "Parameters"), " leads to the latest, whose record says why."));
 }
 
 function open(page, { leaving }) {
@@ -97,7 +97,8 @@ export function backendsCard(replica, whole) {
 
 export function rateTile(whole, href) {
   const [seconds, failures] = [whole.to - whole.from, failed(whole)];
-  const detail = `${count(ended(whole))} in ${duration(seconds)}, ${failures ? count(failures) : "none"} failed`;
+  const refused = whole.outcomes.refused ? `${count(whole.outcomes.refused)} refused, ` : "";
+  const detail = `${count(ended(whole))} in ${duration(seconds)}, ${refused}${failures ? count(failures) : "none"} failed`;
   return tile("Requests a second", figure(ended(whole) / seconds), detail, { href, tone: failures ? "warn" : "" });
 }
 

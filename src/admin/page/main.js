@@ -11,11 +11,11 @@ import { explain } from "./explain.js";
 import { worstTone } from "./findings.js";
 import { load } from "./load.js";
 import { overview } from "./overview.js";
-import { params } from "./params.js";
+import { parameters } from "./parameters.js";
 import { request } from "./request.js";
 import { clock, count, plural } from "./words.js";
 
-const VIEWS = new Map(Object.entries({ overview, params, cache, load, experiments, request, explain }));
+const VIEWS = new Map(Object.entries({ overview, parameters, cache, load, experiments, request, explain }));
 const EVERY_MS = 3000;
 /** Past this, what is shown must not pass for fresh. */
 const PATIENCE_MS = 8000;

@@ -1,6 +1,5 @@
 //! A mock engine as a witness: its own log and counters say what ran, whatever the gateway claims.
 
-use std::net::SocketAddr;
 use std::{fs, io};
 
 use serde_json::Value;
@@ -9,8 +8,8 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::Shown;
 use super::chat::{self, ANSWER, Reply};
+use super::{ANY_PORT, Shown};
 use crate::net::Client;
 use crate::wire::exposition::samples;
 use crate::{mock, net};
@@ -37,7 +36,7 @@ pub struct Tokens {
 
 impl Engine {
     pub async fn start(engine: mock::Engine, token_ms: u64) -> Shown<Self> {
-        let socket = net::bind(SocketAddr::from(([127, 0, 0, 1], 0))).await?.into_std()?;
+        let socket = net::bind(ANY_PORT).await?.into_std()?;
         let log = NamedTempFile::new().map_err(|error| {
             format!("cannot use a temporary file; set TMPDIR to a folder with room: {error}")
         })?;

@@ -45,21 +45,26 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub async fn open(config: &str, dir: PathBuf, ports: [u16; 2], token_ms: u64) -> Shown<Self> {
+    pub async fn open(
+        config: &str,
+        dir: PathBuf,
+        [listen, admin]: [Option<SocketAddr>; 2],
+        token_ms: u64,
+    ) -> Shown<Self> {
         let (mut text, mut engines) = (config.to_owned(), Vec::new());
         for (backend, kind) in BACKENDS {
             let engine = Engine::start(kind, token_ms).await?;
             text = text.replace(backend, &engine.url);
             engines.push(engine);
         }
-        let flags = Overrides { audit_dir: Some(dir.clone()), ..Overrides::default() };
+        let flags = Overrides { listen, admin, audit_dir: Some(dir.clone()), ..Overrides::default() };
         let outside =
             Outside { folder: Path::new(""), file: &|_| Ok(GENERATION_CONFIG.into()), variable: &|_| None };
         let config =
             Config::parse("demo.toml", &text, &outside, &flags).map_err(|error| error.to_string())?;
         let mut busy_ports = Vec::new();
         let (listener, admin) =
-            (bind(ports[0], &mut busy_ports).await?, bind(ports[1], &mut busy_ports).await?);
+            (bind(config.listen, &mut busy_ports).await?, bind(config.admin, &mut busy_ports).await?);
         let load = || Err("the demo has no file to read again".into());
         let running = Running::start(config, load, listener, admin).await??;
         let (stop, stopped) = oneshot::channel();
@@ -134,12 +139,11 @@ pub async fn eventually<T>(otherwise: &str, mut look: impl FnMut() -> Shown<Opti
     Err(format!("{otherwise} after {PATIENCE:?}").into())
 }
 
-/// That port on loopback, or any if it is taken.
-async fn bind(port: u16, busy: &mut Vec<u16>) -> std::io::Result<TcpListener> {
-    let loopback = |port| net::bind(SocketAddr::from(([127, 0, 0, 1], port)));
-    if let Ok(listener) = loopback(port).await {
+/// Any other port of that address, if its own is taken.
+async fn bind(address: SocketAddr, busy: &mut Vec<u16>) -> std::io::Result<TcpListener> {
+    if let Ok(listener) = net::bind(address).await {
         return Ok(listener);
     }
-    busy.push(port);
-    loopback(0).await
+    busy.push(address.port());
+    net::bind(SocketAddr::new(address.ip(), 0)).await
 }

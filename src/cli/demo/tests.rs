@@ -1,15 +1,16 @@
 //! Each scene fails once the configuration no longer does what it tells of.
 
-use super::CONFIG;
 use super::scenes::Scene;
 use super::stage::Stage;
+use super::{ANY_PORT, CONFIG};
 
 /// On a runtime of its own, which takes the gateway's tasks with it.
 #[tokio::main]
 async fn failure(scene: Scene, from: &str, to: &str) -> String {
     assert!(CONFIG.contains(from), "{from}");
     let dir = tempfile::tempdir().unwrap();
-    let mut stage = Stage::open(&CONFIG.replace(from, to), dir.path().into(), [0, 0], 0).await.unwrap();
+    let mut stage =
+        Stage::open(&CONFIG.replace(from, to), dir.path().into(), [Some(ANY_PORT); 2], 0).await.unwrap();
     let played = scene.play(&mut stage).await;
     stage.close().await.unwrap();
     played.unwrap_err().to_string()

@@ -38,7 +38,7 @@ pub async fn send(stage: &mut Stage, requests: u32, pause: Duration) -> Shown {
         let mut fields =
             json!({"stream": *number % 3 > 0, "chat_template_kwargs": {"enable_thinking": rng.bool()}});
         // Those who say who they are take part in the experiment.
-        if *number % 2 == 0 {
+        if *number % 4 > 0 {
             fields["user"] = format!("visitor-{number}").into();
         }
         let reply = stage.ask(conversation.ask(fields)).await?.answered()?;

@@ -75,7 +75,7 @@ impl Upstream {
         }
         self.pass(events);
         if self.observer.outputs > outputs {
-            self.note_output();
+            self.note_output(self.observer.outputs - outputs);
         }
     }
 
@@ -105,18 +105,15 @@ impl Upstream {
         }
     }
 
-    fn note_output(&mut self) {
+    fn note_output(&mut self, events: u64) {
         let now = Instant::now();
         self.vigil.hear(Heard::Output);
-        match (self.last_output.replace(now), &self.inter_token) {
-            (Some(last), Some(histogram)) => histogram.observe((now - last).as_secs_f64()),
-            (Some(_), None) => {}
-            (None, _) => {
-                self.first_output = Some(now);
-                self.vigil.begin();
-                self.lease.first_token();
-                self.lease.backend.note_work();
-            }
+        self.gaps.note(now, events);
+        if self.first_output.is_none() {
+            self.first_output = Some(now);
+            self.vigil.begin();
+            self.lease.first_token();
+            self.lease.backend.note_work();
         }
     }
 

@@ -5,12 +5,12 @@ import { card, empty, fill, h, meter, note, requestLink, table } from "./dom.js"
 import { effective, evidence, inOrder } from "./record.js";
 import { EVIDENCE, arrival, clock, count, mode, origin, percent, plural } from "./words.js";
 
-export const params = { label: "Parameters", question: "What are requests really running with?", windowed: true, open };
+export const parameters = { label: "Parameters", question: "What are requests really running with?", windowed: true, open };
 
 function open(page, { leaving }) {
   const body = page.appendChild(h("div.stack"));
   return async (replica, seconds) => {
-    const { groups, first, complete, unanswered, left_out } = await ask("console/params", { query: { seconds }, signal: leaving });
+    const { groups, first, complete, unanswered, left_out } = await ask("console/parameters", { query: { seconds }, signal: leaving });
     const answered = groups.reduce((total, group) => total + group.requests, left_out);
     const idle = replica.models.filter((model) => !groups.some((group) => group.model === model));
     fill(body,
