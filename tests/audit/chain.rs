@@ -96,8 +96,9 @@ fn a_secret_is_needed_to_verify_and_a_wrong_one_is_not_taken_for_tampering() {
 fn retention_deletes_only_when_asked_and_the_rest_verifies() {
     let rig = Rig::new("rotate_size = '4KiB'\n");
     let age = || {
-        let closed: Vec<_> =
-            rig.segments().into_iter().filter(|path| path.extension().unwrap() == "zst").collect();
+        // One whose plain form outlived the stop is compressed again, and is then new.
+        let is_closed = |path: &std::path::PathBuf| path.extension().unwrap() == "zst" && !path.with_extension("").exists();
+        let closed: Vec<_> = rig.segments().into_iter().filter(is_closed).collect();
         let then = SystemTime::now() - Duration::from_secs(3 * 86_400);
         closed.iter().for_each(|path| fs::File::open(path).unwrap().set_modified(then).unwrap());
         closed

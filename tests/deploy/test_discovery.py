@@ -167,7 +167,7 @@ def test_a_terminating_pod_gets_no_new_request_and_finishes_its_stream(
     gateway = start()
     settles(gateway, "a")
     usage = {"include_usage": True}
-    with gateway.chat(stream=True, stream_options=usage, max_tokens=500, ignore_eos=True) as stream:
+    with gateway.chat(stream=True, stream_options=usage, max_tokens=2000, ignore_eos=True) as stream:
         assert stream.readline().startswith(b"data: ")
         service.publish(a=TERMINATING, b=READY)
         settles(gateway, "b")
@@ -177,7 +177,7 @@ def test_a_terminating_pod_gets_no_new_request_and_finishes_its_stream(
         service.engines["a"].process.terminate()
         service.publish(b=READY)
         rest = stream.read().decode()
-    assert '"completion_tokens":500' in rest and rest.endswith("data: [DONE]\n\n")
+    assert '"completion_tokens":2000' in rest and rest.endswith("data: [DONE]\n\n")
 
     [log] = tmp_path.glob("pod-*/var/lib/tokenweir/audit")
     show = ["audit", "list", "--json", "--dir", log]

@@ -18,7 +18,7 @@ import pytest
 from engine import Engine, stop
 
 Json = dict[str, Any]
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)

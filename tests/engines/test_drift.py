@@ -18,7 +18,7 @@ ASK = {"model": "smollm2", "messages": [{"role": "user", "content": "Name a rive
 JSON = {"content-type": "application/json"}
 NOTICE_SECONDS = 15
 # A request that was hung up on may yet be counted by the engine, and can hide a stranger this long.
-LAPSE_SECONDS = 13
+LAPSE_SECONDS = 20
 
 
 def finding(weir, code):

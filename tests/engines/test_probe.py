@@ -28,18 +28,19 @@ repeated = pytest.mark.parametrize("run", range(int(os.environ.get("PROBE_RUNS",
 
 def probe(tokenweir: Path, *args: str, **env: str) -> subprocess.CompletedProcess[str]:
     command = [str(tokenweir), "probe", *args]
-    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=900)
+    for _ in range(6):
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=900)
+        # By chance llama.cpp samples half a character, and then fails on its own output with a 500.
+        if "Failed to parse input at pos" not in done.stdout + done.stderr:
+            break
+        print("llama.cpp failed on its own output, so the probe runs again")
+    return done
 
 
 def check_verdicts(tokenweir: Path, url: str, ignored: Collection[str], decided: Collection[str]) -> None:
     """Just the parameters in `ignored` are ignored. Those not in `decided` may be inconclusive."""
     start = time.monotonic()
-    for _ in range(3):
-        done = probe(tokenweir, url, "--json")
-        # By chance llama.cpp samples half a character, and then fails on its own output with a 500.
-        if "Failed to parse input at pos" not in done.stdout:
-            break
-        print("llama.cpp failed on its own output, so the probe runs again")
+    done = probe(tokenweir, url, "--json")
     assert done.returncode in (0, 1), done.stderr
     report = json.loads(done.stdout)
     verdicts = {finding["parameter"]: finding["verdict"] for finding in report["findings"]}

@@ -88,7 +88,7 @@ def ask(url, **fields):
 
 
 def traffic(weir, bypassed):
-    for user in range(6):
+    for user in range(24):
         ask(weir.url, user=f"u{user}", stream=user % 2 == 1, topP=0.5)
     for _ in range(32):
         ask(weir.url, user="greedy", top_k=1)

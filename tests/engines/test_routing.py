@@ -134,7 +134,8 @@ def test_the_waiting_gauge_rises_and_falls(engine):
 def test_a_burst_waits_at_the_gateway_and_all_of_it_completes(tokenweir, engine, stream):
     rng = random.Random(f"burst {stream}")
     ask = {"model": MODEL, "max_tokens": 2, "ignore_eos": True, "stream": stream}
-    bodies = [{**ask, "prompt": words(rng, 700)} for _ in range(9)]
+    # Without a stream, a prefill is soon presumed done, so it takes more to fill an engine.
+    bodies = [{**ask, "prompt": words(rng, 700 if stream else 1900)} for _ in range(9)]
     with gateway(tokenweir, [engine]) as weir, ThreadPoolExecutor(len(bodies)) as pool:
         records = [record for _, record in pool.map(lambda body: weir.post(COMPLETIONS, body), bodies)]
     assert [(r["outcome"], r.get("error")) for r in records] == [("ok", None)] * len(bodies)

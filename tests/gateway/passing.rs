@@ -192,12 +192,12 @@ fn routes_that_do_not_generate_pass_balanced_and_recorded() {
         ("/tokenize", "tokenize"),
         ("/v1/messages/count_tokens", "count_tokens"),
     ];
-    for (path, surface) in paths.into_iter().cycle().take(40) {
+    for (path, surface) in paths.into_iter().cycle().take(200) {
         let record = gateway.record(&gateway.post(path, &json!({"model": "mock"})));
         assert_eq!([&record["surface"], &record["outcome"]], [surface, "ok"]);
     }
     assert!(backends.iter().all(
-        |backend| backend.received().len() >= 10 && backend.received()[0].body == br#"{"model":"mock"}"#
+        |backend| backend.received().len() >= 50 && backend.received()[0].body == br#"{"model":"mock"}"#
     ));
     let record = gateway.record(&gateway.send("POST", "/v1/audio/transcriptions", &[], "not JSON"));
     assert_eq!((&record["governed"], &record["status"]), (&json!(false), &json!(200)));

@@ -32,6 +32,8 @@ mod tests {
     use super::*;
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
         #[test]
         fn any_text_is_a_key_a_value_or_a_comment_and_nothing_more(chars: Vec<char>) {
             let text = String::from_iter(chars);

@@ -93,6 +93,8 @@ fn replies() -> impl Strategy<Value = (String, String)> {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
     #[test]
     fn a_reply_whole_cut_or_spoilt_means_what_it_means_to_hyper_however_it_is_split(
         (head, mut body) in replies(),

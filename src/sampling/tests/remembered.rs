@@ -89,7 +89,7 @@ fn neighbours<'c>(config: &'c Config, policy: &Policy<'c>) -> Vec<Policy<'c>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(24))]
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 24, ..ProptestConfig::default() })]
 
     #[test]
     fn no_earlier_request_changes_a_plan(

@@ -22,10 +22,14 @@ fn backends_that_are_all_down_give_503_and_one_is_used_once_it_is_back() {
 
 #[test]
 fn a_backend_that_is_down_at_the_start_is_used_once_it_is_up() {
-    let url = Mock::start(&[]).url;
+    // Bound but not listening, so that it refuses, and no other test is given the port.
+    let held = tokio::net::TcpSocket::new_v4().unwrap();
+    held.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}", held.local_addr().unwrap());
     let gateway = Gateway::before(&[&url], "");
     assert_eq!((gateway.chat(json!({})).status, gateway.get("/readyz").status), (503, 503));
     assert!(gateway.finding("backend_down").is_some());
+    drop(held);
     let _mock = Mock::at(&url, &[]);
     eventually(|| (gateway.chat(json!({})).status == 200).then_some(()));
     assert_eq!((gateway.finding("backend_down"), gateway.get("/readyz").status), (None, 200));

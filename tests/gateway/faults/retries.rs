@@ -88,8 +88,8 @@ fn errors_that_a_request_causes_are_not_sent_again_and_eject_no_backend() {
         let reply = rig.gateway.chat(json!({"stream": true}));
         assert!(reply.status == status && reply.text.contains(ERROR), "{}", reply.text);
     }
-    assert_eq!((rig.attempts().iter().sum::<usize>(), rig.gateway.entries("finding").len()), (48, 0));
     let records = rig.gateway.records(48);
+    assert_eq!((rig.attempts().iter().sum::<usize>(), rig.gateway.entries("finding").len()), (48, 0));
     assert!(
         records
             .iter()
@@ -124,7 +124,8 @@ fn retries_stay_within_their_budget() {
         let replies = chat_at_once(&rig.gateway, (0..20).map(|n| nth_chat(n, false)));
         assert!(replies.iter().all(|reply| reply.text == BUSY));
     }
-    let budget = 100 * (began.elapsed().as_secs() as usize / 5 + 1) + REQUESTS / 5;
+    // Those that ask at the same moment may each find the last of it.
+    let budget = 100 * (began.elapsed().as_secs() as usize / 5 + 1) + REQUESTS / 5 + 20;
     let retries = rig.attempts().iter().sum::<usize>() - REQUESTS;
     assert!((100..=budget).contains(&retries), "{retries} retries, and a budget of {budget}");
 }

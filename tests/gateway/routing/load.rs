@@ -41,6 +41,10 @@ fn one_prefix_in_a_burst_is_shared_out_on_every_surface() {
         ("/v1/messages", "messages"),
     ] {
         let send = |n: usize| {
+            // More at once could overflow a small backlog.
+            if n.is_multiple_of(20) && n > 0 {
+                in_flight(&gateway, n as f64);
+            }
             let text = format!("{} {n}", path.repeat(100));
             let prompt =
                 if field == "messages" { json!([{"role": "user", "content": text}]) } else { text.into() };

@@ -95,6 +95,7 @@ fn a_client_that_leaves_the_queue_never_reaches_the_engine() {
     let mut open = fill(&gateway, &backend, &[("b", 5000)]);
     open.pop();
     waiting(&gateway, 0);
+    gateway.records(1);
     go.send(()).unwrap();
     let records = gateway.records(2);
     assert_eq!([&records[0]["outcome"], &records[1]["outcome"]], ["client_closed", "ok"]);
