@@ -1,5 +1,4 @@
-//! What engines do, as tables. Nothing outside this module asks which engine it is talking to,
-//! apart from the code that detects it.
+//! What engines do, as tables. A request's path reads them, and never asks which engine it is talking to.
 
 mod counters;
 mod dialect;

@@ -109,9 +109,14 @@ fn print(text: impl std::fmt::Display) -> io::Result<()> {
     }
 }
 
+/// A control character, or one that turns the text around it.
+fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Text from a client or an engine must not steer the terminal.
 fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
 fn table(head: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
@@ -135,4 +140,12 @@ fn terminated() -> io::Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn text_steers_no_terminal() {
+        assert_eq!(super::printable("é\n\u{1b}[2J\u{202e}"), r"é\n\u{1b}[2J\u{202e}");
+    }
 }

@@ -15,41 +15,46 @@ mod limits;
 mod mode;
 mod pools;
 mod preset;
+mod quantity;
 mod quota;
+mod read;
 mod routing;
 mod rules;
+mod secret;
 mod share;
 mod tls;
-mod units;
+mod unit;
 mod verify;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use address::{BaseUrl, listen_address};
 pub use audit::{Audit, Content};
-pub use build::{Outside, Overrides};
+pub use build::{NOT_UTF8, Outside, Overrides};
 pub use discovery::{Discovery, Port, Service};
 pub use error::ConfigError;
 pub use expect::Expect;
-pub use experiment::{Arm, Experiment, Unit};
+pub use experiment::{Arm, Experiment};
 use http::{HeaderName, HeaderValue};
 pub use limits::{Deadlines, Limits, Shutdown};
 pub use mode::{Mode, Switch};
 pub use preset::Preset;
+pub use quantity::{Size, time};
 pub use quota::Quota;
 pub use routing::Routing;
 pub use rules::{Profile, Rules, Scopes, Source};
 pub use share::Share;
 pub use tls::Tls;
-pub use units::{Size, time};
+pub use unit::Unit;
 
-use crate::api::{Defaults, Engine};
+use crate::api::{Defaults, Dialect, Engine, Family, Settings};
 
 #[derive(Debug)]
 pub struct Config {
-    /// Of the file's text, its declared defaults and the flags, so that a record names the configuration that it ran under.
+    /// Of the file's text, the listed backends and their declared defaults. A record names what it ran under by it.
     pub digest: String,
     pub listen: SocketAddr,
     pub admin: SocketAddr,
@@ -124,13 +129,22 @@ pub struct Key {
 /// The name of the entry in `[models]` that takes any other model.
 pub const ANY_MODEL: &str = "*";
 
+/// The base of a model that is named `base:adapter`.
+pub fn base_of(name: &str) -> Option<&str> {
+    name.rsplit_once(':').map(|(base, _)| base)
+}
+
+/// An adapter without an entry of its own falls under its base.
+fn entry<'m>(models: &'m BTreeMap<String, Model>, name: &str) -> Option<(&'m str, &'m Model)> {
+    let entry =
+        [Some(name), base_of(name), Some(ANY_MODEL)].into_iter().find_map(|name| models.get_key_value(name?));
+    entry.map(|(name, model)| (name.as_str(), model))
+}
+
 impl Config {
-    /// The entry for a name that a client sent. `base:adapter` falls under its base.
+    /// The entry for a name that a client sent.
     pub fn model(&self, name: &str) -> Option<(&str, &Model)> {
-        let base = name.rsplit_once(':').map(|(base, _)| base);
-        let entry =
-            [Some(name), base, Some(ANY_MODEL)].into_iter().find_map(|name| self.models.get_key_value(name?));
-        entry.map(|(name, model)| (name.as_str(), model))
+        entry(&self.models, name)
     }
 
     pub fn admin_is_loopback(&self) -> bool {
@@ -145,6 +159,17 @@ impl Config {
     pub fn key(&self, secret: &[u8]) -> Option<(&str, &Key)> {
         let hash = blake3::hash(secret);
         self.keys.iter().find(|(_, key)| key.secrets.contains(&hash)).map(|(name, key)| (name.as_str(), key))
+    }
+}
+
+impl Pool {
+    /// What a pool that does not name its engine is taken to run, where its backends are not asked.
+    pub const ASSUMED: [Family; 2] = [Family::Vllm, Family::Sglang];
+
+    /// Its backends' settings by the file alone. `family` counts if it names no engine.
+    pub fn assumed(&self, family: Family) -> Settings {
+        let engine = self.engine.clone().unwrap_or(Engine::new(family));
+        Settings::new(Arc::new(Dialect::of(engine)), self.declared.as_ref())
     }
 }
 

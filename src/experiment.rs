@@ -5,6 +5,7 @@
 
 mod alike;
 mod assign;
+mod offline;
 mod verify;
 
 use std::collections::BTreeMap;
@@ -12,9 +13,10 @@ use std::sync::Arc;
 
 pub use assign::ALGORITHM;
 use http::HeaderMap;
+pub use offline::verify_offline;
 use serde::Serialize;
 use strum::IntoStaticStr;
-pub use verify::{Known, Trouble, verify};
+pub use verify::{Served, Trouble, verify};
 
 use crate::api::{Cause, Failure, Settings};
 use crate::config::{Arm, Config, Experiment, Unit};

@@ -18,7 +18,7 @@ mod watch;
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
@@ -40,6 +40,7 @@ use crate::audit::Log;
 use crate::config::Config;
 use crate::net::Client;
 use crate::routing::BackendId;
+use crate::sync::lock;
 use crate::telemetry::Metrics;
 
 const MAX_STORED_RESPONSES: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
@@ -115,9 +116,4 @@ impl Fleet {
     pub fn stored_response(&self, id: &str) -> Option<BackendId> {
         lock(&self.stored).get(&xxhash_rust::xxh3::xxh3_64(id.as_bytes())).copied()
     }
-}
-
-/// One request's panic must not take the others with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -31,7 +31,7 @@ use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
 use self::dispatch::{Arrival, Dispatch, Setbacks};
-pub use self::intake::{Caller, bearer, endpoint, refuse_rank};
+pub use self::intake::{Caller, bearer, endpoint, has_plan, refuse_rank};
 use self::memory::Memory;
 use self::recorder::Recorder;
 use self::relay::Relay;

@@ -22,6 +22,7 @@ mod report;
 mod routing;
 mod sampling;
 mod simulate;
+mod sync;
 mod telemetry;
 mod wire;
 

@@ -5,9 +5,9 @@
 //! what an engine would run. A request goes `routes` → `job` → `generation` → `reply`.
 
 mod cache;
-mod discovery;
 mod fields;
 mod generation;
+mod info;
 mod job;
 mod metrics;
 mod model;
@@ -25,7 +25,7 @@ mod tokens;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, iter};
 
 use lru::LruCache;
@@ -84,6 +84,6 @@ struct Stored {
 
 impl Mock {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.state)
     }
 }

@@ -171,6 +171,8 @@ pub struct Millis(pub Duration);
 
 /// The largest score or figure whose square a report can still add up.
 pub const MAX_MAGNITUDE: f64 = 1e100;
+/// Of a score, in characters.
+pub const MAX_METRIC_NAME: usize = 64;
 /// The most that a record keeps of a client's model name, path or request id.
 const MAX_TEXT: usize = 200;
 

@@ -4,8 +4,8 @@
 //! goes through `join`, on disk, so that memory follows the number of units. `docs/report.md`
 //! gives the methods.
 
-mod contrast;
 mod html;
+mod inspection;
 mod join;
 mod line;
 mod metric;
@@ -23,7 +23,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 pub use html::page;
-pub use reading::Log;
+pub use reading::Reading;
 pub use results::Figure;
 use serde::Serialize;
 pub use tally::Tally;
@@ -42,7 +42,7 @@ pub struct Report {
     pub metrics: Vec<Figure>,
     /// What limits the results without making them invalid.
     pub notes: Vec<Remark>,
-    pub log: Log,
+    pub log: Reading,
 }
 
 #[derive(Serialize)]

@@ -101,7 +101,8 @@ impl<'a> Policy<'a> {
     /// The mode that the prompt's own text asks for, if this model reads that.
     fn tag(&self, request: &Request) -> Option<Mode> {
         let switch = self.model?.switch.as_ref()?;
-        (switch.text || switch.keys.is_empty() && switch.effort.is_none()).then(|| request.tag())?
+        let has_no_other = switch.keys.is_empty() && switch.effort.is_none() && switch.default.is_none();
+        (switch.text || has_no_other).then(|| request.tag())?
     }
 
     fn fixed_mode(&self) -> Option<Mode> {

@@ -6,7 +6,7 @@ pub mod driver;
 pub mod engine;
 pub mod figures;
 pub mod hardware;
-pub mod sharing;
+pub mod logged;
 pub mod study;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,6 @@
 //! The routes that the console's page asks. Those under `/api/console/` are its own, and may change.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use http::request::Parts;
@@ -104,7 +104,7 @@ impl Console {
     }
 
     fn sampled(&self) -> MutexGuard<'_, History> {
-        let mut history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut history = crate::sync::lock(&self.history);
         history.add(self.started.elapsed(), self.gateway.fleet.metrics.read());
         history
     }

@@ -25,17 +25,13 @@ pub struct Question {
 pub fn judge(fleet: &Fleet, question: &Question, patience: &Patience) -> Result<Value, Refusal> {
     fleet.log.flush();
     let dirs = [fleet.lineup().config.audit.dir.clone()];
-    let (mut tally, mut added) = (Tally::new(&question.name), Ok(()));
+    let (mut tally, mut is_too_much) = (Tally::new(&question.name), false);
     let read = Follower::default().catch_up(&dirs, |place, piece| {
-        match piece.line() {
-            Ok(line) => added = tally.add(place, line),
-            Err(why) => tally.damage(place, why),
-        }
-        let goes_on = added.is_ok() && tally.units() <= MAX_UNITS && patience.lasts(MAX_READING);
-        if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        is_too_much = tally.units() > MAX_UNITS || !patience.lasts(MAX_READING);
+        if is_too_much { ControlFlow::Break(()) } else { tally.take(place, piece) }
     });
-    added.map_err(failed)?;
-    if read.map_err(failed)?.is_break() {
+    let _ = read.map_err(failed)?;
+    if is_too_much {
         let advice = format!(
             "the log is more than a serving gateway should read (over {MAX_READING:?}, or {} units); \
              run `tokenweir report {} --dir {}`",

@@ -1,5 +1,7 @@
 //! The sampling parameters, under vLLM's names, and how their values are read.
 
+use std::ops::RangeInclusive;
+
 use enum_map::Enum;
 use serde::Serialize;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
@@ -100,6 +102,8 @@ struct Row {
 
 /// Any other word may be a user's text.
 const EFFORTS: [&str; 8] = ["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"];
+/// What fits 64 bits, signed or not.
+const INTEGERS: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
 
 impl Param {
     pub const ALL: &[Self] = Self::VARIANTS;
@@ -243,7 +247,9 @@ impl Param {
 
     fn read_number(self, text: &str) -> Reading {
         match (self.kind(), text.parse::<i128>(), text.parse::<f64>()) {
-            (Kind::Integer, Ok(integer), _) => Reading::Plain(Value::Integer(integer)),
+            (Kind::Integer, Ok(integer), _) if INTEGERS.contains(&integer) => {
+                Reading::Plain(Value::Integer(integer))
+            }
             // Beyond 53 bits, a float no longer says which integer was meant.
             (Kind::Integer, _, Ok(float)) if float.fract() == 0.0 && float.abs() < 2f64.powi(53) => {
                 Reading::Respelt(Value::Integer(float as i128))
@@ -262,7 +268,9 @@ fn read_repetition(json: Json) -> Reading {
     if !(0..=max).contains(&min) || (max > 0 && count < 2) {
         return Reading::Wrong;
     }
-    let private = json.members().any(|member| !names.contains(&&*member.name));
+    let private = json
+        .members()
+        .any(|member| !names.contains(&&*member.name) || member.value.kind() != json::Kind::Number);
     Reading::Plain(Value::compound(json.compact(), private))
 }
 
@@ -292,5 +300,22 @@ mod tests {
             assert_eq!(read(Param::Temperature, wrong), Reading::Wrong, "{wrong}");
         }
         assert_eq!(read(Param::TopK, "20.5"), Reading::Wrong);
+        for huge in ["18446744073709551616", "-9223372036854775809"] {
+            assert_eq!(read(Param::Seed, huge), Reading::Doubtful, "{huge}");
+        }
+    }
+
+    #[test]
+    fn a_record_shows_no_text_and_no_number_that_readers_refuse() {
+        for (param, text) in [
+            (Param::LogitBias, r#"{"1":1e999}"#),
+            (Param::ReasoningEffort, "1e999"),
+            (Param::RepetitionDetection, r#"{"min_count":"a secret","min_count":2}"#),
+        ] {
+            let Reading::Plain(value) = param.read(Json::parse(text.as_bytes()).unwrap()) else {
+                panic!("{text}")
+            };
+            assert!(value.is_private() && value.json() == text, "{text}");
+        }
     }
 }

@@ -43,7 +43,9 @@ impl Value {
             json::Kind::Object => parsed.members().count(),
             _ => 1,
         });
-        let private = private || json.len() > MAX_SHOWN;
+        // Readers of the log refuse a line with the like of 1e999.
+        let private =
+            private || json.len() > MAX_SHOWN || serde_json::from_str::<serde_json::Value>(&json).is_err();
         Self::Compound(Compound { json: json.into(), count, private, digest: None })
     }
 

@@ -78,6 +78,11 @@ impl Log {
         self.queue.push(item(entry));
     }
 
+    /// Later segments repeat only the experiments that are written after this.
+    pub fn end_experiments(&self) {
+        self.queue.push(Item { kind: Kind::ExperimentsEnd, ..Item::default() });
+    }
+
     /// As [`Self::write`]. Where the log is `required`, a reply must not end before the receipt.
     pub fn write_for_reply(&self, record: &Record) -> Option<Receipt> {
         let item = Item { body: Some(Body::of(record)), ..Item::default() };
@@ -117,6 +122,11 @@ impl Log {
     /// Why its segment grows past its size or age.
     pub fn rotation_trouble(&self) -> Option<Arc<String>> {
         self.queue.state.unrotated.load_full()
+    }
+
+    /// Why closed segments are not being compressed or deleted.
+    pub fn upkeep_trouble(&self) -> Option<Arc<String>> {
+        self.queue.state.unkept.load_full()
     }
 
     /// The lines that the collector will never get, and why the last ones did not arrive.

@@ -27,6 +27,8 @@ pub struct State {
     pub lost: AtomicU64,
     /// Why the open segment, which still works, could not be followed by the next.
     pub unrotated: ArcSwapOption<String>,
+    /// Why closed segments are not being compressed or deleted.
+    pub unkept: ArcSwapOption<String>,
     /// Why entries are being lost, until a gap line has counted them.
     pub trouble: ArcSwapOption<String>,
 }
@@ -45,6 +47,7 @@ pub enum Kind {
     #[default]
     Other,
     Experiment(String),
+    ExperimentsEnd,
     Stop,
 }
 

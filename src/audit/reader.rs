@@ -5,21 +5,20 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use memchr::memchr_iter;
 use serde::de::IgnoredAny;
 
-use super::progress::{self, Progress};
+use super::progress::Progress;
 use super::segment::{self, COMPRESSED, PLAIN};
 
 /// A longer line is no record of ours.
 const MAX_LINE: usize = 1 << 20;
 const CHUNK: usize = 128 << 10;
-const MAX_WARNINGS: u64 = 100;
-const UNFINISHED: &str = "the last line is unfinished";
+pub(super) const UNFINISHED: &str = "the last line is unfinished";
 
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
@@ -34,14 +33,6 @@ pub enum Piece<'a> {
     Damage(&'a str),
     /// A last line that is still being written, or that a crash tore.
     Unfinished,
-}
-
-/// Warns of what a command passes over, up to a point.
-#[derive(Default)]
-pub struct Skipped {
-    count: u64,
-    /// More than a line that is still being written.
-    pub damaged: bool,
 }
 
 /// A segment's name, which survives compression, and its folder if the name alone is not unique.
@@ -235,44 +226,6 @@ pub(super) fn is_compressed(path: &Path) -> bool {
 
 fn is_missing(file: &io::Result<File>) -> bool {
     file.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
-}
-
-impl Skipped {
-    /// The line, if the piece is one.
-    pub fn line<'a>(&mut self, place: Place, piece: Piece<'a>) -> Option<&'a [u8]> {
-        match piece {
-            Piece::Line(line) => return Some(line),
-            Piece::Damage(why) => self.warn(place, why),
-            Piece::Unfinished => self.mention(place, UNFINISHED),
-        }
-        None
-    }
-
-    pub fn warn(&mut self, place: Place, why: impl fmt::Display) {
-        self.damaged = true;
-        self.mention(place, why);
-    }
-
-    fn mention(&mut self, place: Place, why: impl fmt::Display) {
-        self.count += 1;
-        if self.count <= MAX_WARNINGS {
-            warn(format_args!("{place}: {why}"));
-        }
-    }
-}
-
-impl Drop for Skipped {
-    fn drop(&mut self) {
-        if self.count > MAX_WARNINGS {
-            warn(format_args!("{} more lines were passed over", self.count - MAX_WARNINGS));
-        }
-    }
-}
-
-/// On standard error.
-pub fn warn(text: fmt::Arguments) {
-    progress::clear();
-    writeln!(io::stderr().lock(), "warning: {}", text.to_string().replace(char::is_control, " ")).ok();
 }
 
 impl fmt::Display for Place<'_> {

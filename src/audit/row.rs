@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::{FORMAT, foreign};
@@ -25,7 +26,7 @@ pub struct Row<'a> {
     pub outcome: Text<'a>,
     pub status: Option<u16>,
     pub duration_ms: Option<f64>,
-    pub experiments: BTreeMap<Text<'a>, Enrolment<'a>>,
+    pub experiments: BTreeMap<Text<'a>, Exposure<'a>>,
     pub warnings: Vec<Warning<'a>>,
     pub params: Option<&'a RawValue>,
     v: Option<u32>,
@@ -33,11 +34,12 @@ pub struct Row<'a> {
     kind: Option<Text<'a>>,
 }
 
+/// serde borrows a `Cow` only where it is a field by itself, not inside an `Option`.
 #[derive(Default, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 #[derive(Deserialize)]
-pub struct Enrolment<'a> {
+pub struct Exposure<'a> {
     #[serde(borrow)]
     pub arm: Option<Text<'a>>,
 }
@@ -83,8 +85,21 @@ impl<'a> Row<'a> {
 
     /// Each experiment that gave it an arm, and that arm.
     pub fn arms(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.experiments.iter().filter_map(|(name, enrolment)| Some((&*name.0, &*enrolment.arm.as_ref()?.0)))
+        self.experiments.iter().filter_map(|(name, exposure)| Some((&*name.0, &*exposure.arm.as_ref()?.0)))
     }
+}
+
+impl Deref for Text<'_> {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+/// For a field where `null` is a value.
+pub fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
 }
 
 /// Copies `line` to `short`, less its `params`, and returns those. They are over half of a line, and most

@@ -96,6 +96,7 @@ impl Sequence {
 }
 
 fn stamp(line: &[u8]) -> Option<(Instance, u64, &[u8])> {
+    const { assert!(super::FORMAT == 1, "the next line spells the format out") };
     let (instance, rest) = line.strip_prefix(br#"{"v":1,"instance":""#)?.split_first_chunk()?;
     let rest = rest.strip_prefix(br#"","seq":"#)?;
     let (seq, rest) = rest.split_at(rest.iter().position(|byte| !byte.is_ascii_digit())?);

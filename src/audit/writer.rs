@@ -34,7 +34,7 @@ pub struct Writer {
     echoes: Vec<Echo>,
     open: Open,
     batch: Batch,
-    /// The latest line of each experiment, which every segment repeats.
+    /// The latest line of each running experiment, which every segment repeats.
     experiments: BTreeMap<String, Body>,
     /// Lost entries that gap lines have counted.
     counted: u64,
@@ -133,6 +133,7 @@ impl Writer {
         self.state.waiting.fetch_sub(item.size(), Relaxed);
         match (item.kind, &item.body) {
             (Kind::Experiment(name), Some(body)) => drop(self.experiments.insert(name, body.clone())),
+            (Kind::ExperimentsEnd, _) => self.experiments.clear(),
             (Kind::Stop, _) => {
                 // The last chance to count a gap.
                 if self.failed {

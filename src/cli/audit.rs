@@ -26,7 +26,7 @@ enum Command {
     /// Check the hash chain, and name the first line that was changed, removed or reordered
     Verify(verify::Args),
     /// Print a checkpoint to keep elsewhere, with which `verify` can show a cut-off end
-    Checkpoint(verify::Log),
+    Checkpoint(verify::Sources),
     /// Write requests as CSV
     Export(export::Args),
 }

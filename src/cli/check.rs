@@ -1,22 +1,17 @@
 //! `tokenweir check`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
 
 use super::{Exit, Ran, block_on, files, print, printable};
-use crate::api::{Dialect, Engine, Family, Settings};
 use crate::config::{ANY_MODEL, Config, Overrides, Pool, Switch};
-use crate::experiment::{Known, Trouble, verify};
+use crate::experiment::{verify, verify_offline};
 use crate::fleet::{Member, Seen, discover, look, try_share};
 use crate::net::Client;
 use crate::sampling::review;
-
-/// For a pool that does not name its engine.
-const ASSUMED: [Family; 2] = [Family::Vllm, Family::Sglang];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -87,44 +82,6 @@ pub fn run(args: Args) -> Ran {
     })
 }
 
-/// What is wrong with the experiments, whichever of the engines in [`ASSUMED`] a pool turns out to run.
-pub fn offline_troubles(config: &Config) -> Vec<Trouble> {
-    let [one, other] = ASSUMED.map(|family| {
-        let known: BTreeMap<_, _> = config
-            .pools
-            .iter()
-            .map(|(name, pool)| {
-                (name.as_str(), Known { settings: Arc::new(assumed(pool, family)), models: Vec::new() })
-            })
-            .collect();
-        verify(config, |pool| known.get(pool).cloned().into_iter().collect())
-    });
-    let fails =
-        |all: &[Trouble], name: &str| all.iter().any(|trouble| trouble.fatal && trouble.experiment == name);
-    let hedge = |(trouble, family): (&Trouble, Family)| match trouble.fatal
-        && !(fails(&one, &trouble.experiment) && fails(&other, &trouble.experiment))
-    {
-        true => Trouble {
-            fatal: false,
-            message: format!("{}; if its pool runs {family}, `serve` will refuse it", trouble.message),
-            ..trouble.clone()
-        },
-        false => trouble.clone(),
-    };
-    let all = [&one, &other]
-        .into_iter()
-        .zip(ASSUMED)
-        .flat_map(|(all, family)| all.iter().map(move |trouble| (trouble, family)));
-    all.map(hedge).collect()
-}
-
-fn assumed(pool: &Pool, family: Family) -> Settings {
-    Settings::new(
-        Arc::new(Dialect::of(pool.engine.clone().unwrap_or(Engine::new(family)))),
-        pool.declared.as_ref(),
-    )
-}
-
 impl Report {
     async fn of(config: &Config, live: bool) -> Self {
         let mut report = Self::default();
@@ -156,12 +113,12 @@ impl Report {
             }
             let up: Vec<_> = up.iter().map(|(url, looked)| (*url, looked)).collect();
             up.iter().for_each(|&(url, looked)| report.on_backend(config, name, url, looked, &up));
-            seen.extend(up.iter().map(|(_, looked)| (name, looked.known())));
+            seen.extend(up.iter().map(|(_, looked)| (name, looked.served())));
         }
         let known = |pool: &str| {
             seen.iter().filter(|(name, _)| *name == pool).map(|(_, known)| known.clone()).collect()
         };
-        for trouble in if live { verify(config, known) } else { offline_troubles(config) } {
+        for trouble in if live { verify(config, known) } else { verify_offline(config) } {
             match trouble.fatal {
                 true => report.find("experiments".into(), "experiment_refused", trouble.to_string()),
                 false => report.note("experiments".into(), "not_enrolled", trouble.to_string()),
@@ -217,8 +174,8 @@ impl Report {
     }
 
     fn on_pool(&mut self, config: &Config, name: &str, pool: &Pool) {
-        let families = if pool.engine.is_some() { &ASSUMED[..1] } else { &ASSUMED };
-        for settings in families.iter().map(|&family| assumed(pool, family)) {
+        let families = if pool.engine.is_some() { &Pool::ASSUMED[..1] } else { &Pool::ASSUMED };
+        for settings in families.iter().map(|&family| pool.assumed(family)) {
             let engine = &settings.dialect.engine;
             let about = || {
                 format!("pool `{name}`, {} {engine}", if pool.engine.is_some() { "on" } else { "if it runs" })

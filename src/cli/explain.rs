@@ -91,6 +91,7 @@ fn explain(
     record.key = caller.name.map(str::to_owned);
     let endpoint = gateway::endpoint(config, &Method::POST, &args.path)?;
     record.governed = endpoint.surface != Surface::Other;
+    gateway::has_plan(config, endpoint, text.as_bytes())?;
     let request = Request::read(endpoint, text.as_bytes())?;
     gateway::refuse_rank(config, &request)?;
     let name = request.model()?;

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use crate::config::{Config, ConfigError, Outside, Overrides};
+use crate::config::{Config, ConfigError, NOT_UTF8, Outside, Overrides};
 
 const MAX_FILE: u64 = 64 << 20;
 
@@ -51,5 +51,5 @@ pub fn text(path: &Path) -> Result<String, String> {
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
     }
-    .ok_or_else(|| named(&"it is not UTF-8; save it as that"))
+    .ok_or_else(|| named(&NOT_UTF8))
 }

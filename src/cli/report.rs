@@ -1,13 +1,14 @@
 //! `tokenweir report`.
 
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use super::{Exit, Ran, print, printable, table};
 use crate::audit::each_piece;
-use crate::report::{Error, Log, Report, Tally, Verdict, page, words};
+use crate::report::{Error, Reading, Report, Tally, Verdict, page, words};
 
+// `--dir` takes every word after it, so the name has to come first.
 #[derive(clap::Args)]
+#[command(override_usage = "tokenweir report <EXPERIMENT> --dir <DIR>... [OPTIONS]")]
 pub struct Args {
     /// The experiment's name
     experiment: String,
@@ -29,18 +30,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Ran {
-    let (mut tally, mut added) = (Tally::new(&args.experiment), Ok(()));
-    let read = each_piece(&args.dirs, |place, piece| {
-        match piece.line() {
-            Ok(line) => added = tally.add(place, line),
-            Err(why) => tally.damage(place, why),
-        }
-        if added.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    });
+    let mut tally = Tally::new(&args.experiment);
+    let read = each_piece(&args.dirs, |place, piece| tally.take(place, piece));
     warn(tally.log());
     read?;
-    let report = added
-        .and_then(|()| Report::of(tally.finish()?, args.phase.as_deref(), args.baseline.as_deref()))
+    let report = tally
+        .finish()
+        .and_then(|counted| Report::of(counted, args.phase.as_deref(), args.baseline.as_deref()))
         .map_err(|error: Error| printable(&error.to_string()))?;
 
     if let Some(path) = &args.html {
@@ -51,7 +47,7 @@ pub fn run(args: Args) -> Ran {
     Ok(if report.validity.verdict == Verdict::Valid { Exit::Fine } else { Exit::Findings })
 }
 
-fn warn(log: &Log) {
+fn warn(log: &Reading) {
     for damage in &log.damaged {
         eprintln!("warning: {}: {}", printable(&damage.place), printable(&damage.why));
     }

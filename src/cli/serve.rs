@@ -18,7 +18,8 @@ use tokio::time::sleep;
 use self::loader::Loader;
 use super::{Exit, Ran, block_on, terminated};
 use crate::admin::{Admin, NO_TOKEN};
-use crate::config::{BaseUrl, Config, ConfigError, Limits, Overrides, Shutdown, listen_address};
+use crate::config::{BaseUrl, Config, Limits, Overrides, Shutdown, listen_address};
+use crate::experiment;
 use crate::gateway::{Gateway, ReloadError};
 use crate::net::{self, Terms};
 use crate::telemetry::say;
@@ -71,11 +72,7 @@ pub fn run(args: Args) -> Ran {
         Err(error) => return Ok(refuse(&error)),
     };
     let watched = loader.clone();
-    let load = move || {
-        let located =
-            |error: ConfigError| format!("{}:{}: {}", error.file, error.line.unwrap_or(1), error.message);
-        loader.load()?.map_err(located).and_then(servable)
-    };
+    let load = move || loader.load()?.map_err(|error| error.brief()).and_then(servable);
     block_on(async {
         let (stop, mut hang_ups) = (terminated()?, signal(SignalKind::hangup())?);
         let (listener, admin) = (net::bind(config.listen).await?, net::bind(config.admin).await?);
@@ -144,7 +141,7 @@ fn servable(config: Config) -> Result<Config, String> {
     if let Some(why) = config.tls.expired(jiff::Timestamp::now()) {
         return Err(why);
     }
-    match super::check::offline_troubles(&config).into_iter().find(|trouble| trouble.fatal) {
+    match experiment::verify_offline(&config).into_iter().find(|trouble| trouble.fatal) {
         Some(trouble) => Err(trouble.to_string()),
         None => Ok(config),
     }

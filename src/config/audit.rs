@@ -6,10 +6,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::address::collector;
-use super::build::{optional, secret};
 use super::error::Fault;
 use super::file::Text;
-use super::units::{self, Amount};
+use super::quantity::{self, Amount};
+use super::read::optional;
+use super::secret::secret;
 use super::{Outside, Overrides};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -88,7 +89,7 @@ impl Written {
 
 impl WrittenContent {
     fn build(&self, outside: &Outside) -> Result<Content, Fault> {
-        let body = |text: &str| units::size(text, 1024, 4 << 20);
+        let body = |text: &str| quantity::size(text, 1024, 4 << 20);
         Ok(Content {
             dir: folder(self.dir.get_ref(), outside).map_err(|why| Fault::at(&self.dir, why))?,
             max_body: optional(&self.max_body, body)?.unwrap_or(MAX_BODY),
@@ -105,7 +106,7 @@ fn folder(text: &str, outside: &Outside) -> Result<PathBuf, String> {
 }
 
 fn size(text: &str) -> Result<u64, String> {
-    units::size(text, 1024, u64::MAX)
+    quantity::size(text, 1024, u64::MAX)
 }
 
 fn time(text: &str) -> Result<Duration, String> {
@@ -115,7 +116,7 @@ fn time(text: &str) -> Result<Duration, String> {
         true => Err(format!(
             "{text} could be minutes or months; write a time like \"90min\", \"12h\" or \"180d\""
         )),
-        false => units::time(text, Duration::from_secs(1)),
+        false => quantity::time(text, Duration::from_secs(1)),
     }
 }
 

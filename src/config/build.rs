@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use toml::Spanned;
-
 use super::address::{collector, host_name};
 use super::error::Fault;
 use super::experiment::Context;
-use super::file::{self, File, Named, Text};
-use super::hints::may_be_secret;
+use super::file::{self, File, Text};
+use super::read::{each, known, list, optional, pool_names};
+use super::secret::presented;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Quota, Rules};
-use super::{Experiment, Switch, listen_address, pools, verify};
+use super::{Experiment, Switch, entry, listen_address, pools, verify};
 use crate::api::Endpoint;
+
+/// Why [`Outside::file`] refuses a file that is not text.
+pub const NOT_UTF8: &str = "it is not UTF-8; save it as that";
 
 /// What the file may refer to. The caller does the I/O.
 pub struct Outside<'a> {
@@ -31,6 +33,19 @@ pub struct Overrides {
     pub listen: Option<SocketAddr>,
     pub admin: Option<SocketAddr>,
     pub audit_dir: Option<PathBuf>,
+}
+
+impl Overrides {
+    /// The file without what the flags beat, so that an edit of that is not reported as a change.
+    fn beat(&self, mut written: toml::Table) -> toml::Table {
+        written.retain(|key, _| {
+            !(key == "listen" && self.listen.is_some() || key == "admin" && self.admin.is_some())
+        });
+        if let Some(audit) = written.get_mut("audit").and_then(toml::Value::as_table_mut) {
+            audit.retain(|key, _| key != "dir" || self.audit_dir.is_none());
+        }
+        written
+    }
 }
 
 impl Config {
@@ -69,7 +84,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
     let limits = file.limits.build()?;
     Ok(Config {
         digest: blake3::hash(format!("{text}{declared:?}").as_bytes()).to_hex()[..16].to_owned(),
-        written: toml::from_str(text).map_err(unreadable)?,
+        written: flags.beat(toml::from_str(text).map_err(unreadable)?),
         listen,
         admin,
         admin_token: optional(&file.admin_token, |text| presented(text, outside))?,
@@ -136,19 +151,6 @@ fn model(name: &Text, given: &file::Model, pools: &BTreeMap<String, Pool>) -> Re
     })
 }
 
-pub(super) fn pool_names(
-    given: &Spanned<toml::Value>,
-    pools: &BTreeMap<String, Pool>,
-) -> Result<Vec<String>, Fault> {
-    let names = given.get_ref().as_array().filter(|names| !names.is_empty());
-    let name = |name: &toml::Value| {
-        let name =
-            name.as_str().ok_or_else(|| Fault::at(given, "write a pool's name, or a list of names"))?;
-        known("pool", &Spanned::new(given.span(), name.to_owned()), pools)
-    };
-    names.map_or(std::slice::from_ref(given.get_ref()), Vec::as_slice).iter().map(name).collect()
-}
-
 fn key(
     name: &Text,
     given: &file::Key,
@@ -185,9 +187,8 @@ fn give_switches(models: &mut BTreeMap<String, Model>, experiments: &[Experiment
         .iter()
         .flat_map(|experiment| experiment.arms.iter().filter_map(move |arm| Some((experiment, arm.mode?))))
     {
-        let entry =
-            |name: &str| if models.contains_key(name) { name.to_owned() } else { ANY_MODEL.to_owned() };
-        let covered: Vec<_> = experiment.models(models).into_iter().map(|(name, _)| entry(name)).collect();
+        let covered = experiment.models(models).into_iter().filter_map(|(name, _)| entry(models, name));
+        let covered: Vec<_> = covered.map(|(name, _)| name.to_owned()).collect();
         for (name, model) in models.iter_mut().filter(|(name, _)| covered.contains(name)) {
             if let Some(fixed) =
                 model.switch.get_or_insert_with(Switch::usual).fixed().filter(|&fixed| fixed != mode)
@@ -210,62 +211,4 @@ fn pass_path(path: &str) -> Result<String, String> {
         true => Err(format!("{path} is served already, and cannot be made ungoverned")),
         false => Ok(path.to_owned()),
     }
-}
-
-pub(super) fn secret(reference: &str, outside: &Outside) -> Result<String, String> {
-    let text = match reference.split_once(':') {
-        // A template may have put the secret itself in the name's place.
-        Some(("env", name)) => (outside.variable)(name).ok_or_else(|| match may_be_secret(name) {
-            true => "the variable that it names is not set; write its name after env:, not its value".into(),
-            false => format!("the variable {name} is not set"),
-        })?,
-        Some(("file", path)) => {
-            (outside.file)(&outside.folder.join(path)).map_err(|why| match may_be_secret(path) {
-                true => {
-                    "the file that it names cannot be read; write its path after file:, not what it holds"
-                        .into()
-                }
-                false => why,
-            })?
-        }
-        _ => return Err("a secret does not belong in this file: write \"env:NAME\" or \"file:PATH\"".into()),
-    };
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or(format!("{reference} is empty"))
-}
-
-/// The hash of a secret that callers present in a header.
-fn presented(reference: &str, outside: &Outside) -> Result<blake3::Hash, String> {
-    let secret = secret(reference, outside)?;
-    match secret.contains(char::is_control) {
-        true => {
-            Err(format!("{reference} has several lines, or control characters; give each secret its own"))
-        }
-        false => Ok(blake3::hash(secret.as_bytes())),
-    }
-}
-
-pub(super) fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Result<String, Fault> {
-    let unknown = || Fault::unknown(what, name, all.keys().map(String::as_str));
-    all.contains_key(name.get_ref()).then(|| name.get_ref().clone()).ok_or_else(unknown)
-}
-
-pub(super) fn each<F, T>(
-    given: &Named<F>,
-    build: impl Fn(&Text, &F) -> Result<T, Fault>,
-) -> Result<BTreeMap<String, T>, Fault> {
-    given.iter().map(|(name, given)| Ok((name.get_ref().clone(), build(name, given)?))).collect()
-}
-
-pub(super) fn list<T>(
-    given: &[Spanned<impl AsRef<str>>],
-    read: impl Fn(&str) -> Result<T, String>,
-) -> Result<Vec<T>, Fault> {
-    given.iter().map(|text| read(text.get_ref().as_ref()).map_err(|why| Fault::at(text, why))).collect()
-}
-
-pub(super) fn optional<T>(
-    given: &Option<Spanned<impl AsRef<str>>>,
-    read: impl Fn(&str) -> Result<T, String>,
-) -> Result<Option<T>, Fault> {
-    Ok(list(given.as_slice(), read)?.pop())
 }

@@ -15,8 +15,12 @@ impl Config {
         let mut changes = Vec::new();
         compare("", &old.written, &self.written, &mut changes);
         for (name, pool) in &self.pools {
-            if old.pools.get(name).is_some_and(|old| old.declared != pool.declared) {
+            let Some(old) = old.pools.get(name) else { continue };
+            if old.declared != pool.declared {
                 changes.push(format!("pools.{name}.generation_config: other defaults"));
+            }
+            if old.authorization.iter().zip(&pool.authorization).any(|(old, new)| old != new) {
+                changes.push(format!("pools.{name}.api_key: another secret"));
             }
         }
         for (name, key) in &self.keys {

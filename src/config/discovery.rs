@@ -7,9 +7,9 @@ use toml::{Spanned, Value};
 use url::{Host, Url};
 
 use super::BaseUrl;
-use super::build::optional;
 use super::error::Fault;
 use super::file::Text;
+use super::read::optional;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Discovery {

@@ -25,6 +25,13 @@ pub(super) struct Fault {
     message: String,
 }
 
+impl ConfigError {
+    /// On one line, without the file's text.
+    pub fn brief(&self) -> String {
+        format!("{}:{}: {}", self.file, self.line.unwrap_or(1), self.message)
+    }
+}
+
 impl Fault {
     pub fn at<T>(place: &Spanned<T>, message: impl Into<String>) -> Self {
         Self { span: Some(place.span()), message: message.into() }

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Rules;
-use super::build::optional;
 use super::error::Fault;
 use super::file::{Named, Text};
+use super::read::optional;
 use crate::api::{Engine, Setting};
 
 pub type Expect = BTreeMap<Setting, String>;

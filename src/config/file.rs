@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::units::Amount;
+use super::quantity::Amount;
 use super::{Mode, Switch};
 
 pub type Text = Spanned<String>;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::build::optional;
 use super::error::Fault;
-use super::units::{Amount, Size, size, time, time_or_off};
+use super::quantity::{Amount, Size, size, time, time_or_off};
+use super::read::optional;
 
 /// Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]

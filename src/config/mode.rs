@@ -11,7 +11,7 @@ pub enum Mode {
     NonThinking,
 }
 
-/// A model with neither `keys` nor `effort` is always in its `default` mode.
+/// A model with none of `keys`, `effort` and `text` is always in its `default` mode.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Switch {

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::build::{each, list, optional, secret};
 use super::error::Fault;
 use super::file::{self, File, Text};
-use super::{BaseUrl, Discovery, Outside, Overrides, Pool, units};
+use super::read::{each, list, optional};
+use super::secret::secret;
+use super::{BaseUrl, Discovery, Outside, Overrides, Pool, quantity};
 use crate::api::Defaults;
 
 const FLAG_POOL: &str = "default";
@@ -84,7 +85,7 @@ fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
             Ok(bearer)
         })?,
         confirm: given.confirm.as_ref().map_or(CONFIRM, |share| *share.get_ref()),
-        check_every: optional(&given.check_every, |text| units::time(text, CHECK_AT_MOST_EVERY))?
+        check_every: optional(&given.check_every, |text| quantity::time(text, CHECK_AT_MOST_EVERY))?
             .unwrap_or(CHECK_EVERY),
     })
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use toml::Spanned;
 
-use super::build::optional;
 use super::error::Fault;
 use super::file;
 use super::limits::count;
-use super::units::time;
+use super::quantity::time;
+use super::read::optional;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Quota {

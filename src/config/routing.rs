@@ -8,12 +8,12 @@ use serde::Deserialize;
 use strum::VariantNames;
 use toml::Spanned;
 
-use super::build::{list, optional};
 use super::error::Fault;
-use super::experiment::unit;
 use super::file::Text;
 use super::limits::count;
-use super::units::{Amount, size, time};
+use super::quantity::{Amount, size, time};
+use super::read::{list, optional};
+use super::unit::unit;
 use super::{Limits, Unit};
 use crate::routing::{Options, Policy};
 

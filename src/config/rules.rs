@@ -1,5 +1,7 @@
 //! The five verbs, and the order in which scopes of them apply.
 
+mod written;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -8,10 +10,8 @@ use strum::Display;
 use toml::Spanned;
 
 use super::error::Fault;
-use super::file::{self, Named, Text, Verbs};
 use super::{Key, Mode, Model};
-use crate::api::{Kind, Param, Reading, Value};
-use crate::wire::json::Json;
+use crate::api::{Param, Value};
 
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
@@ -37,7 +37,7 @@ pub enum Allowed {
 /// Rules for any mode, and for each.
 #[derive(Debug, Default)]
 pub struct Profile {
-    pub general: Rules,
+    general: Rules,
     thinking: Rules,
     non_thinking: Rules,
 }
@@ -146,18 +146,6 @@ impl<'a> Scopes<'a> {
 }
 
 impl Profile {
-    pub(super) fn build(
-        general: Verbs,
-        thinking: &file::Rules,
-        non_thinking: &file::Rules,
-    ) -> Result<Self, Fault> {
-        Ok(Self {
-            general: Rules::build(general)?,
-            thinking: Rules::build(thinking.verbs())?,
-            non_thinking: Rules::build(non_thinking.verbs())?,
-        })
-    }
-
     pub fn of(&self, mode: Mode) -> &Rules {
         if mode == Mode::Thinking { &self.thinking } else { &self.non_thinking }
     }
@@ -168,23 +156,6 @@ impl Profile {
 }
 
 impl Rules {
-    pub(super) fn build(verbs: Verbs) -> Result<Self, Fault> {
-        Ok(Self {
-            default: by_param(verbs.default, |param, given| spanned(given, value(param, given.get_ref())))?,
-            force: by_param(verbs.force, |param, given| spanned(given, value(param, given.get_ref())))?,
-            clamp: by_param(verbs.clamp, |param, given| spanned(given, bounds(param, given.get_ref())))?,
-            allow: by_param(verbs.allow, |param, given| {
-                Ok(spanned(given, allowed(param, given.get_ref()))?.into_inner())
-            })?,
-            forbid: verbs.forbid.iter().map(param).collect::<Result<_, _>>()?,
-        })
-    }
-
-    pub(super) fn forcing(force: &Named<Spanned<toml::Value>>) -> Result<Self, Fault> {
-        let none = &Named::new();
-        Self::build(Verbs { force, default: none, clamp: none, allow: none, forbid: &[] })
-    }
-
     pub fn is_empty(&self) -> bool {
         self.default.len() + self.force.len() + self.clamp.len() + self.allow.len() + self.forbid.len() == 0
     }
@@ -228,90 +199,5 @@ impl fmt::Display for Allowed {
                 write!(f, "one of {}", values.iter().map(Value::to_string).collect::<Vec<_>>().join(", "))
             }
         }
-    }
-}
-
-fn by_param<T>(
-    table: &Named<Spanned<toml::Value>>,
-    build: impl Fn(Param, &Spanned<toml::Value>) -> Result<T, Fault>,
-) -> Result<BTreeMap<Param, T>, Fault> {
-    table
-        .iter()
-        .map(|(name, given)| param(name).and_then(|param| Ok((param, build(param, given)?))))
-        .collect()
-}
-
-fn spanned<T>(given: &Spanned<toml::Value>, built: Result<T, String>) -> Result<Spanned<T>, Fault> {
-    built.map(|built| Spanned::new(given.span(), built)).map_err(|message| Fault::at(given, message))
-}
-
-fn param(name: &Text) -> Result<Param, Fault> {
-    match Param::spelt(name.get_ref()) {
-        Some(param) if [param.name(), "vllm_xargs"].contains(&name.get_ref().as_str()) => Ok(param),
-        Some(param) => {
-            Err(Fault::at(name, format!("rules use one name for every spelling: write `{param}`")))
-        }
-        None => Err(Fault::unknown("parameter", name, Param::ALL.iter().map(|param| param.name()))),
-    }
-}
-
-/// A value as written, even if it means "off".
-fn literal(param: Param, given: &toml::Value) -> Result<Value, String> {
-    let text = serde_json::to_string(given).unwrap_or_default();
-    match Json::parse(text.as_bytes()).map(|json| param.read(json)) {
-        Ok(Reading::Plain(value) | Reading::Respelt(value)) => Ok(value),
-        _ => Err(format!("{param} must be {}", param.kind())),
-    }
-}
-
-fn value(param: Param, given: &toml::Value) -> Result<Value, String> {
-    let value = literal(param, given)?;
-    if !param.range().contains(&value) {
-        return Err(format!("{param} must be {}", param.range()));
-    }
-    let off = matches!(param, Param::TopK | Param::Seed | Param::ThinkingTokenBudget)
-        && value == Value::Integer(-1);
-    Ok(if off { param.off() } else { value })
-}
-
-fn bounds(param: Param, given: &toml::Value) -> Result<Bounds, String> {
-    if !matches!(param.kind(), Kind::Number | Kind::Integer) {
-        return Err(format!(
-            "{param} is not a number, so it has no bounds; use force, forbid or a list under allow"
-        ));
-    }
-    let table = given.as_table().filter(|table| !table.is_empty());
-    let mut bounds = Bounds::default();
-    for (end, given) in table.ok_or("write bounds like { min = 0.1, max = 1.2 }; one of the two is enough")? {
-        let end = match end.as_str() {
-            "min" => &mut bounds.min,
-            "max" => &mut bounds.max,
-            other => return Err(format!("unknown key `{other}`; bounds have `min` and `max`")),
-        };
-        *end = Some(literal(param, given)?);
-    }
-    if bounds.min.iter().zip(&bounds.max).any(|(min, max)| min > max) {
-        return Err("min is above max".into());
-    }
-    match &bounds.max {
-        Some(max) if param.magnitude(max) == Some(f64::INFINITY) => {
-            Err(format!("{param} {max} means no limit, so it bounds nothing; leave max out"))
-        }
-        Some(max) if !param.range().contains(max) && *max < Value::Integer(1) => {
-            Err(format!("{param} must be {}, so nothing is within these bounds", param.range()))
-        }
-        _ => Ok(bounds),
-    }
-}
-
-fn allowed(param: Param, given: &toml::Value) -> Result<Allowed, String> {
-    match given.as_array() {
-        Some(list) if list.is_empty() => {
-            Err(format!("an empty list allows nothing; write forbid = [\"{param}\"]"))
-        }
-        Some(list) => {
-            list.iter().map(|given| value(param, given)).collect::<Result<_, _>>().map(Allowed::OneOf)
-        }
-        None => bounds(param, given).map(Allowed::Within),
     }
 }

@@ -6,9 +6,10 @@ use serde::Deserialize;
 use url::Url;
 
 use super::Outside;
-use super::build::{optional, secret};
 use super::error::Fault;
 use super::file::Text;
+use super::read::optional;
+use super::secret::secret;
 
 /// The Valkey or Redis through which replicas tell each other what they send.
 #[derive(Clone, PartialEq)]

@@ -33,6 +33,8 @@ fn each_fault_is_named_at_its_line() {
         ("[models.m]\nclamp = { n = 4 }", 2, "write bounds like"),
         ("[models.m]\nclamp = { n = { min = 4, max = 2 } }", 2, "min is above max"),
         ("[models.m]\nclamp = { top_k = { max = 0 } }", 2, "means no limit"),
+        ("[models.m]\nclamp = { top_p = { min = 1.5 } }", 2, "nothing is within"),
+        ("[models.m]\nforce = { seed = '99999999999999999999999' }", 2, "seed must be a whole number"),
         ("[models.m]\nforbid = ['logitbias']", 2, "did you mean `logit_bias`?"),
         ("[models.m]\npreset = 'qwen-3'", 2, "did you mean `qwen3`?"),
         ("[models.m]\nmode = 'nonthinking'", 2, "did you mean `non_thinking`?"),
@@ -116,6 +118,39 @@ fn an_adapter_falls_under_its_base_and_the_rest_under_the_star() {
     assert_eq!([entry("base:lora"), entry("base:own"), entry("other")], ["base", "base:own", "*"]);
 }
 
+fn experiment_on(name: &str, model: &str, arms: [&str; 2]) -> String {
+    let [a, b] = arms;
+    format!("[experiments.{name}]\nmodels = ['{model}']\nunit = ['key']\narms = {{ a.{a}, b.{b} }}\n")
+}
+
+#[test]
+fn an_experiment_on_an_adapter_falls_under_its_base_too() {
+    let modes = experiment_on("e", "base:lora", ["mode = 'thinking'", "mode = 'non_thinking'"]);
+    let config = parse(&format!("[models.base]\n[models.'*']\n{modes}")).unwrap();
+    assert_eq!(["base", "*"].map(|name| config.models[name].switch.is_some()), [true, false]);
+}
+
+#[test]
+fn two_experiments_clash_only_on_a_model_that_both_cover() {
+    let arms = ["force.top_k = 1", "force.top_k = 2"];
+    let clash = |a, b| parse(&(experiment_on("one", a, arms) + &experiment_on("two", b, arms))).is_err();
+    assert_eq!(
+        [clash("q:8b", "q:32b"), clash("q:8b", "q"), clash("q", "q:8b"), clash("q", "q")],
+        [false, true, true, true]
+    );
+}
+
+#[test]
+fn a_change_is_what_runs_differently() {
+    let load = |port: u16, key: &str| {
+        let outside = Outside { folder: "".as_ref(), file: &|_| Ok(key.into()), variable: &|_| None };
+        let text = format!("listen = '{port}'\npools.p = {{ backends = ['a:1'], api_key = 'file:k' }}");
+        let flags = Overrides { listen: listen_address("9").ok(), ..Overrides::default() };
+        Config::parse("", &text, &outside, &flags).unwrap()
+    };
+    assert_eq!(load(2, "new").changes_since(&load(1, "old")), ["pools.p.api_key: another secret"]);
+}
+
 #[test]
 fn every_preset_loads_with_its_source_and_date() {
     for (name, preset) in Preset::all() {
@@ -151,7 +186,7 @@ fn slips_that_would_serve_wrongly_or_tell_a_secret_are_named() {
     {
         for kind in ["env", "file"] {
             assert_eq!(
-                build::secret(&format!("{kind}:{name}"), &absent).unwrap_err().contains(name),
+                secret::secret(&format!("{kind}:{name}"), &absent).unwrap_err().contains(name),
                 is_shown,
                 "{name}"
             );

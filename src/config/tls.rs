@@ -11,9 +11,10 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Outside;
-use super::build::optional;
+use super::build::NOT_UTF8;
 use super::error::Fault;
 use super::file::Text;
+use super::read::optional;
 
 #[derive(Debug, Default)]
 pub struct Tls {
@@ -111,7 +112,7 @@ fn pem(path: &str, outside: &Outside) -> Result<String, String> {
     }
     (outside.file)(&outside.folder.join(path.strip_prefix("file:").unwrap_or(path))).map_err(|why| {
         why.replace(
-            "it is not UTF-8; save it as that",
+            NOT_UTF8,
             "it is not PEM; convert it with `openssl x509` or `openssl pkey`, and `-inform der`",
         )
     })

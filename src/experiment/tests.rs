@@ -52,7 +52,7 @@ fn by_user(config: &str, path: &str, body: &Tree) -> Vec<(Tree, Tree)> {
 }
 
 fn fatal(config: &str, engine: &str, defaults: &str) -> Option<String> {
-    let known = Known { settings: settings(engine, defaults), models: vec!["m".into()] };
+    let known = Served { settings: settings(engine, defaults), models: vec!["m".into()] };
     verify(&parse(config).unwrap(), |_| vec![known.clone()])
         .iter()
         .find(|trouble| trouble.fatal)
@@ -144,7 +144,7 @@ fn experiments_that_cancel_each_other_still_split_evenly_and_check_names_them() 
             arms.map(|arm| runs.iter().filter(|record| record[experiment]["arm"] == arm).count());
         assert!(one.min(two) >= 35 && one.max(two) <= 65, "{experiment}: {one} and {two}");
     }
-    let known = Known { settings: settings("vllm", "{}"), models: vec!["m".into()] };
+    let known = Served { settings: settings("vllm", "{}"), models: vec!["m".into()] };
     let troubles = verify(&parse(&config).unwrap(), |_| vec![known.clone()]);
     assert!(troubles.iter().any(|trouble| trouble.message.contains("in arm `cold` of experiment `t`")));
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Treatment, Venue, alike};
+use super::alike::{self, Obstacle};
+use super::{Reason, Treatment, Venue};
 use crate::api::{Endpoint, Settings};
 use crate::config::{Config, Experiment, Model};
 use crate::sampling::{Policy, Request, silent_bodies};
@@ -14,18 +15,20 @@ pub struct Trouble {
     /// It holds on the experiment's main route, in every mode and for every caller, so the experiment
     /// cannot work. Otherwise only some requests are left out.
     pub fatal: bool,
+    /// Two arms would run alike.
+    pub alike: bool,
 }
 
 /// What is known of one kind of backend.
 #[derive(Clone)]
-pub struct Known {
+pub struct Served {
     pub settings: Arc<Settings>,
     /// Empty if they are not known.
     pub models: Vec<String>,
 }
 
 /// `known` describes a pool's backends.
-pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Known>) -> Vec<Trouble> {
+pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Served>) -> Vec<Trouble> {
     let mut troubles = Vec::new();
     for experiment in &config.experiments {
         for (name, model) in experiment.models(&config.models) {
@@ -42,7 +45,7 @@ pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Known>) -> Vec<Troubl
                     let all: Vec<_> = pools
                         .flat_map(|pool| known(pool).into_iter().map(move |known| (pool, known)))
                         .collect();
-                    let venue = |(pool, Known { settings, models }): &(&String, Known)| {
+                    let venue = |(pool, Served { settings, models }): &(&String, Served)| {
                         let served = match &models[..] {
                             // A backend with one model answers from that, whatever it is called.
                             [only] if !served.contains(':') => only,
@@ -56,7 +59,7 @@ pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Known>) -> Vec<Troubl
                         })
                     };
                     let lists =
-                        |(_, known): &&(&String, Known)| known.models.iter().any(|listed| listed == served);
+                        |(_, known): &&(&String, Served)| known.models.iter().any(|listed| listed == served);
                     let any_lists = all.iter().any(|backend| lists(&backend));
                     let venues: Vec<_> =
                         all.iter().filter(|backend| !any_lists || lists(backend)).filter_map(venue).collect();
@@ -67,10 +70,15 @@ pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Known>) -> Vec<Troubl
                 }
                 let (obstacles, all_fail) = obstacles(config, experiment, model, endpoint, &venues);
                 let fatal = std::mem::take(&mut is_main) && all_fail;
-                troubles.extend(obstacles.into_iter().map(|why| {
+                troubles.extend(obstacles.into_iter().map(|Obstacle { reason, message: why }| {
                     let consequence = if fatal { "" } else { "; such requests are not enrolled" };
                     let message = format!("model `{name}` on {}: {why}{consequence}", endpoint.path);
-                    Trouble { experiment: experiment.name.clone(), message, fatal }
+                    Trouble {
+                        experiment: experiment.name.clone(),
+                        message,
+                        fatal,
+                        alike: reason == Reason::ArmsAlike,
+                    }
                 }));
             }
         }
@@ -87,7 +95,7 @@ fn obstacles<'c>(
     model: &'c Model,
     endpoint: &'static Endpoint,
     venues: &impl Fn(&Treatment) -> Option<Vec<Venue>>,
-) -> (Vec<String>, bool) {
+) -> (Vec<Obstacle>, bool) {
     let (mut obstacles, mut all_fail) = (Vec::new(), true);
     for key in experiment.callers(&config.keys) {
         for body in silent_bodies(endpoint, Some(model)) {
@@ -96,7 +104,7 @@ fn obstacles<'c>(
             match alike::compare(experiment, &Treatment::default(), &request, &policy, venues) {
                 Ok(()) => all_fail = false,
                 Err(obstacle) => {
-                    obstacles.push(obstacle.message);
+                    obstacles.push(obstacle);
                     continue;
                 }
             }
@@ -113,10 +121,9 @@ fn obstacles<'c>(
                 obstacles.extend(other.arms.iter().filter_map(|arm| {
                     let beside = Treatment::default().with(other, arm);
                     let obstacle = alike::compare(experiment, &beside, &request, &policy, venues).err()?;
-                    Some(format!(
-                        "in arm `{}` of experiment `{}`, {}",
-                        arm.name, other.name, obstacle.message
-                    ))
+                    let message =
+                        format!("in arm `{}` of experiment `{}`, {}", arm.name, other.name, obstacle.message);
+                    Some(Obstacle { message, ..obstacle })
                 }));
             }
         }
@@ -127,7 +134,7 @@ fn obstacles<'c>(
 impl std::fmt::Display for Trouble {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "experiment `{}`, {}", self.experiment, self.message)?;
-        if self.fatal && self.message.contains("run alike") {
+        if self.fatal && self.alike {
             f.write_str("; change an arm, or write aa = true if that is meant")?;
         }
         Ok(())

@@ -194,3 +194,29 @@ async fn read_load(fleet: &Fleet, id: BackendId) -> Option<Vec<u64>> {
         Asker { client: &fleet.client, url: &backend.url, pool: &backend.config }.get("/metrics").await;
     Some(waiting(&String::from_utf8_lossy(&scrape.ok()?.body), family))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::Fingerprint;
+
+    #[tokio::test]
+    async fn a_reload_during_a_stop_lets_nothing_wait_again() {
+        let (desk, id) = (Desk::new(Options::default(), &Metrics::new()), BackendId::of("a"));
+        let arrival = |hash| Arrival {
+            prompt: Arc::new(Fingerprint::from_blocks([(hash, 400_000)].into_iter())),
+            among: [id].into(),
+            is_bound: false,
+            model: 0,
+            streams: true,
+            session: None,
+            bytes: 1,
+        };
+        desk.tell(|scheduler, now| scheduler.set_backends(now, &[id]));
+        let _running = desk.admit(arrival(1)).await.unwrap();
+        desk.close();
+        desk.set_options(Options::default());
+        let verdict = futures_util::FutureExt::now_or_never(desk.admit(arrival(2)));
+        assert_eq!(verdict.map(Result::err), Some(Some(Shed::Expired)));
+    }
+}

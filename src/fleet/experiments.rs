@@ -29,7 +29,7 @@ impl Lineup {
         let seen: BTreeMap<_, _> =
             seen.map(|(pool, seen)| ((pool, (seen.profile, seen.models.clone())), seen)).collect();
         let known = |pool: &str| {
-            seen.iter().filter(|((name, _), _)| *name == pool).map(|(_, seen)| seen.known()).collect()
+            seen.iter().filter(|((name, _), _)| *name == pool).map(|(_, seen)| seen.served()).collect()
         };
         experiment::verify(&self.config, known).into_iter().filter(|trouble| trouble.fatal).collect()
     }
@@ -39,12 +39,13 @@ impl Fleet {
     /// At a start or a reload.
     pub(super) fn announce_experiments(&self, lineup: &Lineup) {
         lock(&self.experiments).recent.clear();
+        self.metrics.expect_experiments(&lineup.config.experiments);
+        self.log.end_experiments();
         for experiment in &lineup.config.experiments {
             let (name, phase, mut design) =
                 (experiment.name.clone(), experiment.phase.clone(), experiment.design());
             design["algorithm"] = ALGORITHM.into();
             self.log.write(Entry::Experiment { time: Time(Timestamp::now()), name, phase, design });
-            experiment.arms.iter().for_each(|arm| self.metrics.expect_arm(&experiment.name, &arm.name));
         }
     }
 

@@ -12,7 +12,7 @@ use super::defaults::{self, Learnt};
 use crate::api::{Counters, Dialect, Engine, Evidence, Family, Param, Setting, Settings};
 use crate::config::{BaseUrl, Pool};
 use crate::drift::Running;
-use crate::experiment::Known;
+use crate::experiment::Served;
 use crate::net::{Client, Fetched, NetError};
 use crate::wire::json::Json;
 
@@ -121,8 +121,8 @@ impl Seen {
             == (next.profile, &next.models, &next.running, next.reports_cached)
     }
 
-    pub fn known(&self) -> Known {
-        Known { settings: self.settings.clone(), models: self.models.clone().unwrap_or_default() }
+    pub fn served(&self) -> Served {
+        Served { settings: self.settings.clone(), models: self.models.clone().unwrap_or_default() }
     }
 }
 

@@ -3,10 +3,8 @@
 use jiff::Timestamp;
 
 use crate::api::{Cause, Endpoint, Failure};
-use crate::record::{Entry, MAX_MAGNITUDE, Time};
+use crate::record::{Entry, MAX_MAGNITUDE, MAX_METRIC_NAME, Time};
 use crate::sampling::Request;
-
-const MAX_NAME: usize = 64;
 
 pub fn read(bytes: &[u8], key: Option<&str>) -> Result<Entry, Failure> {
     let body = Request::read(&Endpoint::FEEDBACK, bytes)?.body;
@@ -25,7 +23,7 @@ pub fn read(bytes: &[u8], key: Option<&str>) -> Result<Entry, Failure> {
         metric: text(
             "metric",
             is_name,
-            &format!("a name of up to {MAX_NAME} letters, digits, spaces and _-.:/"),
+            &format!("a name of up to {MAX_METRIC_NAME} letters, digits, spaces and _-.:/"),
         )?,
         value: value
             .filter(|value| value.abs() <= MAX_MAGNITUDE)
@@ -39,5 +37,6 @@ fn is_id(text: &str) -> bool {
 }
 
 fn is_name(text: &str) -> bool {
-    (1..=MAX_NAME).contains(&text.len()) && text.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
+    (1..=MAX_METRIC_NAME).contains(&text.chars().count())
+        && text.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
 }

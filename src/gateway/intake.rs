@@ -3,7 +3,7 @@
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Version, header};
 
-use crate::api::{Cause, Endpoint, Failure};
+use crate::api::{Cause, Endpoint, Failure, Surface};
 use crate::config::{Config, Key};
 use crate::sampling::Request;
 
@@ -103,5 +103,18 @@ pub fn join_cookies(head: &mut Parts) {
         let crumbs: Vec<_> = head.headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
         let joined = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]));
         head.headers.extend(joined.ok().map(|joined| (Some(header::COOKIE), joined)));
+    }
+}
+
+/// For a request that is only explained: refuses one that would never be planned.
+pub fn has_plan(config: &Config, endpoint: &Endpoint, body: &[u8]) -> Result<(), Failure> {
+    if body.len() > config.limits.body {
+        return Err(super::upload::too_large(config.limits.body));
+    }
+    match endpoint.surface {
+        Surface::Feedback => {
+            Err(Failure::new(Cause::UnknownPath, "feedback goes to no backend, so it has no plan"))
+        }
+        _ => Ok(()),
     }
 }

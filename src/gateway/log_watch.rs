@@ -28,6 +28,7 @@ pub async fn watch(fleet: Weak<Fleet>) {
             .rotation_trouble()
             .map(|why| format!("the next audit segment cannot be made, so the open one grows: {why}"));
         fleet.findings.set(None, "audit_rotation_failing", message);
+        fleet.findings.set(None, "audit_upkeep_failing", log.upkeep_trouble().as_deref().cloned());
         let ((missed, trouble), counter) = (log.unexported(), &fleet.metrics.audit_unexported);
         unexported = if missed > counter.get() { 0 } else { unexported.saturating_add(1) };
         counter.inc_by(missed - counter.get());

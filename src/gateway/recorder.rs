@@ -109,7 +109,7 @@ impl Recorder {
         let predicted_cached_tokens = lease.placement.predicted(None);
         record.route = Some(Routing { reason, rank, predicted_cached_tokens, queue, attempts });
         if let Some(trace) = &mut self.trace {
-            trace.attempt(record, headers);
+            trace.attempt(record, &lease.backend.url, self.arrived.elapsed(), headers);
         }
     }
 

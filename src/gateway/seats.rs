@@ -1,7 +1,7 @@
 //! Holds each key to its concurrency and its rate. The counts go by the key's name, so they outlast a reload.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::Caller;
@@ -45,7 +45,7 @@ impl Seats {
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<String, Tally>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.0)
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Caller;
 use crate::api::{Cause, Endpoint, Failure, Surface};
-use crate::config::{ANY_MODEL, Config, Model};
+use crate::config::{ANY_MODEL, Config, Model, base_of};
 use crate::experiment::{Treatment, Venue};
 use crate::fleet::{Backend, Lineup, Seen, View};
 
@@ -60,7 +60,7 @@ impl<'c> Wanted<'c> {
         };
         let (entry, model) =
             (found.map(|found| found.0).filter(|entry| *entry != ANY_MODEL), found.map(|found| found.1));
-        let base = name.map(|name| name.rsplit_once(':').map_or(name, |(base, _)| base));
+        let base = name.and_then(base_of);
         let may_use = |key: &crate::config::Key| {
             [entry, name, base].into_iter().flatten().chain([ANY_MODEL]).any(|name| key.may_use(name))
         };
@@ -89,10 +89,7 @@ impl<'c> Wanted<'c> {
     where
         'c: 'n,
     {
-        [self.entry, name, name.and_then(|name| Some(name.rsplit_once(':')?.0))]
-            .into_iter()
-            .flatten()
-            .collect()
+        [self.entry, name, name.and_then(base_of)].into_iter().flatten().collect()
     }
 
     /// As its arms would have it.
@@ -137,7 +134,7 @@ impl<'c> Wanted<'c> {
             candidate.owner(&lineup.config, name).filter(|_| self.entry.is_none())
         };
         let listed_as = |candidate: &Candidate| {
-            let names = [served, served.and_then(|name| Some(name.rsplit_once(':')?.0))];
+            let names = [served, served.and_then(base_of)];
             names.into_iter().flatten().find(|name| candidate.models().iter().any(|listed| listed == name))
         };
         if let Some(name) = all.iter().find_map(listed_as) {

@@ -1,7 +1,7 @@
 //! A data-parallel rank: a scheduler with a cache of its own, behind the engine's one port.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use http::HeaderMap;
 
@@ -47,7 +47,7 @@ impl Rank {
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.state)
     }
 }
 

@@ -14,7 +14,7 @@ use super::Engine::{Sglang, Vllm};
 use super::job::{Job, Route};
 use super::refusal::Refusal;
 use super::reply::{self, Events};
-use super::{Mock, discovery, metrics, rank};
+use super::{Mock, info, metrics, rank};
 use crate::net;
 
 /// A larger body gets a 400.
@@ -45,12 +45,12 @@ async fn dispatch(mock: &Arc<Mock>, head: &Parts, body: Incoming) -> Result<Repl
         ("POST", _, _) if let Some(route) = Route::at(path) => generate(mock, route, head, &body).await?,
         ("POST", "/v1/chat/completions/render", Vllm) => render(mock, Route::Chat, &body)?,
         ("POST", "/v1/completions/render", Vllm) => render(mock, Route::Completions, &body)?,
-        ("POST", "/tokenize", _) => ok(&discovery::tokenize(mock, &object(&body)?)?),
+        ("POST", "/tokenize", _) => ok(&info::tokenize(mock, &object(&body)?)?),
         ("GET", "/health", _) | ("GET", "/ready", Sglang) => Response::new(Either::Left(Full::default())),
-        ("GET", "/v1/models", _) => ok(&discovery::models(mock)),
+        ("GET", "/v1/models", _) => ok(&info::models(mock)),
         ("GET", "/version", Vllm) => ok(&json!({"version": engine.version()})),
-        ("GET", "/server_info", Sglang) => ok(&discovery::server_info(mock)),
-        ("GET", "/v1/loads", Sglang) => ok(&discovery::loads(mock)),
+        ("GET", "/server_info", Sglang) => ok(&info::server_info(mock)),
+        ("GET", "/v1/loads", Sglang) => ok(&info::loads(mock)),
         ("GET", "/metrics", _) => {
             typed("text/plain; version=0.0.4; charset=utf-8", Either::Left(metrics::page(mock).into()))
         }
@@ -92,7 +92,7 @@ fn render(mock: &Mock, route: Route, body: &[u8]) -> Result<Reply, Refusal> {
     }
     let mut job = Job::read(mock, route, object(body)?, None)?;
     job.settle(mock)?;
-    Ok(ok(&discovery::render(&job)))
+    Ok(ok(&info::render(&job)))
 }
 
 fn object(body: &[u8]) -> Result<Value, Refusal> {

@@ -4,7 +4,7 @@
 //! fires, so that neither a request nor an event has a timer to set.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -119,7 +119,7 @@ impl Activity {
     }
 
     fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.notes)
     }
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, header};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
 use rustls::pki_types::CertificateDer;
@@ -59,6 +59,8 @@ pub enum NetError {
     Exhausted(String),
     #[error("the exchange broke off: {0}")]
     Broken(String),
+    #[error("the reply is over {} MiB", MAX_FETCHED >> 20)]
+    TooLarge,
     #[error("no reply within {0:?}")]
     Timeout(Duration),
     #[error("{0} answers {1}")]
@@ -136,8 +138,11 @@ impl Client {
         let exchange = async {
             let (head, body) = self.send(request.map(Into::into)).await?.into_parts();
             let body = Limited::new(body, MAX_FETCHED).collect().await;
-            let body = body.map_err(|error| NetError::Broken(root_cause(&*error)))?.to_bytes();
-            Ok(Fetched { status: head.status, headers: head.headers, body })
+            let body = body.map_err(|error| match error.is::<LengthLimitError>() {
+                true => NetError::TooLarge,
+                false => NetError::Broken(root_cause(&*error)),
+            });
+            Ok(Fetched { status: head.status, headers: head.headers, body: body?.to_bytes() })
         };
         tokio::time::timeout(deadline, exchange).await.map_err(|_| NetError::Timeout(deadline))?
     }

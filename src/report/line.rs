@@ -1,9 +1,7 @@
 //! The parts of the log's lines that a report needs, borrowed from their text.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Deref;
 
 use jiff::Timestamp;
 use memchr::memmem::Finder;
@@ -11,6 +9,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+use crate::audit::row::{Text, Warning, present};
 use crate::audit::{FORMAT, foreign};
 
 pub enum Line<'a> {
@@ -33,7 +32,7 @@ pub struct Request<'a> {
     pub id: Text<'a>,
     pub outcome: Text<'a>,
     #[serde(default)]
-    pub experiments: Members<'a, Enrolment<'a>>,
+    pub experiments: Members<'a, Exposure<'a>>,
     pub params: Option<&'a RawValue>,
     pub sampling: Option<Text<'a>>,
     pub mode: Option<Text<'a>>,
@@ -53,17 +52,11 @@ pub struct Request<'a> {
 
 #[derive(Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
-pub struct Enrolment<'a> {
+pub struct Exposure<'a> {
     pub phase: Text<'a>,
     pub reason: Text<'a>,
     pub arm: Option<Text<'a>>,
     pub unit: Option<Text<'a>>,
-}
-
-#[derive(Deserialize)]
-pub struct Warning<'a> {
-    #[serde(borrow)]
-    pub code: Text<'a>,
 }
 
 #[derive(Default, Deserialize)]
@@ -140,10 +133,6 @@ pub struct Segment {
     pub key_id: String,
 }
 
-/// serde borrows a `Cow` only where it is a field by itself, not inside an `Option`.
-#[derive(Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
 /// An object's members in their order.
 pub struct Members<'a, T>(pub Vec<(Text<'a>, T)>);
 
@@ -203,14 +192,6 @@ impl Default for Shortcut {
     }
 }
 
-impl Deref for Text<'_> {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.0
-    }
-}
-
 impl<T> Default for Members<'_, T> {
     fn default() -> Self {
         Self(Vec::new())
@@ -235,10 +216,6 @@ impl<'de: 'a, 'a, T: Deserialize<'de>> Visitor<'de> for Listing<'a, T> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Members)
     }
-}
-
-fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
-    Deserialize::deserialize(deserializer).map(Some)
 }
 
 fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, ArmDesign)>, D::Error> {

@@ -12,7 +12,7 @@ const MAX_DAMAGE_SHOWN: usize = 100;
 
 /// How the reading went.
 #[derive(Default, Serialize)]
-pub struct Log {
+pub struct Reading {
     pub lines: u64,
     pub damaged_lines: u64,
     /// The first of them.
@@ -45,7 +45,7 @@ pub enum Trouble {
     Scratch(io::Error),
 }
 
-impl Log {
+impl Reading {
     pub fn damage(&mut self, place: impl Display, why: &str) {
         self.damaged_lines += 1;
         if self.damaged.len() < MAX_DAMAGE_SHOWN {

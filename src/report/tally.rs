@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
-use std::fmt::Display;
+use std::io;
+use std::ops::ControlFlow;
 
 use enum_map::EnumMap;
 use foldhash::HashMap;
@@ -11,26 +12,26 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Error;
 use super::join::{Join, Joined, Owner};
-use super::line::{Design, Enrolment, Gap, Line, Request, Segment, Shortcut};
+use super::line::{Design, Exposure, Gap, Line, Request, Segment, Shortcut};
 use super::metric::{Metric, Scale, Sum};
 use super::names::{Names, clipped};
 use super::ran::{Catalog, Ran, Sighting};
-use super::reading::{Log, Trouble};
-use crate::audit::{Sequence, Shortfall};
-use crate::record::MAX_MAGNITUDE;
+use super::reading::{Reading, Trouble};
+use crate::audit::{Piece, Place, Sequence, Shortfall};
+use crate::record::{MAX_MAGNITUDE, MAX_METRIC_NAME};
 
-/// Of experiments, phases and reasons. What lies beyond a limit is counted in [`Log::over_limits`].
+/// Of experiments, phases and reasons. What lies beyond a limit is counted in [`Reading::over_limits`].
 const MAX_NAMES: usize = 256;
 /// In one phase.
 const MAX_ARMS: usize = 64;
 const MAX_METRICS: usize = 1024;
-const MAX_METRIC_NAME: usize = 64;
 
 pub struct Tally {
     counted: Counted,
     join: Join,
     shortcut: Shortcut,
     sequence: Sequence,
+    failure: Option<io::Error>,
 }
 
 #[derive(Default)]
@@ -45,7 +46,7 @@ pub struct Counted {
     pub metrics: Names,
     /// By the numbers of metric and unit.
     pub scores: HashMap<(usize, u32), Sum>,
-    pub log: Log,
+    pub log: Reading,
     keys: Names,
     /// The audit key of the segment being read, as a bit.
     key: u64,
@@ -84,10 +85,11 @@ pub struct Unit {
 impl Tally {
     pub fn new(experiment: &str) -> Self {
         let counted = Counted { experiment: experiment.to_owned(), ..Counted::default() };
-        Self { counted, join: Join::default(), shortcut: Shortcut::default(), sequence: Sequence::default() }
+        let (join, shortcut, sequence) = Default::default();
+        Self { counted, join, shortcut, sequence, failure: None }
     }
 
-    pub fn log(&self) -> &Log {
+    pub fn log(&self) -> &Reading {
         &self.counted.log
     }
 
@@ -96,24 +98,24 @@ impl Tally {
         self.counted.units.len()
     }
 
-    /// A line that cannot be read is noted, and is no error.
-    pub fn add(&mut self, place: impl Display, line: &[u8]) -> Result<(), Error> {
+    /// A line that cannot be read is noted. It breaks at an error, which [`Self::finish`] returns.
+    pub fn take(&mut self, place: Place, piece: Piece) -> ControlFlow<()> {
+        let read = match piece {
+            Piece::Line(line) => self.read(line),
+            Piece::Damage(why) => Err(why.into()),
+            Piece::Unfinished => return ControlFlow::Continue(()),
+        };
         self.counted.log.lines += 1;
-        match self.read(line) {
+        match read {
             Ok(()) => {}
-            Err(Trouble::Scratch(error)) => return Err(error.into()),
             Err(Trouble::Damaged(why)) => self.counted.log.damage(place, &why),
+            Err(Trouble::Scratch(error)) => self.failure = Some(error),
         }
-        Ok(())
-    }
-
-    /// For what is not even a line.
-    pub fn damage(&mut self, place: impl Display, why: &str) {
-        self.counted.log.lines += 1;
-        self.counted.log.damage(place, why);
+        if self.failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
     pub fn finish(self) -> Result<Counted, Error> {
+        self.failure.map_or(Ok(()), Err)?;
         let (mut counted, Shortfall { missing, expired, .. }) = (self.counted, self.sequence.shortfall());
         (counted.log.missing_lines, counted.log.expired_lines) = (missing, expired);
         self.join.run(|joined| counted.joined(joined))?;
@@ -121,7 +123,7 @@ impl Tally {
     }
 
     fn read(&mut self, line: &[u8]) -> Result<(), Trouble> {
-        let Self { counted, join, shortcut, sequence } = self;
+        let Self { counted, join, shortcut, sequence, .. } = self;
         sequence.note(line);
         let text = str::from_utf8(line).map_err(|_| "not UTF-8")?;
         if let Some((request, params)) = shortcut.request(text)
@@ -171,8 +173,8 @@ impl Counted {
 
     fn request(&mut self, request: &Request, params: &[Sighting], join: &mut Join) -> Result<(), Trouble> {
         let mut enrolments = request.experiments.0.iter();
-        let Some((_, enrolment)) = enrolments.find(|(name, _)| self.is_about(name)) else { return Ok(()) };
-        let Some(owner) = self.enrol(enrolment, &request.time)? else { return Ok(()) };
+        let Some((_, exposure)) = enrolments.find(|(name, _)| self.is_about(name)) else { return Ok(()) };
+        let Some(owner) = self.enrol(exposure, &request.time)? else { return Ok(()) };
         let arm = &mut self.arms[usize::from(owner.arm)];
         arm.requests += 1;
         for (metric, sum) in &mut self.units[owner.unit as usize].sums {
@@ -193,10 +195,10 @@ impl Counted {
     }
 
     /// `None` for a request that stays out of the statistics.
-    fn enrol(&mut self, enrolment: &Enrolment, time: &str) -> Result<Option<Owner>, Trouble> {
-        let Some(phase) = self.phase(&enrolment.phase) else { return Ok(None) };
-        if &*enrolment.reason != "hashed" {
-            let (excluded, reason) = (&mut self.phases[phase].excluded, clipped(&enrolment.reason));
+    fn enrol(&mut self, exposure: &Exposure, time: &str) -> Result<Option<Owner>, Trouble> {
+        let Some(phase) = self.phase(&exposure.phase) else { return Ok(None) };
+        if &*exposure.reason != "hashed" {
+            let (excluded, reason) = (&mut self.phases[phase].excluded, clipped(&exposure.reason));
             if let Some(count) = excluded.get_mut(reason) {
                 *count += 1;
             } else if excluded.len() < MAX_NAMES {
@@ -206,7 +208,7 @@ impl Counted {
             }
             return Ok(None);
         }
-        let (Some(arm), Some(digest)) = (&enrolment.arm, &enrolment.unit) else {
+        let (Some(arm), Some(digest)) = (&exposure.arm, &exposure.unit) else {
             return Err("an enrolled request without its arm or its unit".into());
         };
         let Some(arm) = self.arm(phase, arm) else { return Ok(None) };

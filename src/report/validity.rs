@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Remark;
-use super::contrast::{Inspection, Pair, Setting};
+use super::inspection::{Inspection, Pair, Setting};
 use super::stats::{RATIO_ALARM, ratio_p_value};
 use super::tally::{Arm, Counted, Phase};
 use super::words::{count, percent, reasons};

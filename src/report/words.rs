@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::contrast::Setting;
+use super::inspection::Setting;
 use super::metric::Scale;
 use super::results::{Difference, Estimate, Finding};
 use super::stats::{Interval, MIN_UNITS, NoInterval};

@@ -9,7 +9,7 @@ use super::fingerprint::Fingerprint;
 
 /// For an engine that does not say: roughly an 8B model on one large GPU.
 const USUAL_TOKENS: u64 = 500_000;
-/// About 7 MiB, however small the blocks.
+/// About 7 MiB, however small the blocks. Open requests keep theirs beyond it.
 const MAX_BLOCKS: usize = 100_000;
 /// Text says too little about tokens for a smaller error to mean anything.
 const TOLERANCE: u64 = 1024;

@@ -127,13 +127,15 @@ impl Queue {
         Some(entry)
     }
 
-    /// The caches have changed since it came.
+    /// The caches, or the order, have changed since it came.
     pub fn resize(&mut self, ticket: Ticket, tokens: u64, order: Order) {
-        if let Some(entry) = self.entries.get_mut(&ticket).filter(|entry| entry.tokens != tokens)
+        let new = (tokens, size(tokens, order));
+        if let Some(entry) =
+            self.entries.get_mut(&ticket).filter(|entry| (entry.tokens, entry.standing.size) != new)
             && let Some(lane) = self.lanes.get_mut(&entry.among)
         {
             lane.remove(ticket, entry);
-            (entry.tokens, entry.standing.size) = (tokens, size(tokens, order));
+            (entry.tokens, entry.standing.size) = new;
             lane.add(ticket, entry);
         }
     }

@@ -1,6 +1,7 @@
 //! Takes events in, and gives decisions out. Choosing a target, counting its load and noting the
 //! prefix are one step, so that a burst does not all see one idle backend.
 
+mod backends;
 mod events;
 mod release;
 

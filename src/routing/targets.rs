@@ -31,7 +31,7 @@ pub struct TargetId {
 
 pub struct Targets {
     backends: HashMap<BackendId, Backend>,
-    /// Breaks ties alike on every replica. `None` until it is next needed.
+    /// Breaks ties alike on every replica. It is made when it is next needed.
     ring: std::cell::OnceCell<Continuum>,
     /// When each backend next has something due.
     timers: BTreeSet<(Duration, BackendId)>,
@@ -43,8 +43,9 @@ pub struct Backend {
     up: bool,
     /// It is up, but may have stopped.
     pub doubted: bool,
-    /// When we last asked how many requests wait in it, and whether it has yet to answer.
+    /// When we last asked how many requests wait in it. A slow answer moves that later.
     pub asked: Duration,
+    /// It has yet to answer.
     pub asking: bool,
     timer: Option<Duration>,
 }

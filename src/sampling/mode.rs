@@ -161,11 +161,8 @@ impl<'a> Draft<'a> {
             self.no_effect("enable_thinking", switch);
         }
         let ruled = self.scopes.force(Param::ReasoningEffort).map(|(_, effort)| effort.get_ref().json());
-        let thinks = |json: &str| {
-            Mode::thinking_if(!matches!(json, "\"none\"" | "\"off\"" | "\"disabled\"" | "false"))
-        };
         signals
-            .extend(ruled.map(|effort| Signal { field: "reasoning_effort".into(), mode: thinks(&effort) }));
+            .extend(ruled.map(|effort| Signal { field: "reasoning_effort".into(), mode: mode_in(&effort) }));
         for field in [
             "thinking.type",
             "thinking.effort",
@@ -183,7 +180,7 @@ impl<'a> Draft<'a> {
             let text = given.str().map_or_else(|| given.raw().to_owned(), |word| quote(&word));
             // Anthropic's effort is about the whole reply, and yields to `thinking` without a conflict.
             if field != "output_config.effort" || signals.is_empty() {
-                signals.push(Signal { field: field.into(), mode: thinks(&text) });
+                signals.push(Signal { field: field.into(), mode: mode_in(&text) });
             }
         }
         Ok(signals)
@@ -237,4 +234,9 @@ impl<'a> Draft<'a> {
             format!("{field} has no effect on this model: {instead}"),
         );
     }
+}
+
+/// What the JSON text of an effort or a switch asks for.
+pub(super) fn mode_in(json: &str) -> Mode {
+    Mode::thinking_if(!matches!(json, "\"none\"" | "\"off\"" | "\"disabled\"" | "false"))
 }

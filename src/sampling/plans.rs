@@ -5,7 +5,7 @@
 
 use std::num::NonZeroUsize;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use lru::LruCache;
 
@@ -59,7 +59,7 @@ impl Plans {
     }
 
     fn plans(&self) -> MutexGuard<'_, Remembered> {
-        self.plans.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.plans)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Notices a request in one mode that runs on the other mode's values, with or without rules.
 //! A checkpoint has one set of defaults, and they are usually those for thinking.
 
+use super::mode::mode_in;
 use super::{Code, Draft};
 use crate::api::Param;
 use crate::config::{Mode, Preset, Profile};
@@ -37,8 +38,7 @@ impl Draft<'_> {
         let key = ["chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking"]
             .into_iter()
             .find_map(|key| body.at(key)?.bool());
-        key.or(body.at("reasoning_effort").map(Json::raw).map(|effort| effort != "\"none\""))
-            .map(Mode::thinking_if)
+        key.map(Mode::thinking_if).or(body.at("reasoning_effort").map(Json::raw).map(mode_in))
     }
 
     fn runs_on_other(&self, mode: Mode, (name, profile, least): (&str, &Profile, usize)) -> Option<String> {

@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::driver::{Fleet, OpenLoop, Run};
 use super::figures::Figures;
 use super::hardware::Hardware;
-use super::sharing::{Logged, reconstruct};
+use super::logged::{Logged, reconstruct};
 use super::study::{Objective, Study};
 use super::tokenweir::Tokenweir;
 use super::trace::{Request, Trace, link};

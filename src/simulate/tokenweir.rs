@@ -34,7 +34,6 @@ impl Tokenweir {
         let mut scheduler = Scheduler::new(options);
         scheduler.set_backends(Duration::ZERO, &among);
         for &id in among.iter() {
-            scheduler.set_up(Duration::ZERO, id, true);
             scheduler.observed(id, 1, Some(fleet.hardware.cache_tokens), false);
         }
         let places = among.iter().copied().zip(0..).collect();
@@ -49,9 +48,9 @@ impl Tokenweir {
 impl Router for Tokenweir {
     fn arrive(&mut self, now: Duration, _: JobId, request: &Request) {
         let error = (2.0 * fraction(link(self.seed, request.session)) - 1.0) * TOKEN_ERROR;
-        let density = BYTES_PER_TOKEN * error.exp();
+        let bytes_per_token = BYTES_PER_TOKEN * error.exp();
         let (size, tokens) = (u64::from(self.fleet.block_size), u64::from(request.prompt_tokens));
-        let bytes = |end: u64| (end.min(tokens) as f64 * density) as u64;
+        let bytes = |end: u64| (end.min(tokens) as f64 * bytes_per_token) as u64;
         // A fingerprint covers the whole prompt, where a trace may leave out the last part of a block.
         let last = request.blocks.last().map_or(request.session, |hash| *hash);
         let rest = (request.blocks.len() as u64 * size < tokens).then(|| link(last, tokens));

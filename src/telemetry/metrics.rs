@@ -1,5 +1,6 @@
 //! Every metric, in one file. No ratio is among them: ratios are taken of rates, in the query.
 
+mod count;
 mod reading;
 
 use std::cell::RefCell;
@@ -12,8 +13,8 @@ use prometheus::{
 };
 
 pub use self::reading::{Counts, Reading, Totals};
-use crate::experiment::Reason;
-use crate::record::{Finding, Record};
+use crate::config::Experiment;
+use crate::record::Finding;
 
 /// The label of a model that neither the configuration nor a backend names.
 pub const OTHER_MODEL: &str = "other";
@@ -104,7 +105,7 @@ impl Metrics {
             predicted: counter(
                 "prefix_cache_predicted_hits_total",
                 &cache,
-                "The hits that the router expected among the queries.",
+                "The hits that the gateway expected among the queries.",
             ),
             engine_queries: counter(
                 "engine_prefix_cache_queries_total",
@@ -218,9 +219,17 @@ impl Metrics {
         }
     }
 
-    pub fn expect_arm(&self, experiment: &str, arm: &str) {
+    /// Starts their arms' counters at 0, and removes the series of experiments and arms that have ended.
+    pub fn expect_experiments(&self, experiments: &[Experiment]) {
+        let named = |name: &str| experiments.iter().find(|experiment| experiment.name == name);
+        retain(&self.enrolments, ["experiment", "reason"], |[name, _]| named(name).is_some());
         for counter in [&self.arm_queries, &self.arm_hits, &self.arm_requests] {
-            counter.with_label_values(&[experiment, arm]);
+            retain(counter, ["experiment", "arm"], |[name, arm]| {
+                named(name).is_some_and(|experiment| experiment.arms.iter().any(|own| own.name == arm))
+            });
+            for Experiment { name, arms, .. } in experiments {
+                arms.iter().for_each(|arm| drop(counter.with_label_values(&[name, &arm.name])));
+            }
         }
     }
 
@@ -259,73 +268,12 @@ impl Metrics {
         }
     }
 
-    pub fn shared(&self, result: &'static str, events: usize) {
+    pub fn share_events(&self, result: &'static str, events: usize) {
         self.share_events.with_label_values(&[result]).inc_by(events as u64);
     }
 
     pub fn confirmation(&self, pool: &str, result: &str) {
         self.confirmations.with_label_values(&[pool, result]).inc();
-    }
-
-    pub fn count(&self, record: &Record, model: &str) {
-        let model = self.label(model);
-        self.requests.with_label_values(&[model, record.surface.into(), record.outcome.into()]).inc();
-        for (param, decision) in record.params.iter() {
-            if let Some(action) = decision.action {
-                self.actions.with_label_values(&[model, param.name(), action.into()]).inc();
-            }
-            if let Some(would) = &decision.would {
-                self.shadowed.with_label_values(&[model, param.name(), would.action.into()]).inc();
-            }
-            if decision.default.is_some() {
-                self.displaced
-                    .with_label_values(&[model, record.key.as_deref().unwrap_or_default(), param.name()])
-                    .inc();
-            }
-        }
-        for (experiment, exposure) in &record.experiments {
-            self.enrolments.with_label_values(&[&**experiment, exposure.reason.into()]).inc();
-            let Some(arm) = exposure.arm.as_ref().filter(|_| exposure.reason == Reason::Hashed) else {
-                continue;
-            };
-            let (prompt, cached) =
-                record.usage.prompt_tokens.zip(record.usage.cached_tokens).unwrap_or_default();
-            for (counter, count) in
-                [(&self.arm_requests, 1), (&self.arm_queries, prompt), (&self.arm_hits, cached.min(prompt))]
-            {
-                counter.with_label_values(&[experiment, arm]).inc_by(count);
-            }
-        }
-        for warning in record.warnings.iter() {
-            self.warnings.with_label_values(&[model, warning.code.into()]).inc();
-        }
-        if let (Some(pool), Some(queue)) = (&record.pool, record.queue) {
-            self.queue.with_label_values(&[&**pool, model]).observe(queue.0.as_secs_f64());
-        }
-        let (Some(pool), Some(backend), Some(route)) = (&record.pool, &record.backend, &record.route) else {
-            return;
-        };
-        self.routes.with_label_values(&[&**pool, route.reason.into()]).inc();
-        for (histogram, time) in [
-            (&self.ttft, record.ttft),
-            (&self.duration, Some(record.duration)),
-            (&self.queue, Some(route.queue)),
-        ] {
-            time.inspect(|time| histogram.with_label_values(&[&**pool, model]).observe(time.0.as_secs_f64()));
-        }
-        let add = |counter: &IntCounterVec, tokens| {
-            counter.with_label_values(&[&**pool, backend, model]).inc_by(tokens)
-        };
-        match (record.usage.prompt_tokens.filter(|_| record.surface.generates()), record.usage.cached_tokens)
-        {
-            (Some(prompt), Some(cached)) => {
-                add(&self.queries, prompt);
-                add(&self.hits, cached.min(prompt));
-                add(&self.predicted, route.predicted_cached_tokens);
-            }
-            (Some(prompt), None) => add(&self.unreported, prompt),
-            (None, _) => {}
-        }
     }
 
     fn cache(&self) -> [&IntCounterVec; 4] {
@@ -337,6 +285,19 @@ impl Metrics {
             model
         } else {
             OTHER_MODEL
+        }
+    }
+}
+
+/// `labels` are all of the counter's, in their order.
+fn retain(counter: &IntCounterVec, labels: [&str; 2], stays: impl Fn([&str; 2]) -> bool) {
+    for series in counter.collect().iter().flat_map(|family| family.get_metric()) {
+        let value = |name| {
+            series.get_label().iter().find(|label| label.name() == name).map_or("", |label| label.value())
+        };
+        let values = labels.map(value);
+        if !stays(values) {
+            counter.remove_label_values(&values).ok();
         }
     }
 }

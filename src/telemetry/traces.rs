@@ -16,6 +16,7 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tokio::runtime::Handle;
 
 use crate::api::{Outcome, Param, Surface, Value};
+use crate::config::BaseUrl;
 use crate::experiment::{Exposure, Reason};
 use crate::net::Client;
 use crate::record::Record;
@@ -43,6 +44,8 @@ pub struct Trace {
     tracer: SdkTracer,
     request: Context,
     attempt: Option<Context>,
+    /// From the request's arrival to its last attempt.
+    began: Duration,
 }
 
 impl Traces {
@@ -63,7 +66,12 @@ impl Traces {
             .span_builder(<&str>::from(surface))
             .with_kind(SpanKind::Server)
             .start_with_context(&self.tracer, &caller);
-        Trace { tracer: self.tracer.clone(), request: caller.with_span(span), attempt: None }
+        Trace {
+            tracer: self.tracer.clone(),
+            request: caller.with_span(span),
+            attempt: None,
+            began: Duration::ZERO,
+        }
     }
 
     /// Sends what is left. It blocks.
@@ -74,7 +82,7 @@ impl Traces {
 
 impl Trace {
     /// Starts an attempt's span, and names it in the headers that go to the engine.
-    pub fn attempt(&mut self, record: &Record, headers: &mut HeaderMap) {
+    pub fn attempt(&mut self, record: &Record, url: &BaseUrl, began: Duration, headers: &mut HeaderMap) {
         if let Some(failed) = self.attempt.take() {
             failed.span().set_status(Status::error("retried"));
         }
@@ -96,7 +104,7 @@ impl Trace {
             KeyValue::new("gen_ai.request.model", model.clone()),
             KeyValue::new("gen_ai.request.stream", record.stream),
         ];
-        if let Some(backend) = record.backend.as_ref().and_then(|backend| backend.parse::<http::Uri>().ok()) {
+        if let Ok(backend) = url.as_str().parse::<http::Uri>() {
             attributes.extend(backend.host().map(|host| KeyValue::new("server.address", host.to_owned())));
             attributes.extend(backend.port_u16().map(|port| KeyValue::new("server.port", i64::from(port))));
         }
@@ -110,7 +118,7 @@ impl Trace {
             .with_attributes(attributes);
         let attempt = self.request.with_span(span.start_with_context(&self.tracer, &self.request));
         TraceContextPropagator::new().inject_context(&attempt, &mut HeaderInjector(headers));
-        self.attempt = Some(attempt);
+        (self.attempt, self.began) = (Some(attempt), began);
     }
 
     pub fn end(self, record: &Record) {
@@ -132,10 +140,9 @@ impl Trace {
             attempt.span().set_attributes(
                 reasons.map(|reasons| KeyValue::new("gen_ai.response.finish_reasons", reasons)),
             );
+            let first = record.ttft.map(|ttft| ttft.0.saturating_sub(self.began).as_secs_f64());
             attempt.span().set_attributes(
-                record
-                    .ttft
-                    .map(|ttft| KeyValue::new("gen_ai.response.time_to_first_chunk", ttft.0.as_secs_f64())),
+                first.map(|first| KeyValue::new("gen_ai.response.time_to_first_chunk", first)),
             );
         }
         for (name, exposure) in &record.experiments {

@@ -97,7 +97,9 @@ fn retention_deletes_only_when_asked_and_the_rest_verifies() {
     let rig = Rig::new("rotate_size = '4KiB'\n");
     let age = || {
         // One whose plain form outlived the stop is compressed again, and is then new.
-        let is_closed = |path: &std::path::PathBuf| path.extension().unwrap() == "zst" && !path.with_extension("").exists();
+        let is_closed = |path: &std::path::PathBuf| {
+            path.extension().unwrap() == "zst" && !path.with_extension("").exists()
+        };
         let closed: Vec<_> = rig.segments().into_iter().filter(is_closed).collect();
         let then = SystemTime::now() - Duration::from_secs(3 * 86_400);
         closed.iter().for_each(|path| fs::File::open(path).unwrap().set_modified(then).unwrap());

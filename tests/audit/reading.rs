@@ -21,7 +21,7 @@ fn list_filters_and_export_flattens() {
         r#""new":[1],"experiments":{"cooler":{"arm":"cool","phase":"51e3","reason":"new","algorithm":1}}"#;
     let text = rig.text().replacen("\"sampling\":", &format!("\"key\":\"team\",{arms},\"sampling\":"), 1);
     fs::write(&rig.segments()[0], text + "{\"v\":1,\"type\":\"novel\",\"id\":7}\n").unwrap();
-    let backend = format!("--backend {}/", rig.lines("request")[0]["backend"].as_str().unwrap());
+    let backend = format!("--backend {}/v1/", rig.lines("request")[0]["backend"].as_str().unwrap());
     for (flags, count) in [
         ("--model mock --since 1h", 3),
         ("--model other", 0),
@@ -118,6 +118,8 @@ fn a_line_that_is_still_being_written_is_no_damage() {
     rig.record(1);
     fs::write(&rig.segments()[0], rig.text() + "{\"v\":1,\"ttft_ms\":4.").unwrap();
     assert_eq!(["list", "export", "verify"].map(|command| rig.audit(command).code), [0; 3]);
+    let report = rig.command("report cooler --dir audit").output().unwrap();
+    assert!(!String::from_utf8(report.stderr).unwrap().contains("unfinished"));
 }
 
 #[test]

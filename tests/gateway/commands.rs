@@ -107,3 +107,11 @@ fn explain_gives_the_record_and_the_body_that_the_gateway_would() {
     );
     assert_eq!(explain("").0, 1);
 }
+
+#[test]
+fn explain_refuses_a_body_that_the_gateway_would_not_read() {
+    let body = chat(json!({"user": "u".repeat(2000)})).to_string();
+    let files = [("a.toml", &b"limits.body = '1 KiB'"[..]), ("b.json", body.as_bytes())];
+    let (status, said) = run("explain --config a.toml b.json", &files);
+    assert!(status == 1 && said.contains("refused with 413"), "{said}");
+}

@@ -250,3 +250,17 @@ fn feedback_enters_the_log_unless_it_is_unsound() {
     gateway.records(8);
     assert!(gateway.entries("feedback").iter().map(|line| &line["value"]).eq([1.0, -0.5].iter()));
 }
+
+#[test]
+fn a_reload_removes_the_series_of_the_arms_and_experiments_that_it_ends() {
+    let mock = Mock::start(&[]);
+    let gateway = Gateway::before(&[&mock.url], &format!("{EXPERIMENT}{TEMPERATURES}"));
+    (0..10).for_each(|user| drop(gateway.record(&ask(&gateway, user, json!({})))));
+    let requests = |arm: &str| gateway.metric("arm_requests_total", &[&format!("arm=\"{arm}\"")]);
+    let control = requests("control");
+    assert_eq!(reload(&gateway, |text| text.replace("arms.cool", "arms.cold")).status, 200);
+    assert_eq!(["control", "cool", "cold"].map(requests), [control, None, Some(0.0)]);
+    assert_eq!(gateway.metric("enrolments_total", &[]), Some(10.0));
+    assert_eq!(reload(&gateway, |text| text.split(EXPERIMENT).take(1).collect()).status, 200);
+    assert_eq!((requests("control"), gateway.metric("enrolments_total", &[])), (None, None));
+}

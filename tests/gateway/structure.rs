@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::commands::run;
 
 /// A module may use only those before it.
-const LAYERS: &str = "wire api routing config sampling experiment drift record simulate net audit telemetry fleet gateway report admin mock probe lint cli";
+const LAYERS: &str = "sync wire api routing config sampling experiment drift record simulate net audit telemetry fleet gateway report admin mock probe lint cli";
 const LAST_PURE: &str = "simulate";
 const IMPURE: [&str; 9] =
     ["tokio", "hyper", "std::fs", "std::env", "TcpStream", "Instant", "::now(", "fastrand", "getrandom"];

@@ -46,7 +46,7 @@ function open(page, { leaving, refresh }) {
           ? table("Hit ratio by backend", columns, backends.map(([backend, counts]) => [name(backend), ...cells(counts)]))
           : empty("No backend", "The overview's findings say why."),
         h("p.quiet",
-          "Each ratio is the window's cached tokens over its prompt tokens. The mark on a bar is what the router predicted.",
+          "Each ratio is the window's cached tokens over its prompt tokens. The mark on a bar is what the gateway predicted.",
           backends.length > MAX_LINES && ` The plot has the ${MAX_LINES} busiest backends.`,
           more_backends && " There are more backends than the history keeps apart; the totals have them all.")));
   };

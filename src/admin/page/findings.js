@@ -25,6 +25,7 @@ const KINDS = {
   settings_stale: ["warn", "A backend's settings cannot be read"],
   audit_content_failing: ["warn", "Content is not being captured", "Make room on the content folder's disk, or mend its permissions."],
   audit_export_failing: ["warn", "Records do not reach the collector", "Check that the collector runs, and its address under [audit]."],
+  audit_upkeep_failing: ["warn", "Closed segments are not compressed or deleted", "Make room on the audit folder's disk, or mend its permissions."],
   audit_rotation_failing: ["warn", "The log cannot start its next segment", "Make room on the audit folder's disk, or mend its permissions."],
   not_observable: ["info", "An intended setting cannot be checked"],
   untested_version: ["info", "An engine's version is untested"],

@@ -60,6 +60,8 @@ fn feedback() -> Entry {
 fn every_segment_starts_with_the_latest_line_of_each_experiment() {
     let dir = tempfile::tempdir().unwrap();
     let log = open(dir.path());
+    log.write(experiment("0", "ended"));
+    log.end_experiments();
     [("a", "old"), ("b", "only"), ("a", "new")]
         .iter()
         .for_each(|(name, phase)| log.write(experiment(name, phase)));
@@ -69,7 +71,7 @@ fn every_segment_starts_with_the_latest_line_of_each_experiment() {
     let lines = lines(dir.path());
     let heads: Vec<_> = (1..lines.len()).filter(|at| lines[*at]["type"] == "segment").collect();
     assert!(heads.len() > 3);
-    for at in &heads[1..] {
+    for at in &heads[2..] {
         assert_eq!([&lines[at + 1]["phase"], &lines[at + 2]["phase"]], ["new", "only"]);
     }
     assert_eq!(lines.iter().filter(|line| line["type"] == "feedback").count(), 20);

@@ -9,12 +9,12 @@ use super::filter::{Filter, Sieve};
 use super::{Dirs, out};
 use crate::api::Param;
 use crate::audit::each_piece;
-use crate::cli::Ran;
+use crate::cli::{Ran, steers};
 
 const PLAIN: &str = "time id request_id instance seq config surface path model served_model mode key stream sampling
-    pool backend engine route.reason route.predicted_cached_tokens route.queue_ms route.attempts status outcome
-    error.code finish_reason usage.prompt_tokens usage.cached_tokens usage.completion_tokens ttft_ms duration_ms
-    prompt_digest answer_digest";
+    pool backend engine route.reason route.rank route.predicted_cached_tokens route.queue_ms route.attempts queue_ms
+    status outcome error.code finish_reason usage.prompt_tokens usage.cached_tokens usage.completion_tokens
+    ttft_ms duration_ms prompt_digest answer_digest";
 const OF_EXPERIMENT: [&str; 4] = ["arm", "phase", "unit", "reason"];
 const OF_PARAM: [&str; 6] = ["requested", "sent", "effective", "source", "action", "evidence"];
 const LISTS: [&str; 4] = ["experiments", "warnings", "edits", "other_params"];
@@ -110,8 +110,7 @@ fn as_text(text: &str) -> String {
         text.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
             .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
     };
-    let turns_text = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let text = text.replace(|c: char| c.is_control() || turns_text(c), " ");
+    let text = text.replace(steers, " ");
     // Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon, quoted or not.
     let parts = text.split(';').enumerate().map(|(at, part)| {
         let marked = at == 0

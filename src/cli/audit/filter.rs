@@ -6,14 +6,15 @@ use std::{io, mem};
 
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, civil};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use crate::api::Param;
-use crate::audit::row::{self, Row, Text};
+use crate::audit::row::{self, Row, Text, present};
 use crate::audit::{Piece, Place, Sequence, Shortfall, Skipped, warn};
 use crate::cli::{Exit, Ran, printable};
+use crate::config::BaseUrl;
 use crate::record::clip;
 
 /// Bytes of `params` texts that are remembered. At the bound, all are forgotten.
@@ -45,7 +46,7 @@ pub struct Filter {
     #[arg(long)]
     surface: Vec<String>,
     /// The backend that took it
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = backend)]
     backend: Vec<String>,
     /// An effective value, like temperature=0.2, 'top_k>20' or seed=unknown; several must all hold
     #[arg(long, value_name = "NAME=VALUE", value_parser = condition)]
@@ -248,12 +249,13 @@ fn one_of(wanted: &[String], holds: impl Fn(&str) -> bool) -> bool {
     wanted.is_empty() || wanted.iter().any(|wanted| holds(wanted))
 }
 
-fn bare(url: &str) -> &str {
-    url.trim_start_matches("http://").trim_end_matches('/')
+/// As the configuration would read it, unless it is no address.
+fn backend(text: &str) -> Result<String, std::convert::Infallible> {
+    Ok(text.parse::<BaseUrl>().as_ref().map_or(text, BaseUrl::as_str).to_owned())
 }
 
-fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
-    Deserialize::deserialize(deserializer).map(Some)
+fn bare(url: &str) -> &str {
+    url.trim_start_matches("http://").trim_end_matches('/')
 }
 
 fn condition(text: &str) -> Result<Condition, String> {

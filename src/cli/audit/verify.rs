@@ -13,14 +13,14 @@ type Failed = Box<dyn Error + Send + Sync>;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    log: Log,
+    sources: Sources,
     /// Print the verdict as JSON
     #[arg(long)]
     json: bool,
 }
 
 #[derive(clap::Args)]
-pub struct Log {
+pub struct Sources {
     /// An audit folder; repeat it for several replicas [default: the configuration's, or audit]
     #[arg(long = "dir", value_name = "DIR", num_args = 1..)]
     dirs: Vec<PathBuf>,
@@ -42,14 +42,14 @@ pub struct Log {
 }
 
 pub fn run(args: Args) -> Ran {
-    let verdict = args.log.verify()?;
+    let verdict = args.sources.verify()?;
     print(if args.json { serde_json::to_string(&verdict)? } else { describe(&verdict) })?;
     Ok(if verdict.intact { Exit::Fine } else { Exit::Findings })
 }
 
 /// A broken log gets none, which would only vouch for the damage.
-pub fn checkpoint(log: &Log) -> Ran {
-    let verdict = log.verify()?;
+pub fn checkpoint(sources: &Sources) -> Ran {
+    let verdict = sources.verify()?;
     if !verdict.intact {
         eprintln!("{}", describe(&verdict));
         return Ok(Exit::Findings);
@@ -60,11 +60,10 @@ pub fn checkpoint(log: &Log) -> Ran {
     Ok(Exit::Fine)
 }
 
-impl Log {
+impl Sources {
     fn verify(&self) -> Result<Verdict, Failed> {
         let config = self.config.as_deref().map(|path| files::load(Some(path), &Overrides::default()));
-        let audit =
-            config.transpose()?.transpose().map_err(|error| format!("{}: {}", error.file, error.message))?;
+        let audit = config.transpose()?.transpose().map_err(|error| error.brief())?;
         let audit = audit.map(|config| config.audit);
         let dirs = match (self.dirs.is_empty(), &audit) {
             (true, Some(audit)) => vec![audit.dir.clone()],

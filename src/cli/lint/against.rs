@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::tree;
 use crate::config::BaseUrl;
 use crate::lint::{Encoding, Scrape, Source};
-use crate::net::{Client, NetError};
+use crate::net::Client;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -38,8 +38,10 @@ async fn fetch(text: &str) -> Result<(String, Vec<u8>), String> {
     }
     match reply {
         Ok(reply) if reply.status.is_success() => Ok((url, reply.body.into())),
-        Ok(reply) => Err(format!("{url} answers {}; SGLang needs --enable-metrics", reply.status)),
-        Err(error @ NetError::Broken(_)) => Err(format!("{url}: {error} (a scrape is cut off at 32 MiB)")),
+        Ok(reply) => {
+            let hint = if reply.status == 404 { "; SGLang needs --enable-metrics" } else { "" };
+            Err(format!("{url} answers {}{hint}", reply.status))
+        }
         Err(error) => Err(format!("{url}: {error}")),
     }
 }

@@ -13,8 +13,8 @@ use memchr::memmem;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::audit::{Skipped, each_piece};
-use crate::simulate::sharing::{Logged, reconstruct};
+use crate::audit::{Skipped, each_piece, foreign};
+use crate::simulate::logged::{Logged, reconstruct};
 use crate::simulate::trace::{self, MAX_REQUESTS, MAX_TOKENS, MOONCAKE_BLOCK_SIZE, Trace};
 
 const ZSTD: [u8; 4] = [0x28, 0xB5, 0x2F, 0xFD];
@@ -22,12 +22,12 @@ const MAX_POOLS_NAMED: usize = 20;
 
 pub struct Input {
     pub trace: Trace,
-    pub log: Option<Log>,
+    pub log: Option<Basis>,
 }
 
 /// What a replay of an audit log rests on.
 #[derive(Default, Serialize)]
-pub struct Log {
+pub struct Basis {
     /// Requests without the token counts of a generation, such as refused and abandoned ones.
     pub left_out: u64,
     /// Those of them that a larger fleet might have served.
@@ -40,6 +40,7 @@ pub struct Log {
 
 #[derive(Deserialize)]
 struct Kind {
+    v: u32,
     #[serde(rename = "type")]
     kind: String,
 }
@@ -103,7 +104,7 @@ impl Input {
     }
 
     fn of_log(path: &Path, wanted: Option<&str>) -> Result<Self, String> {
-        let (mut requests, mut log, mut pools) = (Vec::new(), Log::default(), BTreeSet::new());
+        let (mut requests, mut log, mut pools) = (Vec::new(), Basis::default(), BTreeSet::new());
         let mut skipped = Skipped::default();
         let read = each_piece(&[path.to_owned()], |place, piece| {
             match skipped.line(place, piece).map(Record::of) {
@@ -141,12 +142,15 @@ impl Input {
 impl Record {
     /// None for a line of another type.
     fn of(line: &[u8]) -> serde_json::Result<Option<Self>> {
-        let Kind { kind } = serde_json::from_slice(line)?;
+        let Kind { v, kind } = serde_json::from_slice(line)?;
+        if let Some(why) = foreign(v, &kind) {
+            return Err(serde::de::Error::custom(why));
+        }
         (kind == "request").then(|| serde_json::from_slice(line)).transpose()
     }
 
     /// Counts in `log` what it lacks.
-    fn logged(self, log: &mut Log) -> Option<Logged> {
+    fn logged(self, log: &mut Basis) -> Option<Logged> {
         let tokens =
             |count: Option<u64>| u32::try_from(count?).ok().filter(|count| (1..=MAX_TOKENS).contains(count));
         let (Some(prompt_tokens), Some(output_tokens), Ok(at)) = (
@@ -155,7 +159,8 @@ impl Record {
             Duration::try_from(self.time.as_duration()),
         ) else {
             log.left_out += 1;
-            log.turned_away += u64::from(matches!(&*self.outcome, "shed" | "client_closed" | "timeout"));
+            log.turned_away +=
+                u64::from(matches!(&*self.outcome, "shed" | "unavailable" | "client_closed" | "timeout"));
             return None;
         };
         log.predicted += u64::from(self.usage.cached_tokens.is_none());

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::input::Log;
+use super::input::Basis;
 use super::{Results, Series};
 use crate::cli::table;
 use crate::report::words::{count, percent};
@@ -160,7 +160,7 @@ impl Results<'_> {
                 Some(1) => "1 backend".to_owned(),
                 Some(backends) => format!("{backends} backends"),
                 None if self.searched => format!(
-                    "none, up to {MAX_BACKENDS}; long prompts may need more than that on an idle backend"
+                    "none, up to {MAX_BACKENDS}; a long prompt may miss the objective even on an idle backend"
                 ),
                 None => format!("none, up to {}", series.sizes.keys().next_back().unwrap_or(&0)),
             };
@@ -175,7 +175,7 @@ impl Results<'_> {
     }
 }
 
-fn assumptions(&Log { left_out, turned_away, predicted, hit_ratio }: &Log) -> String {
+fn assumptions(&Basis { left_out, turned_away, predicted, hit_ratio }: &Basis) -> String {
     let mut text = format!(
         "An audit log holds no prompts, so their sharing is inferred from its cache hits ({} of tokens): a request shares\n\
          its cached tokens with the likeliest earlier one on its backend. Hits that the logged fleet missed are missing here.\n\
@@ -185,7 +185,7 @@ fn assumptions(&Log { left_out, turned_away, predicted, hit_ratio }: &Log) -> St
     for (number, what) in [
         (predicted, "Requests with the gateway's prediction in place of the engine's cached tokens"),
         (left_out, "Requests left out, for want of token counts"),
-        (turned_away, "Of those, shed or abandoned, so that the true load was higher than this"),
+        (turned_away, "Of those, turned away or abandoned, so that the true load was higher than this"),
     ] {
         text.extend((number > 0).then(|| format!("{what}: {}.\n", count(number))));
     }

@@ -108,14 +108,14 @@ impl Link<'_> {
             let mut add = redis::cmd("XADD");
             add.arg(&self.share.config.name).arg(("MAXLEN", "~", HISTORY, "*"));
             add.arg(("v", VERSION, "batch", batch.write())).exec_async(&mut valkey).await?;
-            self.fleet.metrics.shared("sent", batch.events.len());
+            self.fleet.metrics.share_events("sent", batch.events.len());
             if !is_full {
                 sleep(GATHER).await;
             }
             if self.share.outbox.overflowed.swap(false, Relaxed) {
                 // Else we would announce requests whose ends are lost.
                 (0..outbox.len()).for_each(|_| drop(outbox.try_recv()));
-                self.fleet.metrics.shared("overflow", 1);
+                self.fleet.metrics.share_events("overflow", 1);
                 *seq += 1;
             }
             timeout(HEARTBEAT, outbox.recv_many(&mut events, MAX_EVENTS)).await.ok();
@@ -153,7 +153,7 @@ impl Link<'_> {
                 match self.read(&entry) {
                     Some(batch) if batch.replica == own.replica => is_up |= is_current,
                     Some(batch) => {
-                        self.fleet.metrics.shared("received", batch.events.len());
+                        self.fleet.metrics.share_events("received", batch.events.len());
                         missed = missed.max(replicas.hear(self.fleet, time, batch, &own, is_up));
                     }
                     None => missed = Missed::Open,
@@ -181,7 +181,7 @@ impl Link<'_> {
         let is_other = field("v").is_some_and(|version| version != VERSION);
         let batch = field("batch").filter(|_| field("v") == Some(VERSION)).and_then(Batch::read);
         if batch.is_none() {
-            self.fleet.metrics.shared(if is_other { "other_version" } else { "unreadable" }, 1);
+            self.fleet.metrics.share_events(if is_other { "other_version" } else { "unreadable" }, 1);
         }
         batch
     }

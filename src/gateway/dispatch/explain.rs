@@ -10,14 +10,14 @@ use super::{Arrival, Dispatch, Setbacks};
 use crate::api::{Cause, Failure, Outcome, Surface};
 use crate::fleet::Lineup;
 use crate::gateway::recorder::Recorder;
-use crate::gateway::upload::{Coding, too_large};
-use crate::gateway::{Caller, Gateway, endpoint};
+use crate::gateway::upload::Coding;
+use crate::gateway::{Caller, Gateway, endpoint, has_plan};
 use crate::record::Record;
 
 /// The request on one kind of backend, or the refusal that comes before any.
 #[derive(Serialize)]
 pub struct Explained {
-    /// The router picks one of those that are chosen, by their load and caches at that moment.
+    /// The scheduler picks one of those that are chosen, by their load and caches at that moment.
     chosen: Vec<String>,
     /// They are down, or would honour less of it than others.
     passed_over: Vec<String>,
@@ -67,12 +67,7 @@ impl Gateway {
                 "the body is text, though its Content-Encoding says gzip",
             ));
         }
-        if bytes.len() > lineup.config.limits.body {
-            return Err(too_large(lineup.config.limits.body));
-        }
-        if endpoint.surface == Surface::Feedback {
-            return Err(Failure::new(Cause::UnknownPath, "feedback goes to no backend, so it has no plan"));
-        }
+        has_plan(&lineup.config, endpoint, bytes)?;
         let (arrival, mut setbacks) =
             (Arrival { lineup, head, caller, endpoint, bytes }, Setbacks::default());
         Ok(Dispatch::plan(self, arrival, &mut setbacks, recorder)?.explain(&recorder.record))

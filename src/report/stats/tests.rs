@@ -151,7 +151,7 @@ fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
     let (runs, mut missed) = (200, 0);
     let alarms = share_of_runs("heavy users: false alarms", runs, |rng| {
         let mut tally = Tally::new("e");
-        tally.add("", DESIGN.as_bytes()).unwrap();
+        take(&mut tally, DESIGN.as_bytes());
         for unit in 0..80 {
             let (arm, level) = (rng.u8(..2), log_normal(rng, 0.7));
             for _ in 0..if unit < 3 { 80 } else { 1 } {
@@ -161,7 +161,7 @@ fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
                     rng.u32(..),
                     level * 2.0 * rng.f64(),
                 );
-                tally.add("", line.as_bytes()).unwrap();
+                take(&mut tally, line.as_bytes());
             }
         }
         let report = Report::of(tally.finish().unwrap(), None, None).unwrap();
@@ -206,4 +206,9 @@ fn no_interval_has_zero_width() {
     assert_eq!(rounded.interval(Shape::Unbounded), Err(NoInterval::NoVariation));
     let none_failed = sample([0.0; 1000]).interval(Shape::Share).unwrap();
     assert!(none_failed.low == 0.0 && none_failed.high > 0.003);
+}
+
+fn take(tally: &mut Tally, line: &[u8]) {
+    let place = crate::audit::Place { file: "log".as_ref(), line: 1 };
+    assert!(tally.take(place, crate::audit::Piece::Line(line)).is_continue());
 }

@@ -1,13 +1,13 @@
-//! What the scheduler is told: about the fleet, and about each request.
+//! What the scheduler is told about requests, and about the load that they make.
 
 use std::time::Duration;
 
 use super::super::fingerprint::BYTES_PER_TOKEN;
 use super::super::load::{BUDGET, SHORT};
 use super::super::policy::{Choice, Survey};
-use super::super::queue::{Among, Waiter};
+use super::super::queue::Waiter;
 use super::super::targets::TargetId;
-use super::{Arrival, BackendId, Decision, Ending, Options, Reason, Request, Scheduler, Shed, Ticket};
+use super::{Arrival, BackendId, Decision, Ending, Reason, Request, Scheduler, Shed, Ticket};
 use crate::routing::Order;
 
 /// The density of a model's prompts is taken over about this many bytes.
@@ -16,66 +16,10 @@ const DENSITY_WINDOW: f64 = 4e6;
 const FIRST_DENSITY: (f64, f64) = (4096.0, 4096.0 * BYTES_PER_TOKEN as f64);
 
 impl Scheduler {
-    pub fn set_options(&mut self, options: Options) {
-        (self.options, self.stirred) = (options, true);
-    }
-
-    /// Other replicas send to these backends, and we do not hear of it.
-    pub fn set_apart(&mut self, is_apart: bool) {
-        self.is_apart = is_apart;
-    }
-
-    /// Those that stay keep their load and their mirrors.
-    pub fn set_backends(&mut self, now: Duration, ids: &[BackendId]) {
-        self.targets.set_backends(now, ids);
-        self.stirred = true;
-    }
-
-    pub fn set_up(&mut self, now: Duration, id: BackendId, up: bool) {
-        self.targets.set_up(now, id, up);
-        self.stirred = true;
-    }
-
-    /// Those that wait for one of its `equals` may go to the backend `new` too.
-    pub fn widen(&mut self, new: BackendId, equals: &[BackendId]) {
-        let gains = |among: &&Among| !among.contains(&new) && among.iter().any(|id| equals.contains(id));
-        for narrow in Vec::from_iter(self.queue.lanes().filter(gains).cloned()) {
-            let wide: Among = narrow.iter().copied().chain([new]).collect();
-            for ticket in Vec::from_iter(self.queue.all_in(&narrow)) {
-                if let Some(request) =
-                    self.requests.get_mut(&ticket).filter(|request| !request.arrival.is_bound)
-                {
-                    request.arrival.among = wide.clone();
-                    self.queue.transfer(ticket, wide.clone());
-                }
-            }
-        }
-        self.stirred = true;
-    }
-
-    /// Requests that wait go to a doubted backend only if they have no other.
-    pub fn set_doubted(&mut self, id: BackendId, doubted: bool) {
-        self.targets.backend(id).into_iter().for_each(|backend| backend.doubted = doubted);
-        self.stirred = true;
-    }
-
-    /// `tokens` is the size of the backend's prefix cache over all its ranks, if it says.
-    pub fn observed(&mut self, id: BackendId, ranks: usize, tokens: Option<u64>, restarted: bool) {
-        self.targets.set_ranks(id, ranks);
-        for target in self.targets.backend(id).into_iter().flat_map(|backend| &mut backend.ranks) {
-            target.mirror.resize(tokens.map(|tokens| tokens / ranks.max(1) as u64));
-            if restarted {
-                target.mirror.clear();
-            }
-        }
-        self.stirred = true;
-    }
-
     /// The ticket gets one [`Decision`], unless it is finished first.
     pub fn arrive(&mut self, now: Duration, arrival: Arrival) -> Ticket {
         self.catch_up(now);
-        self.arrivals += 1;
-        let ticket = Ticket(self.arrivals);
+        let (ticket, tokens_per_byte) = (self.next_ticket(), self.tokens_per_byte(arrival.model));
         let Some(survey) = Survey::of(&self.targets, &arrival, now) else {
             self.decisions.push_back(Decision::Shed(ticket, Shed::Stranded));
             return ticket;
@@ -83,12 +27,11 @@ impl Scheduler {
         let (blocks, deepest) = (&arrival.prompt.blocks, survey.deepest);
         let landing = blocks[..deepest].last().map(|block| block.hash);
         let is_shared = !blocks.is_empty() && self.shared.land(landing, survey.targets());
-        let (tokens, bytes) = *self.densities.get(&arrival.model).unwrap_or(&FIRST_DENSITY);
         // Another copy of a long prefix is dear, and gains nothing while a backend that has it is idle.
-        let is_long = arrival.prompt.bytes(deepest) as f64 * tokens / bytes > BUDGET as f64;
+        let is_long = arrival.prompt.bytes(deepest) as f64 * tokens_per_byte > BUDGET as f64;
         let shared = if is_shared && !(is_long && survey.has_idle_holder()) { deepest } else { 0 };
-        let choice = survey.choose(self.options.policy, &self.moment(now, tokens / bytes, shared));
-        let request = Request { arrival, since: now, tokens_per_byte: tokens / bytes, shared, sent: None };
+        let choice = survey.choose(self.options.policy, &self.moment(now, tokens_per_byte, shared));
+        let request = Request { arrival, since: now, tokens_per_byte, shared, sent: None };
         let passes = self.options.order == Order::Off
             || request.tokens_after(choice.depth) <= SHORT
             || choice.is_open && !self.queue.is_waiting_for(choice.target.backend);
@@ -116,13 +59,8 @@ impl Scheduler {
         self.catch_up(now);
         let target = TargetId { backend: *arrival.among.first()?, rank };
         let depth = self.targets.get(target)?.mirror.depth(&arrival.prompt, 0);
-        let (tokens, bytes) = *self.densities.get(&arrival.model).unwrap_or(&FIRST_DENSITY);
-        self.arrivals += 1;
-        let ticket = Ticket(self.arrivals);
-        self.requests.insert(
-            ticket,
-            Request { arrival, since: now, tokens_per_byte: tokens / bytes, shared: 0, sent: None },
-        );
+        let (ticket, tokens_per_byte) = (self.next_ticket(), self.tokens_per_byte(arrival.model));
+        self.requests.insert(ticket, Request { arrival, since: now, tokens_per_byte, shared: 0, sent: None });
         self.place(
             now,
             ticket,
@@ -166,7 +104,8 @@ impl Scheduler {
     /// `waiting` is the number of requests that wait in each of its ranks; empty if it does not say.
     pub fn report_load(&mut self, now: Duration, id: BackendId, waiting: &[u64]) {
         let holding = self.queue.is_waiting_for(id);
-        let Some(backend) = self.targets.backend(id) else { return };
+        // A backend that left and came back meanwhile was not asked.
+        let Some(backend) = self.targets.backend(id).filter(|backend| backend.asking) else { return };
         let is_whole = waiting.len() == backend.ranks.len();
         for (rank, target) in backend.ranks.iter_mut().enumerate() {
             target.load.report(now, backend.asked, waiting.get(rank).copied().filter(|_| is_whole), holding);
@@ -201,6 +140,16 @@ impl Scheduler {
         self.queue.progress(id, targets.map(|target| target.load.take_progress()).sum());
         self.targets.set_timer(id);
         self.stirred = true;
+    }
+
+    fn next_ticket(&mut self) -> Ticket {
+        self.arrivals += 1;
+        Ticket(self.arrivals)
+    }
+
+    fn tokens_per_byte(&mut self, model: u64) -> f64 {
+        let (tokens, bytes) = self.densities.get(&model).unwrap_or(&FIRST_DENSITY);
+        tokens / bytes
     }
 
     fn learn_density(&mut self, model: u64, tokens: f64, bytes: f64) {

@@ -1,7 +1,5 @@
 //! An A/B test of temperatures, judged by `report` from the audit log and checked against the engines' logs.
 
-use std::ops::ControlFlow;
-
 use serde_json::json;
 
 use super::{ensure, exhibit, tell};
@@ -71,11 +69,7 @@ pub async fn play(stage: &mut Stage) -> Shown {
 }
 
 fn report(stage: &Stage) -> Shown<Report> {
-    let (mut tally, mut added) = (Tally::new(EXPERIMENT), Ok(()));
-    each_piece(std::slice::from_ref(&stage.dir), |place, piece| {
-        added = piece.line().map_or(Ok(()), |line| tally.add(place, line));
-        if added.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    })?;
-    added?;
+    let mut tally = Tally::new(EXPERIMENT);
+    each_piece(std::slice::from_ref(&stage.dir), |place, piece| tally.take(place, piece))?;
     Ok(Report::of(tally.finish()?, None, None)?)
 }

@@ -260,3 +260,28 @@ fn nothing_is_held_on_a_presumption_that_the_engine_cannot_correct() {
     report(&mut rig, &[]);
     assert_eq!(rig.sent.len(), 50);
 }
+
+#[test]
+fn those_that_wait_follow_a_new_order() {
+    let mut rig = Rig::new(1, DEFAULTS);
+    let sizes = [9000, 50_000, 20_000, 5000];
+    let tickets: Vec<_> = (0..).zip(sizes).map(|(name, tokens)| rig.stream(&[(name, tokens)])).collect();
+    rig.tell(|scheduler, _| scheduler.set_options(Options { order: Order::Fcfs, ..Options::default() }));
+    assert_eq!(drain(&mut rig), tickets);
+}
+
+#[test]
+fn an_answer_that_was_not_asked_for_puts_off_no_question() {
+    let asks = |has_stray_answer: bool| {
+        let mut rig = Rig::new(1, DEFAULTS);
+        let backend = rig.ids[0];
+        rig.pass(3600 * SECOND);
+        if has_stray_answer {
+            rig.tell(|scheduler, now| scheduler.report_load(now, backend, &[0]));
+        }
+        (0..3).for_each(|name| _ = unstreamed(&mut rig, name, 50_000));
+        rig.pass(SECOND);
+        rig.asked.len()
+    };
+    assert_eq!([false, true].map(asks), [1, 1]);
+}
