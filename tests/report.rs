@@ -236,13 +236,19 @@ fn damaged_lines_are_named_and_the_rest_is_read() {
     let report = ran.json();
     for said in [&ran.stderr, &report["log"]["damaged"].to_string()] {
         let named: Vec<_> = (1..=15).filter(|line| said.contains(&format!("a.jsonl:{line}"))).collect();
-        assert_eq!(named, [1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13, 14, 15], "{said}");
+        assert_eq!(named, [1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13, 14], "{said}");
         assert!(said.contains("c.jsonl.zst:1"), "{said}");
     }
     let log = &report["log"];
     assert_eq!(
-        [&report["phase"]["units"], &log["damaged_lines"], &log["gaps"], &log["lost"]],
-        [40, 14, 1, 7]
+        [
+            &report["phase"]["units"],
+            &log["damaged_lines"],
+            &log["unfinished_lines"],
+            &log["gaps"],
+            &log["lost"]
+        ],
+        [40, 13, 1, 1, 7]
     );
     assert!(logs.run(&[]).stdout.contains("a failing disk lost, of any type or experiment: 7."));
     assert_eq!(ran.status, 0);

@@ -17,6 +17,8 @@ pub struct Reading {
     pub damaged_lines: u64,
     /// The first of them.
     pub damaged: Vec<Damage>,
+    /// At the end of a file: still being written, or torn by a crash.
+    pub unfinished_lines: u64,
     /// By `seq`, whichever experiment they were about.
     pub missing_lines: u64,
     /// The same, where retention explains it.
@@ -73,6 +75,11 @@ impl Reading {
                 "Feedback left out, as its id is not the x-tokenweir-id of an enrolled request",
             ),
             ("damaged_lines", self.damaged_lines, "Damaged or foreign lines, left out"),
+            (
+                "unfinished_lines",
+                self.unfinished_lines,
+                "Last lines still being written or torn by a crash, left out",
+            ),
             (
                 "over_limits",
                 self.over_limits,

@@ -103,7 +103,10 @@ impl Tally {
         let read = match piece {
             Piece::Line(line) => self.read(line),
             Piece::Damage(why) => Err(why.into()),
-            Piece::Unfinished => return ControlFlow::Continue(()),
+            Piece::Unfinished => {
+                self.counted.log.unfinished_lines += 1;
+                Ok(())
+            }
         };
         self.counted.log.lines += 1;
         match read {

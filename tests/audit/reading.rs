@@ -118,8 +118,6 @@ fn a_line_that_is_still_being_written_is_no_damage() {
     rig.record(1);
     fs::write(&rig.segments()[0], rig.text() + "{\"v\":1,\"ttft_ms\":4.").unwrap();
     assert_eq!(["list", "export", "verify"].map(|command| rig.audit(command).code), [0; 3]);
-    let report = rig.command("report cooler --dir audit").output().unwrap();
-    assert!(!String::from_utf8(report.stderr).unwrap().contains("unfinished"));
 }
 
 #[test]

@@ -86,7 +86,7 @@ fn a_page_that_is_no_scrape_stops_the_run() {
         ("200 OK", String::new(), "no samples"),
         ("200 OK", "<html>\nError 502\n</html>".into(), "not in Prometheus's text format"),
         ("404 Not Found", VLLM.into(), "answers 404"),
-        ("200 OK", "a 1\n".repeat(9 << 20), "cut off at 32 MiB"),
+        ("200 OK", "a 1\n".repeat(9 << 20), "is over 32 MiB"),
     ] {
         let (status, said) = Folder::asking(&[OLD]).lint(&format!(". --against {}", serve(status, body)));
         assert!(status == 2 && said.contains(why), "{said}");
