@@ -19,6 +19,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::wire::steers;
+
 /// A gateway for vLLM and SGLang: what you asked for is what ran, or you are told.
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 fine, 1 findings, 2 could not run.")]
@@ -107,11 +109,6 @@ fn print(text: impl std::fmt::Display) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }
-}
-
-/// A control character, or one that turns the text around it.
-fn steers(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Text from a client or an engine must not steer the terminal.

@@ -174,8 +174,10 @@ impl Pool {
 }
 
 impl Key {
+    /// One that may use a base may use its adapters.
     pub fn may_use(&self, model: &str) -> bool {
-        self.models.as_ref().is_none_or(|models| models.iter().any(|name| name == model || name == ANY_MODEL))
+        let allows = |name: &String| name == model || name == ANY_MODEL || base_of(model) == Some(name);
+        self.models.as_ref().is_none_or(|models| models.iter().any(allows))
     }
 }
 

@@ -11,5 +11,5 @@ pub use traces::{Trace, Traces};
 /// One line for the operator, on standard error. A closed pipe there must not end a request.
 pub fn say(line: impl std::fmt::Display) {
     use std::io::Write;
-    writeln!(std::io::stderr().lock(), "{}", line.to_string().replace(char::is_control, " ")).ok();
+    writeln!(std::io::stderr().lock(), "{}", line.to_string().replace(crate::wire::steers, " ")).ok();
 }

@@ -5,3 +5,8 @@ pub mod exposition;
 pub mod json;
 pub mod pieces;
 pub mod sse;
+
+/// A control character, or one that turns the text around it. Others' text must not bring one to a terminal.
+pub fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}

@@ -61,7 +61,7 @@ pub enum Param {
 pub enum Kind {
     #[strum(to_string = "a number")]
     Number,
-    #[strum(to_string = "a whole number")]
+    #[strum(to_string = "a whole number of up to 64 bits")]
     Integer,
     #[strum(to_string = "true or false")]
     Flag,

@@ -13,7 +13,7 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Visits what has come since the last call. An unfinished line waits for the next.
+    /// Visits what has come since the last call. An unfinished line comes again in the next.
     pub fn catch_up(
         &mut self,
         dirs: &[PathBuf],
@@ -21,13 +21,9 @@ impl Follower {
     ) -> io::Result<ControlFlow<()>> {
         let files = segments(dirs)?;
         self.cursors.retain(|name, _| files.contains_key(name));
-        let mut finished = |place: Place, piece: Piece| match piece {
-            Piece::Unfinished => ControlFlow::Continue(()),
-            piece => visit(place, piece),
-        };
         Ok(files.into_iter().try_for_each(|(name, path)| match self.cursors.entry(name).or_default() {
             Cursor { ended: true, .. } => ControlFlow::Continue(()),
-            cursor => cursor.read(&path, &mut finished),
+            cursor => cursor.read(&path, &mut visit),
         }))
     }
 }

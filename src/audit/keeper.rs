@@ -45,10 +45,13 @@ pub fn run(config: &config::Audit, closed: &Receiver<Segment>, queue: &Queue) {
 
 /// One that cannot be compressed stays plain and readable.
 fn compress_or_keep(segment: Segment, plain: &mut Vec<Segment>) -> Result<(), String> {
+    // Somebody has moved it away, and would not want it back.
+    if !segment.path.exists() {
+        return Ok(());
+    }
     let Err(error) = compress(&segment) else { return Ok(()) };
     let why = format!("{} cannot be compressed: {error}", segment.path.display());
-    // There is nothing to try again for one that somebody has moved away.
-    if plain.len() < MAX_PLAIN && segment.path.exists() {
+    if plain.len() < MAX_PLAIN {
         plain.push(segment);
     }
     Err(why)
@@ -107,6 +110,15 @@ fn is_older(path: &Path, time: SystemTime) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_segment_that_was_moved_away_does_not_come_back() {
+        let dir = tempfile::tempdir().unwrap();
+        let segment = Segment::create(dir.path().join("a.jsonl"), b"{}\n").unwrap();
+        fs::remove_file(&segment.path).unwrap();
+        compress_or_keep(segment, &mut Vec::new()).unwrap();
+        assert_eq!(segment::files(dir.path()).unwrap().len(), 0);
+    }
 
     #[test]
     fn a_segment_that_cannot_be_compressed_is_named_and_kept_for_another_try() {

@@ -51,5 +51,5 @@ impl Drop for Skipped {
 /// On standard error.
 pub fn warn(text: fmt::Arguments) {
     progress::clear();
-    writeln!(io::stderr().lock(), "warning: {}", text.to_string().replace(char::is_control, " ")).ok();
+    writeln!(io::stderr().lock(), "warning: {}", text.to_string().replace(crate::wire::steers, " ")).ok();
 }

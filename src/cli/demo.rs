@@ -51,6 +51,12 @@ pub fn run(args: Args) -> Ran {
         let dir = args.audit_dir.unwrap_or_else(|| {
             std::env::temp_dir().join(format!("tokenweir-demo-{}", ulid::Ulid::generate()))
         });
+        if args.admin.is_some_and(|admin| !admin.ip().to_canonical().is_loopback()) {
+            return Err(
+                "the demo has no admin_token, so --admin must be on loopback; use `ssh -L` from elsewhere"
+                    .into(),
+            );
+        }
         if dir.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
             return Err(
                 format!("{} is not empty, and its records would mix with the demo's", dir.display()).into()

@@ -8,7 +8,7 @@ use super::address::{collector, host_name};
 use super::error::Fault;
 use super::experiment::Context;
 use super::file::{self, File, Text};
-use super::read::{each, known, list, optional, pool_names};
+use super::read::{each, list, model_name, optional, pool_names};
 use super::secret::presented;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Quota, Rules};
 use super::{Experiment, Switch, entry, listen_address, pools, verify};
@@ -43,6 +43,9 @@ impl Overrides {
         });
         if let Some(audit) = written.get_mut("audit").and_then(toml::Value::as_table_mut) {
             audit.retain(|key, _| key != "dir" || self.audit_dir.is_none());
+            if audit.is_empty() {
+                written.remove("audit");
+            }
         }
         written
     }
@@ -166,11 +169,7 @@ fn key(
     if given.exact && given.verbs().default.len() + given.verbs().force.len() > 0 {
         return Err(Fault::at(name, "an exact key runs only what it sends, so it takes no default or force"));
     }
-    let any_name = models.is_empty() || models.contains_key(ANY_MODEL);
-    let model = |name: &Text| match any_name || name.get_ref() == ANY_MODEL {
-        true => Ok(name.get_ref().clone()),
-        false => known("model", name, models),
-    };
+    let model = |name| model_name(name, models);
     Ok(Key {
         secrets: list(&given.secrets, |text| presented(text, outside))?,
         models: given.models.as_ref().map(|names| names.iter().map(model).collect()).transpose()?,

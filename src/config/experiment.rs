@@ -61,12 +61,11 @@ impl Experiment {
 
     /// The entries of `[models]` that its requests can fall under, each with the name that they ask for.
     pub fn models<'c>(&'c self, all: &'c BTreeMap<String, Model>) -> Vec<(&'c str, &'c Model)> {
-        match &self.models {
-            Some(names) => {
-                names.iter().filter_map(|name| Some((name.as_str(), entry(all, name)?.1))).collect()
-            }
-            None => all.iter().map(|(name, model)| (name.as_str(), model)).collect(),
-        }
+        let entries = all.iter().map(|(name, model)| (name.as_str(), model));
+        let Some(names) = &self.models else { return entries.collect() };
+        let is_named = |name: &str| names.iter().any(|own| own == name);
+        let adapters = entries.filter(|(name, _)| !is_named(name) && base_of(name).is_some_and(is_named));
+        names.iter().filter_map(|name| Some((name.as_str(), entry(all, name)?.1))).chain(adapters).collect()
     }
 
     /// The callers that can be enrolled; `None` is one without rules of its own.

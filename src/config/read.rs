@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use toml::Spanned;
 
-use super::Pool;
 use super::error::Fault;
 use super::file::{Named, Text};
+use super::{ANY_MODEL, Model, Pool, entry};
 
 pub fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Result<String, Fault> {
     let unknown = || Fault::unknown(what, name, all.keys().map(String::as_str));
@@ -45,4 +45,13 @@ pub fn pool_names(
         known("pool", &Spanned::new(given.span(), name.to_owned()), pools)
     };
     names.map_or(std::slice::from_ref(given.get_ref()), Vec::as_slice).iter().map(name).collect()
+}
+
+/// A name that clients can ask for, or `*`.
+pub fn model_name(name: &Text, models: &BTreeMap<String, Model>) -> Result<String, Fault> {
+    let text = name.get_ref();
+    match models.is_empty() || text == ANY_MODEL || entry(models, text).is_some() {
+        true => Ok(text.clone()),
+        false => known("model", name, models),
+    }
 }

@@ -128,6 +128,23 @@ fn an_experiment_on_an_adapter_falls_under_its_base_too() {
     let modes = experiment_on("e", "base:lora", ["mode = 'thinking'", "mode = 'non_thinking'"]);
     let config = parse(&format!("[models.base]\n[models.'*']\n{modes}")).unwrap();
     assert_eq!(["base", "*"].map(|name| config.models[name].switch.is_some()), [true, false]);
+    parse(&format!("[models.base]\n{modes}")).unwrap();
+}
+
+#[test]
+fn an_experiment_on_a_base_reaches_an_adapter_with_an_entry_of_its_own() {
+    let modes = experiment_on("e", "base", ["mode = 'thinking'", "mode = 'non_thinking'"]);
+    let config = parse(&format!("[models.base]\n[models.'base:own']\n[models.other]\n{modes}")).unwrap();
+    assert_eq!(["base:own", "other"].map(|name| config.models[name].switch.is_some()), [true, false]);
+}
+
+#[test]
+fn an_arm_on_an_adapter_is_held_to_the_clamp_of_a_key_for_its_base() {
+    let key = "[keys.k]\nsecrets = ['env:K']\nmodels = ['base']\nclamp.top_k.max = 5\n";
+    let arms = experiment_on("e", "base:lora", ["force.top_k = 1", "force.top_k = 9"]);
+    assert!(
+        parse(&format!("[models.base]\n{key}{arms}")).unwrap_err().message.contains("is outside the key's")
+    );
 }
 
 #[test]

@@ -32,12 +32,18 @@ pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Served>) -> Vec<Troub
     let mut troubles = Vec::new();
     for experiment in &config.experiments {
         for (name, model) in experiment.models(&config.models) {
+            let adapter =
+                config.model(name).and_then(|(entry, _)| name.strip_prefix(entry)).unwrap_or_default();
             let mut is_main = true;
             for endpoint in
                 Endpoint::generating().filter(|endpoint| experiment.covers_surface(endpoint.surface))
             {
                 let venues = |treatment: &Treatment| {
-                    let served = treatment.served_as().or(model.served_as.as_deref()).unwrap_or(name);
+                    let renamed = treatment
+                        .served_as()
+                        .or(model.served_as.as_deref())
+                        .map(|served| format!("{served}{adapter}"));
+                    let served = renamed.as_deref().unwrap_or(name);
                     let pools = config
                         .pools
                         .keys()

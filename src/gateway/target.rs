@@ -60,9 +60,8 @@ impl<'c> Wanted<'c> {
         };
         let (entry, model) =
             (found.map(|found| found.0).filter(|entry| *entry != ANY_MODEL), found.map(|found| found.1));
-        let base = name.and_then(base_of);
         let may_use = |key: &crate::config::Key| {
-            [entry, name, base].into_iter().flatten().chain([ANY_MODEL]).any(|name| key.may_use(name))
+            [entry, name].into_iter().flatten().chain([ANY_MODEL]).any(|name| key.may_use(name))
         };
         if !caller.key.is_none_or(may_use) {
             let allowed = list(caller.key.iter().flat_map(|key| &key.models).flatten().map(String::as_str));

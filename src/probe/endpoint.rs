@@ -26,7 +26,7 @@ impl Endpoint {
         let (status, body) = self.fetch("/v1/models", None).map_err(ProbeError::Models)?;
         let list: Value = serde_json::from_slice(&body).unwrap_or_default();
         // The name goes into the JSON report, which leaves some control characters unescaped.
-        let first = list["data"][0]["id"].as_str().filter(|name| !name.contains(char::is_control));
+        let first = list["data"][0]["id"].as_str().filter(|name| !name.contains(crate::wire::steers));
         match (first, list["data"].as_array()) {
             (Some(first), Some(all)) if status.is_success() => Ok((first.to_owned(), all.len())),
             _ => Err(ProbeError::Models(explain(status, &body))),

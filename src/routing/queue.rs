@@ -140,6 +140,14 @@ impl Queue {
         }
     }
 
+    pub fn reorder(&mut self, order: Order) {
+        for (ticket, tokens) in
+            Vec::from_iter(self.entries.iter().map(|(&ticket, entry)| (ticket, entry.tokens)))
+        {
+            self.resize(ticket, tokens, order);
+        }
+    }
+
     /// Goes round all that wait, one each call.
     pub fn next_in_turn(&mut self) -> Option<Ticket> {
         let after = self.entries.range((self.last_in_turn.map_or(Unbounded, Excluded), Unbounded)).next();

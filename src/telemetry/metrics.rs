@@ -4,7 +4,7 @@ mod count;
 mod reading;
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{PoisonError, RwLock};
 
 use prometheus::core::Collector;
@@ -13,7 +13,7 @@ use prometheus::{
 };
 
 pub use self::reading::{Counts, Reading, Totals};
-use crate::config::Experiment;
+use crate::config::{Arm, Experiment};
 use crate::record::Finding;
 
 /// The label of a model that neither the configuration nor a backend names.
@@ -31,6 +31,8 @@ pub struct Metrics {
     /// Each metric's name, and whether it is a histogram.
     names: Vec<(String, bool)>,
     models: RwLock<HashSet<String>>,
+    /// Of each running experiment. A request that outlives its arm must not bring the series back.
+    arms: RwLock<BTreeMap<String, Vec<String>>>,
     queries: IntCounterVec,
     hits: IntCounterVec,
     unreported: IntCounterVec,
@@ -192,6 +194,7 @@ impl Metrics {
             duration: seconds("request_duration_seconds", "From arrival to the reply's end."),
             queue: seconds("queue_time_seconds", "Waited at the gateway for a backend."),
             models: RwLock::default(),
+            arms: RwLock::default(),
             names: names.take(),
             registry,
         }
@@ -221,14 +224,17 @@ impl Metrics {
 
     /// Starts their arms' counters at 0, and removes the series of experiments and arms that have ended.
     pub fn expect_experiments(&self, experiments: &[Experiment]) {
-        let named = |name: &str| experiments.iter().find(|experiment| experiment.name == name);
-        retain(&self.enrolments, ["experiment", "reason"], |[name, _]| named(name).is_some());
+        let mut running = self.arms.write().unwrap_or_else(PoisonError::into_inner);
+        let names = |arms: &[Arm]| arms.iter().map(|arm| arm.name.clone()).collect();
+        *running =
+            experiments.iter().map(|experiment| (experiment.name.clone(), names(&experiment.arms))).collect();
+        retain(&self.enrolments, ["experiment", "reason"], |[name, _]| running.contains_key(name));
         for counter in [&self.arm_queries, &self.arm_hits, &self.arm_requests] {
             retain(counter, ["experiment", "arm"], |[name, arm]| {
-                named(name).is_some_and(|experiment| experiment.arms.iter().any(|own| own.name == arm))
+                running.get(name).is_some_and(|arms| arms.iter().any(|own| own == arm))
             });
-            for Experiment { name, arms, .. } in experiments {
-                arms.iter().for_each(|arm| drop(counter.with_label_values(&[name, &arm.name])));
+            for (name, arms) in running.iter() {
+                arms.iter().for_each(|arm| drop(counter.with_label_values(&[name, arm])));
             }
         }
     }

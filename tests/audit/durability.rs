@@ -154,3 +154,15 @@ fn a_rotation_that_fails_is_a_finding_and_loses_nothing() {
     gateway.stop();
     assert_eq!(rig.intact()["requests"], 60);
 }
+
+#[test]
+fn a_segment_that_cannot_be_compressed_is_a_finding() {
+    let rig = Rig::new("rotate_size = '4KiB'");
+    let gateway = rig.serve();
+    let open = rig.segments().pop().unwrap();
+    std::fs::create_dir(open.with_added_extension("zst")).unwrap();
+    until(|| {
+        gateway.chat(json!({})).is_some() && gateway.admin("/api/findings").contains("audit_upkeep_failing")
+    });
+    assert!(open.exists());
+}

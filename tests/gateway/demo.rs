@@ -125,3 +125,10 @@ fn beside_busy_ports_it_stays_up_with_traffic_a_finding_and_a_curl_line_that_wor
     assert_eq!(demo.end(), Some(0));
     within(&dir, &format!("audit verify --dir {records}"));
 }
+
+#[test]
+fn a_console_that_nobody_could_open_is_refused() {
+    let (status, said) =
+        ran(tokenweir(&["demo", "--requests", "1", "--admin", "0.0.0.0:0"]).output().unwrap());
+    assert!(status == 2 && said.contains("must be on loopback"), "{said}");
+}

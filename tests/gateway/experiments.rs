@@ -264,3 +264,19 @@ fn a_reload_removes_the_series_of_the_arms_and_experiments_that_it_ends() {
     assert_eq!(reload(&gateway, |text| text.split(EXPERIMENT).take(1).collect()).status, 200);
     assert_eq!((requests("control"), gateway.metric("enrolments_total", &[])), (None, None));
 }
+
+#[test]
+fn a_request_that_outlives_its_experiment_keeps_its_arm_and_brings_no_series_back() {
+    let mock = Mock::start(&["--token-ms", "60000"]);
+    let by_body = EXPERIMENT.replace("header:x-user", "body:user");
+    let gateway = Gateway::before(&[&mock.url], &format!("{by_body}{TEMPERATURES}"));
+    let mut open = gateway.open(&chat(json!({"user": "u", "stream": true})));
+    read_until(&mut open, "data: ");
+    assert_eq!(reload(&gateway, |text| text.split(&by_body).take(1).collect()).status, 200);
+    drop(open);
+    assert_eq!(gateway.records(1)[0]["experiments"]["e"]["reason"], "hashed");
+    assert_eq!(
+        ["arm_requests_total", "enrolments_total"].map(|name| gateway.metric(name, &[])),
+        [None, None]
+    );
+}

@@ -9,7 +9,8 @@ use super::filter::{Filter, Sieve};
 use super::{Dirs, out};
 use crate::api::Param;
 use crate::audit::each_piece;
-use crate::cli::{Ran, steers};
+use crate::cli::Ran;
+use crate::wire::steers;
 
 const PLAIN: &str = "time id request_id instance seq config surface path model served_model mode key stream sampling
     pool backend engine route.reason route.rank route.predicted_cached_tokens route.queue_ms route.attempts queue_ms

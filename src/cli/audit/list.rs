@@ -44,6 +44,9 @@ pub fn run(Args { dirs: Dirs { dirs }, filter, follow, json }: Args) -> Ran {
     let mut listed = 0_u64;
     loop {
         let visit = |place: Place, piece: Piece| {
+            if follow && matches!(piece, Piece::Unfinished) {
+                return std::ops::ControlFlow::Continue(());
+            }
             sieve.sift(place, piece, |line, row, values| {
                 listed += 1;
                 if json {

@@ -141,9 +141,9 @@ pub async fn eventually<T>(otherwise: &str, mut look: impl FnMut() -> Shown<Opti
 
 /// Any other port of that address, if its own is taken.
 async fn bind(address: SocketAddr, busy: &mut Vec<u16>) -> std::io::Result<TcpListener> {
-    if let Ok(listener) = net::bind(address).await {
-        return Ok(listener);
+    match net::bind(address).await {
+        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => busy.push(address.port()),
+        other => return other,
     }
-    busy.push(address.port());
     net::bind(SocketAddr::new(address.ip(), 0)).await
 }

@@ -9,7 +9,7 @@ use super::{Arm, Experiment};
 use crate::api::Surface;
 use crate::config::error::Fault;
 use crate::config::file::{Named, Text};
-use crate::config::read::{known, list, pool_names};
+use crate::config::read::{known, list, model_name, pool_names};
 use crate::config::unit::unit;
 use crate::config::{ANY_MODEL, Key, Mode, Model, Pool, Rules};
 
@@ -88,11 +88,7 @@ impl Written {
                 "an empty list of models, keys or surfaces covers no request; leave it out to cover all",
             ));
         }
-        let model = |name: &Text| match context.models.contains_key(ANY_MODEL) || name.get_ref() == ANY_MODEL
-        {
-            true => Ok(name.get_ref().clone()),
-            false => known("model", name, context.models),
-        };
+        let model = |name| model_name(name, context.models);
         let mut experiment = Experiment {
             name: label(name)?,
             phase: String::new(),

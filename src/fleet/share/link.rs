@@ -85,7 +85,7 @@ async fn connect(share: &config::Share) -> RedisResult<MultiplexedConnection> {
 fn explain(share: &config::Share, error: &RedisError) -> String {
     let why = match error.to_string() {
         why if why.contains("Parse error") => "it does not answer as Valkey or Redis would".into(),
-        why => why.replace(char::is_control, " "),
+        why => why.replace(crate::wire::steers, " "),
     };
     format!(
         "cannot use {} ({why:.200}), so this replica routes without the others' load and caches: check [share] and the server",

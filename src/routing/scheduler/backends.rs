@@ -7,6 +7,7 @@ use super::{BackendId, Options, Scheduler};
 
 impl Scheduler {
     pub fn set_options(&mut self, options: Options) {
+        self.queue.reorder(options.order);
         (self.options, self.stirred) = (options, true);
     }
 

@@ -1,5 +1,7 @@
 //! What a request's record adds to the metrics.
 
+use std::sync::PoisonError;
+
 use prometheus::IntCounterVec;
 
 use super::Metrics;
@@ -41,9 +43,13 @@ impl Metrics {
     }
 
     fn count_arms(&self, record: &Record) {
+        let running = self.arms.read().unwrap_or_else(PoisonError::into_inner);
         for (experiment, exposure) in &record.experiments {
+            let Some(arms) = running.get(experiment) else { continue };
             self.enrolments.with_label_values(&[&**experiment, exposure.reason.into()]).inc();
-            let Some(arm) = exposure.arm.as_ref().filter(|_| exposure.reason == Reason::Hashed) else {
+            let Some(arm) =
+                exposure.arm.as_ref().filter(|arm| exposure.reason == Reason::Hashed && arms.contains(arm))
+            else {
                 continue;
             };
             let (prompt, cached) =

@@ -264,7 +264,7 @@ fn nothing_is_held_on_a_presumption_that_the_engine_cannot_correct() {
 #[test]
 fn those_that_wait_follow_a_new_order() {
     let mut rig = Rig::new(1, DEFAULTS);
-    let sizes = [9000, 50_000, 20_000, 5000];
+    let sizes = (0..20).map(|nth| 50_000 - 2000 * nth);
     let tickets: Vec<_> = (0..).zip(sizes).map(|(name, tokens)| rig.stream(&[(name, tokens)])).collect();
     rig.tell(|scheduler, _| scheduler.set_options(Options { order: Order::Fcfs, ..Options::default() }));
     assert_eq!(drain(&mut rig), tickets);
