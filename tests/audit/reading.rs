@@ -168,3 +168,15 @@ fn a_running_experiment_fits_the_schema_and_is_listed_by_arm() {
     assert_eq!(cool.matches("cooler=cool").count() + warm.matches("cooler=warm").count(), 12);
     assert_eq!(cool, rig.audit("list --param temperature=0.2").out);
 }
+
+#[test]
+fn a_long_model_name_leaves_each_value_under_its_heading() {
+    let rig = Rig::new("");
+    rig.record(2);
+    fs::write(&rig.segments()[0], rig.text().replace("\"mock\"", "\"HuggingFaceTB/SmolLM2-135M-Instruct\""))
+        .unwrap();
+    let listed = rig.audit("list").out;
+    let lines: Vec<_> = listed.lines().collect();
+    let at = lines[0].find("outcome").unwrap();
+    assert_eq!([&lines[1][at..at + 3], &lines[2][at..at + 3]], ["ok "; 2], "{listed}");
+}

@@ -1,7 +1,8 @@
-//! `tokenweir audit list`. Rows go out as they are read, so the columns have fixed widths.
+//! `tokenweir audit list`. Rows go out as they are read, so the first one sets the columns' widths.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use super::filter::{Filter, Sieve, Values};
@@ -23,6 +24,7 @@ const HEAD: [(&str, usize); 11] = [
     ("key", 10),
     ("arms and warnings", 0),
 ];
+const MAX_WIDTH: usize = 64;
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -41,22 +43,18 @@ pub struct Args {
 
 pub fn run(Args { dirs: Dirs { dirs }, filter, follow, json }: Args) -> Ran {
     let (mut sieve, mut out, mut follower) = (Sieve::new(filter), out(), Follower::default());
-    let mut listed = 0_u64;
+    let (mut listed, mut widths) = (0_u64, None);
     loop {
         let visit = |place: Place, piece: Piece| {
             if follow && matches!(piece, Piece::Unfinished) {
-                return std::ops::ControlFlow::Continue(());
+                return ControlFlow::Continue(());
             }
             sieve.sift(place, piece, |line, row, values| {
                 listed += 1;
                 if json {
                     return writeln!(out, "{line}");
                 }
-                if listed == 1 {
-                    let head: String = HEAD.iter().map(|(name, width)| format!("{name:width$}  ")).collect();
-                    writeln!(out, "{}", head.trim_end())?;
-                }
-                write_row(&mut out, row, values)
+                write_row(&mut out, row, values, &mut widths)
             })
         };
         match follow {
@@ -74,7 +72,13 @@ pub fn run(Args { dirs: Dirs { dirs }, filter, follow, json }: Args) -> Ran {
     }
 }
 
-fn write_row(out: &mut impl Write, row: &Row, values: &Values) -> io::Result<()> {
+/// The first row, which finds no `widths`, comes after the head.
+fn write_row(
+    out: &mut impl Write,
+    row: &Row,
+    values: &Values,
+    widths: &mut Option<Vec<usize>>,
+) -> io::Result<()> {
     let status = row.status.map(|status| status.to_string());
     let duration = row.duration_ms.map(|time| (time.round() as u64).to_string());
     let [temperature, top_p, top_k] = values.each_ref().map(|value| value.as_deref().unwrap_or("?"));
@@ -91,16 +95,29 @@ fn write_row(out: &mut impl Write, row: &Row, values: &Values) -> io::Result<()>
         duration.as_deref().unwrap_or("-"),
         or_dash(&row.key),
     ];
+    let widths = match widths {
+        Some(widths) => widths,
+        None => widths.insert(write_head(out, &cells)?),
+    };
     let mut padding = 0;
     let mut cell = |parts: &[&str], width: usize| {
-        out.write_all(&[b' '; 32][..padding])?;
+        out.write_all(&[b' '; MAX_WIDTH + 2][..padding])?;
         padding = width.saturating_sub(parts[0].chars().count()) + 2;
         parts.iter().try_for_each(|part| out.write_all(safe(part).as_bytes()))
     };
-    cells.iter().zip(HEAD).try_for_each(|(text, (_, width))| cell(&[text], width))?;
+    cells.iter().zip(widths).try_for_each(|(text, width)| cell(&[text], *width))?;
     row.arms().try_for_each(|(experiment, arm)| cell(&[experiment, "=", arm], 0))?;
     row.warnings.iter().try_for_each(|warning| cell(&[&warning.code.0], 0))?;
     out.write_all(b"\n")
+}
+
+fn write_head(out: &mut impl Write, first: &[&str]) -> io::Result<Vec<usize>> {
+    let needs = first.iter().map(|cell| cell.chars().count()).chain([0]);
+    let widths: Vec<_> =
+        HEAD.iter().zip(needs).map(|((_, least), need)| need.clamp(*least, MAX_WIDTH)).collect();
+    let head: String =
+        HEAD.iter().zip(&widths).map(|((name, _), width)| format!("{name:width$}  ")).collect();
+    writeln!(out, "{}", head.trim_end()).map(|()| widths)
 }
 
 fn or_dash<'t>(text: &'t Option<Text>) -> &'t str {
