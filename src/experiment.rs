@@ -19,7 +19,7 @@ use strum::IntoStaticStr;
 pub use verify::{Served, Trouble, verify};
 
 use crate::api::{Cause, Failure, Settings};
-use crate::config::{Arm, Config, Experiment, Unit};
+use crate::config::{Arm, Config, Experiment, Unit, base_of};
 use crate::sampling::{Code, Policy, Request};
 use crate::wire::json::Kind;
 
@@ -83,6 +83,20 @@ pub struct Venue {
     pub pool: String,
     pub served: Option<String>,
     pub settings: Arc<Settings>,
+}
+
+impl Venue {
+    /// `models` are those that the backend lists, and `name` is what it would be asked for.
+    pub fn new(pool: &str, settings: &Arc<Settings>, models: &[String], name: Option<&str>) -> Self {
+        let has_adapter =
+            settings.dialect.engine.family.splits_adapters() && name.and_then(base_of).is_some();
+        let served = match models {
+            // A backend with one model answers from that, whatever it is called.
+            [only] if !has_adapter => Some(only.as_str()),
+            _ => name,
+        };
+        Self { pool: pool.into(), served: served.map(Into::into), settings: settings.clone() }
+    }
 }
 
 /// `venues` leaves out the backends that have never answered: there an arm fails as itself.
@@ -216,8 +230,16 @@ impl<'c> Treatment<'c> {
         self.0.iter().find_map(|(_, arm)| arm.pools.as_deref())
     }
 
-    pub fn served_as(&self) -> Option<&'c str> {
-        self.0.iter().find_map(|(_, arm)| arm.served_as.as_deref())
+    /// The engine's name for the model that a client calls `name`, if an arm sets one.
+    pub fn served_as(&self, name: &str) -> Option<String> {
+        self.0.iter().find_map(|(experiment, arm)| experiment.renamed(arm, name))
+    }
+
+    /// Whether an arm puts the client's adapter on a model of its own.
+    pub fn moves_adapter(&self, name: &str) -> bool {
+        self.0
+            .iter()
+            .any(|(experiment, arm)| arm.served_as.is_some() && experiment.adapter_in(name).is_some())
     }
 
     /// With this arm in place of any other of its experiment.

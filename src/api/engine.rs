@@ -80,6 +80,11 @@ impl Family {
         matches!(self, Self::Vllm | Self::LlamaCpp)
     }
 
+    /// Whether it reads `base:adapter` as a model and an adapter. Others know only the names that they list.
+    pub fn splits_adapters(self) -> bool {
+        self == Self::Sglang
+    }
+
     /// The flag without which its replies do not report cached tokens.
     pub fn cache_report_flag(self) -> Option<&'static str> {
         match self {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Exit, Ran, block_on, files, print, printable};
-use crate::config::{ANY_MODEL, Config, Overrides, Pool, Switch};
+use crate::config::{ANY_MODEL, Config, Model, Overrides, Pool, Switch, base_of};
 use crate::experiment::{verify, verify_offline};
 use crate::fleet::{Member, Seen, discover, look, try_share};
 use crate::net::Client;
@@ -92,6 +92,11 @@ impl Report {
             report.find("share".into(), "share_down", why);
         }
         let (client, mut seen) = (Client::under(config), Vec::new());
+        // An entry's own name is judged with its pool.
+        let covered = config.experiments.iter().flat_map(|experiment| experiment.models(&config.models));
+        let is_passed_on =
+            |(name, model): &(&str, &Model)| !config.models.contains_key(*name) && model.served_as.is_none();
+        let mut unlisted = BTreeSet::from_iter(covered.filter(is_passed_on).map(|(name, _)| name));
         for (name, pool) in &config.pools {
             if !live {
                 report.on_pool(config, name, pool);
@@ -113,7 +118,16 @@ impl Report {
             }
             let up: Vec<_> = up.iter().map(|(url, looked)| (*url, looked)).collect();
             up.iter().for_each(|&(url, looked)| report.on_backend(config, name, url, looked, &up));
-            seen.extend(up.iter().map(|(_, looked)| (name, looked.served())));
+            unlisted.retain(|model| up.iter().all(|(_, looked)| !looked.may_serve(model)));
+            let serving = up.iter().filter(|(_, looked)| !looked.is_excluded_from(pool));
+            seen.extend(serving.map(|(_, looked)| (name, looked.served())));
+        }
+        for model in unlisted.iter().filter(|_| live) {
+            report.note(
+                "experiments".into(),
+                "model_not_listed",
+                format!("no backend lists `{model}`; check their models"),
+            );
         }
         let known = |pool: &str| {
             seen.iter().filter(|(name, _)| *name == pool).map(|(_, known)| known.clone()).collect()
@@ -158,6 +172,13 @@ impl Report {
                 self.note(about(), "preset", format!("its preset is for {}", preset.origin));
             } else if model.switch == Some(Switch::usual()) {
                 self.note(about(), "switch_assumed", "its switch is taken to be enable_thinking, with no default; `preset` or `switch` says otherwise");
+            }
+            if let Some(base) = base_of(name).filter(|base| config.models.contains_key(*base)) {
+                self.note(
+                    about(),
+                    "own_entry",
+                    format!("it has an entry of its own, so the rules of `{base}` do not apply to it"),
+                );
             }
             if let Some(served) = model
                 .served_as

@@ -18,6 +18,8 @@ pub struct Experiment {
     /// Changes with the arms, their weights and the unit; not with `enroll`.
     pub phase: String,
     models: Option<Vec<String>>,
+    /// The names whose adapters it covers too: its models, or else every entry of `[models]`.
+    bases: Vec<String>,
     keys: Option<Vec<String>>,
     surfaces: Option<Vec<Surface>>,
     /// The first that is present counts.
@@ -53,6 +55,18 @@ impl Experiment {
         self.covers_surface(surface)
             && self.models.iter().all(|models| models.iter().any(|model| names.contains(&model.as_str())))
             && self.keys.iter().all(|keys| keys.iter().any(|name| Some(name.as_str()) == key))
+    }
+
+    /// The `:adapter` in a client's name, if it covers that through its base. An arm's `served_as` replaces only the base.
+    pub fn adapter_in<'n>(&self, name: &'n str) -> Option<&'n str> {
+        let is_listed = self.models.iter().flatten().any(|own| own == name);
+        let base = base_of(name).filter(|base| !is_listed && self.bases.iter().any(|own| own == base))?;
+        name.strip_prefix(base)
+    }
+
+    /// The name that `arm` gives the engine for a client's.
+    pub fn renamed(&self, arm: &Arm, name: &str) -> Option<String> {
+        Some(format!("{}{}", arm.served_as.as_ref()?, self.adapter_in(name).unwrap_or_default()))
     }
 
     pub fn covers_surface(&self, surface: Surface) -> bool {

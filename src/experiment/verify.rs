@@ -34,15 +34,14 @@ pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Served>) -> Vec<Troub
         for (name, model) in experiment.models(&config.models) {
             let adapter =
                 config.model(name).and_then(|(entry, _)| name.strip_prefix(entry)).unwrap_or_default();
-            let mut is_main = true;
+            // An adapter that cannot take part does not keep its base from it.
+            let mut is_main = experiment.adapter_in(name).is_none();
             for endpoint in
                 Endpoint::generating().filter(|endpoint| experiment.covers_surface(endpoint.surface))
             {
                 let venues = |treatment: &Treatment| {
-                    let renamed = treatment
-                        .served_as()
-                        .or(model.served_as.as_deref())
-                        .map(|served| format!("{served}{adapter}"));
+                    let own = model.served_as.as_ref().map(|served| format!("{served}{adapter}"));
+                    let renamed = treatment.served_as(name).or(own);
                     let served = renamed.as_deref().unwrap_or(name);
                     let pools = config
                         .pools
@@ -52,17 +51,8 @@ pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<Served>) -> Vec<Troub
                         .flat_map(|pool| known(pool).into_iter().map(move |known| (pool, known)))
                         .collect();
                     let venue = |(pool, Served { settings, models }): &(&String, Served)| {
-                        let served = match &models[..] {
-                            // A backend with one model answers from that, whatever it is called.
-                            [only] if !served.contains(':') => only,
-                            _ => served,
-                        };
                         settings.dialect.route(endpoint)?;
-                        Some(Venue {
-                            pool: pool.to_string(),
-                            served: Some(served.into()),
-                            settings: settings.clone(),
-                        })
+                        Some(Venue::new(pool, settings, models, Some(served)))
                     };
                     let lists =
                         |(_, known): &&(&String, Served)| known.models.iter().any(|listed| listed == served);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Backend, Fleet, Seen, lock};
 use crate::api::{Param, Setting};
-use crate::config::{ANY_MODEL, Config};
+use crate::config::{ANY_MODEL, Config, Pool, base_of};
 use crate::drift::{Running, join};
 use crate::sampling::review;
 use crate::telemetry::OTHER_MODEL;
@@ -157,6 +157,17 @@ impl Seen {
             other.running.family == self.running.family && (one_model || shares_a_model(other))
         };
         up.iter().filter(|(_, other)| is_peer(other)).map(|(name, other)| (*name, &other.running)).collect()
+    }
+
+    /// It has drifted, and its pool sends nothing to such a backend.
+    pub fn is_excluded_from(&self, pool: &Pool) -> bool {
+        pool.exclude_drifted && self.running.against_expect(&pool.expect).is_some()
+    }
+
+    /// As far as its list of models tells.
+    pub fn may_serve(&self, name: &str) -> bool {
+        let base = base_of(name).filter(|_| self.running.family.splits_adapters());
+        self.models.iter().all(|listed| listed.iter().any(|own| own == name || Some(own.as_str()) == base))
     }
 
     pub fn block_size(&self) -> Option<u64> {

@@ -215,8 +215,7 @@ impl Backend {
     }
 
     pub(super) fn set_seen(&self, seen: Arc<Seen>) {
-        let excluded =
-            self.config.exclude_drifted && seen.running.against_expect(&self.config.expect).is_some();
+        let excluded = seen.is_excluded_from(&self.config);
         self.view.send_modify(|view| {
             (view.health, view.seen, view.excluded) = (Health::Up, Some(seen), excluded);
             self.tell_scheduler(view);

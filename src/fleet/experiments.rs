@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{Fleet, Lineup, lock};
+use super::{Backend, Fleet, Lineup, lock};
 use crate::experiment::{self, ALGORITHM, Exposure, Reason, Trouble};
 use crate::record::{Entry, Time};
 
@@ -13,6 +13,8 @@ const CODE: &str = "arms_alike";
 const FLAG_ABOVE: u32 = 16;
 /// It clears well below that, so that the finding does not flap.
 const CLEAR_BELOW: u32 = 8;
+/// So many kinds of backend are tried as the one that an experiment fails on.
+const MAX_SUSPECTS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Watch {
@@ -25,13 +27,45 @@ pub(super) struct Watch {
 impl Lineup {
     /// The experiments that cannot work on these backends, as far as they have been seen.
     pub fn failing_experiments(&self) -> Vec<Trouble> {
-        let seen = self.backends.iter().filter_map(|backend| Some((&backend.pool, backend.view().seen?)));
-        let seen: BTreeMap<_, _> =
-            seen.map(|(pool, seen)| ((pool, (seen.profile, seen.models.clone())), seen)).collect();
-        let known = |pool: &str| {
-            seen.iter().filter(|((name, _), _)| *name == pool).map(|(_, seen)| seen.served()).collect()
+        let mut kinds = BTreeMap::new();
+        for (backend, view) in self.backends.iter().map(|backend| (&**backend, backend.view())) {
+            if let Some(seen) = view.seen.filter(|_| !view.excluded) {
+                kinds.entry((&backend.pool, seen.profile, seen.models.clone())).or_insert((backend, seen));
+            }
+        }
+        let failing = |without: Option<&Backend>| {
+            let others =
+                kinds.values().filter(|(backend, _)| without.is_none_or(|without| without.id != backend.id));
+            let served = |pool: &str| {
+                others
+                    .clone()
+                    .filter(|(backend, _)| backend.pool == pool)
+                    .map(|(_, seen)| seen.served())
+                    .collect()
+            };
+            Vec::from_iter(
+                experiment::verify(&self.config, served).into_iter().filter(|trouble| trouble.fatal),
+            )
         };
-        experiment::verify(&self.config, known).into_iter().filter(|trouble| trouble.fatal).collect()
+        let has_peers = |odd: &&Backend| kinds.keys().filter(|(pool, ..)| **pool == odd.pool).count() > 1;
+        let blame = |trouble: Trouble| {
+            let mut odd_ones =
+                kinds.values().map(|(backend, _)| *backend).filter(has_peers).take(MAX_SUSPECTS);
+            match odd_ones
+                .find(|odd| failing(Some(odd)).iter().all(|left| left.experiment != trouble.experiment))
+            {
+                Some(Backend { name, .. }) => Trouble {
+                    message: format!(
+                        "{}. That is so only on backends like {name}: mend them, or set the pool's expect and exclude_drifted",
+                        trouble.message
+                    ),
+                    alike: false,
+                    ..trouble
+                },
+                None => trouble,
+            }
+        };
+        failing(None).into_iter().map(blame).collect()
     }
 }
 

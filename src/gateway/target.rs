@@ -18,8 +18,10 @@ pub struct Wanted<'c> {
     pub served: Option<String>,
     /// `None` is all of them.
     pub pools: Option<&'c [String]>,
-    /// `:adapter`, or empty.
-    adapter: String,
+    /// The client's name for it, if that may have an adapter. Else empty.
+    adapted: String,
+    /// An arm has put that adapter on another base, which may not have it.
+    is_moved: bool,
 }
 
 pub struct Candidate {
@@ -79,7 +81,8 @@ impl<'c> Wanted<'c> {
             entry,
             served: renamed.or(name.or(entry).map(str::to_owned)),
             pools: model.map(|model| &model.pools[..]),
-            adapter: adapter.into(),
+            adapted: name.filter(|name| base_of(name).is_some()).unwrap_or_default().into(),
+            is_moved: false,
         })
     }
 
@@ -96,9 +99,9 @@ impl<'c> Wanted<'c> {
     where
         'c: 't,
     {
-        let served = treatment.served_as().map(|served| format!("{served}{}", self.adapter));
         Wanted {
-            served: served.or(self.served.clone()),
+            served: treatment.served_as(&self.adapted).or(self.served.clone()),
+            is_moved: treatment.moves_adapter(&self.adapted),
             pools: treatment.pools().or(self.pools),
             ..self.clone()
         }
@@ -178,22 +181,19 @@ impl Wanted<'_> {
             Err(failure) => return (failure.cause == Cause::NoBackend).then(Vec::new),
             Ok(found) => found,
         };
+        backends.retain(|candidate| !candidate.view.excluded);
+        let served = self.served.as_deref().unwrap_or_default();
+        if self.is_moved && backends.iter().filter_map(Candidate::seen).any(|seen| !seen.may_serve(served)) {
+            return None;
+        }
         let kind = |candidate: &Candidate| {
             (candidate.seen().map(|seen| seen.profile), candidate.backend.pool.clone())
         };
         backends.sort_by_cached_key(kind);
         backends.dedup_by_key(|candidate| kind(candidate));
         let venue = |candidate: &Candidate| {
-            // A backend with one model answers from that, whatever it is called.
-            let served = match candidate.models() {
-                [only] if self.adapter.is_empty() => Some(only.clone()),
-                _ => self.served.clone().or(label.clone()),
-            };
-            Some(Venue {
-                pool: candidate.backend.pool.clone(),
-                served,
-                settings: candidate.seen()?.settings.clone(),
-            })
+            let name = self.served.as_deref().or(label.as_deref());
+            Some(Venue::new(&candidate.backend.pool, &candidate.seen()?.settings, candidate.models(), name))
         };
         Some(backends.iter().filter_map(venue).collect())
     }

@@ -10,9 +10,11 @@ use serde::Serialize;
 
 use super::Remark;
 use super::line::{ArmDesign, Design};
+use super::names::clipped;
 use super::ran::{BACKEND, Catalog, Evidence, MODE, OTHER, POOL, Ran, SAMPLING, SERVED_MODEL, Seen, plain};
 use super::tally::Arm;
 use super::words::{count, percent};
+use crate::config::base_of;
 
 /// Two arms differ if at least this share of their requests is known to.
 const APART: f64 = 0.5;
@@ -108,7 +110,13 @@ impl<'a> Inspection<'a> {
             }
             if let Some(wanted) = self.intended(arm, setting) {
                 // The engine may round or cap the arm's value; it is still the arm's.
-                let equal = self.catalog.values(setting).find(&wanted).map_or(0, |value| seen.of(value));
+                let is_wanted = |value: &str| {
+                    // A client's adapter stays on the arm's model.
+                    value == clipped(&wanted) || setting == SERVED_MODEL && base_of(value) == Some(&wanted)
+                };
+                let values = self.catalog.values(setting).iter().enumerate();
+                let equal: u64 =
+                    values.filter(|(_, value)| is_wanted(value)).map(|(number, _)| seen.of(number)).sum();
                 let other = share(seen.values.iter().sum::<u64>() - equal.max(seen.by_arm), &arm.ran);
                 if other > NOTABLE {
                     let message = format!(

@@ -1,5 +1,8 @@
 //! Arms, feedback and reloads.
 
+mod adapters;
+mod drifted;
+
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::net::TcpStream;

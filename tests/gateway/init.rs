@@ -253,3 +253,11 @@ fn of_an_unknown_engine_only_the_model_is_expected() {
     assert!(status == 0 && said.contains("its engine was not recognised"), "{said}");
     assert_eq!(folder.checked()["pools"]["m"], json!({"backends": [engine.url], "expect": {"model": "m"}}));
 }
+
+#[test]
+fn an_adapter_is_left_under_the_rules_of_its_base() {
+    let (folder, mock) =
+        (Folder::new(), Mock::start(&["--model", "base", "--model", "base:lora", "--model", "q:8b"]));
+    assert_eq!(folder.init(&[&mock.url], &[]).0, 0);
+    assert_eq!(names(&folder.checked()["models"]), ["base", "q:8b"]);
+}

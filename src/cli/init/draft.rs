@@ -6,7 +6,7 @@ use super::pools::Group;
 use super::text::{comment, list, quoted};
 use super::{expect, presets};
 use crate::api::{Family, Setting};
-use crate::config::{ANY_MODEL, Preset};
+use crate::config::{ANY_MODEL, Preset, base_of};
 
 /// Further ones fall under `"*"`.
 const MAX_MODELS: usize = 64;
@@ -120,6 +120,14 @@ impl Draft {
                 serving.push(group);
             }
         }
+        // An entry of its own would take `base:adapter` from under the rules of its base.
+        let all = models.clone();
+        models.retain(|name, serving| {
+            let of_base = base_of(name).and_then(|base| all.get(base));
+            of_base.is_none_or(|of_base| {
+                serving.iter().any(|own| of_base.iter().all(|its| its.name != own.name))
+            })
+        });
         for (index, (name, serving)) in models.iter().enumerate() {
             self.line("");
             if index == 0 {

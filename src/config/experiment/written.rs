@@ -92,6 +92,7 @@ impl Written {
         let mut experiment = Experiment {
             name: label(name)?,
             phase: String::new(),
+            bases: Vec::new(),
             models: self.models.as_ref().map(|names| names.iter().map(model).collect()).transpose()?,
             keys: self
                 .keys
@@ -112,6 +113,8 @@ impl Written {
             place: name.clone(),
         };
         experiment.models = experiment.models.filter(|models| models.iter().all(|name| name != ANY_MODEL));
+        experiment.bases =
+            experiment.models.clone().unwrap_or_else(|| context.models.keys().cloned().collect());
         experiment.phase = experiment.phase(&self.unit);
         Ok(experiment)
     }

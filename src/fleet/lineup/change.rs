@@ -26,7 +26,7 @@ pub async fn follow(fleet: Weak<Fleet>, discovered: Arc<Notify>) {
 
 impl Fleet {
     /// Takes up `config` once its new backends have had a first look, unless that would lose backends that serve,
-    /// or its experiments cannot work. The other backends keep all that we know of them.
+    /// or makes an experiment fail. The other backends keep all that we know of them.
     pub async fn configure(self: &Arc<Self>, config: Arc<Config>) -> Result<(), String> {
         let _turn = self.changing.lock().await;
         let old = self.lineup();
@@ -36,7 +36,10 @@ impl Fleet {
         for backend in &new.backends {
             timeout_at(deadline, backend.first_look()).await.ok();
         }
-        let failing = || new.failing_experiments().first().map(ToString::to_string);
+        // A drift that fails a running experiment must not keep a key from being revoked.
+        let standing = old.failing_experiments();
+        let failing =
+            || new.failing_experiments().iter().find(|new| !standing.contains(new)).map(ToString::to_string);
         if let Some(why) = new.lost_backend().or_else(|| new.lost_pool(&old)).or_else(failing) {
             self.retire(&new, &old);
             return Err(why);
