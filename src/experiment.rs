@@ -88,14 +88,14 @@ pub struct Venue {
 impl Venue {
     /// `models` are those that the backend lists, and `name` is what it would be asked for.
     pub fn new(pool: &str, settings: &Arc<Settings>, models: &[String], name: Option<&str>) -> Self {
-        let has_adapter =
-            settings.dialect.engine.family.splits_adapters() && name.and_then(base_of).is_some();
-        let served = match models {
+        let splits = settings.dialect.engine.family.splits_adapters();
+        let served = match (models, name.and_then(|name| name.strip_prefix(base_of(name)?))) {
             // A backend with one model answers from that, whatever it is called.
-            [only] if !has_adapter => Some(only.as_str()),
-            _ => name,
+            ([only], Some(adapter)) if splits && name != Some(only) => Some(format!("{only}{adapter}")),
+            ([only], _) => Some(only.clone()),
+            _ => name.map(Into::into),
         };
-        Self { pool: pool.into(), served: served.map(Into::into), settings: settings.clone() }
+        Self { pool: pool.into(), served, settings: settings.clone() }
     }
 }
 

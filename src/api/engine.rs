@@ -80,7 +80,7 @@ impl Family {
         matches!(self, Self::Vllm | Self::LlamaCpp)
     }
 
-    /// Whether it reads `base:adapter` as a model and an adapter. Others know only the names that they list.
+    /// Whether an adapter has to be asked for as `base:adapter`. SGLang 1.0.1 lists its bare name, and answers that from the base.
     pub fn splits_adapters(self) -> bool {
         self == Self::Sglang
     }

@@ -96,7 +96,13 @@ impl Report {
         let covered = config.experiments.iter().flat_map(|experiment| experiment.models(&config.models));
         let is_passed_on =
             |(name, model): &(&str, &Model)| !config.models.contains_key(*name) && model.served_as.is_none();
-        let mut unlisted = BTreeSet::from_iter(covered.filter(is_passed_on).map(|(name, _)| name));
+        let of_arms = config
+            .experiments
+            .iter()
+            .flat_map(|experiment| &experiment.arms)
+            .filter_map(|arm| arm.served_as.as_deref());
+        let mut unlisted =
+            BTreeSet::from_iter(covered.filter(is_passed_on).map(|(name, _)| name).chain(of_arms));
         for (name, pool) in &config.pools {
             if !live {
                 report.on_pool(config, name, pool);
@@ -126,7 +132,7 @@ impl Report {
             report.note(
                 "experiments".into(),
                 "model_not_listed",
-                format!("no backend lists `{model}`; check their models"),
+                format!("no backend lists `{model}`; check their models and served_as"),
             );
         }
         let known = |pool: &str| {

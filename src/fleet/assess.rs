@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Backend, Fleet, Seen, lock};
 use crate::api::{Param, Setting};
-use crate::config::{ANY_MODEL, Config, Pool, base_of};
+use crate::config::{ANY_MODEL, Config, Pool};
 use crate::drift::{Running, join};
 use crate::sampling::review;
 use crate::telemetry::OTHER_MODEL;
@@ -166,8 +166,7 @@ impl Seen {
 
     /// As far as its list of models tells.
     pub fn may_serve(&self, name: &str) -> bool {
-        let base = base_of(name).filter(|_| self.running.family.splits_adapters());
-        self.models.iter().all(|listed| listed.iter().any(|own| own == name || Some(own.as_str()) == base))
+        self.models.iter().all(|listed| listed.iter().any(|own| own == name))
     }
 
     pub fn block_size(&self) -> Option<u64> {

@@ -26,7 +26,7 @@ pub(super) struct Watch {
 
 impl Lineup {
     /// The experiments that cannot work on these backends, as far as they have been seen.
-    pub fn failing_experiments(&self) -> Vec<Trouble> {
+    fn failing_experiments(&self) -> Vec<Trouble> {
         let mut kinds = BTreeMap::new();
         for (backend, view) in self.backends.iter().map(|backend| (&**backend, backend.view())) {
             if let Some(seen) = view.seen.filter(|_| !view.excluded) {
@@ -47,25 +47,35 @@ impl Lineup {
                 experiment::verify(&self.config, served).into_iter().filter(|trouble| trouble.fatal),
             )
         };
+        let mut troubles = failing(None);
         let has_peers = |odd: &&Backend| kinds.keys().filter(|(pool, ..)| **pool == odd.pool).count() > 1;
-        let blame = |trouble: Trouble| {
-            let mut odd_ones =
-                kinds.values().map(|(backend, _)| *backend).filter(has_peers).take(MAX_SUSPECTS);
-            match odd_ones
-                .find(|odd| failing(Some(odd)).iter().all(|left| left.experiment != trouble.experiment))
+        let mut unexplained: Vec<_> = troubles.iter_mut().collect();
+        for odd in kinds.values().map(|(backend, _)| *backend).filter(has_peers).take(MAX_SUSPECTS) {
+            let left = if unexplained.is_empty() { break } else { failing(Some(odd)) };
+            for trouble in
+                unexplained.extract_if(.., |own| left.iter().all(|left| left.experiment != own.experiment))
             {
-                Some(Backend { name, .. }) => Trouble {
-                    message: format!(
-                        "{}. That is so only on backends like {name}: mend them, or set the pool's expect and exclude_drifted",
-                        trouble.message
-                    ),
-                    alike: false,
-                    ..trouble
-                },
-                None => trouble,
+                trouble.alike = false;
+                trouble.message += &format!(
+                    ". That is so only on backends like {}: mend them, or set the pool's expect and exclude_drifted",
+                    odd.name
+                );
             }
+        }
+        troubles
+    }
+
+    /// The first that does not fail in `old` too, with the same arms. A drift must not keep a key from being revoked.
+    pub(super) fn newly_failing(&self, old: &Self) -> Option<String> {
+        let phase = |lineup: &Self, name: &str| {
+            lineup.config.experiments.iter().find(|own| own.name == name).map(|own| own.phase.clone())
         };
-        failing(None).into_iter().map(blame).collect()
+        let standing = old.failing_experiments();
+        let is_new = |Trouble { experiment: name, .. }: &Trouble| {
+            standing.iter().all(|trouble| trouble.experiment != *name)
+                || phase(self, name) != phase(old, name)
+        };
+        self.failing_experiments().into_iter().find(is_new).map(|trouble| trouble.to_string())
     }
 }
 

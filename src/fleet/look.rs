@@ -78,11 +78,7 @@ pub async fn look(
     settings.context = info.context.or_else(|| first?.at("max_model_len")?.u64());
     settings.model.overlay(info.model.as_ref());
     settings.preferred.overlay(info.preferred.as_ref());
-    let names = json(&listing)
-        .and_then(|json| json.at("data"))
-        .map(|data| data.items().filter_map(|model| model.at("id")?.str()));
-    let models: Option<Vec<_>> = names
-        .map(|names| names.filter(|name| name.len() <= MAX_NAME).take(MAX_MODELS).map(Into::into).collect());
+    let models = json(&listing).and_then(|json| json.at("data")).map(|cards| names(cards, family));
     let model = models.iter().flatten().next().map(String::as_str);
     let learnt = defaults::learn(&asker, model, &settings, before.map(|before| &before.learnt)).await;
     learnt.apply(&mut settings);
@@ -187,6 +183,15 @@ impl Asker<'_> {
         let family = detected.or(declared).or(guarded).unwrap_or(Family::Openai);
         (family, detected.or(guarded) == Some(family))
     }
+}
+
+/// Each as a request has to spell it.
+fn names(cards: Json, family: Family) -> Vec<String> {
+    let name = |card: Json| {
+        let parent = card.at("parent").and_then(Json::str).filter(|_| family.splits_adapters());
+        card.at("id")?.str().map(|id| parent.map_or_else(|| id.to_string(), |base| format!("{base}:{id}")))
+    };
+    cards.items().filter_map(name).filter(|name| name.len() <= MAX_NAME).take(MAX_MODELS).collect()
 }
 
 /// Adds to `others` the settings that have to be worked out.

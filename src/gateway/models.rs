@@ -1,13 +1,13 @@
 //! The gateway's own answer to `/v1/models`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
 use super::Caller;
 use super::target::{Candidate, offering};
 use crate::api::Endpoint;
-use crate::config::ANY_MODEL;
+use crate::config::{ANY_MODEL, base_of};
 use crate::fleet::Lineup;
 
 /// The models that this caller can use. `None` if only the engines can say.
@@ -30,7 +30,16 @@ pub fn cards(lineup: &Lineup, caller: Caller) -> Option<Vec<serde_json::Value>> 
         }
     }
     for (name, model) in config.models.iter().filter(|(name, _)| *name != ANY_MODEL) {
-        cards.insert(name.clone(), card(name, &offering(lineup, Some(&model.pools), &Endpoint::MODELS)));
+        let backends = offering(lineup, Some(&model.pools), &Endpoint::MODELS);
+        let served = model.served_as.as_ref().unwrap_or(name);
+        let listed = backends.iter().flat_map(Candidate::models);
+        let adapters =
+            listed.filter_map(|listed| listed.strip_prefix(base_of(listed).filter(|base| base == served)?));
+        for name in
+            BTreeSet::from_iter(adapters.chain([""])).into_iter().map(|adapter| format!("{name}{adapter}"))
+        {
+            cards.insert(name.clone(), card(&name, &backends));
+        }
     }
     let usable = |(name, _): &(String, _)| caller.key.is_none_or(|key| key.may_use(name));
     (!cards.is_empty()).then(|| cards.into_iter().filter(usable).map(|(_, card)| card).collect())

@@ -62,10 +62,7 @@ impl<'c> Wanted<'c> {
         };
         let (entry, model) =
             (found.map(|found| found.0).filter(|entry| *entry != ANY_MODEL), found.map(|found| found.1));
-        let may_use = |key: &crate::config::Key| {
-            [entry, name].into_iter().flatten().chain([ANY_MODEL]).any(|name| key.may_use(name))
-        };
-        if !caller.key.is_none_or(may_use) {
+        if !caller.key.is_none_or(|key| key.may_use(name.or(entry).unwrap_or(ANY_MODEL))) {
             let allowed = list(caller.key.iter().flat_map(|key| &key.models).flatten().map(String::as_str));
             return Err(Failure::about(
                 Cause::ModelForbidden,
@@ -135,12 +132,12 @@ impl<'c> Wanted<'c> {
         let owner = |candidate: &Candidate, name: &str| {
             candidate.owner(&lineup.config, name).filter(|_| self.entry.is_none())
         };
-        let listed_as = |candidate: &Candidate| {
-            let names = [served, served.and_then(base_of)];
-            names.into_iter().flatten().find(|name| candidate.models().iter().any(|listed| listed == name))
-        };
-        if let Some(name) = all.iter().find_map(listed_as) {
-            all.retain(|candidate| listed_as(candidate).is_some() || candidate.seen().is_none());
+        let lists =
+            |candidate: &Candidate, name: &str| candidate.models().iter().any(|listed| listed == name);
+        // An adapter that none lists may have been loaded since the last look.
+        let mut names = [served, served.and_then(base_of)].into_iter().flatten();
+        if let Some(name) = names.find(|name| all.iter().any(|candidate| lists(candidate, name))) {
+            all.retain(|candidate| lists(candidate, name) || candidate.seen().is_none());
             if let Some(entry) = all.iter().find_map(|candidate| owner(candidate, name)) {
                 return Err(unknown_model(entry).got(name));
             }
@@ -204,10 +201,11 @@ impl Candidate {
         self.view.seen.as_ref()
     }
 
-    /// The entry in `[models]` that stands for its model `name`. `*` is no way round that entry's rules.
+    /// The entry in `[models]` that stands for its model `name`, or for the base of that. `*` is no way round that entry's rules.
     pub fn owner<'c>(&self, config: &'c Config, name: &str) -> Option<&'c str> {
         let stands_for = |(entry, model): &(&String, &Model)| {
-            model.served_as.as_ref().unwrap_or(entry) == name && model.pools.contains(&self.backend.pool)
+            let served = model.served_as.as_ref().unwrap_or(entry);
+            (served == name || base_of(name) == Some(served)) && model.pools.contains(&self.backend.pool)
         };
         config.models.iter().find(stands_for).map(|(entry, _)| entry.as_str())
     }

@@ -255,9 +255,9 @@ fn of_an_unknown_engine_only_the_model_is_expected() {
 }
 
 #[test]
-fn an_adapter_is_left_under_the_rules_of_its_base() {
-    let (folder, mock) =
-        (Folder::new(), Mock::start(&["--model", "base", "--model", "base:lora", "--model", "q:8b"]));
-    assert_eq!(folder.init(&[&mock.url], &[]).0, 0);
-    assert_eq!(names(&folder.checked()["models"]), ["base", "q:8b"]);
+fn an_adapter_is_left_under_the_rules_of_its_base_and_a_checkpoint_is_not() {
+    let cards = json!([{"id": "q", "owned_by": "vllm"}, {"id": "q:lora", "parent": "q"}, {"id": "q:8b"}]);
+    let (folder, engine) = (Folder::new(), listing(cards, ""));
+    assert_eq!(folder.init(&[&engine.url], &[]).0, 0);
+    assert_eq!(names(&folder.checked()["models"]), ["q", "q:8b"]);
 }

@@ -123,10 +123,11 @@ impl Draft {
         // An entry of its own would take `base:adapter` from under the rules of its base.
         let all = models.clone();
         models.retain(|name, serving| {
-            let of_base = base_of(name).and_then(|base| all.get(base));
-            of_base.is_none_or(|of_base| {
-                serving.iter().any(|own| of_base.iter().all(|its| its.name != own.name))
-            })
+            let of_base = base_of(name).and_then(|base| all.get(base)).map_or(&[][..], Vec::as_slice);
+            let is_adapter = |group: &&Group| {
+                group.checkpoint(name).is_none() && of_base.iter().any(|its| its.name == group.name)
+            };
+            !serving.iter().all(is_adapter)
         });
         for (index, (name, serving)) in models.iter().enumerate() {
             self.line("");

@@ -36,11 +36,9 @@ impl Fleet {
         for backend in &new.backends {
             timeout_at(deadline, backend.first_look()).await.ok();
         }
-        // A drift that fails a running experiment must not keep a key from being revoked.
-        let standing = old.failing_experiments();
-        let failing =
-            || new.failing_experiments().iter().find(|new| !standing.contains(new)).map(ToString::to_string);
-        if let Some(why) = new.lost_backend().or_else(|| new.lost_pool(&old)).or_else(failing) {
+        if let Some(why) =
+            new.lost_backend().or_else(|| new.lost_pool(&old)).or_else(|| new.newly_failing(&old))
+        {
             self.retire(&new, &old);
             return Err(why);
         }

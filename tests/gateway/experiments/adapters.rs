@@ -1,6 +1,7 @@
 //! Arms that set the model, and clients that name an adapter.
 
 use super::*;
+use crate::scripted::{Scripted, answer};
 
 const MODELS: [&str; 5] = ["base", "base:lora", "base:sql", "big", "big:lora"];
 
@@ -77,4 +78,54 @@ fn a_colon_does_not_make_two_names_for_one_model_differ() {
     let config = format!("[pools.p]\nbackends = ['{}']{}", mock.url, experiment("q", ["q:8b", "q:32b"]));
     let (status, said) = check("--live", &config);
     assert!(status == 1 && said.contains("would run alike"), "{said}");
+}
+
+/// Lists `base` and these adapters, as SGLang 1.0.1 does.
+fn sglang(adapters: &[&str]) -> Scripted {
+    let adapters = adapters.iter().map(|id| json!({"id": id, "parent": "base"}));
+    let cards = Vec::from_iter([json!({"id": "base", "owned_by": "sglang"})].into_iter().chain(adapters));
+    Scripted::new(move |request, socket| match request.path() {
+        "/v1/models" => answer(socket, 200, &json!({"data": cards}).to_string()),
+        _ if request.is_clients() => {
+            answer(socket, 200, r#"{"choices":[{"message":{"content":"a"},"finish_reason":"stop"}]}"#)
+        }
+        _ => answer(socket, 404, "{}"),
+    })
+}
+
+#[test]
+fn an_adapter_on_sglang_is_offered_only_by_the_name_that_runs_it_and_only_where_it_is() {
+    let backends = [sglang(&["sql"]), sglang(&[])];
+    for entries in ["", "[models.base]"] {
+        let gateway = Gateway::before(&[&backends[0].url, &backends[1].url], entries);
+        let cards = gateway.send("GET", "/v1/models", &[], "").json();
+        assert_eq!(
+            Vec::from_iter(cards["data"].as_array().unwrap().iter().map(|card| &card["id"])),
+            ["base", "base:sql"]
+        );
+        assert_eq!(gateway.chat(json!({"model": "sql"})).status, 404);
+        assert!(
+            (0..8)
+                .all(|user| ask(&gateway, user, json!({"model": "base:sql", "messages": [user]})).status
+                    == 200)
+        );
+    }
+    assert_eq!(backends.map(|backend| backend.received().len()), [16, 0]);
+}
+
+#[test]
+fn names_that_sglang_would_answer_alike_make_no_experiment() {
+    let (bare, loaded) = (sglang(&[]), sglang(&["sql"]));
+    let pool = |backend: &Scripted| format!("[pools.p]\nbackends = ['{}']", backend.url);
+    let (_, said) = check("--live", &(pool(&bare) + &experiment("base:sql", ["base:sql", "big:sql"])));
+    assert!(said.contains("would run alike"), "{said}");
+    let (_, said) = check("--live", &(pool(&loaded) + &experiment("base", ["base", "sql"])));
+    assert!(said.contains("no backend lists `sql`"), "{said}");
+    for (other, reason) in [("sql", "undeliverable"), ("base:sql", "hashed")] {
+        let gateway = Gateway::with(&(pool(&loaded) + &experiment("base", ["base", other])));
+        assert_eq!(
+            gateway.record(&ask(&gateway, 1, json!({"model": "base"})))["experiments"]["e"]["reason"],
+            reason
+        );
+    }
 }
