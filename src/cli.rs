@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::wire::steers;
+use crate::core::wire::is_control_or_bidi;
 
 /// A gateway for vLLM and SGLang: what you asked for is what ran, or you are told.
 #[derive(Parser)]
@@ -113,7 +113,9 @@ fn print(text: impl std::fmt::Display) -> io::Result<()> {
 
 /// Text from a client or an engine must not steer the terminal.
 fn printable(text: &str) -> String {
-    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.into() }).collect()
+    text.chars()
+        .map(|c| if is_control_or_bidi(c) { c.escape_default().to_string() } else { c.into() })
+        .collect()
 }
 
 fn table(head: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {

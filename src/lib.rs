@@ -1,29 +1,20 @@
 //! A gateway in front of vLLM and SGLang: what you asked for is what ran, or you are told; and
 //! afterwards you can prove it.
 //!
-//! The product is the `tokenweir` command, so the library's whole public API is [`run`].
+//! The product is the `tokenweir` command, so the library's whole stable API is [`run`].
 //! `docs/architecture.md` explains the modules.
 
-mod admin;
-mod api;
-mod audit;
 mod cli;
-mod config;
-mod drift;
-mod experiment;
-mod fleet;
-mod gateway;
-mod lint;
-mod mock;
-mod net;
-mod probe;
-mod record;
-mod report;
-mod routing;
-mod sampling;
-mod simulate;
-mod sync;
-mod telemetry;
-mod wire;
+mod core;
+mod proxy;
+mod tools;
 
 pub use cli::run;
+
+/// The parts that this repository's fuzz targets, benchmarks and tests call. Any release may change them.
+#[doc(hidden)]
+pub mod unstable {
+    pub use crate::core::{routing, wire};
+    pub use crate::proxy::net::client::{framing, head};
+    pub use crate::tools::{lint, simulate};
+}

@@ -5,8 +5,8 @@ use fastrand::Rng;
 
 use crate::json::some_path;
 use crate::tree::{Node, Tree};
-use crate::wire::edit::Edits;
-use crate::wire::json::{Document, quote};
+use tokenweir::unstable::wire::edit::Edits;
+use tokenweir::unstable::wire::json::{Document, quote};
 
 const VALUES: [&str; 4] = ["1.50", "null", r#""x""#, r#"{"a":[]}"#];
 

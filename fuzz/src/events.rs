@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use fastrand::Rng;
 
-use crate::wire::sse::{self, Splitter};
+use tokenweir::unstable::wire::sse::{self, Splitter};
 
 pub fn check(input: &[u8], rng: &mut Rng) -> bool {
     let wanted = events(input);

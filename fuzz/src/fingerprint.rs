@@ -2,10 +2,9 @@
 
 use fastrand::Rng;
 
-use crate::src::routing::blocks;
-use crate::src::routing::fingerprint::Fingerprint;
 use crate::tree::{Node, Tree};
-use crate::wire::json::{Document, Object, quote};
+use tokenweir::unstable::routing::Fingerprint;
+use tokenweir::unstable::wire::json::{Document, Object, quote};
 
 const PARTS: [&str; 6] = ["tools", "documents", "system", "prompt", "image_data", "messages"];
 
@@ -61,7 +60,7 @@ fn check_text(text: &str, rng: &mut Rng) {
 
 fn of(body: &[u8], room: usize) -> Vec<(u64, u64)> {
     let document = Document::with_room(body, room).expect("valid JSON is accepted");
-    blocks(&Fingerprint::of(&Object::of(document.json()).expect("an object"), &PARTS, "", ""))
+    Fingerprint::of(&Object::of(document.json()).expect("an object"), &PARTS, "", "").to_blocks().collect()
 }
 
 /// Reorders an object's members, but not those of one name among themselves.

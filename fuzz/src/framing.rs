@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use http::Method;
 
-use crate::src::net::client::framing::{Chunk, Framing};
-use crate::src::net::client::head;
+use tokenweir::unstable::framing::{Chunk, Framing};
+use tokenweir::unstable::head;
 
 const CHUNKED: Framing = Framing::Chunked(Chunk::Size(None), 0);
 

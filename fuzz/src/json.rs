@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use crate::edits;
 use crate::tree::{Node, Tree};
-use crate::wire::json::{Document, Json, Kind, Object};
+use tokenweir::unstable::wire::json::{Document, Json, Kind, Object};
 
 pub fn check(input: &[u8], rng: &mut Rng) -> bool {
     let Some(tree) = Tree::parse(input) else {

@@ -3,52 +3,15 @@
 //! A check panics at a fault. It returns whether the parser accepted the input, so that a test can tell
 //! that it did more than watch refusals.
 
-#![cfg(not(test))]
-
-#[path = "../../src"]
-#[allow(dead_code, unused_imports, unfulfilled_lint_expectations, reason = "only the parsers are called")]
-mod src {
-    #[cfg(feature = "lint")]
-    pub mod api {
-        mod engine;
-        pub use engine::*;
-    }
-    #[cfg(feature = "lint")]
-    pub mod lint;
-    pub mod wire;
-    pub mod net {
-        pub mod client {
-            pub mod framing;
-            pub mod head;
-
-            fn invalid(why: impl ToString) -> std::io::Error {
-                std::io::Error::other(why.to_string())
-            }
-        }
-    }
-    pub mod routing {
-        pub mod fingerprint;
-
-        pub fn blocks(prompt: &fingerprint::Fingerprint) -> Vec<(u64, u64)> {
-            prompt.blocks.iter().map(|block| (block.hash, block.end)).collect()
-        }
-    }
-}
-#[cfg(feature = "lint")]
-use src::api;
-use src::wire;
-
 mod edits;
 mod events;
 mod fingerprint;
 mod framing;
 mod json;
-#[cfg(feature = "lint")]
 mod lint;
 mod metrics;
 mod tree;
 
-#[cfg(feature = "lint")]
 pub use lint::check as lint;
 
 /// What a client sends.

@@ -1,6 +1,6 @@
 //! `lint` reads any file: its encodings, YAML and JSON scalars, Markdown, queries and scrapes.
 
-use crate::src::lint::{Document, Encoding, Format, Scrape};
+use tokenweir::unstable::lint::{Document, Encoding, Format, Scrape};
 
 pub fn check(input: &[u8]) -> bool {
     let Ok((encoding, text)) = Encoding::decode(input) else { return false };

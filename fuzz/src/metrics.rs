@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::wire::exposition::samples;
+use tokenweir::unstable::wire::exposition::samples;
 
 pub fn check(text: &str, rng: &mut Rng) {
     let name = text.split(['{', ' ']).next().unwrap_or_default();

@@ -57,7 +57,7 @@ fn out() -> BufWriter<Out> {
 
 impl Write for Out {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        crate::audit::clear_progress();
+        crate::proxy::audit::clear_progress();
         io::stdout().write_all(bytes).map(|()| bytes.len())
     }
 

@@ -7,11 +7,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Exit, Ran, block_on, files, print, printable};
-use crate::config::{ANY_MODEL, Config, Model, Overrides, Pool, Switch, base_of};
-use crate::experiment::{verify, verify_offline};
-use crate::fleet::{Member, Seen, discover, look, try_share};
-use crate::net::Client;
-use crate::sampling::review;
+use crate::core::config::{ANY_MODEL, Config, Model, Overrides, Pool, Switch, base_of};
+use crate::core::experiment::{verify, verify_offline};
+use crate::core::sampling::review;
+use crate::proxy::backends::{BackendInfo, Member, discover, look, try_share};
+use crate::proxy::net::HttpClient;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,7 +91,7 @@ impl Report {
         {
             report.find("share".into(), "share_down", why);
         }
-        let (client, mut seen) = (Client::under(config), Vec::new());
+        let (client, mut seen) = (HttpClient::under(config), Vec::new());
         // An entry's own name is judged with its pool.
         let covered = config.experiments.iter().flat_map(|experiment| experiment.models(&config.models));
         let is_passed_on =
@@ -110,7 +110,7 @@ impl Report {
             }
             let members = match &pool.discovery {
                 Some(discovery) => discover(discovery).await.unwrap_or_else(|(code, message)| {
-                    report.find(format!("pool `{name}`"), code, message);
+                    report.find(format!("pool `{name}`"), code.into(), message);
                     Vec::new()
                 }),
                 None => pool.backends.iter().map(Member::at).collect(),
@@ -227,7 +227,14 @@ impl Report {
         }
     }
 
-    fn on_backend(&mut self, config: &Config, pool: &str, url: &str, seen: &Seen, up: &[(&str, &Seen)]) {
+    fn on_backend(
+        &mut self,
+        config: &Config,
+        pool: &str,
+        url: &str,
+        seen: &BackendInfo,
+        up: &[(&str, &BackendInfo)],
+    ) {
         let listed = seen.models.as_deref().unwrap_or_default();
         self.note(
             url.to_string(),
@@ -237,7 +244,7 @@ impl Report {
         let found: Vec<_> = seen
             .findings(config, pool, up)
             .into_iter()
-            .filter_map(|(code, message)| Some((code, message?)))
+            .filter_map(|(code, message)| Some((<&str>::from(code), message?)))
             .collect();
         for remark in review(config, pool, &seen.settings)
             .into_iter()

@@ -17,7 +17,7 @@ use std::time::Duration;
 use self::stage::Stage;
 use super::wrap::wrap;
 use super::{Exit, Ran, block_on, print, terminated};
-use crate::config::listen_address;
+use crate::core::config::listen_address;
 
 const CONFIG: &str = include_str!("../../config/demo.toml");
 const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);

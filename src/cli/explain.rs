@@ -8,14 +8,15 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Exit, Ran, files, print, printable, table};
-use crate::api::{
-    Defaults, Dialect, Endpoint, Engine, Evidence, Failure, Family, Outcome, Param, Settings, Surface, Value,
+use crate::core::config::{Config, Overrides, Source};
+use crate::core::engine::{
+    Defaults, Dialect, Endpoint, Engine, EngineFamily, EngineSettings, Evidence, Failure, Outcome, Param,
+    Surface, Value,
 };
-use crate::config::{Config, Overrides, Source};
-use crate::experiment::{self, Traffic, Treatment, Venue, enrol};
-use crate::gateway::{self, Caller, Wanted};
-use crate::record::{Record, Time, clip};
-use crate::sampling::{Action, Decision, Plan, Policy, Request, Rewrite};
+use crate::core::experiment::{self, BackendClass, ExperimentRequest, Treatment, enrol};
+use crate::core::record::{RequestRecord, Time, clip};
+use crate::core::sampling::{Action, ParamDecision, RequestBody, Rewrite, RuleContext, SamplingPlan};
+use crate::proxy::gateway::{self, Caller, Wanted};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +46,7 @@ pub struct Args {
 struct Explained {
     v: u32,
     #[serde(flatten)]
-    record: Record,
+    record: RequestRecord,
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<String>,
 }
@@ -64,13 +65,13 @@ pub fn run(args: Args) -> Ran {
     let (declared, text) = (declared.transpose()?, files::text(&args.body)?);
     let surface = Endpoint::find(&args.path).map_or(Surface::Other, |endpoint| endpoint.surface);
     let mut record =
-        Record::new("explain".into(), Time(Timestamp::now()), &config.digest, surface, &args.path);
+        RequestRecord::new("explain".into(), Time(Timestamp::now()), &config.digest, surface, &args.path);
     record.outcome = Outcome::Ok;
     let sent = explain(&args, &config, declared.as_ref(), &text, &mut record)
         .inspect_err(|failure| record.fail(failure));
     record.params.seal(|text| digest(&config, text));
     if args.json {
-        let explained = Explained { v: crate::audit::FORMAT, record, body: sent.clone().ok() };
+        let explained = Explained { v: crate::proxy::audit::FORMAT, record, body: sent.clone().ok() };
         print(serde_json::to_string(&explained)?)?;
     } else {
         print(describe(&record, &sent))?;
@@ -84,7 +85,7 @@ fn explain(
     config: &Config,
     declared: Option<&Defaults>,
     text: &str,
-    record: &mut Record,
+    record: &mut RequestRecord,
 ) -> Result<String, Failure> {
     let headers = HeaderMap::from_iter(args.headers.clone());
     let caller = Caller::of(config, &headers)?;
@@ -92,7 +93,7 @@ fn explain(
     let endpoint = gateway::endpoint(config, &Method::POST, &args.path)?;
     record.governed = endpoint.surface != Surface::Other;
     gateway::has_plan(config, endpoint, text.as_bytes())?;
-    let request = Request::read(endpoint, text.as_bytes())?;
+    let request = RequestBody::read(endpoint, text.as_bytes())?;
     gateway::refuse_rank(config, &request)?;
     let name = request.model()?;
     (record.model, record.stream) = (name.as_deref().map(clip), request.streams());
@@ -104,20 +105,20 @@ fn explain(
             .engine
             .clone()
             .or(pool.and_then(|(_, pool)| pool.engine.clone()))
-            .unwrap_or(Engine::new(Family::Vllm));
-        let settings = Settings::new(
+            .unwrap_or(Engine::new(EngineFamily::Vllm));
+        let settings = EngineSettings::new(
             Arc::new(Dialect::of(engine)),
             declared.or(pool.and_then(|(_, pool)| pool.declared.as_ref())),
         );
-        Venue {
+        BackendClass {
             pool: pool.map(|(name, _)| name.clone()).unwrap_or_default(),
             served: wanted.served.clone(),
             settings: Arc::new(settings),
         }
     };
     let mut policy =
-        Policy { model: wanted.model, key: caller.key, strict: config.strict, ..Policy::default() };
-    let traffic = Traffic {
+        RuleContext { model: wanted.model, key: caller.key, strict: config.strict, ..RuleContext::default() };
+    let traffic = ExperimentRequest {
         request: &request,
         headers: &headers,
         model: &wanted.names(name.as_deref()),
@@ -127,12 +128,12 @@ fn explain(
     let enrolments = enrol(config, &traffic, |arms| Some(vec![venue(&wanted.under(arms))]))?;
     record.experiments = experiment::apply(&enrolments, &headers, &mut policy, |unit| digest(config, unit));
     let wanted = wanted.under(&Treatment::of(&enrolments));
-    let Venue { pool, served, settings } = venue(&wanted);
+    let BackendClass { pool, served, settings } = venue(&wanted);
     (record.pool, record.engine) =
         (Some(pool).filter(|pool| !pool.is_empty()), Some(settings.dialect.engine.to_string()));
     (record.served_model, policy.served_as) =
         (served.as_deref().map(clip), wanted.renaming(endpoint, name.as_deref()));
-    let plan = Plan::new(&request, &policy, &settings);
+    let plan = SamplingPlan::new(&request, &policy, &settings);
     record.follow(&plan);
     match plan.refusal {
         Some(refusal) => Err(refusal),
@@ -144,17 +145,17 @@ fn explain(
 
 /// It matches the log's only under the log's secret.
 fn digest(config: &Config, text: &[u8]) -> String {
-    crate::audit::digest(&config.audit.key.unwrap_or(blake3::hash(b"")), text)
+    crate::proxy::audit::digest(&config.audit.key.unwrap_or(blake3::hash(b"")), text)
 }
 
-fn describe(record: &Record, sent: &Result<String, Failure>) -> String {
+fn describe(record: &RequestRecord, sent: &Result<String, Failure>) -> String {
     let mut lines = Vec::new();
     if let Some(engine) = &record.engine {
         let mode = record.mode.map_or("unknown".into(), |mode| mode.to_string());
         lines.push(format!("{} on {engine}; mode: {mode}; sampling: {}\n", record.path, record.sampling));
         let cell =
             |value: &Option<Value>, absent: &str| value.as_ref().map_or(absent.to_owned(), Value::to_string);
-        let row = |(param, decision): (Param, &Decision)| {
+        let row = |(param, decision): (Param, &ParamDecision)| {
             let (effective, why) = if sent.is_ok() {
                 ("unknown", why(param, decision))
             } else {
@@ -187,8 +188,8 @@ fn describe(record: &Record, sent: &Result<String, Failure>) -> String {
     lines.join("\n")
 }
 
-fn why(param: Param, decision: &Decision) -> String {
-    let Decision { source, action, evidence, rewrite, would, .. } = decision;
+fn why(param: Param, decision: &ParamDecision) -> String {
+    let ParamDecision { source, action, evidence, rewrite, would, .. } = decision;
     let mut why = match (source, action) {
         (_, Some(Action::Ignored)) => "the engine ignores it here".into(),
         (Source::Engine, _) if *evidence == Evidence::Unknown => {

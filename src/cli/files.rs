@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use crate::config::{Config, ConfigError, NOT_UTF8, Outside, Overrides};
+use crate::core::config::{Config, ConfigError, NOT_UTF8, Outside, Overrides};
 
 const MAX_FILE: u64 = 64 << 20;
 

@@ -18,10 +18,10 @@ use self::draft::Draft;
 use self::pools::Group;
 use self::text::{plain, quoted};
 use super::{Exit, Ran, block_on, files, print};
-use crate::config::{BaseUrl, Config, Outside, Overrides, Pool};
-use crate::fleet::{Seen, look};
-use crate::net::Client;
-use crate::telemetry::say;
+use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
+use crate::proxy::backends::{BackendInfo, look};
+use crate::proxy::net::HttpClient;
+use crate::proxy::telemetry::say;
 
 const ANSWER: Duration = Duration::from_secs(3);
 
@@ -56,7 +56,7 @@ pub fn run(args: Args) -> Ran {
     let pool =
         bare_pool(api_key.as_deref().unwrap_or_default()).map_err(|why| format!("--api-key-env: {why}"))?;
     block_on(async {
-        let (client, mut up, mut left_out) = (Client::new(), Vec::new(), Vec::new());
+        let (client, mut up, mut left_out) = (HttpClient::new(), Vec::new(), Vec::new());
         for url in urls {
             match read(&client, &url, &pool).await {
                 Ok(seen) => up.push((url, seen)),
@@ -92,7 +92,7 @@ pub fn run(args: Args) -> Ran {
 }
 
 /// A backend that names no model gives nothing to write.
-async fn read(client: &Client, url: &BaseUrl, pool: &Pool) -> Result<Seen, String> {
+async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<BackendInfo, String> {
     let key = pool.authorization.as_ref();
     let listing = client.fetch(&url.join("/v1/models"), None, key, ANSWER).await;
     let status = listing.map_err(|error| error.to_string())?.status;

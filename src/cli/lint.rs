@@ -8,8 +8,8 @@ use std::path::PathBuf;
 
 use self::tree::Tree;
 use super::{Exit, Ran, block_on, print};
-use crate::lint::{Catalogue, Judge, Level, Source};
-use crate::telemetry::Metrics;
+use crate::proxy::telemetry::Metrics;
+use crate::tools::lint::{Catalogue, Judge, Level, Source};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 
 use super::{Exit, Ran, block_on, terminated};
-use crate::{mock, net};
+use crate::proxy::net;
+use crate::tools::mock;
 
 #[derive(clap::Args)]
 pub struct Args {

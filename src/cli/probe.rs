@@ -7,9 +7,9 @@ use clap::builder::PossibleValuesParser;
 use http::HeaderValue;
 
 use super::{Exit, Ran, block_on, print};
-use crate::config::BaseUrl;
-use crate::net::Client;
-use crate::probe::{self, Endpoint, Finding, Report};
+use crate::core::config::BaseUrl;
+use crate::proxy::net::HttpClient;
+use crate::tools::probe::{self, Endpoint, Finding, Report};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ pub struct Args {
 pub fn run(args: Args) -> Ran {
     block_on(async {
         let endpoint = Endpoint {
-            client: Client::new(),
+            client: HttpClient::new(),
             url: args.url.parse::<BaseUrl>()?,
             authorization: args.api_key_env.as_deref().map(bearer).transpose()?,
             deadline: Duration::from_secs(args.timeout),

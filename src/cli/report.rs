@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::{Exit, Ran, print, printable, table};
-use crate::audit::each_piece;
-use crate::report::{Error, Reading, Report, Tally, Verdict, page, words};
+use crate::proxy::audit::each_piece;
+use crate::tools::report::{Error, Reading, Report, Tally, Verdict, page, words};
 
 // `--dir` takes every word after it, so the name has to come first.
 #[derive(clap::Args)]

@@ -17,12 +17,12 @@ use tokio::time::sleep;
 
 use self::loader::Loader;
 use super::{Exit, Ran, block_on, terminated};
-use crate::admin::{Admin, NO_TOKEN};
-use crate::config::{BaseUrl, Config, Limits, Overrides, Shutdown, listen_address};
-use crate::experiment;
-use crate::gateway::{Gateway, ReloadError};
-use crate::net::{self, Terms};
-use crate::telemetry::say;
+use crate::core::config::{BaseUrl, Config, Limits, Overrides, Shutdown, listen_address};
+use crate::core::experiment;
+use crate::proxy::admin::{Admin, NO_TOKEN};
+use crate::proxy::gateway::{Gateway, ReloadError};
+use crate::proxy::net::{self, ConnectionSettings};
+use crate::proxy::telemetry::say;
 
 const ADMIN_CONNECTIONS: usize = 128;
 /// For a watched file whose backends are still loading their model.
@@ -125,8 +125,8 @@ fn cautions(config: &Config) -> impl Iterator<Item = String> {
     [(room < wanted).then_some(cramped), unguarded.then(|| NO_TOKEN.to_owned())].into_iter().flatten()
 }
 
-fn admin_terms(config: &Config) -> Terms {
-    Terms {
+fn admin_terms(config: &Config) -> ConnectionSettings {
+    ConnectionSettings {
         limits: Limits { connections: ADMIN_CONNECTIONS, ..Limits::default() },
         deadlines: config.deadlines,
         tls: config.tls.server.clone().filter(|_| config.tls.admin),
@@ -211,7 +211,7 @@ impl Running {
         let terms = || {
             let config = config();
             let limits = Limits { connections: config.limits.connections.min(room), ..config.limits };
-            Terms { limits, deadlines: config.deadlines, tls: config.tls.server.clone() }
+            ConnectionSettings { limits, deadlines: config.deadlines, tls: config.tls.server.clone() }
         };
         let answering = gateway.clone();
         let answer = move |request| answering.clone().answer(request);

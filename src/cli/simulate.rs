@@ -14,10 +14,10 @@ use strum::VariantNames;
 
 use self::input::Input;
 use super::{Exit, Ran, print, printable};
-use crate::config::time;
-use crate::routing::{Options, Order, Policy};
-use crate::simulate::hardware::Hardware;
-use crate::simulate::study::{MAX_BACKENDS, Objective, Sizes, Study};
+use crate::core::config::time;
+use crate::core::routing::{BalancePolicy, QueueOrder, SchedulerOptions};
+use crate::tools::simulate::hardware::Hardware;
+use crate::tools::simulate::study::{MAX_BACKENDS, Objective, Sizes, Study};
 
 const USUAL_SIZES: [u16; 4] = [2, 4, 8, 16];
 /// How much faster or slower than it was recorded a trace may be run.
@@ -39,13 +39,13 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     ttft_p99: Option<Duration>,
     /// The policies to compare
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of::<Policy>())]
-    #[arg(default_values = Policy::VARIANTS)]
-    policy: Vec<Policy>,
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of::<BalancePolicy>())]
+    #[arg(default_values = BalancePolicy::VARIANTS)]
+    policy: Vec<BalancePolicy>,
     /// The queue orders to compare
-    #[arg(long, value_name = "ORDER,...", value_delimiter = ',', value_parser = one_of::<Order>())]
-    #[arg(default_values_t = [Options::default().order])]
-    queue: Vec<Order>,
+    #[arg(long, value_name = "ORDER,...", value_delimiter = ',', value_parser = one_of::<QueueOrder>())]
+    #[arg(default_values_t = [SchedulerOptions::default().order])]
+    queue: Vec<QueueOrder>,
     /// Run the trace this many times as fast
     #[arg(long, value_name = "FACTOR", default_value = "1", value_parser = positive)]
     speed: f64,
@@ -108,7 +108,7 @@ struct Results<'a> {
 }
 
 struct Series {
-    options: Options,
+    options: SchedulerOptions,
     sizes: Sizes,
 }
 
@@ -155,11 +155,11 @@ pub fn run(args: Args) -> Ran {
 
 impl Args {
     /// Each policy with each order, once.
-    fn options(&self) -> Vec<Options> {
+    fn options(&self) -> Vec<SchedulerOptions> {
         let mut all = Vec::new();
         for &policy in &self.policy {
             for &order in &self.queue {
-                let options = Options { policy, order, ..Options::default() };
+                let options = SchedulerOptions { policy, order, ..SchedulerOptions::default() };
                 all.extend((!all.contains(&options)).then_some(options));
             }
         }

@@ -53,7 +53,7 @@ def test_every_documented_finding_has_a_title() -> None:
     metrics, drift = ((ROOT / f"docs/{page}.md").read_text() for page in ["metrics", "drift"])
     tables = [text.split("## Findings")[1].split("\n## ")[0] for text in [metrics, drift]]
     cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.MULTILINE)
-    titled = re.findall(r'^  (\w+): \["', (ROOT / "src/admin/page/findings.js").read_text(), re.MULTILINE)
+    titled = re.findall(r'^  (\w+): \["', (ROOT / "src/proxy/admin/page/findings.js").read_text(), re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(titled) != set()
 
 

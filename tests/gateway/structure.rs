@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use crate::commands::run;
 
 /// A module may use only those before it.
-const LAYERS: &str = "sync wire api routing config sampling experiment drift record simulate net audit telemetry fleet gateway report admin mock probe lint cli";
-const LAST_PURE: &str = "simulate";
+const LAYERS: &str = "core::sync core::wire core::engine core::routing core::config core::sampling core::experiment \
+    core::drift core::record core::response core::health core::fleet core::planner core::retry core::request_report \
+    tools::simulate proxy::net proxy::audit proxy::telemetry proxy::services proxy::backends proxy::gateway \
+    tools::report proxy::admin tools::mock tools::probe tools::lint tools::demo cli";
+const LAST_PURE: &str = "tools::simulate";
 const IMPURE: [&str; 9] =
     ["tokio", "hyper", "std::fs", "std::env", "TcpStream", "Instant", "::now(", "fastrand", "getrandom"];
 
@@ -24,31 +27,30 @@ fn files(path: PathBuf, extension: &str) -> Vec<PathBuf> {
     }
 }
 
+/// Returns the place in `LAYERS` of the module that a path such as `core::config::Key` is in.
+fn layer_of(path: &str) -> usize {
+    let holds =
+        |layer: &str| path.strip_prefix(layer).is_some_and(|rest| !rest.starts_with(char::is_alphanumeric));
+    LAYERS.split_whitespace().position(holds).unwrap_or_else(|| panic!("{path:.40} is in no layer"))
+}
+
 #[test]
 fn layers_go_one_way_and_the_first_ones_are_pure() {
-    let layers: Vec<_> = LAYERS.split(' ').collect();
-    let rank = |name: &str| {
-        layers.iter().position(|layer| *layer == name).unwrap_or_else(|| panic!("{name} is in no layer"))
-    };
     for file in files(root().join("src"), "rs") {
-        let path = file.strip_prefix(root().join("src")).unwrap().to_str().unwrap();
-        let module = path.split(['/', '.']).next().unwrap();
-        if ["lib", "main"].contains(&module) || path.contains("tests") {
+        let path = file.strip_prefix(root().join("src")).unwrap().to_str().unwrap().replace('/', "::");
+        if ["lib.rs", "main.rs", "core.rs", "proxy.rs", "tools.rs"].contains(&&*path)
+            || path.contains("tests")
+        {
             continue;
         }
         let text = fs::read_to_string(&file).unwrap();
         let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
         for used in code.split("crate::").skip(1) {
-            let names = used.strip_prefix('{').map_or_else(
-                || used.split(|c: char| !c.is_alphanumeric()).next().unwrap(),
-                |list| list.split('}').next().unwrap(),
-            );
-            assert!(names.split(',').all(|name| rank(name.trim()) <= rank(module)), "{path} uses {names}");
+            assert!(layer_of(used) <= layer_of(&path), "{path} uses {used:.40}");
         }
-        assert!(
-            rank(module) > rank(LAST_PURE) || !IMPURE.iter().any(|word| code.contains(word)),
-            "{path} is not pure"
-        );
+        if layer_of(&path) <= layer_of(LAST_PURE) {
+            assert!(!IMPURE.iter().any(|word| code.contains(word)), "{path} is not pure");
+        }
     }
 }
 

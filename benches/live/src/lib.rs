@@ -3,16 +3,3 @@
 pub mod client;
 pub mod process;
 pub mod server;
-
-#[path = "../../../src"]
-mod src {
-    pub mod simulate {
-        pub mod trace;
-    }
-    pub mod wire {
-        pub mod exposition;
-    }
-}
-
-pub use src::simulate::trace;
-pub use src::wire::exposition;

@@ -7,8 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::client::Client;
-use crate::exposition::samples;
 use crate::process::Process;
+use tokenweir::unstable::wire::exposition::samples;
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../peers.sh");
 /// Of every router.

@@ -3,13 +3,13 @@
 use std::borrow::Cow;
 
 use crate::peers::{Peer, Rule};
-use crate::routing::{Options, Order};
 use crate::sessions::ClosedLoop;
-use crate::simulate::driver::{Fleet, OpenLoop, Router, Traffic};
-use crate::simulate::figures::Figures;
-use crate::simulate::hardware::Hardware;
-use crate::simulate::tokenweir::Tokenweir;
 use crate::workload::Workload;
+use tokenweir::unstable::routing::{QueueOrder, SchedulerOptions};
+use tokenweir::unstable::simulate::driver::{Fleet, OpenLoop, Router, Traffic};
+use tokenweir::unstable::simulate::figures::Figures;
+use tokenweir::unstable::simulate::hardware::Hardware;
+use tokenweir::unstable::simulate::tokenweir::Tokenweir;
 
 /// A closed loop runs for this many requests a backend, and as if there were at least ten.
 const CLOSED_REQUESTS: usize = 800;
@@ -28,7 +28,7 @@ pub struct Case {
 pub enum Contender {
     Peer(Rule),
     /// With every default but the order.
-    Tokenweir(Order),
+    Tokenweir(QueueOrder),
     /// With every default, and no request streamed.
     Unstreamed,
 }
@@ -40,12 +40,14 @@ impl Case {
         let fleet = Fleet { backends, hardware, block_size: trace.block_size };
         let mut router: Box<dyn Router> = match contender {
             Contender::Peer(rule) => Box::new(Peer::new(rule, &fleet, seed)),
-            Contender::Tokenweir(order) => {
-                Box::new(Tokenweir::new(Options { order, ..Options::default() }, &fleet, seed))
-            }
+            Contender::Tokenweir(order) => Box::new(Tokenweir::new(
+                SchedulerOptions { order, ..SchedulerOptions::default() },
+                &fleet,
+                seed,
+            )),
             Contender::Unstreamed => {
                 trace.to_mut().requests.iter_mut().for_each(|request| request.streams = false);
-                Box::new(Tokenweir::new(Options::default(), &fleet, seed))
+                Box::new(Tokenweir::new(SchedulerOptions::default(), &fleet, seed))
             }
         };
         let total = load * backends as f64;
@@ -60,6 +62,10 @@ impl Case {
             let recorded = trace.requests.len() as f64 / trace.span().as_secs_f64();
             Box::new(OpenLoop { trace: &trace, speed: total / recorded })
         };
-        Figures::of(&fleet.run(&mut *traffic, &mut *router, contender == Contender::Tokenweir(Order::Hrrn)))
+        Figures::of(&fleet.run(
+            &mut *traffic,
+            &mut *router,
+            contender == Contender::Tokenweir(QueueOrder::Hrrn),
+        ))
     }
 }

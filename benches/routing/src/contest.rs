@@ -5,12 +5,12 @@ use strum::VariantArray;
 use crate::case::{Case, Contender};
 use crate::memo::Memo;
 use crate::peers::Rule;
-use crate::routing::Order;
-use crate::simulate::figures::Figures;
-use crate::simulate::hardware::Hardware;
 use crate::workload::Workload;
+use tokenweir::unstable::routing::QueueOrder;
+use tokenweir::unstable::simulate::figures::Figures;
+use tokenweir::unstable::simulate::hardware::Hardware;
 
-pub const OURS: Contender = Contender::Tokenweir(Order::Hrrn);
+pub const OURS: Contender = Contender::Tokenweir(QueueOrder::Hrrn);
 /// The search for the highest load takes such steps until it has passed it, and then halves the last.
 const STEP: f64 = 1.25;
 const MAX_STEPS: usize = 24;

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 use std::time::Duration;
 
-use crate::simulate::trace::{Request, Trace};
+use tokenweir::unstable::simulate::trace::{Request, Trace};
 
 const BLOCK_SIZE: u32 = 256;
 

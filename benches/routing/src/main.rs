@@ -18,13 +18,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
-use routing_bench::{routing, simulate};
 
 use crate::contest::Contest;
 use crate::memo::Memo;
-use crate::simulate::hardware::Hardware;
 use crate::tables::Table;
 use crate::workload::{Kind, Workload};
+use tokenweir::unstable::simulate::hardware::Hardware;
 
 /// Prints how tokenweir's routing compares with that of the best other routers, in simulation.
 #[derive(Parser)]

@@ -8,15 +8,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::simulate::figures::Figures;
+use tokenweir::unstable::simulate::figures::Figures;
 
 /// All the code that a peer's figures depend on. When any changes, the file's runs no longer count.
 const SOURCES: [&[u8]; 8] = [
-    include_bytes!("../../../src/simulate/cache.rs"),
-    include_bytes!("../../../src/simulate/driver.rs"),
-    include_bytes!("../../../src/simulate/engine.rs"),
-    include_bytes!("../../../src/simulate/figures.rs"),
-    include_bytes!("../../../src/simulate/hardware.rs"),
+    include_bytes!("../../../src/tools/simulate/cache.rs"),
+    include_bytes!("../../../src/tools/simulate/driver.rs"),
+    include_bytes!("../../../src/tools/simulate/engine.rs"),
+    include_bytes!("../../../src/tools/simulate/figures.rs"),
+    include_bytes!("../../../src/tools/simulate/hardware.rs"),
     include_bytes!("case.rs"),
     include_bytes!("peers.rs"),
     include_bytes!("sessions.rs"),

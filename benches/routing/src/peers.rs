@@ -6,10 +6,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::simulate::cache::{Cache, Hold};
-use crate::simulate::driver::{Fleet, Router, Verdict};
-use crate::simulate::engine::{Engine, JobId};
-use crate::simulate::trace::Request;
+use tokenweir::unstable::simulate::cache::{Cache, Hold};
+use tokenweir::unstable::simulate::driver::{Fleet, Router, Verdict};
+use tokenweir::unstable::simulate::engine::{Engine, JobId};
+use tokenweir::unstable::simulate::trace::Request;
 
 /// How often llm-d reads the engines' metrics.
 const SCRAPE: Duration = Duration::from_millis(50);

@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use crate::generate::Generator;
 use crate::peers::{Peer, Rule};
-use crate::routing::{Arrival, BackendId, Ending, Fingerprint, Options, Scheduler};
-use crate::simulate::driver::{Fleet, OpenLoop, Router, Traffic, Verdict};
-use crate::simulate::engine::{Engine, JobId};
-use crate::simulate::hardware::Hardware;
-use crate::simulate::tokenweir::Tokenweir;
-use crate::simulate::trace::{Request, Trace, link};
+use tokenweir::unstable::routing::{
+    Arrival, BackendId, Fingerprint, RequestEnd, Scheduler, SchedulerOptions,
+};
+use tokenweir::unstable::simulate::driver::{Fleet, OpenLoop, Router, Traffic, Verdict};
+use tokenweir::unstable::simulate::engine::{Engine, JobId};
+use tokenweir::unstable::simulate::hardware::Hardware;
+use tokenweir::unstable::simulate::tokenweir::Tokenweir;
+use tokenweir::unstable::simulate::trace::{Request, Trace, link};
 
 const FLEETS: [usize; 4] = [16, 64, 256, 1000];
 /// Requests a second for each backend: about three quarters of the knee for chat.
@@ -38,9 +40,9 @@ pub fn render() -> Result<String, String> {
 }
 
 fn memory() -> Result<String, String> {
-    let among: Arc<[_]> = (0..64).map(|nth| BackendId::of(&nth.to_string())).collect();
-    let mut scheduler = Scheduler::new(Options::default());
-    scheduler.set_backends(Duration::ZERO, &among);
+    let eligible: Arc<[_]> = (0..64).map(|nth| BackendId::of(&nth.to_string())).collect();
+    let mut scheduler = Scheduler::new(SchedulerOptions::default());
+    scheduler.set_backends(Duration::ZERO, &eligible);
     let (before, mut text) = (resident()?, "Memory of the scheduler for 64 backends.\n\n".to_owned());
     text += "| Distinct prompts of 4 KB | MB |\n|---|---|\n";
     for nth in 1..=PROMPTS {
@@ -49,8 +51,8 @@ fn memory() -> Result<String, String> {
             Arc::new(Fingerprint::from_blocks((1..=4).map(|block| (link(nth, block), 1024 * block))));
         let arrival = Arrival {
             prompt,
-            among: among.clone(),
-            is_bound: false,
+            eligible: eligible.clone(),
+            is_pinned: false,
             model: 0,
             streams: true,
             session: None,
@@ -58,7 +60,7 @@ fn memory() -> Result<String, String> {
         };
         let ticket = scheduler.arrive(now, arrival);
         while scheduler.poll(now).is_some() {}
-        scheduler.finish(now, ticket, Ending::Served { prompt: Some(1024), cached: Some(0) });
+        scheduler.finish(now, ticket, RequestEnd::Served { prompt: Some(1024), cached: Some(0) });
         if nth % (PROMPTS / 5) == 0 {
             text += &format!("| {nth} | {:.1} |\n", (resident()? - before) / 1024.0);
         }
@@ -72,7 +74,8 @@ fn decisions() -> String {
         let fleet = fleet(backends, &trace);
         let speed = CHAT_LOAD * backends as f64 / trace.rate().unwrap_or(1.0);
         let traffic = || OpenLoop { trace: &trace, speed };
-        let [decision, rest] = time(&fleet, &mut traffic(), Tokenweir::new(Options::default(), &fleet, 0));
+        let [decision, rest] =
+            time(&fleet, &mut traffic(), Tokenweir::new(SchedulerOptions::default(), &fleet, 0));
         let [peer, _] = time(&fleet, &mut traffic(), Peer::new(Rule::Dynamo, &fleet, 0));
         let (each, all, ratio) = (1e3 * decision / backends as f64, decision + rest, decision / peer);
         format!("| {backends} | {decision:.1} | {each:.0} | {ratio:.2} | {all:.1} |\n")
@@ -89,7 +92,11 @@ fn queue() -> String {
     let fleet = fleet(1, &trace);
     let fleet = Fleet { hardware: Hardware { batch: 200, ..fleet.hardware }, ..fleet };
     let rows = CROWDS.map(|clients| {
-        let router = Tokenweir::new(Options { max_wait: Duration::MAX, ..Options::default() }, &fleet, 0);
+        let router = Tokenweir::new(
+            SchedulerOptions { max_wait: Duration::MAX, ..SchedulerOptions::default() },
+            &fleet,
+            0,
+        );
         let all: f64 =
             time(&fleet, &mut Crowd { clients, requests: trace.requests.iter() }, router).iter().sum();
         format!("| {} | {all:.1} |\n", clients - fleet.hardware.batch)

@@ -7,8 +7,8 @@ use std::vec::IntoIter;
 
 use serde::Deserialize;
 
-use crate::simulate::driver::Traffic;
-use crate::simulate::trace::{Request, Trace, link};
+use tokenweir::unstable::simulate::driver::Traffic;
+use tokenweir::unstable::simulate::trace::{Request, Trace, link};
 
 const BLOCK_SIZE: u32 = 256;
 /// The recordings have blocks of 64 tokens.

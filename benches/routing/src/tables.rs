@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::case::Contender;
 use crate::contest::{Contest, Metric, OURS, Runs, peers};
-use crate::routing::Order;
-use crate::simulate::hardware::Hardware;
+use tokenweir::unstable::routing::QueueOrder;
+use tokenweir::unstable::simulate::hardware::Hardware;
 
 /// Light, medium and near saturation, as shares of the knee.
 const LOADS: [f64; 3] = [0.5, 0.75, 1.0];
@@ -163,8 +163,8 @@ fn routers(contest: &Contest, knee: f64) -> Vec<Row> {
 
 fn overload(contest: &Contest, knee: f64) -> Vec<Row> {
     let load = OVERLOAD * knee;
-    let [off, fcfs, hrrn] =
-        [Order::Off, Order::Fcfs, Order::Hrrn].map(|order| contest.at(Contender::Tokenweir(order), load));
+    let [off, fcfs, hrrn] = [QueueOrder::Off, QueueOrder::Fcfs, QueueOrder::Hrrn]
+        .map(|order| contest.at(Contender::Tokenweir(order), load));
     let mut row = vec![ttft(|metric| contest.best_peer(load, metric))];
     row.extend([&off, &fcfs, &hrrn].map(|runs| ttft(|metric| runs.mean(metric))));
     row.push(format!("{:+.0}%", 100.0 * (hrrn.mean(TTFT) / fcfs.mean(TTFT) - 1.0)));

@@ -8,10 +8,10 @@ use crate::generate::Generator;
 use crate::memo::Memo;
 use crate::peers::Rule;
 use crate::sessions;
-use crate::simulate::figures::Figures;
-use crate::simulate::hardware::Hardware;
 use crate::tables::Table;
 use crate::workload::{Kind, Workload};
+use tokenweir::unstable::simulate::figures::Figures;
+use tokenweir::unstable::simulate::hardware::Hardware;
 
 fn contest<'a>(workload: &'a Workload, memo: &'a Memo) -> Contest<'a> {
     Contest { workload, hardware: Hardware::H100_8B, backends: 2, seeds: &[0], memo }

@@ -8,7 +8,7 @@ use flate2::read::MultiGzDecoder;
 
 use crate::generate::Generator;
 use crate::sessions;
-use crate::simulate::trace::{MOONCAKE_BLOCK_SIZE, Trace, link};
+use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Trace, link};
 
 const CONVERSATION: &str = "mooncake_conversation.jsonl.gz";
 const SYNTHETIC: &str = "mooncake_synthetic.jsonl.gz";

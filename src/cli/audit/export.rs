@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use super::filter::{Filter, Sieve};
 use super::{Dirs, out};
-use crate::api::Param;
-use crate::audit::each_piece;
 use crate::cli::Ran;
-use crate::wire::steers;
+use crate::core::engine::Param;
+use crate::core::wire::is_control_or_bidi;
+use crate::proxy::audit::each_piece;
 
 const PLAIN: &str = "time id request_id instance seq config surface path model served_model mode key stream sampling
     pool backend engine route.reason route.rank route.predicted_cached_tokens route.queue_ms route.attempts queue_ms
@@ -111,7 +111,7 @@ fn as_text(text: &str) -> String {
         text.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
             .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
     };
-    let text = text.replace(steers, " ");
+    let text = text.replace(is_control_or_bidi, " ");
     // Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon, quoted or not.
     let parts = text.split(';').enumerate().map(|(at, part)| {
         let marked = at == 0

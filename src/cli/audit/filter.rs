@@ -10,12 +10,12 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
-use crate::api::Param;
-use crate::audit::row::{self, Row, Text, present};
-use crate::audit::{Piece, Place, Sequence, Shortfall, Skipped, warn};
 use crate::cli::{Exit, Ran, printable};
-use crate::config::BaseUrl;
-use crate::record::clip;
+use crate::core::config::BaseUrl;
+use crate::core::engine::Param;
+use crate::core::record::clip;
+use crate::proxy::audit::row::{self, Row, Text, present};
+use crate::proxy::audit::{Piece, Place, Sequence, Shortfall, Skipped, warn};
 
 /// Bytes of `params` texts that are remembered. At the bound, all are forgotten.
 const MAX_REMEMBERED: usize = 4 << 20;

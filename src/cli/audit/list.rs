@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::filter::{Filter, Sieve, Values};
 use super::{Dirs, out};
-use crate::audit::row::{Row, Text};
-use crate::audit::{Follower, Piece, Place, each_piece};
 use crate::cli::{Ran, printable};
+use crate::proxy::audit::row::{Row, Text};
+use crate::proxy::audit::{Follower, Piece, Place, each_piece};
 
 const HEAD: [(&str, usize); 11] = [
     ("time", 24),

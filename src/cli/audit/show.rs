@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::Dirs;
-use crate::audit::{Found, MAX_REQUESTS, Skipped, each_piece, look_up};
 use crate::cli::{Exit, Ran, print, printable, table};
-use crate::record::clip;
+use crate::core::record::clip;
+use crate::proxy::audit::{Found, MAX_REQUESTS, Skipped, each_piece, look_up};
 
 const OF_PARAM: [&str; 9] =
     ["requested", "sent", "effective", "source", "action", "evidence", "rewrite", "default", "would"];

@@ -4,9 +4,9 @@ use std::error::Error;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::audit::{Link, Verdict, Verifier, each_piece, key_in, row, spare_copies};
 use crate::cli::{Exit, Ran, files, print, printable};
-use crate::config::{Audit, Outside, Overrides};
+use crate::core::config::{Audit, Outside, Overrides};
+use crate::proxy::audit::{Link, Verdict, Verifier, each_piece, key_in, row, spare_copies};
 
 type Failed = Box<dyn Error + Send + Sync>;
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::Shown;
-use crate::net::{Client, Fetched};
+use crate::proxy::net::{FetchedReply, HttpClient};
 
 pub const ANSWER: Duration = Duration::from_secs(30);
 
-pub struct Reply(Fetched);
+pub struct Reply(FetchedReply);
 
 /// Questions about one long document, each sent with all that came before.
 pub struct Conversation {
@@ -22,7 +22,7 @@ pub fn question(text: &str, mut fields: Value) -> Value {
     fields
 }
 
-pub async fn post(client: &Client, url: &str, model: &str, mut body: Value) -> Shown<Reply> {
+pub async fn post(client: &HttpClient, url: &str, model: &str, mut body: Value) -> Shown<Reply> {
     body["model"] = model.into();
     let url = format!("{url}/v1/chat/completions");
     Ok(Reply(client.fetch(&url, Some(body.to_string().into()), None, ANSWER).await?))

@@ -10,9 +10,10 @@ use tokio::task::JoinHandle;
 
 use super::chat::{self, ANSWER, Reply};
 use super::{ANY_PORT, Shown};
-use crate::net::Client;
-use crate::wire::exposition::samples;
-use crate::{mock, net};
+use crate::core::wire::exposition::samples;
+use crate::proxy::net;
+use crate::proxy::net::HttpClient;
+use crate::tools::mock;
 
 const MODEL: &str = "Qwen/Qwen3-32B";
 pub const GENERATION_CONFIG: &str = include_str!("../../../config/generation_config.json");
@@ -75,7 +76,7 @@ impl Engine {
         Ok(())
     }
 
-    pub async fn ask(&self, client: &Client, body: Value) -> Shown<Reply> {
+    pub async fn ask(&self, client: &HttpClient, body: Value) -> Shown<Reply> {
         chat::post(client, &self.url, MODEL, body).await?.answered()
     }
 
@@ -93,7 +94,7 @@ impl Engine {
 }
 
 /// By the engines' own `/metrics`.
-pub async fn counted(client: &Client, engines: &[Engine]) -> Shown<Tokens> {
+pub async fn counted(client: &HttpClient, engines: &[Engine]) -> Shown<Tokens> {
     let mut tokens = Tokens::default();
     for engine in engines {
         let scrape = client.fetch(&format!("{}/metrics", engine.url), None, None, ANSWER).await?.body;

@@ -15,13 +15,14 @@ use tokio::task::{JoinHandle, block_in_place};
 use super::Shown;
 use super::chat::{self, Reply};
 use super::engine::{Engine, GENERATION_CONFIG};
-use crate::audit::each_piece;
 use crate::cli::serve::Running;
-use crate::config::{Config, Outside, Overrides};
-use crate::fleet::Fleet;
-use crate::mock::Engine::{Sglang, Vllm};
-use crate::net::Client;
-use crate::{mock, net};
+use crate::core::config::{Config, Outside, Overrides};
+use crate::proxy::audit::each_piece;
+use crate::proxy::backends::Fleet;
+use crate::proxy::net;
+use crate::proxy::net::HttpClient;
+use crate::tools::mock;
+use crate::tools::mock::Engine::{Sglang, Vllm};
 
 /// The backends in the configuration, and what stands in for each.
 const BACKENDS: [(&str, mock::Engine); 4] =
@@ -36,7 +37,7 @@ pub struct Stage {
     pub busy_ports: Vec<u16>,
     pub dir: PathBuf,
     pub engines: Vec<Engine>,
-    pub client: Client,
+    pub client: HttpClient,
     pub fleet: Arc<Fleet>,
     /// The demo's own requests to the gateway.
     pub sent: u32,
@@ -74,7 +75,7 @@ impl Stage {
             busy_ports,
             dir,
             engines,
-            client: Client::new(),
+            client: HttpClient::new(),
             fleet: running.gateway.fleet.clone(),
             sent: 0,
             stop,

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::pools::Group;
 use super::text::{comment, list, quoted};
 use super::{expect, presets};
-use crate::api::{Family, Setting};
-use crate::config::{ANY_MODEL, Preset, base_of};
+use crate::core::config::{ANY_MODEL, Preset, base_of};
+use crate::core::engine::{EngineFamily, Setting};
 
 /// Further ones fall under `"*"`.
 const MAX_MODELS: usize = 64;
@@ -78,7 +78,7 @@ impl Draft {
         self.line(&format!("[pools.{name}]"));
         self.line(&format!("backends = {}", list(group.backends.iter().map(|(url, _)| url.as_str()))));
         api_key.into_iter().for_each(|line| self.line(line));
-        if running.family == Family::Openai {
+        if running.family == EngineFamily::Openai {
             self.note(format!("pool `{name}`: its engine was not recognised, so only the OpenAI API's own parameters are known to work."));
         } else {
             // Without its flags, which the gateway would take on trust from then on.
@@ -188,7 +188,7 @@ impl Draft {
 }
 
 /// Their names, and the flags that would show them.
-fn with_remedies(settings: &[Setting], family: Family) -> String {
+fn with_remedies(settings: &[Setting], family: EngineFamily) -> String {
     let names = settings.iter().map(Setting::to_string).collect::<Vec<_>>().join(", ");
     let mut flags: Vec<_> = settings.iter().filter_map(|setting| setting.revealed_by(family)).collect();
     flags.dedup();

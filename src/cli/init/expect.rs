@@ -3,7 +3,7 @@
 use super::bare_pool;
 use super::pools::Group;
 use super::text::quoted;
-use crate::api::{Param, Setting};
+use crate::core::engine::{Param, Setting};
 
 /// The lines, and the settings that have none because their values are not known.
 pub fn lines(group: &Group) -> (Vec<String>, Vec<Setting>) {

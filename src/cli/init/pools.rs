@@ -1,9 +1,9 @@
 //! Which backends make one pool: those that run alike, so that one `expect` holds for all of them.
 
-use crate::api::Setting;
-use crate::config::BaseUrl;
-use crate::drift::Running;
-use crate::fleet::Seen;
+use crate::core::config::BaseUrl;
+use crate::core::drift::RunningSettings;
+use crate::core::engine::Setting;
+use crate::proxy::backends::BackendInfo;
 
 const MAX_NAME: usize = 32;
 
@@ -11,11 +11,11 @@ pub struct Group {
     /// The pool's. It needs no quotes.
     pub name: String,
     /// Never empty.
-    pub backends: Vec<(BaseUrl, Seen)>,
+    pub backends: Vec<(BaseUrl, BackendInfo)>,
 }
 
 impl Group {
-    pub fn all(up: Vec<(BaseUrl, Seen)>) -> Vec<Self> {
+    pub fn all(up: Vec<(BaseUrl, BackendInfo)>) -> Vec<Self> {
         let mut groups: Vec<Self> = Vec::new();
         for (url, seen) in up {
             if let Some(group) = groups.iter_mut().find(|group| *group.running() == seen.running) {
@@ -34,7 +34,7 @@ impl Group {
         groups
     }
 
-    pub fn running(&self) -> &Running {
+    pub fn running(&self) -> &RunningSettings {
         &self.backends[0].1.running
     }
 

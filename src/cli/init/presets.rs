@@ -39,7 +39,7 @@ pub fn fitting(checkpoint: &str) -> Option<&'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Preset;
+    use crate::core::config::Preset;
 
     #[test]
     fn every_vendors_preset_has_its_checkpoints() {

@@ -38,8 +38,8 @@ mod tests {
         fn any_text_is_a_key_a_value_or_a_comment_and_nothing_more(chars: Vec<char>) {
             let text = String::from_iter(chars);
             let written = format!("{}\n{1} = {1}", comment(&text), quoted(&text));
-            let steers = |c: char| c != '\n' && c.is_control() || c == '\u{202e}';
-            prop_assert!(!written.contains(steers));
+            let is_control_or_bidi = |c: char| c != '\n' && c.is_control() || c == '\u{202e}';
+            prop_assert!(!written.contains(is_control_or_bidi));
             let read: toml::Table = toml::from_str(&written).unwrap();
             prop_assert_eq!(read, toml::Table::from_iter([(text.clone(), text.into())]));
         }

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::tree;
-use crate::config::BaseUrl;
-use crate::lint::{Encoding, Scrape, Source};
-use crate::net::Client;
+use crate::core::config::BaseUrl;
+use crate::proxy::net::HttpClient;
+use crate::tools::lint::{Encoding, Scrape, Source};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -30,7 +30,7 @@ async fn fetch(text: &str) -> Result<(String, Vec<u8>), String> {
     let base = text.parse::<BaseUrl>().map_err(|error| format!("--against: {error}"))?;
     let has_path = base.as_str().matches('/').count() > 2;
     let url = base.join(if has_path { "" } else { "/metrics" });
-    let client = Client::new();
+    let client = HttpClient::new();
     let mut reply = client.fetch(&url, None, None, DEADLINE).await;
     // Some engines mount the page as a folder. Where a redirect points is not followed.
     if reply.as_ref().is_ok_and(|reply| reply.status.is_redirection()) {

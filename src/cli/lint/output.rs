@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::cli::printable;
-use crate::lint::{Finding, Level, Report};
+use crate::tools::lint::{Finding, Level, Report};
 
 /// `--json` has the whole of each list.
 const MAX_LISTED: usize = 12;

@@ -9,7 +9,7 @@ use std::thread;
 use ignore::WalkBuilder;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::lint::{Document, Encoding, Finding, Format, Judge, Report, Skipped, apply};
+use crate::tools::lint::{Document, Encoding, Finding, Format, Judge, Report, Skipped, apply};
 
 const MAX_FILE: u64 = 32 << 20;
 /// The PromQL parser recurses.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 
 use crate::cli::files;
-use crate::config::{Config, ConfigError, Overrides};
+use crate::core::config::{Config, ConfigError, Overrides};
 
 /// Files are read again, not watched: a ConfigMap changes by a link two levels up, and some mounts send no events.
 const EVERY: Duration = Duration::from_millis(500);

@@ -13,9 +13,9 @@ use memchr::memmem;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::audit::{Skipped, each_piece, foreign};
-use crate::simulate::logged::{Logged, reconstruct};
-use crate::simulate::trace::{self, MAX_REQUESTS, MAX_TOKENS, MOONCAKE_BLOCK_SIZE, Trace};
+use crate::proxy::audit::{Skipped, each_piece, foreign};
+use crate::tools::simulate::logged::{Logged, reconstruct};
+use crate::tools::simulate::trace::{self, MAX_REQUESTS, MAX_TOKENS, MOONCAKE_BLOCK_SIZE, Trace};
 
 const ZSTD: [u8; 4] = [0x28, 0xB5, 0x2F, 0xFD];
 const MAX_POOLS_NAMED: usize = 20;

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use super::input::Basis;
 use super::{Results, Series};
 use crate::cli::table;
-use crate::report::words::{count, percent};
-use crate::simulate::figures::{Figures, WARM_UP_PERCENT};
-use crate::simulate::study::{MAX_BACKENDS, Objective};
+use crate::tools::report::words::{count, percent};
+use crate::tools::simulate::figures::{Figures, WARM_UP_PERCENT};
+use crate::tools::simulate::study::{MAX_BACKENDS, Objective};
 
 const COLUMNS: [&str; 14] = [
     "backends",

@@ -7,8 +7,8 @@ use maud::{Markup, html};
 
 use super::Results;
 use super::output::seconds;
-use crate::routing::{Order, Policy};
-use crate::simulate::figures::Figures;
+use crate::core::routing::{BalancePolicy, QueueOrder};
+use crate::tools::simulate::figures::Figures;
 
 /// A panel with its labels, and the frame inside it.
 const PANEL: (f64, f64) = (340.0, 330.0);
@@ -164,19 +164,19 @@ fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {
 }
 
 /// Okabe and Ito's, which the colour-blind can tell apart.
-fn colour(policy: Policy) -> &'static str {
+fn colour(policy: BalancePolicy) -> &'static str {
     match policy {
-        Policy::Prefix => "#0072b2",
-        Policy::RoundRobin => "#d55e00",
-        Policy::LeastRequests => "#009e73",
-        Policy::SessionHash => "#cc79a7",
+        BalancePolicy::Prefix => "#0072b2",
+        BalancePolicy::RoundRobin => "#d55e00",
+        BalancePolicy::LeastRequests => "#009e73",
+        BalancePolicy::SessionHash => "#cc79a7",
     }
 }
 
-fn dashes(order: Order) -> &'static str {
+fn dashes(order: QueueOrder) -> &'static str {
     match order {
-        Order::Hrrn => "none",
-        Order::Fcfs => "7 4",
-        Order::Off => "2 3",
+        QueueOrder::Hrrn => "none",
+        QueueOrder::Fcfs => "7 4",
+        QueueOrder::Off => "2 3",
     }
 }

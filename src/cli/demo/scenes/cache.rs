@@ -7,7 +7,7 @@ use crate::cli::demo::Shown;
 use crate::cli::demo::chat::Conversation;
 use crate::cli::demo::engine::{Tokens, counted};
 use crate::cli::demo::stage::Stage;
-use crate::report::words::{count, percent};
+use crate::tools::report::words::{count, percent};
 
 const CONVERSATIONS: u32 = 12;
 const TURNS: u32 = 5;

@@ -9,8 +9,9 @@ use crate::cli::demo::Shown;
 use crate::cli::demo::chat::{ANSWER, question};
 use crate::cli::demo::stage::{Stage, eventually};
 use crate::cli::print;
-use crate::mock;
-use crate::net::Client;
+use crate::core::record::FindingCode;
+use crate::proxy::net::HttpClient;
+use crate::tools::mock;
 
 pub const QUESTIONS: u32 = 16;
 const CHANGED: (&str, f64) = ("repetition_penalty", 1.3);
@@ -33,11 +34,11 @@ pub async fn play(stage: &mut Stage) -> Shown {
     stage.engines[index].restart().await?;
     let restarted = Instant::now();
     // A connection from before the restart may not yet look closed.
-    let health = Client::new().fetch(&format!("{url}/health"), None, None, ANSWER).await?.status;
+    let health = HttpClient::new().fetch(&format!("{url}/health"), None, None, ANSWER).await?.status;
     ensure(health.is_success(), format_args!("the engine's health check answers {health}"))?;
     let raised = || {
         let mut findings = stage.fleet.findings.list().into_iter();
-        Ok(findings.find(|finding| finding.code == "drift" && finding.backend == url))
+        Ok(findings.find(|finding| finding.code == FindingCode::Drift && finding.backend == url))
     };
     let finding = eventually("there is no finding", raised).await?;
     let took = restarted.elapsed().as_secs_f64();

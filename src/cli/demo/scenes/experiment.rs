@@ -3,11 +3,11 @@
 use serde_json::json;
 
 use super::{ensure, exhibit, tell};
-use crate::audit::each_piece;
 use crate::cli::demo::Shown;
 use crate::cli::demo::chat::question;
 use crate::cli::demo::stage::Stage;
-use crate::report::{Report, Tally, Verdict, words};
+use crate::proxy::audit::each_piece;
+use crate::tools::report::{Report, Tally, Verdict, words};
 
 pub const USERS: u32 = 100;
 const EXPERIMENT: &str = "cooler";

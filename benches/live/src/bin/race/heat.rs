@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use live::client::{self, Client};
 use live::process;
 use live::server::Server;
-use live::trace::Request;
+use tokenweir::unstable::simulate::trace::Request;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::router::Router;

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use live::trace::{MOONCAKE_BLOCK_SIZE, Request, Trace};
+use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Request, Trace};
 
 use heat::Heat;
 use router::Router;

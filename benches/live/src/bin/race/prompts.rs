@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use live::trace::{MOONCAKE_BLOCK_SIZE, Request};
+use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Request};
 
 /// As the mock engine counts.
 const BYTES_PER_TOKEN: usize = 4;

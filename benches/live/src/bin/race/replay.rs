@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use live::client::{self, Client};
-use live::trace::Request;
 use memchr::memmem;
 use serde_json::Value;
+use tokenweir::unstable::simulate::trace::Request;
 
 use crate::{Replies, prompts};
 

@@ -1,0 +1,12 @@
+//! The gateway's decisions, as pure code: it has no sockets, files, clock or randomness, and takes time as an
+//! argument. `docs/architecture.md` has the order of these modules.
+
+pub mod config;
+pub mod drift;
+pub mod engine;
+pub mod experiment;
+pub mod record;
+pub mod routing;
+pub mod sampling;
+pub mod sync;
+pub mod wire;

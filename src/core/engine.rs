@@ -1,0 +1,28 @@
+//! What engines do, as tables. A request's path reads them, and never asks which engine it is talking to.
+
+mod counters;
+mod dialect;
+mod failure;
+mod identity;
+mod interval;
+mod overrider;
+mod param;
+mod setting;
+mod settings;
+pub mod structured;
+mod surface;
+#[cfg(test)]
+mod tests;
+mod value;
+
+pub use counters::{EngineCounters, waiting};
+pub use dialect::{Dialect, Field, Null, Route, Support, SwitchForm, WrongTypes};
+pub use failure::{Cause, Failure, Outcome};
+pub use identity::{Engine, EngineFamily, Flag};
+pub use interval::Interval;
+pub use overrider::Overrider;
+pub use param::{Param, ParamKind, ParamReading};
+pub use setting::Setting;
+pub use settings::{Cap, Defaults, EngineSettings, Evidence, KnownValue};
+pub use surface::{Endpoint, ReplyShape, Surface};
+pub use value::Value;

@@ -1,0 +1,185 @@
+//! Why the gateway answers a request itself, and how any request can end.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use serde::Serialize;
+use serde_json::json;
+use strum::IntoStaticStr;
+
+use super::Surface;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    Refused,
+    EngineError,
+    Truncated,
+    ClientClosed,
+    Timeout,
+    Unavailable,
+    Shed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(test, derive(strum::VariantArray))]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    MalformedBody,
+    InvalidValue,
+    AgainstRule,
+    Undeliverable,
+    Strict,
+    NotExact,
+    InvalidKey,
+    ModelForbidden,
+    UnknownModel,
+    UnknownPath,
+    UnknownResponse,
+    WrongMethod,
+    BodyTooLarge,
+    BodyTooSlow,
+    BodyBroken,
+    UnknownEncoding,
+    KeyConcurrency,
+    KeyRate,
+    QueueFull,
+    QueueTimeout,
+    Overloaded,
+    NoBackend,
+    BrokenReply,
+    EventTooLarge,
+    ConnectTimeout,
+    FirstTokenTimeout,
+    SilenceTimeout,
+    AuditFailing,
+    ShuttingDown,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Failure {
+    #[serde(rename = "code")]
+    pub cause: Cause,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub param: Option<String>,
+    /// Names the field and the fix, and holds no text of the client's.
+    pub message: String,
+    /// The client's own text: said back to it, never recorded.
+    #[serde(skip)]
+    got: Option<String>,
+    /// In seconds.
+    #[serde(skip)]
+    wait: Option<u32>,
+}
+
+const MAX_QUOTED: usize = 80;
+
+impl Cause {
+    pub fn status(self) -> StatusCode {
+        self.row().0
+    }
+
+    pub fn outcome(self) -> Outcome {
+        self.row().1
+    }
+
+    fn row(self) -> (StatusCode, Outcome, &'static str) {
+        use {Outcome::*, StatusCode as S};
+        match self {
+            Self::MalformedBody
+            | Self::InvalidValue
+            | Self::AgainstRule
+            | Self::Undeliverable
+            | Self::Strict
+            | Self::NotExact => (S::BAD_REQUEST, Refused, "invalid_request_error"),
+            Self::InvalidKey => (S::UNAUTHORIZED, Refused, "authentication_error"),
+            Self::ModelForbidden => (S::FORBIDDEN, Refused, "permission_error"),
+            Self::UnknownModel | Self::UnknownPath | Self::UnknownResponse => {
+                (S::NOT_FOUND, Refused, "not_found_error")
+            }
+            Self::WrongMethod => (S::METHOD_NOT_ALLOWED, Refused, "invalid_request_error"),
+            Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, Refused, "request_too_large"),
+            Self::BodyTooSlow => (S::REQUEST_TIMEOUT, Timeout, "timeout_error"),
+            Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
+            Self::UnknownEncoding => (S::UNSUPPORTED_MEDIA_TYPE, Refused, "invalid_request_error"),
+            Self::KeyConcurrency | Self::KeyRate | Self::QueueFull => {
+                (S::TOO_MANY_REQUESTS, Shed, "rate_limit_error")
+            }
+            Self::Overloaded | Self::QueueTimeout => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),
+            Self::NoBackend | Self::AuditFailing => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
+            Self::ShuttingDown => (S::SERVICE_UNAVAILABLE, Truncated, "api_error"),
+            Self::BrokenReply | Self::EventTooLarge => (S::BAD_GATEWAY, Truncated, "api_error"),
+            Self::ConnectTimeout | Self::FirstTokenTimeout | Self::SilenceTimeout => {
+                (S::GATEWAY_TIMEOUT, Timeout, "timeout_error")
+            }
+        }
+    }
+}
+
+impl Failure {
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, param: None, message: message.into(), got: None, wait: None }
+    }
+
+    pub fn about(cause: Cause, param: impl ToString, message: impl Into<String>) -> Self {
+        Self { param: Some(param.to_string()), ..Self::new(cause, message) }
+    }
+
+    pub fn got(self, text: &str) -> Self {
+        let end = text.floor_char_boundary(MAX_QUOTED);
+        Self { got: Some(format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })), ..self }
+    }
+
+    /// Rounded up, so that a client that waits so long is not refused again.
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { wait: Some((wait.as_secs_f64().ceil() as u32).max(1)), ..self }
+    }
+
+    /// The seconds in `Retry-After`, which every 429 and 503 has.
+    pub fn wait(&self) -> Option<u32> {
+        self.wait.or(matches!(self.cause.status().as_u16(), 429 | 503).then_some(1))
+    }
+
+    /// The message for the client.
+    pub fn told(&self) -> String {
+        self.got.as_ref().map_or_else(|| self.message.clone(), |got| format!("{} (got {got})", self.message))
+    }
+
+    /// An error in the shape of the surface that was called.
+    pub fn body(&self, surface: Surface) -> serde_json::Value {
+        let error = json!({"message": self.told(), "type": self.cause.row().2, "param": self.param, "code": self.cause});
+        match surface {
+            Surface::Messages | Surface::CountTokens => json!({"type": "error", "error": error}),
+            _ => json!({"error": error}),
+        }
+    }
+
+    /// The same as an event, for a stream that has begun.
+    pub fn event(&self, surface: Surface) -> String {
+        let mut body = self.body(surface);
+        if !matches!(surface, Surface::Messages | Surface::Responses) {
+            return format!("data: {body}\n\n");
+        }
+        body["type"] = "error".into();
+        format!("event: error\ndata: {body}\n\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantArray;
+
+    use super::*;
+
+    #[test]
+    fn the_docs_give_every_code_under_its_status() {
+        for cause in Cause::VARIANTS {
+            let (row, code) =
+                (format!("| {} |", cause.status().as_u16()), json!(cause).to_string().replace('"', "`"));
+            let mut rows = include_str!("../../../docs/http.md").lines();
+            assert!(rows.any(|line| line.starts_with(&row) && line.contains(&code)), "{row} {code}");
+        }
+    }
+}

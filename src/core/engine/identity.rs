@@ -1,0 +1,173 @@
+//! Which engine a backend runs: `vllm@0.35.0`, `sglang@1.0.1+rust`.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Deserialize;
+use strum::{Display, EnumString, VariantArray};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Engine {
+    pub family: EngineFamily,
+    pub version: Option<Version>,
+    pub flags: BTreeSet<Flag>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+pub enum EngineFamily {
+    Vllm,
+    Sglang,
+    #[strum(to_string = "llama_cpp", serialize = "llama.cpp", serialize = "llamacpp")]
+    LlamaCpp,
+    Openai,
+}
+
+/// A fact about how the engine was started that changes what it does with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Flag {
+    /// The Rust front end, which reports the same version as the Python one.
+    Rust,
+    /// We could not tell which front end it is.
+    UnknownFrontend,
+    Speculative,
+    Deterministic,
+    /// Known to run without deterministic inference.
+    Nondeterministic,
+    ReasoningParser,
+    AutoTruncate,
+}
+
+/// A release, as the engine spells it. Compared by its first three numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Version {
+    pub numbers: [u32; 3],
+    text: String,
+}
+
+impl Engine {
+    pub fn new(family: EngineFamily) -> Self {
+        Self { family, version: None, flags: BTreeSet::new() }
+    }
+
+    /// Whether `running` is what this names: `vllm` is any vLLM, and `vllm@0.35` any 0.35.
+    pub fn describes(&self, running: &Self) -> bool {
+        let begins = |(named, running): (&Version, &Version)| {
+            let given = named.text.split('.').count().min(3);
+            named.numbers[..given] == running.numbers[..given]
+        };
+        self.family == running.family && self.version.iter().zip(&running.version).all(begins)
+    }
+}
+
+impl EngineFamily {
+    /// For sentences.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Vllm => "vLLM",
+            Self::Sglang => "SGLang",
+            Self::LlamaCpp => "llama.cpp",
+            Self::Openai => "the OpenAI API",
+        }
+    }
+
+    /// Whether a running server has some way to tell its model's defaults.
+    pub fn reveals_defaults(self) -> bool {
+        matches!(self, Self::Vllm | Self::LlamaCpp)
+    }
+
+    /// Whether an adapter has to be asked for as `base:adapter`. SGLang 1.0.1 lists its bare name, and answers that from the base.
+    pub fn splits_adapters(self) -> bool {
+        self == Self::Sglang
+    }
+
+    /// The flag without which its replies do not report cached tokens.
+    pub fn cache_report_flag(self) -> Option<&'static str> {
+        match self {
+            Self::Vllm => Some("--enable-prompt-tokens-details"),
+            Self::Sglang => Some("--enable-cache-report"),
+            Self::LlamaCpp | Self::Openai => None,
+        }
+    }
+
+    /// Reads on with the name of a field that this engine does not know.
+    pub fn ignores(self) -> String {
+        format!("{} {}", self.title(), if self == Self::Openai { "has no" } else { "ignores" })
+    }
+}
+
+impl FromStr for Engine {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parts = text.trim().split('+');
+        let name = parts.next().unwrap_or_default();
+        let (family, version) =
+            name.split_once('@').map_or((name, None), |(name, version)| (name, Some(version)));
+        let family = family.parse().map_err(|_| {
+            format!("unknown engine `{family}`; write vllm, sglang, llama_cpp or openai, or the like of vllm@0.35.0")
+        })?;
+        let flag = |flag: &str| {
+            flag.parse().map_err(|_| format!("unknown engine flag `+{flag}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser and +auto_truncate"))
+        };
+        let version = version.map(|version| version.to_owned().try_into()).transpose()?;
+        Ok(Self { family, version, flags: parts.map(flag).collect::<Result<_, _>>()? })
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.family)?;
+        if let Some(version) = &self.version {
+            write!(f, "@{version}")?;
+        }
+        let mut frontend =
+            self.flags.iter().filter(|flag| matches!(flag, Flag::Rust | Flag::UnknownFrontend));
+        frontend.try_for_each(|flag| write!(f, "+{flag}"))
+    }
+}
+
+impl TryFrom<String> for Version {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // What follows a plus is a local build's label, and would read as a flag.
+        let text = text.split('+').next().unwrap_or_default().trim_start_matches('v');
+        let digits = |part: &str| part.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
+        let mut parts = text.trim_start_matches('b').split('.').map(digits);
+        let plain =
+            text.len() <= 40 && text.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
+        let major = parts.next().flatten().filter(|_| plain).ok_or("a version looks like 0.35.0")?;
+        let mut next = || parts.next().flatten().unwrap_or(0);
+        Ok(Self { numbers: [major, next(), next()], text: text.to_owned() })
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_read_as_engines_report_them() {
+        for (text, numbers) in [
+            ("0.35.0", [0, 35, 0]),
+            ("v0.28", [0, 28, 0]),
+            ("0.11.1rc2.dev9+g1a.cu129", [0, 11, 1]),
+            ("b9222", [9222, 0, 0]),
+        ] {
+            assert_eq!(Version::try_from(text.to_owned()).unwrap().numbers, numbers, "{text}");
+        }
+        assert!(Version::try_from("dev".to_owned()).is_err());
+        assert_eq!("vLLM@0.35.0+rust".parse::<Engine>().unwrap().to_string(), "vllm@0.35.0+rust");
+    }
+}

@@ -1,0 +1,157 @@
+//! What is known of one running engine: its dialect, its defaults and its limits.
+
+use std::sync::Arc;
+
+use enum_map::EnumMap;
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+use super::{Dialect, Endpoint, Field, Null, Param, ParamReading, Route, Value};
+use crate::core::wire::json::{Json, Kind};
+
+#[derive(Clone, Debug)]
+pub struct EngineSettings {
+    pub dialect: Arc<Dialect>,
+    /// The model's defaults, after the server's flags.
+    pub model: Defaults,
+    /// SGLang's `--preferred-sampling-params`.
+    pub preferred: Defaults,
+    pub cap: Cap,
+    pub context: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layer {
+    Model,
+    Preferred,
+}
+
+/// For each parameter: unknown, known to be unset, or known to be set.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Defaults(pub EnumMap<Param, Option<KnownValue<Option<Value>>>>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct KnownValue<T = Value> {
+    pub value: T,
+    pub evidence: Evidence,
+}
+
+/// From the weakest to the strongest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Evidence {
+    #[default]
+    Unknown,
+    Declared,
+    Probed,
+    Sent,
+    Confirmed,
+}
+
+/// vLLM lowers any output limit to `max_new_tokens`, if that came from a flag and not from the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cap {
+    None,
+    At(u64),
+    /// A file does not say which of the two it is.
+    Perhaps(u64),
+}
+
+impl EngineSettings {
+    /// Before anything is read from the engine. A declared file stands for all that the server was told.
+    pub fn new(dialect: Arc<Dialect>, declared: Option<&Defaults>) -> Self {
+        let model = declared.cloned().unwrap_or_default();
+        let preferred = declared.map(|_| Defaults::unset(Evidence::Declared)).unwrap_or_default();
+        let limit = model.value(Param::MaxTokens).and_then(Value::number).filter(|&limit| limit > 0.0);
+        let cap = limit.map_or(Cap::None, |limit| Cap::Perhaps(limit as u64));
+        Self { dialect, model, preferred, cap, context: None }
+    }
+
+    /// The route by which a backend's defaults are compared and reported.
+    pub fn chat(&self) -> Option<&Route> {
+        self.dialect.route(Endpoint::generating().next()?)
+    }
+
+    /// What the engine takes when a request leaves the field out, or has `null` there.
+    pub fn default(&self, param: Param, field: &Field, null: bool) -> Option<KnownValue> {
+        let (layers, builtin) = match field.null {
+            Null::Neutral if null => (&[][..], Some(param.neutral())),
+            Null::Model if null => (&[Layer::Model][..], Some(param.neutral())),
+            _ => (&field.default[..], field.builtin(param)),
+        };
+        let mut evidence = if layers.is_empty() { Evidence::Declared } else { Evidence::Probed };
+        for layer in layers {
+            let defaults = if *layer == Layer::Model { &self.model } else { &self.preferred };
+            let known = defaults.0[param].as_ref()?;
+            evidence = evidence.min(known.evidence);
+            if let Some(value) = &known.value {
+                let unlimited = param.magnitude(value) == Some(f64::INFINITY);
+                return Some(KnownValue {
+                    value: if unlimited { param.off() } else { field.meaning(param, value) },
+                    evidence,
+                });
+            }
+        }
+        // A release that we have not seen may have other built-ins.
+        builtin.filter(|_| self.dialect.untested.is_none()).map(|value| KnownValue { value, evidence })
+    }
+}
+
+impl Defaults {
+    pub fn unset(evidence: Evidence) -> Self {
+        Self(EnumMap::from_fn(|_| Some(KnownValue { value: None, evidence })))
+    }
+
+    /// Reads the text of a `generation_config.json`.
+    pub fn declared(text: &str) -> Result<Self, String> {
+        let json = Json::parse(text.as_bytes()).map_err(|error| format!("it is not JSON: {error}"))?;
+        if json.at("architectures").is_some() {
+            return Err("it is a model's config.json, not its generation_config.json".into());
+        }
+        let defaults = Self::read(json, Evidence::Declared)?;
+        for param in Param::core().filter(|&param| param != Param::MaxTokens) {
+            if let Some(value) = defaults.value(param).filter(|value| !param.range().contains(value)) {
+                return Err(format!("its {param} is {value}, and must be {}", param.range()));
+            }
+        }
+        Ok(defaults)
+    }
+
+    /// Reads an object of defaults, in any engine's spelling. What it leaves out is unset.
+    pub fn read(object: Json, evidence: Evidence) -> Result<Self, String> {
+        if object.kind() != Kind::Object {
+            return Err("it is not a JSON object".into());
+        }
+        let mut defaults = Self::unset(evidence);
+        for param in Param::core().chain([Param::MinTokens]) {
+            // Only in other names is there an output limit: no engine takes `max_tokens` as a default.
+            let spellings = param.spellings().filter(|&name| name != "max_tokens");
+            if let Some((name, json)) = spellings.filter_map(|name| Some((name, object.at(name)?))).next() {
+                let (ParamReading::Plain(value) | ParamReading::Respelt(value)) = param.read(json) else {
+                    return Err(format!("its {name} is not {}", param.kind()));
+                };
+                defaults.set(param, value.shortest(), evidence);
+            }
+        }
+        Ok(defaults)
+    }
+
+    /// What `better` knows replaces what this knows.
+    pub fn overlay(&mut self, better: Option<&Self>) {
+        for (param, known) in
+            better.into_iter().flat_map(|better| &better.0).filter(|(_, known)| known.is_some())
+        {
+            self.0[param].clone_from(known);
+        }
+    }
+
+    pub fn set(&mut self, param: Param, value: Value, evidence: Evidence) {
+        self.0[param] = Some(KnownValue { value: Some(value), evidence });
+    }
+
+    pub fn value(&self, param: Param) -> Option<&Value> {
+        self.0[param].as_ref()?.value.as_ref()
+    }
+}

@@ -1,0 +1,141 @@
+//! Structured output: one constraint, which each engine and route keeps in another place and form.
+//! Its one form here is vLLM's: `{"regex": "a+"}`.
+
+use super::{ParamReading, Value};
+use crate::core::wire::json::{Json, Kind, quote};
+
+/// The places other than `structured_outputs`.
+pub const PLACES: &[&str] = &[
+    "response_format",
+    "text.format",
+    "output_config.format",
+    "json_schema",
+    "regex",
+    "ebnf",
+    "grammar",
+    "structural_tag",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+];
+const KINDS: [&str; 6] = ["json", "regex", "choice", "grammar", "json_object", "structural_tag"];
+
+enum Form {
+    /// `{KIND: …}`, and options beside it.
+    Keyed,
+    /// `{"type": "json_schema", …}`, with the schema at this path.
+    Typed(&'static str),
+    /// Just the constraint, which is of this kind.
+    Bare(&'static str),
+}
+
+fn form(place: &str) -> Form {
+    match place {
+        "response_format" => Form::Typed("json_schema.schema"),
+        "text.format" | "output_config.format" => Form::Typed("schema"),
+        "json_schema" | "guided_json" => Form::Bare("json"),
+        "regex" | "guided_regex" => Form::Bare("regex"),
+        "ebnf" | "grammar" | "guided_grammar" => Form::Bare("grammar"),
+        "guided_choice" => Form::Bare("choice"),
+        "structural_tag" => Form::Bare("structural_tag"),
+        _ => Form::Keyed,
+    }
+}
+
+pub fn read(place: &str, json: Json) -> ParamReading {
+    let one = |kind: &str, text: String| {
+        ParamReading::Plain(Value::compound(format!("{{\"{kind}\":{text}}}"), true))
+    };
+    match form(place) {
+        Form::Bare(_) if json.raw() == "\"\"" => ParamReading::Doubtful,
+        Form::Bare(kind) => one(kind, json.compact()),
+        _ if json.kind() != Kind::Object => ParamReading::Wrong,
+        Form::Keyed => {
+            match KINDS.iter().filter_map(|kind| Some((kind, json.at(kind)?))).collect::<Vec<_>>()[..] {
+                [] => ParamReading::Doubtful,
+                [_] => ParamReading::Plain(Value::compound(json.compact(), true)),
+                _ => ParamReading::Wrong,
+            }
+        }
+        Form::Typed(schema) => match (json.at("type").and_then(Json::str).as_deref(), json.at(schema)) {
+            (Some("text"), _) => ParamReading::Plain(Value::Off),
+            (Some("json_object"), _) if json.at("schema").is_none() => one("json_object", "true".into()),
+            (Some("json_schema"), Some(schema)) => one("json", schema.compact()),
+            (Some("structural_tag"), _) => one("structural_tag", quote(&json.compact())),
+            _ => ParamReading::Doubtful,
+        },
+    }
+}
+
+pub fn kind(constraint: &Value) -> Option<&'static str> {
+    let text = constraint.json();
+    let json = Json::parse(text.as_bytes()).ok()?;
+    KINDS.into_iter().find(|kind| json.at(kind).is_some())
+}
+
+/// The JSON text for `place`, if that place can hold this kind of constraint.
+pub fn write(place: &str, constraint: &Value, schema_as_text: bool) -> Option<String> {
+    let (kind, text) = (kind(constraint)?, constraint.json());
+    let given = Json::parse(text.as_bytes()).ok()?.at(kind)?;
+    // vLLM takes a schema or a tag as an object or as a string that holds one.
+    let object = || match given.str() {
+        Some(inner) => Json::parse(inner.as_bytes()).ok().map(Json::compact),
+        None => Some(given.compact()),
+    };
+    let schema = || match kind {
+        "json" => object(),
+        "json_object" => Some(r#"{"type":"object"}"#.to_owned()),
+        _ => None,
+    };
+    match (form(place), place) {
+        (Form::Keyed, _) => Some(text.clone()),
+        (Form::Bare("json"), _) => {
+            schema().map(|schema| if schema_as_text { quote(&schema) } else { schema })
+        }
+        (Form::Bare(holds), _) => (holds == kind).then(|| given.compact()),
+        (Form::Typed(_), "response_format") if kind == "structural_tag" => object(),
+        (Form::Typed(_), "response_format") => Some(format!(
+            r#"{{"type":"json_schema","json_schema":{{"name":"output","schema":{}}}}}"#,
+            schema()?
+        )),
+        (Form::Typed(_), "text.format") => {
+            Some(format!(r#"{{"type":"json_schema","name":"output","schema":{}}}"#, schema()?))
+        }
+        (Form::Typed(_), _) => Some(format!(r#"{{"type":"json_schema","schema":{}}}"#, schema()?)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn value(place: &str, text: &str) -> ParamReading {
+        read(place, Json::parse(text.as_bytes()).unwrap())
+    }
+
+    #[test]
+    fn a_schema_written_anywhere_reads_back_the_same() {
+        let ParamReading::Plain(schema) = value("structured_outputs", r#"{"json": {"type": "integer"}}"#)
+        else {
+            panic!()
+        };
+        for place in
+            ["structured_outputs", "response_format", "text.format", "output_config.format", "json_schema"]
+        {
+            assert_eq!(
+                value(place, &write(place, &schema, false).unwrap()),
+                ParamReading::Plain(schema.clone()),
+                "{place}"
+            );
+        }
+        assert_eq!(write("json_schema", &schema, true).unwrap(), r#""{\"type\":\"integer\"}""#);
+        assert_eq!(write("regex", &schema, false), None);
+    }
+
+    #[test]
+    fn there_is_one_constraint_at_a_time() {
+        assert_eq!(value("structured_outputs", r#"{"regex":"a","choice":["a"]}"#), ParamReading::Wrong);
+        assert_eq!(value("response_format", r#"{"type":"text"}"#), ParamReading::Plain(Value::Off));
+    }
+}

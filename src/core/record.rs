@@ -1,0 +1,266 @@
+//! What the audit log holds. `docs/audit.md` describes the format; keys are only ever added.
+
+mod attempt;
+mod finding;
+mod observer;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub use attempt::{AttemptCause, AttemptRecord};
+pub use finding::{Finding, FindingCode};
+use jiff::Timestamp;
+pub use observer::ReplyObserver;
+use serde::{Serialize, Serializer};
+
+use crate::core::config::Mode;
+use crate::core::engine::{Failure, Outcome, Surface};
+use crate::core::experiment::Exposure;
+use crate::core::routing::RouteReason;
+use crate::core::sampling::{Mismatch, Params, Sampling, SamplingPlan, Warnings};
+
+/// A line of the log that is no request's, less what the writer adds.
+#[derive(Clone, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum LogEntry {
+    /// A check with the engine that ended after its request.
+    Confirmation {
+        time: Time,
+        id: String,
+        params: Params,
+        mismatches: Vec<Mismatch>,
+    },
+    Finding {
+        time: Time,
+        cleared: bool,
+        #[serde(flatten)]
+        finding: Finding,
+    },
+    /// A score for an earlier request, which this replica need not have seen.
+    Feedback {
+        time: Time,
+        id: String,
+        metric: String,
+        value: f64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        key: Option<String>,
+    },
+    /// An experiment as it is set from now on.
+    Experiment {
+        time: Time,
+        name: String,
+        phase: String,
+        #[serde(flatten)]
+        design: serde_json::Value,
+    },
+    /// With `error`, the old configuration stays.
+    Reload {
+        time: Time,
+        config: String,
+        changes: Vec<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
+    },
+    Start {
+        time: Time,
+        version: &'static str,
+        config: String,
+    },
+    Stop {
+        time: Time,
+    },
+}
+
+/// A request's line.
+#[derive(Clone, Serialize)]
+#[serde(tag = "type", rename = "request")]
+pub struct RequestRecord {
+    pub time: Time,
+    pub id: String,
+    /// The client's `x-request-id`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
+    pub config: String,
+    pub surface: Surface,
+    pub path: String,
+    /// Whether the rules covered it: false for a path in `pass_paths`.
+    #[serde(skip_serializing_if = "Clone::clone")]
+    pub governed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub served_model: Option<String>,
+    #[serde(serialize_with = "or_unknown")]
+    pub mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    pub stream: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub experiments: BTreeMap<String, Exposure>,
+    pub sampling: Sampling,
+    pub params: Params,
+    pub edits: Vec<String>,
+    pub warnings: Warnings,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<RouteRecord>,
+    /// Each time that it was given to a backend, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub attempts: Vec<AttemptRecord>,
+    /// How long it had waited, if it ended in the queue.
+    #[serde(rename = "queue_ms", skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Millis>,
+    /// Absent if the client left before there was one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    pub outcome: Outcome,
+    /// Our own refusal or failure; never an engine's text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Failure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finish_reason: Option<String>,
+    #[serde(skip_serializing_if = "Usage::is_empty")]
+    pub usage: Usage,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer_digest: Option<String>,
+    #[serde(rename = "ttft_ms", skip_serializing_if = "Option::is_none")]
+    pub ttft: Option<Millis>,
+    #[serde(rename = "duration_ms")]
+    pub duration: Millis,
+}
+
+#[derive(Clone, Serialize)]
+pub struct RouteRecord {
+    pub reason: RouteReason,
+    /// Of a backend with several data-parallel ranks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u16>,
+    pub predicted_cached_tokens: u64,
+    #[serde(rename = "queue_ms")]
+    pub queue: Millis,
+    pub attempts: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Usage {
+    /// Includes the cached ones, on every surface.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_tokens: Option<u64>,
+}
+
+/// RFC 3339 in UTC, always with milliseconds, so that the text sorts.
+#[derive(Clone, Copy, Debug)]
+pub struct Time(pub Timestamp);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Millis(pub Duration);
+
+/// The largest score or figure whose square a report can still add up.
+pub const MAX_MAGNITUDE: f64 = 1e100;
+/// Of a score, in characters.
+pub const MAX_METRIC_NAME: usize = 64;
+/// The most that a record keeps of a client's model name, path or request id.
+const MAX_TEXT: usize = 200;
+
+impl RequestRecord {
+    /// Until something else happens, the client has left.
+    pub fn new(id: String, time: Time, config: &str, surface: Surface, path: &str) -> Self {
+        Self {
+            time,
+            id,
+            request_id: None,
+            config: config.to_owned(),
+            surface,
+            path: clip(path),
+            governed: true,
+            model: None,
+            served_model: None,
+            mode: None,
+            key: None,
+            stream: false,
+            experiments: BTreeMap::new(),
+            sampling: Sampling::Unknown,
+            params: Params::default(),
+            edits: Vec::new(),
+            warnings: Warnings::default(),
+            pool: None,
+            backend: None,
+            engine: None,
+            route: None,
+            attempts: Vec::new(),
+            queue: None,
+            status: None,
+            outcome: Outcome::ClientClosed,
+            error: None,
+            finish_reason: None,
+            usage: Usage::default(),
+            prompt_digest: None,
+            answer_digest: None,
+            ttft: None,
+            duration: Millis::default(),
+        }
+    }
+
+    pub fn follow(&mut self, plan: &SamplingPlan) {
+        self.mode = plan.mode;
+        self.sampling = plan.params.sampling();
+        self.params.clone_from(&plan.params);
+        self.edits.clone_from(&plan.edited);
+        self.warnings.clone_from(&plan.warnings);
+    }
+
+    /// The plan that it followed came to nothing.
+    pub fn nothing_sent(&mut self) {
+        self.params.nothing_sent();
+        self.edits.clear();
+    }
+
+    /// The gateway answers by itself.
+    pub fn fail(&mut self, failure: &Failure) {
+        self.status = Some(failure.cause.status().as_u16());
+        self.outcome = failure.cause.outcome();
+        self.error = Some(failure.clone());
+        self.sampling = Sampling::Unknown;
+        self.params.nothing_ran();
+    }
+}
+
+impl Usage {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{:.3}", self.0))
+    }
+}
+
+impl Serialize for Millis {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_f64(self.0.as_micros() as f64 / 1000.0)
+    }
+}
+
+pub fn clip(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TEXT)].to_owned()
+}
+
+fn or_unknown<S: Serializer>(mode: &Option<Mode>, serializer: S) -> Result<S::Ok, S::Error> {
+    match mode {
+        Some(mode) => mode.serialize(serializer),
+        None => serializer.serialize_str("unknown"),
+    }
+}

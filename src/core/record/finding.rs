@@ -1,0 +1,84 @@
+//! A finding says that something is not as the operator intended.
+
+use serde::Serialize;
+use strum::{Display, IntoStaticStr};
+
+use super::Time;
+
+/// A finding that stands. `pool` and `backend` are empty where it is about the gateway, or about a whole pool.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub code: FindingCode,
+    pub pool: String,
+    pub backend: String,
+    pub message: String,
+    pub since: Time,
+}
+
+/// Every kind of finding. Its name in snake case is public: it stands in the log, in metrics and in alerts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display, IntoStaticStr)]
+#[cfg_attr(test, derive(strum::VariantArray))]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum FindingCode {
+    /// Audit records are being lost.
+    AuditFailing,
+    /// Content is not being captured.
+    AuditContentFailing,
+    /// Audit lines do not reach the collector.
+    AuditExportFailing,
+    /// The next audit segment cannot be made.
+    AuditRotationFailing,
+    /// Closed audit segments are not being compressed or deleted.
+    AuditUpkeepFailing,
+    /// The last reload was refused, so the old configuration still runs.
+    ReloadFailed,
+    /// An experiment's arms run alike, or one of them cannot run.
+    ArmsAlike,
+    /// This replica cannot reach Valkey.
+    ShareDown,
+    /// Another replica has another audit key or configuration.
+    ReplicaDiffers,
+    /// A pool's list of backends cannot be refreshed.
+    DiscoveryFailing,
+    /// Discovery finds no backend for a pool.
+    PoolEmpty,
+    /// A backend does not answer.
+    BackendDown,
+    /// A backend is up, but its settings cannot be read.
+    SettingsStale,
+    /// A backend does not list its models.
+    ModelsUnreadable,
+    /// A backend's settings differ from its pool's `expect`.
+    Drift,
+    /// A setting in `expect` cannot be read from a backend.
+    NotObservable,
+    /// A backend's settings differ from those of the others in its pool.
+    DiffersFromPool,
+    /// A backend came back with other settings.
+    ChangedAtRestart,
+    /// A backend runs a release that is newer than any we have tested.
+    UntestedVersion,
+    /// A backend runs another engine than its pool declares.
+    EngineDiffers,
+    /// A backend's defaults differ from its pool's `generation_config`.
+    DefaultsDiffer,
+    /// A backend was given a default that it does not use.
+    DeadSetting,
+    /// A clamp cannot be held against a default that is not known.
+    ClampUnchecked,
+    /// An engine reported other values than a record would have stated.
+    Mismatch,
+    /// A backend served requests that did not pass the gateway.
+    Bypass,
+    /// A backend no longer exports a metric that it had.
+    MetricGone,
+    /// A backend's replies do not say how many tokens were cached.
+    CachedTokensUnreported,
+    /// A backend's cache hits are far from the predicted ones.
+    PredictionOff,
+    /// A backend's cache blocks are too large for the prompts that it gets.
+    BlockTooLarge,
+    /// Requests in one thinking mode run with the other mode's values.
+    OtherModesProfile,
+}

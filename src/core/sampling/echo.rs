@@ -1,0 +1,74 @@
+//! What an engine reports of the values that it ran, against what we expected.
+
+use serde::Serialize;
+
+use super::{Params, Rewrite};
+use crate::core::engine::{Evidence, Param, ParamReading, Route, Value};
+use crate::core::wire::json::Json;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Mismatch {
+    pub param: Param,
+    pub expected: Value,
+    pub reported: Value,
+}
+
+impl Params {
+    /// Takes the engine's word for these values, and returns those that we had wrong.
+    pub fn confirm(&mut self, reported: impl IntoIterator<Item = (Param, Value)>) -> Vec<Mismatch> {
+        let mut mismatches = Vec::new();
+        for (param, reported) in reported {
+            let decision = self.entry(param);
+            decision.evidence = Evidence::Confirmed;
+            match decision.effective.clone() {
+                Some(expected) if expected.is_close_to(&reported) => {}
+                Some(expected) => {
+                    decision.rewrite_to(reported.clone(), Rewrite::Reported);
+                    mismatches.push(Mismatch { param, expected, reported });
+                }
+                None => decision.effective = Some(reported),
+            }
+        }
+        mismatches
+    }
+
+    /// The values of `names` in an object of the engine's, in the one form of effective values.
+    /// `room` is what the context has left beside the prompt, if that is known.
+    pub fn reported<'n>(
+        &self,
+        object: Json,
+        names: impl Iterator<Item = &'n str>,
+        route: &Route,
+        room: Option<u64>,
+    ) -> Vec<(Param, Value)> {
+        let greedy =
+            object.at("temperature").and_then(Json::f64).is_some_and(|temperature| temperature <= 0.0);
+        let read = |name: &str| {
+            let param = Param::spelt(name)?;
+            let ParamReading::Plain(value) = param.read(object.at(name)?) else { return None };
+            let value = match (param, route.fields[param].meaning(param, &value.shortest())) {
+                (Param::Temperature, _) if greedy => Value::Number(0.0),
+                // vLLM's Rust front end reports it before the engine raises it.
+                (Param::Temperature, Value::Number(low)) => Value::Number(low.max(route.min_temperature)),
+                (Param::TopP | Param::TopK | Param::MinP, _) if greedy => param.neutral(),
+                (Param::MaxTokens, limit) if limit < Value::Integer(0) => Value::Off,
+                (Param::MaxTokens, limit) if self.effective(param) == Some(&limit) => limit,
+                (Param::MaxTokens, limit) if route.lowers_limit && limit == Value::Integer(room?.into()) => {
+                    Value::Off
+                }
+                (Param::MaxTokens, limit) if route.always_one_token && limit == Value::Integer(0) => {
+                    Value::Integer(1)
+                }
+                (_, value) => value,
+            };
+            Some((param, value))
+        };
+        names.filter_map(read).collect()
+    }
+}
+
+impl std::fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the engine reports {} {}, where we expected {}", self.param, self.reported, self.expected)
+    }
+}

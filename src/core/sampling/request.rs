@@ -1,0 +1,118 @@
+//! A request's body, read once.
+
+use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
+
+use super::warning::short_key;
+use super::{skeleton, tag};
+use crate::core::config::Mode;
+use crate::core::engine::{Cause, Endpoint, Failure};
+use crate::core::wire::json::{Document, Json, Object};
+
+pub struct RequestBody<'a> {
+    pub endpoint: &'static Endpoint,
+    pub bytes: &'a [u8],
+    pub(super) document: Document<'a>,
+    /// For parameters. A walk through the prompt takes [`Self::indexed`].
+    pub body: Object<'a>,
+    /// The members of `endpoint.nest`.
+    nested: Object<'a>,
+    tag: OnceLock<Option<Mode>>,
+    skeleton: OnceLock<Option<Arc<str>>>,
+}
+
+/// The objects below the body that we read or edit.
+const INNER: [&str; 8] = [
+    "chat_template_kwargs",
+    "stream_options",
+    "reasoning",
+    "thinking",
+    "text",
+    "output_config",
+    "response_format",
+    "structured_outputs",
+];
+
+impl<'a> RequestBody<'a> {
+    /// What we cannot read is never forwarded: an engine might read it, and no rule would hold.
+    pub fn read(endpoint: &'static Endpoint, bytes: &'a [u8]) -> Result<Self, Failure> {
+        let malformed = |message: String| Failure::new(Cause::MalformedBody, message);
+        let document = Document::parse(bytes).map_err(|error| {
+            if error.is_data() {
+                return malformed(format!("the body is {error}; flatten it"));
+            }
+            let hint = match bytes {
+                [0xEF, 0xBB, 0xBF, ..] => "send it without a byte-order mark",
+                [0x1F, 0x8B, ..] => "send it uncompressed, or with `Content-Encoding: gzip`",
+                _ => "send one JSON object in UTF-8",
+            };
+            malformed(format!("the body is not valid JSON: {error}; {hint}"))
+        })?;
+        let body = document.object().ok_or_else(|| {
+            malformed(format!("the body must be a JSON object of at most {} fields", Object::MAX_MEMBERS))
+                .got(document.json().raw())
+        })?;
+        let nested = endpoint.nest.and_then(|nest| Object::of(body.at(nest)?)).unwrap_or_default();
+        Ok(Self { endpoint, bytes, document, body, nested, tag: OnceLock::new(), skeleton: OnceLock::new() })
+    }
+
+    /// The body's members, with the index that saves scanning what lies below them.
+    pub fn indexed(&self) -> Object<'_> {
+        Object::of(self.document.json()).unwrap_or_default()
+    }
+
+    /// `None` if it is absent or empty, which engines take as their only model.
+    pub fn model(&self) -> Result<Option<Cow<'a, str>>, Failure> {
+        let Some(model) = self.body.at("model") else { return Ok(None) };
+        let wrong =
+            || Failure::about(Cause::InvalidValue, "model", "model must be a string").got(model.raw());
+        Ok(Some(model.str().ok_or_else(wrong)?).filter(|name| !name.is_empty()))
+    }
+
+    pub fn streams(&self) -> bool {
+        self.body.at("stream").and_then(Json::bool) == Some(true)
+    }
+
+    /// How many prompts it has. An engine adds up their usage.
+    pub fn prompts(&self) -> usize {
+        let list = ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name));
+        let is_batch = |list: &Json| list.items().next().is_some_and(|first| first.f64().is_none());
+        list.filter(is_batch).map_or(1, |list| list.items().count())
+    }
+
+    /// The mode that the prompt's own text last asks for.
+    pub(super) fn tag(&self) -> Option<Mode> {
+        *self.tag.get_or_init(|| tag::last(self.document.json()))
+    }
+
+    /// For a skeleton, which has lost its text.
+    pub(super) fn with_tag(self, tag: Option<Mode>) -> Self {
+        Self { tag: tag.into(), ..self }
+    }
+
+    /// The body without the text that no plan depends on. `None` if that is still long.
+    pub(super) fn skeleton(&self) -> Option<Arc<str>> {
+        self.skeleton.get_or_init(|| skeleton::of(self.endpoint, &self.body)).clone()
+    }
+
+    /// The object that holds the parameters.
+    pub(super) fn params(&self) -> &Object<'a> {
+        if self.endpoint.nest.is_some() { &self.nested } else { &self.body }
+    }
+
+    /// The nest's name, if it is there and is not one object: SGLang takes a list for a batch.
+    pub(super) fn unreadable_nest(&self) -> Option<&'static str> {
+        self.endpoint.nest.filter(|nest| self.body.at(nest).is_some_and(|nest| Object::of(nest).is_none()))
+    }
+
+    pub(super) fn duplicates(&self) -> Vec<String> {
+        let inner = INNER.iter().filter_map(|name| Object::of(self.body.at(name).or(self.nested.at(name))?));
+        let inner: Vec<_> = inner.collect();
+        [&self.body, &self.nested]
+            .into_iter()
+            .chain(&inner)
+            .flat_map(Object::duplicates)
+            .map(short_key)
+            .collect()
+    }
+}

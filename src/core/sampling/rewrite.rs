@@ -1,0 +1,301 @@
+//! What the engine makes of the parameters together: its silent rewrites, and the rules between fields.
+
+use super::{Action, PlanBuilder, Rewrite, Stop, WarningCode};
+use crate::core::config::Source;
+use crate::core::engine::{Cap, Cause, Evidence, Failure, Param, Value};
+use crate::core::wire::json::Json;
+
+const FILTERS: [Param; 3] = [Param::TopP, Param::TopK, Param::MinP];
+/// All that vLLM's beam search takes from a request.
+const BEAM: [Param; 8] = [
+    Param::Temperature,
+    Param::N,
+    Param::MaxTokens,
+    Param::IgnoreEos,
+    Param::AllowedTokenIds,
+    Param::UseBeamSearch,
+    Param::LengthPenalty,
+    Param::ReasoningEffort,
+];
+
+impl PlanBuilder<'_> {
+    pub(super) fn apply_rewrites(&mut self) -> Result<(), Stop> {
+        self.heed_overriders()?;
+        let beam = self.heed_beam_search()?;
+        self.rewrite_temperature()?;
+        self.rewrite_limit();
+        self.rewrite_bias();
+        self.tie_logprobs()?;
+        self.check_pairs(beam)
+    }
+
+    /// `by` takes the parameter out of our hands, which a rule over it does not allow.
+    fn defeat(&mut self, param: Param, by: &str) -> Result<(), Failure> {
+        let is_switch =
+            param == Param::ReasoningEffort && self.switch().is_some_and(|switch| switch.effort.is_some());
+        if self.scopes.enforce(param) || is_switch {
+            let message = format!("{by} would defeat the rule for {param}; leave it out");
+            return Err(Failure::about(Cause::AgainstRule, by, message));
+        }
+        if self.plan.params.get(param).is_some() {
+            self.plan.params.entry(param).forget();
+        }
+        Ok(())
+    }
+
+    fn heed_overriders(&mut self) -> Result<(), Failure> {
+        let (request, route) = (self.request, self.route);
+        for (&name, overrider) in &route.overriders {
+            let given = request.params().at(name).or(request.body.at(name));
+            if !given.is_some_and(|given| overrider.acts(given, &request.body)) {
+                continue;
+            }
+            overrider.of.iter().try_for_each(|&param| self.defeat(param, name))?;
+            let recorded = overrider.of.iter().filter(|&&param| self.plan.params.get(param).is_some());
+            let lost: Vec<_> = recorded.map(|param| param.name()).collect();
+            if !lost.is_empty() {
+                let message = format!("with {name}, it is not known what becomes of {}", lost.join(", "));
+                self.plan.warnings.push(WarningCode::Unverified, name, message);
+            }
+        }
+        for name in route
+            .spoiled_by_null
+            .iter()
+            .filter(|name| request.body.get(name).is_some_and(|json| json.non_null().is_none()))
+        {
+            self.plan.edits.remove(name);
+            self.plan.edited.push(name.clone());
+        }
+        let unreadable = self.plan.warnings.iter().find(|warning| warning.code == WarningCode::Unreadable);
+        if let Some(by) = unreadable.map(|warning| warning.field.clone()) {
+            route
+                .spoiled_by_wrong_type
+                .iter()
+                .filter_map(|name| Param::spelt(name))
+                .try_for_each(|param| self.defeat(param, &by))?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether beam search is on, or may be.
+    fn heed_beam_search(&mut self) -> Result<bool, Failure> {
+        let switch = self
+            .plan
+            .params
+            .get(Param::UseBeamSearch)
+            .filter(|switch| switch.action != Some(Action::Ignored));
+        let (on, certain) = switch.map_or((false, true), |switch| match &switch.effective {
+            Some(on) => (*on == Value::Flag(true), true),
+            None => (switch.requested != Some(Value::Flag(false)), false),
+        });
+        if !on {
+            if self.plan.params.number(Param::LengthPenalty).is_some_and(|penalty| penalty != 1.0) {
+                let decision = self.plan.params.entry(Param::LengthPenalty);
+                decision.forget();
+                decision.action = Some(Action::Ignored);
+                self.plan.warnings.push(
+                    WarningCode::Ignored,
+                    Param::LengthPenalty,
+                    "length_penalty does nothing without use_beam_search",
+                );
+            }
+            return Ok(false);
+        }
+        let discarded: Vec<_> = self
+            .plan
+            .params
+            .iter()
+            .filter(|(param, _)| !BEAM.contains(param))
+            .map(|(param, decision)| (param, decision.clone()))
+            .collect();
+        for (param, before) in discarded {
+            self.defeat(param, "use_beam_search")?;
+            if certain {
+                let decision = self.plan.params.entry(param);
+                (decision.effective, decision.evidence) = (before.effective, Evidence::Sent);
+                decision.rewrite_to(param.neutral(), Rewrite::BeamSearch);
+                if before.source == Source::Client && decision.rewrite.is_some() {
+                    self.plan.warnings.push(
+                        WarningCode::Ignored,
+                        param,
+                        format!("beam search ignores {param}"),
+                    );
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn rewrite_temperature(&mut self) -> Result<(), Failure> {
+        let route = self.route;
+        let Some(temperature) = self.plan.params.number(Param::Temperature) else {
+            // It may be 0, and then the filters do nothing.
+            let acts = |&param: &Param| self.plan.params.effective(param) != Some(&param.neutral());
+            let acting: Vec<_> = FILTERS.into_iter().filter(acts).collect();
+            acting.into_iter().for_each(|param| self.plan.params.entry(param).forget());
+            return Ok(());
+        };
+        let greedy = temperature <= 0.0 || temperature < route.greedy_below;
+        let top_k_given =
+            self.plan.params.entry(Param::TopK).sent.as_ref().is_some_and(|k| *k != Value::Integer(1));
+        if greedy && top_k_given && route.top_k_defeats_greedy {
+            if self.scopes.enforce(Param::Temperature) {
+                return self.defeat(Param::Temperature, "top_k");
+            }
+            self.rewrite(
+                Param::Temperature,
+                Value::Number(1.0),
+                Rewrite::NotGreedy,
+                "here a top_k switches greedy sampling off",
+            );
+        } else if greedy {
+            self.rewrite(
+                Param::Temperature,
+                Value::Number(0.0),
+                Rewrite::Greedy,
+                "the engine takes that as greedy",
+            );
+            let evidence = self.plan.params.entry(Param::Temperature).evidence;
+            for param in FILTERS {
+                let decision = self.plan.params.entry(param);
+                decision.rewrite_to(param.neutral(), Rewrite::Greedy);
+                decision.evidence = if decision.rewrite.is_some() { evidence } else { decision.evidence };
+            }
+        } else if temperature < route.min_temperature {
+            self.rewrite(
+                Param::Temperature,
+                Value::Number(route.min_temperature),
+                Rewrite::MinTemperature,
+                "the engine has no lower one but 0",
+            );
+        }
+        let [chose_temperature, chose_top_k] =
+            [Param::Temperature, Param::TopK].map(|param| self.plan.params.entry(param).source);
+        if self.plan.params.number(Param::TopK) == Some(1.0)
+            && ![Source::Engine, chose_top_k].contains(&chose_temperature)
+        {
+            let message = format!(
+                "top_k is 1, from the {chose_top_k}, so sampling is greedy and the temperature does nothing"
+            );
+            self.plan.warnings.push(WarningCode::GreedyInEffect, Param::TopK, message);
+        }
+        Ok(())
+    }
+
+    fn rewrite_limit(&mut self) {
+        let (param, route) = (Param::MaxTokens, self.route);
+        let Some(limit) = self.plan.params.effective(param).cloned() else { return };
+        let above = |cap: u64| param.magnitude(&limit).is_some_and(|limit| limit > cap as f64);
+        match (self.settings.cap, &limit) {
+            (Cap::At(cap), _) if route.capped && above(cap) => {
+                self.rewrite(param, Value::Integer(cap.into()), Rewrite::Cap, "that is the server's cap");
+            }
+            (Cap::At(cap) | Cap::Perhaps(cap), _) if (route.capped || route.perhaps_capped) && above(cap) => {
+                self.plan.params.entry(param).forget()
+            }
+            (_, Value::Integer(limit)) => {
+                let runs = (limit + i128::from(route.limit_offset)).max(route.always_one_token.into());
+                self.rewrite(
+                    param,
+                    Value::Integer(runs),
+                    Rewrite::LimitOffset,
+                    "that is how the engine counts here",
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn rewrite_bias(&mut self) {
+        let Some((limit, bias)) = self.route.bias_limit.zip(self.plan.params.effective(Param::LogitBias))
+        else {
+            return;
+        };
+        let text = bias.json();
+        let Ok(bias) = Json::parse(text.as_bytes()) else { return };
+        let beyond = |value: Json| value.f64().filter(|value| value.abs() > limit);
+        if bias.members().any(|member| beyond(member.value).is_some()) {
+            let entries = bias.members().map(|member| match beyond(member.value) {
+                Some(value) => format!("{}:{}", member.key.raw(), limit.copysign(value)),
+                None => format!("{}:{}", member.key.raw(), member.value.raw()),
+            });
+            let private = bias.members().any(|member| member.name.parse::<i64>().is_err());
+            let clamped = Value::compound(format!("{{{}}}", entries.collect::<Vec<_>>().join(",")), private);
+            self.rewrite(Param::LogitBias, clamped, Rewrite::BiasLimit, "the engine allows no larger bias");
+        }
+    }
+
+    fn rewrite(&mut self, param: Param, runs: Value, rewrite: Rewrite, why: &str) {
+        let decision = self.plan.params.entry(param);
+        if let Some(sent) = decision
+            .sent
+            .as_ref()
+            .filter(|_| decision.source != Source::Engine && decision.effective.as_ref() != Some(&runs))
+        {
+            self.plan.warnings.push(
+                WarningCode::Rewritten,
+                param,
+                format!("{param} {sent} runs as {runs}: {why}"),
+            );
+        }
+        decision.rewrite_to(runs, rewrite);
+    }
+
+    fn tie_logprobs(&mut self) -> Result<(), Stop> {
+        let params = &self.plan.params;
+        if !self.route.ties_logprobs {
+            return Ok(());
+        }
+        if self.request.streams() && params.number(Param::PromptLogprobs).is_some_and(|count| count != 0.0) {
+            return Err(self.clash([Param::PromptLogprobs; 2], "a stream cannot have prompt_logprobs".into()));
+        }
+        match (params.effective(Param::LogprobTokenIds).and_then(Value::count), params.get(Param::Logprobs)) {
+            (Some(1..), None) => {
+                Err(self.clash([Param::LogprobTokenIds; 2], "logprob_token_ids needs logprobs".into()))
+            }
+            (Some(ids @ 1..), Some(_)) => {
+                self.rewrite(
+                    Param::Logprobs,
+                    Value::Integer(ids as i128),
+                    Rewrite::TokenIds,
+                    "logprob_token_ids says which",
+                );
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_pairs(&self, beam: bool) -> Result<(), Stop> {
+        let number = |param| self.plan.params.number(param);
+        if let Some((min, max)) =
+            number(Param::MinTokens).zip(number(Param::MaxTokens)).filter(|(min, max)| min > max)
+        {
+            return Err(self.clash(
+                [Param::MinTokens, Param::MaxTokens],
+                format!("min_tokens {min} is above max_tokens {max}"),
+            ));
+        }
+        let greedy = self.route.greedy_needs_single && !beam && number(Param::Temperature) == Some(0.0);
+        match number(Param::N).filter(|&n| greedy && n > 1.0) {
+            Some(n) => Err(self
+                .clash([Param::N, Param::Temperature], format!("n is {n}, and must be 1 at temperature 0"))),
+            None => Ok(()),
+        }
+    }
+
+    /// A default gives way; anything else is refused.
+    fn clash(&self, pair: [Param; 2], why: String) -> Stop {
+        let decisions = pair.map(|param| (param, self.plan.params.get(param).cloned().unwrap_or_default()));
+        if let Some((param, _)) =
+            decisions.iter().find(|(_, decision)| decision.action == Some(Action::Defaulted))
+        {
+            return Stop::LeaveOut(*param, why);
+        }
+        let [(first, a), (second, b)] = decisions;
+        let culprit = if a.source != Source::Client && b.source == Source::Client { second } else { first };
+        let other = if first == second { String::new() } else { format!(", {second} from the {}", b.source) };
+        let message = format!("{why} ({first} is from the {}{other}); change {culprit}", a.source);
+        Stop::Refused(Failure::about(Cause::InvalidValue, culprit, message))
+    }
+}

@@ -1,0 +1,88 @@
+//! Fields that the engine will drop without a word: typos, and parameters in the wrong place.
+
+use super::warning::short_key;
+use super::{PlanBuilder, WarningCode};
+use crate::core::engine::{Cause, Failure, Param};
+use crate::core::wire::json::{Member, Object};
+
+impl PlanBuilder<'_> {
+    pub(super) fn name_strays(&mut self) -> Result<(), Failure> {
+        let request = self.request;
+        for member in request.params().members() {
+            // Each spelling of a parameter has had its say.
+            if member.name.contains('.')
+                || Param::spelt(&member.name).is_none() && !self.is_known(&member.name)
+            {
+                if self.route.closed {
+                    let name = short_key(&member.name);
+                    return Err(Failure::about(
+                        Cause::InvalidValue,
+                        &name,
+                        self.unheard(&name, meant(&name)),
+                    ));
+                }
+                self.name_stray(member);
+            }
+        }
+        for member in request.body.members().iter().filter(|_| request.endpoint.nest.is_some()) {
+            if !self.is_known(&member.name) {
+                self.name_stray(member);
+            }
+        }
+        let in_template =
+            request.body.at("chat_template_kwargs").into_iter().flat_map(|kwargs| kwargs.members());
+        for inner in in_template.take(Object::MAX_MEMBERS) {
+            if let Some(param) = inner.name.parse::<Param>().ok().filter(|param| param.is_core()) {
+                self.warn_ignored(&format!("chat_template_kwargs.{param}"), Some(param));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_known(&self, name: &str) -> bool {
+        self.route.accepts.contains(name)
+            || self.route.overriders.contains_key(name)
+            || self.request.endpoint.fields.split_ascii_whitespace().any(|field| field == name)
+    }
+
+    fn name_stray(&mut self, member: &Member) {
+        let name = short_key(&member.name);
+        let warnings = &mut self.plan.warnings;
+        if member.value.non_null().is_none()
+            || warnings.are_full(WarningCode::Ignored)
+            || warnings.cover(&name)
+        {
+            return;
+        }
+        if name.contains('.') {
+            let message = format!("a key named {name} is ignored; write it as an object in an object");
+            return warnings.push(WarningCode::Ignored, &name, message);
+        }
+        // An `extra_body` or `options` object that a client library should have unpacked.
+        let inside = member.value.members().take(Object::MAX_MEMBERS);
+        let inside: Vec<_> =
+            inside.filter_map(|inner| Some((Param::spelt(&inner.name)?, inner.name))).collect();
+        if inside.is_empty() {
+            self.warn_ignored(&name, meant(&name));
+        }
+        for (param, inner) in inside {
+            self.warn_ignored(&format!("{name}.{inner}"), Some(param));
+        }
+    }
+
+    fn warn_ignored(&mut self, field: &str, meant: Option<Param>) {
+        self.plan.warnings.push(WarningCode::Ignored, field, self.unheard(field, meant));
+    }
+}
+
+/// The parameter that `name` is a slip for: `topP`, `Temperature`, `temprature`.
+fn meant(name: &str) -> Option<Param> {
+    let bare = |name: &str| name.replace(['_', '-', ' '], "").to_lowercase();
+    let typed = bare(name);
+    let distances = Param::ALL.iter().flat_map(|&param| {
+        let typed = &typed;
+        let near = param.spellings().map(bare).filter(|spelling| spelling.len().abs_diff(typed.len()) <= 2);
+        near.map(move |spelling| (strsim::osa_distance(typed, &spelling), param))
+    });
+    distances.min().filter(|&(distance, _)| distance <= (typed.len() / 4).min(2)).map(|(_, param)| param)
+}

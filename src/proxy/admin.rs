@@ -1,0 +1,137 @@
+//! The admin port: metrics, health, state and the console.
+
+mod console;
+mod experiments;
+mod explain;
+mod guard;
+mod page;
+mod parameters;
+mod requests;
+mod state;
+mod turn;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use serde_json::json;
+
+use self::console::Console;
+pub use self::guard::NO_TOKEN;
+use crate::core::config::Config;
+use crate::proxy::gateway::{Gateway, ReloadError};
+use crate::proxy::net::json_reply;
+
+pub struct Admin {
+    pub gateway: Arc<Gateway>,
+    /// Reads the configuration again.
+    load: Load,
+    /// True from the first look at the backends until SIGTERM.
+    pub serving: AtomicBool,
+    console: Arc<Console>,
+}
+
+type Load = Box<dyn Fn() -> Result<Config, String> + Send + Sync>;
+/// A status, and what to do about it.
+type Refusal = (StatusCode, String);
+
+const PATHS: [&str; 8] = [
+    "/",
+    "/metrics",
+    "/healthz",
+    "/readyz",
+    "/api/state",
+    "/api/findings",
+    "/api/requests/ID",
+    "POST /api/reload",
+];
+
+impl Admin {
+    pub fn new(gateway: Arc<Gateway>, load: Load) -> Arc<Self> {
+        Arc::new(Self { console: Console::start(gateway.clone()), gateway, load, serving: false.into() })
+    }
+
+    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
+        let (head, body) = request.into_parts();
+        let mut reply = match guard::admit(&self.gateway.fleet.lineup().config, &head) {
+            Ok(()) => self.route(&head, body).await,
+            Err((status, error)) => json_reply(status, &json!({"error": error})),
+        };
+        if reply.status() == StatusCode::UNAUTHORIZED {
+            reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        reply.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        reply.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        reply
+    }
+
+    async fn route(self: Arc<Self>, head: &Parts, body: Incoming) -> Response<Full<Bytes>> {
+        if let Some(file) = page::file(head) {
+            return file.reply();
+        }
+        match (&head.method, head.uri.path()) {
+            (&Method::GET, "/metrics") => text(StatusCode::OK, self.gateway.fleet.metrics.render()),
+            (&Method::GET | &Method::HEAD, "/healthz") => text(StatusCode::OK, "ok\n"),
+            (&Method::GET | &Method::HEAD, "/readyz") => self.readiness(),
+            (&Method::GET, "/api/findings") => {
+                json_reply(StatusCode::OK, &json!(self.gateway.fleet.findings.list()))
+            }
+            (&Method::GET, "/api/state") => json_reply(StatusCode::OK, &state::whole(&self.gateway.fleet)),
+            // As a task, so that a caller who hangs up does not leave it half done.
+            (&Method::POST, "/api/reload") => {
+                let reloaded = tokio::spawn(self.reload()).await;
+                match reloaded.unwrap_or_else(|error| Err(ReloadError::Refused(error.to_string()))) {
+                    Ok(changes) => json_reply(StatusCode::OK, &json!({"changes": changes})),
+                    Err(error) => json_reply(StatusCode::BAD_REQUEST, &json!({"error": error.to_string()})),
+                }
+            }
+            (_, "/api/reload") => {
+                json_reply(StatusCode::METHOD_NOT_ALLOWED, &json!({"error": "this path takes POST"}))
+            }
+            _ => match self.console.answer(head, body).await {
+                Some(Ok(answer)) => json_reply(StatusCode::OK, &answer),
+                Some(Err((status, error))) => json_reply(status, &json!({"error": error})),
+                None => json_reply(StatusCode::NOT_FOUND, &json!({"paths": PATHS})),
+            },
+        }
+    }
+
+    /// An operator's own reload also accepts what has changed on the backends.
+    pub async fn reload(self: Arc<Self>) -> Result<Vec<String>, ReloadError> {
+        self.read_again().await.inspect(|_| self.gateway.fleet.accept_changes())
+    }
+
+    pub async fn read_again(&self) -> Result<Vec<String>, ReloadError> {
+        match self.serving.load(Ordering::Relaxed) {
+            true => self.gateway.reload(&self.load).await,
+            false => Err(ReloadError::Refused("the gateway is starting or stopping".into())),
+        }
+    }
+
+    fn readiness(&self) -> Response<Full<Bytes>> {
+        match (
+            self.serving.load(Ordering::Relaxed),
+            self.gateway.fleet.lineup().backends.iter().any(|backend| backend.view().takes_requests()),
+        ) {
+            (true, _) if self.gateway.fleet.log.bars_service() => {
+                text(StatusCode::SERVICE_UNAVAILABLE, "the audit log is required, and failing\n")
+            }
+            (true, true) => text(StatusCode::OK, "ready\n"),
+            (true, false) => text(StatusCode::SERVICE_UNAVAILABLE, "no backend is up\n"),
+            (false, _) => text(StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
+        }
+    }
+}
+
+fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+    let mut reply = Response::new(Full::new(body.into()));
+    *reply.status_mut() = status;
+    reply
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    reply
+}

@@ -1,0 +1,70 @@
+//! Reads the console's question of what would happen to a body.
+
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{Request, StatusCode};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Refusal;
+use crate::proxy::gateway::Gateway;
+
+const MAX_QUESTION: usize = 1 << 20;
+const MAX_UPLOAD: Duration = Duration::from_secs(10);
+const MAX_HEADERS: usize = 100;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Question {
+    path: String,
+    /// Each like `x-user-id: 42`.
+    #[serde(default)]
+    headers: Vec<String>,
+    key: Option<String>,
+    /// As text, for a parsed one has lost its duplicate keys and the spelling of its numbers.
+    body: String,
+}
+
+impl Question {
+    pub async fn read(body: Incoming) -> Result<Self, Refusal> {
+        let read = tokio::time::timeout(MAX_UPLOAD, Limited::new(body, MAX_QUESTION).collect()).await;
+        let read =
+            read.map_err(|_| (StatusCode::REQUEST_TIMEOUT, format!("no body within {MAX_UPLOAD:?}")))?;
+        let bytes = read.map_err(|error| match error.is::<LengthLimitError>() {
+            true => {
+                let advice = "that is over 1 MiB; shorten the prompt, or use `tokenweir explain`";
+                (StatusCode::PAYLOAD_TOO_LARGE, advice.to_owned())
+            }
+            false => bad(error),
+        })?;
+        serde_json::from_slice(&bytes.to_bytes()).map_err(bad)
+    }
+
+    pub fn answer(self, gateway: &Gateway) -> Result<Value, Refusal> {
+        Ok(json!(gateway.explain(&self.head()?, self.key.as_deref(), &self.body.into())))
+    }
+
+    fn head(&self) -> Result<Parts, Refusal> {
+        if self.headers.len() > MAX_HEADERS {
+            return Err(bad(format!("there are over {MAX_HEADERS} headers")));
+        }
+        let request = Request::post(&self.path).body(());
+        let (mut head, ()) =
+            request.map_err(|_| bad("write the path like /v1/chat/completions"))?.into_parts();
+        for (index, line) in self.headers.iter().enumerate() {
+            let (name, value): (http::HeaderName, _) = line
+                .split_once(':')
+                .and_then(|(name, value)| name.trim().parse().ok().zip(value.trim().parse().ok()))
+                .ok_or_else(|| bad(format!("write header {} like `x-user-id: 42`", index + 1)))?;
+            head.headers.append(name, value);
+        }
+        Ok(head)
+    }
+}
+
+fn bad(why: impl ToString) -> Refusal {
+    (StatusCode::BAD_REQUEST, why.to_string())
+}

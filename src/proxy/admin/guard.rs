@@ -1,0 +1,124 @@
+//! Who may use the admin port.
+
+use std::net::IpAddr;
+
+use http::request::Parts;
+use http::uri::Authority;
+use http::{Method, StatusCode, header};
+
+use crate::core::config::Config;
+use crate::proxy::gateway::bearer;
+use crate::proxy::net::OverLimit;
+
+pub const NO_TOKEN: &str =
+    "the admin port is not on loopback and has no admin_token, so it serves only metrics and health";
+
+/// `Err` has the status and the reason.
+pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static str)> {
+    let (path, said) = (head.uri.path(), |name: &str| head.headers.get(name).map(|value| value.as_bytes()));
+    if matches!(path, "/healthz" | "/readyz") {
+        return Ok(());
+    }
+    // After health: idle scrapers must not get the process killed.
+    if head.extensions.get::<OverLimit>().is_some() {
+        return Err((StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
+    }
+    let host = head.uri.authority().map(|host| host.as_str().as_bytes()).or_else(|| said("host"));
+    if is_cross_origin(head, host) {
+        return Err((StatusCode::FORBIDDEN, "a web page of another origin cannot use the admin port"));
+    }
+    let (token, loopback) = (config.admin_token, config.admin_is_loopback());
+    // Hashes compare in constant time.
+    if token.is_some() && token == bearer(&head.headers).map(blake3::hash) {
+        return Ok(());
+    }
+    // The console's files hold no data, and it is they that ask for the token.
+    if token.is_some() && super::page::file(head).is_some() {
+        return Ok(());
+    }
+    // A page can point a name of its own at this address, and is then of the same origin. Scrapers
+    // elsewhere use names that we cannot know.
+    let is_browser = said("user-agent").is_some_and(|agent| agent.starts_with(b"Mozilla/"));
+    let misnamed = (loopback || is_browser) && host.is_some_and(|host| !is_ours(config, host));
+    match token {
+        Some(_) if path != "/metrics" => {
+            Err((StatusCode::UNAUTHORIZED, "send the admin token, as `Authorization: Bearer TOKEN`"))
+        }
+        None if path != "/metrics" && !loopback => Err((StatusCode::FORBIDDEN, NO_TOKEN)),
+        _ if misnamed => Err((
+            StatusCode::FORBIDDEN,
+            "the admin port does not go by this name; use its address, or add the name to admin_hosts",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Browsers set these headers, and no page can change them.
+fn is_cross_origin(head: &Parts, host: Option<&[u8]>) -> bool {
+    let said = |name: &str| head.headers.get(name).map(|value| value.as_bytes());
+    let is_own = |origin: &[u8]| {
+        let origin = origin.strip_prefix(b"http://").or_else(|| origin.strip_prefix(b"https://"));
+        origin.zip(host).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host))
+    };
+    // The page that a link is on cannot read where it leads.
+    let follows_link = head.method == Method::GET && said("sec-fetch-dest") == Some(b"document");
+    said(header::ORIGIN.as_str()).is_some_and(|origin| !is_own(origin))
+        || said("sec-fetch-site")
+            .is_some_and(|site| !matches!(site, b"same-origin" | b"none") && !follows_link)
+}
+
+fn is_ours(config: &Config, host: &[u8]) -> bool {
+    Authority::try_from(host).is_ok_and(|authority| {
+        let name = authority.host().trim_end_matches('.');
+        name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            || name.eq_ignore_ascii_case("localhost")
+            || config.admin_hosts.iter().any(|ours| ours.eq_ignore_ascii_case(name))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::config::tests::parse;
+
+    /// For `/healthz`, `/metrics` and `/api/state`.
+    fn statuses(config: &str, headers: &[(&str, &str)]) -> [u16; 3] {
+        ["/healthz", "/metrics", "/api/state"].map(|path| {
+            let request = headers
+                .iter()
+                .fold(http::Request::get(path), |request, (name, value)| request.header(*name, *value));
+            let head = request.body(()).unwrap().into_parts().0;
+            admit(&parse(config).unwrap(), &head).map_or_else(|(status, _)| status.as_u16(), |()| 200)
+        })
+    }
+
+    #[test]
+    fn beyond_loopback_all_but_metrics_and_health_need_the_token() {
+        let (open, name) = ("admin = '0.0.0.0:8081'", ("host", "gateway.internal:8081"));
+        let guarded = format!("{open}\nadmin_token = 'env:T'");
+        assert_eq!(statuses(open, &[name]), [200, 200, 403]);
+        assert_eq!(statuses(open, &[("host", "127.0.0.1"), ("authorization", "Bearer ")]), [200, 200, 403]);
+        assert_eq!(statuses(&guarded, &[name]), [200, 200, 401]);
+        assert_eq!(statuses(&guarded, &[name, ("authorization", "Bearer U")]), [200, 200, 401]);
+        assert_eq!(statuses(&guarded, &[name, ("authorization", "Bearer T")]), [200; 3]);
+        assert_eq!(statuses(&guarded, &[name, ("user-agent", "Mozilla/5.0")]), [200, 403, 401]);
+    }
+
+    #[test]
+    fn the_consoles_files_need_no_token_where_one_can_be_given() {
+        let head =
+            http::Request::get("/").header("host", "gateway.internal").body(()).unwrap().into_parts().0;
+        let configs = ["", "admin = '0.0.0.0:8081'", "admin = '0.0.0.0:8081'\nadmin_token = 'env:T'"];
+        assert_eq!(configs.map(|config| admit(&parse(config).unwrap(), &head).is_ok()), [false, false, true]);
+    }
+
+    #[test]
+    fn on_loopback_only_its_own_names_work() {
+        for host in ["localhost:8081", "LOCALHOST.", "127.0.0.1:8081", "[::1]:8081", "ops.test:443"] {
+            assert_eq!(statuses("admin_hosts = ['Ops.test']", &[("host", host)]), [200; 3], "{host}");
+        }
+        for host in ["page.test:8081", "localhost.page.test", "127.0.0.1.page.test", ""] {
+            assert_eq!(statuses("", &[("host", host)]), [200, 403, 403], "{host}");
+        }
+    }
+}

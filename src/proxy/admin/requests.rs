@@ -1,0 +1,42 @@
+//! What happened to a request, as `audit show` finds it.
+
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::Refusal;
+use super::turn::{Patience, failed};
+use crate::proxy::audit::{look_up, newest_first};
+use crate::proxy::backends::Fleet;
+
+/// For each of up to two passes.
+const MAX_SEARCH: Duration = Duration::from_secs(10);
+
+pub fn find(fleet: &Fleet, id: &str, patience: &Patience) -> Result<Value, Refusal> {
+    fleet.log.flush();
+    let (dirs, mut complete) = ([fleet.lineup().config.audit.dir.clone()], true);
+    let found = look_up(id, None, |visit| {
+        let patience = patience.renewed();
+        newest_first(&dirs, |place, piece| {
+            if patience.lasts(MAX_SEARCH) {
+                return visit(place, piece);
+            }
+            complete = false;
+            ControlFlow::Break(())
+        })
+    })
+    .map_err(failed)?;
+    if !found.has_request() {
+        let searched = if complete { "this replica's audit folder" } else { "the newest part of the log" };
+        let advice = format!(
+            "no request in {searched} has this id; a record is written when its request ends, and \
+             `tokenweir audit show ID --dir DIR` searches whole folders, other replicas' too"
+        );
+        return Err((StatusCode::NOT_FOUND, advice));
+    }
+    let complete = complete && !found.more_requests && found.more_lines == 0;
+    let lines: Vec<_> = found.lines.into_iter().map(|(_, line)| line).collect();
+    Ok(json!({"lines": lines, "complete": complete}))
+}

@@ -1,0 +1,42 @@
+//! Scores for earlier requests. They go into the log as they are; `report` joins them to their requests.
+
+use jiff::Timestamp;
+
+use crate::core::engine::{Cause, Endpoint, Failure};
+use crate::core::record::{LogEntry, MAX_MAGNITUDE, MAX_METRIC_NAME, Time};
+use crate::core::sampling::RequestBody;
+
+pub fn read(bytes: &[u8], key: Option<&str>) -> Result<LogEntry, Failure> {
+    let body = RequestBody::read(&Endpoint::FEEDBACK, bytes)?.body;
+    let invalid = |field: &str, must: &str| {
+        Failure::about(Cause::InvalidValue, field, format!("{field} must be {must}"))
+            .got(body.get(field).map_or("nothing", |given| given.raw()))
+    };
+    let text = |field: &str, is_sound: fn(&str) -> bool, must: &str| {
+        let text = body.at(field).and_then(|given| given.str()).filter(|text| is_sound(text));
+        text.map(String::from).ok_or_else(|| invalid(field, must))
+    };
+    let value = body.at("value").and_then(|value| value.bool().map(f64::from).or(value.f64()));
+    Ok(LogEntry::Feedback {
+        time: Time(Timestamp::now()),
+        id: text("id", is_id, "the x-tokenweir-id of a reply")?,
+        metric: text(
+            "metric",
+            is_name,
+            &format!("a name of up to {MAX_METRIC_NAME} letters, digits, spaces and _-.:/"),
+        )?,
+        value: value
+            .filter(|value| value.abs() <= MAX_MAGNITUDE)
+            .ok_or_else(|| invalid("value", "a number within ±1e100, true or false"))?,
+        key: key.map(str::to_owned),
+    })
+}
+
+fn is_id(text: &str) -> bool {
+    ulid::Ulid::from_string(text).is_ok_and(|id| id.to_string() == text)
+}
+
+fn is_name(text: &str) -> bool {
+    (1..=MAX_METRIC_NAME).contains(&text.chars().count())
+        && text.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
+}

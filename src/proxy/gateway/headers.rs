@@ -1,0 +1,113 @@
+//! Which headers cross the gateway, and the ones that it adds.
+
+use http::{HeaderMap, HeaderName, HeaderValue, header};
+
+use crate::core::config::Config;
+use crate::core::experiment::ARM_HEADER;
+use crate::core::record::RequestRecord;
+use crate::proxy::backends::Backend;
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const ID: HeaderName = HeaderName::from_static("x-tokenweir-id");
+const ARM: HeaderName = HeaderName::from_static(ARM_HEADER);
+const PARAMS: HeaderName = HeaderName::from_static("x-tokenweir-params");
+const WARNINGS: HeaderName = HeaderName::from_static("x-tokenweir-warnings");
+const HOP_BY_HOP: [&str; 9] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+/// With these a client could pick a rank, jump the queue, override the body or have it decoded again.
+const CONTROLS: [&str; 7] = [
+    "x-tokenweir-",
+    "x-override-",
+    "x-data-parallel-rank",
+    "x-vllm-",
+    "x-sgl-",
+    "x-smg-",
+    "x-body-compressed",
+];
+/// We read the reply, so it must not be compressed. The others are about the client's own connection.
+const NOT_FOR_ENGINES: [&str; 4] = ["accept-encoding", "host", "content-length", "expect"];
+const KEYS: [&str; 2] = ["authorization", "x-api-key"];
+
+pub fn towards_engine(client: &HeaderMap, config: &Config, backend: &Backend, id: &str) -> HeaderMap {
+    let (is_hop_by_hop, authorization) = (is_hop_by_hop(client), &backend.config.authorization);
+    let stops = |name: &HeaderName| {
+        let is_control = CONTROLS.iter().any(|control| name.as_str().starts_with(control));
+        is_hop_by_hop(&name)
+            || NOT_FOR_ENGINES.contains(&name.as_str())
+            || is_control && !config.pass_headers.contains(name)
+            || KEYS.contains(&name.as_str()) && (!config.keys.is_empty() || authorization.is_some())
+    };
+    let mut headers = HeaderMap::with_capacity(client.len() + 3);
+    for (name, value) in client.iter().filter(|(name, _)| !stops(name)) {
+        headers.append(name, value.clone());
+    }
+    if let Some(key) = authorization {
+        headers.insert(header::AUTHORIZATION, key.clone());
+    }
+    if !headers.contains_key(REQUEST_ID) {
+        set(&mut headers, REQUEST_ID, id);
+    }
+    headers
+}
+
+pub fn towards_client(headers: &mut HeaderMap, record: &RequestRecord, streams: bool) {
+    let hop_by_hop: Vec<_> = headers.keys().filter(is_hop_by_hop(headers)).cloned().collect();
+    hop_by_hop.iter().for_each(|name| drop(headers.remove(name)));
+    hide_addresses(headers);
+    if streams {
+        // We may take an event out, or add an error.
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    set(headers, ID, &record.id);
+    set(headers, REQUEST_ID, record.request_id.as_ref().unwrap_or(&record.id));
+    let mut arms = String::new();
+    for (name, exposure) in record.experiments.iter().filter(|(_, exposure)| !exposure.blind) {
+        if let Some(arm) = &exposure.arm {
+            arms.extend([if arms.is_empty() { "" } else { ", " }, name, "=", arm]);
+        }
+    }
+    set(headers, ARM, &arms);
+    // The values would give the arm away, and so would leaving them out only for the enrolled.
+    if record.experiments.values().all(|exposure| !exposure.blind) {
+        set(headers, PARAMS, record.params.header());
+        set(headers, WARNINGS, &record.warnings.header());
+    }
+}
+
+/// A redirect keeps its path, and so leads back to the gateway.
+fn hide_addresses(headers: &mut HeaderMap) {
+    headers.remove(header::ALT_SVC);
+    for name in [header::LOCATION, header::CONTENT_LOCATION] {
+        let Some(value) = headers.remove(&name) else { continue };
+        let path = http::Uri::try_from(value.as_bytes()).ok().and_then(|uri| uri.into_parts().path_and_query);
+        let path = path.filter(|path| !path.as_str().starts_with("//"));
+        headers.extend(path.and_then(|path| Some((name, path.as_str().parse().ok()?))));
+    }
+}
+
+/// Whether a header is for the next hop alone: by its nature, or because `Connection` names it.
+fn is_hop_by_hop(headers: &HeaderMap) -> impl Fn(&&HeaderName) -> bool {
+    let lists = headers.get_all(header::CONNECTION);
+    move |name| {
+        let mut named = lists.iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
+        HOP_BY_HOP.contains(&name.as_str())
+            || named.any(|named| named.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
+    }
+}
+
+/// An empty value is no header.
+fn set(headers: &mut HeaderMap, name: HeaderName, value: &str) {
+    match HeaderValue::from_str(value).ok().filter(|value| !value.is_empty()) {
+        Some(value) => headers.insert(name, value),
+        None => headers.remove(name),
+    };
+}

@@ -1,0 +1,22 @@
+//! HTTP on sockets: the one client and the one accept loop that everything else uses.
+
+mod activity;
+pub mod client;
+mod connection;
+mod server;
+mod socket;
+mod streams;
+mod trust;
+
+use bytes::Bytes;
+pub use client::{FetchedReply, HttpClient, NetError, ResponseBody, root_cause};
+use http::{HeaderValue, Response, StatusCode, header};
+use http_body_util::Full;
+pub use server::{ConnectionSettings, OverLimit, bind, room_for_connections, serve, serve_until};
+
+pub fn json_reply(status: StatusCode, body: &serde_json::Value) -> Response<Full<Bytes>> {
+    let mut reply = Response::new(Full::from(body.to_string()));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    reply
+}

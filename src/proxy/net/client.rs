@@ -1,0 +1,188 @@
+//! The pooled HTTP/1.1 client towards engines. hyper-util connects, and httparse reads heads. The rest is ours, because
+//! hyper's client spends a task, two channels and two buffers on each stream.
+
+mod exchange;
+pub mod framing;
+pub mod head;
+mod pool;
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
+use hyper_util::client::legacy::connect::HttpConnector;
+use rustls::pki_types::CertificateDer;
+use tower::ServiceExt;
+
+pub use self::exchange::ResponseBody;
+use self::pool::{Pool, Socket};
+use crate::core::config::Config;
+use crate::core::wire::pieces::Pieces;
+
+const CONNECT: Duration = Duration::from_secs(2);
+/// A host that vanishes sends no reset, so a quiet connection is probed.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+/// ENFILE, EMFILE and ENOBUFS.
+const EXHAUSTED: [i32; 3] = [23, 24, 105];
+const MAX_FETCHED: usize = 32 << 20;
+
+#[derive(Clone)]
+pub struct HttpClient {
+    connector: HttpsConnector<HttpConnector>,
+    /// For the name, the connection and TLS together.
+    deadline: Duration,
+    pool: Arc<Pool>,
+}
+
+/// A reply read to its end.
+pub struct FetchedReply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NetError {
+    /// Nothing was sent.
+    #[error("cannot connect: {0}")]
+    Connect(String),
+    /// Nothing was sent, and nothing refused us either.
+    #[error("cannot connect: {0}")]
+    Unreachable(String),
+    /// Nothing was sent, for want of a file descriptor or a buffer on our side.
+    #[error("cannot connect: {0}")]
+    Exhausted(String),
+    #[error("the exchange broke off: {0}")]
+    Broken(String),
+    #[error("the reply is over {} MiB", MAX_FETCHED >> 20)]
+    TooLarge,
+    #[error("no reply within {0:?}")]
+    Timeout(Duration),
+    #[error("{0} answers {1}")]
+    Unhealthy(&'static str, StatusCode),
+}
+
+impl HttpClient {
+    pub fn new() -> Self {
+        Self::build(CONNECT, &[])
+    }
+
+    /// With the deadline for connecting and the authorities that `config` gives.
+    pub fn under(config: &Config) -> Self {
+        Self::build(config.deadlines.connect, &config.tls.trust)
+    }
+
+    fn build(deadline: Duration, authorities: &[CertificateDer<'static>]) -> Self {
+        let mut tcp = HttpConnector::new();
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(deadline));
+        tcp.set_keepalive(Some(KEEPALIVE));
+        tcp.set_keepalive_interval(Some(KEEPALIVE));
+        tcp.enforce_http(false);
+        let roots = HttpsConnectorBuilder::new().with_tls_config(super::trust::trusting(authorities));
+        Self {
+            connector: roots.https_or_http().enable_http1().wrap_connector(tcp),
+            deadline,
+            pool: Arc::default(),
+        }
+    }
+
+    /// Returns at the reply's head. Dropping the future or the body closes the connection.
+    pub async fn send(&self, request: Request<Pieces>) -> Result<Response<ResponseBody>, NetError> {
+        let origin = request.uri().scheme().cloned().zip(request.uri().authority().cloned());
+        let origin = origin.ok_or_else(|| NetError::Connect("the URL lacks a scheme or a host".into()))?;
+        let socket = match self.pool.take(&origin) {
+            Some(socket) => socket,
+            None => Box::pin(self.connect(request.uri().clone())).await?,
+        };
+        let reply = ResponseBody::start(socket, (self.pool.clone(), origin), request.into_parts());
+        reply.await.map_err(|error| NetError::Broken(root_cause(&error)))
+    }
+
+    async fn connect(&self, uri: Uri) -> Result<Socket, NetError> {
+        let connected = tokio::time::timeout(self.deadline, self.connector.clone().oneshot(uri)).await;
+        let connected = connected
+            .map_err(|_| NetError::Unreachable(format!("no connection within {:?}", self.deadline)))?;
+        Ok(match connected.map_err(|error| NetError::connecting(&*error))? {
+            MaybeHttpsStream::Http(tcp) => Box::pin(tcp.into_inner()),
+            MaybeHttpsStream::Https(tls) => Box::pin(tls.into_inner()),
+        })
+    }
+
+    /// POSTs `json`, or GETs without it, and reads the whole reply within `deadline`.
+    pub async fn fetch(
+        &self,
+        url: &str,
+        json: Option<Bytes>,
+        authorization: Option<&HeaderValue>,
+        deadline: Duration,
+    ) -> Result<FetchedReply, NetError> {
+        let mut request = Request::builder().uri(url);
+        if json.is_some() {
+            request = request.method(Method::POST).header(header::CONTENT_TYPE, "application/json");
+        }
+        if let Some(authorization) = authorization {
+            request = request.header(header::AUTHORIZATION, authorization);
+        }
+        let request = request.body(json.unwrap_or_default());
+        self.exchange(request.map_err(|error| NetError::Connect(error.to_string()))?, deadline).await
+    }
+
+    /// Reads the whole reply within `deadline`.
+    pub async fn exchange(
+        &self,
+        request: Request<Bytes>,
+        deadline: Duration,
+    ) -> Result<FetchedReply, NetError> {
+        let exchange = async {
+            let (head, body) = self.send(request.map(Into::into)).await?.into_parts();
+            let body = Limited::new(body, MAX_FETCHED).collect().await;
+            let body = body.map_err(|error| match error.is::<LengthLimitError>() {
+                true => NetError::TooLarge,
+                false => NetError::Broken(root_cause(&*error)),
+            });
+            Ok(FetchedReply { status: head.status, headers: head.headers, body: body?.to_bytes() })
+        };
+        tokio::time::timeout(deadline, exchange).await.map_err(|_| NetError::Timeout(deadline))?
+    }
+}
+
+impl NetError {
+    fn connecting(error: &(dyn Error + 'static)) -> Self {
+        use io::ErrorKind::{AddrNotAvailable, HostUnreachable, NetworkUnreachable, TimedOut};
+        let mut causes = std::iter::successors(Some(error), |&error| error.source());
+        let cause = causes.find_map(|error| error.downcast_ref::<io::Error>());
+        let variant = match cause.map(|cause| (cause.kind(), cause.raw_os_error())) {
+            Some((TimedOut | AddrNotAvailable | HostUnreachable | NetworkUnreachable, _)) => {
+                Self::Unreachable
+            }
+            Some((_, Some(code))) if EXHAUSTED.contains(&code) => Self::Exhausted,
+            _ => Self::Connect,
+        };
+        let cause = root_cause(error);
+        variant(if cause.contains("InvalidContentType") {
+            "it does not speak TLS; try http://".into()
+        } else {
+            cause
+        })
+    }
+}
+
+fn invalid(why: impl Into<Box<dyn Error + Send + Sync>>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}
+
+pub fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,117 @@
+//! Connections between two requests.
+
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::task::{Context, Waker};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use http::uri::{Authority, Scheme};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::task::unconstrained;
+
+/// vLLM, SGLang and llama.cpp all close a connection after 5 s of silence.
+const IDLE: Duration = Duration::from_secs(4);
+const MAX_IDLE_PER_ORIGIN: usize = 1024;
+
+pub trait Transport: AsyncRead + AsyncWrite + Send + Sync {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync> Transport for T {}
+
+/// TCP, or TLS over it.
+pub type Socket = Pin<Box<dyn Transport>>;
+pub type Origin = (Scheme, Authority);
+
+#[derive(Default)]
+pub struct Pool(Mutex<Idle>);
+
+#[derive(Default)]
+struct Idle {
+    /// The oldest first, each with when it was last used.
+    sockets: HashMap<Origin, Vec<(Socket, Instant)>>,
+    is_swept: bool,
+}
+
+impl Pool {
+    /// The last one to be used, so that the others can expire.
+    pub fn take(&self, origin: &Origin) -> Option<Socket> {
+        loop {
+            let (mut socket, used) = self.idle().sockets.get_mut(origin)?.pop()?;
+            if used.elapsed() < IDLE && is_silent(&mut socket) {
+                return Some(socket);
+            }
+        }
+    }
+
+    pub fn put(self: &Arc<Self>, origin: Origin, socket: Socket) {
+        let mut idle = self.idle();
+        let sockets = idle.sockets.entry(origin).or_default();
+        if sockets.len() < MAX_IDLE_PER_ORIGIN {
+            sockets.push((socket, Instant::now()));
+        }
+        if !std::mem::replace(&mut idle.is_swept, true) {
+            tokio::spawn(sweep(Arc::downgrade(self)));
+        }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Idle> {
+        crate::core::sync::lock(&self.0)
+    }
+}
+
+/// One that can be read has been closed, or has said what no request asked for.
+fn is_silent(socket: &mut Socket) -> bool {
+    // A task that has used up its turn would find every socket pending.
+    pin!(unconstrained(socket.read_u8())).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+}
+
+async fn sweep(pool: Weak<Pool>) {
+    loop {
+        tokio::time::sleep(IDLE / 4).await;
+        let Some(pool) = pool.upgrade() else { return };
+        // Closing them takes time, which is not spent under the lock.
+        let mut expired = Vec::new();
+        pool.idle().sockets.retain(|_, sockets| {
+            expired.extend(sockets.extract_if(.., |(_, used)| used.elapsed() >= IDLE));
+            !sockets.is_empty()
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{DuplexStream, duplex};
+
+    use super::*;
+
+    fn origin(host: &'static str) -> Origin {
+        (Scheme::HTTP, Authority::from_static(host))
+    }
+
+    /// Returns the engine's end.
+    fn put(pool: &Arc<Pool>, host: &'static str) -> DuplexStream {
+        let (ours, theirs) = duplex(1);
+        pool.put(origin(host), Box::pin(ours));
+        theirs
+    }
+
+    #[tokio::test]
+    async fn it_keeps_so_many_for_each_origin_and_gives_none_to_another() {
+        let pool = Arc::default();
+        let _engines: Vec<_> = (0..=MAX_IDLE_PER_ORIGIN).map(|_| put(&pool, "a:1")).collect();
+        assert!(
+            pool.take(&origin("a:2")).is_none() && pool.take(&(Scheme::HTTPS, origin("a:1").1)).is_none()
+        );
+        assert_eq!(std::iter::from_fn(|| pool.take(&origin("a:1"))).count(), MAX_IDLE_PER_ORIGIN);
+    }
+
+    #[tokio::test]
+    async fn one_that_an_engine_may_be_about_to_close_is_not_used_and_is_closed_unasked() {
+        let pool = Arc::default();
+        let [_asked_for, mut forgotten] = ["a", "b"].map(|host| put(&pool, host));
+        pool.idle().sockets.values_mut().flatten().for_each(|(_, used)| *used -= IDLE);
+        assert!(pool.take(&origin("a")).is_none());
+        let closed = forgotten.read_u8();
+        assert!(tokio::time::timeout(IDLE * 10, closed).await.unwrap().is_err());
+    }
+}

@@ -1,0 +1,315 @@
+//! Every metric, in one file. No ratio is among them: ratios are taken of rates, in the query.
+
+mod count;
+mod reading;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{PoisonError, RwLock};
+
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+};
+
+pub use self::reading::{Counts, Reading, Totals};
+use crate::core::config::{Arm, Experiment};
+use crate::core::record::Finding;
+
+/// The label of a model that neither the configuration nor a backend names.
+pub const OTHER_MODEL: &str = "other";
+const PREFIX: &str = "tokenweir";
+const MAX_MODELS: usize = 1024;
+const VALID: &str = "the names here are valid and distinct";
+const SECONDS: [f64; 20] = [
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 180.0,
+    600.0, 1800.0,
+];
+
+pub struct Metrics {
+    registry: Registry,
+    /// Each metric's name, and whether it is a histogram.
+    names: Vec<(String, bool)>,
+    models: RwLock<HashSet<String>>,
+    /// Of each running experiment. A request that outlives its arm must not bring the series back.
+    arms: RwLock<BTreeMap<String, Vec<String>>>,
+    queries: IntCounterVec,
+    hits: IntCounterVec,
+    unreported: IntCounterVec,
+    predicted: IntCounterVec,
+    engine_queries: IntCounterVec,
+    engine_hits: IntCounterVec,
+    arm_queries: IntCounterVec,
+    arm_hits: IntCounterVec,
+    arm_requests: IntCounterVec,
+    enrolments: IntCounterVec,
+    requests: IntCounterVec,
+    routes: IntCounterVec,
+    actions: IntCounterVec,
+    shadowed: IntCounterVec,
+    displaced: IntCounterVec,
+    warnings: IntCounterVec,
+    confirmations: IntCounterVec,
+    pub audit_lost: prometheus::IntCounter,
+    pub audit_unexported: prometheus::IntCounter,
+    share_events: IntCounterVec,
+    pub share_replicas: IntGauge,
+    pub queue_requests: IntGauge,
+    pub queue_bytes: IntGauge,
+    in_flight: IntGaugeVec,
+    findings: IntGaugeVec,
+    ttft: HistogramVec,
+    inter_token: HistogramVec,
+    duration: HistogramVec,
+    queue: HistogramVec,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let registry = Registry::new_custom(Some(PREFIX.into()), None).expect(VALID);
+        let names = RefCell::new(Vec::new());
+        let named = |name: &'static str, is_histogram| {
+            names.borrow_mut().push((format!("{PREFIX}_{name}"), is_histogram));
+            name
+        };
+        let counter = |name, labels: &[&str], help| {
+            register(&registry, IntCounterVec::new(Opts::new(named(name, false), help), labels))
+        };
+        let gauge = |name, labels: &[&str], help| {
+            register(&registry, IntGaugeVec::new(Opts::new(named(name, false), help), labels))
+        };
+        let seconds = |name, help| {
+            register(
+                &registry,
+                HistogramVec::new(
+                    HistogramOpts::new(named(name, true), help).buckets(SECONDS.into()),
+                    &["pool", "model"],
+                ),
+            )
+        };
+        let (cache, arm) = (["pool", "backend", "model"], ["experiment", "arm"]);
+        Self {
+            queries: counter(
+                "prefix_cache_queries_total",
+                &cache,
+                "Prompt tokens of replies that report cached tokens.",
+            ),
+            hits: counter(
+                "prefix_cache_hits_total",
+                &cache,
+                "Prompt tokens that the engine found in its cache.",
+            ),
+            unreported: counter(
+                "prefix_cache_unreported_total",
+                &cache,
+                "Prompt tokens of replies that do not say.",
+            ),
+            predicted: counter(
+                "prefix_cache_predicted_hits_total",
+                &cache,
+                "The hits that the gateway expected among the queries.",
+            ),
+            engine_queries: counter(
+                "engine_prefix_cache_queries_total",
+                &cache[..2],
+                "The engine's own count of tokens looked up, across its restarts.",
+            ),
+            engine_hits: counter(
+                "engine_prefix_cache_hits_total",
+                &cache[..2],
+                "The engine's own count of tokens found, across its restarts.",
+            ),
+            arm_queries: counter(
+                "arm_prefix_cache_queries_total",
+                &arm,
+                "Prompt tokens of an arm's replies that report cached tokens.",
+            ),
+            arm_hits: counter("arm_prefix_cache_hits_total", &arm, "Those of them that were cached."),
+            arm_requests: counter(
+                "arm_requests_total",
+                &arm,
+                "Requests hashed into an arm, however they ended.",
+            ),
+            enrolments: counter(
+                "enrolments_total",
+                &["experiment", "reason"],
+                "Requests that an experiment covers, by why they are in or out.",
+            ),
+            requests: counter("requests_total", &["model", "surface", "outcome"], "Requests, when they end."),
+            routes: counter(
+                "routes_total",
+                &["pool", "reason"],
+                "Requests, by why their backend was chosen.",
+            ),
+            actions: counter(
+                "param_actions_total",
+                &["model", "param", "action"],
+                "What was done with parameters.",
+            ),
+            shadowed: counter(
+                "param_shadow_actions_total",
+                &["model", "param", "action"],
+                "What shadow rules would have done.",
+            ),
+            displaced: counter(
+                "param_defaults_displaced_total",
+                &["model", "key", "param"],
+                "Clients' values that differ from a default.",
+            ),
+            warnings: counter("warnings_total", &["model", "code"], "Warnings in records."),
+            confirmations: counter(
+                "confirmations_total",
+                &["pool", "result"],
+                "Checks against an engine's render route.",
+            ),
+            audit_lost: counter("audit_lost_total", &[], "Audit entries that did not reach the disk.")
+                .with_label_values(&[""; 0]),
+            audit_unexported: counter(
+                "audit_unexported_total",
+                &[],
+                "Audit lines that are on disk, and did not reach the collector.",
+            )
+            .with_label_values(&[""; 0]),
+            share_events: counter(
+                "share_events_total",
+                &["result"],
+                "Events between replicas, and entries or overflows that lost some.",
+            ),
+            share_replicas: gauge("share_replicas", &[], "The other replicas that this one hears.")
+                .with_label_values(&[""; 0]),
+            queue_requests: gauge("queue_requests", &[], "Requests that wait at the gateway.")
+                .with_label_values(&[""; 0]),
+            queue_bytes: gauge("queue_bytes", &[], "The bytes of their bodies.").with_label_values(&[""; 0]),
+            in_flight: gauge(
+                "requests_in_flight",
+                &["pool", "backend"],
+                "Requests that a backend is working on.",
+            ),
+            findings: gauge("findings", &["pool", "backend", "code"], "1 while a finding stands."),
+            ttft: seconds("time_to_first_token_seconds", "From arrival to a stream's first output."),
+            inter_token: seconds(
+                "inter_token_latency_seconds",
+                "Between a stream's outputs, which may hold several tokens.",
+            ),
+            duration: seconds("request_duration_seconds", "From arrival to the reply's end."),
+            queue: seconds("queue_time_seconds", "Waited at the gateway for a backend."),
+            models: RwLock::default(),
+            arms: RwLock::default(),
+            names: names.take(),
+            registry,
+        }
+    }
+
+    /// Every name that we export, and whether it is a histogram. A scrape lacks those not yet used.
+    pub fn names() -> Vec<(String, bool)> {
+        Self::new().names
+    }
+
+    pub fn render(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    /// Starts a backend's cache counters at 0, so that the first request shows in a rate.
+    /// `model` is from the configuration or from the backend, never from a client.
+    pub fn expect(&self, pool: &str, backend: &str, model: &str) {
+        let mut models = self.models.write().unwrap_or_else(PoisonError::into_inner);
+        if models.len() < MAX_MODELS {
+            models.insert(model.to_owned());
+        }
+        let model = if models.contains(model) { model } else { OTHER_MODEL };
+        for counter in self.cache() {
+            counter.with_label_values(&[pool, backend, model]);
+        }
+    }
+
+    /// Starts their arms' counters at 0, and removes the series of experiments and arms that have ended.
+    pub fn expect_experiments(&self, experiments: &[Experiment]) {
+        let mut running = self.arms.write().unwrap_or_else(PoisonError::into_inner);
+        let names = |arms: &[Arm]| arms.iter().map(|arm| arm.name.clone()).collect();
+        *running =
+            experiments.iter().map(|experiment| (experiment.name.clone(), names(&experiment.arms))).collect();
+        retain(&self.enrolments, ["experiment", "reason"], |[name, _]| running.contains_key(name));
+        for counter in [&self.arm_queries, &self.arm_hits, &self.arm_requests] {
+            retain(counter, ["experiment", "arm"], |[name, arm]| {
+                running.get(name).is_some_and(|arms| arms.iter().any(|own| own == arm))
+            });
+            for (name, arms) in running.iter() {
+                arms.iter().for_each(|arm| drop(counter.with_label_values(&[name, arm])));
+            }
+        }
+    }
+
+    /// Removes a backend's series.
+    pub fn forget(&self, pool: &str, backend: &str) {
+        self.in_flight.remove_label_values(&[pool, backend]).ok();
+        self.engine_queries.remove_label_values(&[pool, backend]).ok();
+        self.engine_hits.remove_label_values(&[pool, backend]).ok();
+        let models = self.models.read().unwrap_or_else(PoisonError::into_inner);
+        for model in models.iter().map(String::as_str).chain([OTHER_MODEL]) {
+            self.cache()
+                .iter()
+                .for_each(|counter| counter.remove_label_values(&[pool, backend, model]).unwrap_or_default());
+        }
+    }
+
+    /// Adds what the engine's own counters have grown by.
+    pub fn engine_cache(&self, pool: &str, backend: &str, queries: u64, hits: u64) {
+        self.engine_queries.with_label_values(&[pool, backend]).inc_by(queries);
+        self.engine_hits.with_label_values(&[pool, backend]).inc_by(hits);
+    }
+
+    pub fn in_flight(&self, pool: &str, backend: &str) -> IntGauge {
+        self.in_flight.with_label_values(&[pool, backend])
+    }
+
+    pub fn inter_token(&self, pool: &str, model: &str) -> Histogram {
+        self.inter_token.with_label_values(&[pool, self.label(model)])
+    }
+
+    pub fn finding(&self, finding: &Finding, stands: bool) {
+        let labels = [&*finding.pool, &finding.backend, finding.code.into()];
+        match stands {
+            true => self.findings.with_label_values(&labels).set(1),
+            false => self.findings.remove_label_values(&labels).unwrap_or_default(),
+        }
+    }
+
+    pub fn share_events(&self, result: &'static str, events: usize) {
+        self.share_events.with_label_values(&[result]).inc_by(events as u64);
+    }
+
+    pub fn confirmation(&self, pool: &str, result: &str) {
+        self.confirmations.with_label_values(&[pool, result]).inc();
+    }
+
+    fn cache(&self) -> [&IntCounterVec; 4] {
+        [&self.queries, &self.hits, &self.unreported, &self.predicted]
+    }
+
+    fn label<'m>(&self, model: &'m str) -> &'m str {
+        if self.models.read().unwrap_or_else(PoisonError::into_inner).contains(model) {
+            model
+        } else {
+            OTHER_MODEL
+        }
+    }
+}
+
+/// `labels` are all of the counter's, in their order.
+fn retain(counter: &IntCounterVec, labels: [&str; 2], stays: impl Fn([&str; 2]) -> bool) {
+    for series in counter.collect().iter().flat_map(|family| family.get_metric()) {
+        let value = |name| {
+            series.get_label().iter().find(|label| label.name() == name).map_or("", |label| label.value())
+        };
+        let values = labels.map(value);
+        if !stays(values) {
+            counter.remove_label_values(&values).ok();
+        }
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<C>) -> C {
+    let collector = made.expect(VALID);
+    registry.register(Box::new(collector.clone())).expect(VALID);
+    collector
+}

@@ -1,0 +1,87 @@
+//! What a request's record adds to the metrics.
+
+use std::sync::PoisonError;
+
+use prometheus::IntCounterVec;
+
+use super::Metrics;
+use crate::core::experiment::EnrolmentReason;
+use crate::core::record::RequestRecord;
+
+impl Metrics {
+    pub fn count(&self, record: &RequestRecord, model: &str) {
+        let model = self.label(model);
+        self.requests.with_label_values(&[model, record.surface.into(), record.outcome.into()]).inc();
+        for warning in record.warnings.iter() {
+            self.warnings.with_label_values(&[model, warning.code.into()]).inc();
+        }
+        self.count_params(record, model);
+        self.count_arms(record);
+        let Some(pool) = record.pool.as_deref() else { return };
+        // One that ended in the queue may have waited for an earlier attempt too.
+        let waits = [record.queue, record.route.as_ref().map(|route| route.queue)];
+        if let Some(waited) = waits.into_iter().flatten().map(|wait| wait.0).reduce(|a, b| a + b) {
+            self.queue.with_label_values(&[pool, model]).observe(waited.as_secs_f64());
+        }
+        self.count_reply(record, pool, model);
+    }
+
+    fn count_params(&self, record: &RequestRecord, model: &str) {
+        for (param, decision) in record.params.iter() {
+            if let Some(action) = decision.action {
+                self.actions.with_label_values(&[model, param.name(), action.into()]).inc();
+            }
+            if let Some(would) = &decision.would {
+                self.shadowed.with_label_values(&[model, param.name(), would.action.into()]).inc();
+            }
+            if decision.default.is_some() {
+                self.displaced
+                    .with_label_values(&[model, record.key.as_deref().unwrap_or_default(), param.name()])
+                    .inc();
+            }
+        }
+    }
+
+    fn count_arms(&self, record: &RequestRecord) {
+        let running = self.arms.read().unwrap_or_else(PoisonError::into_inner);
+        for (experiment, exposure) in &record.experiments {
+            let Some(arms) = running.get(experiment) else { continue };
+            self.enrolments.with_label_values(&[&**experiment, exposure.reason.into()]).inc();
+            let Some(arm) = exposure
+                .arm
+                .as_ref()
+                .filter(|arm| exposure.reason == EnrolmentReason::Hashed && arms.contains(arm))
+            else {
+                continue;
+            };
+            let (prompt, cached) =
+                record.usage.prompt_tokens.zip(record.usage.cached_tokens).unwrap_or_default();
+            for (counter, count) in
+                [(&self.arm_requests, 1), (&self.arm_queries, prompt), (&self.arm_hits, cached.min(prompt))]
+            {
+                counter.with_label_values(&[experiment, arm]).inc_by(count);
+            }
+        }
+    }
+
+    fn count_reply(&self, record: &RequestRecord, pool: &str, model: &str) {
+        let (Some(backend), Some(route)) = (&record.backend, &record.route) else { return };
+        self.routes.with_label_values(&[pool, route.reason.into()]).inc();
+        for (histogram, time) in [(&self.ttft, record.ttft), (&self.duration, Some(record.duration))] {
+            time.inspect(|time| histogram.with_label_values(&[pool, model]).observe(time.0.as_secs_f64()));
+        }
+        let add = |counter: &IntCounterVec, tokens| {
+            counter.with_label_values(&[pool, backend, model]).inc_by(tokens)
+        };
+        match (record.usage.prompt_tokens.filter(|_| record.surface.generates()), record.usage.cached_tokens)
+        {
+            (Some(prompt), Some(cached)) => {
+                add(&self.queries, prompt);
+                add(&self.hits, cached.min(prompt));
+                add(&self.predicted, route.predicted_cached_tokens);
+            }
+            (Some(prompt), None) => add(&self.unreported, prompt),
+            (None, _) => {}
+        }
+    }
+}

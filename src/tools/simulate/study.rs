@@ -1,0 +1,70 @@
+//! One trace on fleets of several sizes, and the smallest that meets an objective.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::driver::{Fleet, OpenLoop};
+use super::figures::Figures;
+use super::hardware::Hardware;
+use super::tokenweir::Tokenweir;
+use super::trace::Trace;
+use crate::core::routing::SchedulerOptions;
+
+pub const MAX_BACKENDS: u16 = 1024;
+
+#[derive(Clone, Copy)]
+pub struct Study<'t> {
+    pub trace: &'t Trace,
+    pub speed: f64,
+    pub hardware: Hardware,
+    pub seed: u64,
+}
+
+/// The longest times to the first token that will do. A fleet that sheds meets none.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Objective {
+    pub p90: Option<Duration>,
+    pub p99: Option<Duration>,
+}
+
+/// By the number of backends.
+pub type Sizes = BTreeMap<u16, Figures>;
+
+impl Study<'_> {
+    pub fn run(&self, options: SchedulerOptions, backends: u16) -> Figures {
+        let Self { trace, speed, hardware, seed } = *self;
+        let fleet = Fleet { backends: backends.into(), hardware, block_size: trace.block_size };
+        let mut router = Tokenweir::new(options, &fleet, seed);
+        Figures::of(&fleet.run(&mut OpenLoop { trace, speed }, &mut router, true))
+    }
+
+    /// Doubles the fleet until it meets `objective`, and then halves the gap. Returns all that it tried.
+    pub fn search(&self, options: SchedulerOptions, objective: Objective) -> Sizes {
+        let (mut tried, mut short, mut enough) = (Sizes::new(), 0, None);
+        loop {
+            let next = enough.map_or((2 * short).max(1), |enough: u16| enough.midpoint(short));
+            if next == short || next > MAX_BACKENDS {
+                return tried;
+            }
+            let figures = self.run(options, next);
+            if objective.is_met(&figures) {
+                enough = Some(next)
+            } else {
+                short = next
+            }
+            tried.insert(next, figures);
+        }
+    }
+}
+
+impl Objective {
+    pub fn is_met(&self, Figures { ttft, shed, .. }: &Figures) -> bool {
+        let within =
+            |limit: Option<Duration>, seconds| limit.is_none_or(|limit| seconds <= limit.as_secs_f64());
+        *shed == 0 && within(self.p90, ttft.p90) && within(self.p99, ttft.p99)
+    }
+
+    pub fn smallest(&self, sizes: &Sizes) -> Option<u16> {
+        sizes.iter().find(|(_, figures)| self.is_met(figures)).map(|(&backends, _)| backends)
+    }
+}
