@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub use assign::ALGORITHM;
 use http::HeaderMap;
 pub use offline::verify_offline;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 pub use verify::{ExperimentProblem, KnownBackend, verify};
 
@@ -45,7 +45,8 @@ pub struct Enrolment<'c> {
     unit: Option<Vec<u8>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum EnrolmentReason {
@@ -62,6 +63,7 @@ pub enum EnrolmentReason {
 
 /// An enrolment as the record has it.
 #[derive(Clone, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Exposure {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arm: Option<String>,

@@ -5,7 +5,7 @@ mod written;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use strum::Display;
 use toml::Spanned;
 
@@ -43,7 +43,8 @@ pub struct Profile {
 }
 
 /// Who chose a value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Source {

@@ -29,6 +29,7 @@ const LEAVING: f64 = 2048.0;
 const AT_HOME: f64 = 0.75;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum RouteReason {

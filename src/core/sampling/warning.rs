@@ -1,9 +1,10 @@
 //! What a client or an operator is told about a request that still runs.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Warning {
     pub code: WarningCode,
     pub field: String,
@@ -11,7 +12,8 @@ pub struct Warning {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum WarningCode {
@@ -42,6 +44,7 @@ pub enum WarningCode {
 
 /// At most [`MAX_PER_CODE`] of each code, so that a flood of one hides no other.
 #[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Warnings(Vec<Warning>);
 
 const MAX_PER_CODE: usize = 16;
