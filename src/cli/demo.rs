@@ -3,7 +3,7 @@
 mod chat;
 mod engine;
 mod scenes;
-mod stage;
+mod stack;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -14,20 +14,20 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use self::stage::Stage;
+use self::stack::DemoStack;
 use super::wrap::wrap;
 use super::{Exit, Ran, block_on, print, terminated};
 use crate::core::config::listen_address;
 
 const CONFIG: &str = include_str!("../../config/demo.toml");
 const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
-/// After each scene, for someone who is watching.
-const READING_TIME: Duration = Duration::from_secs(5);
+/// The pause after each scene, when the output goes to a terminal.
+const SCENE_PAUSE: Duration = Duration::from_secs(5);
 const TRAFFIC_PAUSE: Duration = Duration::from_millis(300);
-/// Some eight hours' worth: a forgotten demo must not fill the disk.
+/// The sample traffic ends after about eight hours, so that a forgotten demo does not fill the disk.
 const MAX_TRAFFIC: u32 = 80_000;
 
-type Shown<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type DemoResult<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,44 +65,46 @@ pub fn run(args: Args) -> Ran {
         // Engines that take a little time give the console latencies to show.
         let token_ms = if args.requests.is_some() { 0 } else { 1 };
         // A script has no use for the usual ports, and a real gateway may want them.
-        let addresses = [args.listen, args.admin].map(|given| given.or(args.requests.and(Some(ANY_PORT))));
-        let mut stage = Stage::open(CONFIG, dir, addresses, token_ms).await?;
-        let shown = tokio::select! {
-            shown = show(&mut stage, args.requests) => shown,
-            () = stop => Ok(()),
+        let default_address = if args.requests.is_some() { Some(ANY_PORT) } else { None };
+        let addresses = [args.listen.or(default_address), args.admin.or(default_address)];
+        let mut stack = DemoStack::start(CONFIG, dir, addresses, token_ms).await?;
+        let result = tokio::select! {
+        result = play_all(&mut stack, args.requests) => result,
+        () = stop => Ok(()),
         };
-        stage.close().await?;
-        shown.map(|()| Exit::Fine)
+        stack.shut_down().await?;
+        result.map(|()| Exit::Fine)
     })
 }
 
-async fn show(stage: &mut Stage, requests: Option<u32>) -> Shown {
+/// Plays the scenes and then sends sample traffic, up to `requests` in all or else until Ctrl-C.
+async fn play_all(stack: &mut DemoStack, requests: Option<u32>) -> DemoResult {
     let opening = format!(
         "tokenweir runs at {} in front of {} MOCK engines, which answer as vLLM and SGLang do. Their words are \
          nonsense, but their defaults, samplers and prefix caches work. What follows is read from their own logs \
          and counters, and from the gateway's records.",
-        stage.url,
-        stage.engines.len()
+        stack.url,
+        stack.engines.len()
     );
     print(format_args!("\n{}", wrap("", "", &opening)))?;
-    for port in &stage.busy_ports {
+    for port in &stack.busy_ports {
         print(format_args!("Port {port} is busy, so another takes its place."))?;
     }
     let Some(requests) = requests else {
-        let is_watched = std::io::stdout().is_terminal();
-        print(format_args!("The console is at {}/", stage.admin))?;
-        scenes::play(stage, u32::MAX, if is_watched { READING_TIME } else { Duration::ZERO }).await?;
-        invite(stage)?;
-        traffic::send(stage, MAX_TRAFFIC, TRAFFIC_PAUSE).await?;
+        let is_terminal = std::io::stdout().is_terminal();
+        print(format_args!("The console is at {}/", stack.admin))?;
+        scenes::play(stack, u32::MAX, if is_terminal { SCENE_PAUSE } else { Duration::ZERO }).await?;
+        print_next_steps(stack)?;
+        traffic::send(stack, MAX_TRAFFIC, TRAFFIC_PAUSE).await?;
         print("The sample traffic has ended. The gateway stays up until Ctrl-C.")?;
         return pending().await;
     };
-    scenes::play(stage, requests, Duration::ZERO).await?;
-    traffic::send(stage, requests.saturating_sub(stage.sent), Duration::ZERO).await?;
-    Ok(print(format_args!("\nThe records are in {}. Requests: {}.", stage.dir.display(), stage.sent))?)
+    scenes::play(stack, requests, Duration::ZERO).await?;
+    traffic::send(stack, requests.saturating_sub(stack.sent), Duration::ZERO).await?;
+    Ok(print(format_args!("\nThe records are in {}. Requests: {}.", stack.dir.display(), stack.sent))?)
 }
 
-fn invite(Stage { url, admin, dir, .. }: &Stage) -> Shown {
+fn print_next_steps(DemoStack { url, admin, dir, .. }: &DemoStack) -> DemoResult {
     let body = r#"{"model":"qwen3","messages":[{"role":"user","content":"Hi"}],"topP":0.5}"#;
     Ok(print(format_args!(
         "\nYour turn. Light traffic goes on until Ctrl-C.\n\n  \

@@ -1,4 +1,4 @@
-//! `tokenweir init`: a first configuration, from one look at each backend.
+//! `tokenweir init`: a first configuration, from one inspection of each backend.
 
 mod draft;
 mod expect;
@@ -14,16 +14,16 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use self::draft::Draft;
-use self::pools::Group;
-use self::text::{plain, quoted};
+use self::draft::ConfigDraft;
+use self::pools::BackendGroup;
+use self::text::{escape_invisible, quoted};
 use super::{Exit, Ran, block_on, files, print};
 use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
 use crate::proxy::backends::{BackendInfo, look};
 use crate::proxy::net::HttpClient;
 use crate::proxy::telemetry::say;
 
-const ANSWER: Duration = Duration::from_secs(3);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,8 +43,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Ran {
-    let file = Some(args.output.as_path()).filter(|path| *path != Path::new("-"));
-    if let Some(path) = file.filter(|path| !args.force && path.symlink_metadata().is_ok()) {
+    let file = if args.output == Path::new("-") { None } else { Some(args.output.as_path()) };
+    if let Some(path) = file
+        && !args.force
+        && path.symlink_metadata().is_ok()
+    {
         return Err(
             format!("{} exists; --force replaces it, and --output names another", path.display()).into()
         );
@@ -54,23 +57,27 @@ pub fn run(args: Args) -> Ran {
     urls.retain(|url| distinct.insert(url.clone()));
     let api_key = args.api_key_env.map(|name| format!("api_key = {}", quoted(&format!("env:{name}"))));
     let pool =
-        bare_pool(api_key.as_deref().unwrap_or_default()).map_err(|why| format!("--api-key-env: {why}"))?;
+        parse_pool(api_key.as_deref().unwrap_or_default()).map_err(|why| format!("--api-key-env: {why}"))?;
     block_on(async {
-        let (client, mut up, mut left_out) = (HttpClient::new(), Vec::new(), Vec::new());
+        let client = HttpClient::new();
+        let mut reachable = Vec::new();
+        let mut left_out = Vec::new();
         for url in urls {
             match read(&client, &url, &pool).await {
-                Ok(seen) => up.push((url, seen)),
+                Ok(info) => reachable.push((url, info)),
                 Err(why) => left_out.push(format!("{url} is left out: {why}")),
             }
         }
-        left_out.iter().for_each(|why| say(format_args!("finding: {}", plain(why))));
-        if up.is_empty() {
+        for why in &left_out {
+            say(format_args!("finding: {}", escape_invisible(why)));
+        }
+        if reachable.is_empty() {
             return Err("no backend could be read, so nothing was written".into());
         }
-        let groups = Group::all(up);
-        let draft = Draft::of(&groups, &left_out, api_key.as_deref());
+        let groups = BackendGroup::all(reachable);
+        let draft = ConfigDraft::new(&groups, &left_out, api_key.as_deref());
         let config = parse(&draft.text).map_err(|why| {
-            format!("what the backends report makes no valid configuration: {}", plain(&why))
+            format!("what the backends report makes no valid configuration: {}", escape_invisible(&why))
         })?;
         match file {
             Some(path) => write(path, &draft.text, args.force)
@@ -78,8 +85,12 @@ pub fn run(args: Args) -> Ran {
             None => print(draft.text.trim_end())?,
         }
         let findings = findings(&config, &groups);
-        draft.notes.iter().for_each(|note| say(format_args!("note: {}", plain(note))));
-        findings.iter().for_each(|finding| say(format_args!("finding: {}", plain(finding))));
+        for note in &draft.notes {
+            say(format_args!("note: {}", escape_invisible(note)));
+        }
+        for finding in &findings {
+            say(format_args!("finding: {}", escape_invisible(finding)));
+        }
         if let Some(path) = file.map(Path::display) {
             print(format_args!(
                 "wrote {path}: pools: {}, models: {}. Read it, and then:\n  tokenweir check --config {path} --live\n  tokenweir serve --config {path}",
@@ -91,10 +102,10 @@ pub fn run(args: Args) -> Ran {
     })
 }
 
-/// A backend that names no model gives nothing to write.
+/// Inspects one backend. The error says why it is left out: it does not answer, or it lists no model.
 async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<BackendInfo, String> {
     let key = pool.authorization.as_ref();
-    let listing = client.fetch(&url.join("/v1/models"), None, key, ANSWER).await;
+    let listing = client.fetch(&url.join("/v1/models"), None, key, REPLY_TIMEOUT).await;
     let status = listing.map_err(|error| error.to_string())?.status;
     if !status.is_success() {
         let hint = match (status, key) {
@@ -115,13 +126,13 @@ async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<Backend
     }
 }
 
-/// What `check --live` will find, and no configuration can mend.
-fn findings(config: &Config, groups: &[Group]) -> Vec<String> {
+/// Returns the findings that `check --live` will report, whatever the configuration says.
+fn findings(config: &Config, groups: &[BackendGroup]) -> Vec<String> {
     let mut all = Vec::new();
     for group in groups {
-        for (url, seen) in &group.backends {
+        for (url, info) in &group.backends {
             // The backends of a group are alike, so none needs its peers.
-            let found = seen.findings(config, &group.name, &[]).into_iter();
+            let found = info.findings(config, &group.name, &[]).into_iter();
             all.extend(found.filter_map(|(_, message)| Some(format!("{url}: {}", message?))));
         }
     }
@@ -129,12 +140,13 @@ fn findings(config: &Config, groups: &[Group]) -> Vec<String> {
 }
 
 fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
-    // It may have appeared while the backends were asked.
-    if replace { File::create(path) } else { File::create_new(path) }?.write_all(text.as_bytes())
+    // The file may have appeared while the backends were inspected.
+    let mut file = if replace { File::create(path)? } else { File::create_new(path)? };
+    file.write_all(text.as_bytes())
 }
 
-/// A pool that has nothing but these lines, and an address that is never used.
-fn bare_pool(lines: &str) -> Result<Pool, String> {
+/// Parses `lines` as the only settings of a pool, whose one backend is never contacted.
+fn parse_pool(lines: &str) -> Result<Pool, String> {
     let mut config = parse(&format!("[pools.p]\nbackends = [\"unused\"]\n{lines}"))?;
     config.pools.remove("p").ok_or_else(|| "there is no pool".into())
 }

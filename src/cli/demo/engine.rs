@@ -1,4 +1,4 @@
-//! A mock engine as a witness: its own log and counters say what ran, whatever the gateway claims.
+//! The demo's mock engines. Their own logs and counters say what ran, independently of the gateway.
 
 use std::{fs, io};
 
@@ -8,8 +8,8 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::chat::{self, ANSWER, Reply};
-use super::{ANY_PORT, Shown};
+use super::chat::{self, ChatReply, REPLY_TIMEOUT};
+use super::{ANY_PORT, DemoResult};
 use crate::core::wire::exposition::samples;
 use crate::proxy::net;
 use crate::proxy::net::HttpClient;
@@ -18,35 +18,38 @@ use crate::tools::mock;
 const MODEL: &str = "Qwen/Qwen3-32B";
 pub const GENERATION_CONFIG: &str = include_str!("../../../config/generation_config.json");
 
-/// It stops when it is dropped.
-pub struct Engine {
+/// A running mock engine, which stops when it is dropped.
+pub struct DemoEngine {
     pub url: String,
     pub options: mock::Options,
-    /// Held across a restart, so that no other program takes the port.
+    /// The socket is held across a restart, so that no other program takes the port.
     socket: std::net::TcpListener,
     log: NamedTempFile,
     serving: Option<(oneshot::Sender<()>, JoinHandle<io::Result<()>>)>,
 }
 
-/// Prompt tokens.
+/// How many prompt tokens the engines received, and how many of them were cached.
 #[derive(Clone, Copy, Default)]
-pub struct Tokens {
+pub struct PromptTokens {
     pub all: f64,
     pub cached: f64,
 }
 
-impl Engine {
-    pub async fn start(engine: mock::Engine, token_ms: u64) -> Shown<Self> {
+impl DemoEngine {
+    pub async fn start(engine: mock::Engine, token_ms: u64) -> DemoResult<Self> {
         let socket = net::bind(ANY_PORT).await?.into_std()?;
         let log = NamedTempFile::new().map_err(|error| {
             format!("cannot use a temporary file; set TMPDIR to a folder with room: {error}")
         })?;
-        let file: serde_json::Map<_, _> = serde_json::from_str(GENERATION_CONFIG)?;
+        let generation_config: serde_json::Map<_, _> = serde_json::from_str(GENERATION_CONFIG)?;
         let options = mock::Options {
             engine,
             token_ms,
             models: vec![MODEL.into()],
-            defaults: file.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?))).collect(),
+            defaults: generation_config
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value.as_f64()?)))
+                .collect(),
             log: Some(log.path().into()),
             ..mock::Options::default()
         };
@@ -56,55 +59,57 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Another of its kind, which the gateway does not know. To ask this one directly would be a bypass.
-    pub async fn twin(&self) -> Shown<Self> {
+    /// Starts an engine of the same kind that the gateway does not know. The scenes send their direct
+    /// requests there, since the gateway would report one to its own backend as a bypass.
+    pub async fn start_standalone(&self) -> DemoResult<Self> {
         Self::start(self.options.engine, self.options.token_ms).await
     }
 
-    /// With its options as they are now, an empty cache and an empty log.
-    pub async fn restart(&mut self) -> Shown {
+    /// Restarts the engine with its current options, an empty cache and an empty log.
+    pub async fn restart(&mut self) -> DemoResult {
         if let Some((stop, serving)) = self.serving.take() {
             drop(stop);
             serving.await??;
         }
-        self.forget()?;
-        let (listener, (stop, stopped)) =
-            (TcpListener::from_std(self.socket.try_clone()?)?, oneshot::channel());
+        self.clear_log()?;
+        let listener = TcpListener::from_std(self.socket.try_clone()?)?;
+        let (stop, stopped) = oneshot::channel();
         let serving =
             mock::serve(listener, self.options.clone(), async { stopped.await.unwrap_or_default() });
         self.serving = Some((stop, tokio::spawn(serving)));
         Ok(())
     }
 
-    pub async fn ask(&self, client: &HttpClient, body: Value) -> Shown<Reply> {
-        chat::post(client, &self.url, MODEL, body).await?.answered()
+    pub async fn send(&self, client: &HttpClient, body: Value) -> DemoResult<ChatReply> {
+        chat::post(client, &self.url, MODEL, body).await?.error_for_status()
     }
 
-    /// A line for each generation, with its `request_id` and the `params` that the sampler ran.
-    pub fn log(&self) -> Shown<Vec<Value>> {
+    /// Returns one entry for each generation, with its `request_id` and the `params` that the sampler ran.
+    pub fn log(&self) -> DemoResult<Vec<Value>> {
         let text = fs::read_to_string(self.log.path())?;
         // One of the gateway's own probes may be half written.
-        let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-        Ok(whole.map(serde_json::from_str).collect::<Result<_, _>>()?)
+        let complete_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        Ok(complete_lines.map(serde_json::from_str).collect::<Result<_, _>>()?)
     }
 
-    pub fn forget(&self) -> io::Result<()> {
+    pub fn clear_log(&self) -> io::Result<()> {
         self.log.as_file().set_len(0)
     }
 }
 
-/// By the engines' own `/metrics`.
-pub async fn counted(client: &HttpClient, engines: &[Engine]) -> Shown<Tokens> {
-    let mut tokens = Tokens::default();
+/// Sums the prompt token counters in the engines' own `/metrics`.
+pub async fn prompt_tokens(client: &HttpClient, engines: &[DemoEngine]) -> DemoResult<PromptTokens> {
+    let mut tokens = PromptTokens::default();
     for engine in engines {
-        let scrape = client.fetch(&format!("{}/metrics", engine.url), None, None, ANSWER).await?.body;
+        let scrape = client.fetch(&format!("{}/metrics", engine.url), None, None, REPLY_TIMEOUT).await?.body;
         let scrape = String::from_utf8_lossy(&scrape);
         let [all, cached] = match engine.options.engine {
             mock::Engine::Vllm => ["vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"],
             mock::Engine::Sglang => ["sglang:prompt_tokens_total", "sglang:cached_tokens_total"],
         }
         .map(|name| samples(&scrape, name).map(|sample| sample.value).sum::<f64>());
-        tokens = Tokens { all: tokens.all + all, cached: tokens.cached + cached };
+        tokens.all += all;
+        tokens.cached += cached;
     }
     Ok(tokens)
 }

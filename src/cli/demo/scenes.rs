@@ -1,4 +1,4 @@
-//! The story. A scene acts, reads what happened, and tells it only if that bears it out.
+//! The five scenes. Each sends requests, checks what happened, and prints its claim only if that holds.
 
 mod cache;
 mod drift;
@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use strum::VariantArray;
 
-use super::Shown;
-use super::stage::Stage;
+use super::DemoResult;
+use super::stack::DemoStack;
 use crate::cli::wrap::wrap;
 use crate::cli::{print, printable};
 
@@ -24,17 +24,17 @@ pub enum Scene {
     Drift,
 }
 
-/// Plays those that fit into `requests` to the gateway.
-pub async fn play(stage: &mut Stage, requests: u32, pause: Duration) -> Shown {
+/// Plays the scenes in order, and leaves out any that would exceed `requests` to the gateway.
+pub async fn play(stack: &mut DemoStack, requests: u32, pause: Duration) -> DemoResult {
     for (number, scene) in (1..).zip(Scene::VARIANTS) {
-        let (title, needs) = scene.billing();
-        print(format_args!("\n{number}. {title}\n"))?;
-        if needs > requests.saturating_sub(stage.sent) {
-            tell(format_args!("Left out: it takes {needs} requests, and --requests leaves fewer."))?;
+        print(format_args!("\n{number}. {}\n", scene.title()))?;
+        let needs = scene.requests();
+        if needs > requests.saturating_sub(stack.sent) {
+            narrate(format_args!("Left out: it takes {needs} requests, and --requests leaves fewer."))?;
             continue;
         }
         scene
-            .play(stage)
+            .play(stack)
             .await
             .map_err(|why| printable(&format!("scene {number} did not come out as told: {why}")))?;
         tokio::time::sleep(pause).await;
@@ -43,34 +43,43 @@ pub async fn play(stage: &mut Stage, requests: u32, pause: Duration) -> Shown {
 }
 
 impl Scene {
-    /// Its title, and how many requests it sends to the gateway.
-    fn billing(self) -> (&'static str, u32) {
+    fn title(self) -> &'static str {
         match self {
-            Self::Misplaced => ("The temperature that never arrived", 2),
-            Self::Modes => ("Thinking is off, and its defaults are still on", 2),
-            Self::Experiment => ("An experiment that can prove what it ran", experiment::USERS),
-            Self::Cache => ("Conversations that find their cache", cache::REQUESTS),
-            Self::Drift => ("A backend comes back changed", 2 * drift::QUESTIONS),
+            Self::Misplaced => "The temperature that never arrived",
+            Self::Modes => "Thinking is off, and its defaults are still on",
+            Self::Experiment => "An experiment that can prove what it ran",
+            Self::Cache => "Conversations that find their cache",
+            Self::Drift => "A backend comes back changed",
         }
     }
 
-    pub async fn play(self, stage: &mut Stage) -> Shown {
+    /// Returns how many requests the scene sends to the gateway.
+    fn requests(self) -> u32 {
         match self {
-            Self::Misplaced => parameters::misplaced(stage).await,
-            Self::Modes => parameters::modes(stage).await,
-            Self::Experiment => experiment::play(stage).await,
-            Self::Cache => cache::play(stage).await,
-            Self::Drift => drift::play(stage).await,
+            Self::Misplaced | Self::Modes => 2,
+            Self::Experiment => experiment::USERS,
+            Self::Cache => cache::REQUESTS,
+            Self::Drift => 2 * drift::QUESTIONS,
+        }
+    }
+
+    pub async fn play(self, stack: &mut DemoStack) -> DemoResult {
+        match self {
+            Self::Misplaced => parameters::misplaced(stack).await,
+            Self::Modes => parameters::modes(stack).await,
+            Self::Experiment => experiment::play(stack).await,
+            Self::Cache => cache::play(stack).await,
+            Self::Drift => drift::play(stack).await,
         }
     }
 }
 
-fn tell(sentences: impl Display) -> Shown {
+fn narrate(sentences: impl Display) -> DemoResult {
     Ok(print(wrap("   ", "   ", &sentences.to_string()))?)
 }
 
-/// Lines of what was read, each behind its label.
-fn exhibit(rows: &[(&str, String)]) -> Shown {
+/// Prints what a scene observed, as a column of labels and a column of text.
+fn print_table(rows: &[(&str, String)]) -> DemoResult {
     let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
     let line = |(label, text): &(&str, String)| {
         wrap(&format!("     {label:width$}   "), &" ".repeat(width + 8), &printable(text)) + "\n"
@@ -78,7 +87,7 @@ fn exhibit(rows: &[(&str, String)]) -> Shown {
     Ok(print(format_args!("\n{}", rows.iter().map(line).collect::<String>()))?)
 }
 
-/// Fails the scene, with what happened `instead`.
-fn ensure(holds: bool, instead: impl Display) -> Shown {
+/// Fails the scene unless its claim `holds`. The error says what happened `instead`.
+fn ensure(holds: bool, instead: impl Display) -> DemoResult {
     if holds { Ok(()) } else { Err(instead.to_string().into()) }
 }

@@ -1,54 +1,56 @@
-//! Traffic for the console to show: conversations in both modes, streamed or not, and now and then a slip.
+//! Sample traffic for the console: conversations in both modes, streamed or not, and a few faulty requests.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::Shown;
+use super::DemoResult;
 use super::chat::{Conversation, question};
-use super::engine::Engine;
-use super::stage::Stage;
+use super::stack::DemoStack;
 
-const AT_ONCE: usize = 6;
-/// One request in so many starts a new conversation, and one in so many is a slip.
-const TURNS: u32 = 6;
-const SLIPS: u32 = 12;
-/// Clear of the scenes' documents.
+const OPEN_CONVERSATIONS: usize = 6;
+/// On average, one request in this many starts a new conversation.
+const NEW_CONVERSATION_EVERY: u32 = 6;
+/// On average, one request in this many has a mistake in its parameters.
+const MISTAKE_EVERY: u32 = 12;
+/// The scenes use the documents with lower numbers.
 const FIRST_DOCUMENT: u32 = 1000;
 
-pub async fn send(stage: &mut Stage, requests: u32, pause: Duration) -> Shown {
+pub async fn send(stack: &mut DemoStack, requests: u32, pause: Duration) -> DemoResult {
     let mut rng = fastrand::Rng::with_seed(0);
-    let begin = |number: u32| (number, Conversation::about(FIRST_DOCUMENT.saturating_add(number)));
-    let mut open: Vec<_> = (0..AT_ONCE as u32).map(begin).collect();
+    let new_conversation = |number: u32| (number, Conversation::about(FIRST_DOCUMENT.saturating_add(number)));
+    let mut open: Vec<_> = (0..OPEN_CONVERSATIONS as u32).map(new_conversation).collect();
     for request in 0..requests {
         if !pause.is_zero() {
             tokio::time::sleep(pause).await;
         }
         // Nobody reads the engines' logs any more.
-        stage.engines.iter().try_for_each(Engine::forget)?;
-        if rng.u32(..SLIPS) == 0 {
-            stage.ask(slip(&mut rng)).await?;
+        for engine in &stack.engines {
+            engine.clear_log()?;
+        }
+        if rng.u32(..MISTAKE_EVERY) == 0 {
+            stack.send(faulty_request(&mut rng)).await?;
             continue;
         }
-        let place = &mut open[rng.usize(..AT_ONCE)];
-        if rng.u32(..TURNS) == 0 {
-            *place = begin(request.saturating_add(AT_ONCE as u32));
+        let slot = &mut open[rng.usize(..OPEN_CONVERSATIONS)];
+        if rng.u32(..NEW_CONVERSATION_EVERY) == 0 {
+            *slot = new_conversation(request.saturating_add(OPEN_CONVERSATIONS as u32));
         }
-        let (number, conversation) = place;
+        let (number, conversation) = slot;
         let mut fields =
             json!({"stream": *number % 3 > 0, "chat_template_kwargs": {"enable_thinking": rng.bool()}});
-        // Those who say who they are take part in the experiment.
+        // Only requests with a `user` take part in the experiment.
         if *number % 4 > 0 {
             fields["user"] = format!("visitor-{number}").into();
         }
-        let reply = stage.ask(conversation.ask(fields)).await?.answered()?;
-        conversation.hear(&reply);
+        let reply = stack.send(conversation.next_request(fields)).await?.error_for_status()?;
+        conversation.add_reply(&reply);
     }
     Ok(())
 }
 
-/// One is ignored, one is overruled, one is clamped and one is refused.
-fn slip(rng: &mut fastrand::Rng) -> Value {
+/// Returns one of four requests, whose parameter is ignored, overruled, clamped or refused.
+fn faulty_request(rng: &mut fastrand::Rng) -> Value {
     let fields = match rng.u8(..4) {
         0 => json!({"extra_body": {"temperature": 0.1}}),
         1 => json!({"top_k": 500}),

@@ -1,35 +1,37 @@
-//! Which backends make one pool: those that run alike, so that one `expect` holds for all of them.
+//! Groups backends with equal settings into pools, so that one `expect` table holds for a whole pool.
 
 use crate::core::config::BaseUrl;
 use crate::core::drift::RunningSettings;
 use crate::core::engine::Setting;
 use crate::proxy::backends::BackendInfo;
 
-const MAX_NAME: usize = 32;
+const MAX_NAME_LEN: usize = 32;
 
-pub struct Group {
-    /// The pool's. It needs no quotes.
+/// Backends that run with equal settings, and so become one pool.
+pub struct BackendGroup {
+    /// The pool's name, which is a bare TOML key.
     pub name: String,
-    /// Never empty.
+    /// The members. There is at least one.
     pub backends: Vec<(BaseUrl, BackendInfo)>,
 }
 
-impl Group {
+impl BackendGroup {
+    /// Groups the backends that answered by their settings.
     pub fn all(up: Vec<(BaseUrl, BackendInfo)>) -> Vec<Self> {
         let mut groups: Vec<Self> = Vec::new();
-        for (url, seen) in up {
-            if let Some(group) = groups.iter_mut().find(|group| *group.running() == seen.running) {
-                group.backends.push((url, seen));
+        for (url, info) in up {
+            if let Some(group) = groups.iter_mut().find(|group| *group.running() == info.running) {
+                group.backends.push((url, info));
                 continue;
             }
-            let stem = stem(seen.models.iter().flatten().next().map_or("", String::as_str));
+            let stem = pool_name(info.models.iter().flatten().next().map_or("", String::as_str));
             let mut name = stem.clone();
-            for number in (2..).take(groups.len()) {
-                if groups.iter().any(|group| group.name == name) {
-                    name = format!("{stem}-{number}");
-                }
+            let mut number = 1;
+            while groups.iter().any(|group| group.name == name) {
+                number += 1;
+                name = format!("{stem}-{number}");
             }
-            groups.push(Self { name, backends: vec![(url, seen)] });
+            groups.push(Self { name, backends: vec![(url, info)] });
         }
         groups
     }
@@ -38,25 +40,28 @@ impl Group {
         &self.backends[0].1.running
     }
 
-    /// Adapters too, and a name once for each backend that lists it.
+    /// Returns the names that the backends list, adapters included. A name repeats if several list it.
     pub fn models(&self) -> impl Iterator<Item = &str> {
-        self.backends.iter().flat_map(|(_, seen)| seen.models.iter().flatten()).map(String::as_str)
+        self.backends.iter().flat_map(|(_, info)| info.models.iter().flatten()).map(String::as_str)
     }
 
-    /// What lies behind a served name, which may be any word. `None` for an adapter, or where that is unclear.
+    /// Returns the checkpoint behind a served name, or `None` for an adapter or where it is ambiguous.
     pub fn checkpoint<'a>(&'a self, served: &'a str) -> Option<&'a str> {
         let known: Vec<_> = self.running().settings.get(&Setting::Model)?.split(", ").collect();
+        if !known.contains(&served) {
+            return None;
+        }
+        // A name that the engine reports but does not serve is the checkpoint's path.
         let paths: Vec<_> =
             known.iter().filter(|name| self.models().all(|listed| listed != **name)).collect();
         match paths[..] {
-            _ if !known.contains(&served) => None,
             [] => Some(served),
             [path] => Some(path),
             _ => None,
         }
     }
 
-    /// Each setting that both show, with its value here and there.
+    /// Returns each setting that both groups report with different values: this group's, then the other's.
     pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (Setting, &'a str, &'a str)> {
         self.running().settings.iter().filter_map(|(setting, here)| {
             let there = other.running().settings.get(setting).filter(|there| *there != here)?;
@@ -65,11 +70,11 @@ impl Group {
     }
 }
 
-/// `qwen3-32b` for `Qwen/Qwen3-32B`.
-fn stem(model: &str) -> String {
+/// Derives a pool's name from a model's: `qwen3-32b` from `Qwen/Qwen3-32B`.
+fn pool_name(model: &str) -> String {
     let last = model.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
     let words = last.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let mut stem = words.collect::<Vec<_>>().join("-");
-    stem.truncate(MAX_NAME);
+    stem.truncate(MAX_NAME_LEN);
     if stem.is_empty() { "pool".into() } else { stem }
 }

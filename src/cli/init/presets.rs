@@ -1,10 +1,10 @@
-//! Which preset a checkpoint's name clearly calls for. A base model, a distillation or a fine-tune gets none.
+//! Chooses a preset by a checkpoint's name. A base model, a distillation or a fine-tune gets none.
 
 use std::sync::LazyLock;
 
 use regex::RegexSet;
 
-/// Each preset, and its checkpoints' whole names in lower case.
+/// Each preset, and a pattern that matches its checkpoints' whole names in lower case.
 const CHECKPOINTS: [(&str, &str); 18] = [
     ("qwen3", r"qwen3-(0\.6b|1\.7b|4b|8b|14b|32b|30b-a3b|235b-a22b)"),
     ("qwen3-thinking-2507", r"qwen3-(4b|30b-a3b|235b-a22b)-thinking-2507"),
@@ -25,12 +25,12 @@ const CHECKPOINTS: [(&str, &str); 18] = [
     ("gemma-4", r"gemma-4-e?[0-9]+b(-a[0-9]+b)?-it"),
     ("mistral-small-4", r"mistral-small-4(-[0-9]+b-[0-9]{4})?"),
 ];
-const QUANTIZED: &str = r"(-(fp8|nvfp4|bf16|awq|gptq(-int[48])?|gguf))?";
+const QUANTIZATION_SUFFIX: &str = r"(-(fp8|nvfp4|bf16|awq|gptq(-int[48])?|gguf))?";
 
-/// `checkpoint` is a repository's name or a folder's path.
-pub fn fitting(checkpoint: &str) -> Option<&'static str> {
+/// Returns the preset for `checkpoint`, which is a repository's name or a folder's path.
+pub fn for_checkpoint(checkpoint: &str) -> Option<&'static str> {
     static NAMES: LazyLock<RegexSet> = LazyLock::new(|| {
-        RegexSet::new(CHECKPOINTS.map(|(_, names)| format!("(^|/){names}{QUANTIZED}/?$")))
+        RegexSet::new(CHECKPOINTS.map(|(_, names)| format!("(^|/){names}{QUANTIZATION_SUFFIX}/?$")))
             .expect("a test compiles them")
     });
     NAMES.matches(&checkpoint.to_ascii_lowercase()).iter().next().map(|index| CHECKPOINTS[index].0)
@@ -61,7 +61,7 @@ mod tests {
             ("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", None),
             ("qwen3", None),
         ] {
-            assert_eq!(fitting(name), preset, "{name}");
+            assert_eq!(for_checkpoint(name), preset, "{name}");
         }
     }
 }

@@ -1,10 +1,10 @@
-//! An engine's text as text: in a TOML string, in a comment and on a terminal.
+//! Escapes text that an engine reported, for use in a TOML string, in a comment and on a terminal.
 
 use crate::cli::wrap::wrap;
 
-/// A string on one line, so that it can be a key too. The toml crate's may span several.
+/// Returns a TOML string on one line, which can also be a key. The toml crate's strings may span lines.
 pub fn quoted(text: &str) -> String {
-    format!("\"{}\"", plain(&text.replace('\\', "\\\\").replace('"', "\\\"")))
+    format!("\"{}\"", escape_invisible(&text.replace('\\', "\\\\").replace('"', "\\\"")))
 }
 
 pub fn list<'a>(texts: impl Iterator<Item = &'a str>) -> String {
@@ -12,17 +12,17 @@ pub fn list<'a>(texts: impl Iterator<Item = &'a str>) -> String {
 }
 
 pub fn comment(text: &str) -> String {
-    wrap("# ", "# ", &plain(text))
+    wrap("# ", "# ", &escape_invisible(text))
 }
 
-/// With TOML's escapes for all that cannot be seen: line ends, a terminal's controls, changes of direction.
-pub fn plain(text: &str) -> String {
-    let shown = |c: char| match u32::from(c) {
+/// Replaces line ends, control characters, bidi marks and other invisible characters with TOML's escapes.
+pub fn escape_invisible(text: &str) -> String {
+    let escape = |c: char| match u32::from(c) {
         _ if c.is_ascii_graphic() || c.escape_debug().len() == 1 => c.to_string(),
         code @ ..=0xFFFF => format!("\\u{code:04X}"),
         code => format!("\\U{code:08X}"),
     };
-    text.chars().map(shown).collect()
+    text.chars().map(escape).collect()
 }
 
 #[cfg(test)]

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::{ensure, exhibit, tell};
-use crate::cli::demo::Shown;
+use super::{ensure, narrate, print_table};
+use crate::cli::demo::DemoResult;
 use crate::cli::demo::chat::question;
-use crate::cli::demo::stage::Stage;
+use crate::cli::demo::stack::DemoStack;
 use crate::proxy::audit::each_piece;
 use crate::tools::report::{Report, Tally, Verdict, words};
 
@@ -13,44 +13,51 @@ pub const USERS: u32 = 100;
 const EXPERIMENT: &str = "cooler";
 const METRIC: &str = "same_answer";
 
-pub async fn play(stage: &mut Stage) -> Shown {
-    let own = 0.9;
-    tell(format_args!(
+pub async fn play(stack: &mut DemoStack) -> DemoResult {
+    let client_temperature = 0.9;
+    narrate(format_args!(
         "Does the toy model answer more consistently when it is cooler? {USERS} users ask the same \
-         question, each at temperature {own}. The experiment `{EXPERIMENT}` gives each user an arm, and the \
+         question, each at temperature {client_temperature}. The experiment `{EXPERIMENT}` gives each user an arm, and the \
          arm overrules the client."
     ))?;
     let mut replies = Vec::new();
     for user in 1..=USERS {
         let fields = json!({
-            "user": format!("user-{user}"), "temperature": own, "max_tokens": 5,
+            "user": format!("user-{user}"), "temperature": client_temperature, "max_tokens": 5,
             "chat_template_kwargs": {"enable_thinking": false},
         });
-        replies.push(stage.ask(question("Why build a weir?", fields)).await?.answered()?);
+        replies.push(stack.send(question("Why build a weir?", fields)).await?.error_for_status()?);
     }
-    stage.record(replies.last().ok_or("nobody asked")?).await?;
-    let report = tokio::task::block_in_place(|| report(stage))?;
+    stack.record(replies.last().ok_or("nobody asked")?).await?;
+    let report = tokio::task::block_in_place(|| report(stack))?;
     let verdict = words::verdict(&report.validity);
     ensure(report.validity.verdict == Verdict::Valid, &verdict)?;
 
-    let ran = stage.ran(&replies)?;
+    let engine_params = stack.engine_params(&replies)?;
     let figure =
         report.metrics.iter().find(|figure| figure.name == METRIC).ok_or("no answers were compared")?;
-    let (mut rows, mut differences) = (vec![("the report", verdict)], Vec::new());
+    let mut rows = vec![("the report", verdict)];
+    let mut differences = Vec::new();
     for (facts, estimate) in report.validity.arms.iter().zip(&figure.arms) {
         let temperature = facts.settings.iter().find(|setting| setting.name == "temperature");
         let reported =
             temperature.and_then(|setting| setting.values.first()).ok_or("no temperature is under test")?;
-        let (arm, reported) = (format!("{EXPERIMENT}={}", facts.name), &reported.value);
-        let of_arm =
-            replies.iter().zip(&ran).filter(|(reply, _)| reply.header("x-tokenweir-arm") == Some(&arm));
-        let logged: Vec<_> = of_arm.map(|(_, (_, params))| params["temperature"].as_f64()).collect();
+        let reported = &reported.value;
+        let arm = format!("{EXPERIMENT}={}", facts.name);
+        let arm_replies = replies
+            .iter()
+            .zip(&engine_params)
+            .filter(|(reply, _)| reply.header("x-tokenweir-arm") == Some(&arm));
+        let logged: Vec<_> = arm_replies.map(|(_, (_, params))| params["temperature"].as_f64()).collect();
         ensure(
             !logged.is_empty()
-                && logged.iter().all(|logged| *logged == reported.parse().ok() && *logged != Some(own)),
+                && logged
+                    .iter()
+                    .all(|logged| *logged == reported.parse().ok() && *logged != Some(client_temperature)),
             format_args!("the engines did not run all of {arm} at a temperature of its own"),
         )?;
-        let (users, share) = (logged.len(), words::percent(estimate.mean.ok_or("an arm has no mean")?));
+        let users = logged.len();
+        let share = words::percent(estimate.mean.ok_or("an arm has no mean")?);
         rows.push((
             &facts.name,
             format!("{users} users, all run at {reported}; {share} got the same answer as the one before"),
@@ -61,15 +68,15 @@ pub async fn play(stage: &mut Stage) -> Shown {
             differences.push(("difference", format!("{difference} with 95% confidence: {finding}")));
         }
     }
-    exhibit(&[rows, differences].concat())?;
-    tell(
+    print_table(&[rows, differences].concat())?;
+    narrate(
         "The report goes by the records of what ran, not by the configuration. The engines' own logs \
          agree with it, request by request.",
     )
 }
 
-fn report(stage: &Stage) -> Shown<Report> {
+fn report(stack: &DemoStack) -> DemoResult<Report> {
     let mut tally = Tally::new(EXPERIMENT);
-    each_piece(std::slice::from_ref(&stage.dir), |place, piece| tally.take(place, piece))?;
+    each_piece(std::slice::from_ref(&stack.dir), |place, piece| tally.take(place, piece))?;
     Ok(Report::of(tally.finish()?, None, None)?)
 }

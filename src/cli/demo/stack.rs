@@ -1,4 +1,4 @@
-//! The real gateway in front of the mock engines, and the ways to learn what happened there.
+//! Runs the real gateway in front of the mock engines, and reads their logs and its records.
 
 use std::future::pending;
 use std::net::SocketAddr;
@@ -12,9 +12,9 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, block_in_place};
 
-use super::Shown;
-use super::chat::{self, Reply};
-use super::engine::{Engine, GENERATION_CONFIG};
+use super::DemoResult;
+use super::chat::{self, ChatReply};
+use super::engine::{DemoEngine, GENERATION_CONFIG};
 use crate::cli::serve::Running;
 use crate::core::config::{Config, Outside, Overrides};
 use crate::proxy::audit::each_piece;
@@ -24,37 +24,39 @@ use crate::proxy::net::HttpClient;
 use crate::tools::mock;
 use crate::tools::mock::Engine::{Sglang, Vllm};
 
-/// The backends in the configuration, and what stands in for each.
+/// Each backend in the configuration, and the kind of mock engine that replaces it.
 const BACKENDS: [(&str, mock::Engine); 4] =
     [("gpu-1:8000", Vllm), ("gpu-2:8000", Vllm), ("gpu-3:8000", Vllm), ("gpu-4:8000", Sglang)];
 const MODEL: &str = "qwen3";
-const PATIENCE: Duration = Duration::from_secs(30);
+const POLL_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Stage {
+/// The running gateway and engines that the scenes send their requests to.
+pub struct DemoStack {
     pub url: String,
     pub admin: String,
-    /// Those that were asked for, and not to be had.
+    /// The requested ports that were in use, and were replaced by free ones.
     pub busy_ports: Vec<u16>,
     pub dir: PathBuf,
-    pub engines: Vec<Engine>,
+    pub engines: Vec<DemoEngine>,
     pub client: HttpClient,
     pub fleet: Arc<Fleet>,
-    /// The demo's own requests to the gateway.
+    /// How many requests the demo has sent to the gateway.
     pub sent: u32,
     stop: oneshot::Sender<()>,
     serving: JoinHandle<()>,
 }
 
-impl Stage {
-    pub async fn open(
+impl DemoStack {
+    pub async fn start(
         config: &str,
         dir: PathBuf,
         [listen, admin]: [Option<SocketAddr>; 2],
         token_ms: u64,
-    ) -> Shown<Self> {
-        let (mut text, mut engines) = (config.to_owned(), Vec::new());
+    ) -> DemoResult<Self> {
+        let mut text = config.to_owned();
+        let mut engines = Vec::new();
         for (backend, kind) in BACKENDS {
-            let engine = Engine::start(kind, token_ms).await?;
+            let engine = DemoEngine::start(kind, token_ms).await?;
             text = text.replace(backend, &engine.url);
             engines.push(engine);
         }
@@ -64,8 +66,8 @@ impl Stage {
         let config =
             Config::parse("demo.toml", &text, &outside, &flags).map_err(|error| error.to_string())?;
         let mut busy_ports = Vec::new();
-        let (listener, admin) =
-            (bind(config.listen, &mut busy_ports).await?, bind(config.admin, &mut busy_ports).await?);
+        let listener = bind_or_free_port(config.listen, &mut busy_ports).await?;
+        let admin = bind_or_free_port(config.admin, &mut busy_ports).await?;
         let load = || Err("the demo has no file to read again".into());
         let running = Running::start(config, load, listener, admin).await??;
         let (stop, stopped) = oneshot::channel();
@@ -83,21 +85,21 @@ impl Stage {
         })
     }
 
-    /// Returns when the log is closed.
-    pub async fn close(self) -> Shown {
+    /// Stops the gateway, and returns once its audit log is closed.
+    pub async fn shut_down(self) -> DemoResult {
         drop(self.stop);
         Ok(self.serving.await?)
     }
 
-    pub async fn ask(&mut self, body: Value) -> Shown<Reply> {
+    pub async fn send(&mut self, body: Value) -> DemoResult<ChatReply> {
         self.sent += 1;
         chat::post(&self.client, &self.url, MODEL, body).await
     }
 
-    /// For each reply: which engine ran it, and with what, by that engine's own log.
-    pub fn ran(&self, replies: &[Reply]) -> Shown<Vec<(usize, Value)>> {
-        let logs = self.engines.iter().map(Engine::log).collect::<Shown<Vec<_>>>()?;
-        let find = |reply: &Reply| {
+    /// Returns, for each reply, the index of the engine that ran it and the parameters in that engine's log.
+    pub fn engine_params(&self, replies: &[ChatReply]) -> DemoResult<Vec<(usize, Value)>> {
+        let logs = self.engines.iter().map(DemoEngine::log).collect::<DemoResult<Vec<_>>>()?;
+        let find = |reply: &ChatReply| {
             let id = reply.id()?;
             logs.iter().enumerate().find_map(|(engine, log)| {
                 Some((engine, log.iter().find(|line| line["request_id"] == id)?["params"].clone()))
@@ -106,8 +108,8 @@ impl Stage {
         Ok(replies.iter().map(find).collect::<Option<_>>().ok_or("no engine logged an answered request")?)
     }
 
-    /// From the audit log on disk.
-    pub async fn record(&self, reply: &Reply) -> Shown<Value> {
+    /// Waits until the reply's record is in the audit log on disk, and returns it.
+    pub async fn record(&self, reply: &ChatReply) -> DemoResult<Value> {
         let id = reply.id().ok_or("a reply has no x-tokenweir-id")?;
         let read = || {
             let mut found = None;
@@ -124,24 +126,27 @@ impl Stage {
             })?;
             Ok(found)
         };
-        eventually("a request has no record", read).await
+        poll_until("a request has no record", read).await
     }
 }
 
-/// Polls until there is something, or fails with `otherwise`.
-pub async fn eventually<T>(otherwise: &str, mut look: impl FnMut() -> Shown<Option<T>>) -> Shown<T> {
+/// Calls `poll` until it returns a value. After [`POLL_TIMEOUT`], fails with the message `otherwise`.
+pub async fn poll_until<T>(
+    otherwise: &str,
+    mut poll: impl FnMut() -> DemoResult<Option<T>>,
+) -> DemoResult<T> {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
-        if let Some(found) = look()? {
+    while start.elapsed() < POLL_TIMEOUT {
+        if let Some(found) = poll()? {
             return Ok(found);
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
-    Err(format!("{otherwise} after {PATIENCE:?}").into())
+    Err(format!("{otherwise} after {POLL_TIMEOUT:?}").into())
 }
 
-/// Any other port of that address, if its own is taken.
-async fn bind(address: SocketAddr, busy: &mut Vec<u16>) -> std::io::Result<TcpListener> {
+/// Binds `address`. If its port is in use, adds that to `busy` and binds a free port instead.
+async fn bind_or_free_port(address: SocketAddr, busy: &mut Vec<u16>) -> std::io::Result<TcpListener> {
     match net::bind(address).await {
         Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => busy.push(address.port()),
         other => return other,
