@@ -1,4 +1,4 @@
-//! Files as people save them.
+//! Reads the configuration, and the other text files that commands take.
 
 use std::io::Read;
 use std::path::Path;
@@ -7,12 +7,13 @@ use crate::core::config::{Config, ConfigError, NOT_UTF8, Outside, Overrides};
 
 const MAX_FILE: u64 = 64 << 20;
 
-/// The outer error is about reading the file, the inner one about what it says. No file is an empty one.
+/// Reads and parses the configuration. The outer error says that the file cannot be read, and the inner one
+/// that it is invalid. Without a `path`, the configuration is empty.
 pub fn load(path: Option<&Path>, flags: &Overrides) -> Result<Result<Config, ConfigError>, String> {
     load_by(path, flags, &text)
 }
 
-/// As [`load`], with each file read by `read`.
+/// Does what [`load`] does, but reads the configuration and each file that it names with `read`.
 pub fn load_by(
     path: Option<&Path>,
     flags: &Overrides,
@@ -34,22 +35,19 @@ pub fn load_by(
 
 /// Reads a file, or standard input for `-`, as UTF-8 or as UTF-16 with a byte-order mark.
 pub fn text(path: &Path) -> Result<String, String> {
-    let named = |why: &dyn std::fmt::Display| format!("cannot read {}: {why}", path.display());
+    let cannot_read = |why: &dyn std::fmt::Display| format!("cannot read {}: {why}", path.display());
     let source: Box<dyn Read> = match path.to_str() {
         Some("-") => Box::new(std::io::stdin()),
-        _ => Box::new(std::fs::File::open(path).map_err(|error| named(&error))?),
+        _ => Box::new(std::fs::File::open(path).map_err(|error| cannot_read(&error))?),
     };
     let mut bytes = Vec::new();
-    if source.take(MAX_FILE + 1).read_to_end(&mut bytes).map_err(|error| named(&error))? as u64 > MAX_FILE {
-        return Err(named(&format_args!("it is over {} MiB", MAX_FILE >> 20)));
+    source.take(MAX_FILE + 1).read_to_end(&mut bytes).map_err(|error| cannot_read(&error))?;
+    if bytes.len() as u64 > MAX_FILE {
+        return Err(cannot_read(&format_args!("it is over {} MiB", MAX_FILE >> 20)));
     }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    match &bytes[..] {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(cannot_read(&NOT_UTF8));
     }
-    .ok_or_else(|| named(&NOT_UTF8))
+    Ok(text.into_owned())
 }

@@ -1,15 +1,15 @@
 //! `tokenweir lint`: metric names that would return nothing.
 
 mod against;
+mod file_set;
 mod output;
-mod tree;
 
 use std::path::PathBuf;
 
-use self::tree::Tree;
+use self::file_set::FileSet;
 use super::{Exit, Ran, block_on, print};
 use crate::proxy::telemetry::Metrics;
-use crate::tools::lint::{Catalogue, Judge, Level, Source};
+use crate::tools::lint::{Linter, MetricCatalogue, MetricSource, Severity};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,24 +36,26 @@ pub struct Args {
 
 pub fn run(args: Args) -> Ran {
     block_on(async {
-        let mut sources = if args.against.is_empty() { Source::newest() } else { Vec::new() };
+        let mut sources = if args.against.is_empty() { MetricSource::newest() } else { Vec::new() };
         for text in &args.against {
-            sources.push(against::source(text).await?);
+            sources.push(against::read_source(text).await?);
         }
-        let judge = Judge { catalogue: Catalogue::new(Metrics::names()), sources, ignored: args.ignore };
-        let tree = Tree::read(&args.paths)?;
-        let mut report = tree.report(&judge);
+        let linter =
+            Linter { catalogue: MetricCatalogue::new(Metrics::names()), sources, ignored: args.ignore };
+        let files = FileSet::read(&args.paths)?;
+        let mut report = files.report(&linter);
         if args.fix {
             let fixed: Vec<_> = report.findings.into_iter().filter(|finding| finding.fix.is_some()).collect();
-            tree.fix(&fixed)?;
-            // What is left is placed in the files as they now are.
-            report = Tree::read(&args.paths)?.report(&judge);
+            files.fix(&fixed)?;
+            // A fix moves the text after it, so the remaining findings need new positions.
+            report = FileSet::read(&args.paths)?.report(&linter);
             report.fixed = fixed;
         }
-        match args.json {
-            true => print(serde_json::to_string_pretty(&report)?)?,
-            false => print(output::text(&report, args.github))?,
+        if args.json {
+            print(serde_json::to_string_pretty(&report)?)?;
+        } else {
+            print(output::text(&report, args.github))?;
         }
-        Ok(if report.count(Level::Error) > 0 { Exit::Findings } else { Exit::Fine })
+        Ok(if report.count(Severity::Error) > 0 { Exit::Findings } else { Exit::Fine })
     })
 }

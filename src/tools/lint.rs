@@ -1,29 +1,29 @@
 //! Finds metric names that would return nothing. PromQL answers those with silence, not an error.
 //!
-//! A [`Document`] lists where a file mentions names, each [`Source`] says how a name stands with it,
-//! and the [`Judge`] makes a [`Report`] of the two. Nothing here reads a file or a socket.
+//! A [`ScannedDocument`] lists where a file mentions names, each [`MetricSource`] says whether it exports a name,
+//! and the [`Linter`] combines the two into a [`LintReport`]. Nothing here reads a file or a socket.
 
 mod catalogue;
 mod document;
-mod encoding;
+mod file_text;
+mod fix;
 mod ignores;
-mod judge;
+mod linter;
+mod mapped_text;
 mod markdown;
 mod names;
-mod piece;
 mod query;
-mod repair;
 mod report;
+mod roles;
 mod scalars;
 mod scrape;
-mod shape;
 mod source;
 
-pub use catalogue::Catalogue;
-pub use document::{Document, Format};
-pub use encoding::Encoding;
-pub use judge::Judge;
-pub use repair::apply;
-pub use report::{Finding, Level, Report, Skipped};
-pub use scrape::Scrape;
-pub use source::Source;
+pub use catalogue::MetricCatalogue;
+pub use document::{FileFormat, ScannedDocument};
+pub use file_text::FileText;
+pub use fix::TextEdit;
+pub use linter::Linter;
+pub use report::{LintFinding, LintReport, Severity, SkippedFile};
+pub use scrape::ScrapedNames;
+pub use source::MetricSource;

@@ -3,7 +3,7 @@
 use super::folder::*;
 
 fn fixed(query: &str, flags: &str) -> (i32, String) {
-    let folder = Folder::asking(&[query]);
+    let folder = Folder::with_queries(&[query]);
     let status = folder.lint(&format!(". --fix {flags}")).0;
     assert_eq!(folder.lint(&format!(". {flags}")).0, status, "{query}");
     (status, String::from_utf8(folder.read("a.json")).unwrap())
@@ -60,7 +60,7 @@ fn prose_stays_and_no_rule_comes_to_read_itself() {
         [("a.md", &*format!("`{OLD}` is gone.")), ("b.yml", &*format!("record: {NEW}\nexpr: {OLD}\n"))];
     for (name, text) in files {
         let folder = Folder::with(&[(name, text)]);
-        assert_eq!(folder.found("--fix", "verdict"), ["removed"]);
+        assert_eq!(folder.findings("--fix", "verdict"), ["removed"]);
         assert_eq!(folder.read(name), text.as_bytes());
     }
 }
@@ -83,6 +83,6 @@ fn what_only_shows_a_name_stays() {
 fn a_series_that_a_transformation_names_does_not_become_an_expression() {
     let text = r#"{"include": {"names": ["vllm:gpu_prefix_cache_hit_rate{pod=\"a\"}"]}}"#;
     let folder = Folder::with(&[("a.json", text)]);
-    assert_eq!(folder.found("--fix", "verdict"), ["removed"]);
+    assert_eq!(folder.findings("--fix", "verdict"), ["removed"]);
     assert_eq!(folder.read("a.json"), text.as_bytes());
 }

@@ -14,12 +14,14 @@ pub struct Folder(pub TempDir);
 impl Folder {
     pub fn with(files: &[(&str, &str)]) -> Self {
         let folder = Self(TempDir::new().unwrap());
-        files.iter().for_each(|(name, text)| folder.write(name, text.as_bytes()));
+        for (name, text) in files {
+            folder.write(name, text.as_bytes());
+        }
         folder
     }
 
-    /// Holds `a.json`, a dashboard with these queries.
-    pub fn asking(queries: &[&str]) -> Self {
+    /// Returns a folder that holds `a.json`, a dashboard with these queries.
+    pub fn with_queries(queries: &[&str]) -> Self {
         Self::with(&[("a.json", &dashboard(queries))])
     }
 
@@ -38,23 +40,24 @@ impl Folder {
     }
 
     pub fn report(&self, flags: &str) -> Value {
-        let (status, said) = self.lint(&format!(". --json {flags}"));
-        let report: Value = serde_json::from_str(&said).expect(&said);
-        let failed = report["findings"].as_array().unwrap().iter().any(|found| found["level"] == "error");
-        assert_eq!(status, i32::from(failed), "{said}");
+        let (status, output) = self.lint(&format!(". --json {flags}"));
+        let report: Value = serde_json::from_str(&output).expect(&output);
+        let failed = report["findings"].as_array().unwrap().iter().any(|finding| finding["level"] == "error");
+        assert_eq!(status, i32::from(failed), "{output}");
         report
     }
 
-    /// These fields of each finding, with spaces between.
-    pub fn found(&self, flags: &str, fields: &str) -> Vec<String> {
+    /// Returns a row for each finding, with the values of `fields` separated by spaces.
+    pub fn findings(&self, flags: &str, fields: &str) -> Vec<String> {
         let text = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
-        let row =
-            |found: &Value| fields.split(' ').map(|field| text(&found[field])).collect::<Vec<_>>().join(" ");
+        let row = |finding: &Value| {
+            fields.split(' ').map(|field| text(&finding[field])).collect::<Vec<_>>().join(" ")
+        };
         self.report(flags)["findings"].as_array().unwrap().iter().map(row).collect()
     }
 
     pub fn verdicts(&self, flags: &str) -> String {
-        self.found(flags, "level verdict").join(", ")
+        self.findings(flags, "level verdict").join(", ")
     }
 }
 

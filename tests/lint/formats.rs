@@ -3,7 +3,7 @@
 use super::folder::*;
 
 fn places(name: &str, text: &str) -> Vec<String> {
-    Folder::with(&[(name, &text.replace("OLD", OLD))]).found("", "line column level context")
+    Folder::with(&[(name, &text.replace("OLD", OLD))]).findings("", "line column level context")
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn cloud_monitoring_names_a_histogram_without_a_suffix() {
         ("a.json", &filter("vllm:time_to_first_token_seconds")),
         ("b.json", &filter("vllm:time_per_output_token_seconds")),
     ]);
-    assert_eq!(folder.found("", "file fix"), ["b.json vllm:inter_token_latency_seconds"]);
+    assert_eq!(folder.findings("", "file fix"), ["b.json vllm:inter_token_latency_seconds"]);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn comments_and_a_flag_switch_findings_off() {
 - expr: OLD
 ";
     assert_eq!(places("a.yaml", rules), ["2 9 error query", "9 9 error query"]);
-    assert_eq!(Folder::asking(&[OLD]).report("--ignore vllm:gpu_*")["unchecked"]["ignored"], 1);
+    assert_eq!(Folder::with_queries(&[OLD]).report("--ignore vllm:gpu_*")["unchecked"]["ignored"], 1);
 }
 
 #[test]
@@ -107,8 +107,11 @@ fn our_own_files_are_clean() {
         let target = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path);
         std::os::unix::fs::symlink(target, folder.0.path().join(path)).unwrap();
     }
-    let (status, said) = folder.lint("config docs README.md");
-    assert!(status == 0 && said.contains("0 errors, 0 warnings") && !said.contains("checked 0"), "{said}");
+    let (status, output) = folder.lint("config docs README.md");
+    assert!(
+        status == 0 && output.contains("0 errors, 0 warnings") && !output.contains("checked 0"),
+        "{output}"
+    );
 }
 
 #[test]

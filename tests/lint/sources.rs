@@ -13,9 +13,9 @@ process_open_fds 12
 ";
 
 fn against(scrape: &str, query: &str) -> Vec<String> {
-    let folder = Folder::asking(&[query]);
+    let folder = Folder::with_queries(&[query]);
     folder.write("scrape", scrape.as_bytes());
-    folder.found("--against scrape", "level verdict fix")
+    folder.findings("--against scrape", "level verdict fix")
 }
 
 /// Answers one request, and returns the address.
@@ -42,8 +42,8 @@ fn a_scrape_judges_its_own_families_only() {
 
 #[test]
 fn a_help_line_that_says_deprecated_warns_and_the_new_name_is_used() {
-    let found = against(VLLM, "vllm:gpu_prefix_cache_hits_total");
-    assert_eq!(found, ["warning deprecated vllm:prefix_cache_hits_total"]);
+    let findings = against(VLLM, "vllm:gpu_prefix_cache_hits_total");
+    assert_eq!(findings, ["warning deprecated vllm:prefix_cache_hits_total"]);
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn a_series_that_waits_for_its_first_use_is_not_dead() {
 
 #[test]
 fn a_live_page_is_read_from_an_address_as_people_type_it() {
-    let folder = Folder::asking(&[OLD]);
+    let folder = Folder::with_queries(&[OLD]);
     for form in ["ADDRESS", "http://ADDRESS/metrics", "http://ADDRESS/v1"] {
         let url = form.replace("ADDRESS", &serve("200 OK", VLLM.into()));
         assert_eq!(folder.verdicts(&format!("--against {url}")), "error removed");
@@ -88,15 +88,16 @@ fn a_page_that_is_no_scrape_stops_the_run() {
         ("404 Not Found", VLLM.into(), "answers 404"),
         ("200 OK", "a 1\n".repeat(9 << 20), "is over 32 MiB"),
     ] {
-        let (status, said) = Folder::asking(&[OLD]).lint(&format!(". --against {}", serve(status, body)));
-        assert!(status == 2 && said.contains(why), "{said}");
+        let (status, output) =
+            Folder::with_queries(&[OLD]).lint(&format!(". --against {}", serve(status, body)));
+        assert!(status == 2 && output.contains(why), "{output}");
     }
 }
 
 #[test]
 fn a_silent_server_is_given_up_on() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (status, said) =
-        Folder::asking(&[OLD]).lint(&format!(". --against {}", listener.local_addr().unwrap()));
-    assert!(status == 2 && said.contains("no reply within 10s"), "{said}");
+    let (status, output) =
+        Folder::with_queries(&[OLD]).lint(&format!(". --against {}", listener.local_addr().unwrap()));
+    assert!(status == 2 && output.contains("no reply within 10s"), "{output}");
 }

@@ -39,18 +39,18 @@ fn each_kind_of_trouble_has_its_verdict() {
         ("vllm:gpu_cache_usage_perc or vector(0)", "error removed"),
         ("vllm:gpu_cache_usage_perc or sglang:token_usage", "error removed"),
     ] {
-        assert_eq!(Folder::asking(&[query]).verdicts(""), verdicts, "{query}");
+        assert_eq!(Folder::with_queries(&[query]).verdicts(""), verdicts, "{query}");
     }
 }
 
 #[test]
 fn a_release_says_what_an_upgrade_breaks() {
-    let folder = Folder::asking(&[OLD]);
+    let folder = Folder::with_queries(&[OLD]);
     for (release, verdicts) in [("0.9.1", ""), ("0.10", "warning deprecated"), ("0.11.0", "error removed")] {
         assert_eq!(folder.verdicts(&format!("--against vllm@{release}")), verdicts, "{release}");
     }
-    assert_eq!(Folder::asking(&[NEW]).verdicts("--against vllm@0.8.5"), "error absent");
-    let folder = Folder::asking(&["sglang:time_per_output_token_seconds_sum"]);
+    assert_eq!(Folder::with_queries(&[NEW]).verdicts("--against vllm@0.8.5"), "error absent");
+    let folder = Folder::with_queries(&["sglang:time_per_output_token_seconds_sum"]);
     assert_eq!(folder.verdicts("--against sglang@0.4.4.post3"), "");
     assert_eq!(folder.verdicts("--against sglang@0.4.4.post4"), "error removed");
     assert!(folder.lint(". --against vllm@9.0").1.contains("where the catalogue ends"));
@@ -63,15 +63,15 @@ fn the_replacement_is_the_successor_or_nothing_and_never_a_look_alike() {
         "vllm:num_requests_swapped",
         "vllm:prefix_cache_hit_total",
     ];
-    let folder = Folder::asking(&names);
-    assert_eq!(folder.found("", "replacement"), ["vllm:inter_token_latency_seconds_sum", "null", "null"]);
-    assert!(folder.found("", "message")[1].contains("removed in 0.9.1; it has no replacement"));
+    let folder = Folder::with_queries(&names);
+    assert_eq!(folder.findings("", "replacement"), ["vllm:inter_token_latency_seconds_sum", "null", "null"]);
+    assert!(folder.findings("", "message")[1].contains("removed in 0.9.1; it has no replacement"));
 }
 
 #[test]
 fn a_rule_in_the_tree_supplies_its_name_and_an_example_does_not() {
     let rule = format!("rules:\n- record: {OLD}\n  expr: {NEW}\n");
-    let folder = Folder::asking(&[OLD]);
+    let folder = Folder::with_queries(&[OLD]);
     folder.write("b.md", format!("```yaml\n{rule}```\n").as_bytes());
     assert_eq!(folder.verdicts(""), "error removed");
     folder.write("c.yml", rule.as_bytes());
@@ -80,20 +80,20 @@ fn a_rule_in_the_tree_supplies_its_name_and_an_example_does_not() {
 
 #[test]
 fn what_went_unchecked_is_said() {
-    let folder = Folder::asking(&["node_load1 + sglang:nonsense", "vllm:${metric}_total"]);
+    let folder = Folder::with_queries(&["node_load1 + sglang:nonsense", "vllm:${metric}_total"]);
     let unchecked = &folder.report("--against vllm")["unchecked"];
     assert_eq!(unchecked["families"], json!({"node": ["node_load1"], "sglang": ["sglang:nonsense"]}));
     assert_eq!(unchecked["patterns"], json!(["vllm:${metric}_total"]));
-    let (status, said) = folder.lint(". --against vllm");
-    assert!(status == 0 && said.contains("no source speaks for: node (1), sglang (1)"), "{said}");
+    let (status, output) = folder.lint(". --against vllm");
+    assert!(status == 0 && output.contains("no source speaks for: node (1), sglang (1)"), "{output}");
 }
 
 #[test]
 fn github_gets_annotations() {
-    let (status, said) = Folder::with(&[("a,b.yml", &format!("expr: {OLD}"))]).lint(". --github");
+    let (status, output) = Folder::with(&[("a,b.yml", &format!("expr: {OLD}"))]).lint(". --github");
     assert!(
-        status == 1 && said.starts_with("::error file=a%2Cb.yml,line=1,col=7,title=removed::`vllm"),
-        "{said}"
+        status == 1 && output.starts_with("::error file=a%2Cb.yml,line=1,col=7,title=removed::`vllm"),
+        "{output}"
     );
 }
 
@@ -107,13 +107,17 @@ fn only_a_successor_or_another_spelling_is_a_fallback() {
         ("sglang_token_usage or sglang:token_usage", "note separator"),
         ("rate(vllm:prefix_cache_hits_total[5m]) or vllm:gpu_prefix_cache_hit_rate", "note removed"),
     ] {
-        assert_eq!(Folder::asking(&[query]).verdicts(""), verdicts, "{query}");
+        assert_eq!(Folder::with_queries(&[query]).verdicts(""), verdicts, "{query}");
     }
-    assert_eq!(Folder::asking(&[&format!("{NEW} or {OLD}")]).verdicts("--against vllm@0.8.5"), "note absent");
+    assert_eq!(
+        Folder::with_queries(&[&format!("{NEW} or {OLD}")]).verdicts("--against vllm@0.8.5"),
+        "note absent"
+    );
 }
 
 #[test]
 fn names_with_capitals_and_those_of_sglangs_rust_front_end_are_known() {
-    let folder = Folder::asking(&["sglang:max_running_requests_under_SLO", "sglang:frontend_queue_depth"]);
+    let folder =
+        Folder::with_queries(&["sglang:max_running_requests_under_SLO", "sglang:frontend_queue_depth"]);
     assert_eq!(folder.verdicts(""), "note conditional");
 }

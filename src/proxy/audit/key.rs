@@ -34,8 +34,8 @@ pub fn found_in(dir: &Path) -> io::Result<Option<blake3::Hash>> {
 
 fn read(path: &Path) -> io::Result<blake3::Hash> {
     let named = |error: &dyn std::fmt::Display| io::Error::other(format!("{}: {error}", path.display()));
-    let text = fs::read_to_string(path).map_err(|error| named(&error))?;
-    blake3::Hash::from_hex(text.trim_start_matches('\u{feff}').trim()).map_err(|error| named(&error))
+    let bytes = fs::read(path).map_err(|error| named(&error))?;
+    blake3::Hash::from_hex(encoding_rs::UTF_8.decode(&bytes).0.trim()).map_err(|error| named(&error))
 }
 
 pub fn digest(key: &blake3::Hash, bytes: &[u8]) -> String {

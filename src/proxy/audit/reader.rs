@@ -9,6 +9,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use encoding_rs::{Encoding, UTF_8};
 use memchr::memchr_iter;
 use serde::de::IgnoredAny;
 
@@ -172,7 +173,9 @@ impl Cursor {
         let (mut buffer, mut held, mut dropped) = (vec![0; MAX_LINE + CHUNK], 0, 0);
         while let count @ 1.. = source.read(&mut buffer[held..held + CHUNK])? {
             let (text, mut start) = (&buffer[..held + count], 0);
-            if self.offset + dropped == 0 && matches!(text, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]) {
+            if self.offset + dropped == 0
+                && Encoding::for_bom(text).is_some_and(|(encoding, _)| encoding != UTF_8)
+            {
                 return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
             }
             for end in memchr_iter(b'\n', text) {
@@ -209,7 +212,10 @@ fn piece(line: &[u8], dropped: u64) -> Option<Piece<'_>> {
     if dropped > 0 || line.len() > MAX_LINE {
         return Some(Piece::Damage("the line is over 1 MiB long"));
     }
-    let line = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).trim_ascii();
+    let line = match Encoding::for_bom(line) {
+        Some((encoding, mark_len)) if encoding == UTF_8 => line[mark_len..].trim_ascii(),
+        _ => line.trim_ascii(),
+    };
     (!line.is_empty()).then_some(Piece::Line(line))
 }
 

@@ -7,38 +7,39 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-pub const OWN: &str = "tokenweir";
+pub const GATEWAY_FAMILY: &str = "tokenweir";
 /// Each engine's oldest and newest release in the table.
 pub const ENGINES: [(&str, &str, &str); 2] = [("vllm", "0.2.7", "0.35.0"), ("sglang", "0.3.4", "1.0.1")];
 const SUFFIXES: [&str; 5] = ["_total", "_bucket", "_sum", "_count", "_created"];
 
-/// For readers, which have to tell where a name ends before any source is asked about it.
-pub static BUILT_IN: LazyLock<Catalogue> = LazyLock::new(|| Catalogue::new(Vec::new()));
+/// The engines' metrics alone. The scanners use it to tell where a name ends, before any source is consulted.
+pub static BUILT_IN: LazyLock<MetricCatalogue> = LazyLock::new(|| MetricCatalogue::new(Vec::new()));
 
-pub struct Catalogue {
-    metrics: Vec<Metric>,
-    /// By name without a suffix.
+pub struct MetricCatalogue {
+    metrics: Vec<CatalogueEntry>,
+    /// The indexes into `metrics` for each stem, which is a name without its suffix.
     stems: HashMap<String, Vec<usize>>,
 }
 
+/// A row of `catalogue.csv`: one metric, and the releases in which it came and went.
 #[derive(Default, Deserialize)]
-pub struct Metric {
+pub struct CatalogueEntry {
     pub name: String,
-    pub kind: Kind,
+    pub kind: MetricType,
     pub since: Option<Release>,
-    /// Reads on from "present only".
+    /// The condition under which it exists, worded to follow "is present only".
     pub only: Option<String>,
     pub deprecated: Option<Release>,
     pub hidden: Option<Release>,
     pub removed: Option<Release>,
-    pub successor: Option<Successor>,
+    pub successor: Option<ReplacementKind>,
     pub replacement: String,
     pub note: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum MetricType {
     Counter,
     Gauge,
     Histogram,
@@ -48,28 +49,35 @@ pub enum Kind {
     Unknown,
 }
 
+/// How a metric's replacement relates to it.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Successor {
+pub enum ReplacementKind {
     Rename,
     Expression,
     Approximate,
 }
 
-/// Unlike an engine's `Version`, this orders post releases: SGLang has removed a metric in one.
+/// A release's major, minor, patch and post numbers. An engine's `Version` lacks the last, and SGLang has
+/// removed a metric in a post release.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Release([u32; 4]);
 
-impl Catalogue {
-    /// `own` has the gateway's names, and whether each is a histogram.
+impl MetricCatalogue {
+    /// Reads the table and adds `own`: the gateway's names, each with whether it is a histogram.
     pub fn new(own: Vec<(String, bool)>) -> Self {
         let own = own.into_iter().map(|(name, histogram)| {
-            let plain = if name.ends_with("_total") { Kind::Counter } else { Kind::Gauge };
-            Metric { name, kind: if histogram { Kind::Histogram } else { plain }, ..Metric::default() }
+            let scalar_type = if name.ends_with("_total") { MetricType::Counter } else { MetricType::Gauge };
+            CatalogueEntry {
+                name,
+                kind: if histogram { MetricType::Histogram } else { scalar_type },
+                ..CatalogueEntry::default()
+            }
         });
         let rows = csv::Reader::from_reader(&include_bytes!("catalogue.csv")[..]).into_deserialize();
-        let metrics: Vec<Metric> = rows.map(|row| row.expect("the table is valid")).chain(own).collect();
+        let metrics: Vec<CatalogueEntry> =
+            rows.map(|row| row.expect("the table is valid")).chain(own).collect();
         let mut stems = HashMap::<_, Vec<_>>::new();
         for (index, metric) in metrics.iter().enumerate() {
             stems.entry(metric.stem().to_owned()).or_default().push(index);
@@ -77,48 +85,50 @@ impl Catalogue {
         Self { metrics, stems }
     }
 
-    /// The metric that has a series of this name, in any release.
-    pub fn exporting(&self, name: &str) -> Option<&Metric> {
+    /// Returns the metric that has a series of this name, in any release.
+    pub fn find_by_series(&self, name: &str) -> Option<&CatalogueEntry> {
         self.related(name)
             .find(|(metric, suffix)| metric.kind.suffixes().contains(suffix))
             .map(|found| found.0)
     }
 
-    /// Whether a search for `start` finds a longer name that the newest releases export.
-    pub fn completes(&self, start: &str) -> bool {
+    /// Returns whether `start` is no series itself, but the prefix of a name that the newest releases export.
+    pub fn is_prefix_of_current(&self, start: &str) -> bool {
         let mut current = self.metrics.iter().filter(|metric| metric.removed.is_none());
-        self.exporting(start).is_none() && current.any(|metric| metric.name.starts_with(start))
+        self.find_by_series(start).is_none() && current.any(|metric| metric.name.starts_with(start))
     }
 
-    /// The metrics that differ from `name` by a suffix at most, each with the suffix that `name` has.
-    pub fn related<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a Metric, &'static str)> {
-        splits(name).flat_map(move |(stem, suffix)| {
+    /// Returns the metrics that differ from `name` by a suffix at most, each with the suffix that `name` has.
+    pub fn related<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a CatalogueEntry, &'static str)> {
+        stem_suffix_splits(name).flat_map(move |(stem, suffix)| {
             self.stems.get(stem).into_iter().flatten().map(move |&index| (&self.metrics[index], suffix))
         })
     }
 }
 
-/// Each way to read a name as a stem and a suffix.
-pub fn splits(name: &str) -> impl Iterator<Item = (&str, &'static str)> {
+/// Returns each way to read a name as a stem and a suffix.
+pub fn stem_suffix_splits(name: &str) -> impl Iterator<Item = (&str, &'static str)> {
     [""].into_iter().chain(SUFFIXES).filter_map(move |suffix| Some((name.strip_suffix(suffix)?, suffix)))
 }
 
-impl Metric {
+impl CatalogueEntry {
     pub fn stem(&self) -> &str {
         self.kind.stem(&self.name)
     }
 
-    /// The new spelling of one of this metric's series, if only the name has changed.
+    /// Returns the new spelling of one of this metric's series, if only the name has changed.
     pub fn renamed(&self, series: &str) -> Option<String> {
-        let suffix =
-            series.strip_prefix(self.stem()).filter(|_| self.successor == Some(Successor::Rename))?;
-        let suffix = if suffix.is_empty() && self.kind == Kind::Counter { "_total" } else { suffix };
+        if self.successor != Some(ReplacementKind::Rename) {
+            return None;
+        }
+        let suffix = series.strip_prefix(self.stem())?;
+        let suffix = if suffix.is_empty() && self.kind == MetricType::Counter { "_total" } else { suffix };
         Some(format!("{}{suffix}", self.kind.stem(&self.replacement)))
     }
 }
 
-impl Kind {
-    /// The usual one is first.
+impl MetricType {
+    /// Returns the suffixes of this type's series, the usual one first.
     pub fn suffixes(self) -> &'static [&'static str] {
         match self {
             Self::Counter => &["_total", "_created"],
@@ -130,7 +140,7 @@ impl Kind {
     }
 
     pub fn stem(self, name: &str) -> &str {
-        name.strip_suffix("_total").filter(|_| self == Self::Counter).unwrap_or(name)
+        if self == Self::Counter { name.strip_suffix("_total").unwrap_or(name) } else { name }
     }
 }
 
@@ -161,16 +171,16 @@ mod tests {
 
     #[test]
     fn every_replacement_is_exported_by_the_newest_release() {
-        let catalogue = Catalogue::new(Vec::new());
-        let mut seen = 0;
+        let catalogue = MetricCatalogue::new(Vec::new());
+        let mut checked = 0;
         for metric in &catalogue.metrics {
             assert_eq!(metric.successor.is_none(), metric.replacement.is_empty(), "{}", metric.name);
             for (range, _) in names::find(&metric.replacement) {
                 let mut related = catalogue.related(&metric.replacement[range]);
                 assert!(related.any(|(new, _)| new.removed.is_none()), "{}", metric.name);
-                seen += 1;
+                checked += 1;
             }
         }
-        assert!(seen > 40);
+        assert!(checked > 40);
     }
 }

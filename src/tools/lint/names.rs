@@ -5,12 +5,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::catalogue::{ENGINES, OWN};
+use super::catalogue::{ENGINES, GATEWAY_FAMILY};
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| {
     let families = ENGINES.map(|engine| engine.0).join("|");
     pattern(&format!(
-        r"(?-u:\b)(?:{families}|{OWN})(?:[:_][A-Za-z][A-Za-z0-9_]*(?::[A-Za-z0-9_]+)*|:[(.$*]|\[[:_]+\])"
+        r"(?-u:\b)(?:{families}|{GATEWAY_FAMILY})(?:[:_][A-Za-z][A-Za-z0-9_]*(?::[A-Za-z0-9_]+)*|:[(.$*]|\[[:_]+\])"
     ))
 });
 
@@ -18,20 +18,20 @@ pub fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the patterns in this module are valid")
 }
 
-/// Each name, and whether it is only the start of one: a wildcard or a variable supplies the rest.
+/// Returns the range of each name, and whether it is only a prefix that a wildcard or a variable completes.
 pub fn find(text: &str) -> impl Iterator<Item = (Range<usize>, bool)> {
     // `$vllm_pod` is a variable, and `llm:vllm:x` is somebody's recording rule.
     let whole = |found: &regex::Match| !text[..found.start()].ends_with(['$', ':']);
     NAME.find_iter(text).filter(whole).map(|found| {
         let rest = &text[found.end()..];
-        let open = !found.as_str().ends_with(|c: char| c.is_ascii_alphanumeric())
+        let is_partial = !found.as_str().ends_with(|c: char| c.is_ascii_alphanumeric())
             || [".*", ".+", "(_", "${", "{{", "?"].iter().any(|more| rest.starts_with(more))
             || rest.starts_with('*') && !rest.starts_with("**");
-        (found.range(), open)
+        (found.range(), is_partial)
     })
 }
 
-/// Whether a name after `before` is an image's or a host's, as in `lmsysorg/sglang:dev_cu12`.
+/// Returns whether a name after `before` is an image's or a host's, as in `lmsysorg/sglang:dev_cu12`.
 pub fn is_image(before: &str) -> bool {
     if ["://", " -t ", " --tag "].iter().any(|lead| before.ends_with(lead)) {
         return true;
@@ -42,21 +42,23 @@ pub fn is_image(before: &str) -> bool {
     })
 }
 
-/// What stands before the first colon or underscore.
+/// Returns a name's family: the part before the first colon or underscore.
 pub fn family(name: &str) -> &str {
     name.split([':', '_']).next().unwrap_or(name)
 }
 
+/// Returns whether the name is in the family of an engine or of the gateway.
 pub fn is_catalogued(name: &str) -> bool {
-    family(name) == OWN || ENGINES.iter().any(|engine| engine.0 == family(name))
+    family(name) == GATEWAY_FAMILY || ENGINES.iter().any(|engine| engine.0 == family(name))
 }
 
+/// Returns whether the separator after the name's family is a colon.
 pub fn has_colon(name: &str) -> bool {
     name[family(name).len()..].starts_with(':')
 }
 
-/// `a:b` for `a_b`, and the reverse.
-pub fn respelled(name: &str) -> String {
+/// Returns `a:b` for `a_b`, and the reverse.
+pub fn swap_separator(name: &str) -> String {
     let family = family(name);
     let separator = if has_colon(name) { '_' } else { ':' };
     format!("{family}{separator}{}", name.get(family.len() + 1..).unwrap_or_default())

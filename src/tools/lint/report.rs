@@ -5,75 +5,77 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Serialize, Serializer};
 use strum::Display;
 
-use super::document::Context;
-use super::repair::Edit;
+use super::document::MentionContext;
+use super::fix::TextEdit;
 
 #[derive(Default, Serialize)]
-pub struct Report {
+pub struct LintReport {
     pub against: Vec<String>,
-    pub checked: Checked,
-    pub findings: Vec<Finding>,
-    /// Placed as they stood before the change.
-    pub fixed: Vec<Finding>,
-    pub unchecked: Unchecked,
+    pub checked: CheckedCounts,
+    pub findings: Vec<LintFinding>,
+    /// The findings that `--fix` mended, with their positions before the change.
+    pub fixed: Vec<LintFinding>,
+    pub unchecked: UncheckedItems,
 }
 
 #[derive(Default, Serialize)]
-pub struct Checked {
+pub struct CheckedCounts {
     pub files: usize,
     pub queries: usize,
     pub names: usize,
 }
 
 #[derive(Default, Serialize)]
-pub struct Unchecked {
+pub struct UncheckedItems {
     /// The names that no source speaks for, by family.
     pub families: BTreeMap<String, BTreeSet<String>>,
     /// Names that a variable or a wildcard completes.
     pub patterns: BTreeSet<String>,
-    pub files: Vec<Skipped>,
-    /// Files in the trees that are of no kind that is read.
+    pub files: Vec<SkippedFile>,
+    /// How many files in the folders are of no kind that `lint` reads.
     pub other_files: usize,
+    /// How many mentions a comment or `--ignore` excluded.
     pub ignored: usize,
     pub caveats: Vec<String>,
 }
 
 #[derive(Clone, Serialize)]
-pub struct Skipped {
+pub struct SkippedFile {
     pub file: String,
     pub why: String,
 }
 
 #[derive(Serialize)]
-pub struct Finding {
+pub struct LintFinding {
     pub file: String,
     pub line: usize,
     pub column: usize,
-    pub level: Level,
-    pub verdict: Verdict,
-    pub context: Context,
+    pub level: Severity,
+    pub verdict: LintVerdict,
+    pub context: MentionContext,
     pub name: String,
     pub message: String,
     pub replacement: Option<String>,
     #[serde(serialize_with = "new_text")]
-    pub fix: Option<Edit>,
+    pub fix: Option<TextEdit>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Level {
-    /// It would return nothing.
+pub enum Severity {
+    /// The query would return nothing.
     Error,
     Warning,
     Note,
 }
 
-/// Best first: of several sources, the one with the best verdict is heard.
+/// What is wrong with a name, if anything; docs/lint.md explains each value. They are ordered best first, and
+/// when sources disagree the best verdict wins.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord, Serialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Verdict {
+pub enum LintVerdict {
     Present,
     Deprecated,
     Conditional,
@@ -89,18 +91,19 @@ pub enum Verdict {
     Unparsed,
 }
 
-impl Verdict {
-    pub fn is_alive(self) -> bool {
+impl LintVerdict {
+    /// Returns whether a query for the name can return data.
+    pub fn returns_data(self) -> bool {
         self <= Self::Supplied
     }
 }
 
-impl Report {
-    pub fn count(&self, level: Level) -> usize {
+impl LintReport {
+    pub fn count(&self, level: Severity) -> usize {
         self.findings.iter().filter(|finding| finding.level == level).count()
     }
 }
 
-fn new_text<S: Serializer>(fix: &Option<Edit>, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_new_text<S: Serializer>(fix: &Option<TextEdit>, serializer: S) -> Result<S::Ok, S::Error> {
     fix.as_ref().map(|edit| &edit.text).serialize(serializer)
 }

@@ -1,70 +1,83 @@
-//! The names in a /metrics page.
+//! Collects the metric names in a /metrics page.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::LazyLock;
 
-use regex::Regex;
+use super::catalogue::{MetricType, stem_suffix_splits};
+use super::names::family;
+use crate::core::wire::exposition::ScrapeLine;
 
-use super::catalogue::{Kind, splits};
-use super::names::{family, pattern};
-
-static SAMPLE: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"^[A-Za-z_:][A-Za-z0-9_:]*(?:\s*\{.*\}\s*|\s+)[-+]?(?:[0-9.][0-9.eE+-]*|NaN|Inf)(?:\s|$)")
-});
 /// Every program exports some names of these families, so one scrape cannot speak for them.
-const SHARED: [&str; 7] = ["process", "python", "http", "go", "promhttp", "scrape", "up"];
+const SHARED_FAMILIES: [&str; 7] = ["process", "python", "http", "go", "promhttp", "scrape", "up"];
 
 #[derive(Default)]
-pub struct Scrape {
+pub struct ScrapedNames {
+    /// The names that have at least one sample.
     pub series: HashSet<String>,
-    /// By stem. A labelled metric may be declared before it has a series.
-    pub declared: HashMap<String, Kind>,
+    /// The type in each TYPE line, by the metric's stem. A labelled metric may be declared before it has a series.
+    pub declared: HashMap<String, MetricType>,
+    /// The families whose names this scrape can confirm or deny.
     pub families: BTreeSet<String>,
     /// The HELP lines that say "deprecated", by name.
     deprecations: HashMap<String, String>,
 }
 
-impl Scrape {
-    /// An error page must not read as "everything is missing".
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let (mut scrape, mut good, mut bad) = (Self::default(), 0, 0);
-        for line in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()) {
-            let comment = |word| line.strip_prefix(word).and_then(|rest: &str| rest.split_once(' '));
-            if let Some((name, help)) = comment("# HELP ") {
-                if help.to_ascii_lowercase().contains("deprecated") {
-                    scrape.deprecations.insert(name.to_owned(), help.chars().take(200).collect());
+#[derive(Debug, thiserror::Error)]
+pub enum ScrapeError {
+    #[error("it has no samples")]
+    Empty,
+    #[error("it is not in Prometheus's text format")]
+    WrongFormat,
+}
+
+impl ScrapedNames {
+    /// Parses a page. One that is empty or mostly invalid is refused, or every name would seem to be missing.
+    pub fn parse(text: &str) -> Result<Self, ScrapeError> {
+        let mut scrape = Self::default();
+        let mut samples = 0;
+        let mut invalid_lines = 0;
+        for line in text.split(['\n', '\r']) {
+            match ScrapeLine::parse(line) {
+                ScrapeLine::Help { name, text } if text.to_ascii_lowercase().contains("deprecated") => {
+                    scrape.deprecations.insert(name.to_owned(), text.chars().take(200).collect());
                 }
-            } else if let Some((name, kind)) = comment("# TYPE ") {
-                let kind = match kind {
-                    "counter" if name.ends_with("_total") => Kind::Counter,
-                    "histogram" => Kind::Histogram,
-                    "gauge" => Kind::Gauge,
-                    _ => continue,
-                };
-                scrape.declared.insert(kind.stem(name).to_owned(), kind);
-            } else if SAMPLE.is_match(line) {
-                scrape.series.extend(line.split(['{', ' ', '\t']).next().map(str::to_owned));
-                good += 1;
-            } else if !line.starts_with('#') {
-                bad += 1;
+                ScrapeLine::Type { name, metric_type } => {
+                    let kind = match metric_type {
+                        "counter" if name.ends_with("_total") => MetricType::Counter,
+                        "histogram" => MetricType::Histogram,
+                        "gauge" => MetricType::Gauge,
+                        _ => continue,
+                    };
+                    scrape.declared.insert(kind.stem(name).to_owned(), kind);
+                }
+                ScrapeLine::Sample(sample) => {
+                    scrape.series.insert(sample.name.to_owned());
+                    samples += 1;
+                }
+                ScrapeLine::Invalid => invalid_lines += 1,
+                ScrapeLine::Help { .. } | ScrapeLine::Ignored => {}
             }
         }
-        let families = scrape.series.iter().chain(scrape.declared.keys()).map(|name| family(name));
-        scrape.families = families.filter(|family| !SHARED.contains(family)).map(str::to_owned).collect();
-        match (good, bad) {
-            (0, 0) => Err("it has no samples"),
-            _ if bad > good => Err("it is not in Prometheus's text format"),
-            _ => Ok(scrape),
+        if invalid_lines > samples {
+            return Err(ScrapeError::WrongFormat);
         }
+        if samples == 0 {
+            return Err(ScrapeError::Empty);
+        }
+        let families = scrape.series.iter().chain(scrape.declared.keys()).map(|name| family(name));
+        scrape.families =
+            families.filter(|family| !SHARED_FAMILIES.contains(family)).map(str::to_owned).collect();
+        Ok(scrape)
     }
 
+    /// Returns the HELP text of the series' metric, if it says "deprecated".
     pub fn deprecation(&self, series: &str) -> Option<&String> {
-        splits(series).find_map(|(stem, _)| self.deprecations.get(stem))
+        stem_suffix_splits(series).find_map(|(stem, _)| self.deprecations.get(stem))
     }
 
+    /// Returns whether a TYPE line announces this series.
     pub fn declares(&self, series: &str) -> bool {
         let has =
             |(stem, suffix)| self.declared.get(stem).is_some_and(|kind| kind.suffixes().contains(&suffix));
-        splits(series).any(has)
+        stem_suffix_splits(series).any(has)
     }
 }

@@ -8,6 +8,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -57,8 +58,6 @@ pub enum Cause {
     Unreadable(#[from] io::Error),
     #[error("it is over {} MiB; a trace has one request on each line", MAX_LINE >> 20)]
     Long,
-    #[error("it is UTF-16; save the trace as UTF-8")]
-    Utf16,
     #[error("it is not a JSON object: {0}")]
     Json(String),
     #[error(
@@ -75,8 +74,10 @@ impl Trace {
     /// Reads `timestamp` (ms), `input_length`, `output_length` and `hash_ids` from each line.
     pub fn mooncake<'a>(mut source: impl BufRead + 'a, block_size: u32) -> Result<Self, Error> {
         let gzipped = source.fill_buf().is_ok_and(|start| start.starts_with(&[0x1f, 0x8b]));
-        let mut source: Box<dyn BufRead + 'a> =
-            if gzipped { Box::new(BufReader::new(MultiGzDecoder::new(source))) } else { Box::new(source) };
+        let source: Box<dyn Read + 'a> =
+            if gzipped { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+        let mut source =
+            BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source));
         let (mut requests, mut blocks, mut text) = (Vec::new(), 0, Vec::new());
         for line in 1.. {
             let bad = |cause| Error::Line { line, cause };
@@ -164,10 +165,7 @@ pub fn fraction(hash: u64) -> f64 {
 
 /// A blank line holds none.
 fn request(line: &[u8], size: u32) -> Result<Option<Request>, Cause> {
-    let line = match line {
-        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => return Err(Cause::Utf16),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => rest.trim_ascii_end(),
-    };
+    let line = line.trim_ascii_end();
     if line.is_empty() {
         return Ok(None);
     }

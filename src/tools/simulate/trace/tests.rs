@@ -21,6 +21,9 @@ fn a_trace_reads_alike_however_it_was_saved() {
     let plain = read(format!("{GOOD}\n{GOOD}\n")).unwrap();
     assert_eq!((plain.requests.len(), plain.requests[1].prompt_tokens), (2, 600));
     assert_eq!(read(format!("\u{feff}{GOOD}\r\n\r\n{GOOD}")).unwrap(), plain);
+    let utf16: Vec<u8> =
+        format!("\u{feff}{GOOD}\r\n{GOOD}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(read(utf16).unwrap(), plain);
     assert_eq!(read(gzip(&format!("{GOOD}\n")).repeat(2)).unwrap(), plain);
 }
 
