@@ -9,12 +9,12 @@ use http::HeaderValue;
 use super::{Exit, Ran, block_on, print};
 use crate::core::config::BaseUrl;
 use crate::proxy::net::HttpClient;
-use crate::tools::probe::{self, Endpoint, Finding, Report};
+use crate::tools::probe::{self, ProbeFinding, ProbeReport, ProbeTarget};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// An OpenAI-style server, or any proxy in front of one
-    // Not a `BaseUrl`: clap would echo a bad one, password and all.
+    // This is not a `BaseUrl`, because clap would echo a bad one, password and all.
     url: String,
     /// The model to ask [default: the first in /v1/models]
     #[arg(long, value_name = "NAME")]
@@ -37,33 +37,36 @@ pub struct Args {
 
 pub fn run(args: Args) -> Ran {
     block_on(async {
-        let endpoint = Endpoint {
+        let endpoint = ProbeTarget {
             client: HttpClient::new(),
             url: args.url.parse::<BaseUrl>()?,
             authorization: args.api_key_env.as_deref().map(bearer).transpose()?,
-            deadline: Duration::from_secs(args.timeout),
+            timeout: Duration::from_secs(args.timeout),
         };
         let (model, listed) = match args.model {
             Some(model) => (model, 1),
             None => endpoint.first_model()?,
         };
-        let choice = match listed {
-            1 => String::new(),
-            _ => format!(", the first of {listed} models (--model picks another)"),
+        let choice = if listed == 1 {
+            String::new()
+        } else {
+            format!(", the first of {listed} models (--model picks another)")
         };
-        note(format!("probing {} with {model:?}{choice}", endpoint.url));
+        print_to_stderr(format!("probing {} with {model:?}{choice}", endpoint.url));
 
         let rng = fastrand::Rng::with_seed(getrandom::u64().map_err(|error| error.to_string())?);
-        let report = probe::run(&mut |body| endpoint.chat(body), &model, &args.only, rng, progress)?;
-        match args.json {
-            true => print(serde_json::to_string_pretty(&report)?)?,
-            false => print(&report)?,
+        let report = probe::run(&mut |body| endpoint.chat(body), &model, &args.only, rng, print_progress)?;
+        if args.json {
+            print(serde_json::to_string_pretty(&report)?)?;
+        } else {
+            print(&report)?;
         }
         Ok(if report.has_faults() { Exit::Findings } else { Exit::Fine })
     })
 }
 
-/// The errors leave out the variable's name, in case the key itself was typed in its place.
+/// Builds the `Authorization` header from a variable. The errors leave out the variable's name, in case
+/// the key itself was typed in its place.
 fn bearer(variable: &str) -> Result<HeaderValue, &'static str> {
     let key = std::env::var(variable).ok().filter(|key| !key.trim().is_empty());
     let key =
@@ -74,13 +77,17 @@ fn bearer(variable: &str) -> Result<HeaderValue, &'static str> {
     Ok(value)
 }
 
-fn progress(finding: &Finding, so_far: &Report, total: usize) {
-    let (done, tokens) = (so_far.findings.len() + 1, so_far.usage.output_tokens);
-    let Finding { parameter, judged } = finding;
-    note(format!("[{done:2}/{total}] {parameter}: {} ({tokens} output tokens so far)", judged.verdict));
+fn print_progress(finding: &ProbeFinding, so_far: &ProbeReport, total: usize) {
+    let done = so_far.findings.len() + 1;
+    let tokens = so_far.usage.output_tokens;
+    let ProbeFinding { parameter, result } = finding;
+    print_to_stderr(format!(
+        "[{done:2}/{total}] {parameter}: {} ({tokens} output tokens so far)",
+        result.verdict
+    ));
 }
 
-fn note(line: String) {
-    // Nobody reading the progress is no reason to lose the report.
+fn print_to_stderr(line: String) {
+    // A closed stderr must not end the run and lose the report.
     let _ = writeln!(io::stderr(), "{line}");
 }

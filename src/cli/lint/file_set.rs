@@ -173,7 +173,7 @@ fn read_in_parallel(paths: &[PathBuf]) -> Result<Vec<io::Result<InputFile>>, Fil
 /// Reads a whole file, unless it is larger than [`MAX_FILE`].
 pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    fs::File::is_partial(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+    fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE {
         return Err(io::Error::other(format!("it is over {} MiB", MAX_FILE >> 20)));
     }

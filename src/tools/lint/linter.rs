@@ -222,7 +222,7 @@ impl LintRun<'_> {
         // Another engine's name after `or` does not help those who run this one.
         let is_working_fallback = |names: &Vec<usize>| {
             names.iter().any(|&other| family(&group.mentions[other].name) == family(&mention.name))
-                && names.iter().group_statuses(|&other| {
+                && names.iter().all(|&other| {
                     group_statuses[other].as_ref().is_none_or(|other| other.verdict.returns_data())
                 })
         };

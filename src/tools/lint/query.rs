@@ -186,8 +186,8 @@ impl Query {
 
 /// Finds the matchers and the range after a name. Returns `None` if one is unclosed, or `offset` or `@` follows.
 fn find_tail(text: &str, name_end: usize) -> Option<(Range<usize>, Range<usize>)> {
-    let part = |at: usize, is_partial, close| {
-        let present = text[at..].trim_start().starts_with(is_partial);
+    let part = |at: usize, open, close| {
+        let present = text[at..].trim_start().starts_with(open);
         Some(at..at + if present { bracketed_len(&text[at..], close)? } else { 0 })
     };
     let matchers = part(name_end, '{', '}')?;
@@ -200,12 +200,12 @@ fn find_tail(text: &str, name_end: usize) -> Option<(Range<usize>, Range<usize>)
 
 /// Returns the length up to the `close` that matches the first bracket, past strings and nested pairs.
 fn bracketed_len(text: &str, close: char) -> Option<usize> {
-    let is_partial = text.trim_start().chars().next()?;
+    let open = text.trim_start().chars().next()?;
     let mut depth = 0;
     let mut at = 0;
     while at < MAX_QUERY_LEN {
         let next = text[at..].chars().next()?;
-        depth += i32::from(next == is_partial) - i32::from(next == close);
+        depth += i32::from(next == open) - i32::from(next == close);
         at += if "\"'`".contains(next) { quoted_length(&text[at..], false)? } else { next.len_utf8() };
         if next == close && depth == 0 {
             return Some(at);

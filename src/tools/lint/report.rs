@@ -56,7 +56,7 @@ pub struct LintFinding {
     pub name: String,
     pub message: String,
     pub replacement: Option<String>,
-    #[serde(serialize_with = "new_text")]
+    #[serde(serialize_with = "serialize_new_text")]
     pub fix: Option<TextEdit>,
 }
 

@@ -1,4 +1,4 @@
-//! The three penalties: greedy text under the strongest reward for repeating, against greedy text
+//! Tests the three penalties. Greedy text under the strongest reward for repeating is compared with greedy text
 //! under the strongest penalty.
 //!
 //! A difference may be a near-tie that fell the other way, so it has to come back, on two prompts.
@@ -8,93 +8,113 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::bench::{Bench, Sampling};
-use super::reply::{Failure, quote};
-use super::report::Judged;
+use super::reply::{RequestFailure, quote};
+use super::report::TestResult;
+use super::session::{ProbeSession, SamplingMode};
 
-/// Open-ended and repetitive, so that a model is soon torn between a used token and a new one.
+/// The prompts are open-ended and repetitive, so that a used token and a new one soon score about the same.
 const PROMPTS: [&str; 3] = ["Write a nursery rhyme.", "Sing some nonsense syllables.", "Write a chant."];
-const SHORT: u64 = 6;
-const LONG: u64 = 40;
+const SHORT_TOKENS: u64 = 6;
+const LONG_TOKENS: u64 = 40;
 const PROMPTS_TO_AGREE: usize = 2;
 const MIN_REPEATED_WORDS: usize = 2;
-/// Low enough that a token far behind the best is next to never drawn.
+/// At this temperature, a token that scores far below the best is almost never drawn.
 const MILD_TEMPERATURE: f64 = 0.7;
 
-enum Contrast {
+enum Comparison {
     Same(String),
     Differs(String, String),
     Unsteady,
 }
 
-pub fn bites(bench: &mut Bench, field: &'static str, values: [f64; 3]) -> Result<Judged, Failure> {
+/// Tests a penalty. `values` are its strongest reward, its neutral value and its strongest penalty.
+pub fn changes_greedy_text(
+    session: &mut ProbeSession,
+    field: &'static str,
+    values: [f64; 3],
+) -> Result<TestResult, RequestFailure> {
     let [reward, neutral, penalty] = values;
     // Some servers take penalties only. This request also warms the prompt cache.
-    let low = match bench.ask(PROMPTS[0], 1, Sampling::Greedy, &json!({field: reward})) {
-        Err(Failure::Refused(_)) => neutral,
+    let low = match session.send(PROMPTS[0], 1, SamplingMode::Greedy, &json!({field: reward})) {
+        Err(RequestFailure::Refused(_)) => neutral,
         other => other.map(|_| reward)?,
     };
     let pair = [json!({field: low}), json!({field: penalty})];
     let mut changed = HashSet::new();
-    let mut unmoved = 0;
-    for tokens in [SHORT, LONG] {
+    let mut unchanged = 0;
+    for tokens in [SHORT_TOKENS, LONG_TOKENS] {
         for prompt in PROMPTS {
             if changed.contains(prompt) {
                 continue;
             }
-            match contrast(bench, prompt, tokens, &pair)? {
-                Contrast::Differs(with_low, with_high) => {
+            match compare(session, prompt, tokens, &pair)? {
+                Comparison::Differs(with_low, with_high) => {
                     changed.insert(prompt);
-                    if changed.len() == PROMPTS_TO_AGREE && unmoved == 0 {
-                        return Ok(Judged::honoured(format!(
+                    if changed.len() == PROMPTS_TO_AGREE && unchanged == 0 {
+                        return Ok(TestResult::honoured(format!(
                             "{low} gave {} and {penalty} gave {}, 3 times each; likewise on a second prompt",
                             quote(&with_low),
                             quote(&with_high)
                         )));
                     }
                 }
-                Contrast::Same(text) if tokens == LONG && could_change(bench, prompt, &text)? => unmoved += 1,
-                Contrast::Same(_) | Contrast::Unsteady => {}
+                Comparison::Same(text) if tokens == LONG_TOKENS && could_change(session, prompt, &text)? => {
+                    unchanged += 1
+                }
+                Comparison::Same(_) | Comparison::Unsteady => {}
             }
-            if unmoved == PROMPTS_TO_AGREE && changed.is_empty() {
-                return Ok(Judged::ignored(format!(
-                    "{low} and {penalty} gave the same greedy text on {unmoved} prompts, though it repeats \
+            if unchanged == PROMPTS_TO_AGREE && changed.is_empty() {
+                return Ok(TestResult::ignored(format!(
+                    "{low} and {penalty} gave the same greedy text on {unchanged} prompts, though it repeats \
                      words and temperature {MILD_TEMPERATURE} changes it"
                 )));
             }
         }
     }
-    Ok(Judged::inconclusive(format!(
-        "of {} prompts, {} changed steadily between {low} and {penalty}, and {unmoved} stayed as they were \
+    Ok(TestResult::inconclusive(format!(
+        "of {} prompts, {} changed steadily between {low} and {penalty}, and {unchanged} stayed as they were \
          though they could have changed",
         PROMPTS.len(),
         changed.len()
     )))
 }
 
-fn contrast(bench: &mut Bench, prompt: &str, tokens: u64, pair: &[Value; 2]) -> Result<Contrast, Failure> {
+/// Compares the greedy texts under the two values in `pair`. A difference counts only if it is reproducible.
+fn compare(
+    session: &mut ProbeSession,
+    prompt: &str,
+    tokens: u64,
+    pair: &[Value; 2],
+) -> Result<Comparison, RequestFailure> {
     let [low, high] = pair;
-    if tokens == SHORT && prompt != PROMPTS[0] {
+    if tokens == SHORT_TOKENS && prompt != PROMPTS[0] {
         // A cold and a cached prompt round differently.
-        bench.ask(prompt, 1, Sampling::Greedy, low)?;
+        session.send(prompt, 1, SamplingMode::Greedy, low)?;
     }
-    let a = bench.ask(prompt, tokens, Sampling::Greedy, low)?.text;
-    let b = bench.ask(prompt, tokens, Sampling::Greedy, high)?.text;
-    if a == b {
-        return Ok(Contrast::Same(a));
+    let with_low = session.send(prompt, tokens, SamplingMode::Greedy, low)?.text;
+    let with_high = session.send(prompt, tokens, SamplingMode::Greedy, high)?.text;
+    if with_low == with_high {
+        return Ok(Comparison::Same(with_low));
     }
-    // Not in strict turns: two replicas behind a round robin would fake that pattern.
-    let steady = bench.reproduces(prompt, tokens, &[(high, &b), (low, &a), (low, &a), (high, &b)])?;
-    Ok(if steady { Contrast::Differs(a, b) } else { Contrast::Unsteady })
+    // The values do not alternate strictly, since two replicas behind a round robin could fake that pattern.
+    let steady = session.reproduces(
+        prompt,
+        tokens,
+        &[(high, &with_high), (low, &with_low), (low, &with_low), (high, &with_high)],
+    )?;
+    Ok(if steady { Comparison::Differs(with_low, with_high) } else { Comparison::Unsteady })
 }
 
-/// Whether the greedy `text` gave a penalty something to act on, and close calls to tip over.
-fn could_change(bench: &mut Bench, prompt: &str, text: &str) -> Result<bool, Failure> {
+/// Returns whether a working penalty would have changed the greedy `text`: it repeats words, and mild sampling
+/// shows that other tokens came close.
+fn could_change(session: &mut ProbeSession, prompt: &str, text: &str) -> Result<bool, RequestFailure> {
     let words: Vec<_> = text.split_whitespace().collect();
     if words.len() - words.iter().collect::<HashSet<_>>().len() < MIN_REPEATED_WORDS {
         return Ok(false);
     }
-    let mild = bench.ask(prompt, LONG / 4, Sampling::Hot, &json!({"temperature": MILD_TEMPERATURE}))?.text;
+    let mild = session
+        .send(prompt, LONG_TOKENS / 4, SamplingMode::Hot, &json!({"temperature": MILD_TEMPERATURE}))?
+        .text;
     // The limit can cut a character in two.
     Ok(!text.starts_with(mild.trim_end_matches(char::REPLACEMENT_CHARACTER).trim_end()))
 }

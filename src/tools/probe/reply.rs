@@ -3,10 +3,12 @@
 use http::StatusCode;
 use serde_json::Value;
 
+use crate::proxy::net::NetError;
+
 const MAX_EXPLANATION_CHARS: usize = 200;
 
 #[derive(Debug)]
-pub struct Reply {
+pub struct ProbeReply {
     pub id: Option<String>,
     /// All that the first choice sampled: its reasoning, then its answer.
     pub text: String,
@@ -20,32 +22,38 @@ pub struct Reply {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum RequestFailure {
     /// The server found fault with the request.
     #[error("{0}")]
     Refused(String),
-    /// Says nothing about the request: an overload, a crash, a lost connection.
+    /// The server answered with an error that says nothing about the request, as in an overload or a crash.
     #[error("{0}")]
     Failed(String),
+    #[error("{url}: {source}")]
+    NoReply { url: String, source: NetError },
     #[error("the server gave an earlier reply again, with its id, so a cache is answering")]
     Replayed,
 }
 
-impl Reply {
-    pub fn parse(status: StatusCode, body: &[u8]) -> Result<Self, Failure> {
+impl ProbeReply {
+    pub fn parse(status: StatusCode, body: &[u8]) -> Result<Self, RequestFailure> {
         match status.as_u16() {
             200 => {}
-            400 | 403 | 422 => return Err(Failure::Refused(explain(status, body))),
-            _ => return Err(Failure::Failed(explain(status, body))),
+            400 | 403 | 422 => return Err(RequestFailure::Refused(describe_error(status, body))),
+            _ => return Err(RequestFailure::Failed(describe_error(status, body))),
         }
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
-        let (choice, usage) = (&json["choices"][0], &json["usage"]);
+        let choice = &json["choices"][0];
+        let usage = &json["usage"];
         if !choice["message"].is_object() {
-            return Err(Failure::Failed(format!("not a chat completion: {}", explain(status, body))));
+            return Err(RequestFailure::Failed(format!(
+                "not a chat completion: {}",
+                describe_error(status, body)
+            )));
         }
-        let said = |key| choice["message"][key].as_str().filter(|text| !text.is_empty());
-        let reasoning = said("reasoning").or(said("reasoning_content")).unwrap_or_default();
-        let content = said("content").unwrap_or_default();
+        let message_field = |key| choice["message"][key].as_str().filter(|text| !text.is_empty());
+        let reasoning = message_field("reasoning").or(message_field("reasoning_content")).unwrap_or_default();
+        let content = message_field("content").unwrap_or_default();
         // Without a reasoning parser the tags stay in the content.
         let answer = match content.split_once("</think>") {
             Some((_, answer)) => answer,
@@ -65,18 +73,18 @@ impl Reply {
         })
     }
 
-    /// The output tokens, or without `usage` the words, of which there are no more than tokens.
+    /// Returns the number of output tokens. Without `usage` it counts words, which gives a lower bound.
     pub fn length(&self) -> u64 {
         self.output_tokens.unwrap_or_else(|| self.text.split_whitespace().count() as u64)
     }
 }
 
-/// The status and the server's own message, in any engine's error shape, safe for a terminal.
-pub fn explain(status: StatusCode, body: &[u8]) -> String {
+/// Formats the status and the server's own message, from any engine's error shape, safely for a terminal.
+pub fn describe_error(status: StatusCode, body: &[u8]) -> String {
     let json: Value = serde_json::from_slice(body).unwrap_or_default();
-    let places = [&json["error"]["message"], &json["message"], &json["error"], &json["detail"]];
+    let candidates = [&json["error"]["message"], &json["message"], &json["error"], &json["detail"]];
     let raw = String::from_utf8_lossy(body);
-    let message = places.into_iter().find_map(Value::as_str).unwrap_or(&raw);
+    let message = candidates.into_iter().find_map(Value::as_str).unwrap_or(&raw);
     let hint = match status {
         StatusCode::UNAUTHORIZED => " (give a key with --api-key-env)",
         _ => "",
@@ -84,7 +92,7 @@ pub fn explain(status: StatusCode, body: &[u8]) -> String {
     format!("HTTP {} {}{hint}", status.as_u16(), quote_up_to(message, MAX_EXPLANATION_CHARS))
 }
 
-/// A model's text as evidence: short, and with control characters escaped.
+/// Quotes a model's text as evidence: cut short, and with control characters escaped.
 pub fn quote(text: &str) -> String {
     quote_up_to(text, 60)
 }
@@ -111,7 +119,7 @@ mod tests {
             (json!({"content": "a</think>b"}), "a</think>b", "b"),
         ] {
             let body = json!({"choices": [{"message": message}]}).to_string();
-            let reply = Reply::parse(StatusCode::OK, body.as_bytes()).unwrap();
+            let reply = ProbeReply::parse(StatusCode::OK, body.as_bytes()).unwrap();
             assert_eq!((reply.text.as_str(), reply.answer.as_str()), (text, answer));
         }
     }
@@ -119,15 +127,15 @@ mod tests {
     #[test]
     fn only_a_complaint_about_the_request_is_a_refusal() {
         for (status, refusal) in [(400, true), (422, true), (200, false), (429, false), (500, false)] {
-            let failure = Reply::parse(StatusCode::from_u16(status).unwrap(), b"<html>").unwrap_err();
-            assert_eq!(matches!(failure, Failure::Refused(_)), refusal, "{status}");
+            let failure = ProbeReply::parse(StatusCode::from_u16(status).unwrap(), b"<html>").unwrap_err();
+            assert_eq!(matches!(failure, RequestFailure::Refused(_)), refusal, "{status}");
         }
     }
 
     #[test]
-    fn a_servers_message_is_cut_and_cannot_steer_the_terminal() {
+    fn a_servers_message_is_cut_and_cannot_control_the_terminal() {
         let body = json!({"error": {"message": format!("\u{1b}[2J\u{9b}\u{202e}\n{}", "é".repeat(999))}});
-        let text = explain(StatusCode::BAD_REQUEST, body.to_string().as_bytes());
+        let text = describe_error(StatusCode::BAD_REQUEST, body.to_string().as_bytes());
         assert!(text.starts_with(r#"HTTP 400 "\u{1b}[2J\u{9b}\u{202e}\né"#), "{text}");
         assert!(text.chars().count() < 250, "{text}");
     }

@@ -4,32 +4,32 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::reply::{Reply, quote};
+use super::reply::{ProbeReply, quote};
 
 #[derive(Debug, Serialize)]
-pub struct Report {
+pub struct ProbeReport {
     pub model: String,
-    pub findings: Vec<Finding>,
-    pub usage: Usage,
+    pub findings: Vec<ProbeFinding>,
+    pub usage: ProbeUsage,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Finding {
+pub struct ProbeFinding {
     pub parameter: &'static str,
     #[serde(flatten)]
-    pub judged: Judged,
+    pub result: TestResult,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Judged {
-    pub verdict: Verdict,
-    /// Text from the server is in it only quoted and escaped.
+pub struct TestResult {
+    pub verdict: ProbeVerdict,
+    /// What was observed. Any text from the server in it is quoted and escaped.
     pub evidence: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum ProbeVerdict {
     Honoured,
     Ignored,
     Refused,
@@ -38,49 +38,50 @@ pub enum Verdict {
 
 /// What the probe cost, by the server's own count.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Usage {
+pub struct ProbeUsage {
     pub requests: u64,
     pub prompt_tokens: u64,
     pub output_tokens: u64,
-    /// Their words are counted as output tokens, so the totals are then too low.
+    /// How many replies had no `usage`. Their words are counted as output tokens, so the totals are too low.
     pub replies_without_usage: u64,
 }
 
-impl Report {
+impl ProbeReport {
     pub fn new(model: &str) -> Self {
-        Self { model: model.to_owned(), findings: Vec::new(), usage: Usage::default() }
+        Self { model: model.to_owned(), findings: Vec::new(), usage: ProbeUsage::default() }
     }
 
-    /// Whether something that was sent is known not to have run.
+    /// Returns whether something that was sent is known not to have run.
     pub fn has_faults(&self) -> bool {
-        self.count(Verdict::Ignored) + self.count(Verdict::Refused) > 0
+        self.count(ProbeVerdict::Ignored) + self.count(ProbeVerdict::Refused) > 0
     }
 
-    fn count(&self, verdict: Verdict) -> usize {
-        self.findings.iter().filter(|finding| finding.judged.verdict == verdict).count()
+    fn count(&self, verdict: ProbeVerdict) -> usize {
+        self.findings.iter().filter(|finding| finding.result.verdict == verdict).count()
     }
 }
 
-impl Judged {
+impl TestResult {
     pub fn honoured(evidence: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Honoured, evidence: evidence.into() }
+        Self { verdict: ProbeVerdict::Honoured, evidence: evidence.into() }
     }
 
     pub fn ignored(evidence: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Ignored, evidence: evidence.into() }
+        Self { verdict: ProbeVerdict::Ignored, evidence: evidence.into() }
     }
 
     pub fn refused(evidence: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Refused, evidence: evidence.into() }
+        Self { verdict: ProbeVerdict::Refused, evidence: evidence.into() }
     }
 
     pub fn inconclusive(evidence: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Inconclusive, evidence: evidence.into() }
+        Self { verdict: ProbeVerdict::Inconclusive, evidence: evidence.into() }
     }
 }
 
-impl Usage {
-    pub fn add(&mut self, reply: Option<&Reply>) {
+impl ProbeUsage {
+    /// Counts one request, and its tokens if it got a reply.
+    pub fn add(&mut self, reply: Option<&ProbeReply>) {
         self.requests += 1;
         let Some(reply) = reply else { return };
         self.prompt_tokens = self.prompt_tokens.saturating_add(reply.prompt_tokens.unwrap_or(0));
@@ -89,19 +90,24 @@ impl Usage {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for ProbeReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = self.findings.iter().map(|finding| finding.parameter.len()).max().unwrap_or(0);
-        for Finding { parameter, judged } in &self.findings {
-            writeln!(f, "{parameter:width$}  {:12}  {}", judged.verdict, judged.evidence)?;
+        for ProbeFinding { parameter, result } in &self.findings {
+            writeln!(f, "{parameter:width$}  {:12}  {}", result.verdict, result.evidence)?;
         }
-        let counts = [Verdict::Honoured, Verdict::Ignored, Verdict::Refused, Verdict::Inconclusive]
-            .map(|verdict| format!("{} {verdict}", self.count(verdict)));
+        let counts = [
+            ProbeVerdict::Honoured,
+            ProbeVerdict::Ignored,
+            ProbeVerdict::Refused,
+            ProbeVerdict::Inconclusive,
+        ]
+        .map(|verdict| format!("{} {verdict}", self.count(verdict)));
         write!(f, "\nModel {}: {}.\nUsed {}.", quote(&self.model), counts.join(", "), self.usage)
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for ProbeVerdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Honoured => "honoured",
@@ -112,7 +118,7 @@ impl fmt::Display for Verdict {
     }
 }
 
-impl fmt::Display for Usage {
+impl fmt::Display for ProbeUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { requests, prompt_tokens, output_tokens, replies_without_usage } = self;
         let bound = if *replies_without_usage > 0 { "at least " } else { "" };
