@@ -3,6 +3,9 @@
 mod attempt;
 mod finding;
 mod observer;
+#[cfg(test)]
+pub mod schema;
+pub mod view;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +14,7 @@ pub use attempt::{AttemptCause, AttemptRecord};
 pub use finding::{Finding, FindingCode};
 use jiff::Timestamp;
 pub use observer::ReplyObserver;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::core::config::Mode;
 use crate::core::engine::{Failure, Outcome, Surface};
@@ -21,6 +24,7 @@ use crate::core::sampling::{Mismatch, Params, Sampling, SamplingPlan, Warnings};
 
 /// A line of the log that is no request's, less what the writer adds.
 #[derive(Clone, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum LogEntry {
     /// A check with the engine that ended after its request.
@@ -51,6 +55,7 @@ pub enum LogEntry {
         name: String,
         phase: String,
         #[serde(flatten)]
+        #[cfg_attr(test, schemars(with = "schema::ExperimentKeys"))]
         design: serde_json::Value,
     },
     /// With `error`, the old configuration stays.
@@ -73,6 +78,7 @@ pub enum LogEntry {
 
 /// A request's line.
 #[derive(Clone, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename = "request")]
 pub struct RequestRecord {
     pub time: Time,
@@ -91,6 +97,7 @@ pub struct RequestRecord {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub served_model: Option<String>,
     #[serde(serialize_with = "or_unknown")]
+    #[cfg_attr(test, schemars(schema_with = "schema::mode_or_unknown"))]
     pub mode: Option<Mode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
@@ -127,8 +134,10 @@ pub struct RequestRecord {
     #[serde(skip_serializing_if = "Usage::is_empty")]
     pub usage: Usage,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(schema_with = "schema::hash"))]
     pub prompt_digest: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(schema_with = "schema::hash"))]
     pub answer_digest: Option<String>,
     #[serde(rename = "ttft_ms", skip_serializing_if = "Option::is_none")]
     pub ttft: Option<Millis>,
@@ -137,6 +146,7 @@ pub struct RequestRecord {
 }
 
 #[derive(Clone, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct RouteRecord {
     pub reason: RouteReason,
     /// Of a backend with several data-parallel ranks.
@@ -148,7 +158,8 @@ pub struct RouteRecord {
     pub attempts: u32,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Usage {
     /// Includes the cached ones, on every surface.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -166,6 +177,8 @@ pub struct Time(pub Timestamp);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Millis(pub Duration);
 
+/// The `v` of every line.
+pub const FORMAT: u32 = 1;
 /// The largest score or figure whose square a report can still add up.
 pub const MAX_MAGNITUDE: f64 = 1e100;
 /// Of a score, in characters.

@@ -15,6 +15,8 @@ mod progress;
 mod queue;
 mod reader;
 pub mod row;
+#[cfg(test)]
+mod schema;
 mod segment;
 mod sequence;
 mod skipped;
@@ -22,7 +24,7 @@ mod tail;
 mod verify;
 mod writer;
 
-pub use chain::{FORMAT, Link, foreign};
+pub use chain::{Link, foreign};
 pub use content::Capture;
 pub use follow::Follower;
 pub use key::{digest, found_in as key_in};
@@ -34,3 +36,5 @@ pub use sequence::{Sequence, Shortfall};
 pub use skipped::{Skipped, warn};
 pub use tail::tail;
 pub use verify::{Verdict, Verifier};
+
+pub use crate::core::record::FORMAT;

@@ -9,8 +9,9 @@ use crate::proxy::audit::{Found, MAX_REQUESTS, Skipped, each_piece, look_up};
 
 const OF_PARAM: [&str; 9] =
     ["requested", "sent", "effective", "source", "action", "evidence", "rewrite", "default", "would"];
+const ATTEMPT_KEYS: [&str; 6] = ["pool", "backend", "start_ms", "duration_ms", "error", "detail"];
 /// Shown in tables, or of no use to a person.
-const APART: [&str; 5] = ["v", "type", "chain", "params", "warnings"];
+const APART: [&str; 6] = ["v", "type", "chain", "params", "attempts", "warnings"];
 
 #[derive(clap::Args)]
 // One folder a flag, so that the id may follow it.
@@ -60,11 +61,24 @@ fn describe(line: &Value) -> String {
         });
         text += &format!("\n{}", table(&[&["  parameter"], &keys[..]].concat(), rows));
     }
+    if let Some(attempts) = line["attempts"].as_array() {
+        text += &format!("\n{}", attempts_table(attempts));
+    }
     for warning in line["warnings"].as_array().into_iter().flatten() {
         let warning = format!("warning {}: {}", plain(&warning["code"]), plain(&warning["message"]));
         text += &format!("\n  {}\n", printable(&warning));
     }
     text
+}
+
+fn attempts_table(attempts: &[Value]) -> String {
+    let is_used = |key: &&str| attempts.iter().any(|attempt| attempt.get(key).is_some());
+    let keys: Vec<_> = ATTEMPT_KEYS.into_iter().filter(is_used).collect();
+    let rows = attempts.iter().zip(1..).map(|(attempt, number)| {
+        let cells = keys.iter().map(|key| attempt.get(key).map_or_else(|| "-".to_owned(), plain));
+        [format!("  {number}")].into_iter().chain(cells).collect()
+    });
+    table(&[&["  attempt"], &keys[..]].concat(), rows)
 }
 
 fn plain(value: &Value) -> String {
@@ -77,5 +91,39 @@ fn plain(value: &Value) -> String {
         Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
         Value::Object(members) => members.iter().map(member).collect::<Vec<_>>().join(", "),
         other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::core::record::{AttemptCause, AttemptRecord, Millis};
+
+    #[test]
+    fn each_attempt_has_a_row() {
+        let attempt = |backend: &str, start_ms, error| AttemptRecord {
+            pool: "a".into(),
+            backend: backend.into(),
+            start: Millis(Duration::from_millis(start_ms)),
+            duration: Millis(Duration::from_millis(2)),
+            error,
+            detail: None,
+        };
+        let attempts = [attempt("gpu-1", 0, Some(AttemptCause::ConnectRefused)), attempt("gpu-2", 3, None)];
+        let text = describe(&json!({"type": "request", "attempts": attempts}));
+        let rows = text.lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "));
+        assert_eq!(
+            rows.filter(|row| !row.is_empty()).collect::<Vec<_>>(),
+            [
+                "request",
+                "attempt pool backend start_ms duration_ms error",
+                "1 a gpu-1 0.0 2.0 connect_refused",
+                "2 a gpu-2 3.0 2.0 -"
+            ]
+        );
     }
 }

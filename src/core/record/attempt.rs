@@ -6,6 +6,7 @@ use strum::Display;
 use super::Millis;
 
 #[derive(Clone, Debug, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct AttemptRecord {
     pub pool: String,
     pub backend: String,

@@ -7,6 +7,7 @@ use super::Time;
 
 /// A finding that stands. `pool` and `backend` are empty where it is about the gateway, or about a whole pool.
 #[derive(Clone, Debug, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Finding {
     pub code: FindingCode,
     pub pool: String,

@@ -24,6 +24,7 @@ struct Shared {
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct ParamDecision {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested: Option<Value>,

@@ -7,7 +7,9 @@ use crate::core::engine::{Evidence, Param, ParamReading, Route, Value};
 use crate::core::wire::json::Json;
 
 #[derive(Clone, Debug, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Mismatch {
+    #[cfg_attr(test, schemars(with = "String"))]
     pub param: Param,
     pub expected: Value,
     pub reported: Value,

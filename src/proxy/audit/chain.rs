@@ -5,9 +5,8 @@ use std::io::Write;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::core::record::Time;
+use crate::core::record::{FORMAT, Time};
 
-pub const FORMAT: u32 = 1;
 const FIELD: &[u8] = b",\"chain\":\"";
 const HASH: usize = 32;
 /// Room for most records in one allocation.
@@ -26,25 +25,54 @@ pub struct Chain {
 
 /// Names a line, and through its hash all lines before it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Link {
     pub instance: String,
     /// Empty in a checkpoint that is a copy of a line.
     #[serde(default)]
     pub segment: String,
     pub seq: u64,
+    #[cfg_attr(test, schemars(with = "String"))]
     pub time: Timestamp,
+    #[cfg_attr(test, schemars(schema_with = "crate::core::record::schema::hash"))]
     pub chain: String,
 }
 
 /// The lines that the log writes about itself.
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Note<'a> {
-    Segment { time: Time, segment: &'a str, key_id: String, previous: &'a [Link] },
-    UncleanStop { time: Time, segment: &'a str, last_seq: u64, torn_bytes: u64 },
-    Gap { time: Time, since: Time, lost: u64, reason: &'a str },
-    Retention { time: Time, before: Time, deleted: &'a [String] },
-    Content { time: Time, id: &'a str, file: &'a str, digest: String },
+    Segment {
+        time: Time,
+        segment: &'a str,
+        key_id: String,
+        previous: &'a [Link],
+    },
+    UncleanStop {
+        time: Time,
+        segment: &'a str,
+        last_seq: u64,
+        torn_bytes: u64,
+    },
+    Gap {
+        time: Time,
+        since: Time,
+        lost: u64,
+        reason: &'a str,
+    },
+    Retention {
+        time: Time,
+        before: Time,
+        deleted: &'a [String],
+    },
+    Content {
+        time: Time,
+        id: &'a str,
+        file: &'a str,
+        #[cfg_attr(test, schemars(schema_with = "crate::core::record::schema::hash"))]
+        digest: String,
+    },
 }
 
 /// An entry or a note as a JSON object, which has no place in the chain yet.

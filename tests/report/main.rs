@@ -2,9 +2,7 @@
 
 #![cfg(test)]
 
-#[path = "report/records.rs"]
 mod records;
-#[path = "report/validity.rs"]
 mod validity;
 
 use std::fs;

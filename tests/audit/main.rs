@@ -1,0 +1,9 @@
+//! The audit log, through the real binary.
+#![cfg(test)]
+
+mod chain;
+mod durability;
+mod privacy;
+mod reading;
+mod rig;
+mod vocabulary;
