@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Exit, Ran, block_on, files, print, printable};
 use crate::core::config::{ANY_MODEL, Config, Model, Overrides, Pool, Switch, base_of};
 use crate::core::experiment::{verify, verify_offline};
-use crate::core::sampling::review;
+use crate::core::sampling::{RemarkCode, review};
 use crate::proxy::backends::{BackendInfo, Member, discover, look, try_share};
 use crate::proxy::net::HttpClient;
 
@@ -216,12 +216,12 @@ impl Report {
             }
             for remark in review(config, name, &settings) {
                 // Of an engine that can reveal its defaults, only a live look shows whether it does.
-                match remark.code == "clamp_unchecked"
+                match remark.code == RemarkCode::ClampUnchecked
                     && pool.engine.is_some()
                     && !engine.family.reveals_defaults()
                 {
-                    true => self.find(about(), remark.code, remark.message),
-                    false => self.note(about(), remark.code, remark.message),
+                    true => self.find(about(), remark.code.into(), remark.message),
+                    false => self.note(about(), remark.code.into(), remark.message),
                 }
             }
         }
@@ -248,9 +248,9 @@ impl Report {
             .collect();
         for remark in review(config, pool, &seen.settings)
             .into_iter()
-            .filter(|remark| found.iter().all(|found| found.0 != remark.code))
+            .filter(|remark| found.iter().all(|found| found.0 != <&str>::from(remark.code)))
         {
-            self.note(format!("pool `{pool}`"), remark.code, remark.message);
+            self.note(format!("pool `{pool}`"), remark.code.into(), remark.message);
         }
         found.into_iter().for_each(|(code, message)| self.find(url.to_string(), code, message));
         for (name, model) in

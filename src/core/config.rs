@@ -19,6 +19,7 @@ mod quantity;
 mod quota;
 mod read;
 mod routing;
+mod rule_set;
 mod rules;
 mod secret;
 mod share;
@@ -26,7 +27,7 @@ mod tls;
 mod unit;
 mod verify;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,6 +46,7 @@ pub use preset::Preset;
 pub use quantity::{Size, time};
 pub use quota::Quota;
 pub use routing::Routing;
+pub use rule_set::{KeyIndex, RuleSetId};
 pub use rules::{Profile, Rules, Scopes, Source};
 pub use share::Share;
 pub use tls::Tls;
@@ -78,6 +80,8 @@ pub struct Config {
     pub pools: BTreeMap<String, Pool>,
     pub models: BTreeMap<String, Model>,
     pub keys: BTreeMap<String, Key>,
+    /// The name of the key that has each secret, by the secret's hash.
+    key_names: HashMap<blake3::Hash, String>,
     /// By name.
     pub experiments: Vec<Experiment>,
     /// The file as it was written, to say what a reload changed.
@@ -113,6 +117,8 @@ pub struct Model {
     pub profile: Profile,
     pub shadow: Rules,
     pub strict: bool,
+    /// Models with the same id give every request the same plan.
+    pub rule_set: RuleSetId,
 }
 
 #[derive(Debug)]
@@ -124,6 +130,8 @@ pub struct Key {
     pub strict: bool,
     pub exact: bool,
     pub quota: Quota,
+    /// Keys with the same id give every request the same plan.
+    pub rule_set: RuleSetId,
 }
 
 /// The name of the entry in `[models]` that takes any other model.
@@ -156,9 +164,10 @@ impl Config {
         !self.keys.is_empty() && !self.anonymous
     }
 
+    /// Returns the key that has this secret, and its name. Only hashes are compared, so timing reveals no secret.
     pub fn key(&self, secret: &[u8]) -> Option<(&str, &Key)> {
-        let hash = blake3::hash(secret);
-        self.keys.iter().find(|(_, key)| key.secrets.contains(&hash)).map(|(name, key)| (name.as_str(), key))
+        let name = self.key_names.get(&blake3::hash(secret))?;
+        Some((name, self.keys.get(name)?))
     }
 }
 

@@ -5,21 +5,26 @@
 
 mod alike;
 mod assign;
+mod classes;
+mod known;
 mod offline;
 mod verify;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
+use alike::{Behaviour, compare_arms};
 pub use assign::ALGORITHM;
+pub use classes::BackendClass;
+use classes::ClassCache;
 use http::HeaderMap;
-pub use offline::verify_offline;
+pub use known::KnownBackend;
+pub use offline::{fatal_problems_offline, verify_offline};
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
-pub use verify::{ExperimentProblem, KnownBackend, verify};
+pub use verify::{ExperimentProblem, fatal_problems, verify};
 
-use crate::core::config::{Arm, Config, Experiment, Unit, base_of};
-use crate::core::engine::{Cause, EngineSettings, Failure};
+use crate::core::config::{Arm, Config, Experiment, Mode, Unit};
+use crate::core::engine::{Cause, Failure};
 use crate::core::sampling::{RequestBody, RuleContext, WarningCode};
 use crate::core::wire::json::Kind;
 
@@ -76,89 +81,83 @@ pub struct Exposure {
     pub blind: bool,
 }
 
-/// One arm from each of some experiments.
+/// The arms that one request runs under: at most one from each experiment.
 #[derive(Clone, Default)]
-pub struct Treatment<'c>(Vec<(&'c Experiment, &'c Arm)>);
-
-/// A kind of backend that a treated request could go to.
-pub struct BackendClass {
-    pub pool: String,
-    pub served: Option<String>,
-    pub settings: Arc<EngineSettings>,
+pub struct Treatment<'c> {
+    arms: Vec<(&'c Experiment, &'c Arm)>,
 }
 
-impl BackendClass {
-    /// `models` are those that the backend lists, and `name` is what it would be asked for.
-    pub fn new(pool: &str, settings: &Arc<EngineSettings>, models: &[String], name: Option<&str>) -> Self {
-        let splits = settings.dialect.engine.family.splits_adapters();
-        let served = match (models, name.and_then(|name| name.strip_prefix(base_of(name)?))) {
-            // A backend with one model answers from that, whatever it is called.
-            ([only], Some(adapter)) if splits && name != Some(only) => Some(format!("{only}{adapter}")),
-            ([only], _) => Some(only.clone()),
-            _ => name.map(Into::into),
-        };
-        Self { pool: pool.into(), served, settings: settings.clone() }
-    }
-}
-
-/// `venues` leaves out the backends that have never answered: there an arm fails as itself.
+/// Returns the request's place in each experiment that covers it.
+///
+/// A hashed request keeps its arm only if every arm of the experiment could run it, and no two would run it alike.
+/// `backend_classes` returns the classes of backend that serve a treatment, or `None` if no backend can. It leaves
+/// out backends that have never answered. It is called once for each distinct `pool` and `served_as` of the arms.
+///
+/// It fails if the request pins an arm that does not exist.
 pub fn enrol<'c>(
     config: &'c Config,
-    traffic: &ExperimentRequest,
-    venues: impl Fn(&Treatment) -> Option<Vec<BackendClass>>,
+    request: &ExperimentRequest,
+    backend_classes: impl Fn(&Treatment) -> Option<Vec<BackendClass>>,
 ) -> Result<Vec<Enrolment<'c>>, Failure> {
-    let covers = |experiment: &&Experiment| {
-        experiment.covers(traffic.model, traffic.key, traffic.request.endpoint.surface)
-    };
-    let mut all = config
-        .experiments
-        .iter()
-        .filter(covers)
-        .map(|experiment| draw(experiment, traffic))
-        .collect::<Result<Vec<_>, _>>()?;
-    // Whether another experiment keeps its arm may depend on this one's, so both outcomes must do.
-    let drawn = Treatment::of(&all);
-    let pinned = Treatment::of(all.iter().filter(|enrolment| enrolment.reason == EnrolmentReason::Pinned));
-    let outcomes = if drawn.0.len() > pinned.0.len() + 1 { &[pinned, drawn][..] } else { &[pinned] };
-    for enrolment in all.iter_mut().filter(|enrolment| enrolment.reason == EnrolmentReason::Hashed) {
-        let compare =
-            |others| alike::compare(enrolment.experiment, others, traffic.request, traffic.policy, &venues);
-        if let Err(obstacle) = outcomes.iter().try_for_each(compare) {
-            (enrolment.arm, enrolment.reason) = (None, obstacle.reason);
+    let mut enrolments = Vec::new();
+    for experiment in &config.experiments {
+        if experiment.covers(request.model, request.key, request.request.endpoint.surface) {
+            enrolments.push(assign_arm(experiment, request)?);
         }
     }
-    Ok(all)
+    // Whether another experiment keeps its arm may depend on this one's, so the arms must differ in both cases.
+    let drawn = Treatment::of(&enrolments);
+    let pinned =
+        Treatment::of(enrolments.iter().filter(|enrolment| enrolment.reason == EnrolmentReason::Pinned));
+    let several_are_hashed = drawn.arms.len() > pinned.arms.len() + 1;
+    let cases = if several_are_hashed { &[pinned, drawn][..] } else { &[pinned] };
+    let mut classes = ClassCache::new(&backend_classes);
+    for enrolment in enrolments.iter_mut().filter(|enrolment| enrolment.reason == EnrolmentReason::Hashed) {
+        for others in cases {
+            let compared = compare_arms(enrolment.experiment, others, &mut classes, |treatment, settings| {
+                let plan = treatment.applied_to(request.policy).plan(request.request, settings);
+                Behaviour::of(&plan, request.policy.model)
+            });
+            if let Err(obstacle) = compared {
+                enrolment.arm = None;
+                enrolment.reason = obstacle.reason;
+                break;
+            }
+        }
+    }
+    Ok(enrolments)
 }
 
-fn draw<'c>(experiment: &'c Experiment, traffic: &ExperimentRequest) -> Result<Enrolment<'c>, Failure> {
-    let unit = traffic.unit(&experiment.unit);
-    let (arm, reason) = match (traffic.pinned(experiment).filter(|_| experiment.pin), &unit) {
-        _ if traffic.policy.key.is_some_and(|key| key.exact) => (None, EnrolmentReason::ExactKey),
-        (Some(name), _) => {
-            let arms = || experiment.arms.iter().map(|arm| arm.name.as_str()).collect::<Vec<_>>().join(", ");
-            let unknown = || {
-                Failure::about(
-                    Cause::InvalidValue,
-                    ARM_HEADER,
-                    format!("the arms of {} are {}", experiment.name, arms()),
+fn assign_arm<'c>(experiment: &'c Experiment, request: &ExperimentRequest) -> Result<Enrolment<'c>, Failure> {
+    let unit = request.unit(&experiment.unit);
+    let (arm, reason) = if request.policy.key.is_some_and(|key| key.exact) {
+        (None, EnrolmentReason::ExactKey)
+    } else if experiment.pin
+        && let Some(name) = request.pinned_arm(experiment)
+    {
+        (Some(arm_named(experiment, name)?), EnrolmentReason::Pinned)
+    } else {
+        match &unit {
+            None => (None, EnrolmentReason::NoUnit),
+            Some(unit) if assign::is_enrolled(&experiment.name, unit, experiment.enroll) => {
+                let weights = experiment.arms.iter().map(|arm| arm.weight);
+                (
+                    Some(&experiment.arms[assign::arm(&experiment.name, unit, weights)]),
+                    EnrolmentReason::Hashed,
                 )
-                .got(name)
-            };
-            (
-                Some(experiment.arms.iter().find(|arm| arm.name == name).ok_or_else(unknown)?),
-                EnrolmentReason::Pinned,
-            )
-        }
-        (None, None) => (None, EnrolmentReason::NoUnit),
-        (None, Some(unit)) if !assign::is_enrolled(&experiment.name, unit, experiment.enroll) => {
-            (None, EnrolmentReason::OutsideShare)
-        }
-        (None, Some(unit)) => {
-            let weights = experiment.arms.iter().map(|arm| arm.weight);
-            (Some(&experiment.arms[assign::arm(&experiment.name, unit, weights)]), EnrolmentReason::Hashed)
+            }
+            Some(_) => (None, EnrolmentReason::OutsideShare),
         }
     };
     Ok(Enrolment { experiment, arm, reason, unit })
+}
+
+fn arm_named<'c>(experiment: &'c Experiment, name: &str) -> Result<&'c Arm, Failure> {
+    experiment.arms.iter().find(|arm| arm.name == name).ok_or_else(|| {
+        let names: Vec<_> = experiment.arms.iter().map(|arm| arm.name.as_str()).collect();
+        let message = format!("the arms of {} are {}", experiment.name, names.join(", "));
+        Failure::about(Cause::InvalidValue, ARM_HEADER, message).got(name)
+    })
 }
 
 impl ExperimentRequest<'_> {
@@ -179,7 +178,7 @@ impl ExperimentRequest<'_> {
         }
     }
 
-    fn pinned(&self, experiment: &Experiment) -> Option<&str> {
+    fn pinned_arm(&self, experiment: &Experiment) -> Option<&str> {
         pins(self.headers)
             .find_map(|pin| pin.strip_prefix(&experiment.name)?.trim_start().strip_prefix('=').map(str::trim))
     }
@@ -197,7 +196,7 @@ pub fn apply<'c>(
     policy: &mut RuleContext<'c>,
     digest: impl Fn(&[u8]) -> String,
 ) -> BTreeMap<String, Exposure> {
-    *policy = Treatment::of(enrolments).over(policy);
+    *policy = Treatment::of(enrolments).applied_to(policy);
     if pins(headers).count()
         > enrolments.iter().filter(|enrolment| enrolment.reason == EnrolmentReason::Pinned).count()
     {
@@ -223,44 +222,47 @@ impl<'c> Treatment<'c> {
     where
         'c: 'e,
     {
-        Self(
-            enrolments
-                .into_iter()
-                .filter_map(|enrolment| Some((enrolment.experiment, enrolment.arm?)))
-                .collect(),
-        )
+        let arms =
+            enrolments.into_iter().filter_map(|enrolment| Some((enrolment.experiment, enrolment.arm?)));
+        Self { arms: arms.collect() }
     }
 
+    /// Returns the pools that an arm sends the request to, if one does.
     pub fn pools(&self) -> Option<&'c [String]> {
-        self.0.iter().find_map(|(_, arm)| arm.pools.as_deref())
+        self.arms.iter().find_map(|(_, arm)| arm.pools.as_deref())
     }
 
     /// The engine's name for the model that a client calls `name`, if an arm sets one.
     pub fn served_as(&self, name: &str) -> Option<String> {
-        self.0.iter().find_map(|(experiment, arm)| experiment.renamed(arm, name))
+        self.arms.iter().find_map(|(experiment, arm)| experiment.renamed(arm, name))
     }
 
     /// Whether an arm puts the client's adapter on a model of its own.
     pub fn moves_adapter(&self, name: &str) -> bool {
-        self.0
+        self.arms
             .iter()
             .any(|(experiment, arm)| arm.served_as.is_some() && experiment.adapter_in(name).is_some())
     }
 
     /// With this arm in place of any other of its experiment.
     fn with(&self, experiment: &'c Experiment, arm: &'c Arm) -> Self {
-        let others = self.0.iter().filter(|(other, _)| other.name != experiment.name);
-        Self(others.copied().chain([(experiment, arm)]).collect())
+        let others = self.arms.iter().filter(|(other, _)| other.name != experiment.name);
+        Self { arms: others.copied().chain([(experiment, arm)]).collect() }
     }
 
-    fn over(&self, policy: &RuleContext<'c>) -> RuleContext<'c> {
-        let isolated = self.0.iter().filter(|(experiment, _)| experiment.isolate_cache);
+    fn mode(&self) -> Option<Mode> {
+        self.arms.iter().find_map(|(_, arm)| arm.mode)
+    }
+
+    /// Returns the context with these arms' rules, mode and cache salt.
+    fn applied_to(&self, policy: &RuleContext<'c>) -> RuleContext<'c> {
+        let isolated = self.arms.iter().filter(|(experiment, _)| experiment.isolate_cache);
         let salt: String = isolated
             .map(|(experiment, arm)| format!("{}={}@{},", experiment.name, arm.name, experiment.phase))
             .collect();
         RuleContext {
-            arms: self.0.iter().map(|(_, arm)| &arm.rules).collect(),
-            mode: self.0.iter().find_map(|(_, arm)| arm.mode),
+            arms: self.arms.iter().map(|(_, arm)| &arm.rules).collect(),
+            mode: self.mode(),
             salt: Some(salt).filter(|salt| !salt.is_empty()),
             ..policy.clone()
         }

@@ -27,7 +27,7 @@ pub use echo::Mismatch;
 pub use fit::MaxTokensFit;
 pub use plan_cache::PlanCache;
 pub use request::RequestBody;
-pub use review::{review, silent_bodies};
+pub use review::{PlanFn, RemarkCode, RuleRemark, minimal_bodies, review};
 pub use warning::{Warning, WarningCode, Warnings};
 
 use crate::core::config::{Key, Mode, Model, Rules, Scopes, Source};

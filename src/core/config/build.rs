@@ -1,6 +1,6 @@
 //! From the file's types to a valid [`Config`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use super::file::{self, File, Text};
 use super::read::{each, list, model_name, optional, pool_names};
 use super::secret::presented;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Key, Model, Pool, Preset, Profile, Quota, Rules};
-use super::{Experiment, Switch, entry, listen_address, pools, verify};
+use super::{Experiment, RuleSetId, Switch, entry, listen_address, pools, verify};
 use crate::core::engine::Endpoint;
 
 /// Why [`Outside::file`] refuses a file that is not text.
@@ -67,11 +67,14 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
         models.insert(ANY_MODEL.into(), Model { pools: pools.keys().cloned().collect(), ..Model::default() });
     }
     let keys = each(&file.keys, |name, given| key(name, given, &models, outside))?;
-    verify::secrets_differ(file, &keys)?;
+    let key_names = key_names(file, &keys)?;
     let context = Context { pools: &pools, models: &models, keys: &keys };
     let experiments: Vec<_> =
         each(&file.experiments, |name, given| given.build(name, &context))?.into_values().collect();
     give_switches(&mut models, &experiments)?;
+    for model in models.values_mut() {
+        model.rule_set = RuleSetId::of_model(model);
+    }
     verify::scopes(&models, &keys)?;
     verify::experiments(&experiments, &models, &keys)?;
     let declared: Vec<_> = pools.values().map(|pool| (&pool.backends, &pool.declared)).collect();
@@ -109,6 +112,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
         pools,
         models,
         keys,
+        key_names,
         experiments,
     })
 }
@@ -151,6 +155,8 @@ fn model(name: &Text, given: &file::Model, pools: &BTreeMap<String, Pool>) -> Re
         profile,
         shadow: Rules::build(given.shadow.verbs())?,
         strict: given.strict,
+        // It is set once experiments have added their switches.
+        rule_set: RuleSetId::default(),
     })
 }
 
@@ -170,14 +176,32 @@ fn key(
         return Err(Fault::at(name, "an exact key runs only what it sends, so it takes no default or force"));
     }
     let model = |name| model_name(name, models);
-    Ok(Key {
+    let mut key = Key {
         secrets: list(&given.secrets, |text| presented(text, outside))?,
         models: given.models.as_ref().map(|names| names.iter().map(model).collect()).transpose()?,
         rules: Rules::build(given.verbs())?,
         strict: given.strict,
         exact: given.exact,
         quota: Quota::build(given)?,
-    })
+        rule_set: RuleSetId::default(),
+    };
+    key.rule_set = RuleSetId::of_key(&key);
+    Ok(key)
+}
+
+/// Maps the hash of each secret to its key's name, and refuses a secret that two keys share.
+fn key_names(file: &File, keys: &BTreeMap<String, Key>) -> Result<HashMap<blake3::Hash, String>, Fault> {
+    let mut names = HashMap::new();
+    for (name, key) in file.keys.keys().zip(keys.values()) {
+        for secret in &key.secrets {
+            if let Some(other) = names.insert(*secret, name.get_ref().clone())
+                && other != *name.get_ref()
+            {
+                return Err(Fault::at(name, format!("keys `{other}` and `{name}` share a secret")));
+            }
+        }
+    }
+    Ok(names)
 }
 
 /// An arm that sets the mode needs a switch, as a model's own `mode` does.
@@ -187,8 +211,8 @@ fn give_switches(models: &mut BTreeMap<String, Model>, experiments: &[Experiment
         .flat_map(|experiment| experiment.arms.iter().filter_map(move |arm| Some((experiment, arm.mode?))))
     {
         let covered = experiment.models(models).into_iter().filter_map(|(name, _)| entry(models, name));
-        let covered: Vec<_> = covered.map(|(name, _)| name.to_owned()).collect();
-        for (name, model) in models.iter_mut().filter(|(name, _)| covered.contains(name)) {
+        let covered: BTreeSet<_> = covered.map(|(name, _)| name.to_owned()).collect();
+        for (name, model) in models.iter_mut().filter(|(name, _)| covered.contains(*name)) {
             if let Some(fixed) =
                 model.switch.get_or_insert_with(Switch::usual).fixed().filter(|&fixed| fixed != mode)
             {

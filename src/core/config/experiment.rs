@@ -9,7 +9,7 @@ use serde_json::json;
 pub(super) use self::written::{Context, Written};
 use super::error::Fault;
 use super::file::Text;
-use super::{Key, Mode, Model, Rules, Unit, base_of, entry};
+use super::{Mode, Model, Rules, Unit, base_of, entry};
 use crate::core::engine::Surface;
 
 #[derive(Debug)]
@@ -19,8 +19,8 @@ pub struct Experiment {
     pub phase: String,
     models: Option<Vec<String>>,
     /// The names whose adapters it covers too: its models, or else every entry of `[models]`.
-    bases: Vec<String>,
-    keys: Option<Vec<String>>,
+    bases: BTreeSet<String>,
+    keys: Option<BTreeSet<String>>,
     surfaces: Option<Vec<Surface>>,
     /// The first that is present counts.
     pub unit: Vec<Unit>,
@@ -53,14 +53,26 @@ impl Experiment {
     /// `names` are those that the request's model goes by.
     pub fn covers(&self, names: &[&str], key: Option<&str>, surface: Surface) -> bool {
         self.covers_surface(surface)
-            && self.models.iter().all(|models| models.iter().any(|model| names.contains(&model.as_str())))
-            && self.keys.iter().all(|keys| keys.iter().any(|name| Some(name.as_str()) == key))
+            && (self.models.is_none() || names.iter().any(|name| self.lists_model(name)))
+            && self.covers_key(key)
+    }
+
+    /// Returns whether it covers the key with this name. `None` is a caller without a key.
+    pub fn covers_key(&self, name: Option<&str>) -> bool {
+        self.keys.as_ref().is_none_or(|keys| name.is_some_and(|name| keys.contains(name)))
+    }
+
+    /// Returns whether it has a `models` list with this name in it.
+    fn lists_model(&self, name: &str) -> bool {
+        self.models.is_some() && self.bases.contains(name)
     }
 
     /// The `:adapter` in a client's name, if it covers that through its base. An arm's `served_as` replaces only the base.
     pub fn adapter_in<'n>(&self, name: &'n str) -> Option<&'n str> {
-        let is_listed = self.models.iter().flatten().any(|own| own == name);
-        let base = base_of(name).filter(|base| !is_listed && self.bases.iter().any(|own| own == base))?;
+        let base = base_of(name)?;
+        if self.lists_model(name) || !self.bases.contains(base) {
+            return None;
+        }
         name.strip_prefix(base)
     }
 
@@ -77,16 +89,9 @@ impl Experiment {
     pub fn models<'c>(&'c self, all: &'c BTreeMap<String, Model>) -> Vec<(&'c str, &'c Model)> {
         let entries = all.iter().map(|(name, model)| (name.as_str(), model));
         let Some(names) = &self.models else { return entries.collect() };
-        let is_named = |name: &str| names.iter().any(|own| own == name);
+        let is_named = |name: &str| self.lists_model(name);
         let adapters = entries.filter(|(name, _)| !is_named(name) && base_of(name).is_some_and(is_named));
         names.iter().filter_map(|name| Some((name.as_str(), entry(all, name)?.1))).chain(adapters).collect()
-    }
-
-    /// The callers that can be enrolled; `None` is one without rules of its own.
-    pub fn callers<'c>(&self, all: &'c BTreeMap<String, Key>) -> Vec<Option<&'c Key>> {
-        let named =
-            all.iter().filter(|(name, key)| !key.exact && self.keys.iter().all(|keys| keys.contains(name)));
-        self.keys.is_none().then_some(None).into_iter().chain(named.map(|(_, key)| Some(key))).collect()
     }
 
     /// What the log keeps of it, for `report`.
@@ -107,23 +112,35 @@ impl Experiment {
 
     /// Refuses two that set one thing on the same traffic: one would silently undo the other.
     pub(super) fn verify_apart_from(&self, other: &Self) -> Result<(), Fault> {
-        fn meet<T>(a: &Option<Vec<T>>, b: &Option<Vec<T>>, same: impl Fn(&T, &T) -> bool) -> bool {
-            a.iter().zip(b).all(|(a, b)| a.iter().any(|a| b.iter().any(|b| same(a, b))))
+        if let Some(what) = self.sets().intersection(&other.sets()).next()
+            && self.shares_traffic_with(other)
+        {
+            let message = format!(
+                "experiments `{}` and `{}` both set {what} on the same traffic; make them one, or part them by models, keys or surfaces",
+                other.name, self.name
+            );
+            return Err(Fault::at(&self.place, message));
         }
-        let same_model = |a: &String, b: &String| a == b || base_of(a) == Some(b) || base_of(b) == Some(a);
-        let same_traffic = meet(&self.models, &other.models, same_model)
-            && meet(&self.keys, &other.keys, String::eq)
-            && meet(&self.surfaces, &other.surfaces, Surface::eq);
-        match self.sets().intersection(&other.sets()).next().filter(|_| same_traffic) {
-            Some(what) => Err(Fault::at(
-                &self.place,
-                format!(
-                    "experiments `{}` and `{}` both set {what} on the same traffic; make them one, or part them by models, keys or surfaces",
-                    other.name, self.name
-                ),
-            )),
-            None => Ok(()),
-        }
+        Ok(())
+    }
+
+    fn shares_traffic_with(&self, other: &Self) -> bool {
+        let share_a_key = match (&self.keys, &other.keys) {
+            (Some(ours), Some(theirs)) => !ours.is_disjoint(theirs),
+            _ => true,
+        };
+        let share_a_surface = match (&self.surfaces, &other.surfaces) {
+            (Some(ours), Some(theirs)) => ours.iter().any(|surface| theirs.contains(surface)),
+            _ => true,
+        };
+        share_a_key && share_a_surface && (self.covers_a_model_of(other) || other.covers_a_model_of(self))
+    }
+
+    fn covers_a_model_of(&self, other: &Self) -> bool {
+        let Some(names) = &other.models else { return true };
+        names
+            .iter()
+            .any(|name| self.lists_model(name) || base_of(name).is_some_and(|base| self.lists_model(base)))
     }
 
     fn sets(&self) -> BTreeSet<&'static str> {

@@ -30,7 +30,7 @@ pub(super) fn build(
     }
     let mut seen = BTreeMap::new();
     for (name, pool) in &pools {
-        let place = file.pools.keys().find(|key| key.get_ref() == name);
+        let place = file.pools.get_key_value(name.as_str()).map(|(place, _)| place);
         let fault =
             |message: String| place.map_or(Fault::anywhere(&message), |place| Fault::at(place, &message));
         if pool.backends.is_empty() && pool.discovery.is_none() {

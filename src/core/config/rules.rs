@@ -10,7 +10,7 @@ use strum::Display;
 use toml::Spanned;
 
 use super::error::Fault;
-use super::{Key, Mode, Model};
+use super::{Key, Mode, Model, RuleSetId};
 use crate::core::engine::{Param, Value};
 
 #[derive(Clone, Debug, Default)]
@@ -20,6 +20,8 @@ pub struct Rules {
     pub clamp: BTreeMap<Param, Spanned<Bounds>>,
     pub allow: BTreeMap<Param, Allowed>,
     pub forbid: BTreeSet<Param>,
+    /// Tables with the same id hold the same rules.
+    pub id: RuleSetId,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -37,9 +39,9 @@ pub enum Allowed {
 /// Rules for any mode, and for each.
 #[derive(Debug, Default)]
 pub struct Profile {
-    general: Rules,
-    thinking: Rules,
-    non_thinking: Rules,
+    pub(super) general: Rules,
+    pub(super) thinking: Rules,
+    pub(super) non_thinking: Rules,
 }
 
 /// Who chose a value.

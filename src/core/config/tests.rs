@@ -2,6 +2,7 @@ use std::path::Path;
 
 use super::*;
 
+pub mod generated;
 mod schema;
 
 /// Every variable holds its own name, and every file its own path, so `generation_config` can be inline JSON.

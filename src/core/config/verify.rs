@@ -1,32 +1,26 @@
-//! Checks across the tables of a configuration.
+//! Checks across the tables of a configuration. Each combination of rule sets is checked once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::error::Fault;
-use super::file::File;
-use super::{ANY_MODEL, Experiment, Key, Mode, Model, Scopes, Source};
+use super::{Experiment, Key, KeyIndex, Mode, Model, RuleSetId, Scopes, Source};
 
 const MODES: [Option<Mode>; 3] = [None, Some(Mode::Thinking), Some(Mode::NonThinking)];
 
-pub fn secrets_differ(file: &File, keys: &BTreeMap<String, Key>) -> Result<(), Fault> {
-    let mut owners = BTreeMap::new();
-    for (name, key) in file.keys.keys().zip(keys.values()) {
-        for secret in &key.secrets {
-            if let Some(other) = owners.insert(*secret.as_bytes(), name).filter(|other| *other != name) {
-                return Err(Fault::at(name, format!("keys `{other}` and `{name}` share a secret")));
-            }
-        }
-    }
-    Ok(())
-}
-
+/// Refuses rules of a key and of a model that contradict each other.
 pub fn scopes(models: &BTreeMap<String, Model>, keys: &BTreeMap<String, Key>) -> Result<(), Fault> {
-    keys.values().try_for_each(|key| Scopes::new(Some(key), None, None).verify())?;
+    for key in keys.values() {
+        Scopes::new(Some(key), None, None).verify()?;
+    }
+    // An exact key takes no defaults, and is refused where a force differs from what it sent.
+    let index = KeyIndex::new(keys.values().filter(|key| !key.exact));
+    let mut checked = HashSet::new();
     for (name, model) in models {
         Scopes(vec![(Source::Model, &model.shadow)]).verify()?;
-        // An exact key takes no defaults, and is refused where a force differs from what it sent.
-        let callers = keys.values().filter(|key| !key.exact && (name == ANY_MODEL || key.may_use(name)));
-        for key in callers.map(Some).chain([None]) {
+        for key in index.keys_for(name).into_iter().map(Some).chain([None]) {
+            if !checked.insert((RuleSetId::of_caller(key), model.rule_set)) {
+                continue;
+            }
             for mode in MODES {
                 Scopes::new(key, Some(model), mode).verify()?;
             }
@@ -35,23 +29,36 @@ pub fn scopes(models: &BTreeMap<String, Model>, keys: &BTreeMap<String, Key>) ->
     Ok(())
 }
 
+/// Refuses experiments that conflict with each other, and arms that contradict the rules under them.
 pub fn experiments(
     all: &[Experiment],
     models: &BTreeMap<String, Model>,
     keys: &BTreeMap<String, Key>,
 ) -> Result<(), Fault> {
-    for (index, experiment) in all.iter().enumerate() {
-        all[..index].iter().try_for_each(|other| experiment.verify_apart_from(other))?;
+    for (position, experiment) in all.iter().enumerate() {
+        for earlier in &all[..position] {
+            experiment.verify_apart_from(earlier)?;
+        }
+        let covered = keys.iter().filter(|(name, key)| !key.exact && experiment.covers_key(Some(name)));
+        let index = KeyIndex::new(covered.map(|(_, key)| key));
+        let mut checked = HashSet::new();
         for (name, model) in experiment.models(models) {
-            let callers = experiment
-                .callers(keys)
-                .into_iter()
-                .filter(|key| name == ANY_MODEL || key.is_none_or(|key| key.may_use(name)));
-            for (key, arm) in callers.flat_map(|key| experiment.arms.iter().map(move |arm| (key, arm))) {
-                let modes = MODES.into_iter().filter(|mode| arm.mode.is_none() || arm.mode == *mode);
-                modes
-                    .map(|mode| Scopes::new(key, Some(model), mode).with_arms(&[&arm.rules]))
-                    .try_for_each(|scopes| scopes.verify())?;
+            let anonymous = experiment.covers_key(None).then_some(None);
+            for key in anonymous.into_iter().chain(index.keys_for(name).into_iter().map(Some)) {
+                if checked.insert((RuleSetId::of_caller(key), model.rule_set)) {
+                    arms(experiment, key, model)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn arms(experiment: &Experiment, key: Option<&Key>, model: &Model) -> Result<(), Fault> {
+    for arm in &experiment.arms {
+        for mode in MODES {
+            if arm.mode.is_none() || arm.mode == mode {
+                Scopes::new(key, Some(model), mode).with_arms(&[&arm.rules]).verify()?;
             }
         }
     }

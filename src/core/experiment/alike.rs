@@ -1,142 +1,181 @@
-//! Whether arms would run alike once the engine has had its say.
+//! Decides whether an experiment's arms can all run, and whether two of them would run alike in the engine.
 
-use std::borrow::Cow;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use super::classes::ClassCache;
 use super::{BackendClass, EnrolmentReason, Treatment};
-use crate::core::config::{Experiment, Mode};
-use crate::core::engine::{Param, ParamKind, Value};
-use crate::core::sampling::{Action, RequestBody, RuleContext, Sampling, SamplingPlan};
+use crate::core::config::{Experiment, Mode, Model};
+use crate::core::engine::{EngineSettings, Param, ParamKind, Value};
+use crate::core::sampling::{Action, Sampling, SamplingPlan};
 use crate::core::wire::json::Json;
 
-/// All that can make one arm's output differ from another's.
-struct Behaviour {
-    venue: BackendClass,
-    plan: Arc<SamplingPlan>,
-    /// The model's switch is all that `reasoning_effort` sets.
-    ignores_effort: bool,
+/// Everything in a plan that can make one arm's output differ from another's.
+#[derive(Clone)]
+pub(super) struct Behaviour {
+    mode: Option<Mode>,
+    /// The parameters that have an effect, in their order. Each has its effective value, or else the one sent.
+    params: Rc<[(Param, Option<Value>)]>,
 }
 
-/// Why a request cannot take part.
+/// How a request behaves under a treatment, or the message with which it is refused.
+pub(super) type Outcome = Result<Behaviour, String>;
+
+/// The reason why a request cannot take part in an experiment.
+#[derive(Debug, PartialEq)]
 pub(super) struct Obstacle {
     pub reason: EnrolmentReason,
     pub message: String,
 }
 
-/// What greedy sampling has no use for.
-const RANDOM: [Param; 5] = [Param::Temperature, Param::TopP, Param::TopK, Param::MinP, Param::Seed];
+/// How one arm behaves on one class of backend.
+struct Trial<'c> {
+    arm: &'c str,
+    /// The class is `classes[index]`. Sharing the list saves a copy of its names.
+    classes: Rc<[BackendClass]>,
+    index: usize,
+    behaviour: Behaviour,
+}
 
-/// Every arm must be deliverable wherever it can go: if only one were steered away from some
-/// backends, the arms would differ by more than their values.
-pub(super) fn compare<'c>(
+/// The parameters that have no effect on greedy sampling.
+const RANDOM_ONLY: [Param; 5] = [Param::Temperature, Param::TopP, Param::TopK, Param::MinP, Param::Seed];
+
+/// Tries each arm of `experiment`, together with the arms in `others`, on each class of backend that it can reach.
+///
+/// Every arm must be deliverable wherever it can go: if only one were steered away from some backends, the arms
+/// would differ by more than their values. The first arm that is refused, or that runs like an earlier one, is
+/// the obstacle.
+pub(super) fn compare_arms<'c>(
     experiment: &'c Experiment,
     others: &Treatment<'c>,
-    request: &RequestBody,
-    policy: &RuleContext<'c>,
-    venues: &impl Fn(&Treatment) -> Option<Vec<BackendClass>>,
+    classes: &mut ClassCache<'c, '_>,
+    mut outcome: impl FnMut(&Treatment<'c>, &Arc<EngineSettings>) -> Outcome,
 ) -> Result<(), Obstacle> {
-    let switch = policy.model.and_then(|model| model.switch.as_ref());
-    let ignores_effort = switch.is_some_and(|switch| switch.ignores_effort);
-    let mut seen: Vec<(&str, Behaviour)> = Vec::new();
+    let mut earlier: Vec<Trial> = Vec::new();
     for arm in &experiment.arms {
         let undeliverable = |why: &str| Obstacle {
             reason: EnrolmentReason::Undeliverable,
             message: format!("arm `{}` cannot run: {why}", arm.name),
         };
         let treatment = others.with(experiment, arm);
-        for venue in venues(&treatment)
-            .ok_or_else(|| undeliverable("no backend of its pool serves its model on this route"))?
-        {
-            let plan = treatment.over(policy).plan(request, &venue.settings);
-            if let Some(refusal) = &plan.refusal {
-                return Err(undeliverable(&refusal.message));
-            }
-            let behaviour = Behaviour { venue, plan, ignores_effort };
-            let twin = seen
-                .iter()
-                .find(|(other, seen)| !experiment.aa && *other != arm.name && seen.is_like(&behaviour));
-            if let Some((other, _)) = twin {
-                let message = format!(
-                    "arms `{other}` and `{}` would run alike{}",
-                    arm.name,
-                    behaviour.summary(experiment)
-                );
+        let Some(reachable) = classes.get(&treatment) else {
+            return Err(undeliverable("no backend of its pool serves its model on this route"));
+        };
+        for (index, class) in reachable.iter().enumerate() {
+            let behaviour = outcome(&treatment, &class.settings).map_err(|why| undeliverable(&why))?;
+            let trial = Trial { arm: &arm.name, classes: reachable.clone(), index, behaviour };
+            if !experiment.aa
+                && let Some(twin) = earlier.iter().find(|other| other.is_twin_of(&trial))
+            {
+                let summary = trial.behaviour.summary(experiment);
+                let message = format!("arms `{}` and `{}` would run alike{summary}", twin.arm, arm.name);
                 return Err(Obstacle { reason: EnrolmentReason::ArmsAlike, message });
             }
-            seen.push((&arm.name, behaviour));
+            earlier.push(trial);
         }
     }
     Ok(())
 }
 
-impl Behaviour {
-    /// The parameters that act, in their order. Where the effective value is not known, what was sent.
-    fn params(&self) -> impl Iterator<Item = (Param, Option<Cow<'_, Value>>)> {
-        let plan = &self.plan;
-        let runs = |param: Param| {
-            let decision = plan.params.get(param)?;
-            let heard = decision.sent.as_ref().filter(|_| decision.action != Some(Action::Ignored));
-            decision.effective.as_ref().or(heard)
-        };
-        // At any temperature, even one that is not known, either keeps only the likeliest token.
-        let greedy = plan.params.sampling() == Sampling::Greedy
-            || [Param::TopK, Param::MinP].into_iter().any(|param| runs(param) == Some(&Value::Integer(1)));
-        let is_idle = move |param: Param| match param {
-            Param::ThinkingTokenBudget | Param::ReasoningEffort if plan.mode == Some(Mode::NonThinking) => {
-                true
-            }
-            Param::ReasoningEffort => plan.mode.is_some() && self.ignores_effort,
-            _ => greedy && RANDOM.contains(&param),
-        };
-        let acting = plan.params.iter().filter(move |&(param, decision)| {
-            !is_idle(param) && (decision.action != Some(Action::Ignored) || param.is_core())
-        });
-        let values = acting.map(move |(param, _)| (param, runs(param).map(|value| unordered(param, value))));
-        let does_nothing = |(param, value): &(Param, Option<Cow<Value>>)| {
-            !param.is_core()
-                && value.as_deref().is_some_and(|value| *value == param.neutral() || value.count() == Some(0))
-        };
-        values.filter(move |value| !does_nothing(value))
-    }
-
-    fn is_like(&self, other: &Self) -> bool {
-        let mut others = other.params();
-        let same = |(param, value): (Param, Option<Cow<Value>>)| match (value, others.next()) {
-            (Some(value), Some((theirs, Some(other)))) => param == theirs && value.is_close_to(&other),
-            (None, Some((theirs, None))) => param == theirs,
-            _ => false,
-        };
-        (&self.venue.pool, &self.venue.served, self.plan.mode)
-            == (&other.venue.pool, &other.venue.served, other.plan.mode)
-            && self.params().all(same)
-            && others.next().is_none()
-    }
-
-    /// What became of the parameters that the arms set.
-    fn summary(&self, experiment: &Experiment) -> String {
-        let is_set = |param: &Param| experiment.arms.iter().any(|arm| arm.rules.force.contains_key(param));
-        let say = |param: &Param| match self.params().find(|(acting, _)| acting == param) {
-            Some((_, Some(value))) => format!("{param} is {value}"),
-            None if RANDOM.contains(param) => format!("{param} does nothing, as sampling is greedy"),
-            _ => format!("{param} does nothing"),
-        };
-        let said: Vec<_> = Param::ALL.iter().filter(|param| is_set(param)).map(say).collect();
-        if said.is_empty() { String::new() } else { format!(": in both, {}", said.join(" and ")) }
+impl Trial<'_> {
+    /// Returns whether the two are of different arms, and would run alike on the same pool and model.
+    fn is_twin_of(&self, other: &Self) -> bool {
+        let ours = &self.classes[self.index];
+        let theirs = &other.classes[other.index];
+        self.behaviour.is_like(&other.behaviour)
+            && self.arm != other.arm
+            && ours.pool == theirs.pool
+            && ours.served == theirs.served
     }
 }
 
-/// A list or a map of biases means the same in any order.
-fn unordered(param: Param, value: &Value) -> Cow<'_, Value> {
-    let Some(text) = value.count().map(|_| value.json()) else { return Cow::Borrowed(value) };
+impl Behaviour {
+    pub fn of(plan: &SamplingPlan, model: Option<&Model>) -> Outcome {
+        if let Some(refusal) = &plan.refusal {
+            return Err(refusal.message.clone());
+        }
+        let value_of = |param: Param| {
+            let decision = plan.params.get(param)?;
+            if decision.action == Some(Action::Ignored) {
+                return decision.effective.as_ref();
+            }
+            decision.effective.as_ref().or(decision.sent.as_ref())
+        };
+        // At any temperature, even one that is not known, either of these keeps only the likeliest token.
+        let is_greedy = plan.params.sampling() == Sampling::Greedy
+            || [Param::TopK, Param::MinP]
+                .into_iter()
+                .any(|param| value_of(param) == Some(&Value::Integer(1)));
+        let ignores_effort =
+            model.and_then(|model| model.switch.as_ref()).is_some_and(|switch| switch.ignores_effort);
+        let is_unused = |param: Param| match param {
+            Param::ThinkingTokenBudget | Param::ReasoningEffort if plan.mode == Some(Mode::NonThinking) => {
+                true
+            }
+            Param::ReasoningEffort => plan.mode.is_some() && ignores_effort,
+            _ => is_greedy && RANDOM_ONLY.contains(&param),
+        };
+        let mut params = Vec::new();
+        for (param, decision) in plan.params.iter() {
+            if is_unused(param) {
+                continue;
+            }
+            let value = value_of(param).map(|value| in_canonical_order(param, value));
+            let is_neutral = |value: &Value| *value == param.neutral() || value.count() == Some(0);
+            if param.is_core()
+                || !(decision.action == Some(Action::Ignored) || value.as_ref().is_some_and(is_neutral))
+            {
+                params.push((param, value));
+            }
+        }
+        Ok(Self { mode: plan.mode, params: params.into() })
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        if self.mode != other.mode || self.params.len() != other.params.len() {
+            return false;
+        }
+        self.params.iter().zip(other.params.iter()).all(|pair| match pair {
+            ((param, Some(ours)), (other_param, Some(theirs))) => {
+                param == other_param && ours.is_close_to(theirs)
+            }
+            ((param, None), (other_param, None)) => param == other_param,
+            _ => false,
+        })
+    }
+
+    /// Says what became of the parameters that the arms set.
+    fn summary(&self, experiment: &Experiment) -> String {
+        let mut parts = Vec::new();
+        for param in Param::ALL {
+            if !experiment.arms.iter().any(|arm| arm.rules.force.contains_key(param)) {
+                continue;
+            }
+            parts.push(match self.params.iter().find(|(effective, _)| effective == param) {
+                Some((_, Some(value))) => format!("{param} is {value}"),
+                None if RANDOM_ONLY.contains(param) => format!("{param} does nothing, as sampling is greedy"),
+                _ => format!("{param} does nothing"),
+            });
+        }
+        if parts.is_empty() { String::new() } else { format!(": in both, {}", parts.join(" and ")) }
+    }
+}
+
+/// Sorts a list or a map of biases, which means the same in any order.
+fn in_canonical_order(param: Param, value: &Value) -> Value {
+    if value.count().is_none() {
+        return value.clone();
+    }
+    let text = value.json();
     let mut entries: Vec<_> = match (param.kind(), Json::parse(text.as_bytes())) {
         (ParamKind::Strings | ParamKind::Ids, Ok(list)) => list.items().map(Json::compact).collect(),
         (ParamKind::Bias, Ok(map)) => map
             .members()
             .map(|bias| format!("[{},{}]", bias.key.raw(), bias.value.f64().unwrap_or_default()))
             .collect(),
-        _ => return Cow::Borrowed(value),
+        _ => return value.clone(),
     };
     entries.sort_unstable();
     entries.dedup();
-    Cow::Owned(Value::compound(format!("[{}]", entries.join(",")), true))
+    Value::compound(format!("[{}]", entries.join(",")), true)
 }

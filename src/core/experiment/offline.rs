@@ -1,40 +1,47 @@
-//! Judges experiments without a look at any backend.
+//! Checks experiments without inspecting any backend, once for each of the engines in [`Pool::ASSUMED`].
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{ExperimentProblem, KnownBackend, verify};
+use super::{ExperimentProblem, KnownBackend, fatal_problems, verify};
 use crate::core::config::{Config, Pool};
 use crate::core::engine::EngineFamily;
 
-/// What is wrong with the experiments, whichever of the engines in [`Pool::ASSUMED`] a pool turns out to run.
+/// Returns every problem of the experiments. One is fatal only if its experiment fails whichever engine the pools
+/// turn out to run.
 pub fn verify_offline(config: &Config) -> Vec<ExperimentProblem> {
-    let [one, other] = Pool::ASSUMED.map(|family| {
-        let known: BTreeMap<_, _> = config
-            .pools
-            .iter()
-            .map(|(name, pool)| {
-                (name.as_str(), KnownBackend { settings: Arc::new(pool.assumed(family)), models: Vec::new() })
-            })
-            .collect();
-        verify(config, |pool| known.get(pool).cloned().into_iter().collect())
+    merge(Pool::ASSUMED.map(|family| verify(config, |pool| assumed_backends(config, pool, family))))
+}
+
+/// Returns only the fatal problems that [`verify_offline`] would, at the lower cost of [`fatal_problems`].
+pub fn fatal_problems_offline(config: &Config) -> Vec<ExperimentProblem> {
+    let by_family =
+        Pool::ASSUMED.map(|family| fatal_problems(config, |pool| assumed_backends(config, pool, family)));
+    let mut problems = merge(by_family);
+    problems.retain(|problem| problem.fatal);
+    problems
+}
+
+fn assumed_backends(config: &Config, pool: &str, family: EngineFamily) -> Vec<KnownBackend> {
+    let Some(pool) = config.pools.get(pool) else { return Vec::new() };
+    vec![KnownBackend { settings: Arc::new(pool.assumed(family)), models: Vec::new() }]
+}
+
+/// Joins the problems found for each assumed engine. One that is fatal on only one of them becomes a warning.
+fn merge(by_family: [Vec<ExperimentProblem>; 2]) -> Vec<ExperimentProblem> {
+    let failing = by_family.each_ref().map(|problems| {
+        let fatal = problems.iter().filter(|problem| problem.fatal);
+        fatal.map(|problem| problem.experiment.clone()).collect::<BTreeSet<_>>()
     });
-    let fails = |all: &[ExperimentProblem], name: &str| {
-        all.iter().any(|trouble| trouble.fatal && trouble.experiment == name)
-    };
-    let hedge = |(trouble, family): (&ExperimentProblem, EngineFamily)| match trouble.fatal
-        && !(fails(&one, &trouble.experiment) && fails(&other, &trouble.experiment))
-    {
-        true => ExperimentProblem {
-            fatal: false,
-            message: format!("{}; if its pool runs {family}, `serve` will refuse it", trouble.message),
-            ..trouble.clone()
-        },
-        false => trouble.clone(),
-    };
-    let all = [&one, &other]
-        .into_iter()
-        .zip(Pool::ASSUMED)
-        .flat_map(|(all, family)| all.iter().map(move |trouble| (trouble, family)));
-    all.map(hedge).collect()
+    let mut merged = Vec::new();
+    for (problems, family) in by_family.into_iter().zip(Pool::ASSUMED) {
+        for mut problem in problems {
+            if problem.fatal && !failing.iter().all(|names| names.contains(&problem.experiment)) {
+                problem.fatal = false;
+                problem.message += &format!("; if its pool runs {family}, `serve` will refuse it");
+            }
+            merged.push(problem);
+        }
+    }
+    merged
 }

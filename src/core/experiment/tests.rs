@@ -1,8 +1,11 @@
+use std::cell::Cell;
+use std::sync::Arc;
+
 use serde_json::{Value as Tree, json};
 
 use super::*;
 use crate::core::config::tests::parse;
-use crate::core::engine::{Defaults, Dialect, Endpoint};
+use crate::core::engine::{Defaults, Dialect, Endpoint, EngineSettings};
 use crate::core::sampling::SamplingPlan;
 
 const CHAT: &str = "/v1/chat/completions";
@@ -179,17 +182,46 @@ fn a_top_k_of_one_is_greedy_though_the_temperature_is_not_known() {
     let config = parse(&forcing("top_p = 0.5", "top_p = 0.9")).unwrap();
     let settings = Arc::new(EngineSettings::new(Arc::new(Dialect::of("sglang".parse().unwrap())), None));
     let request = RequestBody::read(Endpoint::find(CHAT).unwrap(), br#"{"top_k":1}"#).unwrap();
-    let venues = |_: &Treatment| {
+    let classes = |_: &Treatment| {
         Some(vec![BackendClass { pool: "p".into(), served: None, settings: settings.clone() }])
     };
-    let compared = alike::compare(
+    let compared = compare_arms(
         &config.experiments[0],
         &Treatment::default(),
-        &request,
-        &RuleContext::default(),
-        &venues,
+        &mut ClassCache::new(&classes),
+        |treatment, settings| {
+            Behaviour::of(&treatment.applied_to(&RuleContext::default()).plan(&request, settings), None)
+        },
     );
     assert_eq!(compared.err().map(|obstacle| obstacle.reason), Some(EnrolmentReason::ArmsAlike));
+}
+
+#[test]
+fn backends_are_looked_up_once_for_each_destination_of_the_arms() {
+    let lookups = |more_arms: &str| {
+        let other = format!(
+            "[experiments.t]\nunit = ['header:x-user']\narms.a.force.top_p = 0.5\narms.b.force.top_p = 0.9\n{more_arms}"
+        );
+        let config = parse(&(forcing("top_k = 5", "top_k = 7") + &other)).unwrap();
+        let body = RequestBody::read(Endpoint::find(CHAT).unwrap(), b"{}").unwrap();
+        let headers = HeaderMap::from_iter([("x-user".parse().unwrap(), "u".parse().unwrap())]);
+        let policy = &RuleContext::default();
+        let request =
+            ExperimentRequest { request: &body, headers: &headers, model: &["m"], key: None, policy };
+        let count = Cell::new(0);
+        let enrolments = enrol(&config, &request, |treatment| {
+            count.set(count.get() + 1);
+            Some(vec![BackendClass {
+                pool: "p".into(),
+                served: treatment.served_as("m"),
+                settings: settings("vllm", "{}"),
+            }])
+        });
+        assert!(enrolments.unwrap().iter().all(|enrolment| enrolment.reason == EnrolmentReason::Hashed));
+        count.get()
+    };
+    assert_eq!(lookups(""), 1);
+    assert_eq!(lookups("arms.c.served_as = 'x'\narms.d.served_as = 'y'\narms.e.pool = 'p'"), 4);
 }
 
 #[test]

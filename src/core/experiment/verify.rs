@@ -1,135 +1,376 @@
-//! Judges an experiment before any request, by what it makes of one that says nothing.
+//! Checks experiments before any request, by what they make of requests that set no parameter.
+//!
+//! The work grows with the number of distinct rule sets, not with keys times models. Keys with equal rules are one
+//! [`Caller`]. Models with equal rules are checked together, and those whose backends are alike too (see
+//! [`Situation`]) share one result, to which only the model's name is added.
 
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
 use std::sync::Arc;
 
-use super::alike::{self, Obstacle};
-use super::{BackendClass, EnrolmentReason, Treatment};
-use crate::core::config::{Config, Experiment, Model};
+use super::alike::{Behaviour, Obstacle, Outcome, compare_arms};
+use super::classes::ClassCache;
+use super::known::{KnownBackend, KnownPools};
+use super::{EnrolmentReason, Treatment};
+use crate::core::config::{Arm, Config, Experiment, Key, Mode, Model, RuleSetId};
 use crate::core::engine::{Endpoint, EngineSettings};
-use crate::core::sampling::{RequestBody, RuleContext, silent_bodies};
+use crate::core::sampling::{PlanFn, RequestBody, RuleContext, SamplingPlan, minimal_bodies};
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+/// A reason why some or all of an experiment's requests cannot be enrolled.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ExperimentProblem {
     pub experiment: String,
     pub message: String,
-    /// It holds on the experiment's main route, in every mode and for every caller, so the experiment
+    /// The problem holds on the experiment's main route, in every mode and for every caller, so the experiment
     /// cannot work. Otherwise only some requests are left out.
     pub fatal: bool,
     /// Two arms would run alike.
     pub alike: bool,
 }
 
-/// What is known of one kind of backend.
-#[derive(Clone)]
-pub struct KnownBackend {
-    pub settings: Arc<EngineSettings>,
-    /// Empty if they are not known.
-    pub models: Vec<String>,
-}
-
-/// `known` describes a pool's backends.
+/// Returns every problem of the experiments, sorted. `known` describes a pool's backends, and is called once for
+/// each pool.
 pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<KnownBackend>) -> Vec<ExperimentProblem> {
-    let mut troubles = Vec::new();
-    for experiment in &config.experiments {
-        for (name, model) in experiment.models(&config.models) {
-            let adapter =
-                config.model(name).and_then(|(entry, _)| name.strip_prefix(entry)).unwrap_or_default();
-            // An adapter that cannot take part does not keep its base from it.
-            let mut is_main = experiment.adapter_in(name).is_none();
-            for endpoint in
-                Endpoint::generating().filter(|endpoint| experiment.covers_surface(endpoint.surface))
-            {
-                let venues = |treatment: &Treatment| {
-                    let own = model.served_as.as_ref().map(|served| format!("{served}{adapter}"));
-                    let renamed = treatment.served_as(name).or(own);
-                    let served = renamed.as_deref().unwrap_or(name);
-                    let pools = config
-                        .pools
-                        .keys()
-                        .filter(|pool| treatment.pools().unwrap_or(&model.pools).contains(pool));
-                    let all: Vec<_> = pools
-                        .flat_map(|pool| known(pool).into_iter().map(move |known| (pool, known)))
-                        .collect();
-                    let venue = |(pool, KnownBackend { settings, models }): &(&String, KnownBackend)| {
-                        settings.dialect.route(endpoint)?;
-                        Some(BackendClass::new(pool, settings, models, Some(served)))
-                    };
-                    let lists = |(_, known): &&(&String, KnownBackend)| {
-                        known.models.iter().any(|listed| listed == served)
-                    };
-                    let any_lists = all.iter().any(|backend| lists(&backend));
-                    let venues: Vec<_> =
-                        all.iter().filter(|backend| !any_lists || lists(backend)).filter_map(venue).collect();
-                    (all.is_empty() || !venues.is_empty()).then_some(venues)
-                };
-                if venues(&Treatment::default()).is_none() {
-                    continue;
-                }
-                let (obstacles, all_fail) = obstacles(config, experiment, model, endpoint, &venues);
-                let fatal = std::mem::take(&mut is_main) && all_fail;
-                troubles.extend(obstacles.into_iter().map(|Obstacle { reason, message: why }| {
-                    let consequence = if fatal { "" } else { "; such requests are not enrolled" };
-                    let message = format!("model `{name}` on {}: {why}{consequence}", endpoint.path);
-                    ExperimentProblem {
-                        experiment: experiment.name.clone(),
-                        message,
-                        fatal,
-                        alike: reason == EnrolmentReason::ArmsAlike,
-                    }
-                }));
-            }
-        }
-    }
-    troubles.sort();
-    troubles.dedup();
-    troubles
+    find_problems(config, known, Severity::Any, &SamplingPlan::new)
 }
 
-/// Also returns whether every request met one.
-fn obstacles<'c>(
-    config: &'c Config,
-    experiment: &'c Experiment,
+/// Returns only the fatal problems that [`verify`] would. It is much cheaper where experiments overlap, because it
+/// need not try each arm beside each arm of the others.
+pub fn fatal_problems(config: &Config, known: impl Fn(&str) -> Vec<KnownBackend>) -> Vec<ExperimentProblem> {
+    find_problems(config, known, Severity::Fatal, &SamplingPlan::new)
+}
+
+/// The problems that a caller wants.
+#[derive(Clone, Copy, PartialEq)]
+enum Severity {
+    Any,
+    Fatal,
+}
+
+/// One experiment on one of its models.
+struct Target<'c> {
+    /// The experiment's index in the configuration.
+    experiment: usize,
+    /// The name that clients ask for.
+    name: &'c str,
+    /// The name in `[models]` that `name` falls under.
+    entry: &'c str,
     model: &'c Model,
-    endpoint: &'static Endpoint,
-    venues: &impl Fn(&Treatment) -> Option<Vec<BackendClass>>,
-) -> (Vec<Obstacle>, bool) {
-    let (mut obstacles, mut all_fail) = (Vec::new(), true);
-    for key in experiment.callers(&config.keys) {
-        for body in silent_bodies(endpoint, Some(model)) {
-            let Ok(request) = RequestBody::read(endpoint, body.as_bytes()) else { continue };
-            let policy = RuleContext { model: Some(model), key, lenient: true, ..RuleContext::default() };
-            match alike::compare(experiment, &Treatment::default(), &request, &policy, venues) {
-                Ok(()) => all_fail = false,
-                Err(obstacle) => {
-                    obstacles.push(obstacle);
+    /// The next route that has backends is the main one, on which a problem can be fatal.
+    awaits_main_route: bool,
+}
+
+/// All of an experiment's callers that have one rule set.
+struct Caller<'c> {
+    key: Option<&'c Key>,
+    /// The indices of the experiments that cover at least one of them.
+    experiments: BTreeSet<usize>,
+}
+
+/// Everything besides the model's rules and the route that a target's obstacles depend on.
+#[derive(PartialEq, Eq, Hash)]
+struct Situation {
+    experiment: usize,
+    /// The indices of the other experiments on this model and route.
+    overlapping: Vec<usize>,
+    /// The classes at each destination that the arms can give.
+    destinations: Vec<Option<Vec<ClassShape>>>,
+}
+
+/// A class of backend without the name of its model, of which only equality with other names matters.
+#[derive(PartialEq, Eq, Hash)]
+struct ClassShape {
+    pool: String,
+    served_index: usize,
+    settings: *const EngineSettings,
+}
+
+/// What an experiment's requests meet on one model and route.
+struct Obstacles {
+    distinct: Vec<Obstacle>,
+    /// Every request meets one, whatever other experiments do.
+    block_all: bool,
+}
+
+/// Checks the targets that have one model rule set, on one route.
+struct RouteCheck<'c, 'a> {
+    config: &'c Config,
+    /// The callers of each experiment.
+    callers: &'a [Vec<Caller<'c>>],
+    model: &'c Model,
+    requests: Vec<RequestBody<'a>>,
+    plan: PlanFn<'a>,
+    /// Two experiments' arms meet twice, once in the check of each, and are planned the first time.
+    outcomes: HashMap<OutcomeKey, Outcome>,
+}
+
+/// When [`RouteCheck::outcomes`] has this many entries it is emptied, which only costs time.
+const MAX_OUTCOMES: usize = 32_768;
+
+#[derive(PartialEq, Eq, Hash)]
+struct OutcomeKey {
+    key: RuleSetId,
+    request: usize,
+    settings: *const EngineSettings,
+    arms: Vec<RuleSetId>,
+    mode: Option<Mode>,
+    isolates_cache: bool,
+}
+
+fn find_problems(
+    config: &Config,
+    known: impl Fn(&str) -> Vec<KnownBackend>,
+    severity: Severity,
+    plan: PlanFn,
+) -> Vec<ExperimentProblem> {
+    if config.experiments.is_empty() {
+        return Vec::new();
+    }
+    let known = KnownPools::new(config, known);
+    let callers = callers(config);
+    let mut targets = targets(config);
+    let mut experiments_by_entry: HashMap<&str, BTreeSet<usize>> = HashMap::new();
+    for target in &targets {
+        experiments_by_entry.entry(target.entry).or_default().insert(target.experiment);
+    }
+    targets.sort_by_key(|target| target.model.rule_set);
+
+    let mut problems = Vec::new();
+    for group in targets.chunk_by_mut(|a, b| a.model.rule_set == b.model.rule_set) {
+        let model = group[0].model;
+        for endpoint in Endpoint::generating() {
+            let bodies = minimal_bodies(endpoint, Some(model));
+            let requests =
+                bodies.iter().filter_map(|body| RequestBody::read(endpoint, body.as_bytes()).ok()).collect();
+            let mut check =
+                RouteCheck { config, callers: &callers, model, requests, plan, outcomes: HashMap::new() };
+            let mut by_situation = HashMap::new();
+            let is_on_route = |index: usize| config.experiments[index].covers_surface(endpoint.surface);
+            for target in group.iter_mut() {
+                let is_main_route = target.awaits_main_route;
+                if !is_on_route(target.experiment) || (severity == Severity::Fatal && !is_main_route) {
                     continue;
                 }
-            }
-            let shares_traffic = |other: &&Experiment| {
-                other.name != experiment.name
-                    && other.covers_surface(endpoint.surface)
-                    && other.models(&config.models).into_iter().any(|(_, theirs)| std::ptr::eq(theirs, model))
-                    && other
-                        .callers(&config.keys)
-                        .into_iter()
-                        .any(|theirs| theirs.map(std::ptr::from_ref) == key.map(std::ptr::from_ref))
-            };
-            for other in config.experiments.iter().filter(shares_traffic) {
-                obstacles.extend(other.arms.iter().filter_map(|arm| {
-                    let beside = Treatment::default().with(other, arm);
-                    let obstacle = alike::compare(experiment, &beside, &request, &policy, venues).err()?;
-                    let message =
-                        format!("in arm `{}` of experiment `{}`, {}", arm.name, other.name, obstacle.message);
-                    Some(Obstacle { message, ..obstacle })
-                }));
+                let (name, entry, model) = (target.name, target.entry, target.model);
+                let look_up = |treatment: &Treatment| {
+                    let pools = treatment.pools().unwrap_or(&model.pools);
+                    known.classes(pools, served_name(name, entry, model, treatment), endpoint)
+                };
+                let mut classes = ClassCache::new(&look_up);
+                if classes.get(&Treatment::default()).is_none() {
+                    continue;
+                }
+                target.awaits_main_route = false;
+
+                let mut overlapping = Vec::new();
+                if severity == Severity::Any {
+                    let on_model = experiments_by_entry[entry].iter().copied();
+                    overlapping
+                        .extend(on_model.filter(|&other| other != target.experiment && is_on_route(other)));
+                }
+                let situation = Situation::new(config, target.experiment, overlapping, &mut classes);
+                let obstacles = by_situation
+                    .entry(situation)
+                    .or_insert_with_key(|situation| check.obstacles(situation, &mut classes));
+                let fatal = is_main_route && obstacles.block_all;
+                if fatal || severity == Severity::Any {
+                    let experiment = &config.experiments[target.experiment];
+                    for obstacle in &obstacles.distinct {
+                        problems.push(ExperimentProblem::new(experiment, name, endpoint, obstacle, fatal));
+                    }
+                }
             }
         }
     }
-    (obstacles, all_fail)
+    problems.sort();
+    problems.dedup();
+    problems
 }
 
-impl std::fmt::Display for ExperimentProblem {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+fn targets(config: &Config) -> Vec<Target<'_>> {
+    let mut targets = Vec::new();
+    for (index, experiment) in config.experiments.iter().enumerate() {
+        for (name, model) in experiment.models(&config.models) {
+            let entry = config.model(name).map_or(name, |(entry, _)| entry);
+            // An adapter that cannot take part does not keep its base from it.
+            let awaits_main_route = experiment.adapter_in(name).is_none();
+            targets.push(Target { experiment: index, name, entry, model, awaits_main_route });
+        }
+    }
+    targets
+}
+
+/// Returns the distinct callers of each experiment. Exact keys are never enrolled.
+fn callers(config: &Config) -> Vec<Vec<Caller<'_>>> {
+    let keys = config.keys.iter().filter(|(_, key)| !key.exact);
+    let keys = keys.map(|(name, key)| (Some(name.as_str()), Some(key)));
+    let mut distinct = BTreeMap::new();
+    for (name, key) in keys.chain([(None, None)]) {
+        let covering: Vec<_> = (0..config.experiments.len())
+            .filter(|&index| config.experiments[index].covers_key(name))
+            .collect();
+        distinct.entry((RuleSetId::of_caller(key), covering)).or_insert(key);
+    }
+    let mut callers: Vec<BTreeMap<RuleSetId, Caller>> =
+        config.experiments.iter().map(|_| BTreeMap::new()).collect();
+    for ((rule_set, covering), key) in distinct {
+        for &index in &covering {
+            let caller =
+                callers[index].entry(rule_set).or_insert(Caller { key, experiments: BTreeSet::new() });
+            caller.experiments.extend(&covering);
+        }
+    }
+    callers.into_iter().map(|by_rule_set| by_rule_set.into_values().collect()).collect()
+}
+
+/// Returns the name that the engine is asked for when a client asks for `name`, which falls under `entry`.
+fn served_name(name: &str, entry: &str, model: &Model, treatment: &Treatment) -> String {
+    if let Some(renamed) = treatment.served_as(name) {
+        return renamed;
+    }
+    match &model.served_as {
+        Some(served) => format!("{served}{}", name.strip_prefix(entry).unwrap_or_default()),
+        None => name.to_owned(),
+    }
+}
+
+impl Situation {
+    fn new<'c>(
+        config: &'c Config,
+        index: usize,
+        overlapping: Vec<usize>,
+        classes: &mut ClassCache<'c, '_>,
+    ) -> Self {
+        // This visits each destination that `RouteCheck::obstacles` can, in an order that no model changes.
+        let redirects = |arm: &&Arm| arm.pools.is_some() || arm.served_as.is_some();
+        let mut besides = vec![Treatment::default()];
+        for other in overlapping.iter().map(|&other| &config.experiments[other]) {
+            besides
+                .extend(other.arms.iter().filter(redirects).map(|arm| Treatment::default().with(other, arm)));
+        }
+        let experiment = &config.experiments[index];
+        for beside in &besides {
+            classes.get(beside);
+            for arm in experiment.arms.iter().filter(redirects) {
+                classes.get(&beside.with(experiment, arm));
+            }
+        }
+
+        let mut served_indices = HashMap::new();
+        let mut destinations = Vec::new();
+        for found in classes.found() {
+            let Some(found) = found else {
+                destinations.push(None);
+                continue;
+            };
+            let mut shapes = Vec::new();
+            for class in found.iter() {
+                let next = served_indices.len();
+                let served_index = *served_indices.entry(&class.served).or_insert(next);
+                shapes.push(ClassShape {
+                    pool: class.pool.clone(),
+                    served_index,
+                    settings: Arc::as_ptr(&class.settings),
+                });
+            }
+            destinations.push(Some(shapes));
+        }
+        Self { experiment: index, overlapping, destinations }
+    }
+}
+
+impl<'c> RouteCheck<'c, '_> {
+    fn obstacles(&mut self, situation: &Situation, classes: &mut ClassCache<'c, '_>) -> Obstacles {
+        let experiments = &self.config.experiments;
+        let experiment = &experiments[situation.experiment];
+        let mut found = Vec::new();
+        let mut block_all = true;
+        for caller in &self.callers[situation.experiment] {
+            for request in 0..self.requests.len() {
+                let mut compare_beside = |others: &Treatment<'c>| {
+                    compare_arms(experiment, others, classes, |treatment, settings| {
+                        self.outcome(caller.key, request, treatment, settings)
+                    })
+                };
+                if let Err(obstacle) = compare_beside(&Treatment::default()) {
+                    found.push(obstacle);
+                    continue;
+                }
+                block_all = false;
+                for index in situation.overlapping.iter().filter(|index| caller.experiments.contains(index)) {
+                    let other = &experiments[*index];
+                    for arm in &other.arms {
+                        if let Err(Obstacle { reason, message }) =
+                            compare_beside(&Treatment::default().with(other, arm))
+                        {
+                            let message =
+                                format!("in arm `{}` of experiment `{}`, {message}", arm.name, other.name);
+                            found.push(Obstacle { reason, message });
+                        }
+                    }
+                }
+            }
+        }
+        found.sort_by(|a, b| a.message.cmp(&b.message));
+        found.dedup();
+        Obstacles { distinct: found, block_all }
+    }
+
+    fn outcome(
+        &mut self,
+        key: Option<&'c Key>,
+        request: usize,
+        treatment: &Treatment<'c>,
+        settings: &Arc<EngineSettings>,
+    ) -> Outcome {
+        let mut arms: Vec<_> = treatment.arms.iter().map(|(_, arm)| arm.rules.id).collect();
+        // The order of two arms matters only if both set one parameter.
+        if let [(_, a), (_, b)] = treatment.arms[..]
+            && a.rules.force.keys().all(|param| !b.rules.force.contains_key(param))
+        {
+            arms.sort_unstable();
+        }
+        let outcome_key = OutcomeKey {
+            key: RuleSetId::of_caller(key),
+            request,
+            settings: Arc::as_ptr(settings),
+            arms,
+            mode: treatment.mode(),
+            isolates_cache: treatment.arms.iter().any(|(experiment, _)| experiment.isolate_cache),
+        };
+        if self.outcomes.len() >= MAX_OUTCOMES {
+            self.outcomes.clear();
+        }
+        let outcome = self.outcomes.entry(outcome_key).or_insert_with(|| {
+            let context =
+                RuleContext { model: Some(self.model), key, lenient: true, ..RuleContext::default() };
+            let plan = (self.plan)(&self.requests[request], &treatment.applied_to(&context), settings);
+            Behaviour::of(&plan, Some(self.model))
+        });
+        outcome.clone()
+    }
+}
+
+impl ExperimentProblem {
+    fn new(
+        experiment: &Experiment,
+        model: &str,
+        endpoint: &Endpoint,
+        obstacle: &Obstacle,
+        fatal: bool,
+    ) -> Self {
+        let consequence = if fatal { "" } else { "; such requests are not enrolled" };
+        Self {
+            experiment: experiment.name.clone(),
+            message: format!("model `{model}` on {}: {}{consequence}", endpoint.path, obstacle.message),
+            fatal,
+            alike: obstacle.reason == EnrolmentReason::ArmsAlike,
+        }
+    }
+}
+
+impl fmt::Display for ExperimentProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "experiment `{}`, {}", self.experiment, self.message)?;
         if self.fatal && self.alike {
             f.write_str("; change an arm, or write aa = true if that is meant")?;
@@ -137,3 +378,6 @@ impl std::fmt::Display for ExperimentProblem {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,7 +1,7 @@
-//! Remembers plans, for most requests differ from an earlier one only in their prompt.
+//! Caches plans, because most requests differ from an earlier one only in their prompt.
 //!
-//! A remembered plan is made from its key and from nothing else: not from the request, but from the request's
-//! [skeleton](super::Request::skeleton). So it cannot depend on anything that the key leaves out.
+//! A cached plan is made from its key and from nothing else: not from the request, but from the request's
+//! [skeleton](super::RequestBody::skeleton). So it cannot depend on anything that the key leaves out.
 
 use std::num::NonZeroUsize;
 use std::ptr;
@@ -10,27 +10,32 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use lru::LruCache;
 
 use super::{RequestBody, RuleContext, SamplingPlan};
-use crate::core::config::{Config, Mode};
+use crate::core::config::{Config, Mode, RuleSetId};
 use crate::core::engine::EngineSettings;
 
-/// The least recently used makes room.
+/// Beyond this many plans, the least recently used one is evicted.
 pub(super) const MAX_PLANS: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 
+/// A bounded cache of plans, which keys, models and arms with equal rules share.
 pub struct PlanCache {
-    /// Rules are known by their address, which is theirs for as long as this lives.
-    _config: Arc<Config>,
-    plans: Mutex<Remembered>,
+    entries: Mutex<LruCache<PlanCacheKey, CachedPlan>>,
 }
 
-/// Each plan holds on to its settings, which are known by their address too.
-type Remembered = LruCache<PlanCacheKey, (Arc<SamplingPlan>, Arc<EngineSettings>)>;
+struct CachedPlan {
+    plan: Arc<SamplingPlan>,
+    /// Holding the settings keeps their address, which is in the key, from being reused.
+    _settings: Arc<EngineSettings>,
+}
 
 #[derive(PartialEq, Eq, Hash)]
 struct PlanCacheKey {
+    path: &'static str,
     skeleton: Arc<str>,
     tag: Option<Mode>,
-    /// Of the endpoint, the settings, the model, the key and each arm.
-    addresses: Vec<usize>,
+    settings_address: usize,
+    model: Option<RuleSetId>,
+    key: RuleSetId,
+    arms: Vec<RuleSetId>,
     mode: Option<Mode>,
     salt: Option<String>,
     served_as: Option<String>,
@@ -39,57 +44,60 @@ struct PlanCacheKey {
 }
 
 impl PlanCache {
-    /// For policies whose rules are all in `config`.
-    pub fn new(config: Arc<Config>) -> Self {
-        Self { _config: config, plans: Mutex::new(LruCache::new(MAX_PLANS)) }
+    /// Returns an empty cache. Rules are identified by their content, so it keeps nothing of the configuration.
+    pub fn new(_config: Arc<Config>) -> Self {
+        Self { entries: Mutex::new(LruCache::new(MAX_PLANS)) }
     }
 
-    /// `None` for a plan that is not worth remembering.
-    fn get(
+    /// Returns the cached plan, which it makes if need be, or `None` if this request's plan is not cacheable.
+    fn get_or_insert(
         &self,
         request: &RequestBody,
-        policy: &RuleContext,
+        context: &RuleContext,
         settings: &Arc<EngineSettings>,
     ) -> Option<Arc<SamplingPlan>> {
-        let basis = PlanCacheKey::of(request, policy, settings)?;
-        if let Some((plan, _)) = self.plans().get(&basis) {
-            return Some(plan.clone());
+        let key = PlanCacheKey::new(request, context, settings)?;
+        if let Some(cached) = self.lock().get(&key) {
+            return Some(cached.plan.clone());
         }
-        let skeleton =
-            RequestBody::read(request.endpoint, basis.skeleton.as_bytes()).ok()?.with_tag(basis.tag);
-        let plan = Arc::new(SamplingPlan::new(&skeleton, policy, settings));
+        let skeleton = RequestBody::read(request.endpoint, key.skeleton.as_bytes()).ok()?.with_tag(key.tag);
+        let plan = Arc::new(SamplingPlan::new(&skeleton, context, settings));
         drop(skeleton);
-        // The oldest is dropped after the lock.
-        let _oldest = self.plans().push(basis, (plan.clone(), settings.clone()));
+        // Binding the evicted entry drops it after the lock is released.
+        let _evicted = self.lock().push(key, CachedPlan { plan: plan.clone(), _settings: settings.clone() });
         Some(plan)
     }
 
-    fn plans(&self) -> MutexGuard<'_, Remembered> {
-        crate::core::sync::lock(&self.plans)
+    fn lock(&self) -> MutexGuard<'_, LruCache<PlanCacheKey, CachedPlan>> {
+        crate::core::sync::lock(&self.entries)
     }
 }
 
 impl RuleContext<'_> {
-    /// As [`SamplingPlan::new`].
+    /// Returns the same plan as [`SamplingPlan::new`], from the cache if this context has one.
     pub fn plan(&self, request: &RequestBody, settings: &Arc<EngineSettings>) -> Arc<SamplingPlan> {
-        let remembered = self.plans.and_then(|plans| plans.get(request, self, settings));
-        remembered.unwrap_or_else(|| Arc::new(SamplingPlan::new(request, self, settings)))
+        let cached = self.plans.and_then(|cache| cache.get_or_insert(request, self, settings));
+        cached.unwrap_or_else(|| Arc::new(SamplingPlan::new(request, self, settings)))
     }
 }
 
 impl PlanCacheKey {
-    fn of(request: &RequestBody, policy: &RuleContext, settings: &EngineSettings) -> Option<Self> {
+    /// Returns `None` for a request whose plan is trivial, or unlikely to be needed again.
+    fn new(request: &RequestBody, context: &RuleContext, settings: &EngineSettings) -> Option<Self> {
         // Every field is named, so that a new one cannot be forgotten here.
         let RuleContext { model, key, arms, mode, salt, strict, lenient, warnings, served_as, fit, plans: _ } =
-            policy;
-        let is_usual = request.endpoint.generates() && fit.is_none() && warnings.iter().next().is_none();
-        let skeleton = is_usual.then(|| request.skeleton())??;
-        let fixed =
-            [address(request.endpoint), address(settings), model.map_or(0, address), key.map_or(0, address)];
+            context;
+        if !request.endpoint.generates() || fit.is_some() || warnings.iter().next().is_some() {
+            return None;
+        }
         Some(Self {
-            skeleton,
-            tag: policy.tag(request),
-            addresses: fixed.into_iter().chain(arms.iter().copied().map(address)).collect(),
+            path: request.endpoint.path,
+            skeleton: request.skeleton()?,
+            tag: context.tag(request),
+            settings_address: ptr::from_ref(settings).addr(),
+            model: model.map(|model| model.rule_set),
+            key: RuleSetId::of_caller(*key),
+            arms: arms.iter().map(|rules| rules.id).collect(),
             mode: *mode,
             salt: salt.clone(),
             served_as: served_as.clone(),
@@ -99,6 +107,25 @@ impl PlanCacheKey {
     }
 }
 
-fn address<T>(of: &T) -> usize {
-    ptr::from_ref(of).addr()
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::config::tests::generated::many_alike;
+    use crate::core::engine::{Endpoint, EngineFamily};
+
+    #[test]
+    fn keys_and_models_with_equal_rules_share_one_plan() {
+        let config = Arc::new(many_alike(30, 30, ""));
+        let cache = PlanCache::new(config.clone());
+        let settings = Arc::new(config.pools["p"].assumed(EngineFamily::Vllm));
+        let request = RequestBody::read(Endpoint::find("/v1/chat/completions").unwrap(), b"{}").unwrap();
+        for model in config.models.values() {
+            for key in config.keys.values().map(Some).chain([None]) {
+                let context =
+                    RuleContext { model: Some(model), key, plans: Some(&cache), ..RuleContext::default() };
+                context.plan(&request, &settings);
+            }
+        }
+        assert_eq!(cache.lock().len(), 1);
+    }
 }

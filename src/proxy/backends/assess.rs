@@ -125,7 +125,7 @@ impl BackendInfo {
             join(
                 remarks
                     .iter()
-                    .filter(|remark| remark.code == <&str>::from(code))
+                    .filter(|remark| <&str>::from(remark.code) == <&str>::from(code))
                     .map(|remark| remark.message.clone()),
             )
         };

@@ -1,6 +1,6 @@
 //! The `[experiments]` tables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use toml::Spanned;
@@ -92,7 +92,7 @@ impl Written {
         let mut experiment = Experiment {
             name: label(name)?,
             phase: String::new(),
-            bases: Vec::new(),
+            bases: BTreeSet::new(),
             models: self.models.as_ref().map(|names| names.iter().map(model).collect()).transpose()?,
             keys: self
                 .keys
@@ -113,8 +113,10 @@ impl Written {
             place: name.clone(),
         };
         experiment.models = experiment.models.filter(|models| models.iter().all(|name| name != ANY_MODEL));
-        experiment.bases =
-            experiment.models.clone().unwrap_or_else(|| context.models.keys().cloned().collect());
+        experiment.bases = match &experiment.models {
+            Some(names) => names.iter().cloned().collect(),
+            None => context.models.keys().cloned().collect(),
+        };
         experiment.phase = experiment.phase(&self.unit);
         Ok(experiment)
     }

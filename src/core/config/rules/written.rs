@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use toml::Spanned;
 
 use super::{Allowed, Bounds, Profile, Rules};
+use crate::core::config::RuleSetId;
 use crate::core::config::error::Fault;
 use crate::core::config::file::{self, Named, Text, Verbs};
 use crate::core::engine::{Param, ParamKind, ParamReading, Value};
@@ -26,7 +27,7 @@ impl Profile {
 
 impl Rules {
     pub(in crate::core::config) fn build(verbs: Verbs) -> Result<Self, Fault> {
-        Ok(Self {
+        let mut rules = Self {
             default: by_param(verbs.default, |param, given| spanned(given, value(param, given.get_ref())))?,
             force: by_param(verbs.force, |param, given| spanned(given, value(param, given.get_ref())))?,
             clamp: by_param(verbs.clamp, |param, given| spanned(given, bounds(param, given.get_ref())))?,
@@ -34,7 +35,10 @@ impl Rules {
                 Ok(spanned(given, allowed(param, given.get_ref()))?.into_inner())
             })?,
             forbid: verbs.forbid.iter().map(param).collect::<Result<_, _>>()?,
-        })
+            id: RuleSetId::default(),
+        };
+        rules.id = RuleSetId::of_rules(&rules);
+        Ok(rules)
     }
 
     pub(in crate::core::config) fn forcing(force: &Named<Spanned<toml::Value>>) -> Result<Self, Fault> {
