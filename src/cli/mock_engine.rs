@@ -12,13 +12,14 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8000")]
     listen: SocketAddr,
     #[command(flatten)]
-    options: mock::Options,
+    options: mock::MockOptions,
 }
 
 pub fn run(args: Args) -> Ran {
     block_on(async {
         let listener = net::bind(args.listen).await?;
-        let (address, terminated) = (listener.local_addr()?, terminated()?);
+        let address = listener.local_addr()?;
+        let terminated = terminated()?;
         // The accept loop is the first to poll this, so a mock that cannot start announces nothing.
         let stop = async {
             eprintln!("mock engine listening on http://{address}");

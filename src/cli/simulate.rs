@@ -1,4 +1,4 @@
-//! `tokenweir simulate`.
+//! `tokenweir simulate`: replays traffic through the real scheduler and modelled engines, to size a fleet.
 
 mod input;
 mod output;
@@ -19,7 +19,7 @@ use crate::core::routing::{BalancePolicy, QueueOrder, SchedulerOptions};
 use crate::tools::simulate::hardware::Hardware;
 use crate::tools::simulate::study::{MAX_BACKENDS, Objective, Sizes, Study};
 
-const USUAL_SIZES: [u16; 4] = [2, 4, 8, 16];
+const DEFAULT_SIZES: [u16; 4] = [2, 4, 8, 16];
 /// How much faster or slower than it was recorded a trace may be run.
 const MAX_SPEED: f64 = 1e6;
 
@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "N", conflicts_with = "speed", value_parser = positive)]
     rate: Option<f64>,
     #[command(flatten)]
-    machine: Machine,
+    hardware_args: HardwareArgs,
     /// The tokens that each of a trace's hash_ids stands for [default: 512]
     #[arg(long, value_name = "TOKENS")]
     block_size: Option<NonZeroU32>,
@@ -72,10 +72,10 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-struct Machine {
+struct HardwareArgs {
     /// The model of each backend
     #[arg(long, value_name = "NAME", default_value = "8b-h100")]
-    hardware: Preset,
+    hardware: HardwarePreset,
     /// Each backend's KV cache [default: the hardware's]
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1..=1 << 40))]
     cache_tokens: Option<u64>,
@@ -88,7 +88,7 @@ struct Machine {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Preset {
+enum HardwarePreset {
     /// An 8B model in BF16 on one H100
     #[value(name = "8b-h100")]
     Small,
@@ -97,23 +97,24 @@ enum Preset {
     Large,
 }
 
-/// All that is printed or drawn.
-struct Results<'a> {
+/// The inputs and results of a run, which `output` prints and `plot` draws.
+struct SimulationResults<'a> {
     input: &'a Input,
     study: Study<'a>,
     objective: Option<Objective>,
-    /// Whether we chose the sizes.
+    /// Whether the sizes come from a search for the smallest fleet, and not from a list.
     searched: bool,
-    series: Vec<Series>,
+    series: Vec<PolicySeries>,
 }
 
-struct Series {
+/// The results of one policy and queue order, for each size of fleet that was tried.
+struct PolicySeries {
     options: SchedulerOptions,
     sizes: Sizes,
 }
 
 pub fn run(args: Args) -> Ran {
-    let hardware = args.machine.hardware()?;
+    let hardware = args.hardware_args.hardware()?;
     let input =
         Input::read(&args.trace, args.block_size, args.pool.as_deref()).map_err(|why| printable(&why))?;
     let longest = input.trace.requests.iter().map(|request| u64::from(request.prompt_tokens)).max();
@@ -127,40 +128,45 @@ pub fn run(args: Args) -> Ran {
     let study = Study { trace: &input.trace, speed: args.speed(&input)?, hardware, seed: args.seed };
     let objective = Objective { p90: args.ttft_p90, p99: args.ttft_p99 };
     let objective = (objective != Objective::default()).then_some(objective);
-    let sought = objective.filter(|_| args.backends.is_empty());
-    let listed = if args.backends.is_empty() { &USUAL_SIZES[..] } else { &args.backends };
-    let series = |options| match sought {
-        Some(objective) => Series { options, sizes: study.search(options, objective) },
-        None => {
-            Series { options, sizes: listed.iter().map(|&size| (size, study.run(options, size))).collect() }
-        }
+    let search_objective = if args.backends.is_empty() { objective } else { None };
+    let listed = if args.backends.is_empty() { &DEFAULT_SIZES[..] } else { &args.backends };
+    let simulate = |options| match search_objective {
+        Some(objective) => PolicySeries { options, sizes: study.search(options, objective) },
+        None => PolicySeries {
+            options,
+            sizes: listed.iter().map(|&size| (size, study.run(options, size))).collect(),
+        },
     };
     let series = std::thread::scope(|scope| {
         let runs =
-            Vec::from_iter(args.options().into_iter().map(|options| scope.spawn(move || series(options))));
+            Vec::from_iter(args.options().into_iter().map(|options| scope.spawn(move || simulate(options))));
         runs.into_iter().map(|run| run.join()).collect::<Result<_, _>>()
     });
     let series = series.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    let results = Results { input: &input, study, objective, searched: sought.is_some(), series };
+    let results =
+        SimulationResults { input: &input, study, objective, searched: search_objective.is_some(), series };
 
     print(if args.json { results.json().to_string() } else { results.text() })?;
     if let Some(path) = &args.plot {
-        let named = |error| format!("cannot write {}: {error}", path.display());
-        std::fs::write(path, results.plot()).map_err(named)?;
+        let cannot_write = |error| format!("cannot write {}: {error}", path.display());
+        std::fs::write(path, results.plot()).map_err(cannot_write)?;
     }
-    let suffices =
-        |objective: Objective| results.series.iter().any(|one| objective.smallest(&one.sizes).is_some());
-    Ok(if objective.is_none_or(suffices) { Exit::Fine } else { Exit::Findings })
+    let is_met_by_some_fleet = |objective: Objective| {
+        results.series.iter().any(|series| objective.smallest(&series.sizes).is_some())
+    };
+    Ok(if objective.is_none_or(is_met_by_some_fleet) { Exit::Fine } else { Exit::Findings })
 }
 
 impl Args {
-    /// Each policy with each order, once.
+    /// Returns each combination of a policy and a queue order, without repeats.
     fn options(&self) -> Vec<SchedulerOptions> {
         let mut all = Vec::new();
         for &policy in &self.policy {
             for &order in &self.queue {
                 let options = SchedulerOptions { policy, order, ..SchedulerOptions::default() };
-                all.extend((!all.contains(&options)).then_some(options));
+                if !all.contains(&options) {
+                    all.push(options);
+                }
             }
         }
         all
@@ -174,20 +180,20 @@ impl Args {
             }
             (None, _) => self.speed,
         };
-        match (1.0 / MAX_SPEED..=MAX_SPEED).contains(&speed) {
-            true => Ok(speed),
-            false => Err(format!(
+        if !(1.0 / MAX_SPEED..=MAX_SPEED).contains(&speed) {
+            return Err(format!(
                 "that is {speed:e} times the trace's own rate; keep within a factor of a million"
-            )),
+            ));
         }
+        Ok(speed)
     }
 }
 
-impl Machine {
+impl HardwareArgs {
     fn hardware(&self) -> Result<Hardware, String> {
         let mut hardware = match self.hardware {
-            Preset::Small => Hardware::H100_8B,
-            Preset::Large => Hardware::H100X2_32B,
+            HardwarePreset::Small => Hardware::H100_8B,
+            HardwarePreset::Large => Hardware::H100X2_32B,
         };
         hardware.cache_tokens = self.cache_tokens.unwrap_or(hardware.cache_tokens);
         hardware.calibrated(self.prefill_rate.map(f64::from), self.token_time).ok_or_else(|| {
@@ -196,7 +202,7 @@ impl Machine {
     }
 }
 
-impl Series {
+impl PolicySeries {
     fn name(&self) -> String {
         format!("{}, {}", self.options.policy, self.options.order)
     }
@@ -209,18 +215,16 @@ where
     PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
 }
 
-/// So that a slip neither replaces the trace nor shows only after the run.
+/// Checks `--plot` before the run, so that a mistake neither overwrites the trace nor shows only at the end.
 fn svg_file(text: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(text);
-    match path.parent() {
-        _ if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("svg")) => {
-            Err("write a name that ends in .svg")
-        }
-        Some(folder) if !folder.as_os_str().is_empty() && !folder.is_dir() => {
-            Err("its folder does not exist")
-        }
-        _ => Ok(path),
+    if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("svg")) {
+        return Err("write a name that ends in .svg");
     }
+    if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+        return Err("its folder does not exist");
+    }
+    Ok(path)
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

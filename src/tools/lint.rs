@@ -1,7 +1,7 @@
 //! Finds metric names that would return nothing. PromQL answers those with silence, not an error.
 //!
-//! A [`ScannedDocument`] lists where a file mentions names, each [`MetricSource`] says whether it exports a name,
-//! and the [`Linter`] combines the two into a [`LintReport`]. Nothing here reads a file or a socket.
+//! A [`ScannedDocument`] lists where a file mentions names, each [`MetricSource`] says whether it exports a
+//! name, and the [`Linter`] combines the two into a [`LintReport`]. Nothing here reads a file or a socket.
 
 mod catalogue;
 mod document;

@@ -23,67 +23,81 @@ mod tests;
 mod tokens;
 
 use std::fs::File;
+use std::io;
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::{io, iter};
 
 use lru::LruCache;
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-pub use options::{Engine, Options};
+pub use options::{MockKind, MockOptions};
 
 use crate::proxy::net;
 
-/// Beyond this, the response that was used longest ago is forgotten.
+/// The most responses that are stored. Beyond it, the least recently used one is forgotten.
 const MAX_STORED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 /// Answers until `stop`, then returns once the open requests have ended.
 pub async fn serve(
     listener: TcpListener,
-    options: Options,
+    options: MockOptions,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     options.check()?;
-    let state = State { stored: LruCache::new(MAX_STORED), log: options.open_log()? };
-    let (defaults, started) = (options.model_defaults()?, jiff::Timestamp::now());
+    let state = SharedState { stored: LruCache::new(MAX_STORED), log: options.open_log()? };
+    let defaults = options.model_defaults()?;
+    let started = jiff::Timestamp::now();
     let ranks = (0..options.ranks).map(|_| rank::Rank::new(&options)).collect();
-    let mock = Arc::new(Mock { options, defaults, started, ranks, turn: 0.into(), state: Mutex::new(state) });
+    let mock = Arc::new(MockEngine {
+        options,
+        defaults,
+        started,
+        ranks,
+        next_rank: 0.into(),
+        state: Mutex::new(state),
+    });
     let mut pacers = JoinSet::new();
-    for (rank, mock) in iter::repeat_n(mock.clone(), mock.ranks.len()).enumerate() {
+    for rank in 0..mock.ranks.len() {
+        let mock = mock.clone();
         pacers.spawn(async move { mock.ranks[rank].run().await });
     }
-    net::serve(listener, move |request| routes::answer(mock.clone(), request), stop).await;
+    net::serve(listener, move |request| routes::handle(mock.clone(), request), stop).await;
     Ok(())
 }
 
-struct Mock {
-    options: Options,
+/// One running mock engine, shared by all its connections.
+///
+/// Each request is parsed into a [`job::MockJob`], assigned to a rank, and generated there. Nothing runs on a
+/// request's behalf once its client has hung up. The locks here and in the ranks are never held across an
+/// `.await`, except for a rank's `prefill`, which models the engine's queue.
+struct MockEngine {
+    options: MockOptions,
     /// The model's generation_config.json.
     defaults: Value,
     started: jiff::Timestamp,
     ranks: Vec<rank::Rank>,
     /// Counts the requests that named no rank.
-    turn: AtomicUsize,
-    state: Mutex<State>,
+    next_rank: AtomicUsize,
+    state: Mutex<SharedState>,
 }
 
-struct State {
-    /// What `/v1/responses` has answered, by id. Only SGLang keeps any.
-    stored: LruCache<String, Stored>,
+struct SharedState {
+    /// The replies of `/v1/responses`, by id. Only SGLang keeps any.
+    stored: LruCache<String, StoredResponse>,
     log: Option<File>,
 }
 
-struct Stored {
+struct StoredResponse {
     response: Value,
     /// The conversation up to and including that response.
     history: Vec<tokens::Token>,
 }
 
-impl Mock {
-    fn state(&self) -> MutexGuard<'_, State> {
+impl MockEngine {
+    fn state(&self) -> MutexGuard<'_, SharedState> {
         crate::core::sync::lock(&self.state)
     }
 }

@@ -102,7 +102,8 @@ pub fn run(
     Ok(report)
 }
 
-/// Runs one test, and turns a failed request into a verdict. Fails only if the server no longer answers at all.
+/// Runs one test, and turns a failed request into a verdict. Fails only if the server no longer answers at
+/// all.
 fn run_test(
     session: &mut ProbeSession,
     field: &'static str,

@@ -21,7 +21,7 @@ pub const GENERATION_CONFIG: &str = include_str!("../../../config/generation_con
 /// A running mock engine, which stops when it is dropped.
 pub struct DemoEngine {
     pub url: String,
-    pub options: mock::Options,
+    pub options: mock::MockOptions,
     /// The socket is held across a restart, so that no other program takes the port.
     socket: std::net::TcpListener,
     log: NamedTempFile,
@@ -36,13 +36,13 @@ pub struct PromptTokens {
 }
 
 impl DemoEngine {
-    pub async fn start(engine: mock::Engine, token_ms: u64) -> DemoResult<Self> {
+    pub async fn start(engine: mock::MockKind, token_ms: u64) -> DemoResult<Self> {
         let socket = net::bind(ANY_PORT).await?.into_std()?;
         let log = NamedTempFile::new().map_err(|error| {
             format!("cannot use a temporary file; set TMPDIR to a folder with room: {error}")
         })?;
         let generation_config: serde_json::Map<_, _> = serde_json::from_str(GENERATION_CONFIG)?;
-        let options = mock::Options {
+        let options = mock::MockOptions {
             engine,
             token_ms,
             models: vec![MODEL.into()],
@@ -51,7 +51,7 @@ impl DemoEngine {
                 .filter_map(|(name, value)| Some((name, value.as_f64()?)))
                 .collect(),
             log: Some(log.path().into()),
-            ..mock::Options::default()
+            ..mock::MockOptions::default()
         };
         let url = format!("http://{}", socket.local_addr()?);
         let mut engine = Self { url, options, socket, log, serving: None };
@@ -104,8 +104,8 @@ pub async fn prompt_tokens(client: &HttpClient, engines: &[DemoEngine]) -> DemoR
         let scrape = client.fetch(&format!("{}/metrics", engine.url), None, None, REPLY_TIMEOUT).await?.body;
         let scrape = String::from_utf8_lossy(&scrape);
         let [all, cached] = match engine.options.engine {
-            mock::Engine::Vllm => ["vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"],
-            mock::Engine::Sglang => ["sglang:prompt_tokens_total", "sglang:cached_tokens_total"],
+            mock::MockKind::Vllm => ["vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"],
+            mock::MockKind::Sglang => ["sglang:prompt_tokens_total", "sglang:cached_tokens_total"],
         }
         .map(|name| samples(&scrape, name).map(|sample| sample.value).sum::<f64>());
         tokens.all += all;

@@ -22,10 +22,10 @@ use crate::proxy::backends::Fleet;
 use crate::proxy::net;
 use crate::proxy::net::HttpClient;
 use crate::tools::mock;
-use crate::tools::mock::Engine::{Sglang, Vllm};
+use crate::tools::mock::MockKind::{Sglang, Vllm};
 
 /// Each backend in the configuration, and the kind of mock engine that replaces it.
-const BACKENDS: [(&str, mock::Engine); 4] =
+const BACKENDS: [(&str, mock::MockKind); 4] =
     [("gpu-1:8000", Vllm), ("gpu-2:8000", Vllm), ("gpu-3:8000", Vllm), ("gpu-4:8000", Sglang)];
 const MODEL: &str = "qwen3";
 const POLL_TIMEOUT: Duration = Duration::from_secs(30);

@@ -29,7 +29,8 @@ const EXAMPLE_RULES: &str = r#"# Rules go here (docs/parameters.md). For example
 #[derive(Default)]
 pub struct ConfigDraft {
     pub text: String,
-    /// Notes on what could not be learnt and what the operator should check. Each is also a comment in `text`.
+    /// Notes on what could not be learnt and what the operator should check. Each is also a comment in
+    /// `text`.
     pub notes: Vec<String>,
 }
 

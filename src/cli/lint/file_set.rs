@@ -47,7 +47,8 @@ pub enum FileSetError {
 }
 
 impl FileSet {
-    /// Scans the files in `roots`. An unreadable file is an error if it is named, and skipped if it is in a folder.
+    /// Scans the files in `roots`. An unreadable file is an error if it is named, and skipped if it is in a
+    /// folder.
     pub fn read(roots: &[PathBuf]) -> Result<Self, FileSetError> {
         let mut set = Self::default();
         let paths = set.find(roots)?;

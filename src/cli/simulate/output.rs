@@ -1,9 +1,9 @@
-//! The results as text and as JSON.
+//! Formats the results as text and as JSON.
 
 use serde_json::{Value, json};
 
 use super::input::Basis;
-use super::{Results, Series};
+use super::{PolicySeries, SimulationResults};
 use crate::cli::table;
 use crate::tools::report::words::{count, percent};
 use crate::tools::simulate::figures::{Figures, WARM_UP_PERCENT};
@@ -26,40 +26,42 @@ const COLUMNS: [&str; 14] = [
     "shed",
 ];
 
-/// Traffic that lasts for fewer lives of a request is a burst, and shows no steady state.
-const LIVES: f64 = 20.0;
+/// Traffic that lasts less than this many times a request's mean latency is a burst, with no steady state.
+const MIN_DURATION_IN_LATENCIES: f64 = 20.0;
 
-impl Results<'_> {
+impl SimulationResults<'_> {
     pub fn text(&self) -> String {
         let mut rows = Vec::from_iter(self.series.iter().flat_map(|series| {
-            let shown = series.sizes.iter().filter(|(backends, _)| self.shows(series, **backends));
+            let shown = series.sizes.iter().filter(|(backends, _)| self.has_row(series, **backends));
             shown.map(|(&backends, figures)| (backends, self.row(series, backends, figures)))
         }));
         rows.sort_by_key(|(backends, _)| *backends);
         let head = Vec::from_iter(COLUMNS.into_iter().chain(self.objective.map(|_| "objective")));
-        let parts = [
-            Some(format!(
-                "Simulated, not measured: the real scheduler before modelled engines.\n{}",
-                self.setting()
-            )),
-            self.input.log.as_ref().map(assumptions),
-            Some(table(&head, rows.into_iter().map(|(_, row)| row))),
-            self.objective.map(|objective| self.verdict(objective)),
-            self.is_a_burst().then(|| {
-                format!(
-                    "Warning: at this speed the traffic lasts only {}, under {LIVES} times a request's life. A fleet that falls behind\n\
-                     catches up after its end, so such a load needs more backends if it lasts. Use a longer trace.",
-                    seconds(self.duration())
-                )
-            }),
-        ];
-        let parts = parts.iter().flatten().map(|part| part.trim_end());
-        Vec::from_iter(parts).join("\n\n")
+        let mut parts = vec![format!(
+            "Simulated, not measured: the real scheduler before modelled engines.\n{}",
+            self.describe_setup()
+        )];
+        if let Some(log) = &self.input.log {
+            parts.push(assumptions(log));
+        }
+        parts.push(table(&head, rows.into_iter().map(|(_, row)| row)));
+        if let Some(objective) = self.objective {
+            parts.push(self.smallest_fleets(objective));
+        }
+        if self.is_a_burst() {
+            parts.push(format!(
+"Warning: at this speed the traffic lasts only {}, under {MIN_DURATION_IN_LATENCIES} times a request's life. A fleet that falls behind\n\
+                 catches up after its end, so such a load needs more backends if it lasts. Use a longer trace.",
+seconds(self.duration())
+));
+        }
+        Vec::from_iter(parts.iter().map(|part| part.trim_end())).join("\n\n")
     }
 
     pub fn json(&self) -> Value {
-        let (trace, hardware) = (&self.input.trace, &self.study.hardware);
-        let series = self.series.iter().map(|Series { options, sizes }| {
+        let trace = &self.input.trace;
+        let hardware = &self.study.hardware;
+        let series = self.series.iter().map(|PolicySeries { options, sizes }| {
             let fleets = sizes.iter().map(|(backends, figures)| {
                 let meets = self.objective.map(|objective| objective.is_met(figures));
                 json!({"backends": backends, "meets_objective": meets, "figures": figures})
@@ -98,9 +100,10 @@ impl Results<'_> {
         })
     }
 
-    /// Two lines: the traffic and the engines.
-    pub fn setting(&self) -> String {
-        let (requests, hardware) = (&self.input.trace.requests, &self.study.hardware);
+    /// Describes the traffic on one line, and the engines on a second.
+    pub fn describe_setup(&self) -> String {
+        let requests = &self.input.trace.requests;
+        let hardware = &self.study.hardware;
         let mean = |total: u64| count(total / requests.len() as u64);
         format!(
             "{} requests {}, with {} tokens in and {} out on average. The first {WARM_UP_PERCENT}% are warm-up.\n\
@@ -119,24 +122,31 @@ impl Results<'_> {
         self.input.trace.span().as_secs_f64() / self.study.speed
     }
 
-    /// Even for the fleet that ends its requests soonest.
+    /// Returns whether the traffic is too short for a steady state, even on the fleet with the lowest
+    /// latency.
     fn is_a_burst(&self) -> bool {
         let mut fleets = self.series.iter().flat_map(|series| series.sizes.values());
-        fleets.all(|figures| self.duration() < LIVES * figures.end_to_end.mean)
+        fleets.all(|figures| self.duration() < MIN_DURATION_IN_LATENCIES * figures.end_to_end.mean)
     }
 
     fn rate(&self) -> Option<f64> {
         self.input.trace.rate().map(|rate| rate * self.study.speed)
     }
 
-    /// Of a search, the answer and the fleet just short of it; or else the largest that was tried.
-    fn shows(&self, series: &Series, backends: u16) -> bool {
+    /// Returns whether a size gets a row. After a search, only the smallest fleet that meets the objective
+    /// (or else the largest that was tried) and the size below it do.
+    fn has_row(&self, series: &PolicySeries, backends: u16) -> bool {
         let answer = self.objective.and_then(|objective| objective.smallest(&series.sizes));
         let last = answer.or(series.sizes.keys().next_back().copied());
         !self.searched || last.is_some_and(|last| (last - 1..=last).contains(&backends))
     }
 
-    fn row(&self, Series { options, .. }: &Series, backends: u16, figures: &Figures) -> Vec<String> {
+    fn row(
+        &self,
+        PolicySeries { options, .. }: &PolicySeries,
+        backends: u16,
+        figures: &Figures,
+    ) -> Vec<String> {
         let Figures { ttft, tpot, end_to_end, .. } = figures;
         let mut row = vec![backends.to_string(), options.policy.to_string(), options.order.to_string()];
         row.extend([percent(figures.hit_ratio), figures.pooled_hit_ratio.map_or("-".into(), percent)]);
@@ -144,13 +154,13 @@ impl Results<'_> {
             [ttft.mean, ttft.p50, ttft.p90, ttft.p99, ttft.max, tpot.mean, end_to_end.mean].map(seconds),
         );
         row.extend([format!("{:.2}", figures.imbalance), count(figures.shed as u64)]);
-        row.extend(
-            self.objective.map(|objective| if objective.is_met(figures) { "met" } else { "missed" }.into()),
-        );
+        if let Some(objective) = self.objective {
+            row.push(if objective.is_met(figures) { "met" } else { "missed" }.into());
+        }
         row
     }
 
-    fn verdict(&self, objective: Objective) -> String {
+    fn smallest_fleets(&self, objective: Objective) -> String {
         let limits =
             [("p90", objective.p90), ("p99", objective.p99)].into_iter().filter_map(|(name, limit)| {
                 limit.map(|limit| format!("{name} within {}", seconds(limit.as_secs_f64())))
@@ -175,6 +185,7 @@ impl Results<'_> {
     }
 }
 
+/// Describes what a replay of an audit log has to infer or leave out.
 fn assumptions(&Basis { left_out, turned_away, predicted, hit_ratio }: &Basis) -> String {
     let mut text = format!(
         "An audit log holds no prompts, so their sharing is inferred from its cache hits ({} of tokens): a request shares\n\
@@ -187,7 +198,9 @@ fn assumptions(&Basis { left_out, turned_away, predicted, hit_ratio }: &Basis) -
         (left_out, "Requests left out, for want of token counts"),
         (turned_away, "Of those, turned away or abandoned, so that the true load was higher than this"),
     ] {
-        text.extend((number > 0).then(|| format!("{what}: {}.\n", count(number))));
+        if number > 0 {
+            text += &format!("{what}: {}.\n", count(number));
+        }
     }
     text
 }
@@ -200,7 +213,7 @@ pub fn seconds(time: f64) -> String {
     }
 }
 
-/// To three digits, or to a whole number.
+/// Formats a number with three significant digits, or as a whole number if it has more.
 fn rounded(number: f64) -> String {
     let text = format!("{number:.*}", (2.0 - number.log10().floor()).max(0.0) as usize);
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }

@@ -1,22 +1,23 @@
-//! The results as one SVG picture: a panel for each figure, against the size of the fleet.
+//! Draws the results as one SVG picture: a panel for each figure, against the size of the fleet.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::Results;
+use super::SimulationResults;
 use super::output::seconds;
 use crate::core::routing::{BalancePolicy, QueueOrder};
 use crate::tools::simulate::figures::Figures;
 
-/// A panel with its labels, and the frame inside it.
-const PANEL: (f64, f64) = (340.0, 330.0);
+// The size of a panel with its labels, and then the edges of the frame inside it.
+const PANEL_WIDTH: f64 = 340.0;
+const PANEL_HEIGHT: f64 = 330.0;
 const LEFT: f64 = 64.0;
 const RIGHT: f64 = 324.0;
 const TOP: f64 = 34.0;
 const BOTTOM: f64 = 284.0;
-const HEAD: f64 = 76.0;
+const HEADER_HEIGHT: f64 = 76.0;
 const LEGEND_COLUMNS: usize = 4;
 /// The least room between two labels of the fleet's size.
 const LABEL_GAP: f64 = 32.0;
@@ -29,7 +30,7 @@ struct Panel {
     objective: Option<Duration>,
 }
 
-/// From values to a picture's coordinates.
+/// Maps the values from `low` to `high` onto the coordinates from `from` to `to`.
 struct Axis {
     low: f64,
     high: f64,
@@ -38,7 +39,7 @@ struct Axis {
     is_logarithmic: bool,
 }
 
-impl Results<'_> {
+impl SimulationResults<'_> {
     pub fn plot(&self) -> String {
         let objective = self.objective.unwrap_or_default();
         let time = |title, figure, objective| Panel { title, figure, is_time: true, objective };
@@ -54,20 +55,21 @@ impl Results<'_> {
         ];
         let legend =
             |nth: usize| (LEFT + 230.0 * (nth % LEGEND_COLUMNS) as f64, 20.0 * (nth / LEGEND_COLUMNS) as f64);
-        let (width, foot) = (PANEL.0 * panels.len() as f64, HEAD + PANEL.1 + 14.0);
-        let height = foot + legend(self.series.len() - 1).1 + 44.0;
+        let width = PANEL_WIDTH * panels.len() as f64;
+        let legend_top = HEADER_HEIGHT + PANEL_HEIGHT + 14.0;
+        let height = legend_top + legend(self.series.len() - 1).1 + 44.0;
         let picture = html! {
             svg xmlns="http://www.w3.org/2000/svg" width=(width) height=(height) viewBox={"0 0 " (width) " " (height)}
                 font-family="sans-serif" font-size="12" {
                 title { "Simulated time to first token and cache hits, by the size of the fleet" }
                 rect width="100%" height="100%" fill="white" {}
                 text x="16" y="26" font-size="16" font-weight="bold" { "Simulated, not measured" }
-                @for (line, y) in self.setting().lines().zip([46, 62]) { text x="16" y=(y) fill=(GREY) { (line) } }
+                @for (line, y) in self.describe_setup().lines().zip([46, 62]) { text x="16" y=(y) fill=(GREY) { (line) } }
                 @for (nth, panel) in panels.iter().enumerate() {
-                    g transform={"translate(" (PANEL.0 * nth as f64) " " (HEAD) ")"} { (self.panel(panel)) }
+                    g transform={"translate(" (PANEL_WIDTH * nth as f64) " " (HEADER_HEIGHT) ")"} { (self.panel(panel)) }
                 }
                 @for (nth, series) in self.series.iter().enumerate() {
-                    g transform={"translate(" (legend(nth).0) " " (foot + legend(nth).1) ")"} {
+                    g transform={"translate(" (legend(nth).0) " " (legend_top + legend(nth).1) ")"} {
                         path d="M0 0h30" stroke=(colour(series.options.policy)) stroke-width="2"
                             stroke-dasharray=(dashes(series.options.order)) {}
                         text x="38" y="4" { (series.name()) }
@@ -86,35 +88,37 @@ impl Results<'_> {
     fn panel(&self, panel: &Panel) -> Markup {
         let all = || self.series.iter().flat_map(|series| &series.sizes);
         let sizes = BTreeSet::from_iter(all().map(|(&backends, _)| backends));
-        let (fewest, most) = range(sizes.iter().map(|&backends| backends.into()));
+        let (fewest, most) = min_max(sizes.iter().map(|&backends| backends.into()));
         let x = Axis { low: fewest / 1.15, high: most * 1.15, from: LEFT, to: RIGHT, is_logarithmic: true };
         let limit = panel.objective.map(|limit| limit.as_secs_f64());
         let values = all().map(|(_, figures)| (panel.figure)(figures)).chain(limit);
         let ticks = if panel.is_time { time_ticks(values) } else { share_ticks(values) };
-        let (low, high) = range(ticks.iter().copied());
+        let (low, high) = min_max(ticks.iter().copied());
         let y = Axis { low, high, from: BOTTOM, to: TOP, is_logarithmic: panel.is_time };
         let label =
             |value: f64| if panel.is_time { seconds(value) } else { format!("{:.0}%", 100.0 * value) };
-        let point = |backends: u16, figures| (x.place(backends.into()), y.place((panel.figure)(figures)));
+        let point =
+            |backends: u16, figures| (x.coordinate(backends.into()), y.coordinate((panel.figure)(figures)));
         let mut labelled = Vec::from_iter(sizes);
-        labelled.dedup_by(|next, last| x.place((*next).into()) - x.place((*last).into()) < LABEL_GAP);
+        labelled
+            .dedup_by(|next, last| x.coordinate((*next).into()) - x.coordinate((*last).into()) < LABEL_GAP);
 
         html! {
             text x=(LEFT) y=(TOP - 14.0) font-weight="bold" { (panel.title) }
             text x=(LEFT.midpoint(RIGHT)) y=(BOTTOM + 34.0) text-anchor="middle" fill=(GREY) { "backends" }
             @for tick in ticks {
-                path d={"M" (LEFT) " " (y.place(tick)) "H" (RIGHT)} stroke="#e2e2e2" {}
-                text x=(LEFT - 6.0) y=(y.place(tick) + 4.0) text-anchor="end" fill=(GREY) { (label(tick)) }
+                path d={"M" (LEFT) " " (y.coordinate(tick)) "H" (RIGHT)} stroke="#e2e2e2" {}
+                text x=(LEFT - 6.0) y=(y.coordinate(tick) + 4.0) text-anchor="end" fill=(GREY) { (label(tick)) }
             }
             @for backends in labelled {
-                path d={"M" (x.place(backends.into())) " " (TOP) "V" (BOTTOM)} stroke="#f0f0f0" {}
-                text x=(x.place(backends.into())) y=(BOTTOM + 16.0) text-anchor="middle" fill=(GREY) { (backends) }
+                path d={"M" (x.coordinate(backends.into())) " " (TOP) "V" (BOTTOM)} stroke="#f0f0f0" {}
+                text x=(x.coordinate(backends.into())) y=(BOTTOM + 16.0) text-anchor="middle" fill=(GREY) { (backends) }
             }
             @if let Some(limit) = limit {
-                path d={"M" (LEFT) " " (y.place(limit)) "H" (RIGHT)} stroke="black" {}
-                text x=(LEFT + 2.0) y=(y.place(limit) + 13.0) { "objective, " (label(limit)) }
+                path d={"M" (LEFT) " " (y.coordinate(limit)) "H" (RIGHT)} stroke="black" {}
+                text x=(LEFT + 2.0) y=(y.coordinate(limit) + 13.0) { "objective, " (label(limit)) }
             }
-            // The first is drawn last, on top.
+            // The first series is drawn last, so that it is on top.
             @for series in self.series.iter().rev() {
                 @let colour = colour(series.options.policy);
                 polyline fill="none" stroke=(colour) stroke-width="2" stroke-dasharray=(dashes(series.options.order))
@@ -134,36 +138,36 @@ impl Results<'_> {
 }
 
 impl Axis {
-    fn place(&self, value: f64) -> f64 {
+    fn coordinate(&self, value: f64) -> f64 {
         let scale = |value: f64| if self.is_logarithmic { value.ln() } else { value };
         let share = (scale(value.max(self.low)) - scale(self.low)) / (scale(self.high) - scale(self.low));
         (10.0 * (self.from + share * (self.to - self.from))).round() / 10.0
     }
 }
 
-/// Powers of ten around the values, with steps between if they are few.
+/// Returns powers of ten around the values, with steps between if they are few.
 fn time_ticks(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let (low, high) = range(values.map(|value| value.max(1e-3)));
+    let (low, high) = min_max(values.map(|value| value.max(1e-3)));
     let steps: &[f64] = if high / low < 200.0 { &[1.0, 2.0, 5.0] } else { &[1.0] };
     let ticks =
         Vec::from_iter((-4..20).flat_map(|power| steps.iter().map(move |step| step * 10f64.powi(power))));
-    let (first, last) =
-        (ticks.partition_point(|&tick| tick < low), ticks.partition_point(|&tick| tick <= high));
+    let first = ticks.partition_point(|&tick| tick < low);
+    let last = ticks.partition_point(|&tick| tick <= high);
     ticks[first - 1..=last.min(ticks.len() - 1)].to_vec()
 }
 
-/// From zero.
+/// Returns evenly spaced ticks from zero to the largest share.
 fn share_ticks(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let high = range(values).1;
+    let high = min_max(values).1;
     let step = [0.01, 0.02, 0.05, 0.1].into_iter().find(|step| high <= 6.0 * step).unwrap_or(0.2);
     (0..=(high / step).ceil().max(1.0) as u32).map(|nth| f64::from(nth) * step).collect()
 }
 
-fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {
+fn min_max(values: impl Iterator<Item = f64>) -> (f64, f64) {
     values.fold((f64::INFINITY, 0.0), |(low, high), value| (low.min(value), high.max(value)))
 }
 
-/// Okabe and Ito's, which the colour-blind can tell apart.
+/// Returns a colour of the Okabe-Ito palette, whose colours the colour-blind can tell apart.
 fn colour(policy: BalancePolicy) -> &'static str {
     match policy {
         BalancePolicy::Prefix => "#0072b2",

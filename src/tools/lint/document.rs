@@ -51,12 +51,13 @@ const PROSE_KEYS: [&str; 18] = [
     "regex",
 ];
 
-/// Matches a series as a page shows it, alone or with its value as in a scrape. PromQL would take `a -1.0` for
-/// a subtraction.
+/// Matches a series as a page shows it, alone or with its value as in a scrape. PromQL would take `a -1.0`
+/// for a subtraction.
 static SERIES: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"^(?:\s*#.*\n)*\s*[A-Za-z0-9_:]+(?:\{[^{}]*\})?(?: +[-+]?(?:[0-9][0-9.e+-]*|Inf))?\s*$")
 });
-/// Matches a command such as grep, or Grafana's `metrics(`. A name after it is a pattern, and may be a prefix.
+/// Matches a command such as grep, or Grafana's `metrics(`. A name after it is a pattern, and may be a
+/// prefix.
 static SEARCH_COMMAND: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?:(?-u:\b)(?:e?grep|rg|awk|findstr|Select-String) |^\s*metrics\()"));
 
@@ -160,7 +161,8 @@ impl ScannedDocument {
         document
     }
 
-    /// Sets each mention's line, column and `ignored`. Mentions are in the file's order, so one pass is enough.
+    /// Sets each mention's line, column and `ignored`. Mentions are in the file's order, so one pass is
+    /// enough.
     fn set_positions(&mut self, text: &str) {
         let ignores = IgnoredLines::find(text);
         let line_end = if text.contains('\n') { b'\n' } else { b'\r' };
@@ -275,7 +277,8 @@ impl DocumentScanner<'_> {
         self.add_names(fragment, otherwise);
     }
 
-    /// Adds a query's names. `allows_expression` says whether a fix may replace a name there by an expression.
+    /// Adds a query's names. `allows_expression` says whether a fix may replace a name there by an
+    /// expression.
     fn add_query(&mut self, fragment: &MappedText, query: Query, anchor: usize, allows_expression: bool) {
         let source_text = |range| self.file[fragment.span(range)].to_owned();
         let mut mentions = Vec::new();

@@ -8,8 +8,8 @@ use super::fix::TextEdit;
 
 /// A file's bytes and the text that they decode to.
 pub struct FileText<'a> {
-    /// The text, without a byte-order mark. Bytes that are not UTF-8 appear as U+FFFD. Metric names are ASCII,
-    /// so a file in a legacy code page can still be checked.
+    /// The text, without a byte-order mark. Bytes that are not UTF-8 appear as U+FFFD. Metric names are
+    /// ASCII, so a file in a legacy code page can still be checked.
     pub text: Cow<'a, str>,
     bytes: &'a [u8],
     encoding: &'static Encoding,
@@ -39,7 +39,8 @@ impl<'a> FileText<'a> {
         Ok(Self { text, bytes, encoding, is_lossy })
     }
 
-    /// Returns the file's bytes with the edits made. Every byte outside an edit is copied, never encoded again.
+    /// Returns the file's bytes with the edits made. Every byte outside an edit is copied, never encoded
+    /// again.
     ///
     /// The edits must be in the order of the text. One that overlaps an earlier one is skipped.
     pub fn edited<'e>(&self, edits: impl IntoIterator<Item = &'e TextEdit>) -> Result<Vec<u8>, TextError> {

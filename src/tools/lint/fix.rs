@@ -20,7 +20,8 @@ pub struct TextEdit {
     pub text: String,
 }
 
-/// Returns the edit that mends a mention, if there is a safe one. `usable` says whether a source exports a name.
+/// Returns the edit that mends a mention, if there is a safe one. `usable` says whether a source exports a
+/// name.
 pub fn safe_edit(
     group: &MentionGroup,
     mention: &Mention,

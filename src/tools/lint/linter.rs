@@ -25,9 +25,9 @@ const MISLEADING_GAUGES: [(&str, &str, &str); 2] = [
 
 /// Checks scanned files against sources of metric names.
 ///
-/// A name passes if any source exports it, or if a rule in one of the files defines it. A name whose family no
-/// source covers is listed as unchecked, and is never a finding. Findings come in the order of the files and of
-/// their text, which `--fix` relies on.
+/// A name passes if any source exports it, or if a rule in one of the files defines it. A name whose family
+/// no source covers is listed as unchecked, and is never a finding. Findings come in the order of the files
+/// and of their text, which `--fix` relies on.
 pub struct Linter {
     pub catalogue: MetricCatalogue,
     pub sources: Vec<MetricSource>,
@@ -191,8 +191,8 @@ impl LintRun<'_> {
         Some(NameStatus::new(LintVerdict::Supplied, format!("is supplied by a rule in {supplier}")))
     }
 
-    /// Returns whether a mention is a metric's name at all. Outside a parsed query, `vllm:latest` is an image and
-    /// `vllm_xargs` a field.
+    /// Returns whether a mention is a metric's name at all. Outside a parsed query, `vllm:latest` is an image
+    /// and `vllm_xargs` a field.
     fn is_metric(&self, group: &MentionGroup, mention: &Mention) -> bool {
         let name = &*mention.name;
         let known = |name: &str| self.linter.catalogue.related(name).next().is_some();

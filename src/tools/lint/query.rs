@@ -184,7 +184,8 @@ impl Query {
     }
 }
 
-/// Finds the matchers and the range after a name. Returns `None` if one is unclosed, or `offset` or `@` follows.
+/// Finds the matchers and the range after a name. Returns `None` if one is unclosed, or `offset` or `@`
+/// follows.
 fn find_tail(text: &str, name_end: usize) -> Option<(Range<usize>, Range<usize>)> {
     let part = |at: usize, open, close| {
         let present = text[at..].trim_start().starts_with(open);

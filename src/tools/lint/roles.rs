@@ -19,8 +19,8 @@ pub struct SelectorRole {
     pub in_quantile: bool,
 }
 
-/// Parses `parsable`, in which `m0` stands for the first of `selectors` and so on, and sets each selector's role.
-/// The error is the parser's message.
+/// Parses `parsable`, in which `m0` stands for the first of `selectors` and so on, and sets each selector's
+/// role. The error is the parser's message.
 pub fn assign(parsable: &str, selectors: &mut [Selector]) -> Result<(), String> {
     walk(&parse(parsable)?, selectors);
     Ok(())

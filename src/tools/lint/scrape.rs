@@ -13,7 +13,8 @@ const SHARED_FAMILIES: [&str; 7] = ["process", "python", "http", "go", "promhttp
 pub struct ScrapedNames {
     /// The names that have at least one sample.
     pub series: HashSet<String>,
-    /// The type in each TYPE line, by the metric's stem. A labelled metric may be declared before it has a series.
+    /// The type in each TYPE line, by the metric's stem. A labelled metric may be declared before it has a
+    /// series.
     pub declared: HashMap<String, MetricType>,
     /// The families whose names this scrape can confirm or deny.
     pub families: BTreeSet<String>,

@@ -57,7 +57,8 @@ impl MetricSource {
             .collect()
     }
 
-    /// Parses `vllm`, `vllm@0.35.0`, `tokenweir` and the like. Returns `None` if `text` names no known family.
+    /// Parses `vllm`, `vllm@0.35.0`, `tokenweir` and the like. Returns `None` if `text` names no known
+    /// family.
     pub fn release(text: &str) -> Option<Result<Self, ReleaseError>> {
         if text == GATEWAY_FAMILY {
             return Some(Ok(Self {

@@ -7,7 +7,7 @@ use super::tokens::Token;
 
 pub struct BlockCache {
     block_size: usize,
-    /// Beyond this many blocks, the one that was used longest ago goes.
+    /// The most blocks that are kept. Beyond it, the least recently used one is evicted.
     capacity: usize,
     blocks: LruCache<u64, ()>,
 }
@@ -17,16 +17,18 @@ impl BlockCache {
         Self { block_size, capacity, blocks: LruCache::unbounded() }
     }
 
-    /// How many tokens of `prompt` need no computing. The last always does: it yields the logits.
+    /// Returns how many tokens of `prompt` are cached. The last is always computed, since it yields the
+    /// logits.
     pub fn lookup(&self, salt: &str, prompt: &[Token]) -> usize {
         let keys = keys(salt, &prompt[..prompt.len().saturating_sub(1)], self.block_size);
         keys.iter().take_while(|key| self.blocks.contains(key)).count() * self.block_size
     }
 
-    /// Returns how many of `tokens` the cache now holds.
+    /// Caches the whole blocks of `tokens`, and returns how many of the tokens the cache now holds.
     pub fn store(&mut self, salt: &str, tokens: &[Token]) -> usize {
         let keys = keys(salt, tokens, self.block_size);
-        // Back to front, so that a sequence is evicted from its end and what remains still hits.
+        // Blocks are added back to front, so that a sequence is evicted from its end and what remains still
+        // hits.
         for &key in keys.iter().rev() {
             self.blocks.put(key, ());
         }
@@ -37,7 +39,7 @@ impl BlockCache {
     }
 }
 
-/// One for each whole block.
+/// Returns the key of each whole block.
 pub fn keys(salt: &str, tokens: &[Token], block_size: usize) -> Vec<u64> {
     let mut key = xxh3_64(salt.as_bytes());
     let chained = tokens.chunks_exact(block_size).map(|block| {
@@ -57,7 +59,8 @@ mod tests {
 
     #[test]
     fn only_whole_blocks_before_the_last_token_hit() {
-        let (mut cache, prompt) = (BlockCache::new(16, 100), Vec::from_iter(0..49));
+        let mut cache = BlockCache::new(16, 100);
+        let prompt = Vec::from_iter(0..49);
         cache.store("", &prompt);
         assert_eq!(cache.lookup("", &prompt), 48);
         assert_eq!(cache.lookup("", &prompt[..48]), 32);

@@ -2,27 +2,28 @@
 
 use serde_json::Value;
 
-use super::Engine::{self, Sglang, Vllm};
-use super::job::Route::{self, Chat, Completions, Messages, Responses};
-use super::refusal::Refusal;
+use super::MockKind::{self, Sglang, Vllm};
+use super::job::MockRoute::{self, Chat, Completions, Messages, Responses};
+use super::refusal::MockRefusal;
 
-pub struct Fields<'a> {
-    pub engine: Engine,
-    pub route: Route,
+pub struct RequestFields<'a> {
+    pub engine: MockKind,
+    pub route: MockRoute,
     pub body: &'a Value,
 }
 
-impl Fields<'_> {
-    pub fn float(&self, name: &str) -> Result<Option<f64>, Refusal> {
+impl RequestFields<'_> {
+    pub fn float(&self, name: &str) -> Result<Option<f64>, MockRefusal> {
         self.read(name, "Input should be a valid number", number)
     }
 
-    pub fn integer(&self, name: &str) -> Result<Option<i64>, Refusal> {
-        let whole = |value: &Value| number(value).filter(|it| it.fract() == 0.0).map(|it| it as i64);
+    pub fn integer(&self, name: &str) -> Result<Option<i64>, MockRefusal> {
+        let whole =
+            |value: &Value| number(value).filter(|float| float.fract() == 0.0).map(|float| float as i64);
         self.read(name, "Input should be a valid integer", |value| value.as_i64().or_else(|| whole(value)))
     }
 
-    pub fn flag(&self, name: &str) -> Result<bool, Refusal> {
+    pub fn flag(&self, name: &str) -> Result<bool, MockRefusal> {
         let flag = |value: &Value| match value.to_string().trim_matches('"').to_lowercase().as_str() {
             "true" | "yes" | "on" | "1" => Some(true),
             "false" | "no" | "off" | "0" => Some(false),
@@ -31,11 +32,11 @@ impl Fields<'_> {
         Ok(self.read(name, "Input should be a valid boolean", flag)?.unwrap_or(false))
     }
 
-    /// A list of strings, or one alone.
-    pub fn strings(&self, name: &str) -> Result<Vec<String>, Refusal> {
+    /// Reads a list of strings, or a single string as a list of one.
+    pub fn strings(&self, name: &str) -> Result<Vec<String>, MockRefusal> {
         let strings = |value: &Value| {
             let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            list.iter().map(|each| each.as_str().map(String::from)).collect()
+            list.iter().map(|item| item.as_str().map(String::from)).collect()
         };
         Ok(self.read(name, "Input should be a valid string", strings)?.unwrap_or_default())
     }
@@ -45,15 +46,18 @@ impl Fields<'_> {
         name: &str,
         problem: &'static str,
         coerce: impl Fn(&Value) -> Option<T>,
-    ) -> Result<Option<T>, Refusal> {
-        match self.body.get(name).filter(|_| !self.drops(name)) {
+    ) -> Result<Option<T>, MockRefusal> {
+        if self.drops(name) {
+            return Ok(None);
+        }
+        match self.body.get(name) {
             None => Ok(None),
             Some(Value::Null) if !self.refuses_null(name) => Ok(None),
-            Some(value) => coerce(value).map(Some).ok_or_else(|| Refusal::field(name, problem)),
+            Some(value) => coerce(value).map(Some).ok_or_else(|| MockRefusal::field(name, problem)),
         }
     }
 
-    /// Accepted, and ignored without a word.
+    /// Returns whether the engine accepts this field on this route, and silently ignores it.
     fn drops(&self, name: &str) -> bool {
         match (self.engine, self.route) {
             (_, Chat | Completions) => false,
@@ -66,7 +70,7 @@ impl Fields<'_> {
         }
     }
 
-    /// Everywhere else, null is the same as absent.
+    /// Returns whether the engine refuses null for this field. For any other, null is the same as absent.
     fn refuses_null(&self, name: &str) -> bool {
         match (self.engine, self.route, name) {
             (_, _, "min_tokens" | "ignore_eos") | (Vllm, Completions, "n") => true,
@@ -77,7 +81,7 @@ impl Fields<'_> {
     }
 }
 
-/// Both engines parse with pydantic, which takes `"0.7"` and `true` for numbers.
+/// Coerces a value to a number as pydantic does in both engines, which accepts `"0.7"` and `true`.
 fn number(value: &Value) -> Option<f64> {
     match value {
         Value::String(text) => text.trim().parse().ok().filter(|number: &f64| number.is_finite()),

@@ -3,27 +3,29 @@
 mod sampled;
 mod timed;
 
-use sampled::Sampled;
-use timed::Timed;
+use sampled::SampledGeneration;
+use timed::TimedGeneration;
 
-use super::Mock;
-use super::job::Job;
+use super::MockEngine;
+use super::job::MockJob;
 
 pub enum Generation<'a> {
-    Sampled(Sampled<'a>),
-    Timed(Timed<'a>),
+    Sampled(SampledGeneration<'a>),
+    Timed(TimedGeneration<'a>),
 }
 
+/// All that a job has generated so far, and its token counts.
 #[derive(Default)]
-pub struct Output {
+pub struct GenerationOutput {
     pub choices: Vec<Choice>,
-    /// Prompt tokens that were found in the cache, and that were added to it.
+    /// The prompt tokens that were found in the cache.
     pub cached: usize,
+    /// The prompt tokens that were added to the cache.
     pub newly_cached: usize,
     pub generated: usize,
     /// The part of `generated` that is reasoning.
-    pub reasoned: usize,
-    /// Only under `--speed`.
+    pub reasoning_tokens: usize,
+    /// When the first token came. It is set only under `--speed`.
     pub first_token: Option<jiff::Timestamp>,
 }
 
@@ -31,19 +33,19 @@ pub struct Output {
 pub struct Choice {
     pub reasoning: Option<String>,
     pub text: String,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
 }
 
 /// What one token, or several, add to a choice.
-pub struct Step {
+pub struct OutputDelta {
     pub index: usize,
     pub text: String,
     pub is_reasoning: bool,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
 }
 
 #[derive(Clone, PartialEq)]
-pub enum Finish {
+pub enum FinishReason {
     EndToken,
     StopString(String),
     Length,
@@ -51,29 +53,32 @@ pub enum Finish {
 
 impl<'a> Generation<'a> {
     /// Returns when the prompt has been prefilled.
-    pub async fn start(mock: &'a Mock, job: &'a Job) -> Self {
+    pub async fn start(mock: &'a MockEngine, job: &'a MockJob) -> Self {
         match &mock.ranks[job.rank].pacer {
-            Some(pacer) => Self::Timed(Timed::start(pacer, job).await),
-            None => Self::Sampled(Sampled::start(mock, job).await),
+            Some(pacer) => Self::Timed(TimedGeneration::start(pacer, job).await),
+            None => Self::Sampled(SampledGeneration::start(mock, job).await),
         }
     }
 
-    pub async fn next(&mut self) -> Option<Step> {
+    /// Waits for the next tokens, and returns `None` once every choice has ended.
+    pub async fn next(&mut self) -> Option<OutputDelta> {
         match self {
             Self::Sampled(sampled) => sampled.next().await,
             Self::Timed(timed) => timed.next().await,
         }
     }
 
-    pub fn output(&mut self) -> &mut Output {
+    pub fn output(&mut self) -> &mut GenerationOutput {
         match self {
-            Self::Sampled(Sampled { output, .. }) | Self::Timed(Timed { output, .. }) => output,
+            Self::Sampled(SampledGeneration { output, .. }) | Self::Timed(TimedGeneration { output, .. }) => {
+                output
+            }
         }
     }
 }
 
-impl Output {
-    /// The only choice of a finished job, on the routes that have no `n`.
+impl GenerationOutput {
+    /// Returns the only choice of a finished job, on the routes that have no `n`.
     pub fn answer(&self) -> &Choice {
         &self.choices[0]
     }

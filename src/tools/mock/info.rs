@@ -2,16 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::job::{self, Job, Route};
-use super::metrics::Counters;
+use super::job::{self, MockJob, MockRoute};
+use super::metrics::RankCounters;
 use super::rank::Rank;
-use super::refusal::Refusal;
+use super::refusal::MockRefusal;
 use super::reply::merged;
-use super::{Engine, Mock};
+use super::{MockEngine, MockKind};
 use crate::tools::simulate::hardware::Hardware;
 
-pub fn models(mock: &Mock) -> Value {
-    let (engine, created) = (mock.options.engine, mock.started.as_second());
+pub fn models(mock: &MockEngine) -> Value {
+    let engine = mock.options.engine;
+    let created = mock.started.as_second();
     let permission = json!({"permission": [{
         "id": "modelperm-0", "object": "model_permission", "created": created, "allow_create_engine": false,
         "allow_sampling": true, "allow_logprobs": true, "allow_search_indices": false, "allow_view": true,
@@ -27,7 +28,7 @@ pub fn models(mock: &Mock) -> Value {
     json!({"object": "list", "data": Vec::from_iter(mock.options.models.iter().map(card))})
 }
 
-pub fn server_info(mock: &Mock) -> Value {
+pub fn server_info(mock: &MockEngine) -> Value {
     let options = &mock.options;
     json!({
         "version": options.engine.version(), "frontend": "python", "launch_command": "tokenweir mock-engine",
@@ -41,35 +42,35 @@ pub fn server_info(mock: &Mock) -> Value {
     })
 }
 
-/// The fields of SGLang's `/v1/loads` that routers weigh.
-pub fn loads(mock: &Mock) -> Value {
-    let load = |(rank, counters): (usize, Counters)| {
+/// Returns the fields of SGLang's `/v1/loads` that routers use.
+pub fn loads(mock: &MockEngine) -> Value {
+    let load = |(rank, counters): (usize, RankCounters)| {
         json!({
-            "dp_rank": rank, "num_running_reqs": counters.running, "num_waiting_reqs": counters.waiting,
-            "num_waiting_uncached_tokens": counters.pending, "num_used_tokens": counters.held,
-            "num_total_tokens": counters.held + counters.pending, "token_usage": counters.usage(mock),
+            "dp_rank": rank, "num_running_reqs": counters.running_requests, "num_waiting_reqs": counters.waiting_requests,
+            "num_waiting_uncached_tokens": counters.pending_tokens, "num_used_tokens": counters.held_tokens,
+            "num_total_tokens": counters.held_tokens + counters.pending_tokens, "token_usage": counters.usage(mock),
             "max_total_num_tokens": mock.options.capacity(), "gen_throughput": counters.throughput,
             "max_running_requests": Hardware::H100_8B.batch, "utilization": 0.0,
-            "cache_hit_rate": counters.cached as f64 / counters.prompt.max(1) as f64,
+            "cache_hit_rate": counters.cached_tokens as f64 / counters.prompt_tokens.max(1) as f64,
         })
     };
     let loads = Vec::from_iter(mock.ranks.iter().map(Rank::counters).enumerate().map(load));
     json!({"timestamp": jiff::Timestamp::now(), "version": mock.options.engine.version(), "loads": loads})
 }
 
-pub fn tokenize(mock: &Mock, body: &Value) -> Result<Value, Refusal> {
-    let route = if body["messages"].is_null() { Route::Completions } else { Route::Chat };
+pub fn tokenize(mock: &MockEngine, body: &Value) -> Result<Value, MockRefusal> {
+    let route = if body["messages"].is_null() { MockRoute::Completions } else { MockRoute::Chat };
     let tokens = job::prompt(mock, route, body)?;
     let mut reply =
         json!({"count": tokens.len(), "max_model_len": mock.options.context_length, "tokens": tokens});
-    if mock.options.engine == Engine::Vllm {
+    if mock.options.engine == MockKind::Vllm {
         reply["token_strs"] = Value::Null;
     }
     Ok(reply)
 }
 
-/// vLLM's dry run: the prompt's tokens and the resolved parameters.
-pub fn render(job: &Job) -> Value {
+/// Returns the reply of vLLM's dry run: the prompt's tokens and the resolved parameters.
+pub fn render(job: &MockJob) -> Value {
     let params = &job.params;
     let mut sampling = merged(
         json!(params),
@@ -93,7 +94,7 @@ pub fn render(job: &Job) -> Value {
         "cache_salt": job.body["cache_salt"], "priority": 0, "kv_transfer_params": null,
         "ec_transfer_params": null,
     });
-    if job.route == Route::Completions {
+    if job.route == MockRoute::Completions {
         return json!([rendered]);
     }
     let template = json!({"add_generation_prompt": true, "continue_final_message": false});

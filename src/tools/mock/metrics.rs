@@ -2,43 +2,45 @@
 
 use std::fmt::Write;
 
-use super::{Engine, Mock};
+use super::{MockEngine, MockKind};
 
-/// Of one rank.
+/// The counters and gauges of one rank.
 #[derive(Clone, Copy, Default)]
-pub struct Counters {
-    /// Requests.
-    pub running: usize,
-    pub waiting: usize,
-    /// Tokens.
-    pub prompt: usize,
-    pub cached: usize,
-    pub generated: usize,
-    /// In the memory of running requests, and yet to be prefilled.
-    pub held: usize,
-    pub pending: usize,
-    /// Generated in a second of the model's time, lately.
+pub struct RankCounters {
+    pub running_requests: usize,
+    pub waiting_requests: usize,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    /// The tokens in the memory of running requests.
+    pub held_tokens: usize,
+    /// The prompt tokens that are yet to be prefilled.
+    pub pending_tokens: usize,
+    /// The tokens generated in a second of the model's time, over the last tick.
     pub throughput: f64,
-    /// Choices that ended by themselves, and at their limit.
+    /// How many choices ended by themselves.
     pub stopped: usize,
+    /// How many choices ended at their token limit.
     pub cut_off: usize,
 }
 
-impl Counters {
-    /// The share of the memory that running requests hold.
-    pub fn usage(&self, mock: &Mock) -> f64 {
-        (self.held as f64 / mock.options.capacity().max(1) as f64).min(1.0)
+impl RankCounters {
+    /// Returns the share of the memory that running requests hold.
+    pub fn usage(&self, mock: &MockEngine) -> f64 {
+        (self.held_tokens as f64 / mock.options.capacity().max(1) as f64).min(1.0)
     }
 }
 
 /// A series' name, its labels and its value.
-type Series = (&'static str, String, f64);
+type MetricSeries = (&'static str, String, f64);
 
-pub fn page(mock: &Mock) -> String {
+pub fn page(mock: &MockEngine) -> String {
     let ranks = Vec::from_iter(mock.ranks.iter().map(|rank| rank.counters()));
     let mut series = match mock.options.engine {
-        Engine::Vllm => ranks.iter().enumerate().flat_map(|(rank, each)| vllm(mock, rank, each)).collect(),
-        Engine::Sglang => sglang(mock, &ranks),
+        MockKind::Vllm => {
+            ranks.iter().enumerate().flat_map(|(rank, counters)| vllm(mock, rank, counters)).collect()
+        }
+        MockKind::Sglang => sglang(mock, &ranks),
     };
     // The format wants a metric's series together.
     series.sort_by_key(|(name, ..)| *name);
@@ -55,61 +57,67 @@ pub fn page(mock: &Mock) -> String {
     page
 }
 
-fn vllm(mock: &Mock, rank: usize, counters: &Counters) -> Vec<Series> {
-    let (block_size, blocks) = (mock.options.block_size(), mock.options.cache_blocks());
-    let (capacity, caching) = (mock.options.capacity(), if blocks > 0 { "True" } else { "False" });
+fn vllm(mock: &MockEngine, rank: usize, counters: &RankCounters) -> Vec<MetricSeries> {
+    let block_size = mock.options.block_size();
+    let blocks = mock.options.cache_blocks();
+    let capacity = mock.options.capacity();
+    let caching = if blocks > 0 { "True" } else { "False" };
     let labels = format!("engine=\"{rank}\",model_name={:?}", mock.options.first_model());
-    let series = |name, more: &str, value: usize| (name, format!("{labels}{more}"), value as f64);
+    let series =
+        |name, extra_labels: &str, value: usize| (name, format!("{labels}{extra_labels}"), value as f64);
     let config = format!(
         "block_size=\"{block_size}\",enable_prefix_caching=\"{caching}\",engine=\"{rank}\",\
          kv_cache_size_tokens=\"{capacity}\",num_gpu_blocks=\"{blocks}\""
     );
     vec![
-        series("vllm:num_requests_running", "", counters.running),
-        series("vllm:num_requests_waiting", "", counters.waiting),
+        series("vllm:num_requests_running", "", counters.running_requests),
+        series("vllm:num_requests_waiting", "", counters.waiting_requests),
         ("vllm:kv_cache_usage_perc", labels.clone(), counters.usage(mock)),
-        series("vllm:prefix_cache_queries_total", "", if blocks > 0 { counters.prompt } else { 0 }),
-        series("vllm:prefix_cache_hits_total", "", counters.cached),
-        series("vllm:prompt_tokens_total", "", counters.prompt),
-        series("vllm:generation_tokens_total", "", counters.generated),
+        series("vllm:prefix_cache_queries_total", "", if blocks > 0 { counters.prompt_tokens } else { 0 }),
+        series("vllm:prefix_cache_hits_total", "", counters.cached_tokens),
+        series("vllm:prompt_tokens_total", "", counters.prompt_tokens),
+        series("vllm:generation_tokens_total", "", counters.generated_tokens),
         series("vllm:request_success_total", r#",finished_reason="stop""#, counters.stopped),
         series("vllm:request_success_total", r#",finished_reason="length""#, counters.cut_off),
         ("vllm:cache_config_info", config, 1.0),
     ]
 }
 
-/// Each rank's scheduler has series of its own. The front end's cover all ranks.
-fn sglang(mock: &Mock, ranks: &[Counters]) -> Vec<Series> {
+/// Returns SGLang's series. Each rank's scheduler has its own, and the front end's cover all ranks.
+fn sglang(mock: &MockEngine, ranks: &[RankCounters]) -> Vec<MetricSeries> {
     let labels = format!("engine_type=\"unified\",model_name={:?}", mock.options.first_model());
-    let scheduler = |(rank, counters): (usize, &Counters)| {
+    let scheduler = |(rank, counters): (usize, &RankCounters)| {
         let rank = if ranks.len() > 1 { format!("dp_rank=\"{rank}\",") } else { String::new() };
-        let series = |name, more: &str, value: usize| (name, format!("{rank}{labels}{more}"), value as f64);
+        let series = |name, extra_labels: &str, value: usize| {
+            (name, format!("{rank}{labels}{extra_labels}"), value as f64)
+        };
         [
-            series("sglang:num_running_reqs", "", counters.running),
-            series("sglang:num_queue_reqs", "", counters.waiting),
+            series("sglang:num_running_reqs", "", counters.running_requests),
+            series("sglang:num_queue_reqs", "", counters.waiting_requests),
             ("sglang:token_usage", format!("{rank}{labels}"), counters.usage(mock)),
             ("sglang:gen_throughput", format!("{rank}{labels}"), counters.throughput),
-            series("sglang:num_used_tokens", "", counters.held),
+            series("sglang:num_used_tokens", "", counters.held_tokens),
             series("sglang:max_total_num_tokens", "", mock.options.capacity()),
             series("sglang:page_size", "", mock.options.block_size()),
             series(
                 "sglang:prefill_effective_tokens_total",
                 r#",mode="input""#,
-                counters.prompt - counters.cached,
+                counters.prompt_tokens - counters.cached_tokens,
             ),
-            series("sglang:prefill_effective_tokens_total", r#",mode="device_hit""#, counters.cached),
+            series("sglang:prefill_effective_tokens_total", r#",mode="device_hit""#, counters.cached_tokens),
         ]
     };
-    let total = |name, more: &str, of: fn(&Counters) -> usize| {
-        (name, format!("{labels}{more}"), ranks.iter().map(of).sum::<usize>() as f64)
+    let total = |name, extra_labels: &str, counter: fn(&RankCounters) -> usize| {
+        (name, format!("{labels}{extra_labels}"), ranks.iter().map(counter).sum::<usize>() as f64)
     };
     let front_end = [
-        total("sglang:prompt_tokens_total", "", |rank| rank.prompt),
-        total("sglang:generation_tokens_total", "", |rank| rank.generated),
+        total("sglang:prompt_tokens_total", "", |rank| rank.prompt_tokens),
+        total("sglang:generation_tokens_total", "", |rank| rank.generated_tokens),
         total("sglang:num_requests_total", "", |rank| rank.stopped + rank.cut_off),
     ];
     // SGLang 1.0 has no such series until the first hit.
-    let hits = Some(total("sglang:cached_tokens_total", r#",cache_source="device""#, |rank| rank.cached))
-        .filter(|(.., hits)| *hits > 0.0);
+    let hits =
+        Some(total("sglang:cached_tokens_total", r#",cache_source="device""#, |rank| rank.cached_tokens))
+            .filter(|(.., hits)| *hits > 0.0);
     ranks.iter().enumerate().flat_map(scheduler).chain(front_end).chain(hits).collect()
 }

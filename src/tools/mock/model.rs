@@ -4,10 +4,11 @@
 use fastrand::Rng;
 
 use super::cache::hash;
-use super::params::Params;
+use super::params::SamplerParams;
 use super::tokens::{self, Token};
 
-/// Each is exactly one token, so an answer that is sent back in the next turn hits the cache.
+/// The vocabulary. Each word is exactly one token, so an answer that is sent back in the next turn hits the
+/// cache.
 const WORDS: [&str; 40] = [
     " the", " old", " dam", " and", " its", " wet", " oak", " let", " one", " eel", " run", " out", " far",
     " low", " sun", " lit", " mud", " but", " two", " men", " saw", " her", " red", " net", " dip", " off",
@@ -15,20 +16,20 @@ const WORDS: [&str; 40] = [
     " sea",
 ];
 /// How many tokens the model looks back.
-const WINDOW: usize = 32;
+const CONTEXT_WINDOW: usize = 32;
 /// The end token is impossible before this many words, and ever more likely afterwards.
-const SHORTEST: usize = 16;
+const MIN_WORDS: usize = 16;
 
-/// One answer in the making.
+/// One answer while it is being generated.
 pub struct Sequence {
     /// The prompt, then the output.
     pub tokens: Vec<Token>,
     pub generated: usize,
-    words: Vec<Word>,
+    words: Vec<VocabularyEntry>,
     rng: Rng,
 }
 
-struct Word {
+struct VocabularyEntry {
     text: &'static str,
     token: Token,
     in_prompt: bool,
@@ -37,13 +38,13 @@ struct Word {
 
 impl Sequence {
     pub fn new(prompt: &[Token], rng: Rng) -> Self {
-        let word = |text, token| Word { text, token, in_prompt: prompt.contains(&token), uses: 0 };
+        let word = |text, token| VocabularyEntry { text, token, in_prompt: prompt.contains(&token), uses: 0 };
         let words = WORDS.iter().flat_map(|text| tokens::encode(text).map(|token| word(text, token)));
         Self { tokens: prompt.to_vec(), generated: 0, words: words.collect(), rng }
     }
 
     /// Adds a token and returns its text, or `None` for the end token.
-    pub fn advance(&mut self, params: &Params) -> Option<&'static str> {
+    pub fn advance(&mut self, params: &SamplerParams) -> Option<&'static str> {
         let drawn = sample(self.logits(params), params, &mut self.rng);
         self.generated += 1;
         let Some(word) = self.words.get_mut(drawn) else {
@@ -55,11 +56,13 @@ impl Sequence {
         Some(word.text)
     }
 
-    /// One for each word, then one for the end token where it is allowed.
-    fn logits(&self, params: &Params) -> Vec<f64> {
-        let mut context = Rng::with_seed(hash(0, &self.tokens[self.tokens.len().saturating_sub(WINDOW)..]));
-        let logit = |word: &Word| {
-            // Exponentially distributed, so a few words are likely and the rest form a long tail.
+    /// Returns a logit for each word, then one for the end token where it is allowed.
+    fn logits(&self, params: &SamplerParams) -> Vec<f64> {
+        let mut context =
+            Rng::with_seed(hash(0, &self.tokens[self.tokens.len().saturating_sub(CONTEXT_WINDOW)..]));
+        let logit = |word: &VocabularyEntry| {
+            // The logits are exponentially distributed, so a few words are likely and the rest form a long
+            // tail.
             let mut logit = -1.5 * (1.0 - context.f64()).ln();
             if word.in_prompt || word.uses > 0 {
                 logit /= params.repetition_penalty;
@@ -68,14 +71,14 @@ impl Sequence {
                 - params.frequency_penalty * f64::from(word.uses)
                 - params.presence_penalty * f64::from(word.uses.min(1))
         };
-        let may_end = !params.ignore_eos && self.generated >= SHORTEST.max(params.min_tokens as usize);
-        let end = may_end.then(|| (self.generated - SHORTEST) as f64 / 3.0);
+        let may_end = !params.ignore_eos && self.generated >= MIN_WORDS.max(params.min_tokens as usize);
+        let end = may_end.then(|| (self.generated - MIN_WORDS) as f64 / 3.0);
         self.words.iter().map(logit).chain(end).collect()
     }
 }
 
 /// Draws an index, filtering in vLLM 0.35's order: temperature, min_p, top_k, top_p.
-fn sample(logits: Vec<f64>, params: &Params, rng: &mut Rng) -> usize {
+fn sample(logits: Vec<f64>, params: &SamplerParams, rng: &mut Rng) -> usize {
     let mut ranked: Vec<_> = logits.into_iter().enumerate().collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let (best, highest) = ranked[0];
@@ -89,12 +92,12 @@ fn sample(logits: Vec<f64>, params: &Params, rng: &mut Rng) -> usize {
         .take(if params.top_k > 0 { params.top_k as usize } else { usize::MAX })
         .collect();
     let nucleus = params.top_p * weights.iter().sum::<f64>();
-    weights.truncate(reaching(&weights, nucleus) + 1);
-    ranked[reaching(&weights, rng.f64() * weights.iter().sum::<f64>())].0
+    weights.truncate(index_at_mass(&weights, nucleus) + 1);
+    ranked[index_at_mass(&weights, rng.f64() * weights.iter().sum::<f64>())].0
 }
 
-/// The first index at which the running sum of `weights` reaches `mass`.
-fn reaching(weights: &[f64], mass: f64) -> usize {
+/// Returns the first index at which the running sum of `weights` reaches `mass`.
+fn index_at_mass(weights: &[f64], mass: f64) -> usize {
     let mut sum = 0.0;
     let reached = weights.iter().position(|weight| {
         sum += weight;

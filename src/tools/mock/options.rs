@@ -1,4 +1,4 @@
-//! What the mock's user can choose.
+//! The mock engine's options, which are also the flags of `tokenweir mock-engine`.
 
 use std::fs::{self, File};
 use std::io;
@@ -25,15 +25,15 @@ const DEFAULT_NAMES: [&str; 8] = [
 ];
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct Options {
+pub struct MockOptions {
     /// The engine to imitate
     #[arg(long, value_enum, default_value_t)]
-    pub engine: Engine,
+    pub engine: MockKind,
     /// A model name to serve (repeatable)
     #[arg(long = "model", value_name = "NAME", default_value = MODEL)]
     pub models: Vec<String>,
     /// A value of the model's generation config (repeatable) [default: temperature=0.6 top_p=0.95 top_k=20]
-    #[arg(long = "default", value_name = "NAME=VALUE", value_parser = named_number)]
+    #[arg(long = "default", value_name = "NAME=VALUE", value_parser = parse_default)]
     pub defaults: Vec<(String, f64)>,
     /// The model's generation_config.json; --default overrides its values
     #[arg(long, value_name = "FILE")]
@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..))]
     pub prefill_rate: Option<u32>,
     /// Queue, batch and take the time of an 8B model on one H100, on a clock that is this many times as fast
-    #[arg(long, value_name = "TIMES", value_parser = speed, conflicts_with_all = ["prefill_rate", "token_ms"])]
+    #[arg(long, value_name = "TIMES", value_parser = parse_speed, conflicts_with_all = ["prefill_rate", "token_ms"])]
     pub speed: Option<f64>,
     /// The pause before each output token
     #[arg(long, value_name = "MS", default_value_t = 0)]
@@ -71,16 +71,16 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub enum Engine {
+pub enum MockKind {
     #[default]
     Vllm,
     Sglang,
 }
 
-impl Default for Options {
+impl Default for MockOptions {
     fn default() -> Self {
         Self {
-            engine: Engine::default(),
+            engine: MockKind::default(),
             models: vec![MODEL.into()],
             defaults: Vec::new(),
             generation_config: None,
@@ -98,7 +98,7 @@ impl Default for Options {
     }
 }
 
-impl Options {
+impl MockOptions {
     pub(super) fn first_model(&self) -> &str {
         self.models.first().map_or(MODEL, String::as_str)
     }
@@ -111,6 +111,7 @@ impl Options {
         self.cache_tokens / self.block_size()
     }
 
+    /// Returns the size of a rank's cache in tokens, rounded down to whole blocks.
     pub(super) fn capacity(&self) -> usize {
         self.cache_blocks() * self.block_size()
     }
@@ -129,7 +130,7 @@ impl Options {
     }
 
     pub(super) fn model_defaults(&self) -> io::Result<Value> {
-        let read = |path| Ok(serde_json::from_slice(&fs::read(path)?)?);
+        let read = |path| Ok(serde_json::from_str(&encoding_rs::UTF_8.decode(&fs::read(path)?).0)?);
         let mut defaults: Map<String, Value> = match &self.generation_config {
             Some(path) => read(path).map_err(|error| cannot_use(path, error))?,
             None if self.defaults.is_empty() => {
@@ -152,11 +153,12 @@ impl Options {
     }
 }
 
-impl Engine {
+impl MockKind {
     pub(super) fn version(self) -> &'static str {
         self.pick("0.35.0", "1.0.1")
     }
 
+    /// Returns the first value for vLLM and the second for SGLang.
     pub(super) fn pick<T>(self, vllm: T, sglang: T) -> T {
         match self {
             Self::Vllm => vllm,
@@ -165,7 +167,7 @@ impl Engine {
     }
 }
 
-fn named_number(text: &str) -> Result<(String, f64), String> {
+fn parse_default(text: &str) -> Result<(String, f64), String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as temperature=0.6")?;
     if !DEFAULT_NAMES.contains(&name) {
         return Err(format!("`{name}` is not one of {}", DEFAULT_NAMES.join(", ")));
@@ -174,7 +176,7 @@ fn named_number(text: &str) -> Result<(String, f64), String> {
     Ok((name.into(), number.ok_or_else(|| format!("`{value}` is not a number"))?))
 }
 
-fn speed(text: &str) -> Result<f64, &'static str> {
+fn parse_speed(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|speed| (0.01..=1000.0).contains(speed))

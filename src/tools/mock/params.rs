@@ -1,21 +1,21 @@
-//! From a request to what the sampler runs: defaults, range checks and the silent rewrites of
+//! Works out what the sampler runs for a request: defaults, range checks and the silent rewrites of
 //! vLLM 0.35 and SGLang 1.0.
 
 use serde_json::{Value, json};
 
-use super::Engine::{self, Sglang, Vllm};
-use super::fields::Fields;
-use super::job::Route::{Chat, Completions, Messages, Responses};
-use super::refusal::Refusal;
+use super::MockKind::{self, Sglang, Vllm};
+use super::fields::RequestFields;
+use super::job::MockRoute::{Chat, Completions, Messages, Responses};
+use super::refusal::MockRefusal;
 
-/// The engines allow more. This bounds the memory that one reply takes.
+/// The largest `n`. The engines allow more, but this bounds the memory that one reply takes.
 const MAX_CHOICES: i64 = 128;
 /// SGLang's scheduler spells "no top_k" this way.
 const WHOLE_VOCABULARY: i64 = 1 << 30;
 
-/// Serializes to the `params` of a log line.
+/// The values that the sampler runs with. They serialize to the `params` of a log line.
 #[derive(serde::Serialize)]
-pub struct Params {
+pub struct SamplerParams {
     pub temperature: f64,
     pub top_p: f64,
     pub top_k: i64,
@@ -37,11 +37,11 @@ pub struct Params {
     limit_field: Option<&'static str>,
 }
 
-impl Params {
+impl SamplerParams {
     /// Takes each value from the request, else from the model, else from the engine.
     /// `room` is what the prompt leaves of the context.
-    pub fn read(fields: &Fields, model: &Value, room: i64) -> Result<Self, Refusal> {
-        let &Fields { engine, route, .. } = fields;
+    pub fn read(fields: &RequestFields, model: &Value, room: i64) -> Result<Self, MockRefusal> {
+        let &RequestFields { engine, route, .. } = fields;
         let from_model = |name: &str| match (engine, route, name) {
             (Sglang, Completions, _) => None,
             (Sglang, _, "presence_penalty" | "frequency_penalty" | "max_new_tokens") => None,
@@ -52,7 +52,7 @@ impl Params {
         let whole_from_model = |name| from_model(name).map(|value| value as i64);
         let (limit_field, max_tokens) = match (limit(fields)?, route) {
             (Some((field, limit)), _) => (Some(field), limit),
-            (None, Messages) => return Err(Refusal::field("max_tokens", "Field required")),
+            (None, Messages) => return Err(MockRefusal::field("max_tokens", "Field required")),
             (None, Completions) => (None, 16),
             (None, _) => (None, whole_from_model("max_new_tokens").unwrap_or(room).min(room)),
         };
@@ -78,29 +78,31 @@ impl Params {
     }
 
     /// Refuses or rewrites the values as `engine` does, for a prompt of `prompt` tokens.
-    pub fn settle(&mut self, engine: Engine, prompt: i64, context: i64) -> Result<(), Refusal> {
+    pub fn validate(&mut self, engine: MockKind, prompt: i64, context: i64) -> Result<(), MockRefusal> {
         match engine {
-            Vllm => self.settle_as_vllm(prompt, context),
-            Sglang => self.settle_as_sglang(prompt, context),
+            Vllm => self.validate_as_vllm(prompt, context),
+            Sglang => self.validate_as_sglang(prompt, context),
         }
     }
 
-    fn settle_as_vllm(&mut self, prompt: i64, context: i64) -> Result<(), Refusal> {
+    fn validate_as_vllm(&mut self, prompt: i64, context: i64) -> Result<(), MockRefusal> {
         if prompt >= context {
             let message = format!(
                 "This model's maximum context length is {context} tokens. However, your prompt contains at \
                  least {prompt} input tokens, which exceeds this limit even without any output tokens. \
                  Please reduce the length of the input prompt."
             );
-            return Err(Refusal::Parameter { message, name: "input_tokens", value: prompt.into() });
+            return Err(MockRefusal::Parameter { message, name: "input_tokens", value: prompt.into() });
         }
-        if let Some(name) = self.limit_field.filter(|_| self.max_tokens > context) {
+        if let Some(name) = self.limit_field
+            && self.max_tokens > context
+        {
             let message = format!(
                 "{name}={} cannot be greater than max_model_len={context}. Please request fewer output \
                  tokens.",
                 self.max_tokens
             );
-            return Err(Refusal::Parameter { message, name, value: self.max_tokens.into() });
+            return Err(MockRefusal::Parameter { message, name, value: self.max_tokens.into() });
         }
         self.max_tokens = self.max_tokens.min(context - prompt);
         self.check_ranges(Vllm)?;
@@ -108,33 +110,41 @@ impl Params {
         if self.temperature > 0.0 {
             self.temperature = self.temperature.max(0.01);
         } else if self.n > 1 {
-            return Err(Refusal::Range(format!("n must be 1 when using greedy sampling, got {}.", self.n)));
+            return Err(MockRefusal::Range(format!(
+                "n must be 1 when using greedy sampling, got {}.",
+                self.n
+            )));
         } else {
-            (self.top_p, self.top_k, self.min_p) = (1.0, 0, 0.0);
+            self.top_p = 1.0;
+            self.top_k = 0;
+            self.min_p = 0.0;
         }
         Ok(())
     }
 
-    fn settle_as_sglang(&mut self, prompt: i64, context: i64) -> Result<(), Refusal> {
-        let (longest, limit, total) = (context - 6, self.max_tokens, prompt.saturating_add(self.max_tokens));
+    fn validate_as_sglang(&mut self, prompt: i64, context: i64) -> Result<(), MockRefusal> {
+        let longest = context - 6;
+        let limit = self.max_tokens;
+        let total = prompt.saturating_add(limit);
         if prompt > longest {
-            return Err(Refusal::Range(format!(
+            return Err(MockRefusal::Range(format!(
                 "Input length ({prompt} tokens) exceeds the maximum allowed length ({longest} tokens). This \
                  model's maximum context length is {longest} tokens on this server. Use a shorter input or \
                  enable --allow-auto-truncate."
             )));
         }
         if total > context {
-            return Err(Refusal::Range(format!(
+            return Err(MockRefusal::Range(format!(
                 "Requested token count exceeds the model's maximum context length. This model's maximum \
                  context length is {context} tokens on this server. You requested a total of {total} tokens: \
                  {prompt} tokens from the input messages and {limit} tokens for the completion. Please \
                  reduce the number of tokens in the input messages or the completion to fit within the limit."
             )));
         }
-        // Before the range checks, so a greedy request gets away with a top_k of 0.
+        // This comes before the range checks, so a greedy request gets away with a top_k of 0.
         if (0.0..1e-6).contains(&self.temperature) {
-            (self.temperature, self.top_k) = (1.0, 1);
+            self.temperature = 1.0;
+            self.top_k = 1;
         }
         if self.top_k == -1 || self.top_k > WHOLE_VOCABULARY {
             self.top_k = WHOLE_VOCABULARY;
@@ -142,17 +152,22 @@ impl Params {
         self.check_ranges(Sglang)
     }
 
-    fn check_ranges(&self, engine: Engine) -> Result<(), Refusal> {
+    fn check_ranges(&self, engine: MockKind) -> Result<(), MockRefusal> {
         let &Self { temperature, top_p, top_k, min_p, n, max_tokens, min_tokens, .. } = self;
-        let (repetition, presence, frequency) =
-            (self.repetition_penalty, self.presence_penalty, self.frequency_penalty);
+        let repetition = self.repetition_penalty;
+        let presence = self.presence_penalty;
+        let frequency = self.frequency_penalty;
         let check = |name, value: Value, valid: bool, range: &str| {
             if valid {
                 return Ok(());
             }
             let message = format!("{name} must be {range}, got {value}.");
             let named = engine == Vllm && matches!(name, "temperature" | "top_p" | "max_tokens");
-            Err(if named { Refusal::Parameter { message, name, value } } else { Refusal::Range(message) })
+            Err(if named {
+                MockRefusal::Parameter { message, name, value }
+            } else {
+                MockRefusal::Range(message)
+            })
         };
         check("temperature", json!(temperature), temperature >= 0.0, "non-negative")?;
         check("top_p", json!(top_p), top_p > 0.0 && top_p <= 1.0, "in (0, 1]")?;
@@ -181,8 +196,8 @@ impl Params {
     }
 }
 
-/// The output limit that the request sets, and the field that sets it.
-fn limit(fields: &Fields) -> Result<Option<(&'static str, i64)>, Refusal> {
+/// Returns the field that sets the request's output limit, and that limit.
+fn limit(fields: &RequestFields) -> Result<Option<(&'static str, i64)>, MockRefusal> {
     let names: &[_] = match fields.route {
         Chat => &["max_completion_tokens", "max_tokens"],
         Completions | Messages => &["max_tokens"],

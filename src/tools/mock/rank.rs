@@ -6,33 +6,31 @@ use std::sync::{Mutex, MutexGuard};
 use http::HeaderMap;
 
 use super::cache::BlockCache;
-use super::metrics::Counters;
+use super::metrics::RankCounters;
 use super::pacer::Pacer;
-use super::refusal::Refusal;
-use super::{Engine, Mock, Options};
+use super::refusal::MockRefusal;
+use super::{MockEngine, MockKind, MockOptions};
 
-const HEADER: &str = "x-data-parallel-rank";
+const RANK_HEADER: &str = "x-data-parallel-rank";
 
 pub struct Rank {
-    state: Mutex<State>,
-    /// Held during a prefill that takes time. Its waiters are served in order.
+    state: Mutex<RankState>,
+    /// The lock that is held during a prefill that takes time. Its waiters are served in order.
     pub prefill: tokio::sync::Mutex<()>,
-    /// Under `--speed`, it takes the place of the other two.
+    /// The engine model. It is present only under `--speed`, where it replaces `state` and `prefill`.
     pub pacer: Option<Pacer>,
 }
 
-pub struct State {
+pub struct RankState {
     pub cache: BlockCache,
-    pub counters: Counters,
+    pub counters: RankCounters,
 }
 
 impl Rank {
-    pub fn new(options: &Options) -> Self {
+    pub fn new(options: &MockOptions) -> Self {
         let cache = BlockCache::new(options.block_size(), options.cache_blocks());
-        let (state, pacer) = (
-            State { cache, counters: Counters::default() },
-            options.speed.map(|speed| Pacer::new(options, speed)),
-        );
+        let state = RankState { cache, counters: RankCounters::default() };
+        let pacer = options.speed.map(|speed| Pacer::new(options, speed));
         Self { state: Mutex::new(state), prefill: ().into(), pacer }
     }
 
@@ -42,32 +40,37 @@ impl Rank {
         }
     }
 
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> RankCounters {
         self.pacer.as_ref().map_or_else(|| self.state().counters, Pacer::counters)
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, RankState> {
         crate::core::sync::lock(&self.state)
     }
 }
 
-/// The rank that the request names, or else the next in turn.
-pub fn choose(mock: &Mock, headers: &HeaderMap) -> Result<usize, Refusal> {
-    let (engine, ranks) = (mock.options.engine, mock.ranks.len());
-    let sent = headers.get(HEADER).map(|value| String::from_utf8_lossy(value.as_bytes()));
-    match (sent.as_ref().map(|text| (text, text.parse::<i64>())), engine) {
-        (Some((_, Ok(rank))), _) => {
-            usize::try_from(rank).ok().filter(|&rank| rank < ranks).ok_or_else(|| {
-                Refusal::Range(engine.pick(
+/// Returns the rank that the request's header names, or else the next one by round robin.
+pub fn choose(mock: &MockEngine, headers: &HeaderMap) -> Result<usize, MockRefusal> {
+    let engine = mock.options.engine;
+    let ranks = mock.ranks.len();
+    if let Some(value) = headers.get(RANK_HEADER) {
+        let text = String::from_utf8_lossy(value.as_bytes());
+        match text.parse::<i64>() {
+            Ok(rank) if (0..ranks as i64).contains(&rank) => return Ok(rank as usize),
+            Ok(rank) => {
+                return Err(MockRefusal::Range(engine.pick(
                     format!("data_parallel_rank {rank} is out of range [0, {ranks})."),
                     format!("routed_dp_rank={rank} out of range [0, {ranks})"),
-                ))
-            })
+                )));
+            }
+            Err(_) if engine == MockKind::Sglang => {
+                let message =
+                    format!("Invalid X-Data-Parallel-Rank header: must be an integer, got '{text}'");
+                return Err(MockRefusal::Range(message));
+            }
+            // vLLM 0.35 ignores a header that is no integer.
+            Err(_) => {}
         }
-        (Some((text, Err(_))), Engine::Sglang) => Err(Refusal::Range(format!(
-            "Invalid X-Data-Parallel-Rank header: must be an integer, got '{text}'"
-        ))),
-        // vLLM 0.35 ignores a header that is no integer.
-        _ => Ok(mock.turn.fetch_add(1, Ordering::Relaxed) % ranks),
     }
+    Ok(mock.next_rank.fetch_add(1, Ordering::Relaxed) % ranks)
 }

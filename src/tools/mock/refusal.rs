@@ -3,12 +3,12 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::Engine::{self, Sglang, Vllm};
-use super::job::Route::{self, Messages, Responses};
+use super::MockKind::{self, Sglang, Vllm};
+use super::job::MockRoute::{self, Messages, Responses};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    /// The body does not fit the route's schema. The first part is where, as in `body.top_k`.
+pub enum MockRefusal {
+    /// The body does not fit the route's schema. The first field is the location, such as `body.top_k`.
     #[error("1 validation error:\n  {{'loc': '{0}', 'msg': '{1}'}}")]
     Schema(String, &'static str),
     #[error("{0}")]
@@ -26,12 +26,12 @@ pub enum Refusal {
     Log(#[from] std::io::Error),
 }
 
-impl Refusal {
+impl MockRefusal {
     pub fn field(name: &str, problem: &'static str) -> Self {
         Self::Schema(format!("body.{name}"), problem)
     }
 
-    pub fn reply(&self, engine: Engine, route: Route) -> (StatusCode, Value) {
+    pub fn reply(&self, engine: MockKind, route: MockRoute) -> (StatusCode, Value) {
         let (status, kind, param) = match self {
             Self::Schema(place, _) => (StatusCode::BAD_REQUEST, "Bad Request", Some(place.as_str())),
             Self::Range(_) => (StatusCode::BAD_REQUEST, "BadRequestError", None),
@@ -41,7 +41,9 @@ impl Refusal {
             Self::RenderDisabled => (StatusCode::FORBIDDEN, "PermissionDeniedError", None),
             Self::Log(_) => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", None),
         };
-        let (message, param, code) = (self.to_string(), engine.pick(param, None), status.as_u16());
+        let message = self.to_string();
+        let param = engine.pick(param, None);
+        let code = status.as_u16();
         let openai =
             |kind| json!({"error": {"message": message, "type": kind, "param": param, "code": code}});
         let anthropic = |kind| json!({"type": "error", "error": {"type": kind, "message": message}});

@@ -14,65 +14,70 @@ use hyper::body::{Body, Frame};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::generation::{Generation, Output, Step};
-use super::job::{Job, Route};
-use super::refusal::Refusal;
-use super::{Engine, Mock, Stored, tokens};
+use super::generation::{Generation, GenerationOutput, OutputDelta};
+use super::job::{MockJob, MockRoute};
+use super::refusal::MockRefusal;
+use super::{MockEngine, MockKind, StoredResponse, tokens};
 
 /// Generation waits for a client that is this many events behind.
-const BACKLOG: usize = 16;
+const MAX_UNSENT_EVENTS: usize = 16;
 
-/// The JSON of one route.
-trait Shape: Sync {
-    fn whole(&self, job: &Job, output: &Output) -> Value;
-    /// The events before the first token, for each token, and after the last.
-    fn opening(&self, job: &Job, output: &Output) -> Vec<Value>;
-    fn step(&self, job: &Job, step: &Step) -> Vec<Value>;
-    fn closing(&self, job: &Job, output: &Output) -> Vec<Value>;
+/// Builds the JSON of one route's replies.
+trait ReplyFormat: Sync {
+    /// Returns the body of a reply that is not streamed.
+    fn whole(&self, job: &MockJob, output: &GenerationOutput) -> Value;
+    /// Returns a stream's events before the first token.
+    fn opening(&self, job: &MockJob, output: &GenerationOutput) -> Vec<Value>;
+    /// Returns a stream's events for one step.
+    fn step(&self, job: &MockJob, step: &OutputDelta) -> Vec<Value>;
+    /// Returns a stream's events after the last token.
+    fn closing(&self, job: &MockJob, output: &GenerationOutput) -> Vec<Value>;
 }
 
 /// The body of a streamed reply. Dropping it ends the generation behind it.
-pub struct Events(mpsc::Receiver<Bytes>);
+pub struct EventStream(mpsc::Receiver<Bytes>);
 
-pub async fn whole(mock: &Mock, job: &Job) -> Value {
+pub async fn whole(mock: &MockEngine, job: &MockJob) -> Value {
     let mut generation = Generation::start(mock, job).await;
     while generation.next().await.is_some() {}
     let output = finish(mock, job, generation);
     // A benchmark has no other way to see the first token of a reply that is not streamed.
     let first_token = output.first_token.map(|at| json!({"mock_first_token_us": at.as_microsecond()}));
-    merged(shape(job).whole(job, &output), first_token.into())
+    merged(reply_format(job).whole(job, &output), first_token.into())
 }
 
-pub fn streamed(mock: Arc<Mock>, job: Job) -> Events {
-    Events::written_by(|mut writer| async move {
-        let hung_up = writer.client.clone();
+pub fn streamed(mock: Arc<MockEngine>, job: MockJob) -> EventStream {
+    EventStream::spawn(|mut writer| async move {
+        let client = writer.client.clone();
         let write = async {
-            let (shape, mut generation) = (shape(&job), Generation::start(&mock, &job).await);
-            writer.send(shape.opening(&job, generation.output())).await;
+            let format = reply_format(&job);
+            let mut generation = Generation::start(&mock, &job).await;
+            writer.send(format.opening(&job, generation.output())).await;
             while let Some(step) = generation.next().await {
-                writer.send(shape.step(&job, &step)).await;
+                writer.send(format.step(&job, &step)).await;
             }
-            writer.send(shape.closing(&job, &finish(&mock, &job, generation))).await;
+            writer.send(format.closing(&job, &finish(&mock, &job, generation))).await;
         };
         tokio::select! {
             biased;
-            () = hung_up.closed() => {}
+            () = client.closed() => {}
             () = write => {}
         }
     })
 }
 
-/// On two routes, SGLang 1.0 has answered 200 by the time it checks a stream's values.
-pub fn refused_in_stream(job: &Job, refusal: &Refusal) -> Option<Events> {
+/// Returns a refusal as a stream's events, on the two routes where SGLang 1.0 has already answered 200 by the
+/// time it checks the values.
+pub fn refused_in_stream(job: &MockJob, refusal: &MockRefusal) -> Option<EventStream> {
     let events = match (job.engine, job.route, job.stream) {
-        (Engine::Sglang, Route::Responses, true) => responses::failure(job, &refusal.to_string()),
-        (Engine::Sglang, Route::Messages, true) => messages::failure(job, &refusal.to_string()),
+        (MockKind::Sglang, MockRoute::Responses, true) => responses::failure(job, &refusal.to_string()),
+        (MockKind::Sglang, MockRoute::Messages, true) => messages::failure(job, &refusal.to_string()),
         _ => return None,
     };
-    Some(Events::written_by(|mut writer| async move { writer.send(events).await }))
+    Some(EventStream::spawn(|mut writer| async move { writer.send(events).await }))
 }
 
-/// `object` with the fields of `more`, if that is an object too.
+/// Returns `object` with the fields of `more`, if that is an object too.
 pub fn merged(mut object: Value, more: Value) -> Value {
     if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
         object.extend(more);
@@ -80,40 +85,41 @@ pub fn merged(mut object: Value, more: Value) -> Value {
     object
 }
 
-/// `object` with a null for each of the space-separated `names` that it lacks.
-fn nulls(mut object: Value, names: &str) -> Value {
+/// Returns `object` with a null for each of the space-separated `names` that it lacks.
+fn with_nulls(mut object: Value, names: &str) -> Value {
     for name in names.split_whitespace() {
         object[name] = object[name].take();
     }
     object
 }
 
-fn shape(job: &Job) -> &'static dyn Shape {
+fn reply_format(job: &MockJob) -> &'static dyn ReplyFormat {
     match job.route {
-        Route::Chat | Route::Completions => &completions::Completions,
-        Route::Responses => &responses::Responses,
-        Route::Messages => &messages::Messages,
+        MockRoute::Chat | MockRoute::Completions => &completions::Completions,
+        MockRoute::Responses => &responses::Responses,
+        MockRoute::Messages => &messages::Messages,
     }
 }
 
-/// Comes before the reply's end, so a client that has read it all finds the response stored.
-fn finish(mock: &Mock, job: &Job, mut generation: Generation) -> Output {
+/// Ends the generation, and stores the response where the engine would. This comes before the reply's end, so
+/// that a client that has read it all finds the response stored.
+fn finish(mock: &MockEngine, job: &MockJob, mut generation: Generation) -> GenerationOutput {
     let output = std::mem::take(generation.output());
-    if (job.engine, job.route) == (Engine::Sglang, Route::Responses) && job.body["store"] != false {
+    if (job.engine, job.route) == (MockKind::Sglang, MockRoute::Responses) && job.body["store"] != false {
         let answer = tokens::encode(&output.answer().text).chain([tokens::END]);
         let history = job.prompt.iter().copied().chain(answer).collect();
-        let response = shape(job).whole(job, &output);
-        mock.state().stored.put(job.id.clone(), Stored { response, history });
+        let response = reply_format(job).whole(job, &output);
+        mock.state().stored.put(job.id.clone(), StoredResponse { response, history });
     }
     output
 }
 
-struct Writer {
+struct EventWriter {
     client: mpsc::Sender<Bytes>,
     sent: usize,
 }
 
-impl Writer {
+impl EventWriter {
     async fn send(&mut self, events: Vec<Value>) {
         for mut event in events {
             if event["type"].as_str().is_some_and(|name| name.starts_with("response.")) {
@@ -130,15 +136,15 @@ impl Writer {
     }
 }
 
-impl Events {
-    fn written_by<F: Future<Output = ()> + Send + 'static>(write: impl FnOnce(Writer) -> F) -> Self {
-        let (client, frames) = mpsc::channel(BACKLOG);
-        tokio::spawn(write(Writer { client, sent: 0 }));
+impl EventStream {
+    fn spawn<F: Future<Output = ()> + Send + 'static>(write: impl FnOnce(EventWriter) -> F) -> Self {
+        let (client, frames) = mpsc::channel(MAX_UNSENT_EVENTS);
+        tokio::spawn(write(EventWriter { client, sent: 0 }));
         Self(frames)
     }
 }
 
-impl Body for Events {
+impl Body for EventStream {
     type Data = Bytes;
     type Error = Infallible;
 

@@ -15,7 +15,7 @@ use tempfile::NamedTempFile;
 use tokio::runtime::{Builder, Runtime};
 
 use super::reply::merged;
-use super::{Engine, Options};
+use super::{MockKind, MockOptions};
 use crate::proxy::net;
 
 const CHAT: &str = "/v1/chat/completions";
@@ -23,21 +23,22 @@ const COMPLETIONS: &str = "/v1/completions";
 const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 
-struct Running {
+struct RunningMock {
     address: SocketAddr,
     log: NamedTempFile,
     _runtime: Runtime,
 }
 
-impl Running {
-    fn of(engine: Engine) -> Self {
-        Self::with(Options { engine, ..Options::default() })
+impl RunningMock {
+    fn for_engine(engine: MockKind) -> Self {
+        Self::with_options(MockOptions { engine, ..MockOptions::default() })
     }
 
-    fn with(mut options: Options) -> Self {
+    fn with_options(mut options: MockOptions) -> Self {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(net::bind(([127, 0, 0, 1], 0).into())).unwrap();
-        let (address, log) = (listener.local_addr().unwrap(), NamedTempFile::new().unwrap());
+        let address = listener.local_addr().unwrap();
+        let log = NamedTempFile::new().unwrap();
         options.log = Some(log.path().into());
         runtime.spawn(super::serve(listener, options, std::future::pending()));
         Self { address, log, _runtime: runtime }
@@ -45,19 +46,19 @@ impl Running {
 
     /// POSTs `body`, or GETs without it.
     fn exchange(&self, path: &str, body: Option<&str>) -> (u16, String) {
-        self.on_rank(None, path, body)
+        self.exchange_on_rank(None, path, body)
     }
 
-    fn on_rank(&self, rank: Option<&str>, path: &str, body: Option<&str>) -> (u16, String) {
+    fn exchange_on_rank(&self, rank: Option<&str>, path: &str, body: Option<&str>) -> (u16, String) {
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent();
         let url = format!("http://{}{path}", self.address);
         let mut reply = match body {
             Some(body) => {
-                let post = agent.post(url).header("x-request-id", "r1");
-                rank.iter()
-                    .fold(post, |post, &rank| post.header("x-data-parallel-rank", rank))
-                    .send(body)
-                    .unwrap()
+                let mut post = agent.post(url).header("x-request-id", "r1");
+                if let Some(rank) = rank {
+                    post = post.header("x-data-parallel-rank", rank);
+                }
+                post.send(body).unwrap()
             }
             None => agent.get(url).call().unwrap(),
         };
@@ -79,13 +80,14 @@ impl Running {
 
     /// Sends a request and reads nothing. Dropping the result hangs up.
     fn open(&self, path: &str, fields: Value) -> TcpStream {
-        let (mut client, body) = (TcpStream::connect(self.address).unwrap(), request(fields));
+        let mut client = TcpStream::connect(self.address).unwrap();
+        let body = request(fields);
         write!(client, "POST {path} HTTP/1.1\r\nhost: mock\r\ncontent-length: {}\r\n\r\n{body}", body.len())
             .unwrap();
         client
     }
 
-    fn reaches(&self, metric: &str, value: f64) {
+    fn wait_for_metric(&self, metric: &str, value: f64) {
         let deadline = Instant::now() + Duration::from_secs(30);
         while self.metric(metric) != value {
             assert!(Instant::now() < deadline, "{metric} never reached {value}");
@@ -96,7 +98,7 @@ impl Running {
         serde_json::from_str(fs::read_to_string(&self.log).unwrap().lines().last().unwrap()).unwrap()
     }
 
-    /// The sum of the series with this name.
+    /// Returns the sum of the series with this name.
     fn metric(&self, name: &str) -> f64 {
         let page = self.exchange("/metrics", None).1;
         let series = page.lines().filter(|line| line.starts_with(&format!("{name}{{")));

@@ -13,30 +13,34 @@ pub fn encode(text: &str) -> impl Iterator<Item = Token> {
     text.as_bytes().chunks(4).map(|piece| END + 1 + (xxh3_64(piece) % VOCABULARY) as Token)
 }
 
-/// Every turn of a request, ending where the assistant's answer begins.
+/// Applies the chat template: returns the tokens of every turn, up to where the assistant's answer begins.
 pub fn conversation(body: &Value, turns: &Value) -> Vec<Token> {
     let mut tokens = Vec::new();
-    let mut turn = |role: &str, content: &Value| {
-        tokens.extend(opening(role).chain(encode(&text_of(content))).chain([END]));
+    let mut add_turn = |role: &str, content: &Value| {
+        tokens.extend(turn_header(role).chain(encode(&text_of(content))).chain([END]));
     };
     for preamble in ["system", "instructions", "tools"].map(|name| &body[name]) {
         if !preamble.is_null() {
-            turn("system", preamble);
+            add_turn("system", preamble);
         }
     }
     match turns.as_array() {
-        Some(turns) => turns.iter().for_each(|each| turn(each["role"].as_str().unwrap_or("tool"), each)),
-        None => turn("user", turns),
+        Some(turns) => {
+            for message in turns {
+                add_turn(message["role"].as_str().unwrap_or("tool"), message);
+            }
+        }
+        None => add_turn("user", turns),
     }
-    tokens.extend(opening("assistant"));
+    tokens.extend(turn_header("assistant"));
     tokens
 }
 
-fn opening(role: &str) -> impl Iterator<Item = Token> {
+fn turn_header(role: &str) -> impl Iterator<Item = Token> {
     [START].into_iter().chain(encode(role))
 }
 
-/// Whatever is not text, such as a tool or an image, counts as its JSON.
+/// Returns the text of a message. Whatever is not text, such as a tool or an image, counts as its JSON.
 fn text_of(content: &Value) -> String {
     match content {
         Value::String(text) => text.clone(),

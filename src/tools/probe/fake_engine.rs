@@ -206,7 +206,8 @@ impl FakeEngine {
             mass += odds(score, filtered_at);
             keep
         });
-        // This samples by an exponential race. Each word has a draw, not each rank, so a seed survives a little jitter.
+        // This samples by an exponential race. Each word has a draw, not each rank, so a seed survives a
+        // little jitter.
         let exponentials: Vec<_> = (0..VOCABULARY).map(|_| -draws.f64().ln()).collect();
         let arrival = |&(token, score): &(usize, f64)| exponentials[token] / odds(score, temperature);
         scores.iter().min_by(|a, b| arrival(a).total_cmp(&arrival(b))).unwrap().0

@@ -10,7 +10,8 @@ use super::session::{ProbeSession, SamplingMode};
 /// A question whose answer any model is sure of, so that near-ties are rare.
 const QUESTION: &str = "Which planet is the largest in the solar system?";
 const QUESTION_TOKENS: u64 = 8;
-/// The ids to bias. They lie past the special and single-byte tokens of usual vocabularies, and within the smallest.
+/// The ids to bias. They lie past the special and single-byte tokens of usual vocabularies, and within the
+/// smallest.
 const TOKEN_IDS: [&str; 2] = ["2000", "3000"];
 const BIASED_TOKENS: usize = 4;
 /// A key that appears only in the schema, so a model does not produce it unless the schema is enforced.
@@ -133,8 +134,8 @@ fn ask_question(session: &mut ProbeSession, fields: &Value) -> Result<ProbeReply
     session.send(QUESTION, QUESTION_TOKENS, SamplingMode::Greedy, fields)
 }
 
-/// Finds the first whole word that is neither at an end of `text` nor part of an earlier word. Returns the text
-/// before it, and the word.
+/// Finds the first whole word that is neither at an end of `text` nor part of an earlier word. Returns the
+/// text before it, and the word.
 fn inner_word(text: &str) -> Option<(&str, &str)> {
     let mut start = 0;
     for piece in text.split_inclusive(char::is_whitespace) {

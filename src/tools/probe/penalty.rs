@@ -1,5 +1,5 @@
-//! Tests the three penalties. Greedy text under the strongest reward for repeating is compared with greedy text
-//! under the strongest penalty.
+//! Tests the three penalties. Greedy text under the strongest reward for repeating is compared with greedy
+//! text under the strongest penalty.
 //!
 //! A difference may be a near-tie that fell the other way, so it has to come back, on two prompts.
 //! Equal texts may mean that the penalty had nothing to change, so that is checked as well.
@@ -105,8 +105,8 @@ fn compare(
     Ok(if steady { Comparison::Differs(with_low, with_high) } else { Comparison::Unsteady })
 }
 
-/// Returns whether a working penalty would have changed the greedy `text`: it repeats words, and mild sampling
-/// shows that other tokens came close.
+/// Returns whether a working penalty would have changed the greedy `text`: it repeats words, and mild
+/// sampling shows that other tokens came close.
 fn could_change(session: &mut ProbeSession, prompt: &str, text: &str) -> Result<bool, RequestFailure> {
     let words: Vec<_> = text.split_whitespace().collect();
     if words.len() - words.iter().collect::<HashSet<_>>().len() < MIN_REPEATED_WORDS {

@@ -16,7 +16,8 @@ pub type ChatTransport<'a> = &'a mut dyn FnMut(&Value) -> Result<(StatusCode, By
 
 pub const LIMIT_FIELDS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
 
-/// The fields that fix the sampling mode while another field is tested. Any of them may be refused or dropped.
+/// The fields that fix the sampling mode while another field is tested. Any of them may be refused or
+/// dropped.
 const BASELINE_FIELDS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "stop"];
 const GREETING: &str = "Say hi.";
 
@@ -106,7 +107,8 @@ impl<'a> ProbeSession<'a> {
         Ok(reply)
     }
 
-    /// Sends a greedy request with the fields of each run, and returns whether each gives that run's text again.
+    /// Sends a greedy request with the fields of each run, and returns whether each gives that run's text
+    /// again.
     pub fn reproduces(
         &mut self,
         prompt: &str,

@@ -21,7 +21,7 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     let before = send_questions(stack).await?;
     // SGLang does not reveal its defaults.
     let vllm_engines =
-        (0..before.len()).filter(|&index| stack.engines[index].options.engine == mock::Engine::Vllm);
+        (0..before.len()).filter(|&index| stack.engines[index].options.engine == mock::MockKind::Vllm);
     let busiest = vllm_engines.filter(|&index| before[index] > 0).max_by_key(|&index| before[index]);
     let index = busiest.ok_or("no vLLM engine got a request")?;
     let url = stack.engines[index].url.clone();

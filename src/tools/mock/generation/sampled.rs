@@ -4,34 +4,35 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::{Choice, Finish, Output, Step};
-use crate::tools::mock::job::Job;
+use super::{Choice, FinishReason, GenerationOutput, OutputDelta};
+use crate::tools::mock::job::MockJob;
 use crate::tools::mock::model::Sequence;
 use crate::tools::mock::rank::Rank;
-use crate::tools::mock::{Engine, Mock};
+use crate::tools::mock::{MockEngine, MockKind};
 
 /// How many tokens a thinking answer spends on reasoning.
-const REASONING: usize = 4;
+const REASONING_TOKENS: usize = 4;
 
-pub struct Sampled<'a> {
-    mock: &'a Mock,
-    job: &'a Job,
+pub struct SampledGeneration<'a> {
+    mock: &'a MockEngine,
+    job: &'a MockJob,
     rank: &'a Rank,
     is_waiting: bool,
-    pub output: Output,
-    /// The choice being written; `None` between two.
+    pub output: GenerationOutput,
+    /// The choice that is being generated, or `None` between two choices.
     sequence: Option<Sequence>,
-    /// How much of that choice's text has been handed out.
-    released: usize,
+    /// How many bytes of that choice's text have been sent.
+    sent_len: usize,
 }
 
-impl<'a> Sampled<'a> {
+impl<'a> SampledGeneration<'a> {
     /// Returns when the prompt has been prefilled.
-    pub async fn start(mock: &'a Mock, job: &'a Job) -> Self {
-        let (rank, output) = (&mock.ranks[job.rank], Output::default());
-        rank.state().counters.waiting += 1;
-        let mut sampled = Self { mock, job, rank, is_waiting: true, output, sequence: None, released: 0 };
-        let _turn = rank.prefill.lock().await;
+    pub async fn start(mock: &'a MockEngine, job: &'a MockJob) -> Self {
+        let rank = &mock.ranks[job.rank];
+        let output = GenerationOutput::default();
+        rank.state().counters.waiting_requests += 1;
+        let mut sampled = Self { mock, job, rank, is_waiting: true, output, sequence: None, sent_len: 0 };
+        let _prefill_guard = rank.prefill.lock().await;
         sampled.admit();
         if let Some(rate) = mock.options.prefill_rate {
             let uncached = job.prompt.len() - sampled.output.cached;
@@ -41,19 +42,20 @@ impl<'a> Sampled<'a> {
     }
 
     fn admit(&mut self) {
-        let (job, mut state) = (self.job, self.rank.state());
+        let job = self.job;
+        let mut state = self.rank.state();
         self.is_waiting = false;
-        state.counters.waiting -= 1;
-        state.counters.running += 1;
-        state.counters.held += job.prompt.len();
+        state.counters.waiting_requests -= 1;
+        state.counters.running_requests += 1;
+        state.counters.held_tokens += job.prompt.len();
         let mut prefill = || {
             let cached = state.cache.lookup(&job.salt, &job.prompt);
-            state.counters.prompt += job.prompt.len();
-            state.counters.cached += cached;
+            state.counters.prompt_tokens += job.prompt.len();
+            state.counters.cached_tokens += cached;
             (cached, state.cache.store(&job.salt, &job.prompt) - cached)
         };
         // SGLang 1.0 warms the cache before it forks, so even a cold request reports a hit.
-        if job.engine == Engine::Sglang && job.params.n > 1 {
+        if job.engine == MockKind::Sglang && job.params.n > 1 {
             prefill();
         }
         (self.output.cached, self.output.newly_cached) = prefill();
@@ -63,22 +65,22 @@ impl<'a> Sampled<'a> {
         }
     }
 
-    pub async fn next(&mut self) -> Option<Step> {
+    pub async fn next(&mut self) -> Option<OutputDelta> {
         let mut sequence = self.sequence.take().or_else(|| self.next_choice())?;
         match self.mock.options.token_ms {
-            // Still a point at which the connection can notice a hang-up.
+            // Even without a pause the task must yield, so that the connection can notice a hang-up.
             0 => tokio::task::coop::consume_budget().await,
             pause => tokio::time::sleep(Duration::from_millis(pause)).await,
         }
         let step = self.advance(&mut sequence);
         let mut state = self.rank.state();
-        state.counters.generated += 1;
+        state.counters.generated_tokens += 1;
         match step.finish {
             None => {
                 self.sequence = Some(sequence);
                 return Some(step);
             }
-            Some(Finish::Length) => state.counters.cut_off += 1,
+            Some(FinishReason::Length) => state.counters.cut_off += 1,
             Some(_) => state.counters.stopped += 1,
         }
         // The last token was never fed to the model, so there is nothing to cache for it.
@@ -92,55 +94,63 @@ impl<'a> Sampled<'a> {
             return None;
         }
         self.output.choices.push(Choice::default());
-        self.released = 0;
+        self.sent_len = 0;
         let seed = self.job.params.seed.map(|seed| seed.wrapping_add(index) as u64);
         Some(Sequence::new(&self.job.prompt, seed.map_or_else(Rng::new, Rng::with_seed)))
     }
 
-    fn advance(&mut self, sequence: &mut Sequence) -> Step {
-        let (params, index) = (&self.job.params, self.output.choices.len() - 1);
-        let (word, choice) = (sequence.advance(params), &mut self.output.choices[index]);
+    fn advance(&mut self, sequence: &mut Sequence) -> OutputDelta {
+        let params = &self.job.params;
+        let index = self.output.choices.len() - 1;
+        let word = sequence.advance(params);
+        let choice = &mut self.output.choices[index];
         let count = sequence.generated as i64;
         self.output.generated += 1;
         choice.finish = match word {
-            None => Some(Finish::EndToken),
-            Some(_) => (count == params.max_tokens).then_some(Finish::Length),
+            None => Some(FinishReason::EndToken),
+            Some(_) if count == params.max_tokens => Some(FinishReason::Length),
+            Some(_) => None,
         };
         let word = word.unwrap_or_default();
-        if self.job.thinks && sequence.generated <= REASONING {
-            self.output.reasoned += 1;
+        if self.job.is_thinking && sequence.generated <= REASONING_TOKENS {
+            self.output.reasoning_tokens += 1;
             choice.reasoning.get_or_insert_default().push_str(word);
-            return Step { index, text: word.into(), is_reasoning: true, finish: choice.finish.clone() };
+            return OutputDelta {
+                index,
+                text: word.into(),
+                is_reasoning: true,
+                finish: choice.finish.clone(),
+            };
         }
         choice.text.push_str(word);
         let stops = if count > params.min_tokens { params.stop.as_slice() } else { &[] };
-        let (length, stop) = releasable(&choice.text[self.released..], stops, choice.finish.is_some());
-        let text = choice.text[self.released..][..length].to_owned();
-        self.released += length;
+        let (length, stop) = sendable_len(&choice.text[self.sent_len..], stops, choice.finish.is_some());
+        let text = choice.text[self.sent_len..][..length].to_owned();
+        self.sent_len += length;
         if let Some(stop) = stop {
-            choice.text.truncate(self.released);
-            choice.finish = Some(Finish::StopString(stop.clone()));
+            choice.text.truncate(self.sent_len);
+            choice.finish = Some(FinishReason::StopString(stop.clone()));
         }
-        Step { index, text, is_reasoning: false, finish: choice.finish.clone() }
+        OutputDelta { index, text, is_reasoning: false, finish: choice.finish.clone() }
     }
 }
 
-impl Drop for Sampled<'_> {
+impl Drop for SampledGeneration<'_> {
     fn drop(&mut self) {
         let counters = &mut self.rank.state().counters;
         if self.is_waiting {
-            counters.waiting -= 1;
+            counters.waiting_requests -= 1;
         } else {
-            counters.running -= 1;
-            counters.held -= self.job.prompt.len();
+            counters.running_requests -= 1;
+            counters.held_tokens -= self.job.prompt.len();
         }
     }
 }
 
-/// How much of `pending` may go out, and the stop string that follows that much, if one does.
+/// Returns how many bytes of `pending` may be sent, and the stop string that follows them, if one does.
 /// What could still grow into a stop string is held back until the last token.
-fn releasable<'a>(pending: &str, stops: &'a [String], last: bool) -> (usize, Option<&'a String>) {
+fn sendable_len<'a>(pending: &str, stops: &'a [String], is_last_token: bool) -> (usize, Option<&'a String>) {
     let found = stops.iter().filter_map(|stop| Some((pending.find(stop)?, Some(stop)))).min();
-    let may_grow = |&at: &usize| !last && stops.iter().any(|stop| stop.starts_with(&pending[at..]));
+    let may_grow = |&at: &usize| !is_last_token && stops.iter().any(|stop| stop.starts_with(&pending[at..]));
     found.unwrap_or_else(|| ((0..pending.len()).find(may_grow).unwrap_or(pending.len()), None))
 }

@@ -2,16 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::{Shape, merged, nulls};
-use crate::tools::mock::Engine::{Sglang, Vllm};
-use crate::tools::mock::generation::{Choice, Finish, Output, Step};
-use crate::tools::mock::job::Job;
+use super::{ReplyFormat, merged, with_nulls};
+use crate::tools::mock::MockKind::{Sglang, Vllm};
+use crate::tools::mock::generation::{Choice, FinishReason, GenerationOutput, OutputDelta};
+use crate::tools::mock::job::MockJob;
 
 pub struct Responses;
 
-impl Shape for Responses {
-    fn whole(&self, job: &Job, output: &Output) -> Value {
-        let cut_off = output.answer().finish == Some(Finish::Length);
+impl ReplyFormat for Responses {
+    fn whole(&self, job: &MockJob, output: &GenerationOutput) -> Value {
+        let cut_off = output.answer().finish == Some(FinishReason::Length);
         let finished = json!({
             "status": if cut_off { "incomplete" } else { "completed" },
             "incomplete_details": cut_off.then(|| json!({"reason": "max_output_tokens"})),
@@ -21,23 +21,24 @@ impl Shape for Responses {
         merged(merged(in_progress(job), finished), extra)
     }
 
-    fn opening(&self, job: &Job, _: &Output) -> Vec<Value> {
+    fn opening(&self, job: &MockJob, _: &GenerationOutput) -> Vec<Value> {
         let part = merged(part(""), json!({"logprobs": job.engine.pick(json!([]), Value::Null)}));
-        let mut events = announcements(job);
+        let mut events = start_events(job);
         events
             .push(json!({"type": "response.output_item.added", "output_index": 0, "item": item(job, None)}));
         events.push(part_event(job, "response.content_part.added", json!({"part": part})));
         events
     }
 
-    fn step(&self, job: &Job, step: &Step) -> Vec<Value> {
+    fn step(&self, job: &MockJob, step: &OutputDelta) -> Vec<Value> {
         let event =
             part_event(job, "response.output_text.delta", json!({"delta": step.text, "logprobs": []}));
         if step.text.is_empty() { Vec::new() } else { vec![event] }
     }
 
-    fn closing(&self, job: &Job, output: &Output) -> Vec<Value> {
-        let (answer, response) = (output.answer(), self.whole(job, output));
+    fn closing(&self, job: &MockJob, output: &GenerationOutput) -> Vec<Value> {
+        let answer = output.answer();
+        let response = self.whole(job, output);
         let last =
             if response["status"] == "incomplete" { "response.incomplete" } else { "response.completed" };
         vec![
@@ -49,20 +50,20 @@ impl Shape for Responses {
     }
 }
 
-pub fn failure(job: &Job, message: &str) -> Vec<Value> {
+pub fn failure(job: &MockJob, message: &str) -> Vec<Value> {
     let failed = json!({"status": "failed", "error": {"code": "server_error", "message": message}});
-    let mut events = announcements(job);
+    let mut events = start_events(job);
     events.push(json!({"type": "response.failed", "response": merged(in_progress(job), failed)}));
     events
 }
 
-fn announcements(job: &Job) -> Vec<Value> {
+fn start_events(job: &MockJob) -> Vec<Value> {
     let event = |name| json!({"type": name, "response": in_progress(job)});
     vec![event("response.created"), event("response.in_progress")]
 }
 
-fn in_progress(job: &Job) -> Value {
-    let (body, params) = (&job.body, &job.params);
+fn in_progress(job: &MockJob) -> Value {
+    let MockJob { body, params, .. } = job;
     let response = json!({
         "id": job.id, "object": "response", "created_at": job.created, "model": job.model, "output": [],
         "status": "in_progress", "usage": null, "incomplete_details": null, "parallel_tool_calls": true,
@@ -78,10 +79,10 @@ fn in_progress(job: &Job) -> Value {
                 "metadata": body["metadata"], "reasoning": body["reasoning"], "service_tier": "auto",
                 "max_output_tokens": params.max_tokens,
             });
-            let unused = "max_tool_calls prompt prompt_cache_options prompt_cache_key prompt_cache_retention \
+            let null_fields = "max_tool_calls prompt prompt_cache_options prompt_cache_key prompt_cache_retention \
                 safety_identifier top_logprobs kv_transfer_params ec_transfer_params input_messages \
                 output_messages";
-            nulls(merged(response, resolved), unused)
+            with_nulls(merged(response, resolved), null_fields)
         }
         Sglang => merged(
             response,
@@ -95,11 +96,11 @@ fn in_progress(job: &Job) -> Value {
     }
 }
 
-/// The one message of a response; `answer` is `None` while it is being written.
-fn item(job: &Job, answer: Option<&Choice>) -> Value {
+/// Returns the one message of a response. `answer` is `None` while it is being generated.
+fn item(job: &MockJob, answer: Option<&Choice>) -> Value {
     let status = match answer.map(|answer| &answer.finish) {
         None => "in_progress",
-        Some(Some(Finish::Length)) if job.engine == Vllm => "incomplete",
+        Some(Some(FinishReason::Length)) if job.engine == Vllm => "incomplete",
         Some(_) => "completed",
     };
     json!({
@@ -109,7 +110,7 @@ fn item(job: &Job, answer: Option<&Choice>) -> Value {
     })
 }
 
-fn item_id(job: &Job) -> String {
+fn item_id(job: &MockJob) -> String {
     format!("msg_{}", job.id.trim_start_matches("resp_"))
 }
 
@@ -117,26 +118,27 @@ fn part(text: &str) -> Value {
     json!({"type": "output_text", "text": text, "annotations": [], "logprobs": null})
 }
 
-fn part_event(job: &Job, name: &str, fields: Value) -> Value {
+fn part_event(job: &MockJob, name: &str, fields: Value) -> Value {
     merged(json!({"type": name, "item_id": item_id(job), "output_index": 0, "content_index": 0}), fields)
 }
 
-/// Both engines report cached tokens here whatever their flags say.
-fn usage(job: &Job, output: &Output) -> Value {
+/// Returns the usage. Both engines report cached tokens here whatever their flags say.
+fn usage(job: &MockJob, output: &GenerationOutput) -> Value {
     let newly_cached = job.engine.pick(output.newly_cached, 0);
-    let mut read = json!({"cached_tokens": output.cached, "cache_write_tokens": newly_cached});
-    let mut written = json!({"reasoning_tokens": 0});
+    let mut input_details = json!({"cached_tokens": output.cached, "cache_write_tokens": newly_cached});
+    let mut output_details = json!({"reasoning_tokens": 0});
     if job.engine == Vllm {
-        read = merged(read, json!({"input_tokens_per_turn": [], "cached_tokens_per_turn": []}));
-        written = merged(
-            written,
+        input_details =
+            merged(input_details, json!({"input_tokens_per_turn": [], "cached_tokens_per_turn": []}));
+        output_details = merged(
+            output_details,
             json!({
                 "tool_output_tokens": 0, "output_tokens_per_turn": [], "tool_output_tokens_per_turn": [],
             }),
         );
     }
     json!({
-        "input_tokens": job.prompt.len(), "input_tokens_details": read, "output_tokens": output.generated,
-        "output_tokens_details": written, "total_tokens": job.prompt.len() + output.generated,
+        "input_tokens": job.prompt.len(), "input_tokens_details": input_details, "output_tokens": output.generated,
+        "output_tokens_details": output_details, "total_tokens": job.prompt.len() + output.generated,
     })
 }

@@ -1,11 +1,11 @@
 //! Defaults, limits, the cache, stored responses and hang-ups.
 
-use super::Engine::{Sglang, Vllm};
+use super::MockKind::{Sglang, Vllm};
 use super::*;
 
 #[test]
 fn five_prompts_that_share_160_of_161_tokens_give_805_queries_and_640_hits() {
-    let mock = Running::of(Vllm);
+    let mock = RunningMock::for_engine(Vllm);
     let cached = [0, 1, 2, 3, 4].map(|last| {
         let reply = mock.ask(COMPLETIONS, json!({"prompt": Vec::from_iter((100..260).chain([last]))}));
         reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone()
@@ -19,7 +19,7 @@ fn five_prompts_that_share_160_of_161_tokens_give_805_queries_and_640_hits() {
 
 #[test]
 fn an_answer_that_is_sent_back_hits_the_cache_unless_the_salt_differs() {
-    let mock = Running::of(Sglang);
+    let mock = RunningMock::for_engine(Sglang);
     let first = mock.ask(CHAT, json!({}));
     let user = json!({"role": "user", "content": "Hi"});
     let cached = |salt: Value| {
@@ -37,14 +37,15 @@ fn defaults_and_rewrites_depend_on_the_engine_and_the_route() {
     let defaults = [("top_k", 20.0), ("min_p", 0.1), ("presence_penalty", 1.5), ("max_new_tokens", 12.0)];
     let defaults = Vec::from(defaults.map(|(name, value)| (name.to_owned(), value)));
     let start = |engine| {
-        Running::with(Options {
+        RunningMock::with_options(MockOptions {
             engine,
             defaults: defaults.clone(),
             context_length: 100,
-            ..Options::default()
+            ..MockOptions::default()
         })
     };
-    let (vllm, sglang) = (start(Vllm), start(Sglang));
+    let vllm = start(Vllm);
+    let sglang = start(Sglang);
     #[rustfmt::skip]
     let rows = [
         (&vllm, CHAT, json!({}), json!({"temperature": 1.0, "top_k": 20, "presence_penalty": 1.5, "max_tokens": 12})),
@@ -79,14 +80,15 @@ fn each_engine_refuses_in_its_own_words() {
         (Sglang, json!({"top_k": 0}), "top_k must be -1 (disable) or at least 1, got 0."),
         (Sglang, json!({"presence_penalty": null}), "valid number"),
     ] {
-        let (status, reply) = Running::of(engine).post(CHAT, sent);
+        let (status, reply) = RunningMock::for_engine(engine).post(CHAT, sent);
         assert!(status == 400 && reply.to_string().contains(words), "{status} {reply}");
     }
 }
 
 #[test]
 fn the_log_holds_the_request_as_it_was_sent() {
-    let (mock, body) = (Running::of(Vllm), r#"{ "prompt":"Hi",  "top_p": 0.50 }"#);
+    let mock = RunningMock::for_engine(Vllm);
+    let body = r#"{ "prompt":"Hi",  "top_p": 0.50 }"#;
     mock.exchange(COMPLETIONS, Some(body));
     let line = mock.last_logged();
     assert_eq!([&line["path"], &line["body"], &line["request_id"]], [COMPLETIONS, body, "r1"]);
@@ -97,22 +99,24 @@ fn the_log_holds_the_request_as_it_was_sent() {
 fn a_default_overrides_the_generation_config_file() {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, r#"{"temperature": 0.3, "top_p": 0.5, "do_sample": true}"#).unwrap();
-    let (generation_config, defaults) = (Some(file.path().into()), vec![("top_p".into(), 0.8)]);
-    let mock = Running::with(Options { generation_config, defaults, ..Options::default() });
+    let generation_config = Some(file.path().into());
+    let defaults = vec![("top_p".into(), 0.8)];
+    let mock =
+        RunningMock::with_options(MockOptions { generation_config, defaults, ..MockOptions::default() });
     let ran = &mock.ask("/v1/chat/completions/render", json!({}))["sampling_params"];
     assert_eq!(json!([ran["temperature"], ran["top_p"], ran["top_k"]]), json!([0.3, 0.8, null]));
 }
 
 #[test]
 fn vllm_echoes_resolved_values_and_sglang_the_request() {
-    assert_eq!(Running::of(Vllm).ask(RESPONSES, json!({}))["temperature"], 0.6);
-    assert_eq!(Running::of(Sglang).ask(RESPONSES, json!({}))["temperature"], Value::Null);
+    assert_eq!(RunningMock::for_engine(Vllm).ask(RESPONSES, json!({}))["temperature"], 0.6);
+    assert_eq!(RunningMock::for_engine(Sglang).ask(RESPONSES, json!({}))["temperature"], Value::Null);
 }
 
 #[test]
 fn only_sglang_continues_a_stored_response() {
     for (engine, status) in [(Vllm, 404), (Sglang, 200)] {
-        let mock = Running::of(engine);
+        let mock = RunningMock::for_engine(engine);
         let first = mock.ask(RESPONSES, json!({}));
         let fetched = mock.exchange(&format!("{RESPONSES}/{}", first["id"].as_str().unwrap()), None);
         let next = mock.post(RESPONSES, json!({"previous_response_id": first["id"]}));
@@ -127,12 +131,12 @@ fn only_sglang_continues_a_stored_response() {
 
 #[test]
 fn a_client_that_hangs_up_ends_its_generation() {
-    let mock = Running::with(Options { token_ms: 3_600_000, ..Options::default() });
+    let mock = RunningMock::with_options(MockOptions { token_ms: 3_600_000, ..MockOptions::default() });
     for stream in [true, false] {
         let client = mock.open(CHAT, json!({"stream": stream}));
-        mock.reaches("vllm:num_requests_running", 1.0);
+        mock.wait_for_metric("vllm:num_requests_running", 1.0);
         drop(client);
-        mock.reaches("vllm:num_requests_running", 0.0);
+        mock.wait_for_metric("vllm:num_requests_running", 0.0);
     }
     assert_eq!(mock.metric("vllm:request_success_total"), 0.0);
 }

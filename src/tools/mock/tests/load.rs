@@ -1,6 +1,6 @@
 //! Ranks, prefill that takes time, and the engine model.
 
-use super::Engine::{Sglang, Vllm};
+use super::MockKind::{Sglang, Vllm};
 use super::*;
 
 fn cached(reply: &str) -> Value {
@@ -14,10 +14,10 @@ fn each_rank_has_its_own_cache_and_takes_its_turn_unless_one_is_named() {
         (Sglang, r#"{dp_rank="1",engine_type="unified",model_name="mock",mode="device_hit"} 96.0"#),
     ];
     for (engine, line) in hits {
-        let mock = Running::with(Options { engine, ranks: 2, ..Options::default() });
+        let mock = RunningMock::with_options(MockOptions { engine, ranks: 2, ..MockOptions::default() });
         let body = json!({"prompt": Vec::from_iter(100..133)}).to_string();
         let found = [Some("1"), Some("1"), Some("1"), None, None, None]
-            .map(|rank| cached(&mock.on_rank(rank, COMPLETIONS, Some(&body)).1));
+            .map(|rank| cached(&mock.exchange_on_rank(rank, COMPLETIONS, Some(&body)).1));
         assert_eq!(found, [0, 32, 32, 0, 32, 32]);
         assert!(mock.exchange("/metrics", None).1.contains(line));
     }
@@ -31,38 +31,37 @@ fn a_rank_that_does_not_exist_is_refused() {
         (Sglang, "-1", 400, "routed_dp_rank=-1 out of range [0, 2)"),
         (Sglang, "x", 400, "must be an integer, got 'x'"),
     ] {
-        let mock = Running::with(Options { engine, ranks: 2, ..Options::default() });
-        let reply = mock.on_rank(Some(rank), CHAT, Some(&request(json!({}))));
+        let mock = RunningMock::with_options(MockOptions { engine, ranks: 2, ..MockOptions::default() });
+        let reply = mock.exchange_on_rank(Some(rank), CHAT, Some(&request(json!({}))));
         assert!(reply.0 == status && reply.1.contains(words), "{reply:?}");
     }
 }
 
 #[test]
 fn requests_wait_behind_a_slow_prefill_until_its_client_hangs_up() {
-    let mock = Running::with(Options { prefill_rate: Some(1), ..Options::default() });
+    let mock = RunningMock::with_options(MockOptions { prefill_rate: Some(1), ..MockOptions::default() });
     let long = json!({"prompt": "long".repeat(3600)});
     let first = mock.open(COMPLETIONS, long.clone());
-    mock.reaches("vllm:num_requests_running", 1.0);
-    let (second, _short) = (mock.open(COMPLETIONS, long), {
-        mock.reaches("vllm:num_requests_waiting", 1.0);
-        mock.open(COMPLETIONS, json!({"stream": true}))
-    });
-    mock.reaches("vllm:num_requests_waiting", 2.0);
+    mock.wait_for_metric("vllm:num_requests_running", 1.0);
+    let second = mock.open(COMPLETIONS, long);
+    mock.wait_for_metric("vllm:num_requests_waiting", 1.0);
+    let _short = mock.open(COMPLETIONS, json!({"stream": true}));
+    mock.wait_for_metric("vllm:num_requests_waiting", 2.0);
     drop(second);
-    mock.reaches("vllm:num_requests_waiting", 1.0);
+    mock.wait_for_metric("vllm:num_requests_waiting", 1.0);
     assert_eq!(mock.metric("vllm:generation_tokens_total"), 0.0);
     drop(first);
-    mock.reaches("vllm:request_success_total", 1.0);
+    mock.wait_for_metric("vllm:request_success_total", 1.0);
 }
 
-fn at_speed(engine: Engine, speed: f64) -> Running {
+fn at_speed(engine: MockKind, speed: f64) -> RunningMock {
     let block_size = 16.try_into().ok();
-    Running::with(Options {
+    RunningMock::with_options(MockOptions {
         engine,
         speed: Some(speed),
         cache_tokens: 16_000,
         block_size,
-        ..Options::default()
+        ..MockOptions::default()
     })
 }
 
@@ -74,8 +73,9 @@ fn at_speed_an_answer_has_exactly_its_length_in_few_events_and_its_prompt_is_cac
     assert_eq!(stream.matches(" the").count(), 2000);
     assert!(stream.matches("data: ").count() < 1000 && stream.contains(r#""finish_reason":"length""#));
 
-    let (asked, whole, answered) =
-        (jiff::Timestamp::now(), mock.ask(COMPLETIONS, ask), jiff::Timestamp::now());
+    let asked = jiff::Timestamp::now();
+    let whole = mock.ask(COMPLETIONS, ask);
+    let answered = jiff::Timestamp::now();
     let first_token = whole["mock_first_token_us"].as_i64().unwrap();
     // A step takes at least 6 ms. These are lower bounds, which a busy machine cannot break.
     assert!(first_token - asked.as_microsecond() >= 6000 / 50);
@@ -100,9 +100,9 @@ fn at_speed_a_request_waits_for_memory_and_a_hang_up_frees_it() {
         let ask =
             |stream| json!({"prompt": [7, 8], "max_tokens": 11_998, "ignore_eos": true, "stream": stream});
         let first = mock.open(COMPLETIONS, ask(true));
-        mock.reaches(usage, 0.75);
+        mock.wait_for_metric(usage, 0.75);
         let second = mock.open(COMPLETIONS, ask(false));
-        mock.reaches(waiting, 1.0);
+        mock.wait_for_metric(waiting, 1.0);
         if engine == Sglang {
             let loads: Value =
                 serde_json::from_str(&mock.exchange("/v1/loads?include=core", None).1).unwrap();
@@ -112,9 +112,9 @@ fn at_speed_a_request_waits_for_memory_and_a_hang_up_frees_it() {
             );
         }
         drop(first);
-        mock.reaches(waiting, 0.0);
+        mock.wait_for_metric(waiting, 0.0);
         assert_eq!(mock.metric(running), 1.0);
         drop(second);
-        mock.reaches(usage, 0.0);
+        mock.wait_for_metric(usage, 0.0);
     }
 }

@@ -2,16 +2,16 @@
 
 use std::collections::HashSet;
 
-use super::Engine::{Sglang, Vllm};
+use super::MockKind::{Sglang, Vllm};
 use super::*;
 
-fn text(mock: &Running, fields: Value) -> String {
+fn text(mock: &RunningMock, fields: Value) -> String {
     mock.ask(CHAT, fields)["choices"][0]["message"]["content"].as_str().unwrap().into()
 }
 
 #[test]
 fn greedy_settings_repeat_and_a_high_temperature_varies() {
-    for mock in [Vllm, Sglang].map(Running::of) {
+    for mock in [Vllm, Sglang].map(RunningMock::for_engine) {
         let greedy = text(&mock, json!({"temperature": 0}));
         for narrow in
             [json!({"temperature": 0}), json!({"top_k": 1}), json!({"top_p": 0.001}), json!({"min_p": 1})]
@@ -24,7 +24,7 @@ fn greedy_settings_repeat_and_a_high_temperature_varies() {
 
 #[test]
 fn a_seed_repeats_and_its_choices_differ() {
-    let mock = Running::of(Vllm);
+    let mock = RunningMock::for_engine(Vllm);
     let choices = || mock.ask(CHAT, json!({"temperature": 1.2, "seed": 7, "n": 2}))["choices"].take();
     assert_eq!(choices(), choices());
     assert_ne!(choices()[0]["message"], choices()[1]["message"]);
@@ -32,7 +32,7 @@ fn a_seed_repeats_and_its_choices_differ() {
 
 #[test]
 fn each_penalty_widens_the_choice_of_words() {
-    let mock = Running::of(Vllm);
+    let mock = RunningMock::for_engine(Vllm);
     let distinct = |penalty| {
         let fields = merged(json!({"temperature": 0, "max_tokens": 40, "ignore_eos": true}), penalty);
         text(&mock, fields).split_whitespace().collect::<HashSet<_>>().len()
@@ -44,7 +44,7 @@ fn each_penalty_widens_the_choice_of_words() {
 
 #[test]
 fn an_answer_ends_by_itself_unless_told_not_to() {
-    let mock = Running::of(Vllm);
+    let mock = RunningMock::for_engine(Vllm);
     let length = |fields| {
         let reply = mock.ask(CHAT, merged(json!({"temperature": 0, "max_tokens": 200}), fields));
         reply["usage"]["completion_tokens"].as_u64().unwrap()
@@ -56,7 +56,7 @@ fn an_answer_ends_by_itself_unless_told_not_to() {
 
 #[test]
 fn a_stop_string_that_spans_tokens_never_reaches_the_client() {
-    let mock = Running::of(Vllm);
+    let mock = RunningMock::for_engine(Vllm);
     let full = text(&mock, json!({"temperature": 0}));
     let (before, stop) = (&full[..10], &full[10..19]);
     assert_eq!(text(&mock, json!({"temperature": 0, "stop": stop})), before);
@@ -70,7 +70,7 @@ fn a_stop_string_that_spans_tokens_never_reaches_the_client() {
 #[test]
 fn thinking_puts_the_first_tokens_in_the_engines_reasoning_field() {
     for (engine, field) in [(Vllm, "reasoning"), (Sglang, "reasoning_content")] {
-        let mock = Running::of(engine);
+        let mock = RunningMock::for_engine(engine);
         let full = text(&mock, json!({"temperature": 0}));
         let reply =
             mock.ask(CHAT, json!({"temperature": 0, "chat_template_kwargs": {"enable_thinking": true}}));

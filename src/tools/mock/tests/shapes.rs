@@ -7,28 +7,28 @@ use super::*;
 
 #[test]
 fn vllm_replies_have_the_captured_shapes() {
-    assert_eq!(replay_captures_of(Engine::Vllm), 29);
+    assert_eq!(replay_captures_of(MockKind::Vllm), 29);
 }
 
 #[test]
 fn sglang_replies_have_the_captured_shapes() {
-    assert_eq!(replay_captures_of(Engine::Sglang), 25);
+    assert_eq!(replay_captures_of(MockKind::Sglang), 25);
 }
 
-/// Returns how many there were.
-fn replay_captures_of(engine: Engine) -> usize {
+/// Replays every capture of `engine`, and returns how many there were.
+fn replay_captures_of(engine: MockKind) -> usize {
     let folder =
         Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures").join(engine.pick("vllm", "sglang"));
     let mut paths = Vec::from_iter(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()));
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "http"));
     for path in &paths {
         let name = path.file_name().unwrap().to_str().unwrap();
-        let mock = Running::with(Options {
+        let mock = RunningMock::with_options(MockOptions {
             engine,
             models: vec!["m".into(), "HuggingFaceTB/SmolLM2-135M-Instruct".into()],
             no_cache_report: name.contains("default-flags") || name.contains("without_cache_report"),
             no_render: name.contains("render-disabled"),
-            ..Options::default()
+            ..MockOptions::default()
         });
         replay(&mock, name, &fs::read_to_string(path).unwrap());
     }
@@ -36,7 +36,7 @@ fn replay_captures_of(engine: Engine) -> usize {
 }
 
 /// A capture is the request in lines that start with `>`, the reply's head, a blank line and its body.
-fn replay(mock: &Running, name: &str, capture: &str) {
+fn replay(mock: &RunningMock, name: &str, capture: &str) {
     let (head, real) = capture.split_once("\n\n").unwrap();
     let sent = Vec::from_iter(head.lines().filter_map(|line| line.strip_prefix("> ")));
     let real_status = head.lines().nth(sent.len()).unwrap().split(' ').nth(1).unwrap().parse().unwrap();
@@ -50,7 +50,7 @@ fn replay(mock: &Running, name: &str, capture: &str) {
     assert_eq!((status, outline(&reply)), (real_status, outline(real)), "{name}");
 }
 
-/// A line for each line of the reply; a run of like events counts as one.
+/// Returns the shape of each event of a reply. A run of events with the same shape counts as one.
 fn outline(reply: &str) -> Vec<String> {
     let line = |line: &str| match serde_json::from_str(line.trim_start_matches("data: ")) {
         Ok(value) => shape(&value),
