@@ -20,6 +20,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::core::wire::is_control_or_bidi;
+use crate::proxy::telemetry::{FlushOnDrop, LogArgs, print_error};
 
 /// A gateway for vLLM and SGLang: what you asked for is what ran, or you are told.
 #[derive(Parser)]
@@ -68,8 +69,9 @@ type Ran = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs the `tokenweir` command with this process's arguments.
 pub fn run() -> ExitCode {
+    let _flush_log = FlushOnDrop;
     let ran: Ran = match Cli::parse().command {
-        Command::Demo(args) => demo::run(args),
+        Command::Demo(args) => run_demo(args),
         Command::Init(args) => init::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
@@ -86,10 +88,16 @@ pub fn run() -> ExitCode {
         Ok(Exit::Fine) => ExitCode::SUCCESS,
         Ok(Exit::Findings) => ExitCode::from(1),
         Err(error) => {
-            eprintln!("error: {error}");
+            print_error(error);
             ExitCode::from(2)
         }
     }
+}
+
+/// The demo runs a gateway in this process, whose log would come between the scenes.
+fn run_demo(args: demo::Args) -> Ran {
+    LogArgs::default().init_if_requested()?;
+    demo::run(args)
 }
 
 fn completions(shell: clap_complete::Shell) -> Ran {
@@ -109,6 +117,11 @@ fn print(text: impl std::fmt::Display) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }
+}
+
+/// Writes one line that is no part of the result to stderr. A closed pipe there is no error.
+fn print_note(line: impl std::fmt::Display) {
+    writeln!(io::stderr(), "{}", line.to_string().replace(is_control_or_bidi, " ")).ok();
 }
 
 /// Text from a client or an engine must not steer the terminal.

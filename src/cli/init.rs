@@ -17,11 +17,10 @@ use http::StatusCode;
 use self::draft::ConfigDraft;
 use self::pools::BackendGroup;
 use self::text::{escape_invisible, quoted};
-use super::{Exit, Ran, block_on, files, print};
+use super::{Exit, Ran, block_on, files, print, print_note};
 use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
 use crate::proxy::backends::{BackendInfo, look};
 use crate::proxy::net::HttpClient;
-use crate::proxy::telemetry::say;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -69,7 +68,7 @@ pub fn run(args: Args) -> Ran {
             }
         }
         for why in &left_out {
-            say(format_args!("finding: {}", escape_invisible(why)));
+            print_note(format_args!("finding: {}", escape_invisible(why)));
         }
         if reachable.is_empty() {
             return Err("no backend could be read, so nothing was written".into());
@@ -86,10 +85,10 @@ pub fn run(args: Args) -> Ran {
         }
         let findings = findings(&config, &groups);
         for note in &draft.notes {
-            say(format_args!("note: {}", escape_invisible(note)));
+            print_note(format_args!("note: {}", escape_invisible(note)));
         }
         for finding in &findings {
-            say(format_args!("finding: {}", escape_invisible(finding)));
+            print_note(format_args!("finding: {}", escape_invisible(finding)));
         }
         if let Some(path) = file.map(Path::display) {
             print(format_args!(

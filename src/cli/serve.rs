@@ -48,6 +48,8 @@ pub struct Args {
     /// Reload when the configuration, or a file that it names, changes
     #[arg(long, requires = "config")]
     watch: bool,
+    #[command(flatten)]
+    log: crate::proxy::telemetry::LogArgs,
 }
 
 /// A gateway that has had its first look at the backends.
@@ -60,6 +62,7 @@ pub struct Running {
 }
 
 pub fn run(args: Args) -> Ran {
+    args.log.init()?;
     let flags = Overrides {
         backends: args.backends,
         listen: args.listen,

@@ -16,6 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn tokenweir(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tokenweir"));
     command.args(args).env("KEY_A", "secret-a").env("KEY_B", "secret-b").stdin(Stdio::null());
+    command.env_remove("RUST_LOG");
     command
 }
 

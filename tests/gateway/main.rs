@@ -11,6 +11,7 @@ mod faults;
 mod harness;
 mod init;
 mod learning;
+mod logging;
 mod parsers;
 mod passing;
 mod readme;

@@ -12,6 +12,7 @@ use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use super::activity::Activity;
 use super::connection::{self, Handler};
@@ -44,6 +45,7 @@ const MAX_SURPLUS: usize = 128;
 /// The kernel lowers it to `somaxconn`.
 const BACKLOG: u32 = 8192;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const ACCEPT_ERROR_INTERVAL: Duration = Duration::from_secs(10);
 /// For the log, looks at backends, the admin port and surplus connections.
 const OTHER_FILES: u64 = 512;
 
@@ -89,12 +91,19 @@ pub async fn serve_until(
         tasks.spawn(connection::serve(socket, activity, handle.clone()));
     };
     let mut stop = pin!(stop);
+    let mut accept_errors = AcceptErrorLog::default();
     loop {
         tokio::select! {
             accepted = listener.accept(), if surplus.len() < MAX_SURPLUS => match accepted {
-                Ok((socket, _)) => take(socket, &mut admitted, &mut surplus),
+                Ok((socket, peer)) => {
+                    tracing::debug!(%peer, "accepted a connection");
+                    take(socket, &mut admitted, &mut surplus);
+                }
                 // Out of file descriptors, most likely: wait for one instead of spinning.
-                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+                Err(error) => {
+                    accept_errors.log(&listener, &error);
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
             },
             // A broken connection is the client's affair; its request leaves its own record.
             Some(_) = admitted.join_next() => {}
@@ -122,4 +131,23 @@ pub async fn serve_until(
     drop((admitted, surplus));
     // HTTP/2 requests are tasks of their own, which end a moment after their connection.
     all_gone.recv().await;
+}
+
+/// Logs at most one failure to accept in each [`ACCEPT_ERROR_INTERVAL`], with the number since the last line.
+#[derive(Default)]
+struct AcceptErrorLog {
+    last_logged: Option<Instant>,
+    failures: u64,
+}
+
+impl AcceptErrorLog {
+    fn log(&mut self, listener: &TcpListener, error: &io::Error) {
+        self.failures += 1;
+        if self.last_logged.is_some_and(|logged| logged.elapsed() < ACCEPT_ERROR_INTERVAL) {
+            return;
+        }
+        let address = listener.local_addr().ok().map(tracing::field::display);
+        tracing::warn!(address, failures = self.failures, "cannot accept a connection: {error}");
+        *self = Self { last_logged: Some(Instant::now()), failures: 0 };
+    }
 }
