@@ -3,9 +3,9 @@
 
 mod fingerprint;
 mod load;
-mod mirror;
 mod options;
 mod policy;
+mod prefix_index;
 mod queue;
 mod scheduler;
 mod shared;
@@ -14,7 +14,7 @@ mod targets;
 pub use fingerprint::Fingerprint;
 pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};
 pub use policy::RouteReason;
-pub use scheduler::{Arrival, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason};
+pub use scheduler::{Arrival, BackendCache, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason};
 pub use targets::BackendId;
 
 /// One request, from its arrival to its end. An earlier one is less.

@@ -278,6 +278,15 @@ impl Field {
         self.support != Support::Ignored && self.names.iter().chain(&self.count_at).any(|read| read == name)
     }
 
+    /// Returns where the engine looks for a default, in order, when the field is absent or is `null`.
+    pub fn default_layers(&self, null: bool) -> &[DefaultsLayer] {
+        match self.null {
+            Null::Neutral if null => &[],
+            Null::Model if null => &[DefaultsLayer::Model],
+            _ => &self.default,
+        }
+    }
+
     pub fn has_builtin(&self) -> bool {
         self.builtin.is_some()
     }

@@ -90,10 +90,10 @@ impl EngineSettings {
 
     /// What the engine takes when a request leaves the field out, or has `null` there.
     pub fn default(&self, param: Param, field: &Field, null: bool) -> Option<KnownValue> {
-        let (layers, builtin) = match field.null {
-            Null::Neutral if null => (&[][..], Some(param.neutral())),
-            Null::Model if null => (&[Layer::Model][..], Some(param.neutral())),
-            _ => (&field.default[..], field.builtin(param)),
+        let layers = field.default_layers(null);
+        let builtin = match field.null {
+            Null::Neutral | Null::Model if null => Some(param.neutral()),
+            _ => field.builtin(param),
         };
         let mut evidence = if layers.is_empty() { Evidence::Declared } else { Evidence::Probed };
         for layer in layers {

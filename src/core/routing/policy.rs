@@ -97,7 +97,7 @@ impl<'s> Survey<'s> {
         // The requests of the targets that have settled in, and how many those are.
         let (mut requests, mut settled) = (0.0, 0.0);
         for target in targets.among(&arrival.eligible) {
-            let depth = target.mirror.depth(&arrival.prompt, guess);
+            let depth = target.prefix_index.depth(&arrival.prompt, guess);
             guess = if offers.is_empty() { depth } else { guess.min(depth) };
             let (in_flight, weight) = (target.load.in_flight as f64, 1.0 - target.freshness(now));
             (requests, settled) = (requests + weight * in_flight, settled + weight);
@@ -152,7 +152,7 @@ impl<'s> Survey<'s> {
         let all = prompt.blocks.len();
         // A cache with room loses nothing, as if its next victim were older than any.
         let uptime = moment.now.as_secs_f64() + 1.0;
-        let staleness = |offer: &Offer| offer.target.mirror.staleness(moment.now).unwrap_or(uptime);
+        let staleness = |offer: &Offer| offer.target.prefix_index.eviction_age(moment.now).unwrap_or(uptime);
         let stalest = self.offers.iter().map(staleness).fold(1e-3, f64::max);
         let care = if moment.is_overdue { OVERDUE_CARE } else { 1.0 };
         let is_shared = moment.shared > 0 && moment.shared >= deepest;
@@ -168,7 +168,7 @@ impl<'s> Survey<'s> {
             let youth = 1.0 - staleness(offer) / stalest;
             let to_others = STALL * offer.in_flight + youth;
             offer.cost = (offer.target.load.pending() + offer.target.claimed_in(moment.pass)) as f64
-                + uncached * (RECOMPUTE + CROWDING * offer.target.mirror.usage() + care * to_others)
+                + uncached * (RECOMPUTE + CROWDING * offer.target.prefix_index.usage() + care * to_others)
                 + PER_REQUEST * offer.in_flight
                 + if depth < deepest { LEAVING } else { 0.0 };
         }

@@ -13,6 +13,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use lru::LruCache;
 
+use super::prefix_index::PrefixIndex;
 use super::queue::Queue;
 use super::shared::SharedPrefixes;
 use super::targets::{TargetId, Targets};
@@ -32,6 +33,10 @@ pub struct Scheduler {
     /// Something has happened that may let a request leave the queue.
     stirred: bool,
     peers_unsynced: bool,
+    /// The requests that wait in other schedulers, and their bytes.
+    waiting_elsewhere: (usize, u64),
+    /// The latest time that the caller has given.
+    now: Duration,
     /// These only count up.
     arrivals: u64,
     placements: u64,
@@ -89,6 +94,12 @@ pub enum RequestEnd {
     Served { prompt: Option<u64>, cached: Option<u64> },
 }
 
+/// What is believed of one backend's prefix cache, on its way from one scheduler to another.
+pub struct BackendCache {
+    /// One index for each data-parallel rank.
+    indexes: Vec<PrefixIndex>,
+}
+
 struct Request {
     arrival: Arrival,
     since: Duration,
@@ -117,6 +128,8 @@ impl Scheduler {
             densities: LruCache::sparse(MAX_MODELS),
             stirred: false,
             peers_unsynced: false,
+            waiting_elsewhere: (0, 0),
+            now: Duration::ZERO,
             arrivals: 0,
             placements: 0,
             pass: 1,

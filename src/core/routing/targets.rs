@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::load::Load;
-use super::mirror::Mirror;
+use super::prefix_index::PrefixIndex;
 
 const MAX_RANKS: usize = 256;
 /// On ketama's ring, which goes round without end.
@@ -54,7 +54,7 @@ pub struct Target {
     pub id: TargetId,
     /// Tells it from an earlier target of its name, whose requests may still be open.
     pub serial: u64,
-    pub mirror: Mirror,
+    pub prefix_index: PrefixIndex,
     pub load: Load,
     /// The number of its last placement, and of the last with a shared prefix, so that targets take turns.
     pub last_chosen: u64,
@@ -120,7 +120,7 @@ impl Targets {
             backend.ranks.push(Target {
                 id: TargetId { backend: id, rank: rank as u16 },
                 serial: self.made,
-                mirror: Mirror::new(),
+                prefix_index: PrefixIndex::new(),
                 load: Load::default(),
                 last_chosen: 0,
                 last_spread: 0,

@@ -11,6 +11,9 @@ use strum::{Display, IntoStaticStr};
 use crate::core::config::Source;
 use crate::core::engine::{EngineSettings, Evidence, KnownValue, Param, Route, Value};
 
+/// The parameters that do nothing under greedy sampling.
+pub(super) const FILTERS: [Param; 3] = [Param::TopP, Param::TopK, Param::MinP];
+
 /// The ten core parameters, and any other that the client or a rule set. Copies share them, and the texts made of them,
 /// until one is changed.
 #[derive(Clone, Debug)]
@@ -45,6 +48,9 @@ pub struct ParamDecision {
     /// What the shadow rules would have made of it, if that differs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub would: Option<Would>,
+    /// Whether the effective value comes from defaults that the engine was started with, which a restart can change.
+    #[serde(skip)]
+    pub from_engine_defaults: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
@@ -159,6 +165,43 @@ impl Params {
     /// Nothing reached a sampler, so nothing is effective.
     pub fn nothing_ran(&mut self) {
         self.change().values_mut().for_each(ParamDecision::forget);
+    }
+
+    /// Makes unknown every effective value that rests on the engine's defaults or limits, for a
+    /// backend that may have restarted since they were read.
+    ///
+    /// What was requested and sent stays. So do the effective values that follow from what was sent,
+    /// that are built into the engine's version, or that the engine confirmed for this request.
+    pub fn forget_engine_defaults(&mut self) {
+        let is_confirmed = |decision: &ParamDecision| decision.evidence == Evidence::Confirmed;
+        for decision in self.change().values_mut() {
+            let is_limited = matches!(decision.rewrite, Some(Rewrite::Cap | Rewrite::Context));
+            if (decision.from_engine_defaults || is_limited) && !is_confirmed(decision) {
+                decision.forget();
+            }
+        }
+        // The temperature decides whether the filters act, so they are worked out again.
+        let temperature = self.number(Param::Temperature);
+        let temperature_evidence = self.entry(Param::Temperature).evidence;
+        for param in FILTERS {
+            let filter = self.entry(param);
+            let is_neutral_by_itself =
+                filter.effective == Some(param.neutral()) && filter.rewrite != Some(Rewrite::Greedy);
+            if is_confirmed(filter) {
+                continue;
+            }
+            if is_neutral_by_itself {
+                if filter.rewrite == Some(Rewrite::BeamSearch) {
+                    // A greedy default may have lent it its own evidence.
+                    filter.evidence = Evidence::Sent;
+                }
+            } else if temperature.is_none() {
+                filter.forget();
+            } else if temperature == Some(0.0) {
+                filter.rewrite_to(param.neutral(), Rewrite::Greedy);
+                filter.evidence = temperature_evidence;
+            }
+        }
     }
 
     pub(super) fn refuse(&mut self, culprit: Option<Param>) {

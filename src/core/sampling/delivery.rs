@@ -60,6 +60,7 @@ impl PlanBuilder<'_> {
             decision.default =
                 displaced.filter(|default| meant.as_ref().is_some_and(|meant| meant != *default)).cloned();
         } else if !delivered {
+            decision.from_engine_defaults = !field.default_layers(asked.null || silent).is_empty();
             self.fall_back(param, asked, fallback, decision)?;
         }
         if let Some(name) =
@@ -127,7 +128,10 @@ impl PlanBuilder<'_> {
                 self.place(param, field, sent.as_ref());
                 let evidence = if sent.is_some() { Evidence::Sent } else { self.fallback_evidence(param) };
                 decision.know(Some(KnownValue { value: field.meaning(param, value), evidence }));
-                (decision.sent, decision.source, decision.action) = (sent, *source, Some(*action));
+                decision.from_engine_defaults = sent.is_none() && !field.default_layers(false).is_empty();
+                decision.sent = sent;
+                decision.source = *source;
+                decision.action = Some(*action);
                 Ok(true)
             }
             Err(_) if runs_anyway && !offer.heard => Ok(false),
@@ -226,6 +230,7 @@ impl PlanBuilder<'_> {
         }
         let Some(sent) = decision.sent.clone() else {
             decision.know(self.settings.default(param, field, false));
+            decision.from_engine_defaults = !field.default_layers(false).is_empty();
             return Ok(());
         };
         self.check_range(param, name, &sent)?;

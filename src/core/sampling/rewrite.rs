@@ -1,11 +1,11 @@
 //! What the engine makes of the parameters together: its silent rewrites, and the rules between fields.
 
+use super::decision::FILTERS;
 use super::{Action, PlanBuilder, Rewrite, Stop, WarningCode};
 use crate::core::config::Source;
 use crate::core::engine::{Cap, Cause, Evidence, Failure, Param, Value};
 use crate::core::wire::json::Json;
 
-const FILTERS: [Param; 3] = [Param::TopP, Param::TopK, Param::MinP];
 /// All that vLLM's beam search takes from a request.
 const BEAM: [Param; 8] = [
     Param::Temperature,
@@ -112,7 +112,9 @@ impl PlanBuilder<'_> {
             self.defeat(param, "use_beam_search")?;
             if certain {
                 let decision = self.plan.params.entry(param);
-                (decision.effective, decision.evidence) = (before.effective, Evidence::Sent);
+                decision.effective = before.effective;
+                decision.evidence = Evidence::Sent;
+                decision.from_engine_defaults = false;
                 decision.rewrite_to(param.neutral(), Rewrite::BeamSearch);
                 if before.source == Source::Client && decision.rewrite.is_some() {
                     self.plan.warnings.push(

@@ -1,5 +1,6 @@
 mod conformance;
 mod field_reports;
+mod forgotten_defaults;
 mod modes;
 mod remembered;
 mod side_doors;

@@ -50,7 +50,10 @@ impl Scheduler {
         // It is refused only if it really has to wait.
         self.stirred = true;
         self.release(now);
-        if self.queue.len() > self.options.max_requests || self.queue.bytes() > self.options.max_bytes {
+        let (requests_elsewhere, bytes_elsewhere) = self.waiting_elsewhere;
+        if self.queue.len().saturating_add(requests_elsewhere) > self.options.max_requests
+            || self.queue.bytes().saturating_add(bytes_elsewhere) > self.options.max_bytes
+        {
             self.shed(ticket, ShedReason::Full);
         }
         ticket
@@ -60,7 +63,7 @@ impl Scheduler {
     pub fn adopt(&mut self, now: Duration, arrival: Arrival, rank: u16) -> Option<Ticket> {
         self.catch_up(now);
         let target = TargetId { backend: *arrival.eligible.first()?, rank };
-        let depth = self.targets.get(target)?.mirror.depth(&arrival.prompt, 0);
+        let depth = self.targets.get(target)?.prefix_index.depth(&arrival.prompt, 0);
         let (ticket, tokens_per_byte) = (self.next_ticket(), self.tokens_per_byte(arrival.model));
         self.requests.insert(ticket, Request { arrival, since: now, tokens_per_byte, shared: 0, sent: None });
         self.place(
@@ -73,8 +76,11 @@ impl Scheduler {
     }
 
     pub fn first_token(&mut self, now: Duration, ticket: Ticket) {
-        let Some(sent) = self.requests.get(&ticket).and_then(|request| request.sent) else { return };
+        let Some(Request { arrival, sent: Some(sent), .. }) = self.requests.get(&ticket) else { return };
         if let Some(target) = self.targets.get(sent.target) {
+            if target.serial == sent.serial {
+                target.prefix_index.confirm(&arrival.prompt);
+            }
             target.load.prefilled(now, ticket);
             self.settle(sent.target.backend);
         }
@@ -89,11 +95,14 @@ impl Scheduler {
             return;
         };
         let (prompt, blocks) = (&arrival.prompt, arrival.prompt.blocks.len());
-        target.mirror.unpin(prompt, if ending == RequestEnd::Unserved { 0 } else { blocks }, now);
+        if ending != RequestEnd::Unserved {
+            target.prefix_index.confirm(prompt);
+        }
+        target.prefix_index.unpin(prompt, now);
         if let RequestEnd::Served { prompt: tokens, cached } = ending {
             target.load.prefilled(now, ticket);
             if let Some(cached) = cached.filter(|_| tokens.is_some()) {
-                target.mirror.correct(prompt, sent.placement.predicted(tokens), cached);
+                target.prefix_index.correct(prompt, sent.placement.predicted(tokens), cached);
             }
         }
         target.load.ended(now, ticket, arrival.streams);
@@ -119,6 +128,7 @@ impl Scheduler {
 
     /// Does what was due by `now`.
     pub(super) fn catch_up(&mut self, now: Duration) {
+        self.now = now;
         while let Some((_, id)) = self.targets.next_timer().filter(|&(timer, _)| timer <= now)
             && let Some(backend) = self.targets.backend(id)
         {

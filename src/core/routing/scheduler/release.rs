@@ -131,7 +131,7 @@ impl Scheduler {
         if request.shared > 0 {
             target.last_spread = self.placements;
         }
-        target.mirror.pin(prompt, request.tokens_per_byte);
+        target.prefix_index.pin(prompt, request.tokens_per_byte);
         let (tokens, streams) = (request.tokens_after(depth), request.arrival.streams);
         target.load.sent(now, ticket, Work { cached: placement.tokens - tokens, tokens, streams, is_ours });
         request.sent = Some(Sent { target: id, serial: target.serial, placement });

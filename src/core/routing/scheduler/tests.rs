@@ -1,5 +1,6 @@
 //! A scheduler in a rig that keeps what it decides.
 
+mod caches;
 mod placing;
 mod properties;
 mod waiting;

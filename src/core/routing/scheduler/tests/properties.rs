@@ -55,6 +55,11 @@ fn play(seed: u64) -> (Rig, Vec<Ticket>, BTreeSet<Ticket>) {
                     rig.tell(|scheduler, now| scheduler.report_load(now, backend, &waiting));
                 }
             }
+            (37, _) => rig.tell(|scheduler, _| {
+                if let Some(cache) = scheduler.take_prefix_indexes(backend) {
+                    scheduler.restore_prefix_indexes(ids[random.usize(..4)], cache);
+                }
+            }),
             _ => rig.pass(Duration::from_millis(random.u64(..500))),
         }
         assert!(rig.scheduler.deadline().is_none_or(|deadline| deadline > rig.now));

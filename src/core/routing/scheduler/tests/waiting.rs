@@ -294,3 +294,20 @@ fn an_answer_that_was_not_asked_for_puts_off_no_question() {
     };
     assert_eq!([false, true].map(asks), [1, 1]);
 }
+
+#[test]
+fn what_waits_in_other_schedulers_counts_against_the_bounds_of_later_arrivals() {
+    let options = SchedulerOptions { max_requests: 5, max_bytes: 100, ..SchedulerOptions::default() };
+    let mut rig = Rig::on_port(1, 0, options);
+    rig.scheduler.set_waiting_elsewhere(usize::MAX, u64::MAX);
+    let running = rig.stream(&[(0, 9000)]);
+    assert!(rig.backend(running).is_some());
+    let cases = [(4, 0, false), (4, 0, true), (0, 98, false), (0, 98, true), (0, 0, false)];
+    for (name, (requests, bytes, is_shed)) in (1..).zip(cases) {
+        rig.scheduler.set_waiting_elsewhere(requests, bytes);
+        let ticket = rig.stream(&[(name, 9000)]);
+        assert_eq!(rig.shed.get(&ticket), is_shed.then_some(&ShedReason::Full), "arrival {name}");
+    }
+    rig.tell(|scheduler, _| scheduler.set_waiting_elsewhere(9, 900));
+    assert_eq!(rig.scheduler.waiting(), (3, 3));
+}

@@ -1,0 +1,428 @@
+//! An estimate of what one engine's prefix cache holds, built from the prompts that were sent there.
+//!
+//! As in the engines, an open request pins its blocks, and the idle blocks are evicted least
+//! recently used first. A new block is *provisional* until the engine is known to have prefilled
+//! it. Lookups find it at once, so that a burst with one prefix stays together, but it evicts
+//! nothing: an engine that refuses a prompt, or never receives it, keeps its cache as it was.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::fingerprint::Fingerprint;
+
+/// The size assumed for an engine that reports none: roughly an 8B model on one large GPU.
+const DEFAULT_TOKENS: u64 = 500_000;
+/// The bound on the index's memory, about 7 MiB. Only the blocks of open requests can exceed it.
+const MAX_BLOCKS: usize = 100_000;
+/// A prediction within this many tokens counts as right, because tokens are estimated from text.
+const TOLERANCE: u64 = 1024;
+/// The factor by which one wrong prediction changes the capacity.
+const CORRECTION: f64 = 1.05;
+/// The capacity stays within this factor of the size that the engine reported.
+const MAX_SCALE: f64 = 8.0;
+/// An index that is too small hides its own error, so each right prediction grows it by this factor.
+const RECOVERY: f64 = 1.001;
+/// The cache counts as flushed after this many prompts in a row were predicted warm and found cold.
+const MISSES_TO_FLUSH: u32 = 3;
+/// The idle blocks form a circular list through this node. Its `newer` is the next to be evicted.
+const SENTINEL: u32 = 0;
+
+/// The blocks that one target's prefix cache is believed to hold.
+///
+/// Each [`pin`](Self::pin) must be matched by one [`unpin`](Self::unpin) of the same prompt, with a
+/// [`confirm`](Self::confirm) between them if the engine prefilled it. The index never holds a
+/// block without all the blocks before it.
+pub struct PrefixIndex {
+    /// The position in `nodes` of each block, by its hash.
+    slots: HashMap<u64, u32>,
+    nodes: Vec<Node>,
+    free_slots: Vec<u32>,
+    /// The tokens of all blocks.
+    total_tokens: u64,
+    /// The tokens of the blocks that no open request has pinned.
+    idle_tokens: u64,
+    provisional_tokens: u64,
+    provisional_blocks: usize,
+    /// The size of the cache, as the engine reported it.
+    reported_tokens: u64,
+    /// The size that replies suggest, as a multiple of `reported_tokens`.
+    scale: f64,
+    consecutive_misses: u32,
+    /// The first block of each of the last prompts that were predicted warm and were wholly cold.
+    recent_misses: [u64; 8],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Node {
+    hash: u64,
+    /// When the block last became idle, in seconds. `None` would make the node a quarter larger, so
+    /// [`PROVISIONAL`] stands for it.
+    last_used: f64,
+    tokens: u32,
+    pins: u32,
+    older: u32,
+    newer: u32,
+}
+
+/// The `last_used` of a provisional block. Such a block is always pinned.
+const PROVISIONAL: f64 = -1.0;
+
+impl PrefixIndex {
+    pub fn new() -> Self {
+        Self {
+            slots: HashMap::default(),
+            nodes: vec![Node::default()],
+            free_slots: Vec::new(),
+            total_tokens: 0,
+            idle_tokens: 0,
+            provisional_tokens: 0,
+            provisional_blocks: 0,
+            reported_tokens: DEFAULT_TOKENS,
+            scale: 1.0,
+            consecutive_misses: 0,
+            recent_misses: [0; 8],
+        }
+    }
+
+    /// Sets the size of the cache. `None` means that the engine does not report it.
+    pub fn resize(&mut self, tokens: Option<u64>) {
+        self.reported_tokens = tokens.unwrap_or(DEFAULT_TOKENS);
+    }
+
+    /// Returns this index, and leaves an empty one of the same size in its place.
+    pub fn take(&mut self) -> Self {
+        let empty = Self { reported_tokens: self.reported_tokens, ..Self::new() };
+        std::mem::replace(self, empty)
+    }
+
+    /// Forgets the idle blocks and the learnt size, and makes the pinned blocks provisional.
+    pub fn clear(&mut self) {
+        while self.evict_oldest() {}
+        for node in &mut self.nodes {
+            node.last_used = PROVISIONAL;
+        }
+        self.provisional_tokens = self.total_tokens;
+        self.provisional_blocks = self.slots.len();
+        self.scale = 1.0;
+        self.consecutive_misses = 0;
+    }
+
+    /// Returns how many of the prompt's leading blocks the index holds.
+    ///
+    /// The search starts at `guess`. Caches mostly agree, so another index's answer is a good one.
+    pub fn depth(&self, prompt: &Fingerprint, guess: usize) -> usize {
+        let holds = |depth: usize| self.slots.contains_key(&prompt.blocks[depth].hash);
+        let search = |from: usize, to: usize| {
+            from + prompt.blocks[from..to].partition_point(|block| self.slots.contains_key(&block.hash))
+        };
+        if self.reported_tokens == 0 {
+            0
+        } else if guess > 0 && !holds(guess - 1) {
+            search(0, guess - 1)
+        } else if guess < prompt.blocks.len() && holds(guess) {
+            search(guess + 1, prompt.blocks.len())
+        } else {
+            guess
+        }
+    }
+
+    /// Returns the seconds since the next block to be evicted was used, or `None` while the cache has room.
+    pub fn eviction_age(&self, now: Duration) -> Option<f64> {
+        if (self.total_tokens as f64) < 0.9 * self.capacity() {
+            return None;
+        }
+        match self.node(SENTINEL).newer {
+            SENTINEL => Some(0.0),
+            oldest => Some(now.as_secs_f64() - self.node(oldest).last_used),
+        }
+    }
+
+    /// Returns the share of the engine's memory that the prompts of open requests take.
+    pub fn usage(&self) -> f64 {
+        ((self.total_tokens - self.idle_tokens) as f64 / self.reported_tokens.max(1) as f64).min(1.0)
+    }
+
+    /// Protects the prompt's blocks from eviction, and adds the missing ones as provisional.
+    pub fn pin(&mut self, prompt: &Fingerprint, tokens_per_byte: f64) {
+        let mut start = 0;
+        for block in &prompt.blocks {
+            let tokens = ((block.end - start) as f64 * tokens_per_byte).round() as u32;
+            start = block.end;
+            match self.slots.get(&block.hash) {
+                Some(&slot) => self.add_pin(slot),
+                None => self.insert_provisional(block.hash, tokens),
+            }
+        }
+    }
+
+    /// Notes that the engine has prefilled a pinned prompt, and evicts what that must have displaced.
+    pub fn confirm(&mut self, prompt: &Fingerprint) {
+        for block in prompt.blocks.iter().rev() {
+            let Some(&slot) = self.slots.get(&block.hash) else { continue };
+            let node = self.node_mut(slot);
+            if node.last_used != PROVISIONAL {
+                // The blocks before a confirmed block are confirmed too.
+                break;
+            }
+            node.last_used = 0.0;
+            self.provisional_tokens -= u64::from(node.tokens);
+            self.provisional_blocks -= 1;
+        }
+        self.evict_excess();
+    }
+
+    /// Releases the prompt's blocks. Those that nobody else pins become idle, or go if they are provisional.
+    pub fn unpin(&mut self, prompt: &Fingerprint, now: Duration) {
+        // The deepest goes first, so that a block outlives those after it, as `depth` needs.
+        for block in prompt.blocks.iter().rev() {
+            let Some(&slot) = self.slots.get(&block.hash) else { continue };
+            let node = self.node_mut(slot);
+            node.pins -= 1;
+            if node.pins > 0 {
+                continue;
+            }
+            if node.last_used == PROVISIONAL {
+                self.provisional_tokens -= u64::from(node.tokens);
+                self.provisional_blocks -= 1;
+                self.remove(slot);
+            } else {
+                self.link_as_newest(slot, now);
+            }
+        }
+        // Pinned blocks may have held the index above its bounds.
+        self.evict_excess();
+    }
+
+    /// Adjusts the capacity by comparing the tokens that we `predicted` with those that the engine had `cached`.
+    pub fn correct(&mut self, prompt: &Fingerprint, predicted: u64, cached: u64) {
+        if cached == 0
+            && predicted > TOLERANCE
+            && let Some(first) = prompt.blocks.first()
+        {
+            // A repeated miss on one prefix is no flush: the engine hashes something in it that we do not.
+            if self.recent_misses.contains(&first.hash) {
+                return;
+            }
+            self.recent_misses.rotate_right(1);
+            self.recent_misses[0] = first.hash;
+        }
+        if predicted > TOLERANCE {
+            self.consecutive_misses = if cached < predicted / 16 { self.consecutive_misses + 1 } else { 0 };
+        }
+        if self.consecutive_misses == MISSES_TO_FLUSH {
+            let scale = self.scale;
+            self.clear();
+            self.scale = scale;
+        }
+        // A prompt's start need not have as many tokens to the byte as the whole of it.
+        let tolerance = TOLERANCE.max(predicted / 8);
+        let scale = if predicted > cached.saturating_add(tolerance) {
+            // Capacity that the index has never filled did not cause the error, so shrink from what it holds.
+            let filled = self.confirmed_tokens() as f64 / self.reported_tokens.max(1) as f64;
+            filled.clamp(self.scale / 2.0, self.scale) / CORRECTION
+        } else if cached > predicted.saturating_add(tolerance) {
+            self.scale * CORRECTION
+        } else {
+            (self.scale * RECOVERY).min(self.scale.max(1.0))
+        };
+        self.scale = scale.clamp(1.0 / MAX_SCALE, MAX_SCALE);
+    }
+
+    fn capacity(&self) -> f64 {
+        self.reported_tokens as f64 * self.scale
+    }
+
+    fn confirmed_tokens(&self) -> u64 {
+        self.total_tokens - self.provisional_tokens
+    }
+
+    fn evict_excess(&mut self) {
+        while self.confirmed_tokens() as f64 > self.capacity()
+            || self.slots.len() - self.provisional_blocks > MAX_BLOCKS
+        {
+            if !self.evict_oldest() {
+                break;
+            }
+        }
+    }
+
+    /// Returns whether there was an idle block to evict.
+    fn evict_oldest(&mut self) -> bool {
+        let oldest = self.node(SENTINEL).newer;
+        if oldest == SENTINEL {
+            return false;
+        }
+        self.unlink(oldest);
+        self.remove(oldest);
+        true
+    }
+
+    fn insert_provisional(&mut self, hash: u64, tokens: u32) {
+        let node = Node { hash, last_used: PROVISIONAL, tokens, pins: 1, ..Node::default() };
+        let slot = match self.free_slots.pop() {
+            Some(slot) => {
+                *self.node_mut(slot) = node;
+                slot
+            }
+            None => {
+                self.nodes.push(node);
+                self.nodes.len() as u32 - 1
+            }
+        };
+        self.slots.insert(hash, slot);
+        self.total_tokens += u64::from(tokens);
+        self.provisional_tokens += u64::from(tokens);
+        self.provisional_blocks += 1;
+    }
+
+    fn add_pin(&mut self, slot: u32) {
+        if self.node(slot).pins == 0 {
+            self.unlink(slot);
+        }
+        self.node_mut(slot).pins += 1;
+    }
+
+    fn link_as_newest(&mut self, slot: u32, now: Duration) {
+        self.idle_tokens += u64::from(self.node(slot).tokens);
+        let older = std::mem::replace(&mut self.node_mut(SENTINEL).older, slot);
+        self.node_mut(older).newer = slot;
+        let node = self.node_mut(slot);
+        node.older = older;
+        node.newer = SENTINEL;
+        node.last_used = now.as_secs_f64();
+    }
+
+    fn unlink(&mut self, slot: u32) {
+        let Node { older, newer, tokens, .. } = *self.node(slot);
+        self.idle_tokens -= u64::from(tokens);
+        self.node_mut(older).newer = newer;
+        self.node_mut(newer).older = older;
+    }
+
+    fn remove(&mut self, slot: u32) {
+        let Node { hash, tokens, .. } = *self.node(slot);
+        self.slots.remove(&hash);
+        self.total_tokens -= u64::from(tokens);
+        self.free_slots.push(slot);
+    }
+
+    fn node(&self, slot: u32) -> &Node {
+        &self.nodes[slot as usize]
+    }
+
+    fn node_mut(&mut self, slot: u32) -> &mut Node {
+        &mut self.nodes[slot as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Blocks of 1,000 tokens.
+    fn prompt(name: u64, blocks: u64) -> Fingerprint {
+        Fingerprint::from_blocks((1..=blocks).map(|n| (name << 20 | n, 1000 * n)))
+    }
+
+    fn holding(tokens: u64, prompts: &[Fingerprint]) -> PrefixIndex {
+        let mut index = PrefixIndex::new();
+        index.resize(Some(tokens));
+        for prompt in prompts {
+            run(&mut index, prompt);
+        }
+        index
+    }
+
+    fn run(index: &mut PrefixIndex, prompt: &Fingerprint) {
+        index.pin(prompt, 1.0);
+        index.confirm(prompt);
+        index.unpin(prompt, Duration::ZERO);
+    }
+
+    #[test]
+    fn the_oldest_prompt_loses_its_end_first_whatever_the_guess() {
+        let index = holding(6000, &[prompt(1, 4), prompt(2, 4)]);
+        for guess in 0..=4 {
+            assert_eq!([1, 2, 3].map(|name| index.depth(&prompt(name, 4), guess)), [2, 4, 0]);
+        }
+    }
+
+    #[test]
+    fn a_running_prompt_is_never_evicted() {
+        let mut index = holding(6000, &[]);
+        index.pin(&prompt(1, 4), 1.0);
+        index.confirm(&prompt(1, 4));
+        for name in 2..9 {
+            run(&mut index, &prompt(name, 2));
+        }
+        assert_eq!([1, 7, 8].map(|name| index.depth(&prompt(name, 4), 0)), [4, 0, 2]);
+    }
+
+    #[test]
+    fn a_prompt_that_never_ran_leaves_only_what_others_put_there() {
+        let mut index = holding(9000, &[]);
+        index.pin(&prompt(1, 4), 1.0);
+        run(&mut index, &prompt(1, 2));
+        index.unpin(&prompt(1, 4), Duration::ZERO);
+        assert_eq!((index.depth(&prompt(1, 4), 0), index.total_tokens), (2, 2000));
+    }
+
+    #[test]
+    fn a_prompt_that_cannot_fit_evicts_nothing() {
+        let mut index = holding(9000, &[prompt(1, 4)]);
+        index.pin(&prompt(2, 10), 1.0);
+        index.unpin(&prompt(2, 10), Duration::ZERO);
+        assert_eq!((index.depth(&prompt(1, 4), 0), index.total_tokens), (4, 4000));
+    }
+
+    #[test]
+    fn a_cache_that_is_off_holds_nothing() {
+        assert_eq!(holding(0, &[prompt(1, 4)]).depth(&prompt(1, 4), 4), 0);
+    }
+
+    #[test]
+    fn a_size_that_is_twice_too_large_or_half_is_corrected() {
+        for stated in [50_000, 200_000] {
+            let (mut engine, mut index) = (holding(100_000, &[]), holding(stated, &[]));
+            let mut random = fastrand::Rng::with_seed(1);
+            for _ in 0..2000 {
+                let prompt = prompt(random.u64(..60), 4);
+                let [cached, predicted] =
+                    [&engine, &index].map(|cache| 1000 * cache.depth(&prompt, 0) as u64);
+                run(&mut engine, &prompt);
+                run(&mut index, &prompt);
+                index.correct(&prompt, predicted, cached);
+            }
+            assert!((85e3..115e3).contains(&index.capacity()), "{stated}: {}", index.capacity());
+        }
+    }
+
+    #[test]
+    fn three_different_cold_prompts_that_should_be_warm_are_a_flush() {
+        let mut index = holding(9000, &[prompt(1, 4)]);
+        let depths = [2, 2, 3, 2, 3, 4].map(|name| {
+            index.correct(&prompt(name, 4), 4000, 0);
+            index.depth(&prompt(1, 4), 0)
+        });
+        assert_eq!(depths, [4, 4, 4, 4, 4, 0]);
+    }
+
+    #[test]
+    fn tiny_prompts_cannot_outgrow_the_bound() {
+        let mut index = holding(u64::MAX, &[]);
+        for name in 0..MAX_BLOCKS as u64 + 100 {
+            run(&mut index, &prompt(name, 1));
+        }
+        assert_eq!((index.slots.len(), index.nodes.len()), (MAX_BLOCKS, MAX_BLOCKS + 2));
+    }
+
+    #[test]
+    fn a_prompt_that_never_ran_evicts_nothing_at_the_bound_on_blocks() {
+        let mut index = holding(u64::MAX, &[prompt(1, MAX_BLOCKS as u64 - 1)]);
+        index.pin(&prompt(2, 500), 1.0);
+        run(&mut index, &prompt(3, 1));
+        index.unpin(&prompt(2, 500), Duration::ZERO);
+        assert_eq!(index.slots.len(), MAX_BLOCKS);
+    }
+}
