@@ -3,6 +3,7 @@
 mod export;
 mod filter;
 mod list;
+mod scan;
 mod show;
 mod verify;
 
@@ -26,20 +27,20 @@ enum Command {
     /// Check the hash chain, and name the first line that was changed, removed or reordered
     Verify(verify::Args),
     /// Print a checkpoint to keep elsewhere, with which `verify` can show a cut-off end
-    Checkpoint(verify::Sources),
+    Checkpoint(verify::VerifySources),
     /// Write requests as CSV
     Export(export::Args),
 }
 
 #[derive(clap::Args)]
-struct Dirs {
+struct LogDirs {
     /// An audit folder, or one file of it; repeat it for several replicas
     #[arg(long = "dir", value_name = "DIR", default_value = "audit", num_args = 1..)]
     dirs: Vec<PathBuf>,
 }
 
 /// Standard output, which takes the progress line off the terminal first.
-struct Out;
+struct ResultOutput;
 
 pub fn run(args: Args) -> Ran {
     match args.command {
@@ -51,11 +52,11 @@ pub fn run(args: Args) -> Ran {
     }
 }
 
-fn out() -> BufWriter<Out> {
-    BufWriter::with_capacity(64 << 10, Out)
+fn out() -> BufWriter<ResultOutput> {
+    BufWriter::with_capacity(64 << 10, ResultOutput)
 }
 
-impl Write for Out {
+impl Write for ResultOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         crate::proxy::audit::clear_progress();
         io::stdout().write_all(bytes).map(|()| bytes.len())

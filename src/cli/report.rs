@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use super::{Exit, Ran, print, printable, table};
-use crate::proxy::audit::each_piece;
-use crate::tools::report::{Error, Reading, Report, Tally, Verdict, page, words};
+use crate::proxy::audit::for_each_line;
+use crate::tools::report::{
+    ExperimentReport, LogAggregator, ReadStats, ReportError, ValidityVerdict, format, page,
+};
 
 // `--dir` takes every word after it, so the name has to come first.
 #[derive(clap::Args)]
@@ -30,53 +32,53 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Ran {
-    let mut tally = Tally::new(&args.experiment);
-    let read = each_piece(&args.dirs, |place, piece| tally.take(place, piece));
-    warn(tally.log());
+    let mut aggregator = LogAggregator::new(&args.experiment);
+    let read = for_each_line(&args.dirs, |location, raw_line| aggregator.add_line(location, raw_line));
+    warn_of_damage(aggregator.log());
     read?;
-    let report = tally
+    let report = aggregator
         .finish()
-        .and_then(|counted| Report::of(counted, args.phase.as_deref(), args.baseline.as_deref()))
-        .map_err(|error: Error| printable(&error.to_string()))?;
+        .and_then(|totals| ExperimentReport::new(totals, args.phase.as_deref(), args.baseline.as_deref()))
+        .map_err(|error: ReportError| printable(&error.to_string()))?;
 
     if let Some(path) = &args.html {
         let named = |error| format!("cannot write {}: {error}", path.display());
         std::fs::write(path, page(&report)).map_err(named)?;
     }
     print(if args.json { serde_json::to_string(&report)? } else { text(&report) })?;
-    Ok(if report.validity.verdict == Verdict::Valid { Exit::Fine } else { Exit::Findings })
+    Ok(if report.validity.verdict == ValidityVerdict::Valid { Exit::Fine } else { Exit::Findings })
 }
 
-fn warn(log: &Reading) {
+fn warn_of_damage(log: &ReadStats) {
     for damage in &log.damaged {
         eprintln!("warning: {}: {}", printable(&damage.place), printable(&damage.why));
     }
     let more = log.damaged_lines - log.damaged.len() as u64;
     if more > 0 {
-        eprintln!("warning: more lines that could not be read: {}", words::count(more));
+        eprintln!("warning: more lines that could not be read: {}", format::count(more));
     }
 }
 
-fn text(report: &Report) -> String {
+fn text(report: &ExperimentReport) -> String {
     let lines = |lines: Vec<String>| lines.iter().map(|line| printable(line) + "\n").collect::<String>();
     let mut head = vec![
-        format!("{}, {}", report.experiment, words::phase(&report.phase)),
+        format!("{}, {}", report.experiment, format::phase(&report.phase)),
         String::new(),
-        words::verdict(&report.validity),
+        format::verdict(&report.validity),
     ];
-    head.extend(words::grounds(report).map(|line| format!("  - {line}")));
-    let results = report.metrics.iter().filter(|figure| figure.has_data()).flat_map(|figure| {
-        let mut label = figure.label.clone();
-        let row = move |arm| [vec![std::mem::take(&mut label)], words::result_row(figure, arm)].concat();
-        figure.arms.iter().map(row)
+    head.extend(format::verdict_reasons(report).map(|line| format!("  - {line}")));
+    let results = report.metrics.iter().filter(|result| result.has_data()).flat_map(|result| {
+        let mut label = result.label.clone();
+        let row = move |arm| [vec![std::mem::take(&mut label)], format::result_row(result, arm)].concat();
+        result.arms.iter().map(row)
     });
     let parts = [
         lines(head),
-        table(&words::ARM_COLUMNS, words::arm_rows(&report.validity).into_iter()),
-        lines(words::checks(report)),
-        lines(vec![format!("Results against {}. {}", report.baseline, words::METHOD)]),
-        table(&[&["metric"], &words::RESULT_COLUMNS[..]].concat(), results),
-        lines(words::footnotes(report)),
+        table(&format::ARM_COLUMNS, format::arm_rows(&report.validity).into_iter()),
+        lines(format::checks(report)),
+        lines(vec![format!("Results against {}. {}", report.baseline, format::METHOD)]),
+        table(&[&["metric"], &format::RESULT_COLUMNS[..]].concat(), results),
+        lines(format::footnotes(report)),
     ];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n").trim_end().to_owned()
 }

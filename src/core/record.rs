@@ -22,7 +22,7 @@ use crate::core::experiment::Exposure;
 use crate::core::routing::RouteReason;
 use crate::core::sampling::{Mismatch, Params, Sampling, SamplingPlan, Warnings};
 
-/// A line of the log that is no request's, less what the writer adds.
+/// A line of the log other than a request's, without the keys that the writer adds to every line.
 #[derive(Clone, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -58,7 +58,7 @@ pub enum LogEntry {
         #[cfg_attr(test, schemars(with = "schema::ExperimentKeys"))]
         design: serde_json::Value,
     },
-    /// With `error`, the old configuration stays.
+    /// A reload. With `error`, it was refused and the old configuration stays.
     Reload {
         time: Time,
         config: String,
@@ -76,7 +76,11 @@ pub enum LogEntry {
     },
 }
 
-/// A request's line.
+/// The line that every request leaves in the log, whether it was served, refused or abandoned.
+///
+/// It says what the client asked for, what was sent, what ran and how that is known. A value that is not known is
+/// absent, and never a guess. It holds no prompt, reply, secret or text of the engine's. Its keys and values are public:
+/// they may be added to, and never renamed or removed. [`view::RequestView`] reads it back.
 #[derive(Clone, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename = "request")]
@@ -122,11 +126,11 @@ pub struct RequestRecord {
     /// How long it had waited, if it ended in the queue.
     #[serde(rename = "queue_ms", skip_serializing_if = "Option::is_none")]
     pub queue: Option<Millis>,
-    /// Absent if the client left before there was one.
+    /// The HTTP status. It is absent if the client left before there was one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
     pub outcome: Outcome,
-    /// Our own refusal or failure; never an engine's text.
+    /// The gateway's own refusal or failure. It never holds an engine's text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Failure>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -149,7 +153,7 @@ pub struct RequestRecord {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct RouteRecord {
     pub reason: RouteReason,
-    /// Of a backend with several data-parallel ranks.
+    /// The data-parallel rank, if the backend has several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<u16>,
     pub predicted_cached_tokens: u64,
@@ -161,7 +165,7 @@ pub struct RouteRecord {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Usage {
-    /// Includes the cached ones, on every surface.
+    /// The count includes the cached tokens, on every surface.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_tokens: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -170,24 +174,27 @@ pub struct Usage {
     pub completion_tokens: Option<u64>,
 }
 
-/// RFC 3339 in UTC, always with milliseconds, so that the text sorts.
+/// A time that is written as RFC 3339 in UTC, always with milliseconds, so that the text sorts.
 #[derive(Clone, Copy, Debug)]
 pub struct Time(pub Timestamp);
 
+/// A duration that is written in milliseconds, to the microsecond.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Millis(pub Duration);
 
 /// The `v` of every line.
 pub const FORMAT: u32 = 1;
+/// The `mode` of a request whose mode is not known.
+pub const UNKNOWN_MODE: &str = "unknown";
 /// The largest score or figure whose square a report can still add up.
 pub const MAX_MAGNITUDE: f64 = 1e100;
-/// Of a score, in characters.
+/// The most characters in the name of a score's metric.
 pub const MAX_METRIC_NAME: usize = 64;
-/// The most that a record keeps of a client's model name, path or request id.
+/// The most bytes that a record keeps of a client's model name, path or request id.
 const MAX_TEXT: usize = 200;
 
 impl RequestRecord {
-    /// Until something else happens, the client has left.
+    /// Starts a record whose outcome is `client_closed`, which is right if nothing else is ever set.
     pub fn new(id: String, time: Time, config: &str, surface: Surface, path: &str) -> Self {
         Self {
             time,
@@ -225,6 +232,7 @@ impl RequestRecord {
         }
     }
 
+    /// Takes the mode, the parameters, the edits and the warnings from a plan.
     pub fn follow(&mut self, plan: &SamplingPlan) {
         self.mode = plan.mode;
         self.sampling = plan.params.sampling();
@@ -233,13 +241,13 @@ impl RequestRecord {
         self.warnings.clone_from(&plan.warnings);
     }
 
-    /// The plan that it followed came to nothing.
+    /// Takes back what the plan would have sent, because nothing was.
     pub fn nothing_sent(&mut self) {
         self.params.nothing_sent();
         self.edits.clear();
     }
 
-    /// The gateway answers by itself.
+    /// Records that the gateway itself answered, with this failure.
     pub fn fail(&mut self, failure: &Failure) {
         self.status = Some(failure.cause.status().as_u16());
         self.outcome = failure.cause.outcome();
@@ -267,6 +275,7 @@ impl Serialize for Millis {
     }
 }
 
+/// Cuts a client's text to the length that a record keeps.
 pub fn clip(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_TEXT)].to_owned()
 }
@@ -274,6 +283,6 @@ pub fn clip(text: &str) -> String {
 fn or_unknown<S: Serializer>(mode: &Option<Mode>, serializer: S) -> Result<S::Ok, S::Error> {
     match mode {
         Some(mode) => mode.serialize(serializer),
-        None => serializer.serialize_str("unknown"),
+        None => serializer.serialize_str(UNKNOWN_MODE),
     }
 }

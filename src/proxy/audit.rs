@@ -3,38 +3,40 @@
 
 mod chain;
 mod content;
-mod echo;
+mod error;
 mod follow;
-mod keeper;
 mod key;
 mod log;
 mod lookup;
-mod mend;
 mod otlp;
 mod progress;
 mod queue;
 mod reader;
-pub mod row;
+mod recovery;
+mod retention;
 #[cfg(test)]
 mod schema;
 mod segment;
 mod sequence;
+mod sink;
 mod skipped;
 mod tail;
+mod unreadable;
 mod verify;
 mod writer;
 
-pub use chain::{Link, foreign};
+pub use chain::ChainLink;
 pub use content::Capture;
-pub use follow::Follower;
-pub use key::{digest, found_in as key_in};
+pub use follow::LogFollower;
+pub use key::{digest, load as read_key};
 pub use log::{AuditLog, Receipt};
-pub use lookup::{Found, MAX_REQUESTS, look_up};
+pub use lookup::{LookupResult, MAX_REQUESTS, look_up};
 pub use progress::clear as clear_progress;
-pub use reader::{Piece, Place, each_piece, newest_first, spare_copies};
-pub use sequence::{Sequence, Shortfall};
-pub use skipped::{Skipped, warn};
+pub use reader::{LineLocation, RawLine, duplicate_files, for_each_line, for_each_line_newest_first};
+pub use sequence::{SequenceGaps, SequenceTracker};
+pub use skipped::{SkippedLines, warn};
 pub use tail::tail;
-pub use verify::{Verdict, Verifier};
+pub use unreadable::{UnreadableLine, describe_json_error, parse_request};
+pub use verify::{ChainVerifier, VerifyReport};
 
 pub use crate::core::record::FORMAT;

@@ -5,18 +5,20 @@ use std::{fs, thread};
 
 use serde_json::json;
 
-use crate::rig::{Rig, Server, chat, parse, post, text, until};
+use crate::rig::{Rig, Server, chat, parse, post, text, wait_until};
 
 #[test]
 fn fifty_kills_under_load_lose_no_request_that_a_client_saw_finish() {
     let rig = Rig::new("required = true\nrotate_size = '32KiB'");
     let mut finished = BTreeSet::new();
     for round in 0..50 {
-        let (gateway, (seen, ids)) = (rig.serve(), mpsc::channel());
+        let gateway = rig.serve();
+        let (seen, ids) = mpsc::channel();
         let bodies =
             [chat(json!({})), chat(json!({"stream": true})), chat(json!({"stream": true})), "{".into()];
         for body in bodies {
-            let (url, seen) = (gateway.url.clone(), seen.clone());
+            let url = gateway.url.clone();
+            let seen = seen.clone();
             let replies = (0..1000).map_while(move |_| post(&url, &body, "theirs"));
             thread::spawn(move || replies.for_each(|reply| seen.send(reply.id).unwrap()));
         }
@@ -49,9 +51,10 @@ fn the_next_start_mends_a_torn_line_and_records_the_unclean_stop() {
 fn a_crash_that_two_starts_note_counts_once() {
     let rig = Rig::new("");
     drop(rig.serve());
-    let (file, left) = (rig.segments().remove(0), rig.text());
+    let file = rig.segments().remove(0);
+    let left = rig.text();
     let gateway = rig.serve();
-    until(|| !file.exists());
+    wait_until(|| !file.exists());
     gateway.stop();
     // As if that start had ended before it compressed the segment.
     fs::remove_file(file.with_added_extension("zst")).unwrap();
@@ -65,7 +68,9 @@ fn replicas_share_a_folder_and_a_start_leaves_a_living_one_alone() {
     let rig = Rig::new("rotate_size = '8KiB'");
     let first = rig.serve();
     for _ in 0..3 {
-        (0..4).for_each(|_| drop(first.chat(json!({}))));
+        for _ in 0..4 {
+            first.chat(json!({}));
+        }
         rig.record(2);
     }
     first.stop();
@@ -78,10 +83,12 @@ fn a_failing_disk_gives_a_counted_gap_and_a_finding_that_clears() {
     let rig = Rig::new("");
     let gateway = rig.serve();
     fs::rename(rig.path("audit"), rig.path("away")).unwrap();
-    (0..5).for_each(|_| assert_eq!(gateway.chat(json!({})).unwrap().status, 200));
-    until(|| gateway.admin("/api/findings").contains("audit_failing"));
+    for _ in 0..5 {
+        assert_eq!(gateway.chat(json!({})).unwrap().status, 200);
+    }
+    wait_until(|| gateway.admin("/api/findings").contains("audit_failing"));
     fs::rename(rig.path("away"), rig.path("audit")).unwrap();
-    until(|| !gateway.admin("/api/findings").contains("audit_failing"));
+    wait_until(|| !gateway.admin("/api/findings").contains("audit_failing"));
     let metrics = gateway.admin("/metrics");
     gateway.stop();
     let lost = rig.intact()["lost"].as_u64().unwrap();
@@ -100,7 +107,7 @@ fn a_required_log_that_fails_lets_no_reply_end_well_and_then_recovers() {
         assert!(reply.status == 503 && reply.body.contains("audit_failing"));
         assert!(gateway.admin("/readyz").contains("audit log"));
         fs::rename(rig.path("away"), rig.path("audit")).unwrap();
-        until(|| gateway.chat(json!({})).unwrap().status == 200);
+        wait_until(|| gateway.chat(json!({})).unwrap().status == 200);
     }
     gateway.stop();
     assert!(rig.intact()["lost"].as_u64() >= Some(6));
@@ -113,8 +120,8 @@ fn a_write_that_stops_half_way_leaves_no_torn_line() {
     let script = "trap '' XFSZ; ulimit -f 16; exec \"$0\" serve --config t.toml";
     let gateway =
         Server::start(limited.args(["-c", script, env!("CARGO_BIN_EXE_tokenweir")]).current_dir(&rig.home));
-    until(|| gateway.chat(json!({})).unwrap().status == 503);
-    until(|| gateway.chat(json!({})).unwrap().status == 200);
+    wait_until(|| gateway.chat(json!({})).unwrap().status == 503);
+    wait_until(|| gateway.chat(json!({})).unwrap().status == 200);
     gateway.stop();
     assert!(rig.intact()["lost"].as_u64() > Some(0));
 }
@@ -122,12 +129,13 @@ fn a_write_that_stops_half_way_leaves_no_torn_line() {
 #[test]
 fn follow_lists_each_request_once_across_rotation() {
     let rig = Rig::new("rotate_size = '4KiB'");
-    let (gateway, out) = (rig.serve(), fs::File::create(rig.path("followed")).unwrap());
+    let gateway = rig.serve();
+    let out = fs::File::create(rig.path("followed")).unwrap();
     let mut follower = rig.command("audit list --follow --json").stdout(out).spawn().unwrap();
     let caught_up = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         let step = |_| {
             let id = gateway.chat(json!({})).unwrap().id;
-            until(|| text(&rig.path("followed")).contains(&id));
+            wait_until(|| text(&rig.path("followed")).contains(&id));
             id
         };
         (0..6).map(step).collect::<Vec<_>>()
@@ -147,10 +155,12 @@ fn a_rotation_that_fails_is_a_finding_and_loses_nothing() {
     let first = rig.segments().remove(0).display().to_string();
     let blocked = first.replace("1.jsonl", "2.jsonl.part");
     fs::create_dir(&blocked).unwrap();
-    (0..60).for_each(|_| drop(gateway.chat(json!({})).unwrap()));
-    until(|| gateway.admin("/api/findings").contains("audit_rotation_failing"));
+    for _ in 0..60 {
+        gateway.chat(json!({})).unwrap();
+    }
+    wait_until(|| gateway.admin("/api/findings").contains("audit_rotation_failing"));
     fs::remove_dir(&blocked).unwrap();
-    until(|| !gateway.admin("/api/findings").contains("audit_rotation_failing"));
+    wait_until(|| !gateway.admin("/api/findings").contains("audit_rotation_failing"));
     gateway.stop();
     assert_eq!(rig.intact()["requests"], 60);
 }
@@ -161,7 +171,7 @@ fn a_segment_that_cannot_be_compressed_is_a_finding() {
     let gateway = rig.serve();
     let open = rig.segments().pop().unwrap();
     std::fs::create_dir(open.with_added_extension("zst")).unwrap();
-    until(|| {
+    wait_until(|| {
         gateway.chat(json!({})).is_some() && gateway.admin("/api/findings").contains("audit_upkeep_failing")
     });
     assert!(open.exists());

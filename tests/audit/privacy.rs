@@ -6,7 +6,7 @@ use std::{fs, thread};
 
 use serde_json::json;
 
-use crate::rig::{CHAT, Rig, chat, parse, text, until};
+use crate::rig::{CHAT, Rig, chat, parse, text, wait_until};
 
 /// Streams the canary in two events, or quotes it in an error.
 fn indiscreet_engine() -> String {
@@ -68,9 +68,9 @@ fn captured_content_is_bounded_and_erasing_it_leaves_the_chain_whole() {
     let gateway = rig.serve();
     let body = json!({"stream": true, "user": "zebrafinch".repeat(500)});
     let id = gateway.chat(body.clone()).unwrap().id;
-    until(|| rig.audit(&format!("show {id}")).out.contains(".json"));
+    wait_until(|| rig.audit(&format!("show {id}")).out.contains(".json"));
     gateway.chat(body).unwrap();
-    until(|| gateway.admin("/api/findings").contains("max_total"));
+    wait_until(|| gateway.admin("/api/findings").contains("max_total"));
     gateway.stop();
     let [note] = &rig.lines("content")[..] else { panic!("one exchange fits") };
     let kept = parse(&text(&rig.path("said").join(note["file"].as_str().unwrap()))).remove(0);
@@ -78,8 +78,8 @@ fn captured_content_is_bounded_and_erasing_it_leaves_the_chain_whole() {
     assert!(kept["reply"].as_str().unwrap().contains("finch") && !rig.text().contains("finch"));
     assert_eq!(rig.intact()["content_files"], 1);
     fs::write(rig.path("said").join(note["file"].as_str().unwrap()), "{}").unwrap();
-    let ran = rig.audit("verify --config t.toml");
-    assert!(ran.code == 1 && ran.out.contains("the chain is whole, but"), "{}", ran.out);
+    let output = rig.audit("verify --config t.toml");
+    assert!(output.code == 1 && output.out.contains("the chain is whole, but"), "{}", output.out);
     fs::remove_dir_all(rig.path("said")).unwrap();
     assert_eq!(rig.intact()["content_files"], 0);
     assert_eq!(rig.audit("verify --content mistyped").code, 2);

@@ -3,7 +3,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{Rig, chat, parse, post, text, until};
+use crate::rig::{Rig, chat, parse, post, text, wait_until};
 
 const COOLER: &str = "[models.mock]\n[experiments.cooler]\nmodels = ['mock']\nunit = ['body:user']\n\
     arms.warm = { weight = 1, force = { temperature = 0.7 } }\n\
@@ -42,9 +42,9 @@ fn list_filters_and_export_flattens() {
         ("--dir audit --dir ./audit/", 3),
         (&backend, 2),
     ] {
-        let ran = rig.audit(&format!("list --json {flags}"));
+        let output = rig.audit(&format!("list --json {flags}"));
         assert_eq!(
-            (ran.code, parse(&ran.out).len(), ran.err.contains("warning")),
+            (output.code, parse(&output.out).len(), output.err.contains("warning")),
             (0, count, false),
             "{flags}"
         );
@@ -67,7 +67,7 @@ fn show_finds_a_request_by_either_id_with_its_later_lines() {
     let rig = Rig::new("");
     let gateway = rig.serve();
     let id = gateway.chat(json!({"temperature": 0.25})).unwrap().id;
-    until(|| rig.text().contains("\"type\":\"confirmation\""));
+    wait_until(|| rig.text().contains("\"type\":\"confirmation\""));
     gateway.stop();
     let feedback = json!({"v": 1, "type": "feedback", "id": id, "metric": "liked", "value": 1});
     fs::write(rig.path("audit/0.jsonl"), feedback.to_string()).unwrap();
@@ -87,7 +87,8 @@ fn show_finds_a_request_by_either_id_with_its_later_lines() {
 fn damage_is_reported_with_file_and_line_and_the_rest_is_read() {
     let rig = Rig::new("");
     rig.record(2);
-    let (file, text) = (rig.segments().remove(0), rig.text());
+    let file = rig.segments().remove(0);
+    let text = rig.text();
     let compressed = zstd::encode_all(text.as_bytes(), 1).unwrap();
     fs::write(&file, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
     assert_eq!(rig.audit("verify").code, 0);
@@ -98,18 +99,23 @@ fn damage_is_reported_with_file_and_line_and_the_rest_is_read() {
         text.replacen("\"n\":{", "\"n\":{{", 1)
     );
     fs::write(rig.path("audit/odd.jsonl"), odd).unwrap();
-    let ran = rig.audit("list --json");
-    assert_eq!((ran.code, parse(&ran.out).len(), ran.err.lines().count()), (1, 3, 7), "{}", ran.err);
+    let output = rig.audit("list --json");
+    assert_eq!(
+        (output.code, parse(&output.out).len(), output.err.lines().count()),
+        (1, 3, 7),
+        "{}",
+        output.err
+    );
     for place in ["0.jsonl.zst:1:", "odd.jsonl:1:", "odd.jsonl:2:", "odd.jsonl:3:", "unfinished"] {
-        assert!(ran.err.contains(place), "{}", ran.err);
+        assert!(output.err.contains(place), "{}", output.err);
     }
     let export = rig.audit("export");
-    assert_eq!((export.code, export.out.lines().count(), &export.err), (1, 4, &ran.err));
+    assert_eq!((export.code, export.out.lines().count(), &export.err), (1, 4, &output.err));
     // By the client's id, which takes two passes.
     let show = rig.audit("show theirs");
     assert_eq!((show.code, show.err.lines().count()), (0, 6), "{}", show.err);
     fs::write(file.with_added_extension("zst"), compressed).unwrap();
-    assert_eq!(rig.audit("list --json").out, ran.out);
+    assert_eq!(rig.audit("list --json").out, output.out);
 }
 
 #[test]
@@ -125,7 +131,9 @@ fn missing_and_repeated_lines_show_without_a_key() {
     let rig = Rig::new(COOLER);
     let runs = [(); 3].map(|()| {
         let gateway = rig.serve();
-        (0..4).for_each(|user| drop(gateway.chat(json!({"user": format!("user {user}")}))));
+        for user in 0..4 {
+            gateway.chat(json!({"user": format!("user {user}")}));
+        }
         gateway.stop();
         text(&rig.segments().pop().unwrap())
     });
@@ -159,7 +167,9 @@ fn missing_and_repeated_lines_show_without_a_key() {
 fn a_running_experiment_fits_the_schema_and_is_listed_by_arm() {
     let rig = Rig::new(COOLER);
     let gateway = rig.serve();
-    (0..12).for_each(|user| drop(gateway.chat(json!({"user": format!("user {user}")}))));
+    for user in 0..12 {
+        gateway.chat(json!({"user": format!("user {user}")}));
+    }
     gateway.chat(json!({})).unwrap();
     gateway.stop();
     rig.intact();

@@ -27,7 +27,7 @@ pub struct Reply {
     pub body: String,
 }
 
-pub struct Ran {
+pub struct CommandOutput {
     pub code: i32,
     pub out: String,
     pub err: String,
@@ -73,26 +73,31 @@ impl Rig {
     /// A gateway's whole life.
     pub fn record(&self, requests: usize) {
         let gateway = self.serve();
-        (0..requests).for_each(|_| assert_eq!(gateway.chat(json!({})).unwrap().status, 200));
+        for _ in 0..requests {
+            assert_eq!(gateway.chat(json!({})).unwrap().status, 200);
+        }
         gateway.stop();
     }
 
-    pub fn audit(&self, args: &str) -> Ran {
+    pub fn audit(&self, args: &str) -> CommandOutput {
         let output = self.command(&format!("audit {args}")).output().unwrap();
         let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Ran { code: output.status.code().unwrap(), out, err }
+        CommandOutput { code: output.status.code().unwrap(), out, err }
     }
 
     /// The verdict on a log that is intact, and whose every line fits the schema.
     pub fn intact(&self) -> Value {
-        let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+        let mut schemas = boon::Schemas::new();
+        let mut compiler = boon::Compiler::new();
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/config/audit.schema.json");
         let schema = compiler.compile(path, &mut schemas).unwrap();
-        parse(&self.text()).iter().for_each(|line| schemas.validate(line, schema).unwrap());
+        for line in &parse(&self.text()) {
+            schemas.validate(line, schema).unwrap();
+        }
         assert!(schemas.validate(&json!({"v": 1, "type": "request"}), schema).is_err());
-        let ran = self.audit("verify --json --config t.toml");
-        assert_eq!(ran.code, 0, "{}{}", ran.out, ran.err);
-        parse(&ran.out).remove(0)
+        let output = self.audit("verify --json --config t.toml");
+        assert_eq!(output.code, 0, "{}{}", output.out, output.err);
+        parse(&output.out).remove(0)
     }
 
     /// Each segment once.
@@ -162,7 +167,8 @@ pub fn post(url: &str, body: &str, request_id: &str) -> Option<Reply> {
     let request = agent().post(format!("{url}{CHAT}")).content_type("application/json");
     let request = request.header("x-request-id", request_id).header("authorization", "Bearer zebrafinch-key");
     let mut reply = request.send(body).ok()?;
-    let (id, mut bytes) = (reply.headers().get("x-tokenweir-id")?.to_str().ok()?.to_owned(), Vec::new());
+    let id = reply.headers().get("x-tokenweir-id")?.to_str().ok()?.to_owned();
+    let mut bytes = Vec::new();
     let whole = reply.body_mut().as_reader().read_to_end(&mut bytes).is_ok();
     let body = String::from_utf8_lossy(&bytes).into_owned();
     (whole || body.contains("[DONE]")).then(|| Reply { status: reply.status().as_u16(), id, body })
@@ -179,7 +185,7 @@ pub fn parse(text: &str) -> Vec<Value> {
 }
 
 #[track_caller]
-pub fn until(mut holds: impl FnMut() -> bool) {
+pub fn wait_until(mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(30);
     while !holds() {
         assert!(Instant::now() < deadline, "it never happened");

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 struct Logs(Vec<TempDir>);
 
-struct Ran {
+struct CommandOutput {
     status: i32,
     stdout: String,
     stderr: String,
@@ -33,20 +33,20 @@ impl Logs {
         self
     }
 
-    fn run(&self, flags: &[&str]) -> Ran {
+    fn run(&self, flags: &[&str]) -> CommandOutput {
         self.report("cooler", flags)
     }
 
-    fn report(&self, experiment: &str, flags: &[&str]) -> Ran {
+    fn report(&self, experiment: &str, flags: &[&str]) -> CommandOutput {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tokenweir"));
         command.args(["report", experiment, "--dir"]).args(self.0.iter().map(TempDir::path)).args(flags);
         let output = command.output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Ran { status: output.status.code().unwrap(), stdout, stderr }
+        CommandOutput { status: output.status.code().unwrap(), stdout, stderr }
     }
 }
 
-impl Ran {
+impl CommandOutput {
     fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).expect(&self.stderr)
     }
@@ -83,7 +83,7 @@ fn assert_near(value: &Value, expected: f64) {
 
 #[test]
 fn failures_cut_offs_and_empty_answers_count_in_their_arm() {
-    let ran = Logs::of(&experiment(100, |number, record| match number {
+    let output = Logs::of(&experiment(100, |number, record| match number {
         1 | 3 | 5 | 7 => {
             let reason = ["length", "max_tokens", "max_output_tokens", "limit"][number as usize / 2];
             record["finish_reason"] = json!(reason);
@@ -99,19 +99,21 @@ fn failures_cut_offs_and_empty_answers_count_in_their_arm() {
     .run(&["--json"]);
     for (name, cool) in [("cut_off", 0.1), ("empty_answer", 0.025), ("error", 0.16), ("client_closed", 0.04)]
     {
-        assert_near(&ran.metric(name)[0]["mean"], 0.0);
-        assert_near(&ran.metric(name)[1]["mean"], cool);
+        assert_near(&output.metric(name)[0]["mean"], 0.0);
+        assert_near(&output.metric(name)[1]["mean"], cool);
     }
-    assert_near(&ran.metric("hit_ratio")[1]["pooled"], 0.8);
+    assert_near(&output.metric("hit_ratio")[1]["pooled"], 0.8);
 }
 
 #[test]
 fn a_heavy_unit_counts_once() {
     let mut lines = experiment(40, |_, _| {});
     lines.extend((100..180).map(|number| request(number, "cool", 1)));
-    lines.iter_mut().filter(|line| line["seq"] == 1 || line["seq"].as_u64() > Some(99)).for_each(|line| {
-        line["ttft_ms"] = json!(240.0);
-    });
+    for line in &mut lines {
+        if line["seq"] == 1 || line["seq"].as_u64() > Some(99) {
+            line["ttft_ms"] = json!(240.0);
+        }
+    }
     let cool = &Logs::of(&lines).run(&["--json"]).metric("ttft_ms")[1];
     assert_near(&cool["mean"], 50.0);
     assert_near(&cool["pooled"], 202.0);
@@ -137,12 +139,12 @@ fn a_cold_arm_is_shown_to_repeat_itself() {
 fn no_difference_comes_with_what_could_have_been_shown() {
     let varied = |number: u64, record: &mut Value| record["ttft_ms"] = json!(40 + number / 2 % 10);
     let logs = Logs::of(&experiment(200, varied));
-    let ran = logs.run(&["--json"]);
-    let difference = &ran.metric("ttft_ms")[1]["difference"];
+    let output = logs.run(&["--json"]);
+    let difference = &output.metric("ttft_ms")[1]["difference"];
     assert_eq!(difference["finding"], "none_shown");
     assert!(difference["detectable"].as_f64() > difference["interval"]["high"].as_f64());
     assert!(logs.run(&[]).stdout.contains("would show"));
-    assert_eq!(ran.metric("duration_ms")[1]["difference"]["finding"], "no_variation");
+    assert_eq!(output.metric("duration_ms")[1]["difference"]["finding"], "no_variation");
     let few = Logs::of(&experiment(6, varied)).run(&["--json"]).metric("ttft_ms");
     assert_eq!([&few[1]["no_interval"], &few[1]["difference"]["finding"]], ["too_few_units"; 2]);
 }
@@ -152,15 +154,15 @@ fn the_latest_feedback_counts_from_any_folder_in_any_order() {
     let mut latest = feedback(1, "stars", 5.0);
     (latest["time"], latest["id"]) = (json!("2026-12-25T09:00:00.000Z"), json!(id(1).to_lowercase()));
     let after = [feedback(1, "stars", 1.0), feedback(3, "stars", 4.0), feedback(777, "stray", 1.0)];
-    let ran = Logs::of(&[latest, feedback(0, "stars", 2.0)])
+    let output = Logs::of(&[latest, feedback(0, "stars", 2.0)])
         .and("b.jsonl.zst", zstd::encode_all(text(&experiment(40, |_, _| {})).as_bytes(), 1).unwrap())
         .and("c.jsonl", text(&after))
         .run(&["--json"]);
-    assert_eq!([&ran.metric("stars")[0]["mean"], &ran.metric("stars")[1]["mean"]], [2.0, 4.5]);
-    assert_eq!([&ran.json()["log"]["feedback_lines"], &ran.json()["log"]["feedback_joined"]], [5, 3]);
-    assert!(!ran.stdout.contains("stray"));
-    assert_eq!(ran.json()["log"]["feedback_unmatched"], 1);
-    assert!(ran.json()["notes"].to_string().contains("x-tokenweir-id of an enrolled request: 1."));
+    assert_eq!([&output.metric("stars")[0]["mean"], &output.metric("stars")[1]["mean"]], [2.0, 4.5]);
+    assert_eq!([&output.json()["log"]["feedback_lines"], &output.json()["log"]["feedback_joined"]], [5, 3]);
+    assert!(!output.stdout.contains("stray"));
+    assert_eq!(output.json()["log"]["feedback_unmatched"], 1);
+    assert!(output.json()["notes"].to_string().contains("x-tokenweir-id of an enrolled request: 1."));
 }
 
 #[test]
@@ -198,14 +200,18 @@ fn phases_are_counted_apart_and_other_reasons_stay_out() {
 fn what_is_not_there_is_an_error_that_says_what_is() {
     let logs = Logs::of(&experiment(4, |_, _| {}));
     let no_units = experiment(4, |_, record| record["experiments"]["cooler"]["reason"] = json!("no_unit"));
-    for (ran, expected) in [
+    for (output, expected) in [
         (logs.report("coller", &[]), "no experiment named coller; it has cooler"),
         (logs.run(&["--phase", "ff"]), "it has 51ac"),
         (logs.run(&["--baseline", "hot"]), "it has warm, cool"),
         (Logs::of(&[]).run(&[]), "it has none"),
         (Logs::of(&no_units).run(&[]), "left out: 4 no_unit"),
     ] {
-        assert!(ran.status == 2 && ran.stdout.is_empty() && ran.stderr.contains(expected), "{}", ran.stderr);
+        assert!(
+            output.status == 2 && output.stdout.is_empty() && output.stderr.contains(expected),
+            "{}",
+            output.stderr
+        );
     }
 }
 
@@ -230,9 +236,9 @@ fn damaged_lines_are_named_and_the_rest_is_read() {
     let windows = format!("\u{feff}{}", text(&experiment(40, |_, _| {})).replace('\n', "\r\n"));
     let damaged = [damaged.join("\n").as_bytes(), b"\n\xff\n{\"v\":1,"].concat();
     let logs = Logs(Vec::new()).and("a.jsonl", damaged).and("b.jsonl", windows).and("c.jsonl.zst", "no zstd");
-    let ran = logs.run(&["--json"]);
-    let report = ran.json();
-    for said in [&ran.stderr, &report["log"]["damaged"].to_string()] {
+    let output = logs.run(&["--json"]);
+    let report = output.json();
+    for said in [&output.stderr, &report["log"]["damaged"].to_string()] {
         let named: Vec<_> = (1..=15).filter(|line| said.contains(&format!("a.jsonl:{line}"))).collect();
         assert_eq!(named, [1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13, 14], "{said}");
         assert!(said.contains("c.jsonl.zst:1"), "{said}");
@@ -249,7 +255,7 @@ fn damaged_lines_are_named_and_the_rest_is_read() {
         [40, 13, 1, 1, 7]
     );
     assert!(logs.run(&[]).stdout.contains("a failing disk lost, of any type or experiment: 7."));
-    assert_eq!(ran.status, 0);
+    assert_eq!(output.status, 0);
 }
 
 #[test]
@@ -283,8 +289,8 @@ fn text_from_the_log_stays_text_on_the_page_and_in_the_terminal() {
     let odd = text(&lines).replace(r#""cool""#, r#""<img src=x>\u001b""#).replace("51ac", r"</p><b>\u001b");
     let logs = Logs(Vec::new()).and("a.jsonl", odd);
     let file = logs.0[0].path().join("report.html");
-    let ran = logs.run(&["--html", file.to_str().unwrap()]);
-    assert!(ran.stdout.contains("<script>") && !ran.stdout.contains('\u{1b}'));
+    let output = logs.run(&["--html", file.to_str().unwrap()]);
+    assert!(output.stdout.contains("<script>") && !output.stdout.contains('\u{1b}'));
     let page = fs::read_to_string(file).unwrap();
     assert!(page.contains("&lt;script&gt;") && page.contains("&lt;img") && page.contains("<svg"));
     for markup in ["<script", "<img", "<b>", "href", "url(", "NaN"] {

@@ -7,13 +7,13 @@ use crate::{Logs, arm_of, experiment};
 
 /// The exit status, the verdict and the problems' codes.
 fn verdict(lines: &[Value]) -> String {
-    let ran = Logs::of(lines).run(&["--json"]);
-    let validity = &ran.json()["validity"];
+    let output = Logs::of(lines).run(&["--json"]);
+    let validity = &output.json()["validity"];
     let codes =
         validity["problems"].as_array().unwrap().iter().map(|problem| problem["code"].as_str().unwrap());
     format!(
         "{} {} {}",
-        ran.status,
+        output.status,
         validity["verdict"].as_str().unwrap(),
         codes.collect::<Vec<_>>().join(" ")
     )

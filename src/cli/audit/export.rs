@@ -5,59 +5,62 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use super::filter::{Filter, Sieve};
-use super::{Dirs, out};
+use super::filter::RequestFilter;
+use super::scan::RequestScanner;
+use super::{LogDirs, out};
 use crate::cli::Ran;
 use crate::core::engine::Param;
 use crate::core::wire::is_control_or_bidi;
-use crate::proxy::audit::each_piece;
+use crate::proxy::audit::for_each_line;
 
-const PLAIN: &str = "time id request_id instance seq config surface path model served_model mode key stream sampling
+const SCALAR_KEYS: &str = "time id request_id instance seq config surface path model served_model mode key stream sampling
     pool backend engine route.reason route.rank route.predicted_cached_tokens route.queue_ms route.attempts queue_ms
     status outcome error.code finish_reason usage.prompt_tokens usage.cached_tokens usage.completion_tokens
     ttft_ms duration_ms prompt_digest answer_digest";
-const OF_EXPERIMENT: [&str; 4] = ["arm", "phase", "unit", "reason"];
-const OF_PARAM: [&str; 6] = ["requested", "sent", "effective", "source", "action", "evidence"];
-const LISTS: [&str; 4] = ["experiments", "warnings", "edits", "other_params"];
+const EXPERIMENT_KEYS: [&str; 4] = ["arm", "phase", "unit", "reason"];
+const PARAM_KEYS: [&str; 6] = ["requested", "sent", "effective", "source", "action", "evidence"];
+const LIST_COLUMNS: [&str; 4] = ["experiments", "warnings", "edits", "other_params"];
 /// A spreadsheet keeps 15 digits of a number.
 const MAX_DIGITS: usize = 15;
 /// With digits, these words or their first three letters make a number, a time or a date.
-const IN_NUMBERS: &str =
+const NUMERIC_WORDS: &str =
     "e t am pm january february march april may june july august sept september october november december";
 
 /// Each column's name, and the JSON pointer to its value.
 static COLUMNS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
-    let plain =
-        PLAIN.split_whitespace().map(|name| (name.replace('.', "_"), format!("/{}", name.replace('.', "/"))));
+    let scalars = SCALAR_KEYS
+        .split_whitespace()
+        .map(|name| (name.replace('.', "_"), format!("/{}", name.replace('.', "/"))));
     let params = Param::core()
-        .flat_map(|param| OF_PARAM.map(|key| (format!("{param}_{key}"), format!("/params/{param}/{key}"))));
-    plain.chain(params).collect()
+        .flat_map(|param| PARAM_KEYS.map(|key| (format!("{param}_{key}"), format!("/params/{param}/{key}"))));
+    scalars.chain(params).collect()
 });
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    dirs: Dirs,
+    dirs: LogDirs,
     #[command(flatten)]
-    filter: Filter,
+    filter: RequestFilter,
     /// Start with a byte-order mark, without which Excel misreads text that is not ASCII
     #[arg(long)]
     bom: bool,
 }
 
 pub fn run(args: Args) -> Ran {
-    let (mut sieve, mut out) = (Sieve::new(args.filter), out());
+    let mut scanner = RequestScanner::new(args.filter);
+    let mut out = out();
     if args.bom {
         out.write_all("\u{feff}".as_bytes())?;
     }
     let mut csv = csv::Writer::from_writer(out);
-    let names = COLUMNS.iter().map(|(name, _)| name.clone()).chain(LISTS.map(str::to_owned));
-    csv.write_record(names.chain(OF_EXPERIMENT.map(|key| format!("experiment_{key}"))))?;
-    each_piece(&args.dirs.dirs, |place, piece| {
-        let mut unfit = false;
-        let flow = sieve.sift(place, piece, |line, _, _| {
+    let names = COLUMNS.iter().map(|(name, _)| name.clone()).chain(LIST_COLUMNS.map(str::to_owned));
+    csv.write_record(names.chain(EXPERIMENT_KEYS.map(|key| format!("experiment_{key}"))))?;
+    for_each_line(&args.dirs.dirs, |location, raw_line| {
+        let mut is_unreadable = false;
+        let flow = scanner.scan(location, raw_line, |line, _, _| {
             let Ok(record) = serde_json::from_str(line) else {
-                unfit = true;
+                is_unreadable = true;
                 return Ok(());
             };
             csv.write_record(cells(&record)).map_err(|error| match error.into_kind() {
@@ -65,13 +68,13 @@ pub fn run(args: Args) -> Ran {
                 other => io::Error::other(format!("{other:?}")),
             })
         });
-        if unfit {
-            sieve.skipped.warn(place, "a value is too large or too deep to export");
+        if is_unreadable {
+            scanner.skipped.warn(location, "a value is too large or too deep to export");
         }
         flow
     })?;
-    let written = sieve.take_written().and_then(|()| csv.flush());
-    sieve.end(written)
+    let written = scanner.take_written().and_then(|()| csv.flush());
+    scanner.finish(written)
 }
 
 fn cells(record: &Value) -> impl Iterator<Item = String> {
@@ -86,18 +89,18 @@ fn cells(record: &Value) -> impl Iterator<Item = String> {
         join(items("edits").map(word)),
         if others.is_empty() { String::new() } else { Value::from(others).to_string() },
     ];
-    let experiments = OF_EXPERIMENT.map(|key| join(members("experiments").map(|(_, own)| word(&own[key]))));
-    let plain = COLUMNS.iter().map(|(_, pointer)| record.pointer(pointer).map(cell).unwrap_or_default());
-    plain.chain(lists).chain(experiments)
+    let experiments = EXPERIMENT_KEYS.map(|key| join(members("experiments").map(|(_, own)| word(&own[key]))));
+    let scalars = COLUMNS.iter().map(|(_, pointer)| record.pointer(pointer).map(cell).unwrap_or_default());
+    scalars.chain(lists).chain(experiments)
 }
 
 fn join(words: impl Iterator<Item = String>) -> String {
-    as_text(&words.collect::<Vec<_>>().join(";"))
+    escape_cell(&words.collect::<Vec<_>>().join(";"))
 }
 
 fn cell(value: &Value) -> String {
     match value {
-        Value::String(text) => as_text(text),
+        Value::String(text) => escape_cell(text),
         Value::Number(number) if !number.is_f64() && number.to_string().len() > MAX_DIGITS => {
             format!("'{number}")
         }
@@ -105,8 +108,8 @@ fn cell(value: &Value) -> String {
     }
 }
 
-/// An apostrophe goes before text that a spreadsheet would run as a formula, or turn into another value.
-fn as_text(text: &str) -> String {
+/// Puts an apostrophe before text that a spreadsheet would run as a formula, or turn into another value.
+fn escape_cell(text: &str) -> String {
     let is_formula = |text: &str| {
         text.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
             .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
@@ -115,15 +118,18 @@ fn as_text(text: &str) -> String {
     // Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon, quoted or not.
     let parts = text.split(';').enumerate().map(|(at, part)| {
         let marked = at == 0
-            && (text.starts_with(['\'', '#']) || text.starts_with(char::is_whitespace) || is_value(&text));
+            && (text.starts_with(['\'', '#'])
+                || text.starts_with(char::is_whitespace)
+                || looks_like_value(&text));
         if marked || is_formula(part) { format!("'{part}") } else { part.to_owned() }
     });
     parts.collect::<Vec<_>>().join(";")
 }
 
-fn is_value(text: &str) -> bool {
+/// Returns whether a spreadsheet would take the text for a number, a date or a truth value.
+fn looks_like_value(text: &str) -> bool {
     let fits = |word: &str| {
-        let mut known = IN_NUMBERS.split(' ');
+        let mut known = NUMERIC_WORDS.split(' ');
         known.any(|known| {
             word.eq_ignore_ascii_case(known)
                 || known.get(..3).is_some_and(|short| word.eq_ignore_ascii_case(short))
@@ -136,7 +142,7 @@ fn is_value(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::as_text;
+    use super::escape_cell;
 
     #[test]
     fn what_a_spreadsheet_would_run_or_convert_is_marked_and_nothing_else() {
@@ -145,12 +151,12 @@ mod tests {
             "#N/A",
         ];
         for text in converted {
-            assert_eq!(as_text(text), format!("'{text}"));
+            assert_eq!(escape_cell(text), format!("'{text}"));
         }
         for text in ["", "qwen3", "may", "a;b", "vllm@0.35.0", "2026-12-25T04:00:00.123Z", "模型7"] {
-            assert_eq!(as_text(text), text);
+            assert_eq!(escape_cell(text), text);
         }
-        assert_eq!(as_text("a;=1+1;b"), "a;'=1+1;b");
-        assert_eq!(as_text("a\n\u{202e}b"), "a  b");
+        assert_eq!(escape_cell("a;=1+1;b"), "a;'=1+1;b");
+        assert_eq!(escape_cell("a\n\u{202e}b"), "a  b");
     }
 }

@@ -5,13 +5,15 @@ use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use super::filter::{Filter, Sieve, Values};
-use super::{Dirs, out};
+use super::filter::RequestFilter;
+use super::scan::{RequestScanner, ShownValues};
+use super::{LogDirs, out};
 use crate::cli::{Ran, printable};
-use crate::proxy::audit::row::{Row, Text};
-use crate::proxy::audit::{Follower, Piece, Place, each_piece};
+use crate::core::record::view::{RequestView, Text};
+use crate::proxy::audit::{LineLocation, LogFollower, RawLine, for_each_line};
 
-const HEAD: [(&str, usize); 11] = [
+/// Each column's heading and least width.
+const COLUMNS: [(&str, usize); 11] = [
     ("time", 24),
     ("id", 26),
     ("model", 16),
@@ -30,9 +32,9 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    dirs: Dirs,
+    dirs: LogDirs,
     #[command(flatten)]
-    filter: Filter,
+    filter: RequestFilter,
     /// Go on listing requests as they end, until Ctrl-C
     #[arg(long, short)]
     follow: bool,
@@ -41,90 +43,103 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(Args { dirs: Dirs { dirs }, filter, follow, json }: Args) -> Ran {
-    let (mut sieve, mut out, mut follower) = (Sieve::new(filter), out(), Follower::default());
-    let (mut listed, mut widths) = (0_u64, None);
+pub fn run(Args { dirs: LogDirs { dirs }, filter, follow, json }: Args) -> Ran {
+    let mut scanner = RequestScanner::new(filter);
+    let mut out = out();
+    let mut follower = LogFollower::default();
+    let mut listed = 0_u64;
+    let mut widths = None;
     loop {
-        let visit = |place: Place, piece: Piece| {
-            if follow && matches!(piece, Piece::Unfinished) {
+        let visit = |location: LineLocation, raw_line: RawLine| {
+            if follow && matches!(raw_line, RawLine::Unfinished) {
                 return ControlFlow::Continue(());
             }
-            sieve.sift(place, piece, |line, row, values| {
+            scanner.scan(location, raw_line, |line, request, values| {
                 listed += 1;
                 if json {
                     return writeln!(out, "{line}");
                 }
-                write_row(&mut out, row, values, &mut widths)
+                write_row(&mut out, request, values, &mut widths)
             })
         };
-        match follow {
-            true => drop(follower.catch_up(&dirs, visit)?),
-            false => each_piece(&dirs, visit)?,
+        if follow {
+            let _ = follower.catch_up(&dirs, visit)?;
+        } else {
+            for_each_line(&dirs, visit)?;
         }
-        let written = sieve.take_written().and_then(|()| out.flush());
+        let written = scanner.take_written().and_then(|()| out.flush());
         if !follow && listed == 0 {
             eprintln!("no request matches");
         }
         if !follow || written.is_err() {
-            return sieve.end(written);
+            return scanner.finish(written);
         }
         std::thread::sleep(FOLLOW_EVERY);
     }
 }
 
-/// The first row, which finds no `widths`, comes after the head.
+/// Writes a request's row. The first call sets `widths`, and writes the headings.
 fn write_row(
     out: &mut impl Write,
-    row: &Row,
-    values: &Values,
+    request: &RequestView,
+    values: &ShownValues,
     widths: &mut Option<Vec<usize>>,
 ) -> io::Result<()> {
-    let status = row.status.map(|status| status.to_string());
-    let duration = row.duration_ms.map(|time| (time.round() as u64).to_string());
+    let status = request.status.map(|status| status.to_string());
+    let duration = request.duration_ms.map(|time| (time.round() as u64).to_string());
     let [temperature, top_p, top_k] = values.each_ref().map(|value| value.as_deref().unwrap_or("?"));
-    let surface = (row.model.is_none() && !row.surface.0.is_empty()).then(|| format!("({})", row.surface.0));
+    let surface = (request.model.is_none() && !request.surface.as_str().is_empty())
+        .then(|| format!("({})", request.surface.as_str()));
     let cells = [
-        &*row.time.0,
-        &row.id.0,
-        surface.as_deref().unwrap_or(or_dash(&row.model)),
+        &*request.time,
+        &request.id,
+        surface.as_deref().unwrap_or(or_dash(&request.model)),
         status.as_deref().unwrap_or("-"),
-        &row.outcome.0,
+        request.outcome.as_str(),
         temperature,
         top_p,
         top_k,
         duration.as_deref().unwrap_or("-"),
-        or_dash(&row.key),
+        or_dash(&request.key),
     ];
     let widths = match widths {
         Some(widths) => widths,
-        None => widths.insert(write_head(out, &cells)?),
+        None => widths.insert(write_headings(out, &cells)?),
     };
     let mut padding = 0;
     let mut cell = |parts: &[&str], width: usize| {
         out.write_all(&[b' '; MAX_WIDTH + 2][..padding])?;
         padding = width.saturating_sub(parts[0].chars().count()) + 2;
-        parts.iter().try_for_each(|part| out.write_all(safe(part).as_bytes()))
+        parts.iter().try_for_each(|part| out.write_all(terminal_safe(part).as_bytes()))
     };
-    cells.iter().zip(widths).try_for_each(|(text, width)| cell(&[text], *width))?;
-    row.arms().try_for_each(|(experiment, arm)| cell(&[experiment, "=", arm], 0))?;
-    row.warnings.iter().try_for_each(|warning| cell(&[&warning.code.0], 0))?;
+    for (text, width) in cells.iter().zip(widths) {
+        cell(&[text], *width)?;
+    }
+    for (experiment, arm) in request.arms() {
+        cell(&[experiment, "=", arm], 0)?;
+    }
+    for warning in &request.warnings {
+        cell(&[warning.code.as_str()], 0)?;
+    }
     out.write_all(b"\n")
 }
 
-fn write_head(out: &mut impl Write, first: &[&str]) -> io::Result<Vec<usize>> {
+fn write_headings(out: &mut impl Write, first: &[&str]) -> io::Result<Vec<usize>> {
     let needs = first.iter().map(|cell| cell.chars().count()).chain([0]);
     let widths: Vec<_> =
-        HEAD.iter().zip(needs).map(|((_, least), need)| need.clamp(*least, MAX_WIDTH)).collect();
+        COLUMNS.iter().zip(needs).map(|((_, least), need)| need.clamp(*least, MAX_WIDTH)).collect();
     let head: String =
-        HEAD.iter().zip(&widths).map(|((name, _), width)| format!("{name:width$}  ")).collect();
+        COLUMNS.iter().zip(&widths).map(|((name, _), width)| format!("{name:width$}  ")).collect();
     writeln!(out, "{}", head.trim_end()).map(|()| widths)
 }
 
 fn or_dash<'t>(text: &'t Option<Text>) -> &'t str {
-    text.as_ref().map_or("-", |text| &text.0)
+    text.as_deref().unwrap_or("-")
 }
 
-fn safe(text: &str) -> Cow<'_, str> {
+/// Does what `printable` does, without a copy of text that is plain ASCII.
+fn terminal_safe(text: &str) -> Cow<'_, str> {
+    // Unlike `all`, a fold has no early exit, so it can be vectorized.
     let plain = text.bytes().fold(true, |plain, byte| plain & (b' '..=b'~').contains(&byte));
     if plain { text.into() } else { printable(text).into() }
 }

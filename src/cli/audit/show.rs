@@ -2,16 +2,16 @@
 
 use serde_json::Value;
 
-use super::Dirs;
+use super::LogDirs;
 use crate::cli::{Exit, Ran, print, printable, table};
 use crate::core::record::clip;
-use crate::proxy::audit::{Found, MAX_REQUESTS, Skipped, each_piece, look_up};
+use crate::proxy::audit::{LookupResult, MAX_REQUESTS, SkippedLines, for_each_line, look_up};
 
-const OF_PARAM: [&str; 9] =
+const PARAM_KEYS: [&str; 9] =
     ["requested", "sent", "effective", "source", "action", "evidence", "rewrite", "default", "would"];
 const ATTEMPT_KEYS: [&str; 6] = ["pool", "backend", "start_ms", "duration_ms", "error", "detail"];
-/// Shown in tables, or of no use to a person.
-const APART: [&str; 6] = ["v", "type", "chain", "params", "attempts", "warnings"];
+/// These keys are shown in tables of their own, or are of no use to a person.
+const UNLISTED_KEYS: [&str; 6] = ["v", "type", "chain", "params", "attempts", "warnings"];
 
 #[derive(clap::Args)]
 // One folder a flag, so that the id may follow it.
@@ -20,23 +20,23 @@ pub struct Args {
     /// The reply's x-tokenweir-id, or the client's own x-request-id
     id: String,
     #[command(flatten)]
-    dirs: Dirs,
+    dirs: LogDirs,
     /// Print the lines as they are, each request's record first
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(Args { id, dirs, json }: Args) -> Ran {
-    let found = look_up(&id, Some(Skipped::default()), |visit| each_piece(&dirs.dirs, visit))?;
-    let Found { lines, more_requests, more_lines } = &found;
+    let found = look_up(&id, Some(SkippedLines::default()), |visit| for_each_line(&dirs.dirs, visit))?;
+    let LookupResult { lines, more_requests, more_lines } = &found;
     if *more_requests {
         eprintln!("more than {MAX_REQUESTS} requests have this id; these are the first");
     }
     if *more_lines > 0 {
         eprintln!("{more_lines} more lines with this id are not shown");
     }
-    for (text, line) in lines {
-        print(if json { text.clone() } else { describe(line) })?;
+    for line in lines {
+        print(if json { line.text.clone() } else { describe(&line.json) })?;
     }
     if found.has_request() {
         return Ok(Exit::Fine);
@@ -47,16 +47,17 @@ pub fn run(Args { id, dirs, json }: Args) -> Ran {
 }
 
 fn describe(line: &Value) -> String {
-    let facts = line.as_object().into_iter().flatten().filter(|(key, _)| !APART.contains(&key.as_str()));
-    let facts =
-        facts.map(|(key, value)| vec![format!("  {key}"), plain(value)]).filter(|row| !row[1].is_empty());
-    let mut text = table(&[&printable(&plain(&line["type"])), ""], facts);
+    let fields =
+        line.as_object().into_iter().flatten().filter(|(key, _)| !UNLISTED_KEYS.contains(&key.as_str()));
+    let fields =
+        fields.map(|(key, value)| vec![format!("  {key}"), as_words(value)]).filter(|row| !row[1].is_empty());
+    let mut text = table(&[&printable(&as_words(&line["type"])), ""], fields);
     if let Some(params) = line["params"].as_object() {
         let used = |key: &&str| *key == "effective" || params.values().any(|param| param.get(key).is_some());
-        let keys: Vec<_> = OF_PARAM.into_iter().filter(used).collect();
+        let keys: Vec<_> = PARAM_KEYS.into_iter().filter(used).collect();
         let rows = params.iter().map(|(name, param)| {
             let absent = |key: &str| if key == "effective" { "unknown" } else { "-" }.to_owned();
-            let cells = keys.iter().map(|key| param.get(key).map_or_else(|| absent(key), plain));
+            let cells = keys.iter().map(|key| param.get(key).map_or_else(|| absent(key), as_words));
             [format!("  {name}")].into_iter().chain(cells).collect()
         });
         text += &format!("\n{}", table(&[&["  parameter"], &keys[..]].concat(), rows));
@@ -65,7 +66,7 @@ fn describe(line: &Value) -> String {
         text += &format!("\n{}", attempts_table(attempts));
     }
     for warning in line["warnings"].as_array().into_iter().flatten() {
-        let warning = format!("warning {}: {}", plain(&warning["code"]), plain(&warning["message"]));
+        let warning = format!("warning {}: {}", as_words(&warning["code"]), as_words(&warning["message"]));
         text += &format!("\n  {}\n", printable(&warning));
     }
     text
@@ -75,20 +76,20 @@ fn attempts_table(attempts: &[Value]) -> String {
     let is_used = |key: &&str| attempts.iter().any(|attempt| attempt.get(key).is_some());
     let keys: Vec<_> = ATTEMPT_KEYS.into_iter().filter(is_used).collect();
     let rows = attempts.iter().zip(1..).map(|(attempt, number)| {
-        let cells = keys.iter().map(|key| attempt.get(key).map_or_else(|| "-".to_owned(), plain));
+        let cells = keys.iter().map(|key| attempt.get(key).map_or_else(|| "-".to_owned(), as_words));
         [format!("  {number}")].into_iter().chain(cells).collect()
     });
     table(&[&["  attempt"], &keys[..]].concat(), rows)
 }
 
-fn plain(value: &Value) -> String {
+fn as_words(value: &Value) -> String {
     let member = |(key, value): (&String, &Value)| match value {
-        Value::Object(_) => format!("{key} ({})", plain(value)),
-        _ => format!("{key} {}", plain(value)),
+        Value::Object(_) => format!("{key} ({})", as_words(value)),
+        _ => format!("{key} {}", as_words(value)),
     };
     match value {
         Value::String(text) => text.clone(),
-        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
+        Value::Array(items) => items.iter().map(as_words).collect::<Vec<_>>().join(", "),
         Value::Object(members) => members.iter().map(member).collect::<Vec<_>>().join(", "),
         other => other.to_string(),
     }

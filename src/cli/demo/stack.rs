@@ -17,7 +17,7 @@ use super::chat::{self, ChatReply};
 use super::engine::{DemoEngine, GENERATION_CONFIG};
 use crate::cli::serve::Running;
 use crate::core::config::{Config, Outside, Overrides};
-use crate::proxy::audit::each_piece;
+use crate::proxy::audit::for_each_line;
 use crate::proxy::backends::Fleet;
 use crate::proxy::net;
 use crate::proxy::net::HttpClient;
@@ -115,9 +115,11 @@ impl DemoStack {
             let mut found = None;
             block_in_place(|| {
                 self.fleet.log.flush();
-                each_piece(std::slice::from_ref(&self.dir), |_, piece| {
-                    let line =
-                        piece.line().ok().filter(|line| memchr::memmem::find(line, id.as_bytes()).is_some());
+                for_each_line(std::slice::from_ref(&self.dir), |_, raw_line| {
+                    let line = raw_line
+                        .bytes()
+                        .ok()
+                        .filter(|line| memchr::memmem::find(line, id.as_bytes()).is_some());
                     found = line
                         .and_then(|line| serde_json::from_slice::<Value>(line).ok())
                         .filter(|entry| entry["type"] == "request" && entry["id"] == id);

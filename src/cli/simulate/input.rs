@@ -10,14 +10,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use memchr::memmem;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::proxy::audit::{Skipped, each_piece, foreign};
+use crate::core::engine::Outcome;
+use crate::core::record::view::RequestView;
+use crate::proxy::audit::{SkippedLines, UnreadableLine, for_each_line};
 use crate::tools::simulate::logged::{Logged, reconstruct};
 use crate::tools::simulate::trace::{self, MAX_REQUESTS, MAX_TOKENS, MOONCAKE_BLOCK_SIZE, Trace};
 
-const ZSTD: [u8; 4] = [0x28, 0xB5, 0x2F, 0xFD];
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xB5, 0x2F, 0xFD];
 const MAX_POOLS_NAMED: usize = 20;
 
 pub struct Input {
@@ -28,52 +30,14 @@ pub struct Input {
 /// What a replay of an audit log rests on.
 #[derive(Default, Serialize)]
 pub struct Basis {
-    /// Requests without the token counts of a generation, such as refused and abandoned ones.
+    /// The number of requests without the token counts of a generation, such as refused and abandoned ones.
     pub left_out: u64,
-    /// Those of them that a larger fleet might have served.
+    /// The number of those that a larger fleet might have served.
     pub turned_away: u64,
-    /// Requests for which the engine gave no cached tokens, so that the gateway's prediction stands in.
+    /// The number of requests for which the engine gave no cached tokens, so that the gateway's prediction stands in.
     pub predicted: u64,
-    /// Cached over prompt tokens, as logged.
+    /// The ratio of cached tokens to prompt tokens, as logged.
     pub hit_ratio: f64,
-}
-
-#[derive(Deserialize)]
-struct Kind {
-    v: u32,
-    #[serde(rename = "type")]
-    kind: String,
-}
-
-#[derive(Deserialize)]
-struct Record {
-    time: Timestamp,
-    #[serde(default)]
-    stream: bool,
-    #[serde(default)]
-    pool: String,
-    #[serde(default)]
-    backend: String,
-    #[serde(default)]
-    served_model: String,
-    #[serde(default)]
-    outcome: String,
-    prompt_digest: Option<String>,
-    #[serde(default)]
-    usage: Usage,
-    route: Option<Route>,
-}
-
-#[derive(Default, Deserialize)]
-struct Usage {
-    prompt_tokens: Option<u64>,
-    cached_tokens: Option<u64>,
-    completion_tokens: Option<u64>,
-}
-
-#[derive(Deserialize)]
-struct Route {
-    predicted_cached_tokens: Option<u64>,
 }
 
 impl Input {
@@ -90,40 +54,49 @@ impl Input {
             (true, ..) if !path.is_dir() && !path.is_file() => {
                 Err("give an audit log as a file or a folder".into())
             }
-            (true, ..) => Self::of_log(path, pool),
+            (true, ..) => Self::from_log(path, pool),
             (false, _, Some(_)) => Err("it is no audit log, so it has no --pool".into()),
-            (false, size, None) => Self::of_trace(source, size.map_or(MOONCAKE_BLOCK_SIZE, NonZeroU32::get)),
+            (false, size, None) => {
+                Self::from_trace(source, size.map_or(MOONCAKE_BLOCK_SIZE, NonZeroU32::get))
+            }
         };
         read.map_err(|why| format!("{}: {why}", path.display()))
     }
 
-    fn of_trace(source: impl BufRead, block_size: u32) -> Result<Self, String> {
+    fn from_trace(source: impl BufRead, block_size: u32) -> Result<Self, String> {
         let mut trace = Trace::mooncake(source, block_size).map_err(|error| error.to_string())?;
         trace.spread();
         Ok(Self { trace, log: None })
     }
 
-    fn of_log(path: &Path, wanted: Option<&str>) -> Result<Self, String> {
-        let (mut requests, mut log, mut pools) = (Vec::new(), Basis::default(), BTreeSet::new());
-        let mut skipped = Skipped::default();
-        let read = each_piece(&[path.to_owned()], |place, piece| {
-            match skipped.line(place, piece).map(Record::of) {
-                Some(Ok(Some(record))) => {
-                    if !record.pool.is_empty() && pools.len() < MAX_POOLS_NAMED {
-                        pools.insert(record.pool.clone());
+    fn from_log(path: &Path, wanted_pool: Option<&str>) -> Result<Self, String> {
+        let mut requests = Vec::new();
+        let mut log = Basis::default();
+        let mut pools = BTreeSet::new();
+        let mut skipped = SkippedLines::default();
+        let read = for_each_line(&[path.to_owned()], |location, raw_line| {
+            match skipped.complete(location, raw_line).map(parse_timed) {
+                Some(Ok(Some((request, time)))) => {
+                    let pool = request.pool.as_deref().unwrap_or_default();
+                    if !pool.is_empty() && pools.len() < MAX_POOLS_NAMED {
+                        pools.insert(pool.to_owned());
                     }
-                    if wanted.is_none_or(|wanted| wanted == record.pool) {
-                        requests.extend(record.logged(&mut log));
+                    if wanted_pool.is_none_or(|wanted| wanted == pool) {
+                        requests.extend(replayable(&request, time, &mut log));
                     }
                 }
-                Some(Err(why)) => skipped.warn(place, why),
+                Some(Err(why)) => skipped.warn(location, why),
                 _ => {}
             }
             if requests.len() > MAX_REQUESTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         read.map_err(|error| error.to_string())?;
 
-        if wanted.map_or(pools.len() > 1, |wanted| requests.is_empty() && !pools.contains(wanted)) {
+        let needs_a_pool = match wanted_pool {
+            Some(wanted) => requests.is_empty() && !pools.contains(wanted),
+            None => pools.len() > 1,
+        };
+        if needs_a_pool {
             return Err(format!("choose one of its pools with --pool: {}", Vec::from_iter(pools).join(", ")));
         }
         if requests.len() > MAX_REQUESTS {
@@ -139,46 +112,49 @@ impl Input {
     }
 }
 
-impl Record {
-    /// None for a line of another type.
-    fn of(line: &[u8]) -> serde_json::Result<Option<Self>> {
-        let Kind { v, kind } = serde_json::from_slice(line)?;
-        if let Some(why) = foreign(v, &kind) {
-            return Err(serde::de::Error::custom(why));
-        }
-        (kind == "request").then(|| serde_json::from_slice(line)).transpose()
-    }
+/// Returns a request and the time of its arrival, or `None` for a line of another type.
+fn parse_timed(line: &[u8]) -> Result<Option<(RequestView<'_>, Timestamp)>, UnreadableLine> {
+    let Some(request) = RequestView::parse(str::from_utf8(line)?).map_err(UnreadableLine::Foreign)? else {
+        return Ok(None);
+    };
+    let time = request.time.parse().map_err(UnreadableLine::Time)?;
+    Ok(Some((request, time)))
+}
 
-    /// Counts in `log` what it lacks.
-    fn logged(self, log: &mut Basis) -> Option<Logged> {
-        let tokens =
-            |count: Option<u64>| u32::try_from(count?).ok().filter(|count| (1..=MAX_TOKENS).contains(count));
-        let (Some(prompt_tokens), Some(output_tokens), Ok(at)) = (
-            tokens(self.usage.prompt_tokens),
-            tokens(self.usage.completion_tokens),
-            Duration::try_from(self.time.as_duration()),
-        ) else {
-            log.left_out += 1;
-            log.turned_away +=
-                u64::from(matches!(&*self.outcome, "shed" | "unavailable" | "client_closed" | "timeout"));
-            return None;
-        };
-        log.predicted += u64::from(self.usage.cached_tokens.is_none());
-        let cached = self.usage.cached_tokens.or(self.route.and_then(|route| route.predicted_cached_tokens));
-        let model = xxh3_64(self.served_model.as_bytes());
-        Some(Logged {
-            at,
-            cache: xxh3_64_with_seed(self.backend.as_bytes(), model),
-            digest: self.prompt_digest.map(|digest| xxh3_64_with_seed(digest.as_bytes(), model)),
-            prompt_tokens,
-            cached_tokens: cached.unwrap_or(0).min(prompt_tokens.into()) as u32,
-            output_tokens,
-            streams: self.stream,
-        })
-    }
+/// Returns what a replay needs of a request, and counts in `log` what the request lacks.
+fn replayable(request: &RequestView, time: Timestamp, log: &mut Basis) -> Option<Logged> {
+    let usage = &request.usage;
+    let tokens =
+        |count: Option<u64>| u32::try_from(count?).ok().filter(|count| (1..=MAX_TOKENS).contains(count));
+    let (Some(prompt_tokens), Some(output_tokens), Ok(at)) = (
+        tokens(usage.prompt_tokens),
+        tokens(usage.completion_tokens),
+        Duration::try_from(time.as_duration()),
+    ) else {
+        log.left_out += 1;
+        if let Some(Outcome::Shed | Outcome::Unavailable | Outcome::ClientClosed | Outcome::Timeout) =
+            request.outcome.known()
+        {
+            log.turned_away += 1;
+        }
+        return None;
+    };
+    log.predicted += u64::from(usage.cached_tokens.is_none());
+    let cached =
+        usage.cached_tokens.or(request.route.as_ref().and_then(|route| route.predicted_cached_tokens));
+    let model = xxh3_64(request.served_model.as_deref().unwrap_or_default().as_bytes());
+    Some(Logged {
+        at,
+        cache: xxh3_64_with_seed(request.backend.as_deref().unwrap_or_default().as_bytes(), model),
+        digest: request.prompt_digest.as_ref().map(|digest| xxh3_64_with_seed(digest.as_bytes(), model)),
+        prompt_tokens,
+        cached_tokens: cached.unwrap_or(0).min(prompt_tokens.into()) as u32,
+        output_tokens,
+        streams: request.stream,
+    })
 }
 
 fn begins_a_log(start: &[u8]) -> bool {
     let has = |key: &[u8]| memmem::find(start, key).is_some();
-    start.starts_with(&ZSTD) || has(b"\"instance\"") && has(b"\"seq\"") && !has(b"\"hash_ids\"")
+    start.starts_with(&ZSTD_MAGIC) || has(b"\"instance\"") && has(b"\"seq\"") && !has(b"\"hash_ids\"")
 }

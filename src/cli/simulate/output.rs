@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::input::Basis;
 use super::{PolicySeries, SimulationResults};
 use crate::cli::table;
-use crate::tools::report::words::{count, percent};
+use crate::tools::report::format::{count, percent};
 use crate::tools::simulate::figures::{Figures, WARM_UP_PERCENT};
 use crate::tools::simulate::study::{MAX_BACKENDS, Objective};
 

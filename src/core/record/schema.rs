@@ -2,6 +2,7 @@
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
+use super::UNKNOWN_MODE;
 use super::view::ExperimentView;
 use crate::core::config::Mode;
 
@@ -23,8 +24,8 @@ pub fn hash(_: &mut SchemaGenerator) -> Schema {
 pub fn mode_or_unknown(generator: &mut SchemaGenerator) -> Schema {
     let mut schema = Mode::json_schema(generator);
     match schema.get_mut("oneOf") {
-        Some(cases) => cases.as_array_mut().unwrap().push(serde_json::json!({"const": "unknown"})),
-        None => schema.get_mut("enum").unwrap().as_array_mut().unwrap().push("unknown".into()),
+        Some(cases) => cases.as_array_mut().unwrap().push(serde_json::json!({"const": UNKNOWN_MODE})),
+        None => schema.get_mut("enum").unwrap().as_array_mut().unwrap().push(UNKNOWN_MODE.into()),
     }
     schema
 }

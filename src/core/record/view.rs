@@ -78,7 +78,7 @@ pub struct RequestView<'a> {
     pub surface: OpenEnum<'a, Surface>,
     pub model: Option<Text<'a>>,
     pub served_model: Option<Text<'a>>,
-    /// The writer's `unknown` is no [`Mode`], so it reads as a value that is not known.
+    /// [`UNKNOWN_MODE`](super::UNKNOWN_MODE) is no [`Mode`], so it reads as a value that is not known.
     pub mode: Option<OpenEnum<'a, Mode>>,
     pub key: Option<Text<'a>>,
     pub stream: bool,
@@ -131,10 +131,14 @@ pub struct DecisionView<'a> {
     /// The value that ran, or `None` if it is not known. `null` is a value here: no seed, no limit.
     #[serde(default, deserialize_with = "keep_null")]
     pub effective: Option<&'a RawValue>,
-    pub source: Option<OpenEnum<'a, Source>>,
-    pub action: Option<OpenEnum<'a, Action>>,
-    pub evidence: Option<OpenEnum<'a, Evidence>>,
-    pub rewrite: Option<OpenEnum<'a, Rewrite>>,
+    #[serde(default)]
+    pub source: OpenEnum<'a, Source>,
+    #[serde(default)]
+    pub action: OpenEnum<'a, Action>,
+    #[serde(default)]
+    pub evidence: OpenEnum<'a, Evidence>,
+    #[serde(default)]
+    pub rewrite: OpenEnum<'a, Rewrite>,
 }
 
 /// An `experiment` line. It owns its text, because a report keeps it to the end.
@@ -268,6 +272,10 @@ impl<'a> RequestView<'a> {
     /// Returns each experiment that gave the request an arm, with that arm.
     pub fn arms(&self) -> impl Iterator<Item = (&str, &str)> {
         self.experiments.iter().filter_map(|(name, exposure)| Some((name, exposure.arm.as_deref()?)))
+    }
+
+    pub fn has_id_and_time(&self) -> bool {
+        !self.id.is_empty() && !self.time.is_empty()
     }
 
     fn is_request(&self) -> bool {

@@ -8,20 +8,21 @@ use serde_json::{Value, json};
 
 use super::Refusal;
 use super::turn::{Patience, failed};
-use crate::proxy::audit::{look_up, newest_first};
+use crate::proxy::audit::{for_each_line_newest_first, look_up};
 use crate::proxy::backends::Fleet;
 
-/// For each of up to two passes.
+/// The time limit of each of up to two passes over the log.
 const MAX_SEARCH: Duration = Duration::from_secs(10);
 
 pub fn find(fleet: &Fleet, id: &str, patience: &Patience) -> Result<Value, Refusal> {
     fleet.log.flush();
-    let (dirs, mut complete) = ([fleet.lineup().config.audit.dir.clone()], true);
+    let dirs = [fleet.lineup().config.audit.dir.clone()];
+    let mut complete = true;
     let found = look_up(id, None, |visit| {
         let patience = patience.renewed();
-        newest_first(&dirs, |place, piece| {
+        for_each_line_newest_first(&dirs, |location, raw_line| {
             if patience.lasts(MAX_SEARCH) {
-                return visit(place, piece);
+                return visit(location, raw_line);
             }
             complete = false;
             ControlFlow::Break(())
@@ -37,6 +38,6 @@ pub fn find(fleet: &Fleet, id: &str, patience: &Patience) -> Result<Value, Refus
         return Err((StatusCode::NOT_FOUND, advice));
     }
     let complete = complete && !found.more_requests && found.more_lines == 0;
-    let lines: Vec<_> = found.lines.into_iter().map(|(_, line)| line).collect();
+    let lines: Vec<_> = found.lines.into_iter().map(|line| line.json).collect();
     Ok(json!({"lines": lines, "complete": complete}))
 }

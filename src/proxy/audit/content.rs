@@ -14,160 +14,197 @@ use arc_swap::ArcSwapOption;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::chain::{Body, Note};
+use super::chain::{EntryJson, InternalEntry};
+use super::error::IoContext;
 use super::key;
-use super::queue::{Item, PATIENCE, Queue};
+use super::queue::{QueueItem, SYNC_TIMEOUT, WriteQueue};
 use crate::core::config;
 use crate::core::record::Time;
 
 /// Beyond this many waiting bytes, exchanges are not captured.
-const MAX_WAITING: usize = 64 << 20;
-/// Erasure and other replicas change the folder's size behind our back.
+const MAX_BACKLOG: usize = 64 << 20;
+/// The folder is measured again this often, because erasure and other replicas change its size.
 const MEASURE_EVERY: Duration = Duration::from_secs(60);
-/// Files take whole blocks.
-const BLOCK: u64 = 4096;
+/// A file takes up whole disk blocks of this size.
+const BLOCK_SIZE: u64 = 4096;
 
+/// The handle of the thread that writes captured exchanges.
 #[derive(Clone)]
-pub struct Store {
-    sender: mpsc::Sender<Job>,
+pub struct ContentStore {
+    sender: mpsc::Sender<ContentJob>,
     max_body: usize,
-    waiting: Arc<AtomicUsize>,
-    /// Why the last exchange was not captured.
-    pub trouble: Arc<ArcSwapOption<String>>,
-}
-
-/// One exchange, as it passes.
-pub struct Capture {
-    store: Store,
-    request: Kept,
-    reply: Kept,
+    state: Arc<StoreState>,
 }
 
 #[derive(Default)]
-struct Kept {
-    bytes: Vec<u8>,
-    cut: bool,
+struct StoreState {
+    /// The bytes that wait for the thread.
+    backlog: AtomicUsize,
+    error: ArcSwapOption<String>,
 }
 
-enum Job {
-    Keep { id: String, time: Time, request: Kept, reply: Kept },
+/// An exchange that is being captured.
+pub struct Capture {
+    store: ContentStore,
+    request: CapturedBody,
+    reply: CapturedBody,
+}
+
+#[derive(Default)]
+struct CapturedBody {
+    bytes: Vec<u8>,
+    truncated: bool,
+}
+
+struct CapturedExchange {
+    id: String,
+    time: Time,
+    request: CapturedBody,
+    reply: CapturedBody,
+}
+
+enum ContentJob {
+    Write(CapturedExchange),
+    /// The sender is dropped once all earlier jobs are done.
     Flush(mpsc::Sender<()>),
 }
 
-struct Folder {
+struct ContentFolder {
     config: config::Content,
+    key: blake3::Hash,
     size: u64,
-    measured: Instant,
+    measured_at: Instant,
 }
 
-impl Store {
-    pub fn start(config: &config::Content, key: blake3::Hash, queue: Queue) -> io::Result<Self> {
-        make(&config.dir).map_err(|error| {
-            io::Error::other(format!("cannot make the content folder {}: {error}", config.dir.display()))
-        })?;
-        let ((sender, jobs), (waiting, trouble)) = (mpsc::channel(), Default::default());
-        let store = Self { sender, max_body: config.max_body as usize, waiting, trouble };
-        let (waiting, trouble, config) = (store.waiting.clone(), store.trouble.clone(), config.clone());
+impl ContentStore {
+    pub fn start(config: &config::Content, key: blake3::Hash, queue: WriteQueue) -> io::Result<Self> {
+        create_private_dir(&config.dir)
+            .with_context(|| format!("cannot make the content folder {}", config.dir.display()))?;
+        let (sender, jobs) = mpsc::channel();
+        let store = Self { sender, max_body: config.max_body as usize, state: Arc::default() };
+        let state = store.state.clone();
+        let config = config.clone();
         thread::Builder::new().name("audit-content".into()).spawn(move || {
-            let mut folder = Folder { size: size(&config.dir), measured: Instant::now(), config };
-            for job in jobs {
-                match job {
-                    Job::Keep { id, time, request, reply } => {
-                        let kept = folder.keep(&id, time, &request, &reply, &key);
-                        waiting.fetch_sub(request.bytes.len() + reply.bytes.len() + BLOCK as usize, Relaxed);
-                        let named = |error| Arc::new(format!("{}: {error}", folder.config.dir.display()));
-                        trouble.store(kept.as_ref().err().map(named));
-                        kept.into_iter()
-                            .for_each(|body| queue.push(Item { body: Some(body), ..Item::default() }));
-                    }
-                    Job::Flush(done) => drop(done),
-                }
-            }
+            let folder =
+                ContentFolder { size: disk_usage(&config.dir), measured_at: Instant::now(), config, key };
+            folder.run(jobs, &state, &queue);
         })?;
         Ok(store)
     }
 
     pub fn capture(&self, request: &[u8]) -> Capture {
-        let mut capture = Capture { store: self.clone(), request: Kept::default(), reply: Kept::default() };
+        let mut capture =
+            Capture { store: self.clone(), request: CapturedBody::default(), reply: CapturedBody::default() };
         capture.request.extend(request, self.max_body);
         capture
     }
 
+    /// Returns why the last exchange was not captured.
+    pub fn error(&self) -> Option<Arc<String>> {
+        self.state.error.load_full()
+    }
+
     pub fn flush(&self) {
         let (done, wait) = mpsc::channel();
-        self.sender.send(Job::Flush(done)).ok();
-        wait.recv_timeout(PATIENCE).ok();
+        self.sender.send(ContentJob::Flush(done)).ok();
+        wait.recv_timeout(SYNC_TIMEOUT).ok();
     }
 }
 
 impl Capture {
+    /// Appends the next bytes of the reply.
     pub fn reply(&mut self, bytes: &[u8]) {
         self.reply.extend(bytes, self.store.max_body);
     }
 
-    /// Never waits.
+    /// Queues the exchange for writing. It never waits.
     pub fn keep(self, id: &str, time: Time) {
         let Self { store, request, reply } = self;
-        if store.waiting.load(Relaxed) >= MAX_WAITING {
-            return store.trouble.store(Some(Arc::new("the disk does not keep up".into())));
+        if store.state.backlog.load(Relaxed) >= MAX_BACKLOG {
+            store.state.error.store(Some(Arc::new("the disk does not keep up".into())));
+            return;
         }
-        store.waiting.fetch_add(request.bytes.len() + reply.bytes.len() + BLOCK as usize, Relaxed);
-        store.sender.send(Job::Keep { id: id.to_owned(), time, request, reply }).ok();
+        let exchange = CapturedExchange { id: id.to_owned(), time, request, reply };
+        store.state.backlog.fetch_add(exchange.backlog_size(), Relaxed);
+        store.sender.send(ContentJob::Write(exchange)).ok();
     }
 }
 
-impl Kept {
+impl CapturedBody {
     fn extend(&mut self, bytes: &[u8], limit: usize) {
         let room = limit - self.bytes.len();
         self.bytes.extend(&bytes[..bytes.len().min(room)]);
-        self.cut |= bytes.len() > room;
+        self.truncated |= bytes.len() > room;
     }
 }
 
-impl Folder {
-    /// Returns the log's line about the file.
-    fn keep(
-        &mut self,
-        id: &str,
-        time: Time,
-        request: &Kept,
-        reply: &Kept,
-        key: &blake3::Hash,
-    ) -> io::Result<Body> {
+impl CapturedExchange {
+    /// An empty exchange counts as one block, so that their number is bounded too.
+    fn backlog_size(&self) -> usize {
+        self.request.bytes.len() + self.reply.bytes.len() + BLOCK_SIZE as usize
+    }
+}
+
+impl ContentFolder {
+    fn run(mut self, jobs: mpsc::Receiver<ContentJob>, state: &StoreState, queue: &WriteQueue) {
+        for job in jobs {
+            match job {
+                ContentJob::Write(exchange) => {
+                    let written = self.write(&exchange);
+                    state.backlog.fetch_sub(exchange.backlog_size(), Relaxed);
+                    match written {
+                        Ok(body) => {
+                            state.error.store(None);
+                            queue.push(QueueItem { body: Some(body), ..QueueItem::default() });
+                        }
+                        Err(error) => state
+                            .error
+                            .store(Some(Arc::new(format!("{}: {error}", self.config.dir.display())))),
+                    }
+                }
+                ContentJob::Flush(done) => drop(done),
+            }
+        }
+    }
+
+    /// Writes the exchange's file, and returns the log's line about it.
+    fn write(&mut self, exchange: &CapturedExchange) -> io::Result<EntryJson> {
+        let CapturedExchange { id, time, request, reply } = exchange;
         let text = json!({
             "id": id,
             "time": time,
             "request": String::from_utf8_lossy(&request.bytes),
-            "request_cut": request.cut,
+            "request_cut": request.truncated,
             "reply": String::from_utf8_lossy(&reply.bytes),
-            "reply_cut": reply.cut,
+            "reply_cut": reply.truncated,
         });
         let text = format!("{text}\n");
-        if self.measured.elapsed() >= MEASURE_EVERY {
-            (self.size, self.measured) = (size(&self.config.dir), Instant::now());
+        if self.measured_at.elapsed() >= MEASURE_EVERY {
+            self.size = disk_usage(&self.config.dir);
+            self.measured_at = Instant::now();
         }
-        let grown = self.size + (text.len() as u64).next_multiple_of(BLOCK);
-        if grown > self.config.max_total {
+        let new_size = self.size + (text.len() as u64).next_multiple_of(BLOCK_SIZE);
+        if new_size > self.config.max_total {
             return Err(io::Error::other("it has reached max_total; erase some of it, or raise that"));
         }
         let day = time.0.strftime("%Y-%m-%d").to_string();
-        make(&self.config.dir.join(&day))?;
+        create_private_dir(&self.config.dir.join(&day))?;
         let file = format!("{day}/{id}.json");
         let path = self.config.dir.join(&file);
         let mut target = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?;
         target.write_all(text.as_bytes()).inspect_err(|_| drop(fs::remove_file(&path)))?;
-        self.size = grown;
-        let digest = key::digest(key, text.as_bytes());
-        Ok(Body::of(&Note::Content { time: Time(Timestamp::now()), id, file: &file, digest }))
+        self.size = new_size;
+        let digest = key::digest(&self.key, text.as_bytes());
+        Ok(EntryJson::new(&InternalEntry::Content { time: Time(Timestamp::now()), id, file: &file, digest }))
     }
 }
 
-fn make(dir: &Path) -> io::Result<()> {
+fn create_private_dir(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
-fn size(dir: &Path) -> u64 {
+fn disk_usage(dir: &Path) -> u64 {
     let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
     let files = entries(dir).flat_map(|day| entries(&day.path()));
-    files.filter_map(|file| file.metadata().ok()).map(|file| file.len().next_multiple_of(BLOCK)).sum()
+    files.filter_map(|file| file.metadata().ok()).map(|file| file.len().next_multiple_of(BLOCK_SIZE)).sum()
 }

@@ -5,25 +5,28 @@ use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use super::reader::{Cursor, Name, Piece, Place, segments};
+use super::reader::{LineLocation, RawLine, ReadCursor, SegmentId, segments};
 
 #[derive(Default)]
-pub struct Follower {
-    cursors: BTreeMap<Name, Cursor>,
+pub struct LogFollower {
+    cursors: BTreeMap<SegmentId, ReadCursor>,
 }
 
-impl Follower {
+impl LogFollower {
     /// Visits what has come since the last call. An unfinished line comes again in the next.
     pub fn catch_up(
         &mut self,
         dirs: &[PathBuf],
-        mut visit: impl FnMut(Place, Piece) -> ControlFlow<()>,
+        mut visit: impl FnMut(LineLocation, RawLine) -> ControlFlow<()>,
     ) -> io::Result<ControlFlow<()>> {
         let files = segments(dirs)?;
         self.cursors.retain(|name, _| files.contains_key(name));
-        Ok(files.into_iter().try_for_each(|(name, path)| match self.cursors.entry(name).or_default() {
-            Cursor { ended: true, .. } => ControlFlow::Continue(()),
-            cursor => cursor.read(&path, &mut visit),
-        }))
+        for (name, path) in files {
+            let cursor = self.cursors.entry(name).or_default();
+            if !cursor.ended && cursor.read(&path, &mut visit).is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
     }
 }

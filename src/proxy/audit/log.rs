@@ -8,94 +8,109 @@ use std::{fs, io, thread};
 use tokio::sync::oneshot;
 use ulid::Ulid;
 
-use super::chain::{Body, Chain, ChainKey};
-use super::content::{Capture, Store};
-use super::echo::Echo;
-use super::queue::{Item, Kind, PATIENCE, Queue};
-use super::writer::Writer;
-use super::{keeper, key, mend, otlp};
+use super::chain::{ChainKey, EntryJson, HashChain};
+use super::content::{Capture, ContentStore};
+use super::error::IoContext;
+use super::queue::{ItemKind, QueueItem, SYNC_TIMEOUT, WriteQueue};
+use super::sink::LogSink;
+use super::writer::LogWriter;
+use super::{key, otlp, recovery, retention};
 use crate::core::config;
 use crate::core::record::{LogEntry, RequestRecord};
 use crate::proxy::net::HttpClient;
 
+/// The writing end of the audit log. Clones share one log.
+///
+/// No method waits for the disk, except `open` and `flush`. An entry goes into a bounded queue, from which one thread
+/// numbers, chains, writes and syncs it. An entry that cannot be queued or written is counted as lost, and a later `gap`
+/// line says so. Where the log is `required`, [`Self::write_for_reply`] returns a receipt to wait for.
 #[derive(Clone)]
 pub struct AuditLog {
-    /// This run of the gateway.
+    /// The id of this run of the gateway.
     pub instance: Ulid,
-    queue: Queue,
+    queue: WriteQueue,
     key: blake3::Hash,
     required: bool,
-    echoes: Vec<Echo>,
-    /// The one among them that goes to a collector.
-    export: Option<Echo>,
-    content: Option<Store>,
+    sinks: Vec<LogSink>,
+    /// The one among `sinks` that goes to a collector.
+    export: Option<LogSink>,
+    content: Option<ContentStore>,
 }
 
-/// Resolves to whether an entry is on disk.
+/// A future that resolves to whether an entry is on disk.
 pub type Receipt = Pin<Box<dyn Future<Output = bool> + Send + Sync>>;
 
 impl AuditLog {
+    /// Recovers what ended processes left in the folder, makes the first segment and starts the threads.
     /// `client` reaches the collector, if there is one.
     pub fn open(config: &config::Audit, client: &HttpClient) -> io::Result<Self> {
-        let named = |error: io::Error| {
-            io::Error::other(format!("cannot write to the audit folder {}: {error}", config.dir.display()))
+        let context = || format!("cannot write to the audit folder {}", config.dir.display());
+        fs::create_dir_all(&config.dir).with_context(context)?;
+        let key = match config.key {
+            Some(key) => key,
+            None => key::load_or_create(&config.dir).with_context(context)?,
         };
-        fs::create_dir_all(&config.dir).map_err(named)?;
-        let key = config.key.map_or_else(|| key::kept_in(&config.dir), Ok).map_err(named)?;
-        let ((queue, items), (close, closed)) = (Queue::new(), mpsc::channel());
-        let content =
-            config.content.as_ref().map(|content| Store::start(content, key, queue.clone())).transpose()?;
         let instance = Ulid::generate();
-        let export = config
-            .otlp
-            .as_ref()
-            .map(|url| otlp::start(url, client.clone(), instance.to_string()))
-            .transpose()?;
-        let echoes = Vec::from_iter(
-            config.stdout.then(Echo::to_stdout).transpose()?.into_iter().chain(export.clone()),
-        );
-        let left = mend::take_over(&config.dir).map_err(named)?;
-        let chain = Chain::new(ChainKey::of(&key), instance.to_string());
-        let writer = Writer::start(config.clone(), chain, left, queue.state.clone(), close, echoes.clone())
-            .map_err(named)?;
+        let (queue, items) = WriteQueue::new();
+        let content = match &config.content {
+            Some(content) => Some(ContentStore::start(content, key, queue.clone())?),
+            None => None,
+        };
+        let export = match &config.otlp {
+            Some(url) => Some(otlp::start(url, client.clone(), instance.to_string())?),
+            None => None,
+        };
+        let mut sinks = Vec::new();
+        if config.stdout {
+            sinks.push(LogSink::to_stdout()?);
+        }
+        sinks.extend(export.clone());
+
+        let recovered = recovery::recover_segments(&config.dir).with_context(context)?;
+        let chain = HashChain::new(ChainKey::derive(&key), instance.to_string());
+        let (close, closed) = mpsc::channel();
+        let writer =
+            LogWriter::start(config.clone(), chain, recovered, queue.state.clone(), close, sinks.clone())
+                .with_context(context)?;
         thread::Builder::new().name("audit".into()).spawn(move || writer.run(&items))?;
         let log =
-            Self { instance, queue: queue.clone(), key, required: config.required, echoes, export, content };
+            Self { instance, queue: queue.clone(), key, required: config.required, sinks, export, content };
         let config = config.clone();
         thread::Builder::new()
-            .name("audit-keeper".into())
-            .spawn(move || keeper::run(&config, &closed, &queue))?;
+            .name("audit-retention".into())
+            .spawn(move || retention::run(&config, &closed, &queue))?;
         Ok(log)
     }
 
-    /// Stands for `bytes` in the log, without revealing them.
+    /// Returns the keyed digest that stands for `bytes` in the log without revealing them.
     pub fn digest(&self, bytes: &[u8]) -> String {
         key::digest(&self.key, bytes)
     }
 
-    /// Never waits.
+    /// Queues an entry. It never waits.
     pub fn write(&self, entry: LogEntry) {
-        self.queue.push(item(entry));
+        self.queue.push(queue_item(entry));
     }
 
     /// Later segments repeat only the experiments that are written after this.
     pub fn end_experiments(&self) {
-        self.queue.push(Item { kind: Kind::ExperimentsEnd, ..Item::default() });
+        self.queue.push(QueueItem { kind: ItemKind::ExperimentsEnd, ..QueueItem::default() });
     }
 
-    /// As [`Self::write`]. Where the log is `required`, a reply must not end before the receipt.
+    /// Queues a request's record. Where the log is `required`, a reply must not end before the receipt resolves.
     pub fn write_for_reply(&self, record: &RequestRecord) -> Option<Receipt> {
-        let item = Item { body: Some(Body::of(record)), ..Item::default() };
+        let item = QueueItem { body: Some(EntryJson::new(record)), ..QueueItem::default() };
         if !self.required {
             self.queue.push(item);
             return None;
         }
         let (done, synced) = oneshot::channel();
-        self.queue.push(Item { synced: Some(Box::new(move || done.send(()).unwrap_or_default())), ..item });
-        Some(Box::pin(async { matches!(tokio::time::timeout(PATIENCE, synced).await, Ok(Ok(()))) }))
+        self.queue
+            .push(QueueItem { synced: Some(Box::new(move || done.send(()).unwrap_or_default())), ..item });
+        Some(Box::pin(async { matches!(tokio::time::timeout(SYNC_TIMEOUT, synced).await, Ok(Ok(()))) }))
     }
 
-    /// `None` unless content is captured.
+    /// Starts to capture an exchange. Returns `None` unless content is captured.
     pub fn capture(&self, request: &[u8]) -> Option<Capture> {
         self.content.as_ref().map(|store| store.capture(request))
     }
@@ -104,63 +119,67 @@ impl AuditLog {
         self.required
     }
 
-    /// Whether it is `required` and failing, so that no request may run.
+    /// Returns whether the log is `required` and failing, so that no request may run.
     pub fn bars_service(&self) -> bool {
-        self.required && self.queue.state.trouble.load().is_some()
+        self.required && self.queue.state.write_error.load().is_some()
     }
 
-    /// Entries that did not reach the disk.
+    /// Returns the number of entries that did not reach the disk.
     pub fn lost(&self) -> u64 {
         self.queue.state.lost.load(Relaxed)
     }
 
-    /// Why entries are being lost.
+    /// Returns why entries are being lost.
     pub fn trouble(&self) -> Option<Arc<String>> {
-        self.queue.state.trouble.load_full()
+        self.queue.state.write_error.load_full()
     }
 
-    /// Why its segment grows past its size or age.
+    /// Returns why the open segment grows past its size or age.
     pub fn rotation_trouble(&self) -> Option<Arc<String>> {
-        self.queue.state.unrotated.load_full()
+        self.queue.state.rotation_error.load_full()
     }
 
-    /// Why closed segments are not being compressed or deleted.
+    /// Returns why closed segments are not being compressed or deleted.
     pub fn upkeep_trouble(&self) -> Option<Arc<String>> {
-        self.queue.state.unkept.load_full()
+        self.queue.state.upkeep_error.load_full()
     }
 
-    /// The lines that the collector will never get, and why the last ones did not arrive.
+    /// Returns the number of lines that the collector will never get, and why the last ones did not arrive.
     pub fn unexported(&self) -> (u64, Option<Arc<String>>) {
         let state = self.export.as_ref().map(|export| &export.state);
-        state.map(|state| (state.missed.load(Relaxed), state.trouble.load_full())).unwrap_or_default()
+        state.map(|state| (state.missed.load(Relaxed), state.error.load_full())).unwrap_or_default()
     }
 
-    /// Whether lines still wait for the collector.
+    /// Returns whether lines still wait for the collector.
     pub fn is_exporting(&self) -> bool {
-        self.export.as_ref().is_some_and(Echo::is_behind)
+        self.export.as_ref().is_some_and(LogSink::is_behind)
     }
 
-    /// Why content is not being captured.
+    /// Returns why content is not being captured.
     pub fn content_trouble(&self) -> Option<Arc<String>> {
-        self.content.as_ref()?.trouble.load_full()
+        self.content.as_ref()?.error()
     }
 
     /// Returns once all that was written is on disk, or the disk has failed.
     pub fn flush(&self) {
-        self.content.iter().for_each(Store::flush);
+        if let Some(content) = &self.content {
+            content.flush();
+        }
         self.queue.sync(None);
-        self.echoes.iter().for_each(Echo::flush);
+        for sink in &self.sinks {
+            sink.flush();
+        }
     }
 }
 
-fn item(entry: LogEntry) -> Item {
-    let body = Some(Body::of(&entry));
+fn queue_item(entry: LogEntry) -> QueueItem {
+    let body = Some(EntryJson::new(&entry));
     let kind = match entry {
-        LogEntry::Experiment { name, .. } => Kind::Experiment(name),
-        LogEntry::Stop { .. } => Kind::Stop,
-        _ => Kind::Other,
+        LogEntry::Experiment { name, .. } => ItemKind::Experiment(name),
+        LogEntry::Stop { .. } => ItemKind::Stop,
+        _ => ItemKind::Other,
     };
-    Item { body, kind, synced: None }
+    QueueItem { body, kind, synced: None }
 }
 
 #[cfg(test)]

@@ -5,102 +5,142 @@ use std::io;
 use std::ops::ControlFlow;
 
 use memchr::memmem::Finder;
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::row::{self, Row};
-use super::{Piece, Place, Skipped};
+use super::{LineLocation, RawLine, SkippedLines, UnreadableLine, parse_request};
 use crate::core::record::clip;
+use crate::core::record::view::LineType;
 
-/// A client may use one id for all its requests, and post any amount of feedback.
+/// The most requests in a result, since a client may use one id for all of its requests.
 pub const MAX_REQUESTS: usize = 20;
+/// The most lines of one type in a result, since a client may post any amount of feedback.
 const MAX_LINES: usize = 1000;
 
 #[derive(Default)]
-pub struct Found {
-    /// Each line's text, and what it says. A request's record comes before its other lines.
-    pub lines: Vec<(String, Value)>,
-    /// Over [`MAX_REQUESTS`] have the id.
+pub struct LookupResult {
+    /// A request's record comes before its other lines.
+    pub lines: Vec<FoundLine>,
+    /// Whether more than [`MAX_REQUESTS`] requests have the id.
     pub more_requests: bool,
+    /// The number of lines with the id that were left out.
     pub more_lines: u64,
 }
 
-type Visit<'v> = &'v mut dyn FnMut(Place, Piece) -> ControlFlow<()>;
+pub struct FoundLine {
+    pub text: String,
+    pub json: Value,
+    is_request: bool,
+}
 
-/// `read` goes through the log, once or twice. Any damaged line may have had the id, so all go to `skipped`.
+type LineVisitor<'v> = &'v mut dyn FnMut(LineLocation, RawLine) -> ControlFlow<()>;
+
+/// One pass over the log, in search of some ids.
+struct IdSearch<'a> {
+    ids: &'a BTreeSet<String>,
+    /// Each finds one id as a JSON string, so that most lines need no parsing.
+    finders: Vec<Finder<'static>>,
+    checks_every_line: bool,
+    found: LookupResult,
+    // Each kind is bounded by itself, so that a flood of feedback hides neither the record nor its confirmation.
+    requests: usize,
+    feedback: usize,
+    others: usize,
+}
+
+/// `read` goes through the log, and is called once or twice. Any damaged line may have had the id, so all of them
+/// are reported to `skipped`.
 pub fn look_up(
     id: &str,
-    skipped: Option<Skipped>,
-    mut read: impl FnMut(Visit) -> io::Result<()>,
-) -> io::Result<Found> {
+    skipped: Option<SkippedLines>,
+    mut read: impl FnMut(LineVisitor) -> io::Result<()>,
+) -> io::Result<LookupResult> {
     let id = clip(id.trim());
+    let mut spellings = BTreeSet::new();
     // vLLM makes a reply's id of ours, as `chatcmpl-ID`. A ULID means the same in lower case.
     let bare = ["chatcmpl-", "cmpl-"].iter().find_map(|prefix| id.strip_prefix(prefix)).unwrap_or(&id);
-    let as_ours = bare.parse::<ulid::Ulid>().ok().map(|_| bare.to_ascii_uppercase());
-    let spellings = as_ours.into_iter().chain([id]).collect();
-    let mut found = find(&spellings, skipped, &mut read)?;
-    let ids: BTreeSet<_> =
-        found.requests().filter_map(|line| Some(line["id"].as_str()?.to_owned())).collect();
+    if bare.parse::<ulid::Ulid>().is_ok() {
+        spellings.insert(bare.to_ascii_uppercase());
+    }
+    spellings.insert(id);
+    let mut found = search(&spellings, skipped, &mut read)?;
+    let requests = found.lines.iter().filter(|line| line.is_request);
+    let ids: BTreeSet<_> = requests.filter_map(|line| Some(line.json["id"].as_str()?.to_owned())).collect();
     let more_requests = ids.len() > MAX_REQUESTS;
     // Later lines name only our id, and another replica's file may come before the request's own.
-    if ids.iter().any(|own| !spellings.contains(own)) {
+    if !ids.is_subset(&spellings) {
         let ids: BTreeSet<_> = ids.into_iter().take(MAX_REQUESTS).collect();
-        found = find(&ids, None, &mut read)?;
-        found.lines.retain(|(_, line)| line["id"].as_str().is_some_and(|own| ids.contains(own)));
+        found = search(&ids, None, &mut read)?;
+        found.lines.retain(|line| line.json["id"].as_str().is_some_and(|own| ids.contains(own)));
     }
-    found.lines.sort_by_cached_key(|(_, line)| {
-        (line["id"].to_string(), line["type"] != "request", line["time"].to_string())
+    found.lines.sort_by_cached_key(|line| {
+        (line.json["id"].to_string(), !line.is_request, line.json["time"].to_string())
     });
-    Ok(Found { more_requests, ..found })
+    Ok(LookupResult { more_requests, ..found })
 }
 
-impl Found {
+impl LookupResult {
     pub fn has_request(&self) -> bool {
-        self.requests().next().is_some()
-    }
-
-    fn requests(&self) -> impl Iterator<Item = &Value> {
-        self.lines.iter().map(|(_, line)| line).filter(|line| line["type"] == "request")
+        self.lines.iter().any(|line| line.is_request)
     }
 }
 
-fn find(
+fn search(
     ids: &BTreeSet<String>,
-    mut skipped: Option<Skipped>,
-    read: &mut impl FnMut(Visit) -> io::Result<()>,
-) -> io::Result<Found> {
-    let quoted: Vec<_> = ids.iter().map(|id| Value::from(&**id).to_string()).collect();
-    let finders: Vec<_> = quoted.iter().map(Finder::new).collect();
-    let (mut found, mut of_type) = (Found::default(), [0; 3]);
-    let mut take = |text: &[u8], judge: bool| {
-        let mentioned = finders.iter().any(|finder| finder.find(text).is_some());
-        if !mentioned && !judge {
-            return Ok(());
-        }
-        let text = str::from_utf8(text).map_err(|_| "the line is not UTF-8")?;
-        Row::read(text)?;
-        if !mentioned {
-            return Ok(());
-        }
-        let line: Value = serde_json::from_str(text).map_err(|error| row::describe(&error))?;
-        if ["id", "request_id"].iter().any(|key| line[key].as_str().is_some_and(|id| ids.contains(id))) {
-            // A flood of feedback must hide neither the record nor its confirmation.
-            let count = &mut of_type
-                [["request", "feedback"].iter().position(|kind| line["type"] == *kind).unwrap_or(2)];
-            *count += 1;
-            if *count <= MAX_LINES {
-                found.lines.push((text.to_owned(), line))
-            } else {
-                found.more_lines += 1
-            }
-        }
-        Ok::<_, String>(())
+    mut skipped: Option<SkippedLines>,
+    read: &mut impl FnMut(LineVisitor) -> io::Result<()>,
+) -> io::Result<LookupResult> {
+    let mut search = IdSearch {
+        ids,
+        finders: ids.iter().map(|id| Finder::new(&Value::from(&**id).to_string()).into_owned()).collect(),
+        checks_every_line: skipped.is_some(),
+        found: LookupResult::default(),
+        requests: 0,
+        feedback: 0,
+        others: 0,
     };
-    read(&mut |place, piece| {
-        let taken = piece.line().map_err(str::to_owned).and_then(|text| take(text, skipped.is_some()));
-        if let (Err(why), Some(skipped)) = (taken, &mut skipped) {
-            skipped.warn(place, why);
+    read(&mut |location, raw_line| {
+        let problem = match raw_line.bytes() {
+            Ok(line) => search.visit(line).err().map(|error| error.to_string()),
+            Err(why) => Some(why.to_owned()),
+        };
+        if let Some(why) = problem
+            && let Some(skipped) = &mut skipped
+        {
+            skipped.warn(location, why);
         }
         ControlFlow::Continue(())
     })?;
-    Ok(found)
+    Ok(search.found)
+}
+
+impl IdSearch<'_> {
+    fn visit(&mut self, line: &[u8]) -> Result<(), UnreadableLine> {
+        let mentions_an_id = self.finders.iter().any(|finder| finder.find(line).is_some());
+        if !mentions_an_id && !self.checks_every_line {
+            return Ok(());
+        }
+        let text = str::from_utf8(line)?;
+        let is_request = parse_request(text)?.is_some();
+        if !mentions_an_id {
+            return Ok(());
+        }
+        let json: Value = serde_json::from_str(text).map_err(UnreadableLine::Json)?;
+        let has_an_id = |key: &str| json[key].as_str().is_some_and(|id| self.ids.contains(id));
+        if !has_an_id("id") && !has_an_id("request_id") {
+            return Ok(());
+        }
+        let count = match LineType::deserialize(&json["type"]) {
+            Ok(LineType::Request) => &mut self.requests,
+            Ok(LineType::Feedback) => &mut self.feedback,
+            _ => &mut self.others,
+        };
+        *count += 1;
+        if *count <= MAX_LINES {
+            self.found.lines.push(FoundLine { text: text.to_owned(), json, is_request });
+        } else {
+            self.found.more_lines += 1;
+        }
+        Ok(())
+    }
 }

@@ -4,26 +4,32 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-const FIRST_AFTER: Duration = Duration::from_secs(1);
-const EVERY: Duration = Duration::from_millis(200);
-/// There is one terminal, and results go to it too.
+const FIRST_DRAW_AFTER: Duration = Duration::from_secs(1);
+const REDRAW_EVERY: Duration = Duration::from_millis(200);
+/// Whether the line is on the terminal now. It is global, because all other output must clear the line first.
 static SHOWN: AtomicBool = AtomicBool::new(false);
 
-pub struct Progress {
-    next: Option<Instant>,
+pub struct ProgressLine {
+    /// When to draw the line next, or `None` without a terminal.
+    next_draw: Option<Instant>,
     files: usize,
     lines: u64,
 }
 
-impl Progress {
+impl ProgressLine {
     pub fn new(files: usize) -> Self {
-        Self { next: io::stderr().is_terminal().then(|| Instant::now() + FIRST_AFTER), files, lines: 0 }
+        Self {
+            next_draw: io::stderr().is_terminal().then(|| Instant::now() + FIRST_DRAW_AFTER),
+            files,
+            lines: 0,
+        }
     }
 
-    pub fn line_in(&mut self, file: usize) {
+    /// Counts a line of the file with this index.
+    pub fn count_line(&mut self, file: usize) {
         self.lines += 1;
-        if self.lines.is_multiple_of(4096) && self.next.is_some_and(|next| Instant::now() >= next) {
-            self.next = Some(Instant::now() + EVERY);
+        if self.lines.is_multiple_of(4096) && self.next_draw.is_some_and(|next| Instant::now() >= next) {
+            self.next_draw = Some(Instant::now() + REDRAW_EVERY);
             SHOWN.store(true, Relaxed);
             let text =
                 format!("\r\x1b[Kreading file {} of {}, {} lines so far", file + 1, self.files, self.lines);
@@ -32,13 +38,13 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         clear();
     }
 }
 
-/// Call it before other output.
+/// Takes the line off the terminal. It must be called before other output.
 pub fn clear() {
     if SHOWN.swap(false, Relaxed) {
         io::stderr().write_all(b"\r\x1b[K").ok();

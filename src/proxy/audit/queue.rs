@@ -7,91 +7,96 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 
-use super::chain::Body;
+use super::chain::EntryJson;
 
-/// Some 30,000 records. Beyond this many waiting bytes, entries are dropped and counted.
-const MAX_WAITING: usize = 64 << 20;
+/// Beyond this many waiting bytes, which is some 30,000 records, entries are dropped and counted.
+const MAX_BACKLOG: usize = 64 << 20;
 /// A disk that takes longer to sync counts as failing.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct Queue {
-    sender: Sender<Item>,
-    pub state: Arc<State>,
+pub struct WriteQueue {
+    sender: Sender<QueueItem>,
+    pub state: Arc<WriterState>,
 }
 
 #[derive(Default)]
-pub struct State {
-    pub waiting: AtomicUsize,
-    /// Entries that never reached the disk.
+pub struct WriterState {
+    /// The bytes in the queue.
+    pub backlog: AtomicUsize,
+    /// The number of entries that never reached the disk.
     pub lost: AtomicU64,
     /// Why the open segment, which still works, could not be followed by the next.
-    pub unrotated: ArcSwapOption<String>,
+    pub rotation_error: ArcSwapOption<String>,
     /// Why closed segments are not being compressed or deleted.
-    pub unkept: ArcSwapOption<String>,
+    pub upkeep_error: ArcSwapOption<String>,
     /// Why entries are being lost, until a gap line has counted them.
-    pub trouble: ArcSwapOption<String>,
+    pub write_error: ArcSwapOption<String>,
 }
 
 #[derive(Default)]
-pub struct Item {
-    /// `None` only asks for a sync.
-    pub body: Option<Body>,
-    pub kind: Kind,
-    /// Called once the item is synced, and dropped if it never will be.
+pub struct QueueItem {
+    /// An item without a body only asks for a sync.
+    pub body: Option<EntryJson>,
+    pub kind: ItemKind,
+    /// A callback that is called once the item is synced, and dropped if it never will be.
     pub synced: Option<Box<dyn FnOnce() + Send>>,
 }
 
+/// What an item means to the writer, beyond its line.
 #[derive(Default)]
-pub enum Kind {
+pub enum ItemKind {
     #[default]
     Other,
+    /// The line of the experiment with this name, which later segments repeat.
     Experiment(String),
+    /// Later segments no longer repeat the experiments so far.
     ExperimentsEnd,
     Stop,
 }
 
-impl Queue {
-    pub fn new() -> (Self, Receiver<Item>) {
+impl WriteQueue {
+    pub fn new() -> (Self, Receiver<QueueItem>) {
         let (sender, receiver) = mpsc::channel();
         (Self { sender, state: Arc::default() }, receiver)
     }
 
-    /// Never waits.
-    pub fn push(&self, item: Item) {
-        let (state, size) = (&self.state, item.size());
-        let full = state.waiting.fetch_add(size, Relaxed) + size > MAX_WAITING;
-        if full && size > 0 && matches!(item.kind, Kind::Other) {
-            state.lose("the disk does not keep up");
+    /// Queues an item, or counts it as lost. It never waits.
+    pub fn push(&self, item: QueueItem) {
+        let size = item.size();
+        let is_full = self.state.backlog.fetch_add(size, Relaxed) + size > MAX_BACKLOG;
+        let may_be_dropped = size > 0 && matches!(item.kind, ItemKind::Other);
+        if is_full && may_be_dropped {
+            self.state.count_lost("the disk does not keep up");
         } else if self.sender.send(item).is_err() {
-            state.lose("the writer has ended");
+            self.state.count_lost("the writer has ended");
         } else {
             return;
         }
-        state.waiting.fetch_sub(size, Relaxed);
+        self.state.backlog.fetch_sub(size, Relaxed);
     }
 
-    /// Whether `body` and the sync after it went well. It blocks.
-    pub fn sync(&self, body: Option<Body>) -> bool {
+    /// Queues `body`, blocks until it and all before it are synced, and returns whether they were.
+    pub fn sync(&self, body: Option<EntryJson>) -> bool {
         let (done, wait) = mpsc::channel();
         let synced = Box::new(move || done.send(()).unwrap_or_default());
-        self.push(Item { body, kind: Kind::Other, synced: Some(synced) });
-        wait.recv_timeout(PATIENCE).is_ok()
+        self.push(QueueItem { body, kind: ItemKind::Other, synced: Some(synced) });
+        wait.recv_timeout(SYNC_TIMEOUT).is_ok()
     }
 }
 
-impl State {
-    fn lose(&self, why: &str) {
-        if self.trouble.load().is_none() {
-            self.trouble.store(Some(Arc::new(why.to_owned())));
+impl WriterState {
+    fn count_lost(&self, why: &str) {
+        if self.write_error.load().is_none() {
+            self.write_error.store(Some(Arc::new(why.to_owned())));
         }
         self.lost.fetch_add(1, Relaxed);
     }
 }
 
-impl Item {
+impl QueueItem {
     pub fn size(&self) -> usize {
-        self.body.as_ref().map_or(0, Body::size)
+        self.body.as_ref().map_or(0, EntryJson::size)
     }
 }
 
@@ -101,12 +106,14 @@ mod tests {
 
     #[test]
     fn a_stalled_writer_bounds_memory_and_counts_what_is_dropped() {
-        let (queue, receiver) = Queue::new();
-        let body = Body::of(&serde_json::json!({"text": "x".repeat(1 << 20)}));
-        (0..100).for_each(|_| queue.push(Item { body: Some(body.clone()), ..Item::default() }));
+        let (queue, receiver) = WriteQueue::new();
+        let body = EntryJson::new(&serde_json::json!({"text": "x".repeat(1 << 20)}));
+        for _ in 0..100 {
+            queue.push(QueueItem { body: Some(body.clone()), ..QueueItem::default() });
+        }
         let kept: Vec<_> = receiver.try_iter().map(|item| item.size()).collect();
-        assert!(kept.iter().sum::<usize>() <= MAX_WAITING && !kept.is_empty());
+        assert!(kept.iter().sum::<usize>() <= MAX_BACKLOG && !kept.is_empty());
         assert_eq!(queue.state.lost.load(Relaxed), 100 - kept.len() as u64);
-        assert!(queue.state.trouble.load().is_some());
+        assert!(queue.state.write_error.load().is_some());
     }
 }

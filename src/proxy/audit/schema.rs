@@ -8,7 +8,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value, json};
 
-use super::chain::Note;
+use super::chain::InternalEntry;
 use crate::core::engine::{self, Param};
 use crate::core::record::view::LineType;
 use crate::core::record::{FORMAT, LogEntry, Millis, RequestRecord, Time};
@@ -82,7 +82,7 @@ fn generate() -> Value {
 fn line_types() -> Map<String, Value> {
     let mut types = Map::new();
     types.insert("request".into(), schema_of::<RequestRecord>());
-    for tagged in [schema_of::<LogEntry>(), schema_of::<Note>()] {
+    for tagged in [schema_of::<LogEntry>(), schema_of::<InternalEntry>()] {
         for variant in tagged["oneOf"].as_array().unwrap() {
             types.insert(variant["properties"]["type"]["const"].as_str().unwrap().into(), variant.clone());
         }

@@ -1,4 +1,4 @@
-//! A segment's file. Whoever writes, mends or compresses it holds its lock, which ends with the process.
+//! A segment's file. Whoever writes, repairs or compresses it holds its lock, which ends with the process.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -6,25 +6,25 @@ use std::path::{Path, PathBuf};
 
 pub const PLAIN: &str = ".jsonl";
 pub const COMPRESSED: &str = ".jsonl.zst";
-/// A file that is not whole yet. No reader looks at it.
-pub const DRAFT: &str = ".part";
+/// The suffix of a file that is not whole yet. No reader looks at it.
+pub const PARTIAL: &str = ".part";
 
-pub struct Segment {
+pub struct SegmentFile {
     pub file: File,
     pub path: PathBuf,
 }
 
-impl Segment {
-    /// It gets its name only when it is locked and `start` is on disk, so none is ever seen without either.
+impl SegmentFile {
+    /// The file gets its name only when it is locked and `start` is on disk, so no segment is ever seen without either.
     pub fn create(path: PathBuf, start: &[u8]) -> io::Result<Self> {
-        let file = publish(&path, |file| {
+        let file = create_atomically(&path, |file| {
             file.try_lock()?;
             file.write_all(start)
         })?;
         Ok(Self { file, path })
     }
 
-    /// `None` if a living process has it, or it is gone.
+    /// Locks an existing segment. Returns `None` if a living process has it, or if it is gone.
     pub fn claim(path: PathBuf) -> Option<Self> {
         let file = OpenOptions::new().read(true).write(true).open(&path).ok()?;
         // Its last holder may have compressed and removed it since we opened it.
@@ -39,30 +39,33 @@ impl Segment {
 }
 
 /// Makes a file that exists whole and synced, or not at all.
-pub fn publish(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
-    let draft = path.with_added_extension(&DRAFT[1..]);
-    let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(true).open(&draft)?;
-    let made = fill(&mut file).and_then(|()| {
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        let folder = File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all());
-        folder.inspect_err(|_| drop(fs::remove_file(path)))
-    });
-    made.inspect_err(|_| drop(fs::remove_file(&draft))).map(|()| file)
+pub fn create_atomically(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
+    let partial = path.with_added_extension(&PARTIAL[1..]);
+    let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(true).open(&partial)?;
+    let renamed = fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&partial, path));
+    if let Err(error) = renamed {
+        fs::remove_file(&partial).ok();
+        return Err(error);
+    }
+    if let Err(error) = File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all()) {
+        fs::remove_file(path).ok();
+        return Err(error);
+    }
+    Ok(file)
 }
 
 pub fn name(instance: &str, index: u64) -> String {
     format!("{instance}-{index:08}")
 }
 
-/// The segment that a file with this ending holds. `None` for a file that we did not name.
-pub fn named<'p>(path: &'p Path, ending: &str) -> Option<&'p str> {
-    let name = path.file_name()?.to_str()?.strip_suffix(ending)?;
+/// Returns the name of the segment in a file with this suffix, or `None` for a file that we did not name.
+pub fn name_of<'p>(path: &'p Path, suffix: &str) -> Option<&'p str> {
+    let name = path.file_name()?.to_str()?.strip_suffix(suffix)?;
     let (instance, index) = name.split_once('-')?;
     (instance.parse::<ulid::Ulid>().is_ok() && index.parse::<u64>().is_ok()).then_some(name)
 }
 
-/// Sorted by name, which is by instance and then by age.
+/// Returns the folder's files sorted by name, which is by instance and then by age.
 pub fn files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     files.sort();

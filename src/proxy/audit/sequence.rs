@@ -6,34 +6,34 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use serde::Deserialize;
 
-use super::chain::Link;
+use super::chain::ChainLink;
 
-/// Of instances, and of unbroken runs of lines. Beyond it, neither further instances nor their repeats show.
-const MAX_KEPT: usize = 100_000;
+/// The most instances, and the most unbroken runs of lines, that are tracked. Beyond it, neither further instances nor their repeats show.
+const MAX_TRACKED: usize = 100_000;
 
 #[derive(Default)]
-pub struct Sequence {
-    instances: HashMap<Instance, Lines>,
+pub struct SequenceTracker {
+    instances: HashMap<InstanceId, InstanceLines>,
     runs: usize,
     repeated: u64,
-    retention: bool,
+    has_retention_line: bool,
 }
 
-/// Numbers of lines.
+/// The numbers of lines that are absent from a log, or in it twice.
 #[derive(Default)]
-pub struct Shortfall {
+pub struct SequenceGaps {
     pub missing: u64,
-    /// Missing from the start of a process's lines, in a log where retention deletes.
+    /// The lines that are missing from the start of a process's lines, in a log where retention deletes.
     pub expired: u64,
     pub repeated: u64,
 }
 
 /// A ULID's text.
-type Instance = [u8; 26];
+type InstanceId = [u8; 26];
 
 #[derive(Default)]
-struct Lines {
-    /// From first to last `seq`.
+struct InstanceLines {
+    /// The last `seq` of each unbroken run, by its first.
     runs: BTreeMap<u64, u64>,
     count: u64,
     /// The highest `seq` that is known to have been written.
@@ -41,31 +41,32 @@ struct Lines {
 }
 
 #[derive(Deserialize)]
-struct Head {
-    previous: Vec<Link>,
+struct SegmentHeader {
+    previous: Vec<ChainLink>,
 }
 
-impl Sequence {
-    /// Passes over a line that does not start as the gateway's do.
-    pub fn note(&mut self, line: &[u8]) {
-        let Some((instance, seq, rest)) = stamp(line) else { return };
-        self.retention |= rest.starts_with(br#","type":"retention""#);
+impl SequenceTracker {
+    /// Counts a line. It ignores one that does not start as the gateway's do.
+    pub fn observe(&mut self, line: &[u8]) {
+        let Some((instance, seq, rest)) = parse_envelope(line) else { return };
+        self.has_retention_line |= rest.starts_with(br#","type":"retention""#);
         if rest.starts_with(br#","type":"segment""#) {
-            for link in serde_json::from_slice::<Head>(line).map_or(Vec::new(), |head| head.previous) {
+            for link in serde_json::from_slice::<SegmentHeader>(line).map_or(Vec::new(), |head| head.previous)
+            {
                 if let Ok(instance) = link.instance.as_bytes().try_into() {
-                    self.reaches(instance, link.seq);
+                    self.mark_written(instance, link.seq);
                 }
             }
         }
-        let room = self.runs < MAX_KEPT;
-        let Some(lines) = self.reaches(instance, seq) else { return };
+        let has_room = self.runs < MAX_TRACKED;
+        let Some(lines) = self.mark_written(instance, seq) else { return };
         let before = lines.runs.range_mut(..=seq).next_back().map(|(_, last)| last);
         let is_new = before.as_ref().is_none_or(|last| **last < seq);
         lines.count += u64::from(is_new);
         match before {
             _ if !is_new => self.repeated += 1,
             Some(last) if *last + 1 == seq => *last = seq,
-            _ if room => {
+            _ if has_room => {
                 lines.runs.insert(seq, seq);
                 self.runs += 1;
             }
@@ -73,20 +74,22 @@ impl Sequence {
         }
     }
 
-    pub fn shortfall(&self) -> Shortfall {
-        let mut all = Shortfall { repeated: self.repeated, ..Shortfall::default() };
+    pub fn gaps(&self) -> SequenceGaps {
+        let mut all = SequenceGaps { repeated: self.repeated, ..SequenceGaps::default() };
         for lines in self.instances.values() {
             let absent = lines.last.saturating_sub(lines.count);
-            let early = lines.runs.keys().next().map_or(absent, |first| absent.min(first.saturating_sub(1)));
-            let expired = if self.retention { early } else { 0 };
+            let before_first =
+                lines.runs.keys().next().map_or(absent, |first| absent.min(first.saturating_sub(1)));
+            let expired = if self.has_retention_line { before_first } else { 0 };
             all.expired = all.expired.saturating_add(expired);
             all.missing = all.missing.saturating_add(absent - expired);
         }
         all
     }
 
-    fn reaches(&mut self, instance: Instance, seq: u64) -> Option<&mut Lines> {
-        if self.instances.len() >= MAX_KEPT && !self.instances.contains_key(&instance) {
+    /// Notes that an instance has written up to `seq`. Returns `None` if there is no room to track it.
+    fn mark_written(&mut self, instance: InstanceId, seq: u64) -> Option<&mut InstanceLines> {
+        if self.instances.len() >= MAX_TRACKED && !self.instances.contains_key(&instance) {
             return None;
         }
         let lines = self.instances.entry(instance).or_default();
@@ -95,7 +98,8 @@ impl Sequence {
     }
 }
 
-fn stamp(line: &[u8]) -> Option<(Instance, u64, &[u8])> {
+/// Returns the instance, the `seq` and the rest of the line.
+fn parse_envelope(line: &[u8]) -> Option<(InstanceId, u64, &[u8])> {
     const { assert!(super::FORMAT == 1, "the next line spells the format out") };
     let (instance, rest) = line.strip_prefix(br#"{"v":1,"instance":""#)?.split_first_chunk()?;
     let rest = rest.strip_prefix(br#"","seq":"#)?;

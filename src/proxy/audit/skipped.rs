@@ -4,43 +4,43 @@ use std::fmt;
 use std::io::{self, Write};
 
 use super::progress;
-use super::reader::{Piece, Place, UNFINISHED};
+use super::reader::{LineLocation, RawLine, UNFINISHED};
 
 const MAX_WARNINGS: u64 = 100;
 
-/// Warns of each line, up to a point.
+/// Warns of the first lines that are skipped, and says at its drop how many more there were.
 #[derive(Default)]
-pub struct Skipped {
+pub struct SkippedLines {
     count: u64,
-    /// More than a line that is still being written.
+    /// Whether any was damaged. A line that is still being written is not.
     pub damaged: bool,
 }
 
-impl Skipped {
-    /// The line, if the piece is one.
-    pub fn line<'a>(&mut self, place: Place, piece: Piece<'a>) -> Option<&'a [u8]> {
-        match piece {
-            Piece::Line(line) => return Some(line),
-            Piece::Damage(why) => self.warn(place, why),
-            Piece::Unfinished => self.mention(place, UNFINISHED),
+impl SkippedLines {
+    /// Returns the bytes of a complete line, and warns of any other.
+    pub fn complete<'a>(&mut self, location: LineLocation, raw_line: RawLine<'a>) -> Option<&'a [u8]> {
+        match raw_line {
+            RawLine::Complete(line) => return Some(line),
+            RawLine::Damaged(why) => self.warn(location, why),
+            RawLine::Unfinished => self.print(location, UNFINISHED),
         }
         None
     }
 
-    pub fn warn(&mut self, place: Place, why: impl fmt::Display) {
+    pub fn warn(&mut self, location: LineLocation, why: impl fmt::Display) {
         self.damaged = true;
-        self.mention(place, why);
+        self.print(location, why);
     }
 
-    fn mention(&mut self, place: Place, why: impl fmt::Display) {
+    fn print(&mut self, location: LineLocation, why: impl fmt::Display) {
         self.count += 1;
         if self.count <= MAX_WARNINGS {
-            warn(format_args!("{place}: {why}"));
+            warn(format_args!("{location}: {why}"));
         }
     }
 }
 
-impl Drop for Skipped {
+impl Drop for SkippedLines {
     fn drop(&mut self) {
         if self.count > MAX_WARNINGS {
             warn(format_args!("{} more lines were passed over", self.count - MAX_WARNINGS));
@@ -48,7 +48,7 @@ impl Drop for Skipped {
     }
 }
 
-/// On standard error.
+/// Prints a warning on standard error.
 pub fn warn(text: fmt::Arguments) {
     progress::clear();
     writeln!(

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use super::reader::{is_compressed, segments};
 
-/// Visits the whole lines among the last `bytes`, the newest first. Returns whether they were all, or all
-/// that `visit` wanted.
+/// Visits the whole lines among the last `bytes`, the newest first. Returns false if `bytes` ran out
+/// before the start of the log was reached or `visit` broke.
 pub fn tail(
     dir: &Path,
     instance: &str,
@@ -18,10 +18,10 @@ pub fn tail(
     let files = segments(&[dir.to_owned()])?;
     let own = files.iter().filter(|((name, _), _)| name.to_string_lossy().starts_with(instance));
     for (_, path) in own.rev() {
-        let text = match end_of(path, bytes + 1) {
+        let text = match read_last_bytes(path, bytes + 1) {
             // It was compressed after we listed it.
             Err(error) if error.kind() == io::ErrorKind::NotFound && !is_compressed(path) => {
-                end_of(&path.with_added_extension("zst"), bytes + 1)
+                read_last_bytes(&path.with_added_extension("zst"), bytes + 1)
             }
             text => text,
         }?;
@@ -43,8 +43,9 @@ pub fn tail(
     Ok(true)
 }
 
-fn end_of(path: &Path, bytes: usize) -> io::Result<Vec<u8>> {
-    let (mut file, mut text) = (File::open(path)?, Vec::new());
+fn read_last_bytes(path: &Path, bytes: usize) -> io::Result<Vec<u8>> {
+    let mut file = File::open(path)?;
+    let mut text = Vec::new();
     if is_compressed(path) {
         let mut source = zstd::Decoder::new(file)?;
         while source.by_ref().take(bytes as u64).read_to_end(&mut text)? > 0 {

@@ -1,7 +1,7 @@
-//! Judges lines against the chain. It reads no file: the caller feeds it the pieces in order.
+//! Checks lines against the hash chain. It reads no file: the caller feeds it the lines in order.
 
 mod checkpoints;
-mod verdict;
+mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,64 +11,79 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use self::checkpoints::Checkpoints;
-pub use self::verdict::Verdict;
-use self::verdict::{Kind, Spot};
-use super::chain::{self, ChainKey, Link};
-use super::reader::{Piece, Place};
+pub use self::report::VerifyReport;
+use self::report::{FileLine, ProblemKind};
+use super::chain::{self, ChainKey, ChainLink};
+use super::reader::{LineLocation, RawLine};
+use crate::core::record::view::{LineType, OpenEnum};
 
-pub struct Verifier {
+/// Finds the lines of a log that were changed, removed or reordered.
+///
+/// The caller adds checkpoints with [`Self::add_checkpoint`], passes each file's lines in order to [`Self::read`], and
+/// ends with [`Self::finish`], which checks what spans segments: predecessors, checkpoints and ends. What a line says,
+/// such as that retention deleted a segment, counts only if that line's hash is right.
+pub struct ChainVerifier {
     keys: Vec<ChainKey>,
     digest_keys: Vec<blake3::Hash>,
     content: Option<ReadContent>,
     checkpoints: Checkpoints,
     file: PathBuf,
     /// The segment being read.
-    run: Option<Run>,
-    /// Each segment's first `seq` and last line.
-    seen: BTreeMap<String, (u64, Link, Spot)>,
-    /// The predecessors that segments name.
-    named: Vec<(Link, Spot)>,
+    current: Option<SegmentCheck>,
+    /// The segments that have been read, by name.
+    segments: BTreeMap<String, SegmentRange>,
+    /// The predecessors that segments name, and where they do.
+    predecessors: Vec<(ChainLink, FileLine)>,
     deleted: BTreeSet<String>,
     /// Retention's latest cut-off in each folder. It speaks for deletions whose own lines have been deleted since.
-    horizons: BTreeMap<PathBuf, Timestamp>,
+    retention_cutoffs: BTreeMap<PathBuf, Timestamp>,
+    /// The instances that have a `stop` line.
     stopped: BTreeSet<String>,
-    /// A start that is killed before it compresses such a segment leaves it to be noted again.
+    /// The segments that `unclean_stop` lines name. One is named twice if a start was killed before it compressed it.
     crashed: BTreeSet<String>,
-    verdict: Verdict,
+    report: VerifyReport,
 }
 
-/// Gives the bytes of the file that a `content` line names.
+/// A function that returns the bytes of the file that a `content` line names.
 type ReadContent = Box<dyn Fn(&str) -> io::Result<Vec<u8>>>;
 
-struct Run {
-    /// `None` where no line can be judged, which has been reported.
+struct SegmentCheck {
+    /// The segment's key. Without it no line can be checked, which has been reported.
     key: Option<ChainKey>,
-    first: u64,
-    end: Link,
-    /// The line before had no hash, so the next cannot be judged.
-    blind: bool,
-    spot: Spot,
+    first_seq: u64,
+    end: ChainLink,
+    /// Whether the line before had no hash, so that the next cannot be checked.
+    lacks_previous_hash: bool,
+    file_line: FileLine,
 }
 
+struct SegmentRange {
+    first_seq: u64,
+    end: ChainLink,
+    last_line: FileLine,
+}
+
+/// The keys that every line has.
 #[derive(Deserialize)]
-struct Stamp {
+struct Envelope<'a> {
     instance: String,
     seq: u64,
-    #[serde(rename = "type")]
-    kind: String,
+    #[serde(borrow, rename = "type")]
+    line_type: OpenEnum<'a, LineType>,
     time: Timestamp,
 }
 
 #[derive(Deserialize)]
-struct Head {
+struct SegmentHeader {
     segment: String,
     key_id: String,
-    previous: Vec<Link>,
+    previous: Vec<ChainLink>,
 }
 
+/// The keys of `gap`, `unclean_stop`, `retention` and `content` lines that bear on the result.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Details {
+struct EntryDetails {
     lost: u64,
     segment: String,
     before: Option<Timestamp>,
@@ -77,213 +92,296 @@ struct Details {
     digest: String,
 }
 
-impl Verifier {
+impl ChainVerifier {
     pub fn new(keys: &[blake3::Hash], content: Option<ReadContent>) -> Self {
         Self {
-            keys: keys.iter().map(ChainKey::of).collect(),
+            keys: keys.iter().map(ChainKey::derive).collect(),
             digest_keys: keys.to_vec(),
             content,
             checkpoints: Checkpoints::default(),
             file: PathBuf::new(),
-            run: None,
-            seen: BTreeMap::new(),
-            named: Vec::new(),
+            current: None,
+            segments: BTreeMap::new(),
+            predecessors: Vec::new(),
             deleted: BTreeSet::new(),
-            horizons: BTreeMap::new(),
+            retention_cutoffs: BTreeMap::new(),
             crashed: BTreeSet::new(),
             stopped: BTreeSet::new(),
-            verdict: Verdict::default(),
+            report: VerifyReport::default(),
         }
     }
 
-    /// The log must reach this line. Call it before [`Self::read`].
-    pub fn expect(&mut self, place: Place, checkpoint: Link) {
-        self.checkpoints.add(place.into(), checkpoint);
+    /// Requires the log to reach this line. It must be called before [`Self::read`].
+    pub fn add_checkpoint(&mut self, location: LineLocation, checkpoint: ChainLink) {
+        self.checkpoints.add(location.into(), checkpoint);
     }
 
-    /// Takes on the faults in the lines of a segment's spare copy, which `other` has read alone.
-    pub fn absorb(&mut self, other: Self) {
-        self.verdict.absorb(other.verdict);
+    /// Adds the problems in the lines of a segment's duplicate file, which `other` has read alone.
+    pub fn merge(&mut self, other: Self) {
+        self.report.merge(other.report);
     }
 
-    pub fn read(&mut self, place: Place, piece: Piece) {
-        if self.file.as_os_str() != place.file.as_os_str() {
-            self.end_run();
-            self.file = place.file.to_owned();
+    pub fn read(&mut self, location: LineLocation, raw_line: RawLine) {
+        if self.file.as_os_str() != location.file.as_os_str() {
+            self.end_segment();
+            self.file = location.file.to_owned();
         }
-        match piece {
-            Piece::Line(line) => self.line(place, line),
-            Piece::Damage(why) => self.verdict.add(place, Kind::Unreadable, why),
-            Piece::Unfinished => self.verdict.unfinished.push(place.into()),
+        match raw_line {
+            RawLine::Complete(line) => self.check_line(location, line),
+            RawLine::Damaged(why) => self.report.add(location, ProblemKind::Unreadable, why),
+            RawLine::Unfinished => self.report.unfinished.push(location.into()),
         }
     }
 
-    fn line(&mut self, place: Place, line: &[u8]) {
-        self.verdict.lines += 1;
-        let (Some((covered, hash)), Ok(stamp)) = (chain::split(line), serde_json::from_slice::<Stamp>(line))
+    fn check_line(&mut self, location: LineLocation, line: &[u8]) {
+        self.report.lines += 1;
+        let (Some((covered, hash)), Ok(envelope)) =
+            (chain::split(line), serde_json::from_slice::<Envelope>(line))
         else {
-            self.run.iter_mut().for_each(|run| run.blind = true);
-            return self.verdict.add(place, Kind::Changed, "this is not a line as the gateway writes them");
+            if let Some(current) = &mut self.current {
+                current.lacks_previous_hash = true;
+            }
+            return self.report.add(
+                location,
+                ProblemKind::Changed,
+                "this is not a line as the gateway writes them",
+            );
         };
-        let head = (stamp.kind == "segment").then(|| serde_json::from_slice::<Head>(line).ok()).flatten();
-        let (segment, chain) = (String::new(), hash.to_owned());
-        let link = Link { instance: stamp.instance, segment, seq: stamp.seq, time: stamp.time, chain };
-        let genuine = match (head, &mut self.run) {
-            (Some(head), _) => self.begin(place, covered, &link, head),
-            (None, Some(run)) => run.follow(place, covered, &link, &mut self.verdict),
+        let line_type = envelope.line_type.known();
+        let header = match line_type {
+            Some(LineType::Segment) => serde_json::from_slice::<SegmentHeader>(line).ok(),
+            _ => None,
+        };
+        let link = ChainLink {
+            instance: envelope.instance,
+            segment: String::new(),
+            seq: envelope.seq,
+            time: envelope.time,
+            chain: hash.to_owned(),
+        };
+        let is_verified = match (header, &mut self.current) {
+            (Some(header), _) => self.begin_segment(location, covered, &link, header),
+            (None, Some(current)) => current.check_next(location, covered, &link, &mut self.report),
             (None, None) => {
-                self.verdict.add(place, Kind::Removed, "the segment's first line is not before this one");
-                self.run =
-                    Some(Run { key: None, first: link.seq, end: link, blind: false, spot: place.into() });
+                self.report.add(
+                    location,
+                    ProblemKind::Removed,
+                    "the segment's first line is not before this one",
+                );
+                self.current = Some(SegmentCheck {
+                    key: None,
+                    first_seq: link.seq,
+                    end: link,
+                    lacks_previous_hash: false,
+                    file_line: location.into(),
+                });
                 return;
             }
         };
-        for (checkpoint, spot) in self.checkpoints.take(&link) {
-            match checkpoint.chain == link.chain {
-                true => self.verdict.checkpoints += 1,
-                false => self.verdict.add(
-                    place,
-                    Kind::Changed,
-                    format!("the checkpoint at {spot} has another hash"),
-                ),
+        for (checkpoint, file_line) in self.checkpoints.take(&link) {
+            if checkpoint.chain == link.chain {
+                self.report.checkpoints += 1;
+            } else {
+                self.report.add(
+                    location,
+                    ProblemKind::Changed,
+                    format!("the checkpoint at {file_line} has another hash"),
+                );
             }
         }
-        if genuine {
-            self.believe(place, &stamp.kind, link.instance, line);
+        if is_verified {
+            self.record_verified(location, line_type, link.instance, line);
         }
     }
 
-    fn begin(&mut self, place: Place, covered: &[u8], link: &Link, head: Head) -> bool {
-        self.end_run();
-        self.verdict.segments += 1;
-        let proven = self.keys.iter().find(|key| key.hash("", covered) == link.chain);
-        let key = proven.or_else(|| self.keys.iter().find(|key| key.id() == head.key_id)).copied();
-        match (proven, key) {
-            (Some(_), _) if self.seen.contains_key(&head.segment) => {
-                self.verdict.add(place, Kind::Reordered, "this segment appears for the second time");
+    /// Checks a segment's first line, and returns whether its hash is right.
+    fn begin_segment(
+        &mut self,
+        location: LineLocation,
+        covered: &[u8],
+        link: &ChainLink,
+        header: SegmentHeader,
+    ) -> bool {
+        self.end_segment();
+        self.report.segments += 1;
+        let verified = self.keys.iter().find(|key| key.hash("", covered) == link.chain);
+        let key = verified.or_else(|| self.keys.iter().find(|key| key.id() == header.key_id)).copied();
+        match (verified, key) {
+            (Some(_), _) if self.segments.contains_key(&header.segment) => {
+                self.report.add(location, ProblemKind::Reordered, "this segment appears for the second time");
             }
-            (Some(_), _) => self.named.extend(head.previous.into_iter().map(|link| (link, place.into()))),
-            (None, Some(_)) => self.verdict.add(place, Kind::Changed, verdict::CHANGED),
+            (Some(_), _) => {
+                self.predecessors.extend(header.previous.into_iter().map(|link| (link, location.into())))
+            }
+            (None, Some(_)) => self.report.add(location, ProblemKind::Changed, report::HASH_MISMATCH),
             (None, None) => {
-                self.verdict.without_key += 1;
-                let message = format!("this segment's key, {:.16}, is not among those given", head.key_id);
-                self.verdict.add(place, Kind::UnknownKey, message);
+                self.report.without_key += 1;
+                let message = format!("this segment's key, {:.16}, is not among those given", header.key_id);
+                self.report.add(location, ProblemKind::UnknownKey, message);
             }
         }
-        let end = Link { segment: head.segment, ..link.clone() };
-        self.run = Some(Run { key, first: link.seq, end, blind: false, spot: place.into() });
-        proven.is_some()
+        let end = ChainLink { segment: header.segment, ..link.clone() };
+        self.current = Some(SegmentCheck {
+            key,
+            first_seq: link.seq,
+            end,
+            lacks_previous_hash: false,
+            file_line: location.into(),
+        });
+        verified.is_some()
     }
 
-    fn believe(&mut self, place: Place, kind: &str, instance: String, line: &[u8]) {
-        let details = || serde_json::from_slice::<Details>(line).unwrap_or_default();
-        match kind {
-            "request" => self.verdict.requests += 1,
-            "gap" => self.verdict.lost += details().lost,
-            "unclean_stop" => drop(self.crashed.insert(details().segment)),
-            "stop" => drop(self.stopped.insert(instance)),
-            "retention" => {
-                let Details { before, deleted, .. } = details();
-                let horizon = self.horizons.entry(Spot::from(place).folder()).or_default();
-                *horizon = before.unwrap_or_default().max(*horizon);
+    /// Takes note of what a line says, now that its hash is known to be right.
+    fn record_verified(
+        &mut self,
+        location: LineLocation,
+        line_type: Option<LineType>,
+        instance: String,
+        line: &[u8],
+    ) {
+        let details = || serde_json::from_slice::<EntryDetails>(line).unwrap_or_default();
+        match line_type {
+            Some(LineType::Request) => self.report.requests += 1,
+            Some(LineType::Gap) => self.report.lost += details().lost,
+            Some(LineType::UncleanStop) => drop(self.crashed.insert(details().segment)),
+            Some(LineType::Stop) => drop(self.stopped.insert(instance)),
+            Some(LineType::Retention) => {
+                let EntryDetails { before, deleted, .. } = details();
+                let cutoff = self.retention_cutoffs.entry(FileLine::from(location).folder()).or_default();
+                *cutoff = before.unwrap_or_default().max(*cutoff);
                 self.deleted.extend(deleted);
             }
-            "content" => self.compare_content(place, &details()),
+            Some(LineType::Content) => self.compare_content(location, &details()),
             _ => {}
         }
     }
 
-    fn compare_content(&mut self, place: Place, Details { file, digest, .. }: &Details) {
+    fn compare_content(&mut self, location: LineLocation, EntryDetails { file, digest, .. }: &EntryDetails) {
         let Some(read) = &self.content else { return };
-        let problems = self.verdict.problem_count;
+        let problems = self.report.problem_count;
         match read(file) {
             Ok(bytes) if self.digest_keys.iter().any(|key| super::digest(key, &bytes) == *digest) => {
-                self.verdict.content_files += 1;
+                self.report.content_files += 1;
             }
-            Ok(_) => self.verdict.add(place, Kind::Changed, format!("{file} does not match its digest")),
+            Ok(_) => {
+                self.report.add(location, ProblemKind::Changed, format!("{file} does not match its digest"))
+            }
             // Erasure is allowed.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => self.verdict.add(place, Kind::Unreadable, format!("{file}: {error}")),
+            Err(error) => self.report.add(location, ProblemKind::Unreadable, format!("{file}: {error}")),
         }
-        self.verdict.content_faults += self.verdict.problem_count - problems;
+        self.report.content_faults += self.report.problem_count - problems;
     }
 
-    fn end_run(&mut self) {
-        if let Some(Run { first, end, spot, .. }) = self.run.take() {
-            self.seen.entry(end.segment.clone()).or_insert((first, end, spot));
+    fn end_segment(&mut self) {
+        if let Some(SegmentCheck { first_seq, end, file_line, .. }) = self.current.take() {
+            self.segments.entry(end.segment.clone()).or_insert(SegmentRange {
+                first_seq,
+                end,
+                last_line: file_line,
+            });
         }
     }
 
-    pub fn finish(mut self) -> Verdict {
-        self.end_run();
-        let Self { mut verdict, seen, named, deleted, horizons, stopped, crashed, checkpoints, .. } = self;
+    pub fn finish(mut self) -> VerifyReport {
+        self.end_segment();
+        let Self {
+            mut report,
+            segments,
+            predecessors,
+            deleted,
+            retention_cutoffs,
+            stopped,
+            crashed,
+            checkpoints,
+            ..
+        } = self;
         // One replica's retention says nothing about another's folder. Where none is known, any may have held it.
-        let expired = |link: &Link, near: Option<&Spot>| {
-            let horizon = near.map_or(horizons.values().max(), |spot| horizons.get(&spot.folder()));
-            deleted.contains(&link.segment) || Some(&link.time) < horizon
+        let expired = |link: &ChainLink, near: Option<&FileLine>| {
+            let cutoff = near.map_or(retention_cutoffs.values().max(), |file_line| {
+                retention_cutoffs.get(&file_line.folder())
+            });
+            deleted.contains(&link.segment) || Some(&link.time) < cutoff
         };
-        for (link, spot) in &named {
-            match seen.get(&link.segment) {
-                Some((_, end, _)) if end.seq == link.seq && end.chain == link.chain => {}
-                Some((_, end, last)) if end.seq < link.seq => verdict.cut_off(last, end.seq, link.seq, spot),
-                Some((_, _, last)) => {
-                    verdict.add(last.clone(), Kind::Changed, format!("{spot} names another last line"));
+        for (link, file_line) in &predecessors {
+            match segments.get(&link.segment) {
+                Some(SegmentRange { end, .. }) if end.seq == link.seq && end.chain == link.chain => {}
+                Some(SegmentRange { end, last_line, .. }) if end.seq < link.seq => {
+                    report.cut_off(last_line, end.seq, link.seq, file_line)
                 }
-                None if expired(link, Some(spot)) => {}
+                Some(SegmentRange { last_line, .. }) => {
+                    report.add(
+                        last_line.clone(),
+                        ProblemKind::Changed,
+                        format!("{file_line} names another last line"),
+                    );
+                }
+                None if expired(link, Some(file_line)) => {}
                 None => {
                     let message = format!("the segment before this one, {}, is missing", link.segment);
-                    verdict.add(spot.clone(), Kind::Removed, message);
+                    report.add(file_line.clone(), ProblemKind::Removed, message);
                 }
             }
         }
         // Names sort by age within an instance, so its last segment wins.
-        let ends: BTreeMap<_, _> = seen.values().map(|(_, end, spot)| (&end.instance, (end, spot))).collect();
-        for (link, spot) in checkpoints.unmet() {
-            let holds = |(first, end, _): &(u64, Link, Spot)| {
-                end.instance == link.instance && (*first..=end.seq).contains(&link.seq)
+        let ends: BTreeMap<_, _> =
+            segments.values().map(|range| (&range.end.instance, (&range.end, &range.last_line))).collect();
+        for (link, file_line) in checkpoints.unmet() {
+            let holds = |SegmentRange { first_seq, end, .. }: &SegmentRange| {
+                end.instance == link.instance && (*first_seq..=end.seq).contains(&link.seq)
             };
-            let was_there = seen.contains_key(&link.segment) || seen.values().any(holds);
+            let was_there = segments.contains_key(&link.segment) || segments.values().any(holds);
             match ends.get(&link.instance) {
                 end if expired(link, end.map(|(_, last)| *last)) && !was_there => {}
-                Some((end, last)) if end.seq < link.seq => verdict.cut_off(last, end.seq, link.seq, spot),
+                Some((end, last)) if end.seq < link.seq => report.cut_off(last, end.seq, link.seq, file_line),
                 _ => {
                     let message = format!(
                         "the log lacks this checkpoint's line, seq {} of {}",
                         link.seq, link.instance
                     );
-                    verdict.add(spot.clone(), Kind::Removed, message);
+                    report.add(file_line.clone(), ProblemKind::Removed, message);
                 }
             }
         }
-        let continued: BTreeSet<_> = named.iter().map(|(link, _)| &link.segment).collect();
+        let continued: BTreeSet<_> = predecessors.iter().map(|(link, _)| &link.segment).collect();
         let open = ends
             .values()
             .filter(|(end, _)| !stopped.contains(&end.instance) && !continued.contains(&end.segment));
-        verdict.open_ends = open.map(|(_, spot)| (*spot).clone()).collect();
-        verdict.ends = ends.into_values().map(|(end, _)| end.clone()).collect();
-        verdict.unclean_stops = crashed.len() as u64;
-        verdict.deleted_segments = deleted.iter().filter(|name| !seen.contains_key(*name)).count();
-        verdict.sorted()
+        report.open_ends = open.map(|(_, file_line)| (*file_line).clone()).collect();
+        report.ends = ends.into_values().map(|(end, _)| end.clone()).collect();
+        report.unclean_stops = crashed.len() as u64;
+        report.deleted_segments = deleted.iter().filter(|name| !segments.contains_key(*name)).count();
+        report.sorted()
     }
 }
 
-impl Run {
-    /// Whether the line is proven. After a fault it goes on from the line's own hash, to find the next.
-    fn follow(&mut self, place: Place, covered: &[u8], link: &Link, verdict: &mut Verdict) -> bool {
-        let proven = self.key.is_some_and(|key| key.hash(&self.end.chain, covered) == link.chain);
-        let (due, blind) = (self.end.seq.saturating_add(1), std::mem::take(&mut self.blind));
-        if !proven && !blind && self.key.is_some() {
-            if link.seq < due || link.instance != self.end.instance {
-                verdict.out_of_order(place, link.seq, self.end.seq);
+impl SegmentCheck {
+    /// Returns whether the line's hash is right. After a problem the check goes on from the line's own hash, to find the next.
+    fn check_next(
+        &mut self,
+        location: LineLocation,
+        covered: &[u8],
+        link: &ChainLink,
+        report: &mut VerifyReport,
+    ) -> bool {
+        let verified = self.key.is_some_and(|key| key.hash(&self.end.chain, covered) == link.chain);
+        let expected_seq = self.end.seq.saturating_add(1);
+        let lacks_previous_hash = std::mem::take(&mut self.lacks_previous_hash);
+        if !verified && !lacks_previous_hash && self.key.is_some() {
+            if link.seq < expected_seq || link.instance != self.end.instance {
+                report.out_of_order(location, link.seq, self.end.seq);
                 return false;
             }
-            match link.seq == due {
-                true => verdict.add(place, Kind::Changed, verdict::CHANGED),
-                false => verdict.missing(place, due..link.seq),
+            if link.seq == expected_seq {
+                report.add(location, ProblemKind::Changed, report::HASH_MISMATCH);
+            } else {
+                report.missing(location, expected_seq..link.seq);
             }
         }
-        (self.end.seq, self.end.time, self.spot.line) = (link.seq, link.time, place.line);
+        self.end.seq = link.seq;
+        self.end.time = link.time;
+        self.file_line.line = location.line;
         self.end.chain.clone_from(&link.chain);
-        proven
+        verified
     }
 }

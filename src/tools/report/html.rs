@@ -2,27 +2,27 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::results::{Estimate, Finding};
-use super::{Figure, Report, Verdict, words};
+use super::results::{ArmEstimate, Significance};
+use super::{ExperimentReport, MetricResult, ValidityVerdict, format};
 
-/// A plot's measures in pixels.
+// These are a plot's dimensions, in pixels.
 const WIDTH: f64 = 260.0;
 const MARGIN: f64 = 8.0;
 const MIDDLE: f64 = 11.0;
 
 /// The values at a plot's two ends.
 #[derive(Clone, Copy)]
-struct Axis {
+struct PlotAxis {
     low: f64,
     high: f64,
 }
 
-pub fn page(report: &Report) -> String {
+pub fn page(report: &ExperimentReport) -> String {
     let validity = &report.validity;
     let verdict = match validity.verdict {
-        Verdict::Valid => "valid",
-        Verdict::Unproven => "unproven",
-        Verdict::Invalid => "invalid",
+        ValidityVerdict::Valid => "valid",
+        ValidityVerdict::Unproven => "unproven",
+        ValidityVerdict::Invalid => "invalid",
     };
     let page = html! {
         (DOCTYPE)
@@ -36,33 +36,33 @@ pub fn page(report: &Report) -> String {
             }
             body {
                 h1 { (report.experiment) }
-                p.quiet { (words::phase(&report.phase)) }
+                p.quiet { (format::phase(&report.phase)) }
                 section.verdict.(verdict) {
-                    strong { (words::verdict(validity)) }
-                    @for line in words::grounds(report) { p { (line) } }
+                    strong { (format::verdict(validity)) }
+                    @for line in format::verdict_reasons(report) { p { (line) } }
                 }
                 h2 { "What ran" }
                 div.scroll { table {
-                    tr { @for column in words::ARM_COLUMNS { th { (column) } } }
-                    @for row in words::arm_rows(validity) { tr { @for cell in row { td { (cell) } } } }
+                    tr { @for column in format::ARM_COLUMNS { th { (column) } } }
+                    @for row in format::arm_rows(validity) { tr { @for cell in row { td { (cell) } } } }
                 } }
-                @for line in words::checks(report) { p { (line) } }
+                @for line in format::checks(report) { p { (line) } }
                 h2 { "Results against " (report.baseline) }
                 p.quiet {
-                    (words::METHOD)
+                    (format::METHOD)
                     " In the plots, a dot is a mean, a bar its interval, and the dashed line the baseline."
                 }
                 div.scroll { table {
-                    tr { @for column in words::RESULT_COLUMNS { th { (column) } } th {} }
-                    @for figure in report.metrics.iter().filter(|figure| figure.has_data()) {
-                        (rows(figure, &report.baseline))
+                    tr { @for column in format::RESULT_COLUMNS { th { (column) } } th {} }
+                    @for result in report.metrics.iter().filter(|result| result.has_data()) {
+                        (rows(result, &report.baseline))
                     }
                 } }
                 h2 { "Notes" }
                 ul {
-                    @for line in words::footnotes(report) { li { (line) } }
+                    @for line in format::footnotes(report) { li { (line) } }
                     @for damage in &report.log.damaged { li { (damage.place) ": " (damage.why) } }
-                    li { "Lines read: " (words::count(report.log.lines)) "." }
+                    li { "Lines read: " (format::count(report.log.lines)) "." }
                 }
             }
         }
@@ -70,27 +70,27 @@ pub fn page(report: &Report) -> String {
     page.into_string()
 }
 
-fn rows(figure: &Figure, baseline: &str) -> Markup {
-    let axis = Axis::of(figure);
+fn rows(result: &MetricResult, baseline: &str) -> Markup {
+    let axis = PlotAxis::of(result);
     let baseline =
-        figure.arms.iter().find(|estimate| estimate.arm == baseline).and_then(|estimate| estimate.mean);
-    let amount = |value| words::amount(value, figure.scale);
+        result.arms.iter().find(|estimate| estimate.arm == baseline).and_then(|estimate| estimate.mean);
+    let amount = |value| format::amount(value, result.scale);
     html! {
         tbody {
             tr.metric {
-                th colspan=(words::RESULT_COLUMNS.len()) { (figure.label) }
+                th colspan=(format::RESULT_COLUMNS.len()) { (result.label) }
                 td { div.axis { span { (amount(axis.low)) } span { (amount(axis.high)) } } }
             }
-            @for estimate in &figure.arms {
+            @for estimate in &result.arms {
                 @let finding = estimate.difference.as_ref().map(|difference| difference.finding);
-                tr.shown[matches!(finding, Some(Finding::Higher | Finding::Lower))] {
-                    @for cell in words::result_row(figure, estimate) { td { (cell) } }
+                tr.shown[matches!(finding, Some(Significance::Higher | Significance::Lower))] {
+                    @for cell in format::result_row(result, estimate) { td { (cell) } }
                     td.plot { (plot(estimate, axis, baseline)) }
                 }
             }
-            @for estimate in &figure.arms {
+            @for estimate in &result.arms {
                 @if let Some(of) = &estimate.quantiles {
-                    tr { td.quiet.small colspan=(words::RESULT_COLUMNS.len() + 1) {
+                    tr { td.quiet.small colspan=(format::RESULT_COLUMNS.len() + 1) {
                         "Requests of " (estimate.arm) ": median " (amount(of.p50))
                         ", p95 " (amount(of.p95)) ", p99 " (amount(of.p99))
                     } }
@@ -100,7 +100,7 @@ fn rows(figure: &Figure, baseline: &str) -> Markup {
     }
 }
 
-fn plot(estimate: &Estimate, axis: Axis, baseline: Option<f64>) -> Markup {
+fn plot(estimate: &ArmEstimate, axis: PlotAxis, baseline: Option<f64>) -> Markup {
     html! {
         svg width=(WIDTH) height=(2.0 * MIDDLE) aria-hidden="true" {
             line.track x1=(MARGIN) x2=(WIDTH - MARGIN) y1=(MIDDLE) y2=(MIDDLE) {}
@@ -115,10 +115,10 @@ fn plot(estimate: &Estimate, axis: Axis, baseline: Option<f64>) -> Markup {
     }
 }
 
-impl Axis {
-    fn of(figure: &Figure) -> Self {
-        let ends = figure.arms.iter().filter_map(|arm| arm.interval).flat_map(|ends| [ends.low, ends.high]);
-        let values = ends.chain(figure.arms.iter().filter_map(|arm| arm.mean));
+impl PlotAxis {
+    fn of(result: &MetricResult) -> Self {
+        let ends = result.arms.iter().filter_map(|arm| arm.interval).flat_map(|ends| [ends.low, ends.high]);
+        let values = ends.chain(result.arms.iter().filter_map(|arm| arm.mean));
         values.fold(Self { low: f64::INFINITY, high: f64::NEG_INFINITY }, |axis, value| Self {
             low: axis.low.min(value),
             high: axis.high.max(value),

@@ -1,4 +1,4 @@
-//! What needs two records: feedback and confirmations with their request, an answer with the last
+//! Matches lines that belong together: feedback and confirmations with their request, and an answer with the last
 //! one to its prompt. They come in any order and their number follows the log's, so they wait on disk.
 
 use std::io;
@@ -6,47 +6,50 @@ use std::io;
 use foldhash::{HashMap, HashSet};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
 
-use super::line::Feedback;
 use super::names::clipped;
-use super::ran::Checked;
-use super::spill::{PARTS, Spill};
+use super::observed::ConfirmedSettings;
+use super::spill::{PARTITIONS, SpillFile};
+use crate::core::record::view::FeedbackView;
 
 /// Scores of more metrics than this for one request are dropped.
 const MAX_PER_REQUEST: usize = 64;
 
+/// A partitioned hash join, which holds one partition in memory at a time.
 #[derive(Default)]
-pub struct Join {
-    requests: Spill,
-    scores: Spill,
-    checks: Spill,
-    answers: Spill,
+pub struct DiskJoin {
+    requests: SpillFile,
+    scores: SpillFile,
+    confirmations: SpillFile,
+    answers: SpillFile,
 }
 
-/// Whose request it was, as places in the tally's lists.
+/// The unit and the arm of a request, as indexes into the aggregator's lists.
 #[derive(Clone, Copy)]
-pub struct Owner {
+pub struct UnitArm {
     pub unit: u32,
     pub arm: u16,
 }
 
-pub enum Joined<'a> {
-    /// The latest for its request and metric.
-    Score(Owner, &'a str, f64),
+pub enum JoinResult<'a> {
+    /// The latest score for its request and metric.
+    Score(UnitArm, &'a str, f64),
+    /// A score beyond [`MAX_PER_REQUEST`].
     DroppedScore,
-    /// So many scores are for no request that was given.
+    /// This many scores are for no request that was added.
     Unmatched(u64),
     /// A request whose id came before.
-    Twin,
-    /// With the request's id.
-    Check(Owner, Checked, &'a str),
+    DuplicateRequest,
+    /// A confirmation, with its request's id.
+    Confirmation(UnitArm, ConfirmedSettings, &'a str),
     /// Whether the answer was that of the arm's previous request with this prompt.
-    Repeat(Owner, bool),
+    RepeatedPrompt(UnitArm, bool),
 }
 
+/// What later lines say about one request.
 #[derive(Default)]
-struct Afterwards {
+struct FollowUps {
     scores: Vec<Score>,
-    check: Option<(Checked, String)>,
+    confirmation: Option<(ConfirmedSettings, String)>,
     dropped: u64,
 }
 
@@ -56,64 +59,84 @@ struct Score {
     value: f64,
 }
 
-impl Join {
-    pub fn request(&mut self, id: &str, owner: Owner) -> io::Result<()> {
+impl DiskJoin {
+    pub fn add_request(&mut self, id: &str, owner: UnitArm) -> io::Result<()> {
         self.requests.push(xxh3_128(id.as_bytes()), &[&owner.unit.to_le_bytes(), &owner.arm.to_le_bytes()])
     }
 
-    pub fn answer(&mut self, prompt: &str, answer: &str, Owner { unit, arm }: Owner) -> io::Result<()> {
+    pub fn add_answer(
+        &mut self,
+        prompt: &str,
+        answer: &str,
+        UnitArm { unit, arm }: UnitArm,
+    ) -> io::Result<()> {
         let answer = xxh3_64(answer.as_bytes()).to_le_bytes();
         let key = xxh3_128_with_seed(prompt.as_bytes(), arm.into());
         self.answers.push(key, &[&unit.to_le_bytes(), &arm.to_le_bytes(), &answer])
     }
 
-    pub fn score(&mut self, Feedback { time, id, metric, value }: &Feedback) -> io::Result<()> {
+    pub fn add_score(&mut self, FeedbackView { time, id, metric, value }: &FeedbackView) -> io::Result<()> {
         let fields: [&[u8]; _] =
             [&time.as_microsecond().to_le_bytes(), &value.to_le_bytes(), clipped(metric).as_bytes()];
         self.scores.push(id_key(id), &fields)
     }
 
-    pub fn check(&mut self, id: &str, Checked { confirmed, mismatched }: Checked) -> io::Result<()> {
-        self.checks
+    pub fn add_confirmation(
+        &mut self,
+        id: &str,
+        ConfirmedSettings { confirmed, mismatched }: ConfirmedSettings,
+    ) -> io::Result<()> {
+        self.confirmations
             .push(id_key(id), &[&confirmed.to_le_bytes(), &mismatched.to_le_bytes(), clipped(id).as_bytes()])
     }
 
-    pub fn run(self, mut visit: impl FnMut(Joined)) -> io::Result<()> {
-        for part in 0..PARTS {
-            let (mut waiting, mut ids) = (self.afterwards(part)?, HashSet::default());
-            self.requests.each(part, |id, mut row| {
+    pub fn run(self, mut visit: impl FnMut(JoinResult)) -> io::Result<()> {
+        for partition in 0..PARTITIONS {
+            let mut waiting = self.follow_ups(partition)?;
+            let mut ids = HashSet::default();
+            self.requests.for_each_row(partition, |id, mut row| {
                 if !ids.insert(id) {
-                    return visit(Joined::Twin);
+                    return visit(JoinResult::DuplicateRequest);
                 }
-                let Some(Afterwards { scores, check, dropped }) = waiting.remove(&id) else { return };
-                let owner = Owner::from_bytes(row.take(), row.take());
-                scores.iter().for_each(|score| visit(Joined::Score(owner, &score.metric, score.value)));
-                (0..dropped).for_each(|_| visit(Joined::DroppedScore));
-                if let Some((checked, id)) = check {
-                    visit(Joined::Check(owner, checked, &id));
+                let Some(FollowUps { scores, confirmation, dropped }) = waiting.remove(&id) else { return };
+                let owner = UnitArm::from_bytes(row.take(), row.take());
+                for score in &scores {
+                    visit(JoinResult::Score(owner, &score.metric, score.value));
+                }
+                for _ in 0..dropped {
+                    visit(JoinResult::DroppedScore);
+                }
+                if let Some((confirmed, id)) = confirmation {
+                    visit(JoinResult::Confirmation(owner, confirmed, &id));
                 }
             })?;
-            visit(Joined::Unmatched(
+            visit(JoinResult::Unmatched(
                 waiting.values().map(|left| left.scores.len() as u64 + left.dropped).sum(),
             ));
             let mut last = HashMap::default();
-            self.answers.each(part, |prompt, mut row| {
-                let (owner, answer) = (Owner::from_bytes(row.take(), row.take()), row.take::<8>());
+            self.answers.for_each_row(partition, |prompt, mut row| {
+                let owner = UnitArm::from_bytes(row.take(), row.take());
+                let answer = row.take::<8>();
                 if let Some(previous) = last.insert(prompt, answer) {
-                    visit(Joined::Repeat(owner, previous == answer));
+                    visit(JoinResult::RepeatedPrompt(owner, previous == answer));
                 }
             })?;
         }
         Ok(())
     }
 
-    fn afterwards(&self, part: usize) -> io::Result<HashMap<u128, Afterwards>> {
-        let mut waiting = HashMap::<_, Afterwards>::default();
-        self.scores.each(part, |id, mut row| {
-            let (time, value) = (i64::from_le_bytes(row.take()), f64::from_le_bytes(row.take()));
-            let (metric, Afterwards { scores, dropped, .. }) = (row.text(), waiting.entry(id).or_default());
+    fn follow_ups(&self, partition: usize) -> io::Result<HashMap<u128, FollowUps>> {
+        let mut waiting = HashMap::<_, FollowUps>::default();
+        self.scores.for_each_row(partition, |id, mut row| {
+            let time = i64::from_le_bytes(row.take());
+            let value = f64::from_le_bytes(row.take());
+            let metric = row.text();
+            let FollowUps { scores, dropped, .. } = waiting.entry(id).or_default();
             match scores.iter().position(|score| score.metric == metric) {
-                Some(at) if scores[at].time <= time => (scores[at].time, scores[at].value) = (time, value),
+                Some(at) if scores[at].time <= time => {
+                    scores[at].time = time;
+                    scores[at].value = value;
+                }
                 Some(_) => {}
                 None if scores.len() < MAX_PER_REQUEST => {
                     scores.push(Score { metric: metric.to_owned(), time, value });
@@ -121,16 +144,17 @@ impl Join {
                 None => *dropped += 1,
             }
         })?;
-        self.checks.each(part, |id, mut row| {
-            let (confirmed, mismatched) = (u64::from_le_bytes(row.take()), u64::from_le_bytes(row.take()));
-            waiting.entry(id).or_default().check =
-                Some((Checked { confirmed, mismatched }, row.text().into()));
+        self.confirmations.for_each_row(partition, |id, mut row| {
+            let confirmed = u64::from_le_bytes(row.take());
+            let mismatched = u64::from_le_bytes(row.take());
+            waiting.entry(id).or_default().confirmation =
+                Some((ConfirmedSettings { confirmed, mismatched }, row.text().into()));
         })?;
         Ok(waiting)
     }
 }
 
-impl Owner {
+impl UnitArm {
     fn from_bytes(unit: [u8; 4], arm: [u8; 2]) -> Self {
         Self { unit: u32::from_le_bytes(unit), arm: u16::from_le_bytes(arm) }
     }

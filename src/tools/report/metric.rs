@@ -4,12 +4,14 @@ use enum_map::Enum;
 use serde::Serialize;
 use strum::{EnumIter, IntoStaticStr};
 
-use super::line::Request;
+use crate::core::engine::Outcome;
 use crate::core::record::MAX_MAGNITUDE;
+use crate::core::record::view::RequestView;
+use crate::core::sampling::WarningCode;
 
 #[derive(Clone, Copy, PartialEq, Enum, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum Metric {
+pub enum BuiltInMetric {
     TtftMs,
     DurationMs,
     OutputTokens,
@@ -23,16 +25,16 @@ pub enum Metric {
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Scale {
+pub enum MetricScale {
     Milliseconds,
     Tokens,
     Share,
     Score,
 }
 
-/// A unit's figure is `total / weight`.
+/// A sum whose mean is `total / weight`.
 #[derive(Clone, Copy, Default)]
-pub struct Sum {
+pub struct WeightedSum {
     pub total: f64,
     pub weight: f64,
 }
@@ -40,23 +42,28 @@ pub struct Sum {
 /// Each surface's word for an answer that reached its limit.
 const CUT_OFF: [&str; 4] = ["length", "max_tokens", "max_output_tokens", "limit"];
 
-impl Metric {
-    /// `None` where the request says nothing about it. A failure has no length or speed to compare.
-    pub fn of(self, request: &Request) -> Option<Sum> {
-        let (outcome, usage) = (&*request.outcome, &request.usage);
-        let time = |ms: Option<f64>| ms.filter(|ms| (0.0..MAX_MAGNITUDE).contains(ms)).map(Sum::one);
+impl BuiltInMetric {
+    /// Returns `None` where the request says nothing about this metric. A failure has no length or speed to compare.
+    pub fn measure(self, request: &RequestView) -> Option<WeightedSum> {
+        let outcome = request.outcome.known();
+        let usage = &request.usage;
+        let time = |ms: Option<f64>| ms.filter(|ms| (0.0..MAX_MAGNITUDE).contains(ms)).map(WeightedSum::one);
         match self {
-            Self::Error => Some(Sum::one(!matches!(outcome, "ok" | "client_closed"))),
-            Self::ClientClosed => Some(Sum::one(outcome == "client_closed")),
-            _ if outcome != "ok" => None,
+            Self::Error => {
+                Some(WeightedSum::one(!matches!(outcome, Some(Outcome::Ok | Outcome::ClientClosed))))
+            }
+            Self::ClientClosed => Some(WeightedSum::one(outcome == Some(Outcome::ClientClosed))),
+            _ if outcome != Some(Outcome::Ok) => None,
             Self::TtftMs => time(request.ttft_ms),
             Self::DurationMs => time(request.duration_ms),
-            Self::OutputTokens => Some(Sum::one(usage.completion_tokens? as f64)),
-            Self::CutOff => Some(Sum::one(CUT_OFF.contains(&request.finish_reason.as_deref()?))),
-            Self::EmptyAnswer => Some(Sum::one(request.warnings.iter().any(|w| &*w.code == "empty_answer"))),
+            Self::OutputTokens => Some(WeightedSum::one(usage.completion_tokens? as f64)),
+            Self::CutOff => Some(WeightedSum::one(CUT_OFF.contains(&request.finish_reason.as_deref()?))),
+            Self::EmptyAnswer => Some(WeightedSum::one(
+                request.warnings.iter().any(|warning| warning.code.is(WarningCode::EmptyAnswer)),
+            )),
             Self::HitRatio => {
                 let prompt = usage.prompt_tokens?;
-                Some(Sum { total: usage.cached_tokens?.min(prompt) as f64, weight: prompt as f64 })
+                Some(WeightedSum { total: usage.cached_tokens?.min(prompt) as f64, weight: prompt as f64 })
             }
             // It takes two requests, so it comes from the join.
             Self::SameAnswer => None,
@@ -77,16 +84,16 @@ impl Metric {
         }
     }
 
-    pub fn scale(self) -> Scale {
+    pub fn scale(self) -> MetricScale {
         match self {
-            Self::TtftMs | Self::DurationMs => Scale::Milliseconds,
-            Self::OutputTokens => Scale::Tokens,
-            _ => Scale::Share,
+            Self::TtftMs | Self::DurationMs => MetricScale::Milliseconds,
+            Self::OutputTokens => MetricScale::Tokens,
+            _ => MetricScale::Share,
         }
     }
 }
 
-impl Sum {
+impl WeightedSum {
     pub fn one(value: impl Into<f64>) -> Self {
         Self { total: value.into(), weight: 1.0 }
     }

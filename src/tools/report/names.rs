@@ -1,25 +1,28 @@
-//! Small numbers for names that come from the log, of which only so many are kept.
+//! Interns the names that come from the log: each gets a small number, up to a limit.
 
 use foldhash::HashMap;
 
 #[derive(Default)]
-pub struct Names {
+pub struct NameTable {
     numbers: HashMap<Box<str>, usize>,
     names: Vec<String>,
 }
 
-impl Names {
-    /// `None` for a new name once there are `limit`.
+impl NameTable {
+    /// Returns the name's number, and gives it the next one if it is new. Returns `None` for a new name once there
+    /// are `limit`.
     pub fn number(&mut self, name: &str, limit: usize) -> Option<usize> {
+        if let Some(number) = self.find(name) {
+            return Some(number);
+        }
+        let number = self.names.len();
+        if number >= limit {
+            return None;
+        }
         let name = clipped(name);
-        self.find(name).or_else(|| {
-            let number = self.names.len();
-            (number < limit).then(|| {
-                self.numbers.insert(name.into(), number);
-                self.names.push(name.to_owned());
-                number
-            })
-        })
+        self.numbers.insert(name.into(), number);
+        self.names.push(name.to_owned());
+        Some(number)
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
@@ -35,7 +38,7 @@ impl Names {
     }
 }
 
-/// The gateway writes no longer name or value than this.
+/// Cuts text to the length of the longest name or value that the gateway writes.
 pub fn clipped(text: &str) -> &str {
     &text[..text.floor_char_boundary(512)]
 }

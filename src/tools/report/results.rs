@@ -7,35 +7,35 @@ use serde::Serialize;
 use sketches_ddsketch::DDSketch;
 use strum::IntoEnumIterator;
 
-use super::Remark;
-use super::metric::{Metric, Scale, Sum};
-use super::stats::{Interval, NoInterval, Sample, Shape};
-use super::tally::{Arm, Counted, Unit};
+use super::ReportNote;
+use super::aggregate::{ArmTotals, ExperimentTotals, UnitTotals};
+use super::metric::{BuiltInMetric, MetricScale, WeightedSum};
+use super::stats::{ConfidenceInterval, MetricShape, NoInterval, RunningStats};
 
-/// Those that the most units gave.
+/// The report shows this many feedback metrics: those that the most units gave.
 const MAX_FEEDBACK_SHOWN: usize = 32;
 
 #[derive(Serialize)]
-pub struct Figure {
+pub struct MetricResult {
     pub name: String,
     pub feedback: bool,
     pub label: String,
-    pub scale: Scale,
-    pub arms: Vec<Estimate>,
+    pub scale: MetricScale,
+    pub arms: Vec<ArmEstimate>,
 }
 
 #[derive(Serialize)]
-pub struct Estimate {
+pub struct ArmEstimate {
     pub arm: String,
     pub units: u64,
-    /// Of the units' own means.
+    /// The mean of the units' own means.
     pub mean: Option<f64>,
-    pub interval: Option<Interval>,
+    pub interval: Option<ConfidenceInterval>,
     pub no_interval: Option<NoInterval>,
-    /// Over all requests, or tokens for the hit ratio, as a dashboard has it. Heavy units weigh more.
+    /// The mean over all requests, or tokens for the hit ratio, as a dashboard has it. Heavy units weigh more.
     pub pooled: Option<f64>,
     pub quantiles: Option<Quantiles>,
-    /// Against the baseline.
+    /// The difference from the baseline.
     pub difference: Option<Difference>,
 }
 
@@ -49,14 +49,14 @@ pub struct Quantiles {
 #[derive(Serialize)]
 pub struct Difference {
     pub estimate: f64,
-    pub interval: Option<Interval>,
+    pub interval: Option<ConfidenceInterval>,
     pub detectable: Option<f64>,
-    pub finding: Finding,
+    pub finding: Significance,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Finding {
+pub enum Significance {
     Higher,
     Lower,
     NoneShown,
@@ -65,79 +65,90 @@ pub enum Finding {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Column {
-    sample: Sample,
-    pooled: Sum,
+struct ArmSample {
+    sample: RunningStats,
+    pooled: WeightedSum,
 }
 
-pub fn figures(counted: &Counted, arms: &[&Arm], baseline: usize, notes: &mut Vec<Remark>) -> Vec<Figure> {
-    let place =
-        |unit: &Unit| arms.iter().position(|arm| arm.number == unit.arm).filter(|_| !unit.in_two_arms);
-    let blank = vec![Column::default(); arms.len()];
+pub fn metric_results(
+    totals: &ExperimentTotals,
+    arms: &[&ArmTotals],
+    baseline: usize,
+    notes: &mut Vec<ReportNote>,
+) -> Vec<MetricResult> {
+    let arm_index = |unit: &UnitTotals| {
+        if unit.in_two_arms {
+            return None;
+        }
+        arms.iter().position(|arm| arm.number == unit.arm)
+    };
+    let blank = vec![ArmSample::default(); arms.len()];
 
-    // In a fixed order, so that one log always gives the same digits.
-    let mut scores: Vec<_> = counted.scores.iter().collect();
+    // The scores are added in a fixed order, so that one log always gives the same digits.
+    let mut scores: Vec<_> = totals.scores.iter().collect();
     scores.sort_unstable_by_key(|(key, _)| *key);
     let mut feedback = BTreeMap::new();
     for (&(metric, unit), &sum) in scores {
-        let Some(arm) = place(&counted.units[unit as usize]) else { continue };
-        let fresh = || (blank.clone(), Shape::Share);
-        let (columns, shape) = feedback.entry(counted.metrics.name(metric)).or_insert_with(fresh);
-        columns[arm].add(sum);
+        let Some(arm) = arm_index(&totals.units[unit as usize]) else { continue };
+        let fresh = || (blank.clone(), MetricShape::Share);
+        let (samples, shape) = feedback.entry(totals.metrics.name(metric)).or_insert_with(fresh);
+        samples[arm].add(sum);
         if !(0.0..=sum.weight).contains(&sum.total) {
-            *shape = Shape::Unbounded;
+            *shape = MetricShape::Unbounded;
         }
     }
     let mut feedback: Vec<_> = feedback.into_iter().collect();
-    feedback.sort_by_key(|(_, (columns, _))| Reverse(columns.iter().map(|c| c.sample.units).sum::<u64>()));
+    feedback.sort_by_key(|(_, (samples, _))| Reverse(samples.iter().map(|c| c.sample.units).sum::<u64>()));
     if feedback.len() > MAX_FEEDBACK_SHOWN {
         let message =
             format!("Of {} feedback metrics, the {MAX_FEEDBACK_SHOWN} most used are shown.", feedback.len());
-        notes.push(Remark::new("many_metrics", message));
+        notes.push(ReportNote::new("many_metrics", message));
     }
-    let feedback = feedback.into_iter().take(MAX_FEEDBACK_SHOWN).map(|(name, (columns, shape))| Figure {
-        name: name.to_owned(),
-        feedback: true,
-        label: format!("feedback: {name}"),
-        scale: Scale::Score,
-        arms: estimates(arms, &columns, baseline, shape, None),
-    });
+    let feedback =
+        feedback.into_iter().take(MAX_FEEDBACK_SHOWN).map(|(name, (samples, shape))| MetricResult {
+            name: name.to_owned(),
+            feedback: true,
+            label: format!("feedback: {name}"),
+            scale: MetricScale::Score,
+            arms: estimates(arms, &samples, baseline, shape, None),
+        });
 
-    let built_in = Metric::iter().map(|metric| {
-        let mut columns = blank.clone();
-        for (arm, unit) in counted.units.iter().filter_map(|unit| Some((place(unit)?, unit))) {
-            columns[arm].add(unit.sums[metric]);
+    let built_in = BuiltInMetric::iter().map(|metric| {
+        let mut samples = blank.clone();
+        for (arm, unit) in totals.units.iter().filter_map(|unit| Some((arm_index(unit)?, unit))) {
+            samples[arm].add(unit.sums[metric]);
         }
         let shape = match metric.scale() {
-            Scale::Share if metric == Metric::SameAnswer => Shape::ShareOfPairs,
-            Scale::Share => Shape::Share,
-            _ => Shape::Unbounded,
+            MetricScale::Share if metric == BuiltInMetric::SameAnswer => MetricShape::ShareOfPairs,
+            MetricScale::Share => MetricShape::Share,
+            _ => MetricShape::Unbounded,
         };
-        Figure {
+        MetricResult {
             name: <&str>::from(metric).to_owned(),
             feedback: false,
             label: metric.label().to_owned(),
             scale: metric.scale(),
-            arms: estimates(arms, &columns, baseline, shape, Some(metric)),
+            arms: estimates(arms, &samples, baseline, shape, Some(metric)),
         }
     });
     feedback.chain(built_in).collect()
 }
 
 fn estimates(
-    arms: &[&Arm],
-    columns: &[Column],
+    arms: &[&ArmTotals],
+    samples: &[ArmSample],
     baseline: usize,
-    shape: Shape,
-    metric: Option<Metric>,
-) -> Vec<Estimate> {
-    let base = &columns[baseline].sample;
-    let estimate = |(place, (arm, Column { sample, pooled })): (usize, (&&Arm, &Column))| {
+    shape: MetricShape,
+    metric: Option<BuiltInMetric>,
+) -> Vec<ArmEstimate> {
+    let base = &samples[baseline].sample;
+    let estimate = |(index, (arm, ArmSample { sample, pooled })): (usize, (&&ArmTotals, &ArmSample))| {
         // Only feedback can be negative.
         let floor = if metric.is_some() { 0.0 } else { f64::NEG_INFINITY };
-        let interval = sample.interval(shape).map(|ends| Interval { low: ends.low.max(floor), ..ends });
-        let comparable = place != baseline && sample.units > 0 && base.units > 0;
-        Estimate {
+        let interval =
+            sample.interval(shape).map(|ends| ConfidenceInterval { low: ends.low.max(floor), ..ends });
+        let comparable = index != baseline && sample.units > 0 && base.units > 0;
+        ArmEstimate {
             arm: arm.name.clone(),
             units: sample.units,
             mean: (sample.units > 0).then_some(sample.mean),
@@ -148,17 +159,17 @@ fn estimates(
             difference: comparable.then(|| Difference::of(sample, base, shape)),
         }
     };
-    arms.iter().zip(columns).enumerate().map(estimate).collect()
+    arms.iter().zip(samples).enumerate().map(estimate).collect()
 }
 
-impl Figure {
+impl MetricResult {
     pub fn has_data(&self) -> bool {
         self.arms.iter().any(|arm| arm.units > 0)
     }
 }
 
-impl Column {
-    fn add(&mut self, unit: Sum) {
+impl ArmSample {
+    fn add(&mut self, unit: WeightedSum) {
         if let Some(mean) = unit.mean() {
             self.sample.add(mean);
             self.pooled.add(unit);
@@ -175,14 +186,14 @@ impl Quantiles {
 }
 
 impl Difference {
-    fn of(sample: &Sample, baseline: &Sample, shape: Shape) -> Self {
+    fn of(sample: &RunningStats, baseline: &RunningStats, shape: MetricShape) -> Self {
         let contrast = sample.minus(baseline, shape);
         let finding = match &contrast {
-            Ok(contrast) if contrast.interval.low > 0.0 => Finding::Higher,
-            Ok(contrast) if contrast.interval.high < 0.0 => Finding::Lower,
-            Ok(_) => Finding::NoneShown,
-            Err(NoInterval::TooFewUnits) => Finding::TooFewUnits,
-            Err(NoInterval::NoVariation) => Finding::NoVariation,
+            Ok(contrast) if contrast.interval.low > 0.0 => Significance::Higher,
+            Ok(contrast) if contrast.interval.high < 0.0 => Significance::Lower,
+            Ok(_) => Significance::NoneShown,
+            Err(NoInterval::TooFewUnits) => Significance::TooFewUnits,
+            Err(NoInterval::NoVariation) => Significance::NoVariation,
         };
         let (interval, detectable) = contrast.ok().map(|c| (c.interval, c.detectable)).unzip();
         Self { estimate: sample.mean - baseline.mean, interval, detectable, finding }

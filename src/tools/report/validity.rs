@@ -2,45 +2,45 @@
 
 use serde::Serialize;
 
-use super::Remark;
-use super::inspection::{Inspection, Pair, Setting};
+use super::ReportNote;
+use super::aggregate::{ArmTotals, ExperimentTotals, PhaseTotals};
+use super::comparison::{ArmComparison, ArmPair, SettingSummary};
+use super::format::{count, percent, reasons};
 use super::stats::{RATIO_ALARM, ratio_p_value};
-use super::tally::{Arm, Counted, Phase};
-use super::words::{count, percent, reasons};
 
-/// Problems that are a lack of proof, and not proof of a fault.
-const DOUBTS: [&str; 3] = ["unproven", "nothing_ran", "no_design"];
+/// These problems are a lack of proof, and not proof of a fault.
+const UNPROVEN_CODES: [&str; 3] = ["unproven", "nothing_ran", "no_design"];
 const LEFT_OUT_ON_PURPOSE: [&str; 3] = ["outside_share", "pinned", "exact_key"];
 
 #[derive(Serialize)]
 pub struct Validity {
-    pub verdict: Verdict,
-    pub problems: Vec<Remark>,
+    pub verdict: ValidityVerdict,
+    pub problems: Vec<ReportNote>,
     pub aa: bool,
-    pub arms: Vec<ArmFacts>,
-    pub pairs: Vec<Pair>,
-    /// Absent if the planned weights are not in the log.
+    pub arms: Vec<ArmSummary>,
+    pub pairs: Vec<ArmPair>,
+    /// The test of the split. It is absent if the planned weights are not in the log.
     pub sample_ratio: Option<SampleRatio>,
     pub units_in_two_arms: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum ValidityVerdict {
     Valid,
     Unproven,
     Invalid,
 }
 
 #[derive(Serialize)]
-pub struct ArmFacts {
+pub struct ArmSummary {
     pub name: String,
     pub units: u64,
     pub share: f64,
     pub planned_share: Option<f64>,
     pub requests: u64,
     pub answered: u64,
-    pub settings: Vec<Setting>,
+    pub settings: Vec<SettingSummary>,
 }
 
 #[derive(Serialize)]
@@ -49,14 +49,18 @@ pub struct SampleRatio {
     pub mismatch: bool,
 }
 
-/// Also returns the notes that it came upon.
-pub fn judge(counted: &Counted, phase: &Phase, arms: &[&Arm]) -> (Validity, Vec<Remark>) {
+/// Returns a phase's validity, and the notes that limit its results without making them invalid.
+pub fn assess(
+    totals: &ExperimentTotals,
+    phase: &PhaseTotals,
+    arms: &[&ArmTotals],
+) -> (Validity, Vec<ReportNote>) {
     let design = phase.design.as_ref();
-    let mut inspection = Inspection::new(&counted.catalog, design, arms);
-    let pairs = inspection.pairs();
-    let units = || phase.units.values().map(|&unit| &counted.units[unit as usize]);
+    let mut comparison = ArmComparison::new(&totals.catalog, design, arms);
+    let pairs = comparison.pairs();
+    let units = || phase.units.values().map(|&unit| &totals.units[unit as usize]);
     let units_in_two_arms = units().filter(|unit| unit.in_two_arms).count() as u64;
-    let facts = |arm: &&Arm| {
+    let summary = |arm: &&ArmTotals| {
         let own = units().filter(|unit| unit.arm == arm.number && !unit.in_two_arms).count() as u64;
         let planned_share = design.map(|design| {
             let weights: f64 = design.arms.iter().map(|(_, planned)| planned.weight).sum();
@@ -64,22 +68,22 @@ pub fn judge(counted: &Counted, phase: &Phase, arms: &[&Arm]) -> (Validity, Vec<
                 design.arms.iter().find(|(name, planned)| *name == arm.name && planned.weight > 0.0);
             planned.map_or(0.0, |(_, planned)| planned.weight / weights)
         });
-        ArmFacts {
+        ArmSummary {
             name: arm.name.clone(),
             units: own,
             share: own as f64 / (phase.units.len() as u64 - units_in_two_arms).max(1) as f64,
             planned_share,
             requests: arm.requests,
-            answered: arm.ran.requests,
-            settings: inspection.settings(arm),
+            answered: arm.observed.requests,
+            settings: comparison.settings(arm),
         }
     };
-    let arms: Vec<_> = arms.iter().map(facts).collect();
+    let arms: Vec<_> = arms.iter().map(summary).collect();
     let split: Option<Vec<_>> = arms.iter().map(|arm| Some((arm.units, arm.planned_share?))).collect();
     let p_value = split.map(|split| ratio_p_value(&split));
     let mut validity = Validity {
-        verdict: Verdict::Valid,
-        problems: inspection.problems,
+        verdict: ValidityVerdict::Valid,
+        problems: comparison.problems,
         aa: design.is_some_and(|design| design.aa),
         arms,
         pairs,
@@ -87,42 +91,45 @@ pub fn judge(counted: &Counted, phase: &Phase, arms: &[&Arm]) -> (Validity, Vec<
         units_in_two_arms,
     };
     validity.conclude();
-    let notes = reservations(phase, &validity.arms).into_iter().chain(inspection.notes).collect();
+    let notes = caveats(phase, &validity.arms).into_iter().chain(comparison.notes).collect();
     (validity, notes)
 }
 
-/// Where the arms differed as they should, but the figures may not be about what the reader takes them for.
-fn reservations(phase: &Phase, arms: &[ArmFacts]) -> Vec<Remark> {
+/// Returns notes for the cases in which the arms differed as they should, but the figures may not be about what the reader takes them for.
+fn caveats(phase: &PhaseTotals, arms: &[ArmSummary]) -> Vec<ReportNote> {
     let mut notes = Vec::new();
-    let mut unfit = phase.excluded.clone();
-    unfit.retain(|reason, _| !LEFT_OUT_ON_PURPOSE.contains(&reason.as_str()));
-    let (left_out, enrolled) = (unfit.values().sum::<u64>(), arms.iter().map(|arm| arm.requests).sum());
+    let mut ineligible = phase.excluded.clone();
+    ineligible.retain(|reason, _| !LEFT_OUT_ON_PURPOSE.contains(&reason.as_str()));
+    let left_out: u64 = ineligible.values().sum();
+    let enrolled = arms.iter().map(|arm| arm.requests).sum();
     if left_out > enrolled {
         let message = format!(
             "Most requests could not take part: {}, against {} enrolled.",
-            reasons(&unfit),
+            reasons(&ineligible),
             count(enrolled)
         );
-        notes.push(Remark::new("mostly_left_out", message));
+        notes.push(ReportNote::new("mostly_left_out", message));
     }
     for arm in arms.iter().filter(|arm| arm.answered > 0 && arm.answered * 2 < arm.requests) {
-        let (name, answered, requests) = (&arm.name, count(arm.answered), count(arm.requests));
+        let name = &arm.name;
+        let answered = count(arm.answered);
+        let requests = count(arm.requests);
         let message = format!("Only {answered} of the {requests} requests of {name} were answered.");
-        notes.push(Remark::new("mostly_unanswered", message));
+        notes.push(ReportNote::new("mostly_unanswered", message));
     }
     if let keys @ 2.. = phase.keys.count_ones() {
         let message = format!(
             "These records were written with {keys} audit keys, so one user may count as several units and \
              the intervals may be too narrow. Give all replicas one [audit] secret, and keep it."
         );
-        notes.push(Remark::new("several_keys", message));
+        notes.push(ReportNote::new("several_keys", message));
     }
     notes
 }
 
 impl Validity {
     fn conclude(&mut self) {
-        let mut problem = |code, message| self.problems.push(Remark::new(code, message));
+        let mut problem = |code, message| self.problems.push(ReportNote::new(code, message));
         let in_use = || self.arms.iter().filter(|arm| arm.planned_share != Some(0.0) || arm.requests > 0);
         for arm in in_use().filter(|arm| arm.answered == 0) {
             problem(
@@ -139,7 +146,7 @@ impl Validity {
                 "The log has no experiment record for this phase, so the split cannot be checked.".into(),
             ),
             Some(SampleRatio { mismatch: true, .. }) => {
-                let arm = |arm: &ArmFacts| {
+                let arm = |arm: &ArmSummary| {
                     let planned = percent(arm.planned_share.unwrap_or(0.0));
                     format!("{} has {} for {planned}", arm.name, percent(arm.share))
                 };
@@ -156,9 +163,11 @@ impl Validity {
             problem("units_in_two_arms", message);
         }
         self.verdict = match &self.problems[..] {
-            [] => Verdict::Valid,
-            problems if problems.iter().all(|problem| DOUBTS.contains(&problem.code)) => Verdict::Unproven,
-            _ => Verdict::Invalid,
+            [] => ValidityVerdict::Valid,
+            problems if problems.iter().all(|problem| UNPROVEN_CODES.contains(&problem.code)) => {
+                ValidityVerdict::Unproven
+            }
+            _ => ValidityVerdict::Invalid,
         };
     }
 }

@@ -7,7 +7,7 @@ use crate::cli::demo::DemoResult;
 use crate::cli::demo::chat::Conversation;
 use crate::cli::demo::engine::{PromptTokens, prompt_tokens};
 use crate::cli::demo::stack::DemoStack;
-use crate::tools::report::words::{count, percent};
+use crate::tools::report::format::{count, percent};
 
 const CONVERSATIONS: u32 = 12;
 const TURNS: u32 = 5;

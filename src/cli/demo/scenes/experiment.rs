@@ -6,8 +6,8 @@ use super::{ensure, narrate, print_table};
 use crate::cli::demo::DemoResult;
 use crate::cli::demo::chat::question;
 use crate::cli::demo::stack::DemoStack;
-use crate::proxy::audit::each_piece;
-use crate::tools::report::{Report, Tally, Verdict, words};
+use crate::proxy::audit::for_each_line;
+use crate::tools::report::{ExperimentReport, LogAggregator, ValidityVerdict, format};
 
 pub const USERS: u32 = 100;
 const EXPERIMENT: &str = "cooler";
@@ -30,8 +30,8 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     }
     stack.record(replies.last().ok_or("nobody asked")?).await?;
     let report = tokio::task::block_in_place(|| report(stack))?;
-    let verdict = words::verdict(&report.validity);
-    ensure(report.validity.verdict == Verdict::Valid, &verdict)?;
+    let verdict = format::verdict(&report.validity);
+    ensure(report.validity.verdict == ValidityVerdict::Valid, &verdict)?;
 
     let engine_params = stack.engine_params(&replies)?;
     let figure =
@@ -57,12 +57,12 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
             format_args!("the engines did not run all of {arm} at a temperature of its own"),
         )?;
         let users = logged.len();
-        let share = words::percent(estimate.mean.ok_or("an arm has no mean")?);
+        let share = format::percent(estimate.mean.ok_or("an arm has no mean")?);
         rows.push((
             &facts.name,
             format!("{users} users, all run at {reported}; {share} got the same answer as the one before"),
         ));
-        if let [.., difference, finding] = &words::result_row(figure, estimate)[..]
+        if let [.., difference, finding] = &format::result_row(figure, estimate)[..]
             && estimate.difference.is_some()
         {
             differences.push(("difference", format!("{difference} with 95% confidence: {finding}")));
@@ -75,8 +75,8 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     )
 }
 
-fn report(stack: &DemoStack) -> DemoResult<Report> {
-    let mut tally = Tally::new(EXPERIMENT);
-    each_piece(std::slice::from_ref(&stack.dir), |place, piece| tally.take(place, piece))?;
-    Ok(Report::of(tally.finish()?, None, None)?)
+fn report(stack: &DemoStack) -> DemoResult<ExperimentReport> {
+    let mut aggregator = LogAggregator::new(EXPERIMENT);
+    for_each_line(std::slice::from_ref(&stack.dir), |location, line| aggregator.add_line(location, line))?;
+    Ok(ExperimentReport::new(aggregator.finish()?, None, None)?)
 }

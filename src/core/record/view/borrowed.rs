@@ -13,7 +13,8 @@ use serde::{Deserialize, Deserializer};
 #[derive(Default, Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// A value of the enum `T`, or a value that a later release has added to it.
+/// A value of the enum `T`, or a value that a later release has added to it. The default, for an absent key, is
+/// empty text.
 #[derive(Deserialize)]
 #[serde(transparent, bound(deserialize = "'de: 'a"))]
 pub struct OpenEnum<'a, T> {

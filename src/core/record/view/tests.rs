@@ -29,7 +29,7 @@ fn what_the_writer_wrote_reads_back_as_its_own_enums() {
     assert!(request.warnings[0].code.is(WarningCode::EmptyAnswer));
     assert_eq!(request.warnings[0].message().unwrap(), "a \"quoted\" word");
     let params: ParamsView = serde_json::from_str(params).unwrap();
-    assert!(params.get("top_k").unwrap().evidence.as_ref().unwrap().is(Evidence::Unknown));
+    assert!(params.get("top_k").unwrap().evidence.is(Evidence::Unknown));
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn keys_values_and_types_of_a_later_release_are_read() {
     assert_eq!((request.outcome.known(), request.outcome.as_str()), (None, "preempted"));
     assert_eq!((request.surface.known(), request.warnings[0].code.known()), (None, None));
     let params: ParamsView = serde_json::from_str(request.params()).unwrap();
-    assert_eq!(params.get("novel").unwrap().source.as_ref().unwrap().as_str(), "tenant");
+    assert_eq!(params.get("novel").unwrap().source.as_str(), "tenant");
 
     let novel = r#"{"v":1,"type":"novel","time":5}"#;
     assert!(matches!(LineView::parse(novel), Ok(LineView::Other)));

@@ -7,33 +7,27 @@ use serde_json::{Value, json};
 use super::*;
 use crate::core::record::{Finding, Time};
 use crate::core::sampling::Params;
-use crate::proxy::audit::each_piece;
+use crate::proxy::audit::for_each_line;
 
 fn open(dir: &std::path::Path) -> AuditLog {
-    let (key, retain, content) = Default::default();
-    let (dir, rotate_every) = (dir.to_owned(), Duration::from_secs(3600));
-    let (required, stdout) = (false, false);
-    AuditLog::open(
-        &config::Audit {
-            dir,
-            key,
-            required,
-            stdout,
-            otlp: None,
-            rotate_size: 1024,
-            rotate_every,
-            retain,
-            content,
-        },
-        &HttpClient::new(),
-    )
-    .unwrap()
+    let config = config::Audit {
+        dir: dir.to_owned(),
+        key: None,
+        required: false,
+        stdout: false,
+        otlp: None,
+        rotate_size: 1024,
+        rotate_every: Duration::from_secs(3600),
+        retain: None,
+        content: None,
+    };
+    AuditLog::open(&config, &HttpClient::new()).unwrap()
 }
 
 fn lines(dir: &std::path::Path) -> Vec<Value> {
     let mut lines = Vec::new();
-    each_piece(&[dir.to_owned()], |_, piece| {
-        lines.push(serde_json::from_slice(piece.line().unwrap()).unwrap());
+    for_each_line(&[dir.to_owned()], |_, raw_line| {
+        lines.push(serde_json::from_slice(raw_line.bytes().unwrap()).unwrap());
         ControlFlow::Continue(())
     })
     .unwrap();
@@ -62,10 +56,12 @@ fn every_segment_starts_with_the_latest_line_of_each_experiment() {
     let log = open(dir.path());
     log.write(experiment("0", "ended"));
     log.end_experiments();
-    [("a", "old"), ("b", "only"), ("a", "new")]
-        .iter()
-        .for_each(|(name, phase)| log.write(experiment(name, phase)));
-    (0..20).for_each(|_| log.write(feedback()));
+    for (name, phase) in [("a", "old"), ("b", "only"), ("a", "new")] {
+        log.write(experiment(name, phase));
+    }
+    for _ in 0..20 {
+        log.write(feedback());
+    }
     log.write(LogEntry::Stop { time: Time(Timestamp::now()) });
     log.flush();
     let lines = lines(dir.path());
@@ -80,8 +76,8 @@ fn every_segment_starts_with_the_latest_line_of_each_experiment() {
 #[test]
 fn entries_that_are_not_requests_fit_the_schema() {
     let dir = tempfile::tempdir().unwrap();
-    let (log, time) = (open(dir.path()), Time(Timestamp::now()));
-    let (pool, backend, message) = Default::default();
+    let log = open(dir.path());
+    let time = Time(Timestamp::now());
     let entries = [
         experiment("a", "b"),
         feedback(),
@@ -97,15 +93,17 @@ fn entries_that_are_not_requests_fit_the_schema() {
             cleared: true,
             finding: Finding {
                 code: crate::core::record::FindingCode::Drift,
-                pool,
-                backend,
-                message,
+                pool: String::new(),
+                backend: String::new(),
+                message: String::new(),
                 since: time,
             },
         },
         LogEntry::Stop { time },
     ];
-    entries.into_iter().for_each(|entry| log.write(entry));
+    for entry in entries {
+        log.write(entry);
+    }
     log.flush();
     let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
     let schema = compiler
@@ -113,5 +111,7 @@ fn entries_that_are_not_requests_fit_the_schema() {
         .unwrap();
     let lines = lines(dir.path());
     assert!(lines.len() > 6);
-    lines.iter().for_each(|line| schemas.validate(line, schema).unwrap());
+    for line in &lines {
+        schemas.validate(line, schema).unwrap();
+    }
 }

@@ -4,8 +4,8 @@ use fastrand::Rng;
 use serde::Deserialize;
 
 use super::*;
-use crate::tools::report::metric::Sum;
-use crate::tools::report::{Report, Tally};
+use crate::tools::report::metric::WeightedSum;
+use crate::tools::report::{ExperimentReport, LogAggregator};
 
 #[derive(Deserialize)]
 struct SciPy {
@@ -29,9 +29,11 @@ struct Ratio {
     p_value: f64,
 }
 
-fn sample(values: impl IntoIterator<Item = f64>) -> Sample {
-    let mut sample = Sample::default();
-    values.into_iter().for_each(|value| sample.add(value));
+fn sample(values: impl IntoIterator<Item = f64>) -> RunningStats {
+    let mut sample = RunningStats::default();
+    for value in values {
+        sample.add(value);
+    }
     sample
 }
 
@@ -45,8 +47,8 @@ fn log_normal(rng: &mut Rng, sigma: f64) -> f64 {
 }
 
 /// An interval that is withheld claims nothing.
-fn misses(interval: Result<Interval, NoInterval>, truth: f64) -> bool {
-    interval.is_ok_and(|Interval { low, high }| truth < low || high < truth)
+fn misses(interval: Result<ConfidenceInterval, NoInterval>, truth: f64) -> bool {
+    interval.is_ok_and(|ConfidenceInterval { low, high }| truth < low || high < truth)
 }
 
 fn share_of_runs(what: &str, runs: u64, mut run: impl FnMut(&mut Rng) -> bool) -> f64 {
@@ -60,9 +62,11 @@ fn the_statistics_agree_with_scipy() {
     let scipy: SciPy = serde_json::from_str(include_str!("../../../../tests/report/scipy.json")).unwrap();
     assert!(!scipy.means.is_empty() && !scipy.ratios.is_empty());
     for case in scipy.means {
-        let shape = if case.share { Shape::Share } else { Shape::Unbounded };
-        let (arm, baseline) = (sample(case.arm), sample(case.baseline));
-        let (own, versus) = (arm.interval(shape).unwrap(), arm.minus(&baseline, shape).unwrap());
+        let shape = if case.share { MetricShape::Share } else { MetricShape::Unbounded };
+        let arm = sample(case.arm);
+        let baseline = sample(case.baseline);
+        let own = arm.interval(shape).unwrap();
+        let versus = arm.minus(&baseline, shape).unwrap();
         let [low, high] = case.difference.map(|end| if case.share { end.clamp(-1.0, 1.0) } else { end });
         let ours = [own.low, own.high, versus.interval.low, versus.interval.high, versus.detectable];
         let theirs = [case.interval[0], case.interval[1], low, high, case.detectable];
@@ -97,21 +101,27 @@ fn a_split_of_55_to_45_over_10_000_units_is_caught() {
 #[test]
 fn intervals_cover_at_every_look() {
     type Draw = fn(&mut Rng) -> f64;
-    let cases: [(&str, Shape, f64, Draw); _] = [
-        ("normal", Shape::Unbounded, 0.0, normal),
-        ("log-normal", Shape::Unbounded, 1.0, |rng| log_normal(rng, 1.0)),
-        ("very skewed", Shape::Unbounded, 1.0, |rng| log_normal(rng, 1.5)),
-        ("even share", Shape::Share, 0.5, |rng| rng.bool().into()),
-        ("rare share", Shape::Share, 0.005, |rng| (rng.f64() < 0.005).into()),
+    let cases: [(&str, MetricShape, f64, Draw); _] = [
+        ("normal", MetricShape::Unbounded, 0.0, normal),
+        ("log-normal", MetricShape::Unbounded, 1.0, |rng| log_normal(rng, 1.0)),
+        ("very skewed", MetricShape::Unbounded, 1.0, |rng| log_normal(rng, 1.5)),
+        ("even share", MetricShape::Share, 0.5, |rng| rng.bool().into()),
+        ("rare share", MetricShape::Share, 0.005, |rng| (rng.f64() < 0.005).into()),
     ];
     for (name, shape, truth, draw) in cases {
         let mut differences = 0;
         let missed = share_of_runs(&format!("{name}: a mean ever missed in 100 looks"), 500, |rng| {
-            let (mut arm, mut baseline) = (Sample::default(), Sample::default());
-            let (mut mean, mut difference) = (false, false);
+            let mut arm = RunningStats::default();
+            let mut baseline = RunningStats::default();
+            let mut mean = false;
+            let mut difference = false;
             for _ in 0..100 {
-                (0..20).for_each(|_| arm.add(draw(rng)));
-                (0..10).for_each(|_| baseline.add(draw(rng)));
+                for _ in 0..20 {
+                    arm.add(draw(rng));
+                }
+                for _ in 0..10 {
+                    baseline.add(draw(rng));
+                }
                 mean |= misses(arm.interval(shape), truth);
                 difference |= misses(arm.minus(&baseline, shape).map(|versus| versus.interval), 0.0);
             }
@@ -126,17 +136,19 @@ fn intervals_cover_at_every_look() {
 #[test]
 fn intervals_cover_when_heavy_users_come_back_between_looks() {
     let missed = share_of_runs("returning users: ever missed in 14 looks", 300, |rng| {
-        let mut users: Vec<(f64, Sum)> = Vec::new();
+        let mut users: Vec<(f64, WeightedSum)> = Vec::new();
         let mut missed = false;
         for _day in 0..14 {
-            users.extend((0..30).map(|_| (log_normal(rng, 0.7), Sum::default())));
+            users.extend((0..30).map(|_| (log_normal(rng, 0.7), WeightedSum::default())));
             for (user, (level, sum)) in users.iter_mut().enumerate() {
                 let requests = if user < 4 { 100 } else { usize::from(user % 2 == 0 || sum.weight == 0.0) };
-                (0..requests).for_each(|_| sum.add(Sum::one(*level * 2.0 * rng.f64())));
+                for _ in 0..requests {
+                    sum.add(WeightedSum::one(*level * 2.0 * rng.f64()));
+                }
             }
             let arm = |arm| sample(users.iter().skip(arm).step_by(2).filter_map(|(_, sum)| sum.mean()));
-            missed |= misses(arm(0).interval(Shape::Unbounded), 1.0)
-                || misses(arm(0).minus(&arm(1), Shape::Unbounded).map(|versus| versus.interval), 0.0);
+            missed |= misses(arm(0).interval(MetricShape::Unbounded), 1.0)
+                || misses(arm(0).minus(&arm(1), MetricShape::Unbounded).map(|versus| versus.interval), 0.0);
         }
         missed
     });
@@ -148,12 +160,14 @@ fn intervals_cover_when_heavy_users_come_back_between_looks() {
 fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
     const DESIGN: &str = r#"{"v":1,"type":"experiment","time":"t","name":"e","phase":"p",
         "arms":{"0":{"weight":1},"1":{"weight":1}}}"#;
-    let (runs, mut missed) = (200, 0);
+    let runs = 200;
+    let mut missed = 0;
     let alarms = share_of_runs("heavy users: false alarms", runs, |rng| {
-        let mut tally = Tally::new("e");
-        take(&mut tally, DESIGN.as_bytes());
+        let mut aggregator = LogAggregator::new("e");
+        take(&mut aggregator, DESIGN.as_bytes());
         for unit in 0..80 {
-            let (arm, level) = (rng.u8(..2), log_normal(rng, 0.7));
+            let arm = rng.u8(..2);
+            let level = log_normal(rng, 0.7);
             for _ in 0..if unit < 3 { 80 } else { 1 } {
                 let line = format!(
                     r#"{{"v":1,"type":"request","time":"t","id":"{}","outcome":"ok","duration_ms":{:.3},
@@ -161,12 +175,13 @@ fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
                     rng.u32(..),
                     level * 2.0 * rng.f64(),
                 );
-                take(&mut tally, line.as_bytes());
+                take(&mut aggregator, line.as_bytes());
             }
         }
-        let report = Report::of(tally.finish().unwrap(), None, None).unwrap();
-        let arm = &report.metrics.iter().find(|figure| figure.name == "duration_ms").unwrap().arms[1];
-        let (own, versus) = (arm.interval.unwrap(), arm.difference.as_ref().unwrap().interval.unwrap());
+        let report = ExperimentReport::new(aggregator.finish().unwrap(), None, None).unwrap();
+        let arm = &report.metrics.iter().find(|result| result.name == "duration_ms").unwrap().arms[1];
+        let own = arm.interval.unwrap();
+        let versus = arm.difference.as_ref().unwrap().interval.unwrap();
         missed += u64::from(misses(Ok(own), 1.0) || misses(Ok(versus), 0.0));
         report.validity.sample_ratio.unwrap().mismatch
     });
@@ -177,13 +192,14 @@ fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
 #[test]
 fn intervals_cover_though_each_answer_is_in_two_pairs() {
     let missed = share_of_runs("same answer: ever missed in 100 looks", 500, |rng| {
-        let (mut repeats, mut last) = (Sample::default(), rng.f64() < 0.9);
+        let mut repeats = RunningStats::default();
+        let mut last = rng.f64() < 0.9;
         (0..100).any(|_| {
             for _ in 0..30 {
                 let usual = rng.f64() < 0.9;
                 repeats.add((std::mem::replace(&mut last, usual) == usual).into());
             }
-            misses(repeats.interval(Shape::ShareOfPairs), 0.9 * 0.9 + 0.1 * 0.1)
+            misses(repeats.interval(MetricShape::ShareOfPairs), 0.9 * 0.9 + 0.1 * 0.1)
         })
     });
     assert!(missed <= 0.06);
@@ -193,22 +209,22 @@ fn intervals_cover_though_each_answer_is_in_two_pairs() {
 fn the_detectable_effect_shows_four_times_in_five() {
     let shown = share_of_runs("the detectable effect shown", 500, |rng| {
         let mut draw = |shift| sample((0..200).map(|_| shift + normal(rng)));
-        let size = draw(0.0).minus(&draw(0.0), Shape::Unbounded).unwrap().detectable;
-        draw(size).minus(&draw(0.0), Shape::Unbounded).unwrap().interval.low > 0.0
+        let size = draw(0.0).minus(&draw(0.0), MetricShape::Unbounded).unwrap().detectable;
+        draw(size).minus(&draw(0.0), MetricShape::Unbounded).unwrap().interval.low > 0.0
     });
     assert!((0.74..0.86).contains(&shown));
 }
 
 #[test]
 fn no_interval_has_zero_width() {
-    assert_eq!(sample([1.0, 2.0, 3.0]).interval(Shape::Unbounded), Err(NoInterval::TooFewUnits));
+    assert_eq!(sample([1.0, 2.0, 3.0]).interval(MetricShape::Unbounded), Err(NoInterval::TooFewUnits));
     let rounded = sample((1..50).map(|n| 0.1 * f64::from(n) / f64::from(n)));
-    assert_eq!(rounded.interval(Shape::Unbounded), Err(NoInterval::NoVariation));
-    let none_failed = sample([0.0; 1000]).interval(Shape::Share).unwrap();
+    assert_eq!(rounded.interval(MetricShape::Unbounded), Err(NoInterval::NoVariation));
+    let none_failed = sample([0.0; 1000]).interval(MetricShape::Share).unwrap();
     assert!(none_failed.low == 0.0 && none_failed.high > 0.003);
 }
 
-fn take(tally: &mut Tally, line: &[u8]) {
-    let place = crate::proxy::audit::Place { file: "log".as_ref(), line: 1 };
-    assert!(tally.take(place, crate::proxy::audit::Piece::Line(line)).is_continue());
+fn take(aggregator: &mut LogAggregator, line: &[u8]) {
+    let location = crate::proxy::audit::LineLocation { file: "log".as_ref(), line: 1 };
+    assert!(aggregator.add_line(location, crate::proxy::audit::RawLine::Complete(line)).is_continue());
 }

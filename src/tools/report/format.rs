@@ -1,19 +1,20 @@
 //! A report's sentences and table cells, which the terminal and the page share. None is escaped yet.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::inspection::Setting;
-use super::metric::Scale;
-use super::results::{Difference, Estimate, Finding};
-use super::stats::{Interval, MIN_UNITS, NoInterval};
-use super::{Figure, PhaseSummary, Report, Validity, Verdict};
+use super::comparison::SettingSummary;
+use super::metric::MetricScale;
+use super::results::{ArmEstimate, Difference, Significance};
+use super::stats::{ConfidenceInterval, MIN_UNITS, NoInterval};
+use super::{ExperimentReport, MetricResult, PhaseSummary, Validity, ValidityVerdict};
 
 pub const ARM_COLUMNS: [&str; 8] =
     ["arm", "units", "share", "planned", "requests", "answered", "ran with", "evidence"];
 pub const RESULT_COLUMNS: [&str; 5] = ["arm", "units", "mean", "difference", "finding"];
 pub const METHOD: &str = "Each unit counts once. The 95% intervals hold however often you look.";
 
-/// Notes that put every figure in doubt, and so stand beside the verdict.
+/// These notes put every figure in doubt, and so are shown beside the verdict.
 const CAUTIONS: [&str; 8] = [
     "mostly_left_out",
     "mostly_unanswered",
@@ -27,18 +28,20 @@ const CAUTIONS: [&str; 8] = [
 
 pub fn verdict(validity: &Validity) -> String {
     match validity.verdict {
-        Verdict::Invalid => "INVALID: do not act on these results.".into(),
-        Verdict::Unproven => "UNPROVEN: the log does not show that this experiment is valid.".into(),
-        Verdict::Valid if validity.aa => "VALID: an A/A test, whose arms are meant to run alike.".into(),
-        Verdict::Valid => {
+        ValidityVerdict::Invalid => "INVALID: do not act on these results.".into(),
+        ValidityVerdict::Unproven => "UNPROVEN: the log does not show that this experiment is valid.".into(),
+        ValidityVerdict::Valid if validity.aa => {
+            "VALID: an A/A test, whose arms are meant to run alike.".into()
+        }
+        ValidityVerdict::Valid => {
             let settings: BTreeSet<_> = validity.pairs.iter().flat_map(|pair| &pair.differ_in).collect();
             format!("VALID: the arms differed in {}.", list(settings.into_iter().cloned()))
         }
     }
 }
 
-/// What follows the verdict: its problems, then the cautions.
-pub fn grounds(report: &Report) -> impl Iterator<Item = String> {
+/// Returns the lines that follow the verdict: its problems, then the cautions.
+pub fn verdict_reasons(report: &ExperimentReport) -> impl Iterator<Item = String> {
     let cautions = report.notes.iter().filter(|note| CAUTIONS.contains(&note.code));
     let problems = report.validity.problems.iter().map(|problem| problem.message.clone());
     problems.chain(cautions.map(|note| format!("Caution. {}", note.message)))
@@ -47,11 +50,12 @@ pub fn grounds(report: &Report) -> impl Iterator<Item = String> {
 pub fn phase(PhaseSummary { id, first, last, units, requests }: &PhaseSummary) -> String {
     let (Some(first), Some(last)) = (first, last) else { return format!("phase {id}: no enrolled request") };
     let minute = |time: &str| time.get(..16).unwrap_or(time).replace('T', " ");
-    let (units, requests) = (count(*units as u64), count(*requests));
+    let units = count(*units as u64);
+    let requests = count(*requests);
     format!("phase {id}: {units} units, {requests} requests, {} to {} UTC", minute(first), minute(last))
 }
 
-/// One row for each arm and setting under test.
+/// Returns one row for each arm and setting under test.
 pub fn arm_rows(validity: &Validity) -> Vec<Vec<String>> {
     let mut rows = Vec::new();
     for arm in &validity.arms {
@@ -64,16 +68,22 @@ pub fn arm_rows(validity: &Validity) -> Vec<Vec<String>> {
             count(arm.requests),
             count(arm.answered),
         ];
-        let mut settings: Vec<_> = arm.settings.iter().filter(|_| arm.answered > 0).map(setting).collect();
-        settings.resize(settings.len().max(1), Default::default());
-        rows.extend(
-            settings.into_iter().map(|cells| std::mem::take(&mut head).into_iter().chain(cells).collect()),
-        );
+        let mut settings = Vec::new();
+        if arm.answered > 0 {
+            settings.extend(arm.settings.iter().map(setting_cells));
+        }
+        if settings.is_empty() {
+            settings.push(Default::default());
+        }
+        for cells in settings {
+            // Only an arm's first row has its name and counts.
+            rows.push(std::mem::take(&mut head).into_iter().chain(cells).collect());
+        }
     }
     rows
 }
 
-pub fn checks(report: &Report) -> Vec<String> {
+pub fn checks(report: &ExperimentReport) -> Vec<String> {
     let mut lines = Vec::new();
     if let Some(ratio) = &report.validity.sample_ratio {
         let split = if ratio.mismatch { "MISMATCH" } else { "no mismatch" };
@@ -87,12 +97,12 @@ pub fn checks(report: &Report) -> Vec<String> {
     lines
 }
 
-pub fn result_row(figure: &Figure, estimate: &Estimate) -> Vec<String> {
-    let scale = figure.scale;
+pub fn result_row(result: &MetricResult, estimate: &ArmEstimate) -> Vec<String> {
+    let scale = result.scale;
     let mean = match (estimate.mean, estimate.interval, estimate.no_interval) {
         (None, ..) => "no data".into(),
-        (Some(mean), Some(Interval { low, high }), _) => {
-            format!("{} [{}, {}]", amount(mean, scale), bare(low, scale), bare(high, scale))
+        (Some(mean), Some(ConfidenceInterval { low, high }), _) => {
+            format!("{} [{}, {}]", amount(mean, scale), number(low, scale), number(high, scale))
         }
         (Some(mean), _, Some(NoInterval::NoVariation)) => format!("{} (all alike)", amount(mean, scale)),
         (Some(mean), ..) => format!("{} (few units)", amount(mean, scale)),
@@ -102,9 +112,9 @@ pub fn result_row(figure: &Figure, estimate: &Estimate) -> Vec<String> {
     vec![estimate.arm.clone(), count(estimate.units), mean, difference, finding]
 }
 
-/// The metrics that have no data, the other notes and the other phases.
-pub fn footnotes(report: &Report) -> Vec<String> {
-    let missing = list(report.metrics.iter().filter(|figure| !figure.has_data()).map(|f| f.label.clone()));
+/// Returns lines on the metrics that have no data, the other notes and the other phases.
+pub fn footnotes(report: &ExperimentReport) -> Vec<String> {
+    let missing = list(report.metrics.iter().filter(|result| !result.has_data()).map(|f| f.label.clone()));
     let missing = (!missing.is_empty()).then(|| format!("No data for: {missing}."));
     let notes =
         report.notes.iter().filter(|note| !CAUTIONS.contains(&note.code)).map(|note| note.message.clone());
@@ -116,14 +126,14 @@ pub fn reasons(excluded: &BTreeMap<String, u64>) -> String {
     list(excluded.iter().map(|(reason, requests)| format!("{} {reason}", count(*requests))))
 }
 
-pub fn amount(value: f64, scale: Scale) -> String {
+pub fn amount(value: f64, scale: MetricScale) -> String {
     let unit = match scale {
-        Scale::Milliseconds => " ms",
-        Scale::Tokens => " tokens",
-        Scale::Share => "%",
-        Scale::Score => "",
+        MetricScale::Milliseconds => " ms",
+        MetricScale::Tokens => " tokens",
+        MetricScale::Share => "%",
+        MetricScale::Score => "",
     };
-    bare(value, scale) + unit
+    number(value, scale) + unit
 }
 
 pub fn count(number: u64) -> String {
@@ -133,7 +143,7 @@ pub fn count(number: u64) -> String {
     }
 }
 
-/// Never rounds to all or to none.
+/// Formats a share. It never rounds to all or to none.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {
         percent if percent > 1e-9 && percent < 0.1 => "<0.1%".into(),
@@ -142,7 +152,7 @@ pub fn percent(share: f64) -> String {
     }
 }
 
-fn setting(Setting { name, values, evidence, mismatches }: &Setting) -> [String; 2] {
+fn setting_cells(SettingSummary { name, values, evidence, mismatches }: &SettingSummary) -> [String; 2] {
     let values = match &values[..] {
         [] => "unknown".into(),
         [only] => only.value.clone(),
@@ -157,34 +167,39 @@ fn setting(Setting { name, values, evidence, mismatches }: &Setting) -> [String;
         }
     };
     let shares = evidence.iter().filter(|(_, share)| **share > 0.0);
-    let shares = shares.map(|(kind, share)| format!("{} {kind}", percent(*share)));
+    let shares = shares.map(|(Reverse(kind), share)| format!("{} {kind}", percent(*share)));
     let contradicted = (*mismatches > 0).then(|| format!("{} contradicted", count(*mismatches)));
     [format!("{name} {values}"), list(shares.chain(contradicted))]
 }
 
-fn difference(difference: &Difference, scale: Scale) -> (String, String) {
-    let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, bare(value, scale));
+fn difference(difference: &Difference, scale: MetricScale) -> (String, String) {
+    let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, number(value, scale));
     let unit = match scale {
-        Scale::Share => " pt",
-        Scale::Milliseconds => " ms",
+        MetricScale::Share => " pt",
+        MetricScale::Milliseconds => " ms",
         _ => "",
     };
-    let range =
-        difference.interval.map(|Interval { low, high }| format!(" [{}, {}]", signed(low), signed(high)));
+    let range = difference
+        .interval
+        .map(|ConfidenceInterval { low, high }| format!(" [{}, {}]", signed(low), signed(high)));
     let finding = match (difference.finding, difference.detectable) {
-        (Finding::Higher, _) => "HIGHER".into(),
-        (Finding::Lower, _) => "LOWER".into(),
-        (Finding::NoVariation, _) => "cannot tell: no variation".into(),
-        (Finding::NoneShown, Some(size)) if scale == Scale::Share && size > 1.0 => "cannot tell yet".into(),
-        (Finding::NoneShown, Some(size)) => format!("none shown; ±{}{unit} would show", bare(size, scale)),
+        (Significance::Higher, _) => "HIGHER".into(),
+        (Significance::Lower, _) => "LOWER".into(),
+        (Significance::NoVariation, _) => "cannot tell: no variation".into(),
+        (Significance::NoneShown, Some(size)) if scale == MetricScale::Share && size > 1.0 => {
+            "cannot tell yet".into()
+        }
+        (Significance::NoneShown, Some(size)) => {
+            format!("none shown; ±{}{unit} would show", number(size, scale))
+        }
         _ => format!("cannot tell: under {MIN_UNITS} units"),
     };
     (format!("{}{unit}{}", signed(difference.estimate), range.unwrap_or_default()), finding)
 }
 
-/// To three significant digits, or to a whole number.
-fn bare(value: f64, scale: Scale) -> String {
-    let value = if scale == Scale::Share { value * 100.0 } else { value };
+/// Formats a number without its unit, to three significant digits or as a whole number.
+fn number(value: f64, scale: MetricScale) -> String {
+    let value = if scale == MetricScale::Share { value * 100.0 } else { value };
     match value.abs() {
         0.0 => "0".into(),
         size if !(1e-4..1e9).contains(&size) => format!("{value:.2e}"),

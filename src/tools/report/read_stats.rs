@@ -5,57 +5,60 @@ use std::io;
 
 use serde::Serialize;
 
-use super::{Remark, words};
+use super::{ReportNote, format};
 use crate::core::record::clip;
+use crate::core::record::view::LineError;
 
 const MAX_DAMAGE_SHOWN: usize = 100;
 
-/// How the reading went.
 #[derive(Default, Serialize)]
-pub struct Reading {
+pub struct ReadStats {
     pub lines: u64,
     pub damaged_lines: u64,
-    /// The first of them.
-    pub damaged: Vec<Damage>,
-    /// At the end of a file: still being written, or torn by a crash.
+    /// The first of the damaged lines.
+    pub damaged: Vec<DamagedLine>,
+    /// The last lines of files that are still being written, or that a crash tore.
     pub unfinished_lines: u64,
-    /// By `seq`, whichever experiment they were about.
+    /// The lines that `seq` shows to be missing, whichever experiment they were about.
     pub missing_lines: u64,
-    /// The same, where retention explains it.
+    /// The missing lines that retention explains.
     pub expired_lines: u64,
     pub gaps: u64,
     /// The lines of all types that those gaps count.
     pub lost: u64,
-    /// Enrolled requests that were read again, in a copy under another name.
+    /// The enrolled requests that were read again, in a copy under another name.
     pub counted_twice: u64,
     pub feedback_lines: u64,
-    /// Those that are the latest for a metric of an enrolled request, in any phase.
+    /// The scores that are the latest for a metric of an enrolled request, in any phase.
     pub feedback_joined: u64,
-    /// Scores whose id is that of no enrolled request.
+    /// The scores whose id is that of no enrolled request.
     pub feedback_unmatched: u64,
+    /// The entries that were left out because a table of names was full.
     pub over_limits: u64,
 }
 
 #[derive(Serialize)]
-pub struct Damage {
+pub struct DamagedLine {
     pub place: String,
     pub why: String,
 }
 
-pub enum Trouble {
+pub enum IngestError {
+    /// The line is skipped, and the report shows this text for it.
     Damaged(String),
-    Scratch(io::Error),
+    /// The report cannot go on.
+    TempFile(io::Error),
 }
 
-impl Reading {
-    pub fn damage(&mut self, place: impl Display, why: &str) {
+impl ReadStats {
+    pub fn add_damaged(&mut self, location: impl Display, why: &str) {
         self.damaged_lines += 1;
         if self.damaged.len() < MAX_DAMAGE_SHOWN {
-            self.damaged.push(Damage { place: place.to_string(), why: clip(why) });
+            self.damaged.push(DamagedLine { place: location.to_string(), why: clip(why) });
         }
     }
 
-    pub fn remarks(&self) -> impl Iterator<Item = Remark> {
+    pub fn notes(&self) -> impl Iterator<Item = ReportNote> {
         [
             ("gaps", self.lost, "Records that a failing disk lost, of any type or experiment"),
             (
@@ -88,25 +91,34 @@ impl Reading {
         ]
         .into_iter()
         .filter(|(_, count, _)| *count > 0)
-        .map(|(code, count, what)| Remark::new(code, format!("{what}: {}.", words::count(count))))
+        .map(|(code, count, what)| ReportNote::new(code, format!("{what}: {}.", format::count(count))))
     }
 }
 
-impl From<&str> for Trouble {
+impl From<&str> for IngestError {
     fn from(why: &str) -> Self {
         Self::Damaged(why.to_owned())
     }
 }
 
-impl From<serde_json::Error> for Trouble {
+impl From<serde_json::Error> for IngestError {
     fn from(error: serde_json::Error) -> Self {
         // The line is the file's, which the caller knows.
         Self::Damaged(error.to_string().replace(" at line 1 column ", " at column "))
     }
 }
 
-impl From<io::Error> for Trouble {
+impl From<LineError> for IngestError {
+    fn from(error: LineError) -> Self {
+        match error {
+            LineError::Json(error) => error.into(),
+            other => Self::Damaged(other.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for IngestError {
     fn from(error: io::Error) -> Self {
-        Self::Scratch(error)
+        Self::TempFile(error)
     }
 }

@@ -1,0 +1,86 @@
+//! Copies synced lines elsewhere, from a thread of its own: a reader that stalls there must not stall the log.
+
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+
+/// Beyond this many waiting bytes, lines are left out of the copy. Their `seq` shows which.
+const MAX_BACKLOG: usize = 16 << 20;
+/// Waiting lines are joined into batches of about this size.
+const BATCH_SIZE: usize = 512 << 10;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The handle of a thread that copies lines to standard output or to a collector.
+#[derive(Clone)]
+pub struct LogSink {
+    sender: mpsc::Sender<SinkBatch>,
+    pub state: Arc<SinkState>,
+}
+
+#[derive(Default)]
+pub struct SinkState {
+    /// The bytes that wait for the thread.
+    backlog: AtomicUsize,
+    /// The number of lines that the copy lacks.
+    pub missed: AtomicU64,
+    /// Why the last lines did not arrive.
+    pub error: ArcSwapOption<String>,
+}
+
+struct SinkBatch {
+    text: Vec<u8>,
+    /// A flush waits for this to be dropped, which happens once the text is written.
+    flushed: Option<mpsc::Sender<()>>,
+}
+
+impl LogSink {
+    pub fn to_stdout() -> io::Result<Self> {
+        Self::start("audit-stdout", |text, _| io::stdout().write_all(text).unwrap_or_default())
+    }
+
+    /// Starts a thread with this name, which calls `write` with whole lines.
+    pub fn start(name: &str, mut write: impl FnMut(&[u8], &SinkState) + Send + 'static) -> io::Result<Self> {
+        let (sender, batches) = mpsc::channel();
+        let sink = Self { sender, state: Arc::default() };
+        let state = sink.state.clone();
+        thread::Builder::new().name(name.into()).spawn(move || {
+            while let Ok(mut batch) = batches.recv() {
+                while batch.flushed.is_none()
+                    && batch.text.len() < BATCH_SIZE
+                    && let Ok(next) = batches.try_recv()
+                {
+                    batch.text.extend(next.text);
+                    batch.flushed = next.flushed;
+                }
+                if !batch.text.is_empty() {
+                    write(&batch.text, &state);
+                }
+                state.backlog.fetch_sub(batch.text.len(), Relaxed);
+            }
+        })?;
+        Ok(sink)
+    }
+
+    pub fn send(&self, text: &[u8]) {
+        if self.state.backlog.load(Relaxed) >= MAX_BACKLOG {
+            self.state.missed.fetch_add(memchr::memchr_iter(b'\n', text).count() as u64, Relaxed);
+        } else if !text.is_empty() {
+            self.state.backlog.fetch_add(text.len(), Relaxed);
+            self.sender.send(SinkBatch { text: text.to_vec(), flushed: None }).ok();
+        }
+    }
+
+    pub fn flush(&self) {
+        let (done, wait) = mpsc::channel();
+        self.sender.send(SinkBatch { text: Vec::new(), flushed: Some(done) }).ok();
+        wait.recv_timeout(FLUSH_TIMEOUT).ok();
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.state.backlog.load(Relaxed) > 0
+    }
+}
