@@ -5,5 +5,6 @@ mod chain;
 mod durability;
 mod privacy;
 mod reading;
+mod released;
 mod rig;
 mod vocabulary;

@@ -46,13 +46,18 @@ impl Rig {
         Self { _engine: Some(engine), ..rig }
     }
 
+    /// Returns a rig with no engine and no configuration.
+    pub fn empty() -> Self {
+        Self { home: tempfile::tempdir().unwrap(), _engine: None }
+    }
+
     pub fn before(engine: &str, audit: &str) -> Self {
-        let home = tempfile::tempdir().unwrap();
+        let rig = Self::empty();
         let config = format!(
             "listen = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\n[pools.a]\nbackends = ['{engine}']\nconfirm = 1.0\n[audit]\n{audit}"
         );
-        fs::write(home.path().join("t.toml"), config).unwrap();
-        Self { home, _engine: None }
+        fs::write(rig.path("t.toml"), config).unwrap();
+        rig
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -70,7 +75,7 @@ impl Rig {
         Server::start(self.command("serve --config t.toml").stdout(stdout))
     }
 
-    /// A gateway's whole life.
+    /// Starts a gateway, sends it this many requests, and stops it.
     pub fn record(&self, requests: usize) {
         let gateway = self.serve();
         for _ in 0..requests {
@@ -85,7 +90,7 @@ impl Rig {
         CommandOutput { code: output.status.code().unwrap(), out, err }
     }
 
-    /// The verdict on a log that is intact, and whose every line fits the schema.
+    /// Asserts that the log is intact and that every line fits the schema, and returns what `verify` says.
     pub fn intact(&self) -> Value {
         let mut schemas = boon::Schemas::new();
         let mut compiler = boon::Compiler::new();
@@ -100,7 +105,7 @@ impl Rig {
         parse(&output.out).remove(0)
     }
 
-    /// Each segment once.
+    /// Returns one file for each segment.
     pub fn segments(&self) -> Vec<PathBuf> {
         let files = fs::read_dir(self.path("audit")).unwrap().map(|entry| entry.unwrap().path());
         let is_log =
@@ -148,7 +153,7 @@ impl Server {
     }
 }
 
-/// SIGKILL.
+/// A server that was not stopped gets SIGKILL.
 impl Drop for Server {
     fn drop(&mut self) {
         self.child.kill().ok();
@@ -162,7 +167,7 @@ pub fn chat(extra: Value) -> String {
     body.to_string()
 }
 
-/// `None` unless the client saw the reply finish. A stream finishes with its last event, as SDKs see it.
+/// Returns `None` unless the client saw the reply finish. A stream finishes with its last event, as SDKs see it.
 pub fn post(url: &str, body: &str, request_id: &str) -> Option<Reply> {
     let request = agent().post(format!("{url}{CHAT}")).content_type("application/json");
     let request = request.header("x-request-id", request_id).header("authorization", "Bearer zebrafinch-key");

@@ -25,7 +25,7 @@ impl Logs {
         Self(Vec::new()).and("a.jsonl", text(lines))
     }
 
-    /// Another replica's folder.
+    /// Adds another replica's folder.
     fn and(mut self, file: &str, bytes: impl AsRef<[u8]>) -> Self {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join(file), bytes).unwrap();
@@ -51,7 +51,7 @@ impl CommandOutput {
         serde_json::from_str(&self.stdout).expect(&self.stderr)
     }
 
-    /// Its estimates, by arm.
+    /// Returns a metric's estimates, by arm.
     fn metric(&self, name: &str) -> Value {
         let report = self.json();
         report["metrics"].as_array().unwrap().iter().find(|metric| metric["name"] == name).unwrap()["arms"]
@@ -67,7 +67,7 @@ fn arm_of(number: u64) -> &'static str {
     ["warm", "cool"][number as usize % 2]
 }
 
-/// The design, then one request of each unit.
+/// Returns the design, then one request of each unit.
 fn experiment(units: u64, change: impl Fn(u64, &mut Value)) -> Vec<Value> {
     let requests = (0..units).map(|number| {
         let mut record = request(number, arm_of(number), number);

@@ -21,7 +21,8 @@ pub struct Question {
     pub baseline: Option<String>,
 }
 
-/// Returns the report on this replica's log. A verdict on part of the log could differ from that on all of it, so past a bound there is none.
+/// Returns the report on this replica's log. A verdict on part of the log could differ from that on all of it, so
+/// past a bound there is none.
 pub fn judge(fleet: &Fleet, question: &Question, patience: &Patience) -> Result<Value, Refusal> {
     fleet.log.flush();
     let dirs = [fleet.lineup().config.audit.dir.clone()];
