@@ -1,6 +1,9 @@
-//! Which backend takes a request, and when. The scheduler has no sockets and no clock: its caller
-//! tells it what happened, and when.
+//! Decides which backend takes a request, and when.
+//!
+//! A prompt is hashed into a [`Fingerprint`], and the [`Scheduler`] queues and places it. Nothing
+//! here has a socket or a clock, so the gateway and the simulator run the same code.
 
+mod density;
 mod fingerprint;
 mod load;
 mod options;
@@ -8,7 +11,7 @@ mod policy;
 mod prefix_index;
 mod queue;
 mod scheduler;
-mod shared;
+mod shared_prefixes;
 mod targets;
 
 pub use fingerprint::Fingerprint;
@@ -17,6 +20,6 @@ pub use policy::RouteReason;
 pub use scheduler::{Arrival, BackendCache, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason};
 pub use targets::BackendId;
 
-/// One request, from its arrival to its end. An earlier one is less.
+/// Identifies one request in one scheduler, from its arrival to its end. Tickets sort by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);

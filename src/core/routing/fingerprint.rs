@@ -4,10 +4,11 @@
 mod chain;
 mod layout;
 
-use layout::Layout;
+use layout::PromptLayout;
 
 use crate::core::wire::json::Object;
 
+/// A prompt as a chain of blocks. Two prompts share as many leading blocks as they share text.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Fingerprint {
     pub(super) blocks: Vec<Block>,
@@ -15,14 +16,15 @@ pub struct Fingerprint {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Block {
-    /// Of the whole prompt up to this block's end.
+    /// The hash of the whole prompt up to this block's end.
     pub hash: u64,
-    /// The bytes of prompt up to there.
+    /// The length of the prompt up to this block's end, in bytes.
     pub end: u64,
 }
 
+/// The bytes to the token that are assumed before any are learnt.
 pub const BYTES_PER_TOKEN: u64 = 4;
-/// Members that keep caches apart, or change a prompt from its first token. `chat_template_kwargs` is
+/// The body's members that keep caches apart, or change a prompt from its first token. `chat_template_kwargs` is
 /// not one: it mostly changes the end, and a false miss costs more than a false hit.
 const SEEDS: [&str; 7] = [
     "cache_salt",
@@ -35,34 +37,43 @@ const SEEDS: [&str; 7] = [
 ];
 
 impl Fingerprint {
+    /// Returns the fingerprint of a request's prompt.
+    ///
     /// `parts` name the body's members that make up the prompt. On vLLM, `model` also names the adapter.
-    /// `salt` is ours, which the engine gets beside the client's.
+    /// `salt` is the gateway's cache salt, which the engine gets beside the client's.
     pub fn of(body: &Object, parts: &[&str], model: &str, salt: &str) -> Self {
-        let mut layout = Layout::new();
+        let mut layout = PromptLayout::new();
         layout.chain.seed(model.as_bytes());
         layout.chain.seed(salt.as_bytes());
-        let given = |&name| Some((name, body.get(name)?));
-        SEEDS.iter().filter_map(given).for_each(|(name, value)| layout.seed(name, value));
-        parts.iter().filter_map(given).for_each(|(name, part)| layout.part(name, part));
+        for name in SEEDS {
+            if let Some(value) = body.get(name) {
+                layout.seed(name, value);
+            }
+        }
+        for name in parts {
+            if let Some(part) = body.get(name) {
+                layout.write_part(name, part);
+            }
+        }
         Self { blocks: layout.chain.finish() }
     }
 
-    /// For a prompt that is known only by its blocks: the hash of each, and the bytes up to its end.
+    /// Returns the fingerprint with these blocks. Each is a hash, and the bytes of prompt up to its end.
     pub fn from_blocks(blocks: impl IntoIterator<Item = (u64, u64)>) -> Self {
         Self { blocks: blocks.into_iter().map(|(hash, end)| Block { hash, end }).collect() }
     }
 
-    /// As [`Self::from_blocks`] takes them.
+    /// Returns the blocks in the form that [`Self::from_blocks`] takes.
     pub fn to_blocks(&self) -> impl ExactSizeIterator<Item = (u64, u64)> {
         self.blocks.iter().map(|block| (block.hash, block.end))
     }
 
-    /// Stands for the whole prompt.
+    /// Returns the hash of the whole prompt, or `None` if it is empty.
     pub fn hash(&self) -> Option<u64> {
         self.blocks.last().map(|block| block.hash)
     }
 
-    /// The bytes in the first `depth` blocks.
+    /// Returns the bytes in the first `depth` blocks.
     pub(super) fn bytes(&self, depth: usize) -> u64 {
         self.blocks[..depth].last().map_or(0, |block| block.end)
     }

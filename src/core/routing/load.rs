@@ -1,56 +1,62 @@
 //! The work that we have sent to one target, and how much of it is still prefill.
 //!
-//! A stream shows the end of its prefill by its first token. Another request shows nothing until
+//! A stream shows the end of its prefill by its first token. An unstreamed request shows nothing until
 //! its reply ends, and counting it until then would leave the engine idle. So its prefill is
-//! presumed to end at the engine's rate, and the engine's own count of waiting requests keeps that
-//! rate honest in both directions.
+//! *presumed* to end at the engine's rate, and the engine's own gauge of waiting requests corrects that
+//! rate in both directions.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Ticket;
 
-/// Enough pending tokens to keep an engine busy until the next request reaches it.
-pub const BUDGET: u64 = 4096;
-/// So few uncached tokens delay nobody: such a request neither waits nor makes others wait.
-pub const SHORT: u64 = 512;
-/// After so many tokens, attention costs a token as much as all else does, in dense models of 8B to 32B.
-const ATTENTION: f64 = 24_000.0;
-/// In work a second: about 0.6 of the peak of an 8B model on one H100.
-const FIRST_RATE: f64 = 25_000.0;
+/// The pending tokens that keep an engine busy until the next request reaches it. Above this, requests wait.
+pub const PREFILL_BUDGET: u64 = 4096;
+/// A request with at most this many uncached tokens delays nobody, so it neither waits nor makes others wait.
+pub const SHORT_PREFILL: u64 = 512;
+/// The context length at which attention costs a token as much as all else does, in dense models of 8B to 32B.
+const ATTENTION_PARITY: f64 = 24_000.0;
+/// The prefill rate, in work a second, before any is learnt: about 0.6 of the peak of an 8B model on one H100.
+const INITIAL_RATE: f64 = 25_000.0;
 const MIN_RATE: f64 = 1000.0;
 const MAX_RATE: f64 = 1e9;
-/// How far one report moves the rate.
-const FASTER: f64 = 1.05;
-const SLOWER: f64 = 0.9;
-/// A stream is late when its prefill has taken so many times as long as it should, and at least a second.
-const LATE: f64 = 3.0;
+/// The factors by which one reading of the gauge changes the rate.
+const RATE_INCREASE: f64 = 1.05;
+const RATE_DECREASE: f64 = 0.9;
+/// A stream is late when its prefill has taken this many times as long as expected, and at least a second.
+const LATE_FACTOR: f64 = 3.0;
+/// A request that was sent this shortly before a reading may not have reached the engine's scheduler.
+const TRANSIT_TIME: Duration = Duration::from_millis(20);
 
+/// The open requests and the unfinished prefills of one target.
 #[derive(Default)]
-pub struct Load {
+pub struct TargetLoad {
     pub in_flight: u64,
-    /// In the order of sending, which is the engines' order of work.
+    /// The unfinished prefills in the order of sending, which is the order in which engines work.
     prefills: VecDeque<Prefill>,
-    /// When the first of them began.
-    since: Duration,
-    /// The tokens of those that are streamed, of the others, and of the short ones of either kind.
-    watched: u64,
-    presumed: u64,
-    short: u64,
-    /// Open requests that are not streamed, and the usual size of one.
-    unseen: u64,
-    usual: f64,
-    /// Tokens that were presumed done, and that the engine says still wait.
-    overrun: u64,
-    /// Tokens presumed since the engine last said that nothing waits.
-    unconfirmed: u64,
-    /// The engine does not say how many wait, so nothing is held on a presumption.
-    mute: bool,
-    rate: Option<f64>,
-    /// The rate has been raised, and lowered, since the last request. A long prefill is reported many
-    /// times, and is evidence only once.
-    moved: [bool; 2],
-    /// Tokens prefilled since [`Self::take_progress`].
+    /// When the first of `prefills` began.
+    head_started_at: Duration,
+    /// The tokens of the streamed prefills that are not short.
+    streamed_tokens: u64,
+    /// The tokens of the unstreamed prefills that are not short.
+    unstreamed_tokens: u64,
+    short_tokens: u64,
+    /// The open requests that are not streamed.
+    unstreamed_requests: u64,
+    /// A moving average of their uncached tokens.
+    mean_unstreamed_tokens: f64,
+    /// The tokens that were presumed done, and that the engine says still wait.
+    overrun_tokens: u64,
+    /// The unstreamed tokens sent since the engine last said that nothing waits.
+    unconfirmed_tokens: u64,
+    /// Whether the engine has no usable gauge of waiting requests. Nothing is then held on a presumption.
+    no_queue_gauge: bool,
+    learnt_rate: Option<f64>,
+    /// Whether the gauge has raised, or lowered, the rate since the last request was sent. A long prefill
+    /// shows in many readings, and is evidence only once.
+    rate_was_raised: bool,
+    rate_was_lowered: bool,
+    /// The tokens prefilled since the last [`Self::take_progress`].
     progress: u64,
 }
 
@@ -58,143 +64,183 @@ pub struct Load {
 struct Prefill {
     ticket: Ticket,
     tokens: u64,
-    /// Its tokens, each weighed by how many it attends to.
+    /// The tokens, each weighted by how many it attends to.
     work: f64,
     streams: bool,
-    /// We hear of another replica's too late, or all at once, to learn a rate from it.
-    is_ours: bool,
-    sent: Duration,
+    sender: Sender,
+    sent_at: Duration,
 }
 
-/// A request as it is sent.
-pub struct Work {
+/// A request at the moment when it is sent.
+pub struct NewRequest {
     pub cached: u64,
-    pub tokens: u64,
+    pub uncached: u64,
     pub streams: bool,
-    pub is_ours: bool,
+    pub sender: Sender,
 }
 
-impl Load {
-    /// Uncached tokens without a first token.
+/// The replica that sent a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sender {
+    Local,
+    /// Another replica. We hear of its requests too late, or all at once, to learn a rate from them.
+    Peer,
+}
+
+impl TargetLoad {
+    /// Returns the uncached tokens that the engine has yet to prefill.
     pub fn pending(&self) -> u64 {
-        self.watched + self.presumed + self.short + self.overrun
+        self.streamed_tokens + self.unstreamed_tokens + self.short_tokens + self.overrun_tokens
     }
 
-    /// Whether it can use another request now.
+    /// Returns whether the target is within its prefill budget, and so can take another request now.
     pub fn is_open(&self) -> bool {
-        self.watched + if self.mute { 0 } else { self.presumed + self.overrun } <= BUDGET
+        let presumed = if self.no_queue_gauge { 0 } else { self.unstreamed_tokens + self.overrun_tokens };
+        self.streamed_tokens + presumed <= PREFILL_BUDGET
     }
 
-    pub fn sent(&mut self, now: Duration, ticket: Ticket, Work { cached, tokens, streams, is_ours }: Work) {
+    pub fn sent(&mut self, now: Duration, ticket: Ticket, request: NewRequest) {
+        let NewRequest { cached, uncached: tokens, streams, sender } = request;
         if self.prefills.is_empty() {
-            self.since = now;
+            self.head_started_at = now;
         }
-        let work = tokens as f64 * (1.0 + (cached + tokens / 2) as f64 / ATTENTION);
-        let prefill = Prefill { ticket, tokens, work, streams, is_ours, sent: now };
-        *self.sum_of(&prefill) += tokens;
+        let work = tokens as f64 * (1.0 + (cached + tokens / 2) as f64 / ATTENTION_PARITY);
+        let prefill = Prefill { ticket, tokens, work, streams, sender, sent_at: now };
+        *self.counter_for(&prefill) += tokens;
         self.prefills.push_back(prefill);
         self.in_flight += 1;
-        if tokens > SHORT {
-            self.moved = [false; 2];
+        if tokens > SHORT_PREFILL {
+            self.rate_was_raised = false;
+            self.rate_was_lowered = false;
         }
         if !streams {
-            self.unseen += 1;
-            self.usual += (tokens as f64 - self.usual) / self.unseen.min(16) as f64;
-            self.unconfirmed += if tokens > SHORT { tokens } else { 0 };
+            self.unstreamed_requests += 1;
+            let window = self.unstreamed_requests.min(16) as f64;
+            self.mean_unstreamed_tokens += (tokens as f64 - self.mean_unstreamed_tokens) / window;
+            if tokens > SHORT_PREFILL {
+                self.unconfirmed_tokens += tokens;
+            }
         }
     }
 
-    /// The engine has shown output for this request, and so has prefilled those before it too.
+    /// Ends the prefill of a request that has shown output, and those of the unstreamed requests before it.
     pub fn prefilled(&mut self, now: Duration, ticket: Ticket) {
-        let Some(at) = self.position(ticket) else { return };
-        let Prefill { tokens, work, streams, is_ours, sent, .. } = self.prefills[at];
-        if is_ours && tokens > BUDGET / 2 {
-            let rate = |since: Duration| work / now.saturating_sub(since).as_secs_f64().max(1e-6);
-            match streams {
-                true if at == 0 => self.set_rate(1.0 / (0.9 / self.rate() + 0.1 / rate(self.since))),
-                // Its whole reply took less than we allowed for the prefill. That may be a hit that we did not foresee.
-                false => self.set_rate(rate(sent).clamp(self.rate(), 2.0 * self.rate())),
-                true => {}
+        let Some(position) = self.position(ticket) else { return };
+        let Prefill { tokens, work, streams, sender, sent_at, .. } = self.prefills[position];
+        if sender == Sender::Local && tokens > PREFILL_BUDGET / 2 {
+            let rate_since = |start: Duration| work / now.saturating_sub(start).as_secs_f64().max(1e-6);
+            if !streams {
+                // The whole reply took less time than we allowed for its prefill. The rate at most doubles,
+                // because the cause may be a cache hit that we did not foresee.
+                self.set_rate(rate_since(sent_at).clamp(self.rate(), 2.0 * self.rate()));
+            } else if position == 0 {
+                self.set_rate(1.0 / (0.9 / self.rate() + 0.1 / rate_since(self.head_started_at)));
             }
         }
-        for earlier in (0..=at).rev() {
-            if earlier == at || !self.prefills[earlier].streams {
+        for earlier in (0..=position).rev() {
+            if earlier == position || !self.prefills[earlier].streams {
                 self.progress += self.remove(earlier, now);
             }
         }
     }
 
     pub fn ended(&mut self, now: Duration, ticket: Ticket, streams: bool) {
-        if let Some(at) = self.position(ticket) {
-            self.remove(at, now);
+        if let Some(position) = self.position(ticket) {
+            self.remove(position, now);
         }
         self.in_flight -= 1;
-        self.unseen -= u64::from(!streams);
-        if self.unseen == 0 {
-            (self.overrun, self.unconfirmed) = (0, 0);
+        if !streams {
+            self.unstreamed_requests -= 1;
+        }
+        if self.unstreamed_requests == 0 {
+            self.overrun_tokens = 0;
+            self.unconfirmed_tokens = 0;
         }
     }
 
-    /// When the first prefill is presumed to end, unless it will show that itself.
-    pub fn due(&self) -> Option<Duration> {
+    /// Returns when the first prefill is presumed to end, or `None` if there is none or it is streamed.
+    pub fn presumed_prefill_end(&self) -> Option<Duration> {
         let first = self.prefills.front().filter(|first| !first.streams)?;
-        Some(self.since + Duration::from_secs_f64(first.work / self.rate()))
+        Some(self.head_started_at + Duration::from_secs_f64(first.work / self.rate()))
     }
 
-    pub fn presume(&mut self, now: Duration) {
-        while let Some(due) = self.due().filter(|&due| due <= now) {
-            self.progress += self.remove(0, due);
+    pub fn end_presumed_prefills(&mut self, now: Duration) {
+        while let Some(end) = self.presumed_prefill_end()
+            && end <= now
+        {
+            self.progress += self.remove(0, end);
         }
     }
 
-    /// When the engine's count of waiting requests is next worth reading, if it is at all.
-    pub fn ask_at(&self, asked: Duration) -> Option<Duration> {
-        let every = match self.mute {
-            true => Duration::from_secs(5),
-            false => Duration::from_secs_f64((BUDGET as f64 / self.rate()).clamp(0.02, 0.25)),
+    /// Returns when the engine's gauge of waiting requests is next worth reading, if at all.
+    pub fn next_load_read(&self, last_read_at: Duration) -> Option<Duration> {
+        let interval = if self.no_queue_gauge {
+            Duration::from_secs(5)
+        } else {
+            Duration::from_secs_f64((PREFILL_BUDGET as f64 / self.rate()).clamp(0.02, 0.25))
         };
-        match self.unconfirmed > BUDGET || self.overrun > 0 {
-            true => Some(asked + every),
-            false => self.late().map(|(_, late)| late.max(asked + every)),
+        if self.unconfirmed_tokens > PREFILL_BUDGET || self.overrun_tokens > 0 {
+            return Some(last_read_at + interval);
         }
+        let (_, late_at) = self.blocking_stream()?;
+        Some(late_at.max(last_read_at + interval))
     }
 
-    /// The stream that keeps others waiting, and when it will be late.
-    fn late(&self) -> Option<(Ticket, Duration)> {
-        let first = self.prefills.front().filter(|first| first.streams && !self.is_open())?;
-        Some((first.ticket, self.since + Duration::from_secs_f64((LATE * first.work / self.rate()).max(1.0))))
+    /// Returns the stream that keeps other requests waiting, and the time at which it is late.
+    fn blocking_stream(&self) -> Option<(Ticket, Duration)> {
+        let first = self.prefills.front()?;
+        if !first.streams || self.is_open() {
+            return None;
+        }
+        let allowed = Duration::from_secs_f64((LATE_FACTOR * first.work / self.rate()).max(1.0));
+        Some((first.ticket, self.head_started_at + allowed))
     }
 
-    /// `waiting` is the engine's answer to a question of the time `asked`. `holding` says that requests wait for it here.
-    pub fn report(&mut self, now: Duration, asked: Duration, waiting: Option<u64>, holding: bool) {
-        // More than we sent: the queue is other people's, and says nothing about ours.
+    /// Corrects the presumptions by a reading of the engine's gauge.
+    ///
+    /// `waiting` is the engine's answer to the question asked at `asked_at`. `has_waiters` says whether
+    /// requests wait for this backend at the gateway.
+    pub fn report(&mut self, now: Duration, asked_at: Duration, waiting: Option<u64>, has_waiters: bool) {
+        // If more wait than we sent, the queue is other clients', and says nothing about ours.
         let waiting = waiting.filter(|&waiting| waiting <= self.in_flight);
-        (self.mute, self.overrun) = (waiting.is_none(), 0);
+        self.no_queue_gauge = waiting.is_none();
+        self.overrun_tokens = 0;
         let Some(waiting) = waiting else { return };
-        // It may be waiting for an image or a grammar, while the engine has nothing to do.
-        if let Some((ticket, _)) = self.late().filter(|&(_, late)| waiting == 0 && late <= asked) {
+
+        // A late stream may be waiting for an image or a grammar, while the engine has nothing to do.
+        if waiting == 0
+            && let Some((ticket, late_at)) = self.blocking_stream()
+            && late_at <= asked_at
+        {
             self.prefilled(now, ticket);
         }
-        // Those sent just before the question may not have reached its scheduler.
-        let known = self.prefills.partition_point(|prefill| prefill.sent + Duration::from_millis(20) < asked);
-        // One more than wait may be in the middle of its prefill.
-        for _ in waiting.saturating_add(1)..known as u64 {
+        let arrived = self.prefills.partition_point(|prefill| prefill.sent_at + TRANSIT_TIME < asked_at);
+        // Besides those that wait, one may be in the middle of its prefill. The rest are done.
+        for _ in waiting.saturating_add(1)..arrived as u64 {
             if self.prefills.front().is_some_and(|first| !first.streams) {
                 self.progress += self.remove(0, now);
             }
         }
-        let missed = waiting.saturating_sub(self.prefills.len() as u64).min(self.unseen);
-        self.overrun = (missed as f64 * self.usual) as u64;
-        match (waiting, missed) {
-            (0, _) if holding && self.presumed > BUDGET => self.move_rate(FASTER),
-            (_, 1..) if self.overrun <= BUDGET || !self.prefills.is_empty() => self.move_rate(SLOWER),
-            _ => {}
-        }
+
+        let wrongly_presumed =
+            waiting.saturating_sub(self.prefills.len() as u64).min(self.unstreamed_requests);
+        self.overrun_tokens = (wrongly_presumed as f64 * self.mean_unstreamed_tokens) as u64;
         if waiting == 0 {
-            self.unconfirmed = self.presumed;
+            if has_waiters && self.unstreamed_tokens > PREFILL_BUDGET && !self.rate_was_raised {
+                self.rate_was_raised = true;
+                self.set_rate(self.rate() * RATE_INCREASE);
+            }
+            self.unconfirmed_tokens = self.unstreamed_tokens;
+        } else if wrongly_presumed > 0
+            && (self.overrun_tokens <= PREFILL_BUDGET || !self.prefills.is_empty())
+            && !self.rate_was_lowered
+        {
+            self.rate_was_lowered = true;
+            self.set_rate(self.rate() * RATE_DECREASE);
         }
     }
 
+    /// Returns the tokens prefilled since the last call.
     pub fn take_progress(&mut self) -> u64 {
         std::mem::take(&mut self.progress)
     }
@@ -203,35 +249,31 @@ impl Load {
         self.prefills.iter().position(|prefill| prefill.ticket == ticket)
     }
 
-    /// Returns its tokens.
-    fn remove(&mut self, at: usize, now: Duration) -> u64 {
-        let Some(prefill) = self.prefills.remove(at) else { return 0 };
-        *self.sum_of(&prefill) -= prefill.tokens;
-        if at == 0 {
-            self.since = self.prefills.front().map_or(now, |next| next.sent.max(now));
+    /// Removes a prefill, and returns its tokens.
+    fn remove(&mut self, position: usize, now: Duration) -> u64 {
+        let Some(prefill) = self.prefills.remove(position) else { return 0 };
+        *self.counter_for(&prefill) -= prefill.tokens;
+        if position == 0 {
+            self.head_started_at = self.prefills.front().map_or(now, |next| next.sent_at.max(now));
         }
         prefill.tokens
     }
 
-    fn sum_of(&mut self, prefill: &Prefill) -> &mut u64 {
-        match prefill {
-            Prefill { tokens: ..=SHORT, .. } => &mut self.short,
-            Prefill { streams: true, .. } => &mut self.watched,
-            _ => &mut self.presumed,
+    fn counter_for(&mut self, prefill: &Prefill) -> &mut u64 {
+        if prefill.tokens <= SHORT_PREFILL {
+            &mut self.short_tokens
+        } else if prefill.streams {
+            &mut self.streamed_tokens
+        } else {
+            &mut self.unstreamed_tokens
         }
     }
 
     fn rate(&self) -> f64 {
-        self.rate.unwrap_or(FIRST_RATE)
-    }
-
-    fn move_rate(&mut self, factor: f64) {
-        if !std::mem::replace(&mut self.moved[usize::from(factor < 1.0)], true) {
-            self.set_rate(self.rate() * factor);
-        }
+        self.learnt_rate.unwrap_or(INITIAL_RATE)
     }
 
     fn set_rate(&mut self, rate: f64) {
-        self.rate = Some(rate.clamp(MIN_RATE, MAX_RATE));
+        self.learnt_rate = Some(rate.clamp(MIN_RATE, MAX_RATE));
     }
 }

@@ -1,4 +1,4 @@
-//! What an operator can choose. The weights are not among it.
+//! The scheduler's settings that an operator can choose. The weights of the cost function are not among them.
 
 use std::time::Duration;
 
@@ -8,13 +8,15 @@ use strum::{Display, EnumString, VariantNames};
 pub struct SchedulerOptions {
     pub policy: BalancePolicy,
     pub order: QueueOrder,
-    /// The queue's bounds.
+    /// The most requests that may wait. A request that would exceed it is shed.
     pub max_requests: usize,
+    /// The most bytes that waiting requests may hold. A request that would exceed it is shed.
     pub max_bytes: u64,
+    /// The time after which a waiting request is shed.
     pub max_wait: Duration,
 }
 
-/// Where a request goes.
+/// The rule that chooses a request's backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum BalancePolicy {
@@ -24,11 +26,13 @@ pub enum BalancePolicy {
     SessionHash,
 }
 
-/// Which waiting request goes next.
+/// The order in which waiting requests leave the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum QueueOrder {
+    /// Highest response ratio next.
     Hrrn,
+    /// First come, first served.
     Fcfs,
     /// Nothing waits at the gateway.
     Off,

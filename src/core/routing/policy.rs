@@ -1,9 +1,11 @@
-//! The best target for one request, as things stand. The default weighs cache against load, in
-//! tokens of prefill:
+//! Selects the best target for one request. The default policy weighs cache against load, in tokens of
+//! prefill:
 //!
 //! ```text
-//! cost = pending + uncached × (4 + 2 × usage + in flight / 8 + youth) + 50 × in flight + leaving
+//! cost = pending + uncached × (4 + 2 × usage + in flight / 8 + recency) + 50 × in flight + leaving
 //! ```
+//!
+//! `docs/routing.md` explains each term.
 
 use std::time::Duration;
 
@@ -13,187 +15,224 @@ use strum::IntoStaticStr;
 use super::targets::{Target, TargetId, Targets};
 use super::{Arrival, BalancePolicy};
 
-/// Recomputing a token costs this much more than waiting behind one.
-const RECOMPUTE: f64 = 4.0;
-/// A prompt may have to wait for memory, and long contexts slow each other's output.
-const CROWDING: f64 = 2.0;
-/// A prefill stalls every request in the batch.
-const STALL: f64 = 0.125;
-/// Stalls and evictions are other requests' costs. One that is overdue minds them only this much, or the
-/// largest would all wait for the one backend with a small batch.
-const OVERDUE_CARE: f64 = 0.3;
-const PER_REQUEST: f64 = 50.0;
-/// For taking a conversation from its target, which also holds the last answer. The mirror does not.
-const LEAVING: f64 = 2048.0;
-/// Replicas that do not hear of each other all expect a new prefix at its place on the ring, and so put it there.
-const AT_HOME: f64 = 0.75;
+/// Recomputing a token costs this many times as much as waiting behind one.
+const RECOMPUTE_WEIGHT: f64 = 4.0;
+/// The weight of KV memory in use: a prompt may have to wait for memory, and long contexts slow each other.
+const USAGE_WEIGHT: f64 = 2.0;
+/// The weight of each request in the batch, all of which a prefill stalls.
+const STALL_WEIGHT: f64 = 0.125;
+/// Stalls and evictions are costs to other requests. An overdue request gives them only this share of their
+/// weight, or the largest requests would all wait for the one backend with a small batch.
+const OVERDUE_DISCOUNT: f64 = 0.3;
+const COST_PER_REQUEST: f64 = 50.0;
+/// The cost of moving a conversation off its target, which has cached the last answer too. The prefix index
+/// holds prompts only.
+const LEAVING_COST: f64 = 2048.0;
+/// The factor on uncached tokens at a new prefix's place on the ring. Replicas that do not hear of each other
+/// all expect the prefix there, and so put it there.
+const RING_HOME_DISCOUNT: f64 = 0.75;
 
+/// Why a request went to its backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum RouteReason {
-    /// No other backend could take it.
+    /// No other backend could take the request.
     Only,
-    /// It holds the most of this prompt.
+    /// The backend holds the most of this prompt.
     Prefix,
-    /// The prompt's start is shared by many, so it is spread.
+    /// Many conversations share the prompt's start, so they are spread over the backends.
     Spread,
-    /// Another holds more of the prompt, and is too busy.
+    /// Another backend holds more of the prompt, and is too busy.
     Load,
-    /// No backend holds any of it.
+    /// No backend holds any of the prompt.
     Cold,
-    /// It stored the response that this request follows.
+    /// The backend stored the response that this request follows.
     Stored,
     RoundRobin,
     LeastRequests,
     Session,
 }
 
-/// One request before each target that could take it.
-pub struct Survey<'s> {
-    targets: &'s Targets,
-    arrival: &'s Arrival,
-    offers: Vec<Offer<'s>>,
-    /// The most blocks of its prompt that any holds.
+/// The targets that could take one request. There is at least one.
+pub struct Candidates<'a> {
+    targets: &'a Targets,
+    arrival: &'a Arrival,
+    scores: Vec<TargetScore<'a>>,
+    /// The most blocks of the prompt that any candidate holds.
     pub deepest: usize,
 }
 
 #[derive(Clone, Copy)]
-struct Offer<'s> {
-    target: &'s Target,
+struct TargetScore<'a> {
+    target: &'a Target,
+    /// How many of the prompt's blocks the target holds.
     depth: usize,
-    /// For a target that has just come back, as if it had its share already.
+    /// The target's open requests. During its slow start, a part of the others' mean is added.
     in_flight: f64,
     cost: f64,
 }
 
-/// What the policy needs to know besides.
-pub struct Moment {
+/// What a policy needs to know besides the candidates.
+pub struct ScoringContext {
     pub now: Duration,
+    /// The current pass over the queue, whose reservations count.
     pub pass: u64,
     pub tokens_per_byte: f64,
-    /// This many of the prompt's blocks are shared by many.
-    pub shared: usize,
-    /// Breaks a tie that nothing else does.
-    pub draw: u64,
+    /// How many of the prompt's leading blocks are a prefix that many conversations share.
+    pub shared_depth: usize,
+    /// The key on the ring for a prompt that has no uncached block to hash.
+    pub tie_breaker: u64,
     pub is_overdue: bool,
     pub peers_unsynced: bool,
 }
 
+/// The target that a policy selected.
 #[derive(Clone, Copy)]
-pub struct Choice {
+pub struct Selection {
     pub target: TargetId,
     pub reason: RouteReason,
+    /// How many of the prompt's blocks this target holds.
     pub depth: usize,
+    /// The most blocks that any candidate holds.
     pub deepest: usize,
+    /// Whether the target can take the request now.
     pub is_open: bool,
 }
 
-impl<'s> Survey<'s> {
-    /// `None` if no target is up.
-    pub fn of(targets: &'s Targets, arrival: &'s Arrival, now: Duration) -> Option<Self> {
-        let (mut offers, mut guess) = (Vec::with_capacity(arrival.eligible.len()), 0);
-        // The requests of the targets that have settled in, and how many those are.
-        let (mut requests, mut settled) = (0.0, 0.0);
-        for target in targets.among(&arrival.eligible) {
-            let depth = target.prefix_index.depth(&arrival.prompt, guess);
-            guess = if offers.is_empty() { depth } else { guess.min(depth) };
-            let (in_flight, weight) = (target.load.in_flight as f64, 1.0 - target.freshness(now));
-            (requests, settled) = (requests + weight * in_flight, settled + weight);
-            offers.push(Offer { target, depth, in_flight, cost: 0.0 });
+impl<'a> Candidates<'a> {
+    /// Returns `None` if none of the request's backends is up.
+    pub fn new(targets: &'a Targets, arrival: &'a Arrival, now: Duration) -> Option<Self> {
+        let mut scores = Vec::with_capacity(arrival.eligible.len());
+        let mut depth_guess = 0;
+        // Each target counts in these two sums as far as it is through its slow start.
+        let mut warm_requests = 0.0;
+        let mut warm_targets = 0.0;
+        for target in targets.available(&arrival.eligible) {
+            let depth = target.prefix_index.depth(&arrival.prompt, depth_guess);
+            depth_guess = if scores.is_empty() { depth } else { depth_guess.min(depth) };
+            let in_flight = target.load.in_flight as f64;
+            let weight = 1.0 - target.slow_start_left(now);
+            warm_requests += weight * in_flight;
+            warm_targets += weight;
+            scores.push(TargetScore { target, depth, in_flight, cost: 0.0 });
         }
-        if settled < offers.len() as f64 {
-            let share = requests / settled.max(1.0);
-            offers.iter_mut().for_each(|offer| offer.in_flight += offer.target.freshness(now) * share);
+        if warm_targets < scores.len() as f64 {
+            let mean_in_flight = warm_requests / warm_targets.max(1.0);
+            for score in &mut scores {
+                score.in_flight += score.target.slow_start_left(now) * mean_in_flight;
+            }
         }
-        let deepest = offers.iter().map(|offer| offer.depth).max()?;
-        Some(Self { targets, arrival, offers, deepest })
+        let deepest = scores.iter().map(|score| score.depth).max()?;
+        Some(Self { targets, arrival, scores, deepest })
     }
 
-    pub fn targets(&self) -> usize {
-        self.offers.len()
+    pub fn count(&self) -> usize {
+        self.scores.len()
     }
 
+    /// Returns whether a target that holds the most of the prompt has no open request.
     pub fn has_idle_holder(&self) -> bool {
-        self.offers.iter().any(|offer| offer.depth == self.deepest && offer.target.load.in_flight == 0)
+        self.scores.iter().any(|score| score.depth == self.deepest && score.target.load.in_flight == 0)
     }
 
-    pub fn choose(mut self, policy: BalancePolicy, moment: &Moment) -> Choice {
-        let in_turn = |survey: &Self, load: fn(&Offer) -> f64| {
-            let key = |offer: &Offer| {
-                (!offer.target.is_open_in(moment.pass), load(offer) as u64, offer.target.last_chosen)
-            };
-            survey.offers.iter().copied().min_by_key(key).unwrap_or(survey.offers[0])
-        };
-        let (offer, reason) = match (policy, self.arrival.session) {
-            _ if self.offers.len() == 1 => (self.offers[0], RouteReason::Only),
-            (BalancePolicy::Prefix, _) => self.cheapest(moment),
-            (BalancePolicy::RoundRobin, _) => (in_turn(&self, |_| 0.0), RouteReason::RoundRobin),
+    pub fn select(mut self, policy: BalancePolicy, context: &ScoringContext) -> Selection {
+        let (score, reason) = match (policy, self.arrival.session) {
+            _ if self.scores.len() == 1 => (self.scores[0], RouteReason::Only),
+            (BalancePolicy::Prefix, _) => self.cheapest(context),
+            (BalancePolicy::RoundRobin, _) => (self.least_loaded(context, |_| 0), RouteReason::RoundRobin),
             (BalancePolicy::SessionHash, Some(session)) => {
                 (self.first_on_ring(session), RouteReason::Session)
             }
             (BalancePolicy::LeastRequests | BalancePolicy::SessionHash, _) => {
-                (in_turn(&self, |offer| offer.in_flight), RouteReason::LeastRequests)
+                (self.least_loaded(context, |score| score.in_flight as u64), RouteReason::LeastRequests)
             }
         };
-        let Offer { target, depth, .. } = offer;
-        Choice {
-            target: target.id,
+        Selection {
+            target: score.target.id,
             reason,
-            depth,
+            depth: score.depth,
             deepest: self.deepest,
-            is_open: target.is_open_in(moment.pass),
+            is_open: score.target.is_open_in(context.pass),
         }
     }
 
-    fn cheapest(&mut self, moment: &Moment) -> (Offer<'s>, RouteReason) {
-        let (prompt, deepest) = (&self.arrival.prompt, self.deepest);
-        let all = prompt.blocks.len();
-        // A cache with room loses nothing, as if its next victim were older than any.
-        let uptime = moment.now.as_secs_f64() + 1.0;
-        let staleness = |offer: &Offer| offer.target.prefix_index.eviction_age(moment.now).unwrap_or(uptime);
-        let stalest = self.offers.iter().map(staleness).fold(1e-3, f64::max);
-        let care = if moment.is_overdue { OVERDUE_CARE } else { 1.0 };
-        let is_shared = moment.shared > 0 && moment.shared >= deepest;
-        // The first new block tells prompts apart.
-        let key = prompt.blocks.get(deepest).map_or(moment.draw, |block| block.hash);
-        let home =
-            (moment.peers_unsynced && (is_shared || deepest == 0)).then(|| self.first_on_ring(key).target.id);
-        for offer in &mut self.offers {
-            // A shared prefix is worth having everywhere, so it counts as cached everywhere.
-            let depth = offer.depth.max(moment.shared);
-            let uncached = (prompt.bytes(all) - prompt.bytes(depth)) as f64 * moment.tokens_per_byte;
-            let uncached = if home == Some(offer.target.id) { AT_HOME * uncached } else { uncached };
-            let youth = 1.0 - staleness(offer) / stalest;
-            let to_others = STALL * offer.in_flight + youth;
-            offer.cost = (offer.target.load.pending() + offer.target.claimed_in(moment.pass)) as f64
-                + uncached * (RECOMPUTE + CROWDING * offer.target.prefix_index.usage() + care * to_others)
-                + PER_REQUEST * offer.in_flight
-                + if depth < deepest { LEAVING } else { 0.0 };
-        }
-        let lowest = self.offers.iter().map(|offer| offer.cost).fold(f64::INFINITY, f64::min);
-        self.offers.retain(|offer| offer.cost <= lowest);
-        if self.offers.iter().any(|offer| offer.depth == all) {
-            self.offers.retain(|offer| offer.depth == all);
-        }
-        let in_turn = self.offers.iter().filter(|_| is_shared).min_by_key(|offer| offer.target.last_spread);
-        let offer = in_turn.copied().unwrap_or_else(|| self.first_on_ring(key));
-        let reason = match () {
-            () if is_shared && (deepest < all || offer.depth < all) => RouteReason::Spread,
-            () if deepest == 0 => RouteReason::Cold,
-            () if offer.depth == deepest => RouteReason::Prefix,
-            () => RouteReason::Load,
+    /// Returns the open target with the least `load`. Ties go to the one that was chosen longest ago.
+    fn least_loaded(&self, context: &ScoringContext, load: fn(&TargetScore) -> u64) -> TargetScore<'a> {
+        let key = |score: &TargetScore| {
+            (!score.target.is_open_in(context.pass), load(score), score.target.last_placement)
         };
-        (offer, reason)
+        self.scores.iter().copied().min_by_key(key).unwrap_or(self.scores[0])
     }
 
-    fn first_on_ring(&self, key: u64) -> Offer<'s> {
-        match self.offers[..] {
-            [only] => only,
-            _ => {
-                self.offers[self.targets.first_on_ring(self.offers.iter().map(|offer| offer.target.id), key)]
-            }
+    fn cheapest(&mut self, context: &ScoringContext) -> (TargetScore<'a>, RouteReason) {
+        let blocks = &self.arrival.prompt.blocks;
+        let deepest = self.deepest;
+        let is_shared = context.shared_depth > 0 && context.shared_depth >= deepest;
+        // The first uncached block tells this prompt from others with the same prefix.
+        let ring_key = blocks.get(deepest).map_or(context.tie_breaker, |block| block.hash);
+        let has_ring_home = context.peers_unsynced && (is_shared || deepest == 0);
+        let ring_home = has_ring_home.then(|| self.first_on_ring(ring_key).target.id);
+        self.compute_costs(context, ring_home);
+
+        let lowest = self.scores.iter().map(|score| score.cost).fold(f64::INFINITY, f64::min);
+        self.scores.retain(|score| score.cost <= lowest);
+        if self.scores.iter().any(|score| score.depth == blocks.len()) {
+            self.scores.retain(|score| score.depth == blocks.len());
         }
+        let best = if is_shared
+            && let Some(next) = self.scores.iter().min_by_key(|score| score.target.last_shared_placement)
+        {
+            *next
+        } else {
+            self.first_on_ring(ring_key)
+        };
+
+        let reason = if is_shared && (deepest < blocks.len() || best.depth < blocks.len()) {
+            RouteReason::Spread
+        } else if deepest == 0 {
+            RouteReason::Cold
+        } else if best.depth == deepest {
+            RouteReason::Prefix
+        } else {
+            RouteReason::Load
+        };
+        (best, reason)
+    }
+
+    fn compute_costs(&mut self, context: &ScoringContext, ring_home: Option<TargetId>) {
+        let prompt = &self.arrival.prompt;
+        // A cache with room loses nothing, as if the block that it would evict were older than any other.
+        let uptime = context.now.as_secs_f64() + 1.0;
+        let eviction_age =
+            |score: &TargetScore| score.target.prefix_index.eviction_age(context.now).unwrap_or(uptime);
+        let oldest_age = self.scores.iter().map(eviction_age).fold(1e-3, f64::max);
+        let weight_of_others = if context.is_overdue { OVERDUE_DISCOUNT } else { 1.0 };
+        for score in &mut self.scores {
+            let target = score.target;
+            // A shared prefix is worth having everywhere, so it counts as cached everywhere.
+            let depth = score.depth.max(context.shared_depth);
+            let uncached_bytes = prompt.bytes(prompt.blocks.len()) - prompt.bytes(depth);
+            let mut uncached = uncached_bytes as f64 * context.tokens_per_byte;
+            if ring_home == Some(target.id) {
+                uncached *= RING_HOME_DISCOUNT;
+            }
+            let eviction_recency = 1.0 - eviction_age(score) / oldest_age;
+            let cost_to_others = STALL_WEIGHT * score.in_flight + eviction_recency;
+            let cost_per_token = RECOMPUTE_WEIGHT
+                + USAGE_WEIGHT * target.prefix_index.usage()
+                + weight_of_others * cost_to_others;
+            let pending = (target.load.pending() + target.reserved_in(context.pass)) as f64;
+            let leaving = if depth < self.deepest { LEAVING_COST } else { 0.0 };
+            score.cost = pending + uncached * cost_per_token + COST_PER_REQUEST * score.in_flight + leaving;
+        }
+    }
+
+    fn first_on_ring(&self, key: u64) -> TargetScore<'a> {
+        if let [only] = self.scores[..] {
+            return only;
+        }
+        self.scores[self.targets.first_on_ring(self.scores.iter().map(|score| score.target.id), key)]
     }
 }

@@ -1,9 +1,9 @@
 //! The requests that wait, and their order: highest response ratio next (HRRN). A request's ratio is
-//! the prefill that its backends have done since it came, over its own uncached tokens.
+//! the prefill that its backends have done since it arrived, over its own uncached tokens.
 //!
-//! Ratios change all the time, so nothing is kept sorted by them. Requests of nearly one size are
-//! kept by age instead, where the oldest bounds the ratio of all the rest. That yields the exact
-//! order after a look at only a few, however many wait.
+//! Ratios change all the time, so nothing is kept sorted by them. Requests of nearly one size form a
+//! *size class*, which is kept by age, so that its oldest request bounds the ratio of all the rest.
+//! That yields the exact order after reading only a few requests, however many wait.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, btree_map};
@@ -13,59 +13,66 @@ use std::time::Duration;
 
 use super::{BackendId, QueueOrder, Ticket};
 
-/// A request is overdue, and goes before all others, once the backends have done what they had pending
-/// when it came, and this many times the queue that it joined. So it waits about that much longer than first-come, at worst.
-const PATIENCE: u64 = 2;
-/// A class of sizes shares this many leading bits.
+/// A request is overdue, and goes before all others, once its backends have done what they had pending when
+/// it arrived, and this many times the queue that it joined. So at worst it waits about this many times as
+/// long as under first come, first served.
+const OVERDUE_FACTOR: u64 = 2;
+/// The sizes in one class share this many leading bits.
 const CLASS_BITS: u32 = 4;
 
 pub type BackendSet = Arc<[BackendId]>;
 
+/// The waiting requests, in one lane for each set of eligible backends.
 #[derive(Default)]
 pub struct Queue {
-    entries: BTreeMap<Ticket, Entry>,
-    /// A busy pool must not hide the requests for another.
+    entries: BTreeMap<Ticket, QueueEntry>,
+    /// Lanes keep a busy pool from hiding the requests for another. No lane is empty.
     lanes: BTreeMap<BackendSet, Lane>,
     bytes: u64,
-    last_in_turn: Option<Ticket>,
+    /// The request that [`Self::next_round_robin`] returned last.
+    cursor: Option<Ticket>,
 }
 
-struct Entry {
+struct QueueEntry {
     eligible: BackendSet,
-    since: Duration,
+    arrived_at: Duration,
     bytes: u64,
     tokens: u64,
-    standing: Standing,
-    /// On its lane's clock.
-    overdue: u64,
+    terms: RatioTerms,
+    /// The reading of the lane's clock after which the request is overdue.
+    overdue_at: u64,
 }
 
+/// What a request's response ratio is computed from.
 #[derive(Clone, Copy)]
-struct Standing {
-    /// Its lane's clock when it came.
-    came: u64,
+struct RatioTerms {
+    /// The lane's clock when the request arrived.
+    arrival_clock: u64,
     size: u64,
 }
 
-/// The requests for one set of backends.
+/// The requests that wait for one set of backends.
 #[derive(Default)]
 struct Lane {
-    /// The tokens that they have prefilled.
+    /// The tokens that those backends have prefilled, which is the lane's measure of time.
     clock: u64,
+    /// The uncached tokens of all its requests.
     tokens: u64,
-    /// By the least size in each.
-    classes: BTreeMap<u64, BTreeMap<Ticket, Standing>>,
-    overdue: BTreeSet<(u64, Ticket)>,
+    /// The size classes, by the least size in each.
+    classes: BTreeMap<u64, BTreeMap<Ticket, RatioTerms>>,
+    /// All its requests, by when they are overdue.
+    by_overdue_at: BTreeSet<(u64, Ticket)>,
 }
 
+/// A request that is about to join the queue.
 pub struct Waiter {
     pub ticket: Ticket,
     pub eligible: BackendSet,
-    pub since: Duration,
+    pub arrived_at: Duration,
     pub bytes: u64,
-    /// Its fewest uncached tokens on any target.
+    /// The request's fewest uncached tokens on any target.
     pub tokens: u64,
-    /// The prefill that its targets have before them.
+    /// The tokens that its targets have yet to prefill.
     pub pending: u64,
 }
 
@@ -78,49 +85,49 @@ impl Queue {
         self.bytes
     }
 
+    /// Returns the request that has waited longest, and when it arrived.
     pub fn oldest(&self) -> Option<(Ticket, Duration)> {
-        self.entries.first_key_value().map(|(&ticket, entry)| (ticket, entry.since))
+        self.entries.first_key_value().map(|(&ticket, entry)| (ticket, entry.arrived_at))
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = &BackendSet> {
         self.lanes.keys()
     }
 
-    pub fn push(
-        &mut self,
-        Waiter { ticket, eligible, since, bytes, tokens, pending }: Waiter,
-        order: QueueOrder,
-    ) {
+    pub fn push(&mut self, waiter: Waiter, order: QueueOrder) {
+        let Waiter { ticket, eligible, arrived_at, bytes, tokens, pending } = waiter;
         let lane = self.lanes.entry(eligible.clone()).or_default();
-        let overdue = lane.clock + pending + PATIENCE * (lane.tokens + tokens);
-        let standing = Standing { came: lane.clock, size: size(tokens, order) };
-        let entry = Entry { eligible, since, bytes, tokens, standing, overdue };
+        let overdue_at = lane.clock + pending + OVERDUE_FACTOR * (lane.tokens + tokens);
+        let terms = RatioTerms { arrival_clock: lane.clock, size: ranking_size(tokens, order) };
+        let entry = QueueEntry { eligible, arrived_at, bytes, tokens, terms, overdue_at };
         lane.add(ticket, &entry);
         self.bytes += bytes;
         self.entries.insert(ticket, entry);
     }
 
-    /// Moves it to another lane, with the time that it has waited.
+    /// Moves a request to another lane, with credit for the time that it has waited.
     pub fn transfer(&mut self, ticket: Ticket, eligible: BackendSet) {
-        let Some(then) = self.entries.get(&ticket).map(|entry| self.lanes[&entry.eligible].clock) else {
-            return;
-        };
+        let Some(entry) = self.entries.get(&ticket) else { return };
+        let old_clock = self.lanes[&entry.eligible].clock;
         let Some(mut entry) = self.take(ticket) else { return };
-        let lane =
-            self.lanes.entry(eligible.clone()).or_insert_with(|| Lane { clock: then, ..Lane::default() });
-        entry.standing.came = lane.clock.saturating_sub(then - entry.standing.came);
-        (entry.eligible, entry.overdue) = (eligible, (entry.overdue + lane.clock).saturating_sub(then));
+        let lane = self
+            .lanes
+            .entry(eligible.clone())
+            .or_insert_with(|| Lane { clock: old_clock, ..Lane::default() });
+        entry.terms.arrival_clock = lane.clock.saturating_sub(old_clock - entry.terms.arrival_clock);
+        entry.overdue_at = (entry.overdue_at + lane.clock).saturating_sub(old_clock);
+        entry.eligible = eligible;
         lane.add(ticket, &entry);
         self.bytes += entry.bytes;
         self.entries.insert(ticket, entry);
     }
 
-    /// Returns whether it waited.
+    /// Removes a request, and returns whether it was in the queue.
     pub fn remove(&mut self, ticket: Ticket) -> bool {
         self.take(ticket).is_some()
     }
 
-    fn take(&mut self, ticket: Ticket) -> Option<Entry> {
+    fn take(&mut self, ticket: Ticket) -> Option<QueueEntry> {
         let entry = self.entries.remove(&ticket)?;
         self.bytes -= entry.bytes;
         if let btree_map::Entry::Occupied(mut lane) = self.lanes.entry(entry.eligible.clone()) {
@@ -132,91 +139,112 @@ impl Queue {
         Some(entry)
     }
 
-    /// The caches, or the order, have changed since it came.
+    /// Updates a request's uncached tokens and its size, after the caches or the order have changed.
     pub fn resize(&mut self, ticket: Ticket, tokens: u64, order: QueueOrder) {
-        let new = (tokens, size(tokens, order));
-        if let Some(entry) =
-            self.entries.get_mut(&ticket).filter(|entry| (entry.tokens, entry.standing.size) != new)
-            && let Some(lane) = self.lanes.get_mut(&entry.eligible)
-        {
-            lane.remove(ticket, entry);
-            (entry.tokens, entry.standing.size) = new;
-            lane.add(ticket, entry);
+        let Some(entry) = self.entries.get_mut(&ticket) else { return };
+        let size = ranking_size(tokens, order);
+        if entry.tokens == tokens && entry.terms.size == size {
+            return;
         }
+        let Some(lane) = self.lanes.get_mut(&entry.eligible) else { return };
+        lane.remove(ticket, entry);
+        entry.tokens = tokens;
+        entry.terms.size = size;
+        lane.add(ticket, entry);
     }
 
     pub fn reorder(&mut self, order: QueueOrder) {
-        for (ticket, tokens) in
-            Vec::from_iter(self.entries.iter().map(|(&ticket, entry)| (ticket, entry.tokens)))
-        {
+        let waiting: Vec<_> = self.entries.iter().map(|(&ticket, entry)| (ticket, entry.tokens)).collect();
+        for (ticket, tokens) in waiting {
             self.resize(ticket, tokens, order);
         }
     }
 
-    /// Goes round all that wait, one each call.
-    pub fn next_in_turn(&mut self) -> Option<Ticket> {
-        let after = self.entries.range((self.last_in_turn.map_or(Unbounded, Excluded), Unbounded)).next();
-        self.last_in_turn = after.or(self.entries.first_key_value()).map(|(&ticket, _)| ticket);
-        self.last_in_turn
+    /// Returns each waiting request in turn, one for each call.
+    pub fn next_round_robin(&mut self) -> Option<Ticket> {
+        let next = self.tickets_from_cursor().next().copied();
+        self.cursor = next;
+        next
     }
 
-    pub fn progress(&mut self, backend: BackendId, tokens: u64) {
-        let lanes = self.lanes.iter_mut().filter(|(eligible, _)| tokens > 0 && eligible.contains(&backend));
-        lanes.for_each(|(_, lane)| lane.clock += tokens);
+    fn tickets_from_cursor(&self) -> impl Iterator<Item = &Ticket> {
+        let later = self.entries.range((self.cursor.map_or(Unbounded, Excluded), Unbounded));
+        later.chain(&self.entries).map(|(ticket, _)| ticket)
+    }
+
+    /// Advances the clock of every lane that includes `backend` by the `tokens` that it has prefilled.
+    pub fn advance_clocks(&mut self, backend: BackendId, tokens: u64) {
+        if tokens == 0 {
+            return;
+        }
+        for (eligible, lane) in &mut self.lanes {
+            if eligible.contains(&backend) {
+                lane.clock += tokens;
+            }
+        }
     }
 
     pub fn is_overdue(&self, ticket: Ticket) -> bool {
-        self.entries.get(&ticket).is_some_and(|entry| entry.overdue < self.lanes[&entry.eligible].clock)
+        self.entries.get(&ticket).is_some_and(|entry| entry.overdue_at < self.lanes[&entry.eligible].clock)
     }
 
+    /// Returns whether any waiting request could go to `backend`.
     pub fn is_waiting_for(&self, backend: BackendId) -> bool {
         self.lanes().any(|eligible| eligible.contains(&backend))
     }
 
-    pub fn all_in(&self, eligible: &BackendSet) -> impl Iterator<Item = Ticket> {
-        self.lanes[eligible].overdue.iter().map(|&(_, ticket)| ticket)
+    /// Returns the requests of one of the [lanes](Self::lanes).
+    pub fn tickets_in(&self, lane: &BackendSet) -> impl Iterator<Item = Ticket> {
+        self.lanes[lane].by_overdue_at.iter().map(|&(_, ticket)| ticket)
     }
 
-    /// A few from anywhere in the order: each lane's with the least to gain from any cache, the newest, and the
-    /// next `count` in turn.
+    /// Returns a few requests from anywhere in the order: each lane's largest, which gains least from any cache,
+    /// the newest of all, and the next `count` in round-robin order.
     pub fn sample<'q>(&'q self, lanes: &'q [BackendSet], count: usize) -> impl Iterator<Item = Ticket> {
         let largest = |eligible| self.lanes.get(eligible)?.classes.values().next_back()?.keys().next();
-        let in_turn = self.entries.range((self.last_in_turn.map_or(Unbounded, Excluded), Unbounded));
-        let in_turn = in_turn.chain(&self.entries).take(count).map(|(ticket, _)| ticket);
-        lanes.iter().filter_map(largest).chain(self.entries.keys().next_back()).chain(in_turn).copied()
+        let newest = self.entries.keys().next_back();
+        lanes.iter().filter_map(largest).chain(newest).chain(self.tickets_from_cursor().take(count)).copied()
     }
 
-    /// The requests of these lanes, in the order in which they should leave.
+    /// Returns the requests of these lanes in the order in which they should leave: the overdue ones, and
+    /// then the rest by ratio.
     pub fn ranking<'q>(&'q self, lanes: &'q [BackendSet]) -> impl Iterator<Item = Ticket> {
-        let lanes = || lanes.iter().filter_map(|eligible| Some((self.lanes.get(eligible)?, eligible.len())));
-        let mut overdue: Vec<_> = lanes()
-            .map(|(lane, _)| lane.overdue.iter().take_while(move |(due, _)| *due < lane.clock).peekable())
-            .collect();
-        let overdue = std::iter::from_fn(move || {
-            let oldest = overdue.iter_mut().filter_map(|lane| Some((lane.peek()?.1, lane)));
-            oldest.min_by_key(|(ticket, _)| *ticket)?.1.next().map(|&(_, ticket)| ticket)
-        });
-        let mut ranking = Ranking::default();
-        for (lane, backends) in lanes() {
-            for (&least, members) in &lane.classes {
-                ranking.open(Class { clock: lane.clock, backends, least, rest: members.iter(), next: None });
+        let mut overdue_by_lane = Vec::new();
+        let mut by_ratio = RatioMerge::default();
+        for eligible in lanes {
+            let Some(lane) = self.lanes.get(eligible) else { continue };
+            let overdue = lane.by_overdue_at.iter().take_while(move |(at, _)| *at < lane.clock);
+            overdue_by_lane.push(overdue.map(|&(_, ticket)| ticket).peekable());
+            for (&least_size, members) in &lane.classes {
+                by_ratio.add(ClassCursor {
+                    clock: lane.clock,
+                    backends: eligible.len(),
+                    least_size,
+                    head: None,
+                    rest: members.iter(),
+                });
             }
         }
-        overdue.chain(ranking.filter(|&ticket| !self.is_overdue(ticket)))
+        let overdue = std::iter::from_fn(move || {
+            let heads = overdue_by_lane.iter_mut().filter_map(|lane| Some((*lane.peek()?, lane)));
+            let (_, lane_with_oldest) = heads.min_by_key(|(ticket, _)| *ticket)?;
+            lane_with_oldest.next()
+        });
+        overdue.chain(by_ratio.filter(|&ticket| !self.is_overdue(ticket)))
     }
 }
 
 impl Lane {
-    fn add(&mut self, ticket: Ticket, entry: &Entry) {
+    fn add(&mut self, ticket: Ticket, entry: &QueueEntry) {
         self.tokens += entry.tokens;
-        self.classes.entry(class(entry.standing.size)).or_default().insert(ticket, entry.standing);
-        self.overdue.insert((entry.overdue, ticket));
+        self.classes.entry(size_class(entry.terms.size)).or_default().insert(ticket, entry.terms);
+        self.by_overdue_at.insert((entry.overdue_at, ticket));
     }
 
-    fn remove(&mut self, ticket: Ticket, entry: &Entry) {
+    fn remove(&mut self, ticket: Ticket, entry: &QueueEntry) {
         self.tokens -= entry.tokens;
-        self.overdue.remove(&(entry.overdue, ticket));
-        if let btree_map::Entry::Occupied(mut class) = self.classes.entry(class(entry.standing.size)) {
+        self.by_overdue_at.remove(&(entry.overdue_at, ticket));
+        if let btree_map::Entry::Occupied(mut class) = self.classes.entry(size_class(entry.terms.size)) {
             class.get_mut().remove(&ticket);
             if class.get().is_empty() {
                 class.remove();
@@ -225,70 +253,81 @@ impl Lane {
     }
 }
 
-/// With one size for all, HRRN is first-come.
-fn size(tokens: u64, order: QueueOrder) -> u64 {
+/// Returns the size by which a request is ranked. With one size for all, HRRN is first come, first served.
+fn ranking_size(tokens: u64, order: QueueOrder) -> u64 {
     if order == QueueOrder::Hrrn { tokens } else { 1 }
 }
 
-fn class(size: u64) -> u64 {
-    let dropped = (u64::BITS - size.leading_zeros()).saturating_sub(CLASS_BITS);
-    size >> dropped << dropped
+/// Returns the least size in the class of `size`.
+fn size_class(size: u64) -> u64 {
+    let dropped_bits = (u64::BITS - size.leading_zeros()).saturating_sub(CLASS_BITS);
+    size >> dropped_bits << dropped_bits
 }
 
-/// Merges the classes by ratio. The heap holds requests, and for each class a bound on those it has yet to give.
+/// A lazy merge of size classes, which yields their requests by falling ratio.
+///
+/// The heap holds requests with their exact ratios, and for each class an upper bound on the ratios of
+/// the requests that it has yet to give. A request is yielded once no bound is above it.
 #[derive(Default)]
-struct Ranking<'q> {
-    classes: Vec<Class<'q>>,
-    /// The bits of a ratio, which sort as it does; then the class, for a bound.
+struct RatioMerge<'q> {
+    classes: Vec<ClassCursor<'q>>,
+    /// Each item has the bits of a ratio, which sort as the ratio does, a ticket, and the position of a class if
+    /// it is that class's bound.
     heap: BinaryHeap<(u64, Reverse<Ticket>, Option<usize>)>,
 }
 
-struct Class<'q> {
+/// A position in one size class, which is read from its oldest request on.
+struct ClassCursor<'q> {
+    /// The clock of the class's lane.
     clock: u64,
+    /// The number of that lane's backends.
     backends: usize,
-    least: u64,
-    next: Option<Standing>,
-    rest: btree_map::Iter<'q, Ticket, Standing>,
+    least_size: u64,
+    /// The request that the class's bound in the heap was made from.
+    head: Option<RatioTerms>,
+    rest: btree_map::Iter<'q, Ticket, RatioTerms>,
 }
 
-impl<'q> Ranking<'q> {
-    fn open(&mut self, class: Class<'q>) {
+impl<'q> RatioMerge<'q> {
+    fn add(&mut self, class: ClassCursor<'q>) {
         self.classes.push(class);
-        self.bound(self.classes.len() - 1);
+        self.push_next_bound(self.classes.len() - 1);
     }
 
-    fn bound(&mut self, at: usize) {
-        let class = &mut self.classes[at];
-        if let Some((&ticket, &standing)) = class.rest.next() {
-            class.next = Some(standing);
-            self.heap.push((
-                class.ratio(Standing { size: class.least, ..standing }),
-                Reverse(ticket),
-                Some(at),
-            ));
+    fn push_next_bound(&mut self, position: usize) {
+        let class = &mut self.classes[position];
+        if let Some((&ticket, &terms)) = class.rest.next() {
+            class.head = Some(terms);
+            let bound = class.ratio_bits(RatioTerms { size: class.least_size, ..terms });
+            self.heap.push((bound, Reverse(ticket), Some(position)));
         }
     }
 }
 
-impl Iterator for Ranking<'_> {
+impl Iterator for RatioMerge<'_> {
     type Item = Ticket;
 
     fn next(&mut self) -> Option<Ticket> {
         loop {
-            let (_, ticket, bound) = self.heap.pop()?;
-            let Some(at) = bound else { return Some(ticket.0) };
-            let class = &self.classes[at];
-            self.heap.extend(class.next.map(|standing| (class.ratio(standing), ticket, None)));
-            self.bound(at);
+            let (_, Reverse(ticket), bound_of) = self.heap.pop()?;
+            let Some(position) = bound_of else { return Some(ticket) };
+            let class = &self.classes[position];
+            if let Some(head) = class.head {
+                self.heap.push((class.ratio_bits(head), Reverse(ticket), None));
+            }
+            self.push_next_bound(position);
         }
     }
 }
 
-impl Class<'_> {
-    /// For each backend, so that lanes compare.
-    fn ratio(&self, Standing { came, size }: Standing) -> u64 {
-        let ratio = (self.clock - came) as f64 / (size as f64 * self.backends as f64);
-        if size == 0 { f64::INFINITY } else { ratio }.to_bits()
+impl ClassCursor<'_> {
+    /// Returns the bits of a request's ratio. It is divided by the number of backends, so that lanes compare.
+    fn ratio_bits(&self, terms: RatioTerms) -> u64 {
+        if terms.size == 0 {
+            return f64::INFINITY.to_bits();
+        }
+        let waited = (self.clock - terms.arrival_clock) as f64;
+        (waited / (terms.size as f64 * self.backends as f64)).to_bits()
     }
 }
 
@@ -299,14 +338,16 @@ mod tests {
     #[test]
     fn the_order_of_ten_thousand_is_that_of_a_full_sort() {
         let eligible: BackendSet = [BackendId::of("a")].into();
-        let (mut queue, mut all, mut clock) = (Queue::default(), Vec::new(), 0);
+        let mut queue = Queue::default();
+        let mut all = Vec::new();
+        let mut clock = 0;
         let mut random = fastrand::Rng::with_seed(7);
         for ticket in (0..10_000).map(Ticket) {
             let tokens = random.u64(..200_000) >> random.u32(..12);
             let waiter = Waiter {
                 ticket,
                 eligible: eligible.clone(),
-                since: Duration::ZERO,
+                arrived_at: Duration::ZERO,
                 bytes: 1,
                 tokens,
                 pending: 1 << 40,
@@ -314,7 +355,7 @@ mod tests {
             queue.push(waiter, QueueOrder::Hrrn);
             all.push((ticket, clock, tokens));
             let done = random.u64(..4).saturating_sub(2) * random.u64(..9000);
-            queue.progress(eligible[0], done);
+            queue.advance_clocks(eligible[0], done);
             clock += done;
         }
         let ratio = |&(_, came, tokens): &(Ticket, u64, u64)| match tokens {

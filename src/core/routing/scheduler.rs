@@ -1,5 +1,4 @@
-//! Takes events in, and gives decisions out. Choosing a target, counting its load and noting the
-//! prefix are one step, so that a burst does not all see one idle backend.
+//! The state machine that queues requests and places them on backends.
 
 mod backends;
 mod events;
@@ -13,84 +12,146 @@ use std::time::Duration;
 use foldhash::HashMap;
 use lru::LruCache;
 
+use super::density::TokenDensity;
 use super::prefix_index::PrefixIndex;
 use super::queue::Queue;
-use super::shared::SharedPrefixes;
+use super::shared_prefixes::SharedPrefixes;
 use super::targets::{TargetId, Targets};
 use super::{BackendId, Fingerprint, RouteReason, SchedulerOptions, Ticket};
 
+/// The most models whose token density is remembered. The least recently used is dropped.
 const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
+/// Queues requests, and places each on the backend where its prompt is cached and the load is light.
+///
+/// The scheduler performs no I/O and reads no clock. The caller reports events to it, and carries out
+/// the [`SchedulerAction`]s that it returns. Choosing a target, counting the load and indexing the prompt are
+/// one step, so the requests of a burst do not all see the same idle backend.
+///
+/// It has four kinds of method:
+///
+/// - **Configuration** describes the fleet and the options: [`set_options`](Self::set_options),
+///   [`set_backends`](Self::set_backends), [`set_up`](Self::set_up),
+///   [`set_degraded`](Self::set_degraded), [`observed`](Self::observed), [`widen`](Self::widen),
+///   [`set_peers_unsynced`](Self::set_peers_unsynced),
+///   [`set_waiting_elsewhere`](Self::set_waiting_elsewhere),
+///   [`take_prefix_indexes`](Self::take_prefix_indexes) and
+///   [`restore_prefix_indexes`](Self::restore_prefix_indexes). A backend must be named in
+///   `set_backends` first. Calls about any other backend do nothing.
+/// - **Events** report what happened to a request or in an engine: [`arrive`](Self::arrive),
+///   [`adopt`](Self::adopt), [`first_token`](Self::first_token), [`finish`](Self::finish) and
+///   [`report_load`](Self::report_load).
+/// - **Polling** returns what to do, and when to ask again: [`poll`](Self::poll) and
+///   [`deadline`](Self::deadline).
+/// - **Queries** change nothing: [`waiting`](Self::waiting) and [`pending`](Self::pending).
+///
+/// # Calling order
+///
+/// After each configuration call or event, and when the deadline has passed:
+///
+/// 1. Call `poll` until it returns `None`, and carry out each action.
+/// 2. Read `deadline`, and set a timer for it in place of the previous one.
+///
+/// Every `now` is the time since one fixed instant, and must never decrease.
+///
+/// # The life of a request
+///
+/// `arrive` returns a [`Ticket`]. `poll` then yields exactly one `Send` or `Shed` for that ticket, at
+/// once or after a wait, unless the request is finished while it waits. That is how a waiting request is
+/// cancelled. A retry is a new arrival.
+///
+/// | Action | What the caller must do |
+/// |---|---|
+/// | [`Send`](SchedulerAction::Send) | Send the request. Call `first_token` when a stream yields output, and not for an error event. Call `finish` however the request ends: until then it counts as load, and its blocks stay pinned. |
+/// | [`Shed`](SchedulerAction::Shed) | Refuse the request. The scheduler has already forgotten the ticket. |
+/// | [`ReadLoad`](SchedulerAction::ReadLoad) | Read the engine's count of waiting requests, and call `report_load`, with an empty list if that fails. The backend is not asked again until then. |
+///
+/// A ticket from `adopt` gets no action, and is treated as one that has been sent. `first_token` and
+/// `finish` do nothing for a ticket that has ended, and are safe after its backend has been removed.
 pub struct Scheduler {
     options: SchedulerOptions,
     targets: Targets,
     queue: Queue,
-    requests: HashMap<Ticket, Request>,
-    decisions: VecDeque<SchedulerAction>,
-    shared: SharedPrefixes,
-    /// The tokens and the bytes of each model's recent prompts.
-    densities: LruCache<u64, (f64, f64)>,
-    /// Something has happened that may let a request leave the queue.
-    stirred: bool,
+    /// Every open request, whether it waits or has been sent.
+    requests: HashMap<Ticket, OpenRequest>,
+    /// The actions that `poll` has yet to return.
+    actions: VecDeque<SchedulerAction>,
+    shared_prefixes: SharedPrefixes,
+    /// The tokens to the byte of each model's recent prompts.
+    densities: LruCache<u64, TokenDensity>,
+    /// Whether something has happened that may let a request leave the queue.
+    dirty: bool,
     peers_unsynced: bool,
     /// The requests that wait in other schedulers, and their bytes.
     waiting_elsewhere: (usize, u64),
     /// The latest time that the caller has given.
     now: Duration,
-    /// These only count up.
-    arrivals: u64,
-    placements: u64,
+    arrival_count: u64,
+    placement_count: u64,
+    /// The number of the current pass over the queue. Reservations of earlier passes no longer count.
     pass: u64,
 }
 
+/// What the scheduler needs to know of a new request.
 pub struct Arrival {
     pub prompt: Arc<Fingerprint>,
-    /// The backends that may take it.
+    /// The backends that may take the request.
     pub eligible: Arc<[BackendId]>,
-    /// It has a reason to go to just these, and not to others like them.
+    /// Whether it must go to exactly these backends, so that [`Scheduler::widen`] adds no other.
     pub is_pinned: bool,
-    /// Any number that stands for its tokenizer.
+    /// Any number that identifies the model's tokenizer.
     pub model: u64,
+    /// Whether the reply is streamed, and so shows when its prefill ends.
     pub streams: bool,
-    /// A hash of its session's name.
+    /// A hash of the session's name.
     pub session: Option<u64>,
-    /// The memory that it holds while it waits.
+    /// The memory that the request holds while it waits.
     pub bytes: u64,
 }
 
+/// Something that the caller must do. [`Scheduler`] says how each is answered.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SchedulerAction {
-    /// Answer with [`Scheduler::finish`].
+    /// Send the request, and answer with [`Scheduler::finish`].
     Send(Ticket, Placement),
+    /// Refuse the request.
     Shed(Ticket, ShedReason),
-    /// Answer with [`Scheduler::report_load`].
+    /// Read the engine's count of waiting requests, and answer with [`Scheduler::report_load`].
     ReadLoad(BackendId),
 }
 
+/// Why a request leaves the scheduler without a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ShedReason {
+    /// The request had to wait, and the queue was at `max_requests` or `max_bytes`.
     Full,
+    /// The request has waited for `max_wait`.
     Expired,
-    /// None of its backends is up.
+    /// None of the request's backends is up.
     NoHealthyBackend,
 }
 
+/// Where a request goes, and why.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Placement {
     pub backend: BackendId,
-    /// For a backend with several data-parallel ranks.
+    /// The data-parallel rank, if the backend has several.
     pub rank: Option<u16>,
     pub reason: RouteReason,
+    /// The time that the request spent in the queue.
     pub waited: Duration,
+    /// The share of the prompt that the target is believed to hold.
     cached_share: f64,
+    /// The estimated length of the prompt.
     tokens: u64,
 }
 
+/// How a request ended, as far as the engine's cache is concerned.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RequestEnd {
-    /// The engine is not known to have read the prompt.
+    /// The engine is not known to have prefilled the prompt.
     Unserved,
-    /// With what it said of the prompt's tokens.
+    /// The engine prefilled the prompt. The fields are its counts of prompt and cached tokens, if it gave them.
     Served { prompt: Option<u64>, cached: Option<u64> },
 }
 
@@ -100,70 +161,76 @@ pub struct BackendCache {
     indexes: Vec<PrefixIndex>,
 }
 
-struct Request {
+struct OpenRequest {
     arrival: Arrival,
-    since: Duration,
+    arrived_at: Duration,
     tokens_per_byte: f64,
-    /// This many of its blocks are shared by many.
-    shared: usize,
-    sent: Option<Sent>,
+    /// How many of the prompt's leading blocks are a prefix that many conversations share.
+    shared_depth: usize,
+    /// Where the request went. It is `None` while the request waits.
+    sent: Option<Assignment>,
 }
 
 #[derive(Clone, Copy)]
-struct Sent {
+struct Assignment {
     target: TargetId,
-    serial: u64,
+    /// The target's generation when the request was sent.
+    generation: u64,
     placement: Placement,
 }
 
 impl Scheduler {
+    /// Returns a scheduler without backends.
     pub fn new(options: SchedulerOptions) -> Self {
         Self {
             options,
             targets: Targets::new(),
             queue: Queue::default(),
             requests: HashMap::default(),
-            decisions: VecDeque::new(),
-            shared: SharedPrefixes::default(),
+            actions: VecDeque::new(),
+            shared_prefixes: SharedPrefixes::default(),
             densities: LruCache::sparse(MAX_MODELS),
-            stirred: false,
+            dirty: false,
             peers_unsynced: false,
             waiting_elsewhere: (0, 0),
             now: Duration::ZERO,
-            arrivals: 0,
-            placements: 0,
+            arrival_count: 0,
+            placement_count: 0,
             pass: 1,
         }
     }
 
-    /// Call it after each event until it has no more, and at the [deadline](Self::deadline).
+    /// Returns the next action. Call it until it returns `None` after each change, and at the
+    /// [deadline](Self::deadline).
     pub fn poll(&mut self, now: Duration) -> Option<SchedulerAction> {
-        if self.decisions.is_empty() {
-            self.catch_up(now);
+        if self.actions.is_empty() {
+            self.fire_timers(now);
             self.release(now);
         }
-        self.decisions.pop_front()
+        self.actions.pop_front()
     }
 
-    /// While nothing waits, all can wait for the next event.
+    /// Returns when to poll next. It is `None` while no request waits, because timers can then wait for
+    /// the next event.
     pub fn deadline(&self) -> Option<Duration> {
-        let expiry = self.queue.oldest()?.1.saturating_add(self.options.max_wait);
+        let (_, oldest_arrival) = self.queue.oldest()?;
+        let expiry = oldest_arrival.saturating_add(self.options.max_wait);
         Some(self.targets.next_timer().map_or(expiry, |(timer, _)| timer.min(expiry)))
     }
 
-    /// The requests in the queue, and their bytes.
+    /// Returns the number of requests in this scheduler's queue, and their bytes.
     pub fn waiting(&self) -> (usize, u64) {
         (self.queue.len(), self.queue.bytes())
     }
 
-    /// The prefill that we take this backend to have before it.
+    /// Returns the estimated tokens that the backend has yet to prefill.
     pub fn pending(&self, backend: BackendId) -> u64 {
-        self.targets.among(&[backend]).map(|target| target.load.pending()).sum()
+        self.targets.available(&[backend]).map(|target| target.load.pending()).sum()
     }
 }
 
-impl Request {
-    /// Its tokens after the first `depth` blocks.
+impl OpenRequest {
+    /// Returns the estimated tokens of the prompt after its first `depth` blocks.
     fn tokens_after(&self, depth: usize) -> u64 {
         let prompt = &self.arrival.prompt;
         ((prompt.bytes(prompt.blocks.len()) - prompt.bytes(depth)) as f64 * self.tokens_per_byte) as u64
@@ -171,7 +238,7 @@ impl Request {
 }
 
 impl Placement {
-    /// The tokens that we expect to be cached, scaled to the prompt's true length once that is known.
+    /// Returns the tokens that we expect to be cached, scaled to the prompt's true length if that is given.
     pub fn predicted(&self, prompt_tokens: Option<u64>) -> u64 {
         let tokens = prompt_tokens.unwrap_or(self.tokens);
         // Engines always compute the last token.

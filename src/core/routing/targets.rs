@@ -1,6 +1,7 @@
-//! What requests can be sent to. A target has a cache and a batch of its own: it is a backend, or
-//! one data-parallel rank of it.
+//! The targets that requests can be sent to. A target has a cache and a batch of its own: it is a
+//! backend, or one data-parallel rank of a backend.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -10,16 +11,16 @@ use pingora_ketama::{Bucket, Continuum};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::load::Load;
+use super::load::TargetLoad;
 use super::prefix_index::PrefixIndex;
 
 const MAX_RANKS: usize = 256;
-/// On ketama's ring, which goes round without end.
+/// The points that ketama gives each target. Its iterator never ends, so this bounds a walk round the ring.
 const POINTS_PER_TARGET: usize = 160;
-/// A backend that has come back takes this long to work up to its share.
-const RAMP: Duration = Duration::from_secs(10);
+/// A backend that has joined or come back takes this long to reach its full share of requests.
+const SLOW_START: Duration = Duration::from_secs(10);
 
-/// The same on every replica, and across reloads.
+/// A hash of a backend's name, which is the same on every replica and across reloads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BackendId(u64);
 
@@ -29,39 +30,50 @@ pub struct TargetId {
     pub rank: u16,
 }
 
+/// All of one scheduler's targets, by backend.
 pub struct Targets {
-    backends: HashMap<BackendId, Backend>,
-    /// Breaks ties alike on every replica. It is made when it is next needed.
-    ring: std::cell::OnceCell<Continuum>,
+    backends: HashMap<BackendId, BackendTargets>,
+    /// The consistent-hash ring, which breaks ties alike on every replica. It is built when first needed.
+    ring: OnceCell<Continuum>,
     /// When each backend next has something due.
     timers: BTreeSet<(Duration, BackendId)>,
-    made: u64,
+    /// How many targets have ever been created.
+    created: u64,
 }
 
-pub struct Backend {
+/// One backend's targets, and the state that they share.
+pub struct BackendTargets {
     pub ranks: Vec<Target>,
     up: bool,
-    /// It is up, but may have stopped.
-    pub doubted: bool,
-    /// When we last asked how many requests wait in it. A slow answer moves that later.
-    pub asked: Duration,
-    /// It has yet to answer.
-    pub asking: bool,
+    /// Whether the backend counts as up but may have stopped.
+    pub degraded: bool,
+    /// When we last asked for its count of waiting requests. A slow answer moves this later.
+    pub load_read_at: Duration,
+    /// Whether that question is still unanswered.
+    pub is_reading_load: bool,
+    /// The backend's entry in `Targets::timers`.
     timer: Option<Duration>,
 }
 
 pub struct Target {
     pub id: TargetId,
-    /// Tells it from an earlier target of its name, whose requests may still be open.
-    pub serial: u64,
+    /// Distinguishes this target from an earlier one with the same id, whose requests may still be open.
+    pub generation: u64,
     pub prefix_index: PrefixIndex,
-    pub load: Load,
-    /// The number of its last placement, and of the last with a shared prefix, so that targets take turns.
-    pub last_chosen: u64,
-    pub last_spread: u64,
-    /// Tokens of the requests that wait for it, counted in the pass of this number.
-    pub claimed: (u64, u64),
-    returned: Option<Duration>,
+    pub load: TargetLoad,
+    /// The number of the last placement here, by which targets take turns.
+    pub last_placement: u64,
+    /// The same, for placements of a shared prefix.
+    pub last_shared_placement: u64,
+    reservation: PassReservation,
+    slow_start_since: Option<Duration>,
+}
+
+/// The tokens of the requests that wait for one target, as counted in one pass over the queue.
+#[derive(Default)]
+struct PassReservation {
+    pass: u64,
+    tokens: u64,
 }
 
 impl BackendId {
@@ -71,38 +83,42 @@ impl BackendId {
 }
 
 impl TargetId {
-    /// The ring keys on socket addresses.
-    fn on_ring(self) -> SocketAddr {
+    /// Returns the id as a socket address, because the ring takes no other key.
+    fn ring_key(self) -> SocketAddr {
         SocketAddr::from((Ipv6Addr::from(u128::from(self.backend.0)), self.rank))
     }
 }
 
 impl Targets {
     pub fn new() -> Self {
-        Self { backends: HashMap::default(), ring: Default::default(), timers: BTreeSet::new(), made: 0 }
+        Self { backends: HashMap::default(), ring: OnceCell::new(), timers: BTreeSet::new(), created: 0 }
     }
 
-    /// Those that stay keep their load and their mirrors.
+    /// Replaces the set of backends. Those that stay keep their load and their prefix indexes.
     pub fn set_backends(&mut self, now: Duration, ids: &[BackendId]) {
-        let staying: BTreeSet<_> = ids.iter().collect();
-        if staying.len() == self.backends.len() && staying.iter().all(|id| self.backends.contains_key(id)) {
+        let wanted: BTreeSet<_> = ids.iter().collect();
+        if wanted.len() == self.backends.len() && wanted.iter().all(|id| self.backends.contains_key(id)) {
             return;
         }
-        self.backends.retain(|id, _| staying.contains(id));
-        self.timers.retain(|(_, id)| staying.contains(id));
+        self.backends.retain(|id, _| wanted.contains(id));
+        self.timers.retain(|(_, id)| wanted.contains(id));
         let joins_others = !self.backends.is_empty();
         for &id in ids {
-            let new = Backend {
+            if self.backends.contains_key(&id) {
+                continue;
+            }
+            let backend = BackendTargets {
                 ranks: Vec::new(),
                 up: true,
-                doubted: false,
-                asked: Duration::ZERO,
-                asking: false,
+                degraded: false,
+                load_read_at: Duration::ZERO,
+                is_reading_load: false,
                 timer: None,
             };
-            if self.backends.entry(id).or_insert(new).ranks.is_empty() {
-                self.set_ranks(id, 1);
-                self.set_returned(id, joins_others.then_some(now));
+            self.backends.insert(id, backend);
+            self.set_ranks(id, 1);
+            if joins_others {
+                self.begin_slow_start(now, id);
             }
         }
         self.ring.take();
@@ -110,74 +126,93 @@ impl Targets {
 
     pub fn set_ranks(&mut self, id: BackendId, ranks: usize) {
         let ranks = ranks.clamp(1, MAX_RANKS);
-        let Some(backend) = self.backends.get_mut(&id).filter(|backend| backend.ranks.len() != ranks) else {
+        let Some(backend) = self.backends.get_mut(&id) else { return };
+        if backend.ranks.len() == ranks {
             return;
-        };
-        let returned = backend.ranks.first().and_then(|first| first.returned);
+        }
+        let slow_start_since = backend.ranks.first().and_then(|first| first.slow_start_since);
         backend.ranks.truncate(ranks);
         for rank in backend.ranks.len()..ranks {
-            self.made += 1;
+            self.created += 1;
             backend.ranks.push(Target {
                 id: TargetId { backend: id, rank: rank as u16 },
-                serial: self.made,
+                generation: self.created,
                 prefix_index: PrefixIndex::new(),
-                load: Load::default(),
-                last_chosen: 0,
-                last_spread: 0,
-                claimed: (0, 0),
-                returned,
+                load: TargetLoad::default(),
+                last_placement: 0,
+                last_shared_placement: 0,
+                reservation: PassReservation::default(),
+                slow_start_since,
             });
         }
         self.ring.take();
     }
 
     pub fn set_up(&mut self, now: Duration, id: BackendId, up: bool) {
-        if self.backends.get_mut(&id).is_some_and(|backend| std::mem::replace(&mut backend.up, up) != up) {
-            self.set_returned(id, Some(now));
+        if let Some(backend) = self.backends.get_mut(&id)
+            && backend.up != up
+        {
+            backend.up = up;
+            self.begin_slow_start(now, id);
         }
     }
 
-    fn set_returned(&mut self, id: BackendId, returned: Option<Duration>) {
-        let targets = self.backends.get_mut(&id).into_iter().flat_map(|backend| &mut backend.ranks);
-        targets.for_each(|target| target.returned = returned);
+    fn begin_slow_start(&mut self, now: Duration, id: BackendId) {
+        for target in self.ranks_mut(id) {
+            target.slow_start_since = Some(now);
+        }
     }
 
-    /// The targets of those backends that are up. A doubted one counts only if all of them are.
-    pub fn among<'t>(&'t self, ids: &'t [BackendId]) -> impl Iterator<Item = &'t Target> {
+    /// Returns the targets of those backends in `ids` that are up. Degraded ones count only if all are degraded.
+    pub fn available<'t>(&'t self, ids: &'t [BackendId]) -> impl Iterator<Item = &'t Target> {
         let up = ids.iter().filter_map(|id| self.backends.get(id)).filter(|backend| backend.up);
-        let all_are_doubted = up.clone().all(|backend| backend.doubted);
-        up.filter(move |backend| all_are_doubted || !backend.doubted).flat_map(|backend| &backend.ranks)
+        let all_are_degraded = up.clone().all(|backend| backend.degraded);
+        up.filter(move |backend| all_are_degraded || !backend.degraded).flat_map(|backend| &backend.ranks)
     }
 
-    pub fn backend(&mut self, id: BackendId) -> Option<&mut Backend> {
+    pub fn backend(&mut self, id: BackendId) -> Option<&mut BackendTargets> {
         self.backends.get_mut(&id)
     }
 
-    pub fn get(&mut self, id: TargetId) -> Option<&mut Target> {
-        self.backend(id.backend)?.ranks.get_mut(usize::from(id.rank))
+    /// Returns a backend's targets. An unknown backend has none.
+    pub fn ranks_mut(&mut self, id: BackendId) -> &mut [Target] {
+        match self.backends.get_mut(&id) {
+            Some(backend) => &mut backend.ranks,
+            None => &mut [],
+        }
     }
 
-    /// The index of the one that comes first on the ring, from `key` on.
+    pub fn get(&mut self, id: TargetId) -> Option<&mut Target> {
+        self.ranks_mut(id.backend).get_mut(usize::from(id.rank))
+    }
+
+    /// Returns the position in `ids` of the target that comes first on the ring, from `key` on.
     pub fn first_on_ring(&self, ids: impl Iterator<Item = TargetId> + Clone, key: u64) -> usize {
         let ring = self.ring.get_or_init(|| {
-            let all = self.backends.values().flat_map(|backend| &backend.ranks);
-            let mut all: Vec<_> = all.map(|target| target.id.on_ring()).collect();
-            all.sort_unstable();
-            Continuum::new(&all.into_iter().map(|target| Bucket::new(target, 1)).collect::<Vec<_>>())
+            let targets = self.backends.values().flat_map(|backend| &backend.ranks);
+            let mut keys: Vec<_> = targets.map(|target| target.id.ring_key()).collect();
+            keys.sort_unstable();
+            Continuum::new(&keys.into_iter().map(|key| Bucket::new(key, 1)).collect::<Vec<_>>())
         });
-        let mut nodes = ring.node_iter(&key.to_le_bytes()).take(POINTS_PER_TARGET * self.made as usize);
-        nodes.find_map(|node| ids.clone().position(|id| id.on_ring() == *node)).unwrap_or(0)
+        let mut nodes = ring.node_iter(&key.to_le_bytes()).take(POINTS_PER_TARGET * self.created as usize);
+        nodes.find_map(|node| ids.clone().position(|id| id.ring_key() == *node)).unwrap_or(0)
     }
 
-    /// To be called after each change to the backend's load.
-    pub fn set_timer(&mut self, id: BackendId) {
+    /// Sets a backend's timer to the next thing that is due on it. It must follow each change to its load.
+    pub fn update_timer(&mut self, id: BackendId) {
         let Some(backend) = self.backends.get_mut(&id) else { return };
-        let timer = backend.ranks.iter().filter_map(|target| target.load.due()).chain(backend.ask_at()).min();
-        if backend.timer != timer {
-            backend.timer.map(|old| self.timers.remove(&(old, id)));
-            self.timers.extend(timer.map(|timer| (timer, id)));
-            backend.timer = timer;
+        let prefill_ends = backend.ranks.iter().filter_map(|target| target.load.presumed_prefill_end());
+        let timer = prefill_ends.chain(backend.next_load_read()).min();
+        if backend.timer == timer {
+            return;
         }
+        if let Some(old) = backend.timer {
+            self.timers.remove(&(old, id));
+        }
+        if let Some(new) = timer {
+            self.timers.insert((new, id));
+        }
+        backend.timer = timer;
     }
 
     pub fn next_timer(&self) -> Option<(Duration, BackendId)> {
@@ -185,25 +220,36 @@ impl Targets {
     }
 }
 
-impl Backend {
-    /// When to ask next how many requests wait in it.
-    pub fn ask_at(&self) -> Option<Duration> {
-        self.ranks.iter().filter_map(|target| target.load.ask_at(self.asked)).min().filter(|_| !self.asking)
+impl BackendTargets {
+    /// Returns when to ask the engine next for its count of waiting requests, if at all.
+    pub fn next_load_read(&self) -> Option<Duration> {
+        if self.is_reading_load {
+            return None;
+        }
+        self.ranks.iter().filter_map(|target| target.load.next_load_read(self.load_read_at)).min()
     }
 }
 
 impl Target {
-    /// From 1 when it has just come back, down to 0.
-    pub fn freshness(&self, now: Duration) -> f64 {
-        self.returned.map_or(0.0, |then| (then + RAMP).saturating_sub(now).div_duration_f64(RAMP))
+    /// Returns the share of its slow start that is left: 1 when the target has just come back, down to 0.
+    pub fn slow_start_left(&self, now: Duration) -> f64 {
+        match self.slow_start_since {
+            Some(since) => (since + SLOW_START).saturating_sub(now).div_duration_f64(SLOW_START),
+            None => 0.0,
+        }
     }
 
-    pub fn claimed_in(&self, pass: u64) -> u64 {
-        if self.claimed.0 == pass { self.claimed.1 } else { 0 }
+    /// Notes that a request of so many `tokens` waits for this target, until `pass` ends.
+    pub fn reserve(&mut self, pass: u64, tokens: u64) {
+        self.reservation = PassReservation { pass, tokens: self.reserved_in(pass) + tokens };
     }
 
-    /// Whether a request may go to it now, without overtaking one that waits for it.
+    pub fn reserved_in(&self, pass: u64) -> u64 {
+        if self.reservation.pass == pass { self.reservation.tokens } else { 0 }
+    }
+
+    /// Returns whether a request may go here now, without overtaking one that waits for this target.
     pub fn is_open_in(&self, pass: u64) -> bool {
-        self.load.is_open() && self.claimed_in(pass) == 0
+        self.load.is_open() && self.reserved_in(pass) == 0
     }
 }

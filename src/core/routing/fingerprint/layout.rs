@@ -6,44 +6,47 @@
 use xxhash_rust::xxh3::Xxh3;
 
 use super::BYTES_PER_TOKEN;
-use super::chain::Chain;
+use super::chain::ChainBuilder;
 use crate::core::wire::json::{Json, Kind, Member, Object};
 
-/// An image's bytes say nothing of its tokens.
+/// The length that an image, a clip or a file counts as, because its bytes say nothing of its tokens.
 const MEDIA_BYTES: u64 = 1024 * BYTES_PER_TOKEN;
-/// Deeper than any API nests its messages. What lies below is data.
+/// This is deeper than any API nests its messages. What lies below is laid out as plain JSON.
 const MAX_DEPTH: usize = 8;
 /// Claude Code opens its system prompt with this line, and changes the rest of it with each request.
 const BILLING_LINE: &[u8] = b"x-anthropic-billing-header";
 
+// The marks between strings.
 const OPEN: u8 = 0xFF;
 const CLOSE: u8 = 0xFE;
 const MEMBER: u8 = 0xFD;
 const DATA: u8 = 0xFC;
 const MEDIA: u8 = 0xFB;
 
+// A message's known members are written in the order of these slots, whatever their order in the body.
 const ROLE: usize = 0;
 const TYPE: usize = 1;
 const TEXT: usize = 6;
 const CONTENT: usize = 7;
 const FUNCTION: usize = 10;
-const PLACES: usize = 12;
+const SLOTS: usize = 12;
 
-/// What a member is to a template.
+/// How a chat template uses a member of a message.
 #[derive(Clone, Copy, PartialEq)]
-enum Use {
-    /// Text, or more parts, at this place in a message.
-    Words(usize),
-    /// Shown as JSON with its keys in the order given, as a tool's schema is.
+enum MemberUse {
+    /// The member holds text or more parts, and goes in this slot.
+    Slot(usize),
+    /// The member is shown as JSON with its keys in the order given, as a tool's schema is.
     Data,
     Media,
-    Unseen,
+    /// The member never reaches the prompt.
+    Skipped,
 }
 
-impl Use {
+impl MemberUse {
     #[inline(always)]
     fn of(name: &str) -> Self {
-        Self::Words(match name {
+        Self::Slot(match name {
             "role" => ROLE,
             "type" => TYPE,
             "name" => 2,
@@ -62,10 +65,10 @@ impl Use {
 
     fn of_rarer(name: &str) -> Self {
         match name {
-            // A marker that moves from turn to turn, and what clients copy from a reply into the next request.
-            "cache_control" => Self::Unseen,
-            "annotations" | "citations" | "logprobs" | "signature" | "status" | "index" => Self::Unseen,
-            "parsed" | "parsed_arguments" | "provider_specific_fields" => Self::Unseen,
+            // `cache_control` moves from turn to turn. Clients copy the others from a reply into the next request.
+            "cache_control" => Self::Skipped,
+            "annotations" | "citations" | "logprobs" | "signature" | "status" | "index" => Self::Skipped,
+            "parsed" | "parsed_arguments" | "provider_specific_fields" => Self::Skipped,
             "image" | "images" | "image_url" | "image_data" | "image_embeds" | "source" => Self::Media,
             "input_audio" | "audio_url" | "audio_data" | "audio_embeds" | "video_url" => Self::Media,
             "video_data" | "file" | "file_id" | "file_url" | "file_data" | "multimodal_data" => Self::Media,
@@ -75,17 +78,18 @@ impl Use {
     }
 }
 
-pub struct Layout {
-    pub chain: Chain,
+/// Writes the parts of a prompt into a chain.
+pub struct PromptLayout {
+    pub chain: ChainBuilder,
     in_system_prompt: bool,
 }
 
-impl Layout {
+impl PromptLayout {
     pub fn new() -> Self {
-        Self { chain: Chain::new(), in_system_prompt: false }
+        Self { chain: ChainBuilder::new(), in_system_prompt: false }
     }
 
-    /// Something that keeps caches apart.
+    /// Mixes in a member of the body that keeps caches apart.
     pub fn seed(&mut self, name: &str, value: Json) {
         if !is_empty(value) {
             self.chain.seed(name.as_bytes());
@@ -93,34 +97,34 @@ impl Layout {
         }
     }
 
-    /// A member of the body.
-    pub fn part(&mut self, name: &str, part: Json) {
+    /// Writes a member of the body that is part of the prompt.
+    pub fn write_part(&mut self, name: &str, part: Json) {
         if is_empty(part) {
             return;
         }
         self.chain.seed(name.as_bytes());
         self.in_system_prompt = matches!(name, "system" | "instructions");
-        if Use::of(name) == Use::Media {
-            return self.media(part);
+        if MemberUse::of(name) == MemberUse::Media {
+            return self.write_media(part);
         }
         if let Some(ids) = part.token_ids() {
-            return self.token_ids(ids);
+            return self.write_token_ids(ids);
         }
         if name == "input" && part.kind() == Kind::String {
-            return self.user_message(part);
+            return self.write_user_message(part);
         }
         if part.kind() != Kind::Array {
-            return self.words(part, 0);
+            return self.write_value(part, 0);
         }
         for item in part.items() {
             match name {
-                "tools" | "functions" => self.words(item, 0),
-                "documents" => self.data(item),
+                "tools" | "functions" => self.write_value(item, 0),
+                "documents" => self.write_data(item),
                 _ => {
-                    // A message, or one prompt of a batch.
+                    // The item is a message, or one prompt of a batch.
                     match item.token_ids() {
-                        Some(ids) => self.token_ids(ids),
-                        None => self.words(item, 0),
+                        Some(ids) => self.write_token_ids(ids),
+                        None => self.write_value(item, 0),
                     }
                     self.chain.end_message();
                 }
@@ -129,32 +133,36 @@ impl Layout {
     }
 
     #[inline(always)]
-    fn words(&mut self, json: Json, depth: usize) {
+    fn write_value(&mut self, json: Json, depth: usize) {
         match json.kind() {
-            Kind::String if self.in_system_prompt && may_be_billed(json) => self.unbilled(json),
+            Kind::String if self.in_system_prompt && may_have_billing_line(json) => {
+                self.write_without_billing_line(json)
+            }
             Kind::String => json.canonical(|bytes| self.chain.write(bytes)),
-            Kind::Object if depth < MAX_DEPTH => self.object(json, depth + 1),
-            Kind::Array if depth < MAX_DEPTH => self.list(json, depth + 1),
-            _ => self.data(json),
+            Kind::Object if depth < MAX_DEPTH => self.write_object(json, depth + 1),
+            Kind::Array if depth < MAX_DEPTH => self.write_list(json, depth + 1),
+            _ => self.write_data(json),
         }
     }
 
-    /// As the next turn will spell it, in a list.
-    fn user_message(&mut self, text: Json) {
+    /// Writes a bare `input` string as the user's message that the next turn will make of it.
+    fn write_user_message(&mut self, text: Json) {
         self.chain.write(&[OPEN, MEMBER, ROLE as u8]);
         self.chain.write(b"\"user\"");
         self.chain.write(&[MEMBER, CONTENT as u8]);
-        self.words(text, 0);
+        self.write_value(text, 0);
         self.chain.write(&[CLOSE]);
         self.chain.end_message();
     }
 
-    fn list(&mut self, list: Json, depth: usize) {
-        list.items().for_each(|item| self.words(item, depth));
+    fn write_list(&mut self, list: Json, depth: usize) {
+        for item in list.items() {
+            self.write_value(item, depth);
+        }
     }
 
-    /// A string without its billing line. Proxies join that line to the text that follows it.
-    fn unbilled(&mut self, text: Json) {
+    /// Writes a string without its billing line. Proxies join that line to the text that follows it.
+    fn write_without_billing_line(&mut self, text: Json) {
         let mut quoted = Vec::with_capacity(text.raw().len());
         text.canonical(|bytes| quoted.extend_from_slice(bytes));
         if !quoted[1..].starts_with(BILLING_LINE) {
@@ -165,88 +173,109 @@ impl Layout {
         }
     }
 
-    /// A message, one of its parts, a tool or a call.
-    fn object(&mut self, json: Json, depth: usize) {
-        let (mut places, mut filled, mut others) = ([json; PLACES], 0_u16, Vec::new());
+    /// Writes a message, one of its parts, a tool or a call.
+    fn write_object(&mut self, json: Json, depth: usize) {
+        let mut slots = [json; SLOTS];
+        // Each slot that holds a value has its bit set here.
+        let mut filled = 0_u16;
+        let mut others = Vec::new();
         for member in json.members() {
-            match Use::of(&member.name) {
-                Use::Words(place) => {
-                    let is_said = !(is_empty(member.value) || place == TYPE && is_implied(member.value));
-                    places[place] = member.value;
-                    filled = filled & !(1 << place) | u16::from(is_said) << place;
+            match MemberUse::of(&member.name) {
+                MemberUse::Slot(slot) => {
+                    let is_present = !(is_empty(member.value) || slot == TYPE && is_implied(member.value));
+                    slots[slot] = member.value;
+                    filled = filled & !(1 << slot) | u16::from(is_present) << slot;
                 }
-                Use::Unseen => {}
-                _ if others.len() == Object::MAX_MEMBERS => return self.data(json),
+                MemberUse::Skipped => {}
+                _ if others.len() == Object::MAX_MEMBERS => return self.write_data(json),
                 _ => others.push(member),
             }
         }
-        let role = (filled & 1 << ROLE != 0).then_some(places[ROLE]);
+        let role = (filled & 1 << ROLE != 0).then_some(slots[ROLE]);
         if !others.is_empty() {
-            settle(&mut others, role.is_some());
+            normalise_members(&mut others, role.is_some());
         }
-        if filled == 1 << TEXT && others.is_empty() && places[TEXT].kind() == Kind::String {
-            return self.words(places[TEXT], depth);
+        if filled == 1 << TEXT && others.is_empty() && slots[TEXT].kind() == Kind::String {
+            return self.write_value(slots[TEXT], depth);
         }
-        let around = self.in_system_prompt;
+        let was_in_system_prompt = self.in_system_prompt;
         self.in_system_prompt |= matches!(role.and_then(Json::str).as_deref(), Some("system" | "developer"));
         self.chain.write(&[OPEN]);
         while filled != 0 {
-            let place = filled.trailing_zeros() as usize;
+            let slot = filled.trailing_zeros() as usize;
             filled &= filled - 1;
-            self.chain.write(&[MEMBER, place as u8]);
-            match places[place] {
+            self.chain.write(&[MEMBER, slot as u8]);
+            match slots[slot] {
                 // A tool's result may be any object, whose keys mean nothing to us.
-                value if value.kind() == Kind::Object && place != FUNCTION => self.data(value),
-                value => self.words(value, depth),
+                value if value.kind() == Kind::Object && slot != FUNCTION => self.write_data(value),
+                value => self.write_value(value, depth),
             }
         }
-        others.iter().for_each(|member| self.other(member));
+        for member in &others {
+            self.write_other(member);
+        }
         self.chain.write(&[CLOSE]);
-        self.in_system_prompt = around;
+        self.in_system_prompt = was_in_system_prompt;
     }
 
-    fn other(&mut self, member: &Member) {
+    fn write_other(&mut self, member: &Member) {
         self.chain.write(&[MEMBER]);
         member.key.canonical(|bytes| self.chain.write(bytes));
-        if Use::of(&member.name) == Use::Media { self.media(member.value) } else { self.data(member.value) }
+        if MemberUse::of(&member.name) == MemberUse::Media {
+            self.write_media(member.value)
+        } else {
+            self.write_data(member.value)
+        }
     }
 
-    fn data(&mut self, json: Json) {
+    fn write_data(&mut self, json: Json) {
         self.chain.write(&[DATA]);
         json.canonical(|bytes| self.chain.write(bytes));
     }
 
-    fn media(&mut self, json: Json) {
+    fn write_media(&mut self, json: Json) {
         // Embeddings come as numbers, and are one thing.
         let is_list =
             json.items().next().is_some_and(|first| matches!(first.kind(), Kind::String | Kind::Object));
-        for item in json.items().take_while(|_| is_list).chain((!is_list).then_some(json)) {
-            self.chain.write(&[MEDIA]);
-            self.chain.write_digest(digest(item), MEDIA_BYTES);
+        if is_list {
+            for item in json.items() {
+                self.write_media_item(item);
+            }
+        } else {
+            self.write_media_item(json);
         }
     }
 
-    /// Each id weighs one token.
-    fn token_ids(&mut self, ids: impl Iterator<Item = u32>) {
+    fn write_media_item(&mut self, item: Json) {
+        self.chain.write(&[MEDIA]);
+        self.chain.write_digest(digest(item), MEDIA_BYTES);
+    }
+
+    /// Writes token ids so that each counts as one token.
+    fn write_token_ids(&mut self, ids: impl Iterator<Item = u32>) {
         const _: () = assert!(size_of::<u32>() as u64 == BYTES_PER_TOKEN);
         self.chain.seed(b"token ids");
-        ids.for_each(|id| self.chain.write(&id.to_le_bytes()));
+        for id in ids {
+            self.chain.write(&id.to_le_bytes());
+        }
     }
 }
 
-/// Puts members in one order, and keeps those that count: the last of each name, if it says something.
-fn settle(members: &mut Vec<Member>, in_message: bool) {
+/// Puts members in one order, and keeps those that count: the last of each name, if it is not empty.
+fn normalise_members(members: &mut Vec<Member>, in_message: bool) {
     members.reverse();
     members.sort_by(|a, b| a.name.cmp(&b.name));
     members.dedup_by(|a, b| a.name == b.name);
     members.retain(|member| !(is_empty(member.value) || in_message && member.name == "id"));
 }
 
-/// Whatever the order of its members, if it is an object.
+/// Returns a hash of a value. The order of an object's own members makes no difference.
 fn digest(json: Json) -> u64 {
     let of_values = |values: &[Json]| {
         let mut hasher = Xxh3::new();
-        values.iter().for_each(|value| value.canonical(|bytes| hasher.update(bytes)));
+        for value in values {
+            value.canonical(|bytes| hasher.update(bytes));
+        }
         hasher.digest()
     };
     match json.kind() {
@@ -266,14 +295,14 @@ fn is_empty(json: Json) -> bool {
     }
 }
 
-/// A `type` that the other members already give away.
+/// Returns whether this value of `type` follows from the other members.
 fn is_implied(kind: Json) -> bool {
     matches!(kind.str().as_deref(), Some("text" | "input_text" | "output_text" | "message" | "function"))
 }
 
-/// Whether a string starts with [`BILLING_LINE`], or could once its escapes are decoded.
+/// Returns whether a string starts with [`BILLING_LINE`], or could once its escapes are decoded.
 #[inline(always)]
-fn may_be_billed(text: Json) -> bool {
+fn may_have_billing_line(text: Json) -> bool {
     let differing = text.raw().bytes().skip(1).zip(BILLING_LINE.iter()).find(|(got, wanted)| got != *wanted);
     matches!(differing, None | Some((b'\\', _)))
 }

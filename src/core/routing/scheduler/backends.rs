@@ -1,18 +1,20 @@
-//! What the scheduler is told about its options and its backends.
+//! The scheduler's configuration methods: its options and its backends.
 
 use std::time::Duration;
 
-use super::super::queue::BackendSet;
-use super::{BackendCache, BackendId, Request, Scheduler, SchedulerOptions, Ticket};
+use super::{BackendCache, BackendId, OpenRequest, Scheduler, SchedulerOptions, Ticket};
 use crate::core::routing::prefix_index::PrefixIndex;
+use crate::core::routing::queue::BackendSet;
 
 impl Scheduler {
+    /// Replaces the options. Waiting requests follow the new order and the new `max_wait`.
     pub fn set_options(&mut self, options: SchedulerOptions) {
         self.queue.reorder(options.order);
-        (self.options, self.stirred) = (options, true);
+        self.options = options;
+        self.dirty = true;
     }
 
-    /// Other replicas send to these backends, and we do not hear of it.
+    /// Sets whether other replicas send to these backends without telling us.
     pub fn set_peers_unsynced(&mut self, peers_unsynced: bool) {
         self.peers_unsynced = peers_unsynced;
     }
@@ -23,52 +25,59 @@ impl Scheduler {
         self.waiting_elsewhere = (requests, bytes);
     }
 
-    /// Those that stay keep their load and their mirrors.
+    /// Replaces the set of backends. Those that stay keep their load and their prefix indexes, and new
+    /// ones start as up.
     pub fn set_backends(&mut self, now: Duration, ids: &[BackendId]) {
         self.targets.set_backends(now, ids);
-        self.stirred = true;
+        self.dirty = true;
     }
 
+    /// Sets whether a backend may be given requests. One that comes back up starts slowly.
     pub fn set_up(&mut self, now: Duration, id: BackendId, up: bool) {
         self.targets.set_up(now, id, up);
-        self.stirred = true;
+        self.dirty = true;
     }
 
-    /// Those that wait for one of its `equals` may go to the backend `new` too.
+    /// Makes the backend `new` eligible for the requests that wait for any of `equals`, unless they are pinned.
     pub fn widen(&mut self, new: BackendId, equals: &[BackendId]) {
-        let gains = |eligible: &&BackendSet| {
+        let gains_backend = |eligible: &&BackendSet| {
             !eligible.contains(&new) && eligible.iter().any(|id| equals.contains(id))
         };
-        for narrow in Vec::from_iter(self.queue.lanes().filter(gains).cloned()) {
+        for narrow in Vec::from_iter(self.queue.lanes().filter(gains_backend).cloned()) {
             let wide: BackendSet = narrow.iter().copied().chain([new]).collect();
-            for ticket in Vec::from_iter(self.queue.all_in(&narrow)) {
-                if let Some(request) =
-                    self.requests.get_mut(&ticket).filter(|request| !request.arrival.is_pinned)
+            for ticket in Vec::from_iter(self.queue.tickets_in(&narrow)) {
+                if let Some(request) = self.requests.get_mut(&ticket)
+                    && !request.arrival.is_pinned
                 {
                     request.arrival.eligible = wide.clone();
                     self.queue.transfer(ticket, wide.clone());
                 }
             }
         }
-        self.stirred = true;
+        self.dirty = true;
     }
 
-    /// Requests that wait go to a doubted backend only if they have no other.
-    pub fn set_degraded(&mut self, id: BackendId, doubted: bool) {
-        self.targets.backend(id).into_iter().for_each(|backend| backend.doubted = doubted);
-        self.stirred = true;
+    /// Sets whether a backend is degraded. A request goes to a degraded backend only if it has no other.
+    pub fn set_degraded(&mut self, id: BackendId, degraded: bool) {
+        if let Some(backend) = self.targets.backend(id) {
+            backend.degraded = degraded;
+        }
+        self.dirty = true;
     }
 
-    /// `tokens` is the size of the backend's prefix cache over all its ranks, if it says.
+    /// Records what an inspection of the backend found.
+    ///
+    /// `tokens` is the size of its prefix cache over all `ranks`, if it reports one. A backend that has
+    /// `restarted` is believed to have nothing cached.
     pub fn observed(&mut self, id: BackendId, ranks: usize, tokens: Option<u64>, restarted: bool) {
         self.targets.set_ranks(id, ranks);
-        for target in self.targets.backend(id).into_iter().flat_map(|backend| &mut backend.ranks) {
+        for target in self.targets.ranks_mut(id) {
             target.prefix_index.resize(tokens.map(|tokens| tokens / ranks.max(1) as u64));
             if restarted {
                 target.prefix_index.clear();
             }
         }
-        self.stirred = true;
+        self.dirty = true;
     }
 
     /// Takes out what is believed of a backend's cache, or returns `None` if the backend is not here.
@@ -87,7 +96,7 @@ impl Scheduler {
     pub fn restore_prefix_indexes(&mut self, backend: BackendId, mut cache: BackendCache) {
         self.targets.set_ranks(backend, cache.indexes.len());
         self.swap_prefix_indexes(backend, |rank, index| std::mem::replace(index, cache.indexes[rank].take()));
-        self.stirred = true;
+        self.dirty = true;
     }
 
     /// Calls `swap` to replace each rank's index, and moves the pins of open requests to the replacement.
@@ -98,12 +107,12 @@ impl Scheduler {
         mut swap: impl FnMut(usize, &mut PrefixIndex) -> PrefixIndex,
     ) -> Option<Vec<PrefixIndex>> {
         let targets = &mut self.targets.backend(backend)?.ranks;
-        let mut open: Vec<(Ticket, u64, &Request)> = Vec::new();
+        let mut open: Vec<(Ticket, u64, &OpenRequest)> = Vec::new();
         for (&ticket, request) in &self.requests {
             if let Some(sent) = request.sent
                 && sent.target.backend == backend
             {
-                open.push((ticket, sent.serial, request));
+                open.push((ticket, sent.generation, request));
             }
         }
         // The order of a hash map would make the order of eviction differ from run to run.
@@ -112,8 +121,8 @@ impl Scheduler {
         let mut old_indexes = Vec::with_capacity(targets.len());
         for (rank, target) in targets.iter_mut().enumerate() {
             let mut old = swap(rank, &mut target.prefix_index);
-            for &(_, serial, request) in &open {
-                if serial == target.serial {
+            for &(_, generation, request) in &open {
+                if generation == target.generation {
                     let prompt = &request.arrival.prompt;
                     old.confirm(prompt);
                     old.unpin(prompt, self.now);

@@ -1,150 +1,178 @@
-//! Letting requests go. A waiting request's target is chosen when it leaves, by the load and the
-//! caches as they are then.
+//! Takes requests out of the queue. A waiting request's target is chosen when it leaves, by the load
+//! and the caches as they are then.
 
 use std::time::Duration;
 
-use super::super::load::{SHORT, Work};
-use super::super::policy::{Choice, Moment, Survey};
-use super::super::queue::BackendSet;
-use super::{Placement, Scheduler, SchedulerAction, Sent, ShedReason, Ticket};
+use super::{Assignment, BackendId, Placement, Scheduler, SchedulerAction, ShedReason, Ticket};
 use crate::core::routing::QueueOrder;
+use crate::core::routing::load::{NewRequest, SHORT_PREFILL, Sender};
+use crate::core::routing::policy::{Candidates, ScoringContext, Selection};
 
-/// A pass follows the order until it has left so many waiting, and then tries only a sample of the rest.
+/// Once a pass has left this many requests waiting, it tries only a sample of the rest.
 const MAX_HELD: usize = 64;
-/// So many are measured anew against the caches after each event.
-const REFRESHED: usize = 2;
+/// How many waiting requests are compared with the caches again after each event.
+const REFRESHES_PER_EVENT: usize = 2;
 
 impl Scheduler {
+    /// Sends or sheds every waiting request that can leave now.
     pub(super) fn release(&mut self, now: Duration) {
-        if !std::mem::take(&mut self.stirred) || self.queue.len() == 0 {
+        if !std::mem::take(&mut self.dirty) || self.queue.len() == 0 {
             return;
         }
-        let is_stranded = |eligible: &&BackendSet| self.targets.among(eligible).next().is_none();
-        let stranded =
-            self.queue.lanes().filter(is_stranded).flat_map(|eligible| self.queue.all_in(eligible));
-        stranded
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|ticket| self.shed(ticket, ShedReason::NoHealthyBackend));
-        self.pass(now);
-        let refreshed = if self.options.order == QueueOrder::Off { usize::MAX } else { REFRESHED };
-        for _ in 0..refreshed.min(self.queue.len()) {
-            self.refresh(now);
+        self.shed_unroutable();
+        self.pass_over_queue(now);
+        let refreshes = if self.options.order == QueueOrder::Off { usize::MAX } else { REFRESHES_PER_EVENT };
+        for _ in 0..refreshes.min(self.queue.len()) {
+            self.refresh_next(now);
         }
     }
 
-    /// A prefix may have come or gone, and a request that has become short need not wait.
-    fn refresh(&mut self, now: Duration) {
-        let Some(ticket) = self.queue.next_in_turn() else { return };
-        let Some(choice) = self.choose(now, ticket, false) else { return };
-        let request = &self.requests[&ticket];
-        self.queue.resize(ticket, request.tokens_after(choice.deepest), self.options.order);
-        if request.tokens_after(choice.depth) <= SHORT || self.options.order == QueueOrder::Off {
-            self.queue.remove(ticket);
-            self.send(now, ticket, choice);
+    /// Sheds the requests of which no backend is up.
+    fn shed_unroutable(&mut self) {
+        let mut unroutable = Vec::new();
+        for eligible in self.queue.lanes() {
+            if self.targets.available(eligible).next().is_none() {
+                unroutable.extend(self.queue.tickets_in(eligible));
+            }
+        }
+        for ticket in unroutable {
+            self.shed(ticket, ShedReason::NoHealthyBackend);
         }
     }
 
-    /// Goes through the queue in order while any target is open. A request whose best target is
-    /// not open claims it, so that those behind neither overtake it nor count on that target.
-    fn pass(&mut self, now: Duration) {
-        let is_open = |this: &Self, eligible: &[_]| {
-            this.targets.among(eligible).any(|target| target.is_open_in(this.pass))
-        };
-        let lanes: Vec<_> = self.queue.lanes().filter(|eligible| is_open(self, eligible)).cloned().collect();
+    /// Goes through the queue in order while any target is open.
+    ///
+    /// A request whose best target is not open reserves it for this pass, so that those behind it
+    /// neither overtake it nor count on that target.
+    fn pass_over_queue(&mut self, now: Duration) {
+        let lanes: Vec<_> = self.queue.lanes().filter(|lane| self.has_open_target(lane)).cloned().collect();
         if lanes.is_empty() {
             return;
         }
+        // The ranking borrows the queue while `send` changes the rest of the scheduler.
         let mut queue = std::mem::take(&mut self.queue);
-        let (mut ranking, mut gone, mut held) = (queue.ranking(&lanes), Vec::new(), Vec::new());
-        // If the first all wait for warm targets, an idle one can still take another.
-        let mut sample = queue.sample(&lanes, REFRESHED);
-        while lanes.iter().any(|eligible| is_open(self, eligible))
-            && let Some(ticket) = if held.len() < MAX_HELD {
+        let mut ranking = queue.ranking(&lanes);
+        // If the first requests all wait for warm targets, an idle target can still take one of the sample.
+        let mut sample = queue.sample(&lanes, REFRESHES_PER_EVENT);
+        let mut sent = Vec::new();
+        let mut held = Vec::new();
+        while lanes.iter().any(|lane| self.has_open_target(lane)) {
+            let next = if held.len() < MAX_HELD {
                 ranking.next()
             } else {
                 sample.find(|ticket| !held.contains(ticket))
-            }
-        {
-            let Some(choice) = self.choose(now, ticket, queue.is_overdue(ticket)) else { continue };
-            let tokens = self.requests[&ticket].tokens_after(choice.depth);
-            if choice.is_open || tokens <= SHORT {
-                self.send(now, ticket, choice);
-                gone.push(ticket);
-            } else if let Some(target) = self.targets.get(choice.target) {
-                target.claimed = (self.pass, target.claimed_in(self.pass) + tokens);
+            };
+            let Some(ticket) = next else { break };
+            let Some(selection) = self.select(now, ticket, queue.is_overdue(ticket)) else { continue };
+            let tokens = self.requests[&ticket].tokens_after(selection.depth);
+            if selection.is_open || tokens <= SHORT_PREFILL {
+                self.send(now, ticket, selection);
+                sent.push(ticket);
+            } else if let Some(target) = self.targets.get(selection.target) {
+                target.reserve(self.pass, tokens);
                 held.push(ticket);
             }
         }
         drop((ranking, sample));
-        gone.into_iter().for_each(|ticket| _ = queue.remove(ticket));
+        for ticket in sent {
+            queue.remove(ticket);
+        }
         self.queue = queue;
         self.pass += 1;
     }
 
-    /// `None` for one that has been sent, or has nowhere to go.
-    fn choose(&self, now: Duration, ticket: Ticket, is_overdue: bool) -> Option<Choice> {
-        let request = self.requests.get(&ticket).filter(|request| request.sent.is_none())?;
-        let moment = Moment { is_overdue, ..self.moment(now, request.tokens_per_byte, request.shared) };
-        Some(Survey::of(&self.targets, &request.arrival, now)?.choose(self.options.policy, &moment))
+    /// Measures one waiting request against the caches again, and sends it if it has become short.
+    fn refresh_next(&mut self, now: Duration) {
+        let Some(ticket) = self.queue.next_round_robin() else { return };
+        let Some(selection) = self.select(now, ticket, false) else { return };
+        let request = &self.requests[&ticket];
+        self.queue.resize(ticket, request.tokens_after(selection.deepest), self.options.order);
+        if request.tokens_after(selection.depth) <= SHORT_PREFILL || self.options.order == QueueOrder::Off {
+            self.queue.remove(ticket);
+            self.send(now, ticket, selection);
+        }
     }
 
-    pub(super) fn moment(&self, now: Duration, tokens_per_byte: f64, shared: usize) -> Moment {
-        Moment {
+    fn has_open_target(&self, eligible: &[BackendId]) -> bool {
+        self.targets.available(eligible).any(|target| target.is_open_in(self.pass))
+    }
+
+    /// Returns the best target for a waiting request, or `None` if it has been sent or has no backend up.
+    fn select(&self, now: Duration, ticket: Ticket, is_overdue: bool) -> Option<Selection> {
+        let request = self.requests.get(&ticket).filter(|request| request.sent.is_none())?;
+        let mut context = self.scoring_context(now, request.tokens_per_byte, request.shared_depth);
+        context.is_overdue = is_overdue;
+        Some(Candidates::new(&self.targets, &request.arrival, now)?.select(self.options.policy, &context))
+    }
+
+    pub(super) fn scoring_context(
+        &self,
+        now: Duration,
+        tokens_per_byte: f64,
+        shared_depth: usize,
+    ) -> ScoringContext {
+        ScoringContext {
             now,
             pass: self.pass,
             tokens_per_byte,
-            shared,
-            draw: self.placements,
+            shared_depth,
+            tie_breaker: self.placement_count,
             is_overdue: false,
             peers_unsynced: self.peers_unsynced,
         }
     }
 
-    pub(super) fn send(&mut self, now: Duration, ticket: Ticket, choice: Choice) {
-        let placement = self.place(now, ticket, choice, true);
-        self.decisions.extend(placement.map(|placement| SchedulerAction::Send(ticket, placement)));
+    pub(super) fn send(&mut self, now: Duration, ticket: Ticket, selection: Selection) {
+        if let Some(placement) = self.assign(now, ticket, selection, Sender::Local) {
+            self.actions.push_back(SchedulerAction::Send(ticket, placement));
+        }
     }
 
-    /// Counts its load, and notes its prefix.
-    pub(super) fn place(
+    /// Counts a request as load on the selected target, and pins its prompt in that target's index.
+    pub(super) fn assign(
         &mut self,
         now: Duration,
         ticket: Ticket,
-        choice: Choice,
-        is_ours: bool,
+        selection: Selection,
+        sender: Sender,
     ) -> Option<Placement> {
-        let Choice { target: id, reason, depth, .. } = choice;
-        let ranks = self.targets.backend(id.backend).map_or(0, |backend| backend.ranks.len());
-        let (request, target) = (self.requests.get_mut(&ticket)?, self.targets.get(id)?);
+        let Selection { target: id, reason, depth, .. } = selection;
+        let ranks = self.targets.ranks_mut(id.backend).len();
+        let request = self.requests.get_mut(&ticket)?;
+        let target = self.targets.get(id)?;
         let prompt = &request.arrival.prompt;
         let placement = Placement {
             backend: id.backend,
             rank: (ranks > 1).then_some(id.rank),
             reason,
-            waited: now.saturating_sub(request.since),
+            waited: now.saturating_sub(request.arrived_at),
             cached_share: prompt.bytes(depth) as f64 / prompt.bytes(prompt.blocks.len()).max(1) as f64,
             tokens: request.tokens_after(0),
         };
-        self.placements += 1;
-        target.last_chosen = self.placements;
-        if request.shared > 0 {
-            target.last_spread = self.placements;
+        self.placement_count += 1;
+        target.last_placement = self.placement_count;
+        if request.shared_depth > 0 {
+            target.last_shared_placement = self.placement_count;
         }
         target.prefix_index.pin(prompt, request.tokens_per_byte);
-        let (tokens, streams) = (request.tokens_after(depth), request.arrival.streams);
-        target.load.sent(now, ticket, Work { cached: placement.tokens - tokens, tokens, streams, is_ours });
-        request.sent = Some(Sent { target: id, serial: target.serial, placement });
-        self.targets.set_timer(id.backend);
+        let uncached = request.tokens_after(depth);
+        let streams = request.arrival.streams;
+        target.load.sent(
+            now,
+            ticket,
+            NewRequest { cached: placement.tokens - uncached, uncached, streams, sender },
+        );
+        request.sent = Some(Assignment { target: id, generation: target.generation, placement });
+        self.targets.update_timer(id.backend);
         Some(placement)
     }
 
-    /// Does nothing to one that has left the queue.
-    pub(super) fn shed(&mut self, ticket: Ticket, why: ShedReason) {
+    /// Sheds a waiting request. It does nothing to one that has left the queue.
+    pub(super) fn shed(&mut self, ticket: Ticket, reason: ShedReason) {
         if self.queue.remove(ticket) {
             self.requests.remove(&ticket);
-            self.decisions.push_back(SchedulerAction::Shed(ticket, why));
-            self.stirred = true;
+            self.actions.push_back(SchedulerAction::Shed(ticket, reason));
+            self.dirty = true;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A scheduler in a rig that keeps what it decides.
+//! A test harness that polls a scheduler after each call, and keeps its actions.
 
 mod caches;
 mod placing;
@@ -10,23 +10,24 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::core::routing::{BalancePolicy, QueueOrder};
 
-struct Rig {
+struct Harness {
     scheduler: Scheduler,
     ids: Arc<[BackendId]>,
     now: Duration,
-    /// In the order of leaving.
+    /// The requests that were sent, in order.
     sent: Vec<(Ticket, Placement)>,
     shed: BTreeMap<Ticket, ShedReason>,
-    asked: Vec<BackendId>,
+    load_reads: Vec<BackendId>,
 }
 
 const SERVED: RequestEnd = RequestEnd::Served { prompt: None, cached: None };
 const NO_QUEUE: (BalancePolicy, QueueOrder) = (BalancePolicy::Prefix, QueueOrder::Off);
 const DEFAULTS: (BalancePolicy, QueueOrder) = (BalancePolicy::Prefix, QueueOrder::Hrrn);
 
-/// `parts` are the name and the tokens of each part, which is cut into blocks of 256.
+/// Returns a prompt of these parts. Each is a name and a number of tokens, and is cut into blocks of 256.
 fn prompt(parts: &[(u64, u64)]) -> Arc<Fingerprint> {
-    let (mut hash, mut end) = (0_u64, 0);
+    let mut hash = 0_u64;
+    let mut end = 0;
     let blocks = parts.iter().flat_map(|&(name, tokens)| {
         (0..tokens.div_ceil(256)).map(move |block| (name, 256.min(tokens - 256 * block)))
     });
@@ -37,7 +38,7 @@ fn prompt(parts: &[(u64, u64)]) -> Arc<Fingerprint> {
     })))
 }
 
-impl Rig {
+impl Harness {
     fn new(backends: usize, (policy, order): (BalancePolicy, QueueOrder)) -> Self {
         Self::on_port(backends, 0, SchedulerOptions { policy, order, ..SchedulerOptions::default() })
     }
@@ -46,24 +47,24 @@ impl Rig {
         let ids: Arc<[_]> = (0..backends).map(|n| BackendId::of(&format!("http://gpu-{n}:{port}"))).collect();
         let mut scheduler = Scheduler::new(options);
         scheduler.set_backends(Duration::ZERO, &ids);
-        Self { scheduler, ids, now: Duration::ZERO, sent: vec![], shed: BTreeMap::new(), asked: vec![] }
+        Self { scheduler, ids, now: Duration::ZERO, sent: vec![], shed: BTreeMap::new(), load_reads: vec![] }
     }
 
-    fn tell<T>(&mut self, event: impl FnOnce(&mut Scheduler, Duration) -> T) -> T {
+    fn call<T>(&mut self, event: impl FnOnce(&mut Scheduler, Duration) -> T) -> T {
         let result = event(&mut self.scheduler, self.now);
-        while let Some(decision) = self.scheduler.poll(self.now) {
-            match decision {
+        while let Some(action) = self.scheduler.poll(self.now) {
+            match action {
                 SchedulerAction::Send(ticket, placement) => self.sent.push((ticket, placement)),
                 SchedulerAction::Shed(ticket, why) => assert!(self.shed.insert(ticket, why).is_none()),
-                SchedulerAction::ReadLoad(backend) => self.asked.push(backend),
+                SchedulerAction::ReadLoad(backend) => self.load_reads.push(backend),
             }
         }
         result
     }
 
-    fn pass(&mut self, time: Duration) {
+    fn advance(&mut self, time: Duration) {
         self.now += time;
-        self.tell(|_, _| ());
+        self.call(|_, _| ());
     }
 
     fn arrival(&self, parts: &[(u64, u64)]) -> Arrival {
@@ -79,7 +80,7 @@ impl Rig {
     }
 
     fn arrive(&mut self, arrival: Arrival) -> Ticket {
-        self.tell(|scheduler, now| scheduler.arrive(now, arrival))
+        self.call(|scheduler, now| scheduler.arrive(now, arrival))
     }
 
     fn stream(&mut self, parts: &[(u64, u64)]) -> Ticket {
@@ -91,11 +92,11 @@ impl Rig {
     }
 
     fn first_token(&mut self, ticket: Ticket) {
-        self.tell(|scheduler, now| scheduler.first_token(now, ticket));
+        self.call(|scheduler, now| scheduler.first_token(now, ticket));
     }
 
     fn finish(&mut self, ticket: Ticket) {
-        self.tell(|scheduler, now| scheduler.finish(now, ticket, SERVED));
+        self.call(|scheduler, now| scheduler.finish(now, ticket, SERVED));
     }
 
     /// Gives a backend so many requests that are past their prefill.
@@ -116,7 +117,7 @@ impl Rig {
     }
 
     fn is_idle(&self) -> bool {
-        let mut loads = self.scheduler.targets.among(&self.ids).map(|target| &target.load);
+        let mut loads = self.scheduler.targets.available(&self.ids).map(|target| &target.load);
         loads.all(|load| (load.in_flight, load.pending()) == (0, 0))
             && self.scheduler.requests.is_empty()
             && (self.scheduler.waiting(), self.scheduler.deadline()) == ((0, 0), None)

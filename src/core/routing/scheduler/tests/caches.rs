@@ -2,98 +2,99 @@
 
 use super::*;
 
-/// Returns a rig whose one backend has a cache of 32,768 tokens, filled by the prompts 0 to 7.
-fn full_cache() -> Rig {
-    let mut rig = Rig::new(1, NO_QUEUE);
-    rig.scheduler.observed(rig.ids[0], 1, Some(8 * 4096), false);
+/// Returns a harness whose one backend has a cache of 32,768 tokens, filled by the prompts 0 to 7.
+fn full_cache() -> Harness {
+    let mut harness = Harness::new(1, NO_QUEUE);
+    harness.scheduler.observed(harness.ids[0], 1, Some(8 * 4096), false);
     for name in 0..8 {
-        let ticket = rig.stream(&[(name, 4096)]);
-        rig.finish(ticket);
+        let ticket = harness.stream(&[(name, 4096)]);
+        harness.finish(ticket);
     }
-    rig
+    harness
 }
 
 /// Returns the tokens of a prompt of 4,096 that each rank of the first backend is believed to hold.
-fn cached_by_rank(rig: &Rig, name: u64) -> Vec<usize> {
-    let targets = rig.scheduler.targets.among(&rig.ids[..1]);
+fn cached_by_rank(harness: &Harness, name: u64) -> Vec<usize> {
+    let targets = harness.scheduler.targets.available(&harness.ids[..1]);
     targets.map(|target| 256 * target.prefix_index.depth(&prompt(&[(name, 4096)]), 0)).collect()
 }
 
-fn cached(rig: &Rig) -> [usize; 8] {
-    std::array::from_fn(|name| cached_by_rank(rig, name as u64)[0])
+fn cached(harness: &Harness) -> [usize; 8] {
+    std::array::from_fn(|name| cached_by_rank(harness, name as u64)[0])
 }
 
-fn fail(rig: &mut Rig, ticket: Ticket) {
-    rig.tell(|scheduler, now| scheduler.finish(now, ticket, RequestEnd::Unserved));
+fn fail(harness: &mut Harness, ticket: Ticket) {
+    harness.call(|scheduler, now| scheduler.finish(now, ticket, RequestEnd::Unserved));
 }
 
 #[test]
 fn a_request_that_was_never_served_evicts_nothing_while_it_is_open_or_after() {
     for streams in [true, false] {
         for tokens in [300, 30_000, 40_000] {
-            let mut rig = full_cache();
-            let refused =
-                [100, 101].map(|name| rig.arrive(Arrival { streams, ..rig.arrival(&[(name, tokens)]) }));
-            rig.pass(Duration::from_secs(30));
-            assert_eq!(cached(&rig), [4096; 8], "{tokens} tokens");
+            let mut harness = full_cache();
+            let refused = [100, 101]
+                .map(|name| harness.arrive(Arrival { streams, ..harness.arrival(&[(name, tokens)]) }));
+            harness.advance(Duration::from_secs(30));
+            assert_eq!(cached(&harness), [4096; 8], "{tokens} tokens");
             for ticket in refused {
-                fail(&mut rig, ticket);
+                fail(&mut harness, ticket);
             }
-            assert_eq!(cached(&rig), [4096; 8], "{tokens} tokens");
-            assert_eq!(cached_by_rank(&rig, 100), [0]);
+            assert_eq!(cached(&harness), [4096; 8], "{tokens} tokens");
+            assert_eq!(cached_by_rank(&harness, 100), [0]);
         }
     }
 }
 
 #[test]
 fn a_request_that_is_served_beside_a_refused_one_evicts_only_its_own_size() {
-    let mut rig = full_cache();
-    let refused = rig.stream(&[(100, 30_000)]);
-    let served = rig.stream(&[(101, 1024)]);
-    rig.finish(served);
-    fail(&mut rig, refused);
-    assert_eq!(cached(&rig), [3072, 4096, 4096, 4096, 4096, 4096, 4096, 4096]);
+    let mut harness = full_cache();
+    let refused = harness.stream(&[(100, 30_000)]);
+    let served = harness.stream(&[(101, 1024)]);
+    harness.finish(served);
+    fail(&mut harness, refused);
+    assert_eq!(cached(&harness), [3072, 4096, 4096, 4096, 4096, 4096, 4096, 4096]);
 }
 
 #[test]
 fn a_stream_evicts_at_its_first_token_and_another_request_at_its_end() {
-    let mut rig = full_cache();
-    let stream = rig.stream(&[(100, 4096)]);
-    let whole = rig.arrive(Arrival { streams: false, ..rig.arrival(&[(101, 4096)]) });
-    rig.first_token(stream);
-    assert_eq!(cached(&rig)[..3], [0, 4096, 4096]);
-    rig.finish(whole);
-    assert_eq!(cached(&rig)[..3], [0, 0, 4096]);
+    let mut harness = full_cache();
+    let stream = harness.stream(&[(100, 4096)]);
+    let whole = harness.arrive(Arrival { streams: false, ..harness.arrival(&[(101, 4096)]) });
+    harness.first_token(stream);
+    assert_eq!(cached(&harness)[..3], [0, 4096, 4096]);
+    harness.finish(whole);
+    assert_eq!(cached(&harness)[..3], [0, 0, 4096]);
 }
 
 #[test]
 fn a_moved_cache_keeps_each_ranks_blocks_and_its_size() {
-    let mut old = Rig::new(1, NO_QUEUE);
+    let mut old = Harness::new(1, NO_QUEUE);
     let backend = old.ids[0];
     old.scheduler.observed(backend, 2, Some(1 << 20), false);
     for name in 0..8 {
         let ticket = old.stream(&[(name, 4096)]);
         old.finish(ticket);
     }
-    let all = |rig: &Rig| Vec::from_iter((0..8).map(|name| cached_by_rank(rig, name)));
+    let all = |harness: &Harness| Vec::from_iter((0..8).map(|name| cached_by_rank(harness, name)));
     let before = all(&old);
     assert!(before.contains(&vec![4096, 0]) && before.contains(&vec![0, 4096]));
 
-    let mut new = Rig::new(1, NO_QUEUE);
+    let mut new = Harness::new(1, NO_QUEUE);
     new.scheduler.restore_prefix_indexes(backend, old.scheduler.take_prefix_indexes(backend).unwrap());
     assert_eq!(all(&new), before);
     assert_eq!(all(&old), vec![vec![0, 0]; 8]);
     assert!(old.scheduler.take_prefix_indexes(BackendId::of("another")).is_none());
 
     new.stream(&[(100, 1 << 18)]);
-    let usage: f64 = new.scheduler.targets.among(&new.ids).map(|target| target.prefix_index.usage()).sum();
+    let usage: f64 =
+        new.scheduler.targets.available(&new.ids).map(|target| target.prefix_index.usage()).sum();
     assert_eq!(usage, 0.5);
 }
 
 #[test]
 fn requests_that_are_open_during_a_move_end_harmlessly_on_both_sides() {
     let mut old = full_cache();
-    let mut new = Rig::new(1, NO_QUEUE);
+    let mut new = Harness::new(1, NO_QUEUE);
     let backend = old.ids[0];
     let open_in_old = [0, 0, 1].map(|name| old.stream(&[(name, 4096)]));
     let open_in_new = new.stream(&[(2, 4096)]);

@@ -1,4 +1,4 @@
-//! What holds whatever happens, in whatever order.
+//! Properties that hold for any events in any order.
 
 use std::collections::BTreeSet;
 
@@ -9,30 +9,30 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 /// Plays a random history, ends every request, and returns the rig with the tickets that were cancelled.
-fn play(seed: u64) -> (Rig, Vec<Ticket>, BTreeSet<Ticket>) {
+fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
     let mut random = Rng::with_seed(seed);
-    let mut rig = Rig::on_port(4, 0, options(&mut random));
+    let mut harness = Harness::on_port(4, 0, options(&mut random));
     let (mut tickets, mut cancelled) = (Vec::new(), BTreeSet::new());
     for _ in 0..400 {
         let recent = tickets.iter().rev().nth(random.usize(..30)).copied();
-        let (ids, backend) = (rig.ids.clone(), rig.ids[random.usize(..4)]);
+        let (ids, backend) = (harness.ids.clone(), harness.ids[random.usize(..4)]);
         match (random.u8(..40), recent) {
             (0..14, _) => {
                 let parts: Vec<_> =
                     (0..random.u8(..4)).map(|_| random.u64(..4)).map(|n| (n, 100 << (2 * n))).collect();
                 let eligible = ids[random.usize(..2)..random.usize(1..=4)].into();
                 let (streams, session) = (random.bool(), random.bool().then(|| random.u64(..9)));
-                tickets.push(rig.arrive(Arrival {
+                tickets.push(harness.arrive(Arrival {
                     eligible,
                     streams,
                     session,
                     bytes: random.u64(..9),
-                    ..rig.arrival(&parts)
+                    ..harness.arrival(&parts)
                 }));
             }
-            (14..20, Some(ticket)) => rig.first_token(ticket),
+            (14..20, Some(ticket)) => harness.first_token(ticket),
             (20..30, Some(ticket)) => {
-                if rig.placement(ticket).is_none() && !rig.shed.contains_key(&ticket) {
+                if harness.placement(ticket).is_none() && !harness.shed.contains_key(&ticket) {
                     cancelled.insert(ticket);
                 }
                 let mut count =
@@ -41,39 +41,41 @@ fn play(seed: u64) -> (Rig, Vec<Ticket>, BTreeSet<Ticket>) {
                     prompt: count(),
                     cached: count(),
                 });
-                rig.tell(|scheduler, now| scheduler.finish(now, ticket, ending));
+                harness.call(|scheduler, now| scheduler.finish(now, ticket, ending));
             }
-            (30, _) => rig.tell(|scheduler, now| scheduler.set_up(now, backend, random.u8(..3) > 0)),
-            (31, _) => rig.tell(|scheduler, now| scheduler.set_backends(now, &ids[random.usize(..2)..])),
-            (32, _) => rig.tell(|scheduler, _| {
+            (30, _) => harness.call(|scheduler, now| scheduler.set_up(now, backend, random.u8(..3) > 0)),
+            (31, _) => harness.call(|scheduler, now| scheduler.set_backends(now, &ids[random.usize(..2)..])),
+            (32, _) => harness.call(|scheduler, _| {
                 scheduler.observed(backend, random.usize(..3), Some(random.u64(..40_000)), random.bool())
             }),
-            (33, _) => rig.tell(|scheduler, _| scheduler.set_options(options(&mut random))),
+            (33, _) => harness.call(|scheduler, _| scheduler.set_options(options(&mut random))),
             (34..37, _) => {
-                for backend in std::mem::take(&mut rig.asked) {
+                for backend in std::mem::take(&mut harness.load_reads) {
                     let waiting: Vec<_> = (0..random.u8(..3)).map(|_| random.u64(..4)).collect();
-                    rig.tell(|scheduler, now| scheduler.report_load(now, backend, &waiting));
+                    harness.call(|scheduler, now| scheduler.report_load(now, backend, &waiting));
                 }
             }
-            (37, _) => rig.tell(|scheduler, _| {
+            (37, _) => harness.call(|scheduler, _| {
                 if let Some(cache) = scheduler.take_prefix_indexes(backend) {
                     scheduler.restore_prefix_indexes(ids[random.usize(..4)], cache);
                 }
             }),
-            _ => rig.pass(Duration::from_millis(random.u64(..500))),
+            _ => harness.advance(Duration::from_millis(random.u64(..500))),
         }
-        assert!(rig.scheduler.deadline().is_none_or(|deadline| deadline > rig.now));
+        assert!(harness.scheduler.deadline().is_none_or(|deadline| deadline > harness.now));
     }
     // Those that still wait must leave without being cancelled, and without the help of time.
-    let ids = rig.ids.clone();
-    rig.tell(|scheduler, now| scheduler.set_backends(now, &ids));
-    ids.iter().for_each(|&id| rig.tell(|scheduler, now| scheduler.set_up(now, id, true)));
+    let ids = harness.ids.clone();
+    harness.call(|scheduler, now| scheduler.set_backends(now, &ids));
+    for &id in ids.iter() {
+        harness.call(|scheduler, now| scheduler.set_up(now, id, true));
+    }
     let mut done = 0;
-    while let Some(&(ticket, _)) = rig.sent.get(done) {
-        rig.finish(ticket);
+    while let Some(&(ticket, _)) = harness.sent.get(done) {
+        harness.finish(ticket);
         done += 1;
     }
-    (rig, tickets, cancelled)
+    (harness, tickets, cancelled)
 }
 
 fn options(random: &mut Rng) -> SchedulerOptions {
@@ -96,11 +98,11 @@ proptest! {
 
     #[test]
     fn every_request_leaves_once_and_load_returns_to_zero(seed: u64) {
-        let (rig, tickets, cancelled) = play(seed);
-        let mut left: Vec<_> = rig.sent.iter().map(|sent| sent.0).chain(rig.shed.keys().copied()).chain(cancelled).collect();
+        let (harness, tickets, cancelled) = play(seed);
+        let mut left: Vec<_> = harness.sent.iter().map(|sent| sent.0).chain(harness.shed.keys().copied()).chain(cancelled).collect();
         left.sort();
         prop_assert_eq!(left, tickets);
-        prop_assert!(rig.is_idle());
+        prop_assert!(harness.is_idle());
     }
 
     #[test]
