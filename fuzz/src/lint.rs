@@ -16,7 +16,7 @@ pub fn check(input: &[u8]) -> bool {
             let place = text.get(mention.span.clone()).expect("a name lies in the file");
             let is_escaped = place.contains(['\\', '\'']);
             assert!(
-                place == mention.name || is_escaped,
+                place == mention.name || place.replace('\r', "\n") == mention.name || is_escaped,
                 "a fix of {:?} would replace {place:?}",
                 mention.name
             );

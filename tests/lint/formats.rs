@@ -155,4 +155,8 @@ build: docker build -t vllm:cuda_12 .
 #[test]
 fn lines_that_end_in_a_carriage_return_alone_are_counted() {
     assert_eq!(places("a.yaml", "a: 1\rb:\r  expr: OLD\r"), ["3 9 error query"]);
+    let ignoring_one = "- expr: OLD # tokenweir-lint: ignore\r- expr: OLD\r";
+    assert_eq!(places("a.yaml", ignoring_one), ["2 9 error query"]);
+    let page = "```sh\r# Scale on it\rscale --metric OLD\r```\r";
+    assert_eq!(places("a.md", page), ["3 16 error setting"]);
 }

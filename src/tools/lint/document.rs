@@ -1,5 +1,6 @@
 //! Scans one file for metric names, and tells whether each is in a query, a setting or prose.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -140,6 +141,10 @@ impl ScannedDocument {
     pub fn read(text: &str, format: FileFormat) -> Self {
         let document = Self { is_example: format == FileFormat::Markdown, ..Self::default() };
         let mut scanner = DocumentScanner { file: text, document };
+        // Where lines end in CR alone, a copy with LF is scanned. Its offsets are the same as the file's.
+        let with_lf: Cow<str> =
+            if text.contains('\n') { text.into() } else { text.replace('\r', "\n").into() };
+        let text = &*with_lf;
         let whole = MappedText::whole(text);
         match format {
             FileFormat::Json | FileFormat::Yaml => scanner.read_structured(&whole, 0),
@@ -165,14 +170,13 @@ impl ScannedDocument {
     /// enough.
     fn set_positions(&mut self, text: &str) {
         let ignores = IgnoredLines::find(text);
-        let line_end = if text.contains('\n') { b'\n' } else { b'\r' };
         let mut at = 0;
         let (mut line, mut column) = (1, 1);
         for group in &mut self.groups {
             for mention in &mut group.mentions {
                 let passed = &text[at..mention.span.start];
-                line += memchr::memchr_iter(line_end, passed.as_bytes()).count();
-                column = match passed.rsplit_once(char::from(line_end)) {
+                line += memchr::memchr_iter(b'\n', passed.as_bytes()).count();
+                column = match passed.rsplit_once('\n') {
                     Some((_, last)) => 1 + last.chars().count(),
                     None => column + passed.chars().count(),
                 };
