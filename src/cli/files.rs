@@ -46,8 +46,30 @@ pub fn text(path: &Path) -> Result<String, String> {
         return Err(cannot_read(&format_args!("it is over {} MiB", MAX_FILE >> 20)));
     }
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if is_malformed {
+    // No text file holds NUL, but UTF-16 without a byte-order mark would otherwise pass for UTF-8.
+    if is_malformed || text.contains('\0') {
         return Err(cannot_read(&NOT_UTF8));
     }
     Ok(text.into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_read_exactly_or_refused_with_the_cause() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |bytes: &[u8]| {
+            std::fs::write(&file, bytes).unwrap();
+            text(file.path())
+        };
+        for bytes in [&b"a\xC3\xA9"[..], b"\xEF\xBB\xBFa\xC3\xA9", b"\xFF\xFEa\0\xE9\0", b"\xFE\xFF\0a\0\xE9"]
+        {
+            assert_eq!(read(bytes).unwrap(), "aé");
+        }
+        for bytes in [&b"a\xE9"[..], b"\xFF\xFEa\0\xE9", b"a\0b\0"] {
+            assert!(read(bytes).unwrap_err().ends_with(NOT_UTF8), "{bytes:?}");
+        }
+    }
 }
