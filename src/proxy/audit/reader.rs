@@ -227,7 +227,10 @@ fn classify(line: &[u8], dropped: u64) -> Option<RawLine<'_>> {
     if dropped > 0 || line.len() > MAX_LINE {
         return Some(RawLine::Damaged("the line is over 1 MiB long"));
     }
-    let line = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).trim_ascii();
+    let line = match Encoding::for_bom(line) {
+        Some((encoding, mark_len)) if encoding == UTF_8 => line[mark_len..].trim_ascii(),
+        _ => line.trim_ascii(),
+    };
     (!line.is_empty()).then_some(RawLine::Complete(line))
 }
 
