@@ -12,7 +12,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use strum::VariantNames;
 
-use self::input::Input;
+use self::input::ReplayInput;
 use super::{Exit, Ran, print, printable};
 use crate::core::config::time;
 use crate::core::routing::{BalancePolicy, QueueOrder, SchedulerOptions};
@@ -99,7 +99,7 @@ enum HardwarePreset {
 
 /// The inputs and results of a run, which `output` prints and `plot` draws.
 struct SimulationResults<'a> {
-    input: &'a Input,
+    input: &'a ReplayInput,
     study: Study<'a>,
     objective: Option<Objective>,
     /// Whether the sizes come from a search for the smallest fleet, and not from a list.
@@ -115,8 +115,8 @@ struct PolicySeries {
 
 pub fn run(args: Args) -> Ran {
     let hardware = args.hardware_args.hardware()?;
-    let input =
-        Input::read(&args.trace, args.block_size, args.pool.as_deref()).map_err(|why| printable(&why))?;
+    let input = ReplayInput::read(&args.trace, args.block_size, args.pool.as_deref())
+        .map_err(|error| printable(&error.to_string()))?;
     let longest = input.trace.requests.iter().map(|request| u64::from(request.prompt_tokens)).max();
     if let Some(longest) = longest.filter(|&longest| longest > hardware.cache_tokens) {
         let cache = hardware.cache_tokens;
@@ -172,7 +172,7 @@ impl Args {
         all
     }
 
-    fn speed(&self, input: &Input) -> Result<f64, String> {
+    fn speed(&self, input: &ReplayInput) -> Result<f64, String> {
         let speed = match (self.rate, input.trace.rate()) {
             (Some(wanted), Some(recorded)) => wanted / recorded,
             (Some(_), None) => {

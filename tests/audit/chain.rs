@@ -155,7 +155,8 @@ fn a_later_checkpoint_does_not_overrule_an_earlier_one() {
     // As they would be if the key's holder had rewritten the log between the two.
     for seq in [json!(3), now["seq"].clone()] {
         let mut before = now.clone();
-        (before["seq"], before["chain"]) = (seq, json!("0".repeat(32)));
+        before["seq"] = seq;
+        before["chain"] = json!("0".repeat(32));
         for kept in [format!("{before}\n{now}\n"), format!("{now}\n{before}\n")] {
             fs::write(rig.path("kept"), kept).unwrap();
             let output = rig.audit("verify --checkpoint kept");

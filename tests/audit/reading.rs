@@ -3,7 +3,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{Rig, chat, parse, post, text, wait_until};
+use crate::rig::{Rig, chat, parse, post, schema, text, wait_until};
 
 const COOLER: &str = "[models.mock]\n[experiments.cooler]\nmodels = ['mock']\nunit = ['body:user']\n\
     arms.warm = { weight = 1, force = { temperature = 0.7 } }\n\
@@ -173,7 +173,17 @@ fn a_running_experiment_fits_the_schema_and_is_listed_by_arm() {
     gateway.chat(json!({})).unwrap();
     gateway.stop();
     rig.intact();
-    assert_eq!(rig.lines("experiment")[0]["name"], "cooler");
+    let design = rig.lines("experiment").remove(0);
+    assert_eq!(design["name"], "cooler");
+    // The writer holds a design as untyped JSON, so only a written line shows that the schema has all of its keys.
+    let schema = schema();
+    let described = &schema["$defs"]["experiment"]["properties"];
+    for key in design.as_object().unwrap().keys() {
+        assert!(described.get(key).or(schema["properties"].get(key)).is_some(), "{key}");
+    }
+    for key in design["arms"]["cool"].as_object().unwrap().keys() {
+        assert!(described["arms"]["additionalProperties"]["properties"].get(key).is_some(), "{key}");
+    }
     let [cool, warm] = ["cool", "warm"].map(|arm| rig.audit(&format!("list --arm cooler={arm}")).out);
     assert_eq!(cool.matches("cooler=cool").count() + warm.matches("cooler=warm").count(), 12);
     assert_eq!(cool, rig.audit("list --param temperature=0.2").out);

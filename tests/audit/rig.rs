@@ -132,7 +132,8 @@ impl Server {
         let mut server = Self { child, url: String::new(), admin: String::new() };
         let line = lines.find(|line| line.contains("listening on") || line.starts_with("error")).unwrap();
         let mut urls = line.split([' ', ',']).filter(|word| word.starts_with("http://")).map(str::to_owned);
-        (server.url, server.admin) = (urls.next().expect(&line), urls.next().unwrap_or_default());
+        server.url = urls.next().expect(&line);
+        server.admin = urls.next().unwrap_or_default();
         std::thread::spawn(|| lines.count());
         server
     }
@@ -183,6 +184,10 @@ pub fn text(path: &Path) -> String {
     // It may have been compressed since it was listed.
     let bytes = fs::read(path).or_else(|_| fs::read(path.with_added_extension("zst"))).unwrap();
     String::from_utf8(zstd::decode_all(&bytes[..]).unwrap_or(bytes)).unwrap()
+}
+
+pub fn schema() -> Value {
+    serde_json::from_str(include_str!("../../config/audit.schema.json")).unwrap()
 }
 
 pub fn parse(text: &str) -> Vec<Value> {

@@ -5,11 +5,9 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-const DOCS: &str = include_str!("../../docs/audit.md");
+use crate::rig::schema;
 
-fn schema() -> Value {
-    serde_json::from_str(include_str!("../../config/audit.schema.json")).unwrap()
-}
+const DOCS: &str = include_str!("../../docs/audit.md");
 
 /// Collects the keys and the listed values of `schema` and of all schemas inside it.
 fn collect_names<'s>(schema: &'s Value, names: &mut BTreeSet<&'s str>) {

@@ -152,7 +152,8 @@ fn no_difference_comes_with_what_could_have_been_shown() {
 #[test]
 fn the_latest_feedback_counts_from_any_folder_in_any_order() {
     let mut latest = feedback(1, "stars", 5.0);
-    (latest["time"], latest["id"]) = (json!("2026-12-25T09:00:00.000Z"), json!(id(1).to_lowercase()));
+    latest["time"] = json!("2026-12-25T09:00:00.000Z");
+    latest["id"] = json!(id(1).to_lowercase());
     let after = [feedback(1, "stars", 1.0), feedback(3, "stars", 4.0), feedback(777, "stray", 1.0)];
     let output = Logs::of(&[latest, feedback(0, "stars", 2.0)])
         .and("b.jsonl.zst", zstd::encode_all(text(&experiment(40, |_, _| {})).as_bytes(), 1).unwrap())
@@ -181,7 +182,10 @@ fn phases_are_counted_apart_and_other_reasons_stay_out() {
     let mut lines = experiment(64, |number, record| {
         let enrolment = &mut record["experiments"]["cooler"];
         match number {
-            ..20 => (enrolment["phase"], record["time"]) = (json!("0ld0"), json!("2026-12-24T08:00:00.000Z")),
+            ..20 => {
+                enrolment["phase"] = json!("0ld0");
+                record["time"] = json!("2026-12-24T08:00:00.000Z");
+            }
             60 => enrolment["reason"] = json!("pinned"),
             61.. => *enrolment = json!({"phase": "51ac", "reason": "no_unit"}),
             _ => {}

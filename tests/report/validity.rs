@@ -92,7 +92,8 @@ fn arms_may_differ_in_pool_mode_or_served_model_alone() {
 fn an_aa_test_is_expected_to_run_alike() {
     let mut alike = experiment(40, |_, record| record["params"]["temperature"]["effective"] = json!(0.7));
     let mut different = experiment(40, |_, _| {});
-    (alike[0]["aa"], different[0]["aa"]) = (json!(true), json!(true));
+    alike[0]["aa"] = json!(true);
+    different[0]["aa"] = json!(true);
     assert_eq!([verdict(&alike), verdict(&different)], ["0 valid ", "1 invalid aa_differs"]);
 }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::num::NonZeroU32;
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -22,14 +22,14 @@ use crate::tools::simulate::trace::{self, MAX_REQUESTS, MAX_TOKENS, MOONCAKE_BLO
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xB5, 0x2F, 0xFD];
 const MAX_POOLS_NAMED: usize = 20;
 
-pub struct Input {
+pub struct ReplayInput {
     pub trace: Trace,
-    pub log: Option<Basis>,
+    pub log: Option<LogCoverage>,
 }
 
 /// What a replay of an audit log rests on.
 #[derive(Default, Serialize)]
-pub struct Basis {
+pub struct LogCoverage {
     /// The number of requests without the token counts of a generation, such as refused and abandoned ones.
     pub left_out: u64,
     /// The number of those that a larger fleet might have served.
@@ -40,38 +40,66 @@ pub struct Basis {
     pub hit_ratio: f64,
 }
 
-impl Input {
-    pub fn read(path: &Path, block_size: Option<NonZeroU32>, pool: Option<&str>) -> Result<Self, String> {
-        let unreadable = |error: io::Error| format!("cannot read {}: {error}", path.display());
+#[derive(Debug, thiserror::Error)]
+pub enum InputError {
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{}: {source}", path.display())]
+    Unusable { path: PathBuf, source: TrafficError },
+}
+
+/// Why a file that can be read cannot be replayed.
+#[derive(Debug, thiserror::Error)]
+pub enum TrafficError {
+    #[error("it is an audit log, and --block-size is for a trace")]
+    BlockSizeForLog,
+    #[error("give an audit log as a file or a folder")]
+    LogFromPipe,
+    #[error("it is no audit log, so it has no --pool")]
+    PoolForTrace,
+    #[error("choose one of its pools with --pool: {}", .0.join(", "))]
+    PoolNeeded(Vec<String>),
+    #[error("it holds no request with token counts, and {0} without")]
+    NoRequests(u64),
+    #[error(transparent)]
+    Trace(#[from] trace::Error),
+    #[error(transparent)]
+    Log(#[from] io::Error),
+}
+
+impl ReplayInput {
+    pub fn read(path: &Path, block_size: Option<NonZeroU32>, pool: Option<&str>) -> Result<Self, InputError> {
+        let unreadable = |source| InputError::Unreadable { path: path.to_owned(), source };
         let source: Box<dyn Read> = match path.to_str() {
             Some("-") => Box::new(io::stdin()),
             _ => Box::new(File::open(path).map_err(unreadable)?),
         };
         let mut source = BufReader::new(source);
         let is_log = path.is_dir() || begins_a_log(source.fill_buf().map_err(unreadable)?);
-        let read = match (is_log, block_size, pool) {
-            (true, Some(_), _) => Err("it is an audit log, and --block-size is for a trace".into()),
-            (true, ..) if !path.is_dir() && !path.is_file() => {
-                Err("give an audit log as a file or a folder".into())
+        let read = if !is_log {
+            match pool {
+                Some(_) => Err(TrafficError::PoolForTrace),
+                None => Self::from_trace(source, block_size.map_or(MOONCAKE_BLOCK_SIZE, NonZeroU32::get)),
             }
-            (true, ..) => Self::from_log(path, pool),
-            (false, _, Some(_)) => Err("it is no audit log, so it has no --pool".into()),
-            (false, size, None) => {
-                Self::from_trace(source, size.map_or(MOONCAKE_BLOCK_SIZE, NonZeroU32::get))
-            }
+        } else if block_size.is_some() {
+            Err(TrafficError::BlockSizeForLog)
+        } else if !path.is_dir() && !path.is_file() {
+            Err(TrafficError::LogFromPipe)
+        } else {
+            Self::from_log(path, pool)
         };
-        read.map_err(|why| format!("{}: {why}", path.display()))
+        read.map_err(|source| InputError::Unusable { path: path.to_owned(), source })
     }
 
-    fn from_trace(source: impl BufRead, block_size: u32) -> Result<Self, String> {
-        let mut trace = Trace::mooncake(source, block_size).map_err(|error| error.to_string())?;
+    fn from_trace(source: impl BufRead, block_size: u32) -> Result<Self, TrafficError> {
+        let mut trace = Trace::mooncake(source, block_size)?;
         trace.spread();
         Ok(Self { trace, log: None })
     }
 
-    fn from_log(path: &Path, wanted_pool: Option<&str>) -> Result<Self, String> {
+    fn from_log(path: &Path, wanted_pool: Option<&str>) -> Result<Self, TrafficError> {
         let mut requests = Vec::new();
-        let mut log = Basis::default();
+        let mut log = LogCoverage::default();
         let mut pools = BTreeSet::new();
         let mut skipped = SkippedLines::default();
         let read = for_each_line(&[path.to_owned()], |location, raw_line| {
@@ -90,25 +118,25 @@ impl Input {
             }
             if requests.len() > MAX_REQUESTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        read.map_err(|error| error.to_string())?;
+        read?;
 
         let needs_a_pool = match wanted_pool {
             Some(wanted) => requests.is_empty() && !pools.contains(wanted),
             None => pools.len() > 1,
         };
         if needs_a_pool {
-            return Err(format!("choose one of its pools with --pool: {}", Vec::from_iter(pools).join(", ")));
+            return Err(TrafficError::PoolNeeded(Vec::from_iter(pools)));
         }
         if requests.len() > MAX_REQUESTS {
-            return Err(trace::Error::Large.to_string());
+            return Err(trace::Error::Large.into());
         }
         if requests.is_empty() {
-            return Err(format!("it holds no request with token counts, and {} without", log.left_out));
+            return Err(TrafficError::NoRequests(log.left_out));
         }
         let sum =
             |tokens: fn(&Logged) -> u32| requests.iter().map(|logged| f64::from(tokens(logged))).sum::<f64>();
         log.hit_ratio = sum(|logged| logged.cached_tokens) / sum(|logged| logged.prompt_tokens);
-        Ok(Self { trace: reconstruct(requests).map_err(|error| error.to_string())?, log: Some(log) })
+        Ok(Self { trace: reconstruct(requests)?, log: Some(log) })
     }
 }
 
@@ -122,7 +150,7 @@ fn parse_timed(line: &[u8]) -> Result<Option<(RequestView<'_>, Timestamp)>, Unre
 }
 
 /// Returns what a replay needs of a request, and counts in `log` what the request lacks.
-fn replayable(request: &RequestView, time: Timestamp, log: &mut Basis) -> Option<Logged> {
+fn replayable(request: &RequestView, time: Timestamp, log: &mut LogCoverage) -> Option<Logged> {
     let usage = &request.usage;
     let tokens =
         |count: Option<u64>| u32::try_from(count?).ok().filter(|count| (1..=MAX_TOKENS).contains(count));

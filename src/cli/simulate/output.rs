@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::input::Basis;
+use super::input::LogCoverage;
 use super::{PolicySeries, SimulationResults};
 use crate::cli::table;
 use crate::tools::report::format::{count, percent};
@@ -186,7 +186,7 @@ seconds(self.duration())
 }
 
 /// Describes what a replay of an audit log has to infer or leave out.
-fn assumptions(&Basis { left_out, turned_away, predicted, hit_ratio }: &Basis) -> String {
+fn assumptions(&LogCoverage { left_out, turned_away, predicted, hit_ratio }: &LogCoverage) -> String {
     let mut text = format!(
         "An audit log holds no prompts, so their sharing is inferred from its cache hits ({} of tokens): a request shares\n\
          its cached tokens with the likeliest earlier one on its backend. Hits that the logged fleet missed are missing here.\n\

@@ -105,7 +105,8 @@ fn entries_that_are_not_requests_fit_the_schema() {
         log.write(entry);
     }
     log.flush();
-    let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+    let mut schemas = boon::Schemas::new();
+    let mut compiler = boon::Compiler::new();
     let schema = compiler
         .compile(concat!(env!("CARGO_MANIFEST_DIR"), "/config/audit.schema.json"), &mut schemas)
         .unwrap();

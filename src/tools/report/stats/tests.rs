@@ -41,7 +41,7 @@ fn normal(rng: &mut Rng) -> f64 {
     (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos()
 }
 
-/// With mean 1.
+/// Draws from a log-normal distribution with mean 1.
 fn log_normal(rng: &mut Rng, sigma: f64) -> f64 {
     (sigma * normal(rng) - sigma * sigma / 2.0).exp()
 }
@@ -155,7 +155,7 @@ fn intervals_cover_when_heavy_users_come_back_between_looks() {
     assert!(missed <= 0.06);
 }
 
-/// From log lines, so that counting requests for units anywhere on the way would show.
+/// This test starts from log lines, so that counting requests for units anywhere on the way would show.
 #[test]
 fn a_few_very_heavy_users_raise_no_alarm_and_spoil_no_interval() {
     const DESIGN: &str = r#"{"v":1,"type":"experiment","time":"t","name":"e","phase":"p",
