@@ -5,6 +5,7 @@ mod address;
 mod audit;
 mod build;
 mod changes;
+mod digest;
 mod discovery;
 mod error;
 mod expect;

@@ -76,7 +76,7 @@ fn every_released_line_fits_the_schema() {
 fn released_configurations_are_accepted_and_keep_their_digests() {
     let rig = released();
     let digests = read_json(&rig, "digests.json");
-    for name in ["gateway.toml", "init.toml", "other-keys.toml"] {
+    for name in ["gateway.toml", "init.toml", "other-keys.toml", "declared.toml"] {
         assert_eq!(check(&rig, name), digests[name], "{name}");
     }
 }

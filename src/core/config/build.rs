@@ -77,7 +77,6 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
     }
     verify::scopes(&models, &keys)?;
     verify::experiments(&experiments, &models, &keys)?;
-    let declared: Vec<_> = pools.values().map(|pool| (&pool.backends, &pool.declared)).collect();
     let address = |flag: Option<SocketAddr>, given: &Option<Text>, port: u16| {
         let given = optional(given, listen_address)?;
         Ok::<_, Fault>(flag.or(given).unwrap_or(SocketAddr::from(([127, 0, 0, 1], port))))
@@ -89,7 +88,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Fau
     }
     let limits = file.limits.build()?;
     Ok(Config {
-        digest: blake3::hash(format!("{text}{declared:?}").as_bytes()).to_hex()[..16].to_owned(),
+        digest: super::digest::config_digest(text, pools.values()),
         written: flags.beat(toml::from_str(text).map_err(unreadable)?),
         listen,
         admin,
