@@ -165,3 +165,28 @@ fn panic_line(panic: &PanicHookInfo) -> LogLine {
     line.set_message(&message);
     line
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// The log belongs to the whole process, so the test runs itself again in a process of its own.
+    #[test]
+    fn a_panic_is_one_line_of_the_log_whatever_the_filter() {
+        const IS_CHILD: &str = "TOKENWEIR_TEST_PANICS";
+        if std::env::var_os(IS_CHILD).is_some() {
+            let _flush = FlushOnDrop;
+            LogArgs { log_format: LogFormat::Json }.init().unwrap();
+            panic!("first\nsecond");
+        }
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args(["--nocapture", "a_panic_is_one_line_of_the_log"]);
+        child.envs([(IS_CHILD, "1"), ("RUST_LOG", "off"), ("RUST_BACKTRACE", "0")]);
+        let event: serde_json::Value = serde_json::from_slice(&child.output().unwrap().stderr).unwrap();
+        assert_eq!(event["level"], "ERROR");
+        let message = event["message"].as_str().unwrap();
+        assert!(message.contains("panicked at src/") && message.ends_with("first second"), "{message}");
+    }
+}
