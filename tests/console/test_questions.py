@@ -53,7 +53,9 @@ def test_every_documented_finding_has_a_title() -> None:
     metrics, drift = ((ROOT / f"docs/{page}.md").read_text() for page in ["metrics", "drift"])
     tables = [text.split("## Findings")[1].split("\n## ")[0] for text in [metrics, drift]]
     cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.MULTILINE)
-    titled = re.findall(r'^  (\w+): \["', (ROOT / "src/proxy/admin/page/findings.js").read_text(), re.MULTILINE)
+    titled = re.findall(
+        r'^  (\w+): \["', (ROOT / "src/proxy/admin/page/findings.js").read_text(), re.MULTILINE
+    )
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(titled) != set()
 
 
@@ -227,6 +229,31 @@ def test_what_happened_to_this_request(console: Console, world: World) -> None:
 
     find("nobody's")
     expect(main).to_contain_text("a record is written when its request ends")
+
+
+def test_a_retried_request_lists_its_attempts_as_text(console: Console, world: World) -> None:
+    record = dict(world.hostile)
+    console.page.route(
+        "**/api/requests/*", lambda route: route.fulfill(json={"lines": [record], "complete": True})
+    )
+    served = {"pool": "p", "backend": "b", "start_ms": 2500, "duration_ms": 40}
+    failed = {"pool": "p", "backend": HOSTILE_MODEL, "start_ms": 1, "duration_ms": 2000}
+    record["attempts"] = [failed | {"error": "no_reply", "detail": HOSTILE_FIELD}, served]
+    main = console.open(world.gateway, f"request/{record['id']}")
+    assert console.rows("Attempts") == [
+        ["1", f"{HOSTILE_MODEL}, in pool p", "1 ms", "2 s", f"no reply {HOSTILE_FIELD}"],
+        ["2", "b, in pool p", "2.5 s", "40 ms", "\N{EN DASH}"],
+    ]
+    assert main.locator("img, script").count() == 0
+
+    record["attempts"] = [failed | {"error": "stalled"}]
+    console.page.reload()
+    assert [row[-1] for row in console.rows("Attempts")] == ["stalled"]
+
+    record["attempts"] = [served]
+    console.page.reload()
+    expect(main).to_contain_text(record["id"])
+    expect(main.get_by_role("table", name="Attempts")).to_have_count(0)
 
 
 def test_what_would_happen_to_this_body(console: Console, world: World) -> None:

@@ -5,21 +5,21 @@ use http::request::Parts;
 use http::{HeaderValue, Method, Response, header};
 use http_body_util::Full;
 
-/// Only its own files, no inline code, no frame around it, and no way to turn text into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+/// The page may load only its own files. It may not run inline code, be framed, or turn text into markup.
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
-pub struct File {
+pub struct StaticFile {
     name: &'static str,
     text: &'static str,
 }
 
 macro_rules! files {
-    ($($name:literal),* $(,)?) => { &[$(File { name: $name, text: include_str!(concat!("page/", $name)) }),*] };
+    ($($name:literal),* $(,)?) => { &[$(StaticFile { name: $name, text: include_str!(concat!("page/", $name)) }),*] };
 }
 
-const FILES: &[File] = files![
+const FILES: &[StaticFile] = files![
     "index.html",
     "console.css",
     "icon.svg",
@@ -29,6 +29,7 @@ const FILES: &[File] = files![
     "experiments.js",
     "explain.js",
     "findings.js",
+    "format.js",
     "load.js",
     "main.js",
     "overview.js",
@@ -36,23 +37,26 @@ const FILES: &[File] = files![
     "plot.js",
     "record.js",
     "request.js",
-    "words.js",
     "uplot-1.6.32/LICENSE",
     "uplot-1.6.32/uPlot.iife.min.js",
     "uplot-1.6.32/uPlot.min.css",
 ];
 
-pub fn file(head: &Parts) -> Option<&'static File> {
+/// Returns the file that a request asks for, if it asks for one.
+pub fn file(head: &Parts) -> Option<&'static StaticFile> {
+    if !matches!(head.method, Method::GET | Method::HEAD) {
+        return None;
+    }
     let name = match head.uri.path() {
         "/" => "index.html",
         path => path.strip_prefix("/console/")?,
     };
-    FILES.iter().find(|file| file.name == name && matches!(head.method, Method::GET | Method::HEAD))
+    FILES.iter().find(|file| file.name == name)
 }
 
-impl File {
+impl StaticFile {
     pub fn reply(&self) -> Response<Full<Bytes>> {
-        let kind = match self.name.rsplit('.').next() {
+        let content_type = match self.name.rsplit('.').next() {
             Some("html") => "text/html; charset=utf-8",
             Some("css") => "text/css; charset=utf-8",
             Some("js") => "text/javascript; charset=utf-8",
@@ -61,8 +65,8 @@ impl File {
         };
         let mut reply = Response::new(Full::from(self.text));
         for (name, value) in [
-            (header::CONTENT_TYPE, kind),
-            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::CONTENT_TYPE, content_type),
+            (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
             (header::REFERRER_POLICY, "same-origin"),
         ] {
             reply.headers_mut().insert(name, HeaderValue::from_static(value));

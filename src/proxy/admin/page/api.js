@@ -1,26 +1,26 @@
-// Asks the admin port. The token lives in this tab's session storage, and goes nowhere else.
+// Calls the admin port's API. The token lives in this tab's session storage, and goes nowhere else.
 
 import { h, note } from "./dom.js";
 
-const TOKEN = "tokenweir.token";
-/** Longer than the gateway works on any question. */
-const PATIENCE_MS = 90_000;
+const TOKEN_KEY = "tokenweir.token";
+/** This is longer than the gateway works on any question. */
+const TIMEOUT_MS = 90_000;
 
 export const token = {
-  read: () => sessionStorage.getItem(TOKEN),
-  keep: (text) => sessionStorage.setItem(TOKEN, text),
+  read: () => sessionStorage.getItem(TOKEN_KEY),
+  keep: (text) => sessionStorage.setItem(TOKEN_KEY, text),
 };
 
-/** Its `status` is 0 if there was no reply. */
-export class Refusal extends Error {
+/** A call that failed. Its `status` is 0 if there was no reply. */
+export class ApiError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
   }
 }
 
-/** With `body`, a POST. Paths are relative, so that the console also works behind a proxy's prefix. */
-export async function ask(path, { query, body, signal, patience = PATIENCE_MS } = {}) {
+/** Returns a call's JSON. With `body`, it is a POST. Paths are relative, so that the console also works behind a proxy's prefix. */
+export async function callApi(path, { query, body, signal, timeoutMs = TIMEOUT_MS } = {}) {
   // A header holds bytes, and the gateway compares those of UTF-8.
   const secret = String.fromCharCode(...new TextEncoder().encode(token.read() ?? ""));
   let reply, text;
@@ -29,15 +29,15 @@ export async function ask(path, { query, body, signal, patience = PATIENCE_MS } 
       method: body ? "POST" : "GET",
       headers: secret ? { authorization: `Bearer ${secret}` } : {},
       body: body && JSON.stringify(body),
-      signal: AbortSignal.any([AbortSignal.timeout(patience), signal].filter(Boolean)),
+      signal: AbortSignal.any([AbortSignal.timeout(timeoutMs), signal].filter(Boolean)),
     });
     text = await reply.text();
   } catch {
-    throw new Refusal(0, "the gateway does not answer; check that it runs, and any tunnel to its admin port");
+    throw new ApiError(0, "the gateway does not answer; check that it runs, and any tunnel to its admin port");
   }
-  const said = parse(text);
-  if (reply.ok && said) return said;
-  throw new Refusal(reply.status, said?.error ?? `the reply, a ${reply.status}, is not the gateway's; check any proxy before it`);
+  const json = parse(text);
+  if (reply.ok && json) return json;
+  throw new ApiError(reply.status, json?.error ?? `the reply, a ${reply.status}, is not the gateway's; check any proxy before it`);
 }
 
 /** A 64-bit seed does not fit a JavaScript number, so it stays the digits that were sent. */
@@ -50,16 +50,16 @@ function parse(text) {
   }
 }
 
-/** Where the answer to a person's question goes. A new question, or leaving the view, cancels the last. */
-export function answers(leaving) {
+/** Returns a node, and a function that shows a call's result in it. A new call, or leaving the view, cancels the last. */
+export function answerPanel(viewSignal) {
   const node = h("div.stack", { "aria-live": "polite" });
   let last;
   async function show(waiting, path, options, draw) {
     last?.abort();
     last = new AbortController();
-    const signal = AbortSignal.any([last.signal, leaving]);
+    const signal = AbortSignal.any([last.signal, viewSignal]);
     node.replaceChildren(h("p.empty", waiting));
-    const drawn = await ask(path, { ...options, signal })
+    const drawn = await callApi(path, { ...options, signal })
       .then(draw)
       .catch((error) => note(error.status === 404 ? "warn" : "bad", sentence(error.message)));
     if (!signal.aborted) node.replaceChildren(...h("div", drawn).childNodes);

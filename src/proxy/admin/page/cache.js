@@ -1,46 +1,48 @@
 // What is the hit ratio, by backend, predicted against reported?
 
-import { ask } from "./api.js";
-import { card, empty, fill, h, meter, note, offer, table, tile } from "./dom.js";
+import { callApi } from "./api.js";
+import { card, empty, fill, h, meter, note, setOptions, table, tile } from "./dom.js";
 import { MAX_LINES, countsOf, plot } from "./plot.js";
-import { NONE, backendName, count, duration, figure, percent, ratio } from "./words.js";
+import { NONE, backendName, compactNumber, count, duration, percent, ratio } from "./format.js";
 
 export const cache = { label: "Cache", question: "What is the hit ratio?", windowed: true, open };
 
-const FLAGS = "start vLLM with --enable-prompt-tokens-details, and SGLang with --enable-cache-report.";
-const NOTHING = ["No cached tokens were reported in this window", `Send requests, or choose a longer window. If there were some, ${FLAGS}`];
-const RATIO = { format: percent, top: 1, nothing: NOTHING };
+const FLAGS_ADVICE = "start vLLM with --enable-prompt-tokens-details, and SGLang with --enable-cache-report.";
+const NO_TOKENS = ["No cached tokens were reported in this window", `Send requests, or choose a longer window. If there were some, ${FLAGS_ADVICE}`];
+const RATIO_PLOT = { format: percent, top: 1, nothing: NO_TOKENS };
 
 const reported = (counts) => ratio(counts?.hits, counts?.queries);
 const predicted = (counts) => ratio(counts?.predicted, counts?.queries);
 const prompt = (counts) => counts.queries + counts.unreported;
 
-function open(page, { leaving, refresh }) {
-  const [tiles, below] = [h("div.tiles"), h("div.stack")];
-  const [against, each] = [hitPlot(leaving), plot("Reported, by backend", { ...RATIO, leaving })];
+function open(page, { viewSignal, refresh }) {
+  const tiles = h("div.tiles");
+  const below = h("div.stack");
+  const predictionPlot = hitPlot(viewSignal);
+  const backendPlot = plot("Reported, by backend", { ...RATIO_PLOT, viewSignal });
   const choice = h("select", { "aria-label": "Backend", onchange: refresh });
-  against.node.append(choice);
-  page.append(tiles, h("div.pair", against.node, each.node), below);
+  predictionPlot.node.append(choice);
+  page.append(tiles, h("div.pair", predictionPlot.node, backendPlot.node), below);
   return async (replica, seconds) => {
-    const history = await ask("console/history", { query: { seconds }, signal: leaving });
+    const history = await callApi("console/history", { query: { seconds }, signal: viewSignal });
     const { all, backends, from, to, more_backends } = history.window.whole;
     const name = (backend) => backendName(backend, replica);
     fill(tiles,
       hitTile(all),
-      tile("Prompt tokens", figure(prompt(all)), `in the last ${duration(to - from)}`),
+      tile("Prompt tokens", compactNumber(prompt(all)), `in the last ${duration(to - from)}`),
       tile("Not reported", percent(ratio(all.unreported, prompt(all))), "neither hits nor misses", { tone: all.unreported ? "warn" : "" }),
       tile("Engines' own ratio", percent(ratio(all.engine_hits, all.engine_queries)), "of all their traffic"));
 
-    offer(choice, [["", "All backends"], ...backends.map(([backend]) => [JSON.stringify(backend), name(backend)])]);
+    setOptions(choice, [["", "All backends"], ...backends.map(([backend]) => [JSON.stringify(backend), name(backend)])]);
     const chosen = choice.value && JSON.parse(choice.value);
-    against.draw(history, (point) => (chosen ? countsOf(point, chosen) : point.all));
+    predictionPlot.draw(history, (point) => (chosen ? countsOf(point, chosen) : point.all));
     const busiest = backends.toSorted(([, a], [, b]) => b.queries - a.queries).slice(0, MAX_LINES);
     const lines = backends.filter((backend) => busiest.includes(backend));
-    each.draw(history, lines.map(([backend]) => ({ label: name(backend), of: (point) => reported(countsOf(point, backend)) })));
+    backendPlot.draw(history, lines.map(([backend]) => ({ label: name(backend), of: (point) => reported(countsOf(point, backend)) })));
 
     const columns = ["backend", "reported", "predicted", "difference", "cached tokens", "of", "not reported", "engine's own"];
     fill(below,
-      all.unreported > 0 && note("warn", `Some replies do not say what was cached, so they are in no ratio: ${FLAGS}`),
+      all.unreported > 0 && note("warn", `Some replies do not say what was cached, so they are in no ratio: ${FLAGS_ADVICE}`),
       card("By backend",
         backends.length
           ? table("Hit ratio by backend", columns, backends.map(([backend, counts]) => [name(backend), ...cells(counts)]))
@@ -72,8 +74,8 @@ export function hitTile(counts, href) {
   return tile("Hit ratio", percent(reported(counts)), detail, { href });
 }
 
-export function hitPlot(leaving) {
-  const { node, draw } = plot("Hit ratio, reported and predicted", { ...RATIO, leaving });
+export function hitPlot(viewSignal) {
+  const { node, draw } = plot("Hit ratio, reported and predicted", { ...RATIO_PLOT, viewSignal });
   const lines = (counts) => [
     { label: "reported", of: (point) => reported(counts(point)) },
     { label: "predicted", dashed: true, of: (point) => predicted(counts(point)) },

@@ -1,12 +1,12 @@
 // The parts that views are made of. A string only ever becomes a text node, so no name or message can be markup.
 
-import { NONE } from "./words.js";
+import { NONE } from "./format.js";
 
-/** `spec` is a tag with classes, such as "p.quiet". A plain object among the children holds attributes. */
+/** Makes an element. `spec` is a tag with classes, such as "p.quiet". A plain object among the children holds attributes. */
 export function h(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const element = document.createElement(tag);
-  classes.filter(Boolean).forEach((name) => element.classList.add(name));
+  element.classList.add(...classes.filter(Boolean));
   for (const child of children.flat(Infinity)) {
     if (child?.constructor === Object) {
       for (const [name, value] of Object.entries(child)) {
@@ -21,7 +21,7 @@ export function h(spec, ...children) {
   return element;
 }
 
-/** Changes only what differs, so that a refresh keeps the focus, the selection and how far a table is scrolled. */
+/** Sets a node's children. It changes only what differs, so that a refresh keeps the focus, the selection and how far a table is scrolled. */
 export function fill(parent, ...children) {
   const fresh = [...h("div", children).childNodes];
   patch(parent, fresh);
@@ -30,13 +30,13 @@ export function fill(parent, ...children) {
 function patch(parent, fresh) {
   const old = [...parent.childNodes];
   fresh.forEach((node, index) => {
-    const was = old[index];
-    if (!was) parent.append(node);
-    else if (was.isEqualNode(node)) return;
-    else if (was.cloneNode().isEqualNode(node.cloneNode())) patch(was, [...node.childNodes]);
-    else was.replaceWith(node);
+    const existing = old[index];
+    if (!existing) parent.append(node);
+    else if (existing.isEqualNode(node)) return;
+    else if (existing.cloneNode().isEqualNode(node.cloneNode())) patch(existing, [...node.childNodes]);
+    else existing.replaceWith(node);
   });
-  old.slice(fresh.length).forEach((node) => node.remove());
+  for (const node of old.slice(fresh.length)) node.remove();
 }
 
 export const card = (title, ...children) => h("section.card", h("h2", title), children);
@@ -52,7 +52,7 @@ export function tile(label, value, detail, { tone = "", href } = {}) {
   return href ? h(`a.card.tile.${tone}`, { href }, parts) : h(`div.card.tile.${tone}`, parts);
 }
 
-/** A row whose first cell is empty continues the one above. */
+/** Makes a table. A row whose first cell is empty continues the one above. */
 export function table(label, columns, rows) {
   // On a narrow screen, each cell says its own column, and those that say nothing go.
   const cell = (content, index) => h(content === NONE ? "td.none" : "td", { "data-column": columns[index] }, content);
@@ -61,20 +61,20 @@ export function table(label, columns, rows) {
   return h("div.scroll", h("table", { "aria-label": label }, h("thead", head), h("tbody", rows.map(row))));
 }
 
-/** Pairs of a name and a value. Those without a value are left out. */
+/** Makes a list from pairs of a name and a value. Those without a value are left out. */
 export function facts(pairs) {
   return h("dl.facts", pairs.map(([name, value]) => value ? h("div", h("dt", name), h("dd", value)) : null));
 }
 
-/** A bar for `share`, with a mark at `mark`. */
+/** Makes a bar for `share`, with a mark at `mark`. */
 export function meter(share, text, mark = null) {
-  const along = (part) => `${(100 * part).toFixed(1)}%`;
-  const marked = mark === null ? null : h("b", { style: { left: along(mark) } });
-  return h("span.meter", h("span", h("i", { style: { width: along(share ?? 0) } }), marked), text);
+  const cssPercent = (part) => `${(100 * part).toFixed(1)}%`;
+  const marked = mark === null ? null : h("b", { style: { left: cssPercent(mark) } });
+  return h("span.meter", h("span", h("i", { style: { width: cssPercent(share ?? 0) } }), marked), text);
 }
 
-/** Keeps the choice, if it is still among `options`: pairs of a value and its label. */
-export function offer(select, options) {
+/** Sets a select's options, which are pairs of a value and its label. It keeps the choice if that is still there. */
+export function setOptions(select, options) {
   const chosen = select.selectedOptions[0]?.value;
   fill(select, options.map(([value, label]) => h("option", { value }, label)));
   select.value = options.some(([value]) => value === chosen) ? chosen : options[0]?.[0];

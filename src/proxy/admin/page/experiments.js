@@ -1,24 +1,28 @@
 // Are my experiments valid, and what do they show? The words are those of `tokenweir report`.
 
-import { answers, ask } from "./api.js";
-import { badge, card, empty, field, fill, form, h, note, offer, submit, table } from "./dom.js";
-import { clock, plural } from "./words.js";
+import { answerPanel, callApi } from "./api.js";
+import { badge, card, empty, field, fill, form, h, note, setOptions, submit, table } from "./dom.js";
+import { clock, plural } from "./format.js";
 
 export const experiments = { label: "Experiments", question: "Are my experiments valid, and what do they show?", open };
 
 const TONES = { valid: "good", unproven: "warn", invalid: "bad" };
-/** Each reads the whole log. Further ones are judged when they are chosen. */
-const MAX_SURVEYED = 8;
+/** Judging an experiment reads the whole log, so further ones are judged when they are chosen. */
+const MAX_JUDGED = 8;
 
-function open(page, { subject, leaving }) {
-  const answer = answers(leaving);
-  const [name, phase, baseline] = [h("select"), h("select"), h("select")];
+function open(page, { subject, viewSignal }) {
+  const answer = answerPanel(viewSignal);
+  const name = h("select");
+  const phase = h("select");
+  const baseline = h("select");
   const controls = h("div.card", form("row", judge, field("Experiment", name), field("Phase", phase), field("Baseline", baseline), submit("Judge again")));
   const nothing = empty("No experiment is configured", "Add an [experiments.NAME] table with its arms, and reload. tokenweir report judges one that has ended.");
   controls.hidden = nothing.hidden = true;
-  const [all, verdicts] = [h("div.stack"), new Map()];
+  const all = h("div.stack");
+  const verdicts = new Map();
   page.append(all, controls, nothing, answer.node);
-  let configured = [], surveying;
+  let configured = [];
+  let judgingAll;
   name.onchange = choose;
   baseline.onchange = judge;
   phase.onchange = () => {
@@ -28,59 +32,61 @@ function open(page, { subject, leaving }) {
 
   function choose() {
     history.replaceState(null, "", `#experiments/${encodeURIComponent(name.value)}`);
-    offer(phase, [["", "the latest"]]);
-    offer(baseline, [["", "control, or the first"]]);
+    setOptions(phase, [["", "the latest"]]);
+    setOptions(baseline, [["", "control, or the first"]]);
     judge();
   }
 
-  // It reads the whole log, so it waits to be asked.
+  // Judging reads the whole log, so a refresh does not repeat it.
   async function judge() {
-    surveying?.abort();
-    surveying = new AbortController();
+    judgingAll?.abort();
+    judgingAll = new AbortController();
     verdicts.clear();
-    const signal = AbortSignal.any([surveying.signal, leaving]);
+    const signal = AbortSignal.any([judgingAll.signal, viewSignal]);
     const query = { experiment: name.value, phase: phase.value, baseline: baseline.value };
     await answer.show("Reading the audit log…", "console/report", { query }, ({ report, words }) => {
       const phases = [report.phase, ...report.other_phases].sort((a, b) => a.id.localeCompare(b.id));
-      offer(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])]);
-      offer(baseline, [["", "control, or the first"], ...report.validity.arms.map((arm) => [arm.name, arm.name])]);
-      if (!query.phase) verdicts.set(report.experiment, current(report));
-      return shown(report, words, configured.find((one) => one.name === report.experiment));
+      setOptions(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])]);
+      setOptions(baseline, [["", "control, or the first"], ...report.validity.arms.map((arm) => [arm.name, arm.name])]);
+      if (!query.phase) verdicts.set(report.experiment, runningPhaseVerdict(report));
+      return reportCards(report, words, configured.find((one) => one.name === report.experiment));
     });
-    if (configured.length > 1) await survey(signal);
+    if (configured.length > 1) await judgeAll(signal);
   }
 
   /** A verdict on a phase that has ended says nothing of the one that runs. */
-  function current(report) {
+  function runningPhaseVerdict(report) {
     const running = configured.find((one) => one.name === report.experiment);
     return running?.phase === report.phase.id ? report.validity.verdict : "no data";
   }
 
-  /** Every experiment's verdict, one after another. A question of the person's own ends it. */
-  async function survey(signal) {
+  /** Judges the experiments one after another, for the list at the top. It stops when the user asks for one. */
+  async function judgeAll(signal) {
     const verdict = (one) => badge(verdicts.get(one) ?? "not judged", TONES[verdicts.get(one)]);
     const entry = (one) => h("span", h("a", { href: `#experiments/${encodeURIComponent(one)}` }, one), " ", verdict(one));
     const draw = () => fill(all, h("p.row", configured.map((one) => entry(one.name))));
     draw();
-    for (const { name: experiment } of configured.slice(0, MAX_SURVEYED).filter((one) => !verdicts.has(one.name))) {
-      const said = await ask("console/report", { query: { experiment }, signal })
-        .then(({ report }) => current(report), (error) => (error.status === 404 ? "no data" : "not judged"));
+    for (const { name: experiment } of configured.slice(0, MAX_JUDGED).filter((one) => !verdicts.has(one.name))) {
+      const result = await callApi("console/report", { query: { experiment }, signal })
+        .then(({ report }) => runningPhaseVerdict(report), (error) => (error.status === 404 ? "no data" : "not judged"));
       if (signal.aborted) return;
-      verdicts.set(experiment, said);
+      verdicts.set(experiment, result);
       draw();
     }
   }
 
   return (replica) => {
     configured = replica.experiments;
-    const [was, names] = [name.value, new Set([subject, ...configured.map((one) => one.name)].filter(Boolean))];
-    offer(name, [...names].map((one) => [one, one]));
-    [controls.hidden, nothing.hidden] = [!names.size, names.size > 0];
+    const was = name.value;
+    const names = new Set([subject, ...configured.map((one) => one.name)].filter(Boolean));
+    setOptions(name, [...names].map((one) => [one, one]));
+    controls.hidden = !names.size;
+    nothing.hidden = names.size > 0;
     if (names.size && name.value !== was) choose();
   };
 }
 
-function shown(report, words, running) {
+function reportCards(report, words, running) {
   const lines = (texts) => texts.map((text) => h("p", text));
   const rows = report.metrics.flatMap((metric, index) => resultRows(metric, words.result_rows[index] ?? [], report.baseline));
   return [
@@ -97,7 +103,8 @@ function shown(report, words, running) {
 
 function resultRows({ label, arms }, rows, baseline) {
   const values = arms.flatMap(({ mean, interval }) => [mean, interval?.low, interval?.high]).filter(Number.isFinite);
-  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const low = Math.min(...values);
+  const high = Math.max(...values);
   const along = (value) => (high > low ? (100 * (value - low)) / (high - low) : 50);
   const at = (value, more) => ({ style: { left: `${along(value)}%`, ...more } });
   const base = arms.find(({ arm }) => arm === baseline)?.mean ?? null;

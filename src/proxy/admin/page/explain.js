@@ -1,22 +1,23 @@
 // What would happen to this body?
 
-import { answers } from "./api.js";
-import { badge, card, facts, field, form, h, offer, submit } from "./dom.js";
-import { decisions, planned, remarks } from "./record.js";
+import { answerPanel } from "./api.js";
+import { badge, card, facts, field, form, h, setOptions, submit } from "./dom.js";
+import { errorAndWarnings, parameterTable, plannedFacts } from "./record.js";
 
 export const explain = { label: "Explain", question: "What would happen to this body?", open };
 
-/** Made once, so that what was typed is still there after a look at another view. It is never stored. */
+/** The inputs are made once, so that what was typed survives a visit to another view. It is never stored. */
 const body = h("textarea", { rows: 7, required: "", spellcheck: "false" });
 const headers = h("textarea", { rows: 2, spellcheck: "false", placeholder: "x-user-id: 42" });
-const [path, key] = [h("select"), h("select")];
+const path = h("select");
+const key = h("select");
 
-function open(page, { leaving }) {
-  const answer = answers(leaving);
+function open(page, { viewSignal }) {
+  const answer = answerPanel(viewSignal);
   const send = () => {
     const lines = headers.value.split("\n").filter((line) => line.trim());
     const question = { path: path.value, key: key.value || null, headers: lines, body: body.value };
-    answer.show("Planning…", "console/explain", { body: question }, (kinds) => merged(kinds).map(outcome));
+    answer.show("Planning…", "console/explain", { body: question }, (plans) => mergeEqualPlans(plans).map(planCard));
   };
   const caller = field("As key", key);
   page.append(
@@ -28,8 +29,8 @@ function open(page, { leaving }) {
     answer.node);
   let isNew = !body.value;
   return (replica) => {
-    offer(path, replica.paths.map((name) => [name, name]));
-    offer(key, [...replica.keys.map((name) => [name, name]), ["", "none, or the one in the headers"]]);
+    setOptions(path, replica.paths.map((name) => [name, name]));
+    setOptions(key, [...replica.keys.map((name) => [name, name]), ["", "none, or the one in the headers"]]);
     caller.hidden = !replica.keys.length;
     if (isNew) body.value ||= example(replica);
     isNew = false;
@@ -42,24 +43,24 @@ function example({ models, backends }) {
 }
 
 /** Backends that differ only in what this request does not touch are one case. */
-function merged(kinds) {
-  const alike = Map.groupBy(kinds, ({ record, body: sent }) => JSON.stringify([record, sent]));
+function mergeEqualPlans(plans) {
+  const alike = Map.groupBy(plans, ({ record, body: sent }) => JSON.stringify([record, sent]));
   return [...alike.values()].map((all) => ({
     ...all[0],
-    chosen: all.flatMap((kind) => kind.chosen),
-    passed_over: all.flatMap((kind) => kind.passed_over),
+    chosen: all.flatMap((plan) => plan.chosen),
+    passed_over: all.flatMap((plan) => plan.passed_over),
   }));
 }
 
-function outcome({ chosen, passed_over, record, body: sent }) {
-  const [verdict, tone] = record.error ? [`refused with ${record.status}`, "bad"] : chosen.length ? ["would be sent", "good"] : ["passed over", "plain"];
-  return card([record.engine ? `On ${record.engine}, in pool ${record.pool} ` : "At the gateway ", badge(verdict, tone)],
-    remarks(record),
+function planCard({ chosen, passed_over, record, body: sent }) {
+  const [label, tone] = record.error ? [`refused with ${record.status}`, "bad"] : chosen.length ? ["would be sent", "good"] : ["passed over", "plain"];
+  return card([record.engine ? `On ${record.engine}, in pool ${record.pool} ` : "At the gateway ", badge(label, tone)],
+    errorAndWarnings(record),
     facts([
       [chosen.length > 1 ? "to one of, by load and cache" : "to", chosen.join(", ")],
       ["passed over: down, excluded or a worse fit", passed_over.join(", ")],
-      ...planned({ ...record, engine: null }),
+      ...plannedFacts({ ...record, engine: null }),
     ]),
-    decisions(record, "would run with"),
+    parameterTable(record, "would run with"),
     !record.error && [h("h3", "What the engine would get"), sent === null ? h("p", "The body as it is.") : h("pre", { tabindex: 0 }, sent)]);
 }

@@ -1,10 +1,10 @@
 // Is anything not as intended?
 
 import { badge, h, note } from "./dom.js";
-import { backendName, duration, spaced } from "./words.js";
+import { backendName, duration, spaced } from "./format.js";
 
 const TONES = ["bad", "warn", "info"];
-/** How grave each is and what it means. A fix is here only where the finding's message names none. */
+/** Each finding's severity, title and fix. A fix is here only where the finding's message names none. */
 const KINDS = {
   audit_failing: ["bad", "Records are being lost", "Make room on the audit folder's disk, or mend its permissions."],
   backend_down: ["bad", "A backend is down", "Read the engine's log, and start it again. It gets requests as soon as it answers."],
@@ -37,26 +37,26 @@ const KINDS = {
   prediction_off: ["info", "Cache hits are not as predicted"],
   block_too_large: ["info", "Cache blocks are larger than most prompts"],
 };
-const MAX_NAMED = 8;
+const MAX_NAMED_BACKENDS = 8;
 
 const kind = (code) => KINDS[code] ?? ["warn", spaced(code)];
-const gravity = (finding) => TONES.indexOf(kind(finding.code)[0]);
+const severity = (finding) => TONES.indexOf(kind(finding.code)[0]);
 
-export const worstTone = (findings) => TONES[Math.min(...findings.map(gravity))] ?? "good";
+export const worstTone = (findings) => TONES[Math.min(...findings.map(severity))] ?? "good";
 
-/** The gravest first. Those that say the same of several backends are one. */
+/** Lists the findings, the most severe first. Those that say the same of several backends become one. */
 export function findings(replica) {
   if (!replica.findings.length) {
     return note("good", h("h2", "All is as intended"), "No finding stands. A pool's expect table holds its backends to the settings that you name.");
   }
-  const sorted = replica.findings.toSorted((a, b) => gravity(a) - gravity(b) || a.code.localeCompare(b.code));
+  const sorted = replica.findings.toSorted((a, b) => severity(a) - severity(b) || a.code.localeCompare(b.code));
   return [...Map.groupBy(sorted, ({ code, message }) => `${code} ${message}`).values()].map((alike) => {
     const [{ code, message }] = alike;
     const [tone, title, fix] = kind(code);
     const place = ({ pool, backend }) => (backend ? backendName([pool, backend], replica) : pool ? `pool ${pool}` : "this gateway");
-    const more = alike.length > MAX_NAMED ? ` and ${alike.length - MAX_NAMED} more` : "";
+    const more = alike.length > MAX_NAMED_BACKENDS ? ` and ${alike.length - MAX_NAMED_BACKENDS} more` : "";
     const age = (Date.now() - Math.min(...alike.map(({ since }) => Date.parse(since)))) / 1000;
-    const where = `${alike.slice(0, MAX_NAMED).map(place).join(", ")}${more} · for ${duration(Math.max(1, Math.round(age)))}`;
+    const where = `${alike.slice(0, MAX_NAMED_BACKENDS).map(place).join(", ")}${more} · for ${duration(Math.max(1, Math.round(age)))}`;
     return h(`article.note.${tone}`,
       h("div.row", h("h2", title), badge(code, tone), h("span.quiet", where)),
       h("p", message),

@@ -1,14 +1,14 @@
 // How are load and the queue?
 
-import { ask } from "./api.js";
+import { callApi } from "./api.js";
 import { hitMeter } from "./cache.js";
 import { badge, card, empty, fill, h, meter, note, table, tile } from "./dom.js";
 import { MAX_LINES, countsOf, plot } from "./plot.js";
-import { NONE, backendName, count, duration, figure, percent, ratio, spaced, sum } from "./words.js";
+import { NONE, backendName, compactNumber, count, duration, percent, ratio, spaced, sum } from "./format.js";
 
 export const load = { label: "Load", question: "How are load and the queue?", windowed: true, open };
 
-const NOTHING = ["No request ended in this window", "Point a client at the gateway, or choose a longer window."];
+const NO_REQUESTS = ["No request ended in this window", "Point a client at the gateway, or choose a longer window."];
 /** The outcomes that are not the client's doing. */
 const FAILED = ["engine_error", "truncated", "timeout", "unavailable", "shed"];
 const TIMES = { queue_time: "wait in the queue", ttft: "first token, of streams", duration: "whole reply" };
@@ -18,23 +18,28 @@ const MIN_SECONDS = 1;
 const ended = (step) => sum(Object.values(step.outcomes));
 const failed = (step) => sum(FAILED.map((outcome) => step.outcomes[outcome] ?? 0));
 
-/** Says so if most requests were refused or failed, which need be no finding. */
-export function unserved(whole) {
-  const [refused, all] = [whole.outcomes.refused ?? 0, ended(whole)];
+/** Returns a warning if most requests were refused or failed, which can happen without any finding. */
+export function unservedNote(whole) {
+  const refused = whole.outcomes.refused ?? 0;
+  const all = ended(whole);
   return 2 * (refused + failed(whole)) > all && note("bad",
     h("h2", "Most requests are not served"),
     h("p", `Of ${count(all)} in this window, ${count(refused)} were refused and ${count(failed(whole))} failed. `,
       h("a", { href: "#parameters" }, "Parameters"), " leads to the latest, whose record says why."));
 }
 
-function open(page, { leaving }) {
-  const [tiles, backends, tables] = [h("div.tiles"), h("div.stack"), h("div.pair")];
-  const gauge = { format: figure, whole: true, nothing: ["No backend", "The overview's findings say why."], leaving };
-  const [rate, flying, queue] = [ratePlot(leaving), plot("In flight, by backend", gauge), plot("Waiting in the queue", gauge)];
-  const waits = plot("95% of requests took at most", { format: (time) => (time === null ? NONE : duration(time)), nothing: NOTHING, leaving });
-  page.append(tiles, h("div.pair", rate.node, waits.node, flying.node, queue.node), backends, tables);
+function open(page, { viewSignal }) {
+  const tiles = h("div.tiles");
+  const backends = h("div.stack");
+  const tables = h("div.pair");
+  const gauge = { format: compactNumber, whole: true, nothing: ["No backend", "The overview's findings say why."], viewSignal };
+  const rate = ratePlot(viewSignal);
+  const inFlight = plot("In flight, by backend", gauge);
+  const queue = plot("Waiting in the queue", gauge);
+  const waits = plot("95% of requests took at most", { format: (time) => (time === null ? NONE : duration(time)), nothing: NO_REQUESTS, viewSignal });
+  page.append(tiles, h("div.pair", rate.node, waits.node, inFlight.node, queue.node), backends, tables);
   return async (replica, seconds) => {
-    const history = await ask("console/history", { query: { seconds }, signal: leaving });
+    const history = await callApi("console/history", { query: { seconds }, signal: viewSignal });
     const { whole } = history.window;
     fill(tiles,
       rateTile(whole),
@@ -44,7 +49,7 @@ function open(page, { leaving }) {
     rate.draw(history);
     waits.draw(history, Object.entries(TIMES).map(([key, label]) => ({ label, of: (point) => point[key]?.p95 ?? null })));
     const busiest = whole.backends.toSorted(([, a], [, b]) => b.in_flight - a.in_flight).slice(0, MAX_LINES);
-    flying.draw(history, whole.backends.filter((backend) => busiest.includes(backend)).map(([backend]) => (
+    inFlight.draw(history, whole.backends.filter((backend) => busiest.includes(backend)).map(([backend]) => (
       { label: backendName(backend, replica), of: (point) => countsOf(point, backend)?.in_flight ?? null })));
     queue.draw(history, [{ label: "requests", of: (point) => point.queued }]);
     fill(backends, backendsCard(replica, whole));
@@ -58,7 +63,7 @@ function outcomesCard(whole) {
     const share = ratio(requests, ended(whole));
     return [spaced(outcome), count(requests), meter(share, percent(share))];
   };
-  return card("How requests ended", outcomes.length ? table("Outcomes", ["outcome", "requests", "share"], outcomes.map(row)) : empty(...NOTHING));
+  return card("How requests ended", outcomes.length ? table("Outcomes", ["outcome", "requests", "share"], outcomes.map(row)) : empty(...NO_REQUESTS));
 }
 
 function timesCard(whole) {
@@ -67,11 +72,10 @@ function timesCard(whole) {
     .map(([key, label]) => [label, ...["p50", "p95", "p99"].map((share) => bound(whole[key][share]))]);
   return card("How long they took", rows.length
     ? [table("Times", ["time", "median", "p95", "p99"], rows), h("p.quiet", "These are the bounds of the histograms' buckets.")]
-    : empty(...NOTHING));
+    : empty(...NO_REQUESTS));
 }
 
-/** Those that are down come first. */
-const byNeed = (a, b) => a.up - b.up || a.pool.localeCompare(b.pool) || a.backend.localeCompare(b.backend);
+const downFirst = (a, b) => a.up - b.up || a.pool.localeCompare(b.pool) || a.backend.localeCompare(b.backend);
 
 export function backendsCard(replica, whole) {
   const prompt = (counts) => (counts ? counts.queries + counts.unreported : 0);
@@ -91,15 +95,16 @@ export function backendsCard(replica, whole) {
   };
   const columns = ["backend", "state", "engine", "serves", "in flight", "tokens to prefill", "share of prompt tokens", "hit ratio"];
   return card("Backends", replica.backends.length
-    ? table("Backends", columns, replica.backends.toSorted(byNeed).map(row))
+    ? table("Backends", columns, replica.backends.toSorted(downFirst).map(row))
     : empty("No backend", "The gateway is still starting, or discovery has found none: see the findings."));
 }
 
 export function rateTile(whole, href) {
-  const [seconds, failures] = [whole.to - whole.from, failed(whole)];
+  const seconds = whole.to - whole.from;
+  const failures = failed(whole);
   const refused = whole.outcomes.refused ? `${count(whole.outcomes.refused)} refused, ` : "";
   const detail = `${count(ended(whole))} in ${duration(seconds)}, ${refused}${failures ? count(failures) : "none"} failed`;
-  return tile("Requests a second", figure(ended(whole) / seconds), detail, { href, tone: failures ? "warn" : "" });
+  return tile("Requests a second", compactNumber(ended(whole) / seconds), detail, { href, tone: failures ? "warn" : "" });
 }
 
 export function queueTile(replica, whole, href) {
@@ -107,8 +112,8 @@ export function queueTile(replica, whole, href) {
   return tile("Waiting", count(replica.queued), detail, { href, tone: replica.queued ? "warn" : "" });
 }
 
-export function ratePlot(leaving) {
-  const { node, draw } = plot("Requests a second", { format: figure, nothing: NOTHING, leaving });
+export function ratePlot(viewSignal) {
+  const { node, draw } = plot("Requests a second", { format: compactNumber, nothing: NO_REQUESTS, viewSignal });
   const lines = [
     ["ok", "--s0", (step) => step.outcomes.ok ?? 0],
     ["refused or abandoned", "--s1", (step) => ended(step) - failed(step) - (step.outcomes.ok ?? 0)],

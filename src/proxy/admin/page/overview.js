@@ -1,27 +1,31 @@
-// The first look: findings, then whether traffic is served and cached.
+// The opening view: findings, then whether traffic is served and cached.
 
-import { ask } from "./api.js";
+import { callApi } from "./api.js";
 import { hitPlot, hitTile } from "./cache.js";
 import { fill, h, tile } from "./dom.js";
 import { findings, worstTone } from "./findings.js";
-import { backendsCard, queueTile, ratePlot, rateTile, unserved } from "./load.js";
-import { count } from "./words.js";
+import { backendsCard, queueTile, ratePlot, rateTile, unservedNote } from "./load.js";
+import { count } from "./format.js";
 
 export const overview = { label: "Overview", question: "Is anything not as intended?", windowed: true, open };
 
-function open(page, { leaving }) {
-  const [tiles, standing, backends] = [h("div.tiles"), h("div.stack"), h("div.stack")];
-  const [hits, rate] = [hitPlot(leaving), ratePlot(leaving)];
-  page.append(tiles, standing, h("div.pair", hits.node, rate.node), backends);
-  let trouble = false;
+function open(page, { viewSignal }) {
+  const tiles = h("div.tiles");
+  const findingsArea = h("div.stack");
+  const backends = h("div.stack");
+  const hits = hitPlot(viewSignal);
+  const rate = ratePlot(viewSignal);
+  page.append(tiles, findingsArea, h("div.pair", hits.node, rate.node), backends);
+  let warning = false;
   return async (replica, seconds) => {
     // Findings show even if the history does not come.
-    if (replica.findings.length) fill(standing, trouble, findings(replica));
-    const history = await ask("console/history", { query: { seconds }, signal: leaving });
+    if (replica.findings.length) fill(findingsArea, warning, findings(replica));
+    const history = await callApi("console/history", { query: { seconds }, signal: viewSignal });
     const { whole } = history.window;
-    trouble = unserved(whole);
-    fill(standing, trouble, (!trouble || replica.findings.length > 0) && findings(replica));
-    const [up, all] = [replica.backends.filter((backend) => backend.up && !backend.excluded).length, replica.backends.length];
+    warning = unservedNote(whole);
+    fill(findingsArea, warning, (!warning || replica.findings.length > 0) && findings(replica));
+    const up = replica.backends.filter((backend) => backend.up && !backend.excluded).length;
+    const all = replica.backends.length;
     fill(tiles,
       tile("Findings", count(replica.findings.length), "standing now", { tone: worstTone(replica.findings) }),
       tile("Backends", `${up} of ${all}`, "take requests", { tone: up === all && all ? "" : "bad", href: "#load" }),

@@ -1,16 +1,16 @@
 // What are requests really running with, and where did each value come from?
 
-import { ask } from "./api.js";
+import { callApi } from "./api.js";
 import { card, empty, fill, h, meter, note, requestLink, table } from "./dom.js";
-import { effective, evidence, inOrder } from "./record.js";
-import { EVIDENCE, arrival, clock, count, mode, origin, percent, plural } from "./words.js";
+import { effective, evidence, sortedParams } from "./record.js";
+import { EVIDENCE, arrivalTime, clock, count, describeSource, mode, percent, plural } from "./format.js";
 
 export const parameters = { label: "Parameters", question: "What are requests really running with?", windowed: true, open };
 
-function open(page, { leaving }) {
+function open(page, { viewSignal }) {
   const body = page.appendChild(h("div.stack"));
   return async (replica, seconds) => {
-    const { groups, first, complete, unanswered, left_out } = await ask("console/parameters", { query: { seconds }, signal: leaving });
+    const { groups, first, complete, unanswered, left_out } = await callApi("console/parameters", { query: { seconds }, signal: viewSignal });
     const answered = groups.reduce((total, group) => total + group.requests, left_out);
     const idle = replica.models.filter((model) => !groups.some((group) => group.model === model));
     fill(body,
@@ -21,23 +21,23 @@ function open(page, { leaving }) {
         unanswered.requests > 0 && [` Left out: ${count(unanswered.requests)} refused or failed (`, requestLink(unanswered.latest, "the latest"), ")."],
         idle.length > 0 && ` None was for ${idle.join(", ")}.`),
       groups.length
-        ? [groups.toSorted((a, b) => b.requests - a.requests).map(group), legend()]
+        ? [groups.toSorted((a, b) => b.requests - a.requests).map(groupCard), legend()]
         : empty("No request ran in this window", ["Send one, choose a longer window, or ", h("a", { href: "#explain" }, "see what a body would run with"), "."]));
   };
 }
 
-function group({ model, mode: itsMode, requests, sampling, params, warnings, more_warnings }) {
+function groupCard({ model, mode: itsMode, requests, sampling, params, warnings, more_warnings }) {
   const name = `${model ?? "no model named"} · ${itsMode === "unknown" ? "mode " : ""}${mode(itsMode)}`;
-  const rows = inOrder(params).flatMap(([param, values]) =>
+  const rows = sortedParams(params).flatMap(([param, values]) =>
     values.toSorted((a, b) => !b.other_values - !a.other_values || b.requests - a.requests).map((row, index) => [
       index ? "" : h("code", param),
       row.other_values ? h("span.quiet", plural(row.other_values, "other value")) : effective(param, row),
-      origin(row),
+      describeSource(row),
       evidence(row),
       meter(row.requests / requests, percent(row.requests / requests)),
-      requestLink(row.latest, clock(arrival(row.latest))),
+      requestLink(row.latest, clock(arrivalTime(row.latest))),
     ]));
-  const ways = Object.entries(sampling).map(([way, its]) => (its === requests ? way : `${percent(its / requests)} ${way}`)).join(", ");
+  const ways = Object.entries(sampling).map(([way, number]) => (number === requests ? way : `${percent(number / requests)} ${way}`)).join(", ");
   return card([name, h("span.quiet", ` · ${plural(requests, "request")}, sampling ${ways}`)],
     warnings.map(([{ message }, tally]) => note("warn", h("p", message, h("span.quiet", ` · ${plural(tally.requests, "request")}, `), requestLink(tally.latest, "latest")))),
     more_warnings > 0 && h("p.quiet", `And ${plural(more_warnings, "rarer warning")}.`),

@@ -1,26 +1,26 @@
 // Time series, drawn by uPlot in the theme's colours.
 
 import { empty, h } from "./dom.js";
-import { NONE, clock } from "./words.js";
+import { NONE, clock } from "./format.js";
 
 const HEIGHT = 190;
 /** More lines than colours could not be told apart. */
 export const MAX_LINES = 6;
 
-/** A card that keeps its plot, and the cursor on it, across refreshes. `top` fixes the axis. */
-export function plot(title, { format, top, whole, nothing, leaving }) {
+/** Makes a card that keeps its plot, and the cursor on it, across refreshes. `top` fixes the axis. */
+export function plot(title, { format, top, whole, nothing, viewSignal }) {
   const area = h("div.plot", { role: "img", "aria-label": `Plot: ${title}` });
   const blank = empty(...nothing);
   blank.hidden = true;
   let chart, shape;
   const sizes = new ResizeObserver(() => chart?.setSize({ width: area.clientWidth, height: HEIGHT }));
   sizes.observe(area);
-  leaving.addEventListener("abort", () => {
+  viewSignal.addEventListener("abort", () => {
     sizes.disconnect();
     chart?.destroy();
   });
 
-  /** Each line has a `label`, and `of`, which gives a point's value or null. */
+  /** Draws the history. Each line has a `label`, and `of`, which gives a point's value or null. */
   function draw({ started, window: { points } }, lines) {
     const data = [points.map((point) => started + point.to), ...lines.map((line) => points.map(line.of))];
     area.hidden = data.slice(1).every((values) => values.every((value) => value === null));
@@ -42,7 +42,7 @@ export function plot(title, { format, top, whole, nothing, leaving }) {
       stroke: colour(tone ?? `--s${index}`),
       width: 2,
       dash: dashed ? [6, 5] : undefined,
-      points: { size: 5, fill: colour(tone ?? `--s${index}`), show: false, filter: alone },
+      points: { size: 5, fill: colour(tone ?? `--s${index}`), show: false, filter: isolatedPoints },
       // With the cursor elsewhere, the legend has the latest value.
       value: (chart, value, line, at) => format((at === null ? chart.data[line].at(-1) : value) ?? null),
     }));
@@ -66,13 +66,13 @@ export function plot(title, { format, top, whole, nothing, leaving }) {
   return { node: h("section.card", h("h2", title), area, blank), draw };
 }
 
-/** The points that no line reaches, which need a dot to be seen. */
-function alone(chart, line) {
+/** Returns the points that no line reaches, which need a dot to be seen. */
+function isolatedPoints(chart, line) {
   const has = (index) => (chart.data[line][index] ?? null) !== null;
   return [...chart.data[line].keys()].filter((index) => has(index) && !has(index - 1) && !has(index + 1));
 }
 
-/** A canvas knows neither variables nor `light-dark()`. */
+/** Resolves a CSS variable, because a canvas knows neither variables nor `light-dark()`. */
 function colour(name) {
   const probe = document.body.appendChild(h("span", { style: { color: `var(${name})` } }));
   const resolved = getComputedStyle(probe).color;
@@ -80,6 +80,6 @@ function colour(name) {
   return resolved;
 }
 
-/** A backend's counts in a point of the history, if it was there. */
+/** Returns a backend's counts in a point of the history, if it was there. */
 export const countsOf = (point, [pool, name]) =>
   point.backends.find(([[itsPool, itsName]]) => itsPool === pool && itsName === name)?.[1];

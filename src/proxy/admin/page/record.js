@@ -1,13 +1,13 @@
 // The parts of a record that the views share.
 
 import { badge, h, note, table } from "./dom.js";
-import { EVIDENCE, NONE, mode, origin, spaced, value } from "./words.js";
+import { EVIDENCE, NONE, describeSource, mode, spaced, value } from "./format.js";
 
-const CORE = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens", "n", "seed"];
+const CORE_PARAMS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens", "n", "seed"];
 
-export function inOrder(params) {
-  const place = ([param]) => (CORE.includes(param) ? CORE.indexOf(param) : CORE.length);
-  return Object.entries(params ?? {}).sort((a, b) => place(a) - place(b));
+export function sortedParams(params) {
+  const rank = ([param]) => (CORE_PARAMS.includes(param) ? CORE_PARAMS.indexOf(param) : CORE_PARAMS.length);
+  return Object.entries(params ?? {}).sort((a, b) => rank(a) - rank(b));
 }
 
 export const effective = (param, decision) =>
@@ -18,35 +18,34 @@ export function evidence({ evidence: name }) {
   return h(`span.badge.${tone}`, { title: meaning }, name);
 }
 
-/** What the gateway said of a request: its refusal or failure, then its warnings. */
-export function remarks({ error, warnings = [] }) {
+export function errorAndWarnings({ error, warnings = [] }) {
   return [
     error && note("bad", h("p", badge(error.code, "bad"), " ", error.message)),
     warnings.map(({ code, message }) => note("warn", h("p", badge(code, "warn"), " ", message))),
   ];
 }
 
-/** Of a request that the gateway failed, only what the client asked for: nothing is known to have run. */
-export function decisions({ params, error }, verb) {
+/** For a request that failed, the table has only what the client asked for, because nothing is known to have run. */
+export function parameterTable({ params, error }, verb) {
   const cell = (param, decision, key) => (key in decision ? value(param, decision[key]) : NONE);
   const shadow = (param, decision) => "would" in decision && `; shadow rules: ${value(param, decision.would)}`;
   if (error) {
-    const asked = inOrder(params).filter(([, decision]) => "requested" in decision);
+    const asked = sortedParams(params).filter(([, decision]) => "requested" in decision);
     const row = ([param, decision]) => [h("code", param), cell(param, decision, "requested"), cell(param, decision, "sent"), decision.action ?? NONE];
     return asked.length > 0 && table("Parameters", ["parameter", "requested", "sent", "action"], asked.map(row));
   }
-  return table("Parameters", ["parameter", "requested", "sent", verb, "from", "evidence"], inOrder(params).map(([param, decision]) => [
+  return table("Parameters", ["parameter", "requested", "sent", verb, "from", "evidence"], sortedParams(params).map(([param, decision]) => [
     h("code", param),
     cell(param, decision, "requested"),
     cell(param, decision, "sent"),
     effective(param, decision),
-    [origin(decision), shadow(param, decision)],
+    [describeSource(decision), shadow(param, decision)],
     evidence(decision),
   ]));
 }
 
-/** For `facts`: what is settled before a request is sent. */
-export function planned(record) {
+/** Returns the pairs for `facts` that are known before a request is sent. */
+export function plannedFacts(record) {
   const exposure = ([name, { arm, reason }]) => h("div", `${name}: ${arm ? `arm ${arm}` : "not enrolled"} (${spaced(reason)})`);
   const experiments = Object.entries(record.experiments ?? {}).map(exposure);
   return [
@@ -62,4 +61,4 @@ export function planned(record) {
   ];
 }
 
-export const folded = (label, text) => h("details", h("summary", label), h("pre", { tabindex: 0 }, text));
+export const collapsible = (label, text) => h("details", h("summary", label), h("pre", { tabindex: 0 }, text));

@@ -1,13 +1,13 @@
 // What happened to this request id?
 
-import { answers } from "./api.js";
-import { badge, card, empty, facts, field, form, h, note, submit } from "./dom.js";
-import { decisions, folded, planned, remarks } from "./record.js";
-import { count, duration, plural, spaced, value } from "./words.js";
+import { answerPanel } from "./api.js";
+import { badge, card, empty, facts, field, form, h, note, submit, table } from "./dom.js";
+import { collapsible, errorAndWarnings, parameterTable, plannedFacts } from "./record.js";
+import { NONE, count, duration, plural, spaced, value } from "./format.js";
 
 export const request = { label: "Request", question: "What happened to this request?", open };
 
-const ROUTES = {
+const ROUTE_REASONS = {
   only: "no other backend could take it",
   prefix: "it held the most of this prompt",
   spread: "many share the prompt's start, so it is spread",
@@ -16,44 +16,44 @@ const ROUTES = {
   stored: "it stored the response that this one follows",
 };
 const TONES = { ok: "good", refused: "warn", client_closed: "warn" };
-const MAX_LATER = 50;
+const MAX_LATER_ENTRIES = 50;
 
-function open(page, { subject, leaving }) {
+function open(page, { subject, viewSignal }) {
   const input = h("input", { required: "", spellcheck: "false", autocomplete: "off", value: subject });
-  const answer = answers(leaving);
+  const answer = answerPanel(viewSignal);
   const find = () => {
     const id = encodeURIComponent(input.value.trim());
     history.replaceState(null, "", `#request/${id}`);
-    answer.show("Searching the audit log…", `requests/${id}`, {}, found);
+    answer.show("Searching the audit log…", `requests/${id}`, {}, searchResults);
   };
   page.append(h("div.card", form("row", find, field("Request id", input), submit("Find"))), answer.node);
   if (subject) find();
   else answer.node.append(empty("Paste an id", "A reply's x-tokenweir-id, or the x-request-id that the client sent."));
 }
 
-function found({ lines, complete }) {
+function searchResults({ lines, complete }) {
   const records = lines.filter((line) => line.type === "request");
   return [
     !complete && note("info", "There may be more under this id than is shown. tokenweir audit show reads the whole log."),
     records.length > 1 && note("info", `${plural(records.length, "request")} have this id.`),
-    records.map((record) => story(record, lines.filter((line) => line.id === record.id && line !== record))),
+    records.map((record) => requestCard(record, lines.filter((line) => line.id === record.id && line !== record))),
   ];
 }
 
-function story(record, later) {
+function requestCard(record, later) {
   const { route, usage = {} } = record;
   const time = (milliseconds) => milliseconds !== undefined && duration(milliseconds / 1000);
   const tokens = (number) => (number === undefined ? "not reported" : count(number));
   const outcome = badge(`${spaced(record.outcome)}${record.status ? `, ${record.status}` : ""}`, TONES[record.outcome] ?? "bad");
   return card([record.id, " ", outcome],
-    remarks(record),
+    errorAndWarnings(record),
     facts([
       ["arrived", record.time],
       ["client's id", record.request_id],
       ["path", `${record.path}${record.stream ? ", streamed" : ""}`],
-      ...planned(record),
+      ...plannedFacts(record),
       ["backend", record.backend && `${record.backend}, in pool ${record.pool}`],
-      ["why there", route && `${ROUTES[route.reason] ?? spaced(route.reason)}${route.attempts > 1 ? `; attempt ${route.attempts}` : ""}`],
+      ["why there", route && `${ROUTE_REASONS[route.reason] ?? spaced(route.reason)}${route.attempts > 1 ? `; attempt ${route.attempts}` : ""}`],
       ["tokens in, out", record.usage && `${tokens(usage.prompt_tokens)}, ${tokens(usage.completion_tokens)}`],
       ["cached tokens", route && `${tokens(usage.cached_tokens)} (predicted ${count(route.predicted_cached_tokens)})`],
       ["waited", time(record.queue_ms ?? route?.queue_ms)],
@@ -61,12 +61,26 @@ function story(record, later) {
       ["took", time(record.duration_ms)],
       ["finish reason", record.finish_reason],
     ]),
-    decisions({ ...record, params: later.find((line) => line.mismatches?.length)?.params ?? record.params }, "ran with"),
-    later.length > 0 && [h("h3", "Afterwards"), later.slice(0, MAX_LATER).map(afterwards)],
-    folded("As the log has it", [record, ...later].map((line) => JSON.stringify(line, null, 2)).join("\n")));
+    attemptsTable(record),
+    parameterTable({ ...record, params: later.find((line) => line.mismatches?.length)?.params ?? record.params }, "ran with"),
+    later.length > 0 && [h("h3", "Afterwards"), later.slice(0, MAX_LATER_ENTRIES).map(laterEntry)],
+    collapsible("As the log has it", [record, ...later].map((line) => JSON.stringify(line, null, 2)).join("\n")));
 }
 
-function afterwards(line) {
+/** A single attempt that did not fail needs no table: the facts above it say all. */
+function attemptsTable({ attempts = [] }) {
+  if (attempts.length < 2 && !attempts.some((attempt) => attempt.error)) return null;
+  const row = ({ pool, backend, start_ms, duration_ms, error, detail }, index) => [
+    String(index + 1),
+    `${backend}, in pool ${pool}`,
+    duration(start_ms / 1000),
+    duration(duration_ms / 1000),
+    error ? [badge(spaced(error), "bad"), detail && ` ${detail}`] : NONE,
+  ];
+  return table("Attempts", ["attempt", "backend", "began after", "took", "failure"], attempts.map(row));
+}
+
+function laterEntry(line) {
   if (line.type === "feedback") return h("p", `Feedback: ${line.metric} = ${line.value}`);
   if (line.type === "content") return h("p", `Its content is in ${line.file}`);
   if (line.type !== "confirmation") return h("p", `A line of type ${line.type}`);

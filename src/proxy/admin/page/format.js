@@ -1,21 +1,21 @@
-// Numbers and the record's vocabulary, as people read them.
+// Formats numbers, times and the record's vocabulary for people to read.
 
 export const NONE = "–";
 
 export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
-export const figure = (number) =>
+export const compactNumber = (number) =>
   number === null ? NONE : number.toLocaleString("en", { maximumSignificantDigits: 3, notation: "compact" });
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 
 /** Our ids are ULIDs, which begin with the time of arrival. */
-export const arrival = (id) => [...id.slice(0, 10)].reduce((time, digit) => 32 * time + "0123456789ABCDEFGHJKMNPQRSTVWXYZ".indexOf(digit), 0);
+export const arrivalTime = (id) => [...id.slice(0, 10)].reduce((time, digit) => 32 * time + "0123456789ABCDEFGHJKMNPQRSTVWXYZ".indexOf(digit), 0);
 
-/** Of sums, never of other ratios. Null where nothing was counted, which is not 0%. */
+/** Divides two sums, never two ratios. It is null where nothing was counted, which is not 0%. */
 export const ratio = (part, whole) => (whole > 0 ? Math.min(part / whole, 1) : null);
 
-/** Never rounds to all or to none. */
+/** Formats a share, and never rounds it to 0% or 100%. */
 export function percent(share) {
   if (share === null) return NONE;
   if (share > 0 && share < 0.001) return "<0.1%";
@@ -31,7 +31,7 @@ export function duration(seconds) {
   return `${Number((seconds / 3600).toFixed(1))} h`;
 }
 
-/** A pair of a pool and a backend's name. The pool is said only where there are several. */
+/** Formats a pair of a pool and a backend's name. The pool is shown only where there are several. */
 export function backendName([pool, name], replica) {
   const pools = new Set(replica.backends.map((backend) => backend.pool));
   return `${pools.size > 1 ? `${pool} / ` : ""}${name.replace(/^http:\/\//, "")}`;
@@ -40,10 +40,10 @@ export function backendName([pool, name], replica) {
 export const spaced = (word) => word.replaceAll("_", " ");
 export const mode = (name) => name.replace("_", "-");
 
-export function value(param, held) {
-  if (held === null) return { seed: "unseeded", max_tokens: "no limit" }[param] ?? "off";
-  if (param === "top_k" && held === 0) return "0 (off)";
-  return typeof held === "object" ? JSON.stringify(held) : String(held);
+export function value(param, given) {
+  if (given === null) return { seed: "unseeded", max_tokens: "no limit" }[param] ?? "off";
+  if (param === "top_k" && given === 0) return "0 (off)";
+  return typeof given === "object" ? JSON.stringify(given) : String(given);
 }
 
 const SOURCES = {
@@ -54,7 +54,7 @@ const SOURCES = {
   preset: "the preset",
 };
 
-export function origin({ source, action, rewrite }) {
+export function describeSource({ source, action, rewrite }) {
   const rewritten = rewrite ? `; rewritten by the engine (${spaced(rewrite)})` : "";
   if (action === "refused") return "refused";
   if (action === "ignored") return "the engine's default; it ignores the value given";
