@@ -1,4 +1,4 @@
-//! The command line: one file a command. Results go to stdout, the rest to stderr.
+//! The command line, with one file for each command. Results go to stdout, and all else to stderr.
 
 mod audit;
 mod check;
@@ -64,13 +64,13 @@ enum Exit {
     Findings,
 }
 
-/// An error means that the command could not run.
+/// A command's result. An error means that the command could not run.
 type Ran = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs the `tokenweir` command with this process's arguments.
 pub fn run() -> ExitCode {
     let _flush_log = FlushOnDrop;
-    let ran: Ran = match Cli::parse().command {
+    let result: Ran = match Cli::parse().command {
         Command::Demo(args) => run_demo(args),
         Command::Init(args) => init::run(args),
         Command::Serve(args) => serve::run(args),
@@ -84,7 +84,7 @@ pub fn run() -> ExitCode {
         Command::Lint(args) => lint::run(args),
         Command::Completions { shell } => completions(shell),
     };
-    match ran {
+    match result {
         Ok(Exit::Fine) => ExitCode::SUCCESS,
         Ok(Exit::Findings) => ExitCode::from(1),
         Err(error) => {
@@ -124,31 +124,43 @@ fn print_note(line: impl std::fmt::Display) {
     writeln!(io::stderr(), "{}", line.to_string().replace(is_control_or_bidi, " ")).ok();
 }
 
-/// Text from a client or an engine must not steer the terminal.
+/// Escapes the characters by which text from a client or an engine could steer the terminal.
 fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if is_control_or_bidi(c) { c.escape_default().to_string() } else { c.into() })
-        .collect()
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_control_or_bidi(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
 }
 
-fn table(head: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
-    let head = head.iter().map(|cell| cell.to_string()).collect();
-    let rows: Vec<Vec<_>> =
-        [head].into_iter().chain(rows.map(|row| row.iter().map(|cell| printable(cell)).collect())).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let line = |row: &Vec<String>| {
-        row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column))).collect::<String>()
-    };
-    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+/// Returns the rows under their headings, in columns that are aligned on the left.
+fn table(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut lines = vec![Vec::from_iter(headings.iter().map(|heading| heading.to_string()))];
+    lines.extend(rows.map(|row| row.iter().map(|cell| printable(cell)).collect()));
+    let width = |column: usize| lines.iter().map(|cells| cells[column].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..headings.len()).map(width));
+    let mut text = String::new();
+    for cells in &lines {
+        let line: String =
+            cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        text += line.trim_end();
+        text.push('\n');
+    }
+    text
 }
 
 /// Resolves on SIGTERM or Ctrl-C.
 fn terminated() -> io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
-    let (mut term, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
-            _ = term.recv() => {}
+            _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     })

@@ -51,7 +51,8 @@ class Server:
 
 class Rig:
     def __init__(self, binary: Path, folder: Path) -> None:
-        self.binary, self.folder = binary.resolve(), folder
+        self.binary = binary.resolve()
+        self.folder = folder
         self.config = folder / "gateway.toml"
         self.servers: list[Server] = []
 
@@ -126,7 +127,7 @@ class Call:
     async def open(
         cls, port: int, body: bytes, *, path: str = CHAT, name: str = "-", withhold: int = 0, window: int = 0
     ) -> "Call":
-        """The last `withhold` bytes are never sent. `window` is the size of the socket's receive buffer."""
+        """Sends a request but for its last `withhold` bytes. `window` sizes the receive buffer."""
         connection = socket.socket()
         if window:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
@@ -152,7 +153,8 @@ class Call:
     async def reply(self, head: bytes = b"", pause: float = 0) -> Reply:
         """Reads to the end, with `pause` seconds after each chunk."""
         head = head or await self.head()
-        status, pieces = int(head.split()[1]), []
+        status = int(head.split()[1])
+        pieces = []
         try:
             if length := re.search(rb"content-length: (\d+)", head):
                 pieces.append(await self.reader.readexactly(int(length[1])))

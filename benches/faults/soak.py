@@ -18,9 +18,9 @@ from pathlib import Path
 
 from rig import Call, Reply, Rig, Server, ask, built_binary, chat, pool, rig_for
 
-MOCK = ("--token-ms", "20", "--cache-tokens", "32768")
+MOCK_FLAGS = ("--token-ms", "20", "--cache-tokens", "32768")
 # What a client does, and how often. Those that start with "leaves" hang up.
-HABITS = {
+BEHAVIOURS = {
     "reads a reply": 30,
     "reads a stream": 35,
     "reads slowly": 4,
@@ -32,8 +32,8 @@ HABITS = {
     "leaves in a stream": 10,
     "leaves with a full socket": 0.1,
 }
-PATIENCE = 60
-MOST_GROWTH = 1.1
+TIMEOUT_SECONDS = 60
+MAX_GROWTH = 1.1
 
 
 @dataclass
@@ -41,15 +41,15 @@ class Soak:
     rig: Rig
     mocks: list[Server]
     fast: Server
-    chance: random.Random
+    rng: random.Random
     gateway: Server = field(init=False)
-    # By request id: the client's habit, and what it saw.
-    seen: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # For each request id, this has the client's behaviour, and what it saw.
+    observed: dict[str, tuple[str, str]] = field(default_factory=dict)
     faults: Counter[str] = field(default_factory=Counter)
     samples: list[tuple[float, int]] = field(default_factory=list)
 
     def config(self, version: int = 0) -> str:
-        """Versions differ in a rule, in the pool's settings, and in its members."""
+        """Returns a version of the configuration. They differ in a rule, and in the pool and its members."""
         members = self.mocks[: -1 if version % 5 == 4 else None]
         return (
             f"{pool(*(mock.port for mock in members))}check_every = '{2 + version // 2 % 2}s'\n"
@@ -63,55 +63,55 @@ class Soak:
         async with asyncio.TaskGroup() as clients:
             for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
                 clients.create_task(self.client(f"r{number}"))
-                await asyncio.sleep(self.chance.expovariate(rate))
+                await asyncio.sleep(self.rng.expovariate(rate))
 
     async def client(self, name: str) -> None:
-        habit = self.chance.choices(list(HABITS), list(HABITS.values()))[0]
+        behaviour = self.rng.choices(list(BEHAVIOURS), list(BEHAVIOURS.values()))[0]
         try:
-            async with asyncio.timeout(PATIENCE):
-                reply = await self.act(name, habit)
-            self.seen[name] = habit, "left" if reply is None else verdict(reply)
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                reply = await self.act(name, behaviour)
+            self.observed[name] = behaviour, "left" if reply is None else describe_reply(reply)
         except TimeoutError:
-            self.seen[name] = habit, "stuck"
+            self.observed[name] = behaviour, "stuck"
         except (asyncio.IncompleteReadError, ConnectionError):
-            self.seen[name] = habit, "dropped"
+            self.observed[name] = behaviour, "dropped"
 
-    async def act(self, name: str, habit: str) -> Reply | None:
-        chance = self.chance
-        streams = habit in ("reads a stream", "reads slowly", "leaves in a stream") or (
-            habit.startswith("leaves") and chance.random() < 0.5
+    async def act(self, name: str, behaviour: str) -> Reply | None:
+        rng = self.rng
+        streams = behaviour in ("reads a stream", "reads slowly", "leaves in a stream") or (
+            behaviour.startswith("leaves") and rng.random() < 0.5
         )
-        text = f"Topic {chance.randrange(200)}. " * 40 + f"Question {name}. " * chance.randrange(1, 60)
-        body = chat(text, stream=streams, max_tokens=chance.randrange(10, 50))
-        if habit == "sends 2 MB":
+        text = f"Topic {rng.randrange(200)}. " * 40 + f"Question {name}. " * rng.randrange(1, 60)
+        body = chat(text, stream=streams, max_tokens=rng.randrange(10, 50))
+        if behaviour == "sends 2 MB":
             body = chat(text, padding="x" * 2_000_000)
-        elif habit == "sends bad JSON":
+        elif behaviour == "sends bad JSON":
             body = body[:-1]
-        elif habit == "leaves with a full socket":
+        elif behaviour == "leaves with a full socket":
             body = chat(name, model="fast", stream=True, max_tokens=30_000)
-        withhold = 10 if habit == "leaves in its body" else 0
-        window = 2048 if habit in ("reads slowly", "leaves with a full socket") else 0
+        withhold = 10 if behaviour == "leaves in its body" else 0
+        window = 2048 if behaviour in ("reads slowly", "leaves with a full socket") else 0
         with await Call.open(self.gateway.port, body, name=name, withhold=withhold, window=window) as call:
-            if not habit.startswith("leaves"):
-                return await call.reply(pause=0.1 if habit == "reads slowly" else 0)
-            if habit == "leaves in a stream":
+            if not behaviour.startswith("leaves"):
+                return await call.reply(pause=0.1 if behaviour == "reads slowly" else 0)
+            if behaviour == "leaves in a stream":
                 await call.head()
-            if habit != "leaves at once":
-                await asyncio.sleep(5 if habit == "leaves with a full socket" else chance.uniform(0, 0.15))
+            if behaviour != "leaves at once":
+                await asyncio.sleep(5 if behaviour == "leaves with a full socket" else rng.uniform(0, 0.15))
         return None
 
     async def break_backends(self) -> None:
-        """One at a time, so that a request always has somewhere to go."""
+        """Breaks one backend at a time, so that a request always has somewhere to go."""
         for fault in itertools.cycle(
             ["killed", "frozen", "killed", "frozen, then killed", "drained", "frozen"]
         ):
-            await asyncio.sleep(self.chance.uniform(2, 5))
-            index = self.chance.randrange(len(self.mocks))
+            await asyncio.sleep(self.rng.uniform(2, 5))
+            index = self.rng.randrange(len(self.mocks))
             mock = self.mocks[index]
             self.faults[fault] += 1
             if fault.startswith("frozen"):
                 mock.signal(signal.SIGSTOP)
-                await asyncio.sleep(self.chance.uniform(1, 22))
+                await asyncio.sleep(self.rng.uniform(1, 22))
             if fault == "frozen":
                 mock.signal(signal.SIGCONT)
                 continue
@@ -119,18 +119,18 @@ class Soak:
                 mock.signal(signal.SIGTERM)
                 await asyncio.sleep(2)
             mock.kill()
-            await asyncio.sleep(self.chance.uniform(0, 4))
-            self.mocks[index] = await self.rig.mock(*MOCK, port=mock.port)
+            await asyncio.sleep(self.rng.uniform(0, 4))
+            self.mocks[index] = await self.rig.mock(*MOCK_FLAGS, port=mock.port)
 
     async def reload(self) -> None:
         for version in itertools.count(1):
-            await asyncio.sleep(self.chance.uniform(3, 9))
+            await asyncio.sleep(self.rng.uniform(3, 9))
             is_bad = version % 3 == 0
             self.rig.config.write_text(self.config(version) + ("no such = line" if is_bad else ""))
             self.gateway.signal(signal.SIGHUP)
             self.faults["bad reloads" if is_bad else "good reloads"] += 1
             # A reload waits for a frozen backend, and signals that pile up meanwhile count as one.
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 while self.gateway.stderr.read_text().count("reloaded ") < self.faults["good reloads"]:
                     await asyncio.sleep(0.2)
 
@@ -140,7 +140,7 @@ class Soak:
             await asyncio.sleep(1)
 
 
-def verdict(reply: Reply) -> str:
+def describe_reply(reply: Reply) -> str:
     if reply.status != 200:
         return str(reply.status)
     if reply.cut:
@@ -152,7 +152,7 @@ def verdict(reply: Reply) -> str:
 
 
 async def soak(rig: Rig, seconds: float, rate: float, seed: int) -> bool:
-    mocks = [await rig.mock(*MOCK) for _ in range(3)]
+    mocks = [await rig.mock(*MOCK_FLAGS) for _ in range(3)]
     run = Soak(rig, mocks, await rig.mock("--model", "fast"), random.Random(seed))
     gateway = run.gateway = await rig.gateway(run.config())
     await asyncio.sleep(2)
@@ -170,7 +170,7 @@ async def soak(rig: Rig, seconds: float, rate: float, seed: int) -> bool:
     scrape = (await ask(gateway.ports[1], path="/metrics")).body.decode()
     peak = gateway.megabytes("VmHWM")
     gateway.signal(signal.SIGTERM)
-    status = gateway.process.wait(PATIENCE)
+    status = gateway.process.wait(TIMEOUT_SECONDS)
     print(f"{seconds:.0f} s at {rate:.0f} requests a second, seed {seed}: {dict(run.faults)}")
     checks = check_log(run) | check_metrics(scrape) | check_growth(run.samples[: int(seconds)], peak)
     # A backend that was down at one of the two moments had no connection.
@@ -191,7 +191,8 @@ async def settled_files(gateway: Server) -> int:
 
 
 def check_log(run: Soak) -> dict[str, bool]:
-    records, reloads = [], Counter[bool]()
+    records = []
+    reloads = Counter[bool]()
     for entry in run.rig.entries():
         if entry["type"] == "request":
             records.append(
@@ -200,10 +201,12 @@ def check_log(run: Soak) -> dict[str, bool]:
         elif entry["type"] == "reload":
             reloads["error" in entry] += 1
     outcomes = {name: outcome for name, outcome, _ in records}
-    table = Counter((habit, saw, outcomes.get(name, "no record")) for name, (habit, saw) in run.seen.items())
+    table = Counter(
+        (behaviour, saw, outcomes.get(name, "no record")) for name, (behaviour, saw) in run.observed.items()
+    )
     print(f"\n{'the client':28}{'saw':18}{'recorded':16}requests")
-    for (habit, saw, outcome), count in sorted(table.items()):
-        print(f"{habit:28}{saw:18}{outcome:16}{count:8}")
+    for (behaviour, saw, outcome), count in sorted(table.items()):
+        print(f"{behaviour:28}{saw:18}{outcome:16}{count:8}")
     print(f"\n{sum(attempts > 1 for *_, attempts in records)} requests took more than one attempt\n")
     allowed = {
         "whole": {"ok"},
@@ -217,8 +220,8 @@ def check_log(run: Soak) -> dict[str, bool]:
     )
     asked = run.faults["good reloads"], run.faults["bad reloads"]
     return {
-        f"{len(records)} records for {len(run.seen)} requests, one each": (
-            len(records) == len(run.seen) and outcomes.keys() == run.seen.keys()
+        f"{len(records)} records for {len(run.observed)} requests, one each": (
+            len(records) == len(run.observed) and outcomes.keys() == run.observed.keys()
         ),
         f"{wrong} requests failed before their stream began, hung, or differ from their record": wrong == 0,
         f"audit verify exits with {verify.returncode}": verify.returncode == 0,
@@ -240,14 +243,14 @@ def check_metrics(scrape: str) -> dict[str, bool]:
 
 
 def check_growth(samples: list[tuple[float, int]], peak: float) -> dict[str, bool]:
-    """The first fifth fills the caches. The last is set against the second."""
+    """The first fifth fills the caches. The last is compared with the second."""
     fifths = [samples[len(samples) * n // 5 : len(samples) * (n + 1) // 5] for n in range(5)]
     memory = [round(statistics.median(megabytes for megabytes, _ in fifth), 1) for fifth in fifths]
     # Requests that wait for a frozen backend hold files, so the level is the low end.
     files = [round(statistics.quantiles((files for _, files in fifth), n=4)[0]) for fifth in fifths]
     return {
-        f"median memory in each fifth: {memory} MB, peak {peak:.1f}": memory[4] <= memory[1] * MOST_GROWTH,
-        f"lower quartile of open files in each fifth: {files}": files[4] <= files[1] * MOST_GROWTH + 10,
+        f"median memory in each fifth: {memory} MB, peak {peak:.1f}": memory[4] <= memory[1] * MAX_GROWTH,
+        f"lower quartile of open files in each fifth: {files}": files[4] <= files[1] * MAX_GROWTH + 10,
     }
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rig import BACKENDS, Call, Reply, Rig, Server, ask, built_binary, chat, pool, rig_for
 
-STREAM = b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+STREAM_HEAD = b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 Script = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
@@ -34,13 +34,15 @@ async def killed_mid_stream(rig: Rig) -> str:
 async def one_of_two_refuses(rig: Rig) -> str:
     gateway, mocks = await two_backends(rig)
     mocks[1].kill()
-    results = [await timed(gateway, number) for number in range(80)]
-    return summed_up(results)
+    results = [await timed_chat(gateway, number) for number in range(80)]
+    return summarise(results)
 
 
 async def used_again(rig: Rig) -> str:
     gateway, mocks = await two_backends(rig)
-    numbers, waits, log = itertools.count(), [], rig.folder / "returned.jsonl"
+    numbers = itertools.count()
+    waits = []
+    log = rig.folder / "returned.jsonl"
     for _ in range(10):
         mocks[1].kill()
         await asyncio.sleep(random.uniform(2, 3))
@@ -50,7 +52,7 @@ async def used_again(rig: Rig) -> str:
         async with asyncio.timeout(90):
             # The gateway's own probes have no request id.
             while '"request_id":"' not in log.read_text():
-                await timed(gateway, next(numbers))
+                await timed_chat(gateway, next(numbers))
                 await asyncio.sleep(0.01)
         waits.append(time.monotonic() - began)
     return f"median {statistics.median(waits):.2f} s, worst {max(waits):.2f} s of {len(waits)}"
@@ -60,22 +62,23 @@ async def both_refuse(rig: Rig) -> str:
     gateway, mocks = await two_backends(rig)
     for mock in mocks:
         mock.kill()
-    return said(await ask(gateway.port, chat("Hi")))
+    return describe_reply(await ask(gateway.port, chat("Hi")))
 
 
 async def one_frozen(rig: Rig) -> str:
     gateway, mocks = await two_backends(rig)
     await asyncio.sleep(random.random())
     mocks[1].signal(signal.SIGSTOP)
-    at_once = [asyncio.create_task(timed(gateway, number)) for number in range(40)]
+    at_once = [asyncio.create_task(timed_chat(gateway, number)) for number in range(40)]
     later = []
     for number in range(40, 140):
-        later.append(asyncio.create_task(timed(gateway, number)))
+        later.append(asyncio.create_task(timed_chat(gateway, number)))
         await asyncio.sleep(0.05)
-    results, held = await asyncio.gather(*at_once), [took > 1 for _, took in await asyncio.gather(*later)]
+    results = await asyncio.gather(*at_once)
+    held = [took > 1 for _, took in await asyncio.gather(*later)]
     last_sent = max((0.05 * index for index, was_held in enumerate(held) if was_held), default=0)
     return (
-        f"{sum(took > 12 for _, took in results)} stuck at 12 s; {summed_up(results)}; "
+        f"{sum(took > 12 for _, took in results)} stuck at 12 s; {summarise(results)}; "
         f"it got its last request after {last_sent:.1f} s"
     )
 
@@ -95,8 +98,8 @@ async def client_leaves(rig: Rig) -> str:
     stages = {
         "not streamed": (False, b""),
         "before the head": (True, b""),
-        "before the first event": (True, STREAM),
-        "in a silent stream": (True, STREAM + event(1)),
+        "before the first event": (True, STREAM_HEAD),
+        "in a silent stream": (True, STREAM_HEAD + event(1)),
     }
     worst = dict.fromkeys(stages, 0.0)
     for stage, _ in itertools.product(stages, range(10)):
@@ -110,11 +113,12 @@ async def client_leaves(rig: Rig) -> str:
 
 
 async def client_stops_reading(rig: Rig) -> str:
-    written, closed = 0, asyncio.Event()
+    written = 0
+    closed = asyncio.Event()
 
     async def flood(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         nonlocal written
-        writer.write(STREAM)
+        writer.write(STREAM_HEAD)
         piece = event(1000) * 16
         with suppress(ConnectionError):
             while written < 210_000_000:
@@ -127,7 +131,8 @@ async def client_stops_reading(rig: Rig) -> str:
     before = gateway.megabytes()
     with await Call.open(gateway.port, chat("Hi", stream=True)):
         await asyncio.sleep(10)
-        grown, left = gateway.megabytes() - before, time.monotonic()
+        grown = gateway.megabytes() - before
+        left = time.monotonic()
     await asyncio.wait_for(closed.wait(), 30)
     return (
         f"{grown:+.1f} MB; the engine wrote {written / 1e6:.1f} MB, "
@@ -143,14 +148,18 @@ async def bad_json(rig: Rig) -> str:
         "known key twice": start + b',"top_p":1,"top_p":1}',
         "unknown": start + b',"a":1,"a":2}',
     }
-    return "; ".join([f"{name}: {said(await ask(gateway.port, body))}" for name, body in bodies.items()])
+    return "; ".join(
+        [f"{name}: {describe_reply(await ask(gateway.port, body))}" for name, body in bodies.items()]
+    )
 
 
 async def large_body(rig: Rig) -> str:
     async def accept(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(whole(b"{}"))
+        writer.write(whole_reply(b"{}"))
 
-    backend, body, results = pool(await scripted(accept)), chat("word " * 20_000_000, temperature=1), []
+    backend = pool(await scripted(accept))
+    body = chat("word " * 20_000_000, temperature=1)
+    results = []
     raised = "[limits]\nbody = '128 MiB'\n"
     settings = {
         "default": "",
@@ -161,7 +170,9 @@ async def large_body(rig: Rig) -> str:
         gateway = await rig.gateway(backend + config)
         # Like a client that asks first, this one sends no body that will be refused.
         with await Call.open(gateway.port, body, withhold=0 if config else len(body)) as call:
-            results.append(f"{name}: {said(await call.reply())}, peak {gateway.megabytes('VmHWM'):.0f} MB")
+            results.append(
+                f"{name}: {describe_reply(await call.reply())}, peak {gateway.megabytes('VmHWM'):.0f} MB"
+            )
         gateway.kill()
     return "; ".join(results)
 
@@ -183,13 +194,13 @@ async def two_backends(rig: Rig, *flags: str) -> tuple[Server, list[Server]]:
     return await rig.gateway(pool(*(mock.port for mock in mocks))), mocks
 
 
-async def timed(gateway: Server, number: int) -> tuple[bool, float]:
+async def timed_chat(gateway: Server, number: int) -> tuple[bool, float]:
     began = time.monotonic()
     reply = await ask(gateway.port, chat(f"{number} is the number", stream=number % 2 == 0))
     return reply.status == 200 and not reply.cut, time.monotonic() - began
 
 
-def summed_up(results: list[tuple[bool, float]]) -> str:
+def summarise(results: list[tuple[bool, float]]) -> str:
     served, took = zip(*results, strict=True)
     return f"{sum(served)} of {len(served)} served, slowest {max(took):.3f} s"
 
@@ -204,13 +215,13 @@ async def scripted(script: Script) -> int:
                 await reader.readexactly(int(length[1]))
                 await script(reader, writer)
             else:
-                writer.write(whole(b'{"data":[{"id":"mock"}]}'))
+                writer.write(whole_reply(b'{"data":[{"id":"mock"}]}'))
         writer.close()
 
     return (await asyncio.start_server(serve, BACKENDS, 0)).sockets[0].getsockname()[1]
 
 
-def whole(body: bytes) -> bytes:
+def whole_reply(body: bytes) -> bytes:
     return b"HTTP/1.1 200 \r\nconnection: close\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
 
 
@@ -219,7 +230,7 @@ def event(letters: int) -> bytes:
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-def said(reply: Reply) -> str:
+def describe_reply(reply: Reply) -> str:
     return f"{reply.status} {json.loads(reply.body).get('error', {}).get('message', '')}".strip()
 
 

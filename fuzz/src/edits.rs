@@ -3,27 +3,28 @@
 use bytes::Bytes;
 use fastrand::Rng;
 
-use crate::json::some_path;
-use crate::tree::{Node, Tree};
+use crate::json::random_path;
+use crate::tree::{JsonNode, JsonTree};
 use tokenweir::unstable::wire::edit::Edits;
 use tokenweir::unstable::wire::json::{Document, quote};
 
 const VALUES: [&str; 4] = ["1.50", "null", r#""x""#, r#"{"a":[]}"#];
 
-/// `valid` is any JSON.
+/// Applies random edits to `valid`, which is any JSON, and compares the result with the same edits to its tree.
 pub fn check(valid: &[u8], rng: &mut Rng) {
-    // A long run goes out as a piece of its own.
+    // The editor sends a long unchanged stretch as a piece of its own, so some bodies get two.
     let long = format!("\"{}\"", "x".repeat(rng.usize(2000..2100)));
-    let body = Bytes::from(match valid.trim_ascii_start().starts_with(b"{") && rng.u8(..4) > 0 {
-        true => valid.to_vec(),
-        false => {
-            [b"{\"b\":", long.as_bytes(), b", \"a\":", valid, b",\"c\":", long.as_bytes(), b"}"].concat()
-        }
+    let body = Bytes::from(if valid.trim_ascii_start().starts_with(b"{") && rng.u8(..4) > 0 {
+        valid.to_vec()
+    } else {
+        [b"{\"b\":", long.as_bytes(), b", \"a\":", valid, b",\"c\":", long.as_bytes(), b"}"].concat()
     });
-    let Some(mut tree) = Tree::parse(&body) else { return };
-    let (mut edits, mut changes) = (Edits::default(), Vec::<(String, _)>::new());
+    let Some(mut tree) = JsonTree::parse(&body) else { return };
+    let mut edits = Edits::default();
+    let mut changes = Vec::<(String, _)>::new();
     for _ in 0..rng.usize(..5) {
-        let (path, value) = (some_path(&tree, rng), VALUES.get(rng.usize(..6)).copied());
+        let path = random_path(&tree, rng);
+        let value = VALUES.get(rng.usize(..6)).copied();
         // No plan edits both an object and something in it.
         let is_below =
             |inner: &str, outer: &str| inner.strip_prefix(outer).is_some_and(|rest| rest.starts_with('.'));
@@ -47,27 +48,32 @@ pub fn check(valid: &[u8], rng: &mut Rng) {
         edit(&mut tree, keys, *value);
     }
     serde_json::from_slice::<&serde_json::value::RawValue>(&edited).expect("edited JSON is valid");
-    if let Some(got) = Tree::parse(&edited) {
+    if let Some(got) = JsonTree::parse(&edited) {
         assert_eq!(String::from_utf8(got.compact()), String::from_utf8(tree.compact()), "{changes:?}");
     }
 }
 
-/// `keys` are the path's steps as JSON strings. Of duplicates, each is edited.
-fn edit<'a>(tree: &mut Tree<'a>, keys: &'a [String], value: Option<&'a str>) {
-    let parse = |text: &'a str| Tree::parse(text.as_bytes()).expect("ours is JSON");
-    let [key, rest @ ..] = keys else { return *tree = parse(value.unwrap_or("null")) };
-    if value.is_some() && !matches!(tree.node, Node::Object(_)) {
+/// Sets or removes the member at a path, whose steps `keys` has as JSON strings. It edits every duplicate of a key.
+fn edit<'a>(tree: &mut JsonTree<'a>, keys: &'a [String], value: Option<&'a str>) {
+    let parse = |text: &'a str| JsonTree::parse(text.as_bytes()).expect("ours is JSON");
+    let [key, rest @ ..] = keys else {
+        *tree = parse(value.unwrap_or("null"));
+        return;
+    };
+    if value.is_some() && !matches!(tree.node, JsonNode::Object(_)) {
         *tree = parse("{}");
     }
-    let (Node::Object(members), key) = (&mut tree.node, parse(key)) else { return };
-    let is_it = |other: &Tree| other.text() == key.text();
+    let JsonNode::Object(members) = &mut tree.node else { return };
+    let key = parse(key);
+    let is_key = |other: &JsonTree| other.text() == key.text();
     if value.is_none() && rest.is_empty() {
-        return members.retain(|(other, _)| !is_it(other));
+        members.retain(|(other, _)| !is_key(other));
+        return;
     }
-    if value.is_some() && !members.iter().any(|(other, _)| is_it(other)) {
+    if value.is_some() && !members.iter().any(|(other, _)| is_key(other)) {
         members.push((key.clone(), parse("null")));
     }
-    for (_, inner) in members.iter_mut().filter(|(other, _)| is_it(other)) {
+    for (_, inner) in members.iter_mut().filter(|(other, _)| is_key(other)) {
         edit(inner, rest, value);
     }
 }

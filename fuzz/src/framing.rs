@@ -3,10 +3,10 @@
 use fastrand::Rng;
 use http::Method;
 
-use tokenweir::unstable::framing::{Chunk, Framing};
+use tokenweir::unstable::framing::{ChunkState, Framing};
 use tokenweir::unstable::head;
 
-const CHUNKED: Framing = Framing::Chunked(Chunk::Size(None), 0);
+const CHUNKED: Framing = Framing::Chunked(ChunkState::Size(None), 0);
 
 /// Takes the input as a whole reply, as a chunked body, and as the data of one.
 pub fn check(input: &[u8], rng: &mut Rng) -> bool {
@@ -26,20 +26,24 @@ pub fn check(input: &[u8], rng: &mut Rng) -> bool {
 /// Returns the last state, the body, and what lies beyond it.
 fn check_body(start: Framing, input: &[u8], rng: &mut Rng) -> (Framing, Vec<u8>, Vec<u8>) {
     let read = |piece: usize| {
-        let (mut framing, mut body, mut beyond) = (start, Vec::new(), Vec::new());
-        input.chunks(piece).for_each(|piece| beyond.extend_from_slice(framing.read(piece, &mut body)));
+        let mut framing = start;
+        let mut body = Vec::new();
+        let mut beyond = Vec::new();
+        for piece in input.chunks(piece) {
+            beyond.extend_from_slice(framing.read(piece, &mut body));
+        }
         (framing, body, beyond)
     };
     let whole = read(usize::MAX);
     assert_eq!(read(rng.usize(1..40)), whole, "no split changes the body");
-    let wanted = match start {
+    let expected = match start {
         CHUNKED => dechunk(input),
         Framing::Length(length) => {
             input.split_at_checked(length as usize).map(|(body, rest)| (body.into(), rest))
         }
         _ => None,
     };
-    if let Some((body, beyond)) = wanted {
+    if let Some((body, beyond)) = expected {
         assert_eq!(whole, (Framing::Ended, body, beyond.to_vec()));
         let short = &input[..rng.usize(..input.len() - beyond.len())];
         let mut framing = start;
@@ -49,7 +53,7 @@ fn check_body(start: Framing, input: &[u8], rng: &mut Rng) -> (Framing, Vec<u8>,
     whole
 }
 
-/// The reference, which takes no more than RFC 9112 lets a server send.
+/// Returns a chunked body and what follows it. This is the reference, and takes only what RFC 9112 lets a server send.
 fn dechunk(mut input: &[u8]) -> Option<(Vec<u8>, &[u8])> {
     let mut body = Vec::new();
     loop {
@@ -60,7 +64,9 @@ fn dechunk(mut input: &[u8]) -> Option<(Vec<u8>, &[u8])> {
             while let trailer @ [_, ..] = line(&mut input)? {
                 let name =
                     trailer.iter().take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'-').count();
-                (name > 0 && trailer.get(name) == Some(&b':')).then_some(())?;
+                if name == 0 || trailer.get(name) != Some(&b':') {
+                    return None;
+                }
             }
             return Some((body, input));
         }

@@ -3,11 +3,11 @@
 use fastrand::Rng;
 
 use crate::edits;
-use crate::tree::{Node, Tree};
+use crate::tree::{JsonNode, JsonTree};
 use tokenweir::unstable::wire::json::{Document, Json, Kind, Object};
 
 pub fn check(input: &[u8], rng: &mut Rng) -> bool {
-    let Some(tree) = Tree::parse(input) else {
+    let Some(tree) = JsonTree::parse(input) else {
         for error in [Json::parse(input).err(), Document::parse(input).err()] {
             let error = error.expect("what the reference refuses is refused").to_string();
             assert!(error.contains(" at line "), "{error:?} gives no position");
@@ -15,7 +15,7 @@ pub fn check(input: &[u8], rng: &mut Rng) -> bool {
         return false;
     };
     let respelt = tree.respelt(rng);
-    let other = Tree::parse(&respelt).expect("a respelling is JSON");
+    let other = JsonTree::parse(&respelt).expect("a respelling is JSON");
     assert_eq!(other.canonical(), tree.canonical(), "a respelling means the same");
     for (bytes, tree) in [(input, &tree), (&respelt, &other)] {
         let whole = Document::parse(bytes).expect("valid JSON is accepted");
@@ -29,7 +29,7 @@ pub fn check(input: &[u8], rng: &mut Rng) -> bool {
     true
 }
 
-fn compare(json: Json, tree: &Tree, depth: usize) {
+fn compare(json: Json, tree: &JsonTree, depth: usize) {
     assert_eq!(json.raw(), tree.raw);
     assert_eq!(json.kind(), kind(tree));
     assert_eq!(json.bytes().as_deref(), tree.bytes());
@@ -53,7 +53,7 @@ fn compare(json: Json, tree: &Tree, depth: usize) {
     }
 }
 
-fn look_up(json: Json, detached: Option<Object>, tree: &Tree, rng: &mut Rng) {
+fn look_up(json: Json, detached: Option<Object>, tree: &JsonTree, rng: &mut Rng) {
     let is_listed = kind(tree) == Kind::Object && tree.members().len() <= Object::MAX_MEMBERS;
     let objects = [Object::of(json), detached];
     assert!(objects.iter().all(|object| object.is_some() == is_listed));
@@ -64,46 +64,48 @@ fn look_up(json: Json, detached: Option<Object>, tree: &Tree, rng: &mut Rng) {
         assert_eq!(Vec::from_iter(object.duplicates()), repeated);
     }
     for _ in 0..4 {
-        let path = some_path(tree, rng);
-        // The very same bytes, and not only equal ones.
-        let wanted = tree.at(&path).map(|tree| tree.raw as *const str);
+        let path = random_path(tree, rng);
+        // Pointers are compared, so that an equal value elsewhere does not pass.
+        let expected = tree.at(&path).map(|tree| tree.raw as *const str);
         let found = objects.iter().flatten().map(|object| object.at(&path)).chain([json.at(&path)]);
-        found.for_each(|found| assert_eq!(found.map(|json| json.raw() as *const str), wanted, "{path}"));
+        for found in found {
+            assert_eq!(found.map(|json| json.raw() as *const str), expected, "{path}");
+        }
     }
 }
 
-/// Mostly to something that is there.
-pub fn some_path(tree: &Tree, rng: &mut Rng) -> String {
+/// Returns a dotted path, which mostly leads to something in `tree`.
+pub fn random_path(tree: &JsonTree, rng: &mut Rng) -> String {
     let (step, child) = match (rng.u8(..4), &tree.node) {
-        (1.., Node::Array(items)) => {
+        (1.., JsonNode::Array(items)) => {
             let index = rng.usize(..=items.len());
             (index.to_string(), items.get(index))
         }
-        (1.., Node::Object(members)) if !members.is_empty() => {
+        (1.., JsonNode::Object(members)) if !members.is_empty() => {
             let (key, value) = &members[rng.usize(..members.len())];
             (key.text().unwrap_or_default(), Some(value))
         }
         _ => (["a", "b", "\"é", "a.b"][rng.usize(..4)].into(), None),
     };
-    match child.filter(|_| rng.u8(..3) > 0) {
-        Some(child) => format!("{step}.{}", some_path(child, rng)),
-        None => step,
+    match child {
+        Some(child) if rng.u8(..3) > 0 => format!("{step}.{}", random_path(child, rng)),
+        _ => step,
     }
 }
 
-fn kind(tree: &Tree) -> Kind {
+fn kind(tree: &JsonTree) -> Kind {
     match (&tree.node, tree.raw) {
-        (Node::String(_), _) => Kind::String,
-        (Node::Array(_), _) => Kind::Array,
-        (Node::Object(_), _) => Kind::Object,
+        (JsonNode::String(_), _) => Kind::String,
+        (JsonNode::Array(_), _) => Kind::Array,
+        (JsonNode::Object(_), _) => Kind::Object,
         (_, "null") => Kind::Null,
         (_, "true" | "false") => Kind::Bool,
         _ => Kind::Number,
     }
 }
 
-fn token_ids(tree: &Tree) -> Option<Vec<u32>> {
-    let id = |item: &Tree| {
+fn token_ids(tree: &JsonTree) -> Option<Vec<u32>> {
+    let id = |item: &JsonTree| {
         item.raw
             .chars()
             .try_fold(0_u32, |id, digit| Some(id.wrapping_mul(10).wrapping_add(digit.to_digit(10)?)))

@@ -14,21 +14,21 @@ mod tree;
 
 pub use lint::check as lint;
 
-/// What a client sends.
+/// Checks the parsers of what a client sends.
 pub fn body(input: &[u8]) -> bool {
     let rng = &mut rng_of(input);
     fingerprint::check(input, rng);
     json::check(input, rng)
 }
 
-/// What an engine sends.
+/// Checks the parsers of what an engine sends.
 pub fn reply(input: &[u8]) -> bool {
     let rng = &mut rng_of(input);
     metrics::check(&String::from_utf8_lossy(input), rng);
     framing::check(input, rng) | events::check(input, rng)
 }
 
-/// For a check's own choices, so that an input repeats them.
+/// Returns a generator seeded by the input, so that an input always repeats a check's random choices.
 fn rng_of(input: &[u8]) -> fastrand::Rng {
     fastrand::Rng::with_seed(xxhash_rust::xxh3::xxh3_64(input))
 }

@@ -10,10 +10,12 @@ pub fn check(text: &str, rng: &mut Rng) {
         assert!(sample.label("size").is_none_or(|size| text.contains(&format!("size=\"{size}"))));
     }
     let escaped = text.replace('\\', "\\\\").replace('\n', "\\n").replace('"', "\\\"");
-    let (size, value) = (rng.u16(..).to_string(), f64::from(rng.u32(..)) / 8.0);
+    let size = rng.u16(..).to_string();
+    let value = f64::from(rng.u32(..)) / 8.0;
     let mut labels = [format!("model=\"{escaped}\""), format!("size=\"{size}\""), "hash_size=\"1\"".into()];
     rng.shuffle(&mut labels);
-    let (labels, time) = (labels.join(","), if rng.bool() { " 1700" } else { "" });
+    let labels = labels.join(",");
+    let time = if rng.bool() { " 1700" } else { "" };
     let scrape = format!("# HELP a:b {escaped}\na:b_total{{{labels}}} 7\na:b{{{labels}}} {value:e}{time}\n");
     let found = Vec::from_iter(samples(&scrape, "a:b").map(|sample| (sample.label("size"), sample.value)));
     assert_eq!(found, [(Some(&*size), value)]);

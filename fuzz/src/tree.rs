@@ -9,49 +9,54 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 #[derive(Clone, Debug)]
-pub struct Tree<'a> {
+pub struct JsonTree<'a> {
     pub raw: &'a str,
-    pub node: Node<'a>,
+    pub node: JsonNode<'a>,
 }
 
 #[derive(Clone, Debug)]
-pub enum Node<'a> {
+pub enum JsonNode<'a> {
     /// A number, `true`, `false` or `null`.
-    Word,
+    Scalar,
     String(Vec<u8>),
-    Array(Vec<Tree<'a>>),
-    Object(Vec<(Tree<'a>, Tree<'a>)>),
+    Array(Vec<JsonTree<'a>>),
+    Object(Vec<(JsonTree<'a>, JsonTree<'a>)>),
 }
 
 pub const MAX_DEPTH: usize = 256;
 
-impl<'a> Tree<'a> {
-    /// `None` if it is not JSON, or is nested too deeply.
+impl<'a> JsonTree<'a> {
+    /// Returns `None` if `bytes` are not JSON, or are nested too deeply.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        Self::of(serde_json::from_slice(bytes).ok()?, 0)
+        Self::from_raw(serde_json::from_slice(bytes).ok()?, 0)
     }
 
-    fn of(raw: &'a RawValue, depth: usize) -> Option<Self> {
-        let (raw, below) = (raw.get(), |raw| Self::of(raw, depth + 1));
+    fn from_raw(raw: &'a RawValue, depth: usize) -> Option<Self> {
+        let raw = raw.get();
+        let parse_child = |raw| Self::from_raw(raw, depth + 1);
         let mut reader = serde_json::Deserializer::from_str(raw);
         let node = match raw.as_bytes()[0] {
             b'[' | b'{' if depth == MAX_DEPTH => return None,
-            b'"' => Node::String(reader.deserialize_bytes(Decoded).expect("a string")),
+            b'"' => JsonNode::String(reader.deserialize_bytes(BytesVisitor).expect("a string")),
             b'[' => {
                 let items: Vec<_> = serde_json::from_str(raw).expect("an array");
-                Node::Array(items.into_iter().map(below).collect::<Option<_>>()?)
+                JsonNode::Array(items.into_iter().map(parse_child).collect::<Option<_>>()?)
             }
             b'{' => {
-                let members = reader.deserialize_map(Listed).expect("an object").into_iter();
-                Node::Object(members.map(|(key, value)| below(key).zip(below(value))).collect::<Option<_>>()?)
+                let members = reader.deserialize_map(MembersVisitor).expect("an object").into_iter();
+                JsonNode::Object(
+                    members
+                        .map(|(key, value)| parse_child(key).zip(parse_child(value)))
+                        .collect::<Option<_>>()?,
+                )
             }
-            _ => Node::Word,
+            _ => JsonNode::Scalar,
         };
         Some(Self { raw, node })
     }
 
     pub fn bytes(&self) -> Option<&[u8]> {
-        if let Node::String(bytes) = &self.node { Some(bytes) } else { None }
+        if let JsonNode::String(bytes) = &self.node { Some(bytes) } else { None }
     }
 
     pub fn text(&self) -> Option<String> {
@@ -59,35 +64,35 @@ impl<'a> Tree<'a> {
     }
 
     pub fn items(&self) -> &[Self] {
-        if let Node::Array(items) = &self.node { items } else { &[] }
+        if let JsonNode::Array(items) = &self.node { items } else { &[] }
     }
 
     pub fn members(&self) -> &[(Self, Self)] {
-        if let Node::Object(members) = &self.node { members } else { &[] }
+        if let JsonNode::Object(members) = &self.node { members } else { &[] }
     }
 
     pub fn at(&self, path: &str) -> Option<&Self> {
         path.split('.').try_fold(self, |tree, step| {
             let child = match &tree.node {
-                Node::Array(items) => items.get(step.parse::<usize>().ok()?)?,
+                JsonNode::Array(items) => items.get(step.parse::<usize>().ok()?)?,
                 _ => &tree.members().iter().rfind(|(key, _)| key.text().as_deref() == Some(step))?.1,
             };
             (child.raw != "null").then_some(child)
         })
     }
 
-    /// Each string as it was spelt, and no white space.
+    /// Returns the value with each string as it was spelt, and no white space.
     pub fn compact(&self) -> Vec<u8> {
         self.written(&mut |string, out| out.extend(string.map_or("", |string| string.raw).bytes()))
     }
 
-    /// No escape but the short ones, and no white space.
+    /// Returns the value with no escape but the short ones, and no white space.
     pub fn canonical(&self) -> Vec<u8> {
         self.written(&mut |string, out| {
             let Some(bytes) = string.and_then(Self::bytes) else { return };
             out.push(b'"');
             for &byte in bytes {
-                match letter_of(byte.into()) {
+                match escape_letter(byte.into()) {
                     Some(letter) => out.extend([b'\\', letter]),
                     None => out.push(byte),
                 }
@@ -96,15 +101,20 @@ impl<'a> Tree<'a> {
         })
     }
 
-    /// The same value with other escapes and white space: none, a few or many.
+    /// Returns the same value with other escapes and white space: none, a few or many.
     pub fn respelt(&self, rng: &mut Rng) -> Vec<u8> {
         let [escapes, spaces] = [(); 2].map(|()| [0.0, 0.02, 0.3, 1.0][rng.usize(..4)]);
         self.written(&mut |string, out| {
             let Some(bytes) = string.and_then(Self::bytes) else {
-                return out.extend(rng.choice(*b" \t\r\n").filter(|_| rng.f32() < spaces));
+                if rng.f32() < spaces {
+                    out.extend(rng.choice(*b" \t\r\n"));
+                }
+                return;
             };
             out.push(b'"');
-            code_points(bytes).for_each(|code| spell(code, rng.f32() < escapes, rng.bool(), out));
+            for code in code_points(bytes) {
+                spell(code, rng.f32() < escapes, rng.bool(), out);
+            }
             out.push(b'"');
         })
     }
@@ -120,9 +130,9 @@ impl<'a> Tree<'a> {
         style(None, out);
         let comma = |index: usize| (index > 0).then_some(b',');
         match &self.node {
-            Node::Word => out.extend(self.raw.bytes()),
-            Node::String(_) => style(Some(self), out),
-            Node::Array(items) => {
+            JsonNode::Scalar => out.extend(self.raw.bytes()),
+            JsonNode::String(_) => style(Some(self), out),
+            JsonNode::Array(items) => {
                 out.push(b'[');
                 for (index, item) in items.iter().enumerate() {
                     out.extend(comma(index));
@@ -131,7 +141,7 @@ impl<'a> Tree<'a> {
                 style(None, out);
                 out.push(b']');
             }
-            Node::Object(members) => {
+            JsonNode::Object(members) => {
                 out.push(b'{');
                 for (index, (key, value)) in members.iter().enumerate() {
                     out.extend(comma(index));
@@ -147,9 +157,11 @@ impl<'a> Tree<'a> {
     }
 }
 
+/// Writes one code point of a string. `other_way` chooses between two valid escapes.
 fn spell(code: u32, escape: bool, other_way: bool, out: &mut Vec<u8>) {
-    let (mut units, whole) = ([code as u16, 0], char::from_u32(code));
-    match (whole, letter_of(code)) {
+    let mut units = [code as u16, 0];
+    let whole = char::from_u32(code);
+    match (whole, escape_letter(code)) {
         (Some('/'), _) if escape && other_way => out.extend(b"\\/"),
         (_, Some(letter)) if !escape => out.extend([b'\\', letter]),
         (Some(plain @ ' '..), _) if !escape => out.extend(plain.encode_utf8(&mut [0; 4]).bytes()),
@@ -164,11 +176,11 @@ fn spell(code: u32, escape: bool, other_way: bool, out: &mut Vec<u8>) {
     }
 }
 
-fn letter_of(code: u32) -> Option<u8> {
+fn escape_letter(code: u32) -> Option<u8> {
     b"\"\\\n\t\r\x08\x0C".iter().position(|&byte| u32::from(byte) == code).map(|at| b"\"\\ntrbf"[at])
 }
 
-/// Of UTF-8 that may hold lone surrogates.
+/// Decodes UTF-8 that may hold lone surrogates.
 fn code_points(bytes: &[u8]) -> impl Iterator<Item = u32> {
     bytes.chunk_by(|_, next| next & 0xC0 == 0x80).map(|sequence| {
         let lead = u32::from(sequence[0]) & (0x7F >> sequence[0].leading_ones());
@@ -176,9 +188,9 @@ fn code_points(bytes: &[u8]) -> impl Iterator<Item = u32> {
     })
 }
 
-struct Decoded;
+struct BytesVisitor;
 
-impl Visitor<'_> for Decoded {
+impl Visitor<'_> for BytesVisitor {
     type Value = Vec<u8>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -190,9 +202,9 @@ impl Visitor<'_> for Decoded {
     }
 }
 
-struct Listed;
+struct MembersVisitor;
 
-impl<'a> Visitor<'a> for Listed {
+impl<'a> Visitor<'a> for MembersVisitor {
     type Value = Vec<(&'a RawValue, &'a RawValue)>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -1,11 +1,11 @@
 //! HTTP on sockets: the one client and the one accept loop that everything else uses.
 
-mod activity;
 pub mod client;
 mod connection;
 mod server;
 mod socket;
-mod streams;
+mod state;
+mod stream_executor;
 mod trust;
 
 use bytes::Bytes;

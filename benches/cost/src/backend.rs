@@ -16,7 +16,7 @@ use crate::chat::MODEL;
 use crate::http::Connection;
 
 const CONTEXT: usize = 262_144;
-const BYTES_A_TOKEN: usize = 4;
+const BYTES_PER_TOKEN: usize = 4;
 const ANSWER: &str = r#"Paris is the capital of France, and has been since 987.\n\nIt lies on the Seine, and its \"Île de la Cité\" holds Notre-Dame. About 2.1 million people live in the city itself, and some 12 million in the region around it. Would you like to know more?"#;
 const METRICS: &str = "process_start_time_seconds 1.8e9\n\
     vllm:cache_config_info{block_size=\"16\",enable_prefix_caching=\"True\",engine=\"0\",num_gpu_blocks=\"131072\"} 1.0\n";
@@ -26,25 +26,27 @@ const HEADERS: &str = "date: Fri, 25 Dec 2026 12:00:00 GMT\r\nserver: uvicorn\r\
 
 pub struct Backends {
     pub ports: Vec<u16>,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<BackendState>,
     runtime: Option<Runtime>,
 }
 
 #[derive(Default)]
-pub struct Shared {
+pub struct BackendState {
     /// The time between a stream's events. With `None`, open streams end.
     pub pace: watch::Sender<Option<Duration>>,
-    /// Requests that arrived with the model's forced `top_k`, and with each arm's temperature.
+    /// The numbers of requests that arrived with the model's forced `top_k`, and with each arm's temperature.
     pub forced: [AtomicU64; 3],
 }
 
 impl Backends {
-    /// On a thread of their own.
+    /// Starts the backends on a thread of their own.
     pub fn start() -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let (shared, mut ports) = (Arc::<Shared>::default(), Vec::new());
+        let shared = Arc::<BackendState>::default();
+        let mut ports = Vec::new();
         for _ in 0..2 {
-            let (_inside, socket) = (runtime.enter(), TcpSocket::new_v4()?);
+            let _in_runtime = runtime.enter();
+            let socket = TcpSocket::new_v4()?;
             socket.bind(([127, 0, 0, 1], 0).into())?;
             ports.push(socket.local_addr()?.port());
             runtime.spawn(accept(socket.listen(4096)?, shared.clone()));
@@ -61,7 +63,7 @@ impl Drop for Backends {
     }
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>) {
+async fn accept(listener: TcpListener, shared: Arc<BackendState>) {
     loop {
         match listener.accept().await {
             Ok((socket, _)) => {
@@ -73,12 +75,13 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>) {
     }
 }
 
-async fn serve(mut connection: Connection, shared: &Shared) -> Result<()> {
+async fn serve(mut connection: Connection, shared: &BackendState) -> Result<()> {
     let mut body = Vec::new();
     loop {
         let head = connection.head().await?;
-        let (is_chat, mut length) = (head.subject == "/v1/chat/completions", 0);
-        // Of a chat, only the members after the messages matter, and copying the rest would cost.
+        let is_chat = head.path_or_status == "/v1/chat/completions";
+        let mut length = 0;
+        // Only the two ends of each piece of a chat are kept: its messages do not matter, and copying them would cost.
         let keep = if is_chat { 512 } else { usize::MAX };
         body.clear();
         let take = |piece: &[u8]| {
@@ -92,8 +95,8 @@ async fn serve(mut connection: Connection, shared: &Shared) -> Result<()> {
         for (count, member) in shared.forced.iter().zip(members) {
             count.fetch_add(u64::from(is_chat && has(member)), Relaxed);
         }
-        let tokens = length / BYTES_A_TOKEN;
-        let (status, text) = match head.subject.as_str() {
+        let tokens = length / BYTES_PER_TOKEN;
+        let (status, text) = match head.path_or_status.as_str() {
             _ if is_chat && has(r#""stream":true"#) => {
                 stream(&mut connection, shared, has(r#""include_usage":true"#).then_some(tokens)).await?;
                 continue;
@@ -133,7 +136,7 @@ fn usage(tokens: usize) -> String {
     )
 }
 
-/// What tokenweir learns the defaults from, and confirms one request in a hundred with.
+/// Answers the render route, by which tokenweir learns the defaults and confirms one request in a hundred.
 fn render(request: &Value, tokens: usize) -> String {
     let mut params = json!({"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0,
         "temperature": 1.0, "max_tokens": CONTEXT - tokens});
@@ -145,8 +148,8 @@ fn render(request: &Value, tokens: usize) -> String {
     format!(r#"{{"token_ids":[1{}],"sampling_params":{params}}}"#, ",19712".repeat(tokens.saturating_sub(1)))
 }
 
-/// `tokens` is for the usage, if that was asked for.
-async fn stream(connection: &mut Connection, shared: &Shared, tokens: Option<usize>) -> Result<()> {
+/// Streams events until the pace changes. With `tokens`, it ends with a usage event for so many prompt tokens.
+async fn stream(connection: &mut Connection, shared: &BackendState, tokens: Option<usize>) -> Result<()> {
     let chunk = |data: &str| format!("{:x}\r\ndata: {data}\n\n\r\n", data.len() + "data: \n\n".len());
     let event = |rest: &str| chunk(&format!(r#"{{{ID},"object":"chat.completion.chunk",{rest}}}"#));
     let delta = |text: &str, finish: &str| {

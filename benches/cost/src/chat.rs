@@ -8,88 +8,95 @@ use fastrand::Rng;
 use memchr::memmem;
 
 pub const MODEL: &str = "qwen3";
-/// Stands for the request's number, in its user and at the start of its tail.
-const NUMBER: &str = "############";
+/// It stands for the request's number, in its user and at the start of its tail.
+const PLACEHOLDER: &str = "############";
 const WORDS: &str = "the of and to in is that for it with as was on be at by this have from or one had not but what \
     all were when we there can an your which their said if do will each about how up out them then many some so \
     these would other into has more two like see time could no make than first been its who now people my made \
     over think request function return value cache token engine because between different following important \
     configuration performance understand 2048 0.95 (see) [1] {x} a/b x=y+1; done. however, why?";
-/// As they stand in JSON. One word in seven is one of these.
+/// One word in seven is one of these, which are written as they stand in JSON.
 const ESCAPED: [&str; 6] = [r"\n", r"\n", r"\n\n", r"\n\t", r#"\"quoted\""#, r"C:\\dir"];
-/// One word in twenty-five.
-const FOREIGN: [&str; 7] = ["café", "naïve", "größer", "日本語", "привет", "—", "🙂"];
+/// One word in twenty-five is one of these.
+const NON_ASCII: [&str; 7] = ["café", "naïve", "größer", "日本語", "привет", "—", "🙂"];
 
-static NEXT: AtomicU64 = AtomicU64::new(0);
+static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
 
-pub struct Chat {
+pub struct ChatRequest {
     request: Vec<u8>,
-    numbers: Vec<usize>,
+    placeholders: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum ChatKind {
     Plain,
-    /// With a seed of its own, so that no two have the same parameters.
+    /// Each request has a seed of its own, so that no two have the same parameters.
     Seeded,
     Streamed,
 }
 
-struct Author {
+struct TextGenerator {
     rng: Rng,
     words: Vec<&'static str>,
-    /// Writes `\u00e9` for `é`, as Python's `json.dumps` does.
+    /// Whether it writes `\u00e9` for `é`, as Python's `json.dumps` does.
     ascii_only: bool,
 }
 
-impl Chat {
-    /// With a body of about `size` bytes. Every second conversation escapes what is not ASCII.
-    pub fn new(conversation: usize, size: usize, kind: Kind) -> Self {
-        let (rng, words) = (Rng::with_seed((size + conversation) as u64), WORDS.split(' ').collect());
-        let mut author = Author { rng, words, ascii_only: conversation % 2 == 1 };
-        let (stream, seed) = (kind == Kind::Streamed, format!(r#","seed":1{NUMBER}"#));
-        let seed = if kind == Kind::Seeded { &seed } else { "" };
+impl ChatRequest {
+    /// Makes a request with a body of about `size` bytes. Every second conversation escapes what is not ASCII.
+    pub fn new(conversation: usize, size: usize, kind: ChatKind) -> Self {
+        let rng = Rng::with_seed((size + conversation) as u64);
+        let words = WORDS.split(' ').collect();
+        let mut generator = TextGenerator { rng, words, ascii_only: conversation % 2 == 1 };
+        let stream = kind == ChatKind::Streamed;
+        let seed =
+            if kind == ChatKind::Seeded { format!(r#","seed":1{PLACEHOLDER}"#) } else { String::new() };
         let end = format!(r#"],"temperature":0.9,"top_k":40,"max_tokens":512,"stream":{stream}{seed}}}"#);
         let mut body = format!(r#"{{"model":"{MODEL}","messages":["#);
         for role in ["system"].into_iter().chain(["user", "assistant"].into_iter().cycle()) {
             let Some(room) = (size * 3 / 4).checked_sub(body.len()) else { break };
-            let length = author.rng.usize(100..(size / 4).min(4000)).min(room);
-            body += &format!(r#"{{"role":"{role}","content":"{}"}},"#, author.text(length));
+            let length = generator.rng.usize(100..(size / 4).min(4000)).min(room);
+            body += &format!(r#"{{"role":"{role}","content":"{}"}},"#, generator.text(length));
         }
-        body += &format!(r#"{{"role":"user","content":"{NUMBER} "#);
-        body += &author.text(size.saturating_sub(body.len() + end.len()));
+        body += &format!(r#"{{"role":"user","content":"{PLACEHOLDER} "#);
+        body += &generator.text(size.saturating_sub(body.len() + end.len()));
         body += &format!(r#""}}{end}"#);
         let request = format!(
             "POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\nuser-agent: cost\r\naccept: application/json\r\n\
-             content-type: application/json\r\nx-user-id: {NUMBER}\r\ncontent-length: {}\r\n\r\n{body}",
+             content-type: application/json\r\nx-user-id: {PLACEHOLDER}\r\ncontent-length: {}\r\n\r\n{body}",
             body.len()
         );
-        Self { numbers: memmem::find_iter(request.as_bytes(), NUMBER).collect(), request: request.into() }
+        Self {
+            placeholders: memmem::find_iter(request.as_bytes(), PLACEHOLDER).collect(),
+            request: request.into(),
+        }
     }
 
-    /// A request that has never been sent before.
+    /// Returns a request that has never been sent before.
     pub fn next(&mut self) -> Result<&[u8]> {
-        let number = NEXT.fetch_add(1, Relaxed);
-        for &at in &self.numbers {
-            write!(&mut self.request[at..], "{number:0width$}", width = NUMBER.len()).context("no room")?;
+        let number = NEXT_NUMBER.fetch_add(1, Relaxed);
+        for &at in &self.placeholders {
+            write!(&mut self.request[at..], "{number:0width$}", width = PLACEHOLDER.len())
+                .context("no room")?;
         }
         Ok(&self.request)
     }
 }
 
-impl Author {
+impl TextGenerator {
     fn text(&mut self, length: usize) -> String {
         let mut text = String::new();
         while text.len() < length {
             let words = match self.rng.u8(..100) {
-                0..4 => &FOREIGN[..],
+                0..4 => &NON_ASCII[..],
                 4..18 => &ESCAPED[..],
                 _ => &self.words,
             };
             let word = words[self.rng.usize(..words.len())];
-            match self.ascii_only && !word.is_ascii() {
-                true => text.extend(word.encode_utf16().map(escape)),
-                false => text += word,
+            if self.ascii_only && !word.is_ascii() {
+                text.extend(word.encode_utf16().map(escape));
+            } else {
+                text += word;
             }
             text.push(' ');
         }

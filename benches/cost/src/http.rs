@@ -11,24 +11,23 @@ const READ_AT_LEAST: usize = 2048;
 pub struct Connection {
     socket: TcpStream,
     buffer: Vec<u8>,
-    /// What lies before this has been taken.
-    at: usize,
+    /// The number of bytes at the start of `buffer` that have been taken.
+    consumed: usize,
 }
 
-pub struct Head {
-    /// A request's path, or a reply's status.
-    pub subject: String,
-    /// `None` for a chunked body.
+pub struct MessageHead {
+    pub path_or_status: String,
+    /// It is `None` for a chunked body.
     length: Option<usize>,
 }
 
 impl Connection {
     pub fn new(socket: TcpStream) -> Result<Self> {
         socket.set_nodelay(true)?;
-        Ok(Self { socket, buffer: Vec::new(), at: 0 })
+        Ok(Self { socket, buffer: Vec::new(), consumed: 0 })
     }
 
-    pub async fn to(port: u16) -> Result<Self> {
+    pub async fn connect(port: u16) -> Result<Self> {
         Self::new(TcpStream::connect(("127.0.0.1", port)).await?)
     }
 
@@ -36,15 +35,16 @@ impl Connection {
         Ok(self.socket.write_all(bytes).await?)
     }
 
-    pub async fn head(&mut self) -> Result<Head> {
+    pub async fn head(&mut self) -> Result<MessageHead> {
         let end = loop {
-            match memmem::find(&self.buffer[self.at..], b"\r\n\r\n") {
+            match memmem::find(&self.buffer[self.consumed..], b"\r\n\r\n") {
                 Some(end) => break end + 4,
                 None => self.fill(0).await?,
             }
         };
         let mut lines = str::from_utf8(self.take(end).await?)?.lines();
-        let subject = lines.next().and_then(|line| line.split(' ').nth(1)).unwrap_or_default().to_owned();
+        let path_or_status =
+            lines.next().and_then(|line| line.split(' ').nth(1)).unwrap_or_default().to_owned();
         let mut length = Some(0);
         for (name, value) in lines.filter_map(|line| line.split_once(':')) {
             if name.eq_ignore_ascii_case("content-length") {
@@ -53,17 +53,17 @@ impl Connection {
                 length = None;
             }
         }
-        Ok(Head { subject, length })
+        Ok(MessageHead { path_or_status, length })
     }
 
-    /// A body with a length comes in one piece.
-    pub async fn body(&mut self, head: &Head, mut piece: impl FnMut(&[u8])) -> Result<()> {
+    /// Gives each piece of the body to `piece`. A body with a length comes as one.
+    pub async fn body(&mut self, head: &MessageHead, mut piece: impl FnMut(&[u8])) -> Result<()> {
         if let Some(length) = head.length {
             piece(self.take(length).await?);
             return Ok(());
         }
         loop {
-            match httparse::parse_chunk_size(&self.buffer[self.at..]) {
+            match httparse::parse_chunk_size(&self.buffer[self.consumed..]) {
                 Ok(Status::Complete((start, size))) => {
                     let end = start + size as usize;
                     let chunk = self.take(end + "\r\n".len()).await?;
@@ -79,15 +79,15 @@ impl Connection {
     }
 
     async fn take(&mut self, length: usize) -> Result<&[u8]> {
-        while self.buffer.len() - self.at < length {
-            self.fill(length - (self.buffer.len() - self.at)).await?;
+        while self.buffer.len() - self.consumed < length {
+            self.fill(length - (self.buffer.len() - self.consumed)).await?;
         }
-        self.at += length;
-        Ok(&self.buffer[self.at - length..self.at])
+        self.consumed += length;
+        Ok(&self.buffer[self.consumed - length..self.consumed])
     }
 
     async fn fill(&mut self, missing: usize) -> Result<()> {
-        self.buffer.drain(..std::mem::take(&mut self.at));
+        self.buffer.drain(..std::mem::take(&mut self.consumed));
         self.buffer.reserve(missing.max(READ_AT_LEAST));
         ensure!(self.socket.read_buf(&mut self.buffer).await? > 0, "the connection was closed");
         Ok(())

@@ -11,30 +11,32 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::backend::Backends;
-use crate::chat::{Chat, Kind};
+use crate::chat::{ChatKind, ChatRequest};
 use crate::http::Connection;
 
 const CONVERSATIONS: usize = 16;
 const SMALL: usize = 1 << 10;
-/// Streams that may be on their way to their first event, so that no listener's backlog overflows.
-const OPENING: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Between the requests whose latency is taken, so that each finds the proxy at rest.
+/// The most streams that may be on their way to their first event, so that no listener's backlog overflows.
+const MAX_OPENING: usize = 64;
+const TIMEOUT: Duration = Duration::from_secs(20);
+/// The pause between the requests whose latency is taken, so that each finds the proxy at rest.
 const PAUSE: Duration = Duration::from_micros(500);
 
-/// Open streams.
-pub struct Streams {
+pub struct OpenStreams {
     readers: JoinSet<Result<()>>,
     events: Arc<AtomicU64>,
 }
 
 /// Keeps a connection busy for each conversation, and returns the number of requests.
-pub async fn requests(port: u16, size: usize, kind: Kind, time: Duration) -> Result<u64> {
-    let chats: Vec<_> = (0..CONVERSATIONS).map(|conversation| Chat::new(conversation, size, kind)).collect();
-    let (start, mut clients) = (Instant::now(), JoinSet::new());
+pub async fn requests(port: u16, size: usize, kind: ChatKind, time: Duration) -> Result<u64> {
+    let chats: Vec<_> =
+        (0..CONVERSATIONS).map(|conversation| ChatRequest::new(conversation, size, kind)).collect();
+    let start = Instant::now();
+    let mut clients = JoinSet::new();
     for mut chat in chats {
         clients.spawn(async move {
-            let (mut connection, mut count) = (Connection::to(port).await?, 0);
+            let mut connection = Connection::connect(port).await?;
+            let mut count = 0;
             while start.elapsed() < time {
                 exchange(&mut connection, &mut chat, |_| {}).await?;
                 count += 1;
@@ -42,16 +44,18 @@ pub async fn requests(port: u16, size: usize, kind: Kind, time: Duration) -> Res
             Ok(count)
         });
     }
-    timeout(time + PATIENCE, clients.join_all()).await.context("requests are stuck")?.into_iter().sum()
+    timeout(time + TIMEOUT, clients.join_all()).await.context("requests are stuck")?.into_iter().sum()
 }
 
-/// The microseconds that small requests take, one at a time.
+/// Returns the microseconds that small requests take, one at a time.
 pub async fn latencies(port: u16, time: Duration) -> Result<Vec<f64>> {
-    let (mut connection, mut chat) = (Connection::to(port).await?, Chat::new(0, SMALL, Kind::Plain));
-    let (start, mut all) = (Instant::now(), Vec::new());
+    let mut connection = Connection::connect(port).await?;
+    let mut chat = ChatRequest::new(0, SMALL, ChatKind::Plain);
+    let start = Instant::now();
+    let mut all = Vec::new();
     while start.elapsed() < time {
         let sent = Instant::now();
-        timeout(PATIENCE, exchange(&mut connection, &mut chat, |_| {}))
+        timeout(TIMEOUT, exchange(&mut connection, &mut chat, |_| {}))
             .await
             .context("a request is stuck")??;
         all.push(sent.elapsed().as_secs_f64() * 1e6);
@@ -61,38 +65,38 @@ pub async fn latencies(port: u16, time: Duration) -> Result<Vec<f64>> {
     Ok(all)
 }
 
-impl Streams {
-    /// Returns once each has had an event. More come every `gap`.
+impl OpenStreams {
+    /// Opens `count` streams, and returns once each has had an event. More come every `gap`.
     pub async fn open(port: u16, count: usize, gap: Duration, backends: &Backends) -> Result<Self> {
         backends.shared.pace.send_replace(Some(gap));
         let mut streams = Self { readers: JoinSet::new(), events: Arc::default() };
-        let opening = Arc::new(Semaphore::new(OPENING));
+        let opening = Arc::new(Semaphore::new(MAX_OPENING));
         let open = async {
             for index in 0..count {
-                let (mut turn, events) =
-                    (Some(opening.clone().acquire_owned().await?), streams.events.clone());
+                let mut permit = Some(opening.clone().acquire_owned().await?);
+                let events = streams.events.clone();
                 streams.readers.spawn(async move {
-                    let (mut chat, mut done) =
-                        (Chat::new(index % CONVERSATIONS, SMALL, Kind::Streamed), false);
+                    let mut chat = ChatRequest::new(index % CONVERSATIONS, SMALL, ChatKind::Streamed);
+                    let mut done = false;
                     let read = |piece: &[u8]| {
-                        drop(turn.take());
+                        drop(permit.take());
                         events.fetch_add(memmem::find_iter(piece, "\n\n").count() as u64, Relaxed);
                         done = piece.ends_with(b"data: [DONE]\n\n");
                     };
-                    exchange(&mut Connection::to(port).await?, &mut chat, read).await?;
+                    exchange(&mut Connection::connect(port).await?, &mut chat, read).await?;
                     ensure!(done, "a stream ended without [DONE]");
                     Ok(())
                 });
             }
-            opening.acquire_many(OPENING as u32).await?.forget();
+            opening.acquire_many(MAX_OPENING as u32).await?.forget();
             anyhow::Ok(())
         };
-        let opened = timeout(PATIENCE, open).await;
+        let opened = timeout(TIMEOUT, open).await;
         opened.with_context(|| format!("fewer than {} streams opened", streams.readers.len()))??;
         Ok(streams)
     }
 
-    /// The events that arrive within `time`.
+    /// Counts the events that arrive within `time`.
     pub async fn watch(&self, time: Duration) -> u64 {
         let before = self.events.load(Relaxed);
         sleep(time).await;
@@ -105,17 +109,21 @@ impl Streams {
             anyhow::bail!("a stream ended before its time");
         }
         backends.shared.pace.send_replace(None);
-        timeout(PATIENCE, self.readers.join_all()).await.context("streams are stuck")?.into_iter().collect()
+        timeout(TIMEOUT, self.readers.join_all()).await.context("streams are stuck")?.into_iter().collect()
     }
 }
 
-pub async fn exchange(connection: &mut Connection, chat: &mut Chat, read: impl FnMut(&[u8])) -> Result<()> {
+pub async fn exchange(
+    connection: &mut Connection,
+    chat: &mut ChatRequest,
+    read: impl FnMut(&[u8]),
+) -> Result<()> {
     connection.send(chat.next()?).await?;
     let head = connection.head().await?;
-    if head.subject == "200" {
+    if head.path_or_status == "200" {
         return connection.body(&head, read).await;
     }
     let mut text = String::new();
     connection.body(&head, |piece| text += &String::from_utf8_lossy(piece)).await?;
-    anyhow::bail!("status {}: {text:.300}", head.subject)
+    anyhow::bail!("status {}: {text:.300}", head.path_or_status)
 }

@@ -15,18 +15,19 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::chat::Kind;
-use crate::load::Streams;
-use crate::process::Family;
+use crate::chat::ChatKind;
+use crate::load::OpenStreams;
+use crate::process::ProcessTree;
 use crate::proxy::{Contender, Proxy};
 use crate::table::{Row, Table, percentile};
 
-/// How many streams, and the time between the events of each.
-const PACED: (usize, Duration) = (128, Duration::from_millis(20));
-const HELD: usize = 2000;
-const CROWD: usize = 10_000;
-const SLOW: Duration = Duration::from_secs(1);
-/// Files that a process needs besides two for each stream. tokenweir sets 512 aside.
+/// The streams that measure the cost of an event, and the time between the events of each.
+const PACED_STREAMS: usize = 128;
+const PACED_GAP: Duration = Duration::from_millis(20);
+const MEMORY_STREAMS: usize = 2000;
+const CROWD_STREAMS: usize = 10_000;
+const SLOW_GAP: Duration = Duration::from_secs(1);
+/// The files that a process needs besides two for each stream. tokenweir sets 512 aside.
 const SPARE_FILES: usize = 600;
 const WARM_UP: Duration = Duration::from_millis(300);
 
@@ -37,19 +38,19 @@ struct Args {
     binaries: Vec<PathBuf>,
     /// Measure only these
     #[arg(long, value_delimiter = ',')]
-    only: Vec<Part>,
+    only: Vec<Scenario>,
     /// Names that benches/peers.sh knows; leave the list empty for none
     #[arg(long, value_delimiter = ',', num_args = 0..=1, default_value = "nginx,smg,sglang-router")]
     peers: Vec<String>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// Of each run
+    /// The length of each run
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..))]
     seconds: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Part {
+enum Scenario {
     #[value(name = "1kb")]
     Small,
     #[value(name = "32kb")]
@@ -73,7 +74,7 @@ async fn main() -> Result<()> {
         args.binaries.push(std::env::current_exe()?.with_file_name("tokenweir"));
     }
     if args.only.is_empty() {
-        args.only = Part::value_variants().into();
+        args.only = Scenario::value_variants().into();
     }
     let peers = args.peers.iter().cloned().map(Contender::Peer);
     let contenders: Vec<_> = peers.chain(args.binaries.iter().cloned().map(Contender::Tokenweir)).collect();
@@ -94,27 +95,31 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// All proxies run throughout, and take turns at each part.
+/// All proxies run throughout, and take turns at each scenario.
 async fn load_runs(args: &Args, contenders: &[Contender], table: &mut Table<'_>) -> Result<()> {
-    let parts: Vec<_> =
-        args.only.iter().filter(|part| ![Part::Streams, Part::Crowd].contains(part)).collect();
-    if parts.is_empty() {
+    let scenarios: Vec<_> = args
+        .only
+        .iter()
+        .filter(|scenario| ![Scenario::Streams, Scenario::Crowd].contains(scenario))
+        .collect();
+    if scenarios.is_empty() {
         return Ok(());
     }
     let mut proxies = Vec::new();
     for contender in contenders {
-        let mut proxy = Proxy::start(contender, PACED.0).await.context(contender.to_string())?;
-        proxy.answered +=
-            load::requests(proxy.port, 1 << 10, Kind::Plain, WARM_UP).await.context(contender.to_string())?;
+        let mut proxy = Proxy::start(contender, PACED_STREAMS).await.context(contender.to_string())?;
+        proxy.answered += load::requests(proxy.port, 1 << 10, ChatKind::Plain, WARM_UP)
+            .await
+            .context(contender.to_string())?;
         proxies.push(proxy);
     }
     for round in 0..args.rounds {
         eprintln!("round {} of {}", round + 1, args.rounds);
-        for &&part in &parts {
-            // None is always the first.
+        for &&scenario in &scenarios {
+            // The order rotates, so that no proxy is always the first.
             for index in (0..proxies.len()).map(|turn| (turn + usize::from(round)) % contenders.len()) {
                 let figures =
-                    load_run(part, &mut proxies[index], Duration::from_secs(args.seconds.into())).await;
+                    load_run(scenario, &mut proxies[index], Duration::from_secs(args.seconds.into())).await;
                 for (row, figure) in figures.context(contenders[index].to_string())? {
                     table.add(row, index, figure);
                 }
@@ -130,13 +135,15 @@ async fn load_runs(args: &Args, contenders: &[Contender], table: &mut Table<'_>)
     Ok(())
 }
 
-async fn load_run(part: Part, proxy: &mut Proxy, time: Duration) -> Result<Vec<(Row, f64)>> {
-    let (row, size, kind) = match part {
-        Part::Small => (Row::Request(1), 1, Kind::Plain),
-        Part::Medium => (Row::Request(32), 32, Kind::Plain),
-        Part::Large => (Row::Request(512), 512, Kind::Plain),
-        Part::Seeded => (Row::Seeded, 1, Kind::Seeded),
-        Part::Event => return Ok(vec![(Row::Event, streams(proxy, PACED, time).await?.0)]),
+async fn load_run(scenario: Scenario, proxy: &mut Proxy, time: Duration) -> Result<Vec<(Row, f64)>> {
+    let (row, size, kind) = match scenario {
+        Scenario::Small => (Row::Request(1), 1, ChatKind::Plain),
+        Scenario::Medium => (Row::Request(32), 32, ChatKind::Plain),
+        Scenario::Large => (Row::Request(512), 512, ChatKind::Plain),
+        Scenario::Seeded => (Row::Seeded, 1, ChatKind::Seeded),
+        Scenario::Event => {
+            return Ok(vec![(Row::Event, streams(proxy, PACED_STREAMS, PACED_GAP, time).await?.0)]);
+        }
         _ => {
             let direct = load::latencies(proxy.backends.ports[0], time / 4).await?;
             let through = load::latencies(proxy.port, time).await?;
@@ -159,23 +166,28 @@ async fn stream_runs(
     files: usize,
     table: &mut Table<'_>,
 ) -> Result<()> {
-    for (part, wanted, rounds) in [(Part::Streams, HELD, args.rounds.min(3)), (Part::Crowd, CROWD, 1)] {
+    for (scenario, wanted, rounds) in
+        [(Scenario::Streams, MEMORY_STREAMS, args.rounds.min(3)), (Scenario::Crowd, CROWD_STREAMS, 1)]
+    {
+        if !args.only.contains(&scenario) {
+            continue;
+        }
         let count = wanted.min(files.saturating_sub(SPARE_FILES) / 2);
-        if args.only.contains(&part) && count < wanted {
+        if count < wanted {
             eprintln!("{count} streams in place of {wanted}: a process may open {files} files");
         }
         let turns = (0..rounds).flat_map(|_| contenders.iter().enumerate());
-        for (index, contender) in turns.filter(|_| args.only.contains(&part)) {
+        for (index, contender) in turns {
             eprintln!("{count} streams through {contender}");
             let run = async {
                 let mut proxy = Proxy::start(contender, count).await?;
                 let idle = proxy.processes()?.memory()?;
-                let time = if part == Part::Crowd { 4 * SLOW } else { SLOW };
-                let (event, memory) = streams(&mut proxy, (count, SLOW), time).await?;
+                let time = if scenario == Scenario::Crowd { 4 * SLOW_GAP } else { SLOW_GAP };
+                let (event, memory) = streams(&mut proxy, count, SLOW_GAP, time).await?;
                 proxy.stop().await.map(|()| (event, memory, idle))
             };
             match run.await.context(contender.to_string()) {
-                Ok((_, memory, idle)) if part == Part::Streams => {
+                Ok((_, memory, idle)) if scenario == Scenario::Streams => {
                     table.add(Row::StreamMemory, index, (memory - idle) / count as f64);
                 }
                 Ok((event, memory, _)) => {
@@ -183,7 +195,7 @@ async fn stream_runs(
                     table.add(Row::CrowdEvent(count), index, event);
                 }
                 // That a peer cannot hold so many is a result.
-                Err(error) if part == Part::Crowd && matches!(contender, Contender::Peer(_)) => {
+                Err(error) if scenario == Scenario::Crowd && matches!(contender, Contender::Peer(_)) => {
                     eprintln!("{error:#}");
                 }
                 Err(error) => return Err(error),
@@ -193,26 +205,29 @@ async fn stream_runs(
     Ok(())
 }
 
-/// The microseconds of CPU time for an event, and the KB of memory, while the streams are open.
-async fn streams(proxy: &mut Proxy, (count, gap): (usize, Duration), time: Duration) -> Result<(f64, f64)> {
-    let (streams, processes) =
-        (Streams::open(proxy.port, count, gap, &proxy.backends).await?, proxy.processes()?);
+/// Returns the microseconds of CPU time for an event, and the KB of memory, while the streams are open.
+async fn streams(proxy: &mut Proxy, count: usize, gap: Duration, time: Duration) -> Result<(f64, f64)> {
+    let streams = OpenStreams::open(proxy.port, count, gap, &proxy.backends).await?;
+    let processes = proxy.processes()?;
     let before = processes.cpu()?;
     let events = streams.watch(time).await;
-    let (cpu, memory) = (processes.cpu()? - before, processes.memory()?);
+    let cpu = processes.cpu()? - before;
+    let memory = processes.memory()?;
     streams.end(&proxy.backends).await?;
     proxy.answered += count as u64;
     Ok((micros_each(cpu, events)?, memory))
 }
 
 /// Waits for what the requests left to do, such as writing and compressing their records.
-async fn cpu_at_rest(processes: &Family) -> Result<Duration> {
+async fn cpu_at_rest(processes: &ProcessTree) -> Result<Duration> {
     let mut last = processes.cpu()?;
     for _ in 0..50 {
         tokio::time::sleep(Duration::from_millis(100)).await;
-        if std::mem::replace(&mut last, processes.cpu()?) == last {
+        let now = processes.cpu()?;
+        if now == last {
             break;
         }
+        last = now;
     }
     Ok(last)
 }

@@ -13,15 +13,15 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use crate::backend::Backends;
-use crate::chat::{Chat, Kind};
+use crate::chat::{ChatKind, ChatRequest};
 use crate::http::Connection;
 use crate::load;
-use crate::process::Family;
+use crate::process::ProcessTree;
 
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
 const THREADS: &str = "2";
-const START: Duration = Duration::from_secs(120);
-const STOP: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub enum Contender {
@@ -43,7 +43,8 @@ pub struct Proxy {
 impl Proxy {
     /// Returns once it has answered a request. A peer makes room for `streams`, if it has to be told.
     pub async fn start(contender: &Contender, streams: usize) -> Result<Self> {
-        let (backends, dir) = (Backends::start()?, TempDir::new()?);
+        let backends = Backends::start()?;
+        let dir = TempDir::new()?;
         let free = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
         let (port, metrics_port) = (free[0].local_addr()?.port(), free[1].local_addr()?.port());
         drop(free);
@@ -77,27 +78,28 @@ impl Proxy {
     }
 
     async fn await_first_answer(&mut self) -> Result<()> {
-        let (start, mut chat) = (Instant::now(), Chat::new(0, 1 << 10, Kind::Plain));
+        let start = Instant::now();
+        let mut chat = ChatRequest::new(0, 1 << 10, ChatKind::Plain);
         loop {
             let ask =
-                async { load::exchange(&mut Connection::to(self.port).await?, &mut chat, |_| {}).await };
-            let Err(error) = tokio::time::timeout(START, ask).await? else { return Ok(()) };
-            if start.elapsed() > START || self.child.try_wait()?.is_some() {
+                async { load::exchange(&mut Connection::connect(self.port).await?, &mut chat, |_| {}).await };
+            let Err(error) = tokio::time::timeout(START_TIMEOUT, ask).await? else { return Ok(()) };
+            if start.elapsed() > START_TIMEOUT || self.child.try_wait()?.is_some() {
                 bail!("it does not start: {error}\n{}", fs::read_to_string(self.dir.path().join("log"))?);
             }
             sleep(Duration::from_millis(50)).await;
         }
     }
 
-    pub fn processes(&self) -> Result<Family> {
-        Family::of(self.child.id())
+    pub fn processes(&self) -> Result<ProcessTree> {
+        ProcessTree::of(self.child.id())
     }
 
+    /// Stops the proxy. For tokenweir, it checks that rules, arms, metrics and the audit log covered every request.
     pub async fn stop(mut self) -> Result<()> {
         let Contender::Tokenweir(binary) = self.contender.clone() else { return Ok(()) };
-        let (requests, forced) =
-            (self.answered, self.backends.shared.forced.each_ref().map(|n| n.load(Relaxed)));
-        let [top_k, control, cool] = forced;
+        let requests = self.answered;
+        let [top_k, control, cool] = self.backends.shared.forced.each_ref().map(|count| count.load(Relaxed));
         ensure!(top_k == requests, "{top_k} of {requests} requests arrived with the forced top_k");
         ensure!(
             control + cool == requests && control.min(cool) > 0,
@@ -113,9 +115,10 @@ impl Proxy {
         Ok(())
     }
 
-    /// The sum of the series that have `label`.
+    /// Returns the sum of the series that have `label`.
     async fn metric(&self, name: &str, label: &str) -> Result<u64> {
-        let (mut connection, mut text) = (Connection::to(self.metrics_port).await?, Vec::new());
+        let mut connection = Connection::connect(self.metrics_port).await?;
+        let mut text = Vec::new();
         connection.send(b"GET /metrics HTTP/1.1\r\nhost: 127.0.0.1\r\n\r\n").await?;
         let head = connection.head().await?;
         connection.body(&head, |piece| text.extend(piece)).await?;
@@ -124,13 +127,14 @@ impl Proxy {
         Ok(series.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum())
     }
 
-    /// Gently first, for nginx's workers would outlive a killed master.
+    /// Sends SIGTERM before SIGKILL, because nginx's workers would outlive a killed master.
     fn terminate(&mut self) {
-        let (start, child) = (Instant::now(), &mut self.child);
+        let start = Instant::now();
+        let child = &mut self.child;
         if matches!(child.try_wait(), Ok(None)) {
             Command::new("sh").args(["-c", &format!("kill {}", child.id())]).status().ok();
         }
-        while matches!(child.try_wait(), Ok(None)) && start.elapsed() < STOP {
+        while matches!(child.try_wait(), Ok(None)) && start.elapsed() < STOP_TIMEOUT {
             std::thread::sleep(Duration::from_millis(20));
         }
         child.kill().and_then(|()| child.wait()).ok();
@@ -143,7 +147,7 @@ impl Drop for Proxy {
     }
 }
 
-/// The number of requests in a log whose chain holds.
+/// Verifies the audit log, and returns the number of requests in it.
 fn records(binary: &Path, dir: &Path) -> Result<u64> {
     let verified = Command::new(binary).args(["audit", "verify", "--dir"]).arg(dir).output()?;
     ensure!(

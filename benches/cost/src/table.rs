@@ -7,15 +7,15 @@ use crate::proxy::Contender;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Row {
-    /// Of this many KB.
+    /// The CPU time of a request of this many KB.
     Request(usize),
     Seeded,
     Event,
     StreamMemory,
     MemoryAfterLoad,
-    /// At this percentile.
+    /// The added latency at this percentile.
     Latency(u8),
-    /// With this many streams open.
+    /// The memory with this many streams open.
     CrowdMemory(usize),
     CrowdEvent(usize),
 }
@@ -28,7 +28,7 @@ enum Target {
 
 pub struct Table<'c> {
     contenders: &'c [Contender],
-    /// For each contender, a figure from each round.
+    /// Each row has, for each contender, a figure from each round.
     rows: BTreeMap<Row, Vec<Vec<f64>>>,
 }
 
@@ -60,7 +60,8 @@ impl<'c> Table<'c> {
             .push(figure);
     }
 
-    /// For the last contender, which is tokenweir. `None` if the peer to compare with has not run.
+    /// Says whether the last contender, which is tokenweir, meets `target`. Returns `None` if the peer to compare
+    /// with has not run.
     fn judge(&self, target: &Target, figures: &[Vec<f64>]) -> Option<String> {
         let ours = percentile(figures.last()?, 50);
         let best = |nginx: bool| {
@@ -103,14 +104,14 @@ impl fmt::Display for Contender {
     }
 }
 
-/// By nearest rank. There is at least one figure.
+/// Returns a percentile by nearest rank. `figures` must not be empty.
 pub fn percentile(figures: &[f64], percent: u8) -> f64 {
     let mut sorted = figures.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted[(sorted.len() * usize::from(percent)).div_ceil(100).max(1) - 1]
 }
 
-/// The median, and the range.
+/// Formats the median and the range.
 fn cell(figures: &[f64]) -> String {
     if figures.is_empty() {
         return "failed".into();

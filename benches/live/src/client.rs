@@ -10,8 +10,8 @@ use hyper::body::Incoming;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 
-/// Shorter than any server's, so that no request meets a connection that is closing.
-const IDLE: Duration = Duration::from_secs(2);
+/// This is shorter than any server's, so that no request meets a connection that is closing.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Client(legacy::Client<HttpConnector, Full<Bytes>>);
@@ -20,7 +20,7 @@ impl Default for Client {
     fn default() -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
-        Self(legacy::Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE).build(connector))
+        Self(legacy::Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector))
     }
 }
 
@@ -29,7 +29,7 @@ impl Client {
         text(self.send(Request::get(url).body(Full::default())?).await?).await
     }
 
-    /// Returns at the reply's head.
+    /// Returns the reply's body as soon as its head has arrived.
     pub async fn post(&self, url: &str, json: String) -> Result<Incoming> {
         self.send(Request::post(url).header(header::CONTENT_TYPE, "application/json").body(json.into())?)
             .await

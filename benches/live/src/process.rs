@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// The unit of CPU time in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
-const START: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Process {
     child: Child,
@@ -18,7 +18,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Its output replaces the file `log`.
+    /// Starts `command`. Its output replaces the file `log`.
     pub fn spawn(command: &mut Command, log: &Path) -> Result<Self> {
         let file = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
         let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
@@ -27,8 +27,8 @@ impl Process {
     }
 
     /// Tries `attempt` until it succeeds. Fails if the process ends first, or takes too long.
-    pub async fn until<T>(&mut self, mut attempt: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
-        let deadline = Instant::now() + START;
+    pub async fn retry_until_ok<T>(&mut self, mut attempt: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + START_TIMEOUT;
         loop {
             let attempted = tokio::time::timeout_at(deadline.into(), attempt(self)).await;
             match attempted.context("no answer").flatten() {
@@ -56,7 +56,7 @@ impl Drop for Process {
     }
 }
 
-/// A signal drops `work`, and so ends its processes.
+/// Runs `work`. SIGTERM or Ctrl-C drops it, and so ends its processes.
 pub async fn until_signal(work: impl Future<Output = Result<()>>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
@@ -66,14 +66,14 @@ pub async fn until_signal(work: impl Future<Output = Result<()>>) -> Result<()> 
     }
 }
 
-/// User and system time, of all its threads.
+/// Returns the user and system time of all threads of a process.
 pub fn cpu(id: u32) -> Result<Duration> {
     let stat = fs::read_to_string(format!("/proc/{id}/stat"))?;
     let (_, after_name) = stat.rsplit_once(") ").context("a stat file has no name in it")?;
     after_name.split(' ').skip(11).take(2).map(ticks).sum()
 }
 
-/// What all cores have spent on anything but waiting, with the time that a hypervisor took.
+/// Returns what all cores have spent on anything but waiting, with the time that a hypervisor took.
 pub fn machine_cpu() -> Result<Duration> {
     let stat = fs::read_to_string("/proc/stat")?;
     let columns = stat.split_whitespace().skip(1).take(8).enumerate();

@@ -11,7 +11,7 @@ use crate::process::Process;
 use tokenweir::unstable::wire::exposition::samples;
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../peers.sh");
-/// Of every router.
+/// The number of worker threads of every router.
 const THREADS: &str = "2";
 
 pub struct Server {
@@ -26,21 +26,21 @@ impl Server {
         let mut command = Command::new(tokenweir);
         command.args(["mock-engine", "--listen=127.0.0.1:0"]).args(args).env("TOKIO_WORKER_THREADS", "1");
         let mut process = Process::spawn(&mut command, log)?;
-        let url = announced(&mut process, "listening on ").await?;
+        let url = logged_address(&mut process, "listening on ").await?;
         Ok(Self { admin: url.clone(), url, process })
     }
 
-    /// Its backends may not be up yet.
+    /// Starts a gateway, and returns once it listens. Its backends may not be up yet.
     pub async fn gateway(tokenweir: &Path, args: &[&str], backends: &[Self], log: &Path) -> Result<Self> {
         let mut command = Command::new(tokenweir);
         command.args(["serve", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]).args(args);
         command.args(backends.iter().map(|backend| format!("--backend={}", backend.url)));
         let mut process = Process::spawn(command.env("TOKIO_WORKER_THREADS", THREADS), log)?;
-        let url = announced(&mut process, "listening on ").await?;
-        Ok(Self { url, admin: announced(&mut process, "admin on ").await?, process })
+        let url = logged_address(&mut process, "listening on ").await?;
+        Ok(Self { url, admin: logged_address(&mut process, "admin on ").await?, process })
     }
 
-    /// `name` is one that `benches/peers.sh` knows. It may not listen yet.
+    /// Starts a router that `benches/peers.sh` knows. It may not listen yet.
     pub fn peer(name: &str, args: &str, backends: &[Self], log: &Path) -> Result<Self> {
         let free = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
         let (port, admin) = (free[0].local_addr()?.port(), free[1].local_addr()?.port());
@@ -52,18 +52,19 @@ impl Server {
         Ok(Self { url, admin, process: Process::spawn(&mut command, log)? })
     }
 
-    /// The sum of each metric's series, from one scrape. A metric without any counts as zero.
+    /// Returns the sum of each metric's series, from one scrape. A metric without any counts as zero.
     pub async fn metrics<const N: usize>(&self, client: &Client, names: [&str; N]) -> Result<[f64; N]> {
         let scrape = client.get(&format!("{}/metrics", self.admin)).await?;
         Ok(names.map(|name| samples(&scrape, name).map(|sample| sample.value).sum()))
     }
 }
 
-async fn announced(process: &mut Process, words: &str) -> Result<String> {
+/// Waits until the process prints `words`, and returns the address that follows them.
+async fn logged_address(process: &mut Process, words: &str) -> Result<String> {
     let address = async |process: &Process| {
         let output = process.output()?;
         let address = output.split_once(words).and_then(|(_, rest)| rest.split_once([',', '\n']));
         Ok(address.with_context(|| format!("it has not printed `{words}`"))?.0.to_owned())
     };
-    process.until(address).await
+    process.retry_until_ok(address).await
 }

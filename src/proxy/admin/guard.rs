@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use http::request::Parts;
 use http::uri::Authority;
-use http::{Method, StatusCode, header};
+use http::{Method, StatusCode};
 
 use crate::core::config::Config;
 use crate::proxy::gateway::bearer;
@@ -13,21 +13,22 @@ use crate::proxy::net::OverLimit;
 pub const NO_TOKEN: &str =
     "the admin port is not on loopback and has no admin_token, so it serves only metrics and health";
 
-/// `Err` has the status and the reason.
+/// Checks a request against the admin port's rules. An error has the status and the reason of the refusal.
 pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static str)> {
-    let (path, said) = (head.uri.path(), |name: &str| head.headers.get(name).map(|value| value.as_bytes()));
+    let path = head.uri.path();
     if matches!(path, "/healthz" | "/readyz") {
         return Ok(());
     }
-    // After health: idle scrapers must not get the process killed.
+    // Health checks pass even over the limit, so that idle scrapers cannot get the process killed.
     if head.extensions.get::<OverLimit>().is_some() {
         return Err((StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
     }
-    let host = head.uri.authority().map(|host| host.as_str().as_bytes()).or_else(|| said("host"));
+    let host = head.uri.authority().map(|host| host.as_str().as_bytes()).or_else(|| header(head, "host"));
     if is_cross_origin(head, host) {
         return Err((StatusCode::FORBIDDEN, "a web page of another origin cannot use the admin port"));
     }
-    let (token, loopback) = (config.admin_token, config.admin_is_loopback());
+    let token = config.admin_token;
+    let loopback = config.admin_is_loopback();
     // Hashes compare in constant time.
     if token.is_some() && token == bearer(&head.headers).map(blake3::hash) {
         return Ok(());
@@ -36,16 +37,16 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static 
     if token.is_some() && super::page::file(head).is_some() {
         return Ok(());
     }
-    // A page can point a name of its own at this address, and is then of the same origin. Scrapers
-    // elsewhere use names that we cannot know.
-    let is_browser = said("user-agent").is_some_and(|agent| agent.starts_with(b"Mozilla/"));
-    let misnamed = (loopback || is_browser) && host.is_some_and(|host| !is_ours(config, host));
+    // This stops DNS rebinding: a page can point a name of its own at this address, and is then of the same origin.
+    // Scrapers on other machines are exempt, because they use names that we cannot know.
+    let is_browser = header(head, "user-agent").is_some_and(|agent| agent.starts_with(b"Mozilla/"));
+    let has_foreign_host = (loopback || is_browser) && host.is_some_and(|host| !is_own_host(config, host));
     match token {
         Some(_) if path != "/metrics" => {
             Err((StatusCode::UNAUTHORIZED, "send the admin token, as `Authorization: Bearer TOKEN`"))
         }
         None if path != "/metrics" && !loopback => Err((StatusCode::FORBIDDEN, NO_TOKEN)),
-        _ if misnamed => Err((
+        _ if has_foreign_host => Err((
             StatusCode::FORBIDDEN,
             "the admin port does not go by this name; use its address, or add the name to admin_hosts",
         )),
@@ -53,21 +54,25 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static 
     }
 }
 
-/// Browsers set these headers, and no page can change them.
+fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a [u8]> {
+    head.headers.get(name).map(|value| value.as_bytes())
+}
+
+/// Returns whether a page of another origin made the request. Browsers set the headers that say so, and no page can
+/// change them.
 fn is_cross_origin(head: &Parts, host: Option<&[u8]>) -> bool {
-    let said = |name: &str| head.headers.get(name).map(|value| value.as_bytes());
-    let is_own = |origin: &[u8]| {
+    let is_own_origin = |origin: &[u8]| {
         let origin = origin.strip_prefix(b"http://").or_else(|| origin.strip_prefix(b"https://"));
         origin.zip(host).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host))
     };
     // The page that a link is on cannot read where it leads.
-    let follows_link = head.method == Method::GET && said("sec-fetch-dest") == Some(b"document");
-    said(header::ORIGIN.as_str()).is_some_and(|origin| !is_own(origin))
-        || said("sec-fetch-site")
+    let follows_link = head.method == Method::GET && header(head, "sec-fetch-dest") == Some(b"document");
+    header(head, "origin").is_some_and(|origin| !is_own_origin(origin))
+        || header(head, "sec-fetch-site")
             .is_some_and(|site| !matches!(site, b"same-origin" | b"none") && !follows_link)
 }
 
-fn is_ours(config: &Config, host: &[u8]) -> bool {
+fn is_own_host(config: &Config, host: &[u8]) -> bool {
     Authority::try_from(host).is_ok_and(|authority| {
         let name = authority.host().trim_end_matches('.');
         name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
@@ -81,7 +86,7 @@ mod tests {
     use super::*;
     use crate::core::config::tests::parse;
 
-    /// For `/healthz`, `/metrics` and `/api/state`.
+    /// Returns the statuses of `/healthz`, `/metrics` and `/api/state`.
     fn statuses(config: &str, headers: &[(&str, &str)]) -> [u16; 3] {
         ["/healthz", "/metrics", "/api/state"].map(|path| {
             let request = headers
@@ -94,7 +99,8 @@ mod tests {
 
     #[test]
     fn beyond_loopback_all_but_metrics_and_health_need_the_token() {
-        let (open, name) = ("admin = '0.0.0.0:8081'", ("host", "gateway.internal:8081"));
+        let open = "admin = '0.0.0.0:8081'";
+        let name = ("host", "gateway.internal:8081");
         let guarded = format!("{open}\nadmin_token = 'env:T'");
         assert_eq!(statuses(open, &[name]), [200, 200, 403]);
         assert_eq!(statuses(open, &[("host", "127.0.0.1"), ("authorization", "Bearer ")]), [200, 200, 403]);

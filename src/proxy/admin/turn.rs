@@ -1,4 +1,4 @@
-//! Work that reads the log: off the async workers, one of its kind at a time, and only while it is wanted.
+//! Runs the console's blocking work, such as reading the audit log, off the async workers.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -8,43 +8,50 @@ use tokio::sync::Mutex;
 
 use super::Refusal;
 
-/// Those that wait are bounded by the port's connections.
+/// The longest wait for the job ahead. The admin port's limit on connections bounds how many jobs wait.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
+/// A queue that runs the blocking jobs of one kind, one at a time.
 #[derive(Default)]
 pub struct Turn(Arc<Mutex<()>>);
 
-/// Says when work should end early.
+/// Tells a job when to end early: once its caller has left, or it has run for too long.
 #[derive(Clone)]
 pub struct Patience {
-    began: Instant,
+    started: Instant,
     caller: Weak<()>,
 }
 
 impl Turn {
+    /// Runs `work` on a blocking thread once the job ahead has ended. A job that waits too long is refused with 503.
     pub async fn take<T: Send + 'static>(
         &self,
         work: impl FnOnce(Patience) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let busy = "the gateway is still working on another question of this kind; try again";
-        let turn = tokio::time::timeout(MAX_WAIT, self.0.clone().lock_owned())
+        let permit = tokio::time::timeout(MAX_WAIT, self.0.clone().lock_owned())
             .await
             .map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, busy.to_owned()))?;
         let caller = Arc::new(());
-        let patience = Patience { began: Instant::now(), caller: Arc::downgrade(&caller) };
-        // The turn goes with the work, which outlives a caller who hangs up.
-        tokio::task::spawn_blocking(move || (work(patience), turn).0).await.map_err(failed)?
+        let patience = Patience { started: Instant::now(), caller: Arc::downgrade(&caller) };
+        let job = move || {
+            // The job holds the permit, because it outlives a caller who hangs up.
+            let _permit = permit;
+            work(patience)
+        };
+        tokio::task::spawn_blocking(job).await.map_err(failed)?
     }
 }
 
 impl Patience {
+    /// Returns whether the caller still waits, and the job has run for less than `limit`.
     pub fn lasts(&self, limit: Duration) -> bool {
-        self.caller.strong_count() > 0 && self.began.elapsed() < limit
+        self.caller.strong_count() > 0 && self.started.elapsed() < limit
     }
 
-    /// The same, counted from now.
+    /// Returns a budget for the same caller whose time counts from now.
     pub fn renewed(&self) -> Self {
-        Self { began: Instant::now(), ..self.clone() }
+        Self { started: Instant::now(), ..self.clone() }
     }
 }
 
@@ -60,8 +67,10 @@ mod tests {
 
     #[tokio::test]
     async fn work_ends_when_its_caller_leaves_and_only_then_does_the_next_begin() {
-        let (turn, ended) = (Turn::default(), Arc::new(AtomicBool::new(false)));
-        let ((begin, begun), ending) = (tokio::sync::oneshot::channel(), ended.clone());
+        let turn = Turn::default();
+        let ended = Arc::new(AtomicBool::new(false));
+        let ending = ended.clone();
+        let (begin, begun) = tokio::sync::oneshot::channel();
         let first = turn.take(move |patience| {
             begin.send(()).unwrap();
             while patience.lasts(2 * MAX_WAIT) {

@@ -1,14 +1,13 @@
 //! One client's connection, from its first byte to its close.
 //!
-//! An open stream keeps [`serve`]'s future, so whatever plain HTTP/1 does not need while it streams
-//! is boxed.
+//! The future of [`serve`] stays in memory as long as its connection is open. To keep it small, the steps that
+//! plain HTTP/1 does not need while it streams are boxed.
 
 use std::convert::Infallible;
 use std::error::Error;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -23,12 +22,12 @@ use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 
 use super::OverLimit;
-use super::activity::{Activity, GRACE, Open};
-use super::socket::{Socket, last_words};
-use super::streams::{self, Streams};
+use super::socket::{ClientSocket, final_response};
+use super::state::{ConnectionState, OpenRequest, SHUTDOWN_GRACE};
+use super::stream_executor::{self, StreamExecutor};
 
 /// A function from a request to its reply.
-pub trait Handler: Clone + Send + Sync + Unpin + 'static {
+pub trait RequestHandler: Clone + Send + Sync + Unpin + 'static {
     type Body: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static;
 
     fn handle(self, request: Request<Incoming>) -> impl Future<Output = Response<Self::Body>> + Send;
@@ -36,108 +35,132 @@ pub trait Handler: Clone + Send + Sync + Unpin + 'static {
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
-/// hyper's default of 400 KiB doubles what idle connections hold.
-const BUFFER: usize = 64 << 10;
-/// Request bytes on their way over HTTP/2, for a stream and for its whole connection.
-const WINDOW: u32 = 1 << 20;
+/// The most that hyper buffers for a connection. Its default of 400 KiB doubles what idle connections hold.
+const MAX_BUFFER: usize = 64 << 10;
+/// The flow-control window for request bodies, of each stream and of its whole connection.
+const HTTP2_WINDOW: u32 = 1 << 20;
 /// Resetting an HTTP/2 stream discards what it has yet to send, such as the event that says why.
-const BEFORE_RESET: Duration = Duration::from_millis(100);
+const DELAY_BEFORE_RESET: Duration = Duration::from_millis(100);
 
-pub async fn serve(tcp: TcpStream, activity: Arc<Activity>, handler: impl Handler) {
-    let Some(mut socket) = Box::pin(greet(tcp, &activity)).await else { return };
-    let service = Answering { handler, activity: activity.clone() };
+pub async fn serve(tcp: TcpStream, state: Arc<ConnectionState>, handler: impl RequestHandler) {
+    let Some(mut socket) = Box::pin(handshake(tcp, &state)).await else { return };
+    let service = HandlerService { handler, state: state.clone() };
     if socket.http2 {
         return Box::pin(serve_http2(socket, service)).await;
     }
     let ended = {
-        let headers = activity.terms.limits.headers;
+        let max_head = state.settings.limits.headers;
         let mut connection = http1::Builder::new()
             .header_read_timeout(None)
-            .max_header_size(headers)
-            .max_buf_size(BUFFER.max(headers))
-            .keep_alive(!activity.is_surplus())
+            .max_header_size(max_head)
+            .max_buf_size(MAX_BUFFER.max(max_head))
+            .keep_alive(!state.is_over_limit())
             .serve_connection(TokioIo::new(&mut socket), service);
-        drive(&mut connection, http1::Connection::graceful_shutdown, &activity).await
+        drive(&mut connection, http1::Connection::graceful_shutdown, &state).await
     };
-    let words = match ended {
-        None if activity.is_within_head() => {
-            let message = format!("the request's head took over {:?}", activity.terms.deadlines.read);
-            last_words("408 Request Timeout", &message)
+    // Only a client that may still be sending needs a lingering close.
+    let response = match ended {
+        None if state.is_reading_head() => {
+            let message = format!("the request's head took over {:?}", state.settings.deadlines.read);
+            final_response("408 Request Timeout", &message)
         }
-        Some(Ok(())) if activity.has_refused() => String::new(),
+        Some(Ok(())) if state.last_reply_was_error() => String::new(),
         // hyper has answered 400 or 431.
         Some(Err(error)) if error.is_parse() => String::new(),
         _ => return,
     };
-    Box::pin(socket.linger(&words)).await;
+    Box::pin(socket.linger(&response)).await;
 }
 
-async fn greet(tcp: TcpStream, activity: &Activity) -> Option<Socket<'_>> {
-    let stopped = async {
-        let stopped = activity.port.stopped.notified();
-        if !activity.port.stopping.load(Relaxed) {
-            stopped.await;
+/// Runs [`ClientSocket::handshake`] within the read deadline, or within a short grace once the listener stops.
+async fn handshake(tcp: TcpStream, state: &ConnectionState) -> Option<ClientSocket<'_>> {
+    let grace_ended = async {
+        let stop_signal = state.listener.stop_signal.notified();
+        if !state.is_stopping() {
+            stop_signal.await;
         }
-        sleep(GRACE).await;
+        sleep(SHUTDOWN_GRACE).await;
     };
     tokio::select! {
-        socket = timeout(activity.terms.deadlines.read, Socket::greet(tcp, activity)) => socket.ok()?,
-        () = stopped => None,
+        socket = timeout(state.settings.deadlines.read, ClientSocket::handshake(tcp, state)) => socket.ok()?,
+        () = grace_ended => None,
     }
 }
 
-async fn serve_http2(mut socket: Socket<'_>, service: Answering<impl Handler>) {
-    let activity = service.activity.clone();
-    let mut connection = http2::Builder::new(Streams { idle: activity.terms.deadlines.idle })
-        .max_concurrent_streams(activity.terms.limits.streams)
-        .max_header_list_size(activity.terms.limits.headers.try_into().unwrap_or(u32::MAX))
-        .initial_stream_window_size(WINDOW)
-        .initial_connection_window_size(WINDOW)
-        .max_send_buf_size(BUFFER)
+async fn serve_http2(mut socket: ClientSocket<'_>, service: HandlerService<impl RequestHandler>) {
+    let state = service.state.clone();
+    let mut connection = http2::Builder::new(StreamExecutor { idle_timeout: state.settings.deadlines.idle })
+        .max_concurrent_streams(state.settings.limits.streams)
+        .max_header_list_size(state.settings.limits.headers.try_into().unwrap_or(u32::MAX))
+        .initial_stream_window_size(HTTP2_WINDOW)
+        .initial_connection_window_size(HTTP2_WINDOW)
+        .max_send_buf_size(MAX_BUFFER)
         .serve_connection(TokioIo::new(&mut socket), service);
-    if drive(&mut connection, http2::Connection::graceful_shutdown, &activity).await.is_none() {
+    let timed_out = drive(&mut connection, http2::Connection::graceful_shutdown, &state).await.is_none();
+    if timed_out {
         Pin::new(&mut connection).graceful_shutdown();
-        // A request that crossed the GOAWAY is still served.
-        while timeout(GRACE, &mut connection).await.is_err() && activity.next_look().is_some() {}
+        // A request that crossed the GOAWAY is still served: while it is open, the connection has not timed out.
+        while timeout(SHUTDOWN_GRACE, &mut connection).await.is_err() && state.next_check().is_some() {}
     }
     drop(connection);
     socket.linger("").await;
 }
 
-/// Polls `connection` to its end, and tells it to `finish` when no more requests are welcome. `None`
-/// if it became overdue first.
+/// Polls hyper's `connection` to its end, and returns its output, or `None` if it timed out first.
 ///
-/// This runs for each event of a stream. The timer and the notice of a stop are polled only when a
-/// flag says that they have news: they keep the task's waker, which never changes.
+/// hyper reads requests and writes replies, and leaves two things to its caller:
+///
+/// - **Timeouts.** One timer serves them all. When it fires, [`ConnectionState::next_check`] says whether the
+///   connection has timed out, and otherwise when to look again. Traffic never resets the timer.
+/// - **Closing.** Once the listener stops, or if the connection is over the limit, `graceful_shutdown` is called
+///   once. hyper then finishes the open requests and takes no more. The call waits until the connection has had a
+///   request and is not in the middle of a head, because hyper would close it without an answer in those cases.
+///
+/// A `select!` over the connection, the timer and the stop signal would do the same. But this future is polled for
+/// each event of a stream, and `select!` would poll all three each time, which takes a lock that all connections
+/// share in the stop signal. So the timer and the signal are polled only when a plain load shows that one has fired.
+/// Skipping the other polls loses no wake-up: both keep the waker from their last poll, and a task's waker never
+/// changes.
 async fn drive<C: Future + Unpin>(
     connection: &mut C,
-    finish: fn(Pin<&mut C>),
-    activity: &Activity,
+    graceful_shutdown: fn(Pin<&mut C>),
+    state: &ConnectionState,
 ) -> Option<C::Output> {
-    let (mut timer, mut stopped) =
-        (pin!(sleep_until(activity.next_look()?)), pin!(activity.port.stopped.notified()));
-    // Whether we were stopping when the timer was last set.
-    let (mut armed, mut finishing) = (None, false);
+    let mut timer = pin!(sleep_until(state.next_check()?));
+    let mut stop_signal = pin!(state.listener.stop_signal.notified());
+    let mut waker_is_registered = false;
+    let mut has_seen_stop = false;
+    let mut is_closing = false;
     poll_fn(|cx| {
         if let Poll::Ready(ended) = Pin::new(&mut *connection).poll(cx) {
             return Poll::Ready(Some(ended));
         }
-        let stopping = activity.port.stopping.load(Relaxed);
-        if armed != Some(stopping) || timer.is_elapsed() {
-            if armed.replace(stopping) != Some(stopping) && stopping {
-                timer.as_mut().reset(Instant::now());
+
+        let stopping = state.is_stopping();
+        let stop_is_new = stopping && !has_seen_stop;
+        if stop_is_new {
+            has_seen_stop = true;
+            // A stop shortens the timeouts, so the next check is due now.
+            timer.as_mut().reset(Instant::now());
+        }
+        if !waker_is_registered || stop_is_new || timer.is_elapsed() {
+            waker_is_registered = true;
+            if stop_signal.as_mut().poll(cx).is_ready() && !stopping {
+                // The stop came just after the load above, and the signal will not fire again.
+                cx.waker().wake_by_ref();
             }
-            let _registered = stopped.as_mut().poll(cx);
+            // It is unconstrained, because a task that has used up its budget would find even an elapsed timer pending.
             while pin!(unconstrained(timer.as_mut())).poll(cx).is_ready() {
-                let Some(next) = activity.next_look() else { return Poll::Ready(None) };
+                let Some(next) = state.next_check() else { return Poll::Ready(None) };
                 timer.as_mut().reset(next);
             }
         }
-        let unwelcome = activity.is_surplus() || stopping;
-        // hyper would cut off a request whose head is on its way.
-        if unwelcome && !finishing && !activity.is_within_head() && !activity.has_had_no_request() {
-            finishing = true;
-            finish(Pin::new(connection));
+
+        let should_close = stopping || state.is_over_limit();
+        if should_close && !is_closing && !state.is_reading_head() && !state.awaits_first_request() {
+            is_closing = true;
+            graceful_shutdown(Pin::new(connection));
+            // hyper acts on the call only when it is next polled.
             cx.waker().wake_by_ref();
         }
         Poll::Pending
@@ -145,7 +168,7 @@ async fn drive<C: Future + Unpin>(
     .await
 }
 
-impl<H, F, B> Handler for H
+impl<H, F, B> RequestHandler for H
 where
     H: Fn(Request<Incoming>) -> F + Clone + Send + Sync + Unpin + 'static,
     F: Future<Output = Response<B>> + Send,
@@ -158,43 +181,51 @@ where
     }
 }
 
-struct Answering<H> {
+/// The handler as hyper's `Service`. It records each request in the connection's state.
+struct HandlerService<H> {
     handler: H,
-    activity: Arc<Activity>,
+    state: Arc<ConnectionState>,
 }
 
-impl<H: Handler> Service<Request<Incoming>> for Answering<H> {
-    type Response = Response<Sending<H::Body>>;
+impl<H: RequestHandler> Service<Request<Incoming>> for HandlerService<H> {
+    type Response = Response<OutgoingBody<H::Body>>;
     type Error = Infallible;
-    /// Boxed, or hyper would keep room for it as long as the connection lasts.
+    /// It is boxed, or hyper would keep room for it as long as the connection lasts.
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Infallible>> + Send>>;
 
     fn call(&self, mut request: Request<Incoming>) -> Self::Future {
-        let (handler, open) = (self.handler.clone(), self.activity.open());
+        let open_request = self.state.open_request();
         let http2 = request.version() == Version::HTTP_2;
-        if open.surplus {
+        if open_request.over_limit {
             request.extensions_mut().insert(OverLimit);
         }
-        // Called now, for hyper never polls the future of a client that has already left. Boxed apart, or the block
-        // below would keep room for it twice.
-        let reply = Box::pin(handler.handle(request));
+        // The handler is called here, because hyper never polls the future of a client that has already left. Its
+        // future has a box of its own, or the block below would keep room for it twice.
+        let reply = Box::pin(self.handler.clone().handle(request));
         Box::pin(async move {
             let reply = reply.await;
-            open.answered(reply.status());
-            Ok(reply.map(|body| Sending { body, http2, failed: None, _open: open }))
+            open_request.on_reply(reply.status());
+            Ok(reply.map(|body| OutgoingBody {
+                body,
+                http2,
+                delayed_error: None,
+                _open_request: open_request,
+            }))
         })
     }
 }
 
-/// A reply's body. Its request counts as open until the body is gone, and with it the record.
-struct Sending<B> {
+/// A reply's body on its way to the client.
+struct OutgoingBody<B> {
     body: B,
     http2: bool,
-    failed: Option<(BoxError, Pin<Box<Sleep>>)>,
-    _open: Open,
+    /// An error of the body that waits for [`DELAY_BEFORE_RESET`].
+    delayed_error: Option<(BoxError, Pin<Box<Sleep>>)>,
+    /// It is dropped after `body`, so a shutdown waits for the record that the body writes when it is dropped.
+    _open_request: OpenRequest,
 }
 
-impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Sending<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for OutgoingBody<B> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -202,17 +233,17 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Sending<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        if let Some((_, pause)) = &mut self.failed {
-            ready!(pause.as_mut().poll(cx));
-            return Poll::Ready(self.failed.take().map(|(error, _)| Err(error)));
+        if let Some((_, delay)) = &mut self.delayed_error {
+            ready!(delay.as_mut().poll(cx));
+            return Poll::Ready(self.delayed_error.take().map(|(error, _)| Err(error)));
         }
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         if self.http2 {
-            streams::note(polled.is_ready());
+            stream_executor::on_body_polled(polled.is_ready());
         }
         match ready!(polled) {
             Some(Err(error)) if self.http2 => {
-                self.failed = Some((error.into(), Box::pin(sleep_until(Instant::now() + BEFORE_RESET))));
+                self.delayed_error = Some((error.into(), Box::pin(sleep(DELAY_BEFORE_RESET))));
                 self.poll_frame(cx)
             }
             frame => Poll::Ready(frame.map(|frame| frame.map_err(Into::into))),

@@ -1,4 +1,4 @@
-//! The accept loop, and the end of it.
+//! The accept loop, with its limit on connections and its graceful shutdown.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,11 +14,11 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::activity::Activity;
-use super::connection::{self, Handler};
+use super::connection::{self, RequestHandler};
+use super::state::ConnectionState;
 use crate::core::config::{Deadlines, Limits};
 
-/// What a connection is held to. It keeps the terms under which it was accepted.
+/// The limits, deadlines and certificate of a connection. It keeps those that applied when it was accepted.
 #[derive(Clone, Default)]
 pub struct ConnectionSettings {
     pub limits: Limits,
@@ -26,28 +26,29 @@ pub struct ConnectionSettings {
     pub tls: Option<Arc<ServerConfig>>,
 }
 
-/// An extension of each request that came past the limit on connections. The handler words the refusal.
+/// A request extension that marks a request as over the limit on connections. The handler has to refuse it.
 #[derive(Clone, Copy)]
 pub struct OverLimit;
 
-/// What the connections of one port share.
-pub(super) struct Port {
-    /// One for each connection, and one for each further request at once on it.
-    pub places: AtomicUsize,
+/// The state that the connections of one listener share.
+pub(super) struct ListenerState {
+    /// It counts one for each connection within the limit, and one for each further HTTP/2 stream open on any.
+    pub connection_count: AtomicUsize,
     pub stopping: AtomicBool,
-    pub stopped: Notify,
-    /// Its receiver learns when the last request is gone.
-    _alive: mpsc::Sender<()>,
+    /// It is notified once, after `stopping` is set.
+    pub stop_signal: Notify,
+    /// Every connection and request holds this state, so the channel closes when the last of them is gone.
+    _drain_guard: mpsc::Sender<()>,
 }
 
-/// Connections past the limit that are being told so. Further ones wait in the kernel's backlog.
-const MAX_SURPLUS: usize = 128;
+/// The most connections over the limit that are being refused at once. Further ones wait in the kernel's backlog.
+const MAX_OVER_LIMIT: usize = 128;
 /// The kernel lowers it to `somaxconn`.
 const BACKLOG: u32 = 8192;
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(50);
 const ACCEPT_ERROR_INTERVAL: Duration = Duration::from_secs(10);
-/// For the log, looks at backends, the admin port and surplus connections.
-const OTHER_FILES: u64 = 512;
+/// The files set aside for the audit log, inspections of backends, the admin port and connections over the limit.
+const RESERVED_FILES: u64 = 512;
 
 pub async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let listen = || {
@@ -63,74 +64,82 @@ pub async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// with one to a backend.
 pub fn room_for_connections() -> usize {
     let files = rlimit::increase_nofile_limit(u64::MAX).or_else(|_| rlimit::Resource::NOFILE.get_soft());
-    let room = files.map(|files| (files - OTHER_FILES.min(files / 2)) / 2);
-    room.ok().and_then(|room| room.try_into().ok()).unwrap_or(usize::MAX)
+    let Ok(files) = files else { return usize::MAX };
+    let reserved = RESERVED_FILES.min(files / 2);
+    ((files - reserved) / 2).try_into().unwrap_or(usize::MAX)
 }
 
-/// Answers with `handle` until `stop`, then returns once the open requests have ended.
-pub async fn serve(listener: TcpListener, handle: impl Handler, stop: impl Future<Output = ()>) {
+/// Answers with `handler` until `stop`, then returns once the open requests have ended.
+pub async fn serve(listener: TcpListener, handler: impl RequestHandler, stop: impl Future<Output = ()>) {
     room_for_connections();
-    serve_until(listener, ConnectionSettings::default, handle, stop, std::future::pending()).await;
+    serve_until(listener, ConnectionSettings::default, handler, stop, std::future::pending()).await;
 }
 
-/// As [`serve`], but once `overdue` resolves, the requests that are still open are dropped.
+/// Works as [`serve`], but asks `settings` anew for each connection, and drops the requests that are still open
+/// once `cut_off` resolves. It polls `cut_off` only after `stop`.
 pub async fn serve_until(
     listener: TcpListener,
-    terms: impl Fn() -> ConnectionSettings,
-    handle: impl Handler,
+    settings: impl Fn() -> ConnectionSettings,
+    handler: impl RequestHandler,
     stop: impl Future<Output = ()>,
-    overdue: impl Future<Output = ()>,
+    cut_off: impl Future<Output = ()>,
 ) {
-    let (_alive, mut all_gone) = mpsc::channel(1);
-    let port = Arc::new(Port { places: 0.into(), stopping: false.into(), stopped: Notify::new(), _alive });
-    let (mut admitted, mut surplus) = (JoinSet::new(), JoinSet::new());
-    let take = |socket: TcpStream, admitted: &mut JoinSet<()>, surplus: &mut JoinSet<()>| {
+    let (drain_guard, mut drained) = mpsc::channel(1);
+    let shared = Arc::new(ListenerState {
+        connection_count: 0.into(),
+        stopping: false.into(),
+        stop_signal: Notify::new(),
+        _drain_guard: drain_guard,
+    });
+    let mut admitted = JoinSet::new();
+    let mut over_limit = JoinSet::new();
+    let spawn = |socket: TcpStream, admitted: &mut JoinSet<()>, over_limit: &mut JoinSet<()>| {
         socket.set_nodelay(true).ok();
-        let activity = Activity::new(port.clone(), terms());
-        let tasks = if activity.is_surplus() { surplus } else { admitted };
-        tasks.spawn(connection::serve(socket, activity, handle.clone()));
+        let state = ConnectionState::new(shared.clone(), settings());
+        let tasks = if state.is_over_limit() { over_limit } else { admitted };
+        tasks.spawn(connection::serve(socket, state, handler.clone()));
     };
     let mut stop = pin!(stop);
     let mut accept_errors = AcceptErrorLog::default();
     loop {
         tokio::select! {
-            accepted = listener.accept(), if surplus.len() < MAX_SURPLUS => match accepted {
+            accepted = listener.accept(), if over_limit.len() < MAX_OVER_LIMIT => match accepted {
                 Ok((socket, peer)) => {
                     tracing::debug!(%peer, "accepted a connection");
-                    take(socket, &mut admitted, &mut surplus);
+                    spawn(socket, &mut admitted, &mut over_limit);
                 }
-                // Out of file descriptors, most likely: wait for one instead of spinning.
+                // The process is most likely out of file descriptors, so it waits for one instead of spinning.
                 Err(error) => {
                     accept_errors.log(&listener, &error);
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    tokio::time::sleep(ACCEPT_ERROR_PAUSE).await;
                 }
             },
-            // A broken connection is the client's affair; its request leaves its own record.
+            // How a connection ended needs no report here: each of its requests leaves its own record.
             Some(_) = admitted.join_next() => {}
-            Some(_) = surplus.join_next() => {}
+            Some(_) = over_limit.join_next() => {}
             () = &mut stop => break,
         }
     }
     // Closing the listener would reset the connections in its backlog.
-    let backlog = async {
+    let accept_backlog = async {
         for _ in 0..BACKLOG {
             let accepted = listener.poll_accept(&mut Context::from_waker(Waker::noop()));
             let Poll::Ready(Ok((socket, _))) = accepted else { break };
-            take(socket, &mut admitted, &mut surplus);
+            spawn(socket, &mut admitted, &mut over_limit);
         }
     };
-    tokio::task::unconstrained(backlog).await;
-    port.stopping.store(true, Relaxed);
-    port.stopped.notify_waiters();
-    drop((listener, port));
+    tokio::task::unconstrained(accept_backlog).await;
+    shared.stopping.store(true, Relaxed);
+    shared.stop_signal.notify_waiters();
+    drop((listener, shared));
     tokio::select! {
         biased;
-        _ = all_gone.recv() => {}
-        () = overdue => {}
+        _ = drained.recv() => {}
+        () = cut_off => {}
     }
-    drop((admitted, surplus));
+    drop((admitted, over_limit));
     // HTTP/2 requests are tasks of their own, which end a moment after their connection.
-    all_gone.recv().await;
+    drained.recv().await;
 }
 
 /// Logs at most one failure to accept in each [`ACCEPT_ERROR_INTERVAL`], with the number since the last line.

@@ -1,5 +1,4 @@
-//! What the counters grew by, in steps that get coarser with age. It holds sums and no ratio, so the ratio of
-//! any window is that of its tokens.
+//! The recent history of the metrics, for the console's plots.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,23 +9,36 @@ use serde::Serialize;
 use super::metrics::{Counts, Reading, Totals};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
-/// A step's seconds, and for how many seconds such steps are kept.
-const TIERS: [(u64, u64); 3] = [(2, 300), (20, 3600), (300, LONGEST_WINDOW.as_secs())];
-/// In a step. Further ones count only in its `all`.
+/// The resolutions at which the history is kept, from the finest.
+const TIERS: [Tier; 3] = [
+    Tier { step_seconds: 2, kept_seconds: 300 },
+    Tier { step_seconds: 20, kept_seconds: 3600 },
+    Tier { step_seconds: 300, kept_seconds: LONGEST_WINDOW.as_secs() },
+];
+/// The most backends that a step keeps apart. Further ones count only in its `all`.
 const MAX_BACKENDS: usize = 256;
 /// A window has about this many points at most.
-const POINTS: u64 = 60;
+const MAX_POINTS: u64 = 60;
 
-/// Its times count from the gateway's start.
+struct Tier {
+    step_seconds: u64,
+    kept_seconds: u64,
+}
+
+/// What the counters grew by, in steps that get coarser with age.
+///
+/// It holds sums and no ratios, so the hit ratio of any window is that of its tokens. All times count from the
+/// gateway's start.
 #[derive(Default)]
 pub struct History {
     last: Reading,
     now: Duration,
-    tiers: [VecDeque<Step>; TIERS.len()],
+    tiers: [VecDeque<HistoryStep>; TIERS.len()],
 }
 
+/// The growth of the counters between two times, which are in seconds.
 #[derive(Clone, Default, Serialize)]
-pub struct Step {
+pub struct HistoryStep {
     from: f64,
     to: f64,
     #[serde(flatten)]
@@ -38,62 +50,74 @@ pub struct Step {
     more_backends: bool,
 }
 
+/// A stretch of the history, as one sum and as the points of a plot.
 #[derive(Serialize)]
-pub struct Window {
-    whole: Step,
-    points: Vec<Step>,
+pub struct HistoryWindow {
+    whole: HistoryStep,
+    points: Vec<HistoryStep>,
 }
 
 impl History {
-    pub const EVERY: Duration = Duration::from_secs(TIERS[0].0);
+    pub const EVERY: Duration = Duration::from_secs(TIERS[0].step_seconds);
 
     pub fn add(&mut self, now: Duration, mut reading: Reading) {
-        // So that all steps share one copy of each name.
+        // The names are replaced by those already known, so that all steps share one copy of each.
         let shared = |name| self.last.backends.get_key_value(&name).map_or(name, |(known, _)| known.clone());
         reading.backends =
             reading.backends.into_iter().map(|(name, counts)| (shared(name), counts)).collect();
         let Reading { totals, backends } = reading.since(&self.last);
         let all = backends.values().fold(Counts::default(), Counts::plus);
-        let (from, to) = (self.now.as_secs_f64(), now.as_secs_f64());
-        let growth = Step { from, to, totals, all, backends, more_backends: false };
-        for (steps, (seconds, kept)) in self.tiers.iter_mut().zip(TIERS) {
-            append(steps, &growth, seconds);
-            steps.retain(|step| step.to > to - kept as f64);
+        let from = self.now.as_secs_f64();
+        let to = now.as_secs_f64();
+        let growth = HistoryStep { from, to, totals, all, backends, more_backends: false };
+        for (steps, tier) in self.tiers.iter_mut().zip(TIERS) {
+            append(steps, &growth, tier.step_seconds);
+            steps.retain(|step| step.to > to - tier.kept_seconds as f64);
         }
-        (self.last, self.now) = (reading, now);
+        self.last = reading;
+        self.now = now;
     }
 
-    /// Whole steps, so it may begin up to one step early. It is shorter while the gateway is younger.
-    pub fn window(&self, length: Duration) -> Window {
+    /// Returns the last `length` of the history, or all of it while the gateway is younger. The window is made of
+    /// whole steps, so it may begin up to one step early.
+    pub fn window(&self, length: Duration) -> HistoryWindow {
         let length = length.min(self.now);
-        let tier = TIERS.iter().position(|(_, kept)| length.as_secs() <= *kept).unwrap_or(TIERS.len() - 1);
-        let (start, step) = ((self.now - length).as_secs_f64(), TIERS[tier].0);
-        let seconds = step * length.as_secs().div_ceil(step * POINTS).max(1);
+        let start = (self.now - length).as_secs_f64();
+        let tier =
+            TIERS.iter().position(|tier| length.as_secs() <= tier.kept_seconds).unwrap_or(TIERS.len() - 1);
+        let step_seconds = TIERS[tier].step_seconds;
+        let point_seconds = step_seconds * length.as_secs().div_ceil(step_seconds * MAX_POINTS).max(1);
         let mut points = VecDeque::new();
         for step in self.tiers[tier].iter().filter(|step| step.to > start) {
-            append(&mut points, step, seconds);
+            append(&mut points, step, point_seconds);
         }
-        // The last has often just begun, and a ratio of so little would only flicker.
+        // The last point has often just begun, and a ratio of so little would only flicker.
         if points.len() > 1
-            && let Some(last) = points.pop_back_if(|last| last.to - last.from < seconds as f64 / 2.0)
+            && let Some(last) = points.pop_back_if(|last| last.to - last.from < point_seconds as f64 / 2.0)
+            && let Some(previous) = points.back_mut()
         {
-            points.back_mut().into_iter().for_each(|before| before.extend(&last));
+            previous.extend(&last);
         }
-        let mut whole = Step { from: points.front().map_or(start, |first| first.from), ..Step::default() };
-        points.iter().for_each(|point| whole.extend(point));
-        Window { whole, points: points.into() }
+        let from = points.front().map_or(start, |first| first.from);
+        let mut whole = HistoryStep { from, ..HistoryStep::default() };
+        for point in &points {
+            whole.extend(point);
+        }
+        HistoryWindow { whole, points: points.into() }
     }
 }
 
-/// To the last of `steps`, if both begin within the same `seconds`.
-fn append(steps: &mut VecDeque<Step>, later: &Step, seconds: u64) {
+/// Adds `later` to the last of `steps` if both begin in the same interval of `seconds`, and otherwise to a new step.
+fn append(steps: &mut VecDeque<HistoryStep>, later: &HistoryStep, seconds: u64) {
     if steps.back().is_none_or(|last| last.from as u64 / seconds != later.from as u64 / seconds) {
-        steps.push_back(Step { from: later.from, ..Step::default() });
+        steps.push_back(HistoryStep { from: later.from, ..HistoryStep::default() });
     }
-    steps.back_mut().into_iter().for_each(|last| last.extend(later));
+    if let Some(last) = steps.back_mut() {
+        last.extend(later);
+    }
 }
 
-impl Step {
+impl HistoryStep {
     fn extend(&mut self, later: &Self) {
         self.to = later.to;
         self.totals.extend(&later.totals);
@@ -137,7 +161,9 @@ mod tests {
     fn a_window_has_the_tokens_of_its_own_time_only() {
         let mut history = History::default();
         add(&mut history, 2, &[("a", 9000, 0)]);
-        (2..=100).for_each(|step| add(&mut history, 2 * step, &[("a", 9000 + step, step)]));
+        for step in 2..=100 {
+            add(&mut history, 2 * step, &[("a", 9000 + step, step)]);
+        }
         assert_eq!([60, 300].map(|seconds| tokens(&history, seconds)), [(30, 30), (9100, 100)]);
     }
 
@@ -154,10 +180,12 @@ mod tests {
     #[test]
     fn days_of_readings_and_any_number_of_backends_stay_bounded() {
         let mut history = History::default();
-        (1..=17_280).for_each(|step| add(&mut history, 10 * step, &[("a", step, 0)]));
+        for step in 1..=17_280 {
+            add(&mut history, 10 * step, &[("a", step, 0)]);
+        }
         assert_eq!(tokens(&history, LONGEST_WINDOW.as_secs()), (8640, 0));
         assert!(history.tiers.iter().map(VecDeque::len).sum::<usize>() <= 151 + 181 + 289);
-        assert!(history.window(LONGEST_WINDOW).points.len() as u64 <= POINTS + 1);
+        assert!(history.window(LONGEST_WINDOW).points.len() as u64 <= MAX_POINTS + 1);
 
         let names: Vec<_> = (0..300).map(|number| number.to_string()).collect();
         add(&mut history, 172_802, &names.iter().map(|name| (&**name, 1, 1)).collect::<Vec<_>>());

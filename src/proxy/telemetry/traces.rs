@@ -21,9 +21,9 @@ use crate::core::experiment::{EnrolmentReason, Exposure};
 use crate::core::record::RequestRecord;
 use crate::proxy::net::HttpClient;
 
-const EXPORT: Duration = Duration::from_secs(5);
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The GenAI conventions name these; the other parameters go under our own prefix.
-const GEN_AI: [(Param, &str); 8] = [
+const GEN_AI_PARAMS: [(Param, &str); 8] = [
     (Param::Temperature, "temperature"),
     (Param::TopP, "top_p"),
     (Param::TopK, "top_k"),
@@ -34,23 +34,24 @@ const GEN_AI: [(Param, &str); 8] = [
     (Param::MaxTokens, "max_tokens"),
 ];
 
+/// The exporter of spans to an OpenTelemetry collector.
 pub struct Traces {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
 }
 
-/// One request's spans.
+/// One request's spans: its own, and that of its latest attempt. [`Trace::end`] ends both.
 pub struct Trace {
     tracer: SdkTracer,
     request: Context,
     attempt: Option<Context>,
-    /// From the request's arrival to its last attempt.
-    began: Duration,
+    /// The time from the request's arrival to the start of its latest attempt.
+    attempt_start: Duration,
 }
 
 impl Traces {
     pub fn new(endpoint: &str, client: HttpClient) -> Result<Self, HttpError> {
-        let http = OnRuntime { client, runtime: Handle::current() };
+        let http = ExportClient { client, runtime: Handle::current() };
         let exporter =
             SpanExporter::builder().with_http().with_endpoint(endpoint).with_http_client(http).build()?;
         let resource = Resource::builder().with_service_name("tokenweir").build();
@@ -70,11 +71,11 @@ impl Traces {
             tracer: self.tracer.clone(),
             request: caller.with_span(span),
             attempt: None,
-            began: Duration::ZERO,
+            attempt_start: Duration::ZERO,
         }
     }
 
-    /// Sends what is left. It blocks.
+    /// Sends the spans that are still queued, and blocks until that is done.
     pub fn shut_down(&self) {
         self.provider.shutdown().ok();
     }
@@ -86,7 +87,7 @@ impl Trace {
         &mut self,
         record: &RequestRecord,
         url: &BaseUrl,
-        began: Duration,
+        start: Duration,
         headers: &mut HeaderMap,
     ) {
         if let Some(failed) = self.attempt.take() {
@@ -95,18 +96,10 @@ impl Trace {
         let operation =
             if record.surface == Surface::Completions { "text_completion" } else { record.surface.into() };
         let model = record.served_model.clone().unwrap_or_default();
+        let family = record.engine.as_deref().and_then(|engine| engine.split('@').next()).unwrap_or_default();
         let mut attributes = vec![
             KeyValue::new("gen_ai.operation.name", operation),
-            KeyValue::new(
-                "gen_ai.provider.name",
-                record
-                    .engine
-                    .iter()
-                    .flat_map(|engine| engine.split('@'))
-                    .next()
-                    .unwrap_or_default()
-                    .to_owned(),
-            ),
+            KeyValue::new("gen_ai.provider.name", family.to_owned()),
             KeyValue::new("gen_ai.request.model", model.clone()),
             KeyValue::new("gen_ai.request.stream", record.stream),
         ];
@@ -115,7 +108,10 @@ impl Trace {
             attributes.extend(backend.port_u16().map(|port| KeyValue::new("server.port", i64::from(port))));
         }
         attributes.extend(
-            record.params.iter().filter_map(|(param, decision)| sent(param, decision.sent.as_ref()?)),
+            record
+                .params
+                .iter()
+                .filter_map(|(param, decision)| param_attribute(param, decision.sent.as_ref()?)),
         );
         let span = self
             .tracer
@@ -124,35 +120,16 @@ impl Trace {
             .with_attributes(attributes);
         let attempt = self.request.with_span(span.start_with_context(&self.tracer, &self.request));
         TraceContextPropagator::new().inject_context(&attempt, &mut HeaderInjector(headers));
-        (self.attempt, self.began) = (Some(attempt), began);
+        self.attempt = Some(attempt);
+        self.attempt_start = start;
     }
 
     pub fn end(self, record: &RequestRecord) {
-        let usage = record.usage;
-        let counts = [
-            ("input_tokens", usage.prompt_tokens),
-            ("cache_read.input_tokens", usage.cached_tokens),
-            ("output_tokens", usage.completion_tokens),
-        ];
-        let counts = counts.map(|(name, count)| {
-            Some(KeyValue::new(format!("gen_ai.usage.{name}"), i64::try_from(count?).ok()?))
-        });
         if let Some(attempt) = &self.attempt {
-            attempt.span().set_attributes(counts.into_iter().flatten());
-            let reasons = record
-                .finish_reason
-                .clone()
-                .map(|reason| opentelemetry::Value::Array(vec![StringValue::from(reason)].into()));
-            attempt.span().set_attributes(
-                reasons.map(|reasons| KeyValue::new("gen_ai.response.finish_reasons", reasons)),
-            );
-            let first = record.ttft.map(|ttft| ttft.0.saturating_sub(self.began).as_secs_f64());
-            attempt.span().set_attributes(
-                first.map(|first| KeyValue::new("gen_ai.response.time_to_first_chunk", first)),
-            );
+            attempt.span().set_attributes(response_attributes(record, self.attempt_start));
         }
         for (name, exposure) in &record.experiments {
-            self.request.span().add_event("feature_flag.evaluation", evaluation(name, exposure));
+            self.request.span().add_event("feature_flag.evaluation", feature_flag_attributes(name, exposure));
         }
         let outcome: &str = record.outcome.into();
         self.request.span().set_attributes([
@@ -160,9 +137,9 @@ impl Trace {
             KeyValue::new("tokenweir.outcome", outcome),
         ]);
         for span in self.attempt.iter().chain([&self.request]).map(Context::span) {
-            span.set_attributes(
-                record.status.map(|status| KeyValue::new("http.response.status_code", i64::from(status))),
-            );
+            if let Some(status) = record.status {
+                span.set_attribute(KeyValue::new("http.response.status_code", i64::from(status)));
+            }
             if !matches!(record.outcome, Outcome::Ok | Outcome::Refused | Outcome::ClientClosed) {
                 span.set_attribute(KeyValue::new("error.type", outcome));
                 span.set_status(Status::error(outcome));
@@ -172,7 +149,30 @@ impl Trace {
     }
 }
 
-fn evaluation(experiment: &str, exposure: &Exposure) -> Vec<KeyValue> {
+fn response_attributes(record: &RequestRecord, attempt_start: Duration) -> Vec<KeyValue> {
+    let mut attributes = Vec::new();
+    for (name, tokens) in [
+        ("gen_ai.usage.input_tokens", record.usage.prompt_tokens),
+        ("gen_ai.usage.cache_read.input_tokens", record.usage.cached_tokens),
+        ("gen_ai.usage.output_tokens", record.usage.completion_tokens),
+    ] {
+        if let Some(tokens) = tokens.and_then(|tokens| i64::try_from(tokens).ok()) {
+            attributes.push(KeyValue::new(name, tokens));
+        }
+    }
+    if let Some(reason) = &record.finish_reason {
+        let reasons = opentelemetry::Value::Array(vec![StringValue::from(reason.clone())].into());
+        attributes.push(KeyValue::new("gen_ai.response.finish_reasons", reasons));
+    }
+    if let Some(ttft) = record.ttft {
+        let seconds = ttft.0.saturating_sub(attempt_start).as_secs_f64();
+        attributes.push(KeyValue::new("gen_ai.response.time_to_first_chunk", seconds));
+    }
+    attributes
+}
+
+/// Describes an enrolment in an experiment by OpenTelemetry's conventions for feature flags.
+fn feature_flag_attributes(experiment: &str, exposure: &Exposure) -> Vec<KeyValue> {
     let reason = match exposure.reason {
         EnrolmentReason::Hashed => "split",
         EnrolmentReason::Pinned => "targeting_match",
@@ -190,11 +190,13 @@ fn evaluation(experiment: &str, exposure: &Exposure) -> Vec<KeyValue> {
     attributes.into_iter().filter_map(|(name, value)| Some(KeyValue::new(name, value?.to_owned()))).collect()
 }
 
-fn sent(param: Param, value: &Value) -> Option<KeyValue> {
-    let standard = GEN_AI.iter().find(|(named, _)| *named == param);
-    let name = standard
-        .map_or_else(|| format!("tokenweir.request.{param}"), |(_, name)| format!("gen_ai.request.{name}"));
+fn param_attribute(param: Param, value: &Value) -> Option<KeyValue> {
+    let name = match GEN_AI_PARAMS.iter().find(|(standard, _)| *standard == param) {
+        Some((_, name)) => format!("gen_ai.request.{name}"),
+        None => format!("tokenweir.request.{param}"),
+    };
     match value {
+        // The conventions make `top_k` a double.
         Value::Integer(integer) if param != Param::TopK => {
             Some(KeyValue::new(name, i64::try_from(*integer).ok()?))
         }
@@ -202,23 +204,24 @@ fn sent(param: Param, value: &Value) -> Option<KeyValue> {
     }
 }
 
-/// The SDK exports from a thread of its own, where there is no runtime.
-struct OnRuntime {
+/// A client that runs each export on our runtime, because the SDK calls it from a thread that has none.
+struct ExportClient {
     client: HttpClient,
     runtime: Handle,
 }
 
 #[async_trait::async_trait]
-impl opentelemetry_http::HttpClient for OnRuntime {
+impl opentelemetry_http::HttpClient for ExportClient {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let client = self.client.clone();
-        let reply = self.runtime.spawn(async move { client.exchange(request, EXPORT).await }).await??;
+        let reply =
+            self.runtime.spawn(async move { client.exchange(request, EXPORT_TIMEOUT).await }).await??;
         Ok(Response::builder().status(reply.status).body(reply.body)?)
     }
 }
 
-impl fmt::Debug for OnRuntime {
+impl fmt::Debug for ExportClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("OnRuntime")
+        f.write_str("ExportClient")
     }
 }

@@ -2,20 +2,22 @@
 
 use http::{HeaderMap, Method, StatusCode, header};
 
+/// The state of an incremental decoder for a body. `Ended` and `Invalid` are final.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Framing {
     /// So many bytes are still to come, and at least one.
     Length(u64),
-    /// With the bytes since the last data, which may not go on for ever.
-    Chunked(Chunk, u16),
+    /// The number counts the bytes since the last data. Its overflow ends an endless extension or trailer.
+    Chunked(ChunkState, u16),
     UntilClose,
     Ended,
     Invalid,
 }
 
+/// The part of the chunked coding that the next byte belongs to. The numbers are the size of the chunk.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Chunk {
-    /// `None` before its first digit.
+pub enum ChunkState {
+    /// The size is `None` before its first digit.
     Size(Option<u64>),
     AfterSize(u64),
     Extension(u64),
@@ -36,16 +38,15 @@ impl Framing {
         if method == Method::HEAD || [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED].contains(&status) {
             return Self::Ended;
         }
-        if let Some(coding) = items(headers, header::TRANSFER_ENCODING).last() {
+        if let Some(coding) = list_items(headers, header::TRANSFER_ENCODING).last() {
             let is_chunked = coding.eq_ignore_ascii_case(b"chunked");
-            return if is_chunked { Self::Chunked(Chunk::Size(None), 0) } else { Self::UntilClose };
+            return if is_chunked { Self::Chunked(ChunkState::Size(None), 0) } else { Self::UntilClose };
         }
-        let number = |text: &[u8]| {
-            str::from_utf8(text).ok().filter(|text| !text.starts_with('+'))?.parse::<u64>().ok()
-        };
-        match items(headers, header::CONTENT_LENGTH).map(number).reduce(|a, b| a.filter(|_| a == b)) {
+        let mut lengths = list_items(headers, header::CONTENT_LENGTH).map(parse_length);
+        match lengths.next() {
             None => Self::UntilClose,
             Some(None) => Self::Invalid,
+            Some(first) if lengths.any(|other| other != first) => Self::Invalid,
             Some(Some(0)) => Self::Ended,
             Some(Some(length)) => Self::Length(length),
         }
@@ -54,6 +55,7 @@ impl Framing {
     /// Adds the body's bytes in `input` to `body`. Returns what lies beyond its end or its first fault.
     pub fn read<'i>(&mut self, mut input: &'i [u8], body: &mut Vec<u8>) -> &'i [u8] {
         while let Some((&byte, rest)) = input.split_first() {
+            // It copies up to `most` bytes, and returns how many of them are still to come, if any.
             let mut take = |most: u64| {
                 let data;
                 (data, input) = input.split_at(most.min(input.len() as u64) as usize);
@@ -62,15 +64,18 @@ impl Framing {
             };
             *self = match *self {
                 Self::Length(left) => take(left).map_or(Self::Ended, Self::Length),
-                Self::UntilClose => take(u64::MAX).map_or(Self::Invalid, |_| Self::UntilClose),
-                Self::Chunked(Chunk::Data(left), _) => {
-                    Self::Chunked(take(left).map_or(Chunk::DataCr, Chunk::Data), 0)
+                Self::UntilClose => {
+                    take(u64::MAX);
+                    Self::UntilClose
                 }
-                Self::Chunked(chunk, since) => {
+                Self::Chunked(ChunkState::Data(left), _) => {
+                    Self::Chunked(take(left).map_or(ChunkState::DataCr, ChunkState::Data), 0)
+                }
+                Self::Chunked(chunk, overhead) => {
                     input = rest;
-                    match chunk.after(byte).zip(since.checked_add(1)) {
-                        Some((chunk, since)) => Self::Chunked(chunk, since),
-                        None if (chunk, byte) == (Chunk::LastLf, b'\n') => Self::Ended,
+                    match chunk.after(byte).zip(overhead.checked_add(1)) {
+                        Some((chunk, overhead)) => Self::Chunked(chunk, overhead),
+                        None if chunk == ChunkState::LastLf && byte == b'\n' => Self::Ended,
                         None => Self::Invalid,
                     }
                 }
@@ -81,8 +86,8 @@ impl Framing {
     }
 }
 
-impl Chunk {
-    /// `byte` is not data. `None` if it ends the body, or cannot stand here.
+impl ChunkState {
+    /// Returns the state after a byte that is not data, or `None` if that byte ends the body or cannot stand here.
     fn after(self, byte: u8) -> Option<Self> {
         Some(match (self, byte) {
             (Self::Size(Some(size)) | Self::AfterSize(size), b' ' | b'\t') => Self::AfterSize(size),
@@ -108,8 +113,16 @@ impl Chunk {
     }
 }
 
-/// Of a header that is a list, in one line or several.
-pub fn items(headers: &HeaderMap, name: header::HeaderName) -> impl Iterator<Item = &[u8]> {
+fn parse_length(text: &[u8]) -> Option<u64> {
+    // Rust's parser takes a sign, and HTTP does not.
+    if text.starts_with(b"+") {
+        return None;
+    }
+    str::from_utf8(text).ok()?.parse().ok()
+}
+
+/// Returns the items of a header that is a comma-separated list, in one line or several.
+pub fn list_items(headers: &HeaderMap, name: header::HeaderName) -> impl Iterator<Item = &[u8]> {
     let lines = headers.get_all(name).into_iter();
     lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }
@@ -120,9 +133,9 @@ mod tests {
 
     use super::*;
 
-    const CHUNKED: Framing = Framing::Chunked(Chunk::Size(None), 0);
+    const CHUNKED: Framing = Framing::Chunked(ChunkState::Size(None), 0);
 
-    /// The state, the body and what is left over.
+    /// Returns the last state, the body and what is left over.
     fn read(mut framing: Framing, input: &[u8], piece: usize) -> (Framing, Vec<u8>, Vec<u8>) {
         let mut body = Vec::new();
         let rest = input.chunks(piece).flat_map(|piece| framing.read(piece, &mut body).to_vec()).collect();

@@ -1,4 +1,4 @@
-//! The head of a request as bytes, and that of a reply from bytes.
+//! Writes the head of a request, and parses that of a reply.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -13,16 +13,18 @@ const MAX_HEADERS: usize = 100;
 /// The gateway adds about this many of its own.
 const SPARE_HEADERS: usize = 6;
 
-/// `length` is the body's. The types of `head` admit no line break.
-pub fn write(head: &request::Parts, length: usize) -> Vec<u8> {
+/// Returns the head of a request. It escapes nothing, because the types in `head` admit no line break.
+pub fn write(head: &request::Parts, body_length: usize) -> Vec<u8> {
     let mut text = Vec::with_capacity(512);
     let mut line = |parts: &[&[u8]]| {
-        parts.iter().for_each(|part| text.extend_from_slice(part));
+        for part in parts {
+            text.extend_from_slice(part);
+        }
         text.extend_from_slice(b"\r\n");
     };
     let (mark, query) = head.uri.query().map_or(("", ""), |query| ("?", query));
     line(&[head.method.as_str(), " ", head.uri.path(), mark, query, " HTTP/1.1"].map(str::as_bytes));
-    // Without a user's name and password.
+    // The host header leaves out the URL's user name and password.
     let host = head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
     line(&[b"host: ", host.unwrap_or_default().as_bytes()]);
     for (name, value) in &head.headers {
@@ -30,19 +32,20 @@ pub fn write(head: &request::Parts, length: usize) -> Vec<u8> {
             line(&[name.as_ref(), b": ", value.as_bytes()]);
         }
     }
-    if length > 0 || matches!(head.method, Method::POST | Method::PUT | Method::PATCH) {
-        line(&[b"content-length: ", HeaderValue::from(length).as_bytes()]);
+    if body_length > 0 || matches!(head.method, Method::POST | Method::PUT | Method::PATCH) {
+        line(&[b"content-length: ", HeaderValue::from(body_length).as_bytes()]);
     }
     line(&[]);
     text
 }
 
-/// The head of the final reply and the length of all up to its end, once `text` holds that.
+/// Returns the head of the final reply, after any 1xx ones, and the offset at which its body begins. Returns `None`
+/// while `text` holds only a part of it.
 pub fn read(text: &[u8]) -> io::Result<Option<(Response<()>, usize)>> {
     let mut start = 0;
     loop {
-        let (mut slots, mut head) =
-            ([const { MaybeUninit::uninit() }; MAX_HEADERS], httparse::Response::new(&mut []));
+        let mut slots = [const { MaybeUninit::uninit() }; MAX_HEADERS];
+        let mut head = httparse::Response::new(&mut []);
         let parsed = httparse::ParserConfig::default().parse_response_with_uninit_headers(
             &mut head,
             &text[start..],
@@ -58,7 +61,8 @@ pub fn read(text: &[u8]) -> io::Result<Option<(Response<()>, usize)>> {
         let status = StatusCode::from_u16(head.code.unwrap_or_default()).map_err(invalid)?;
         if status == StatusCode::SWITCHING_PROTOCOLS {
             return Err(invalid("the reply switches protocols"));
-        } else if status.is_informational() {
+        }
+        if status.is_informational() {
             start += length;
             continue;
         }
@@ -70,16 +74,17 @@ pub fn read(text: &[u8]) -> io::Result<Option<(Response<()>, usize)>> {
     }
 }
 
-/// The values share one copy of `text`.
+/// Returns the headers as a map whose values share one copy of `text`, which `parsed` points into.
 fn headers(parsed: &[httparse::Header], text: &[u8]) -> io::Result<HeaderMap> {
-    let (mut headers, copy) =
-        (HeaderMap::with_capacity(parsed.len() + SPARE_HEADERS), Bytes::copy_from_slice(text));
+    let mut headers = HeaderMap::with_capacity(parsed.len() + SPARE_HEADERS);
+    let copy = Bytes::copy_from_slice(text);
     for httparse::Header { name, value } in parsed {
-        let at = value.as_ptr().addr() - text.as_ptr().addr();
-        let value = HeaderValue::from_maybe_shared(copy.slice(at..at + value.len())).map_err(invalid)?;
+        let offset = value.as_ptr().addr() - text.as_ptr().addr();
+        let value =
+            HeaderValue::from_maybe_shared(copy.slice(offset..offset + value.len())).map_err(invalid)?;
         headers.append(HeaderName::from_bytes(name.as_bytes()).map_err(invalid)?, value);
     }
-    // A coding outranks a length, which would mislead whoever gets these headers next.
+    // Transfer-Encoding overrides Content-Length, which would mislead whoever gets these headers next.
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }

@@ -1,4 +1,4 @@
-//! Connections between two requests.
+//! The pool of idle keep-alive connections.
 
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -11,68 +11,72 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::task::unconstrained;
 
 /// vLLM, SGLang and llama.cpp all close a connection after 5 s of silence.
-const IDLE: Duration = Duration::from_secs(4);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_IDLE_PER_ORIGIN: usize = 1024;
 
-pub trait Transport: AsyncRead + AsyncWrite + Send + Sync {}
+pub trait ByteStream: AsyncRead + AsyncWrite + Send + Sync {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Sync> Transport for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync> ByteStream for T {}
 
-/// TCP, or TLS over it.
-pub type Socket = Pin<Box<dyn Transport>>;
+/// A TCP connection, with or without TLS.
+pub type Socket = Pin<Box<dyn ByteStream>>;
 pub type Origin = (Scheme, Authority);
 
 #[derive(Default)]
-pub struct Pool(Mutex<Idle>);
+pub struct Pool(Mutex<IdleSockets>);
 
 #[derive(Default)]
-struct Idle {
-    /// The oldest first, each with when it was last used.
+struct IdleSockets {
+    /// Each list has the oldest first, with the time of each one's last use.
     sockets: HashMap<Origin, Vec<(Socket, Instant)>>,
-    is_swept: bool,
+    has_sweeper: bool,
 }
 
 impl Pool {
-    /// The last one to be used, so that the others can expire.
+    /// Returns the most recently used connection that is still open, so that the others can expire.
     pub fn take(&self, origin: &Origin) -> Option<Socket> {
         loop {
-            let (mut socket, used) = self.idle().sockets.get_mut(origin)?.pop()?;
-            if used.elapsed() < IDLE && is_silent(&mut socket) {
+            let (mut socket, last_used) = self.idle().sockets.get_mut(origin)?.pop()?;
+            if last_used.elapsed() < IDLE_TIMEOUT && is_reusable(&mut socket) {
                 return Some(socket);
             }
         }
     }
 
+    /// Keeps a connection for another request. It closes the connection if the origin has enough idle ones.
     pub fn put(self: &Arc<Self>, origin: Origin, socket: Socket) {
         let mut idle = self.idle();
         let sockets = idle.sockets.entry(origin).or_default();
         if sockets.len() < MAX_IDLE_PER_ORIGIN {
             sockets.push((socket, Instant::now()));
         }
-        if !std::mem::replace(&mut idle.is_swept, true) {
+        if !idle.has_sweeper {
+            idle.has_sweeper = true;
             tokio::spawn(sweep(Arc::downgrade(self)));
         }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Idle> {
+    fn idle(&self) -> MutexGuard<'_, IdleSockets> {
         crate::core::sync::lock(&self.0)
     }
 }
 
-/// One that can be read has been closed, or has said what no request asked for.
-fn is_silent(socket: &mut Socket) -> bool {
-    // A task that has used up its turn would find every socket pending.
+/// Returns whether there is nothing to read. An idle connection that is readable has been closed, or has bytes that
+/// no request asked for.
+fn is_reusable(socket: &mut Socket) -> bool {
+    // A task that has used up its tokio budget would find every socket pending.
     pin!(unconstrained(socket.read_u8())).poll(&mut Context::from_waker(Waker::noop())).is_pending()
 }
 
+/// Closes expired connections until the pool is dropped.
 async fn sweep(pool: Weak<Pool>) {
     loop {
-        tokio::time::sleep(IDLE / 4).await;
+        tokio::time::sleep(IDLE_TIMEOUT / 4).await;
         let Some(pool) = pool.upgrade() else { return };
         // Closing them takes time, which is not spent under the lock.
         let mut expired = Vec::new();
         pool.idle().sockets.retain(|_, sockets| {
-            expired.extend(sockets.extract_if(.., |(_, used)| used.elapsed() >= IDLE));
+            expired.extend(sockets.extract_if(.., |(_, last_used)| last_used.elapsed() >= IDLE_TIMEOUT));
             !sockets.is_empty()
         });
     }
@@ -109,9 +113,11 @@ mod tests {
     async fn one_that_an_engine_may_be_about_to_close_is_not_used_and_is_closed_unasked() {
         let pool = Arc::default();
         let [_asked_for, mut forgotten] = ["a", "b"].map(|host| put(&pool, host));
-        pool.idle().sockets.values_mut().flatten().for_each(|(_, used)| *used -= IDLE);
+        for (_, last_used) in pool.idle().sockets.values_mut().flatten() {
+            *last_used -= IDLE_TIMEOUT;
+        }
         assert!(pool.take(&origin("a")).is_none());
         let closed = forgotten.read_u8();
-        assert!(tokio::time::timeout(IDLE * 10, closed).await.unwrap().is_err());
+        assert!(tokio::time::timeout(IDLE_TIMEOUT * 10, closed).await.unwrap().is_err());
     }
 }

@@ -12,11 +12,11 @@ use crate::core::config::Tls;
 
 const OK: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok";
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n";
-const PATIENCE: Duration = Duration::from_secs(60);
-/// More than the kernel's buffers take.
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// This is more than the kernel's buffers take.
 const LARGE: usize = 24 << 20;
 
-type Whole = (StatusCode, HeaderMap, Bytes);
+type WholeReply = (StatusCode, HeaderMap, Bytes);
 
 fn origin() -> pool::Origin {
     (http::uri::Scheme::HTTP, "engine".parse().unwrap())
@@ -41,24 +41,24 @@ async fn answer(socket: &mut (impl AsyncRead + AsyncWrite + Unpin), reply: &str)
     (head, body)
 }
 
-/// A connection on which `reply` comes `piece` bytes at a time, and which the engine then closes.
+/// Returns a connection on which `reply` comes `piece` bytes at a time, and which the engine then closes.
 fn replying(reply: &str, piece: usize) -> DuplexStream {
     let ((ours, mut theirs), reply) = (duplex(piece), reply.to_owned());
     tokio::spawn(async move { answer(&mut theirs, &reply).await });
     ours
 }
 
-async fn ask(socket: DuplexStream, pool: &Arc<Pool>, request: Request<Pieces>) -> io::Result<Whole> {
+async fn ask(socket: DuplexStream, pool: &Arc<Pool>, request: Request<Pieces>) -> io::Result<WholeReply> {
     let reply = ResponseBody::start(Box::pin(socket), (pool.clone(), origin()), request.into_parts());
     let (head, body) = reply.await?.into_parts();
     Ok((head.status, head.headers, body.collect().await?.to_bytes()))
 }
 
-async fn read(reply: &str, piece: usize) -> io::Result<Whole> {
+async fn read(reply: &str, piece: usize) -> io::Result<WholeReply> {
     ask(replying(reply, piece), &Arc::default(), Request::default()).await
 }
 
-async fn read_with_hyper(reply: &str) -> hyper::Result<Whole> {
+async fn read_with_hyper(reply: &str) -> hyper::Result<WholeReply> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(replying(reply, 999))).await?;
     tokio::spawn(connection);
@@ -73,7 +73,7 @@ async fn listen(scheme: &str) -> (TcpListener, String) {
 }
 
 async fn post(client: &HttpClient, url: &str, size: usize) -> Result<FetchedReply, NetError> {
-    client.fetch(url, Some(vec![b'x'; size].into()), None, PATIENCE).await
+    client.fetch(url, Some(vec![b'x'; size].into()), None, TIMEOUT).await
 }
 
 fn replies() -> impl Strategy<Value = (String, String)> {
@@ -186,14 +186,14 @@ async fn a_connection_is_kept_only_if_nothing_of_its_last_exchange_can_spoil_the
 
 #[tokio::test]
 async fn a_kept_connection_is_not_used_once_the_engine_has_closed_it_or_spoken_on_it() {
-    for last_words in [None, Some("HTTP/1.1 408 Request Timeout\r\n\r\n")] {
+    for unasked_reply in [None, Some("HTTP/1.1 408 Request Timeout\r\n\r\n")] {
         let ((ours, mut theirs), pool) = (duplex(999), Arc::default());
         tokio::join!(ask(ours, &pool, Request::default()), answer(&mut theirs, OK)).0.unwrap();
-        match last_words {
-            Some(words) => theirs.write_all(words.as_bytes()).await.unwrap(),
+        match unasked_reply {
+            Some(reply) => theirs.write_all(reply.as_bytes()).await.unwrap(),
             None => theirs.shutdown().await.unwrap(),
         }
-        assert!(pool.take(&origin()).is_none(), "{last_words:?}");
+        assert!(pool.take(&origin()).is_none(), "{unasked_reply:?}");
     }
 }
 
@@ -222,7 +222,7 @@ async fn each_chunk_comes_as_it_arrives_and_dropping_the_body_hangs_up() {
     let mut body = reply.unwrap().into_body();
     assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), "half");
     drop(body);
-    assert!(tokio::time::timeout(PATIENCE, socket.read_u8()).await.unwrap().is_err());
+    assert!(tokio::time::timeout(TIMEOUT, socket.read_u8()).await.unwrap().is_err());
 }
 
 #[tokio::test]
@@ -244,7 +244,7 @@ async fn tls_carries_large_bodies_both_ways_on_one_connection_to_a_trusted_engin
     });
     let refused = post(&HttpClient::new(), &url, 1).await.err().unwrap();
     assert!(matches!(&refused, NetError::Connect(why) if why.contains("certificate")), "{refused}");
-    let client = HttpClient::build(PATIENCE, &trusted);
+    let client = HttpClient::build(TIMEOUT, &trusted);
     for _ in 0..2 {
         assert_eq!(post(&client, &url, size).await.unwrap().body, "y".repeat(size));
     }

@@ -1,11 +1,11 @@
 //! The race: each router in turn, before fresh mock engines, replays the same part of a trace.
 //! docs/routing-results.md has the method.
 
-mod heat;
 mod prompts;
 mod replay;
 mod router;
 mod table;
+mod trial;
 
 use std::fs::{self, File};
 use std::io::BufReader;
@@ -15,8 +15,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Request, Trace};
 
-use heat::Heat;
 use router::Router;
+use trial::Trial;
 
 /// Replays a trace through real routers in front of mock engines, and prints a table
 #[derive(Parser)]
@@ -35,7 +35,7 @@ struct Args {
     #[arg(long, value_delimiter = ',', value_parser = positive)]
     loads: Vec<f64>,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "streamed,whole")]
-    replies: Vec<Replies>,
+    replies: Vec<ReplyMode>,
     #[arg(
         long,
         value_enum,
@@ -72,7 +72,7 @@ enum Workload {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Replies {
+enum ReplyMode {
     Streamed,
     Whole,
 }
@@ -89,25 +89,27 @@ async fn main() -> Result<()> {
 }
 
 async fn race(args: &Args) -> Result<()> {
-    let (requests, scratch) = (read(args)?, tempfile::tempdir()?);
+    let requests = read_requests(args)?;
+    let scratch = tempfile::tempdir()?;
     let tokenweir = args.tokenweir.clone().unwrap_or(std::env::current_exe()?.with_file_name("tokenweir"));
     let usual = [0.75, 1.0].map(|share| share * args.trace.knee());
     table::heading(args, requests.len());
-    for &load in if args.loads.is_empty() { &usual } else { args.loads.as_slice() } {
+    let loads = if args.loads.is_empty() { &usual } else { args.loads.as_slice() };
+    for &load in loads {
         for &replies in &args.replies {
             for &router in &args.routers {
                 let title = format!("{}-{}-{load:.2}", name(router), name(replies));
                 let folder = args.logs.as_deref().unwrap_or(scratch.path()).join(&title);
                 fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-                let heat = Heat { args, tokenweir: &tokenweir, folder, router, replies, load };
-                table::row(&heat, &heat.run(&requests).await.context(title)?);
+                let trial = Trial { args, tokenweir: &tokenweir, folder, router, replies, load };
+                table::row(&trial, &trial.run(&requests).await.context(title)?);
             }
         }
     }
     Ok(())
 }
 
-fn read(args: &Args) -> Result<Vec<Request>> {
+fn read_requests(args: &Args) -> Result<Vec<Request>> {
     let path = args.traces.join(format!("mooncake_{}.jsonl.gz", name(args.trace)));
     let trace = || anyhow::Ok(Trace::mooncake(BufReader::new(File::open(&path)?), MOONCAKE_BLOCK_SIZE)?);
     let mut trace = trace().with_context(|| format!("cannot read {}", path.display()))?;
@@ -124,7 +126,7 @@ fn read(args: &Args) -> Result<Vec<Request>> {
 }
 
 impl Workload {
-    /// The highest load at which the best peer meets the objective, with four backends.
+    /// Returns the highest load at which the best peer meets the objective, with four backends.
     fn knee(self) -> f64 {
         match self {
             Self::Conversation => 1.28,
@@ -133,7 +135,7 @@ impl Workload {
     }
 }
 
-/// As on the command line.
+/// Returns a value's name on the command line.
 fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }

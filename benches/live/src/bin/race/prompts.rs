@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Request};
 
-/// As the mock engine counts.
+/// The mock engine counts tokens at this rate.
 const BYTES_PER_TOKEN: usize = 4;
 const BLOCK: usize = MOONCAKE_BLOCK_SIZE as usize * BYTES_PER_TOKEN;
 /// A block begins with its hash in hexadecimal, so two that differ do so at once.
@@ -21,7 +21,8 @@ static WORDS: LazyLock<String> = LazyLock::new(|| {
 /// The prompt is one message, so a router that reads only the first or the last sees all of it.
 pub fn body(request: &Request, stream: bool) -> String {
     let options = if stream { r#""stream":true,"stream_options":{"include_usage":true},"# } else { "" };
-    let (limit, text) = (request.output_tokens, text(request));
+    let limit = request.output_tokens;
+    let text = text(request);
     let messages = format_args!(r#"[{{"role":"user","content":"{text}"}}]"#);
     format!(r#"{{"model":"mock",{options}"max_tokens":{limit},"ignore_eos":true,"messages":{messages}}}"#)
 }
@@ -46,7 +47,8 @@ mod tests {
     #[test]
     fn prompts_share_as_much_text_as_blocks_and_have_their_length() {
         let prompt = |blocks: &[u64]| {
-            let (at, blocks) = (Default::default(), blocks.into());
+            let at = Default::default();
+            let blocks = blocks.into();
             let request =
                 Request { at, session: 0, blocks, prompt_tokens: 1100, output_tokens: 1, streams: true };
             let body: serde_json::Value = serde_json::from_str(&body(&request, true)).unwrap();

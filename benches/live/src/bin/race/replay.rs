@@ -10,30 +10,35 @@ use memchr::memmem;
 use serde_json::Value;
 use tokenweir::unstable::simulate::trace::Request;
 
-use crate::{Replies, prompts};
+use crate::{ReplyMode, prompts};
 
-/// Begins the mock's first token. The event before it has only a role.
+/// The text that begins the mock's first token. The event before it has only a role.
 const FIRST_TOKEN: &[u8] = br#""content":" "#;
 
 /// Returns the time to the first token, on the wall clock.
-pub async fn ask(client: &Client, url: &str, request: &Request, replies: Replies) -> Result<Duration> {
-    let body = prompts::body(request, replies == Replies::Streamed);
-    let (sent, sent_at) = (Instant::now(), SystemTime::now());
+pub async fn ask(client: &Client, url: &str, request: &Request, replies: ReplyMode) -> Result<Duration> {
+    let body = prompts::body(request, replies == ReplyMode::Streamed);
+    let sent = Instant::now();
+    let sent_at = SystemTime::now();
     let reply = client.post(&format!("{url}/v1/chat/completions"), body).await?;
     let (ttft, last) = match replies {
-        Replies::Streamed => streamed(reply, sent).await?,
-        Replies::Whole => whole(reply, sent_at).await?,
+        ReplyMode::Streamed => streamed(reply, sent).await?,
+        ReplyMode::Whole => whole(reply, sent_at).await?,
     };
-    let (produced, wanted) = (&last["usage"]["completion_tokens"], request.output_tokens);
+    let produced = &last["usage"]["completion_tokens"];
+    let wanted = request.output_tokens;
     ensure!(*produced == wanted, "an answer has {produced} tokens in place of {wanted}");
     Ok(ttft)
 }
 
 async fn streamed(mut reply: Incoming, sent: Instant) -> Result<(Duration, Value)> {
-    let (mut events, mut ttft) = (Vec::new(), None);
+    let mut events = Vec::new();
+    let mut ttft = None;
     while let Some(frame) = reply.frame().await {
         events.extend_from_slice(&frame?.into_data().unwrap_or_default());
-        ttft = ttft.or_else(|| memmem::find(&events, FIRST_TOKEN).map(|_| sent.elapsed()));
+        if ttft.is_none() && memmem::find(&events, FIRST_TOKEN).is_some() {
+            ttft = Some(sent.elapsed());
+        }
     }
     let mut data = str::from_utf8(&events)?.lines().rev().filter_map(|line| line.strip_prefix("data: "));
     ensure!(data.next() == Some("[DONE]"), "a stream does not end with [DONE]");

@@ -1,6 +1,6 @@
 //! The results, as Markdown, a row at a time.
 
-use crate::heat::{Heat, Outcome};
+use crate::trial::{Trial, TrialResult};
 use crate::{Args, name};
 
 /// A row whose requests left later than this at the 99th percentile, in seconds, says so.
@@ -8,7 +8,8 @@ const LATE: f64 = 0.02;
 
 pub fn heading(args: &Args, requests: usize) {
     let Args { skip, backends, speed, .. } = args;
-    let (trace, engine) = (name(args.trace), name(args.engine));
+    let trace = name(args.trace);
+    let engine = name(args.engine);
     println!(
         "{requests} requests of the {trace} trace from number {skip}; {backends} {engine} mocks at speed {speed}.\n"
     );
@@ -18,10 +19,10 @@ pub fn heading(args: &Args, requests: usize) {
     println!("|{}", "---|".repeat(12));
 }
 
-pub fn row(heat: &Heat, outcome: &Outcome) {
-    let Outcome { hit_ratio, ttfts, errors, lateness, cores: [router, rig, all] } = outcome;
+pub fn row(trial: &Trial, result: &TrialResult) {
+    let TrialResult { hit_ratio, ttfts, errors, lateness, cores: [router, rig, all] } = result;
     let late = quantile(lateness, 0.99);
-    let mut cells = vec![format!("{:.2}", heat.load), name(heat.replies), name(heat.router)];
+    let mut cells = vec![format!("{:.2}", trial.load), name(trial.replies), name(trial.router)];
     cells.push(format!("{:.1}%", 100.0 * hit_ratio));
     cells.push(format!("{:.2}", ttfts.iter().sum::<f64>() / ttfts.len() as f64));
     cells.extend([0.5, 0.9, 0.99, 1.0].map(|share| format!("{:.2}", quantile(ttfts, share))));
@@ -30,11 +31,11 @@ pub fn row(heat: &Heat, outcome: &Outcome) {
     cells.push(format!("{router:.2} / {rig:.2} / {all:.2}"));
     println!("| {} |", cells.join(" | "));
     if let Some(error) = errors.first() {
-        eprintln!("The first error of {}: {error:#}", name(heat.router));
+        eprintln!("The first error of {}: {error:#}", name(trial.router));
     }
 }
 
-/// By nearest rank.
+/// Returns a quantile by nearest rank, or NaN if there are no values.
 fn quantile(values: &[f64], share: f64) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);

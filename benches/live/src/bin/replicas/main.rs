@@ -61,33 +61,38 @@ async fn compare(args: &Args) -> Result<()> {
     );
     println!("|{}", "---|".repeat(8));
     let mut first = None;
-    for &setup in if args.setups.is_empty() { Setup::value_variants() } else { &args.setups } {
+    let setups = if args.setups.is_empty() { Setup::value_variants() } else { &args.setups };
+    for &setup in setups {
         let folder = tempfile::tempdir()?;
         let mut rig = Rig::start(&tokenweir, setup, args.backends, folder.path())
             .await
             .with_context(|| format!("{setup:?}"))?;
-        let (counted, spent) = (rig.counted().await?, rig.cpu()?);
-        let tally = traffic::run(args, &mut rig).await?;
-        let ([prompts, hits], cpu) = (rig.counted().await?, rig.cpu()?);
-        let ratio = (hits - counted[1]) / (prompts - counted[0]);
+        let [prompts_before, hits_before] = rig.cache_counters().await?;
+        let cpu_before = rig.cpu()?;
+        let totals = traffic::run(args, &mut rig).await?;
+        let [prompts, hits] = rig.cache_counters().await?;
+        let cpu = rig.cpu()?;
+        let ratio = (hits - hits_before) / (prompts - prompts_before);
         // What a killed process had spent went with it.
-        let each = |whose: usize| match setup {
+        let cpu_per_request = |whose: usize| match setup {
             Setup::ValkeyKilled | Setup::GatewayKilled => "-".to_owned(),
-            _ => format!("{:.0}", 1e6 * (cpu[whose] - spent[whose]).as_secs_f64() / tally.served as f64),
+            _ => {
+                format!("{:.0}", 1e6 * (cpu[whose] - cpu_before[whose]).as_secs_f64() / totals.served as f64)
+            }
         };
         println!(
             "| {setup:?} | {} | {:.1}% | {:.3} | {:.2} | {} / {} | {} / {} | {} |",
-            tally.served,
+            totals.served,
             100.0 * ratio,
             ratio / *first.get_or_insert(ratio),
-            tally.latency.as_secs_f64() / tally.served as f64,
-            tally.failed_on_killed,
-            tally.failed.len(),
-            each(0),
-            each(1),
+            totals.latency.as_secs_f64() / totals.served as f64,
+            totals.failed_on_killed,
+            totals.failed.len(),
+            cpu_per_request(0),
+            cpu_per_request(1),
             rig.findings().await?,
         );
-        if let Some(error) = tally.failed.first() {
+        if let Some(error) = totals.failed.first() {
             eprintln!("The first failure: {error:#}");
         }
     }

@@ -27,7 +27,9 @@ pub struct Rig {
 
 impl Rig {
     pub async fn start(tokenweir: &Path, setup: Setup, backends: u16, folder: &Path) -> Result<Self> {
-        let (client, mut mocks, mut gateways) = (Client::default(), Vec::new(), Vec::new());
+        let client = Client::default();
+        let mut mocks = Vec::new();
+        let mut gateways = Vec::new();
         let mock = [
             &format!("--speed={SPEED}"),
             "--cache-tokens=420000",
@@ -44,14 +46,16 @@ impl Rig {
         let mut valkey =
             has_valkey.then(|| Process::spawn(&mut command, &folder.join("valkey.log"))).transpose()?;
         if let Some(valkey) = &mut valkey {
-            valkey.until(async |_| Ok(std::net::TcpStream::connect(("127.0.0.1", port))?)).await?;
+            valkey.retry_until_ok(async |_| Ok(std::net::TcpStream::connect(("127.0.0.1", port))?)).await?;
         }
-        let (file, shares) = (folder.join("gateway.toml"), has_valkey || setup == Setup::ValkeyDown);
+        let file = folder.join("gateway.toml");
+        let shares = has_valkey || setup == Setup::ValkeyDown;
         let share = if shares { format!("share.url = '127.0.0.1:{port}'") } else { String::new() };
         std::fs::write(&file, format!("audit.dir = 'audit'\n{share}"))?;
-        for nth in 0..if setup == Setup::One { 1 } else { 3 } {
-            let (config, log) =
-                (format!("--config={}", file.display()), folder.join(format!("gateway-{nth}.log")));
+        let replicas = if setup == Setup::One { 1 } else { 3 };
+        for nth in 0..replicas {
+            let config = format!("--config={}", file.display());
+            let log = folder.join(format!("gateway-{nth}.log"));
             gateways.push(Server::gateway(tokenweir, &[&config], &mocks, &log).await?);
         }
         for gateway in &mut gateways {
@@ -63,19 +67,24 @@ impl Rig {
                 ensure!(!has_valkey || state["other_replicas"] == 2, "it does not hear the others");
                 Ok(())
             };
-            gateway.process.until(is_ready).await?;
+            gateway.process.retry_until_ok(is_ready).await?;
         }
         Ok(Self { setup, client, gateways, valkey, mocks })
     }
 
-    /// With SIGKILL. Returns the address of the gateway, if it is one that is killed.
-    pub fn kill_what_is_due(&mut self) -> Option<String> {
-        self.valkey.take_if(|_| self.setup == Setup::ValkeyKilled);
-        self.gateways.pop_if(|_| self.setup == Setup::GatewayKilled).map(|killed| killed.url)
+    /// Sends SIGKILL to the process that the setup loses half way. Returns its address, if it is a gateway.
+    pub fn kill_half_way(&mut self) -> Option<String> {
+        if self.setup == Setup::ValkeyKilled {
+            self.valkey = None;
+        }
+        if self.setup != Setup::GatewayKilled {
+            return None;
+        }
+        self.gateways.pop().map(|killed| killed.url)
     }
 
-    /// The prompt tokens and the cached ones, by the engines' own counters.
-    pub async fn counted(&self) -> Result<[f64; 2]> {
+    /// Returns the prompt tokens and the cached ones, by the engines' own counters.
+    pub async fn cache_counters(&self) -> Result<[f64; 2]> {
         let mut sums = [0.0; 2];
         for mock in &self.mocks {
             let counts = mock
@@ -86,14 +95,14 @@ impl Rig {
         Ok(sums)
     }
 
-    /// Of the gateways together, and of Valkey.
+    /// Returns the CPU time of the gateways together, and that of Valkey.
     pub fn cpu(&self) -> Result<[Duration; 2]> {
         let gateways =
             self.gateways.iter().map(|gateway| process::cpu(gateway.process.id())).sum::<Result<_>>()?;
         Ok([gateways, self.valkey.iter().map(|valkey| process::cpu(valkey.id())).sum::<Result<_>>()?])
     }
 
-    /// The codes that stand on any gateway.
+    /// Returns the codes of the findings that any gateway has.
     pub async fn findings(&self) -> Result<String> {
         let mut codes = BTreeSet::new();
         for gateway in &self.gateways {

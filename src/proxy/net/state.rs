@@ -1,0 +1,182 @@
+//! What a client's connection is doing, and so when it has timed out.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::server::{ConnectionSettings, ListenerState};
+
+/// The longest wait for the request of a connection over the limit, which is accepted only to be refused.
+const OVER_LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
+/// The wait for a first request once we are stopping, and for an HTTP/2 client to take our GOAWAY.
+pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
+/// The wait, once we are stopping, for an HTTP/2 client that reads nothing more and does not leave.
+const SHUTDOWN_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The state that a connection's task, its socket and its requests share.
+///
+/// The socket and the requests only record what happened and when. The connection's one timer calls
+/// [`next_check`](Self::next_check) when it fires, so that neither a request nor an event has a timer to set.
+///
+/// It holds the connection's share of `limits.connections` until it is dropped. A connection that came over the
+/// limit holds none.
+pub struct ConnectionState {
+    pub listener: Arc<ListenerState>,
+    pub settings: ConnectionSettings,
+    over_limit: bool,
+    progress: Mutex<ConnectionProgress>,
+}
+
+struct ConnectionProgress {
+    open_requests: u32,
+    /// What the client has to send next. Its timeout runs only while no request is open.
+    awaiting: Awaiting,
+    awaiting_since: Instant,
+    /// The time since which the client has taken none of our bytes.
+    write_blocked_since: Option<Instant>,
+    last_reply_was_error: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Awaiting {
+    FirstRequest,
+    NextRequest,
+    RestOfHead,
+}
+
+/// A guard that counts a request as open, from its head to the last byte of its reply.
+pub struct OpenRequest {
+    connection: Arc<ConnectionState>,
+    pub over_limit: bool,
+}
+
+impl ConnectionState {
+    pub fn new(listener: Arc<ListenerState>, mut settings: ConnectionSettings) -> Arc<Self> {
+        let over_limit = listener.connection_count.load(Relaxed) >= settings.limits.connections;
+        if over_limit {
+            settings.deadlines.read = settings.deadlines.read.min(OVER_LIMIT_READ_TIMEOUT);
+        } else {
+            listener.connection_count.fetch_add(1, Relaxed);
+        }
+        let progress = Mutex::new(ConnectionProgress {
+            open_requests: 0,
+            awaiting: Awaiting::FirstRequest,
+            awaiting_since: Instant::now(),
+            write_blocked_since: None,
+            last_reply_was_error: false,
+        });
+        Arc::new(Self { listener, settings, over_limit, progress })
+    }
+
+    pub fn is_over_limit(&self) -> bool {
+        self.over_limit
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.listener.stopping.load(Relaxed)
+    }
+
+    pub fn open_request(self: &Arc<Self>) -> OpenRequest {
+        let mut progress = self.progress();
+        progress.open_requests += 1;
+        progress.awaiting = Awaiting::NextRequest;
+        let mut over_limit = self.over_limit;
+        // Each further HTTP/2 stream counts as a connection, because it needs one of its own to a backend.
+        if progress.open_requests > 1 {
+            let count_before = self.listener.connection_count.fetch_add(1, Relaxed);
+            over_limit |= count_before >= self.settings.limits.connections;
+        }
+        OpenRequest { connection: self.clone(), over_limit }
+    }
+
+    /// Records that bytes came over HTTP/1. With no request open, they begin the next one's head.
+    pub fn on_http1_bytes(&self) {
+        let mut progress = self.progress();
+        if progress.open_requests == 0 && progress.awaiting != Awaiting::RestOfHead {
+            progress.awaiting = Awaiting::RestOfHead;
+            progress.awaiting_since = Instant::now();
+        }
+    }
+
+    pub fn set_write_blocked(&self, blocked: bool) {
+        let mut progress = self.progress();
+        let now = Instant::now();
+        progress.write_blocked_since = blocked.then_some(now);
+        // The connection is not idle while the end of its last reply is still being written.
+        if progress.awaiting == Awaiting::NextRequest {
+            progress.awaiting_since = now;
+        }
+    }
+
+    pub fn is_reading_head(&self) -> bool {
+        self.progress().awaiting == Awaiting::RestOfHead
+    }
+
+    pub fn awaits_first_request(&self) -> bool {
+        self.progress().awaiting == Awaiting::FirstRequest
+    }
+
+    /// Returns whether the last reply was an error. The client may then still be sending a body that we did not read.
+    pub fn last_reply_was_error(&self) -> bool {
+        self.progress().last_reply_was_error
+    }
+
+    /// Returns when to call this again, or `None` if the connection has timed out.
+    ///
+    /// No timeout that starts later can expire before that time, unless the listener stops meanwhile.
+    pub fn next_check(&self) -> Option<Instant> {
+        let progress = self.progress();
+        let now = Instant::now();
+        let deadlines = &self.settings.deadlines;
+        let stopping = self.is_stopping();
+
+        let shortest_timeout = if stopping { SHUTDOWN_GRACE } else { deadlines.read.min(deadlines.idle) };
+        let mut next = now + shortest_timeout;
+        if progress.open_requests == 0 {
+            let timeout = match progress.awaiting {
+                Awaiting::FirstRequest if stopping => SHUTDOWN_GRACE,
+                Awaiting::NextRequest if stopping && progress.write_blocked_since.is_none() => {
+                    SHUTDOWN_IDLE_TIMEOUT.min(deadlines.idle)
+                }
+                Awaiting::NextRequest => deadlines.idle,
+                Awaiting::FirstRequest | Awaiting::RestOfHead => deadlines.read,
+            };
+            next = next.min(progress.awaiting_since + timeout);
+        }
+        if let Some(blocked_since) = progress.write_blocked_since {
+            next = next.min(blocked_since + deadlines.idle);
+        }
+        (next > now).then_some(next)
+    }
+
+    fn progress(&self) -> MutexGuard<'_, ConnectionProgress> {
+        crate::core::sync::lock(&self.progress)
+    }
+}
+
+impl OpenRequest {
+    pub fn on_reply(&self, status: http::StatusCode) {
+        self.connection.progress().last_reply_was_error = status.as_u16() >= 400;
+    }
+}
+
+impl Drop for OpenRequest {
+    fn drop(&mut self) {
+        let mut progress = self.connection.progress();
+        progress.open_requests -= 1;
+        progress.awaiting_since = Instant::now();
+        if progress.open_requests > 0 {
+            self.connection.listener.connection_count.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for ConnectionState {
+    fn drop(&mut self) {
+        if !self.over_limit {
+            self.listener.connection_count.fetch_sub(1, Relaxed);
+        }
+    }
+}
