@@ -58,6 +58,8 @@ pub struct TargetLoad {
     rate_was_lowered: bool,
     /// The tokens prefilled since the last [`Self::take_progress`].
     progress: u64,
+    /// The unstreamed requests whose prefills have ended since the last [`Self::drain_presumed`].
+    presumed: Vec<Ticket>,
 }
 
 #[derive(Clone, Copy)]
@@ -95,8 +97,9 @@ impl TargetLoad {
 
     /// Returns whether the target is within its prefill budget, and so can take another request now.
     pub fn is_open(&self) -> bool {
-        let presumed = if self.no_queue_gauge { 0 } else { self.unstreamed_tokens + self.overrun_tokens };
-        self.streamed_tokens + presumed <= PREFILL_BUDGET
+        let presumed_tokens =
+            if self.no_queue_gauge { 0 } else { self.unstreamed_tokens + self.overrun_tokens };
+        self.streamed_tokens + presumed_tokens <= PREFILL_BUDGET
     }
 
     pub fn sent(&mut self, now: Duration, ticket: Ticket, request: NewRequest) {
@@ -139,7 +142,7 @@ impl TargetLoad {
         }
         for earlier in (0..=position).rev() {
             if earlier == position || !self.prefills[earlier].streams {
-                self.progress += self.remove(earlier, now);
+                self.end_prefill(earlier, now);
             }
         }
     }
@@ -168,7 +171,7 @@ impl TargetLoad {
         while let Some(end) = self.presumed_prefill_end()
             && end <= now
         {
-            self.progress += self.remove(0, end);
+            self.end_prefill(0, end);
         }
     }
 
@@ -218,7 +221,7 @@ impl TargetLoad {
         // Besides those that wait, one may be in the middle of its prefill. The rest are done.
         for _ in waiting.saturating_add(1)..arrived as u64 {
             if self.prefills.front().is_some_and(|first| !first.streams) {
-                self.progress += self.remove(0, now);
+                self.end_prefill(0, now);
             }
         }
 
@@ -245,18 +248,30 @@ impl TargetLoad {
         std::mem::take(&mut self.progress)
     }
 
+    /// Returns the unstreamed requests whose prefills have ended since the last call.
+    pub fn drain_presumed(&mut self) -> impl Iterator<Item = Ticket> {
+        self.presumed.drain(..)
+    }
+
+    fn end_prefill(&mut self, position: usize, now: Duration) {
+        let Some(prefill) = self.remove(position, now) else { return };
+        self.progress += prefill.tokens;
+        if !prefill.streams {
+            self.presumed.push(prefill.ticket);
+        }
+    }
+
     fn position(&self, ticket: Ticket) -> Option<usize> {
         self.prefills.iter().position(|prefill| prefill.ticket == ticket)
     }
 
-    /// Removes a prefill, and returns its tokens.
-    fn remove(&mut self, position: usize, now: Duration) -> u64 {
-        let Some(prefill) = self.prefills.remove(position) else { return 0 };
+    fn remove(&mut self, position: usize, now: Duration) -> Option<Prefill> {
+        let prefill = self.prefills.remove(position)?;
         *self.counter_for(&prefill) -= prefill.tokens;
         if position == 0 {
             self.head_started_at = self.prefills.front().map_or(now, |next| next.sent_at.max(now));
         }
-        prefill.tokens
+        Some(prefill)
     }
 
     fn counter_for(&mut self, prefill: &Prefill) -> &mut u64 {

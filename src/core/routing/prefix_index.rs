@@ -4,7 +4,12 @@
 //! recently used first. A new block is *provisional* until the engine is known to have prefilled
 //! it. Lookups find it at once, so that a burst with one prefix stays together, but it evicts
 //! nothing: an engine that refuses a prompt, or never receives it, keeps its cache as it was.
+//!
+//! An unstreamed request shows nothing until its reply ends, though the engine has evicted for it long
+//! before. So once its prefill is *presumed* done, it evicts tentatively, and the evicted blocks come
+//! back if the request turns out not to have been served.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -31,8 +36,9 @@ const SENTINEL: u32 = 0;
 /// The blocks that one target's prefix cache is believed to hold.
 ///
 /// Each [`pin`](Self::pin) must be matched by one [`unpin`](Self::unpin) of the same prompt, with a
-/// [`confirm`](Self::confirm) between them if the engine prefilled it. The index never holds a
-/// block without all the blocks before it.
+/// [`confirm`](Self::confirm) between them if the engine prefilled it. A
+/// [`presume`](Self::presume) may come before that. The index never holds a block without all the
+/// blocks before it.
 pub struct PrefixIndex {
     /// The position in `nodes` of each block, by its hash.
     slots: HashMap<u64, u32>,
@@ -42,8 +48,16 @@ pub struct PrefixIndex {
     total_tokens: u64,
     /// The tokens of the blocks that no open request has pinned.
     idle_tokens: u64,
+    /// The tokens of the blocks in the state [`PROVISIONAL`].
     provisional_tokens: u64,
-    provisional_blocks: usize,
+    /// The tokens of the blocks in the state [`PRESUMED`].
+    presumed_tokens: u64,
+    /// The number of blocks in either of those states.
+    unconfirmed_blocks: usize,
+    /// The blocks that only presumed prefills have evicted, oldest first. With the confirmed blocks, they
+    /// fit within the index's bounds.
+    displaced: VecDeque<Node>,
+    displaced_tokens: u64,
     /// The size of the cache, as the engine reported it.
     reported_tokens: u64,
     /// The size that replies suggest, as a multiple of `reported_tokens`.
@@ -56,8 +70,8 @@ pub struct PrefixIndex {
 #[derive(Clone, Copy, Default)]
 struct Node {
     hash: u64,
-    /// When the block last became idle, in seconds. `None` would make the node a quarter larger, so
-    /// [`PROVISIONAL`] stands for it.
+    /// When the block last became idle, in seconds, or else [`PROVISIONAL`] or [`PRESUMED`]. An enum
+    /// would make the node a quarter larger.
     last_used: f64,
     tokens: u32,
     pins: u32,
@@ -67,6 +81,8 @@ struct Node {
 
 /// The `last_used` of a provisional block. Such a block is always pinned.
 const PROVISIONAL: f64 = -1.0;
+/// The `last_used` of a block whose prefill is presumed done, but not confirmed. It too is always pinned.
+const PRESUMED: f64 = -2.0;
 
 impl PrefixIndex {
     pub fn new() -> Self {
@@ -77,7 +93,10 @@ impl PrefixIndex {
             total_tokens: 0,
             idle_tokens: 0,
             provisional_tokens: 0,
-            provisional_blocks: 0,
+            presumed_tokens: 0,
+            unconfirmed_blocks: 0,
+            displaced: VecDeque::new(),
+            displaced_tokens: 0,
             reported_tokens: DEFAULT_TOKENS,
             scale: 1.0,
             consecutive_misses: 0,
@@ -98,12 +117,15 @@ impl PrefixIndex {
 
     /// Forgets the idle blocks and the learnt size, and makes the pinned blocks provisional.
     pub fn clear(&mut self) {
-        while self.evict_oldest() {}
+        while self.evict_oldest().is_some() {}
+        self.displaced.clear();
+        self.displaced_tokens = 0;
         for node in &mut self.nodes {
             node.last_used = PROVISIONAL;
         }
         self.provisional_tokens = self.total_tokens;
-        self.provisional_blocks = self.slots.len();
+        self.presumed_tokens = 0;
+        self.unconfirmed_blocks = self.slots.len();
         self.scale = 1.0;
         self.consecutive_misses = 0;
     }
@@ -156,24 +178,40 @@ impl PrefixIndex {
         }
     }
 
-    /// Notes that the engine has prefilled a pinned prompt, and evicts what that must have displaced.
-    pub fn confirm(&mut self, prompt: &Fingerprint) {
+    /// Notes that the engine has probably prefilled a pinned prompt, and tentatively evicts what that displaced.
+    pub fn presume(&mut self, prompt: &Fingerprint) {
         for block in prompt.blocks.iter().rev() {
             let Some(&slot) = self.slots.get(&block.hash) else { continue };
             let node = self.node_mut(slot);
             if node.last_used != PROVISIONAL {
-                // The blocks before a confirmed block are confirmed too.
+                // No block before this one is provisional either.
                 break;
             }
-            node.last_used = 0.0;
-            self.provisional_tokens -= u64::from(node.tokens);
-            self.provisional_blocks -= 1;
+            node.last_used = PRESUMED;
+            let tokens = u64::from(node.tokens);
+            self.provisional_tokens -= tokens;
+            self.presumed_tokens += tokens;
         }
         self.evict_excess();
     }
 
-    /// Releases the prompt's blocks. Those that nobody else pins become idle, or go if they are provisional.
+    /// Notes that the engine has prefilled a pinned prompt, and evicts what that must have displaced.
+    pub fn confirm(&mut self, prompt: &Fingerprint) {
+        for block in prompt.blocks.iter().rev() {
+            let Some(&slot) = self.slots.get(&block.hash) else { continue };
+            if self.node(slot).is_confirmed() {
+                // The blocks before a confirmed block are confirmed too.
+                break;
+            }
+            self.mark_confirmed(slot);
+        }
+        self.evict_excess();
+    }
+
+    /// Releases the prompt's blocks. Those that nobody else pins become idle if they are confirmed. Otherwise
+    /// they are removed, and what they had displaced comes back.
     pub fn unpin(&mut self, prompt: &Fingerprint, now: Duration) {
+        let presumed_before = self.presumed_tokens;
         // The deepest goes first, so that a block outlives those after it, as `depth` needs.
         for block in prompt.blocks.iter().rev() {
             let Some(&slot) = self.slots.get(&block.hash) else { continue };
@@ -182,13 +220,16 @@ impl PrefixIndex {
             if node.pins > 0 {
                 continue;
             }
-            if node.last_used == PROVISIONAL {
-                self.provisional_tokens -= u64::from(node.tokens);
-                self.provisional_blocks -= 1;
-                self.remove(slot);
+            if node.is_confirmed() {
+                node.last_used = now.as_secs_f64();
+                self.link_after(self.node(SENTINEL).older, slot);
             } else {
-                self.link_as_newest(slot, now);
+                self.uncount_unconfirmed(slot);
+                self.remove(slot);
             }
+        }
+        if self.presumed_tokens < presumed_before {
+            self.restore_displaced();
         }
         // Pinned blocks may have held the index above its bounds.
         self.evict_excess();
@@ -219,7 +260,7 @@ impl PrefixIndex {
         let tolerance = TOLERANCE.max(predicted / 8);
         let scale = if predicted > cached.saturating_add(tolerance) {
             // Capacity that the index has never filled did not cause the error, so shrink from what it holds.
-            let filled = self.confirmed_tokens() as f64 / self.reported_tokens.max(1) as f64;
+            let filled = self.prefilled_tokens() as f64 / self.reported_tokens.max(1) as f64;
             filled.clamp(self.scale / 2.0, self.scale) / CORRECTION
         } else if cached > predicted.saturating_add(tolerance) {
             self.scale * CORRECTION
@@ -233,33 +274,89 @@ impl PrefixIndex {
         self.reported_tokens as f64 * self.scale
     }
 
-    fn confirmed_tokens(&self) -> u64 {
+    /// Returns the tokens of the blocks that are confirmed or presumed.
+    fn prefilled_tokens(&self) -> u64 {
         self.total_tokens - self.provisional_tokens
     }
 
+    fn confirmed_blocks(&self) -> usize {
+        self.slots.len() - self.unconfirmed_blocks
+    }
+
     fn evict_excess(&mut self) {
-        while self.confirmed_tokens() as f64 > self.capacity()
-            || self.slots.len() - self.provisional_blocks > MAX_BLOCKS
+        while self.prefilled_tokens() as f64 > self.capacity() || self.confirmed_blocks() > MAX_BLOCKS {
+            let Some(evicted) = self.evict_oldest() else { break };
+            self.displaced.push_back(evicted);
+            self.displaced_tokens += u64::from(evicted.tokens);
+            self.forget_displaced();
+        }
+        self.forget_displaced();
+    }
+
+    /// Forgets the displaced blocks that would have been evicted even without the presumed prefills.
+    fn forget_displaced(&mut self) {
+        let confirmed_tokens = self.prefilled_tokens() - self.presumed_tokens;
+        while (confirmed_tokens + self.displaced_tokens) as f64 > self.capacity()
+            || self.confirmed_blocks() + self.displaced.len() > MAX_BLOCKS
         {
-            if !self.evict_oldest() {
-                break;
+            let Some(oldest) = self.displaced.pop_front() else { break };
+            self.displaced_tokens -= u64::from(oldest.tokens);
+        }
+    }
+
+    /// Undoes tentative evictions, the latest first, while there is room.
+    fn restore_displaced(&mut self) {
+        while let Some(&node) = self.displaced.back()
+            && (self.prefilled_tokens() + u64::from(node.tokens)) as f64 <= self.capacity()
+        {
+            self.displaced.pop_back();
+            self.displaced_tokens -= u64::from(node.tokens);
+            match self.slots.get(&node.hash) {
+                None => {
+                    let slot = self.insert(node);
+                    self.link_after(SENTINEL, slot);
+                }
+                // A later request has added the block again.
+                Some(&slot) if !self.node(slot).is_confirmed() => self.mark_confirmed(slot),
+                Some(_) => {}
             }
         }
     }
 
-    /// Returns whether there was an idle block to evict.
-    fn evict_oldest(&mut self) -> bool {
+    /// Removes and returns the idle block that was used longest ago.
+    fn evict_oldest(&mut self) -> Option<Node> {
         let oldest = self.node(SENTINEL).newer;
         if oldest == SENTINEL {
-            return false;
+            return None;
         }
         self.unlink(oldest);
         self.remove(oldest);
-        true
+        Some(*self.node(oldest))
+    }
+
+    fn mark_confirmed(&mut self, slot: u32) {
+        self.uncount_unconfirmed(slot);
+        self.node_mut(slot).last_used = 0.0;
+    }
+
+    fn uncount_unconfirmed(&mut self, slot: u32) {
+        let Node { last_used, tokens, .. } = *self.node(slot);
+        if last_used == PRESUMED {
+            self.presumed_tokens -= u64::from(tokens);
+        } else {
+            self.provisional_tokens -= u64::from(tokens);
+        }
+        self.unconfirmed_blocks -= 1;
     }
 
     fn insert_provisional(&mut self, hash: u64, tokens: u32) {
-        let node = Node { hash, last_used: PROVISIONAL, tokens, pins: 1, ..Node::default() };
+        self.insert(Node { hash, last_used: PROVISIONAL, tokens, pins: 1, ..Node::default() });
+        self.provisional_tokens += u64::from(tokens);
+        self.unconfirmed_blocks += 1;
+    }
+
+    /// Stores a node outside the list of idle blocks, and returns its slot.
+    fn insert(&mut self, node: Node) -> u32 {
         let slot = match self.free_slots.pop() {
             Some(slot) => {
                 *self.node_mut(slot) = node;
@@ -270,10 +367,9 @@ impl PrefixIndex {
                 self.nodes.len() as u32 - 1
             }
         };
-        self.slots.insert(hash, slot);
-        self.total_tokens += u64::from(tokens);
-        self.provisional_tokens += u64::from(tokens);
-        self.provisional_blocks += 1;
+        self.slots.insert(node.hash, slot);
+        self.total_tokens += u64::from(node.tokens);
+        slot
     }
 
     fn add_pin(&mut self, slot: u32) {
@@ -283,14 +379,14 @@ impl PrefixIndex {
         self.node_mut(slot).pins += 1;
     }
 
-    fn link_as_newest(&mut self, slot: u32, now: Duration) {
+    /// Adds a block to the list of idle blocks, just newer than the node `older`.
+    fn link_after(&mut self, older: u32, slot: u32) {
         self.idle_tokens += u64::from(self.node(slot).tokens);
-        let older = std::mem::replace(&mut self.node_mut(SENTINEL).older, slot);
-        self.node_mut(older).newer = slot;
+        let newer = std::mem::replace(&mut self.node_mut(older).newer, slot);
+        self.node_mut(newer).older = slot;
         let node = self.node_mut(slot);
         node.older = older;
-        node.newer = SENTINEL;
-        node.last_used = now.as_secs_f64();
+        node.newer = newer;
     }
 
     fn unlink(&mut self, slot: u32) {
@@ -313,6 +409,12 @@ impl PrefixIndex {
 
     fn node_mut(&mut self, slot: u32) -> &mut Node {
         &mut self.nodes[slot as usize]
+    }
+}
+
+impl Node {
+    fn is_confirmed(&self) -> bool {
+        self.last_used >= 0.0
     }
 }
 
@@ -374,6 +476,52 @@ mod tests {
         index.pin(&prompt(2, 10), 1.0);
         index.unpin(&prompt(2, 10), Duration::ZERO);
         assert_eq!((index.depth(&prompt(1, 4), 0), index.total_tokens), (4, 4000));
+    }
+
+    #[test]
+    fn prompts_that_never_ran_leave_the_same_blocks_as_if_they_had_not_been_sent() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut index = holding(30_000, &[]);
+            let mut undisturbed = holding(30_000, &[]);
+            let mut failing = Vec::new();
+            for name in 0..40 {
+                let served = prompt(name, random.u64(1..6));
+                run(&mut index, &served);
+                run(&mut undisturbed, &served);
+                if random.bool() {
+                    let unserved = prompt(100 + random.u64(..3), random.u64(1..40));
+                    index.pin(&unserved, 1.0);
+                    if random.bool() {
+                        index.presume(&unserved);
+                    }
+                    failing.push(unserved);
+                }
+                if !failing.is_empty() && random.bool() {
+                    index.unpin(&failing.swap_remove(random.usize(..failing.len())), Duration::ZERO);
+                }
+                assert!(index.displaced_tokens <= 30_000);
+            }
+            for unserved in &failing {
+                index.unpin(unserved, Duration::ZERO);
+            }
+            let depths =
+                |index: &PrefixIndex| Vec::from_iter((0..103).map(|name| index.depth(&prompt(name, 40), 0)));
+            assert_eq!(depths(&index), depths(&undisturbed), "seed {seed}");
+            assert_eq!((index.total_tokens, index.displaced.len()), (undisturbed.total_tokens, 0));
+        }
+    }
+
+    #[test]
+    fn a_displaced_prompt_that_is_sent_again_is_restored_whole() {
+        let mut index = holding(4000, &[prompt(1, 4)]);
+        index.pin(&prompt(2, 4), 1.0);
+        index.presume(&prompt(2, 4));
+        assert_eq!(index.depth(&prompt(1, 4), 0), 0);
+        index.pin(&prompt(1, 2), 1.0);
+        index.unpin(&prompt(2, 4), Duration::ZERO);
+        index.unpin(&prompt(1, 2), Duration::ZERO);
+        assert_eq!((index.depth(&prompt(1, 4), 0), index.idle_tokens), (4, 4000));
     }
 
     #[test]

@@ -160,9 +160,17 @@ impl Scheduler {
         }
     }
 
-    /// Credits a backend's finished prefills to the requests that wait for it, and sets its timer again.
+    /// Passes a backend's finished prefills on to its prefix indexes and to the queue, and sets its timer again.
     fn on_load_change(&mut self, id: BackendId) {
-        let prefilled = self.targets.ranks_mut(id).iter_mut().map(|target| target.load.take_progress()).sum();
+        let mut prefilled = 0;
+        for target in self.targets.ranks_mut(id) {
+            prefilled += target.load.take_progress();
+            for ticket in target.load.drain_presumed() {
+                if let Some(request) = self.requests.get(&ticket) {
+                    target.prefix_index.presume(&request.arrival.prompt);
+                }
+            }
+        }
         self.queue.advance_clocks(id, prefilled);
         self.targets.update_timer(id);
         self.dirty = true;

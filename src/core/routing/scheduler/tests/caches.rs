@@ -28,14 +28,16 @@ fn fail(harness: &mut Harness, ticket: Ticket) {
 }
 
 #[test]
-fn a_request_that_was_never_served_evicts_nothing_while_it_is_open_or_after() {
+fn a_request_that_was_never_served_leaves_the_warm_prompts() {
     for streams in [true, false] {
         for tokens in [300, 30_000, 40_000] {
             let mut harness = full_cache();
             let refused = [100, 101]
                 .map(|name| harness.arrive(Arrival { streams, ..harness.arrival(&[(name, tokens)]) }));
-            harness.advance(Duration::from_secs(30));
             assert_eq!(cached(&harness), [4096; 8], "{tokens} tokens");
+            harness.advance(Duration::from_secs(30));
+            // An unstreamed request is presumed to have been prefilled by now.
+            assert_eq!(cached(&harness) == [4096; 8], streams, "{tokens} tokens");
             for ticket in refused {
                 fail(&mut harness, ticket);
             }
@@ -56,13 +58,18 @@ fn a_request_that_is_served_beside_a_refused_one_evicts_only_its_own_size() {
 }
 
 #[test]
-fn a_stream_evicts_at_its_first_token_and_another_request_at_its_end() {
+fn a_stream_evicts_at_its_first_token_and_another_request_when_its_prefill_is_presumed_done() {
     let mut harness = full_cache();
     let stream = harness.stream(&[(100, 4096)]);
     let whole = harness.arrive(Arrival { streams: false, ..harness.arrival(&[(101, 4096)]) });
     harness.first_token(stream);
     assert_eq!(cached(&harness)[..3], [0, 4096, 4096]);
+    harness.advance(Duration::from_secs(1));
+    assert_eq!(cached(&harness)[..3], [0, 0, 4096]);
     harness.finish(whole);
+    let refused = harness.arrive(Arrival { streams: false, ..harness.arrival(&[(102, 4096)]) });
+    harness.advance(Duration::from_secs(1));
+    fail(&mut harness, refused);
     assert_eq!(cached(&harness)[..3], [0, 0, 4096]);
 }
 
