@@ -1,4 +1,5 @@
-//! Intended against running. Each comparison gives the message of a finding, or nothing.
+//! Detects drift: differences between how a backend is meant to run and how it does. Each check returns the
+//! message of a finding, or `None`.
 
 mod ledger;
 mod replies;
@@ -11,16 +12,19 @@ pub use replies::{ReplySample, ReplyStats};
 use crate::core::config::Expect;
 use crate::core::engine::{EngineFamily, Setting};
 
-/// What one backend was seen to run with. A setting that is absent is not observable, and matches nothing.
+/// The settings that one backend was seen to run with. One that is absent is not observable, and neither matches
+/// nor differs from anything.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunningSettings {
     pub family: EngineFamily,
     pub settings: BTreeMap<Setting, String>,
 }
 
+/// The most differences that one message names.
 const MAX_PARTS: usize = 12;
 
 impl RunningSettings {
+    /// Describes the settings that differ from the pool's `expect`.
     pub fn against_expect(&self, expect: &Expect) -> Option<String> {
         join(expect.iter().filter_map(|(&setting, intended)| {
             let runs = self.settings.get(&setting).filter(|runs| !meets(setting, runs, intended))?;
@@ -31,20 +35,32 @@ impl RunningSettings {
         }))
     }
 
+    /// Describes the settings in `expect` that cannot be read from this backend.
     pub fn unobservable(&self, expect: &Expect) -> Option<String> {
-        join(expect.iter().filter(|(setting, _)| !self.settings.contains_key(setting)).map(|(setting, intended)| {
-            let reveal = setting.revealed_by(self.family).map(|how| format!("start it with {how}, or ")).unwrap_or_default();
-            format!("{setting} is meant to be {intended} and is not observable: {reveal}take it out of the pool's expect")
-        }))
+        let missing = expect.iter().filter(|(setting, _)| !self.settings.contains_key(setting));
+        join(missing.map(|(setting, intended)| {
+let reveal = match setting.revealed_by(self.family) {
+Some(option) => format!("start it with {option}, or "),
+None => String::new(),
+};
+format!(
+"{setting} is meant to be {intended} and is not observable: {reveal}take it out of the pool's expect"
+)
+}))
     }
 
-    /// `pool` has every backend of its kind, this one too. Where no value has a majority, all differ.
-    /// A setting in `expect` is judged by that alone.
+    /// Describes the settings in which this backend is not with the majority of its pool.
+    ///
+    /// `pool` has every backend of its kind, this one too. Where no value has a majority, every backend differs.
+    /// A setting in `expect` is compared only with that.
     pub fn against_pool(&self, pool: &[(&str, &Self)], expect: &Expect) -> Option<String> {
-        join(self.unexpected(expect).filter_map(|(setting, runs)| {
+        join(self.not_in_expect(expect).filter_map(|(setting, runs)| {
             let others = pool.iter().filter_map(|(name, other)| Some((name, other.settings.get(setting)?)));
             let (alike, unlike): (Vec<_>, Vec<_>) = others.partition(|(_, value)| *value == runs);
-            let (name, other) = unlike.first().filter(|_| alike.len() <= unlike.len())?;
+            if alike.len() > unlike.len() {
+                return None;
+            }
+            let (name, other) = unlike.first()?;
             let fix = setting.changed_by(self.family);
             Some(format!(
                 "{setting} runs as {runs} here and as {other} on {name}: change {fix} on one of them"
@@ -52,8 +68,9 @@ impl RunningSettings {
         }))
     }
 
+    /// Describes the settings that have changed since `earlier`, apart from those in `expect`.
     pub fn against_earlier(&self, earlier: &Self, expect: &Expect) -> Option<String> {
-        join(self.unexpected(expect).filter_map(|(setting, runs)| {
+        join(self.not_in_expect(expect).filter_map(|(setting, runs)| {
             let was = earlier.settings.get(setting).filter(|was| *was != runs)?;
             let fix = setting.changed_by(self.family);
             Some(format!(
@@ -62,11 +79,13 @@ impl RunningSettings {
         }))
     }
 
+    /// Returns whether any setting that both have read differs.
     pub fn is_contradicted_by(&self, newer: &Self) -> bool {
         newer.settings.iter().any(|(setting, now)| self.settings.get(setting).is_some_and(|was| was != now))
     }
 
-    /// Keeps what `newer` could not read: an engine that has just started may be too busy to say.
+    /// Takes the settings of `newer`, and keeps those that it lacks, because an engine that has just started may be
+    /// too busy to report them.
     pub fn update(&mut self, newer: &Self) {
         if self.family != newer.family {
             self.clone_from(newer);
@@ -74,25 +93,26 @@ impl RunningSettings {
         self.settings.extend(newer.settings.clone());
     }
 
-    fn unexpected(&self, expect: &Expect) -> impl Iterator<Item = (&Setting, &String)> {
+    fn not_in_expect(&self, expect: &Expect) -> impl Iterator<Item = (&Setting, &String)> {
         self.settings.iter().filter(|(setting, _)| !expect.contains_key(setting))
     }
 }
 
-/// `0.35` is met by any 0.35, `vllm` by either front end, and a model by any of its names.
+/// Returns whether a setting is as intended. `0.35` is met by any 0.35, `vllm` by either front end, and a model
+/// by any of its names.
 fn meets(setting: Setting, runs: &str, intended: &str) -> bool {
-    let goes_on_with = |marks: &[char]| {
+    let is_followed_by = |marks: &[char]| {
         runs.strip_prefix(intended).is_some_and(|rest| rest.is_empty() || rest.starts_with(marks))
     };
     match setting {
-        Setting::Version => goes_on_with(&['.']),
-        Setting::Engine => goes_on_with(&['+']),
+        Setting::Version => is_followed_by(&['.']),
+        Setting::Engine => is_followed_by(&['+']),
         Setting::Model => runs.split(", ").any(|name| name == intended),
         _ => runs == intended,
     }
 }
 
-/// One message of several parts; `None` if there is none.
+/// Joins the parts into one message, or returns `None` if there are none.
 pub fn join(parts: impl Iterator<Item = String>) -> Option<String> {
     Some(parts.take(MAX_PARTS).collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty())
 }

@@ -18,7 +18,7 @@ mod value;
 pub use counters::{EngineCounters, waiting};
 pub use dialect::{Dialect, Field, Null, Route, Support, SwitchForm, WrongTypes};
 pub use failure::{Cause, Failure, Outcome};
-pub use identity::{Engine, EngineFamily, Flag};
+pub use identity::{Engine, EngineFamily, Flag, ParseEngineError};
 pub use interval::Interval;
 pub use overrider::Overrider;
 pub use param::{Param, ParamKind, ParamReading};

@@ -1,11 +1,9 @@
-//! Rules, a dialect and a request go in. Out come the edits to the client's bytes and the values
-//! that will run, or a refusal.
+//! Applies the operator's sampling rules to a request, and works out which values the engine will run.
 //!
-//! [`SamplingPlan::new`] reads in the order of the work: the mode, then each parameter by itself, then what the
-//! engine makes of them together.
+//! Rules, a dialect and a request go in. Out comes a [`SamplingPlan`]: the edits to the client's bytes and the
+//! effective values, or a refusal.
 
-mod asked;
-mod choice;
+mod client_value;
 mod decision;
 mod delivery;
 mod echo;
@@ -17,9 +15,10 @@ mod profile;
 mod request;
 mod review;
 mod rewrite;
+mod rule_value;
 mod skeleton;
-mod strays;
-mod tag;
+mod think_tag;
+mod unknown_fields;
 mod warning;
 
 pub use decision::{Action, ParamDecision, Params, Rewrite, Sampling, Would};
@@ -35,61 +34,92 @@ use crate::core::engine::{Cause, EngineSettings, Failure, Param, Route};
 use crate::core::wire::edit::{Edited, Edits};
 use crate::core::wire::json::{Json, Kind, quote};
 
-/// What the operator wants for one request.
+/// The rules and options that apply to one request.
 #[derive(Clone, Default)]
 pub struct RuleContext<'a> {
     pub model: Option<&'a Model>,
     pub key: Option<&'a Key>,
+    /// The rules of the experiment arms that the request is enrolled in.
     pub arms: Vec<&'a Rules>,
-    /// An arm's, which beats the model's.
+    /// The mode that an arm sets, which beats the model's.
     pub mode: Option<Mode>,
-    /// Names the arms whose caches are kept apart.
+    /// The cache salt, which names the arms whose caches are kept apart.
     pub salt: Option<String>,
+    /// Whether the request asked for warnings about what it sent to be refusals.
     pub strict: bool,
-    /// The request is our own, made up to try the rules, so nothing in it is a client's fault.
+    /// Whether the gateway made the request up to try the rules, so that `strict` does not apply.
     pub lenient: bool,
-    /// About the request's headers.
+    /// The warnings about the request's headers, with which the plan's warnings start.
     pub warnings: Warnings,
     /// The engine's name for the model, where the client's differs.
     pub served_as: Option<String>,
-    /// For the second attempt, after the engine refused an output limit of ours.
+    /// The lower output limit for a second attempt, after the engine refused one that a rule set.
     pub fit: Option<MaxTokensFit>,
-    /// Where [`Self::plan`] remembers plans.
+    /// The cache in which [`Self::plan`] keeps plans.
     pub plans: Option<&'a PlanCache>,
 }
 
-/// What happens to one request on one kind of backend.
+/// What happens to one request on one kind of backend: the bytes to send, and the values that will run.
+///
+/// A plan is a pure function of the request, the [`RuleContext`] and the backend's [`EngineSettings`]. It is
+/// valid only for those settings, so a request that moves to a backend with other settings needs another plan.
+///
+/// # How a plan is made
+///
+/// 1. The body is checked for duplicate keys and for parameters that cannot be read.
+/// 2. The thinking mode is resolved, because it selects the rules.
+/// 3. Each parameter is decided by itself: the client's value is read, the rules are applied, and the result is
+///    spelt as this engine reads it.
+/// 4. Fields that the engine would ignore are warned of.
+/// 5. The engine's own rewrites are applied, and values are checked against each other. If a `default` rule
+///    clashes with another value, planning starts again without that default.
+/// 6. Usage reporting and the cache salt are added, and `strict` and `exact` turn warnings into refusals.
+///
+/// # How to use it
+///
+/// - If [`refusal`](Self::refusal) is set, send nothing and answer with it. The plan then has no edits, and
+///   `params` shows only what was requested.
+/// - Otherwise send [`body`](Self::body). Every byte that no edit names is the client's own. If
+///   [`hides_usage`](Self::hides_usage) is set, keep the stream's usage event from the client.
+/// - Plans are shared between requests. Clone `params` before adding what one reply shows.
+///
+/// # Guarantees
+///
+/// - An effective value is never a guess: one that the dialect and the settings do not determine is absent.
+/// - A `force`, `clamp`, `allow` or `forbid` rule holds, or the request is refused. The exception is a clamp over
+///   an engine default that is not known, which gets a warning.
+/// - A `default` that cannot be delivered is left out, with a warning.
 #[derive(Clone, Default)]
 pub struct SamplingPlan {
     pub mode: Option<Mode>,
-    /// Its mode is known, or it has a switch that we cannot vouch for.
+    /// Whether the request's mode is known, or it has a switch whose effect we cannot vouch for.
     pub names_mode: bool,
     pub params: Params,
     pub warnings: Warnings,
-    /// The changes that are not to a parameter's value.
+    /// The paths of the edits that do not set a parameter's value.
     pub edited: Vec<String>,
-    /// We asked for a stream's usage and the client did not.
+    /// Whether we asked for a stream's usage and the client did not.
     pub hides_usage: bool,
     pub refusal: Option<Failure>,
     edits: Edits,
 }
 
-/// A plan in the making, with all that it is made from.
+/// A plan that is being made, with all its inputs. Each step of planning adds its methods in its own file.
 struct PlanBuilder<'a> {
     request: &'a RequestBody<'a>,
-    policy: &'a RuleContext<'a>,
+    rules: &'a RuleContext<'a>,
     settings: &'a EngineSettings,
     route: &'a Route,
     scopes: Scopes<'a>,
-    /// Defaults that clashed with the client's values in an earlier draft.
+    /// The parameters whose `default` rule clashed with another value in an earlier round.
     left_out: &'a [Param],
     plan: SamplingPlan,
 }
 
-/// Why a draft ends early.
-enum Stop {
+/// Why a round of planning ends early.
+enum EarlyExit {
     Refused(Failure),
-    /// Draft again without this default, which does not go with the rest for the reason given.
+    /// Plan again without this parameter's default, which clashes with another value for the reason given.
     LeaveOut(Param, String),
 }
 
@@ -98,22 +128,24 @@ impl<'a> RuleContext<'a> {
         Scopes::new(self.key, self.model, mode).with_arms(&self.arms)
     }
 
-    /// The mode that the prompt's own text asks for, if this model reads that.
+    /// Returns the mode that a `/think` or `/no_think` in the prompt asks for, if this model reads those.
     fn tag(&self, request: &RequestBody) -> Option<Mode> {
         let switch = self.model?.switch.as_ref()?;
         let has_no_other = switch.keys.is_empty() && switch.effort.is_none() && switch.default.is_none();
-        (switch.text || has_no_other).then(|| request.tag())?
+        if switch.text || has_no_other { request.tag() } else { None }
     }
 
+    /// Returns the mode that an arm or the model imposes.
     fn fixed_mode(&self) -> Option<Mode> {
         self.mode.or(self.model?.mode)
     }
 }
 
 impl SamplingPlan {
-    pub fn new(request: &RequestBody, policy: &RuleContext, settings: &EngineSettings) -> Self {
-        let mut plan = Self { warnings: policy.warnings.clone(), ..Self::default() };
-        if let Some(name) = &policy.served_as {
+    /// Plans a request for a backend with these settings. A request that does not generate gets no rules.
+    pub fn new(request: &RequestBody, rules: &RuleContext, settings: &EngineSettings) -> Self {
+        let mut plan = Self { warnings: rules.warnings.clone(), ..Self::default() };
+        if let Some(name) = &rules.served_as {
             plan.edit("model", quote(name));
         }
         if !request.endpoint.generates() {
@@ -125,20 +157,19 @@ impl SamplingPlan {
         };
         let mut left_out = Vec::new();
         loop {
-            let scopes = policy.scopes(None);
-            let mut draft = PlanBuilder {
+            let mut builder = PlanBuilder {
                 request,
-                policy,
+                rules,
                 settings,
                 route,
-                scopes,
+                scopes: rules.scopes(None),
                 left_out: &left_out,
                 plan: plan.clone(),
             };
-            match draft.write() {
-                Ok(()) => return draft.plan,
-                Err(Stop::Refused(failure)) => return draft.plan.refused(failure),
-                Err(Stop::LeaveOut(param, why)) => {
+            match builder.build() {
+                Ok(()) => return builder.plan,
+                Err(EarlyExit::Refused(failure)) => return builder.plan.refused(failure),
+                Err(EarlyExit::LeaveOut(param, why)) => {
                     plan.warnings.push(
                         WarningCode::LeftOut,
                         param,
@@ -150,12 +181,14 @@ impl SamplingPlan {
         }
     }
 
-    /// The bytes to send, or `None` if they are the client's own.
+    /// Returns the bytes to send, or `None` if they are the client's own.
+    ///
+    /// `request` must be the one that was planned, or one with the same skeleton.
     pub fn body<'r>(&self, request: &'r RequestBody) -> Option<Edited<'r>> {
         (!self.edits.is_empty()).then(|| self.edits.apply(request.bytes, request.document.json()))
     }
 
-    /// How many of the values that someone asked for this backend would not run.
+    /// Returns how many of the values that the client or a rule asked for this backend would not run.
     pub fn shortfall(&self) -> usize {
         self.warnings.iter().filter(|warning| warning.code.is_shortfall()).count()
     }
@@ -178,45 +211,49 @@ impl SamplingPlan {
 }
 
 impl PlanBuilder<'_> {
-    fn write(&mut self) -> Result<(), Stop> {
-        let readable = self.check_shape();
-        let effort = self.settle_mode();
-        self.scopes = self.policy.scopes(self.plan.mode);
-        // Every parameter is read even after a refusal, so that the record shows all that was asked.
-        let decided =
-            Param::ALL.iter().map(|&param| self.decide(param, effort.as_ref().ok().and_then(Option::as_ref)));
-        let decided = decided.fold(Ok(()), Result::and);
-        readable.and(effort.map(drop)).and(decided)?;
-        self.name_strays()?;
+    fn build(&mut self) -> Result<(), EarlyExit> {
+        let shape = self.check_shape();
+        let mode = self.resolve_mode();
+        self.scopes = self.rules.scopes(self.plan.mode);
+        let forced_effort = mode.as_ref().ok().and_then(Option::as_ref);
+        // Every parameter is read even after a refusal, so that the record shows all that was requested.
+        let mut decided = Ok(());
+        for &param in Param::ALL {
+            decided = decided.and(self.decide(param, forced_effort));
+        }
+        shape?;
+        mode?;
+        decided?;
+        self.check_unknown_fields()?;
         self.apply_rewrites()?;
         self.compare_profiles();
         self.ask_for_usage();
         self.salt_cache()?;
-        Ok(self.hold_to_strictness()?)
+        Ok(self.enforce_strict_and_exact()?)
     }
 
     fn is_exact(&self) -> bool {
-        self.policy.key.is_some_and(|key| key.exact)
+        self.rules.key.is_some_and(|key| key.exact)
     }
 
-    /// Under any rule we must be certain of what the engine will read.
-    fn is_ruled(&self) -> bool {
+    /// Returns whether any rule applies. We must then be certain of what the engine will read.
+    fn has_rules(&self) -> bool {
         !self.scopes.0.is_empty() || self.is_exact() || self.switch().is_some()
     }
 
-    fn shadow(&self) -> Option<&Rules> {
-        self.policy.model.map(|model| &model.shadow).filter(|shadow| !shadow.is_empty())
+    fn shadow_rules(&self) -> Option<&Rules> {
+        self.rules.model.map(|model| &model.shadow).filter(|shadow| !shadow.is_empty())
     }
 
-    /// A refusal under a rule, and a warning otherwise.
-    fn doubt(
+    /// Refuses the request if any rule applies to it, and otherwise warns.
+    fn refuse_or_warn(
         &mut self,
         code: WarningCode,
         field: &str,
         message: String,
         got: Option<&str>,
     ) -> Result<(), Failure> {
-        if self.is_ruled() {
+        if self.has_rules() {
             let failure = Failure::about(Cause::InvalidValue, field, message);
             return Err(if let Some(got) = got { failure.got(got) } else { failure });
         }
@@ -226,7 +263,7 @@ impl PlanBuilder<'_> {
 
     fn check_shape(&mut self) -> Result<(), Failure> {
         for name in self.request.duplicates() {
-            self.doubt(
+            self.refuse_or_warn(
                 WarningCode::Duplicate,
                 &name,
                 format!("{name} is given more than once; send it once"),
@@ -235,7 +272,7 @@ impl PlanBuilder<'_> {
         }
         match self.request.unreadable_nest() {
             Some(nest) => {
-                self.doubt(WarningCode::Unreadable, nest, format!("{nest} must be one object"), None)
+                self.refuse_or_warn(WarningCode::Unreadable, nest, format!("{nest} must be one object"), None)
             }
             None => Ok(()),
         }
@@ -244,57 +281,62 @@ impl PlanBuilder<'_> {
     fn ask_for_usage(&mut self) {
         let options = self.request.body.at("stream_options");
         let asked = self.request.body.at("stream_options.include_usage");
-        let unasked = options.is_none_or(|options| options.kind() == Kind::Object)
+        let is_unrequested = options.is_none_or(|options| options.kind() == Kind::Object)
             && asked.is_none_or(|asked| asked.bool() == Some(false));
-        if self.route.usage_on_request && self.request.streams() && unasked {
+        if self.route.usage_on_request && self.request.streams() && is_unrequested {
             self.plan.edit("stream_options.include_usage", "true");
             self.plan.hides_usage = true;
         }
     }
 
-    /// The client's own salt still keeps its cache apart from other clients'.
+    /// Sets `cache_salt` to a hash of our salt and the client's, so that the client's still keeps its cache apart.
     fn salt_cache(&mut self) -> Result<(), Failure> {
-        let Some(salt) = &self.policy.salt else { return Ok(()) };
-        let own = self.request.body.at("cache_salt").map_or(Some([].as_slice().into()), Json::bytes);
-        let Some(own) = own.filter(|_| self.route.salts) else {
+        let Some(salt) = &self.rules.salt else { return Ok(()) };
+        let client_salt = self.request.body.at("cache_salt").map_or(Some([].as_slice().into()), Json::bytes);
+        let (Some(client_salt), true) = (client_salt, self.route.salts) else {
             let message = format!(
                 "{} takes no cache_salt of ours on {}",
                 self.settings.dialect.engine, self.request.endpoint.path
             );
             return Err(Failure::about(Cause::Undeliverable, "cache_salt", message));
         };
-        // Hex, because vLLM refuses some of base64's characters.
-        self.plan.edit("cache_salt", quote(&blake3::hash(&[salt.as_bytes(), &own].concat()).to_hex()[..32]));
+        // The salt is hex, because vLLM refuses some of base64's characters.
+        self.plan.edit(
+            "cache_salt",
+            quote(&blake3::hash(&[salt.as_bytes(), &client_salt].concat()).to_hex()[..32]),
+        );
         Ok(())
     }
 
-    fn hold_to_strictness(&self) -> Result<(), Failure> {
-        let strict = self.policy.strict
-            || self.policy.model.is_some_and(|model| model.strict)
-            || self.policy.key.is_some_and(|key| key.strict);
+    fn enforce_strict_and_exact(&self) -> Result<(), Failure> {
+        let strict = self.rules.strict
+            || self.rules.model.is_some_and(|model| model.strict)
+            || self.rules.key.is_some_and(|key| key.strict);
         let refuse = |cause, warning: &Warning| Err(Failure::about(cause, &warning.field, &warning.message));
         for warning in self.plan.warnings.iter() {
             if self.is_exact() && warning.code.breaks_exactness() {
                 return refuse(Cause::NotExact, warning);
-            } else if strict && !self.policy.lenient && warning.code.is_about_client() {
+            } else if strict && !self.rules.lenient && warning.code.is_about_client() {
                 return refuse(Cause::Strict, warning);
             }
         }
-        let changed = |(_, decision): &(Param, &ParamDecision)| {
+        if !self.is_exact() {
+            return Ok(());
+        }
+        let is_rewritten = |(_, decision): &(Param, &ParamDecision)| {
             decision.source == Source::Client && decision.rewrite.is_some()
         };
-        match self.plan.params.iter().find(changed).filter(|_| self.is_exact()) {
-            Some((param, ParamDecision { effective: Some(runs), .. })) => {
-                let message =
-                    format!("this key is exact, and the engine would run {param} as {runs}; send that");
-                Err(Failure::about(Cause::NotExact, param, message))
-            }
-            _ => Ok(()),
+        if let Some((param, decision)) = self.plan.params.iter().find(is_rewritten)
+            && let Some(runs) = &decision.effective
+        {
+            let message = format!("this key is exact, and the engine would run {param} as {runs}; send that");
+            return Err(Failure::about(Cause::NotExact, param, message));
         }
+        Ok(())
     }
 }
 
-impl From<Failure> for Stop {
+impl From<Failure> for EarlyExit {
     fn from(failure: Failure) -> Self {
         Self::Refused(failure)
     }

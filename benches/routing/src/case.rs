@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use crate::peers::{Peer, Rule};
+use crate::peers::{Peer, PeerRule};
 use crate::sessions::ClosedLoop;
 use crate::workload::Workload;
 use tokenweir::unstable::routing::{QueueOrder, SchedulerOptions};
-use tokenweir::unstable::simulate::driver::{Fleet, OpenLoop, Router, Traffic};
+use tokenweir::unstable::simulate::driver::{OpenLoop, Router, SimulatedFleet, Traffic};
 use tokenweir::unstable::simulate::figures::Figures;
 use tokenweir::unstable::simulate::hardware::Hardware;
-use tokenweir::unstable::simulate::tokenweir::Tokenweir;
+use tokenweir::unstable::simulate::tokenweir::SchedulerRouter;
 
 /// A closed loop runs for this many requests a backend, and as if there were at least ten.
 const CLOSED_REQUESTS: usize = 800;
@@ -19,17 +19,17 @@ pub struct Case {
     pub contender: Contender,
     pub hardware: Hardware,
     pub backends: usize,
-    /// For each backend: requests a second, or in a closed loop, sessions.
+    /// The load on each backend: requests a second or, in a closed loop, sessions.
     pub load: f64,
     pub seed: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Contender {
-    Peer(Rule),
-    /// With every default but the order.
+    Peer(PeerRule),
+    /// Our scheduler, with every default but the order.
     Tokenweir(QueueOrder),
-    /// With every default, and no request streamed.
+    /// Our scheduler, with every default and no request streamed.
     Unstreamed,
 }
 
@@ -37,17 +37,19 @@ impl Case {
     pub fn run(&self, workload: &Workload) -> Figures {
         let Self { contender, hardware, backends, load, seed } = *self;
         let mut trace = Cow::Borrowed(&workload.trace);
-        let fleet = Fleet { backends, hardware, block_size: trace.block_size };
+        let fleet = SimulatedFleet { backends, hardware, block_size: trace.block_size };
         let mut router: Box<dyn Router> = match contender {
             Contender::Peer(rule) => Box::new(Peer::new(rule, &fleet, seed)),
-            Contender::Tokenweir(order) => Box::new(Tokenweir::new(
+            Contender::Tokenweir(order) => Box::new(SchedulerRouter::new(
                 SchedulerOptions { order, ..SchedulerOptions::default() },
                 &fleet,
                 seed,
             )),
             Contender::Unstreamed => {
-                trace.to_mut().requests.iter_mut().for_each(|request| request.streams = false);
-                Box::new(Tokenweir::new(SchedulerOptions::default(), &fleet, seed))
+                for request in &mut trace.to_mut().requests {
+                    request.streams = false;
+                }
+                Box::new(SchedulerRouter::new(SchedulerOptions::default(), &fleet, seed))
             }
         };
         let total = load * backends as f64;

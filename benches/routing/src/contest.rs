@@ -3,8 +3,8 @@
 use strum::VariantArray;
 
 use crate::case::{Case, Contender};
-use crate::memo::Memo;
-use crate::peers::Rule;
+use crate::memo::RunCache;
+use crate::peers::PeerRule;
 use crate::workload::Workload;
 use tokenweir::unstable::routing::QueueOrder;
 use tokenweir::unstable::simulate::figures::Figures;
@@ -17,30 +17,30 @@ const MAX_STEPS: usize = 24;
 const HALVINGS: usize = 4;
 
 #[derive(Clone, Copy)]
-pub struct Contest<'a> {
+pub struct Comparison<'a> {
     pub workload: &'a Workload,
     pub hardware: Hardware,
     pub backends: usize,
-    /// At least one. The first alone is used in searches.
+    /// The seeds, of which there is at least one. Searches use only the first.
     pub seeds: &'a [u64],
-    pub memo: &'a Memo,
+    pub run_cache: &'a RunCache,
 }
 
-/// One for each seed.
+/// The figures of one run for each seed.
 pub struct Runs(Vec<Figures>);
 
 pub type Metric = fn(&Figures) -> f64;
 
-impl Contest<'_> {
-    /// The highest load at which the best peer meets the objective; none if no peer has such a load.
+impl Comparison<'_> {
+    /// Returns the knee: the highest load at which the best peer meets the objective, if any peer has such a load.
     pub fn knee(&self) -> Option<f64> {
         peers().filter_map(|peer| self.highest_load(peer)).reduce(f64::max)
     }
 
-    /// Every router's is found in the same way, on the same grid of loads.
+    /// Returns the highest load at which a router meets the objective. Every router is searched on the same grid.
     pub fn highest_load(&self, contender: Contender) -> Option<f64> {
         let objective = self.workload.objective;
-        // Over zero where the objective is missed. To shed is to miss it.
+        // The excess is above zero where the objective is missed, and shedding misses it.
         let excess = |load: f64| {
             let Figures { ttft, shed, .. } = self.run(contender, load, self.seeds[0]);
             let shedding = if shed > 0 { 2.0 } else { 0.0 };
@@ -64,12 +64,12 @@ impl Contest<'_> {
         Runs(self.seeds.iter().map(|&seed| self.run(contender, load, seed)).collect())
     }
 
-    /// The lowest of any peer: for another metric it may be another peer's.
+    /// Returns the lowest value of `metric` for any peer. Another metric may have another best peer.
     pub fn best_peer(&self, load: f64, metric: Metric) -> f64 {
         peers().map(|peer| self.at(peer, load).mean(metric)).fold(f64::INFINITY, f64::min)
     }
 
-    /// Ours over the best peer's.
+    /// Returns our value of `metric` over the best peer's.
     pub fn ratio(&self, load: f64, metric: Metric) -> f64 {
         self.at(OURS, load).mean(metric) / self.best_peer(load, metric)
     }
@@ -77,7 +77,7 @@ impl Contest<'_> {
     fn run(&self, contender: Contender, load: f64, seed: u64) -> Figures {
         let case = Case { contender, hardware: self.hardware, backends: self.backends, load, seed };
         let key = format!("{:016x} {case:?}", self.workload.digest);
-        self.memo.get_or_run(key, matches!(contender, Contender::Peer(_)), || case.run(self.workload))
+        self.run_cache.get_or_run(key, matches!(contender, Contender::Peer(_)), || case.run(self.workload))
     }
 }
 
@@ -86,12 +86,12 @@ impl Runs {
         self.0.iter().map(metric).sum::<f64>() / self.0.len() as f64
     }
 
-    /// In all seeds together.
+    /// Returns the requests that were shed in all seeds together.
     pub fn shed(&self) -> usize {
         self.0.iter().map(|figures| figures.shed).sum()
     }
 }
 
 pub fn peers() -> impl Iterator<Item = Contender> {
-    Rule::VARIANTS.iter().copied().map(Contender::Peer)
+    PeerRule::VARIANTS.iter().copied().map(Contender::Peer)
 }

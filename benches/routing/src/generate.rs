@@ -7,20 +7,23 @@ use tokenweir::unstable::simulate::trace::{Request, Trace};
 
 const BLOCK_SIZE: u32 = 256;
 
-pub struct Generator(fastrand::Rng);
+pub struct TraceGenerator(fastrand::Rng);
 
-impl Generator {
+impl TraceGenerator {
     pub fn new(seed: u64) -> Self {
         Self(fastrand::Rng::with_seed(seed))
     }
 
-    /// Chat behind one system prompt of 8k tokens, with minutes between turns.
+    /// Generates chat behind one system prompt of 8k tokens, with minutes between turns.
     pub fn chat(&mut self, sessions: u64) -> Trace {
         let system = self.extend(&[], 8192 / BLOCK_SIZE);
-        let (mut requests, mut began) = (Vec::new(), 0.0);
+        let mut requests = Vec::new();
+        let mut began = 0.0;
         for session in 0..sessions {
             began += self.exponential(0.7);
-            let (mut at, mut blocks, mut tokens) = (began, system.clone(), 8192);
+            let mut at = began;
+            let mut blocks = system.clone();
+            let mut tokens = 8192;
             loop {
                 tokens += self.tokens(250.0, 1.2, 8000);
                 blocks = self.extend(&blocks, tokens / BLOCK_SIZE);
@@ -38,12 +41,13 @@ impl Generator {
         in_order(requests, BLOCK_SIZE)
     }
 
-    /// Short prompts that share nothing, with long replies.
+    /// Generates short prompts that share nothing, with long replies.
     pub fn unshared(&mut self, requests: u64) -> Trace {
         let mut at = 0.0;
         let requests = (0..requests).map(|session| {
             at += self.exponential(0.2);
-            let (prompt, output) = (self.tokens(600.0, 0.9, 8000), self.tokens(500.0, 0.8, 4000));
+            let prompt = self.tokens(600.0, 0.9, 8000);
+            let output = self.tokens(500.0, 0.8, 4000);
             request(at, session, &self.extend(&[], prompt.div_ceil(BLOCK_SIZE)), prompt, output)
         });
         in_order(requests.collect(), BLOCK_SIZE)
@@ -52,12 +56,15 @@ impl Generator {
     /// Adds about as many tool calls as `trace` has requests, behind two hot prefixes. It imitates
     /// Mooncake's tool and agent trace.
     pub fn with_tools(&mut self, trace: Trace) -> Trace {
-        let (size, span) = (trace.block_size, trace.span().as_secs_f64());
-        let (long, short) = (self.extend(&[], 6144 / size), self.extend(&[], 2560 / size));
+        let size = trace.block_size;
+        let span = trace.span().as_secs_f64();
+        let long = self.extend(&[], 6144 / size);
+        let short = self.extend(&[], 2560 / size);
         let calls = (0..trace.requests.len() * 11_577 / 12_031).map(|_| {
-            let (prefix, own, output) = match self.0.f64() < 0.8 {
-                true => (&long, 20 + self.exponential(650.0) as u32, [3, 3, 27][self.0.usize(..3)]),
-                false => (&short, self.0.u32(400..=620), self.0.u32(16..=24)),
+            let (prefix, own, output) = if self.0.f64() < 0.8 {
+                (&long, 20 + self.exponential(650.0) as u32, [3, 3, 27][self.0.usize(..3)])
+            } else {
+                (&short, self.0.u32(400..=620), self.0.u32(16..=24))
             };
             let prompt = prefix.len() as u32 * size + own;
             let blocks = self.extend(prefix, prompt.div_ceil(size));
@@ -66,7 +73,7 @@ impl Generator {
         in_order(calls.chain(trace.requests).collect(), size)
     }
 
-    /// `prefix`, and then blocks that nobody has seen.
+    /// Returns `prefix`, extended to `length` with blocks that nobody has seen.
     fn extend(&mut self, prefix: &[u64], length: u32) -> Vec<u64> {
         let new = std::iter::repeat_with(|| self.0.u64(..));
         prefix.iter().copied().chain(new).take(length as usize).collect()

@@ -19,10 +19,10 @@ use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 
-use crate::contest::Contest;
-use crate::memo::Memo;
+use crate::contest::Comparison;
+use crate::memo::RunCache;
 use crate::tables::Table;
-use crate::workload::{Kind, Workload};
+use crate::workload::{Workload, WorkloadKind};
 use tokenweir::unstable::simulate::hardware::Hardware;
 
 /// Prints how tokenweir's routing compares with that of the best other routers, in simulation.
@@ -32,7 +32,7 @@ struct Args {
     traces: Option<PathBuf>,
     /// [default: all, unless there is --trace]
     #[arg(long, value_delimiter = ',')]
-    workloads: Vec<Kind>,
+    workloads: Vec<WorkloadKind>,
     /// Any other trace in Mooncake's format, as a workload of its own
     #[arg(long = "trace", value_name = "FILE")]
     others: Vec<PathBuf>,
@@ -76,14 +76,15 @@ fn run(args: &Args) -> Result<(), String> {
     let known = kinds.iter().map(|&kind| Workload::of(kind, args.traces.as_deref(), args.draw));
     let others = args.others.iter().map(|path| Workload::other(path));
     let workloads = known.chain(others).collect::<Result<Vec<_>, _>>()?;
-    let memo = &Memo::in_folder(&args.keep).map_err(|error| format!("{}: {error}", args.keep.display()))?;
+    let run_cache =
+        &RunCache::in_folder(&args.keep).map_err(|error| format!("{}: {error}", args.keep.display()))?;
     let contests = Vec::from_iter(workloads.iter().flat_map(|workload| {
-        args.backends.iter().map(move |&backends| Contest {
+        args.backends.iter().map(move |&backends| Comparison {
             workload,
             hardware: Hardware::H100_8B,
             backends: backends.into(),
             seeds: &args.seeds,
-            memo,
+            run_cache,
         })
     }));
     println!(

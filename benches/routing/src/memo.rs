@@ -23,12 +23,12 @@ const SOURCES: [&[u8]; 8] = [
 ];
 
 #[derive(Default)]
-pub struct Memo {
+pub struct RunCache {
     runs: Mutex<HashMap<String, Figures>>,
     file: Option<File>,
 }
 
-impl Memo {
+impl RunCache {
     pub fn in_folder(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let code = SOURCES.iter().fold(0, |hash, source| xxh3_64_with_seed(source, hash));
@@ -45,7 +45,8 @@ impl Memo {
             return *figures;
         }
         let figures = run();
-        if let Some(mut file) = self.file.as_ref().filter(|_| is_peer)
+        if is_peer
+            && let Some(mut file) = self.file.as_ref()
             && let Err(error) = file.write_all(format!("{}\n", serde_json::json!([key, figures])).as_bytes())
         {
             eprintln!("warning: cannot keep a peer's run: {error}");

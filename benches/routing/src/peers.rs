@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tokenweir::unstable::simulate::cache::{Cache, Hold};
-use tokenweir::unstable::simulate::driver::{Fleet, Router, Verdict};
+use tokenweir::unstable::simulate::cache::{BlockCache, CacheHold};
+use tokenweir::unstable::simulate::driver::{Router, RouterAction, SimulatedFleet};
 use tokenweir::unstable::simulate::engine::{Engine, JobId};
 use tokenweir::unstable::simulate::trace::Request;
 
@@ -15,7 +15,7 @@ use tokenweir::unstable::simulate::trace::Request;
 const SCRAPE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
-pub enum Rule {
+pub enum PeerRule {
     #[strum(to_string = "SMG")]
     Smg,
     #[strum(to_string = "llm-d weighted")]
@@ -26,40 +26,41 @@ pub enum Rule {
     LMetric,
 }
 
-/// Sends each request on at once.
+/// A router that follows one rule, and sends each request on at once.
 pub struct Peer {
-    rule: Rule,
+    rule: PeerRule,
     block_size: u32,
     cache_blocks: u64,
-    backends: Vec<Backend>,
+    backends: Vec<BackendView>,
     scraped: Option<Duration>,
     arrived: VecDeque<(JobId, Request)>,
-    flights: Vec<Option<Flight>>,
+    in_flight_requests: Vec<Option<InFlight>>,
     random: fastrand::Rng,
 }
 
 /// What the router keeps of one backend.
-struct Backend {
+struct BackendView {
     in_flight: f64,
     /// The uncached tokens that it was sent and that have no first token yet.
     pending: f64,
     /// The blocks of the requests in flight.
-    active: Cache,
+    active: BlockCache,
     scraped_waiting: f64,
     scraped_usage: f64,
 }
 
-struct Flight {
+/// A request in flight.
+struct InFlight {
     backend: usize,
     pending: f64,
-    hold: Hold,
+    hold: CacheHold,
 }
 
-/// One backend, for one request.
-struct Offer<'a> {
-    backend: &'a Backend,
+/// One backend, as a candidate for one request.
+struct PeerCandidate<'a> {
+    backend: &'a BackendView,
     usage: f64,
-    /// The share of the prompt that it holds.
+    /// The share of the prompt that the backend holds.
     share: f64,
     uncached: f64,
     /// The tokens in its active blocks, were it to take the request.
@@ -67,11 +68,11 @@ struct Offer<'a> {
 }
 
 impl Peer {
-    pub fn new(rule: Rule, fleet: &Fleet, seed: u64) -> Self {
-        let idle = |_| Backend {
+    pub fn new(rule: PeerRule, fleet: &SimulatedFleet, seed: u64) -> Self {
+        let idle = |_| BackendView {
             in_flight: 0.0,
             pending: 0.0,
-            active: Cache::new(0),
+            active: BlockCache::new(0),
             scraped_waiting: 0.0,
             scraped_usage: 0.0,
         };
@@ -82,7 +83,7 @@ impl Peer {
             backends: (0..fleet.backends).map(idle).collect(),
             scraped: None,
             arrived: VecDeque::new(),
-            flights: Vec::new(),
+            in_flight_requests: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
         }
     }
@@ -97,30 +98,34 @@ impl Peer {
         }
     }
 
-    /// The backend of the lowest cost, ties at random, and the request's uncached tokens there.
+    /// Returns the backend of the lowest cost, with ties drawn at random, and the request's uncached tokens there.
     fn choose(&mut self, request: &Request, engines: &[Engine]) -> (usize, f64) {
-        let (prompt, block) = (f64::from(request.prompt_tokens), f64::from(self.block_size));
-        let offers = Vec::from_iter(self.backends.iter().zip(engines).map(|(backend, engine)| {
+        let prompt = f64::from(request.prompt_tokens);
+        let block = f64::from(self.block_size);
+        let candidates = Vec::from_iter(self.backends.iter().zip(engines).map(|(backend, engine)| {
             let on_the_way = backend.active.held_depth(&request.blocks);
             let depth = engine.cache().depth(&request.blocks).max(on_the_way);
             let cached = (depth as f64 * block).min(prompt - 1.0);
             let active = (backend.active.held() + request.blocks.len() - on_the_way) as f64 * block;
             let usage = usage(engine, self.cache_blocks);
-            Offer { backend, usage, share: cached / prompt, uncached: prompt - cached, active }
+            PeerCandidate { backend, usage, share: cached / prompt, uncached: prompt - cached, active }
         }));
         let costs = match self.rule {
-            Rule::Smg => smg(&offers),
-            Rule::LlmdWeighted => llmd_weighted(&offers),
-            Rule::LlmdSticky => llmd_sticky(&offers),
-            Rule::Dynamo => offers.iter().map(|offer| offer.prefill() + offer.active).collect(),
-            Rule::LMetric => {
-                offers.iter().map(|offer| offer.prefill() * (offer.backend.in_flight + 1.0)).collect()
+            PeerRule::Smg => smg(&candidates),
+            PeerRule::LlmdWeighted => llmd_weighted(&candidates),
+            PeerRule::LlmdSticky => llmd_sticky(&candidates),
+            PeerRule::Dynamo => {
+                candidates.iter().map(|candidate| candidate.prefill() + candidate.active).collect()
             }
+            PeerRule::LMetric => candidates
+                .iter()
+                .map(|candidate| candidate.prefill() * (candidate.backend.in_flight + 1.0))
+                .collect(),
         };
         let lowest = least(costs.iter().copied());
         let tied = Vec::from_iter((0..costs.len()).filter(|&nth| costs[nth] == lowest));
         let chosen = tied[self.random.usize(..tied.len())];
-        (chosen, offers[chosen].uncached)
+        (chosen, candidates[chosen].uncached)
     }
 }
 
@@ -130,13 +135,13 @@ impl Router for Peer {
     }
 
     fn first_token(&mut self, _: Duration, id: JobId) {
-        if let Some(flight) = &mut self.flights[id] {
+        if let Some(flight) = &mut self.in_flight_requests[id] {
             self.backends[flight.backend].pending -= std::mem::take(&mut flight.pending);
         }
     }
 
     fn finish(&mut self, _: Duration, id: JobId, _: &Request, _: u32) {
-        if let Some(flight) = self.flights[id].take() {
+        if let Some(flight) = self.in_flight_requests[id].take() {
             let backend = &mut self.backends[flight.backend];
             backend.in_flight -= 1.0;
             backend.pending -= flight.pending;
@@ -144,15 +149,19 @@ impl Router for Peer {
         }
     }
 
-    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<Verdict> {
+    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<RouterAction> {
         let (id, request) = self.arrived.pop_front()?;
         self.scrape(now, engines);
         let (backend, pending) = self.choose(&request, engines);
         let chosen = &mut self.backends[backend];
         chosen.in_flight += 1.0;
         chosen.pending += pending;
-        self.flights.push(Some(Flight { backend, pending, hold: chosen.active.hold(&request.blocks, 0) }));
-        Some(Verdict::Send { id, backend })
+        self.in_flight_requests.push(Some(InFlight {
+            backend,
+            pending,
+            hold: chosen.active.hold(&request.blocks, 0),
+        }));
+        Some(RouterAction::Send { id, backend })
     }
 
     fn deadline(&self) -> Option<Duration> {
@@ -160,53 +169,64 @@ impl Router for Peer {
     }
 }
 
-impl Offer<'_> {
+impl PeerCandidate<'_> {
     fn prefill(&self) -> f64 {
         self.backend.pending + self.uncached
     }
 }
 
-/// The deepest holders, if they hold over 0.3 of the prompt and have not far more requests than the mean.
-/// Among those, or else among all: the expected wait, at 2,000 tokens a second, and a barrier on KV use.
-fn smg(offers: &[Offer]) -> Vec<f64> {
-    let mean = offers.iter().map(|offer| offer.backend.in_flight).sum::<f64>() / offers.len() as f64;
+/// Returns SMG's costs. It keeps to the deepest holders, if they hold over 0.3 of the prompt and have not far
+/// more requests than the mean. The cost is the expected wait at 2,000 tokens a second, plus a barrier on KV use.
+fn smg(candidates: &[PeerCandidate]) -> Vec<f64> {
+    let mean =
+        candidates.iter().map(|candidate| candidate.backend.in_flight).sum::<f64>() / candidates.len() as f64;
     let limit = (1.5 * mean).max(mean + (2.0 * mean.sqrt()).ceil().clamp(4.0, 64.0));
-    let calm = |offer: &Offer| offer.backend.in_flight <= limit;
-    let deepest = offers.iter().map(|offer| offer.share).fold(0.0, f64::max);
-    let sticks = deepest > 0.3 && offers.iter().any(|offer| offer.share == deepest && calm(offer));
-    let cost = |offer: &Offer| {
-        let usage = offer.usage.min(0.999);
-        match calm(offer) && (!sticks || offer.share == deepest) {
-            true => offer.backend.pending / 2000.0 + 0.15 * usage / (1.0 - usage),
-            false => f64::INFINITY,
+    let is_not_overloaded = |candidate: &PeerCandidate| candidate.backend.in_flight <= limit;
+    let deepest = candidates.iter().map(|candidate| candidate.share).fold(0.0, f64::max);
+    let sticks = deepest > 0.3
+        && candidates.iter().any(|candidate| candidate.share == deepest && is_not_overloaded(candidate));
+    let cost = |candidate: &PeerCandidate| {
+        let usage = candidate.usage.min(0.999);
+        if is_not_overloaded(candidate) && (!sticks || candidate.share == deepest) {
+            candidate.backend.pending / 2000.0 + 0.15 * usage / (1.0 - usage)
+        } else {
+            f64::INFINITY
         }
     };
-    offers.iter().map(cost).collect()
+    candidates.iter().map(cost).collect()
 }
 
-/// The highest 3 × prefix share + 2 × shortness of the queue + 2 × free KV.
-fn llmd_weighted(offers: &[Offer]) -> Vec<f64> {
-    let queues = || offers.iter().map(|offer| offer.backend.scraped_waiting);
+/// Returns costs that favour the highest 3 × prefix share + 2 × shortness of the queue + 2 × free KV.
+fn llmd_weighted(candidates: &[PeerCandidate]) -> Vec<f64> {
+    let queues = || candidates.iter().map(|candidate| candidate.backend.scraped_waiting);
     let (shortest, longest) = (least(queues()), queues().fold(0.0, f64::max));
-    let cost = |Offer { backend, share, .. }: &Offer| {
+    let cost = |PeerCandidate { backend, share, .. }: &PeerCandidate| {
         let shortness = (longest - backend.scraped_waiting) / (longest - shortest).max(1.0);
         -(3.0 * share + 2.0 * shortness + 2.0 * (1.0 - backend.scraped_usage))
     };
-    offers.iter().map(cost).collect()
+    candidates.iter().map(cost).collect()
 }
 
-/// Those that hold 0.8 of the prompt, unless their backlog is 18 s worse at 15,928 tokens a second; then
-/// the least prefill.
-fn llmd_sticky(offers: &[Offer]) -> Vec<f64> {
-    let warm = |offer: &Offer| offer.share >= 0.8;
+/// Returns each backend's prefill as its cost. It keeps to those that hold 0.8 of the prompt, unless their backlog
+/// is 18 s worse at 15,928 tokens a second.
+fn llmd_sticky(candidates: &[PeerCandidate]) -> Vec<f64> {
+    let warm = |candidate: &PeerCandidate| candidate.share >= 0.8;
     let backlog = |of_warm| {
-        least(offers.iter().filter(|offer| warm(offer) == of_warm).map(|offer| offer.backend.pending))
+        least(
+            candidates
+                .iter()
+                .filter(|candidate| warm(candidate) == of_warm)
+                .map(|candidate| candidate.backend.pending),
+        )
     };
     let sticks = backlog(true) - backlog(false) <= 18.0 * 15_928.0;
-    offers.iter().map(|offer| if sticks && !warm(offer) { f64::INFINITY } else { offer.prefill() }).collect()
+    candidates
+        .iter()
+        .map(|candidate| if sticks && !warm(candidate) { f64::INFINITY } else { candidate.prefill() })
+        .collect()
 }
 
-/// As `vllm:kv_cache_usage_perc`.
+/// Returns what `vllm:kv_cache_usage_perc` would show.
 fn usage(engine: &Engine, blocks: u64) -> f64 {
     (engine.cache().held() as f64 / blocks as f64).min(1.0)
 }

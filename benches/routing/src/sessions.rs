@@ -25,7 +25,7 @@ const BETWEEN_SESSIONS: Duration = Duration::from_secs(1);
 
 /// Clients that each play one session after another.
 pub struct ClosedLoop<'t> {
-    /// A request's `session` is its place here.
+    /// The turns of each session. A request's `session` is its position here.
     sessions: Vec<&'t [Request]>,
     clients: usize,
     /// The requests that are still to be sent.
@@ -51,9 +51,10 @@ struct Turn {
     hash_runs: Vec<(u64, u64)>,
 }
 
-/// One session a line, as recorded by kv-cache-tester with runs in place of lists of ids.
+/// Reads one session from each line, as recorded by kv-cache-tester with runs in place of lists of ids.
 pub fn read(source: impl BufRead) -> Result<Trace, String> {
-    let (mut requests, mut sessions) = (Vec::new(), 0);
+    let mut requests = Vec::new();
+    let mut sessions = 0;
     for (line, text) in (1..).zip(source.lines()) {
         let parsed = text.and_then(|text| Ok(serde_json::from_str::<Session>(&text)?));
         let turns = parsed.map_err(|error| format!("line {line}: {error}"))?.requests;
@@ -64,17 +65,18 @@ pub fn read(source: impl BufRead) -> Result<Trace, String> {
             sessions += 1;
         }
     }
-    match requests.is_empty() {
-        true => Err(format!("it holds no session of {MIN_TURNS} turns")),
-        false => Ok(Trace { block_size: BLOCK_SIZE, requests }),
+    if requests.is_empty() {
+        return Err(format!("it holds no session of {MIN_TURNS} turns"));
     }
+    Ok(Trace { block_size: BLOCK_SIZE, requests })
 }
 
 impl Turn {
     fn request(&self, session: u64) -> Request {
         let ids = self.hash_runs.iter().flat_map(|&(first, count)| first..first.saturating_add(count));
         let ids = ids.skip(RECORDED_PER_BLOCK - 1).step_by(RECORDED_PER_BLOCK);
-        let (mut hash, mut shared) = (0, true);
+        let mut hash = 0;
+        let mut shared = true;
         let blocks = ids.take((self.prompt_tokens / BLOCK_SIZE) as usize).enumerate().map(|(nth, id)| {
             // A session numbers its first prompt's blocks from 1.
             shared &= nth < SHARED_BLOCKS && id == ((nth + 1) * RECORDED_PER_BLOCK) as u64;

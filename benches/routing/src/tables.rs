@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::case::Contender;
-use crate::contest::{Contest, Metric, OURS, Runs, peers};
+use crate::contest::{Comparison, Metric, OURS, Runs, peers};
 use tokenweir::unstable::routing::QueueOrder;
 use tokenweir::unstable::simulate::hardware::Hardware;
 
@@ -51,15 +51,15 @@ pub enum Table {
 
 type Row = Vec<String>;
 /// The rows for one contest, given its knee.
-type Rows = fn(&Contest, f64) -> Vec<Row>;
+type Rows = fn(&Comparison, f64) -> Vec<Row>;
 
 impl Table {
-    pub fn render(self, contests: &[Contest], threads: NonZeroUsize) -> String {
+    pub fn render(self, contests: &[Comparison], threads: NonZeroUsize) -> String {
         let (caption, head, rows) = self.parts();
         let mut sizes = Vec::from_iter(contests.iter().map(|contest| contest.backends));
         sizes.sort_unstable();
         let wanted =
-            |contest: &&Contest| self != Self::Hardware || contest.backends == sizes[sizes.len() / 2];
+            |contest: &&Comparison| self != Self::Hardware || contest.backends == sizes[sizes.len() / 2];
         let contests = Vec::from_iter(contests.iter().filter(wanted));
         let lines = in_parallel(&contests, threads, |contest| {
             let no_knee = || vec![vec!["no peer has a highest load that meets the objective".to_owned()]];
@@ -118,7 +118,7 @@ impl Table {
     }
 }
 
-fn targets(contest: &Contest, knee: f64) -> Vec<Row> {
+fn targets(contest: &Comparison, knee: f64) -> Vec<Row> {
     let targets = contest.workload.targets;
     let at_most = |value: f64, target| judged(value, target, "≤", f64::le);
     let at_least = |value: f64, target| judged(value, target, "≥", f64::ge);
@@ -136,7 +136,7 @@ fn targets(contest: &Contest, knee: f64) -> Vec<Row> {
     ]]
 }
 
-fn ratios(contest: &Contest, knee: f64, share: f64) -> Row {
+fn ratios(contest: &Comparison, knee: f64, share: f64) -> Row {
     let ours = contest.at(OURS, share * knee);
     let against_peers =
         [TTFT, P50, P99, WORST, TPOT, END_TO_END].map(|metric| contest.ratio(share * knee, metric));
@@ -145,7 +145,7 @@ fn ratios(contest: &Contest, knee: f64, share: f64) -> Row {
     [share].into_iter().chain(against_peers).chain(own).map(number).collect()
 }
 
-fn routers(contest: &Contest, knee: f64) -> Vec<Row> {
+fn routers(contest: &Comparison, knee: f64) -> Vec<Row> {
     let row = |contender| {
         let runs = contest.at(contender, knee);
         vec![
@@ -161,7 +161,7 @@ fn routers(contest: &Contest, knee: f64) -> Vec<Row> {
     peers().chain([OURS]).map(row).collect()
 }
 
-fn overload(contest: &Contest, knee: f64) -> Vec<Row> {
+fn overload(contest: &Comparison, knee: f64) -> Vec<Row> {
     let load = OVERLOAD * knee;
     let [off, fcfs, hrrn] = [QueueOrder::Off, QueueOrder::Fcfs, QueueOrder::Hrrn]
         .map(|order| contest.at(Contender::Tokenweir(order), load));
@@ -172,7 +172,7 @@ fn overload(contest: &Contest, knee: f64) -> Vec<Row> {
     vec![row]
 }
 
-fn unstreamed(contest: &Contest, knee: f64) -> Vec<Row> {
+fn unstreamed(contest: &Comparison, knee: f64) -> Vec<Row> {
     let whole = |share: f64| contest.at(Contender::Unstreamed, share * knee);
     let ratio = |(share, metric)| whole(share).mean(metric) / contest.at(OURS, share * knee).mean(metric);
     let ratios =
@@ -181,9 +181,9 @@ fn unstreamed(contest: &Contest, knee: f64) -> Vec<Row> {
     vec![ratios.into_iter().map(number).chain([shed.to_string()]).collect()]
 }
 
-fn other_hardware(contest: &Contest, _: f64) -> Vec<Row> {
+fn other_hardware(contest: &Comparison, _: f64) -> Vec<Row> {
     let row = |(name, hardware): (&str, _)| {
-        let contest = Contest { hardware, ..*contest };
+        let contest = Comparison { hardware, ..*contest };
         let figures = contest.knee().into_iter().flat_map(|knee| {
             let at_knee = [TTFT, WORST, TPOT, END_TO_END].map(|metric| contest.ratio(knee, metric));
             [knee, rate(&contest, OURS, knee), contest.ratio(0.75 * knee, TTFT)].into_iter().chain(at_knee)
@@ -193,7 +193,7 @@ fn other_hardware(contest: &Contest, _: f64) -> Vec<Row> {
     OTHER_HARDWARE.map(row).into()
 }
 
-fn rate(contest: &Contest, contender: Contender, knee: f64) -> f64 {
+fn rate(contest: &Comparison, contender: Contender, knee: f64) -> f64 {
     contest.highest_load(contender).map_or(f64::NAN, |load| load / knee)
 }
 
@@ -205,7 +205,7 @@ fn ttft(of: impl Fn(Metric) -> f64) -> String {
     format!("{:.2} / {:.1} / {:.0}", of(TTFT), of(P99), of(WORST))
 }
 
-/// Judged before it is rounded, so it has a digit more than its target.
+/// Formats a value as met or missed. It is judged before it is rounded, so it shows a digit more than its target.
 fn judged(value: f64, target: Option<f64>, sign: &str, meets: fn(&f64, &f64) -> bool) -> String {
     match target {
         Some(target) if meets(&value, &target) => format!("{value:.3} met ({sign} {target:.2})"),
@@ -218,9 +218,10 @@ fn number(value: f64) -> String {
     if value.is_finite() { format!("{value:.2}") } else { "-".to_owned() }
 }
 
-/// The texts of all items, in their order.
+/// Renders all items on several threads, and returns their texts in order.
 fn in_parallel<T: Sync>(items: &[T], threads: NonZeroUsize, text: impl Fn(&T) -> String + Sync) -> String {
-    let (texts, next) = (vec![OnceLock::new(); items.len()], AtomicUsize::new(0));
+    let texts = vec![OnceLock::new(); items.len()];
+    let next = AtomicUsize::new(0);
     let work = || {
         while let nth = next.fetch_add(1, Ordering::Relaxed)
             && let Some(item) = items.get(nth)
@@ -228,6 +229,10 @@ fn in_parallel<T: Sync>(items: &[T], threads: NonZeroUsize, text: impl Fn(&T) ->
             texts[nth].get_or_init(|| text(item));
         }
     };
-    std::thread::scope(|scope| (0..threads.get()).for_each(|_| drop(scope.spawn(work))));
+    std::thread::scope(|scope| {
+        for _ in 0..threads.get() {
+            scope.spawn(work);
+        }
+    });
     texts.into_iter().filter_map(OnceLock::into_inner).collect()
 }

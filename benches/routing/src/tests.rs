@@ -3,18 +3,18 @@ use std::num::NonZeroUsize;
 use clap::ValueEnum;
 
 use crate::case::{Case, Contender};
-use crate::contest::{Contest, OURS, peers};
-use crate::generate::Generator;
-use crate::memo::Memo;
-use crate::peers::Rule;
+use crate::contest::{Comparison, OURS, peers};
+use crate::generate::TraceGenerator;
+use crate::memo::RunCache;
+use crate::peers::PeerRule;
 use crate::sessions;
 use crate::tables::Table;
-use crate::workload::{Kind, Workload};
+use crate::workload::{Workload, WorkloadKind};
 use tokenweir::unstable::simulate::figures::Figures;
 use tokenweir::unstable::simulate::hardware::Hardware;
 
-fn contest<'a>(workload: &'a Workload, memo: &'a Memo) -> Contest<'a> {
-    Contest { workload, hardware: Hardware::H100_8B, backends: 2, seeds: &[0], memo }
+fn contest<'a>(workload: &'a Workload, run_cache: &'a RunCache) -> Comparison<'a> {
+    Comparison { workload, hardware: Hardware::H100_8B, backends: 2, seeds: &[0], run_cache }
 }
 
 /// Sessions of five turns, each 512 tokens longer than the last.
@@ -24,16 +24,16 @@ fn sessions(count: usize) -> Workload {
         serde_json::json!({"in": tokens, "out": 20, "think_time": 1.5, "hash_runs": [[1, tokens / 64]]})
     };
     let line = format!("{}\n", serde_json::json!({"requests": Vec::from_iter((0..5).map(turn))}));
-    Workload::like(Kind::Code, sessions::read(line.repeat(count).as_bytes()).unwrap())
+    Workload::like(WorkloadKind::Code, sessions::read(line.repeat(count).as_bytes()).unwrap())
 }
 
 #[test]
 fn every_table_has_a_figure_in_every_column_on_generated_traffic() {
-    let mut generator = Generator::new(0);
+    let mut generator = TraceGenerator::new(0);
     let unshared = generator.unshared(100);
-    let workloads = [Workload::like(Kind::Hot, generator.with_tools(unshared))];
-    let memo = Memo::default();
-    let contests = workloads.each_ref().map(|workload| contest(workload, &memo));
+    let workloads = [Workload::like(WorkloadKind::Hot, generator.with_tools(unshared))];
+    let run_cache = RunCache::default();
+    let contests = workloads.each_ref().map(|workload| contest(workload, &run_cache));
     for table in Table::value_variants() {
         let text = table.render(&contests, NonZeroUsize::MIN);
         let lines = Vec::from_iter(text.lines().skip(2));
@@ -45,8 +45,9 @@ fn every_table_has_a_figure_in_every_column_on_generated_traffic() {
 
 #[test]
 fn the_knee_is_where_the_best_peer_starts_to_miss_the_objective() {
-    let (workload, memo) = (Workload::like(Kind::Nosh, Generator::new(0).unshared(1000)), Memo::default());
-    let contest = contest(&workload, &memo);
+    let (workload, run_cache) =
+        (Workload::like(WorkloadKind::Nosh, TraceGenerator::new(0).unshared(1000)), RunCache::default());
+    let contest = contest(&workload, &run_cache);
     let knee = contest.knee().unwrap();
     let p90 = |share: f64| contest.best_peer(share * knee, |figures| figures.ttft.p90);
     assert!(p90(0.9) < workload.objective.p90 && workload.objective.p90 < p90(1.1), "{knee}");
@@ -54,8 +55,9 @@ fn the_knee_is_where_the_best_peer_starts_to_miss_the_objective() {
 
 #[test]
 fn every_router_finds_most_of_what_one_cache_would_hold_of_a_chat() {
-    let (workload, memo) = (Workload::like(Kind::Hot, Generator::new(0).chat(400)), Memo::default());
-    let contest = contest(&workload, &memo);
+    let (workload, run_cache) =
+        (Workload::like(WorkloadKind::Hot, TraceGenerator::new(0).chat(400)), RunCache::default());
+    let contest = contest(&workload, &run_cache);
     let pooled = contest.at(OURS, 1.0).mean(|figures| figures.pooled_hit_ratio.unwrap());
     for contender in peers().chain([OURS]) {
         let found = contest.at(contender, 1.0).mean(|figures| figures.hit_ratio);
@@ -75,16 +77,18 @@ fn a_closed_loop_plays_each_session_in_order_and_shares_only_its_start() {
 
 #[test]
 fn the_peers_runs_are_kept_for_the_next_time_and_ours_are_not() {
-    let (folder, workload) =
-        (tempfile::tempdir().unwrap(), Workload::like(Kind::Nosh, Generator::new(0).unshared(50)));
+    let (folder, workload) = (
+        tempfile::tempdir().unwrap(),
+        Workload::like(WorkloadKind::Nosh, TraceGenerator::new(0).unshared(50)),
+    );
     let run = |contender, seed| {
         Case { contender, hardware: Hardware::H100_8B, backends: 4, load: 9.0, seed }.run(&workload)
     };
     let again = |contender, seed| {
-        let (memo, is_peer) = (Memo::in_folder(folder.path()).unwrap(), contender != OURS);
-        memo.get_or_run(format!("{contender:?}"), is_peer, || run(contender, seed))
+        let (run_cache, is_peer) = (RunCache::in_folder(folder.path()).unwrap(), contender != OURS);
+        run_cache.get_or_run(format!("{contender:?}"), is_peer, || run(contender, seed))
     };
-    let peer = Contender::Peer(Rule::LlmdSticky);
+    let peer = Contender::Peer(PeerRule::LlmdSticky);
     assert_ne!(run(peer, 0), run(peer, 1));
     assert_eq!(again(peer, 0), again(peer, 1));
     assert_ne!(again(OURS, 0), again(OURS, 1));

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
-use crate::generate::Generator;
+use crate::generate::TraceGenerator;
 use crate::sessions;
 use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Trace, link};
 
@@ -18,7 +18,7 @@ const SHORT_PROMPTS: Objective = Objective { p90: 1.0, p99: 4.0 };
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub enum Kind {
+pub enum WorkloadKind {
     /// Mooncake's conversation trace
     Conv,
     /// That, with generated tool calls behind two hot prefixes
@@ -36,9 +36,9 @@ pub enum Kind {
 pub struct Workload {
     pub name: String,
     pub trace: Trace,
-    /// Stands for the whole trace.
+    /// A hash of the whole trace.
     pub digest: u64,
-    /// Its load is then sessions for each backend, and not requests a second.
+    /// Whether the workload is a closed loop. Its load is then sessions for each backend, and not requests a second.
     pub is_closed: bool,
     pub objective: Objective,
     /// Where the search for a knee starts.
@@ -53,7 +53,7 @@ pub struct Objective {
     pub p99: f64,
 }
 
-/// As multiples of the best peer's figure, or of the pooled cache's.
+/// What we aim for, as multiples of the best peer's figure or of the pooled cache's.
 #[derive(Clone, Copy, Default)]
 pub struct Targets {
     pub ttft_at_knee: Option<f64>,
@@ -64,38 +64,39 @@ pub struct Targets {
 }
 
 impl Workload {
-    /// `draw` seeds whatever is generated.
-    pub fn of(kind: Kind, folder: Option<&Path>, draw: u64) -> Result<Self, String> {
+    /// Loads or generates one of the six workloads. `draw` seeds whatever is generated.
+    pub fn of(kind: WorkloadKind, folder: Option<&Path>, draw: u64) -> Result<Self, String> {
         let file =
             |name| folder.map(|folder| folder.join(name)).ok_or(format!("{kind} needs the folder of {name}"));
-        let mut generator = Generator::new(link(draw, kind as u64));
+        let mut generator = TraceGenerator::new(link(draw, kind as u64));
         let trace = match kind {
-            Kind::Conv => mooncake(&file(CONVERSATION)?)?,
-            Kind::Tool => generator.with_tools(mooncake(&file(CONVERSATION)?)?),
-            Kind::Synth => mooncake(&file(SYNTHETIC)?)?,
-            Kind::Code => {
+            WorkloadKind::Conv => mooncake(&file(CONVERSATION)?)?,
+            WorkloadKind::Tool => generator.with_tools(mooncake(&file(CONVERSATION)?)?),
+            WorkloadKind::Synth => mooncake(&file(SYNTHETIC)?)?,
+            WorkloadKind::Code => {
                 read(&file(SESSIONS)?, |file| sessions::read(BufReader::new(MultiGzDecoder::new(file))))?
             }
-            Kind::Hot => generator.chat(5000),
-            Kind::Nosh => generator.unshared(16_000),
+            WorkloadKind::Hot => generator.chat(5000),
+            WorkloadKind::Nosh => generator.unshared(16_000),
         };
         Ok(Self::like(kind, trace))
     }
 
-    /// Any trace in Mooncake's format. It is judged as the conversation trace is, but has no targets.
+    /// Loads any trace in Mooncake's format. It is judged as the conversation trace is, but has no targets.
     pub fn other(path: &Path) -> Result<Self, String> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().replace('|', "\\|");
-        Ok(Self { name, targets: Targets::default(), ..Self::like(Kind::Conv, mooncake(path)?) })
+        Ok(Self { name, targets: Targets::default(), ..Self::like(WorkloadKind::Conv, mooncake(path)?) })
     }
 
-    pub fn like(kind: Kind, trace: Trace) -> Self {
+    /// Returns a workload of `trace`, with the objective and the targets of `kind`.
+    pub fn like(kind: WorkloadKind, trace: Trace) -> Self {
         let (objective, usual_load, ttft_at_knee, end_to_end, rate, hit_ratio, ttft_below) = match kind {
-            Kind::Conv => (LONG_PROMPTS, 1.4, Some(0.65), 0.92, 1.02, Some(0.90), 1.03),
-            Kind::Tool => (LONG_PROMPTS, 2.7, Some(0.45), 0.86, 1.02, Some(0.95), 1.03),
-            Kind::Synth => (LONG_PROMPTS, 1.3, Some(0.60), 0.70, 1.08, Some(0.95), 0.95),
-            Kind::Code => (LONG_PROMPTS, 4.5, Some(1.05), 1.05, 0.96, Some(0.98), 1.00),
-            Kind::Hot => (SHORT_PROMPTS, 4.0, Some(0.95), 1.02, 0.99, Some(0.99), 1.02),
-            Kind::Nosh => (SHORT_PROMPTS, 12.0, None, 1.01, 0.99, None, 1.02),
+            WorkloadKind::Conv => (LONG_PROMPTS, 1.4, Some(0.65), 0.92, 1.02, Some(0.90), 1.03),
+            WorkloadKind::Tool => (LONG_PROMPTS, 2.7, Some(0.45), 0.86, 1.02, Some(0.95), 1.03),
+            WorkloadKind::Synth => (LONG_PROMPTS, 1.3, Some(0.60), 0.70, 1.08, Some(0.95), 0.95),
+            WorkloadKind::Code => (LONG_PROMPTS, 4.5, Some(1.05), 1.05, 0.96, Some(0.98), 1.00),
+            WorkloadKind::Hot => (SHORT_PROMPTS, 4.0, Some(0.95), 1.02, 0.99, Some(0.99), 1.02),
+            WorkloadKind::Nosh => (SHORT_PROMPTS, 12.0, None, 1.01, 0.99, None, 1.02),
         };
         let targets = Targets {
             ttft_at_knee,
@@ -113,7 +114,7 @@ impl Workload {
             name: kind.to_string(),
             trace,
             digest,
-            is_closed: kind == Kind::Code,
+            is_closed: kind == WorkloadKind::Code,
             objective,
             usual_load,
             targets,
@@ -126,10 +127,10 @@ fn mooncake(path: &Path) -> Result<Trace, String> {
         |file| Trace::mooncake(BufReader::new(file), MOONCAKE_BLOCK_SIZE).map_err(|error| error.to_string());
     let mut trace = read(path, parse)?;
     trace.spread();
-    match trace.span().is_zero() {
-        true => Err(format!("{}: its requests all have one timestamp, so it has no rate", path.display())),
-        false => Ok(trace),
+    if trace.span().is_zero() {
+        return Err(format!("{}: its requests all have one timestamp, so it has no rate", path.display()));
     }
+    Ok(trace)
 }
 
 fn read(path: &Path, parse: impl FnOnce(File) -> Result<Trace, String>) -> Result<Trace, String> {

@@ -1,77 +1,86 @@
-//! Sets an engine's own counters against what we sent it.
+//! Detects requests that bypass the gateway, by comparing an engine's own counters with what we sent it.
 //!
-//! Each request of ours comes with an allowance: the most that it can add to the engine's count of
-//! finished requests. What the engine counts beyond all allowances came from someone else. An
-//! allowance that goes unused, as after a hang-up, lapses soon after its request ends, so that it
-//! cannot hide a stranger later.
+//! Each of our requests comes with an *allowance*: the most that it can add to the engine's count of
+//! finished requests. What the engine counts beyond all allowances came from someone else. An allowance
+//! that goes unused, as after a hang-up, expires soon after its request ends, so that it cannot hide a
+//! bypass later.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::core::engine::{EngineCounters, EngineFamily};
 
-/// An engine may count a request a little after we have seen its end.
-const LAG: Duration = Duration::from_secs(5);
-/// Another replica may take this long to tell us of a request: a new one speaks only after its first looks.
-const HEARSAY: Duration = Duration::from_secs(20);
-const BYPASS_STANDS: Duration = Duration::from_secs(300);
+/// The longest that an engine takes to count a request after we have seen its end.
+const COUNTING_LAG: Duration = Duration::from_secs(5);
+/// The longest that another replica takes to tell us of a request. A new one waits for its first inspections.
+const PEER_REPORT_LAG: Duration = Duration::from_secs(20);
+/// The time for which a bypass is still reported after the last such request.
+const FINDING_LIFETIME: Duration = Duration::from_secs(300);
 
+/// The allowances of our requests to one backend, set against that backend's counters.
 #[derive(Default)]
 pub struct BypassLedger {
+    /// The allowances of all requests that were sent.
     granted: u64,
     /// The allowances of requests that have ended.
     ended: u64,
-    /// Allowances that are used up or have lapsed.
+    /// The allowances that are used up or have expired.
     spent: u64,
-    /// What `ended` was at some time, to lapse after [`LAG`].
-    lapsing: (Duration, u64),
+    /// A time, and what `ended` was then. Those allowances expire [`COUNTING_LAG`] after it.
+    expiring: (Duration, u64),
     /// The last value of each counter since the engine started.
     last: EngineCounters,
-    /// The last of each in any life of the engine.
-    ever: EngineCounters,
+    /// The last value of each counter, even from before a restart.
+    last_ever: EngineCounters,
+    /// The names of the counters that the engine once had and now lacks.
     gone: Vec<&'static str>,
-    /// Since the engine started, it has answered a request of ours.
+    /// Whether the engine has answered a request of ours since it started.
     served: bool,
-    /// Where other replicas tell us of their requests: until when we may have missed some.
-    unheard: Option<Duration>,
-    /// Readings that wait for their word. Looks are at least 50 ms apart, so these are few.
-    unjudged: VecDeque<Reading>,
-    /// How many came from elsewhere, and when the last did.
-    strangers: Option<(u64, Duration)>,
+    /// The time until which we may have missed other replicas' requests. It is `None` if no replicas share state.
+    peers_unsynced_until: Option<Duration>,
+    /// The readings that wait for other replicas to report. Inspections are at least 50 ms apart, so they are few.
+    pending_readings: VecDeque<CounterReading>,
+    /// How many requests bypassed the gateway, and when the last did.
+    bypassed: Option<(u64, Duration)>,
 }
 
 #[derive(Clone, Copy)]
-struct Reading {
+struct CounterReading {
     at: Duration,
-    /// Since the reading before.
+    /// The requests that the engine has counted since the reading before.
     counted: u64,
     ended: u64,
 }
 
 impl BypassLedger {
+    /// Sets the time until which other replicas' requests may have gone unreported. `None` means that no replicas
+    /// share state.
     pub fn set_unheard(&mut self, until: Option<Duration>) {
-        self.unheard = until;
+        self.peers_unsynced_until = until;
     }
 
+    /// Adds the allowance of a request that is sent.
     pub fn sent(&mut self, allowance: u64) {
         self.granted += allowance;
     }
 
+    /// Notes that the request with this allowance has ended.
     pub fn ended(&mut self, allowance: u64) {
         self.ended += allowance;
     }
 
+    /// Notes that the engine has answered a request, after which even its lazy counters must exist.
     pub fn answered(&mut self) {
         self.served = true;
     }
 
-    /// Only a restart makes a counter fall.
+    /// Returns whether a counter is lower than before, which only a restart causes.
     pub fn fell(&self, read: EngineCounters) -> bool {
         read.requests.zip(self.last.requests).is_some_and(|(now, then)| now < then)
             || read.cache.zip(self.last.cache).is_some_and(|(now, then)| now.0 < then.0)
     }
 
-    /// Returns what the cache's queries and hits have grown by.
+    /// Takes in a reading of the counters, and returns by how much the cache's queries and hits have grown.
     pub fn read(
         &mut self,
         now: Duration,
@@ -80,57 +89,66 @@ impl BypassLedger {
         restarted: bool,
     ) -> Option<(u64, u64)> {
         if restarted || self.fell(read) {
-            (self.last, self.served) = (EngineCounters::default(), false);
+            self.last = EngineCounters::default();
+            self.served = false;
         }
-        self.strangers = self.strangers.filter(|&(_, last)| now < last + BYPASS_STANDS);
-        // Its first count is no traffic around us: it holds SGLang's own warm-up.
-        // Without a count nothing lapses, for the next one will hold those requests.
+        self.bypassed = self.bypassed.filter(|&(_, last)| now < last + FINDING_LIFETIME);
+        // The first count is only a baseline, because it includes SGLang's own warm-up.
+        // Without a count no allowance expires, because the next count will include those requests.
         if let Some(requests) = read.requests {
             let counted = requests - self.last.requests.unwrap_or(requests);
-            self.unjudged.push_back(Reading { at: now, counted, ended: self.ended });
+            self.pending_readings.push_back(CounterReading { at: now, counted, ended: self.ended });
         }
-        let wait = self.unheard.map_or(Duration::ZERO, |_| HEARSAY);
-        while let Some(reading) = self.unjudged.pop_front_if(|reading| reading.at + wait <= now) {
+        let wait = if self.peers_unsynced_until.is_some() { PEER_REPORT_LAG } else { Duration::ZERO };
+        while let Some(reading) = self.pending_readings.pop_front_if(|reading| reading.at + wait <= now) {
             self.spend(reading);
         }
         let (queries, hits) = self.last.cache.unwrap_or_default();
-        let or = |newer: EngineCounters, older: EngineCounters| EngineCounters {
+        let newest = |newer: EngineCounters, older: EngineCounters| EngineCounters {
             cache: newer.cache.or(older.cache),
             requests: newer.requests.or(older.requests),
         };
-        let due = self.served || !EngineCounters::are_lazy(family);
-        self.gone = if due { read.gone_since(self.ever, family) } else { Vec::new() };
-        (self.last, self.ever) = (or(read, self.last), or(read, self.ever));
-        read.cache.map(|now| (now.0 - queries, now.1.saturating_sub(hits)))
+        let must_have_series = self.served || !EngineCounters::are_lazy(family);
+        self.gone = if must_have_series { read.gone_since(self.last_ever, family) } else { Vec::new() };
+        self.last = newest(read, self.last);
+        self.last_ever = newest(read, self.last_ever);
+        read.cache.map(|(new_queries, new_hits)| (new_queries - queries, new_hits.saturating_sub(hits)))
     }
 
-    fn spend(&mut self, Reading { at: now, counted, ended }: Reading) {
+    fn spend(&mut self, reading: CounterReading) {
+        let CounterReading { at: now, counted, ended } = reading;
         let beyond = self.spent.saturating_add(counted).saturating_sub(self.granted);
         self.spent = self.spent.saturating_add(counted).min(self.granted);
-        if now >= self.lapsing.0 + LAG {
-            self.spent = self.spent.max(self.lapsing.1);
-            self.lapsing = (now, ended);
+        let (noted_at, ended_by_then) = self.expiring;
+        if now >= noted_at + COUNTING_LAG {
+            self.spent = self.spent.max(ended_by_then);
+            self.expiring = (now, ended);
         }
-        if beyond > 0 && self.unheard.is_none_or(|until| now > until) {
-            self.strangers = Some((self.strangers.map_or(0, |(count, _)| count).saturating_add(beyond), now));
+        if beyond > 0 && self.peers_unsynced_until.is_none_or(|until| now > until) {
+            self.bypassed = Some((self.bypassed.map_or(0, |(count, _)| count).saturating_add(beyond), now));
         }
     }
 
-    /// Whether the engine has a count of requests for us to read.
+    /// Returns whether the engine has a count of requests for us to read.
     pub fn sees_requests(&self) -> bool {
         self.last.requests.is_some()
     }
 
+    /// Returns the message of a finding, if requests have bypassed the gateway lately.
     pub fn bypass(&self) -> Option<String> {
-        let (count, _) = self.strangers?;
+        let (count, _) = self.bypassed?;
         Some(format!(
             "all its traffic is meant to pass this gateway, and at least {count} requests did not, so no rule held for them: \
              close its port to others, or if other replicas use it, give them all one [share] or set the pool's shared = true"
         ))
     }
 
+    /// Returns the message of a finding, if the engine has lost a counter that it had.
     pub fn metric_gone(&self) -> Option<String> {
-        let names = Some(self.gone.join(" and ")).filter(|names| !names.is_empty())?;
+        if self.gone.is_empty() {
+            return None;
+        }
+        let names = self.gone.join(" and ");
         Some(format!(
             "its /metrics had {names} and no longer does: check its flags, and run `tokenweir lint` on your dashboards"
         ))
@@ -148,7 +166,7 @@ mod tests {
             EngineFamily::Vllm,
             second == 0,
         );
-        ledger.strangers.map(|(count, _)| count)
+        ledger.bypassed.map(|(count, _)| count)
     }
 
     #[test]
@@ -166,7 +184,7 @@ mod tests {
 
     #[test]
     fn another_replica_has_time_to_speak_and_none_is_blamed_while_we_cannot_hear() {
-        for (told, unheard, strangers) in [(3, 0, None), (2, 0, Some(1)), (0, 12, None)] {
+        for (told, peers_unsynced_until, bypassed) in [(3, 0, None), (2, 0, Some(1)), (0, 12, None)] {
             let mut ledger = BypassLedger::default();
             ledger.set_unheard(Some(Duration::ZERO));
             assert_eq!(
@@ -175,13 +193,13 @@ mod tests {
             );
             ledger.sent(told);
             ledger.ended(told);
-            ledger.set_unheard(Some(Duration::from_secs(unheard)));
-            assert_eq!(read(&mut ledger, 30, 3), strangers);
+            ledger.set_unheard(Some(Duration::from_secs(peers_unsynced_until)));
+            assert_eq!(read(&mut ledger, 30, 3), bypassed);
         }
     }
 
     #[test]
-    fn hang_ups_cannot_hide_a_stranger_later() {
+    fn hang_ups_cannot_hide_a_bypass_later() {
         let mut ledger = BypassLedger::default();
         read(&mut ledger, 0, 0);
         ledger.sent(500);
@@ -193,7 +211,7 @@ mod tests {
     }
 
     #[test]
-    fn neither_a_warm_up_nor_our_requests_during_a_gap_in_the_counts_are_strangers() {
+    fn neither_a_warm_up_nor_our_requests_during_a_gap_in_the_counts_are_a_bypass() {
         let mut ledger = BypassLedger::default();
         let mut at = |second, sent, requests| {
             ledger.sent(sent);

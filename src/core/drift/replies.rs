@@ -4,43 +4,46 @@ use crate::core::engine::EngineFamily;
 
 /// Predictions are judged over this many replies.
 const WINDOW: u64 = 100;
-/// Of the prompt tokens. Text tells little about a few tokens, so small gaps are normal.
-const FAR: f64 = 0.3;
+/// The share of the prompt tokens by which predictions may be off. Tokens are estimated from text, so small
+/// gaps are normal.
+const TOLERATED_GAP: f64 = 0.3;
 /// Smaller blocks are no cause for concern, however short the prompts.
 const LARGE_BLOCK: u64 = 256;
-/// Where a miss looks like no report, this many in a row are taken for the flag being off.
+/// Where a cache miss looks like no report, this many replies in a row without one show that the flag is off.
 const SILENT_MISSES: u32 = 32;
 /// A finding about modes clears after this many requests of a known mode without the fault.
-const SOUND_REQUESTS: u32 = 200;
+const REQUESTS_TO_CLEAR: u32 = 200;
 
-/// Kept from the engine's start.
+/// Statistics of one backend's replies since the engine started.
 #[derive(Default)]
 pub struct ReplyStats {
-    open: Window,
-    /// The last full one.
-    closed: Window,
+    /// The window that is being filled.
+    current: ReplyWindow,
+    /// The last full window, on which findings rest.
+    last_full: ReplyWindow,
     unreported_in_a_row: u32,
     reported: bool,
+    /// The last warning of a request that ran on the other mode's values, and the requests left until it clears.
     other_profile: Option<(String, u32)>,
 }
 
-/// A reply that told its prompt's length.
+/// The token counts of one reply that gave its prompt's length.
 pub struct ReplySample {
     pub prompt: u64,
     pub cached: Option<u64>,
     pub predicted: u64,
-    /// On its route, the report of cached tokens depends on a flag.
+    /// Whether, on the reply's route, the engine reports cached tokens only with a flag.
     pub needs_flag: bool,
     pub block_size: Option<u64>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Window {
+struct ReplyWindow {
     replies: u64,
     prompt: u64,
     cached: u64,
     predicted: u64,
-    /// Prompts too short to fill one block.
+    /// The prompts that were too short to fill one block.
     short: u64,
 }
 
@@ -51,69 +54,87 @@ impl ReplyStats {
             self.unreported_in_a_row =
                 if reply.cached.is_some() { 0 } else { self.unreported_in_a_row.saturating_add(1) };
         }
-        let (Some(cached), open) = (reply.cached, &mut self.open) else { return };
-        *open = Window {
-            replies: open.replies + 1,
-            prompt: open.prompt.saturating_add(reply.prompt),
-            cached: open.cached.saturating_add(cached),
-            predicted: open.predicted.saturating_add(reply.predicted),
-            short: open.short
+        let Some(cached) = reply.cached else { return };
+        let current = &mut self.current;
+        *current = ReplyWindow {
+            replies: current.replies + 1,
+            prompt: current.prompt.saturating_add(reply.prompt),
+            cached: current.cached.saturating_add(cached),
+            predicted: current.predicted.saturating_add(reply.predicted),
+            short: current.short
                 + u64::from(reply.block_size.is_some_and(|size| size >= LARGE_BLOCK && reply.prompt <= size)),
         };
-        if open.replies == WINDOW {
-            self.closed = std::mem::take(open);
+        if current.replies == WINDOW {
+            self.last_full = std::mem::take(current);
         }
     }
 
-    /// `warning` is the request's own, if it ran on the other mode's profile.
+    /// Counts a request of a known mode. `warning` is its warning, if it ran on the other mode's values.
     pub fn note_mode(&mut self, warning: Option<&str>) {
         self.other_profile = match (warning, self.other_profile.take()) {
-            (Some(warning), _) => Some((warning.to_owned(), SOUND_REQUESTS)),
+            (Some(warning), _) => Some((warning.to_owned(), REQUESTS_TO_CLEAR)),
             (None, before) => before.map(|(warning, left)| (warning, left - 1)).filter(|&(_, left)| left > 0),
         };
     }
 
-    /// Whether a reply has shown the flag for cached tokens to be on.
+    /// Returns whether a reply has shown that the flag for cached tokens is on.
     pub fn have_reported(&self) -> bool {
         self.reported
     }
 
-    /// `flag` is what the engine says of its flag, if it says.
+    /// Returns the message of a finding, if replies do not report cached tokens.
+    ///
+    /// `flag` is whether the engine says that its flag for them is on, if it says.
     pub fn unreported(&self, family: EngineFamily, flag: Option<bool>, omits_zero: bool) -> Option<String> {
-        let shown = self.unreported_in_a_row >= if omits_zero { SILENT_MISSES } else { 1 } && !self.reported;
-        let name = family.cache_report_flag().filter(|_| flag.map_or(shown, |on| !on))?;
+        let replies_needed = if omits_zero { SILENT_MISSES } else { 1 };
+        let is_on = flag.unwrap_or(self.reported || self.unreported_in_a_row < replies_needed);
+        if is_on {
+            return None;
+        }
+        let name = family.cache_report_flag()?;
         Some(format!(
             "its replies do not say how many tokens were cached, so they are in no hit ratio: start it with {name}"
         ))
     }
 
-    /// A `shared` backend holds prefixes that others sent, so more hits than we predicted are normal.
+    /// Returns the message of a finding, if the predicted cache hits are far from the reported ones.
+    ///
+    /// A `shared` backend holds prefixes that others sent, so more hits than we predicted are normal there.
     pub fn prediction_off(&self, shared: bool) -> Option<String> {
-        let Window { prompt, cached, predicted, .. } = self.closed;
+        let ReplyWindow { prompt, cached, predicted, .. } = self.last_full;
         if shared && cached > predicted {
             return None;
         }
+        if predicted.abs_diff(cached) as f64 <= TOLERATED_GAP * prompt as f64 {
+            return None;
+        }
         let percent = |tokens: u64| 100.0 * tokens as f64 / prompt as f64;
-        let causes = match predicted > cached {
-            true => {
-                "look for a flushed or overfull cache, a template that rewrites history, or speculative decoding, which can hide hits"
-            }
-            false => {
-                "look for traffic that does not pass this gateway; after a restart of the gateway, it passes by itself"
-            }
+        let causes = if predicted > cached {
+            "look for a flushed or overfull cache, a template that rewrites history, or speculative decoding, which can hide hits"
+        } else {
+            "look for traffic that does not pass this gateway; after a restart of the gateway, it passes by itself"
         };
-        (predicted.abs_diff(cached) as f64 > FAR * prompt as f64).then(|| {
-            format!("over {WINDOW} replies we predicted {:.0}% of prompt tokens cached, and it reported {:.0}%: {causes}", percent(predicted), percent(cached))
-        })
+        Some(format!(
+            "over {WINDOW} replies we predicted {:.0}% of prompt tokens cached, and it reported {:.0}%: {causes}",
+            percent(predicted),
+            percent(cached)
+        ))
     }
 
+    /// Returns the message of a finding, if most prompts are shorter than one of the cache's blocks.
     pub fn block_too_large(&self, block_size: Option<u64>) -> Option<String> {
-        let (Window { replies, prompt, short, .. }, size) = (self.closed, block_size?);
-        (2 * short > replies).then(|| {
-            format!("it caches whole blocks of {size} tokens and prompts average {}, so most can never hit: lower its block size", prompt / replies)
-        })
+        let size = block_size?;
+        let ReplyWindow { replies, prompt, short, .. } = self.last_full;
+        if 2 * short <= replies {
+            return None;
+        }
+        Some(format!(
+            "it caches whole blocks of {size} tokens and prompts average {}, so most can never hit: lower its block size",
+            prompt / replies
+        ))
     }
 
+    /// Returns the message of a finding, if a recent request ran on the other mode's values.
     pub fn other_profile(&self) -> Option<String> {
         self.other_profile
             .as_ref()
@@ -126,15 +147,15 @@ mod tests {
     use super::*;
 
     fn after(replies: &mut ReplyStats, count: usize, cached: Option<u64>, predicted: u64) {
-        (0..count).for_each(|_| {
+        for _ in 0..count {
             replies.note(&ReplySample {
                 prompt: 2000,
                 cached,
                 predicted,
                 needs_flag: true,
                 block_size: Some(8320),
-            })
-        });
+            });
+        }
     }
 
     #[test]

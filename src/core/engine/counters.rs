@@ -1,37 +1,38 @@
-//! The engines' own counters, across their renames. A gauge of a ratio is never read.
+//! Reads the engines' own counters from a scrape, under whichever name each version gives them. A gauge of a
+//! ratio is never read.
 
 use std::collections::BTreeMap;
 
 use super::{Engine, EngineFamily};
 use crate::core::wire::exposition::samples;
 
-/// Totals since the engine started, over all its ranks. `None` is a metric that the scrape lacks.
+/// An engine's totals since it started, over all its ranks. A metric that the scrape lacks is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct EngineCounters {
-    /// Tokens looked up in the prefix cache, and tokens found.
+    /// The tokens looked up in the prefix cache, and the tokens found.
     pub cache: Option<(u64, u64)>,
-    /// Finished requests; one for each sample, and perhaps one more.
+    /// The finished requests. Each sample of a request counts as one, and the request may add one more.
     pub requests: Option<u64>,
 }
 
-/// The newest names first. The first that a scrape has is the only one read, so an old name beside
-/// its replacement is never added to it.
-struct Names {
+/// The names of one engine's metrics, the newest first. Only the first that a scrape has is read, so an old name
+/// is never added to its replacement.
+struct MetricNames {
     /// The metrics that add up to the queries, and the hits.
     cache: &'static [(&'static [&'static str], &'static str)],
     requests: &'static [&'static str],
     /// The gauge of requests that wait for their prefill, and its label for a data-parallel rank.
     waiting: (&'static [&'static str], &'static str),
-    /// A counter has no series until it has counted something.
+    /// Whether a counter has no series until it has counted something.
     lazy: bool,
 }
 
-/// Before this, vLLM's cache counters were of blocks, not tokens.
+/// The first vLLM whose cache counters count tokens. Earlier ones count blocks.
 const VLLM_COUNTS_TOKENS: [u32; 3] = [0, 9, 0];
 
-fn names(family: EngineFamily) -> Names {
+fn metric_names(family: EngineFamily) -> MetricNames {
     match family {
-        EngineFamily::Vllm => Names {
+        EngineFamily::Vllm => MetricNames {
             cache: &[
                 (&["vllm:prefix_cache_queries_total"], "vllm:prefix_cache_hits_total"),
                 (&["vllm:gpu_prefix_cache_queries_total"], "vllm:gpu_prefix_cache_hits_total"),
@@ -41,7 +42,7 @@ fn names(family: EngineFamily) -> Names {
             lazy: false,
         },
         // Some collectors turn the colon into an underscore.
-        EngineFamily::Sglang => Names {
+        EngineFamily::Sglang => MetricNames {
             cache: &[
                 (&["sglang:prompt_tokens_total"], "sglang:cached_tokens_total"),
                 (&["sglang_prompt_tokens_total"], "sglang_cached_tokens_total"),
@@ -50,8 +51,8 @@ fn names(family: EngineFamily) -> Names {
             waiting: (&["sglang:num_queue_reqs", "sglang_num_queue_reqs"], "dp_rank"),
             lazy: true,
         },
-        // Its `prompt_tokens_total` leaves out the cached ones.
-        EngineFamily::LlamaCpp => Names {
+        // llama.cpp's `prompt_tokens_total` leaves out the cached tokens.
+        EngineFamily::LlamaCpp => MetricNames {
             cache: &[(
                 &["llamacpp:prompt_tokens_total", "llamacpp:prompt_tokens_cached_total"],
                 "llamacpp:prompt_tokens_cached_total",
@@ -60,13 +61,13 @@ fn names(family: EngineFamily) -> Names {
             waiting: (&["llamacpp:requests_deferred"], ""),
             lazy: false,
         },
-        EngineFamily::Openai => Names { cache: &[], requests: &[], waiting: (&[], ""), lazy: false },
+        EngineFamily::Openai => MetricNames { cache: &[], requests: &[], waiting: (&[], ""), lazy: false },
     }
 }
 
 impl EngineCounters {
     pub fn read(scrape: &str, engine: &Engine) -> Self {
-        let Names { cache, requests, lazy, .. } = names(engine.family);
+        let MetricNames { cache, requests, lazy, .. } = metric_names(engine.family);
         let total =
             |name: &str| samples(scrape, name).map(|sample| sample.value as u64).reduce(u64::saturating_add);
         let pair = |(queries, hits): &(&[&str], &str)| {
@@ -74,41 +75,48 @@ impl EngineCounters {
                 queries.iter().try_fold(0, |sum: u64, name| Some(sum.saturating_add(total(name)?)))?;
             Some((queries, total(hits).or(lazy.then_some(0))?))
         };
-        let in_blocks = engine.family == EngineFamily::Vllm
+        let counts_blocks = engine.family == EngineFamily::Vllm
             && engine.version.as_ref().is_some_and(|version| version.numbers < VLLM_COUNTS_TOKENS);
         Self {
-            cache: cache.iter().find_map(pair).filter(|_| !in_blocks),
+            cache: if counts_blocks { None } else { cache.iter().find_map(pair) },
             requests: requests.iter().find_map(|name| total(name)),
         }
     }
 
-    /// Whether an engine that has served nothing has no series yet.
+    /// Returns whether an engine that has served nothing has no series yet.
     pub fn are_lazy(family: EngineFamily) -> bool {
-        names(family).lazy
+        metric_names(family).lazy
     }
 
-    /// The newest names of those that `before` has and this lacks.
+    /// Returns the newest names of the counters that `before` has and this reading lacks.
     pub fn gone_since(self, before: Self, family: EngineFamily) -> Vec<&'static str> {
-        let Names { cache, requests, .. } = names(family);
-        let cache =
-            cache.first().filter(|_| before.cache.is_some() && self.cache.is_none()).map(|(_, hits)| *hits);
-        cache
-            .into_iter()
-            .chain(requests.first().copied().filter(|_| before.requests.is_some() && self.requests.is_none()))
-            .collect()
+        let MetricNames { cache, requests, .. } = metric_names(family);
+        let mut gone = Vec::new();
+        if before.cache.is_some()
+            && self.cache.is_none()
+            && let Some((_, hits)) = cache.first()
+        {
+            gone.push(*hits);
+        }
+        if before.requests.is_some()
+            && self.requests.is_none()
+            && let Some(name) = requests.first()
+        {
+            gone.push(*name);
+        }
+        gone
     }
 }
 
-/// The requests that wait in each data-parallel rank. Empty if the scrape does not say, or if its ranks
-/// are not numbered from 0, as on one node of several.
+/// Returns the number of requests that wait in each data-parallel rank. The list is empty if the scrape does
+/// not say, or if its ranks are not numbered from 0, as on one node of several.
 pub fn waiting(scrape: &str, family: EngineFamily) -> Vec<u64> {
-    let (names, rank_label) = names(family).waiting;
+    let (names, rank_label) = metric_names(family).waiting;
     let mut ranks = BTreeMap::new();
     for sample in names.iter().flat_map(|name| samples(scrape, name)) {
-        // Its tensor-parallel parts repeat a rank's count, and its priorities divide it.
-        let most = ranks
-            .entry(sample.label(rank_label).and_then(|rank| rank.parse().ok()).unwrap_or(0))
-            .or_insert(0);
+        // Tensor-parallel workers repeat a rank's count, and priorities divide it, so the largest is the whole.
+        let rank = sample.label(rank_label).and_then(|rank| rank.parse().ok()).unwrap_or(0);
+        let most = ranks.entry(rank).or_insert(0);
         *most = (sample.value as u64).max(*most);
     }
     if ranks.keys().copied().eq(0..ranks.len()) { ranks.into_values().collect() } else { Vec::new() }

@@ -11,9 +11,24 @@ use serde::Deserialize;
 use toml::Table;
 
 use super::identity::Version;
-use super::settings::Layer as DefaultsLayer;
+use super::settings::DefaultsLayer;
 use super::{Endpoint, Engine, EngineFamily, Flag, Interval, Overrider, Param, Surface, Value};
 
+/// What one engine, at one version and with its start-up flags, does with each field on each route.
+///
+/// A dialect holds only what is true of every server of that kind. What differs from one server to the next,
+/// such as its model's defaults and its context length, is in [`EngineSettings`](super::EngineSettings).
+///
+/// - It is built by [`of`](Self::of), or by [`of_unknown_version`](Self::of_unknown_version), from tables that are
+///   compiled in. Building merges TOML, so a dialect is built once for a backend and shared by `Arc`. It never
+///   changes.
+/// - [`route`](Self::route) returns the facts for one endpoint, or `None` where the engine does not generate.
+/// - A [`Route`] has a [`Field`] for every [`Param`]. A parameter that no table mentions is
+///   [`Support::Ignored`], so nothing counts as honoured unless a table says so.
+/// - A version that is, or may be, newer than the tables gets the newest facts and sets
+///   [`untested`](Self::untested). Its built-in defaults then count as unknown.
+///
+/// Planning reads these tables, so supporting a new version of an engine means adding a layer to them.
 #[derive(Debug)]
 pub struct Dialect {
     pub engine: Engine,
@@ -22,63 +37,72 @@ pub struct Dialect {
     routes: EnumMap<Surface, Option<Box<Route>>>,
 }
 
+/// What an engine does on one generating endpoint, apart from what it does with each field.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Route {
-    /// Only where the engines' paths for this surface differ.
+    /// The engine's path for this surface, where the engines' paths differ.
     path: Option<String>,
+    /// Whether the engine lacks this surface.
     absent: bool,
     #[serde(skip)]
     pub fields: EnumMap<Param, Field>,
     /// The engine's other fields, which need no warning.
     #[serde(skip)]
     pub accepts: BTreeSet<&'static str>,
-    /// An unknown key among the parameters is a 400.
+    /// Whether an unknown key among the parameters is a 400.
     pub closed: bool,
     pub wrong_types: WrongTypes,
-    /// What the engine drops when any field has a wrong type.
+    /// The parameters that the engine drops when any field has a wrong type.
     pub spoiled_by_wrong_type: Vec<String>,
-    /// Fields outside the table whose `null` counts as a wrong type there. We take it out.
+    /// The fields that are not parameters and whose `null` counts as a wrong type. We remove such a `null`.
     pub spoiled_by_null: Vec<String>,
     #[serde(skip)]
     pub overriders: BTreeMap<&'static str, &'static Overrider>,
-    /// Fields with which the model's own chat template is not applied.
+    /// The fields with which the model's own chat template is not applied.
     pub skips_template: Vec<String>,
     /// A temperature above 0 is raised to this.
     pub min_temperature: f64,
     /// A temperature below this, or at most 0, is greedy.
     pub greedy_below: f64,
+    /// Whether `n` must be 1 at temperature 0.
     pub greedy_needs_single: bool,
-    /// `prompt_logprobs` needs a whole reply, and `logprob_token_ids` needs `logprobs` and replaces it.
+    /// Whether `prompt_logprobs` is refused on a stream, and `logprob_token_ids` needs `logprobs` and replaces it.
     pub ties_logprobs: bool,
+    /// Whether the range of `top_k` goes unchecked under greedy sampling.
     pub greedy_skips_top_k_check: bool,
-    /// With a `top_k` given, temperature 0 runs as temperature 1.
+    /// Whether temperature 0 runs as temperature 1 when a `top_k` is given.
     pub top_k_defeats_greedy: bool,
+    /// Whether a request must give an output limit.
     pub limit_required: bool,
-    /// Added to the output limit.
+    /// The number that the engine adds to the output limit.
     pub limit_offset: i64,
-    /// The server's cap on the output limit applies.
+    /// Whether the server's cap on the output limit applies.
     pub capped: bool,
+    /// Whether that cap may apply, so that a limit above it is unknown.
     pub perhaps_capped: bool,
-    /// A limit that does not fit beside the prompt is lowered, not refused.
+    /// Whether a limit that does not fit beside the prompt is lowered, and not refused.
     pub lowers_limit: bool,
-    /// A limit of 0 still yields a token.
+    /// Whether a limit of 0 still yields a token.
     pub always_one_token: bool,
+    /// The magnitude to which the engine clamps each `logit_bias`.
     pub bias_limit: Option<f64>,
-    /// A stream reports usage only with `stream_options.include_usage`.
+    /// Whether a stream reports usage only with `stream_options.include_usage`.
     pub usage_on_request: bool,
-    /// With cache reports switched on, a miss looks as if they were off.
+    /// Whether a reply leaves out a count of 0 cached tokens, so that a miss looks as if reports were off.
     pub omits_zero_cached: bool,
     pub switch: SwitchForm,
-    /// Requests with different `cache_salt` share no cache.
+    /// Whether requests with different `cache_salt` share no cache.
     pub salts: bool,
-    /// The reply reports resolved values in this object; `""` is the reply itself.
+    /// The object in which a reply reports the resolved values. `""` is the reply itself.
     pub echo_at: Option<String>,
+    /// The names of the values that it reports there.
     pub echoes: Vec<String>,
-    /// `PATH/render` resolves a request without running it, if the server allows.
+    /// Whether `PATH/render` resolves a request without running it, if the server allows.
     pub renders: bool,
 }
 
+/// What an engine does with one parameter on one route.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Field {
@@ -87,32 +111,36 @@ pub struct Field {
     pub names: Vec<String>,
     /// The spelling for a value that we add. By default, the first.
     write: Option<String>,
-    /// Outside it, the engine refuses the request or crashes.
+    /// The values that the engine accepts. Any other makes it refuse the request or crash.
     pub range: Interval,
-    /// Outside it, the engine accepts the request, and what runs depends on the build.
+    /// The values that are known to run as sent. What any other runs as depends on the build.
     pub sure: Interval,
-    /// The server refuses more, as a number or a count, unless it was started otherwise.
+    /// The largest number or count that the server accepts, unless it was started otherwise.
     pub usual_max: Option<f64>,
     /// The values that the engine reads as "off".
     pub off: Vec<Interval>,
-    /// How "off" is sent. Without it, or if it is out of range, by leaving the field out.
+    /// The value by which "off" is sent. If there is none, or it is out of range, the field is left out.
     write_off: Option<i64>,
-    /// The engine reads this value as it reads `null`.
+    /// A value that the engine reads as it reads `null`.
     pub silent: Option<i64>,
     pub null: Null,
     /// Where the engine looks for a default, in order.
     pub default: Vec<DefaultsLayer>,
-    /// The default after those: a number or "unknown". Without it, the neutral value.
+    /// The default after those layers: a number, "neutral" or "unknown". Without it, the neutral value applies.
     builtin: Option<toml::Value>,
-    /// The field is a switch, and this one has the number.
+    /// The field that holds the number, if this field is only a switch.
     pub count_at: Option<String>,
+    /// Whether the engine takes only a list, and not a single string.
     pub list_only: bool,
+    /// Whether the engine refuses a list that holds an empty string.
     pub no_empty_string: bool,
+    /// Whether a JSON schema must be sent as a string.
     pub schema_as_text: bool,
-    /// Kinds of constraint that are accepted and constrain nothing.
+    /// The kinds of constraint that are accepted and constrain nothing.
     pub lacks: Vec<String>,
 }
 
+/// Whether an engine reads a field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Support {
@@ -123,19 +151,22 @@ pub enum Support {
     Ignored,
 }
 
+/// What an engine makes of `null` in a field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Null {
+    /// The engine treats the field as absent.
     #[default]
     Absent,
-    /// A 400, or worse: we take the field out.
+    /// The engine answers 400, or fails, so we remove the field.
     Refused,
     /// The parameter does nothing, whatever the server's default.
     Neutral,
-    /// The model's default, where absence means a fixed one.
+    /// The model's default applies, where an absent field would get a fixed one.
     Model,
 }
 
+/// What an engine does with a value of the wrong JSON type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WrongTypes {
@@ -156,17 +187,18 @@ pub enum SwitchForm {
     ThinkingType,
 }
 
+/// One of the files in `dialects/`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Source {
+struct DialectFile {
     newest: Option<Version>,
-    layer: Vec<Layer>,
+    layer: Vec<DialectLayer>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Layer {
-    when: When,
+struct DialectLayer {
+    when: LayerCondition,
     accepts: String,
     route: Table,
     overriders: BTreeMap<String, Overrider>,
@@ -174,9 +206,10 @@ struct Layer {
     params: Table,
 }
 
+/// The conditions under which a layer applies.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct When {
+struct LayerCondition {
     on: Vec<Surface>,
     from: Option<Version>,
     before: Option<Version>,
@@ -184,10 +217,11 @@ struct When {
     without: BTreeSet<Flag>,
 }
 
+/// The reason why loading a dialect cannot fail.
 const TESTED: &str = "a test loads every dialect";
 
-fn source(family: EngineFamily) -> &'static Source {
-    static SOURCES: LazyLock<[Source; 4]> = LazyLock::new(|| {
+fn dialect_file(family: EngineFamily) -> &'static DialectFile {
+    static FILES: LazyLock<[DialectFile; 4]> = LazyLock::new(|| {
         [
             include_str!("dialects/vllm.toml"),
             include_str!("dialects/sglang.toml"),
@@ -196,53 +230,58 @@ fn source(family: EngineFamily) -> &'static Source {
         ]
         .map(|text| toml::from_str(text).expect(TESTED))
     });
-    &SOURCES[family as usize]
+    &FILES[family as usize]
 }
 
 impl Dialect {
-    /// Without a version, the newest known one.
+    /// Returns an engine's dialect. An engine without a version gets the newest known one.
     pub fn of(mut engine: Engine) -> Self {
-        let source = source(engine.family);
-        engine.version = engine.version.or_else(|| source.newest.clone());
+        let file = dialect_file(engine.family);
+        engine.version = engine.version.or_else(|| file.newest.clone());
         let numbers = engine.version.as_ref().map_or([0; 3], |version| version.numbers);
         let routes = EnumMap::from_fn(|surface: Surface| {
-            let applies = |layer: &&Layer| layer.when.holds(surface, numbers, &engine.flags);
-
-            surface
-                .generates()
-                .then(|| Box::new(Route::merge(source.layer.iter().filter(applies))))
-                .filter(|route| !route.absent)
+            if !surface.generates() {
+                return None;
+            }
+            let layers = file.layer.iter().filter(|layer| layer.when.holds(surface, numbers, &engine.flags));
+            let route = Route::merge(layers);
+            (!route.absent).then(|| Box::new(route))
         });
-        Self { untested: source.newest.as_ref().filter(|newest| numbers > newest.numbers), engine, routes }
+        Self { untested: file.newest.as_ref().filter(|newest| numbers > newest.numbers), engine, routes }
     }
 
-    /// For a running engine that does not tell its version: it may be any.
+    /// Returns the dialect of a running engine that does not report its version, and so may be of any.
     pub fn of_unknown_version(engine: Engine) -> Self {
-        Self { untested: source(engine.family).newest.as_ref(), engine: engine.clone(), ..Self::of(engine) }
+        Self {
+            untested: dialect_file(engine.family).newest.as_ref(),
+            engine: engine.clone(),
+            ..Self::of(engine)
+        }
     }
 
-    /// `None` if this engine does not generate at that path.
+    /// Returns the facts for an endpoint, or `None` if this engine does not generate there.
     pub fn route(&self, endpoint: &Endpoint) -> Option<&Route> {
         self.routes[endpoint.surface]
             .as_deref()
-            .filter(|route| route.path.iter().all(|path| path == endpoint.path))
+            .filter(|route| route.path.as_ref().is_none_or(|path| path == endpoint.path))
     }
 }
 
-impl When {
+impl LayerCondition {
     fn holds(&self, surface: Surface, version: [u32; 3], flags: &BTreeSet<Flag>) -> bool {
         (self.on.is_empty() || self.on.contains(&surface))
-            && self.from.iter().all(|from| version >= from.numbers)
-            && self.before.iter().all(|before| version < before.numbers)
+            && self.from.as_ref().is_none_or(|from| version >= from.numbers)
+            && self.before.as_ref().is_none_or(|before| version < before.numbers)
             && self.with.is_subset(flags)
             && self.without.is_disjoint(flags)
     }
 }
 
 impl Route {
-    fn merge(layers: impl Iterator<Item = &'static Layer>) -> Self {
-        let (mut route, mut fields, mut accepts) =
-            (Table::new(), EnumMap::<Param, Table>::default(), BTreeSet::new());
+    fn merge(layers: impl Iterator<Item = &'static DialectLayer>) -> Self {
+        let mut route = Table::new();
+        let mut fields = EnumMap::<Param, Table>::default();
+        let mut accepts = BTreeSet::new();
         let mut overriders = BTreeMap::new();
         for layer in layers {
             route.extend(layer.route.clone());
@@ -266,14 +305,17 @@ impl Route {
 }
 
 impl Field {
+    /// Returns the name under which we add this field.
     pub fn written_as(&self) -> &str {
         self.write.as_ref().unwrap_or(&self.names[0])
     }
 
+    /// Returns the value that switches the parameter off, or `None` if the field has to be left out.
     pub fn written_off(&self) -> Option<Value> {
         self.write_off.map(|off| Value::Integer(off.into())).filter(|off| self.range.contains(off))
     }
 
+    /// Returns whether the engine reads the parameter under this name.
     pub fn reads(&self, name: &str) -> bool {
         self.support != Support::Ignored && self.names.iter().chain(&self.count_at).any(|read| read == name)
     }
@@ -301,7 +343,7 @@ impl Field {
         }
     }
 
-    /// A value as sent, in the one form of effective values.
+    /// Returns the effective value for one that was sent, in which every spelling of "off" is the same.
     pub fn meaning(&self, param: Param, sent: &Value) -> Value {
         let off = sent.number().is_some() && self.off.iter().any(|off| off.contains(sent));
         if off { param.off() } else { sent.clone() }
@@ -317,7 +359,7 @@ mod tests {
     #[test]
     fn every_layer_of_every_dialect_loads_and_uses_known_spellings() {
         for &family in EngineFamily::VARIANTS {
-            for layer in &source(family).layer {
+            for layer in &dialect_file(family).layer {
                 let route = Route::merge([layer].into_iter());
                 for (param, field) in &route.fields {
                     for name in field.names.iter().chain(&field.write).chain(&field.count_at) {
@@ -327,7 +369,9 @@ mod tests {
                     assert!(matches!(word, None | Some("unknown" | "neutral")), "{family}: {param}");
                 }
                 let named = route.spoiled_by_wrong_type.iter().chain(&route.echoes);
-                named.for_each(|name| assert!(Param::spelt(name).is_some(), "{family}: {name}"));
+                for name in named {
+                    assert!(Param::spelt(name).is_some(), "{family}: {name}");
+                }
             }
         }
     }

@@ -9,6 +9,7 @@ use strum::IntoStaticStr;
 
 use super::Surface;
 
+/// How a request ended, as its record and the metrics name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -24,6 +25,7 @@ pub enum Outcome {
     Shed,
 }
 
+/// Why the gateway answers a request itself. It is the error's `code`, and determines its status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[cfg_attr(test, derive(strum::VariantArray))]
@@ -60,6 +62,7 @@ pub enum Cause {
     ShuttingDown,
 }
 
+/// An error with which the gateway answers a request.
 #[derive(Clone, Debug, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Failure {
@@ -67,12 +70,12 @@ pub struct Failure {
     pub cause: Cause,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub param: Option<String>,
-    /// Names the field and the fix, and holds no text of the client's.
+    /// The message, which names the field and the fix, and holds no text of the client's.
     pub message: String,
-    /// The client's own text: said back to it, never recorded.
+    /// The client's own text, which is quoted back to it and never recorded.
     #[serde(skip)]
     got: Option<String>,
-    /// In seconds.
+    /// The seconds for `Retry-After`.
     #[serde(skip)]
     wait: Option<u32>,
 }
@@ -88,6 +91,7 @@ impl Cause {
         self.row().1
     }
 
+    /// Returns the status, the outcome and the error's `type`.
     fn row(self) -> (StatusCode, Outcome, &'static str) {
         use {Outcome::*, StatusCode as S};
         match self {
@@ -126,31 +130,36 @@ impl Failure {
         Self { cause, param: None, message: message.into(), got: None, wait: None }
     }
 
+    /// Returns a failure that names the field at fault.
     pub fn about(cause: Cause, param: impl ToString, message: impl Into<String>) -> Self {
         Self { param: Some(param.to_string()), ..Self::new(cause, message) }
     }
 
+    /// Adds the start of the client's offending text to what the client is told.
     pub fn got(self, text: &str) -> Self {
         let end = text.floor_char_boundary(MAX_QUOTED);
         Self { got: Some(format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })), ..self }
     }
 
-    /// Rounded up, so that a client that waits so long is not refused again.
+    /// Sets `Retry-After`. It is rounded up, so that a client that waits so long is not refused again.
     pub fn retry_after(self, wait: Duration) -> Self {
         Self { wait: Some((wait.as_secs_f64().ceil() as u32).max(1)), ..self }
     }
 
-    /// The seconds in `Retry-After`, which every 429 and 503 has.
+    /// Returns the seconds for `Retry-After`, which every 429 and 503 has.
     pub fn wait(&self) -> Option<u32> {
         self.wait.or(matches!(self.cause.status().as_u16(), 429 | 503).then_some(1))
     }
 
-    /// The message for the client.
+    /// Returns the message for the client.
     pub fn told(&self) -> String {
-        self.got.as_ref().map_or_else(|| self.message.clone(), |got| format!("{} (got {got})", self.message))
+        match &self.got {
+            Some(got) => format!("{} (got {got})", self.message),
+            None => self.message.clone(),
+        }
     }
 
-    /// An error in the shape of the surface that was called.
+    /// Returns the error as a body in the shape of the surface that was called.
     pub fn body(&self, surface: Surface) -> serde_json::Value {
         let error = json!({"message": self.told(), "type": self.cause.row().2, "param": self.param, "code": self.cause});
         match surface {
@@ -159,7 +168,7 @@ impl Failure {
         }
     }
 
-    /// The same as an event, for a stream that has begun.
+    /// Returns the error as a server-sent event, for a stream that has begun.
     pub fn event(&self, surface: Surface) -> String {
         let mut body = self.body(surface);
         if !matches!(surface, Surface::Messages | Surface::Responses) {
@@ -179,8 +188,8 @@ mod tests {
     #[test]
     fn the_docs_give_every_code_under_its_status() {
         for cause in Cause::VARIANTS {
-            let (row, code) =
-                (format!("| {} |", cause.status().as_u16()), json!(cause).to_string().replace('"', "`"));
+            let row = format!("| {} |", cause.status().as_u16());
+            let code = json!(cause).to_string().replace('"', "`");
             let mut rows = include_str!("../../../docs/http.md").lines();
             assert!(rows.any(|line| line.starts_with(&row) && line.contains(&code)), "{row} {code}");
         }

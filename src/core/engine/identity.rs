@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 use strum::{Display, EnumString, VariantArray};
 
+/// An engine's family, its version if that is known, and the flags that change its dialect.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Engine {
     pub family: EngineFamily,
@@ -35,13 +36,13 @@ pub enum Flag {
     UnknownFrontend,
     Speculative,
     Deterministic,
-    /// Known to run without deterministic inference.
+    /// The engine is known to run without deterministic inference.
     Nondeterministic,
     ReasoningParser,
     AutoTruncate,
 }
 
-/// A release, as the engine spells it. Compared by its first three numbers.
+/// A release, as the engine spells it. Releases are ordered by `numbers`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Version {
@@ -49,23 +50,37 @@ pub struct Version {
     text: String,
 }
 
+/// Why a text does not name an engine.
+#[derive(Debug, thiserror::Error)]
+pub enum ParseEngineError {
+    #[error("unknown engine `{0}`; write vllm, sglang, llama_cpp or openai, or the like of vllm@0.35.0")]
+    Family(String),
+    #[error(
+        "unknown engine flag `+{0}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser and +auto_truncate"
+    )]
+    Flag(String),
+    #[error("a version looks like 0.35.0")]
+    Version,
+}
+
 impl Engine {
     pub fn new(family: EngineFamily) -> Self {
         Self { family, version: None, flags: BTreeSet::new() }
     }
 
-    /// Whether `running` is what this names: `vllm` is any vLLM, and `vllm@0.35` any 0.35.
+    /// Returns whether this names the `running` engine: `vllm` is any vLLM, and `vllm@0.35` is any 0.35.
     pub fn describes(&self, running: &Self) -> bool {
-        let begins = |(named, running): (&Version, &Version)| {
-            let given = named.text.split('.').count().min(3);
-            named.numbers[..given] == running.numbers[..given]
-        };
-        self.family == running.family && self.version.iter().zip(&running.version).all(begins)
+        if self.family != running.family {
+            return false;
+        }
+        let (Some(named), Some(running)) = (&self.version, &running.version) else { return true };
+        let given = named.text.split('.').count().min(3);
+        named.numbers[..given] == running.numbers[..given]
     }
 }
 
 impl EngineFamily {
-    /// For sentences.
+    /// Returns the family's name as it is written in a sentence.
     pub fn title(self) -> &'static str {
         match self {
             Self::Vllm => "vLLM",
@@ -75,17 +90,18 @@ impl EngineFamily {
         }
     }
 
-    /// Whether a running server has some way to tell its model's defaults.
+    /// Returns whether a running server has some way to report its model's defaults.
     pub fn reveals_defaults(self) -> bool {
         matches!(self, Self::Vllm | Self::LlamaCpp)
     }
 
-    /// Whether an adapter has to be asked for as `base:adapter`. SGLang 1.0.1 lists its bare name, and answers that from the base.
+    /// Returns whether an adapter has to be asked for as `base:adapter`. SGLang 1.0.1 lists an adapter's bare name,
+    /// but answers that name from the base model.
     pub fn splits_adapters(self) -> bool {
         self == Self::Sglang
     }
 
-    /// The flag without which its replies do not report cached tokens.
+    /// Returns the flag without which the engine's replies do not report cached tokens.
     pub fn cache_report_flag(self) -> Option<&'static str> {
         match self {
             Self::Vllm => Some("--enable-prompt-tokens-details"),
@@ -94,28 +110,30 @@ impl EngineFamily {
         }
     }
 
-    /// Reads on with the name of a field that this engine does not know.
+    /// Returns the start of a sentence, such as "vLLM ignores", that goes on with the name of an unknown field.
     pub fn ignores(self) -> String {
         format!("{} {}", self.title(), if self == Self::Openai { "has no" } else { "ignores" })
     }
 }
 
 impl FromStr for Engine {
-    type Err = String;
+    type Err = ParseEngineError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ParseEngineError> {
         let mut parts = text.trim().split('+');
         let name = parts.next().unwrap_or_default();
-        let (family, version) =
-            name.split_once('@').map_or((name, None), |(name, version)| (name, Some(version)));
-        let family = family.parse().map_err(|_| {
-            format!("unknown engine `{family}`; write vllm, sglang, llama_cpp or openai, or the like of vllm@0.35.0")
-        })?;
-        let flag = |flag: &str| {
-            flag.parse().map_err(|_| format!("unknown engine flag `+{flag}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser and +auto_truncate"))
+        let (family, version) = match name.split_once('@') {
+            Some((family, version)) => (family, Some(version)),
+            None => (name, None),
         };
-        let version = version.map(|version| version.to_owned().try_into()).transpose()?;
-        Ok(Self { family, version, flags: parts.map(flag).collect::<Result<_, _>>()? })
+        let mut engine = Self::new(family.parse().map_err(|_| ParseEngineError::Family(family.to_owned()))?);
+        if let Some(version) = version {
+            engine.version = Some(version.to_owned().try_into()?);
+        }
+        for flag in parts {
+            engine.flags.insert(flag.parse().map_err(|_| ParseEngineError::Flag(flag.to_owned()))?);
+        }
+        Ok(engine)
     }
 }
 
@@ -125,23 +143,29 @@ impl fmt::Display for Engine {
         if let Some(version) = &self.version {
             write!(f, "@{version}")?;
         }
-        let mut frontend =
-            self.flags.iter().filter(|flag| matches!(flag, Flag::Rust | Flag::UnknownFrontend));
-        frontend.try_for_each(|flag| write!(f, "+{flag}"))
+        for flag in &self.flags {
+            if matches!(flag, Flag::Rust | Flag::UnknownFrontend) {
+                write!(f, "+{flag}")?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl TryFrom<String> for Version {
-    type Error = String;
+    type Error = ParseEngineError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, ParseEngineError> {
         // What follows a plus is a local build's label, and would read as a flag.
         let text = text.split('+').next().unwrap_or_default().trim_start_matches('v');
         let digits = |part: &str| part.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
         let mut parts = text.trim_start_matches('b').split('.').map(digits);
-        let plain =
+        let is_plain =
             text.len() <= 40 && text.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
-        let major = parts.next().flatten().filter(|_| plain).ok_or("a version looks like 0.35.0")?;
+        if !is_plain {
+            return Err(ParseEngineError::Version);
+        }
+        let major = parts.next().flatten().ok_or(ParseEngineError::Version)?;
         let mut next = || parts.next().flatten().unwrap_or(0);
         Ok(Self { numbers: [major, next(), next()], text: text.to_owned() })
     }

@@ -9,49 +9,57 @@ use super::Value;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Interval {
-    low: Option<End>,
-    high: Option<End>,
+    low: Option<IntervalEnd>,
+    high: Option<IntervalEnd>,
 }
 
 #[derive(Clone, Debug)]
-struct End {
+struct IntervalEnd {
     at: Value,
     closed: bool,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("not an interval: {text}")]
+pub struct ParseIntervalError {
+    text: String,
+    source: std::num::ParseFloatError,
+}
+
 impl Interval {
-    /// What is not a number lies in every interval.
+    /// Returns whether the value is in the interval. A value that is not a number is in every interval.
     pub fn contains(&self, value: &Value) -> bool {
-        let within = |end: &End, inside: bool| inside || (end.closed && *value == end.at);
+        let within = |end: &IntervalEnd, inside: bool| inside || (end.closed && *value == end.at);
         value.number().is_none()
-            || self.low.iter().all(|low| within(low, *value > low.at))
-                && self.high.iter().all(|high| within(high, *value < high.at))
+            || self.low.as_ref().is_none_or(|low| within(low, *value > low.at))
+                && self.high.as_ref().is_none_or(|high| within(high, *value < high.at))
     }
 }
 
 impl TryFrom<String> for Interval {
-    type Error = String;
+    type Error = ParseIntervalError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, ParseIntervalError> {
         let end = |number: &str, closed: bool| {
             let at = match number.trim_matches(['[', '(', ' ', ')', ']']) {
                 "" => return Ok(None),
                 number => number.parse().map(Value::Integer).or_else(|_| number.parse().map(Value::Number)),
             };
-            at.map(|at| Some(End { at, closed })).map_err(|_| format!("not an interval: {text}"))
+            at.map(|at| Some(IntervalEnd { at, closed }))
+                .map_err(|source| ParseIntervalError { text: text.clone(), source })
         };
         let (low, high) = text.split_once(',').unwrap_or((&text, &text));
         Ok(Self { low: end(low, !text.starts_with('('))?, high: end(high, !text.ends_with(')'))? })
     }
 }
 
-/// Reads on from "must be".
+/// Writes the words that follow "must be" in a message.
 impl fmt::Display for Interval {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let say = |end: &Option<End>, closed, open| {
+        let describe = |end: &Option<IntervalEnd>, closed, open| {
             end.as_ref().map(|end| format!("{} {}", if end.closed { closed } else { open }, end.at))
         };
-        match (say(&self.low, "at least", "above"), say(&self.high, "at most", "below")) {
+        match (describe(&self.low, "at least", "above"), describe(&self.high, "at most", "below")) {
             (Some(low), Some(high)) => write!(f, "{low} and {high}"),
             (Some(one), None) | (None, Some(one)) => f.write_str(&one),
             (None, None) => f.write_str("any number"),

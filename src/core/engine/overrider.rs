@@ -1,36 +1,44 @@
-//! Fields outside the table of parameters that can set, change or disable parameters in it.
+//! Fields that are not sampling parameters themselves, but can set, change or disable some.
 
 use serde::Deserialize;
 
 use super::{Interval, Param, Value};
 use crate::core::wire::json::{Json, Object};
 
+/// A field that overrides some parameters, and the conditions under which it does.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Overrider {
+    /// The parameters that it overrides.
     pub of: Vec<Param>,
-    /// The numbers at which it leaves them alone, as `false` does.
+    /// The numbers at which it leaves them alone, as it does at `false`.
     harmless: Option<Interval>,
-    /// The words at which it does, bare or as an object's `type`.
+    /// The words at which it leaves them alone, bare or as an object's `type`.
     harmless_words: Vec<String>,
-    /// It acts only beside this field.
+    /// Another field without which it has no effect.
     beside: Option<String>,
-    /// It is a list, and acts only with this entry.
+    /// The entry without which it has no effect, if it is a list.
     holding: Option<String>,
 }
 
 impl Overrider {
+    /// Returns whether the field, with the value `given`, overrides its parameters in this request.
     pub fn acts(&self, given: Json, body: &Object) -> bool {
-        let word = given.at("type").unwrap_or(given).str();
-        let harmless = given.bool() == Some(false)
-            || self
-                .harmless
-                .iter()
-                .zip(given.f64())
-                .any(|(harmless, n)| harmless.contains(&Value::Number(n)))
-            || word.is_some_and(|word| self.harmless_words.iter().any(|harmless| *harmless == word));
-        !harmless
-            && self.beside.iter().all(|field| body.at(field).is_some())
-            && self.holding.iter().all(|entry| given.items().any(|item| item.str().as_deref() == Some(entry)))
+        !self.is_harmless(given)
+            && self.beside.as_ref().is_none_or(|field| body.at(field).is_some())
+            && self
+                .holding
+                .as_ref()
+                .is_none_or(|entry| given.items().any(|item| item.str().as_deref() == Some(entry)))
+    }
+
+    fn is_harmless(&self, given: Json) -> bool {
+        if let Some(number) = given.f64() {
+            return self.harmless.as_ref().is_some_and(|harmless| harmless.contains(&Value::Number(number)));
+        }
+        if let Some(word) = given.at("type").unwrap_or(given).str() {
+            return self.harmless_words.iter().any(|harmless| *harmless == word);
+        }
+        given.bool() == Some(false)
     }
 }

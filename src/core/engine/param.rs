@@ -9,6 +9,7 @@ use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 use super::{Value, structured};
 use crate::core::wire::json::{self, Json};
 
+/// A sampling parameter. The first ten, up to `MaxTokens`, are the core parameters.
 #[derive(
     Clone,
     Copy,
@@ -57,6 +58,7 @@ pub enum Param {
     ReasoningEffort,
 }
 
+/// The type of a parameter's value. It displays as the words that follow "must be" in a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
 pub enum ParamKind {
     #[strum(to_string = "a number")]
@@ -84,32 +86,34 @@ pub enum ParamKind {
 /// What some JSON text says as a parameter's value.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ParamReading {
+    /// Every engine reads the value as written.
     Plain(Value),
-    /// Clear, but not to every engine: `"0.7"`, or `20.0` for an integer.
+    /// The meaning is clear, but some engines need it respelt: `"0.7"`, or `20.0` for an integer.
     Respelt(Value),
     /// Some engines coerce it and others do not: `true` for a number.
     Doubtful,
+    /// The text is not a value of this parameter.
     Wrong,
 }
 
-struct Row {
+struct ParamSpec {
     kind: ParamKind,
-    /// What a rule may ask for. An engine's own range can be narrower.
+    /// The values that a rule may set. An engine's own range can be narrower.
     range: &'static str,
-    /// Its other names, on any engine or route.
+    /// The parameter's other names, on any engine or route.
     spellings: &'static [&'static str],
 }
 
-/// Any other word may be a user's text.
+/// The known levels of reasoning effort. Any other word may be a user's text, and so is not recorded.
 const EFFORTS: [&str; 8] = ["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"];
-/// What fits 64 bits, signed or not.
+/// The integers that fit in 64 bits, signed or not.
 const INTEGERS: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
 
 impl Param {
     pub const ALL: &[Self] = Self::VARIANTS;
 
     #[rustfmt::skip]
-    const fn row(self) -> Row {
+    const fn spec(self) -> ParamSpec {
         let (kind, range, spellings): (_, _, &[&str]) = match self {
             Self::Temperature => (ParamKind::Number, "[0, )", &["temp"]),
             Self::TopP => (ParamKind::Number, "(0, 1]", &[]),
@@ -139,7 +143,7 @@ impl Param {
                 "reasoning.effort", "output_config.effort", "thinking.effort", "reasoning.reasoning_effort",
             ]),
         };
-        Row { kind, range, spellings }
+        ParamSpec { kind, range, spellings }
     }
 
     pub fn name(self) -> &'static str {
@@ -147,23 +151,24 @@ impl Param {
     }
 
     pub fn kind(self) -> ParamKind {
-        self.row().kind
+        self.spec().kind
     }
 
     pub fn range(self) -> super::Interval {
-        self.row().range.to_owned().try_into().unwrap_or_default()
+        self.spec().range.to_owned().try_into().unwrap_or_default()
     }
 
-    /// Its name first.
+    /// Returns all the parameter's names, its own first.
     pub fn spellings(self) -> impl Iterator<Item = &'static str> {
-        [self.name()].into_iter().chain(self.row().spellings.iter().copied())
+        [self.name()].into_iter().chain(self.spec().spellings.iter().copied())
     }
 
+    /// Returns the parameter that has this name on some engine or route.
     pub fn spelt(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|param| param.spellings().any(|spelling| spelling == name))
     }
 
-    /// The ten that stand in every record.
+    /// Returns whether this is one of the ten parameters that every record shows.
     pub fn is_core(self) -> bool {
         self <= Self::MaxTokens
     }
@@ -172,12 +177,12 @@ impl Param {
         Self::ALL.iter().copied().filter(|param| param.is_core())
     }
 
-    /// The one form of "off" in effective values.
+    /// Returns the effective value that stands for "off".
     pub fn off(self) -> Value {
         if self == Self::TopK { Value::Integer(0) } else { Value::Off }
     }
 
-    /// The value at which a parameter does nothing.
+    /// Returns the value at which the parameter does nothing.
     pub fn neutral(self) -> Value {
         match self {
             Self::Temperature | Self::TopP | Self::RepetitionPenalty | Self::LengthPenalty => {
@@ -191,7 +196,7 @@ impl Param {
         }
     }
 
-    /// Where a value lies for bounds: a limit that is off is infinite.
+    /// Returns the number by which a value is compared with bounds. A limit that is off is infinite.
     pub fn magnitude(self, value: &Value) -> Option<f64> {
         let unlimited = match self {
             Self::TopK => value.number().is_some_and(|k| k <= 0.0),
@@ -202,7 +207,8 @@ impl Param {
         if unlimited { Some(f64::INFINITY) } else { value.number() }
     }
 
-    /// Reads anything but a constraint in a place other than `structured_outputs`.
+    /// Reads JSON as a value of this parameter. A constraint that stands anywhere but in `structured_outputs`
+    /// needs [`structured::read`].
     pub fn read(self, json: Json) -> ParamReading {
         use json::Kind as Is;
         let compound = |private| ParamReading::Plain(Value::compound(json.compact(), private));
@@ -283,7 +289,10 @@ mod tests {
     #[test]
     fn every_range_parses_and_no_spelling_has_two_meanings() {
         for &param in Param::ALL {
-            assert!(crate::core::engine::Interval::try_from(param.row().range.to_owned()).is_ok(), "{param}");
+            assert!(
+                crate::core::engine::Interval::try_from(param.spec().range.to_owned()).is_ok(),
+                "{param}"
+            );
             assert!(param.spellings().all(|spelling| Param::spelt(spelling) == Some(param)), "{param}");
         }
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::{EngineFamily, Param};
 
+/// A setting of a running engine. It displays as `[pools.NAME.expect]` spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Setting {
     Engine,
@@ -13,7 +14,7 @@ pub enum Setting {
     PrefixCaching,
     BlockSize,
     SchedulingPolicy,
-    /// What chat runs with when a request says nothing.
+    /// The value that chat runs with when a request leaves the parameter out.
     Default(Param),
 }
 
@@ -31,7 +32,7 @@ impl Setting {
         plain.into_iter().chain(Param::core().filter(|&param| param != Param::N).map(Self::Default))
     }
 
-    /// Reads on from "change".
+    /// Returns what an operator changes to change this setting, as the words that follow "change" in a message.
     pub fn changed_by(self, family: EngineFamily) -> &'static str {
         use EngineFamily::{LlamaCpp, Sglang, Vllm};
         match (self, family) {
@@ -52,7 +53,7 @@ impl Setting {
         }
     }
 
-    /// What would let us read it, if anything.
+    /// Returns the engine's option that would let us read this setting, if there is one.
     pub fn revealed_by(self, family: EngineFamily) -> Option<&'static str> {
         match (self, family) {
             (Self::Default(_), EngineFamily::Vllm) => Some("--enable-scale-out"),
@@ -62,7 +63,6 @@ impl Setting {
     }
 }
 
-/// As `[pools.NAME.expect]` spells it.
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

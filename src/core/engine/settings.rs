@@ -6,9 +6,10 @@ use enum_map::EnumMap;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Dialect, Endpoint, Field, Null, Param, ParamReading, Route, Value};
+use super::{Dialect, Endpoint, Field, Null, Param, ParamKind, ParamReading, Route, Value};
 use crate::core::wire::json::{Json, Kind};
 
+/// All that planning knows of one backend.
 #[derive(Clone, Debug)]
 pub struct EngineSettings {
     pub dialect: Arc<Dialect>,
@@ -17,17 +18,19 @@ pub struct EngineSettings {
     /// SGLang's `--preferred-sampling-params`.
     pub preferred: Defaults,
     pub cap: Cap,
+    /// The context length in tokens, if the engine reports it.
     pub context: Option<u64>,
 }
 
+/// One of the places where an engine looks for a default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Layer {
+pub enum DefaultsLayer {
     Model,
     Preferred,
 }
 
-/// For each parameter: unknown, known to be unset, or known to be set.
+/// One layer of defaults, in which each parameter is unknown, known to be unset, or known to be set.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Defaults(pub EnumMap<Param, Option<KnownValue<Option<Value>>>>);
 
@@ -37,7 +40,7 @@ pub struct KnownValue<T = Value> {
     pub evidence: Evidence,
 }
 
-/// From the weakest to the strongest.
+/// How a value is known, from the weakest evidence to the strongest.
 #[derive(
     Clone,
     Copy,
@@ -64,17 +67,34 @@ pub enum Evidence {
     Confirmed,
 }
 
-/// vLLM lowers any output limit to `max_new_tokens`, if that came from a flag and not from the model.
+/// The server's cap on output limits. vLLM lowers any limit to `max_new_tokens`, if that came from a flag and
+/// not from the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cap {
     None,
     At(u64),
-    /// A file does not say which of the two it is.
+    /// A declared file has this `max_new_tokens`, and does not say whether it is a cap or only a default.
     Perhaps(u64),
 }
 
+/// Why a text is not a set of defaults.
+#[derive(Debug, thiserror::Error)]
+pub enum DefaultsError {
+    #[error("it is not JSON: {0}")]
+    NotJson(#[from] serde_json::Error),
+    #[error("it is not a JSON object")]
+    NotAnObject,
+    #[error("it is a model's config.json, not its generation_config.json")]
+    ModelConfig,
+    #[error("its {name} is not {kind}")]
+    WrongType { name: &'static str, kind: ParamKind },
+    #[error("its {param} is {value}, and must be {}", param.range())]
+    OutOfRange { param: Param, value: Value },
+}
+
 impl EngineSettings {
-    /// Before anything is read from the engine. A declared file stands for all that the server was told.
+    /// Returns the settings before anything is read from the engine. A `declared` file stands for all the defaults
+    /// that the server was given.
     pub fn new(dialect: Arc<Dialect>, declared: Option<&Defaults>) -> Self {
         let model = declared.cloned().unwrap_or_default();
         let preferred = declared.map(|_| Defaults::unset(Evidence::Declared)).unwrap_or_default();
@@ -83,12 +103,12 @@ impl EngineSettings {
         Self { dialect, model, preferred, cap, context: None }
     }
 
-    /// The route by which a backend's defaults are compared and reported.
+    /// Returns the chat route, by which a backend's defaults are compared and reported.
     pub fn chat(&self) -> Option<&Route> {
         self.dialect.route(Endpoint::generating().next()?)
     }
 
-    /// What the engine takes when a request leaves the field out, or has `null` there.
+    /// Returns the value that runs when a request leaves the field out or has `null` there, if that is known.
     pub fn default(&self, param: Param, field: &Field, null: bool) -> Option<KnownValue> {
         let layers = field.default_layers(null);
         let builtin = match field.null {
@@ -97,7 +117,7 @@ impl EngineSettings {
         };
         let mut evidence = if layers.is_empty() { Evidence::Declared } else { Evidence::Probed };
         for layer in layers {
-            let defaults = if *layer == Layer::Model { &self.model } else { &self.preferred };
+            let defaults = if *layer == DefaultsLayer::Model { &self.model } else { &self.preferred };
             let known = defaults.0[param].as_ref()?;
             evidence = evidence.min(known.evidence);
             if let Some(value) = &known.value {
@@ -109,42 +129,46 @@ impl EngineSettings {
             }
         }
         // A release that we have not seen may have other built-ins.
-        builtin.filter(|_| self.dialect.untested.is_none()).map(|value| KnownValue { value, evidence })
+        if self.dialect.untested.is_some() {
+            return None;
+        }
+        builtin.map(|value| KnownValue { value, evidence })
     }
 }
 
 impl Defaults {
+    /// Returns a layer that is known to set nothing.
     pub fn unset(evidence: Evidence) -> Self {
         Self(EnumMap::from_fn(|_| Some(KnownValue { value: None, evidence })))
     }
 
     /// Reads the text of a `generation_config.json`.
-    pub fn declared(text: &str) -> Result<Self, String> {
-        let json = Json::parse(text.as_bytes()).map_err(|error| format!("it is not JSON: {error}"))?;
+    pub fn declared(text: &str) -> Result<Self, DefaultsError> {
+        let json = Json::parse(text.as_bytes())?;
         if json.at("architectures").is_some() {
-            return Err("it is a model's config.json, not its generation_config.json".into());
+            return Err(DefaultsError::ModelConfig);
         }
         let defaults = Self::read(json, Evidence::Declared)?;
         for param in Param::core().filter(|&param| param != Param::MaxTokens) {
             if let Some(value) = defaults.value(param).filter(|value| !param.range().contains(value)) {
-                return Err(format!("its {param} is {value}, and must be {}", param.range()));
+                return Err(DefaultsError::OutOfRange { param, value: value.clone() });
             }
         }
         Ok(defaults)
     }
 
     /// Reads an object of defaults, in any engine's spelling. What it leaves out is unset.
-    pub fn read(object: Json, evidence: Evidence) -> Result<Self, String> {
+    pub fn read(object: Json, evidence: Evidence) -> Result<Self, DefaultsError> {
         if object.kind() != Kind::Object {
-            return Err("it is not a JSON object".into());
+            return Err(DefaultsError::NotAnObject);
         }
         let mut defaults = Self::unset(evidence);
         for param in Param::core().chain([Param::MinTokens]) {
-            // Only in other names is there an output limit: no engine takes `max_tokens` as a default.
+            // No engine takes a default output limit under the name `max_tokens`.
             let spellings = param.spellings().filter(|&name| name != "max_tokens");
             if let Some((name, json)) = spellings.filter_map(|name| Some((name, object.at(name)?))).next() {
                 let (ParamReading::Plain(value) | ParamReading::Respelt(value)) = param.read(json) else {
-                    return Err(format!("its {name} is not {}", param.kind()));
+                    return Err(DefaultsError::WrongType { name, kind: param.kind() });
                 };
                 defaults.set(param, value.shortest(), evidence);
             }
@@ -152,12 +176,13 @@ impl Defaults {
         Ok(defaults)
     }
 
-    /// What `better` knows replaces what this knows.
+    /// Replaces each default with the one in `better`, where that is known.
     pub fn overlay(&mut self, better: Option<&Self>) {
-        for (param, known) in
-            better.into_iter().flat_map(|better| &better.0).filter(|(_, known)| known.is_some())
-        {
-            self.0[param].clone_from(known);
+        let Some(better) = better else { return };
+        for (param, known) in &better.0 {
+            if known.is_some() {
+                self.0[param].clone_from(known);
+            }
         }
     }
 

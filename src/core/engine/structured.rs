@@ -1,10 +1,10 @@
 //! Structured output: one constraint, which each engine and route keeps in another place and form.
-//! Its one form here is vLLM's: `{"regex": "a+"}`.
+//! The gateway holds it in vLLM's form: `{"regex": "a+"}`.
 
 use super::{ParamReading, Value};
 use crate::core::wire::json::{Json, Kind, quote};
 
-/// The places other than `structured_outputs`.
+/// The fields other than `structured_outputs` that can hold a constraint.
 pub const PLACES: &[&str] = &[
     "response_format",
     "text.format",
@@ -21,62 +21,68 @@ pub const PLACES: &[&str] = &[
 ];
 const KINDS: [&str; 6] = ["json", "regex", "choice", "grammar", "json_object", "structural_tag"];
 
-enum Form {
-    /// `{KIND: …}`, and options beside it.
+/// How a field holds a constraint.
+enum ConstraintForm {
+    /// The field is `{KIND: …}`, with options beside it.
     Keyed,
-    /// `{"type": "json_schema", …}`, with the schema at this path.
+    /// The field is `{"type": "json_schema", …}`, with the schema at this path.
     Typed(&'static str),
-    /// Just the constraint, which is of this kind.
+    /// The field is just the constraint, which is of this kind.
     Bare(&'static str),
 }
 
-fn form(place: &str) -> Form {
+fn form(place: &str) -> ConstraintForm {
     match place {
-        "response_format" => Form::Typed("json_schema.schema"),
-        "text.format" | "output_config.format" => Form::Typed("schema"),
-        "json_schema" | "guided_json" => Form::Bare("json"),
-        "regex" | "guided_regex" => Form::Bare("regex"),
-        "ebnf" | "grammar" | "guided_grammar" => Form::Bare("grammar"),
-        "guided_choice" => Form::Bare("choice"),
-        "structural_tag" => Form::Bare("structural_tag"),
-        _ => Form::Keyed,
+        "response_format" => ConstraintForm::Typed("json_schema.schema"),
+        "text.format" | "output_config.format" => ConstraintForm::Typed("schema"),
+        "json_schema" | "guided_json" => ConstraintForm::Bare("json"),
+        "regex" | "guided_regex" => ConstraintForm::Bare("regex"),
+        "ebnf" | "grammar" | "guided_grammar" => ConstraintForm::Bare("grammar"),
+        "guided_choice" => ConstraintForm::Bare("choice"),
+        "structural_tag" => ConstraintForm::Bare("structural_tag"),
+        _ => ConstraintForm::Keyed,
     }
 }
 
+/// Reads the constraint in the field `place`.
 pub fn read(place: &str, json: Json) -> ParamReading {
     let one = |kind: &str, text: String| {
         ParamReading::Plain(Value::compound(format!("{{\"{kind}\":{text}}}"), true))
     };
     match form(place) {
-        Form::Bare(_) if json.raw() == "\"\"" => ParamReading::Doubtful,
-        Form::Bare(kind) => one(kind, json.compact()),
+        ConstraintForm::Bare(_) if json.raw() == "\"\"" => ParamReading::Doubtful,
+        ConstraintForm::Bare(kind) => one(kind, json.compact()),
         _ if json.kind() != Kind::Object => ParamReading::Wrong,
-        Form::Keyed => {
+        ConstraintForm::Keyed => {
             match KINDS.iter().filter_map(|kind| Some((kind, json.at(kind)?))).collect::<Vec<_>>()[..] {
                 [] => ParamReading::Doubtful,
                 [_] => ParamReading::Plain(Value::compound(json.compact(), true)),
                 _ => ParamReading::Wrong,
             }
         }
-        Form::Typed(schema) => match (json.at("type").and_then(Json::str).as_deref(), json.at(schema)) {
-            (Some("text"), _) => ParamReading::Plain(Value::Off),
-            (Some("json_object"), _) if json.at("schema").is_none() => one("json_object", "true".into()),
-            (Some("json_schema"), Some(schema)) => one("json", schema.compact()),
-            (Some("structural_tag"), _) => one("structural_tag", quote(&json.compact())),
-            _ => ParamReading::Doubtful,
-        },
+        ConstraintForm::Typed(schema) => {
+            match (json.at("type").and_then(Json::str).as_deref(), json.at(schema)) {
+                (Some("text"), _) => ParamReading::Plain(Value::Off),
+                (Some("json_object"), _) if json.at("schema").is_none() => one("json_object", "true".into()),
+                (Some("json_schema"), Some(schema)) => one("json", schema.compact()),
+                (Some("structural_tag"), _) => one("structural_tag", quote(&json.compact())),
+                _ => ParamReading::Doubtful,
+            }
+        }
     }
 }
 
+/// Returns the kind of a constraint, such as `regex`.
 pub fn kind(constraint: &Value) -> Option<&'static str> {
     let text = constraint.json();
     let json = Json::parse(text.as_bytes()).ok()?;
     KINDS.into_iter().find(|kind| json.at(kind).is_some())
 }
 
-/// The JSON text for `place`, if that place can hold this kind of constraint.
+/// Returns the JSON text for the field `place`, or `None` if that field cannot hold this kind of constraint.
 pub fn write(place: &str, constraint: &Value, schema_as_text: bool) -> Option<String> {
-    let (kind, text) = (kind(constraint)?, constraint.json());
+    let kind = kind(constraint)?;
+    let text = constraint.json();
     let given = Json::parse(text.as_bytes()).ok()?.at(kind)?;
     // vLLM takes a schema or a tag as an object or as a string that holds one.
     let object = || match given.str() {
@@ -89,20 +95,20 @@ pub fn write(place: &str, constraint: &Value, schema_as_text: bool) -> Option<St
         _ => None,
     };
     match (form(place), place) {
-        (Form::Keyed, _) => Some(text.clone()),
-        (Form::Bare("json"), _) => {
+        (ConstraintForm::Keyed, _) => Some(text.clone()),
+        (ConstraintForm::Bare("json"), _) => {
             schema().map(|schema| if schema_as_text { quote(&schema) } else { schema })
         }
-        (Form::Bare(holds), _) => (holds == kind).then(|| given.compact()),
-        (Form::Typed(_), "response_format") if kind == "structural_tag" => object(),
-        (Form::Typed(_), "response_format") => Some(format!(
+        (ConstraintForm::Bare(holds), _) => (holds == kind).then(|| given.compact()),
+        (ConstraintForm::Typed(_), "response_format") if kind == "structural_tag" => object(),
+        (ConstraintForm::Typed(_), "response_format") => Some(format!(
             r#"{{"type":"json_schema","json_schema":{{"name":"output","schema":{}}}}}"#,
             schema()?
         )),
-        (Form::Typed(_), "text.format") => {
+        (ConstraintForm::Typed(_), "text.format") => {
             Some(format!(r#"{{"type":"json_schema","name":"output","schema":{}}}"#, schema()?))
         }
-        (Form::Typed(_), _) => Some(format!(r#"{{"type":"json_schema","schema":{}}}"#, schema()?)),
+        (ConstraintForm::Typed(_), _) => Some(format!(r#"{{"type":"json_schema","schema":{}}}"#, schema()?)),
     }
 }
 

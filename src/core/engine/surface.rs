@@ -5,6 +5,7 @@ use enum_map::Enum;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
+/// A kind of API call. Several paths can share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enum, Serialize, Deserialize, Display, IntoStaticStr)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -32,6 +33,7 @@ impl Surface {
     }
 }
 
+/// One path that the gateway serves.
 #[derive(Clone, Copy, Debug)]
 pub struct Endpoint {
     pub path: &'static str,
@@ -40,27 +42,29 @@ pub struct Endpoint {
     pub nest: Option<&'static str>,
     /// The parts of the prompt, in the order in which templates put them.
     pub prompt: &'static [&'static str],
-    /// The API's own fields that are no sampling parameters.
+    /// The API's own fields that are not sampling parameters, separated by spaces.
     pub fields: &'static str,
     pub reply: &'static ReplyShape,
 }
 
-/// Paths into a whole reply or into one event of a stream. The first that is there counts.
-/// A sign is a path to something that is not empty, or `path=text`.
+/// Where things are in a whole reply, or in one event of a stream.
+///
+/// Of each list of paths, the first that is present counts. A *sign* is a path to something that is not
+/// empty, or `path=text`.
 #[derive(Debug)]
 pub struct ReplyShape {
-    /// Some events wrap a reply in this member.
+    /// The member in which some events wrap a reply.
     pub wrapper: Option<&'static str>,
-    /// Added up: Anthropic's input count leaves out the cached tokens.
+    /// The counts that add up to the prompt's tokens. Anthropic's input count leaves out the cached tokens.
     pub prompt_tokens: &'static [&'static str],
     pub cached_tokens: &'static [&'static str],
     pub completion_tokens: &'static [&'static str],
     pub finish_reason: &'static [&'static str],
     pub answer_signs: &'static [&'static str],
     pub reasoning_signs: &'static [&'static str],
-    /// Each event repeats the answer so far.
+    /// Whether each event repeats the answer so far.
     pub cumulative: bool,
-    /// Besides `[DONE]`.
+    /// The signs of a stream's last event, besides `[DONE]`.
     pub end_signs: &'static [&'static str],
 }
 
@@ -147,12 +151,13 @@ const LLAMA_NATIVE: ReplyShape = ReplyShape {
     ..OPENAI
 };
 
-const fn passing(path: &'static str, surface: Surface) -> Endpoint {
+/// Returns an endpoint that has no prompt and no parameters.
+const fn passthrough(path: &'static str, surface: Surface) -> Endpoint {
     Endpoint { path, surface, nest: None, prompt: &[], fields: "", reply: &OPENAI }
 }
 
 const fn rerank(path: &'static str) -> Endpoint {
-    Endpoint { prompt: &["instruction", "query", "documents"], ..passing(path, Surface::Rerank) }
+    Endpoint { prompt: &["instruction", "query", "documents"], ..passthrough(path, Surface::Rerank) }
 }
 
 const fn generate(
@@ -165,7 +170,7 @@ const fn generate(
         prompt,
         fields: "model stream",
         reply,
-        ..passing(path, Surface::Generate)
+        ..passthrough(path, Surface::Generate)
     }
 }
 
@@ -177,12 +182,12 @@ impl Endpoint {
                      service_tier modalities audio prediction verbosity web_search_options functions function_call \
                      prompt_cache_key prompt_cache_retention safety_identifier",
             reply: &CHAT,
-            ..passing("/v1/chat/completions", Surface::Chat)
+            ..passthrough("/v1/chat/completions", Surface::Chat)
         },
         Self {
             prompt: &["prompt_embeds", "prompt", "suffix"],
             fields: "model prompt stream stream_options suffix echo user",
-            ..passing("/v1/completions", Surface::Completions)
+            ..passthrough("/v1/completions", Surface::Completions)
         },
         Self {
             prompt: &["tools", "prompt", "instructions", "previous_input_messages", "input"],
@@ -190,14 +195,14 @@ impl Endpoint {
                      metadata store service_tier background include max_tool_calls previous_response_id prompt \
                      reasoning text truncation prompt_cache_key prompt_cache_retention safety_identifier",
             reply: &RESPONSES,
-            ..passing("/v1/responses", Surface::Responses)
+            ..passthrough("/v1/responses", Surface::Responses)
         },
         Self {
             prompt: &["tools", "system", "messages"],
             fields: "model messages system stream tools tool_choice metadata thinking output_config service_tier \
                      betas context_management cache_control",
             reply: &MESSAGES,
-            ..passing("/v1/messages", Surface::Messages)
+            ..passthrough("/v1/messages", Surface::Messages)
         },
         generate("/inference/v1/generate", &["token_ids", "features", "content_parts"], &OPENAI),
         generate(
@@ -206,20 +211,20 @@ impl Endpoint {
             &SGLANG_NATIVE,
         ),
         Self { nest: None, ..generate("/completion", &["prompt"], &LLAMA_NATIVE) },
-        Self { prompt: &["messages", "input"], ..passing("/v1/embeddings", Surface::Embeddings) },
-        Self { prompt: &["texts", "images", "inputs"], ..passing("/v2/embed", Surface::Embeddings) },
+        Self { prompt: &["messages", "input"], ..passthrough("/v1/embeddings", Surface::Embeddings) },
+        Self { prompt: &["texts", "images", "inputs"], ..passthrough("/v2/embed", Surface::Embeddings) },
         rerank("/rerank"),
         rerank("/v1/rerank"),
         rerank("/v2/rerank"),
-        passing("/tokenize", Surface::Tokenize),
-        passing("/detokenize", Surface::Tokenize),
-        passing("/v1/messages/count_tokens", Surface::CountTokens),
+        passthrough("/tokenize", Surface::Tokenize),
+        passthrough("/detokenize", Surface::Tokenize),
+        passthrough("/v1/messages/count_tokens", Surface::CountTokens),
         Self::FEEDBACK,
     ];
-    pub const MODELS: Self = passing("/v1/models", Surface::Models);
-    pub const STORED_RESPONSE: Self = passing("/v1/responses/", Surface::StoredResponse);
-    pub const FEEDBACK: Self = passing("/tokenweir/feedback", Surface::Feedback);
-    pub const OTHER: Self = passing("", Surface::Other);
+    pub const MODELS: Self = passthrough("/v1/models", Surface::Models);
+    pub const STORED_RESPONSE: Self = passthrough("/v1/responses/", Surface::StoredResponse);
+    pub const FEEDBACK: Self = passthrough("/tokenweir/feedback", Surface::Feedback);
+    pub const OTHER: Self = passthrough("", Surface::Other);
 
     pub fn find(path: &str) -> Option<&'static Self> {
         Self::ALL.iter().find(|endpoint| endpoint.path == path)
@@ -233,7 +238,7 @@ impl Endpoint {
         self.surface.generates()
     }
 
-    /// The path from the body to a parameter of this name.
+    /// Returns the path from the body to a parameter of this name.
     pub fn place(&self, name: &str) -> String {
         self.nest.map_or_else(|| name.to_owned(), |nest| format!("{nest}.{name}"))
     }

@@ -1,8 +1,8 @@
-//! Holds the tables in `docs/engines.md` to the dialects. `UPDATE_DOCS=1 cargo test` rewrites them.
+//! Checks the tables in `docs/engines.md` against the dialects. `UPDATE_DOCS=1 cargo test` rewrites them.
 
 use std::fmt::Write;
 
-use super::settings::Layer;
+use super::settings::DefaultsLayer;
 use super::*;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/engines.md");
@@ -16,8 +16,10 @@ fn cell(param: Param, field: &Field) -> String {
         Support::Unverified => "unverified".into(),
         Support::Ignored => "ignored".into(),
     };
-    let layers =
-        field.default.iter().map(|layer| if *layer == Layer::Model { "M".into() } else { "P".into() });
+    let layers = field
+        .default
+        .iter()
+        .map(|layer| if *layer == DefaultsLayer::Model { "M".into() } else { "P".into() });
     let defaults: Vec<String> =
         layers.chain([field.builtin(param).map_or("?".into(), |value| value.to_string())]).collect();
     if param.is_core() { format!("{support} ({})", defaults.join(", ")) } else { support }

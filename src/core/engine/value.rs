@@ -12,10 +12,10 @@ use crate::core::wire::json::{self, Json};
 
 #[derive(Clone, Debug)]
 pub enum Value {
-    /// No seed, no limit, no constraint.
+    /// The parameter is off: there is no seed, no limit or no constraint.
     Off,
     Flag(bool),
-    /// Wide enough for any engine's seed, signed or not.
+    /// An integer, wide enough for any engine's seed, signed or not.
     Integer(i128),
     Number(f64),
     /// Anything else: a word, a list, an object.
@@ -26,7 +26,7 @@ pub enum Value {
 pub struct Compound {
     json: Arc<str>,
     count: usize,
-    /// May hold users' text, so it is serialized as its count and digest.
+    /// Whether the value may hold users' text, and so is serialized as its count and digest.
     private: bool,
     digest: Option<String>,
 }
@@ -35,7 +35,7 @@ pub struct Compound {
 const MAX_SHOWN: usize = 512;
 
 impl Value {
-    /// `json` is compact JSON text.
+    /// Returns the value of some compact JSON text. A `private` one never shows in a record or a message.
     pub fn compound(json: String, private: bool) -> Self {
         let parsed = Json::parse(json.as_bytes()).ok();
         let count = parsed.map_or(1, |parsed| match parsed.kind() {
@@ -57,6 +57,7 @@ impl Value {
         }
     }
 
+    /// Returns the number of items in a compound value.
     pub fn count(&self) -> Option<usize> {
         match self {
             Self::Compound(compound) => Some(compound.count),
@@ -64,7 +65,7 @@ impl Value {
         }
     }
 
-    /// The JSON text to send.
+    /// Returns the JSON text to send.
     pub fn json(&self) -> String {
         match self {
             Self::Off => "null".into(),
@@ -75,7 +76,7 @@ impl Value {
         }
     }
 
-    /// Equal but for the rounding of engines that hold numbers in 32 bits.
+    /// Returns whether two values are equal but for the rounding of engines that hold numbers in 32 bits.
     pub fn is_close_to(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Number(a), Self::Number(b)) => *a as f32 == *b as f32,
@@ -83,7 +84,7 @@ impl Value {
         }
     }
 
-    /// 0.8 for the 0.800000011920929 of an engine that holds numbers in 32 bits.
+    /// Undoes 32-bit rounding: it returns 0.8 for an engine's 0.800000011920929.
     pub fn shortest(self) -> Self {
         match self {
             Self::Number(number) if f64::from(number as f32) == number => {
@@ -123,7 +124,7 @@ impl PartialOrd for Value {
     }
 }
 
-/// Never shows users' text.
+/// The displayed form never shows users' text.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -1,4 +1,4 @@
-//! For each parameter: what was asked, what was sent, what ran, and how we know.
+//! The decision on each parameter: what was requested, what was sent, what ran, and how we know.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -14,38 +14,44 @@ use crate::core::engine::{EngineSettings, Evidence, KnownValue, Param, Route, Va
 /// The parameters that do nothing under greedy sampling.
 pub(super) const FILTERS: [Param; 3] = [Param::TopP, Param::TopK, Param::MinP];
 
-/// The ten core parameters, and any other that the client or a rule set. Copies share them, and the texts made of them,
-/// until one is changed.
+/// The decisions on the ten core parameters, and on any other that the client or a rule set.
+///
+/// Clones share the decisions, and their cached JSON and header, until one of them is changed.
 #[derive(Clone, Debug)]
-pub struct Params(Arc<Shared>);
+pub struct Params(Arc<SharedDecisions>);
 
 #[derive(Clone, Debug, Default)]
-struct Shared {
+struct SharedDecisions {
     decisions: BTreeMap<Param, ParamDecision>,
     json: OnceLock<Box<RawValue>>,
     header: OnceLock<String>,
 }
 
+/// What happened to one parameter.
 #[derive(Clone, Debug, Default, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct ParamDecision {
+    /// The value that the client sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested: Option<Value>,
+    /// The value that the engine was sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sent: Option<Value>,
-    /// Absent when it is not known. Never a guess.
+    /// The value that runs. It is absent when it is not known, and is never a guess.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub effective: Option<Value>,
+    /// Who chose the value.
     pub source: Source,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub action: Option<Action>,
+    /// How the effective value is known.
     pub evidence: Evidence,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rewrite: Option<Rewrite>,
     /// The `default` that the client's other value displaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default: Option<Value>,
-    /// What the shadow rules would have made of it, if that differs.
+    /// What the shadow rules would have made of the parameter, if that differs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub would: Option<Would>,
     /// Whether the effective value comes from defaults that the engine was started with, which a restart can change.
@@ -53,6 +59,7 @@ pub struct ParamDecision {
     pub from_engine_defaults: bool,
 }
 
+/// What the gateway did to a parameter, or that the engine ignores it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -84,13 +91,15 @@ pub enum Rewrite {
     Reported,
 }
 
+/// What the shadow rules would have done to a parameter.
 #[derive(Clone, Debug)]
 pub struct Would {
     pub action: Action,
-    /// `None` for a refusal.
+    /// The value that they would have set, or `None` if they would have refused the request.
     pub value: Option<Value>,
 }
 
+/// How the engine picks tokens, given the effective values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -107,7 +116,7 @@ impl Default for Params {
     fn default() -> Self {
         static UNDECIDED: LazyLock<Params> = LazyLock::new(|| {
             let decisions = Param::core().map(|param| (param, ParamDecision::default())).collect();
-            Params(Arc::new(Shared { decisions, ..Shared::default() }))
+            Params(Arc::new(SharedDecisions { decisions, ..SharedDecisions::default() }))
         });
         UNDECIDED.clone()
     }
@@ -123,17 +132,18 @@ impl Params {
     }
 
     pub(super) fn entry(&mut self, param: Param) -> &mut ParamDecision {
-        self.change().entry(param).or_default()
+        self.decisions_mut().entry(param).or_default()
     }
 
-    /// The only way to a decision that can be changed, so no text outlives what it was made of.
-    fn change(&mut self) -> &mut BTreeMap<Param, ParamDecision> {
-        let Shared { decisions, json, header } = Arc::make_mut(&mut self.0);
-        (*json, *header) = Default::default();
+    /// Returns the decisions for changing. It is the only way to them, so the cached texts are never stale.
+    fn decisions_mut(&mut self) -> &mut BTreeMap<Param, ParamDecision> {
+        let SharedDecisions { decisions, json, header } = Arc::make_mut(&mut self.0);
+        json.take();
+        header.take();
         decisions
     }
 
-    /// The effective values and their sources, as an RFC 8941 dictionary.
+    /// Returns the effective values and their sources, as an RFC 8941 dictionary.
     pub fn header(&self) -> &str {
         self.0.header.get_or_init(|| super::header::params(self))
     }
@@ -147,24 +157,34 @@ impl Params {
     }
 
     pub fn sampling(&self) -> Sampling {
-        let (temperature, top_k) = (self.number(Param::Temperature), self.number(Param::TopK));
+        if self.effective(Param::UseBeamSearch) == Some(&Value::Flag(true)) {
+            return Sampling::Beam;
+        }
+        let temperature = self.number(Param::Temperature);
+        let top_k = self.number(Param::TopK);
+        if temperature == Some(0.0) || top_k == Some(1.0) {
+            return Sampling::Greedy;
+        }
+        if temperature.is_none() || top_k.is_none() {
+            return Sampling::Unknown;
+        }
         match self.effective(Param::Seed) {
-            _ if self.effective(Param::UseBeamSearch) == Some(&Value::Flag(true)) => Sampling::Beam,
-            _ if temperature == Some(0.0) || top_k == Some(1.0) => Sampling::Greedy,
-            Some(Value::Off) if temperature.and(top_k).is_some() => Sampling::Random,
-            Some(_) if temperature.and(top_k).is_some() => Sampling::Seeded,
-            _ => Sampling::Unknown,
+            Some(Value::Off) => Sampling::Random,
+            Some(_) => Sampling::Seeded,
+            None => Sampling::Unknown,
         }
     }
 
-    /// Whether the output limit that was sent is ours, not the client's.
+    /// Returns whether a rule chose the output limit that was sent.
     pub fn limit_is_ours(&self) -> bool {
         self.get(Param::MaxTokens).is_some_and(|limit| limit.sent.is_some() && limit.is_ruled())
     }
 
-    /// Nothing reached a sampler, so nothing is effective.
+    /// Makes every effective value unknown, for a request that did not reach a sampler.
     pub fn nothing_ran(&mut self) {
-        self.change().values_mut().for_each(ParamDecision::forget);
+        for decision in self.decisions_mut().values_mut() {
+            decision.forget();
+        }
     }
 
     /// Makes unknown every effective value that rests on the engine's defaults or limits, for a
@@ -174,7 +194,7 @@ impl Params {
     /// that are built into the engine's version, or that the engine confirmed for this request.
     pub fn forget_engine_defaults(&mut self) {
         let is_confirmed = |decision: &ParamDecision| decision.evidence == Evidence::Confirmed;
-        for decision in self.change().values_mut() {
+        for decision in self.decisions_mut().values_mut() {
             let is_limited = matches!(decision.rewrite, Some(Rewrite::Cap | Rewrite::Context));
             if (decision.from_engine_defaults || is_limited) && !is_confirmed(decision) {
                 decision.forget();
@@ -192,7 +212,7 @@ impl Params {
             }
             if is_neutral_by_itself {
                 if filter.rewrite == Some(Rewrite::BeamSearch) {
-                    // A greedy default may have lent it its own evidence.
+                    // A greedy default temperature has replaced this evidence with its own.
                     filter.evidence = Evidence::Sent;
                 }
             } else if temperature.is_none() {
@@ -211,8 +231,9 @@ impl Params {
         }
     }
 
+    /// Keeps only what was requested, for a request that did not reach an engine.
     pub fn nothing_sent(&mut self) {
-        for decision in self.change().values_mut() {
+        for decision in self.decisions_mut().values_mut() {
             let source = if decision.requested.is_some() { Source::Client } else { Source::Engine };
             let ParamDecision { requested, would, action, .. } = std::mem::take(decision);
             let action = action.filter(|&action| action == Action::Refused);
@@ -220,7 +241,7 @@ impl Params {
         }
     }
 
-    /// Once the prompt's length is known: an engine that does not refuse a limit lowers it to fit.
+    /// Lowers the effective output limit to what fits beside the prompt, on a route where the engine does so.
     pub fn fit_beside(&mut self, prompt_tokens: u64, route: &Route, settings: &EngineSettings) {
         let Some(room) = settings.context.map(|context| context.saturating_sub(prompt_tokens)) else {
             return;
@@ -233,23 +254,23 @@ impl Params {
 
     /// Replaces users' text with digests.
     pub fn seal(&mut self, digest: impl Fn(&[u8]) -> String) {
-        // Without any, they stay shared.
+        // Returning early keeps the decisions shared with the plan.
         if !self.iter().flat_map(|(_, decision)| decision.values()).any(Value::is_private) {
             return;
         }
-        for ParamDecision { requested, sent, effective, default, would, .. } in self.change().values_mut() {
+        for ParamDecision { requested, sent, effective, default, would, .. } in
+            self.decisions_mut().values_mut()
+        {
             let would = would.as_mut().and_then(|would| would.value.as_mut());
-            [requested, sent, effective, default]
-                .into_iter()
-                .flatten()
-                .chain(would)
-                .for_each(|value| value.seal(&digest));
+            for value in [requested, sent, effective, default].into_iter().flatten().chain(would) {
+                value.seal(&digest);
+            }
         }
     }
 }
 
 impl ParamDecision {
-    /// Whether a rule chose the value.
+    /// Returns whether a rule chose the value.
     pub fn is_ruled(&self) -> bool {
         !matches!(self.source, Source::Client | Source::Engine)
     }
@@ -262,27 +283,28 @@ impl ParamDecision {
             .chain(would.iter().flat_map(|would| &would.value))
     }
 
-    pub(super) fn know(&mut self, known: Option<KnownValue>) {
+    pub(super) fn set_effective(&mut self, known: Option<KnownValue>) {
         self.evidence = known.as_ref().map_or(Evidence::Unknown, |known| known.evidence);
         self.effective = known.map(|known| known.value);
     }
 
     pub(super) fn forget(&mut self) {
-        self.know(None);
+        self.set_effective(None);
         self.rewrite = None;
     }
 
-    /// Does nothing if that is the value already.
+    /// Sets the effective value and the reason for it, unless that is the value already.
     pub(super) fn rewrite_to(&mut self, value: Value, why: Rewrite) {
         if self.effective.as_ref() != Some(&value) {
-            (self.effective, self.rewrite) = (Some(value), Some(why));
+            self.effective = Some(value);
+            self.rewrite = Some(why);
         }
     }
 }
 
 impl Serialize for Params {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Shared { decisions, json, .. } = &*self.0;
+        let SharedDecisions { decisions, json, .. } = &*self.0;
         if json.get().is_none() {
             json.set(serde_json::value::to_raw_value(decisions).map_err(S::Error::custom)?).ok();
         }

@@ -1,7 +1,7 @@
 //! Gets one parameter's value to the engine, or says why that cannot be done.
 
-use super::asked::{Asked, Hearing};
-use super::choice::{Choice, Offer};
+use super::client_value::{ClientValue, EngineSupport};
+use super::rule_value::{ParamInputs, RuleValue};
 use super::{Action, MaxTokensFit, ParamDecision, PlanBuilder, WarningCode, Would};
 use crate::core::config::Source;
 use crate::core::engine::{
@@ -10,70 +10,82 @@ use crate::core::engine::{
 use crate::core::wire::json::Json;
 
 impl PlanBuilder<'_> {
+    /// Decides one parameter, and records the decision in the plan.
+    ///
     /// `effort` is the `reasoning_effort` that the mode needs, for a model that has no other switch.
     pub(super) fn decide(&mut self, param: Param, effort: Option<&Value>) -> Result<(), Failure> {
-        let mut asked = Asked::default();
-        let read = self.ask(param, &mut asked);
-        let mut decision = ParamDecision { requested: asked.value.clone(), ..ParamDecision::default() };
-        let effort = effort.filter(|_| param == Param::ReasoningEffort);
-        let decided = read.and_then(|()| self.settle(param, &asked, effort, &mut decision));
-        if param.is_core() || asked.name.is_some() || decision.is_ruled() || decision.would.is_some() {
+        let mut client = ClientValue::default();
+        let read = self.read_client_value(param, &mut client);
+        let mut decision = ParamDecision { requested: client.value.clone(), ..ParamDecision::default() };
+        let effort = if param == Param::ReasoningEffort { effort } else { None };
+        let decided = read.and_then(|()| self.resolve(param, &client, effort, &mut decision));
+        if param.is_core() || client.name.is_some() || decision.is_ruled() || decision.would.is_some() {
             *self.plan.params.entry(param) = decision;
         }
         decided
     }
 
-    fn settle(
+    fn resolve(
         &mut self,
         param: Param,
-        asked: &Asked,
+        client: &ClientValue,
         effort: Option<&Value>,
         decision: &mut ParamDecision,
     ) -> Result<(), Failure> {
         let field = &self.route.fields[param];
-        let silent = asked.value.as_ref().is_some_and(|value| is_silent(field, value));
-        let mut fallback = self.settings.default(param, field, asked.null || silent);
+        let acts_as_null = client.value.as_ref().is_some_and(|value| reads_as_null(field, value));
+        let mut fallback = self.settings.default(param, field, client.null || acts_as_null);
         if self.request.unreadable_nest().is_some() {
             fallback = None;
         }
-        let meant = asked.value.as_ref().map(|value| field.meaning(param, value));
-        let offer = Offer {
+        let client_meaning = client.value.as_ref().map(|value| field.meaning(param, value));
+        let inputs = ParamInputs {
             param,
-            said: asked.name.map(|name| (name, meant.as_ref())),
-            heard: asked.hearing != Hearing::Nothing && !silent,
+            client_field: client.name.map(|name| (name, client_meaning.as_ref())),
+            is_client_value_read: client.support != EngineSupport::Unread && !acts_as_null,
             fallback: fallback.as_ref().map(|known| &known.value),
             take_default: !self.is_exact() && !self.left_out.contains(&param),
         };
-        let choice = offer.choose(&self.scopes)?;
-        decision.would = self.try_shadow(offer, choice.as_ref());
-        let for_mode =
-            effort.map(|value| Choice { value: value.clone(), source: Source::Mode, action: Action::Forced });
+        let choice = inputs.choose(&self.scopes)?;
+        decision.would = self.shadow_outcome(inputs, choice.as_ref());
+        let for_mode = effort.map(|value| RuleValue {
+            value: value.clone(),
+            source: Source::Mode,
+            action: Action::Forced,
+        });
         let choice =
-            self.hold_to_exactness(offer, for_mode.or(choice))?.map(|choice| self.fit(param, choice));
+            self.enforce_exact(inputs, for_mode.or(choice))?.map(|choice| self.fit_limit(param, choice));
         let delivered = match &choice {
-            Some(choice) => self.deliver(choice, offer, decision)?,
+            Some(choice) => self.deliver(choice, inputs, decision)?,
             None => false,
         };
-        if !delivered && offer.heard {
-            self.pass_on(param, asked, decision)?;
+        if !delivered && inputs.is_client_value_read {
+            self.use_client_value(param, client, decision)?;
             let displaced = self.scopes.default(param).map(|(_, default)| default.get_ref());
-            decision.default =
-                displaced.filter(|default| meant.as_ref().is_some_and(|meant| meant != *default)).cloned();
+            decision.default = displaced
+                .filter(|default| {
+                    client_meaning.as_ref().is_some_and(|client_meaning| client_meaning != *default)
+                })
+                .cloned();
         } else if !delivered {
-            decision.from_engine_defaults = !field.default_layers(asked.null || silent).is_empty();
-            self.fall_back(param, asked, fallback, decision)?;
+            decision.from_engine_defaults = !field.default_layers(client.null || acts_as_null).is_empty();
+            self.use_engine_default(param, client, fallback, decision)?;
         }
-        if let Some(name) =
-            asked.name.filter(|_| asked.hearing == Hearing::Nothing && decision.effective != meant)
+        if let Some(name) = client.name
+            && client.support == EngineSupport::Unread
+            && decision.effective != client_meaning
         {
-            self.plan.warnings.push(WarningCode::Ignored, name, self.unheard(name, Some(param)));
+            self.plan.warnings.push(WarningCode::Ignored, name, self.unread_message(name, Some(param)));
         }
         Ok(())
     }
 
-    fn try_shadow(&self, offer: Offer, live: Option<&Choice>) -> Option<Would> {
-        let runs = live.map(|live| &live.value).or(if offer.heard { offer.said?.1 } else { offer.fallback });
-        match offer.choose(&self.scopes.with_shadow(self.shadow()?)) {
+    /// Returns what the shadow rules would have done, if that differs from what runs.
+    fn shadow_outcome(&self, inputs: ParamInputs, live: Option<&RuleValue>) -> Option<Would> {
+        let without_rules =
+            if inputs.is_client_value_read { inputs.client_field?.1 } else { inputs.fallback };
+        let runs = live.map(|live| &live.value).or(without_rules);
+        match inputs.choose(&self.scopes.with_shadow(self.shadow_rules()?)) {
             Ok(choice) => choice
                 .filter(|choice| Some(&choice.value) != runs)
                 .map(|choice| Would { action: choice.action, value: Some(choice.value) }),
@@ -81,13 +93,19 @@ impl PlanBuilder<'_> {
         }
     }
 
-    fn hold_to_exactness(&self, offer: Offer, choice: Option<Choice>) -> Result<Option<Choice>, Failure> {
+    /// Refuses an exact key's request if a rule would change it. A rule that agrees with the client is dropped.
+    fn enforce_exact(
+        &self,
+        inputs: ParamInputs,
+        choice: Option<RuleValue>,
+    ) -> Result<Option<RuleValue>, Failure> {
         match choice {
             Some(choice) if !self.is_exact() => Ok(Some(choice)),
-            Some(Choice { value, source, .. })
-                if !offer.heard || offer.said.and_then(|said| said.1) != Some(&value) =>
+            Some(RuleValue { value, source, .. })
+                if !inputs.is_client_value_read
+                    || inputs.client_field.and_then(|(_, value)| value) != Some(&value) =>
             {
-                let param = offer.param;
+                let param = inputs.param;
                 let message = format!(
                     "this key is exact, and a rule of the {source} would set {param} to {value}; send that"
                 );
@@ -98,9 +116,12 @@ impl PlanBuilder<'_> {
     }
 
     /// Lowers an output limit of ours that the engine would refuse, or just did.
-    fn fit(&mut self, param: Param, choice: Choice) -> Choice {
+    fn fit_limit(&mut self, param: Param, choice: RuleValue) -> RuleValue {
+        if param != Param::MaxTokens {
+            return choice;
+        }
         let whole_context = self.settings.context.map(MaxTokensFit::AtMost);
-        let value = match self.policy.fit.or(whole_context).filter(|_| param == Param::MaxTokens) {
+        let value = match self.rules.fit.or(whole_context) {
             Some(MaxTokensFit::AtMost(room)) if choice.value > Value::Integer(room.into()) => {
                 Value::Integer(room.into())
             }
@@ -110,31 +131,33 @@ impl PlanBuilder<'_> {
         let message =
             format!("max_tokens {} does not fit in the context, so the limit sent is {value}", choice.value);
         self.plan.warnings.push(WarningCode::LimitLowered, param, message);
-        Choice { value, ..choice }
+        RuleValue { value, ..choice }
     }
 
-    /// Returns whether the rule's value will run. Only a `default` may fail to without a refusal.
+    /// Writes a rule's value into the request, and returns whether it will run. Only a `default` may fail to run
+    /// without a refusal.
     fn deliver(
         &mut self,
-        choice: &Choice,
-        offer: Offer,
+        choice: &RuleValue,
+        inputs: ParamInputs,
         decision: &mut ParamDecision,
     ) -> Result<bool, Failure> {
-        let (param, Choice { value, source, action }) = (offer.param, choice);
+        let param = inputs.param;
+        let RuleValue { value, source, action } = choice;
         let field = &self.route.fields[param];
-        let runs_anyway = offer.fallback == Some(value);
+        let runs_anyway = inputs.fallback == Some(value);
         match self.spell(param, field, value, runs_anyway) {
             Ok(sent) => {
-                self.place(param, field, sent.as_ref());
+                self.write_field(param, field, sent.as_ref());
                 let evidence = if sent.is_some() { Evidence::Sent } else { self.fallback_evidence(param) };
-                decision.know(Some(KnownValue { value: field.meaning(param, value), evidence }));
+                decision.set_effective(Some(KnownValue { value: field.meaning(param, value), evidence }));
                 decision.from_engine_defaults = sent.is_none() && !field.default_layers(false).is_empty();
                 decision.sent = sent;
                 decision.source = *source;
                 decision.action = Some(*action);
                 Ok(true)
             }
-            Err(_) if runs_anyway && !offer.heard => Ok(false),
+            Err(_) if runs_anyway && !inputs.is_client_value_read => Ok(false),
             Err(why) if *action == Action::Defaulted => {
                 self.plan.warnings.push(
                     WarningCode::LeftOut,
@@ -157,7 +180,8 @@ impl PlanBuilder<'_> {
             .map_or(Evidence::Unknown, |known| known.evidence)
     }
 
-    /// The value as this engine wants it; `None` if it is delivered by leaving the field out.
+    /// Returns the value as this engine reads it, or `None` if leaving the field out delivers it. An error is the
+    /// clause that tells the user why the value cannot be delivered.
     fn spell(
         &self,
         param: Param,
@@ -165,7 +189,8 @@ impl PlanBuilder<'_> {
         value: &Value,
         runs_anyway: bool,
     ) -> Result<Option<Value>, String> {
-        let (family, path) = (self.settings.dialect.engine.family, self.request.endpoint.path);
+        let family = self.settings.dialect.engine.family;
+        let path = self.request.endpoint.path;
         let engine = family.title();
         match (field.support, field.written_off()) {
             (Support::Ignored, _) => Err(format!("{} it on {path}", family.ignores())),
@@ -185,12 +210,14 @@ impl PlanBuilder<'_> {
     }
 
     /// Writes the value under every spelling that the engine would read in this request, so that none outranks it.
-    fn place(&mut self, param: Param, field: &Field, sent: Option<&Value>) {
-        let (params, endpoint, edits) = (self.request.params(), self.request.endpoint, &mut self.plan.edits);
+    fn write_field(&mut self, param: Param, field: &Field, sent: Option<&Value>) {
+        let params = self.request.params();
+        let endpoint = self.request.endpoint;
+        let edits = &mut self.plan.edits;
         // A key with a dot in its name is not the path that it looks like.
-        let held = |name: &str| if name.contains('.') { params.at(name) } else { params.get(name) };
+        let in_request = |name: &str| if name.contains('.') { params.at(name) } else { params.get(name) };
         let present: Vec<&str> =
-            field.names.iter().map(String::as_str).filter(|name| held(name).is_some()).collect();
+            field.names.iter().map(String::as_str).filter(|name| in_request(name).is_some()).collect();
         let writes = match (sent, &field.count_at) {
             (None, _) => Vec::new(),
             (Some(sent), _) if param.kind() == ParamKind::Constraint => {
@@ -202,34 +229,39 @@ impl PlanBuilder<'_> {
             (Some(sent), None) if present.is_empty() => vec![(field.written_as(), sent.json())],
             (Some(sent), None) => present.iter().map(|&name| (name, sent.json())).collect(),
         };
-        for name in present.iter().filter(|&name| writes.iter().all(|write| write.0 != *name)) {
+        for name in present.iter().filter(|&name| writes.iter().all(|(written, _)| written != name)) {
             edits.remove(endpoint.place(name));
         }
         for (name, json) in writes {
             let place = endpoint.place(name);
-            // A null that was to go is a value again.
+            // The field may have been listed as a removed `null`, and now holds a value.
             self.plan.edited.retain(|edited| *edited != place);
-            if held(name).map(Json::raw) != Some(&json) {
+            if in_request(name).map(Json::raw) != Some(&json) {
                 edits.set(place, json);
             }
         }
     }
 
-    /// The client's value goes to the engine.
-    fn pass_on(&mut self, param: Param, asked: &Asked, decision: &mut ParamDecision) -> Result<(), Failure> {
+    /// Records that the client's value goes to the engine, and translates it if need be.
+    fn use_client_value(
+        &mut self,
+        param: Param,
+        client: &ClientValue,
+        decision: &mut ParamDecision,
+    ) -> Result<(), Failure> {
         let field = &self.route.fields[param];
         decision.source = Source::Client;
-        let (Some(name), Some(value)) = (asked.name, &asked.value) else { return Ok(()) };
+        let (Some(name), Some(value)) = (client.name, &client.value) else { return Ok(()) };
         decision.sent = Some(value.clone());
-        if asked.hearing == Hearing::Translated {
+        if client.support == EngineSupport::Translated {
             if param == Param::TopK && matches!(value, Value::Integer(-1 | 0)) {
                 decision.sent = field.written_off();
             }
-            self.place(param, field, decision.sent.as_ref());
+            self.write_field(param, field, decision.sent.as_ref());
             decision.action = Some(Action::Translated);
         }
         let Some(sent) = decision.sent.clone() else {
-            decision.know(self.settings.default(param, field, false));
+            decision.set_effective(self.settings.default(param, field, false));
             decision.from_engine_defaults = !field.default_layers(false).is_empty();
             return Ok(());
         };
@@ -241,14 +273,18 @@ impl PlanBuilder<'_> {
                 return Err(Failure::about(Cause::InvalidValue, name, message));
             }
             self.plan.warnings.push(WarningCode::Unverified, name, message);
-        } else if asked.hearing != Hearing::Uncertain {
-            decision.know(Some(KnownValue { value: field.meaning(param, &sent), evidence: Evidence::Sent }));
+        } else if client.support != EngineSupport::Uncertain {
+            decision.set_effective(Some(KnownValue {
+                value: field.meaning(param, &sent),
+                evidence: Evidence::Sent,
+            }));
         }
         Ok(())
     }
 
     fn check_range(&mut self, param: Param, name: &str, sent: &Value) -> Result<(), Failure> {
-        let (field, engine) = (&self.route.fields[param], self.settings.dialect.engine.family.title());
+        let field = &self.route.fields[param];
+        let engine = self.settings.dialect.engine.family.title();
         let invalid = |message| Err(Failure::about(Cause::InvalidValue, name, message));
         let greedy = self.plan.params.number(Param::Temperature).is_some_and(|t| t < self.route.greedy_below);
         let unchecked = param == Param::TopK && greedy && self.route.greedy_skips_top_k_check;
@@ -270,11 +306,11 @@ impl PlanBuilder<'_> {
         Ok(())
     }
 
-    /// The engine's default runs.
-    fn fall_back(
+    /// Records that the engine's default runs.
+    fn use_engine_default(
         &mut self,
         param: Param,
-        asked: &Asked,
+        client: &ClientValue,
         fallback: Option<KnownValue>,
         decision: &mut ParamDecision,
     ) -> Result<(), Failure> {
@@ -288,17 +324,20 @@ impl PlanBuilder<'_> {
             );
             self.plan.warnings.push(WarningCode::ClampUnchecked, param, message);
         }
-        decision.sent.clone_from(&asked.value);
-        decision.action = asked.name.filter(|_| asked.hearing == Hearing::Nothing).map(|_| Action::Ignored);
-        decision.know(fallback.filter(|_| param.is_core()));
+        decision.sent.clone_from(&client.value);
+        let is_ignored = client.name.is_some() && client.support == EngineSupport::Unread;
+        decision.action = is_ignored.then_some(Action::Ignored);
+        decision.set_effective(if param.is_core() { fallback } else { None });
         Ok(())
     }
 }
 
-fn is_silent(field: &Field, value: &Value) -> bool {
+/// Returns whether the engine reads this value as it reads `null`.
+fn reads_as_null(field: &Field, value: &Value) -> bool {
     field.silent.is_some_and(|silent| *value == Value::Integer(silent.into()))
 }
 
+/// Returns the first of the field's names that can hold this constraint, and the JSON text to write there.
 fn constraint_place<'f>(field: &'f Field, constraint: &Value) -> Option<(&'f str, String)> {
     let write = |place: &'f String| {
         Some((place.as_str(), structured::write(place, constraint, field.schema_as_text)?))

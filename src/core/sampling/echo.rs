@@ -1,4 +1,4 @@
-//! What an engine reports of the values that it ran, against what we expected.
+//! Compares the values that an engine reports having run with those that we expected.
 
 use serde::Serialize;
 
@@ -6,6 +6,7 @@ use super::{Params, Rewrite};
 use crate::core::engine::{Evidence, Param, ParamReading, Route, Value};
 use crate::core::wire::json::Json;
 
+/// A parameter for which the engine reported another value than we expected.
 #[derive(Clone, Debug, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Mismatch {
@@ -16,7 +17,7 @@ pub struct Mismatch {
 }
 
 impl Params {
-    /// Takes the engine's word for these values, and returns those that we had wrong.
+    /// Records the values that the engine reported as confirmed, and returns those that we had wrong.
     pub fn confirm(&mut self, reported: impl IntoIterator<Item = (Param, Value)>) -> Vec<Mismatch> {
         let mut mismatches = Vec::new();
         for (param, reported) in reported {
@@ -34,7 +35,8 @@ impl Params {
         mismatches
     }
 
-    /// The values of `names` in an object of the engine's, in the one form of effective values.
+    /// Reads the fields `names` from an engine's reply, and normalises them as effective values are.
+    ///
     /// `room` is what the context has left beside the prompt, if that is known.
     pub fn reported<'n>(
         &self,
@@ -50,7 +52,7 @@ impl Params {
             let ParamReading::Plain(value) = param.read(object.at(name)?) else { return None };
             let value = match (param, route.fields[param].meaning(param, &value.shortest())) {
                 (Param::Temperature, _) if greedy => Value::Number(0.0),
-                // vLLM's Rust front end reports it before the engine raises it.
+                // vLLM's Rust front end reports the temperature before the engine raises it.
                 (Param::Temperature, Value::Number(low)) => Value::Number(low.max(route.min_temperature)),
                 (Param::TopP | Param::TopK | Param::MinP, _) if greedy => param.neutral(),
                 (Param::MaxTokens, limit) if limit < Value::Integer(0) => Value::Off,

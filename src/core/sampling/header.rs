@@ -1,40 +1,44 @@
-//! Parameters and warnings as a reply's headers tell them, in the syntax of RFC 8941.
+//! Writes parameters and warnings as the values of a reply's headers, in the syntax of RFC 8941.
 
 use std::fmt::Write;
 
 use super::{Params, Warnings};
 use crate::core::engine::Value;
 
-/// nginx gives all of a reply's headers 4 KiB.
-const MAX_WARNINGS: usize = 2000;
+/// The longest header of warnings. nginx gives all of a reply's headers 4 KiB.
+const MAX_WARNING_BYTES: usize = 2000;
 
 pub(super) fn params(params: &Params) -> String {
     let mut header = String::with_capacity(512);
     for (param, decision) in params.iter() {
         if let Some(item) = decision.effective.as_ref().and_then(item) {
-            let gap = if header.is_empty() { "" } else { ", " };
-            write!(header, "{gap}{param}={item};source={}", decision.source).unwrap_or_default();
+            let separator = if header.is_empty() { "" } else { ", " };
+            write!(header, "{separator}{param}={item};source={}", decision.source).unwrap_or_default();
         }
     }
     header
 }
 
 impl Warnings {
-    /// A list. When room runs short, messages go first.
+    /// Returns the warnings as an RFC 8941 list. When room runs short, their messages are left out first.
     pub fn header(&self) -> String {
-        let (mut warnings, mut length) = (Vec::new(), 0);
+        let mut warnings = Vec::new();
+        let mut length = 0;
         for warning in self.iter() {
             let short = format!("{};field={}", <&str>::from(warning.code), string(&warning.field));
             let full = format!("{short};message={}", string(&warning.message));
-            let fits = [full, short].into_iter().find(|text| length + text.len() < MAX_WARNINGS);
-            length += fits.as_ref().map_or(0, |text| text.len() + 2);
-            warnings.extend(fits);
+            if let Some(text) = [full, short].into_iter().find(|text| length + text.len() < MAX_WARNING_BYTES)
+            {
+                length += text.len() + 2;
+                warnings.push(text);
+            }
         }
         warnings.join(", ")
     }
 }
 
-/// An RFC 8941 item. A number with more digits than that allows goes as a string, never rounded.
+/// Returns a value as an RFC 8941 item. A number with more digits than that allows becomes a string, and is
+/// never rounded.
 fn item(value: &Value) -> Option<String> {
     let text = value.json();
     let (whole, fraction) = text.trim_start_matches('-').split_once('.').unwrap_or((&text, ""));
@@ -49,7 +53,7 @@ fn item(value: &Value) -> Option<String> {
     }
 }
 
-/// An RFC 8941 string, with what it cannot hold percent-encoded.
+/// Returns text as an RFC 8941 string, with what that cannot hold percent-encoded.
 fn string(text: &str) -> String {
     let mut out = String::from('"');
     for byte in text.bytes() {

@@ -8,31 +8,30 @@ use crate::core::engine::Param;
 use crate::core::wire::json::Json;
 
 /// Without a profile of the model's own, it takes this many equal values to recognise a preset's.
-const RECOGNISABLE: usize = 3;
+const MIN_MATCHES_FOR_PRESET: usize = 3;
 
 impl PlanBuilder<'_> {
     pub(super) fn compare_profiles(&mut self) {
         let Some(mode) = self.plan.mode.or_else(|| self.mode_asked_for()) else { return };
         self.plan.names_mode = true;
-        let model = self.policy.model;
-        let own = model
+        let model = self.rules.model;
+        let mut own_profiles = model
             .into_iter()
             .flat_map(|model| [Some(&model.profile), model.preset.map(|preset| &preset.profile)])
             .flatten();
-        let found = match own.clone().any(Profile::depends_on_mode) {
-            true => own
-                .map(|profile| ("this model", profile, 1))
-                .find_map(|found| self.runs_on_other(mode, found)),
-            false => Preset::all()
-                .iter()
-                .find_map(|(name, preset)| self.runs_on_other(mode, (name, &preset.profile, RECOGNISABLE))),
+        let warning = if own_profiles.clone().any(Profile::depends_on_mode) {
+            own_profiles.find_map(|profile| self.other_modes_values(mode, "this model", profile, 1))
+        } else {
+            Preset::all().iter().find_map(|(name, preset)| {
+                self.other_modes_values(mode, name, &preset.profile, MIN_MATCHES_FOR_PRESET)
+            })
         };
-        if let Some(message) = found {
+        if let Some(message) = warning {
             self.plan.warnings.push(WarningCode::OtherModesProfile, "mode", message);
         }
     }
 
-    /// For a model whose switch we do not know.
+    /// Returns the mode that the request seems to ask for, for a model whose switch we do not know.
     fn mode_asked_for(&self) -> Option<Mode> {
         let body = &self.request.body;
         let key = ["chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking"]
@@ -41,7 +40,16 @@ impl PlanBuilder<'_> {
         key.map(Mode::thinking_if).or(body.at("reasoning_effort").map(Json::raw).map(mode_in))
     }
 
-    fn runs_on_other(&self, mode: Mode, (name, profile, least): (&str, &Profile, usize)) -> Option<String> {
+    /// Returns a warning if a request in `mode` runs on the values that `profile` has for the other mode.
+    ///
+    /// It takes `min_matches` matching values, or two that are wrong for `mode`, to recognise the profile.
+    fn other_modes_values(
+        &self,
+        mode: Mode,
+        name: &str,
+        profile: &Profile,
+        min_matches: usize,
+    ) -> Option<String> {
         let other = Mode::thinking_if(mode != Mode::Thinking);
         let values = |mode| {
             profile
@@ -54,21 +62,21 @@ impl PlanBuilder<'_> {
         let runs = |(param, value): (Param, _)| {
             self.plan.params.effective(param).is_some_and(|runs| runs.is_close_to(value))
         };
-        // A value that we cannot see counts neither way.
-        let seen: Vec<_> =
+        // An unknown value counts neither way.
+        let known: Vec<_> =
             values(other).filter(|(param, _)| self.plan.params.effective(*param).is_some()).collect();
-        // A value that a rule chose is meant.
-        let is_amiss = |&(param, value): &(Param, _)| {
+        // A value that a rule chose is intended, whichever mode it belongs to.
+        let is_wrong = |&(param, value): &(Param, _)| {
             !runs((param, value))
-                && seen.iter().any(|seen| seen.0 == param)
+                && known.iter().any(|(other, _)| *other == param)
                 && self.plan.params.get(param).is_some_and(|decision| !decision.is_ruled())
         };
-        let amiss: Vec<_> = values(mode).filter(is_amiss).collect();
-        let telling = seen.len() >= least || amiss.len() >= 2;
-        if amiss.is_empty() || !telling || !seen.iter().copied().all(runs) {
+        let wrong: Vec<_> = values(mode).filter(is_wrong).collect();
+        let is_conclusive = known.len() >= min_matches || wrong.len() >= 2;
+        if wrong.is_empty() || !is_conclusive || !known.iter().copied().all(runs) {
             return None;
         }
-        let say = |(param, meant): (Param, _)| {
+        let describe = |(param, meant): (Param, _)| {
             let decision = self.plan.params.get(param)?;
             Some(format!(
                 "{param} {} from the {}, not {meant}",
@@ -76,7 +84,7 @@ impl PlanBuilder<'_> {
                 decision.source
             ))
         };
-        let said: Vec<_> = amiss.into_iter().filter_map(say).collect();
-        Some(format!("a {mode} request runs on the {other} values of {name} ({})", said.join(", ")))
+        let descriptions: Vec<_> = wrong.into_iter().filter_map(describe).collect();
+        Some(format!("a {mode} request runs on the {other} values of {name} ({})", descriptions.join(", ")))
     }
 }

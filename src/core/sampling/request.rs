@@ -4,16 +4,17 @@ use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use super::warning::short_key;
-use super::{skeleton, tag};
+use super::{skeleton, think_tag};
 use crate::core::config::Mode;
 use crate::core::engine::{Cause, Endpoint, Failure};
 use crate::core::wire::json::{Document, Json, Object};
 
+/// A request's body, validated as one JSON object, with its top-level members listed.
 pub struct RequestBody<'a> {
     pub endpoint: &'static Endpoint,
     pub bytes: &'a [u8],
     pub(super) document: Document<'a>,
-    /// For parameters. A walk through the prompt takes [`Self::indexed`].
+    /// The body's members, for reading parameters. A walk through the prompt is faster on [`Self::indexed`].
     pub body: Object<'a>,
     /// The members of `endpoint.nest`.
     nested: Object<'a>,
@@ -22,7 +23,7 @@ pub struct RequestBody<'a> {
 }
 
 /// The objects below the body that we read or edit.
-const INNER: [&str; 8] = [
+const INNER_OBJECTS: [&str; 8] = [
     "chat_template_kwargs",
     "stream_options",
     "reasoning",
@@ -34,7 +35,7 @@ const INNER: [&str; 8] = [
 ];
 
 impl<'a> RequestBody<'a> {
-    /// What we cannot read is never forwarded: an engine might read it, and no rule would hold.
+    /// Parses a body. One that we cannot read is refused, because an engine might read it and no rule would hold.
     pub fn read(endpoint: &'static Endpoint, bytes: &'a [u8]) -> Result<Self, Failure> {
         let malformed = |message: String| Failure::new(Cause::MalformedBody, message);
         let document = Document::parse(bytes).map_err(|error| {
@@ -56,12 +57,12 @@ impl<'a> RequestBody<'a> {
         Ok(Self { endpoint, bytes, document, body, nested, tag: OnceLock::new(), skeleton: OnceLock::new() })
     }
 
-    /// The body's members, with the index that saves scanning what lies below them.
+    /// Returns the body's members, with the index that saves scanning what lies below them.
     pub fn indexed(&self) -> Object<'_> {
         Object::of(self.document.json()).unwrap_or_default()
     }
 
-    /// `None` if it is absent or empty, which engines take as their only model.
+    /// Returns the model's name, or `None` if it is absent or empty, which engines take as their only model.
     pub fn model(&self) -> Result<Option<Cow<'a, str>>, Failure> {
         let Some(model) = self.body.at("model") else { return Ok(None) };
         let wrong =
@@ -73,40 +74,42 @@ impl<'a> RequestBody<'a> {
         self.body.at("stream").and_then(Json::bool) == Some(true)
     }
 
-    /// How many prompts it has. An engine adds up their usage.
+    /// Returns how many prompts the request has. An engine adds up their usage.
     pub fn prompts(&self) -> usize {
         let list = ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name));
         let is_batch = |list: &Json| list.items().next().is_some_and(|first| first.f64().is_none());
         list.filter(is_batch).map_or(1, |list| list.items().count())
     }
 
-    /// The mode that the prompt's own text last asks for.
+    /// Returns the mode that the last `/think` or `/no_think` in the prompt asks for.
     pub(super) fn tag(&self) -> Option<Mode> {
-        *self.tag.get_or_init(|| tag::last(self.document.json()))
+        *self.tag.get_or_init(|| think_tag::last(self.document.json()))
     }
 
-    /// For a skeleton, which has lost its text.
+    /// Sets the tag of a skeleton, which has lost the text that held it.
     pub(super) fn with_tag(self, tag: Option<Mode>) -> Self {
         Self { tag: tag.into(), ..self }
     }
 
-    /// The body without the text that no plan depends on. `None` if that is still long.
+    /// Returns the body without the text that no plan depends on, or `None` if that is still long.
     pub(super) fn skeleton(&self) -> Option<Arc<str>> {
         self.skeleton.get_or_init(|| skeleton::of(self.endpoint, &self.body)).clone()
     }
 
-    /// The object that holds the parameters.
+    /// Returns the object that holds the parameters.
     pub(super) fn params(&self) -> &Object<'a> {
         if self.endpoint.nest.is_some() { &self.nested } else { &self.body }
     }
 
-    /// The nest's name, if it is there and is not one object: SGLang takes a list for a batch.
+    /// Returns the name of the parameters' object, if it is there and is not one object. SGLang takes a list for a batch.
     pub(super) fn unreadable_nest(&self) -> Option<&'static str> {
         self.endpoint.nest.filter(|nest| self.body.at(nest).is_some_and(|nest| Object::of(nest).is_none()))
     }
 
+    /// Returns the keys that occur twice in any object that we read.
     pub(super) fn duplicates(&self) -> Vec<String> {
-        let inner = INNER.iter().filter_map(|name| Object::of(self.body.at(name).or(self.nested.at(name))?));
+        let inner =
+            INNER_OBJECTS.iter().filter_map(|name| Object::of(self.body.at(name).or(self.nested.at(name))?));
         let inner: Vec<_> = inner.collect();
         [&self.body, &self.nested]
             .into_iter()

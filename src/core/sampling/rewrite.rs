@@ -1,13 +1,13 @@
-//! What the engine makes of the parameters together: its silent rewrites, and the rules between fields.
+//! Applies what the engine does to the parameters together: its silent rewrites, and its checks between fields.
 
 use super::decision::FILTERS;
-use super::{Action, PlanBuilder, Rewrite, Stop, WarningCode};
+use super::{Action, EarlyExit, PlanBuilder, Rewrite, WarningCode};
 use crate::core::config::Source;
 use crate::core::engine::{Cap, Cause, Evidence, Failure, Param, Value};
 use crate::core::wire::json::Json;
 
-/// All that vLLM's beam search takes from a request.
-const BEAM: [Param; 8] = [
+/// The only parameters that vLLM's beam search reads.
+const BEAM_SEARCH_PARAMS: [Param; 8] = [
     Param::Temperature,
     Param::N,
     Param::MaxTokens,
@@ -19,18 +19,19 @@ const BEAM: [Param; 8] = [
 ];
 
 impl PlanBuilder<'_> {
-    pub(super) fn apply_rewrites(&mut self) -> Result<(), Stop> {
-        self.heed_overriders()?;
-        let beam = self.heed_beam_search()?;
+    pub(super) fn apply_rewrites(&mut self) -> Result<(), EarlyExit> {
+        self.apply_overriders()?;
+        let beam = self.apply_beam_search()?;
         self.rewrite_temperature()?;
         self.rewrite_limit();
         self.rewrite_bias();
-        self.tie_logprobs()?;
+        self.check_logprobs()?;
         self.check_pairs(beam)
     }
 
-    /// `by` takes the parameter out of our hands, which a rule over it does not allow.
-    fn defeat(&mut self, param: Param, by: &str) -> Result<(), Failure> {
+    /// Makes a parameter unknown because the field `by` can override it, or refuses the request if a rule governs
+    /// that parameter.
+    fn mark_overridden(&mut self, param: Param, by: &str) -> Result<(), Failure> {
         let is_switch =
             param == Param::ReasoningEffort && self.switch().is_some_and(|switch| switch.effort.is_some());
         if self.scopes.enforce(param) || is_switch {
@@ -43,14 +44,17 @@ impl PlanBuilder<'_> {
         Ok(())
     }
 
-    fn heed_overriders(&mut self) -> Result<(), Failure> {
-        let (request, route) = (self.request, self.route);
+    fn apply_overriders(&mut self) -> Result<(), Failure> {
+        let request = self.request;
+        let route = self.route;
         for (&name, overrider) in &route.overriders {
             let given = request.params().at(name).or(request.body.at(name));
             if !given.is_some_and(|given| overrider.acts(given, &request.body)) {
                 continue;
             }
-            overrider.of.iter().try_for_each(|&param| self.defeat(param, name))?;
+            for &param in &overrider.of {
+                self.mark_overridden(param, name)?;
+            }
             let recorded = overrider.of.iter().filter(|&&param| self.plan.params.get(param).is_some());
             let lost: Vec<_> = recorded.map(|param| param.name()).collect();
             if !lost.is_empty() {
@@ -58,37 +62,34 @@ impl PlanBuilder<'_> {
                 self.plan.warnings.push(WarningCode::Unverified, name, message);
             }
         }
-        for name in route
-            .spoiled_by_null
-            .iter()
-            .filter(|name| request.body.get(name).is_some_and(|json| json.non_null().is_none()))
-        {
-            self.plan.edits.remove(name);
-            self.plan.edited.push(name.clone());
+        for name in &route.spoiled_by_null {
+            if request.body.get(name).is_some_and(|json| json.non_null().is_none()) {
+                self.plan.edits.remove(name);
+                self.plan.edited.push(name.clone());
+            }
         }
         let unreadable = self.plan.warnings.iter().find(|warning| warning.code == WarningCode::Unreadable);
         if let Some(by) = unreadable.map(|warning| warning.field.clone()) {
-            route
-                .spoiled_by_wrong_type
-                .iter()
-                .filter_map(|name| Param::spelt(name))
-                .try_for_each(|param| self.defeat(param, &by))?;
+            for param in route.spoiled_by_wrong_type.iter().filter_map(|name| Param::spelt(name)) {
+                self.mark_overridden(param, &by)?;
+            }
         }
         Ok(())
     }
 
-    /// Returns whether beam search is on, or may be.
-    fn heed_beam_search(&mut self) -> Result<bool, Failure> {
+    /// Resets the parameters that beam search ignores. Returns whether beam search is on, or may be.
+    fn apply_beam_search(&mut self) -> Result<bool, Failure> {
         let switch = self
             .plan
             .params
             .get(Param::UseBeamSearch)
             .filter(|switch| switch.action != Some(Action::Ignored));
-        let (on, certain) = switch.map_or((false, true), |switch| match &switch.effective {
-            Some(on) => (*on == Value::Flag(true), true),
-            None => (switch.requested != Some(Value::Flag(false)), false),
+        let is_certain = switch.is_none_or(|switch| switch.effective.is_some());
+        let may_be_on = switch.is_some_and(|switch| match &switch.effective {
+            Some(effective) => *effective == Value::Flag(true),
+            None => switch.requested != Some(Value::Flag(false)),
         });
-        if !on {
+        if !may_be_on {
             if self.plan.params.number(Param::LengthPenalty).is_some_and(|penalty| penalty != 1.0) {
                 let decision = self.plan.params.entry(Param::LengthPenalty);
                 decision.forget();
@@ -105,12 +106,12 @@ impl PlanBuilder<'_> {
             .plan
             .params
             .iter()
-            .filter(|(param, _)| !BEAM.contains(param))
+            .filter(|(param, _)| !BEAM_SEARCH_PARAMS.contains(param))
             .map(|(param, decision)| (param, decision.clone()))
             .collect();
         for (param, before) in discarded {
-            self.defeat(param, "use_beam_search")?;
-            if certain {
+            self.mark_overridden(param, "use_beam_search")?;
+            if is_certain {
                 let decision = self.plan.params.entry(param);
                 decision.effective = before.effective;
                 decision.evidence = Evidence::Sent;
@@ -131,10 +132,12 @@ impl PlanBuilder<'_> {
     fn rewrite_temperature(&mut self) -> Result<(), Failure> {
         let route = self.route;
         let Some(temperature) = self.plan.params.number(Param::Temperature) else {
-            // It may be 0, and then the filters do nothing.
+            // The unknown temperature may be 0, and then the filters do nothing.
             let acts = |&param: &Param| self.plan.params.effective(param) != Some(&param.neutral());
             let acting: Vec<_> = FILTERS.into_iter().filter(acts).collect();
-            acting.into_iter().for_each(|param| self.plan.params.entry(param).forget());
+            for param in acting {
+                self.plan.params.entry(param).forget();
+            }
             return Ok(());
         };
         let greedy = temperature <= 0.0 || temperature < route.greedy_below;
@@ -142,7 +145,7 @@ impl PlanBuilder<'_> {
             self.plan.params.entry(Param::TopK).sent.as_ref().is_some_and(|k| *k != Value::Integer(1));
         if greedy && top_k_given && route.top_k_defeats_greedy {
             if self.scopes.enforce(Param::Temperature) {
-                return self.defeat(Param::Temperature, "top_k");
+                return self.mark_overridden(Param::Temperature, "top_k");
             }
             self.rewrite(
                 Param::Temperature,
@@ -161,7 +164,9 @@ impl PlanBuilder<'_> {
             for param in FILTERS {
                 let decision = self.plan.params.entry(param);
                 decision.rewrite_to(param.neutral(), Rewrite::Greedy);
-                decision.evidence = if decision.rewrite.is_some() { evidence } else { decision.evidence };
+                if decision.rewrite.is_some() {
+                    decision.evidence = evidence;
+                }
             }
         } else if temperature < route.min_temperature {
             self.rewrite(
@@ -171,13 +176,14 @@ impl PlanBuilder<'_> {
                 "the engine has no lower one but 0",
             );
         }
-        let [chose_temperature, chose_top_k] =
-            [Param::Temperature, Param::TopK].map(|param| self.plan.params.entry(param).source);
+        let temperature_source = self.plan.params.entry(Param::Temperature).source;
+        let top_k_source = self.plan.params.entry(Param::TopK).source;
         if self.plan.params.number(Param::TopK) == Some(1.0)
-            && ![Source::Engine, chose_top_k].contains(&chose_temperature)
+            && temperature_source != Source::Engine
+            && temperature_source != top_k_source
         {
             let message = format!(
-                "top_k is 1, from the {chose_top_k}, so sampling is greedy and the temperature does nothing"
+                "top_k is 1, from the {top_k_source}, so sampling is greedy and the temperature does nothing"
             );
             self.plan.warnings.push(WarningCode::GreedyInEffect, Param::TopK, message);
         }
@@ -185,7 +191,8 @@ impl PlanBuilder<'_> {
     }
 
     fn rewrite_limit(&mut self) {
-        let (param, route) = (Param::MaxTokens, self.route);
+        let param = Param::MaxTokens;
+        let route = self.route;
         let Some(limit) = self.plan.params.effective(param).cloned() else { return };
         let above = |cap: u64| param.magnitude(&limit).is_some_and(|limit| limit > cap as f64);
         match (self.settings.cap, &limit) {
@@ -209,10 +216,8 @@ impl PlanBuilder<'_> {
     }
 
     fn rewrite_bias(&mut self) {
-        let Some((limit, bias)) = self.route.bias_limit.zip(self.plan.params.effective(Param::LogitBias))
-        else {
-            return;
-        };
+        let Some(limit) = self.route.bias_limit else { return };
+        let Some(bias) = self.plan.params.effective(Param::LogitBias) else { return };
         let text = bias.json();
         let Ok(bias) = Json::parse(text.as_bytes()) else { return };
         let beyond = |value: Json| value.f64().filter(|value| value.abs() > limit);
@@ -227,12 +232,12 @@ impl PlanBuilder<'_> {
         }
     }
 
+    /// Sets a parameter's effective value, and warns if the client or a rule sent another.
     fn rewrite(&mut self, param: Param, runs: Value, rewrite: Rewrite, why: &str) {
         let decision = self.plan.params.entry(param);
-        if let Some(sent) = decision
-            .sent
-            .as_ref()
-            .filter(|_| decision.source != Source::Engine && decision.effective.as_ref() != Some(&runs))
+        if let Some(sent) = &decision.sent
+            && decision.source != Source::Engine
+            && decision.effective.as_ref() != Some(&runs)
         {
             self.plan.warnings.push(
                 WarningCode::Rewritten,
@@ -243,7 +248,7 @@ impl PlanBuilder<'_> {
         decision.rewrite_to(runs, rewrite);
     }
 
-    fn tie_logprobs(&mut self) -> Result<(), Stop> {
+    fn check_logprobs(&mut self) -> Result<(), EarlyExit> {
         let params = &self.plan.params;
         if !self.route.ties_logprobs {
             return Ok(());
@@ -268,10 +273,11 @@ impl PlanBuilder<'_> {
         }
     }
 
-    fn check_pairs(&self, beam: bool) -> Result<(), Stop> {
+    fn check_pairs(&self, beam: bool) -> Result<(), EarlyExit> {
         let number = |param| self.plan.params.number(param);
-        if let Some((min, max)) =
-            number(Param::MinTokens).zip(number(Param::MaxTokens)).filter(|(min, max)| min > max)
+        if let Some(min) = number(Param::MinTokens)
+            && let Some(max) = number(Param::MaxTokens)
+            && min > max
         {
             return Err(self.clash(
                 [Param::MinTokens, Param::MaxTokens],
@@ -279,25 +285,28 @@ impl PlanBuilder<'_> {
             ));
         }
         let greedy = self.route.greedy_needs_single && !beam && number(Param::Temperature) == Some(0.0);
-        match number(Param::N).filter(|&n| greedy && n > 1.0) {
-            Some(n) => Err(self
-                .clash([Param::N, Param::Temperature], format!("n is {n}, and must be 1 at temperature 0"))),
-            None => Ok(()),
+        if greedy
+            && let Some(n) = number(Param::N)
+            && n > 1.0
+        {
+            return Err(self
+                .clash([Param::N, Param::Temperature], format!("n is {n}, and must be 1 at temperature 0")));
         }
+        Ok(())
     }
 
-    /// A default gives way; anything else is refused.
-    fn clash(&self, pair: [Param; 2], why: String) -> Stop {
+    /// Resolves a clash between two parameters. A `default` rule gives way, and anything else is refused.
+    fn clash(&self, pair: [Param; 2], why: String) -> EarlyExit {
         let decisions = pair.map(|param| (param, self.plan.params.get(param).cloned().unwrap_or_default()));
         if let Some((param, _)) =
             decisions.iter().find(|(_, decision)| decision.action == Some(Action::Defaulted))
         {
-            return Stop::LeaveOut(*param, why);
+            return EarlyExit::LeaveOut(*param, why);
         }
         let [(first, a), (second, b)] = decisions;
         let culprit = if a.source != Source::Client && b.source == Source::Client { second } else { first };
         let other = if first == second { String::new() } else { format!(", {second} from the {}", b.source) };
         let message = format!("{why} ({first} is from the {}{other}); change {culprit}", a.source);
-        Stop::Refused(Failure::about(Cause::InvalidValue, culprit, message))
+        EarlyExit::Refused(Failure::about(Cause::InvalidValue, culprit, message))
     }
 }

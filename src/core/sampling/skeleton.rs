@@ -1,17 +1,18 @@
-//! A body without its text. It gets the same plan as the body itself, and so do most other requests of its client.
+//! A body's skeleton is the body without its text. It gets the same plan as the body itself, and most
+//! requests of one client have the same skeleton, so it is the key of the plan cache.
 
 use std::sync::Arc;
 
 use crate::core::engine::Endpoint;
 use crate::core::wire::json::{Kind, Member, Object};
 
-/// Room for most schemas.
+/// The longest skeleton, which has room for most schemas.
 const MAX_SKELETON: usize = 4096;
-/// Besides the prompt, these differ from one request to the next and have no say in sampling.
+/// The members besides the prompt that differ from one request to the next and do not affect sampling.
 pub(super) const LABELS: [&str; 6] =
     ["user", "prompt_cache_key", "safety_identifier", "request_id", "rid", "previous_response_id"];
 
-/// Every member keeps its place and its kind.
+/// Returns the skeleton, in which every member keeps its place and its kind, or `None` if it is too long.
 pub(super) fn of(endpoint: &Endpoint, body: &Object) -> Option<Arc<str>> {
     let mut skeleton = String::with_capacity(256);
     skeleton.push('{');

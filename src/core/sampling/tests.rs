@@ -1,9 +1,9 @@
+mod cached_plans;
 mod conformance;
 mod field_reports;
 mod forgotten_defaults;
 mod modes;
-mod remembered;
-mod side_doors;
+mod rule_bypasses;
 mod verbs;
 
 use std::sync::Arc;
@@ -50,7 +50,7 @@ struct Planned {
     body: String,
 }
 
-/// `rules` go under `[models.m]`; a key named `k` is the caller.
+/// Returns a case on vLLM chat. `rules` go under `[models.m]`; a key named `k` is the caller.
 fn under(rules: &str) -> Case {
     let config = crate::core::config::tests::parse(&format!("[models.m]\n{rules}"))
         .unwrap_or_else(|error| panic!("{error}"));
@@ -75,7 +75,7 @@ impl Case {
         Self { settings: settings(&self.settings.dialect.engine.to_string(), defaults), ..self }
     }
 
-    fn policy(&self) -> RuleContext<'_> {
+    fn rule_context(&self) -> RuleContext<'_> {
         RuleContext {
             model: self.config.models.get("m"),
             key: self.config.keys.get("k"),
@@ -95,16 +95,16 @@ impl Case {
     }
 
     fn send(&self, body: &str) -> Planned {
-        self.send_under(&self.policy(), body)
+        self.send_under(&self.rule_context(), body)
     }
 
-    fn send_under(&self, policy: &RuleContext, body: &str) -> Planned {
+    fn send_under(&self, context: &RuleContext, body: &str) -> Planned {
         let request = RequestBody::read(self.endpoint, body.as_bytes()).unwrap();
-        let planned = Planned::of(&SamplingPlan::new(&request, policy, &self.settings), &request);
+        let planned = Planned::of(&SamplingPlan::new(&request, context, &self.settings), &request);
         // So every case here also shows that a request's skeleton gets the request's plan.
         let (plans, settings) = (PlanCache::new(self.config.clone()), Arc::new(self.settings.clone()));
-        let remembered = RuleContext { plans: Some(&plans), ..policy.clone() }.plan(&request, &settings);
-        assert_eq!(Planned::of(&remembered, &request), planned);
+        let cached = RuleContext { plans: Some(&plans), ..context.clone() }.plan(&request, &settings);
+        assert_eq!(Planned::of(&cached, &request), planned);
         planned
     }
 }
@@ -142,7 +142,7 @@ impl Planned {
         serde_json::from_str(&self.body).unwrap()
     }
 
-    /// Each as `code field`.
+    /// Returns each warning as `code field`.
     fn warnings(&self) -> Vec<String> {
         let text = |warning: &Tree, key: &str| warning[key].as_str().unwrap().to_owned();
         self.tree["warnings"]
@@ -153,7 +153,7 @@ impl Planned {
             .collect()
     }
 
-    /// As `code param: message`, or empty.
+    /// Returns the refusal as `code param: message`, or an empty string.
     fn refusal(&self) -> String {
         let part = |key: &str| self.tree["refusal"][key].as_str();
         part("code")

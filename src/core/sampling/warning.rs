@@ -8,7 +8,7 @@ use strum::IntoStaticStr;
 pub struct Warning {
     pub code: WarningCode,
     pub field: String,
-    /// May name the client's keys, never its values' text.
+    /// The message, which may name the client's keys and never quotes the text of its values.
     pub message: String,
 }
 
@@ -42,7 +42,7 @@ pub enum WarningCode {
     UnreadReply,
 }
 
-/// At most [`MAX_PER_CODE`] of each code, so that a flood of one hides no other.
+/// One request's warnings. It keeps at most [`MAX_PER_CODE`] of each code, so that a flood of one hides no other.
 #[derive(Clone, Debug, Default, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Warnings(Vec<Warning>);
@@ -51,7 +51,7 @@ const MAX_PER_CODE: usize = 16;
 const MAX_NAME: usize = 64;
 
 impl WarningCode {
-    /// These are a 400 under `strict`.
+    /// Returns whether the warning is about what the client sent, which makes it a 400 under `strict`.
     pub(super) fn is_about_client(self) -> bool {
         matches!(
             self,
@@ -66,7 +66,7 @@ impl WarningCode {
         )
     }
 
-    /// Another engine might do better.
+    /// Returns whether another engine might run the request without this warning.
     pub(super) fn is_shortfall(self) -> bool {
         matches!(
             self,
@@ -74,7 +74,7 @@ impl WarningCode {
         )
     }
 
-    /// A translation keeps the meaning; the rest do not, or may not.
+    /// Returns whether what runs may differ from what was sent. A translation keeps the meaning.
     pub(super) fn breaks_exactness(self) -> bool {
         self.is_about_client() && self != Self::Translated || self == Self::Rewritten
     }
@@ -83,7 +83,7 @@ impl WarningCode {
 impl Warnings {
     pub fn push(&mut self, code: WarningCode, field: impl ToString, message: impl Into<String>) {
         let warning = Warning { code, field: field.to_string(), message: message.into() };
-        if !self.are_full(code) && !self.0.contains(&warning) {
+        if !self.is_full(code) && !self.0.contains(&warning) {
             self.0.push(warning);
         }
     }
@@ -92,18 +92,18 @@ impl Warnings {
         self.0.iter()
     }
 
-    pub(super) fn are_full(&self, code: WarningCode) -> bool {
+    pub(super) fn is_full(&self, code: WarningCode) -> bool {
         self.0.iter().filter(|warning| warning.code == code).count() >= MAX_PER_CODE
     }
 
-    /// Whether one is about `field` or something inside it.
-    pub(super) fn cover(&self, field: &str) -> bool {
+    /// Returns whether any warning is about `field` or something inside it.
+    pub(super) fn mentions(&self, field: &str) -> bool {
         let within = |rest: &str| rest.is_empty() || rest.starts_with('.');
         self.0.iter().any(|warning| warning.field.strip_prefix(field).is_some_and(within))
     }
 }
 
-/// A key of the client's, short enough for a record.
+/// Returns a key of the client's, cut to a length that suits a record.
 pub(super) fn short_key(name: &str) -> String {
     name[..name.floor_char_boundary(MAX_NAME)].to_owned()
 }

@@ -5,29 +5,29 @@ use bytes::Bytes;
 use super::json::{Json, Kind, first_step};
 use super::pieces::Pieces;
 
-/// Changes by path, such as `sampling_params.top_k`. Of two for one path, the later holds.
+/// Changes to an object, by paths such as `sampling_params.top_k`. Of two for one path, the later holds.
 #[derive(Clone, Debug, Default)]
 pub struct Edits(Vec<Edit>);
 
 #[derive(Clone, Debug)]
 struct Edit {
     path: String,
-    /// JSON text; `None` removes the member.
+    /// The new JSON text, or `None` to remove the member.
     value: Option<String>,
 }
 
 /// A body after its edits. Long runs of the client's bytes stay where they are.
 pub struct Edited<'a> {
     copied: Vec<u8>,
-    /// Each with its place in `copied`.
+    /// The runs that are not copied, each with the offset in `copied` at which it belongs.
     kept: Vec<(usize, &'a [u8])>,
 }
 
 /// A shorter run costs less to copy than to write by itself.
-const WORTH_A_PIECE: usize = 2048;
+const MIN_SHARED_RUN: usize = 2048;
 
-/// What is left of an edit's path below the object in hand, and its value.
-type Pending<'e> = (&'e str, Option<&'e str>);
+/// The part of an edit's path that lies below the object being written, and the edit's value.
+type PendingEdit<'e> = (&'e str, Option<&'e str>);
 
 impl Edits {
     /// Replaces the value in place, or appends the member and any objects on the way to it.
@@ -48,10 +48,10 @@ impl Edits {
         self.0.is_empty()
     }
 
-    /// `object` is what was parsed from `body`.
+    /// Returns the edited body. `object` must have been parsed from `body` itself.
     pub fn apply<'a>(&self, body: &'a [u8], object: Json<'a>) -> Edited<'a> {
         let start = offset(body, object);
-        let room = body.len().min(WORTH_A_PIECE) + 64 * self.0.len();
+        let room = body.len().min(MIN_SHARED_RUN) + 64 * self.0.len();
         let mut out = Edited { copied: Vec::with_capacity(room), kept: Vec::new() };
         out.keep(&body[..start]);
         let pending: Vec<_> = self.0.iter().map(|edit| (&*edit.path, edit.value.as_deref())).collect();
@@ -62,9 +62,10 @@ impl Edits {
 }
 
 impl<'a> Edited<'a> {
-    /// `body` holds the bytes that were edited.
+    /// Returns the body as pieces that share the long runs with `body`, which must hold the bytes that were edited.
     pub fn into_pieces(self, body: &Bytes) -> Pieces {
-        let (copied, mut from) = (Bytes::from(self.copied), 0);
+        let copied = Bytes::from(self.copied);
+        let mut from = 0;
         if self.kept.is_empty() {
             return copied.into();
         }
@@ -78,7 +79,8 @@ impl<'a> Edited<'a> {
     }
 
     pub fn into_vec(self) -> Vec<u8> {
-        let (mut out, mut from) = (Vec::new(), 0);
+        let mut out = Vec::new();
+        let mut from = 0;
         for (at, kept) in self.kept {
             out.extend(&self.copied[from..at]);
             out.extend(kept);
@@ -88,11 +90,12 @@ impl<'a> Edited<'a> {
         out
     }
 
-    /// Some of the client's bytes.
+    /// Appends some of the client's bytes.
     fn keep(&mut self, bytes: &'a [u8]) {
-        match bytes.len() {
-            WORTH_A_PIECE.. => self.kept.push((self.copied.len(), bytes)),
-            _ => self.copied.extend(bytes),
+        if bytes.len() >= MIN_SHARED_RUN {
+            self.kept.push((self.copied.len(), bytes));
+        } else {
+            self.copied.extend(bytes);
         }
     }
 
@@ -101,22 +104,32 @@ impl<'a> Edited<'a> {
     }
 }
 
-fn write_object<'a>(object: Option<Json<'a>>, edits: &[Pending], out: &mut Edited<'a>) {
+fn write_object<'a>(object: Option<Json<'a>>, edits: &[PendingEdit], out: &mut Edited<'a>) {
     let text = object.map_or("{}", Json::raw).as_bytes();
     // `text[written..read]` is unchanged, and goes out in one run.
-    let (mut written, mut read, mut empty) = (0, 1, true);
-    let mut done: Vec<&str> = Vec::new();
+    let mut written = 0;
+    let mut read = 1;
+    let mut is_first_member = true;
+    let mut edited_names: Vec<&str> = Vec::new();
     for member in object.into_iter().flat_map(Json::members) {
-        let (gap, key, value) = (read, offset(text, member.key), offset(text, member.value));
+        // The comma and the white space before the key start at `gap`.
+        let gap = read;
+        let key = offset(text, member.key);
+        let value = offset(text, member.value);
         read = value + member.value.raw().len();
         let name = edits.iter().map(|edit| first_step(edit.0).0).find(|name| *name == member.name);
-        done.extend(name.filter(|name| !done.contains(name)));
+        if let Some(name) = name
+            && !edited_names.contains(&name)
+        {
+            edited_names.push(name);
+        }
         if name.is_some_and(|name| edits.contains(&(name, None))) {
             out.keep(&text[written..gap]);
             written = read;
             continue;
         }
-        if empty && let Some(comma) = memchr::memchr(b',', &text[gap..key]) {
+        // If every member before this one was removed, its comma must go too.
+        if is_first_member && let Some(comma) = memchr::memchr(b',', &text[gap..key]) {
             out.keep(&text[written..gap + comma]);
             written = gap + comma + 1;
         }
@@ -125,35 +138,39 @@ fn write_object<'a>(object: Option<Json<'a>>, edits: &[Pending], out: &mut Edite
             write_value(name, Some(member.value), edits, out);
             written = read;
         }
-        empty = false;
+        is_first_member = false;
     }
     out.keep(&text[written..read]);
     for name in edits.iter().filter(|edit| edit.1.is_some()).map(|edit| first_step(edit.0).0) {
-        if !done.contains(&name) {
-            done.push(name);
-            out.add(if empty { "" } else { "," });
-            // Neither a string nor a `Vec` can make it fail.
+        if !edited_names.contains(&name) {
+            edited_names.push(name);
+            out.add(if is_first_member { "" } else { "," });
+            // Writing a string to a `Vec` cannot fail.
             let _ = serde_json::to_writer(&mut out.copied, name);
             out.add(":");
             write_value(name, None, edits, out);
-            empty = false;
+            is_first_member = false;
         }
     }
     out.keep(&text[read..]);
 }
 
-fn write_value<'a>(name: &str, old: Option<Json<'a>>, edits: &[Pending], out: &mut Edited<'a>) {
-    if let Some(new) = edits.iter().find_map(|&(path, value)| value.filter(|_| path == name)) {
-        return out.add(new);
+fn write_value<'a>(name: &str, old: Option<Json<'a>>, edits: &[PendingEdit], out: &mut Edited<'a>) {
+    for &(path, value) in edits {
+        if path == name
+            && let Some(new) = value
+        {
+            return out.add(new);
+        }
     }
-    let inner: Vec<Pending> = edits
+    let inner: Vec<PendingEdit> = edits
         .iter()
         .filter_map(|&(path, value)| Some((path.strip_prefix(name)?.strip_prefix('.')?, value)))
         .collect();
-    let sets = inner.iter().any(|edit| edit.1.is_some());
+    let sets_inner_value = inner.iter().any(|edit| edit.1.is_some());
     match old {
         Some(old) if old.kind() == Kind::Object => write_object(Some(old), &inner, out),
-        Some(old) if !sets => out.keep(old.raw().as_bytes()),
+        Some(old) if !sets_inner_value => out.keep(old.raw().as_bytes()),
         _ => write_object(None, &inner, out),
     }
 }
@@ -196,7 +213,7 @@ mod tests {
 
     #[test]
     fn a_long_prompt_is_not_copied() {
-        let prompt = "x".repeat(WORTH_A_PIECE);
+        let prompt = "x".repeat(MIN_SHARED_RUN);
         let body = Bytes::from(format!(r#"{{"a":1,"prompt":"{prompt}","b":2}}"#));
         let mut edits = Edits::default();
         edits.set("a", "3");

@@ -15,16 +15,17 @@ use std::fmt;
 pub use document::Document;
 use document::Span;
 pub use object::{Member, Object};
-use string::Form;
+use string::Spelling;
 
 /// The text of one valid JSON value, without the white space around it.
 #[derive(Clone, Copy)]
 pub struct Json<'a> {
     text: &'a str,
-    /// Its own span and then those within it, as far as the index goes.
+    /// The value's own span and then those within it, as far as the index goes. It is empty without an index.
     spans: &'a [Span],
 }
 
+/// The type of a JSON value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Null,
@@ -36,7 +37,8 @@ pub enum Kind {
 }
 
 impl<'a> Json<'a> {
-    /// For a look or two at a small text. [`Document::parse`] keeps an index.
+    /// Validates a text without indexing it, which suits a small text that is read once or twice.
+    /// [`Document::parse`] keeps an index.
     pub fn parse(bytes: &'a [u8]) -> serde_json::Result<Self> {
         document::validate(bytes).map(Self::unindexed)
     }
@@ -45,6 +47,7 @@ impl<'a> Json<'a> {
         Self { text, spans: &[] }
     }
 
+    /// Returns the value's text as it was written.
     pub fn raw(self) -> &'a str {
         self.text
     }
@@ -61,7 +64,7 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// `None` for `null`, which is silence.
+    /// Returns the value, or `None` if it is `null`.
     pub fn non_null(self) -> Option<Self> {
         (self.kind() != Kind::Null).then_some(self)
     }
@@ -78,12 +81,13 @@ impl<'a> Json<'a> {
         self.text.parse().ok()
     }
 
-    /// A string's decoded bytes. They are UTF-8 but for lone surrogates, which Python accepts.
+    /// Returns a string's decoded bytes. They are UTF-8 but for lone surrogates, which Python accepts.
     pub fn bytes(self) -> Option<Cow<'a, [u8]>> {
         let inner = self.between_quotes()?.as_bytes();
         Some(if self.has_escapes() { string::decode(inner).into() } else { inner.into() })
     }
 
+    /// Returns a string's decoded text, with lone surrogates replaced.
     #[inline]
     pub fn str(self) -> Option<Cow<'a, str>> {
         let inner = self.between_quotes()?;
@@ -97,21 +101,23 @@ impl<'a> Json<'a> {
 
     #[inline]
     fn has_escapes(self) -> bool {
-        self.spans.first().map_or_else(|| self.text.contains('\\'), |span| span.form != Form::Bare)
+        self.spans
+            .first()
+            .map_or_else(|| self.text.contains('\\'), |span| span.spelling != Spelling::Unescaped)
     }
 
-    /// An array's items; nothing for any other kind.
+    /// Returns an array's items. Any other kind of value has none.
     pub fn items(self) -> impl Iterator<Item = Self> {
         self.children('[')
     }
 
-    /// The items of a list of token ids. `None` unless it has some, and nothing else.
+    /// Returns the items of a list of token ids, or `None` if the list is empty or holds anything else.
     #[inline]
     pub fn token_ids(self) -> Option<impl Iterator<Item = u32>> {
         number::naturals(self.text.as_bytes())
     }
 
-    /// An object's members in order, duplicates included; nothing for any other kind.
+    /// Returns an object's members in order, duplicates included. Any other kind of value has none.
     #[inline]
     pub fn members(self) -> impl Iterator<Item = Member<'a>> {
         Members(self.children('{'))
@@ -135,37 +141,43 @@ impl<'a> Json<'a> {
         rest.map_or(child.non_null(), |rest| child.at(rest))
     }
 
-    /// The same value without white space between tokens.
+    /// Returns the value's text without white space between tokens.
     pub fn compact(self) -> String {
         let mut out = String::with_capacity(self.text.len());
         self.compact_runs(|run, _| out.push_str(run));
         out
     }
 
-    /// Writes the one spelling of this value, in pieces: compact, and with no `\u` or `\/`. Other
-    /// escapes stay, so most clients' text is passed on whole, as it stands.
+    /// Writes the value's canonical spelling, in pieces: it is compact, and has no `\u` or `\/`. Other escapes
+    /// stay, so most clients' text is passed on whole, as it stands.
     #[inline]
     pub fn canonical(self, mut write: impl FnMut(&[u8])) {
         match (self.spans.first(), self.kind()) {
-            (Some(span), _) if span.form != Form::Loose => write(self.text.as_bytes()),
+            (Some(span), _) if span.spelling != Spelling::Loose => write(self.text.as_bytes()),
             (_, Kind::String) => string::normalise(self.text.as_bytes(), &mut write),
-            _ => self.compact_runs(|run, is_loose| match is_loose {
-                true => string::normalise(run.as_bytes(), &mut write),
-                false => write(run.as_bytes()),
+            _ => self.compact_runs(|run, is_loose| {
+                if is_loose {
+                    string::normalise(run.as_bytes(), &mut write);
+                } else {
+                    write(run.as_bytes());
+                }
             }),
         }
     }
 
-    /// The runs of text between the white space outside strings, and whether each has `\u` or `\/`.
+    /// Calls `each` with every run of text between the white space outside strings, and whether it has `\u` or `\/`.
     fn compact_runs(self, mut each: impl FnMut(&'a str, bool)) {
-        let (text, mut spans) = (self.text.as_bytes(), self.spans.iter());
-        let (mut start, mut at, mut is_loose) = (0, 0, false);
+        let text = self.text.as_bytes();
+        let mut spans = self.spans.iter();
+        let mut start = 0;
+        let mut at = 0;
+        let mut is_loose = false;
         while let Some(&byte) = text.get(at) {
             match byte {
                 b'"' => {
-                    let known = spans.next().map(|span| (span.length(), span.form));
-                    let (length, form) = known.unwrap_or_else(|| measure_string(&text[at..]));
-                    is_loose |= form == Form::Loose;
+                    let known = spans.next().map(|span| (span.length(), span.spelling));
+                    let (length, spelling) = known.unwrap_or_else(|| measure_string(&text[at..]));
+                    is_loose |= spelling == Spelling::Loose;
                     at += length - 1;
                 }
                 b'[' | b'{' => drop(spans.next()),
@@ -173,7 +185,8 @@ impl<'a> Json<'a> {
                     if start < at {
                         each(&self.text[start..at], is_loose);
                     }
-                    (start, is_loose) = (at + 1, false);
+                    start = at + 1;
+                    is_loose = false;
                 }
                 _ => {}
             }
@@ -195,12 +208,12 @@ impl fmt::Debug for Json<'_> {
     }
 }
 
-/// `text` as a JSON string.
+/// Returns `text` as a JSON string.
 pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// A path's first step, and the rest.
+/// Splits a path into its first step and the rest.
 #[inline]
 pub(super) fn first_step(path: &str) -> (&str, Option<&str>) {
     path.bytes().position(|byte| byte == b'.').map_or((path, None), |at| (&path[..at], Some(&path[at + 1..])))
@@ -219,15 +232,17 @@ impl<'a> Iterator for Children<'a> {
     fn next(&mut self) -> Option<Json<'a>> {
         let is_gap = |byte: u8| byte <= b' ' || byte == b',' || byte == b':';
         let rest = &self.rest[self.rest.bytes().position(|byte| !is_gap(byte))?..];
-        let (length, spans) = match (rest.as_bytes()[0], self.spans.first()) {
+        let (length, span_count) = match (rest.as_bytes()[0], self.spans.first()) {
             (b']' | b'}', _) => return None,
             (b'"' | b'[' | b'{', Some(span)) => (span.length(), 1 + usize::from(span.within)),
             (b'"', None) => (measure_string(rest.as_bytes()).0, 0),
             (b'[' | b'{', None) => (container_length(rest.as_bytes()), 0),
             _ => (rest.bytes().position(|byte| is_gap(byte) || byte == b']' || byte == b'}')?, 0),
         };
-        let ((text, rest), (spans, later)) = (rest.split_at(length), self.spans.split_at(spans));
-        (self.rest, self.spans) = (rest, later);
+        let (text, rest) = rest.split_at(length);
+        let (spans, later_spans) = self.spans.split_at(span_count);
+        self.rest = rest;
+        self.spans = later_spans;
         Some(Json { text, spans })
     }
 }
@@ -244,12 +259,13 @@ impl<'a> Iterator for Members<'a> {
     }
 }
 
-fn measure_string(text: &[u8]) -> (usize, Form) {
-    string::scan(text, 0).unwrap_or((text.len(), Form::Loose))
+fn measure_string(text: &[u8]) -> (usize, Spelling) {
+    string::scan(text, 0).unwrap_or((text.len(), Spelling::Loose))
 }
 
 fn container_length(text: &[u8]) -> usize {
-    let (mut at, mut depth) = (0, 0_usize);
+    let mut at = 0;
+    let mut depth = 0_usize;
     loop {
         match text[at] {
             b'"' => at += measure_string(&text[at..]).0 - 1,

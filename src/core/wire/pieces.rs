@@ -4,16 +4,17 @@ use std::io::IoSlice;
 
 use bytes::{Buf, Bytes};
 
+/// A sequence of byte buffers that reads as one.
 #[derive(Clone, Debug, Default)]
 pub struct Pieces {
-    /// Empty only if all is.
+    /// The next piece, which is empty only if the whole body is.
     first: Bytes,
-    /// Last first, and none empty.
+    /// The other pieces in reverse order. None is empty.
     rest: Vec<Bytes>,
 }
 
 impl Pieces {
-    /// Copies only if there are several.
+    /// Returns the body as one buffer, and copies it only if it has several pieces.
     pub fn joined(&self) -> Bytes {
         if self.rest.is_empty() { self.first.clone() } else { self.clone().copy_to_bytes(self.remaining()) }
     }

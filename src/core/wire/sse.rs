@@ -1,17 +1,17 @@
-//! Server-sent events, wherever the network splits them.
+//! Reads server-sent events, wherever the network splits them.
 
 use std::borrow::Cow;
 
 use bytes::{Bytes, BytesMut};
 
-/// Holds the start of an event until its end arrives.
+/// Cuts a stream at the ends of events. It holds the start of an event until its end arrives.
 #[derive(Default)]
 pub struct Splitter {
     partial: BytesMut,
 }
 
 impl Splitter {
-    /// Returns the events that `chunk` completes, back to back. Copies only what was split.
+    /// Returns the events that `chunk` completes, back to back. Only an event that was split is copied.
     pub fn push(&mut self, mut chunk: Bytes) -> Bytes {
         if self.partial.is_empty() {
             let whole = chunk.split_to(last_end(&chunk, 0));
@@ -23,17 +23,18 @@ impl Splitter {
         self.partial.split_to(last_end(&self.partial, seen)).freeze()
     }
 
+    /// Returns the bytes of the unfinished event.
     pub fn held(&self) -> usize {
         self.partial.len()
     }
 
-    /// Gives up the unfinished event.
+    /// Removes and returns the unfinished event.
     pub fn take(&mut self) -> Bytes {
         std::mem::take(&mut self.partial).freeze()
     }
 }
 
-/// Each event with the blank line that ends it.
+/// Returns each event in `text`, with the blank line that ends it.
 pub fn events(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let end =
@@ -44,18 +45,18 @@ pub fn events(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// An event's `data`, its lines joined; `None` for a comment or a ping.
+/// Returns an event's `data` with its lines joined, or `None` for a comment or a ping.
 pub fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
     let mut lines = lines(event).filter_map(|line| Some(line.strip_prefix(b"data:")?.trim_ascii()));
-    let first = Cow::Borrowed(lines.next()?);
-    Some(lines.fold(first, |mut all, line| {
-        all.to_mut().push(b'\n');
-        all.to_mut().extend(line);
-        all
-    }))
+    let mut data = Cow::Borrowed(lines.next()?);
+    for line in lines {
+        data.to_mut().push(b'\n');
+        data.to_mut().extend(line);
+    }
+    Some(data)
 }
 
-/// What its `event` field says. llama.cpp has an `error` field instead.
+/// Returns an event's `event` field. llama.cpp writes an `error` field instead, which reads as `error`.
 pub fn name(event: &[u8]) -> Option<&[u8]> {
     lines(event).find_map(|line| match line.strip_prefix(b"event:") {
         Some(name) => Some(name.trim_ascii()),
@@ -68,6 +69,7 @@ fn lines(event: &[u8]) -> impl Iterator<Item = &[u8]> {
     ends.scan(0, |start, end| Some(&event[std::mem::replace(start, end + 1)..end]))
 }
 
+/// Returns the offset after the last event that ends at or after `from`, or 0 if none does.
 fn last_end(text: &[u8], from: usize) -> usize {
     let mut newlines = memchr::memrchr_iter(b'\n', &text[from..]).map(|at| from + at);
     newlines.find(|&at| ends_event(text, at)).map_or(0, |at| at + 1)
@@ -85,7 +87,9 @@ mod tests {
     fn any_split_gives_the_same_events() {
         let stream = b"data: {\"a\":1}\n\n: ping\n\nevent: x\r\ndata:1\r\ndata: 2\r\n\r\ndata: [DONE]\n\n";
         for size in 1..=stream.len() {
-            let (mut splitter, mut bytes, mut seen) = (Splitter::default(), Vec::new(), Vec::new());
+            let mut splitter = Splitter::default();
+            let mut bytes = Vec::new();
+            let mut seen = Vec::new();
             for chunk in stream.chunks(size) {
                 let whole = splitter.push(Bytes::copy_from_slice(chunk));
                 seen.extend(

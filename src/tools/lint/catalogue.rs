@@ -145,9 +145,9 @@ impl MetricType {
 }
 
 impl TryFrom<String> for Release {
-    type Error = String;
+    type Error = crate::core::engine::ParseEngineError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, Self::Error> {
         let engine: crate::core::engine::Engine = format!("vllm@{text}").parse()?;
         let [major, minor, patch] = engine.version.map(|version| version.numbers).unwrap_or_default();
         let post = text.split_once(".post").and_then(|(_, post)| post.parse().ok());

@@ -4,39 +4,40 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
-use super::cache::{Cache, Hold};
+use super::cache::{BlockCache, CacheHold};
 use super::engine::{Engine, Event, Job, JobId, Stage};
 use super::hardware::Hardware;
 use super::trace::{Request, Trace};
 
+/// A number of equal simulated engines.
 #[derive(Clone, Copy, Debug)]
-pub struct Fleet {
+pub struct SimulatedFleet {
     pub backends: usize,
     pub hardware: Hardware,
     pub block_size: u32,
 }
 
-/// What stands between clients and engines. Ids count up from zero, in the order of arrival.
+/// A router between the simulated clients and engines. Ids count up from zero, in the order of arrival.
 pub trait Router {
     fn arrive(&mut self, now: Duration, id: JobId, request: &Request);
-    /// Only for a request that streams.
+    /// Reports a stream's first token. A request that does not stream gets no such call.
     fn first_token(&mut self, now: Duration, id: JobId);
     fn finish(&mut self, now: Duration, id: JobId, request: &Request, cached_tokens: u32);
-    /// Called until it gives nothing, after each of the above and at the `deadline`.
-    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<Verdict>;
+    /// Returns the next action. It is called until it returns `None`, after each event and at the `deadline`.
+    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<RouterAction>;
     fn deadline(&self) -> Option<Duration>;
 }
 
-pub enum Verdict {
+pub enum RouterAction {
     Send { id: JobId, backend: usize },
     Shed(JobId),
 }
 
-/// When which request arrives.
+/// The clients, which decide when each request arrives.
 pub trait Traffic<'t> {
-    /// Those that wait for no reply.
+    /// Returns the requests that wait for no reply, with their times.
     fn start(&mut self) -> Vec<(Duration, &'t Request)>;
-    /// In a closed loop, what the client of `ended` sends next.
+    /// Returns what the client of `ended` sends next, and when, in a closed loop.
     fn follow(&mut self, now: Duration, ended: &'t Request) -> Option<(Duration, &'t Request)>;
 }
 
@@ -46,23 +47,24 @@ pub struct OpenLoop<'t> {
     pub speed: f64,
 }
 
-pub struct Run<'t> {
-    /// In the order of arrival.
-    pub outcomes: Vec<Outcome<'t>>,
-    /// Each engine's, in seconds.
+/// The raw results of one simulation.
+pub struct SimulationRun<'t> {
+    /// What happened to each request, in the order of arrival.
+    pub outcomes: Vec<RequestResult<'t>>,
+    /// The seconds of work that each engine did.
     pub work: Vec<f64>,
 }
 
-pub struct Outcome<'t> {
+pub struct RequestResult<'t> {
     pub request: &'t Request,
     pub arrived: Duration,
-    /// None if it was shed.
+    /// The engine that served the request, or `None` if it was shed.
     pub backend: Option<usize>,
-    /// In the engine, whether or not the client could see it.
+    /// When the engine produced the first token, whether or not the client could see it.
     pub first_token: Duration,
     pub ended: Duration,
     pub cached_tokens: u32,
-    /// What one cache of the whole fleet's size, and one without a limit, would have held.
+    /// The tokens that one cache of the whole fleet's size, and one without a limit, would have held.
     pub references: Option<[u32; 2]>,
 }
 
@@ -71,12 +73,12 @@ struct Driver<'a, 't> {
     router: &'a mut dyn Router,
     block_size: u32,
     engines: Vec<Engine>,
-    /// Each engine's deadline. The heap may hold earlier ideas of it too.
+    /// Each engine's current deadline. A timer in the heap for any other time is stale.
     deadlines: Vec<Option<Duration>>,
     timers: BinaryHeap<Reverse<(Duration, Timer)>>,
-    planned: Vec<&'t Request>,
-    outcomes: Vec<Outcome<'t>>,
-    references: Option<[Reference; 2]>,
+    scheduled: Vec<&'t Request>,
+    outcomes: Vec<RequestResult<'t>>,
+    references: Option<[ReferenceCache; 2]>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,21 +88,21 @@ enum Timer {
 }
 
 /// A cache that sees what all engines admit, and when.
-struct Reference {
-    cache: Cache,
-    holds: Vec<Option<Hold>>,
+struct ReferenceCache {
+    cache: BlockCache,
+    holds: Vec<Option<CacheHold>>,
 }
 
-impl Fleet {
-    /// Runs until every request has ended. The `references` double its time.
+impl SimulatedFleet {
+    /// Runs until every request has ended. Simulating the `references` caches doubles the time that it takes.
     pub fn run<'t>(
         &self,
         traffic: &mut dyn Traffic<'t>,
         router: &mut dyn Router,
         references: bool,
-    ) -> Run<'t> {
+    ) -> SimulationRun<'t> {
         let pooled = (self.hardware.cache_tokens / u64::from(self.block_size)) as usize * self.backends;
-        let reference = |blocks| Reference { cache: Cache::new(blocks), holds: Vec::new() };
+        let reference = |blocks| ReferenceCache { cache: BlockCache::new(blocks), holds: Vec::new() };
         let start = traffic.start();
         let mut driver = Driver {
             traffic,
@@ -109,13 +111,15 @@ impl Fleet {
             engines: (0..self.backends).map(|_| Engine::new(self.hardware, self.block_size)).collect(),
             deadlines: vec![None; self.backends],
             timers: BinaryHeap::new(),
-            planned: Vec::new(),
+            scheduled: Vec::new(),
             outcomes: Vec::with_capacity(start.len()),
             references: references.then(|| [pooled, usize::MAX].map(reference)),
         };
-        start.into_iter().for_each(|arrival| driver.plan(arrival));
+        for arrival in start {
+            driver.schedule_arrival(arrival);
+        }
         driver.run();
-        Run { work: driver.engines.iter().map(Engine::work).collect(), outcomes: driver.outcomes }
+        SimulationRun { work: driver.engines.iter().map(Engine::work).collect(), outcomes: driver.outcomes }
     }
 }
 
@@ -131,10 +135,14 @@ impl<'t> Traffic<'t> for OpenLoop<'t> {
 
 impl<'t> Driver<'_, 't> {
     fn run(&mut self) {
-        let (mut now, mut alarm) = (Duration::ZERO, None::<Duration>);
+        let mut now = Duration::ZERO;
+        let mut router_deadline = None::<Duration>;
         loop {
             let next = self.timers.peek().map(|timer| timer.0);
-            let news = match (next.filter(|&(at, _)| alarm.is_none_or(|alarm| at <= alarm)), alarm) {
+            let router_was_told = match (
+                next.filter(|&(at, _)| router_deadline.is_none_or(|router_deadline| at <= router_deadline)),
+                router_deadline,
+            ) {
                 (Some((at, timer)), _) => {
                     self.timers.pop();
                     now = at;
@@ -146,38 +154,38 @@ impl<'t> Driver<'_, 't> {
                 }
                 (None, None) => return,
             };
-            if news {
-                while let Some(verdict) = self.router.poll(now, &self.engines) {
-                    self.obey(now, verdict);
+            if router_was_told {
+                while let Some(action) = self.router.poll(now, &self.engines) {
+                    self.carry_out(now, action);
                 }
-                alarm = self.router.deadline();
+                router_deadline = self.router.deadline();
             }
         }
     }
 
-    /// Returns whether the router was told anything.
+    /// Handles a timer, and returns whether the router was told anything.
     fn fire(&mut self, now: Duration, timer: Timer) -> bool {
-        let mut news = false;
+        let mut router_was_told = false;
         match timer {
             Timer::Arrival(nth) => {
-                self.arrive(now, self.planned[nth]);
-                news = true;
+                self.arrive(now, self.scheduled[nth]);
+                router_was_told = true;
             }
             Timer::Engine(backend) if self.deadlines[backend] == Some(now) => {
                 self.deadlines[backend] = None;
                 while let Some(event) = self.engines[backend].poll(now) {
-                    news |= self.note(event);
+                    router_was_told |= self.on_engine_event(event);
                 }
-                self.watch(backend);
+                self.update_timer(backend);
             }
             Timer::Engine(_) => {}
         }
-        news
+        router_was_told
     }
 
     fn arrive(&mut self, now: Duration, request: &'t Request) {
         self.router.arrive(now, self.outcomes.len(), request);
-        self.outcomes.push(Outcome {
+        self.outcomes.push(RequestResult {
             request,
             arrived: now,
             backend: None,
@@ -188,24 +196,25 @@ impl<'t> Driver<'_, 't> {
         });
     }
 
-    fn obey(&mut self, now: Duration, verdict: Verdict) {
-        match verdict {
-            Verdict::Send { id, backend } => {
+    fn carry_out(&mut self, now: Duration, action: RouterAction) {
+        match action {
+            RouterAction::Send { id, backend } => {
                 self.outcomes[id].backend = Some(backend);
                 self.engines[backend].submit(now, job(id, self.outcomes[id].request));
-                self.watch(backend);
+                self.update_timer(backend);
             }
-            Verdict::Shed(id) => self.end(now, id),
+            RouterAction::Shed(id) => self.end(now, id),
         }
     }
 
-    /// Returns whether the router was told of it.
-    fn note(&mut self, Event { at, id, stage, cached_tokens }: Event) -> bool {
+    /// Handles an engine's event, and returns whether the router was told of it.
+    fn on_engine_event(&mut self, Event { at, id, stage, cached_tokens }: Event) -> bool {
         let outcome = &mut self.outcomes[id];
         let request = outcome.request;
         match stage {
             Stage::Admitted => {
-                let admit = |reference: &mut Reference| reference.admit(&job(id, request), self.block_size);
+                let admit =
+                    |reference: &mut ReferenceCache| reference.admit(&job(id, request), self.block_size);
                 outcome.references = self.references.as_mut().map(|both| both.each_mut().map(admit));
                 outcome.cached_tokens = cached_tokens;
                 false
@@ -218,7 +227,9 @@ impl<'t> Driver<'_, 't> {
                 request.streams
             }
             Stage::Finished => {
-                self.references.iter_mut().flatten().for_each(|reference| reference.release(id));
+                for reference in self.references.iter_mut().flatten() {
+                    reference.release(id);
+                }
                 self.router.finish(at, id, request, cached_tokens);
                 self.end(at, id);
                 true
@@ -229,24 +240,26 @@ impl<'t> Driver<'_, 't> {
     fn end(&mut self, now: Duration, id: JobId) {
         self.outcomes[id].ended = now;
         if let Some(arrival) = self.traffic.follow(now, self.outcomes[id].request) {
-            self.plan(arrival);
+            self.schedule_arrival(arrival);
         }
     }
 
-    fn plan(&mut self, (at, request): (Duration, &'t Request)) {
-        self.timers.push(Reverse((at, Timer::Arrival(self.planned.len()))));
-        self.planned.push(request);
+    fn schedule_arrival(&mut self, (at, request): (Duration, &'t Request)) {
+        self.timers.push(Reverse((at, Timer::Arrival(self.scheduled.len()))));
+        self.scheduled.push(request);
     }
 
-    fn watch(&mut self, backend: usize) {
+    fn update_timer(&mut self, backend: usize) {
         let deadline = self.engines[backend].deadline();
-        if std::mem::replace(&mut self.deadlines[backend], deadline) != deadline {
-            self.timers.extend(deadline.map(|at| Reverse((at, Timer::Engine(backend)))));
+        if std::mem::replace(&mut self.deadlines[backend], deadline) != deadline
+            && let Some(at) = deadline
+        {
+            self.timers.push(Reverse((at, Timer::Engine(backend))));
         }
     }
 }
 
-impl Reference {
+impl ReferenceCache {
     fn admit(&mut self, job: &Job, block_size: u32) -> u32 {
         let cached = job.cached_tokens(self.cache.depth(&job.blocks), block_size);
         self.holds.resize_with(self.holds.len().max(job.id + 1), || None);

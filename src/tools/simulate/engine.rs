@@ -11,12 +11,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cache::{Cache, Hold};
+use super::cache::{BlockCache, CacheHold};
 use super::hardware::Hardware;
 
 /// The caller's name for a job. No two jobs in an engine may share one.
 pub type JobId = usize;
 
+/// One request, as an engine sees it.
 #[derive(Clone, Debug)]
 pub struct Job {
     pub id: JobId,
@@ -45,33 +46,33 @@ pub enum Stage {
 pub struct Engine {
     hardware: Hardware,
     block_size: u32,
-    cache: Cache,
-    /// On their way to the queue, by when they get there.
+    cache: BlockCache,
+    /// The jobs on their way to the queue, by when they get there.
     arriving: BTreeMap<(Duration, JobId), Job>,
     waiting: VecDeque<Job>,
-    /// All but the last get their first token when this step ends.
-    prefilling: Vec<Running>,
-    /// By the step that yields their last token.
-    decoding: BTreeMap<(u64, JobId), Running>,
+    /// The jobs in prefill. All but the last get their first token when this step ends.
+    prefilling: Vec<RunningJob>,
+    /// The jobs that decode, by the step that yields their last token.
+    decoding: BTreeMap<(u64, JobId), RunningJob>,
     /// The tokens that all decoding jobs attend to.
     context: u64,
     steps: u64,
-    stride: Option<Stride>,
+    step_run: Option<StepRun>,
     events: VecDeque<Event>,
     work: f64,
 }
 
-struct Running {
+struct RunningJob {
     job: Job,
-    hold: Hold,
+    hold: CacheHold,
     cached: u32,
     /// The prompt's tokens that are cached, computed or in this step.
     scheduled: u32,
 }
 
-/// Steps between which nothing is decided: one with a prefill in it, or a run of decode steps.
+/// A run of steps between which nothing is decided: one step with a prefill in it, or many decode steps.
 #[derive(Clone, Copy)]
-struct Stride {
+struct StepRun {
     began: Duration,
     ends: Duration,
     steps: u64,
@@ -85,33 +86,34 @@ impl Engine {
         Self {
             hardware,
             block_size,
-            cache: Cache::new((hardware.cache_tokens / u64::from(block_size)) as usize),
+            cache: BlockCache::new((hardware.cache_tokens / u64::from(block_size)) as usize),
             arriving: BTreeMap::new(),
             waiting: VecDeque::new(),
             prefilling: Vec::new(),
             decoding: BTreeMap::new(),
             context: 0,
             steps: 0,
-            stride: None,
+            step_run: None,
             events: VecDeque::new(),
             work: 0.0,
         }
     }
 
-    /// A job has at least one token of prompt and of output.
+    /// Sends a job to the engine. It is given at least one token of prompt and of output.
     pub fn submit(&mut self, now: Duration, mut job: Job) {
-        (job.prompt_tokens, job.output_tokens) = (job.prompt_tokens.max(1), job.output_tokens.max(1));
+        job.prompt_tokens = job.prompt_tokens.max(1);
+        job.output_tokens = job.output_tokens.max(1);
         self.arriving.insert((now + self.hardware.intake(job.prompt_tokens), job.id), job);
     }
 
-    /// No more events come for `id`. Its memory is free at once, but a step that has begun runs on.
+    /// Cancels a job, which then has no more events. Its memory is free at once, but a step that has begun runs on.
     pub fn cancel(&mut self, now: Duration, id: JobId) {
         self.advance(now);
         self.events.retain(|event| event.id != id);
         self.arriving.retain(|_, job| job.id != id);
         self.waiting.retain(|job| job.id != id);
         if let Some(at) = self.prefilling.iter().position(|running| running.job.id == id) {
-            let Running { job, mut hold, scheduled, .. } = self.prefilling.remove(at);
+            let RunningJob { job, mut hold, scheduled, .. } = self.prefilling.remove(at);
             if scheduled < job.prompt_tokens {
                 let computed = (scheduled / self.block_size) as usize;
                 self.cache.shorten(&mut hold, job.blocks.len().saturating_sub(computed));
@@ -125,40 +127,40 @@ impl Engine {
         self.interrupt(now);
     }
 
-    /// The next thing that has happened by `now`.
+    /// Returns the next event that has happened by `now`.
     pub fn poll(&mut self, now: Duration) -> Option<Event> {
         self.advance(now);
         self.events.pop_front()
     }
 
-    /// When to poll next. Tokens between a job's first and last need no poll.
+    /// Returns when to poll next. Tokens between a job's first and last need no poll.
     pub fn deadline(&self) -> Option<Duration> {
-        let due = [self.events.front().map(|event| event.at), self.next_arrival(), self.stride_end()];
+        let due = [self.events.front().map(|event| event.at), self.next_arrival(), self.step_run_end()];
         due.into_iter().flatten().min()
     }
 
-    /// After a poll at `now`: how many tokens each job has produced, between its first and its last.
+    /// Returns how many tokens each decoding job has produced. It must follow a poll at `now`.
     pub fn produced(&self, now: Duration) -> impl Iterator<Item = (JobId, u32)> {
-        let steps = self.steps + self.stride.map_or(0, |stride| stride.done(now));
+        let steps = self.steps + self.step_run.map_or(0, |step_run| step_run.done(now));
         let left = move |last: u64| last.saturating_sub(steps) as u32;
         self.decoding.iter().map(move |(&(last, id), running)| (id, running.job.output_tokens - left(last)))
     }
 
-    /// As `vllm:num_requests_waiting`.
+    /// Returns what `vllm:num_requests_waiting` would show.
     pub fn waiting(&self) -> usize {
         self.waiting.len()
     }
 
-    /// As `vllm:num_requests_running`.
+    /// Returns what `vllm:num_requests_running` would show.
     pub fn running(&self) -> usize {
         self.prefilling.len() + self.decoding.len()
     }
 
-    pub fn cache(&self) -> &Cache {
+    pub fn cache(&self) -> &BlockCache {
         &self.cache
     }
 
-    /// The seconds spent on tokens so far, without what a step costs however empty it is.
+    /// Returns the seconds spent on tokens so far, without what a step costs however empty it is.
     pub fn work(&self) -> f64 {
         self.work
     }
@@ -167,34 +169,34 @@ impl Engine {
         self.arriving.first_key_value().map(|(&(at, _), _)| at)
     }
 
-    fn stride_end(&self) -> Option<Duration> {
-        self.stride.map(|stride| stride.ends)
+    fn step_run_end(&self) -> Option<Duration> {
+        self.step_run.map(|step_run| step_run.ends)
     }
 
     fn advance(&mut self, now: Duration) {
         loop {
-            let until = self.stride_end().map_or(now, |ends| ends.min(now));
+            let until = self.step_run_end().map_or(now, |ends| ends.min(now));
             if let Some(next) = self.arriving.first_entry().filter(|next| next.key().0 <= until) {
                 let ((at, _), job) = next.remove_entry();
                 self.waiting.push_back(job);
-                match self.stride {
+                match self.step_run {
                     Some(_) => self.interrupt(at),
                     None => self.begin(at),
                 }
-            } else if let Some(stride) = self.stride.take_if(|stride| stride.ends <= now) {
-                self.end(stride);
-                self.begin(stride.ends);
+            } else if let Some(step_run) = self.step_run.take_if(|step_run| step_run.ends <= now) {
+                self.end(step_run);
+                self.begin(step_run.ends);
             } else {
                 return;
             }
         }
     }
 
-    /// Ends the stride with the step that is running.
+    /// Ends the current run of steps after the step that is running.
     fn interrupt(&mut self, now: Duration) {
-        if let Some(stride) = &mut self.stride {
-            stride.steps = stride.steps.min(stride.done(now) + 1);
-            stride.ends = stride.after(stride.steps);
+        if let Some(step_run) = &mut self.step_run {
+            step_run.steps = step_run.steps.min(step_run.done(now) + 1);
+            step_run.ends = step_run.after(step_run.steps);
         }
     }
 
@@ -209,13 +211,14 @@ impl Engine {
         self.work += self.hardware.token * f64::from(prefill) + self.hardware.pair * pairs;
         let first = self.hardware.step(decodes + prefill, pairs, self.context as f64);
         let growth = self.hardware.context * f64::from(decodes);
-        let stride = Stride { began: now, ends: now, steps, first, growth };
-        self.stride = Some(Stride { ends: stride.after(steps), ..stride });
+        let step_run = StepRun { began: now, ends: now, steps, first, growth };
+        self.step_run = Some(StepRun { ends: step_run.after(steps), ..step_run });
     }
 
     /// Fills a step with up to `room` tokens of prompt. Returns them, and the pairs that they attend to.
     fn schedule(&mut self, now: Duration, room: u32) -> (u32, f64) {
-        let (mut tokens, mut pairs) = (0, 0.0);
+        let mut tokens = 0;
+        let mut pairs = 0.0;
         while tokens < room {
             let Some(running) = self.prefilling.last_mut().filter(|running| running.unscheduled() > 0) else {
                 if self.admit(now) { continue } else { break }
@@ -229,18 +232,19 @@ impl Engine {
     }
 
     fn admit(&mut self, now: Duration) -> bool {
-        let (size, full) = (self.block_size, self.running() >= self.hardware.batch);
+        let size = self.block_size;
+        let full = self.running() >= self.hardware.batch;
         let fits = |job: &mut Job| !full && self.cache.fits(&job.blocks, job.private_blocks(size));
         let Some(job) = self.waiting.pop_front_if(fits) else { return false };
         let cached = job.cached_tokens(self.cache.depth(&job.blocks), size);
         let hold = self.cache.hold(&job.blocks, job.private_blocks(size));
-        let running = Running { job, hold, cached, scheduled: cached };
+        let running = RunningJob { job, hold, cached, scheduled: cached };
         self.events.push_back(running.event(now, Stage::Admitted));
         self.prefilling.push(running);
         true
     }
 
-    fn end(&mut self, Stride { ends, steps, .. }: Stride) {
+    fn end(&mut self, StepRun { ends, steps, .. }: StepRun) {
         let decodes = self.decoding.len() as u64;
         let each = self.hardware.context * self.context as f64 + self.hardware.token * decodes as f64;
         self.work += each * steps as f64;
@@ -262,12 +266,12 @@ impl Engine {
 }
 
 impl Job {
-    /// What `depth` cached blocks save. The last token is always computed: it yields the logits.
+    /// Returns the tokens that `depth` cached blocks save. The last token is always computed, for its logits.
     pub fn cached_tokens(&self, depth: usize, block_size: u32) -> u32 {
         (depth as u32).saturating_mul(block_size).min(self.prompt_tokens.saturating_sub(1))
     }
 
-    /// The memory that it needs beyond its prompt's blocks.
+    /// Returns the blocks that the job needs beyond those of its prompt.
     pub fn private_blocks(&self, block_size: u32) -> usize {
         (self.tokens().div_ceil(block_size.into()) as usize).saturating_sub(self.blocks.len())
     }
@@ -277,7 +281,7 @@ impl Job {
     }
 }
 
-impl Running {
+impl RunningJob {
     fn unscheduled(&self) -> u32 {
         self.job.prompt_tokens - self.scheduled
     }
@@ -287,16 +291,17 @@ impl Running {
     }
 }
 
-impl Stride {
-    /// When its first `steps` have ended.
+impl StepRun {
+    /// Returns when the first `steps` have ended.
     fn after(&self, steps: u64) -> Duration {
         let steps = steps as f64;
         self.began + Duration::from_secs_f64(steps * (self.first + self.growth * (steps - 1.0) / 2.0))
     }
 
-    /// How many of its steps have ended by `now`.
+    /// Returns how many of the steps have ended by `now`.
     fn done(&self, now: Duration) -> u64 {
-        let (mut low, mut high) = (0, self.steps);
+        let mut low = 0;
+        let mut high = self.steps;
         while low < high {
             let middle = (low + high).div_ceil(2);
             if self.after(middle) <= now { low = middle } else { high = middle - 1 }

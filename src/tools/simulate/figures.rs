@@ -1,29 +1,30 @@
-//! What a run comes to. Times are in seconds, and are those of the requests that were served.
+//! The summary of a run. Times are in seconds, and are those of the requests that were served.
 
 use serde::{Deserialize, Serialize};
 
-use super::driver::{Outcome, Run};
+use super::driver::{RequestResult, SimulationRun};
 
-/// This share of the requests, the first, fills the caches and the queues, and is not measured.
+/// The share of the requests, the first ones, that fills the caches and the queues and is not measured.
 pub const WARM_UP_PERCENT: usize = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
     pub requests: usize,
-    /// In the warm-up too.
+    /// The requests that were shed, those of the warm-up included.
     pub shed: usize,
     /// Cached tokens over prompt tokens.
     pub hit_ratio: f64,
-    /// That of one cache of the whole fleet's size: a reference, not a bound.
+    /// The hit ratio of one cache of the whole fleet's size. It is a reference, and not a bound.
     pub pooled_hit_ratio: Option<f64>,
+    /// The hit ratio of a cache without a limit.
     pub infinite_hit_ratio: Option<f64>,
     #[serde(rename = "ttft_seconds")]
-    pub ttft: Spread,
+    pub ttft: Distribution,
     #[serde(rename = "end_to_end_seconds")]
-    pub end_to_end: Spread,
+    pub end_to_end: Distribution,
     /// Each request's time for a token after its first.
     #[serde(rename = "tpot_seconds")]
-    pub tpot: Spread,
+    pub tpot: Distribution,
     /// The busiest backend's work over the mean.
     pub imbalance: f64,
     /// When the last reply ended.
@@ -31,9 +32,9 @@ pub struct Figures {
     pub span: f64,
 }
 
-/// All zero where there is nothing to measure.
+/// A summary of some values. All its fields are zero if there are none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Spread {
+pub struct Distribution {
     pub mean: f64,
     pub p50: f64,
     pub p90: f64,
@@ -42,7 +43,7 @@ pub struct Spread {
 }
 
 impl Figures {
-    pub fn of(Run { outcomes, work }: &Run) -> Self {
+    pub fn of(SimulationRun { outcomes, work }: &Run) -> Self {
         let measured = &outcomes[outcomes.len() * WARM_UP_PERCENT / 100..];
         let served = || measured.iter().filter(|outcome| outcome.backend.is_some());
         let prompts: f64 = served().map(|outcome| f64::from(outcome.request.prompt_tokens)).sum();
@@ -51,23 +52,27 @@ impl Figures {
             let cached = served().map(|outcome| Some(f64::from(outcome.references?[nth])));
             cached.sum::<Option<f64>>().map(hit_ratio)
         };
-        let work = Spread::of(work.iter().copied());
+        let work = Distribution::of(work.iter().copied());
         Self {
             requests: outcomes.len(),
             shed: outcomes.iter().filter(|outcome| outcome.backend.is_none()).count(),
             hit_ratio: hit_ratio(served().map(|outcome| f64::from(outcome.cached_tokens)).sum()),
             pooled_hit_ratio: reference(0),
             infinite_hit_ratio: reference(1),
-            ttft: Spread::of(served().map(|outcome| (outcome.first_token - outcome.arrived).as_secs_f64())),
-            end_to_end: Spread::of(served().map(|outcome| (outcome.ended - outcome.arrived).as_secs_f64())),
-            tpot: Spread::of(served().filter_map(tpot)),
+            ttft: Distribution::of(
+                served().map(|outcome| (outcome.first_token - outcome.arrived).as_secs_f64()),
+            ),
+            end_to_end: Distribution::of(
+                served().map(|outcome| (outcome.ended - outcome.arrived).as_secs_f64()),
+            ),
+            tpot: Distribution::of(served().filter_map(tpot)),
             imbalance: if work.mean > 0.0 { work.max / work.mean } else { 1.0 },
             span: outcomes.iter().map(|outcome| outcome.ended).max().unwrap_or_default().as_secs_f64(),
         }
     }
 }
 
-impl Spread {
+impl Distribution {
     fn of(values: impl Iterator<Item = f64>) -> Self {
         let mut values = Vec::from_iter(values);
         values.sort_unstable_by(f64::total_cmp);
@@ -79,7 +84,7 @@ impl Spread {
     }
 }
 
-fn tpot(outcome: &Outcome) -> Option<f64> {
+fn tpot(outcome: &RequestResult) -> Option<f64> {
     let later = outcome.request.output_tokens.checked_sub(1).filter(|&later| later > 0)?;
     Some((outcome.ended - outcome.first_token).as_secs_f64() / f64::from(later))
 }
@@ -90,8 +95,11 @@ mod tests {
 
     #[test]
     fn percentiles_are_nearest_ranks() {
-        let spread = Spread::of((1..=200).rev().map(f64::from));
-        assert_eq!(spread, Spread { mean: 100.5, p50: 100.0, p90: 180.0, p99: 198.0, max: 200.0 });
-        assert_eq!(Spread::of([1.0, 9.0].into_iter()).p99, 9.0);
+        let distribution = Distribution::of((1..=200).rev().map(f64::from));
+        assert_eq!(
+            distribution,
+            Distribution { mean: 100.5, p50: 100.0, p90: 180.0, p99: 198.0, max: 200.0 }
+        );
+        assert_eq!(Distribution::of([1.0, 9.0].into_iter()).p99, 9.0);
     }
 }

@@ -2,21 +2,22 @@
 
 use std::time::Duration;
 
+/// The cost model and the limits of one engine.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hardware {
-    /// Scheduling and kernel launches, in every step.
+    /// The time for scheduling and kernel launches, in every step.
     pub overhead: f64,
-    /// Reading the weights once: the least that a step's matrix products take.
+    /// The time to read the weights once, which is the least that a step's matrix products take.
     pub weights: f64,
-    /// The matrix products for one token.
+    /// The time of the matrix products for one token.
     pub token: f64,
-    /// One prompt token attending to one before it.
+    /// The time for one prompt token to attend to one before it.
     pub pair: f64,
-    /// Reading one token's keys and values, for a request that decodes.
+    /// The time to read one token's keys and values, for a request that decodes.
     pub context: f64,
-    /// The way to the engine's queue, for each request.
+    /// The time that each request takes to reach the engine's queue.
     pub network: f64,
-    /// Tokenizing one token of prompt.
+    /// The time to tokenize one token of prompt.
     pub tokenize: f64,
     /// The KV memory, which running requests and the prefix cache share.
     pub cache_tokens: u64,
@@ -51,12 +52,12 @@ impl Hardware {
         ..Self::H100_8B
     };
 
-    /// From sending a request until it is in the engine's queue.
+    /// Returns the time from sending a request until it is in the engine's queue.
     pub fn intake(&self, prompt_tokens: u32) -> Duration {
         Duration::from_secs_f64(self.network + self.tokenize * f64::from(prompt_tokens))
     }
 
-    /// One step of `tokens`, whose prefills attend to `pairs` and whose decodes read `context` tokens.
+    /// Returns the time of one step of `tokens`, whose prefills attend to `pairs` and whose decodes read `context` tokens.
     pub fn step(&self, tokens: u32, pairs: f64, context: f64) -> f64 {
         let products = self.weights.max(self.token * f64::from(tokens));
         self.overhead + products + self.pair * pairs + self.context * context

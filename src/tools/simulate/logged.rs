@@ -18,9 +18,9 @@ const MEAN_BLOCKS: u64 = 48;
 #[derive(Clone, Debug)]
 pub struct Logged {
     pub at: Duration,
-    /// Stands for the backend and the model.
+    /// A hash of the backend and the model.
     pub cache: u64,
-    /// Stands for the whole prompt.
+    /// A hash of the whole prompt.
     pub digest: Option<u64>,
     pub prompt_tokens: u32,
     pub cached_tokens: u32,
@@ -30,15 +30,16 @@ pub struct Logged {
 
 /// The requests that one backend has seen, each as its place in the trace.
 #[derive(Default)]
-struct Seen {
-    /// The latest that has each length, with both of its own: of its prompt, and of that with its reply.
+struct BackendHistory {
+    /// The latest request that ends at each length, with both of its ends: that of its prompt, and that of its reply.
     by_end: BTreeMap<u32, (usize, [u32; 2])>,
-    /// The latest that found this many tokens cached.
+    /// The latest request that found each number of tokens cached.
     by_cached: HashMap<u32, usize>,
-    /// Each that is longer than all after it, with its length.
+    /// Each request that is longer than all after it, with its length.
     longest: Vec<(u32, usize)>,
 }
 
+/// Returns a trace whose prompts share about as much as the logged ones did.
 pub fn reconstruct(mut log: Vec<Logged>) -> Result<Trace, Error> {
     log.sort_by_key(|logged| logged.at);
     let tokens: u64 = log.iter().map(|logged| u64::from(logged.prompt_tokens)).sum();
@@ -49,30 +50,35 @@ pub fn reconstruct(mut log: Vec<Logged>) -> Result<Trace, Error> {
     }
 
     let mut requests = Vec::<Request>::with_capacity(log.len());
-    let (mut caches, mut digests) = (HashMap::<u64, Seen>::new(), HashMap::new());
+    let mut caches = HashMap::<u64, BackendHistory>::new();
+    let mut digests = HashMap::new();
     for (nth, logged) in log.iter().enumerate() {
         let Logged { at, prompt_tokens, cached_tokens, output_tokens, streams, .. } = *logged;
-        let seen = caches.entry(logged.cache).or_default();
-        let twin = logged.digest.and_then(|digest| digests.insert(digest, nth));
-        let turn_before = twin.or_else(|| seen.ending_at(cached_tokens));
-        let source = turn_before.or_else(|| seen.starting_alike(cached_tokens));
-        // To the nearest block, so that the errors cancel.
-        let depth = if twin.is_some() { usize::MAX } else { ((cached_tokens + size / 2) / size) as usize };
+        let history = caches.entry(logged.cache).or_default();
+        let same_prompt = logged.digest.and_then(|digest| digests.insert(digest, nth));
+        let turn_before = same_prompt.or_else(|| history.take_previous_turn(cached_tokens));
+        let source = turn_before.or_else(|| history.request_with_prefix(cached_tokens));
+        // The depth is rounded to the nearest block, so that the errors cancel.
+        let depth =
+            if same_prompt.is_some() { usize::MAX } else { ((cached_tokens + size / 2) / size) as usize };
         let shared = source.iter().flat_map(|&source| requests[source].blocks.iter().take(depth).copied());
         let own = (0..).map(|block| link(nth as u64, block));
         let blocks = shared.chain(own).take(((prompt_tokens + size / 2) / size) as usize).collect();
         let session = turn_before.map_or(nth as u64, |before| requests[before].session);
         requests.push(Request { at, session, blocks, prompt_tokens, output_tokens, streams });
-        seen.note(nth, logged);
+        history.record(nth, logged);
     }
     Trace::of(requests, size)
 }
 
-impl Seen {
-    /// The turn before, in a conversation. Each is taken once: lengths that are alike by chance must
-    /// not join conversations into a tree, which would share more than they did.
-    fn ending_at(&mut self, cached: u32) -> Option<usize> {
-        let near = self.by_end.range(cached..cached + SLACK).filter(|_| cached > 0);
+impl BackendHistory {
+    /// Returns the previous turn of a conversation that found `cached` tokens. Each turn is returned once, or
+    /// lengths that are alike by chance would join conversations into a tree, which shares more than they did.
+    fn take_previous_turn(&mut self, cached: u32) -> Option<usize> {
+        if cached == 0 {
+            return None;
+        }
+        let near = self.by_end.range(cached..cached + SLACK);
         let (_, &(nth, ends)) = near.max_by_key(|(_, (nth, _))| nth)?;
         for end in ends {
             if self.by_end.get(&end).is_some_and(|&(holder, _)| holder == nth) {
@@ -82,13 +88,13 @@ impl Seen {
         Some(nth)
     }
 
-    /// One behind the same system prompt, or else the latest that is long enough.
-    fn starting_alike(&self, cached: u32) -> Option<usize> {
+    /// Returns a request behind the same system prompt, or else the latest that is long enough.
+    fn request_with_prefix(&self, cached: u32) -> Option<usize> {
         let long_enough = || self.longest.iter().rfind(|&&(length, _)| length >= cached).map(|&(_, nth)| nth);
         self.by_cached.get(&cached).copied().or_else(long_enough)
     }
 
-    fn note(&mut self, nth: usize, logged: &Logged) {
+    fn record(&mut self, nth: usize, logged: &Logged) {
         let length = logged.prompt_tokens;
         let ends = [length, length + logged.output_tokens];
         self.by_end.extend(ends.map(|end| (end, (nth, ends))));

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::driver::{Fleet, OpenLoop};
+use super::driver::{OpenLoop, SimulatedFleet};
 use super::figures::Figures;
 use super::hardware::Hardware;
-use super::tokenweir::Tokenweir;
+use super::tokenweir::SchedulerRouter;
 use super::trace::Trace;
 use crate::core::routing::SchedulerOptions;
 
 pub const MAX_BACKENDS: u16 = 1024;
 
+/// A trace, and the speed and the hardware at which to replay it.
 #[derive(Clone, Copy)]
 pub struct Study<'t> {
     pub trace: &'t Trace,
@@ -20,37 +21,39 @@ pub struct Study<'t> {
     pub seed: u64,
 }
 
-/// The longest times to the first token that will do. A fleet that sheds meets none.
+/// The longest acceptable times to the first token. A fleet that sheds meets no objective.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Objective {
     pub p90: Option<Duration>,
     pub p99: Option<Duration>,
 }
 
-/// By the number of backends.
+/// The figures for each number of backends.
 pub type Sizes = BTreeMap<u16, Figures>;
 
 impl Study<'_> {
     pub fn run(&self, options: SchedulerOptions, backends: u16) -> Figures {
         let Self { trace, speed, hardware, seed } = *self;
-        let fleet = Fleet { backends: backends.into(), hardware, block_size: trace.block_size };
-        let mut router = Tokenweir::new(options, &fleet, seed);
+        let fleet = SimulatedFleet { backends: backends.into(), hardware, block_size: trace.block_size };
+        let mut router = SchedulerRouter::new(options, &fleet, seed);
         Figures::of(&fleet.run(&mut OpenLoop { trace, speed }, &mut router, true))
     }
 
-    /// Doubles the fleet until it meets `objective`, and then halves the gap. Returns all that it tried.
+    /// Doubles the fleet until it meets `objective`, and then bisects. Returns every size that it tried.
     pub fn search(&self, options: SchedulerOptions, objective: Objective) -> Sizes {
-        let (mut tried, mut short, mut enough) = (Sizes::new(), 0, None);
+        let mut tried = Sizes::new();
+        let mut too_few = 0;
+        let mut enough = None;
         loop {
-            let next = enough.map_or((2 * short).max(1), |enough: u16| enough.midpoint(short));
-            if next == short || next > MAX_BACKENDS {
+            let next = enough.map_or((2 * too_few).max(1), |enough: u16| enough.midpoint(too_few));
+            if next == too_few || next > MAX_BACKENDS {
                 return tried;
             }
             let figures = self.run(options, next);
             if objective.is_met(&figures) {
                 enough = Some(next)
             } else {
-                short = next
+                too_few = next
             }
             tried.insert(next, figures);
         }
@@ -64,6 +67,7 @@ impl Objective {
         *shed == 0 && within(self.p90, ttft.p90) && within(self.p99, ttft.p99)
     }
 
+    /// Returns the smallest of the sizes that meets the objective.
     pub fn smallest(&self, sizes: &Sizes) -> Option<u16> {
         sizes.iter().find(|(_, figures)| self.is_met(figures)).map(|(&backends, _)| backends)
     }

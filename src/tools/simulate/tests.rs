@@ -1,11 +1,11 @@
 use std::time::Duration;
 
-use super::driver::{Fleet, OpenLoop, Run};
+use super::driver::{OpenLoop, SimulatedFleet, SimulationRun};
 use super::figures::Figures;
 use super::hardware::Hardware;
 use super::logged::{Logged, reconstruct};
 use super::study::{Objective, Study};
-use super::tokenweir::Tokenweir;
+use super::tokenweir::SchedulerRouter;
 use super::trace::{Request, Trace, link};
 use crate::core::routing::{BalancePolicy, QueueOrder, SchedulerOptions};
 
@@ -28,9 +28,9 @@ fn study(trace: &Trace, speed: f64) -> Study<'_> {
     Study { trace, speed, hardware: Hardware::H100_8B, seed: 0 }
 }
 
-fn play(trace: &Trace, options: SchedulerOptions, speed: f64) -> Run<'_> {
-    let fleet = Fleet { backends: 3, hardware: Hardware::H100_8B, block_size: trace.block_size };
-    fleet.run(&mut OpenLoop { trace, speed }, &mut Tokenweir::new(options, &fleet, 0), true)
+fn play(trace: &Trace, options: SchedulerOptions, speed: f64) -> SimulationRun<'_> {
+    let fleet = SimulatedFleet { backends: 3, hardware: Hardware::H100_8B, block_size: trace.block_size };
+    fleet.run(&mut OpenLoop { trace, speed }, &mut SchedulerRouter::new(options, &fleet, 0), true)
 }
 
 fn with(policy: BalancePolicy) -> SchedulerOptions {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::driver::{Fleet, Router, Verdict};
+use super::driver::{Router, RouterAction, SimulatedFleet};
 use super::engine::{Engine, JobId};
 use super::trace::{Request, fraction, link};
 use crate::core::routing::{
@@ -16,21 +16,22 @@ use crate::core::routing::{
 const BYTES_PER_TOKEN: f64 = 4.0;
 const TOKEN_ERROR: f64 = 0.25;
 
-pub struct Tokenweir {
+pub struct SchedulerRouter {
     scheduler: Scheduler,
-    fleet: Fleet,
+    fleet: SimulatedFleet,
     seed: u64,
     eligible: Arc<[BackendId]>,
-    places: BTreeMap<BackendId, usize>,
-    /// By job. A later ticket is greater, so they are in order.
+    /// The number of each backend's engine.
+    engine_numbers: BTreeMap<BackendId, usize>,
+    /// The ticket of each job. A later ticket is greater, so the list is sorted.
     tickets: Vec<Ticket>,
-    /// Waiting counts on their way back from the engines, and when they arrive.
+    /// The waiting counts that are on their way back from the engines, and when they arrive.
     reports: VecDeque<(Duration, BackendId, u64)>,
 }
 
-impl Tokenweir {
-    /// The seed draws the token errors, and the backends' names, which break ties.
-    pub fn new(options: SchedulerOptions, fleet: &Fleet, seed: u64) -> Self {
+impl SchedulerRouter {
+    /// Returns a router for `fleet`. The seed draws the token errors, and the backends' names, which break ties.
+    pub fn new(options: SchedulerOptions, fleet: &SimulatedFleet, seed: u64) -> Self {
         let name = |nth| BackendId::of(&format!("{seed}-{nth}"));
         let eligible: Arc<[_]> = (0..fleet.backends).map(name).collect();
         let mut scheduler = Scheduler::new(options);
@@ -38,13 +39,13 @@ impl Tokenweir {
         for &id in eligible.iter() {
             scheduler.observed(id, 1, Some(fleet.hardware.cache_tokens), false);
         }
-        let places = eligible.iter().copied().zip(0..).collect();
+        let engine_numbers = eligible.iter().copied().zip(0..).collect();
         Self {
             scheduler,
             fleet: *fleet,
             seed,
             eligible,
-            places,
+            engine_numbers,
             tickets: Vec::new(),
             reports: VecDeque::new(),
         }
@@ -55,11 +56,12 @@ impl Tokenweir {
     }
 }
 
-impl Router for Tokenweir {
+impl Router for SchedulerRouter {
     fn arrive(&mut self, now: Duration, _: JobId, request: &Request) {
         let error = (2.0 * fraction(link(self.seed, request.session)) - 1.0) * TOKEN_ERROR;
         let bytes_per_token = BYTES_PER_TOKEN * error.exp();
-        let (size, tokens) = (u64::from(self.fleet.block_size), u64::from(request.prompt_tokens));
+        let size = u64::from(self.fleet.block_size);
+        let tokens = u64::from(request.prompt_tokens);
         let bytes = |end: u64| (end.min(tokens) as f64 * bytes_per_token) as u64;
         // A fingerprint covers the whole prompt, where a trace may leave out the last part of a block.
         let last = request.blocks.last().map_or(request.session, |hash| *hash);
@@ -82,25 +84,28 @@ impl Router for Tokenweir {
     }
 
     fn finish(&mut self, now: Duration, id: JobId, request: &Request, cached_tokens: u32) {
-        let (prompt, cached) = (Some(request.prompt_tokens.into()), Some(cached_tokens.into()));
-        self.scheduler.finish(now, self.tickets[id], RequestEnd::Served { prompt, cached });
+        let end = RequestEnd::Served {
+            prompt: Some(request.prompt_tokens.into()),
+            cached: Some(cached_tokens.into()),
+        };
+        self.scheduler.finish(now, self.tickets[id], end);
     }
 
-    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<Verdict> {
+    fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<RouterAction> {
         while let Some((_, id, waiting)) = self.reports.pop_front_if(|report| report.0 <= now) {
             self.scheduler.report_load(now, id, &[waiting]);
         }
         loop {
             match self.scheduler.poll(now)? {
                 SchedulerAction::Send(ticket, placement) => {
-                    return Some(Verdict::Send {
+                    return Some(RouterAction::Send {
                         id: self.job(ticket),
-                        backend: self.places[&placement.backend],
+                        backend: self.engine_numbers[&placement.backend],
                     });
                 }
-                SchedulerAction::Shed(ticket, _) => return Some(Verdict::Shed(self.job(ticket))),
+                SchedulerAction::Shed(ticket, _) => return Some(RouterAction::Shed(self.job(ticket))),
                 SchedulerAction::ReadLoad(id) => {
-                    let waiting = engines[self.places[&id]].waiting() as u64;
+                    let waiting = engines[self.engine_numbers[&id]].waiting() as u64;
                     self.reports.push_back((now + self.fleet.hardware.intake(0), id, waiting));
                 }
             }

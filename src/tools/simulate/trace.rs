@@ -14,10 +14,10 @@ use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub const MOONCAKE_BLOCK_SIZE: u32 = 512;
-/// More than the short turns of one conversation that end in the same block.
+/// A block with this many successors ends a shared prefix. The short turns of one conversation give it fewer.
 const MANY_BRANCHES: usize = 16;
 pub const MAX_REQUESTS: usize = 2_000_000;
-/// In all requests together: 800 MB.
+/// The most blocks in all requests together, which take 800 MB.
 pub const MAX_BLOCKS: usize = 100_000_000;
 pub const MAX_TOKENS: u32 = 1 << 24;
 const MAX_LINE: u64 = 16 << 20;
@@ -32,7 +32,7 @@ pub struct Trace {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
-    /// Since the first request. In a closed loop, since the session's last reply.
+    /// The time since the first request. In a closed loop, it is the time since the session's last reply.
     pub at: Duration,
     pub session: u64,
     /// The prompt's blocks, each hashed with all before it. The last may be partial, or left out.
@@ -45,7 +45,7 @@ pub struct Request {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("line {line}: {cause}")]
-    Line { line: usize, cause: Cause },
+    Line { line: usize, cause: LineError },
     #[error("it holds no requests")]
     Empty,
     #[error("it is over {MAX_REQUESTS} requests or {MAX_BLOCKS} blocks; use a part of it")]
@@ -53,7 +53,7 @@ pub enum Error {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Cause {
+pub enum LineError {
     #[error("{0}")]
     Unreadable(#[from] io::Error),
     #[error("it is over {} MiB; a trace has one request on each line", MAX_LINE >> 20)]
@@ -78,17 +78,19 @@ impl Trace {
             if gzipped { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
         let mut source =
             BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source));
-        let (mut requests, mut blocks, mut text) = (Vec::new(), 0, Vec::new());
+        let mut requests = Vec::new();
+        let mut blocks = 0;
+        let mut text = Vec::new();
         for line in 1.. {
             let bad = |cause| Error::Line { line, cause };
             text.clear();
             match source.by_ref().take(MAX_LINE).read_until(b'\n', &mut text) {
                 Ok(0) => break,
-                Ok(length) if length as u64 == MAX_LINE => return Err(bad(Cause::Long)),
+                Ok(length) if length as u64 == MAX_LINE => return Err(bad(LineError::Long)),
                 Ok(_) => {}
                 Err(error) => return Err(bad(error.into())),
             }
-            let Some(request) = request(&text, block_size).map_err(bad)? else { continue };
+            let Some(request) = parse_line(&text, block_size).map_err(bad)? else { continue };
             blocks += request.blocks.len();
             requests.push(request);
             if requests.len() > MAX_REQUESTS || blocks > MAX_BLOCKS {
@@ -96,7 +98,7 @@ impl Trace {
             }
         }
         let mut trace = Self::of(requests, block_size)?;
-        trace.name_sessions();
+        trace.infer_sessions();
         Ok(trace)
     }
 
@@ -104,7 +106,9 @@ impl Trace {
     pub fn of(mut requests: Vec<Request>, block_size: u32) -> Result<Self, Error> {
         requests.sort_by_key(|request| request.at);
         let start = requests.first().ok_or(Error::Empty)?.at;
-        requests.iter_mut().for_each(|request| request.at -= start);
+        for request in &mut requests {
+            request.at -= start;
+        }
         Ok(Self { block_size, requests })
     }
 
@@ -122,23 +126,25 @@ impl Trace {
                 let delay = |request| gap.mul_f64(fraction(link(nth as u64, request)));
                 let mut delays = Vec::from_iter((0..clump.len() as u64).map(delay));
                 delays.sort();
-                clump.iter_mut().zip(delays).for_each(|(request, delay)| request.at += delay);
+                for (request, delay) in clump.iter_mut().zip(delays) {
+                    request.at += delay;
+                }
             }
         }
     }
 
-    /// From the first request to the last.
+    /// Returns the time from the first request to the last.
     pub fn span(&self) -> Duration {
         self.requests.last().map_or(Duration::ZERO, |request| request.at)
     }
 
-    /// Requests a second; none if they all come at once.
+    /// Returns the requests a second, or `None` if they all come at once.
     pub fn rate(&self) -> Option<f64> {
         Some(self.requests.len() as f64 / self.span().as_secs_f64()).filter(|rate| rate.is_finite())
     }
 
-    /// The format has no sessions: the first block beyond what many share stands for one.
-    fn name_sessions(&mut self) {
+    /// Gives each request a session, which the format lacks: the first block beyond what many requests share.
+    fn infer_sessions(&mut self) {
         // A hash stands for all the blocks before it too.
         let pairs = self.requests.iter().flat_map(|request| request.blocks.windows(2));
         let mut branches = HashMap::<u64, usize>::default();
@@ -153,27 +159,28 @@ impl Trace {
     }
 }
 
-/// The hash of the block `id` after the block `parent`.
+/// Returns the hash of the block `id` after the block `parent`.
 pub fn link(parent: u64, id: u64) -> u64 {
     xxh3_64_with_seed(&id.to_le_bytes(), parent)
 }
 
-/// A hash as a number in `0..1`.
+/// Returns a hash as a number in `0..1`.
 pub fn fraction(hash: u64) -> f64 {
     (hash >> 11) as f64 / (1u64 << 53) as f64
 }
 
-/// A blank line holds none.
-fn request(line: &[u8], size: u32) -> Result<Option<Request>, Cause> {
+/// Parses one line of a trace. A blank line holds no request.
+fn parse_line(line: &[u8], size: u32) -> Result<Option<Request>, LineError> {
     let line = line.trim_ascii_end();
     if line.is_empty() {
         return Ok(None);
     }
-    let not_json =
-        |error: serde_json::Error| Cause::Json(brief(error).replace(" at line 1 column", " at column"));
+    let not_json = |error: serde_json::Error| {
+        LineError::Json(abbreviate(error).replace(" at line 1 column", " at column"))
+    };
     let object: Map<String, Value> = serde_json::from_slice(line).map_err(not_json)?;
-    let member = |field| object.get(field).ok_or(Cause::Missing(field));
-    let wrong = |field, found: &Value, wanted| Cause::Value { field, found: brief(found), wanted };
+    let member = |field| object.get(field).ok_or(LineError::Missing(field));
+    let wrong = |field, found: &Value, wanted| LineError::Value { field, found: abbreviate(found), wanted };
     let tokens = |field| {
         let found = member(field)?;
         let count = found.as_f64().filter(|n| n.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(n));
@@ -185,11 +192,12 @@ fn request(line: &[u8], size: u32) -> Result<Option<Request>, Cause> {
     let stamp = member("timestamp")?;
     let millis = stamp.as_f64().filter(|millis| (0.0..MAX_TIMESTAMP).contains(millis));
     let millis = millis.ok_or_else(|| wrong("timestamp", stamp, "milliseconds, from 0 to 1e14"))?;
-    let (prompt_tokens, output_tokens) = (tokens("input_length")?, tokens("output_length")?);
+    let prompt_tokens = tokens("input_length")?;
+    let output_tokens = tokens("output_length")?;
     let ids = member("hash_ids")?;
     let ids = ids.as_array().ok_or_else(|| wrong("hash_ids", ids, "a list of whole numbers"))?;
     if !(prompt_tokens / size..=prompt_tokens.div_ceil(size)).contains(&(ids.len() as u32)) {
-        return Err(Cause::Blocks { ids: ids.len(), tokens: prompt_tokens, size });
+        return Err(LineError::Blocks { ids: ids.len(), tokens: prompt_tokens, size });
     }
     // Some traces name a block by its own content alone, and a cache knows it only in its place.
     let mut hash = 0;
@@ -201,14 +209,14 @@ fn request(line: &[u8], size: u32) -> Result<Option<Request>, Cause> {
     Ok(Some(Request {
         at: Duration::from_micros((millis * 1e3).round() as u64),
         session: 0,
-        blocks: blocks.collect::<Result<_, Cause>>()?,
+        blocks: blocks.collect::<Result<_, LineError>>()?,
         prompt_tokens: prompt_tokens.max(1),
         output_tokens: output_tokens.max(1),
         streams: true,
     }))
 }
 
-fn brief(text: impl ToString) -> String {
+fn abbreviate(text: impl ToString) -> String {
     let text = text.to_string();
     match text.char_indices().nth(100) {
         Some((end, _)) => format!("{}...", &text[..end]),

@@ -1,4 +1,4 @@
-//! Our effective values against what real engines resolved, row by row.
+//! Compares our effective values with what real engines resolved, row by row.
 
 use std::sync::Arc;
 
@@ -11,15 +11,15 @@ use crate::core::wire::json::Json;
 const FILES: [&str; 7] =
     ["vllm", "vllm-rust", "vllm-older", "sglang", "sglang-rust", "sglang-0.5.15", "llamacpp"];
 
-struct Row {
+struct CapturedRow {
     file: &'static str,
     row: Tree,
     body: String,
     endpoint: &'static Endpoint,
 }
 
-/// Every row but those of the routes that the gateway closes.
-fn rows() -> Vec<Row> {
+/// Returns every row but those of the routes that the gateway closes.
+fn rows() -> Vec<CapturedRow> {
     let mut rows = Vec::new();
     for file in FILES {
         let path = format!("{}/tests/captures/effective/{file}.jsonl.zst", env!("CARGO_MANIFEST_DIR"));
@@ -28,7 +28,7 @@ fn rows() -> Vec<Row> {
             let request = Json::parse(line.as_bytes()).unwrap().at("request").unwrap();
             let body = request.str().map_or_else(|| request.raw().to_owned(), |text| text.into_owned());
             let row: Tree = serde_json::from_str(line).unwrap();
-            rows.extend(Endpoint::find(row["route"].as_str().unwrap()).map(|endpoint| Row {
+            rows.extend(Endpoint::find(row["route"].as_str().unwrap()).map(|endpoint| CapturedRow {
                 file,
                 row,
                 body,
@@ -39,7 +39,7 @@ fn rows() -> Vec<Row> {
     rows
 }
 
-impl Row {
+impl CapturedRow {
     fn engine(&self) -> Engine {
         let rust = if self.file.ends_with("rust") { "+rust" } else { "" };
         format!("{}@{}{rust}", self.row["engine"].as_str().unwrap(), self.row["version"].as_str().unwrap())
@@ -47,7 +47,7 @@ impl Row {
             .unwrap()
     }
 
-    /// What the gateway would hold had it been told how the server was started.
+    /// Returns the settings that the gateway would hold had it been told how the server was started.
     fn settings(&self, dialect: Arc<Dialect>) -> EngineSettings {
         let given = &self.row["server_defaults"];
         let object = |tree: &Tree| tree.as_object().cloned().unwrap_or_default();
@@ -82,7 +82,7 @@ impl Row {
         self.row["prompt_tokens"].as_u64().or(self.row["effective"]["prompt_tokens"].as_u64())
     }
 
-    /// The engine's value in the record's one form, worked out without our tables. `None` if the row lacks it.
+    /// Returns the engine's value as a record would show it, worked out without our tables, if the row has it.
     fn ran(&self, param: Param) -> Option<Tree> {
         let ran = &self.row["effective"];
         let held = |names: &[&str]| names.iter().find_map(|name| ran.get(name)).cloned();
@@ -121,15 +121,16 @@ impl Row {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Comparison {
     values: usize,
     stated: usize,
     edited: usize,
     wrong: Vec<String>,
 }
 
-fn tally(defaults_given: bool) -> Tally {
-    let (mut tally, mut dialect) = (Tally::default(), Arc::new(Dialect::of("openai".parse().unwrap())));
+fn comparison(defaults_given: bool) -> Comparison {
+    let mut comparison = Comparison::default();
+    let mut dialect = Arc::new(Dialect::of("openai".parse().unwrap()));
     // A row of beam search shows its first inner step, not the request.
     for row in
         rows().iter().filter(|row| row.row["effective"].is_object() && !row.body.contains("use_beam_search"))
@@ -151,7 +152,7 @@ fn tally(defaults_given: bool) -> Tally {
         let mut plan = SamplingPlan::new(&request, &RuleContext::default(), &settings);
         let place = format!("{} {} {}", row.file, row.endpoint.path, row.body);
         if let Some(refusal) = &plan.refusal {
-            tally.wrong.push(format!("{place}: it ran, and we refuse: {}", refusal.message));
+            comparison.wrong.push(format!("{place}: it ran, and we refuse: {}", refusal.message));
             continue;
         }
         if let Some(prompt_tokens) = row.prompt_tokens() {
@@ -167,24 +168,24 @@ fn tally(defaults_given: bool) -> Tally {
         for param in Param::core().chain([Param::MinTokens]).filter(|&param| plan.params.get(param).is_some())
         {
             let ours = plan.params.effective(param);
-            tally.values += usize::from(param.is_core());
-            tally.stated += usize::from(param.is_core() && ours.is_some());
+            comparison.values += usize::from(param.is_core());
+            comparison.stated += usize::from(param.is_core() && ours.is_some());
             match ours.zip(row.ran(param)) {
                 Some((ours, ran)) if row.agrees(param, ours, &ran, settings.context) => {}
-                Some(_) if edited => tally.edited += 1,
+                Some(_) if edited => comparison.edited += 1,
                 Some((ours, ran)) => {
-                    tally.wrong.push(format!("{place}: {param} ran as {ran}, and we state {ours}"))
+                    comparison.wrong.push(format!("{place}: {param} ran as {ran}, and we state {ours}"))
                 }
                 None => {}
             }
         }
     }
-    tally
+    comparison
 }
 
 #[test]
 fn with_the_servers_defaults_nearly_every_value_is_stated_and_none_is_wrong() {
-    let Tally { values, stated, edited, wrong } = tally(true);
+    let Comparison { values, stated, edited, wrong } = comparison(true);
     println!("{stated} of {values} core values stated; {edited} differ because of our edits");
     assert!(wrong.is_empty(), "{} wrong:\n{}", wrong.len(), wrong.join("\n"));
     assert!(values > 30_000 && stated * 100 >= values * 95, "{stated} of {values}");
@@ -193,7 +194,7 @@ fn with_the_servers_defaults_nearly_every_value_is_stated_and_none_is_wrong() {
 
 #[test]
 fn without_them_no_value_is_guessed() {
-    let Tally { stated, wrong, .. } = tally(false);
+    let Comparison { stated, wrong, .. } = comparison(false);
     assert!(stated > 5000 && wrong.is_empty(), "{} wrong:\n{}", wrong.len(), wrong.join("\n"));
 }
 

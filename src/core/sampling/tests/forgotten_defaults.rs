@@ -12,7 +12,7 @@ fn params(case: &Case, mut fields: Tree) -> Option<Params> {
     let body =
         if case.endpoint.nest.is_some() { json!({"sampling_params": fields}) } else { fields }.to_string();
     let request = RequestBody::read(case.endpoint, body.as_bytes()).unwrap();
-    let plan = SamplingPlan::new(&request, &case.policy(), &case.settings);
+    let plan = SamplingPlan::new(&request, &case.rule_context(), &case.settings);
     plan.refusal.is_none().then_some(plan.params)
 }
 

@@ -1,4 +1,4 @@
-//! Thinking or not.
+//! Tests of how the thinking mode is resolved.
 
 use super::*;
 

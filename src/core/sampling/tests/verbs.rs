@@ -1,4 +1,4 @@
-//! How a value is decided.
+//! Tests of how the rules decide a parameter's value.
 
 use super::*;
 use crate::core::sampling::MaxTokensFit;
@@ -343,7 +343,8 @@ fn a_limit_of_ours_is_fitted_to_what_the_engine_says() {
         let case = under("default = { max_tokens = 5000 }").on(engine, CHAT);
         let fit =
             MaxTokensFit::after(error, case.settings.dialect.route(case.endpoint).unwrap(), &case.settings);
-        let planned = fit.map(|fit| case.send_under(&RuleContext { fit: Some(fit), ..case.policy() }, "{}"));
+        let planned =
+            fit.map(|fit| case.send_under(&RuleContext { fit: Some(fit), ..case.rule_context() }, "{}"));
         assert_eq!(planned.as_ref().map(Planned::sent), sent, "{error}");
         assert!(planned.iter().all(|planned| planned.warnings() == ["limit_lowered max_tokens"]));
     }

@@ -4,12 +4,13 @@ use std::borrow::Cow;
 
 use super::{Json, Kind, first_step};
 
+/// An object's members in order, duplicates included.
 #[derive(Clone, Debug, Default)]
 pub struct Object<'a>(pub(super) Vec<Member<'a>>);
 
 #[derive(Clone, Debug)]
 pub struct Member<'a> {
-    /// Decoded, so that `"temper\u0061ture"` is found.
+    /// The decoded key, so that `"temper\u0061ture"` is found as `temperature`.
     pub name: Cow<'a, str>,
     pub key: Json<'a>,
     pub value: Json<'a>,
@@ -17,16 +18,19 @@ pub struct Member<'a> {
 
 impl<'a> Object<'a> {
     pub const MAX_MEMBERS: usize = 1024;
-    /// Room for most requests and events in one allocation.
+    /// The capacity that holds most requests and events in one allocation.
     const USUAL_MEMBERS: usize = 11;
 
-    /// `None` for any other kind, and for an object with more than [`Self::MAX_MEMBERS`].
+    /// Lists an object's members. Returns `None` for any other kind of value, or beyond [`Self::MAX_MEMBERS`].
     pub fn of(json: Json<'a>) -> Option<Self> {
         Self::listing(json, |member| member)
     }
 
     pub(super) fn listing<'j>(json: Json<'j>, keep: impl Fn(Member<'j>) -> Member<'a>) -> Option<Self> {
-        let mut members = (json.kind() == Kind::Object).then(|| Vec::with_capacity(Self::USUAL_MEMBERS))?;
+        if json.kind() != Kind::Object {
+            return None;
+        }
+        let mut members = Vec::with_capacity(Self::USUAL_MEMBERS);
         for member in json.members() {
             if members.len() == Self::MAX_MEMBERS {
                 return None;
@@ -40,19 +44,19 @@ impl<'a> Object<'a> {
         &self.0
     }
 
-    /// The last member of this name, even if it is `null`.
+    /// Returns the last member of this name, even if it is `null`.
     pub fn get(&self, name: &str) -> Option<Json<'a>> {
         self.0.iter().rev().find(|member| member.name == name).map(|member| member.value)
     }
 
-    /// As [`Json::at`].
+    /// Follows a path as [`Json::at`] does.
     pub fn at(&self, path: &str) -> Option<Json<'a>> {
         let (name, rest) = first_step(path);
         let value = self.get(name)?;
         rest.map_or(value.non_null(), |rest| value.at(rest))
     }
 
-    /// The names that stand more than once.
+    /// Returns the names that occur more than once.
     pub fn duplicates(&self) -> impl Iterator<Item = &str> {
         let mut names: Vec<&str> = self.0.iter().map(|member| &*member.name).collect();
         names.sort_unstable();

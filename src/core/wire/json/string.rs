@@ -8,44 +8,48 @@ use wide::u8x16;
 
 /// How a value is spelt.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
-    /// A string without escapes.
-    Bare,
-    /// As [`super::Json::canonical`] would write it.
-    Minimal,
-    /// With `\u` or `\/`, or with white space between tokens.
+pub enum Spelling {
+    /// The value is a string without escapes.
+    Unescaped,
+    /// The value is as [`super::Json::canonical`] would write it.
+    Canonical,
+    /// The value has `\u` or `\/`, or white space between tokens.
     Loose,
 }
 
 const LANES: usize = 16;
 const WINDOW: usize = 64;
-/// A window, a surrogate pair that starts at its end, and a window after that.
+/// The bytes that `normalise` may read at once: a window, a surrogate pair that starts at its end, and a window
+/// after that.
 const VIEW: usize = 2 * WINDOW + 12;
 
-/// The offset after the string whose opening quote is at `start`, if it is valid but for its UTF-8.
+/// Returns the offset after the string whose opening quote is at `start`, and its spelling, if it is valid. Its
+/// UTF-8 is not checked.
 #[inline(always)]
-pub fn scan(text: &[u8], start: usize) -> Option<(usize, Form)> {
+pub fn scan(text: &[u8], start: usize) -> Option<(usize, Spelling)> {
     // Keys and most other values are short and bare.
     if let Some(head) = text[start + 1..].first_chunk::<LANES>() {
         let lanes = u8x16::from_array(*head);
         let first = (stops(lanes) | is(lanes, b'\\')).to_bitmask().trailing_zeros() as usize;
         if head.get(first) == Some(&b'"') {
-            return Some((start + first + 2, Form::Bare));
+            return Some((start + first + 2, Spelling::Unescaped));
         }
     }
     scan_windows(text, start + 1)
 }
 
-fn scan_windows(text: &[u8], mut at: usize) -> Option<(usize, Form)> {
-    let (mut carry, mut escapes, mut loose) = (0, 0, false);
-    let mut spare;
+fn scan_windows(text: &[u8], mut at: usize) -> Option<(usize, Spelling)> {
+    let mut carry = 0;
+    let mut escapes = 0;
+    let mut loose = false;
+    let mut padded_tail;
     loop {
         let window = match text[at..].first_chunk() {
             Some(window) => window,
             None => {
                 // Zeros stop a string that has no end.
-                spare = padded::<WINDOW>(&text[at..]);
-                &spare
+                padded_tail = padded::<WINDOW>(&text[at..]);
+                &padded_tail
             }
         };
         let escaped = escaped(mask(window, |lanes| is(lanes, b'\\')), &mut carry);
@@ -58,7 +62,10 @@ fn scan_windows(text: &[u8], mut at: usize) -> Option<(usize, Form)> {
             let letter = at + rare.trailing_zeros() as usize;
             rare &= rare - 1;
             match text.get(letter)? {
-                b'u' => loose = hex(&text[letter + 1..]).map(|_| true)?,
+                b'u' => {
+                    hex(&text[letter + 1..])?;
+                    loose = true;
+                }
                 b'/' => loose = true,
                 b'r' | b'b' | b'f' => {}
                 _ => return None,
@@ -66,18 +73,20 @@ fn scan_windows(text: &[u8], mut at: usize) -> Option<(usize, Form)> {
         }
         if stop != 0 {
             let end = at + stop.trailing_zeros() as usize;
-            let form = match (loose, escapes) {
-                (true, _) => Form::Loose,
-                (false, 0) => Form::Bare,
-                (false, _) => Form::Minimal,
+            let spelling = if loose {
+                Spelling::Loose
+            } else if escapes == 0 {
+                Spelling::Unescaped
+            } else {
+                Spelling::Canonical
             };
-            return (text.get(end) == Some(&b'"')).then_some((end + 1, form));
+            return (text.get(end) == Some(&b'"')).then_some((end + 1, spelling));
         }
         at += WINDOW;
     }
 }
 
-/// The bytes that an odd run of backslashes precedes. `carry` is that bit for a window's first byte.
+/// Returns the mask of the bytes that follow an odd run of backslashes. `carry` is that bit for a window's first byte.
 #[inline(always)]
 fn escaped(backslashes: u64, carry: &mut u64) -> u64 {
     const ODD: u64 = 0xAAAA_AAAA_AAAA_AAAA;
@@ -94,16 +103,18 @@ fn escaped(backslashes: u64, carry: &mut u64) -> u64 {
 /// A copy of varying length costs a mispredicted branch. So each copy takes a whole window, and the
 /// next overwrites what was too much.
 pub fn normalise(text: &[u8], write: &mut impl FnMut(&[u8])) {
-    let (mut out, mut length) = ([0; 8 * WINDOW], 0);
+    let mut out = [0; 8 * WINDOW];
+    let mut length = 0;
     // `read` counts from the window's start, and an escape may take it past the window's end.
-    let (mut read, mut carry) = (0, 0);
-    let mut spare;
+    let mut read = 0;
+    let mut carry = 0;
+    let mut padded_tail;
     for start in (0..text.len()).step_by(WINDOW) {
         let view: &[u8; VIEW] = match text[start..].first_chunk() {
             Some(view) => view,
             None => {
-                spare = padded(&text[start..]);
-                &spare
+                padded_tail = padded(&text[start..]);
+                &padded_tail
             }
         };
         let window = |at: usize| &view[at..].as_chunks::<WINDOW>().0[0];
@@ -115,14 +126,15 @@ pub fn normalise(text: &[u8], write: &mut impl FnMut(&[u8])) {
             loose &= loose - 1;
             // The second half of a surrogate pair was read with the first.
             let Some(before) = at.checked_sub(read) else { continue };
-            let (code, spelt) = unescape(&view[at..]);
+            let (code, escape_length) = unescape(&view[at..]);
             let (bytes, count) = match u8::try_from(code).ok().and_then(letter_of) {
                 Some(letter) => ([b'\\', letter, 0, 0], 2),
                 None => utf8(code),
             };
             out[length..][..WINDOW].copy_from_slice(window(read));
             out[length + before..][..4].copy_from_slice(&bytes);
-            (length, read) = (length + before + count, at + spelt);
+            length += before + count;
+            read = at + escape_length;
         }
         out[length..][..WINDOW].copy_from_slice(window(read));
         length += WINDOW.min(text.len() - start).saturating_sub(read);
@@ -134,7 +146,7 @@ pub fn normalise(text: &[u8], write: &mut impl FnMut(&[u8])) {
     write(&out[..length]);
 }
 
-/// The bytes meant by the text between a valid string's quotes.
+/// Decodes the text between a valid string's quotes.
 pub fn decode(mut text: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(text.len());
     while let Some(at) = memchr::memchr(b'\\', text) {
@@ -153,7 +165,7 @@ pub fn decode_lossy(text: &str) -> String {
         .unwrap_or_else(|lone| String::from_utf8_lossy(lone.as_bytes()).into_owned())
 }
 
-/// The code point of the valid escape that `text` starts with, and the escape's length.
+/// Returns the code point of the valid escape that `text` starts with, and the escape's length.
 #[inline(always)]
 fn unescape(text: &[u8]) -> (u32, usize) {
     let byte = match text[1] {
@@ -175,7 +187,7 @@ fn unescape(text: &[u8]) -> (u32, usize) {
     (byte.into(), 2)
 }
 
-/// What follows the backslash, for a byte that has an escape of its own.
+/// Returns what follows the backslash, for a byte that has an escape of its own.
 fn letter_of(byte: u8) -> Option<u8> {
     match byte {
         b'\n' => Some(b'n'),
@@ -188,7 +200,7 @@ fn letter_of(byte: u8) -> Option<u8> {
     }
 }
 
-/// Unlike `char`, it takes a lone surrogate.
+/// Encodes a code point, and returns the bytes and their number. Unlike `char`, it takes a lone surrogate.
 #[inline(always)]
 fn utf8(code: u32) -> ([u8; 4], usize) {
     let six = |shift: u32| 0x80 | (code >> shift) as u8 & 0x3F;
@@ -200,12 +212,13 @@ fn utf8(code: u32) -> ([u8; 4], usize) {
     }
 }
 
-/// The four digits that `text` starts with.
+/// Returns the value of the four hex digits that `text` starts with.
 #[inline(always)]
 fn hex(text: &[u8]) -> Option<u32> {
-    // Negative for any other byte.
+    // A byte that is no hex digit has a negative value.
     const VALUES: [i8; 256] = {
-        let (mut values, mut digit) = ([-1; 256], 0);
+        let mut values = [-1; 256];
+        let mut digit = 0;
         while digit < 16 {
             values[b"0123456789abcdef"[digit] as usize] = digit as i8;
             values[b"0123456789ABCDEF"[digit] as usize] = digit as i8;
@@ -223,7 +236,7 @@ pub fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
     padded
 }
 
-/// One bit for each byte that passes `test`, the first byte's lowest.
+/// Returns one bit for each byte that passes `test`. The first byte has the lowest.
 #[inline(always)]
 fn mask(window: &[u8; WINDOW], test: impl Fn(u8x16) -> u8x16) -> u64 {
     let (quarters, _) = window.as_chunks();
@@ -233,7 +246,7 @@ fn mask(window: &[u8; WINDOW], test: impl Fn(u8x16) -> u8x16) -> u64 {
     bits(0) | bits(1) | bits(2) | bits(3)
 }
 
-/// Quotes, and the control characters that no string may hold.
+/// Marks the quotes, and the control characters that no string may hold.
 #[inline(always)]
 fn stops(lanes: u8x16) -> u8x16 {
     is(lanes, b'"') | lanes.min(u8x16::splat(0x1F)).simd_eq(lanes)

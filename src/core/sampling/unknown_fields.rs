@@ -1,4 +1,4 @@
-//! Fields that the engine will drop without a word: typos, and parameters in the wrong place.
+//! Warns of the fields that the engine would silently ignore: typos, and parameters in the wrong place.
 
 use super::warning::short_key;
 use super::{PlanBuilder, WarningCode};
@@ -6,27 +6,29 @@ use crate::core::engine::{Cause, Failure, Param};
 use crate::core::wire::json::{Member, Object};
 
 impl PlanBuilder<'_> {
-    pub(super) fn name_strays(&mut self) -> Result<(), Failure> {
+    pub(super) fn check_unknown_fields(&mut self) -> Result<(), Failure> {
         let request = self.request;
         for member in request.params().members() {
-            // Each spelling of a parameter has had its say.
+            // The spellings of parameters were handled when each parameter was decided.
             if member.name.contains('.')
-                || Param::spelt(&member.name).is_none() && !self.is_known(&member.name)
+                || Param::spelt(&member.name).is_none() && !self.is_known_field(&member.name)
             {
                 if self.route.closed {
                     let name = short_key(&member.name);
                     return Err(Failure::about(
                         Cause::InvalidValue,
                         &name,
-                        self.unheard(&name, meant(&name)),
+                        self.unread_message(&name, closest_param(&name)),
                     ));
                 }
-                self.name_stray(member);
+                self.warn_unknown_field(member);
             }
         }
-        for member in request.body.members().iter().filter(|_| request.endpoint.nest.is_some()) {
-            if !self.is_known(&member.name) {
-                self.name_stray(member);
+        if request.endpoint.nest.is_some() {
+            for member in request.body.members() {
+                if !self.is_known_field(&member.name) {
+                    self.warn_unknown_field(member);
+                }
             }
         }
         let in_template =
@@ -39,18 +41,18 @@ impl PlanBuilder<'_> {
         Ok(())
     }
 
-    pub(super) fn is_known(&self, name: &str) -> bool {
+    pub(super) fn is_known_field(&self, name: &str) -> bool {
         self.route.accepts.contains(name)
             || self.route.overriders.contains_key(name)
             || self.request.endpoint.fields.split_ascii_whitespace().any(|field| field == name)
     }
 
-    fn name_stray(&mut self, member: &Member) {
+    fn warn_unknown_field(&mut self, member: &Member) {
         let name = short_key(&member.name);
         let warnings = &mut self.plan.warnings;
         if member.value.non_null().is_none()
-            || warnings.are_full(WarningCode::Ignored)
-            || warnings.cover(&name)
+            || warnings.is_full(WarningCode::Ignored)
+            || warnings.mentions(&name)
         {
             return;
         }
@@ -58,12 +60,12 @@ impl PlanBuilder<'_> {
             let message = format!("a key named {name} is ignored; write it as an object in an object");
             return warnings.push(WarningCode::Ignored, &name, message);
         }
-        // An `extra_body` or `options` object that a client library should have unpacked.
+        // The field may be an `extra_body` or `options` object that a client library should have unpacked.
         let inside = member.value.members().take(Object::MAX_MEMBERS);
         let inside: Vec<_> =
             inside.filter_map(|inner| Some((Param::spelt(&inner.name)?, inner.name))).collect();
         if inside.is_empty() {
-            self.warn_ignored(&name, meant(&name));
+            self.warn_ignored(&name, closest_param(&name));
         }
         for (param, inner) in inside {
             self.warn_ignored(&format!("{name}.{inner}"), Some(param));
@@ -71,17 +73,18 @@ impl PlanBuilder<'_> {
     }
 
     fn warn_ignored(&mut self, field: &str, meant: Option<Param>) {
-        self.plan.warnings.push(WarningCode::Ignored, field, self.unheard(field, meant));
+        self.plan.warnings.push(WarningCode::Ignored, field, self.unread_message(field, meant));
     }
 }
 
-/// The parameter that `name` is a slip for: `topP`, `Temperature`, `temprature`.
-fn meant(name: &str) -> Option<Param> {
-    let bare = |name: &str| name.replace(['_', '-', ' '], "").to_lowercase();
-    let typed = bare(name);
+/// Returns the parameter that `name` is a misspelling of, as in `topP`, `Temperature` or `temprature`.
+fn closest_param(name: &str) -> Option<Param> {
+    let normalise = |name: &str| name.replace(['_', '-', ' '], "").to_lowercase();
+    let typed = normalise(name);
     let distances = Param::ALL.iter().flat_map(|&param| {
         let typed = &typed;
-        let near = param.spellings().map(bare).filter(|spelling| spelling.len().abs_diff(typed.len()) <= 2);
+        let near =
+            param.spellings().map(normalise).filter(|spelling| spelling.len().abs_diff(typed.len()) <= 2);
         near.map(move |spelling| (strsim::osa_distance(typed, &spelling), param))
     });
     distances.min().filter(|&(distance, _)| distance <= (typed.len() / 4).min(2)).map(|(_, param)| param)

@@ -1,4 +1,4 @@
-//! A remembered plan is the plan that would be made afresh, whatever was asked before.
+//! A cached plan is the plan that would be made afresh, whatever was asked before.
 
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
@@ -51,7 +51,7 @@ const MEMBERS: [&str; 16] = [
     r#""sampling_params":{"top_k":3}"#,
 ];
 
-/// The names whose text a skeleton leaves out.
+/// Returns the names whose text a skeleton leaves out.
 fn texts() -> Vec<&'static str> {
     let prompts = Endpoint::generating().flat_map(|endpoint| endpoint.prompt);
     prompts.chain(&skeleton::LABELS).copied().collect()
@@ -66,9 +66,10 @@ fn bodies() -> impl Strategy<Value = String> {
     })
 }
 
-/// `policy`, and for each of its fields the policies that differ in that alone.
-fn neighbours<'c>(config: &'c Config, policy: &RuleContext<'c>) -> Vec<RuleContext<'c>> {
-    let (mut warnings, same) = (Warnings::default(), || policy.clone());
+/// Returns `context`, and for each of its fields the contexts that differ in that alone.
+fn neighbours<'c>(config: &'c Config, context: &RuleContext<'c>) -> Vec<RuleContext<'c>> {
+    let same = || context.clone();
+    let mut warnings = Warnings::default();
     warnings.push(WarningCode::Ignored, "header", "it does nothing");
     let mut all = vec![
         same(),
@@ -98,14 +99,14 @@ proptest! {
     ) {
         let case = under(RULES);
         let plans = PlanCache::new(case.config.clone());
-        let policies = neighbours(&case.config, &RuleContext { key: None, plans: Some(&plans), ..case.policy() });
+        let contexts = neighbours(&case.config, &RuleContext { key: None, plans: Some(&plans), ..case.rule_context() });
         let engines = [(routes[0].0, "{}"), (routes[1].0, THINKING_DEFAULTS)];
         for settings in engines.map(|(engine, defaults)| Arc::new(settings(engine, Some(defaults)))) {
             for ((_, path), body) in routes.iter().flat_map(|route| bodies.iter().map(move |body| (route, body))) {
                 let request = RequestBody::read(Endpoint::find(path).unwrap(), body.as_bytes()).unwrap();
-                for policy in &policies {
-                    let afresh = SamplingPlan::new(&request, policy, &settings);
-                    prop_assert_eq!(Planned::of(&policy.plan(&request, &settings), &request), Planned::of(&afresh, &request));
+                for context in &contexts {
+                    let afresh = SamplingPlan::new(&request, context, &settings);
+                    prop_assert_eq!(Planned::of(&context.plan(&request, &settings), &request), Planned::of(&afresh, &request));
                 }
             }
         }
@@ -113,7 +114,7 @@ proptest! {
 }
 
 #[test]
-fn no_parameter_and_no_field_that_overrides_one_is_left_out_of_a_gist() {
+fn no_parameter_and_no_field_that_overrides_one_is_left_out_of_a_skeleton() {
     for (engine, path) in ROUTES {
         let (settings, endpoint) = (settings(engine, None), Endpoint::find(path).unwrap());
         let overriders = settings.dialect.route(endpoint).unwrap().overriders.keys().copied();
@@ -130,15 +131,17 @@ fn no_parameter_and_no_field_that_overrides_one_is_left_out_of_a_gist() {
 fn requests_share_a_plan_if_only_their_text_differs_until_it_is_crowded_out() {
     let case = under(RULES);
     let (plans, settings) = (PlanCache::new(case.config.clone()), Arc::new(case.settings.clone()));
-    let policy = RuleContext { plans: Some(&plans), ..case.policy() };
+    let context = RuleContext { plans: Some(&plans), ..case.rule_context() };
     let plan = |body: Tree| {
-        policy.plan(&RequestBody::read(case.endpoint, body.to_string().as_bytes()).unwrap(), &settings)
+        context.plan(&RequestBody::read(case.endpoint, body.to_string().as_bytes()).unwrap(), &settings)
     };
     let says = |text: &str| plan(json!({"messages": [{"role": "user", "content": text}], "user": text}));
     let first = says("Hi");
     assert!(Arc::ptr_eq(&first, &says("Bye")));
     assert_eq!((first.mode, says("Hi /no_think").mode), (Some(Mode::Thinking), Some(Mode::NonThinking)));
-    (0..MAX_PLANS.get()).for_each(|seed| drop(plan(json!({"seed": seed}))));
+    for seed in 0..MAX_PLANS.get() {
+        plan(json!({"seed": seed}));
+    }
     assert!(!Arc::ptr_eq(&first, &says("Hi")));
     let long = || plan(json!({"stop": "x".repeat(5000)}));
     assert!(!Arc::ptr_eq(&long(), &long()));
@@ -147,8 +150,11 @@ fn requests_share_a_plan_if_only_their_text_differs_until_it_is_crowded_out() {
 #[test]
 fn what_a_reply_changes_shows_in_its_own_record_and_header_and_in_no_other() {
     let case = under(RULES);
-    let plan =
-        SamplingPlan::new(&RequestBody::read(case.endpoint, b"{}").unwrap(), &case.policy(), &case.settings);
+    let plan = SamplingPlan::new(
+        &RequestBody::read(case.endpoint, b"{}").unwrap(),
+        &case.rule_context(),
+        &case.settings,
+    );
     let told = |params: &Params| (json!(params), params.header().to_owned());
     let (before, mut own) = (told(&plan.params), plan.params.clone());
     for temperature in [0.25, 0.5] {

@@ -109,7 +109,7 @@ fn an_effort_that_is_no_level_is_not_recorded() {
 fn a_file_that_cannot_be_a_generation_config_is_an_error() {
     for (text, says) in [(r#"{"top_p":7}"#, "its top_p is 7"), (r#"{"architectures":["X"]}"#, "config.json")]
     {
-        assert!(Defaults::declared(text).unwrap_err().contains(says));
+        assert!(Defaults::declared(text).unwrap_err().to_string().contains(says));
     }
 }
 
