@@ -235,5 +235,5 @@ fn positive(text: &str) -> Result<f64, &'static str> {
 }
 
 fn positive_time(text: &str) -> Result<Duration, String> {
-    time(text, Duration::from_micros(100))
+    time(text, Duration::from_micros(100)).map_err(|error| error.to_string())
 }

@@ -1,7 +1,7 @@
-//! A/B arms that cannot turn into A against A.
+//! Assigns requests to the arms of A/B experiments, and makes sure that the arms really differ.
 //!
-//! A unit's arm is a hash. Whether a request can take part is decided from what every arm would
-//! make of it, so it never depends on the arm that the unit is in.
+//! A unit (a user or a session) is assigned to an arm by a hash. Whether a request can take part is decided from
+//! what every arm would make of it, so that never depends on the arm that its unit is in.
 
 mod alike;
 mod assign;
@@ -28,23 +28,25 @@ use crate::core::engine::{Cause, Failure};
 use crate::core::sampling::{RequestBody, RuleContext, WarningCode};
 use crate::core::wire::json::Kind;
 
-/// In a request, it pins arms; in a reply, it names them: `cooler=cool, longer=control`.
+/// The header that pins arms in a request, and names them in a reply: `cooler=cool, longer=control`.
 pub const ARM_HEADER: &str = "x-tokenweir-arm";
 
-/// A request, as far as experiments care.
+/// The parts of a request that enrolment reads.
 pub struct ExperimentRequest<'a> {
     pub request: &'a RequestBody<'a>,
     pub headers: &'a HeaderMap,
     /// The names that its model goes by: the client's, and its entry in `[models]`.
     pub model: &'a [&'a str],
+    /// The name of the caller's key.
     pub key: Option<&'a str>,
-    /// The rules over it, without any arm.
+    /// The rules over the request, without any arm.
     pub policy: &'a RuleContext<'a>,
 }
 
 /// A request's place in one experiment.
 pub struct Enrolment<'c> {
     pub experiment: &'c Experiment,
+    /// The arm that it runs under. It has one only if it was hashed or pinned.
     pub arm: Option<&'c Arm>,
     pub reason: EnrolmentReason,
     unit: Option<Vec<u8>>,
@@ -55,14 +57,19 @@ pub struct Enrolment<'c> {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum EnrolmentReason {
-    /// The only one that enters the statistics.
+    /// The unit's hash chose the arm. Only these requests enter the statistics.
     Hashed,
+    /// The request's header chose the arm.
     Pinned,
+    /// The request names no unit.
     NoUnit,
+    /// The unit is outside the share that `enroll` sets.
     OutsideShare,
+    /// The caller's key is exact, so no arm may change its values.
     ExactKey,
     /// Some arm could not honour the request.
     Undeliverable,
+    /// Two arms would run the request alike.
     ArmsAlike,
 }
 
@@ -161,12 +168,12 @@ fn arm_named<'c>(experiment: &'c Experiment, name: &str) -> Result<&'c Arm, Fail
 }
 
 impl ExperimentRequest<'_> {
-    /// The first of these that the request has.
+    /// Returns the value at the first of these places where the request has one.
     pub fn unit(&self, units: &[Unit]) -> Option<Vec<u8>> {
-        units.iter().find_map(|unit| self.read(unit).filter(|id| !id.is_empty()))
+        units.iter().find_map(|unit| self.value_at(unit).filter(|id| !id.is_empty()))
     }
 
-    fn read(&self, unit: &Unit) -> Option<Vec<u8>> {
+    fn value_at(&self, unit: &Unit) -> Option<Vec<u8>> {
         match unit {
             Unit::Header(name) => Some(self.headers.get(name)?.as_bytes().into()),
             Unit::Key => Some(self.key?.into()),
@@ -184,23 +191,24 @@ impl ExperimentRequest<'_> {
     }
 }
 
+/// Returns each `experiment=arm` in the request's headers.
 fn pins(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let values = headers.get_all(ARM_HEADER).iter().map(|value| value.to_str().unwrap_or("?"));
     values.flat_map(|value| value.split(',')).map(str::trim)
 }
 
-/// Puts the enrolments into the policy, and returns them as the record has them.
+/// Adds the arms' rules to `context`, and returns the enrolments as the record has them, by experiment.
+/// `digest` hides a unit's value.
 pub fn apply<'c>(
     enrolments: &[Enrolment<'c>],
     headers: &HeaderMap,
-    policy: &mut RuleContext<'c>,
+    context: &mut RuleContext<'c>,
     digest: impl Fn(&[u8]) -> String,
 ) -> BTreeMap<String, Exposure> {
-    *policy = Treatment::of(enrolments).applied_to(policy);
-    if pins(headers).count()
-        > enrolments.iter().filter(|enrolment| enrolment.reason == EnrolmentReason::Pinned).count()
-    {
-        policy.warnings.push(
+    *context = Treatment::of(enrolments).applied_to(context);
+    let pinned = enrolments.iter().filter(|enrolment| enrolment.reason == EnrolmentReason::Pinned).count();
+    if pins(headers).count() > pinned {
+        context.warnings.push(
             WarningCode::Ignored,
             ARM_HEADER,
             format!("{ARM_HEADER} names an experiment that this request may not pin"),
@@ -232,19 +240,19 @@ impl<'c> Treatment<'c> {
         self.arms.iter().find_map(|(_, arm)| arm.pools.as_deref())
     }
 
-    /// The engine's name for the model that a client calls `name`, if an arm sets one.
+    /// Returns the engine's name for the model that a client calls `name`, if an arm sets one.
     pub fn served_as(&self, name: &str) -> Option<String> {
         self.arms.iter().find_map(|(experiment, arm)| experiment.renamed(arm, name))
     }
 
-    /// Whether an arm puts the client's adapter on a model of its own.
+    /// Returns whether an arm puts the client's adapter on a model of its own.
     pub fn moves_adapter(&self, name: &str) -> bool {
         self.arms
             .iter()
             .any(|(experiment, arm)| arm.served_as.is_some() && experiment.adapter_in(name).is_some())
     }
 
-    /// With this arm in place of any other of its experiment.
+    /// Returns this treatment with `arm` in place of any other arm of its experiment.
     fn with(&self, experiment: &'c Experiment, arm: &'c Arm) -> Self {
         let others = self.arms.iter().filter(|(other, _)| other.name != experiment.name);
         Self { arms: others.copied().chain([(experiment, arm)]).collect() }
@@ -255,7 +263,7 @@ impl<'c> Treatment<'c> {
     }
 
     /// Returns the context with these arms' rules, mode and cache salt.
-    fn applied_to(&self, policy: &RuleContext<'c>) -> RuleContext<'c> {
+    fn applied_to(&self, context: &RuleContext<'c>) -> RuleContext<'c> {
         let isolated = self.arms.iter().filter(|(experiment, _)| experiment.isolate_cache);
         let salt: String = isolated
             .map(|(experiment, arm)| format!("{}={}@{},", experiment.name, arm.name, experiment.phase))
@@ -264,7 +272,7 @@ impl<'c> Treatment<'c> {
             arms: self.arms.iter().map(|(_, arm)| &arm.rules).collect(),
             mode: self.mode(),
             salt: Some(salt).filter(|salt| !salt.is_empty()),
-            ..policy.clone()
+            ..context.clone()
         }
     }
 }

@@ -126,7 +126,7 @@ impl VerifySources {
             if !reference.starts_with("env:") && !reference.starts_with("file:") {
                 return Err("--secret takes env:NAME or file:PATH, not the secret itself".into());
             }
-            keys.push(Audit::key_of(reference, &outside)?);
+            keys.push(Audit::key_of(reference, &outside).map_err(|error| error.to_string())?);
         }
         for dir in &self.key_dirs {
             keys.push(read_key(dir)?.ok_or(format!("there is no audit.key in {}", dir.display()))?);

@@ -1,12 +1,12 @@
-//! Addresses as people type them.
+//! Parses addresses as people type them.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{AddrParseError, SocketAddr};
 use std::str::FromStr;
 
 use url::Url;
 
-/// Where an engine's routes start: no trailing slash, no `/v1`.
+/// The URL at which an engine's routes start. It has no trailing slash and no `/v1`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BaseUrl(String);
 
@@ -14,8 +14,15 @@ pub struct BaseUrl(String);
 #[error("not an engine's address ({0}); write it like http://gpu-1:8000")]
 pub struct BadUrl(String);
 
-/// What people paste along with the address. Longest first.
-const ROUTES: [&str; 4] = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/v1"];
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on `{text}`; write an IP address and a port, like 127.0.0.1:8080")]
+pub struct BadListenAddress {
+    text: String,
+    source: AddrParseError,
+}
+
+/// The paths that people paste along with the address, longest first.
+const PASTED_PATHS: [&str; 4] = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/v1"];
 
 impl BaseUrl {
     pub fn as_str(&self) -> &str {
@@ -44,12 +51,12 @@ impl FromStr for BaseUrl {
         if !matches!(url.scheme(), "http" | "https") {
             return Err(BadUrl(format!("the scheme is {}, not http or https", url.scheme())));
         }
-        // The address is a metric label and stands in every record.
+        // The address is a metric label and appears in every record.
         if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
             return Err(BadUrl("it holds a user name, a password or a query".into()));
         }
         let path = url.path().trim_end_matches('/');
-        let path = ROUTES.iter().find_map(|route| path.strip_suffix(route)).unwrap_or(path);
+        let path = PASTED_PATHS.iter().find_map(|route| path.strip_suffix(route)).unwrap_or(path);
         let base = format!("{}{}", url.origin().ascii_serialization(), path.trim_end_matches('/'));
         base.parse::<http::Uri>().map_err(|error| BadUrl(error.to_string()))?;
         Ok(Self(base))
@@ -62,27 +69,30 @@ impl fmt::Display for BaseUrl {
     }
 }
 
-/// An address to listen on. A port alone means loopback.
-pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+/// Parses an address to listen on. A port alone means loopback.
+pub fn listen_address(text: &str) -> Result<SocketAddr, BadListenAddress> {
     let bare = text.trim().trim_start_matches("http://").trim_end_matches('/');
     let port = bare.strip_prefix("localhost").unwrap_or(bare).trim_start_matches(':');
-    let address = port.parse().map(|port| SocketAddr::from(([127, 0, 0, 1], port))).or_else(|_| bare.parse());
-    address.map_err(|_| {
-        format!("cannot listen on `{text}`; write an IP address and a port, like 127.0.0.1:8080")
-    })
+    if let Ok(port) = port.parse() {
+        return Ok(SocketAddr::from(([127, 0, 0, 1], port)));
+    }
+    bare.parse().map_err(|source| BadListenAddress { text: text.into(), source })
 }
 
-/// An OTLP collector's route `path`, which the person may have written too.
-pub(super) fn collector(text: &str, path: &str) -> Result<String, String> {
-    let base = text.trim_end_matches('/').trim_end_matches(path).parse::<BaseUrl>();
-    base.map(|base| base.join(path)).map_err(|_| "write an address like http://collector:4318".into())
+/// Returns the URL of the route `path` on an OTLP collector. `text` may end in that path already.
+pub(super) fn collector_url(text: &str, path: &str) -> Result<String, &'static str> {
+    match text.trim_end_matches('/').trim_end_matches(path).parse::<BaseUrl>() {
+        Ok(base) => Ok(base.join(path)),
+        Err(_) => Err("write an address like http://collector:4318"),
+    }
 }
 
-/// A name as in a `Host` header. Its port does not count.
-pub(super) fn host_name(text: &str) -> Result<String, String> {
-    let authority = text.trim().parse::<http::uri::Authority>().ok().filter(|_| !text.contains(['*', '@']));
-    let name = authority.map(|authority| authority.host().trim_end_matches('.').to_owned());
-    name.ok_or("write one whole name, like gateway.internal".into())
+/// Parses a name as a `Host` header has it, and drops its port.
+pub(super) fn host_name(text: &str) -> Result<String, &'static str> {
+    match text.trim().parse::<http::uri::Authority>() {
+        Ok(authority) if !text.contains(['*', '@']) => Ok(authority.host().trim_end_matches('.').to_owned()),
+        _ => Err("write one whole name, like gateway.internal"),
+    }
 }
 
 #[cfg(test)]

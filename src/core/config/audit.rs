@@ -5,22 +5,25 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::address::collector;
-use super::error::Fault;
-use super::file::Text;
-use super::quantity::{self, Amount};
-use super::read::optional;
-use super::secret::secret;
+use super::address::collector_url;
+use super::error::BuildError;
+use super::quantity::{self, BadQuantity, RawSize, RawTime};
+use super::raw::Text;
+use super::read::{parse_one, parse_optional};
+use super::secret::{SecretError, read_secret};
 use super::{Outside, Overrides};
 
+/// The settings of the audit log. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Audit {
     pub dir: PathBuf,
-    /// Derived from `secret`.
+    /// The key of the hash chain and the digests, which is derived from `secret`.
     pub key: Option<blake3::Hash>,
+    /// A reply ends only once its record is on disk.
     pub required: bool,
+    /// Each line is also copied to standard output.
     pub stdout: bool,
-    /// Where an OTLP collector takes logs.
+    /// The URL at which an OTLP collector takes logs.
     pub otlp: Option<String>,
     pub rotate_size: u64,
     pub rotate_every: Duration,
@@ -28,7 +31,7 @@ pub struct Audit {
     pub content: Option<Content>,
 }
 
-/// Where requests and replies are captured, and how many bytes of them.
+/// The settings for capturing requests and replies. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Content {
     pub dir: PathBuf,
@@ -37,87 +40,107 @@ pub struct Content {
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Written {
+pub(super) struct RawAudit {
+    /// The folder of the log.
+    #[cfg_attr(test, schemars(extend("default" = "audit")))]
     dir: Option<Text>,
+    /// The secret that keys the hash chain and the digests, as env:NAME or file:PATH.
+    #[cfg_attr(test, schemars(schema_with = "super::schema::secret"))]
     secret: Option<Text>,
+    /// Whether a reply ends only once its record is on disk.
     required: bool,
+    /// Whether each line is also copied to standard output.
     stdout: bool,
+    /// An OTLP/HTTP collector that also gets each line, such as `http://collector:4318`.
     otlp: Option<Text>,
-    rotate_size: Option<Amount>,
-    rotate_every: Option<Amount>,
-    retain: Option<Amount>,
-    content: Option<WrittenContent>,
+    /// The size at which a segment is closed.
+    #[cfg_attr(test, schemars(extend("default" = "64MiB")))]
+    rotate_size: Option<RawSize>,
+    /// The age at which a segment is closed.
+    #[cfg_attr(test, schemars(extend("default" = "24h")))]
+    rotate_every: Option<RawTime>,
+    /// The age at which a segment is deleted, such as 180d. By default none is.
+    retain: Option<RawTime>,
+    /// The capture of requests and replies.
+    content: Option<RawContent>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-struct WrittenContent {
+struct RawContent {
+    /// The folder for captured requests and replies.
     dir: Text,
-    max_body: Option<Amount>,
-    max_total: Option<Amount>,
+    /// The most that is kept of each body.
+    #[cfg_attr(test, schemars(extend("default" = "256KiB")))]
+    max_body: Option<RawSize>,
+    /// The most that is kept in all.
+    #[cfg_attr(test, schemars(extend("default" = "10GiB")))]
+    max_total: Option<RawSize>,
 }
 
-const ROTATE_SIZE: u64 = 64 << 20;
-const ROTATE_EVERY: Duration = Duration::from_secs(24 * 3600);
-const MAX_BODY: u64 = 256 << 10;
-const MAX_TOTAL: u64 = 10 << 30;
+const DEFAULT_ROTATE_SIZE: u64 = 64 << 20;
+const DEFAULT_ROTATE_EVERY: Duration = Duration::from_secs(24 * 3600);
+const DEFAULT_MAX_BODY: u64 = 256 << 10;
+const DEFAULT_MAX_TOTAL: u64 = 10 << 30;
 
 impl Audit {
-    /// The key that a reference such as `env:NAME` stands for.
-    pub fn key_of(reference: &str, outside: &Outside) -> Result<blake3::Hash, String> {
-        Ok(blake3::derive_key("tokenweir audit key 1", secret(reference, outside)?.as_bytes()).into())
+    /// Derives the audit key from the secret that a reference such as `env:NAME` names.
+    pub fn key_of(reference: &str, outside: &Outside) -> Result<blake3::Hash, SecretError> {
+        Ok(blake3::derive_key("tokenweir audit key 1", read_secret(reference, outside)?.as_bytes()).into())
     }
 }
 
-impl Written {
-    pub fn build(&self, outside: &Outside, flags: &Overrides) -> Result<Audit, Fault> {
-        let dir = flags.audit_dir.clone().or(optional(&self.dir, |dir| folder(dir, outside))?);
+impl RawAudit {
+    pub fn build(&self, outside: &Outside, flags: &Overrides) -> Result<Audit, BuildError> {
+        let dir = flags.audit_dir.clone().or(parse_optional(&self.dir, |dir| folder(dir, outside))?);
         Ok(Audit {
             dir: dir.unwrap_or_else(|| "audit".into()),
-            key: optional(&self.secret, |text| Audit::key_of(text, outside))?,
+            key: parse_optional(&self.secret, |text| Audit::key_of(text, outside))?,
             required: self.required,
             stdout: self.stdout,
-            otlp: optional(&self.otlp, |text| collector(text, "/v1/logs"))?,
-            rotate_size: optional(&self.rotate_size, size)?.unwrap_or(ROTATE_SIZE),
-            rotate_every: optional(&self.rotate_every, time)?.unwrap_or(ROTATE_EVERY),
-            retain: optional(&self.retain, time)?,
+            otlp: parse_optional(&self.otlp, |text| collector_url(text, "/v1/logs"))?,
+            rotate_size: parse_optional(&self.rotate_size, size)?.unwrap_or(DEFAULT_ROTATE_SIZE),
+            rotate_every: parse_optional(&self.rotate_every, time)?.unwrap_or(DEFAULT_ROTATE_EVERY),
+            retain: parse_optional(&self.retain, time)?,
             content: self.content.as_ref().map(|content| content.build(outside)).transpose()?,
         })
     }
 }
 
-impl WrittenContent {
-    fn build(&self, outside: &Outside) -> Result<Content, Fault> {
-        let body = |text: &str| quantity::size(text, 1024, 4 << 20);
+impl RawContent {
+    fn build(&self, outside: &Outside) -> Result<Content, BuildError> {
+        let body_size = |text: &str| quantity::size(text, 1024, 4 << 20);
         Ok(Content {
-            dir: folder(self.dir.get_ref(), outside).map_err(|why| Fault::at(&self.dir, why))?,
-            max_body: optional(&self.max_body, body)?.unwrap_or(MAX_BODY),
-            max_total: optional(&self.max_total, size)?.unwrap_or(MAX_TOTAL),
+            dir: parse_one(&self.dir, |dir| folder(dir, outside))?,
+            max_body: parse_optional(&self.max_body, body_size)?.unwrap_or(DEFAULT_MAX_BODY),
+            max_total: parse_optional(&self.max_total, size)?.unwrap_or(DEFAULT_MAX_TOTAL),
         })
     }
 }
 
-fn folder(text: &str, outside: &Outside) -> Result<PathBuf, String> {
-    match text.starts_with('~') {
-        true => Err("only a shell expands ~; write the whole path".into()),
-        false => Ok(outside.folder.join(text)),
+fn folder(text: &str, outside: &Outside) -> Result<PathBuf, &'static str> {
+    if text.starts_with('~') {
+        return Err("only a shell expands ~; write the whole path");
     }
+    Ok(outside.folder.join(text))
 }
 
-fn size(text: &str) -> Result<u64, String> {
+fn size(text: &str) -> Result<u64, BadQuantity> {
     quantity::size(text, 1024, u64::MAX)
 }
 
 fn time(text: &str) -> Result<Duration, String> {
     // Someone who writes "6m" for six months must not lose the log after six minutes.
     let text = text.trim();
-    match text.strip_suffix(['m', 'M']).is_some_and(|rest| rest.trim_end().parse::<f64>().is_ok()) {
-        true => Err(format!(
+    if text.strip_suffix(['m', 'M']).is_some_and(|number| number.trim_end().parse::<f64>().is_ok()) {
+        return Err(format!(
             "{text} could be minutes or months; write a time like \"90min\", \"12h\" or \"180d\""
-        )),
-        false => quantity::time(text, Duration::from_secs(1)),
+        ));
     }
+    quantity::time(text, Duration::from_secs(1)).map_err(|error| error.to_string())
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What a reload changed, key by key. The file holds only references to secrets, so values are shown.
+//! Lists what a reload changed, key by key. The file holds only references to secrets, so values are shown.
 
 use std::collections::BTreeSet;
 
@@ -7,19 +7,22 @@ use toml::{Table, Value};
 use super::Config;
 
 const MAX_CHANGES: usize = 100;
-const MAX_VALUE: usize = 200;
+const MAX_VALUE_BYTES: usize = 200;
 
 impl Config {
-    /// Lines such as `models.qwen3.force.top_k: 20 -> 40`.
+    /// Returns one line for each change, such as `models.qwen3.force.top_k: 20 -> 40`.
     pub fn changes_since(&self, old: &Self) -> Vec<String> {
         let mut changes = Vec::new();
-        compare("", &old.written, &self.written, &mut changes);
+        diff_tables("", &old.source, &self.source, &mut changes);
         for (name, pool) in &self.pools {
             let Some(old) = old.pools.get(name) else { continue };
             if old.declared != pool.declared {
                 changes.push(format!("pools.{name}.generation_config: other defaults"));
             }
-            if old.authorization.iter().zip(&pool.authorization).any(|(old, new)| old != new) {
+            if let Some(before) = &old.authorization
+                && let Some(after) = &pool.authorization
+                && before != after
+            {
                 changes.push(format!("pools.{name}.api_key: another secret"));
             }
         }
@@ -41,9 +44,9 @@ impl Config {
         changes
     }
 
-    /// A setting that differs, and that only a start can take up.
+    /// Returns the name of a setting that differs and that a reload cannot apply.
     pub fn needs_restart(&self, old: &Self) -> Option<&'static str> {
-        let differ = [
+        let settings = [
             (self.listen != old.listen, "listen"),
             (self.admin != old.admin, "admin"),
             (self.tls.trust != old.tls.trust, "tls.trust"),
@@ -51,22 +54,23 @@ impl Config {
             (self.traces != old.traces, "[traces]"),
             (self.share != old.share, "[share]"),
             (self.deadlines.connect != old.deadlines.connect, "deadlines.connect"),
-            // A file that was cut short must not open the doors.
+            // A file that was cut short must not turn off authentication or TLS.
             (self.keys.is_empty() && !old.keys.is_empty(), "[keys], from some to none,"),
             (self.tls.server.is_none() && old.tls.server.is_some(), "[tls], from on to off,"),
             (self.admin_token.is_none() && old.admin_token.is_some(), "admin_token, from one to none,"),
         ];
-        differ.into_iter().find_map(|(differs, name)| differs.then_some(name))
+        settings.into_iter().find_map(|(differs, name)| differs.then_some(name))
     }
 }
 
-fn compare(prefix: &str, old: &Table, new: &Table, changes: &mut Vec<String>) {
+fn diff_tables(prefix: &str, old: &Table, new: &Table, changes: &mut Vec<String>) {
     let empty = Value::Table(Table::new());
     for key in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
-        let (before, after) = (old.get(key), new.get(key));
+        let before = old.get(key);
+        let after = new.get(key);
         match (before.unwrap_or(&empty), after.unwrap_or(&empty)) {
-            (Value::Table(old), Value::Table(new)) if old.len() + new.len() > 0 => {
-                compare(&format!("{prefix}{key}."), old, new, changes)
+            (Value::Table(old), Value::Table(new)) if !old.is_empty() || !new.is_empty() => {
+                diff_tables(&format!("{prefix}{key}."), old, new, changes)
             }
             _ if before != after => {
                 changes.push(format!("{prefix}{key}: {} -> {}", show(before), show(after)))
@@ -78,5 +82,5 @@ fn compare(prefix: &str, old: &Table, new: &Table, changes: &mut Vec<String>) {
 
 fn show(value: Option<&Value>) -> String {
     let text = value.map_or("(none)".into(), Value::to_string);
-    text[..text.floor_char_boundary(MAX_VALUE)].to_owned()
+    text[..text.floor_char_boundary(MAX_VALUE_BYTES)].to_owned()
 }

@@ -1,16 +1,18 @@
-//! Where a pool's backends are found, if it does not list them.
+//! The `dns` and `kubernetes` keys of a pool that does not list its backends.
 
 use std::fmt;
 
 use serde::Deserialize;
-use toml::{Spanned, Value};
+use toml::Value;
 use url::{Host, Url};
 
 use super::BaseUrl;
-use super::error::Fault;
-use super::file::Text;
-use super::read::optional;
+use super::error::BuildError;
+use super::located::Located;
+use super::raw::Text;
+use super::read::{parse_one, parse_optional};
 
+/// The source from which a pool's backends are discovered.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Discovery {
     /// Each address of `name` is a backend.
@@ -21,12 +23,13 @@ pub enum Discovery {
     Kubernetes(Service),
 }
 
+/// A Kubernetes Service, whose endpoints are the backends.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub name: String,
-    /// `None` for the gateway's own.
+    /// `None` means the gateway's own namespace.
     pub namespace: Option<String>,
-    /// `None` for its only one.
+    /// `None` means the Service's only port.
     pub port: Option<Port>,
 }
 
@@ -37,15 +40,21 @@ pub enum Port {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-pub(super) struct WrittenService {
+pub(super) struct RawService {
+    /// The name of the Service.
     service: Text,
+    /// The namespace of the Service. By default it is the gateway's own.
     namespace: Option<Text>,
-    port: Option<Spanned<Value>>,
+    /// A port's name, or the pods' port. It may be left out if the Service has only one.
+    #[cfg_attr(test, schemars(schema_with = "super::schema::string_or_integer"))]
+    #[serde(default)]
+    port: Option<Located<Value>>,
 }
 
 impl Discovery {
-    pub(super) fn dns(text: &str) -> Result<Self, String> {
+    pub(super) fn parse_dns(text: &str) -> Result<Self, String> {
         let url = text.parse::<BaseUrl>().map_err(|error| error.to_string())?;
         let url = Url::parse(url.as_str()).map_err(|error| error.to_string())?;
         match (url.scheme(), url.host(), url.port_or_known_default(), url.path()) {
@@ -61,34 +70,40 @@ impl Discovery {
     }
 }
 
-impl WrittenService {
-    pub fn build(&self) -> Result<Discovery, Fault> {
-        let port = self.port.as_ref().map(|port| {
-            let written = port.get_ref().as_str().map_or_else(|| port.get_ref().to_string(), str::to_owned);
-            match (written.parse::<i64>(), port.get_ref()) {
-                (Ok(number @ 1..=65_535), _) => Ok(Port::Number(number as u16)),
-                (Err(_), Value::String(name)) if label(name).is_ok() => Ok(Port::Name(name.clone())),
-                _ => Err(Fault::at(
-                    port,
-                    "write the name of one of the Service's ports, or the pods' port, like 8000",
-                )),
-            }
-        });
+impl RawService {
+    pub fn build(&self) -> Result<Discovery, BuildError> {
         Ok(Discovery::Kubernetes(Service {
-            name: label(self.service.get_ref()).map_err(|why| Fault::at(&self.service, why))?,
-            namespace: optional(&self.namespace, label)?,
-            port: port.transpose()?,
+            name: parse_one(&self.service, dns_label)?,
+            namespace: parse_optional(&self.namespace, dns_label)?,
+            port: self.port.as_ref().map(port).transpose()?,
         }))
     }
 }
 
-/// It goes into a selector or a path.
-fn label(text: &str) -> Result<String, String> {
-    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    match is_plain && (1..=63).contains(&text.len()) {
-        true => Ok(text.into()),
-        false => Err("a name in Kubernetes has 1 to 63 small letters, digits and dashes; the namespace has a key of its own".into()),
+fn port(raw: &Located<Value>) -> Result<Port, BuildError> {
+    let text = match raw.get_ref() {
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    match text.parse::<i64>() {
+        Ok(number @ 1..=65_535) => Ok(Port::Number(number as u16)),
+        Err(_) if raw.get_ref().is_str() && dns_label(&text).is_ok() => Ok(Port::Name(text)),
+        _ => Err(BuildError::at(
+            raw,
+            "write the name of one of the Service's ports, or the pods' port, like 8000",
+        )),
     }
+}
+
+/// Checks a Kubernetes name, which goes into a label selector or a URL's path.
+fn dns_label(text: &str) -> Result<String, &'static str> {
+    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    if !is_plain || !(1..=63).contains(&text.len()) {
+        return Err(
+            "a name in Kubernetes has 1 to 63 small letters, digits and dashes; the namespace has a key of its own",
+        );
+    }
+    Ok(text.into())
 }
 
 impl fmt::Display for Discovery {

@@ -1,15 +1,16 @@
-//! A fault in the configuration, shown at its place in the file.
+//! Errors in the configuration, shown at their position in the file.
 
-use std::fmt;
 use std::ops::Range;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use serde::Serialize;
 use toml::Spanned;
 
-use super::hints::{may_hold_secret, slip};
+use super::hints::{likely_mistake, may_hold_secret};
 
-#[derive(Debug, Serialize)]
+/// The reason why a file is not a valid configuration. It displays with an excerpt of the file.
+#[derive(Debug, Serialize, thiserror::Error)]
+#[error("{rendered}")]
 pub struct ConfigError {
     pub file: String,
     pub line: Option<usize>,
@@ -18,90 +19,95 @@ pub struct ConfigError {
     rendered: String,
 }
 
-/// A fault before it is set against the file's text.
+/// An error with a byte range, which [`Self::render`] turns into a [`ConfigError`].
 #[derive(Debug)]
-pub(super) struct Fault {
+pub(super) struct BuildError {
     span: Option<Range<usize>>,
     message: String,
 }
 
 impl ConfigError {
-    /// On one line, without the file's text.
+    /// Returns the error on one line, without an excerpt.
     pub fn brief(&self) -> String {
         format!("{}:{}: {}", self.file, self.line.unwrap_or(1), self.message)
     }
 }
 
-impl Fault {
-    pub fn at<T>(place: &Spanned<T>, message: impl Into<String>) -> Self {
-        Self { span: Some(place.span()), message: message.into() }
+impl BuildError {
+    pub fn at<T>(value: &Spanned<T>, message: impl Into<String>) -> Self {
+        Self { span: Some(value.span()), message: message.into() }
     }
 
-    pub fn anywhere(message: impl Into<String>) -> Self {
+    pub fn without_position(message: impl Into<String>) -> Self {
         Self { span: None, message: message.into() }
     }
 
-    /// A name that is none of `known`.
+    /// Reports a name that is not in `known`, and suggests the nearest.
     pub fn unknown<'k>(what: &str, name: &Spanned<String>, known: impl IntoIterator<Item = &'k str>) -> Self {
-        Self::at(name, unknown(what, name.get_ref(), known))
+        Self::at(name, unknown_name(what, name.get_ref(), known))
     }
 
-    /// What the TOML reader says of `text`, in the file's own terms.
-    pub fn unreadable(error: &toml::de::Error, text: &str) -> Self {
-        // serde says: unknown field `a`, expected one of `b`, `c`
-        let said = error.message().trim_end();
-        let mut quoted = said.split('`').skip(1).step_by(2);
-        let mut message = match (said.split(' ').take(2).collect::<Vec<_>>().as_slice(), quoted.next()) {
-            (["unknown", "field"], Some(name)) => unknown("key", name, quoted),
-            (["unknown", "variant"], Some(name)) => unknown("value", name, quoted),
-            (["invalid", "type:" | "value:"], _) => wrong_type(said),
-            _ => said.to_owned(),
+    /// Rewords an error of the TOML parser for an operator. `text` is the file.
+    pub fn from_toml(error: &toml::de::Error, text: &str) -> Self {
+        // serde writes: unknown field `a`, expected one of `b`, `c`
+        let original = error.message().trim_end();
+        let first_words: Vec<_> = original.split(' ').take(2).collect();
+        let mut quoted = original.split('`').skip(1).step_by(2);
+        let mut message = match (first_words.as_slice(), quoted.next()) {
+            (["unknown", "field"], Some(name)) => unknown_name("key", name, quoted),
+            (["unknown", "variant"], Some(name)) => unknown_name("value", name, quoted),
+            (["invalid", "type:" | "value:"], _) => wrong_type(original),
+            _ => original.to_owned(),
         };
         let is_clear =
             ["did you mean", "duplicate", "expected a"].iter().any(|words| message.contains(words));
-        if let Some(slip) = error.span().filter(|_| !is_clear).and_then(|span| slip(text, &span)) {
-            message = format!("{message}; {slip}");
+        if !is_clear
+            && let Some(span) = error.span()
+            && let Some(hint) = likely_mistake(text, &span)
+        {
+            message = format!("{message}; {hint}");
         }
         Self { span: error.span(), message }
     }
 
-    pub fn locate(self, file: &str, text: &str) -> ConfigError {
-        let line = self.span.as_ref().map(|span| text[..span.start].matches('\n').count() + 1);
-        let shown = self.span.clone().filter(|span| !may_hold_secret(text, span));
-        let rendered = match (shown, line) {
-            (Some(span), _) => {
-                let snippet = Snippet::source(text).path(file).annotation(AnnotationKind::Primary.span(span));
-                Renderer::plain().render(&[Level::ERROR.primary_title(&self.message).element(snippet)])
-            }
-            (None, Some(line)) => format!("error: {}\n --> {file}:{line}", self.message),
-            (None, None) => format!("error: {}", self.message),
+    /// Adds the file's name and line, and quotes the line unless it may hold a secret.
+    pub fn render(self, file: &str, text: &str) -> ConfigError {
+        let Self { span, message } = self;
+        let Some(span) = span else {
+            return ConfigError {
+                file: file.to_owned(),
+                line: None,
+                rendered: format!("error: {message}"),
+                message,
+            };
         };
-        ConfigError { file: file.to_owned(), line, message: self.message, rendered }
+        let line = text[..span.start].matches('\n').count() + 1;
+        let rendered = if may_hold_secret(text, &span) {
+            format!("error: {message}\n --> {file}:{line}")
+        } else {
+            let snippet = Snippet::source(text).path(file).annotation(AnnotationKind::Primary.span(span));
+            Renderer::plain().render(&[Level::ERROR.primary_title(&message).element(snippet)])
+        };
+        ConfigError { file: file.to_owned(), line: Some(line), message, rendered }
     }
 }
 
-impl fmt::Display for ConfigError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.rendered)
-    }
-}
-
-fn unknown<'k>(what: &str, name: &str, known: impl IntoIterator<Item = &'k str>) -> String {
+fn unknown_name<'k>(what: &str, name: &str, known: impl IntoIterator<Item = &'k str>) -> String {
     let mut known: Vec<_> = known.into_iter().collect();
-    let likeness = |known: &str| strsim::jaro_winkler(&name.to_lowercase(), known);
-    known.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
+    let similarity = |known: &str| strsim::jaro_winkler(&name.to_lowercase(), known);
+    known.sort_by(|a, b| similarity(b).total_cmp(&similarity(a)));
     match known.first() {
         None => format!("unknown {what} `{name}`; none is defined"),
-        Some(nearest) if likeness(nearest) > 0.8 => {
+        Some(nearest) if similarity(nearest) > 0.8 => {
             format!("unknown {what} `{name}`; did you mean `{nearest}`?")
         }
         Some(_) => format!("unknown {what} `{name}`; nearest first, there are: {}", known.join(", ")),
     }
 }
 
-/// serde says: invalid type: string "a", expected struct Key. The value is left out, for it may be a secret.
-fn wrong_type(said: &str) -> String {
-    let expected = match said.rsplit_once(", expected ").map_or(said, |(_, expected)| expected) {
+/// Rewords serde's `invalid type: string "a", expected struct RawKey`, without the value, which may be a secret.
+fn wrong_type(original: &str) -> String {
+    let expected = match original.rsplit_once(", expected ").map_or(original, |(_, expected)| expected) {
         "a sequence" => "a list, in [ ]",
         "a boolean" => "a plain true or false",
         "a string" => "a string, in quotes",

@@ -3,35 +3,49 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use toml::Spanned;
 
 use super::Rules;
-use super::error::Fault;
-use super::file::{Named, Text};
-use super::read::optional;
+use super::error::BuildError;
+use super::raw::{ParamTable, Text};
+use super::read::parse_optional;
 use crate::core::engine::{Engine, Setting};
 
+/// The value that each setting is meant to have, as text.
 pub type Expect = BTreeMap<Setting, String>;
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Written {
+pub(super) struct RawExpect {
+    /// The engine's name.
+    #[cfg_attr(test, schemars(schema_with = "super::schema::engine"))]
     engine: Option<Text>,
+    /// The engine's version, such as 0.35.
     version: Option<Text>,
+    /// The model that the engine has loaded.
     model: Option<String>,
+    /// The context length, in tokens.
+    #[cfg_attr(test, schemars(range(min = 1)))]
     context_length: Option<u64>,
+    /// Whether the engine caches prefixes.
     prefix_caching: Option<bool>,
+    /// The size of a cache block, in tokens.
+    #[cfg_attr(test, schemars(range(min = 1)))]
     block_size: Option<u64>,
+    /// The engine's scheduling policy, such as fcfs.
     scheduling_policy: Option<String>,
-    defaults: Named<Spanned<toml::Value>>,
+    /// The engine's sampling defaults.
+    #[cfg_attr(test, schemars(schema_with = "super::schema::values"))]
+    defaults: ParamTable,
 }
 
-impl Written {
-    pub fn build(&self) -> Result<Expect, Fault> {
-        let engine: Option<Engine> = optional(&self.engine, str::parse)?;
-        let version = optional(&self.version, |text| format!("vllm@{text}").parse::<Engine>())?;
+impl RawExpect {
+    pub fn build(&self) -> Result<Expect, BuildError> {
+        let engine: Option<Engine> = parse_optional(&self.engine, str::parse)?;
+        // A version is parsed alike for every family, so any will do here.
+        let version = parse_optional(&self.version, |text| format!("vllm@{text}").parse::<Engine>())?;
         let version = version.or(engine.clone()).and_then(|engine| engine.version);
-        let plain = [
+        let settings = [
             (Setting::Engine, engine.map(|engine| Engine { version: None, ..engine }.to_string())),
             (Setting::Version, version.map(|version| version.to_string())),
             (Setting::Model, self.model.clone()),
@@ -41,10 +55,10 @@ impl Written {
             (Setting::SchedulingPolicy, self.scheduling_policy.clone()),
         ];
         let mut expect: Expect =
-            plain.into_iter().filter_map(|(setting, value)| Some((setting, value?))).collect();
+            settings.into_iter().filter_map(|(setting, value)| Some((setting, value?))).collect();
         for (param, value) in Rules::forcing(&self.defaults)?.force {
             if Setting::all().all(|setting| setting != Setting::Default(param)) {
-                return Err(Fault::at(&value, format!("no engine has a default for {param}")));
+                return Err(BuildError::at(&value, format!("no engine has a default for {param}")));
             }
             expect.insert(Setting::Default(param), value.get_ref().to_string());
         }

@@ -1,56 +1,66 @@
 //! An experiment: its arms, and the traffic that it covers.
 
-mod written;
+mod raw;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-pub(super) use self::written::{Context, Written};
-use super::error::Fault;
-use super::file::Text;
-use super::{Mode, Model, Rules, Unit, base_of, entry};
+pub(super) use self::raw::{RawExperiment, Tables};
+use super::error::BuildError;
+use super::raw::Text;
+use super::{Mode, Model, Rules, Unit, base_of, model_entry};
 use crate::core::engine::Surface;
 
+/// One entry of `[experiments]`. It covers a request whose model, key and surface all match its lists.
 #[derive(Debug)]
 pub struct Experiment {
     pub name: String,
-    /// Changes with the arms, their weights and the unit; not with `enroll`.
+    /// A digest of the design. It changes with the arms, their weights and the unit, and not with `enroll`.
     pub phase: String,
+    /// The models that it lists, or `None` for all.
     models: Option<Vec<String>>,
-    /// The names whose adapters it covers too: its models, or else every entry of `[models]`.
+    /// The names whose adapters it covers too: its `models`, or else every entry of `[models]`.
     bases: BTreeSet<String>,
+    /// The keys that it lists, or `None` for all callers.
     keys: Option<BTreeSet<String>>,
+    /// The surfaces that it lists, or `None` for all that generate.
     surfaces: Option<Vec<Surface>>,
-    /// The first that is present counts.
+    /// The places where a request may name its unit. The first that is present counts.
     pub unit: Vec<Unit>,
+    /// The share of units that take part.
     pub enroll: f64,
+    /// Clients are told nothing of it.
     pub blind: bool,
+    /// It is an A/A test, so its arms may run alike.
     pub aa: bool,
+    /// Each arm gets its own `cache_salt`.
     pub isolate_cache: bool,
     /// A header may choose the arm.
     pub pin: bool,
-    /// By name, so that their order in the file moves nobody.
+    /// The arms, sorted by name, so that reordering them in the file reassigns no unit.
     pub arms: Vec<Arm>,
-    /// Its name, at its place in the file.
-    pub(super) place: Text,
+    /// Its name with its position in the file, for errors.
+    pub(super) located_name: Text,
 }
 
+/// One variant of an experiment. What it sets overrides the model and the key.
 #[derive(Debug)]
 pub struct Arm {
     pub name: String,
-    /// In thousandths.
+    /// Its relative weight, in thousandths.
     pub weight: u64,
+    /// Its rules, which have only `force`.
     pub rules: Rules,
     pub pools: Option<Vec<String>>,
     pub served_as: Option<String>,
     pub mode: Option<Mode>,
-    /// Where it stands in the file.
+    /// The byte offset of its name in the file.
     position: usize,
 }
 
 impl Experiment {
-    /// `names` are those that the request's model goes by.
+    /// Returns whether it covers a request. `names` are all those that the request's model goes by.
     pub fn covers(&self, names: &[&str], key: Option<&str>, surface: Surface) -> bool {
         self.covers_surface(surface)
             && (self.models.is_none() || names.iter().any(|name| self.lists_model(name)))
@@ -67,7 +77,8 @@ impl Experiment {
         self.models.is_some() && self.bases.contains(name)
     }
 
-    /// The `:adapter` in a client's name, if it covers that through its base. An arm's `served_as` replaces only the base.
+    /// Returns the `:adapter` in a client's name, if it covers that name through its base. An arm's `served_as`
+    /// replaces only the base.
     pub fn adapter_in<'n>(&self, name: &'n str) -> Option<&'n str> {
         let base = base_of(name)?;
         if self.lists_model(name) || !self.bases.contains(base) {
@@ -76,50 +87,47 @@ impl Experiment {
         name.strip_prefix(base)
     }
 
-    /// The name that `arm` gives the engine for a client's.
+    /// Returns the name that `arm` sends to the engine in place of the client's, if it sets one.
     pub fn renamed(&self, arm: &Arm, name: &str) -> Option<String> {
         Some(format!("{}{}", arm.served_as.as_ref()?, self.adapter_in(name).unwrap_or_default()))
     }
 
     pub fn covers_surface(&self, surface: Surface) -> bool {
-        surface.generates() && self.surfaces.iter().all(|surfaces| surfaces.contains(&surface))
+        surface.generates() && self.surfaces.as_ref().is_none_or(|surfaces| surfaces.contains(&surface))
     }
 
-    /// The entries of `[models]` that its requests can fall under, each with the name that they ask for.
+    /// Returns the entries of `[models]` that its requests can fall under, each with the name that they ask for.
     pub fn models<'c>(&'c self, all: &'c BTreeMap<String, Model>) -> Vec<(&'c str, &'c Model)> {
         let entries = all.iter().map(|(name, model)| (name.as_str(), model));
         let Some(names) = &self.models else { return entries.collect() };
         let is_named = |name: &str| self.lists_model(name);
         let adapters = entries.filter(|(name, _)| !is_named(name) && base_of(name).is_some_and(is_named));
-        names.iter().filter_map(|name| Some((name.as_str(), entry(all, name)?.1))).chain(adapters).collect()
+        names
+            .iter()
+            .filter_map(|name| Some((name.as_str(), model_entry(all, name)?.1)))
+            .chain(adapters)
+            .collect()
     }
 
-    /// What the log keeps of it, for `report`.
+    /// Returns the design that the audit log keeps for `report`, with the arms in the order of the file.
     pub fn design(&self) -> serde_json::Value {
         let mut arms: Vec<_> = self.arms.iter().collect();
         arms.sort_by_key(|arm| arm.position);
-        let arm = |arm: &Arm| {
-            let force: BTreeMap<_, _> =
-                arm.rules.force.iter().map(|(param, value)| (param, value.get_ref())).collect();
-            let pool = arm.pools.as_ref().map(|pools| pools.join(", "));
-            let mut all = json!({"weight": arm.weight as f64 / 1000.0, "force": force, "pool": pool, "served_as": arm.served_as, "mode": arm.mode});
-            all.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
-            (arm.name.clone(), all)
-        };
-        let arms: serde_json::Map<_, _> = arms.into_iter().map(arm).collect();
+        let arms: serde_json::Map<_, _> =
+            arms.into_iter().map(|arm| (arm.name.clone(), arm.design())).collect();
         json!({"aa": self.aa, "enroll": self.enroll, "isolate_cache": self.isolate_cache, "arms": arms})
     }
 
-    /// Refuses two that set one thing on the same traffic: one would silently undo the other.
-    pub(super) fn verify_apart_from(&self, other: &Self) -> Result<(), Fault> {
-        if let Some(what) = self.sets().intersection(&other.sets()).next()
+    /// Refuses two experiments that set one thing on the same traffic: one would silently undo the other.
+    pub(super) fn verify_apart_from(&self, other: &Self) -> Result<(), BuildError> {
+        if let Some(what) = self.varied_settings().intersection(&other.varied_settings()).next()
             && self.shares_traffic_with(other)
         {
             let message = format!(
                 "experiments `{}` and `{}` both set {what} on the same traffic; make them one, or part them by models, keys or surfaces",
                 other.name, self.name
             );
-            return Err(Fault::at(&self.place, message));
+            return Err(BuildError::at(&self.located_name, message));
         }
         Ok(())
     }
@@ -143,29 +151,39 @@ impl Experiment {
             .any(|name| self.lists_model(name) || base_of(name).is_some_and(|base| self.lists_model(base)))
     }
 
-    fn sets(&self) -> BTreeSet<&'static str> {
-        let of_arm = |arm: &Arm| {
-            let others = [
-                (arm.pools.is_some(), "pool"),
-                (arm.served_as.is_some(), "served_as"),
-                (arm.mode.is_some(), "mode"),
-            ];
-            let others = others.into_iter().filter_map(|(set, name)| set.then_some(name));
-            arm.rules.force.keys().map(|param| param.name()).chain(others).collect::<Vec<_>>()
-        };
-        self.arms.iter().flat_map(of_arm).collect()
+    /// Returns the names of the parameters and other keys that any of its arms sets.
+    fn varied_settings(&self) -> BTreeSet<&'static str> {
+        let mut names = BTreeSet::new();
+        for arm in &self.arms {
+            names.extend(arm.rules.force.keys().map(|param| param.name()));
+            if arm.pools.is_some() {
+                names.insert("pool");
+            }
+            if arm.served_as.is_some() {
+                names.insert("served_as");
+            }
+            if arm.mode.is_some() {
+                names.insert("mode");
+            }
+        }
+        names
     }
+}
 
-    /// The text that is hashed must never change, or an upgrade would start a new phase.
-    fn phase(&self, unit: &[Text]) -> String {
-        let total: u64 = self.arms.iter().map(|arm| arm.weight).sum();
-        let arm = |arm: &Arm| {
-            let force: BTreeMap<_, _> =
-                arm.rules.force.iter().map(|(param, value)| (param.name(), value.get_ref().json())).collect();
-            json!([arm.name, arm.weight as f64 / total as f64, force, arm.pools, arm.served_as, arm.mode])
-        };
-        let text =
-            json!([self.arms.iter().map(arm).collect::<Vec<_>>(), unit, self.isolate_cache]).to_string();
-        blake3::hash(text.as_bytes()).to_hex()[..16].to_owned()
+impl Arm {
+    fn design(&self) -> serde_json::Value {
+        let force: BTreeMap<_, _> =
+            self.rules.force.iter().map(|(param, value)| (param, value.get_ref())).collect();
+        let mut design = json!({"weight": self.weight as f64 / 1000.0, "force": force});
+        if let Some(pools) = &self.pools {
+            design["pool"] = json!(pools.join(", "));
+        }
+        if let Some(served_as) = &self.served_as {
+            design["served_as"] = json!(served_as);
+        }
+        if let Some(mode) = self.mode {
+            design["mode"] = json!(mode);
+        }
+        design
     }
 }

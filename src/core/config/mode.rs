@@ -1,4 +1,4 @@
-//! Thinking or not, and the switch that a model reads for it.
+//! A model's two modes, thinking and non-thinking, and the switch that chooses between them.
 
 use serde::{Deserialize, Serialize};
 use strum::Display;
@@ -12,19 +12,20 @@ pub enum Mode {
     NonThinking,
 }
 
-/// A model with none of `keys`, `effort` and `text` is always in its `default` mode.
+/// How a model is switched between modes. One with none of `keys`, `effort` and `text` is always in its `default` mode.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Switch {
-    /// The keys of `chat_template_kwargs` that its template reads.
+    /// The keys of `chat_template_kwargs` that the model's template reads.
     pub keys: Vec<String>,
-    /// It reads `reasoning_effort`: "none" is off, and this level is the one that we send for on.
+    /// The level of `reasoning_effort` that turns thinking on, for a model that "none" turns off.
     pub effort: Option<String>,
-    /// It obeys `/think` and `/no_think` in the text, while thinking is on.
+    /// Whether the model obeys `/think` and `/no_think` in the text, while thinking is on.
     pub text: bool,
-    /// Its template has no use for the level of `reasoning_effort`.
+    /// Whether the template ignores the level of `reasoning_effort`.
     pub ignores_effort: bool,
-    /// The mode when a request says nothing.
+    /// The mode of a request that asks for none.
     pub default: Option<Mode>,
 }
 
@@ -35,13 +36,14 @@ impl Mode {
 }
 
 impl Switch {
-    /// For a model with rules by mode, but no preset or switch: the key that most templates read.
+    /// Returns the switch that most templates read. It is assumed for a model that needs one and names none.
     pub fn usual() -> Self {
         Self { keys: vec!["enable_thinking".into()], ..Self::default() }
     }
 
-    /// The only mode of a model that cannot be switched.
+    /// Returns the only mode of a model that cannot be switched.
     pub fn fixed(&self) -> Option<Mode> {
-        self.default.filter(|_| self.keys.is_empty() && self.effort.is_none() && !self.text)
+        let can_switch = !self.keys.is_empty() || self.effort.is_some() || self.text;
+        if can_switch { None } else { self.default }
     }
 }

@@ -1,91 +1,145 @@
 //! The `[pools]` tables, and the pool that `--backend` makes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::error::Fault;
-use super::file::{self, File, Text};
-use super::read::{each, list, optional};
-use super::secret::secret;
-use super::{BaseUrl, Discovery, Outside, Overrides, Pool, quantity};
-use crate::core::engine::Defaults;
+use super::error::BuildError;
+use super::raw::{Named, RawPool, Text};
+use super::read::{build_each, parse_list, parse_optional};
+use super::secret::read_secret;
+use super::{BaseUrl, Discovery, Expect, Outside, Overrides, quantity};
+use crate::core::engine::{Defaults, Dialect, Engine, EngineFamily, EngineSettings};
 
+/// One entry of `[pools]`: a group of backends that are meant to run alike.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    /// The listed backends. The list is empty if they are discovered.
+    pub backends: Vec<BaseUrl>,
+    pub discovery: Option<Discovery>,
+    /// The engine that the file says they run.
+    pub engine: Option<Engine>,
+    /// The defaults in the `generation_config` file.
+    pub declared: Option<Defaults>,
+    /// The header that is sent to the engines in place of the client's.
+    pub authorization: Option<HeaderValue>,
+    /// The share of requests whose values are confirmed with the engine.
+    pub confirm: f64,
+    /// The time between two inspections of a backend.
+    pub check_every: Duration,
+    pub expect: Expect,
+    /// A backend that differs from `expect` gets no requests.
+    pub exclude_drifted: bool,
+    /// Others send to these backends too, so a bypass cannot be detected.
+    pub shared: bool,
+}
+
+/// The pool whose backends `--backend` sets.
 const FLAG_POOL: &str = "default";
-const CHECK_EVERY: Duration = Duration::from_secs(5);
-const CHECK_AT_MOST_EVERY: Duration = Duration::from_millis(50);
-const CONFIRM: f64 = 0.01;
+const DEFAULT_CHECK_EVERY: Duration = Duration::from_secs(5);
+const MIN_CHECK_EVERY: Duration = Duration::from_millis(50);
+const DEFAULT_CONFIRM: f64 = 0.01;
+
+impl Pool {
+    /// The engines that offline checks try for a pool that does not name its own.
+    pub const ASSUMED: [EngineFamily; 2] = [EngineFamily::Vllm, EngineFamily::Sglang];
+
+    /// Returns its backends' settings as far as the file tells them. `family` is used if the pool names no engine.
+    pub fn assumed(&self, family: EngineFamily) -> EngineSettings {
+        let engine = self.engine.clone().unwrap_or(Engine::new(family));
+        EngineSettings::new(Arc::new(Dialect::of(engine)), self.declared.as_ref())
+    }
+}
 
 pub(super) fn build(
-    file: &File,
+    raw: &Named<RawPool>,
     outside: &Outside,
     flags: &Overrides,
-) -> Result<BTreeMap<String, Pool>, Fault> {
-    let mut pools =
-        each(&file.pools, |name, given| one_source(name, given).and_then(|()| pool(given, outside)))?;
+) -> Result<BTreeMap<String, Pool>, BuildError> {
+    let mut pools = build_each(raw, |name, pool| {
+        pool.verify_one_source(name)?;
+        pool.build(outside)
+    })?;
     if !flags.backends.is_empty() {
-        let pool = pools.entry(FLAG_POOL.into()).or_insert(pool(&file::Pool::default(), outside)?);
-        (pool.backends, pool.discovery) = (flags.backends.clone(), None);
+        let pool = pools.entry(FLAG_POOL.into()).or_insert(RawPool::default().build(outside)?);
+        pool.backends = flags.backends.clone();
+        pool.discovery = None;
     }
-    let mut seen = BTreeMap::new();
+    let mut pool_by_url = BTreeMap::new();
     for (name, pool) in &pools {
-        let place = file.pools.get_key_value(name.as_str()).map(|(place, _)| place);
-        let fault =
-            |message: String| place.map_or(Fault::anywhere(&message), |place| Fault::at(place, &message));
+        let error = |message: String| match raw.get_key_value(name.as_str()) {
+            Some((located_name, _)) => BuildError::at(located_name, message),
+            None => BuildError::without_position(message),
+        };
         if pool.backends.is_empty() && pool.discovery.is_none() {
-            return Err(fault(format!(
+            return Err(error(format!(
                 "pool `{name}` has no backends; write backends = [\"http://gpu-1:8000\"], or give dns or kubernetes"
             )));
         }
         for url in &pool.backends {
-            if let Some(other) = seen.insert(url.as_str(), name) {
-                return Err(fault(format!("{url} is listed twice, in pool `{other}` and in pool `{name}`")));
+            if let Some(other) = pool_by_url.insert(url.as_str(), name) {
+                return Err(error(format!("{url} is listed twice, in pool `{other}` and in pool `{name}`")));
             }
         }
     }
     Ok(pools)
 }
 
-fn one_source(name: &Text, given: &file::Pool) -> Result<(), Fault> {
-    let sources = [!given.backends.is_empty(), given.dns.is_some(), given.kubernetes.is_some()];
-    match sources.iter().filter(|is_given| **is_given).count() {
-        0 | 1 => Ok(()),
-        _ => Err(Fault::at(name, format!("pool `{name}` takes only one of backends, dns and kubernetes"))),
+impl RawPool {
+    fn verify_one_source(&self, name: &Text) -> Result<(), BuildError> {
+        let sources = [!self.backends.is_empty(), self.dns.is_some(), self.kubernetes.is_some()];
+        if sources.into_iter().filter(|is_given| *is_given).count() > 1 {
+            let message = format!("pool `{name}` takes only one of backends, dns and kubernetes");
+            return Err(BuildError::at(name, message));
+        }
+        Ok(())
+    }
+
+    fn build(&self, outside: &Outside) -> Result<Pool, BuildError> {
+        if let Some(share) = &self.confirm
+            && !(0.0..=1.0).contains(share.get_ref())
+        {
+            return Err(BuildError::at(share, "confirm is a share of requests, from 0 to 1"));
+        }
+        let expect = self.expect.build()?;
+        let exclude_drifted = self.exclude_drifted.as_ref().filter(|exclude| *exclude.get_ref());
+        if let Some(exclude) = exclude_drifted
+            && expect.is_empty()
+        {
+            let message = "exclude_drifted goes by the pool's expect table, and there is none";
+            return Err(BuildError::at(exclude, message));
+        }
+        Ok(Pool {
+            expect,
+            exclude_drifted: exclude_drifted.is_some(),
+            shared: self.shared,
+            backends: parse_list(&self.backends, str::parse)?,
+            discovery: match &self.kubernetes {
+                Some(service) => Some(service.build()?),
+                None => parse_optional(&self.dns, Discovery::parse_dns)?,
+            },
+            engine: parse_optional(&self.engine, str::parse)?,
+            declared: parse_optional(&self.generation_config, |path| read_defaults(path, outside))?,
+            authorization: parse_optional(&self.api_key, |reference| bearer_header(reference, outside))?,
+            confirm: self.confirm.as_ref().map_or(DEFAULT_CONFIRM, |share| *share.get_ref()),
+            check_every: parse_optional(&self.check_every, |text| quantity::time(text, MIN_CHECK_EVERY))?
+                .unwrap_or(DEFAULT_CHECK_EVERY),
+        })
     }
 }
 
-fn pool(given: &file::Pool, outside: &Outside) -> Result<Pool, Fault> {
-    if let Some(share) = given.confirm.as_ref().filter(|share| !(0.0..=1.0).contains(share.get_ref())) {
-        return Err(Fault::at(share, "confirm is a share of requests, from 0 to 1"));
-    }
-    let expect = given.expect.build()?;
-    let exclude = given.exclude_drifted.as_ref().filter(|exclude| *exclude.get_ref());
-    if let Some(exclude) = exclude.filter(|_| expect.is_empty()) {
-        return Err(Fault::at(exclude, "exclude_drifted goes by the pool's expect table, and there is none"));
-    }
-    Ok(Pool {
-        expect,
-        exclude_drifted: exclude.is_some(),
-        shared: given.shared,
-        backends: list(&given.backends, |url| url.parse::<BaseUrl>().map_err(|error| error.to_string()))?,
-        discovery: match &given.kubernetes {
-            Some(service) => Some(service.build()?),
-            None => optional(&given.dns, Discovery::dns)?,
-        },
-        engine: optional(&given.engine, str::parse)?,
-        declared: optional(&given.generation_config, |path| {
-            Defaults::declared(&(outside.file)(&outside.folder.join(path))?)
-                .map_err(|why| format!("{path}: {why}"))
-        })?,
-        authorization: optional(&given.api_key, |text| {
-            let bearer = HeaderValue::try_from(format!("Bearer {}", secret(text, outside)?));
-            let mut bearer = bearer.map_err(|_| "the key has characters that a header cannot hold")?;
-            bearer.set_sensitive(true);
-            Ok(bearer)
-        })?,
-        confirm: given.confirm.as_ref().map_or(CONFIRM, |share| *share.get_ref()),
-        check_every: optional(&given.check_every, |text| quantity::time(text, CHECK_AT_MOST_EVERY))?
-            .unwrap_or(CHECK_EVERY),
-    })
+fn read_defaults(path: &str, outside: &Outside) -> Result<Defaults, String> {
+    let text = (outside.file)(&outside.folder.join(path))?;
+    Defaults::declared(&text).map_err(|why| format!("{path}: {why}"))
+}
+
+fn bearer_header(reference: &str, outside: &Outside) -> Result<HeaderValue, String> {
+    let secret = read_secret(reference, outside).map_err(|error| error.to_string())?;
+    let Ok(mut header) = HeaderValue::try_from(format!("Bearer {secret}")) else {
+        return Err("the key has characters that a header cannot hold".into());
+    };
+    header.set_sensitive(true);
+    Ok(header)
 }

@@ -3,29 +3,31 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use super::{Profile, Switch, file};
+use super::raw::RawPreset;
+use super::{Profile, Switch};
 
+/// A vendor's recommended values and thinking switch for a family of checkpoints.
 #[derive(Debug)]
 pub struct Preset {
-    /// Which checkpoints it is for, who says so, and when we read that.
+    /// A text that names the checkpoints that it is for, its source, and when that was read.
     pub origin: String,
     pub switch: Option<Switch>,
     pub profile: Profile,
 }
 
 impl Preset {
+    /// Returns every preset, by name.
     pub fn all() -> &'static BTreeMap<String, Self> {
         static PRESETS: LazyLock<BTreeMap<String, Preset>> = LazyLock::new(|| {
             let tested = "a test loads every preset";
-            let file: BTreeMap<String, file::Preset> =
+            let file: BTreeMap<String, RawPreset> =
                 toml::from_str(include_str!("presets.toml")).expect(tested);
-            let build = |preset: file::Preset| Preset {
-                profile: Profile::build(preset.verbs(), &preset.thinking, &preset.non_thinking)
-                    .expect(tested),
-                origin: format!("{}; from {}, read {}", preset.checkpoints, preset.source, preset.read),
-                switch: preset.switch,
+            let build = |raw: RawPreset| Preset {
+                profile: Profile::build(raw.verbs(), &raw.thinking, &raw.non_thinking).expect(tested),
+                origin: format!("{}; from {}, read {}", raw.checkpoints, raw.source, raw.read),
+                switch: raw.switch,
             };
-            file.into_iter().map(|(name, preset)| (name, build(preset))).collect()
+            file.into_iter().map(|(name, raw)| (name, build(raw))).collect()
         });
         &PRESETS
     }

@@ -1,4 +1,4 @@
-//! Times and sizes as people write them.
+//! Parses times and sizes as people write them.
 
 use std::fmt;
 use std::time::Duration;
@@ -6,57 +6,85 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use jiff::{Span, SpanRelativeTo};
 use serde::{Deserialize, Deserializer, de};
-use toml::{Spanned, Value};
+use toml::Value;
 
-/// A time or a size at its place in the file.
-pub type Amount = Spanned<Spelling>;
+use super::located::Located;
 
-/// A bare number gets this far too, so that its error can say which unit it lacks.
-pub struct Spelling(String);
+pub(super) type RawTime = Located<RawQuantity>;
+pub(super) type RawSize = Located<RawBytes>;
 
-/// An instant that far ahead cannot overflow.
-const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+// A bare number is read into this too, so that its error can say which unit it lacks.
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub(super) struct RawQuantity(String);
 
-/// `"5s"`, `"5 s"`, `"1m30s"`, `"250ms"`, `"180d"`.
-pub fn time(text: &str, least: Duration) -> Result<Duration, String> {
-    let span = plain(text).and_then(|text| text.parse::<Span>().ok());
-    let time = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
-    let time = time.and_then(|time| Duration::try_from(time).ok());
-    time.filter(|time| (least..=LONGEST).contains(time)).ok_or_else(|| {
-        let least = if least.is_zero() { String::new() } else { format!(" of at least {least:?}") };
-        format!("write a time{least}, with its unit{}, like \"5s\", \"1m30s\" or \"12h\"", no_comma(text))
-    })
-}
+// For a size, a bare number is valid: it counts bytes.
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub(super) struct RawBytes(
+    #[cfg_attr(test, schemars(schema_with = "super::schema::string_or_integer"))] RawQuantity,
+);
 
-/// As [`time`], or `"off"`.
-pub fn time_or_off(text: &str, least: Duration) -> Result<Option<Duration>, String> {
-    match text.trim().eq_ignore_ascii_case("off") {
-        true => Ok(None),
-        false => time(text, least).map(Some).map_err(|hint| format!("{hint}, or \"off\"")),
+/// A text that is not a time or a size within its limits. The message says what to write.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct BadQuantity(String);
+
+/// An instant this far ahead cannot overflow.
+const MAX_TIME: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+/// Parses a time such as `"5s"`, `"5 s"`, `"1m30s"`, `"250ms"` or `"180d"`.
+pub fn time(text: &str, min: Duration) -> Result<Duration, BadQuantity> {
+    if let Some(time) = duration(text)
+        && (min..=MAX_TIME).contains(&time)
+    {
+        return Ok(time);
     }
+    let at_least = if min.is_zero() { String::new() } else { format!(" of at least {min:?}") };
+    Err(BadQuantity(format!(
+        "write a time{at_least}, with its unit{}, like \"5s\", \"1m30s\" or \"12h\"",
+        comma_hint(text)
+    )))
 }
 
-/// `"64MiB"`, `"1 GB"`, or a number of bytes.
-pub fn size(text: &str, least: u64, most: u64) -> Result<u64, String> {
-    let bytes = plain(text).and_then(|text| text.parse::<ByteSize>().ok()).map(|size| size.as_u64());
-    match bytes.filter(|bytes| *bytes >= least) {
-        Some(bytes) if bytes <= most => Ok(bytes),
-        Some(_) => Err(format!("write a size of at most {}", Size(most))),
-        None => Err(format!("write a size of at least {}{}, like \"64MiB\"", Size(least), no_comma(text))),
+fn duration(text: &str) -> Option<Duration> {
+    let span: Span = normalize(text)?.parse().ok()?;
+    span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+}
+
+/// Parses a [`time`], or `"off"` as `None`.
+pub fn time_or_off(text: &str, min: Duration) -> Result<Option<Duration>, BadQuantity> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(None);
     }
+    time(text, min).map(Some).map_err(|hint| BadQuantity(format!("{hint}, or \"off\"")))
 }
 
-/// Shows a number of bytes exactly, in the largest unit that divides it.
-pub struct Size(pub u64);
-
-/// `None` with a comma: "1,500 ms" is one thing in London and another in Paris.
-fn plain(text: &str) -> Option<String> {
-    (!text.contains(',')).then(|| text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase())
+/// Parses a size such as `"64MiB"` or `"1 GB"`, or a number of bytes.
+pub fn size(text: &str, min: u64, max: u64) -> Result<u64, BadQuantity> {
+    let bytes = normalize(text).and_then(|text| text.parse::<ByteSize>().ok()).map(|size| size.as_u64());
+    let hint = match bytes {
+        Some(bytes) if bytes > max => format!("write a size of at most {}", Size(max)),
+        Some(bytes) if bytes >= min => return Ok(bytes),
+        _ => format!("write a size of at least {}{}, like \"64MiB\"", Size(min), comma_hint(text)),
+    };
+    Err(BadQuantity(hint))
 }
 
-fn no_comma(text: &str) -> &'static str {
+/// Lowers the case and collapses white space. It returns `None` for a text with a comma, because "1,500 ms" is one
+/// thing in London and another in Paris.
+fn normalize(text: &str) -> Option<String> {
+    if text.contains(',') {
+        return None;
+    }
+    Some(text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase())
+}
+
+fn comma_hint(text: &str) -> &'static str {
     if text.contains(',') { " and no comma" } else { "" }
 }
+
+/// A number of bytes, which is displayed exactly, in the largest unit that divides it.
+pub struct Size(pub u64);
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -67,13 +95,19 @@ impl fmt::Display for Size {
     }
 }
 
-impl AsRef<str> for Spelling {
+impl AsRef<str> for RawQuantity {
     fn as_ref(&self) -> &str {
         &self.0
     }
 }
 
-impl<'de> Deserialize<'de> for Spelling {
+impl AsRef<str> for RawBytes {
+    fn as_ref(&self) -> &str {
+        self.0.as_ref()
+    }
+}
+
+impl<'de> Deserialize<'de> for RawQuantity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match Value::deserialize(deserializer)? {
             Value::String(text) => Ok(Self(text)),
@@ -103,7 +137,10 @@ mod tests {
             assert_eq!(time(text, Duration::ZERO), Ok(Duration::from_millis(millis)), "{text}");
         }
         for vague in ["5", "", "1,500ms", "-1s", "6 months", "99999999h", "1ms", "off"] {
-            assert!(time(vague, Duration::from_millis(2)).unwrap_err().contains("at least 2ms"), "{vague}");
+            assert!(
+                time(vague, Duration::from_millis(2)).unwrap_err().to_string().contains("at least 2ms"),
+                "{vague}"
+            );
         }
         assert_eq!(time_or_off("Off", Duration::ZERO), Ok(None));
     }
@@ -121,8 +158,8 @@ mod tests {
             assert_eq!(size(text), Ok(bytes), "{text}");
         }
         for vague in ["64", "1,5 MB", "-1MiB", "big", ""] {
-            assert!(size(vague).unwrap_err().contains("at least 1 KiB"), "{vague}");
+            assert!(size(vague).unwrap_err().to_string().contains("at least 1 KiB"), "{vague}");
         }
-        assert_eq!(size("2GiB").unwrap_err(), "write a size of at most 1 GiB");
+        assert_eq!(size("2GiB").unwrap_err().to_string(), "write a size of at most 1 GiB");
     }
 }

@@ -1,53 +1,54 @@
-//! How much one key may ask for.
+//! The limits on one key's requests.
 
 use std::time::Duration;
 
-use toml::Spanned;
-
-use super::error::Fault;
-use super::file;
-use super::limits::count;
+use super::error::BuildError;
 use super::quantity::time;
-use super::read::optional;
+use super::raw::RawKey;
+use super::read::{parse_optional, positive_count};
 
+/// A key's limits. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Quota {
-    /// Requests open at once.
+    /// The most requests that may be open at once.
     pub concurrency: Option<u32>,
     pub rate: Option<Rate>,
 }
 
+/// A token bucket that holds `burst` tokens, and gains `requests` of them in each `per`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rate {
     pub requests: u32,
     pub per: Duration,
-    /// Requests that may come together after a pause.
     pub burst: u32,
 }
 
 impl Quota {
-    pub(super) fn build(given: &file::Key) -> Result<Self, Fault> {
-        let (rate, burst) = (optional(&given.rate, rate)?, count(&given.burst)?);
-        let lone =
-            |burst: &Spanned<i64>| Err(Fault::at(burst, "burst goes with a rate, like rate = \"600/min\""));
-        given.burst.as_ref().filter(|_| rate.is_none()).map_or(Ok(()), lone)?;
+    pub(super) fn build(raw: &RawKey) -> Result<Self, BuildError> {
+        let rate = parse_optional(&raw.rate, rate)?;
+        let burst = positive_count(&raw.burst)?;
+        if let Some(burst) = &raw.burst
+            && rate.is_none()
+        {
+            return Err(BuildError::at(burst, "burst goes with a rate, like rate = \"600/min\""));
+        }
         Ok(Self {
-            concurrency: count(&given.concurrency)?,
+            concurrency: positive_count(&raw.concurrency)?,
             rate: rate.map(|(requests, per)| Rate { requests, per, burst: burst.unwrap_or(requests) }),
         })
     }
 }
 
-/// `"10/s"`, `"600 per minute"`, `"5/10s"`.
-fn rate(text: &str) -> Result<(u32, Duration), String> {
-    let read = || {
-        let (requests, per) = text.split_once('/').or_else(|| text.split_once(" per "))?;
-        let requests = requests.trim().parse().ok().filter(|requests| *requests > 0)?;
-        let one = if per.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
-        Some((requests, time(&format!("{one}{per}"), Duration::from_millis(1)).ok()?))
-    };
-    read()
-        .ok_or("write a whole number of requests and a time, like \"10/s\", \"600/min\" or \"5/10s\"".into())
+/// Parses a rate such as `"10/s"`, `"600 per minute"` or `"5/10s"`.
+fn rate(text: &str) -> Result<(u32, Duration), &'static str> {
+    const HINT: &str = "write a whole number of requests and a time, like \"10/s\", \"600/min\" or \"5/10s\"";
+    let (requests, per) = text.split_once('/').or_else(|| text.split_once(" per ")).ok_or(HINT)?;
+    let implied_one = if per.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
+    let per = time(&format!("{implied_one}{per}"), Duration::from_millis(1)).map_err(|_| HINT)?;
+    match requests.trim().parse() {
+        Ok(requests) if requests > 0 => Ok((requests, per)),
+        _ => Err(HINT),
+    }
 }
 
 #[cfg(test)]

@@ -1,57 +1,97 @@
-//! Reads what the file gives, so that a fault keeps its place.
+//! Helpers that turn raw values into valid ones, and report an error at the value's position.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use toml::Spanned;
 
-use super::error::Fault;
-use super::file::{Named, Text};
-use super::{ANY_MODEL, Model, Pool, entry};
+use super::error::BuildError;
+use super::located::Located;
+use super::raw::{Named, Text};
+use super::{ANY_MODEL, Model, Pool, model_entry};
 
-pub fn known<T>(what: &str, name: &Text, all: &BTreeMap<String, T>) -> Result<String, Fault> {
-    let unknown = || Fault::unknown(what, name, all.keys().map(String::as_str));
-    all.contains_key(name.get_ref()).then(|| name.get_ref().clone()).ok_or_else(unknown)
+/// Builds each entry of a table whose keys the operator chooses.
+pub(super) fn build_each<R, T>(
+    table: &Named<R>,
+    build: impl Fn(&Text, &R) -> Result<T, BuildError>,
+) -> Result<BTreeMap<String, T>, BuildError> {
+    table.iter().map(|(name, raw)| Ok((name.get_ref().clone(), build(name, raw)?))).collect()
 }
 
-pub fn each<F, T>(
-    given: &Named<F>,
-    build: impl Fn(&Text, &F) -> Result<T, Fault>,
-) -> Result<BTreeMap<String, T>, Fault> {
-    given.iter().map(|(name, given)| Ok((name.get_ref().clone(), build(name, given)?))).collect()
+pub(super) fn parse_one<T, E: Display>(
+    text: &Located<impl AsRef<str>>,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<T, BuildError> {
+    parse(text.get_ref().as_ref()).map_err(|error| BuildError::at(text, error.to_string()))
 }
 
-pub fn list<T>(
-    given: &[Spanned<impl AsRef<str>>],
-    read: impl Fn(&str) -> Result<T, String>,
-) -> Result<Vec<T>, Fault> {
-    given.iter().map(|text| read(text.get_ref().as_ref()).map_err(|why| Fault::at(text, why))).collect()
+pub(super) fn parse_list<T, E: Display>(
+    texts: &[Located<impl AsRef<str>>],
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Vec<T>, BuildError> {
+    texts.iter().map(|text| parse_one(text, &parse)).collect()
 }
 
-pub fn optional<T>(
-    given: &Option<Spanned<impl AsRef<str>>>,
-    read: impl Fn(&str) -> Result<T, String>,
-) -> Result<Option<T>, Fault> {
-    Ok(list(given.as_slice(), read)?.pop())
+pub(super) fn parse_optional<T, E: Display>(
+    text: &Option<Located<impl AsRef<str>>>,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, BuildError> {
+    text.as_ref().map(|text| parse_one(text, parse)).transpose()
 }
 
-pub fn pool_names(
-    given: &Spanned<toml::Value>,
-    pools: &BTreeMap<String, Pool>,
-) -> Result<Vec<String>, Fault> {
-    let names = given.get_ref().as_array().filter(|names| !names.is_empty());
-    let name = |name: &toml::Value| {
-        let name =
-            name.as_str().ok_or_else(|| Fault::at(given, "write a pool's name, or a list of names"))?;
-        known("pool", &Spanned::new(given.span(), name.to_owned()), pools)
-    };
-    names.map_or(std::slice::from_ref(given.get_ref()), Vec::as_slice).iter().map(name).collect()
-}
-
-/// A name that clients can ask for, or `*`.
-pub fn model_name(name: &Text, models: &BTreeMap<String, Model>) -> Result<String, Fault> {
-    let text = name.get_ref();
-    match models.is_empty() || text == ANY_MODEL || entry(models, text).is_some() {
-        true => Ok(text.clone()),
-        false => known("model", name, models),
+/// Reads a whole number of at least 1.
+pub(super) fn positive_count(raw: &Option<Located<i64>>) -> Result<Option<u32>, BuildError> {
+    let Some(raw) = raw else { return Ok(None) };
+    match u32::try_from(*raw.get_ref()) {
+        Ok(count) if count > 0 => Ok(Some(count)),
+        _ => Err(BuildError::at(raw, format!("write a whole number from 1 to {}", u32::MAX))),
     }
+}
+
+/// Returns `name` if `defined` has it. `what` is the kind of thing that it names, for the error.
+pub(super) fn defined_name<T>(
+    what: &str,
+    name: &Spanned<String>,
+    defined: &BTreeMap<String, T>,
+) -> Result<String, BuildError> {
+    if !defined.contains_key(name.get_ref()) {
+        return Err(BuildError::unknown(what, name, defined.keys().map(String::as_str)));
+    }
+    Ok(name.get_ref().clone())
+}
+
+/// Reads a `pool` key, which has one name or a list of names.
+pub(super) fn pool_names(
+    raw: &Located<toml::Value>,
+    pools: &BTreeMap<String, Pool>,
+) -> Result<Vec<String>, BuildError> {
+    let values = match raw.get_ref() {
+        toml::Value::Array(values) if !values.is_empty() => values.as_slice(),
+        value => std::slice::from_ref(value),
+    };
+    let mut names = Vec::new();
+    for value in values {
+        let Some(name) = value.as_str() else {
+            return Err(BuildError::at(raw, "write a pool's name, or a list of names"));
+        };
+        names.push(defined_name("pool", &Spanned::new(raw.span(), name.to_owned()), pools)?);
+    }
+    Ok(names)
+}
+
+/// Reads a `models` list. Each name is one that clients can ask for, or `*`.
+pub(super) fn model_names(
+    raw: &Option<Vec<Text>>,
+    models: &BTreeMap<String, Model>,
+) -> Result<Option<Vec<String>>, BuildError> {
+    let Some(raw) = raw else { return Ok(None) };
+    let mut names = Vec::new();
+    for name in raw {
+        let text = name.get_ref();
+        if !models.is_empty() && text != ANY_MODEL && model_entry(models, text).is_none() {
+            return Err(BuildError::unknown("model", name, models.keys().map(String::as_str)));
+        }
+        names.push(text.clone());
+    }
+    Ok(Some(names))
 }

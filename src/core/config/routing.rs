@@ -6,70 +6,77 @@ use std::time::Duration;
 use http::HeaderName;
 use serde::Deserialize;
 use strum::VariantNames;
-use toml::Spanned;
 
-use super::error::Fault;
-use super::file::Text;
-use super::limits::count;
-use super::quantity::{Amount, size, time};
-use super::read::{list, optional};
-use super::unit::unit;
+use super::error::BuildError;
+use super::located::Located;
+use super::quantity::{RawSize, RawTime, size, time};
+use super::raw::Text;
+use super::read::{parse_list, parse_optional, positive_count};
 use super::{Limits, Unit};
 use crate::core::routing::{BalancePolicy, SchedulerOptions};
 
 #[derive(Debug)]
 pub struct Routing {
     pub options: SchedulerOptions,
-    /// Where a request names its session; empty unless the policy goes by sessions.
+    /// The places where a request may name its session. It is empty unless the policy is `session_hash`.
     pub session: Vec<Unit>,
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct WrittenRouting {
-    /// `prefix`, `round_robin`, `least_requests` or `session_hash`.
+pub(super) struct RawRouting {
+    /// The policy that chooses a backend.
+    #[cfg_attr(test, schemars(schema_with = "super::schema::variant::<BalancePolicy>", extend("default" = "prefix")))]
     policy: Option<Text>,
-    /// For `session_hash`: where a request names its session. The first that it has counts.
-    session: Option<Spanned<Vec<Text>>>,
+    /// Where session_hash finds the session: header:NAME, body:PATH or key. The first that is present counts.
+    session: Option<Located<Vec<Text>>>,
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct WrittenQueue {
-    /// `hrrn`, `fcfs` or `off`.
+pub(super) struct RawQueue {
+    /// The order in which waiting requests are sent.
+    #[cfg_attr(test, schemars(schema_with = "super::schema::variant::<crate::core::routing::QueueOrder>", extend("default" = "hrrn")))]
     order: Option<Text>,
     /// The most requests that may wait.
-    max_requests: Option<Spanned<i64>>,
-    /// The most that their bodies may hold together.
-    max_bytes: Option<Amount>,
-    /// The longest that one may wait.
-    max_wait: Option<Amount>,
+    #[cfg_attr(test, schemars(range(min = 1), extend("default" = 16384)))]
+    max_requests: Option<Located<i64>>,
+    /// The most that their bodies may hold together. By default it is half of limits.bodies.
+    max_bytes: Option<RawSize>,
+    /// The longest that a request may wait.
+    #[cfg_attr(test, schemars(extend("default" = "600s")))]
+    max_wait: Option<RawTime>,
 }
 
-impl WrittenRouting {
-    pub fn build(&self, queue: &WrittenQueue, limits: &Limits) -> Result<Routing, Fault> {
-        let usual = SchedulerOptions::default();
+impl RawRouting {
+    pub fn build(&self, queue: &RawQueue, limits: &Limits) -> Result<Routing, BuildError> {
+        let default = SchedulerOptions::default();
         let options = SchedulerOptions {
-            policy: choice("policy", &self.policy)?.unwrap_or(usual.policy),
-            order: choice("order", &queue.order)?.unwrap_or(usual.order),
-            max_requests: count(&queue.max_requests)?.map_or(usual.max_requests, |count| count as usize),
-            // Half of the memory for bodies, so that requests which need not wait still get in.
-            max_bytes: optional(&queue.max_bytes, |text| size(text, 1 << 10, 1 << 40))?
+            policy: parse_variant("policy", &self.policy)?.unwrap_or(default.policy),
+            order: parse_variant("order", &queue.order)?.unwrap_or(default.order),
+            max_requests: positive_count(&queue.max_requests)?
+                .map_or(default.max_requests, |count| count as usize),
+            // The default is half of the memory for bodies, so that requests which need not wait still get in.
+            max_bytes: parse_optional(&queue.max_bytes, |text| size(text, 1 << 10, 1 << 40))?
                 .unwrap_or(limits.bodies as u64 / 2),
-            max_wait: optional(&queue.max_wait, |text| time(text, Duration::from_millis(10)))?
-                .unwrap_or(usual.max_wait),
+            max_wait: parse_optional(&queue.max_wait, |text| time(text, Duration::from_millis(10)))?
+                .unwrap_or(default.max_wait),
         };
         let session = match (options.policy, &self.session) {
-            (BalancePolicy::SessionHash, Some(given)) if given.get_ref().is_empty() => {
-                return Err(Fault::at(given, "name a place, like session = [\"header:x-session-id\"]"));
+            (BalancePolicy::SessionHash, Some(raw)) if raw.get_ref().is_empty() => {
+                return Err(BuildError::at(raw, "name a place, like session = [\"header:x-session-id\"]"));
             }
-            (BalancePolicy::SessionHash, Some(given)) => list(given.get_ref(), unit)?,
-            (BalancePolicy::SessionHash, None) => [Unit::Header(HeaderName::from_static("x-session-id"))]
-                .into_iter()
-                .chain(["prompt_cache_key", "user", "metadata.user_id"].map(|path| Unit::Body(path.into())))
-                .collect(),
-            (_, Some(given)) => {
-                return Err(Fault::at(given, "only policy = \"session_hash\" goes by sessions"));
+            (BalancePolicy::SessionHash, Some(raw)) => parse_list(raw.get_ref(), Unit::parse)?,
+            (BalancePolicy::SessionHash, None) => vec![
+                Unit::Header(HeaderName::from_static("x-session-id")),
+                Unit::Body("prompt_cache_key".into()),
+                Unit::Body("user".into()),
+                Unit::Body("metadata.user_id".into()),
+            ],
+            (_, Some(raw)) => {
+                return Err(BuildError::at(raw, "only policy = \"session_hash\" goes by sessions"));
             }
             (_, None) => Vec::new(),
         };
@@ -77,9 +84,14 @@ impl WrittenRouting {
     }
 }
 
-fn choice<T: FromStr + VariantNames>(what: &str, given: &Option<Text>) -> Result<Option<T>, Fault> {
-    let read = |name: &Text| {
-        name.get_ref().parse().map_err(|_| Fault::unknown(what, name, T::VARIANTS.iter().copied()))
-    };
-    given.as_ref().map(read).transpose()
+/// Parses the name of one of an enum's variants. `what` is the key that it stands under, for the error.
+fn parse_variant<T: FromStr + VariantNames>(
+    what: &str,
+    name: &Option<Text>,
+) -> Result<Option<T>, BuildError> {
+    let Some(name) = name else { return Ok(None) };
+    match name.get_ref().parse() {
+        Ok(variant) => Ok(Some(variant)),
+        Err(_) => Err(BuildError::unknown(what, name, T::VARIANTS.iter().copied())),
+    }
 }

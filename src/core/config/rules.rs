@@ -1,6 +1,6 @@
-//! The five verbs, and the order in which scopes of them apply.
+//! Rules on sampling parameters, and the order in which the rules of arms, keys, models and presets apply.
 
-mod written;
+mod raw;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -9,34 +9,42 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 use toml::Spanned;
 
-use super::error::Fault;
+use super::error::BuildError;
 use super::{Key, Mode, Model, RuleSetId};
 use crate::core::engine::{Param, Value};
 
+/// One table of rules, by verb. Values keep their position in the file, for errors that involve two tables.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
+    /// The values for parameters that the client leaves out.
     pub default: BTreeMap<Param, Spanned<Value>>,
+    /// The values that run whatever the client sends.
     pub force: BTreeMap<Param, Spanned<Value>>,
+    /// The bounds that a value is moved inside.
     pub clamp: BTreeMap<Param, Spanned<Bounds>>,
+    /// The values that a client may send. Any other is refused.
     pub allow: BTreeMap<Param, Allowed>,
+    /// The parameters that a client may not send.
     pub forbid: BTreeSet<Param>,
     /// Tables with the same id hold the same rules.
     pub id: RuleSetId,
 }
 
+/// An inclusive range, which may be open at one end.
 #[derive(Clone, Debug, Default)]
 pub struct Bounds {
     pub min: Option<Value>,
     pub max: Option<Value>,
 }
 
+/// The values that an `allow` rule admits.
 #[derive(Clone, Debug)]
 pub enum Allowed {
     Within(Bounds),
     OneOf(Vec<Value>),
 }
 
-/// Rules for any mode, and for each.
+/// A model's or a preset's rules: those for both modes, and those for each.
 #[derive(Debug, Default)]
 pub struct Profile {
     pub(super) general: Rules,
@@ -60,14 +68,18 @@ pub enum Source {
     Engine,
 }
 
-/// The rules over one request, the narrowest scope first.
+/// The tables of rules over one request, narrowest first: arms, key, the model's for the mode, the model's for both
+/// modes, and then the same two of the preset.
+///
+/// For `force` and for `default`, the narrowest table that has the parameter wins. The `clamp`, `allow` and `forbid`
+/// rules of all tables hold together.
 #[derive(Clone, Default)]
 pub struct Scopes<'a>(pub Vec<(Source, &'a Rules)>);
 
 impl<'a> Scopes<'a> {
     pub fn new(key: Option<&'a Key>, model: Option<&'a Model>, mode: Option<Mode>) -> Self {
-        let (own, preset) =
-            (model.map(|model| &model.profile), model.and_then(|model| Some(&model.preset?.profile)));
+        let own = model.map(|model| &model.profile);
+        let preset = model.and_then(|model| Some(&model.preset?.profile));
         let scopes = [
             (Source::Key, key.map(|key| &key.rules)),
             (Source::Mode, own.zip(mode).map(|(own, mode)| own.of(mode))),
@@ -84,7 +96,7 @@ impl<'a> Scopes<'a> {
         self
     }
 
-    /// As it would be with a model's shadow rules in place of the ones that they overlap.
+    /// Returns these scopes with a model's shadow rules ahead of its own.
     pub fn with_shadow(&self, shadow: &'a Rules) -> Self {
         let at = self.0.iter().take_while(|(source, _)| matches!(source, Source::Arm | Source::Key)).count();
         let mut scopes = self.clone();
@@ -104,7 +116,7 @@ impl<'a> Scopes<'a> {
         self.0.iter().filter_map(move |&(source, rules)| Some((source, rules.clamp.get(&param)?)))
     }
 
-    /// Whether some rule constrains the value that runs.
+    /// Returns whether some rule constrains the value that runs.
     pub fn enforce(&self, param: Param) -> bool {
         let enforces = |rules: &Rules| {
             rules.force.contains_key(&param)
@@ -116,31 +128,31 @@ impl<'a> Scopes<'a> {
     }
 
     /// Refuses bounds that exclude each other, and a value that a clamp over it would move.
-    pub(super) fn verify(&self) -> Result<(), Fault> {
+    pub(super) fn verify(&self) -> Result<(), BuildError> {
         for &param in Param::ALL {
             let value = self.force(param).or_else(|| self.default(param));
             for (scope, clamp) in self.clamps(param) {
                 let bounds = clamp.get_ref();
-                let above = |other: &Bounds| other.min.iter().zip(&bounds.max).any(|(min, max)| min > max);
-                if let Some((other, _)) = self.clamps(param).find(|(_, other)| above(other.get_ref())) {
-                    return Err(Fault::at(
-                        clamp,
-                        format!("this clamp and the {other}'s leave no value for {param}"),
-                    ));
+                for (other_scope, other) in self.clamps(param) {
+                    if is_inverted(&other.get_ref().min, &bounds.max) {
+                        let message =
+                            format!("this clamp and the {other_scope}'s leave no value for {param}");
+                        return Err(BuildError::at(clamp, message));
+                    }
                 }
-                if let Some((source, value)) =
-                    value.filter(|(_, value)| bounds.nearest(param, value.get_ref()).is_some())
+                if let Some((source, value)) = value
+                    && bounds.nearest(param, value.get_ref()).is_some()
                 {
                     let message = format!(
                         "{param} {} from the {source} is outside the {scope}'s clamp ({bounds}); change one of them, \
                          or give the {scope} a value of its own",
                         value.get_ref()
                     );
-                    return Err(if source == Source::Preset {
-                        Fault::at(clamp, message)
-                    } else {
-                        Fault::at(value, message)
-                    });
+                    // A preset's value has no position in the operator's file.
+                    if source == Source::Preset {
+                        return Err(BuildError::at(clamp, message));
+                    }
+                    return Err(BuildError::at(value, message));
                 }
             }
         }
@@ -149,6 +161,7 @@ impl<'a> Scopes<'a> {
 }
 
 impl Profile {
+    /// Returns the rules that hold only in `mode`.
     pub fn of(&self, mode: Mode) -> &Rules {
         if mode == Mode::Thinking { &self.thinking } else { &self.non_thinking }
     }
@@ -160,12 +173,16 @@ impl Profile {
 
 impl Rules {
     pub fn is_empty(&self) -> bool {
-        self.default.len() + self.force.len() + self.clamp.len() + self.allow.len() + self.forbid.len() == 0
+        self.default.is_empty()
+            && self.force.is_empty()
+            && self.clamp.is_empty()
+            && self.allow.is_empty()
+            && self.forbid.is_empty()
     }
 }
 
 impl Bounds {
-    /// The bound that `value` lies beyond, if any.
+    /// Returns the bound that `value` lies beyond, if any. A value that means "no limit" counts as infinite.
     pub fn nearest(&self, param: Param, value: &Value) -> Option<&Value> {
         let value = match param.magnitude(value)? {
             f64::INFINITY => &Value::Number(f64::INFINITY),
@@ -173,6 +190,11 @@ impl Bounds {
         };
         self.min.as_ref().filter(|min| value < min).or(self.max.as_ref().filter(|max| value > max))
     }
+}
+
+/// Returns whether `min` lies above `max`, so that no value is between them.
+fn is_inverted(min: &Option<Value>, max: &Option<Value>) -> bool {
+    matches!((min, max), (Some(min), Some(max)) if min > max)
 }
 
 impl fmt::Display for Bounds {

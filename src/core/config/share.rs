@@ -6,59 +6,67 @@ use serde::Deserialize;
 use url::Url;
 
 use super::Outside;
-use super::error::Fault;
-use super::file::Text;
-use super::read::optional;
-use super::secret::secret;
+use super::error::BuildError;
+use super::raw::Text;
+use super::read::{parse_one, parse_optional};
+use super::secret::read_secret;
 
 /// The Valkey or Redis through which replicas tell each other what they send.
 #[derive(Clone, PartialEq)]
 pub struct Share {
-    /// It holds no password.
+    /// The address, which never holds a password.
     pub url: Url,
     pub password: Option<String>,
-    /// Of the stream.
+    /// The key of the stream.
     pub name: String,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-pub(super) struct Written {
+pub(super) struct RawShare {
+    /// The address, such as `redis://valkey:6379`, or `rediss://` for TLS.
     url: Text,
+    /// The password, as env:NAME or file:PATH.
+    #[cfg_attr(test, schemars(schema_with = "super::schema::secret"))]
+    #[serde(default)]
     password: Option<Text>,
+    /// The key of the stream.
+    #[cfg_attr(test, schemars(extend("default" = "tokenweir")))]
     name: Option<String>,
 }
 
-impl Written {
-    pub fn build(&self, outside: &Outside) -> Result<Share, Fault> {
+impl RawShare {
+    pub fn build(&self, outside: &Outside) -> Result<Share, BuildError> {
         Ok(Share {
-            url: url(self.url.get_ref()).map_err(|why| Fault::at(&self.url, why))?,
-            password: optional(&self.password, |text| secret(text, outside))?,
+            url: parse_one(&self.url, url)?,
+            password: parse_optional(&self.password, |reference| read_secret(reference, outside))?,
             name: self.name.clone().unwrap_or("tokenweir".into()),
         })
     }
 }
 
 fn url(text: &str) -> Result<Url, String> {
-    const LIKE: &str = "write an address like redis://valkey:6379, or rediss:// for TLS";
+    const HINT: &str = "write an address like redis://valkey:6379, or rediss:// for TLS";
     let (scheme, rest) = text.trim().split_once("://").unwrap_or(("redis", text.trim()));
     let scheme = match scheme.to_ascii_lowercase().as_str() {
         "redis" | "valkey" => "redis",
         "rediss" | "valkeys" => "rediss",
-        _ => return Err(LIKE.into()),
+        _ => return Err(HINT.into()),
     };
-    let url = Url::parse(&format!("{scheme}://{rest}")).map_err(|error| format!("{error}; {LIKE}"))?;
+    let url = Url::parse(&format!("{scheme}://{rest}")).map_err(|error| format!("{error}; {HINT}"))?;
     if url.password().is_some() {
         return Err("the address holds a password; give it as password = \"env:NAME\"".into());
     }
     let database = url.path().trim_matches('/');
     let is_plain = url.query().is_none() && url.fragment().is_none();
-    match url.has_host() && is_plain && (database.is_empty() || database.parse::<u16>().is_ok()) {
-        true => Ok(url),
-        false => Err(LIKE.into()),
+    if !url.has_host() || !is_plain || !(database.is_empty() || database.parse::<u16>().is_ok()) {
+        return Err(HINT.into());
     }
+    Ok(url)
 }
 
+/// The password is left out.
 impl fmt::Debug for Share {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {}", self.name, self.url)

@@ -3,9 +3,9 @@ use std::path::Path;
 use super::*;
 
 pub mod generated;
-mod schema;
 
-/// Every variable holds its own name, and every file its own path, so `generation_config` can be inline JSON.
+/// Parses `text` where every variable holds its own name and every file its own path, so that
+/// `generation_config` can be inline JSON.
 pub fn parse(text: &str) -> Result<Config, ConfigError> {
     let outside = Outside {
         folder: Path::new(""),
@@ -23,7 +23,7 @@ fn an_error_shows_file_line_and_the_nearest_key() {
 }
 
 #[test]
-fn each_fault_is_named_at_its_line() {
+fn each_error_is_named_at_its_line() {
     for (text, line, says) in [
         ("[models.m]\nforce = { temprature = 1 }", 2, "did you mean `temperature`?"),
         ("[models.m]\nforce = { max_completion_tokens = 1 }", 2, "write `max_tokens`"),
@@ -113,6 +113,14 @@ fn a_secret_typed_into_the_file_is_not_repeated() {
 }
 
 #[test]
+fn each_secret_finds_its_own_key_and_no_other_text_finds_any() {
+    let config = parse("[keys.a]\nsecrets = ['env:OLD', 'env:NEW']\n[keys.b]\nsecrets = ['env:B']").unwrap();
+    let names =
+        ["OLD", "NEW", "B", "a", ""].map(|secret| config.key(secret.as_bytes()).map(|(name, _)| name));
+    assert_eq!(names, [Some("a"), Some("a"), Some("b"), None, None]);
+}
+
+#[test]
 fn an_adapter_falls_under_its_base_and_the_rest_under_the_star() {
     let config = parse("[models.base]\n[models.'base:own']\n[models.'*']").unwrap();
     let entry = |name| config.model(name).unwrap().0;
@@ -184,7 +192,7 @@ fn the_docs_name_every_preset() {
 }
 
 #[test]
-fn slips_that_would_serve_wrongly_or_tell_a_secret_are_named() {
+fn mistakes_that_would_serve_wrongly_or_reveal_a_secret_are_named() {
     for (text, cause) in [
         ("listen = '1'\nadmin = '1'", "give each its own port"),
         ("audit.dir = '~/audit'", "only a shell expands"),
@@ -204,7 +212,10 @@ fn slips_that_would_serve_wrongly_or_tell_a_secret_are_named() {
     {
         for kind in ["env", "file"] {
             assert_eq!(
-                secret::secret(&format!("{kind}:{name}"), &absent).unwrap_err().contains(name),
+                secret::read_secret(&format!("{kind}:{name}"), &absent)
+                    .unwrap_err()
+                    .to_string()
+                    .contains(name),
                 is_shown,
                 "{name}"
             );

@@ -1,4 +1,4 @@
-//! The `[tls]` table: our certificate, and whose we trust.
+//! The `[tls]` table: the gateway's certificate, and the authorities that it trusts.
 
 use std::sync::Arc;
 
@@ -8,36 +8,42 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{RootCertStore, ServerConfig};
 use serde::Deserialize;
-use toml::Spanned;
 
 use super::Outside;
 use super::build::NOT_UTF8;
-use super::error::Fault;
-use super::file::Text;
-use super::read::optional;
+use super::error::BuildError;
+use super::located::Located;
+use super::raw::Text;
+use super::read::parse_optional;
 
 #[derive(Debug, Default)]
 pub struct Tls {
-    /// For the clients' port.
+    /// The TLS settings of the clients' port, or `None` for plain HTTP.
     pub server: Option<Arc<ServerConfig>>,
-    /// The admin port uses it too.
+    /// The admin port uses `server` too.
     pub admin: bool,
-    /// Authorities beside the system's, for backends and the collector.
+    /// The authorities that are trusted besides the system's, for backends and the collector.
     pub trust: Vec<CertificateDer<'static>>,
     pub(super) chain: Vec<CertificateDer<'static>>,
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Written {
+pub(super) struct RawTls {
+    /// A PEM file with the certificate chain for the clients' port.
     certificate: Option<Text>,
+    /// A PEM file with the certificate's private key.
     key: Option<Text>,
-    admin: Option<Spanned<bool>>,
+    /// Whether the admin port uses the certificate too.
+    #[cfg_attr(test, schemars(extend("default" = false)))]
+    admin: Option<Located<bool>>,
+    /// A PEM file of authorities to trust besides the system's, for engines and the collector.
     trust: Option<Text>,
 }
 
 impl Tls {
-    /// Says so, if our certificate has.
+    /// Returns a message if the gateway's certificate has expired.
     pub fn expired(&self, now: Timestamp) -> Option<String> {
         let (_, certificate) = x509_parser::parse_x509_certificate(self.chain.first()?).ok()?;
         let end = Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?;
@@ -53,39 +59,54 @@ impl Tls {
     }
 }
 
-impl Written {
-    pub fn build(&self, outside: &Outside) -> Result<Tls, Fault> {
-        let chain = optional(&self.certificate, |path| certificates(path, outside))?.unwrap_or_default();
+impl RawTls {
+    pub fn build(&self, outside: &Outside) -> Result<Tls, BuildError> {
+        let chain =
+            parse_optional(&self.certificate, |path| certificates(path, outside))?.unwrap_or_default();
         let admin = self.admin.as_ref().filter(|admin| *admin.get_ref());
         let server = match (&self.certificate, &self.key, admin) {
-            (Some(_), Some(_), _) => optional(&self.key, |path| server(chain.clone(), path, outside))?,
-            (Some(alone), None, _) | (None, Some(alone), _) => {
-                return Err(Fault::at(alone, "TLS needs both certificate and key; they may name one file"));
+            (Some(_), Some(_), _) => {
+                parse_optional(&self.key, |path| server_config(chain.clone(), path, outside))?
             }
-            (None, None, Some(admin)) => return Err(Fault::at(admin, "admin needs a certificate and a key")),
+            (Some(alone), None, _) | (None, Some(alone), _) => {
+                return Err(BuildError::at(
+                    alone,
+                    "TLS needs both certificate and key; they may name one file",
+                ));
+            }
+            (None, None, Some(admin)) => {
+                return Err(BuildError::at(admin, "admin needs a certificate and a key"));
+            }
             (None, None, None) => None,
         };
-        let trust = optional(&self.trust, |path| {
-            let (all, mut store) = (certificates(path, outside)?, RootCertStore::empty());
-            let sound = all.iter().try_for_each(|authority| store.add(authority.clone()));
-            sound.map(|()| all).map_err(|error| format!("{path}: {error}"))
-        })?;
-        Ok(Tls { server, admin: admin.is_some(), trust: trust.unwrap_or_default(), chain })
+        let trust = parse_optional(&self.trust, |path| authorities(path, outside))?.unwrap_or_default();
+        Ok(Tls { server, admin: admin.is_some(), trust, chain })
     }
 }
 
-fn server(
+fn authorities(path: &str, outside: &Outside) -> Result<Vec<CertificateDer<'static>>, String> {
+    let authorities = certificates(path, outside)?;
+    // The store is built only to find a certificate that the client would refuse later.
+    let mut store = RootCertStore::empty();
+    for authority in &authorities {
+        store.add(authority.clone()).map_err(|error| format!("{path}: {error}"))?;
+    }
+    Ok(authorities)
+}
+
+fn server_config(
     chain: Vec<CertificateDer<'static>>,
     path: &str,
     outside: &Outside,
 ) -> Result<Arc<ServerConfig>, String> {
-    let text = pem(path, outside)?;
-    // The parser's own error may quote the key.
-    let key =
-        PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| match text.contains("ENCRYPTED") {
-            true => format!("the key in {path} has a passphrase; take it off with `openssl pkey`"),
-            false => format!("{path} holds no private key in PEM"),
-        })?;
+    let text = read_pem(path, outside)?;
+    // The parser's own error is dropped, because it may quote the key.
+    let Ok(key) = PrivateKeyDer::from_pem_slice(text.as_bytes()) else {
+        if text.contains("ENCRYPTED") {
+            return Err(format!("the key in {path} has a passphrase; take it off with `openssl pkey`"));
+        }
+        return Err(format!("{path} holds no private key in PEM"));
+    };
     let built = ServerConfig::builder_with_provider(Tls::crypto())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
@@ -98,14 +119,14 @@ fn server(
 }
 
 fn certificates(path: &str, outside: &Outside) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_slice_iter(pem(path, outside)?.as_bytes()).collect::<Result<Vec<_>, _>>() {
+    match CertificateDer::pem_slice_iter(read_pem(path, outside)?.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(all) if !all.is_empty() => Ok(all),
         Ok(_) => Err(format!("{path} holds no certificate in PEM")),
         Err(_) => Err(format!("the PEM in {path} is damaged or cut short")),
     }
 }
 
-fn pem(path: &str, outside: &Outside) -> Result<String, String> {
+fn read_pem(path: &str, outside: &Outside) -> Result<String, String> {
     // A key pasted here, whole or as base64, must not come back as the name of a missing file.
     if path.contains(['\n', '\r']) || path.contains("-----") || path.len() > 200 {
         return Err("write the path of a PEM file, not what it holds".into());

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::error::Fault;
+use super::error::BuildError;
 use super::{Experiment, Key, KeyIndex, Mode, Model, RuleSetId, Scopes, Source};
 
 const MODES: [Option<Mode>; 3] = [None, Some(Mode::Thinking), Some(Mode::NonThinking)];
 
 /// Refuses rules of a key and of a model that contradict each other.
-pub fn scopes(models: &BTreeMap<String, Model>, keys: &BTreeMap<String, Key>) -> Result<(), Fault> {
+pub fn scopes(models: &BTreeMap<String, Model>, keys: &BTreeMap<String, Key>) -> Result<(), BuildError> {
     for key in keys.values() {
         Scopes::new(Some(key), None, None).verify()?;
     }
@@ -34,7 +34,7 @@ pub fn experiments(
     all: &[Experiment],
     models: &BTreeMap<String, Model>,
     keys: &BTreeMap<String, Key>,
-) -> Result<(), Fault> {
+) -> Result<(), BuildError> {
     for (position, experiment) in all.iter().enumerate() {
         for earlier in &all[..position] {
             experiment.verify_apart_from(earlier)?;
@@ -54,7 +54,7 @@ pub fn experiments(
     Ok(())
 }
 
-fn arms(experiment: &Experiment, key: Option<&Key>, model: &Model) -> Result<(), Fault> {
+fn arms(experiment: &Experiment, key: Option<&Key>, model: &Model) -> Result<(), BuildError> {
     for arm in &experiment.arms {
         for mode in MODES {
             if arm.mode.is_none() || arm.mode == mode {

@@ -1,17 +1,17 @@
-//! The hash that places a unit. It must never change: `docs/experiments.md` publishes it, with
+//! The hash that assigns a unit to an arm. It must never change: `docs/experiments.md` publishes it, with
 //! the vectors that the test here holds.
 
 use sha2::{Digest, Sha256};
 
-/// Stands in every record.
+/// The version of this assignment, which every record states.
 pub const ALGORITHM: u32 = 1;
 
-/// Raising `share` only adds units.
+/// Returns whether the unit takes part. Raising `share` only adds units.
 pub fn is_enrolled(experiment: &str, unit: &[u8], share: f64) -> bool {
     share >= 1.0 || ((draw("enroll", experiment, unit) >> 11) as f64) < share * (1_u64 << 53) as f64
 }
 
-/// The index of the unit's arm, by a hash of its own, so that enrolment says nothing about it.
+/// Returns the index of the unit's arm. It uses a hash of its own, so it is independent of enrolment.
 pub fn arm(experiment: &str, unit: &[u8], weights: impl Iterator<Item = u64> + Clone) -> usize {
     let total: u64 = weights.clone().sum();
     let point = ((u128::from(draw("arm", experiment, unit)) * u128::from(total)) >> 64) as u64;
@@ -22,6 +22,7 @@ pub fn arm(experiment: &str, unit: &[u8], weights: impl Iterator<Item = u64> + C
     ends.take_while(|&end| end <= point).count()
 }
 
+/// Returns a uniform 64-bit number for this purpose, experiment and unit.
 fn draw(purpose: &str, experiment: &str, unit: &[u8]) -> u64 {
     let mut hash = Sha256::new();
     for part in [purpose.as_bytes(), experiment.as_bytes(), unit] {

@@ -10,7 +10,7 @@ use crate::core::sampling::SamplingPlan;
 
 const CHAT: &str = "/v1/chat/completions";
 
-/// An experiment `e` on the model `m`, with `options`, and arms `a` and `b`.
+/// Returns a file with an experiment `e` on the model `m`, with `options`, and arms `a` and `b`.
 fn text(options: &str, a: &str, b: &str) -> String {
     format!(
         "[pools.p]\nbackends = ['a:1']\n[models.m]\npool = 'p'\n[experiments.e]\nunit = ['header:x-user', 'body:metadata.user_id']\n{options}\n\
@@ -29,7 +29,7 @@ fn settings(engine: &str, defaults: &str) -> Arc<EngineSettings> {
     ))
 }
 
-/// The record's `experiments`, and the body that goes to vLLM.
+/// Returns the record's `experiments`, and the body that goes to vLLM.
 fn run(config: &str, path: &str, headers: &[(&'static str, &str)], body: &Tree) -> (Tree, Tree) {
     let (config, body, settings) = (parse(config).unwrap(), body.to_string(), settings("vllm", "{}"));
     let request = RequestBody::read(Endpoint::find(path).unwrap(), body.as_bytes()).unwrap();
@@ -39,9 +39,9 @@ fn run(config: &str, path: &str, headers: &[(&'static str, &str)], body: &Tree) 
         .collect();
     let mut policy =
         RuleContext { model: config.models.get("m"), key: config.keys.get("k"), ..RuleContext::default() };
-    let traffic =
+    let experiment_request =
         ExperimentRequest { request: &request, headers: &headers, model: &["m"], key: None, policy: &policy };
-    let enrolments = enrol(&config, &traffic, |_| {
+    let enrolments = enrol(&config, &experiment_request, |_| {
         Some(vec![BackendClass { pool: "p".into(), served: None, settings: settings.clone() }])
     })
     .unwrap();
@@ -60,7 +60,7 @@ fn fatal(config: &str, engine: &str, defaults: &str) -> Option<String> {
     let known = KnownBackend { settings: settings(engine, defaults), models: vec!["m".into()] };
     verify(&parse(config).unwrap(), |_| vec![known.clone()])
         .iter()
-        .find(|trouble| trouble.fatal)
+        .find(|problem| problem.fatal)
         .map(ExperimentProblem::to_string)
 }
 
@@ -150,8 +150,8 @@ fn experiments_that_cancel_each_other_still_split_evenly_and_check_names_them() 
         assert!(one.min(two) >= 35 && one.max(two) <= 65, "{experiment}: {one} and {two}");
     }
     let known = KnownBackend { settings: settings("vllm", "{}"), models: vec!["m".into()] };
-    let troubles = verify(&parse(&config).unwrap(), |_| vec![known.clone()]);
-    assert!(troubles.iter().any(|trouble| trouble.message.contains("in arm `cold` of experiment `t`")));
+    let problems = verify(&parse(&config).unwrap(), |_| vec![known.clone()]);
+    assert!(problems.iter().any(|problem| problem.message.contains("in arm `cold` of experiment `t`")));
 }
 
 #[test]
