@@ -5,4 +5,5 @@ pub mod audit;
 pub mod backends;
 pub mod gateway;
 pub mod net;
+pub mod services;
 pub mod telemetry;

@@ -3,20 +3,19 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http::{HeaderName, HeaderValue, Request, Uri};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Exit, Ran, files, print, printable, table};
-use crate::core::config::{Config, Overrides, Source};
-use crate::core::engine::{
-    Defaults, Dialect, Endpoint, Engine, EngineFamily, EngineSettings, Evidence, Failure, Outcome, Param,
-    Surface, Value,
-};
-use crate::core::experiment::{self, BackendClass, ExperimentRequest, Treatment, enrol};
-use crate::core::record::{RequestRecord, Time, clip};
-use crate::core::sampling::{Action, ParamDecision, RequestBody, Rewrite, RuleContext, SamplingPlan};
-use crate::proxy::gateway::{self, Caller, Wanted};
+use crate::core::config::{Overrides, Source};
+use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
+use crate::core::explain::{Explanation, TrialRequest, explain};
+use crate::core::fleet::FleetView;
+use crate::core::record::{FORMAT, RequestRecord, Time};
+use crate::core::request::Credentials;
+use crate::core::sampling::{Action, ParamDecision, Rewrite};
+use crate::proxy::audit;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,7 +30,7 @@ pub struct Args {
     generation_config: Option<PathBuf>,
     /// The path that the request goes to
     #[arg(long, default_value = "/v1/chat/completions")]
-    path: String,
+    path: Uri,
     /// A header of the request; repeat it for more
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = header)]
     headers: Vec<(HeaderName, HeaderValue)>,
@@ -43,7 +42,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Explained {
+struct JsonOutput {
     v: u32,
     #[serde(flatten)]
     record: RequestRecord,
@@ -62,117 +61,47 @@ pub fn run(args: Args) -> Ran {
     let declared = args.generation_config.as_deref().map(|path| {
         Defaults::declared(&files::text(path)?).map_err(|why| format!("{}: {why}", path.display()))
     });
-    let (declared, text) = (declared.transpose()?, files::text(&args.body)?);
-    let surface = Endpoint::find(&args.path).map_or(Surface::Other, |endpoint| endpoint.surface);
-    let mut record =
-        RequestRecord::new("explain".into(), Time(Timestamp::now()), &config.digest, surface, &args.path);
-    record.outcome = Outcome::Ok;
-    let sent = explain(&args, &config, declared.as_ref(), &text, &mut record)
-        .inspect_err(|failure| record.fail(failure));
-    record.params.seal(|text| digest(&config, text));
+    let declared = declared.transpose()?;
+    let text = files::text(&args.body)?;
+    // A digest matches the log's only under the log's secret.
+    let digest_key = config.audit.key.unwrap_or(blake3::hash(b""));
+    let fleet = FleetView::assumed(Arc::new(config), args.engine.as_ref(), declared.as_ref());
+    let (mut head, ()) = Request::post(args.path).body(())?.into_parts();
+    head.headers.extend(args.headers);
+    let trial = TrialRequest {
+        head,
+        credentials: Credentials::InHeaders,
+        body: text.clone().into(),
+        time: Time(Timestamp::now()),
+        admission: Ok(()),
+    };
+    let mut explanations = explain(&Arc::new(fleet), trial, &|text| audit::digest(&digest_key, text));
+    let Explanation { record, body, .. } = explanations.remove(0);
+    let is_sent = record.error.is_none();
     if args.json {
-        let explained = Explained { v: crate::proxy::audit::FORMAT, record, body: sent.clone().ok() };
-        print(serde_json::to_string(&explained)?)?;
+        let body = is_sent.then(|| body.unwrap_or(text));
+        print(serde_json::to_string(&JsonOutput { v: FORMAT, record, body })?)?;
     } else {
-        print(describe(&record, &sent))?;
+        print(describe(&record, &explanations))?;
     }
-    Ok(if sent.is_ok() { Exit::Fine } else { Exit::Findings })
+    Ok(if is_sent { Exit::Fine } else { Exit::Findings })
 }
 
-/// Returns the body that would be sent.
-fn explain(
-    args: &Args,
-    config: &Config,
-    declared: Option<&Defaults>,
-    text: &str,
-    record: &mut RequestRecord,
-) -> Result<String, Failure> {
-    let headers = HeaderMap::from_iter(args.headers.clone());
-    let caller = Caller::of(config, &headers)?;
-    record.key = caller.name.map(str::to_owned);
-    let endpoint = gateway::endpoint(config, &Method::POST, &args.path)?;
-    record.governed = endpoint.surface != Surface::Other;
-    gateway::has_plan(config, endpoint, text.as_bytes())?;
-    let request = RequestBody::read(endpoint, text.as_bytes())?;
-    gateway::refuse_rank(config, &request)?;
-    let name = request.model()?;
-    (record.model, record.stream) = (name.as_deref().map(clip), request.streams());
-    let wanted = Wanted::of(config, caller, name.as_deref(), |_| true)?;
-    let venue = |wanted: &Wanted| {
-        let pool =
-            config.pools.iter().find(|(name, _)| wanted.pools.is_none_or(|pools| pools.contains(name)));
-        let engine = args
-            .engine
-            .clone()
-            .or(pool.and_then(|(_, pool)| pool.engine.clone()))
-            .unwrap_or(Engine::new(EngineFamily::Vllm));
-        let settings = EngineSettings::new(
-            Arc::new(Dialect::of(engine)),
-            declared.or(pool.and_then(|(_, pool)| pool.declared.as_ref())),
-        );
-        BackendClass {
-            pool: pool.map(|(name, _)| name.clone()).unwrap_or_default(),
-            served: wanted.served.clone(),
-            settings: Arc::new(settings),
-        }
-    };
-    let mut policy =
-        RuleContext { model: wanted.model, key: caller.key, strict: config.strict, ..RuleContext::default() };
-    let traffic = ExperimentRequest {
-        request: &request,
-        headers: &headers,
-        model: &wanted.names(name.as_deref()),
-        key: caller.name,
-        policy: &policy,
-    };
-    let enrolments = enrol(config, &traffic, |arms| Some(vec![venue(&wanted.under(arms))]))?;
-    record.experiments = experiment::apply(&enrolments, &headers, &mut policy, |unit| digest(config, unit));
-    let wanted = wanted.under(&Treatment::of(&enrolments));
-    let BackendClass { pool, served, settings } = venue(&wanted);
-    (record.pool, record.engine) =
-        (Some(pool).filter(|pool| !pool.is_empty()), Some(settings.dialect.engine.to_string()));
-    (record.served_model, policy.served_as) =
-        (served.as_deref().map(clip), wanted.renaming(endpoint, name.as_deref()));
-    let plan = SamplingPlan::new(&request, &policy, &settings);
-    record.follow(&plan);
-    match plan.refusal {
-        Some(refusal) => Err(refusal),
-        None => Ok(plan
-            .body(&request)
-            .map_or_else(|| text.to_owned(), |body| String::from_utf8_lossy(&body.into_vec()).into_owned())),
-    }
-}
-
-/// It matches the log's only under the log's secret.
-fn digest(config: &Config, text: &[u8]) -> String {
-    crate::proxy::audit::digest(&config.audit.key.unwrap_or(blake3::hash(b"")), text)
-}
-
-fn describe(record: &RequestRecord, sent: &Result<String, Failure>) -> String {
+/// `others` are the explanations for the model's other pools.
+fn describe(record: &RequestRecord, others: &[Explanation]) -> String {
     let mut lines = Vec::new();
     if let Some(engine) = &record.engine {
         let mode = record.mode.map_or("unknown".into(), |mode| mode.to_string());
         lines.push(format!("{} on {engine}; mode: {mode}; sampling: {}\n", record.path, record.sampling));
-        let cell =
-            |value: &Option<Value>, absent: &str| value.as_ref().map_or(absent.to_owned(), Value::to_string);
-        let row = |(param, decision): (Param, &ParamDecision)| {
-            let (effective, why) = if sent.is_ok() {
-                ("unknown", why(param, decision))
-            } else {
-                ("-", decision.action.map(|action| action.to_string()).unwrap_or_default())
-            };
-            vec![
-                param.to_string(),
-                cell(&decision.requested, "-"),
-                cell(&decision.sent, "-"),
-                cell(&decision.effective, effective),
-                why,
-            ]
-        };
-        lines.push(table(
-            &["parameter", "requested", "sent", "effective", "why"],
-            record.params.iter().map(row),
-        ));
+        let rows = record.params.iter().map(|(param, decision)| row(param, decision, record.error.is_none()));
+        lines.push(table(&["parameter", "requested", "sent", "effective", "why"], rows));
+    }
+    if let Some(pool) = &record.pool {
+        for other in others {
+            let relation = if other.chosen.is_empty() { "is passed over" } else { "may get it too" };
+            let other_pool = other.record.pool.as_deref().unwrap_or_default();
+            lines.push(format!("this is on pool `{pool}`; pool `{other_pool}` {relation}"));
+        }
     }
     for (name, exposure) in &record.experiments {
         let arm = exposure.arm.as_ref().map_or("not enrolled".into(), |arm| format!("arm {arm}"));
@@ -182,10 +111,30 @@ fn describe(record: &RequestRecord, sent: &Result<String, Failure>) -> String {
         lines.push(format!("also edited: {}", record.edits.join(", ")));
     }
     lines.extend(record.warnings.iter().map(|warning| printable(&format!("warning: {}", warning.message))));
-    lines.extend(sent.as_ref().err().map(|failure| {
-        printable(&format!("refused with {}: {}", failure.cause.status().as_u16(), failure.told()))
-    }));
+    if let Some(failure) = &record.error {
+        lines.push(printable(&format!(
+            "refused with {}: {}",
+            failure.cause.status().as_u16(),
+            failure.told()
+        )));
+    }
     lines.join("\n")
+}
+
+fn row(param: Param, decision: &ParamDecision, is_sent: bool) -> Vec<String> {
+    let cell =
+        |value: &Option<Value>, absent: &str| value.as_ref().map_or(absent.to_owned(), Value::to_string);
+    vec![
+        param.to_string(),
+        cell(&decision.requested, "-"),
+        cell(&decision.sent, "-"),
+        cell(&decision.effective, if is_sent { "unknown" } else { "-" }),
+        if is_sent {
+            why(param, decision)
+        } else {
+            decision.action.map(|action| action.to_string()).unwrap_or_default()
+        },
+    ]
 }
 
 fn why(param: Param, decision: &ParamDecision) -> String {

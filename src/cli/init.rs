@@ -19,7 +19,9 @@ use self::pools::BackendGroup;
 use self::text::{escape_invisible, quoted};
 use super::{Exit, Ran, block_on, files, print, print_note};
 use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
-use crate::proxy::backends::{BackendInfo, look};
+use crate::core::fleet::BackendInfo;
+use crate::core::sampling::review;
+use crate::proxy::backends::inspect_once;
 use crate::proxy::net::HttpClient;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -118,11 +120,11 @@ async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<Backend
         };
         return Err(format!("/v1/models answers {status}{hint}"));
     }
-    let seen = look(client, url, pool, None).await.map_err(|error| error.to_string())?;
-    match seen.models.iter().flatten().next() {
-        Some(_) => Ok(seen),
-        None => Err("/v1/models lists no model".into()),
+    let info = inspect_once(client, url, pool).await.map_err(|error| error.to_string())?;
+    if info.model_names().is_empty() {
+        return Err("/v1/models lists no model".into());
     }
+    Ok(BackendInfo::clone(&info))
 }
 
 /// Returns the findings that `check --live` will report, whatever the configuration says.
@@ -131,7 +133,9 @@ fn findings(config: &Config, groups: &[BackendGroup]) -> Vec<String> {
     for group in groups {
         for (url, info) in &group.backends {
             // The backends of a group are alike, so none needs its peers.
-            let found = info.findings(config, &group.name, &[]).into_iter();
+            let found = info
+                .findings(config, &group.name, &[], &review(config, &group.name, info.settings()))
+                .into_iter();
             all.extend(found.filter_map(|(_, message)| Some(format!("{url}: {}", message?))));
         }
     }

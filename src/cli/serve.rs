@@ -1,32 +1,29 @@
 //! `tokenweir serve`.
 
 mod loader;
+mod running;
 
 use std::future::pending;
-use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 
-use self::loader::Loader;
+use self::loader::{ConfigLoader, LoadError};
+pub use self::running::RunningGateway;
+use self::running::StartError;
 use super::{Exit, Ran, block_on, terminated};
-use crate::core::config::{BaseUrl, Config, Limits, Overrides, Shutdown, listen_address};
-use crate::core::experiment;
-use crate::proxy::admin::{Admin, NO_TOKEN};
-use crate::proxy::gateway::{Gateway, ReloadError};
-use crate::proxy::net::{self, ConnectionSettings};
-use crate::proxy::telemetry::say;
+use crate::core::config::{BaseUrl, Config, Overrides, listen_address};
+use crate::proxy::admin::{Admin, LoadConfig, NO_TOKEN};
+use crate::proxy::gateway::ReloadError;
+use crate::proxy::net;
+use crate::proxy::telemetry::{LogArgs, print_error};
 
-const ADMIN_CONNECTIONS: usize = 128;
-/// For a watched file whose backends are still loading their model.
-const TRY_AGAIN: Duration = Duration::from_secs(15);
+/// A watched file whose backends are still loading their model is tried again after this long.
+const TRY_AGAIN_AFTER: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,16 +46,7 @@ pub struct Args {
     #[arg(long, requires = "config")]
     watch: bool,
     #[command(flatten)]
-    log: crate::proxy::telemetry::LogArgs,
-}
-
-/// A gateway that has had its first look at the backends.
-pub struct Running {
-    pub gateway: Arc<Gateway>,
-    pub address: SocketAddr,
-    pub admin_address: SocketAddr,
-    admin: Arc<Admin>,
-    listener: TcpListener,
+    log: LogArgs,
 }
 
 pub fn run(args: Args) -> Ran {
@@ -69,48 +57,51 @@ pub fn run(args: Args) -> Ran {
         admin: args.admin,
         audit_dir: args.audit_dir,
     };
-    let loader = Loader::new(args.config, flags);
-    let config = match loader.load()?.map_err(|error| error.to_string()).and_then(servable) {
+    let loader = ConfigLoader::new(args.config, flags);
+    let config = match loader.load() {
         Ok(config) => config,
-        Err(error) => return Ok(refuse(&error)),
+        Err(LoadError::Unreadable(why)) => return Err(why.into()),
+        Err(LoadError::Invalid(error)) => return Ok(refuse(error)),
+        Err(error) => return Ok(refuse(error)),
     };
-    let watched = loader.clone();
-    let load = move || loader.load()?.map_err(|error| error.brief()).and_then(servable);
-    block_on(async {
-        let (stop, mut hang_ups) = (terminated()?, signal(SignalKind::hangup())?);
-        let (listener, admin) = (net::bind(config.listen).await?, net::bind(config.admin).await?);
-        cautions(&config).for_each(say);
-        let scheme = |tls: bool| if tls { "https" } else { "http" };
-        let (scheme, admin_scheme) = (scheme(config.tls.server.is_some()), scheme(config.tls.admin));
-        let dir = config.audit.dir.clone();
-        let running = match Running::start(config, load, listener, admin).await? {
+    let reloading = loader.clone();
+    let load: LoadConfig = Box::new(move || Ok(reloading.load()?));
+    block_on(async move {
+        let stop = terminated()?;
+        let hang_ups = signal(SignalKind::hangup())?;
+        let listener = net::bind(config.listen).await?;
+        let admin_listener = net::bind(config.admin).await?;
+        warn_of_limits(&config);
+        let running = match RunningGateway::start(config, load, listener, admin_listener).await {
             Ok(running) => running,
-            Err(trouble) => return Ok(refuse(&trouble)),
+            Err(StartError::Fleet(error)) => return Ok(refuse(error)),
+            Err(StartError::Io(error)) => return Err(error.into()),
         };
-        let Running { address, admin_address, .. } = &running;
-        say(format_args!(
-            "listening on {scheme}://{address}, admin on {admin_scheme}://{admin_address}, records in {}",
-            dir.display()
-        ));
-        let admin = running.admin.clone();
-        tokio::spawn(async move {
-            let mut awaits_backends = false;
-            loop {
-                let reloaded = tokio::select! {
-                    Some(()) = hang_ups.recv() => admin.clone().reload().await,
-                    () = watched.changed(), if args.watch => admin.read_again().await,
-                    () = sleep(TRY_AGAIN), if awaits_backends => admin.read_again().await,
-                    else => return,
-                };
-                awaits_backends = args.watch && matches!(reloaded, Err(ReloadError::Backends(_)));
-            }
-        });
+        log_addresses(&running);
+        tokio::spawn(reload_when_asked(running.admin.clone(), hang_ups, args.watch.then_some(loader)));
         running.serve(stop, terminated_again()).await;
         Ok(Exit::Fine)
     })
 }
 
-/// Listens from its first poll on, which comes after the first signal.
+/// Reloads at each SIGHUP, and whenever the `watched` files change.
+async fn reload_when_asked(admin: Arc<Admin>, mut hang_ups: Signal, watched: Option<Arc<ConfigLoader>>) {
+    let files_changed = async || match &watched {
+        Some(loader) => loader.changed().await,
+        None => pending().await,
+    };
+    let mut awaits_backends = false;
+    loop {
+        let reloaded = tokio::select! {
+            Some(()) = hang_ups.recv() => admin.clone().reload().await,
+            () = files_changed() => admin.read_again().await,
+            () = sleep(TRY_AGAIN_AFTER), if awaits_backends => admin.read_again().await,
+        };
+        awaits_backends = watched.is_some() && matches!(reloaded, Err(ReloadError::Fleet(_)));
+    }
+}
+
+/// Resolves at a second signal. It listens from its first poll on, which comes after the first signal.
 async fn terminated_again() {
     match terminated() {
         Ok(again) => again.await,
@@ -118,110 +109,34 @@ async fn terminated_again() {
     }
 }
 
-/// Where the gateway will do less than its configuration suggests.
-fn cautions(config: &Config) -> impl Iterator<Item = String> {
-    let (room, wanted) = (net::room_for_connections(), config.limits.connections);
-    let cramped = format!(
-        "the limit on open files leaves room for {room} connections, not {wanted}; raise `ulimit -Hn` for more"
+/// Says where the gateway will do less than its configuration suggests.
+fn warn_of_limits(config: &Config) {
+    let room = net::room_for_connections();
+    let wanted = config.limits.connections;
+    if room < wanted {
+        tracing::warn!(
+            "the limit on open files leaves room for {room} connections, not {wanted}; raise `ulimit -Hn` for more"
+        );
+    }
+    if !config.admin_is_loopback() && config.admin_token.is_none() {
+        tracing::warn!("{NO_TOKEN}");
+    }
+}
+
+fn log_addresses(running: &RunningGateway) {
+    let config = running.gateway.config();
+    let scheme = |tls: bool| if tls { "https" } else { "http" };
+    tracing::info!(
+        "listening on {}://{}, admin on {}://{}, records in {}",
+        scheme(config.tls.server.is_some()),
+        running.address,
+        scheme(config.tls.admin),
+        running.admin_address,
+        config.audit.dir.display()
     );
-    let unguarded = !config.admin_is_loopback() && config.admin_token.is_none();
-    [(room < wanted).then_some(cramped), unguarded.then(|| NO_TOKEN.to_owned())].into_iter().flatten()
 }
 
-fn admin_terms(config: &Config) -> ConnectionSettings {
-    ConnectionSettings {
-        limits: Limits { connections: ADMIN_CONNECTIONS, ..Limits::default() },
-        deadlines: config.deadlines,
-        tls: config.tls.server.clone().filter(|_| config.tls.admin),
-    }
-}
-
-/// Refuses what needs no backend to be seen as wrong.
-fn servable(config: Config) -> Result<Config, String> {
-    if config.pools.is_empty() {
-        return Err("there is no backend: add a [pools.NAME] table, or --backend URL".into());
-    }
-    if let Some(why) = config.tls.expired(jiff::Timestamp::now()) {
-        return Err(why);
-    }
-    match experiment::verify_offline(&config).into_iter().find(|trouble| trouble.fatal) {
-        Some(trouble) => Err(trouble.to_string()),
-        None => Ok(config),
-    }
-}
-
-fn refuse(why: &str) -> Exit {
-    eprintln!("error: {}", why.trim_start_matches("error: "));
+fn refuse(why: impl ToString) -> Exit {
+    print_error(why.to_string().trim_start_matches("error: "));
     Exit::Findings
-}
-
-impl Running {
-    /// `load` reads the configuration again.
-    pub async fn start(
-        config: Config,
-        load: impl Fn() -> Result<Config, String> + Send + Sync + 'static,
-        listener: TcpListener,
-        admin_listener: TcpListener,
-    ) -> io::Result<Result<Self, String>> {
-        let (config, address, admin_address) =
-            (Arc::new(config), listener.local_addr()?, admin_listener.local_addr()?);
-        let gateway = Gateway::new(config.clone())?;
-        let admin = Admin::new(gateway.clone(), Box::new(load));
-        let (answering, fleet) = (admin.clone(), gateway.fleet.clone());
-        let answer = move |request| answering.clone().answer(request);
-        let terms = move || admin_terms(&fleet.lineup().config);
-        tokio::spawn(net::serve_until(admin_listener, terms, answer, pending(), pending()));
-        if let Err(why) = gateway.fleet.configure(config).await {
-            tokio::task::block_in_place(|| gateway.close());
-            return Ok(Err(why));
-        }
-        gateway.fleet.start_sharing();
-        admin.serving.store(true, Ordering::Relaxed);
-        Ok(Ok(Self { gateway, address, admin_address, admin, listener }))
-    }
-
-    /// Serves until `stop`, lets open requests finish unless told to `hurry`, and closes the log.
-    pub async fn serve(self, stop: impl Future<Output = ()>, hurry: impl Future<Output = ()>) {
-        let Self { gateway, admin, listener, .. } = self;
-        let config = || gateway.fleet.lineup().config.clone();
-        let (closing, closed) = oneshot::channel::<()>();
-        let close = async {
-            closed.await.ok();
-        };
-        let (cutting, cut) = oneshot::channel();
-        let overdue = async {
-            say(format_args!("requests still open {} are cut off", cut.await.unwrap_or_default()));
-            gateway.cut_off().await;
-        };
-        let wind_down = async {
-            stop.await;
-            admin.serving.store(false, Ordering::Relaxed);
-            let Shutdown { notice, drain } = config().shutdown;
-            say(format_args!("stopping, within {:?}", notice + drain));
-            let wait = async {
-                sleep(notice).await;
-                drop(closing);
-                sleep(drain).await;
-            };
-            let when = tokio::select! {
-                () = wait => format!("after {drain:?}"),
-                () = hurry => "at the second signal".to_owned(),
-            };
-            cutting.send(when).ok();
-            pending().await
-        };
-        let room = net::room_for_connections();
-        let terms = || {
-            let config = config();
-            let limits = Limits { connections: config.limits.connections.min(room), ..config.limits };
-            ConnectionSettings { limits, deadlines: config.deadlines, tls: config.tls.server.clone() }
-        };
-        let answering = gateway.clone();
-        let answer = move |request| answering.clone().answer(request);
-        tokio::select! {
-            () = net::serve_until(listener, terms, answer, close, overdue) => {}
-            () = wind_down => {}
-        }
-        tokio::task::block_in_place(|| gateway.close());
-    }
 }

@@ -2,7 +2,6 @@
 
 mod attempt;
 mod finding;
-mod observer;
 #[cfg(test)]
 pub mod schema;
 pub mod view;
@@ -13,7 +12,6 @@ use std::time::Duration;
 pub use attempt::{AttemptCause, AttemptRecord};
 pub use finding::{Finding, FindingCode};
 use jiff::Timestamp;
-pub use observer::ReplyObserver;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::core::config::Mode;

@@ -10,6 +10,7 @@ mod requests;
 mod state;
 mod turn;
 
+use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -25,17 +26,18 @@ pub use self::guard::NO_TOKEN;
 use crate::core::config::Config;
 use crate::proxy::gateway::{Gateway, ReloadError};
 use crate::proxy::net::json_reply;
+use crate::proxy::services::run_blocking;
 
 pub struct Admin {
     pub gateway: Arc<Gateway>,
-    /// Reads the configuration again.
-    load: Load,
-    /// True from the first look at the backends until SIGTERM.
+    load: LoadConfig,
+    /// It is true from the first inspection of the backends until SIGTERM.
     pub serving: AtomicBool,
     console: Arc<Console>,
 }
 
-type Load = Box<dyn Fn() -> Result<Config, String> + Send + Sync>;
+/// Reads the configuration again.
+pub type LoadConfig = Box<dyn Fn() -> Result<Arc<Config>, Box<dyn Error + Send + Sync>> + Send + Sync>;
 /// A status, and what to do about it.
 type Refusal = (StatusCode, String);
 
@@ -51,13 +53,13 @@ const PATHS: [&str; 8] = [
 ];
 
 impl Admin {
-    pub fn new(gateway: Arc<Gateway>, load: Load) -> Arc<Self> {
+    pub fn new(gateway: Arc<Gateway>, load: LoadConfig) -> Arc<Self> {
         Arc::new(Self { console: Console::start(gateway.clone()), gateway, load, serving: false.into() })
     }
 
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
         let (head, body) = request.into_parts();
-        let mut reply = match guard::admit(&self.gateway.fleet.lineup().config, &head) {
+        let mut reply = match guard::admit(&self.gateway.config(), &head) {
             Ok(()) => self.route(&head, body).await,
             Err((status, error)) => json_reply(status, &json!({"error": error})),
         };
@@ -74,17 +76,21 @@ impl Admin {
             return file.reply();
         }
         match (&head.method, head.uri.path()) {
-            (&Method::GET, "/metrics") => text(StatusCode::OK, self.gateway.fleet.metrics.render()),
+            (&Method::GET, "/metrics") => {
+                text(StatusCode::OK, run_blocking(|| self.gateway.services.metrics.render()))
+            }
             (&Method::GET | &Method::HEAD, "/healthz") => text(StatusCode::OK, "ok\n"),
             (&Method::GET | &Method::HEAD, "/readyz") => self.readiness(),
             (&Method::GET, "/api/findings") => {
-                json_reply(StatusCode::OK, &json!(self.gateway.fleet.findings.list()))
+                json_reply(StatusCode::OK, &json!(self.gateway.services.findings.list()))
             }
-            (&Method::GET, "/api/state") => json_reply(StatusCode::OK, &state::whole(&self.gateway.fleet)),
-            // As a task, so that a caller who hangs up does not leave it half done.
+            (&Method::GET, "/api/state") => {
+                json_reply(StatusCode::OK, &run_blocking(|| state::whole(&self.gateway.registry)))
+            }
+            // It runs as a task, so that a caller who hangs up does not leave it half done.
             (&Method::POST, "/api/reload") => {
                 let reloaded = tokio::spawn(self.reload()).await;
-                match reloaded.unwrap_or_else(|error| Err(ReloadError::Refused(error.to_string()))) {
+                match reloaded.unwrap_or_else(|error| Err(error.into())) {
                     Ok(changes) => json_reply(StatusCode::OK, &json!({"changes": changes})),
                     Err(error) => json_reply(StatusCode::BAD_REQUEST, &json!({"error": error.to_string()})),
                 }
@@ -102,28 +108,34 @@ impl Admin {
 
     /// An operator's own reload also accepts what has changed on the backends.
     pub async fn reload(self: Arc<Self>) -> Result<Vec<String>, ReloadError> {
-        self.read_again().await.inspect(|_| self.gateway.fleet.accept_changes())
+        self.read_again().await.inspect(|_| self.gateway.registry.accept_changes())
     }
 
     pub async fn read_again(&self) -> Result<Vec<String>, ReloadError> {
-        match self.serving.load(Ordering::Relaxed) {
-            true => self.gateway.reload(&self.load).await,
-            false => Err(ReloadError::Refused("the gateway is starting or stopping".into())),
+        if !self.serving.load(Ordering::Relaxed) {
+            return Err(ReloadError::NotServing);
         }
+        self.gateway.reload(&self.load).await
     }
 
     fn readiness(&self) -> Response<Full<Bytes>> {
-        match (
-            self.serving.load(Ordering::Relaxed),
-            self.gateway.fleet.lineup().backends.iter().any(|backend| backend.view().takes_requests()),
-        ) {
-            (true, _) if self.gateway.fleet.log.bars_service() => {
-                text(StatusCode::SERVICE_UNAVAILABLE, "the audit log is required, and failing\n")
-            }
-            (true, true) => text(StatusCode::OK, "ready\n"),
-            (true, false) => text(StatusCode::SERVICE_UNAVAILABLE, "no backend is up\n"),
-            (false, _) => text(StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
-        }
+        let why_not = if !self.serving.load(Ordering::Relaxed) {
+            "starting or stopping\n"
+        } else if self.gateway.services.audit.bars_service() {
+            "the audit log is required, and failing\n"
+        } else if !self
+            .gateway
+            .registry
+            .snapshot()
+            .view
+            .backends()
+            .any(|backend| backend.status.takes_requests())
+        {
+            "no backend is up\n"
+        } else {
+            return text(StatusCode::OK, "ready\n");
+        };
+        text(StatusCode::SERVICE_UNAVAILABLE, why_not)
     }
 }
 

@@ -1,200 +1,240 @@
 //! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
 
-mod browsers;
-mod dispatch;
+mod attempt;
+mod body_budget;
+mod capture;
+mod confirm;
+mod cors;
 mod feedback;
+mod forward;
 mod headers;
-mod intake;
-mod log_watch;
-mod memory;
-mod models;
-mod recorder;
+mod inter_token;
+mod key_limiter;
+mod record_guard;
 mod relay;
 mod reload;
-mod seats;
-mod target;
+mod stored_responses;
 mod upload;
 mod upstream;
-mod vigil;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderValue, Response, StatusCode, Version, header};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use http_body_util::{Either, Full};
-use hyper::body::Incoming;
+use hyper::body::Body;
 use jiff::Timestamp;
 use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
-use self::dispatch::{Arrival, Dispatch, Setbacks};
-pub use self::intake::{Caller, bearer, endpoint, has_plan, refuse_rank};
-use self::memory::Memory;
-use self::recorder::Recorder;
+use self::body_budget::BodyBudget;
+use self::confirm::Confirmer;
+use self::key_limiter::KeyLimiter;
+use self::record_guard::RecordGuard;
 use self::relay::Relay;
-pub use self::reload::ReloadError;
-use self::seats::Seats;
-pub use self::target::Wanted;
-use self::upload::{Coding, Upload};
+pub use self::reload::{FleetError, ReloadError};
+use self::stored_responses::StoredResponses;
+use self::upload::Upload;
+use self::upstream::UpstreamResponse;
 use crate::core::config::Config;
-use crate::core::engine::{Cause, Failure, Surface};
+use crate::core::engine::{Cause, Endpoint, Failure, Surface};
+use crate::core::planner::model_cards;
 use crate::core::record::{LogEntry, Time};
+use crate::core::request::{Caller, ContentCoding, Credentials, ParsedRequest, find_endpoint};
+use crate::core::response::LONGEST_TICK;
 use crate::proxy::audit::AuditLog;
-use crate::proxy::backends::{Fleet, FleetSnapshot};
-use crate::proxy::net::{self, HttpClient, OverLimit};
-use crate::proxy::telemetry::{Traces, say};
+use crate::proxy::backends::{
+    BackendRegistry, ExperimentMonitor, FleetReviewer, FleetSnapshot, follow_discovery,
+};
+use crate::proxy::net::{HttpClient, OverLimit, json_reply};
+use crate::proxy::services::{Services, run_blocking_if_large, watch_audit_log};
+use crate::proxy::telemetry::Traces;
 
-/// Planning a larger body takes over a millisecond, which other streams must not wait for.
-const LARGE_BODY: usize = 1 << 20;
-
+/// Answers clients' requests. It holds what requests share; the backends' state is the registry's.
+///
+/// A gateway has no backends until [`Self::configure`]. At the end, [`Self::cut_off`] ends the requests that are still
+/// open, and [`Self::close`] finishes the log.
 pub struct Gateway {
-    pub fleet: Arc<Fleet>,
+    pub services: Arc<Services>,
+    pub registry: Arc<BackendRegistry>,
+    reviewer: Arc<FleetReviewer>,
+    experiments: Arc<ExperimentMonitor>,
     traces: Option<Traces>,
-    bodies: Arc<Memory>,
-    seats: Seats,
-    /// For attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
-    retries: TpsBudget,
-    reloading: tokio::sync::Mutex<()>,
+    body_budget: Arc<BodyBudget>,
+    key_limiter: KeyLimiter,
+    /// It bounds the retries of attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
+    retry_budget: TpsBudget,
+    stored_responses: StoredResponses,
+    confirmer: Confirmer,
+    /// It spreads the requests that name no model over the sets of pools.
+    next_turn: AtomicUsize,
+    reload_turn: tokio::sync::Mutex<()>,
 }
 
-type Reply = Response<Either<Full<Bytes>, Relay>>;
+pub type ClientReply = Response<Either<Full<Bytes>, Box<Relay>>>;
+
+/// What a request that was not refused is answered with.
+enum Answer {
+    Own(Response<Full<Bytes>>),
+    Upstream(Box<UpstreamResponse>),
+}
 
 impl Gateway {
-    /// It has no backends until its fleet is configured.
-    pub fn new(config: Arc<Config>) -> io::Result<Arc<Self>> {
+    /// Opens the audit log, and reaches the backends over the network.
+    pub fn open(config: Arc<Config>) -> io::Result<Arc<Self>> {
         let client = HttpClient::under(&config);
-        let log = AuditLog::open(&config.audit, &client)?;
+        let audit = AuditLog::open(&config.audit, &client)?;
         let traces = config.traces.as_ref().map(|endpoint| Traces::new(endpoint, client.clone()));
-        log.write(LogEntry::Start {
+        let traces = traces.transpose().map_err(io::Error::other)?;
+        let services = Services::new(Arc::new(client), audit);
+        tokio::spawn(watch_audit_log(services.clone()));
+        Ok(Self::new(config, services, traces))
+    }
+
+    fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<Traces>) -> Arc<Self> {
+        services.audit.write(LogEntry::Start {
             time: Time(Timestamp::now()),
             version: env!("CARGO_PKG_VERSION"),
             config: config.digest.clone(),
         });
-        let fleet = Fleet::new(config, client, log);
-        tokio::spawn(log_watch::watch(Arc::downgrade(&fleet)));
-        Ok(Arc::new(Self {
-            traces: traces.transpose().map_err(io::Error::other)?,
-            fleet,
-            bodies: Arc::default(),
-            seats: Seats::default(),
+        let registry = BackendRegistry::new(config, services.clone());
+        let experiments = ExperimentMonitor::new(services.clone());
+        let reviewer = FleetReviewer::new(registry.clone(), experiments.clone());
+        tokio::spawn(follow_discovery(registry.clone()));
+        tokio::spawn(reviewer.clone().follow());
+        Arc::new(Self {
+            services,
+            registry,
+            reviewer,
+            experiments,
+            traces,
+            body_budget: Arc::default(),
+            key_limiter: KeyLimiter::default(),
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
-            retries: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
-            reloading: tokio::sync::Mutex::default(),
-        }))
+            retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
+            stored_responses: StoredResponses::new(),
+            confirmer: Confirmer::new(),
+            next_turn: AtomicUsize::new(0),
+            reload_turn: tokio::sync::Mutex::default(),
+        })
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.registry.snapshot().config().clone()
     }
 
     /// Dropping the future records that the client left, even if it was never polled.
-    pub fn answer(self: Arc<Self>, request: http::Request<Incoming>) -> impl Future<Output = Reply> {
-        let (mut head, body) = request.into_parts();
-        let (lineup, mut upload) = (self.fleet.lineup(), Upload::new(body, &head.headers));
-        let mut recorder = Recorder::open(&self, &lineup.config, &head);
+    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = ClientReply>
+    where
+        B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
+    {
+        let (head, body) = request.into_parts();
+        let snapshot = self.registry.snapshot();
+        let config = snapshot.config();
+        let endpoint = find_endpoint(config, &head.method, head.uri.path());
+        let mut guard =
+            RecordGuard::open(self.clone(), config.clone(), &head, endpoint.as_ref().ok().copied());
+        let mut upload = Upload::new(body, &head.headers);
+        let needs_cors = cors::applies(config, &head);
+        let is_http2 = head.version == Version::HTTP_2;
+        let read_deadline = config.deadlines.read;
         async move {
-            let mut own = match self.serve(&lineup, &mut head, &mut upload, &mut recorder).await {
-                Ok(Served::Relayed(reply)) => return Relay::start(*reply, recorder).await,
-                Ok(Served::Own(own)) => recorder.answer(net::json_reply(StatusCode::OK, &own)).await,
-                Ok(Served::Preflight) => recorder.answer(browsers::preflight(&head)).await,
-                Err(failure) => recorder.refuse(&failure).await,
+            let mut reply = match self.serve(snapshot, head, endpoint, &mut upload, &mut guard).await {
+                Ok(Answer::Upstream(response)) => return Relay::start(response, guard).await,
+                Ok(Answer::Own(reply)) => guard.answer(reply).await,
+                Err(failure) => guard.refuse(&failure).await,
             };
-            browsers::share(&lineup.config, &head, own.headers_mut());
-            if head.version == Version::HTTP_2 {
-                upload.discard_later(lineup.config.deadlines.read);
-            } else if !upload.discard().await {
-                own.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            if needs_cors {
+                cors::allow_reading(reply.headers_mut());
             }
-            own.map(Either::Left)
+            if is_http2 {
+                upload.discard_later(read_deadline);
+            } else if !upload.discard().await {
+                reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            reply.map(Either::Left)
         }
     }
 
-    async fn serve(
+    /// Admits the request under the configuration at its arrival, reads its body, and has it answered.
+    async fn serve<B: Body<Data = Bytes, Error: Send> + Unpin>(
         &self,
-        lineup: &FleetSnapshot,
-        head: &mut Parts,
-        upload: &mut Upload,
-        recorder: &mut Recorder,
-    ) -> Result<Served, Failure> {
-        recorder.admit()?;
+        snapshot: Arc<FleetSnapshot>,
+        mut head: Parts,
+        endpoint: Result<&'static Endpoint, Failure>,
+        upload: &mut Upload<B>,
+        guard: &mut RecordGuard,
+    ) -> Result<Answer, Failure> {
+        self.check_audit_log()?;
         if head.extensions.get::<OverLimit>().is_some() {
             let message = "the gateway has all the connections that it can take; try again";
             return Err(Failure::new(Cause::Overloaded, message));
         }
-        let config = &*lineup.config;
-        if browsers::is_ours_to_answer(config, head) {
-            return Ok(Served::Preflight);
+        let config = snapshot.config();
+        if cors::is_preflight(config, &head) {
+            return Ok(Answer::Own(cors::preflight_reply(&head)));
         }
-        let caller = Caller::of(config, &head.headers)?;
-        recorder.record.key = caller.name.map(str::to_owned);
-        let endpoint = endpoint(config, &head.method, head.uri.path())?;
-        if let Some(names) =
-            (endpoint.surface == Surface::Models).then(|| models::cards(lineup, caller)).flatten()
+        let caller = Caller::authenticate(config, &head.headers)?;
+        guard.journal.authenticated(caller.name);
+        let endpoint = endpoint?;
+        guard.permit = self.key_limiter.acquire(caller)?;
+        if endpoint.surface == Surface::Models
+            && let Some(cards) = model_cards(&snapshot.view, caller)
         {
-            return Ok(Served::Own(json!({"object": "list", "data": names})));
+            return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"object": "list", "data": cards}))));
         }
-        recorder.seat = self.seats.take(caller)?;
-        intake::join_cookies(head);
-        let coding = Coding::take(&mut head.headers, endpoint.surface == Surface::Other)?;
-        let mut body = upload.read(coding, config, &self.bodies).await?;
+
+        headers::join_cookies(&mut head);
+        let coding = ContentCoding::take_from(&mut head.headers, endpoint)?;
+        let body = upload.read(coding, config, &self.body_budget).await?;
         // A server that expects no body would take it for the next request, which no rule has seen.
-        if head.method.is_safe() {
-            body.bytes.clear();
-        }
+        let bytes = if head.method.is_safe() { Bytes::new() } else { body.bytes.clone() };
         if endpoint.surface == Surface::Feedback {
-            self.fleet.log.write(aside(&body.bytes, || feedback::read(&body.bytes, caller.name))?);
-            return Ok(Served::Own(json!({"recorded": true})));
+            self.services
+                .audit
+                .write(run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller.name))?);
+            return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"recorded": true}))));
         }
-        recorder.capture = self.fleet.log.capture(&body.bytes);
-        let mut setbacks = Setbacks::default();
-        loop {
-            // A reload may have replaced the backends while the body arrived, or while it waited for one of them.
-            let latest = self.fleet.lineup();
-            let mut caller = caller;
-            if !std::ptr::eq(lineup, &*latest) {
-                caller = Caller::of(&latest.config, &head.headers)?;
-                (recorder.record.key, recorder.record.config) =
-                    (caller.name.map(str::to_owned), latest.config.digest.clone());
-            }
-            let arrival = Arrival { lineup: &latest, head, caller, endpoint, bytes: &body.bytes };
-            let dispatch = aside(&body.bytes, || Dispatch::plan(self, arrival, &mut setbacks, recorder));
-            let served = match dispatch {
-                Ok(dispatch) => dispatch.run(recorder).await,
-                Err(failure) => return Err(setbacks.explain(failure)),
-            };
-            let is_stranded = served.as_ref().is_err_and(|failure| failure.cause == Cause::NoBackend);
-            if !is_stranded || setbacks.are_final() || Arc::ptr_eq(&latest, &self.fleet.lineup()) {
-                return Ok(Served::Relayed(Box::new(served.map_err(|failure| setbacks.explain(failure))?)));
-            }
-        }
+        guard.capture = capture::start(&self.services.audit, &bytes, self.body_budget.reservation(config));
+        let parse = || ParsedRequest::parse(head, endpoint, Credentials::InHeaders, bytes);
+        let request = run_blocking_if_large(body.bytes.len(), parse)?;
+        drop(snapshot);
+        forward::forward(self, &request, guard).await.map(Answer::Upstream)
     }
 
-    /// Returns once the open requests have had the time to tell their clients.
+    /// Where the log is required, a request that is known to leave no record must not reach an engine.
+    pub fn check_audit_log(&self) -> Result<(), Failure> {
+        if self.services.audit.bars_service() { Err(record_guard::unrecorded()) } else { Ok(()) }
+    }
+
+    /// Ends the open requests, and returns once they have had the time to tell their clients.
     pub async fn cut_off(&self) {
-        self.fleet.cut_off();
-        tokio::time::sleep(2 * vigil::TICK).await;
+        self.registry.cut_off();
+        tokio::time::sleep(2 * LONGEST_TICK).await;
     }
 
-    /// After the last request. It blocks until the log is on disk.
+    /// Finishes the log after the last request. It blocks until the log is on disk.
     pub fn close(&self) {
+        let audit = &self.services.audit;
         // Captured content adds lines, which belong before the stop.
-        self.fleet.log.flush();
-        self.fleet.log.write(LogEntry::Stop { time: Time(Timestamp::now()) });
-        self.fleet.log.flush();
-        if self.fleet.log.is_exporting() {
-            say("the log's last lines are on disk, but have not reached the collector");
+        audit.flush();
+        audit.write(LogEntry::Stop { time: Time(Timestamp::now()) });
+        audit.flush();
+        if audit.is_exporting() {
+            tracing::warn!("the log's last lines are on disk, but have not reached the collector");
         }
-        self.traces.iter().for_each(Traces::shut_down);
-        self.fleet.share.iter().for_each(|share| share.leave());
+        if let Some(traces) = &self.traces {
+            traces.shut_down();
+        }
+        if let Some(peers) = &self.registry.peers {
+            peers.leave();
+        }
     }
 }
 
-/// Does `work` on a large `body` where no other stream waits for it.
-fn aside<T>(body: &[u8], work: impl FnOnce() -> T) -> T {
-    if body.len() > LARGE_BODY { tokio::task::block_in_place(work) } else { work() }
-}
-
-enum Served {
-    Preflight,
-    Own(serde_json::Value),
-    Relayed(Box<upstream::Upstream>),
-}
+#[cfg(test)]
+mod tests;

@@ -6,13 +6,17 @@ mod server;
 mod socket;
 mod state;
 mod stream_executor;
+mod transport;
 mod trust;
 
 use bytes::Bytes;
-pub use client::{FetchedReply, HttpClient, NetError, ResponseBody, root_cause};
+pub use client::{HttpClient, NetError, root_cause};
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::Full;
 pub use server::{ConnectionSettings, OverLimit, bind, room_for_connections, serve, serve_until};
+#[cfg(test)]
+pub use transport::Connection;
+pub use transport::{FetchedReply, ReplyBody, RestartSigns, Transport, fetch, json_request};
 
 pub fn json_reply(status: StatusCode, body: &serde_json::Value) -> Response<Full<Bytes>> {
     let mut reply = Response::new(Full::from(body.to_string()));

@@ -7,11 +7,7 @@ mod metrics;
 mod traces;
 
 pub use history::{History, LONGEST_WINDOW};
-pub use logging::{FlushOnDrop, LogArgs, dropped_lines, print_error};
+use logging::dropped_lines;
+pub use logging::{FlushOnDrop, LogArgs, print_error};
 pub use metrics::{Metrics, OTHER_MODEL};
 pub use traces::{Trace, Traces};
-
-/// Logs one line for the operator.
-pub fn say(line: impl std::fmt::Display) {
-    tracing::info!("{line}");
-}

@@ -15,12 +15,12 @@ use tokio::task::{JoinHandle, block_in_place};
 use super::DemoResult;
 use super::chat::{self, ChatReply};
 use super::engine::{DemoEngine, GENERATION_CONFIG};
-use crate::cli::serve::Running;
+use crate::cli::serve::RunningGateway;
 use crate::core::config::{Config, Outside, Overrides};
 use crate::proxy::audit::for_each_line;
-use crate::proxy::backends::Fleet;
 use crate::proxy::net;
 use crate::proxy::net::HttpClient;
+use crate::proxy::services::Services;
 use crate::tools::mock;
 use crate::tools::mock::MockKind::{Sglang, Vllm};
 
@@ -39,7 +39,7 @@ pub struct DemoStack {
     pub dir: PathBuf,
     pub engines: Vec<DemoEngine>,
     pub client: HttpClient,
-    pub fleet: Arc<Fleet>,
+    pub services: Arc<Services>,
     /// How many requests the demo has sent to the gateway.
     pub sent: u32,
     stop: oneshot::Sender<()>,
@@ -69,7 +69,7 @@ impl DemoStack {
         let listener = bind_or_free_port(config.listen, &mut busy_ports).await?;
         let admin = bind_or_free_port(config.admin, &mut busy_ports).await?;
         let load = || Err("the demo has no file to read again".into());
-        let running = Running::start(config, load, listener, admin).await??;
+        let running = RunningGateway::start(Arc::new(config), Box::new(load), listener, admin).await?;
         let (stop, stopped) = oneshot::channel();
         Ok(Self {
             url: format!("http://{}", running.address),
@@ -78,7 +78,7 @@ impl DemoStack {
             dir,
             engines,
             client: HttpClient::new(),
-            fleet: running.gateway.fleet.clone(),
+            services: running.gateway.services.clone(),
             sent: 0,
             stop,
             serving: tokio::spawn(running.serve(async { stopped.await.unwrap_or_default() }, pending())),
@@ -114,7 +114,7 @@ impl DemoStack {
         let read = || {
             let mut found = None;
             block_in_place(|| {
-                self.fleet.log.flush();
+                self.services.audit.flush();
                 for_each_line(std::slice::from_ref(&self.dir), |_, raw_line| {
                     let line = raw_line
                         .bytes()

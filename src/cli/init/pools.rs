@@ -3,7 +3,7 @@
 use crate::core::config::BaseUrl;
 use crate::core::drift::RunningSettings;
 use crate::core::engine::Setting;
-use crate::proxy::backends::BackendInfo;
+use crate::core::fleet::BackendInfo;
 
 const MAX_NAME_LEN: usize = 32;
 
@@ -24,7 +24,7 @@ impl BackendGroup {
                 group.backends.push((url, info));
                 continue;
             }
-            let stem = pool_name(info.models.iter().flatten().next().map_or("", String::as_str));
+            let stem = pool_name(info.model_names().first().map_or("", String::as_str));
             let mut name = stem.clone();
             let mut number = 1;
             while groups.iter().any(|group| group.name == name) {
@@ -42,7 +42,7 @@ impl BackendGroup {
 
     /// Returns the names that the backends list, adapters included. A name repeats if several list it.
     pub fn models(&self) -> impl Iterator<Item = &str> {
-        self.backends.iter().flat_map(|(_, info)| info.models.iter().flatten()).map(String::as_str)
+        self.backends.iter().flat_map(|(_, info)| info.model_names()).map(String::as_str)
     }
 
     /// Returns the checkpoint behind a served name, or `None` for an adapter or where it is ambiguous.

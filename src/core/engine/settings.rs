@@ -136,6 +136,18 @@ impl EngineSettings {
     }
 }
 
+impl PartialEq for EngineSettings {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { dialect, model, preferred, cap, context } = self;
+        // A dialect follows from its engine.
+        dialect.engine == other.dialect.engine
+            && *model == other.model
+            && *preferred == other.preferred
+            && *cap == other.cap
+            && *context == other.context
+    }
+}
+
 impl Defaults {
     /// Returns a layer that is known to set nothing.
     pub fn unset(evidence: Evidence) -> Self {

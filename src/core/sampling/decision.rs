@@ -231,6 +231,15 @@ impl Params {
         }
     }
 
+    /// Returns the client's values, and nothing of what a plan made of them.
+    pub fn only_requested(mut self) -> Self {
+        self.nothing_sent();
+        for decision in self.decisions_mut().values_mut() {
+            decision.action = None;
+        }
+        self
+    }
+
     /// Keeps only what was requested, for a request that did not reach an engine.
     pub fn nothing_sent(&mut self) {
         for decision in self.decisions_mut().values_mut() {

@@ -15,6 +15,7 @@ use super::{Refusal, experiments, explain, parameters, requests, state};
 use crate::core::config::ANY_MODEL;
 use crate::core::engine::Endpoint;
 use crate::proxy::gateway::Gateway;
+use crate::proxy::services::run_blocking;
 use crate::proxy::telemetry::{History, LONGEST_WINDOW};
 
 pub struct Console {
@@ -30,42 +31,43 @@ pub struct Console {
 
 impl Console {
     pub fn start(gateway: Arc<Gateway>) -> Arc<Self> {
-        let (history, plotting, summarising, searching, judging, explaining) = Default::default();
-        let started = Instant::now();
         let console = Arc::new(Self {
             gateway,
-            started,
-            history,
-            plotting,
-            summarising,
-            searching,
-            judging,
-            explaining,
+            started: Instant::now(),
+            history: Mutex::default(),
+            plotting: Default::default(),
+            summarising: Default::default(),
+            searching: Default::default(),
+            judging: Default::default(),
+            explaining: Default::default(),
         });
         tokio::spawn(keep_history(Arc::downgrade(&console)));
         console
     }
 
-    /// `None` for a route that is not the console's.
+    /// Returns `None` for a route that is not the console's.
     pub async fn answer(self: &Arc<Self>, head: &Parts, body: Incoming) -> Option<Result<Value, Refusal>> {
-        let (own, path) = (self.clone(), head.uri.path());
-        if let Some(id) = path.strip_prefix("/api/requests/").filter(|_| head.method == Method::GET) {
+        let own = self.clone();
+        let path = head.uri.path();
+        if head.method == Method::GET
+            && let Some(id) = path.strip_prefix("/api/requests/")
+        {
             let id = percent_decode_str(id).decode_utf8_lossy().into_owned();
-            let find = move |patience| requests::find(&own.gateway.fleet, &id, &patience);
+            let find = move |patience| requests::find(&own.gateway, &id, &patience);
             return Some(self.searching.take(find).await);
         }
         let window = window(head);
         Some(match (&head.method, path.strip_prefix("/api/console/")?) {
-            (&Method::GET, "replica") => Ok(self.replica()),
+            (&Method::GET, "replica") => Ok(run_blocking(|| self.replica())),
             (&Method::GET, "history") => self.plotting.take(move |_| Ok(own.plots(window?))).await,
             (&Method::GET, "parameters") => {
-                self.summarising.take(move |_| parameters::summarise(&own.gateway.fleet, window?)).await
+                self.summarising.take(move |_| parameters::summarise(&own.gateway, window?)).await
             }
             (&Method::GET, "report") => {
                 let [name, phase, baseline] = ["experiment", "phase", "baseline"].map(|key| query(head, key));
                 let question = experiments::Question { name: name.unwrap_or_default(), phase, baseline };
                 self.judging
-                    .take(move |patience| experiments::judge(&own.gateway.fleet, &question, &patience))
+                    .take(move |patience| experiments::judge(&own.gateway, &question, &patience))
                     .await
             }
             (&Method::POST, "explain") => {
@@ -77,18 +79,19 @@ impl Console {
     }
 
     fn replica(&self) -> Value {
-        let (fleet, lineup) = (&self.gateway.fleet, self.gateway.fleet.lineup());
-        let config = &lineup.config;
+        let Gateway { services, registry, .. } = &*self.gateway;
+        let snapshot = registry.snapshot();
+        let config = snapshot.config();
         let experiments = config.experiments.iter().map(|one| json!({"name": one.name, "phase": one.phase}));
         json!({
-            "instance": fleet.log.instance.to_string(),
+            "instance": services.audit.instance.to_string(),
             "version": env!("CARGO_PKG_VERSION"),
             "config": config.digest,
-            "other_replicas": fleet.share.as_ref().and_then(|share| share.replicas()),
-            "findings": fleet.findings.list(),
-            "backends": lineup.backends.iter().map(|one| state::brief(one, &one.view())).collect::<Value>(),
-            "queued": fleet.metrics.queue_requests.get(),
-            "queued_bytes": fleet.metrics.queue_bytes.get(),
+            "other_replicas": registry.peers.as_ref().and_then(|peers| peers.replicas()),
+            "findings": services.findings.list(),
+            "backends": snapshot.backends().iter().map(|one| state::brief(&snapshot, one, &one.view())).collect::<Value>(),
+            "queued": services.metrics.queue_requests.get(),
+            "queued_bytes": services.metrics.queue_bytes.get(),
             "models": config.models.keys().filter(|name| *name != ANY_MODEL).collect::<Vec<_>>(),
             "keys": config.keys.keys().collect::<Vec<_>>(),
             "experiments": experiments.collect::<Vec<_>>(),
@@ -96,7 +99,7 @@ impl Console {
         })
     }
 
-    /// Its times are seconds after `started`.
+    /// The times in the result are seconds after `started`.
     fn plots(&self, window: Duration) -> Value {
         let window = self.sampled().window(window);
         let started = (Timestamp::now() - self.started.elapsed()).as_millisecond() as f64 / 1000.0;
@@ -105,7 +108,7 @@ impl Console {
 
     fn sampled(&self) -> MutexGuard<'_, History> {
         let mut history = crate::core::sync::lock(&self.history);
-        history.add(self.started.elapsed(), self.gateway.fleet.metrics.read());
+        history.add(self.started.elapsed(), self.gateway.services.metrics.read());
         history
     }
 }

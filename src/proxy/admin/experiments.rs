@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Refusal;
 use super::turn::{Patience, failed};
 use crate::proxy::audit::LogFollower;
-use crate::proxy::backends::Fleet;
+use crate::proxy::gateway::Gateway;
 use crate::tools::report::{ExperimentReport, LogAggregator, MetricResult, ReportError, format};
 
 const MAX_READ_TIME: Duration = Duration::from_secs(60);
@@ -23,9 +23,9 @@ pub struct Question {
 
 /// Returns the report on this replica's log. A verdict on part of the log could differ from that on all of it, so
 /// past a bound there is none.
-pub fn judge(fleet: &Fleet, question: &Question, patience: &Patience) -> Result<Value, Refusal> {
-    fleet.log.flush();
-    let dirs = [fleet.lineup().config.audit.dir.clone()];
+pub fn judge(gateway: &Gateway, question: &Question, patience: &Patience) -> Result<Value, Refusal> {
+    gateway.services.audit.flush();
+    let dirs = [gateway.config().audit.dir.clone()];
     let mut aggregator = LogAggregator::new(&question.name);
     let mut is_too_much = false;
     let read = LogFollower::default().catch_up(&dirs, |location, raw_line| {

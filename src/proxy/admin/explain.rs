@@ -6,10 +6,15 @@ use http::request::Parts;
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Refusal;
+use crate::core::explain::{TrialRequest, explain};
+use crate::core::record::Time;
+use crate::core::request::Credentials;
+use crate::proxy::audit;
 use crate::proxy::gateway::Gateway;
 
 const MAX_QUESTION: usize = 1 << 20;
@@ -20,11 +25,11 @@ const MAX_HEADERS: usize = 100;
 #[serde(deny_unknown_fields)]
 pub struct Question {
     path: String,
-    /// Each like `x-user-id: 42`.
+    /// Each is written like `x-user-id: 42`.
     #[serde(default)]
     headers: Vec<String>,
     key: Option<String>,
-    /// As text, for a parsed one has lost its duplicate keys and the spelling of its numbers.
+    /// The body stays text, because a parsed one has lost its duplicate keys and the spelling of its numbers.
     body: String,
 }
 
@@ -33,18 +38,34 @@ impl Question {
         let read = tokio::time::timeout(MAX_UPLOAD, Limited::new(body, MAX_QUESTION).collect()).await;
         let read =
             read.map_err(|_| (StatusCode::REQUEST_TIMEOUT, format!("no body within {MAX_UPLOAD:?}")))?;
-        let bytes = read.map_err(|error| match error.is::<LengthLimitError>() {
-            true => {
-                let advice = "that is over 1 MiB; shorten the prompt, or use `tokenweir explain`";
-                (StatusCode::PAYLOAD_TOO_LARGE, advice.to_owned())
+        let bytes = read.map_err(|error| {
+            if !error.is::<LengthLimitError>() {
+                return bad(error);
             }
-            false => bad(error),
+            let advice = "that is over 1 MiB; shorten the prompt, or use `tokenweir explain`";
+            (StatusCode::PAYLOAD_TOO_LARGE, advice.to_owned())
         })?;
         serde_json::from_slice(&bytes.to_bytes()).map_err(bad)
     }
 
     pub fn answer(self, gateway: &Gateway) -> Result<Value, Refusal> {
-        Ok(json!(gateway.explain(&self.head()?, self.key.as_deref(), &self.body.into())))
+        let trial = TrialRequest {
+            head: self.head()?,
+            credentials: self.key.map_or(Credentials::InHeaders, Credentials::KeyName),
+            body: self.body.into(),
+            time: Time(Timestamp::now()),
+            admission: gateway.check_audit_log(),
+        };
+        // Digests under the log's key would let the caller test guesses against the log.
+        let digest = |text: &[u8]| audit::digest(&blake3::hash(b""), text);
+        let mut explanations = explain(&gateway.registry.snapshot().view, trial, &digest);
+        for explanation in &mut explanations {
+            explanation.record.prompt_digest = None;
+            for exposure in explanation.record.experiments.values_mut() {
+                exposure.unit = None;
+            }
+        }
+        Ok(json!(explanations))
     }
 
     fn head(&self) -> Result<Parts, Refusal> {

@@ -7,7 +7,7 @@ use http::uri::Authority;
 use http::{Method, StatusCode};
 
 use crate::core::config::Config;
-use crate::proxy::gateway::bearer;
+use crate::core::request::bearer;
 use crate::proxy::net::OverLimit;
 
 pub const NO_TOKEN: &str =

@@ -15,7 +15,7 @@ use super::turn::failed;
 use crate::core::engine::{Outcome, Surface};
 use crate::core::record::view::{DecisionView, LineView, OpenEnum, ParamsView, RequestView};
 use crate::proxy::audit::tail;
-use crate::proxy::backends::Fleet;
+use crate::proxy::gateway::Gateway;
 
 /// This much of the log's end is read, which is some 5,000 requests.
 const MAX_READ: usize = 8 << 20;
@@ -66,13 +66,14 @@ struct RequestCount {
 /// The requests by the JSON text of a parameter's value, which is empty where the value is not known.
 type ValueCounts = BTreeMap<String, RequestCount>;
 
-pub fn summarise(fleet: &Fleet, window: Duration) -> Result<Value, Refusal> {
+pub fn summarise(gateway: &Gateway, window: Duration) -> Result<Value, Refusal> {
     let since = Timestamp::now() - window;
-    let dir = fleet.lineup().config.audit.dir.clone();
+    let dir = gateway.config().audit.dir.clone();
     let mut summary = ParameterSummary::default();
-    let complete =
-        tail(&dir, &fleet.log.instance.to_string(), MAX_READ, |line| summary.add_line(line, since))
-            .map_err(failed)?;
+    let complete = tail(&dir, &gateway.services.audit.instance.to_string(), MAX_READ, |line| {
+        summary.add_line(line, since)
+    })
+    .map_err(failed)?;
     let ParameterSummary { groups, first, unanswered, left_out, .. } = summary;
     let groups: Vec<_> =
         groups.into_iter().map(|((model, mode), group)| group.into_json(model, mode)).collect();

@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use super::Refusal;
 use super::turn::{Patience, failed};
 use crate::proxy::audit::{for_each_line_newest_first, look_up};
-use crate::proxy::backends::Fleet;
+use crate::proxy::gateway::Gateway;
 
 /// The time limit of each of up to two passes over the log.
 const MAX_SEARCH: Duration = Duration::from_secs(10);
 
-pub fn find(fleet: &Fleet, id: &str, patience: &Patience) -> Result<Value, Refusal> {
-    fleet.log.flush();
-    let dirs = [fleet.lineup().config.audit.dir.clone()];
+pub fn find(gateway: &Gateway, id: &str, patience: &Patience) -> Result<Value, Refusal> {
+    gateway.services.audit.flush();
+    let dirs = [gateway.config().audit.dir.clone()];
     let mut complete = true;
     let found = look_up(id, None, |visit| {
         let patience = patience.renewed();

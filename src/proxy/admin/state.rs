@@ -1,57 +1,59 @@
 //! `/api/state`: each backend's load, settings and defaults.
 
-use std::sync::Arc;
-
 use serde_json::{Map, Value, json};
 
 use crate::core::drift::RunningSettings;
 use crate::core::engine::{Endpoint, EngineSettings, Route, Setting};
-use crate::proxy::backends::{Backend, Fleet, View};
+use crate::core::fleet::BackendView;
+use crate::proxy::backends::{Backend, BackendRegistry, FleetSnapshot};
 
 const NOT_OBSERVABLE: &str = "not observable";
 
-pub fn whole(fleet: &Fleet) -> Value {
-    let in_full = |backend: &Arc<Backend>| {
+pub fn whole(registry: &BackendRegistry) -> Value {
+    let snapshot = registry.snapshot();
+    let mut backends = Vec::new();
+    for backend in snapshot.backends() {
         let view = backend.view();
-        let (mut state, seen) = (brief(backend, &view), view.seen.as_ref());
+        let info = view.info.as_deref();
+        let mut state = brief(&snapshot, backend, &view);
         state["url"] = backend.url.as_str().into();
-        state["settings"] = seen.map(|seen| observed(&seen.running)).into();
-        state["bypass"] = if backend.shows_bypass(fleet) { "observed" } else { NOT_OBSERVABLE }.into();
-        state["confirms"] = seen.map(|seen| seen.renders).into();
-        state["defaults"] = seen.map(|seen| defaults(&seen.settings)).into();
-        state
-    };
-    let lineup = fleet.lineup();
+        state["settings"] = info.map(|info| observed(&info.running)).into();
+        state["bypass"] = if registry.can_see_bypass(backend) { "observed" } else { NOT_OBSERVABLE }.into();
+        state["confirms"] = info.map(|info| info.renders).into();
+        state["defaults"] = info.map(|info| defaults(info.settings())).into();
+        backends.push(state);
+    }
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "config": lineup.config.digest,
-        "other_replicas": fleet.share.as_ref().and_then(|share| share.replicas()),
-        "backends": lineup.backends.iter().map(in_full).collect::<Value>(),
+        "config": snapshot.config().digest,
+        "other_replicas": registry.peers.as_ref().and_then(|peers| peers.replicas()),
+        "backends": backends,
     })
 }
 
-/// What is cheap enough to ask for every few seconds.
-pub fn brief(backend: &Backend, view: &View) -> Value {
+/// Returns the part of a backend's state that the console asks for every few seconds.
+pub fn brief(snapshot: &FleetSnapshot, backend: &Backend, view: &BackendView) -> Value {
+    let info = view.info.as_deref();
     json!({
         "pool": backend.pool,
         "backend": backend.name,
-        "up": view.is_up(),
-        "excluded": view.excluded,
-        "engine": view.seen.as_ref().map(|seen| seen.settings.dialect.engine.to_string()),
-        "models": view.seen.as_ref().map(|seen| &seen.models),
-        "in_flight": backend.in_flight.get(),
-        "pending_tokens": backend.pending_tokens(),
+        "up": view.status.is_up,
+        "excluded": view.status.is_excluded,
+        "engine": info.map(|info| info.settings().dialect.engine.to_string()),
+        "models": info.and_then(|info| Some(info.profile.models.as_ref()?.names())),
+        "in_flight": backend.in_flight(),
+        "pending_tokens": snapshot.pending_tokens(backend),
     })
 }
 
 fn observed(running: &RunningSettings) -> Map<String, Value> {
-    let say = |setting: Setting| {
+    let entry = |setting: Setting| {
         (setting.to_string(), running.settings.get(&setting).map_or(NOT_OBSERVABLE, String::as_str).into())
     };
-    Setting::all().map(say).collect()
+    Setting::all().map(entry).collect()
 }
 
-/// By path, and then by parameter.
+/// Returns the known defaults by path, and then by parameter.
 fn defaults(settings: &EngineSettings) -> Map<String, Value> {
     let of_route = |route: &Route| {
         let core = route.fields.iter().filter(|(param, _)| param.is_core());

@@ -148,6 +148,11 @@ impl EntryJson {
         Self::new(&InternalEntry::Gap { time, since: time, lost: 1, reason: &error.to_string() })
     }
 
+    #[cfg(test)]
+    pub fn to_value(&self) -> serde_json::Value {
+        serde_json::from_slice(&self.0).unwrap()
+    }
+
     /// Returns the bytes of memory that it holds.
     pub fn size(&self) -> usize {
         self.0.capacity()

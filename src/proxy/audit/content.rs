@@ -92,10 +92,11 @@ impl ContentStore {
         Ok(store)
     }
 
-    pub fn capture(&self, request: &[u8]) -> Capture {
+    /// `reserve` is asked for the memory of the bytes to keep. If it refuses, the body is cut there.
+    pub fn capture(&self, request: &[u8], reserve: impl FnOnce(usize) -> bool) -> Capture {
         let mut capture =
             Capture { store: self.clone(), request: CapturedBody::default(), reply: CapturedBody::default() };
-        capture.request.extend(request, self.max_body);
+        capture.request.extend(request, self.max_body, reserve);
         capture
     }
 
@@ -112,9 +113,9 @@ impl ContentStore {
 }
 
 impl Capture {
-    /// Appends the next bytes of the reply.
-    pub fn reply(&mut self, bytes: &[u8]) {
-        self.reply.extend(bytes, self.store.max_body);
+    /// Appends the next bytes of the reply. `reserve` is as for [`ContentStore::capture`].
+    pub fn reply(&mut self, bytes: &[u8], reserve: impl FnOnce(usize) -> bool) {
+        self.reply.extend(bytes, self.store.max_body, reserve);
     }
 
     /// Queues the exchange for writing. It never waits.
@@ -131,10 +132,15 @@ impl Capture {
 }
 
 impl CapturedBody {
-    fn extend(&mut self, bytes: &[u8], limit: usize) {
-        let room = limit - self.bytes.len();
-        self.bytes.extend(&bytes[..bytes.len().min(room)]);
-        self.truncated |= bytes.len() > room;
+    fn extend(&mut self, bytes: &[u8], limit: usize, reserve: impl FnOnce(usize) -> bool) {
+        let kept = &bytes[..bytes.len().min(limit - self.bytes.len())];
+        // What is kept must stay a prefix of the body.
+        if self.truncated || !reserve(kept.len()) {
+            self.truncated = true;
+            return;
+        }
+        self.bytes.extend(kept);
+        self.truncated = kept.len() < bytes.len();
     }
 }
 

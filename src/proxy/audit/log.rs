@@ -110,9 +110,26 @@ impl AuditLog {
         Some(Box::pin(async { matches!(tokio::time::timeout(SYNC_TIMEOUT, synced).await, Ok(Ok(()))) }))
     }
 
+    /// Returns a log without files or threads, and a function that takes the entries written so far.
+    #[cfg(test)]
+    pub fn in_memory() -> (Self, impl Fn() -> Vec<serde_json::Value>) {
+        let (queue, items) = WriteQueue::new();
+        let key = blake3::hash(b"in memory");
+        let log = Self {
+            instance: Ulid::nil(),
+            queue,
+            key,
+            required: false,
+            sinks: Vec::new(),
+            export: None,
+            content: None,
+        };
+        (log, move || items.try_iter().filter_map(|item| Some(item.body?.to_value())).collect())
+    }
+
     /// Starts to capture an exchange. Returns `None` unless content is captured.
-    pub fn capture(&self, request: &[u8]) -> Option<Capture> {
-        self.content.as_ref().map(|store| store.capture(request))
+    pub fn capture(&self, request: &[u8], reserve: impl FnOnce(usize) -> bool) -> Option<Capture> {
+        self.content.as_ref().map(|store| store.capture(request, reserve))
     }
 
     pub fn is_required(&self) -> bool {

@@ -16,42 +16,44 @@ const MAX_MEMBERS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Member {
-    /// Its pod's, or else its address.
+    /// The name of its pod, or else its address.
     pub name: String,
     pub url: BaseUrl,
 }
 
-/// It looks until it is dropped.
-pub struct Source {
+/// Follows one pool's Service or DNS name until it is dropped.
+pub struct DiscoverySource {
     pub discovery: Discovery,
-    /// `None` until the first answer.
-    found: watch::Receiver<Option<Found>>,
+    /// It holds `None` until the first answer.
+    latest: watch::Receiver<Option<MemberList>>,
     _task: JoinSet<()>,
 }
 
-#[derive(Clone, Default, PartialEq)]
-pub struct Found {
-    pub members: Vec<Member>,
+#[derive(Clone, PartialEq)]
+struct MemberList {
+    members: Vec<Member>,
     /// Why the list may be out of date.
-    trouble: Option<String>,
+    error: Option<String>,
+}
+
+/// The finding `discovery_failing` or `pool_empty`.
+pub struct DiscoveryProblem {
+    pub code: FindingCode,
+    pub message: String,
 }
 
 /// Where a source's task leaves what it learns.
 struct Reporter {
-    found: watch::Sender<Option<Found>>,
+    latest: watch::Sender<Option<MemberList>>,
     discovered: Arc<Notify>,
 }
 
-/// One look, for a command that does not keep running. The error says why it has no members.
-pub async fn discover(discovery: &Discovery) -> Result<Vec<Member>, (FindingCode, String)> {
-    let source = Source::start(discovery, Arc::default());
+/// Lists the members once, for a command that does not keep running.
+pub async fn discover(discovery: &Discovery) -> Result<Vec<Member>, DiscoveryProblem> {
+    let source = DiscoverySource::start(discovery, Arc::default());
     source.first_answer().await;
-    let members = source.found().members;
-    match source.verdicts(members.is_empty()) {
-        (Some(failing), _) => Err((FindingCode::DiscoveryFailing, failing)),
-        (_, Some(empty)) => Err((FindingCode::PoolEmpty, empty)),
-        _ => Ok(members),
-    }
+    let members = source.members();
+    source.problem(members.is_empty()).map_or(Ok(members), Err)
 }
 
 impl Member {
@@ -60,68 +62,70 @@ impl Member {
     }
 
     /// A new pod at an old address has none of the old one's cache.
-    pub(super) fn id(&self) -> BackendId {
-        match self.name == self.url.as_str() {
-            true => BackendId::of(&self.name),
-            false => BackendId::of(&format!("{} {}", self.name, self.url)),
+    pub fn id(&self) -> BackendId {
+        if self.name == self.url.as_str() {
+            BackendId::of(&self.name)
+        } else {
+            BackendId::of(&format!("{} {}", self.name, self.url))
         }
     }
 }
 
-impl Source {
-    /// It tells `discovered` of each change.
+impl DiscoverySource {
+    /// The source notifies `discovered` of each change.
     pub fn start(discovery: &Discovery, discovered: Arc<Notify>) -> Self {
-        let ((sender, found), mut task) = (watch::channel(None), JoinSet::new());
-        let reporter = Reporter { found: sender, discovered };
+        let (sender, latest) = watch::channel(None);
+        let reporter = Reporter { latest: sender, discovered };
+        let mut task = JoinSet::new();
         match discovery.clone() {
             Discovery::Dns { name, port } => task.spawn(dns::follow(name, port, reporter)),
             Discovery::Kubernetes(service) => task.spawn(kubernetes::follow(service, reporter)),
         };
-        Self { discovery: discovery.clone(), found, _task: task }
+        Self { discovery: discovery.clone(), latest, _task: task }
     }
 
     pub async fn first_answer(&self) {
-        self.found.clone().wait_for(Option::is_some).await.ok();
+        self.latest.clone().wait_for(Option::is_some).await.ok();
     }
 
-    pub fn found(&self) -> Found {
-        self.found
-            .borrow()
-            .clone()
-            .unwrap_or_else(|| Found { members: Vec::new(), trouble: Some("no answer yet".into()) })
+    pub fn members(&self) -> Vec<Member> {
+        self.latest.borrow().as_ref().map(|list| list.members.clone()).unwrap_or_default()
     }
 
-    /// The messages of `discovery_failing` and of `pool_empty`. At most one stands.
-    pub fn verdicts(&self, is_empty: bool) -> (Option<String>, Option<String>) {
-        let (Found { members, trouble }, source) = (self.found(), &self.discovery);
-        let stands = if members.is_empty() { "the pool has no backends" } else { "the last list stands" };
-        match trouble {
-            Some(why) => (Some(format!("cannot follow {source}, so {stands}: {why}")), None),
-            None if !is_empty => (None, None),
-            None if members.is_empty() => (
-                None,
-                Some(format!("{source} has no ready endpoint: check its name, its selector and its pods")),
-            ),
-            None => (None, Some(format!("every backend of {source} is in another pool already"))),
+    /// `pool_is_empty` says whether the pool is left without backends once those of other pools are taken out.
+    pub fn problem(&self, pool_is_empty: bool) -> Option<DiscoveryProblem> {
+        let source = &self.discovery;
+        let latest = self.latest.borrow();
+        let has_members = latest.as_ref().is_some_and(|list| !list.members.is_empty());
+        if let Some(why) = latest.as_ref().map_or(Some("no answer yet"), |list| list.error.as_deref()) {
+            let consequence = if has_members { "the last list stands" } else { "the pool has no backends" };
+            let message = format!("cannot follow {source}, so {consequence}: {why}");
+            return Some(DiscoveryProblem { code: FindingCode::DiscoveryFailing, message });
         }
+        if !pool_is_empty {
+            return None;
+        }
+        let message = if has_members {
+            format!("every backend of {source} is in another pool already")
+        } else {
+            format!("{source} has no ready endpoint: check its name, its selector and its pods")
+        };
+        Some(DiscoveryProblem { code: FindingCode::PoolEmpty, message })
     }
 }
 
 impl Reporter {
-    /// `members` replace the last list, if there are new ones.
-    fn report(&self, members: Option<Vec<Member>>, trouble: Option<String>) {
-        let (members, trouble) = match members {
-            Some(members) if members.len() > MAX_MEMBERS => {
-                (None, Some(format!("it has over {MAX_MEMBERS} addresses")))
-            }
-            members => (members, trouble),
-        };
-        let last = self.found.borrow().clone();
+    /// Without `members`, the last list stays.
+    fn report(&self, mut members: Option<Vec<Member>>, mut error: Option<String>) {
+        if members.take_if(|members| members.len() > MAX_MEMBERS).is_some() {
+            error = Some(format!("it has over {MAX_MEMBERS} addresses"));
+        }
+        let last = self.latest.borrow().clone();
         let mut members = members.or_else(|| Some(last.as_ref()?.members.clone())).unwrap_or_default();
         members.sort();
-        let next = Some(Found { members, trouble });
+        let next = Some(MemberList { members, error });
         if next != last {
-            self.found.send_replace(next);
+            self.latest.send_replace(next);
             self.discovered.notify_one();
         }
     }

@@ -1,79 +1,93 @@
-//! A request's place on a backend, given back when it is dropped.
+//! A request's place on a backend, which is given back when it is dropped.
 
 use std::sync::Arc;
 
-use super::desk::Claim;
-use super::share::Notice;
-use super::{Backend, Fleet, lock};
-use crate::core::record::Usage;
+use super::peer_sync::PeerRequest;
+use super::scheduler::TicketGuard;
+use super::{Backend, BackendRegistry, FleetSnapshot};
 use crate::core::routing::{Arrival, Placement, RequestEnd, ShedReason};
 
 pub struct Lease {
-    fleet: Arc<Fleet>,
-    claim: Claim,
     pub backend: Arc<Backend>,
     pub placement: Placement,
-    /// The most that it can add to the engine's count of requests.
-    allowance: u64,
-    prefilled: bool,
-    /// For the other replicas.
-    notice: Option<Box<Notice>>,
-}
-
-impl Fleet {
-    /// Waits in the queue if need be. `eligible` are the backends that `arrival` names.
-    pub async fn lease(
-        self: &Arc<Self>,
-        arrival: Arrival,
-        mut eligible: impl Iterator<Item = &Arc<Backend>>,
-    ) -> Result<Lease, ShedReason> {
-        let notice = self.share.as_ref().map(|share| share.notice(&arrival));
-        let (claim, placement) = self.desk.admit(arrival).await?;
-        let named = eligible.find(|backend| backend.id == placement.backend).cloned();
-        // It may have joined while the request waited.
-        let backend = named
-            .or_else(|| self.lineup().backend(placement.backend).cloned())
-            .ok_or(ShedReason::NoHealthyBackend)?;
-        backend.in_flight.inc();
-        Ok(Lease { fleet: self.clone(), claim, backend, placement, allowance: 0, prefilled: false, notice })
-    }
+    pub registry: Arc<BackendRegistry>,
+    ticket: TicketGuard,
+    /// The most that the request can add to the engine's own count of requests.
+    max_engine_requests: u64,
+    /// It tells the other replicas of the request.
+    peer_request: Option<Box<PeerRequest>>,
 }
 
 impl Lease {
-    pub fn allow(&mut self, allowance: u64) {
-        self.allowance += allowance;
-        lock(&self.backend.history).ledger.sent(allowance);
-        self.notice.iter_mut().for_each(|notice| notice.sent(&self.placement, allowance));
-    }
-
-    /// Does nothing the second time.
-    pub fn first_token(&mut self) {
-        if !std::mem::replace(&mut self.prefilled, true) {
-            self.claim.first_token();
-            self.notice.iter().for_each(|notice| notice.first_token());
-        }
-    }
-
-    /// The engine is done, though the client may still be reading. `usage` is that of one prompt that it served.
-    pub fn release(&mut self, usage: Option<Usage>) {
-        let ending = match usage.or(self.prefilled.then(Usage::default)) {
-            Some(usage) => RequestEnd::Served { prompt: usage.prompt_tokens, cached: usage.cached_tokens },
-            None => RequestEnd::Unserved,
+    /// Waits in the queue of the scheduler for `pool_set`, if need be. That index is one of `snapshot`'s.
+    pub async fn acquire(
+        registry: &Arc<BackendRegistry>,
+        snapshot: &FleetSnapshot,
+        pool_set: usize,
+        arrival: Arrival,
+    ) -> Result<Self, ShedReason> {
+        let peer_request = registry.peers.as_ref().map(|peers| peers.request(&arrival));
+        let (ticket, placement) = snapshot.scheduler(pool_set).admit(arrival).await?;
+        let backend = match snapshot.backend(placement.backend) {
+            Some(backend) => backend.clone(),
+            // The backend has joined while the request waited.
+            None => registry
+                .settled_snapshot()
+                .backend(placement.backend)
+                .ok_or(ShedReason::NoHealthyBackend)?
+                .clone(),
         };
-        if self.claim.finish(ending) {
-            self.notice.take().into_iter().for_each(|notice| notice.ended(ending != RequestEnd::Unserved));
-            self.backend.in_flight.dec();
-            lock(&self.backend.history).ledger.ended(self.allowance);
+        backend.lease_started();
+        Ok(Self {
+            backend,
+            placement,
+            registry: registry.clone(),
+            ticket,
+            max_engine_requests: 0,
+            peer_request,
+        })
+    }
+
+    /// The request is about to be sent, and may add this many to the engine's count of requests.
+    pub fn sending(&mut self, max_engine_requests: u64) {
+        self.max_engine_requests = max_engine_requests;
+        self.backend.history().ledger.sent(max_engine_requests);
+        if let Some(peer_request) = &mut self.peer_request {
+            peer_request.sent(&self.placement, max_engine_requests);
         }
+    }
+
+    pub fn prefill_ended(&self) {
+        self.ticket.prefill_ended();
+        if let Some(peer_request) = &self.peer_request {
+            peer_request.prefill_ended();
+        }
+    }
+
+    /// The engine is done with the request, though the client may still be reading. Only the first call counts.
+    pub fn release(&mut self, end: RequestEnd) {
+        if !self.ticket.finish(end) {
+            return;
+        }
+        if let Some(peer_request) = self.peer_request.take() {
+            peer_request.ended(end != RequestEnd::Unserved);
+        }
+        self.backend.engine_finished();
+        // A request that was cut short has closed its connection. A restart is noticed by a connection that drops, so
+        // the health check has to open another.
+        let is_whole = matches!(end, RequestEnd::Served { prompt: Some(_), .. });
+        if !is_whole && self.max_engine_requests > 0 && self.backend.in_flight() == 0 {
+            self.backend.request_health_check();
+        }
+        self.backend.history().ledger.ended(self.max_engine_requests);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.release(None);
-        // Counting this request has brought its series back.
-        if self.backend.is_retired() {
-            self.fleet.forget(&self.backend, &self.fleet.lineup());
+        self.release(RequestEnd::Unserved);
+        if self.backend.lease_ended() {
+            self.registry.forget_if_drained(&self.backend);
         }
     }
 }

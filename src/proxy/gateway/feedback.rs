@@ -12,8 +12,8 @@ pub fn read(bytes: &[u8], key: Option<&str>) -> Result<LogEntry, Failure> {
         Failure::about(Cause::InvalidValue, field, format!("{field} must be {must}"))
             .got(body.get(field).map_or("nothing", |given| given.raw()))
     };
-    let text = |field: &str, is_sound: fn(&str) -> bool, must: &str| {
-        let text = body.at(field).and_then(|given| given.str()).filter(|text| is_sound(text));
+    let text = |field: &str, is_valid: fn(&str) -> bool, must: &str| {
+        let text = body.at(field).and_then(|given| given.str()).filter(|text| is_valid(text));
         text.map(String::from).ok_or_else(|| invalid(field, must))
     };
     let value = body.at("value").and_then(|value| value.bool().map(f64::from).or(value.f64()));

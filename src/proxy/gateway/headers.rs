@@ -1,13 +1,13 @@
 //! Which headers cross the gateway, and the ones that it adds.
 
-use http::{HeaderMap, HeaderName, HeaderValue, header};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Version, header};
 
-use crate::core::config::Config;
+use crate::core::config::{Config, Pool};
 use crate::core::experiment::ARM_HEADER;
-use crate::core::record::RequestRecord;
-use crate::proxy::backends::Backend;
+use crate::core::journal::{REQUEST_ID_HEADER, ReplyFacts};
 
-pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const REQUEST_ID: HeaderName = HeaderName::from_static(REQUEST_ID_HEADER);
 const ID: HeaderName = HeaderName::from_static("x-tokenweir-id");
 const ARM: HeaderName = HeaderName::from_static(ARM_HEADER);
 const PARAMS: HeaderName = HeaderName::from_static("x-tokenweir-params");
@@ -37,9 +37,21 @@ const CONTROLS: [&str; 7] = [
 const NOT_FOR_ENGINES: [&str; 4] = ["accept-encoding", "host", "content-length", "expect"];
 const KEYS: [&str; 2] = ["authorization", "x-api-key"];
 
-pub fn towards_engine(client: &HeaderMap, config: &Config, backend: &Backend, id: &str) -> HeaderMap {
-    let (is_hop_by_hop, authorization) = (is_hop_by_hop(client), &backend.config.authorization);
-    let stops = |name: &HeaderName| {
+/// HTTP/2 may split the cookies over several headers, where the engine's HTTP/1.1 allows one.
+pub fn join_cookies(head: &mut Parts) {
+    if head.version == Version::HTTP_2 && head.headers.contains_key(header::COOKIE) {
+        let cookies: Vec<_> =
+            head.headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        if let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..])) {
+            head.headers.insert(header::COOKIE, joined);
+        }
+    }
+}
+
+pub fn towards_engine(client: &HeaderMap, config: &Config, pool: &Pool, id: &str) -> HeaderMap {
+    let is_hop_by_hop = is_hop_by_hop(client);
+    let authorization = &pool.authorization;
+    let is_withheld = |name: &HeaderName| {
         let is_control = CONTROLS.iter().any(|control| name.as_str().starts_with(control));
         is_hop_by_hop(&name)
             || NOT_FOR_ENGINES.contains(&name.as_str())
@@ -47,7 +59,7 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, backend: &Backend, id
             || KEYS.contains(&name.as_str()) && (!config.keys.is_empty() || authorization.is_some())
     };
     let mut headers = HeaderMap::with_capacity(client.len() + 3);
-    for (name, value) in client.iter().filter(|(name, _)| !stops(name)) {
+    for (name, value) in client.iter().filter(|(name, _)| !is_withheld(name)) {
         headers.append(name, value.clone());
     }
     if let Some(key) = authorization {
@@ -59,42 +71,46 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, backend: &Backend, id
     headers
 }
 
-pub fn towards_client(headers: &mut HeaderMap, record: &RequestRecord, streams: bool) {
+pub fn towards_client(headers: &mut HeaderMap, facts: &ReplyFacts, streams: bool) {
     let hop_by_hop: Vec<_> = headers.keys().filter(is_hop_by_hop(headers)).cloned().collect();
-    hop_by_hop.iter().for_each(|name| drop(headers.remove(name)));
+    for name in hop_by_hop {
+        headers.remove(name);
+    }
     hide_addresses(headers);
     if streams {
         // We may take an event out, or add an error.
         headers.remove(header::CONTENT_LENGTH);
     }
-    set(headers, ID, &record.id);
-    set(headers, REQUEST_ID, record.request_id.as_ref().unwrap_or(&record.id));
+    set(headers, ID, facts.id);
+    set(headers, REQUEST_ID, facts.request_id.unwrap_or(facts.id));
     let mut arms = String::new();
-    for (name, exposure) in record.experiments.iter().filter(|(_, exposure)| !exposure.blind) {
+    for (name, exposure) in facts.experiments.iter().filter(|(_, exposure)| !exposure.blind) {
         if let Some(arm) = &exposure.arm {
             arms.extend([if arms.is_empty() { "" } else { ", " }, name, "=", arm]);
         }
     }
     set(headers, ARM, &arms);
     // The values would give the arm away, and so would leaving them out only for the enrolled.
-    if record.experiments.values().all(|exposure| !exposure.blind) {
-        set(headers, PARAMS, record.params.header());
-        set(headers, WARNINGS, &record.warnings.header());
+    if facts.experiments.values().all(|exposure| !exposure.blind) {
+        set(headers, PARAMS, facts.params.header());
+        set(headers, WARNINGS, &facts.warnings.header());
     }
 }
 
-/// A redirect keeps its path, and so leads back to the gateway.
+/// Takes the engine's address out of the headers. A redirect keeps its path, and so leads back to the gateway.
 fn hide_addresses(headers: &mut HeaderMap) {
     headers.remove(header::ALT_SVC);
     for name in [header::LOCATION, header::CONTENT_LOCATION] {
         let Some(value) = headers.remove(&name) else { continue };
         let path = http::Uri::try_from(value.as_bytes()).ok().and_then(|uri| uri.into_parts().path_and_query);
         let path = path.filter(|path| !path.as_str().starts_with("//"));
-        headers.extend(path.and_then(|path| Some((name, path.as_str().parse().ok()?))));
+        if let Some(path) = path.and_then(|path| path.as_str().parse().ok()) {
+            headers.insert(name, path);
+        }
     }
 }
 
-/// Whether a header is for the next hop alone: by its nature, or because `Connection` names it.
+/// Returns a test of whether a header is for the next hop alone: by its nature, or because `Connection` names it.
 fn is_hop_by_hop(headers: &HeaderMap) -> impl Fn(&&HeaderName) -> bool {
     let lists = headers.get_all(header::CONNECTION);
     move |name| {
@@ -104,7 +120,7 @@ fn is_hop_by_hop(headers: &HeaderMap) -> impl Fn(&&HeaderName) -> bool {
     }
 }
 
-/// An empty value is no header.
+/// Sets the header, or removes it if the value is empty.
 fn set(headers: &mut HeaderMap, name: HeaderName, value: &str) {
     match HeaderValue::from_str(value).ok().filter(|value| !value.is_empty()) {
         Some(value) => headers.insert(name, value),

@@ -1,5 +1,5 @@
-//! The reply's body. It owns the lease and the record, and has no task or channel of its own, so a
-//! slow reader slows the engine and a hang-up reaches it.
+//! The body of the reply that the client gets. It owns the lease and the record, and has no task or channel of its own,
+//! so a slow reader slows the engine and a hang-up reaches it.
 
 use std::future::poll_fn;
 use std::io;
@@ -11,63 +11,124 @@ use http::{Response, header};
 use http_body_util::Either;
 use hyper::body::{Body, Frame};
 
-use super::recorder::Recorder;
-use super::upstream::Upstream;
-use super::{Reply, headers};
+use super::record_guard::RecordGuard;
+use super::upstream::UpstreamResponse;
+use super::{ClientReply, attempt, headers};
 use crate::core::engine::{Failure, Outcome};
+use crate::core::journal::{FinishedRequest, RelayedReply, RequestEnding};
+use crate::core::record::RequestRecord;
+use crate::core::retry::AttemptError;
+use crate::core::routing::RequestEnd;
 
 pub struct Relay {
-    upstream: Box<Upstream>,
-    recorder: Recorder,
-    stage: Stage,
+    response: Box<UpstreamResponse>,
+    guard: RecordGuard,
+    stage: RelayStage,
 }
 
 /// A reply that fails gets an error event if it is a stream, and then a cut that no client can take for an end.
-enum Stage {
+#[derive(PartialEq)]
+enum RelayStage {
+    /// The outcome is not certain yet, so the record is not written.
     Open,
-    /// The record is closed, and the reply is whole.
     Whole,
     Failed,
     Cut,
 }
 
 impl Relay {
-    pub async fn start(mut upstream: Upstream, mut recorder: Recorder) -> Reply {
-        recorder.commit(&mut upstream);
-        let mut relay = Self { upstream: Box::new(upstream), recorder, stage: Stage::Open };
-        relay.settle();
-        if let Err(failure) = poll_fn(|cx| relay.recorder.poll_recorded(cx)).await {
-            return relay.recorder.refusal(&failure).map(Either::Left);
+    pub async fn start(mut response: Box<UpstreamResponse>, guard: RecordGuard) -> ClientReply {
+        if response.tracker().is_stream() {
+            let histogram =
+                guard.gateway.services.metrics.inter_token(&response.backend().pool, guard.metric_label());
+            response.inter_token.count_in(histogram);
         }
-        let Self { upstream, recorder, stage } = &mut relay;
-        let (status, mut reply_headers) = (upstream.head.status, std::mem::take(&mut upstream.head.headers));
-        if matches!(stage, Stage::Open) && recorder.holds_the_end() {
-            // With a length, the client would have the end before we know that it is the end.
+        let mut reply_headers = std::mem::take(&mut response.headers);
+        let status = response.tracker().head_status();
+        let is_stream = response.tracker().is_stream();
+        let mut relay = Box::new(Self { response, guard, stage: RelayStage::Open });
+        if let Some(record) = relay.finish_if_certain() {
+            headers::towards_client(&mut reply_headers, &(&record).into(), is_stream);
+        } else if let Some(facts) = relay.guard.journal.reply_facts() {
+            headers::towards_client(&mut reply_headers, &facts, is_stream);
+        }
+        if let Err(failure) = poll_fn(|cx| relay.guard.poll_recorded(cx)).await {
+            return relay.guard.unrecorded_refusal(&failure).map(Either::Left);
+        }
+        if relay.stage == RelayStage::Open && relay.guard.gateway.services.audit.is_required() {
+            // With a length, the client would have the end before the record is on disk.
             reply_headers.remove(header::CONTENT_LENGTH);
         }
-        headers::towards_client(&mut reply_headers, &recorder.record, upstream.streams());
         let mut reply = Response::new(Either::Right(relay));
-        (*reply.status_mut(), *reply.headers_mut()) = (status, reply_headers);
+        *reply.status_mut() = status;
+        *reply.headers_mut() = reply_headers;
         reply
     }
 
-    /// Closes the record as soon as the outcome is certain, which is before the client has the last bytes.
-    fn settle(&mut self) {
-        self.recorder.note_stored_response(&mut self.upstream);
-        let (Stage::Open, Some(outcome)) = (&self.stage, self.upstream.outcome()) else { return };
-        self.stage = Stage::Whole;
-        if let Some(failure) = self.upstream.failure() {
-            self.upstream.lease.backend.suspect();
-            self.fail(&failure);
-            self.recorder.record.error = Some(failure);
+    /// Writes the record as soon as the outcome is certain, which is before the client has the last bytes. Returns the
+    /// record if this call wrote it.
+    fn finish_if_certain(&mut self) -> Option<RequestRecord> {
+        // A client may cancel a response while it streams, so its backend is noted as soon as its id is known.
+        if let Some(id) = self.response.tracker_mut().observer.response_id.take() {
+            self.guard.gateway.stored_responses.insert(&id, self.response.backend().id);
         }
-        self.recorder.close(&mut self.upstream, outcome);
+        if self.stage != RelayStage::Open {
+            return None;
+        }
+        let outcome = self.response.tracker().outcome()?;
+        self.stage = RelayStage::Whole;
+        if let Some(error) = AttemptError::in_reply(self.response.tracker()) {
+            self.guard.attempt_failed(self.response.backend(), &error);
+            if let Some(failure) = self.response.tracker().failure() {
+                attempt::suspect(self.response.backend(), error.cause);
+                self.fail(&failure);
+            }
+        }
+        Some(self.finish(outcome))
+    }
+
+    /// Builds the record, gives up the lease, and passes what the reply has shown to those who learn from it.
+    fn finish(&mut self, outcome: Outcome) -> RequestRecord {
+        let Self { response, guard, .. } = self;
+        let backend = response.backend().clone();
+        let history = backend.history();
+        let reports_cached_tokens = history.reports_cached_tokens(&response.info);
+        let was_contradicted = history.has_mismatch_since(response.sent_at);
+        drop(history);
+        if was_contradicted {
+            guard.journal.defaults_doubted();
+        }
+        let reply = RelayedReply { tracker: response.tracker(), outcome, reports_cached_tokens };
+        let FinishedRequest { record, mismatches } = guard.build_record(&RequestEnding::Relayed(reply));
+
+        guard.gateway.registry.report_mismatches(&backend, &record.id, &mismatches);
+        if record.surface.generates() {
+            backend.history().add_reply(&record, &response.info, response.names_mode);
+        }
+        let is_batch = guard.journal.summary().is_some_and(|summary| summary.is_batch);
+        response.release_lease(match record.outcome {
+            Outcome::Ok if !is_batch => {
+                RequestEnd::Served { prompt: record.usage.prompt_tokens, cached: record.usage.cached_tokens }
+            }
+            Outcome::Ok => RequestEnd::Served { prompt: None, cached: None },
+            _ if response.tracker().has_read_prompt() => RequestEnd::Served { prompt: None, cached: None },
+            _ => RequestEnd::Unserved,
+        });
+        guard.write(&record);
+        if record.outcome == Outcome::Ok
+            && let Some(confirmation) = response.confirmation.take()
+        {
+            confirmation.start(guard.gateway.registry.clone(), backend, &record);
+        }
+        record
     }
 
     fn fail(&mut self, failure: &Failure) {
-        let event = self.upstream.streams().then(|| failure.event(self.upstream.endpoint.surface));
-        self.upstream.ready.extend(event.map(Bytes::from));
-        self.stage = Stage::Failed;
+        let tracker = self.response.tracker_mut();
+        if tracker.is_stream() {
+            tracker.ready.push_back(failure.event(self.guard.journal.surface).into());
+        }
+        self.stage = RelayStage::Failed;
     }
 }
 
@@ -77,28 +138,30 @@ impl Body for Relay {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         loop {
-            if let Err(failure) = ready!(self.recorder.poll_recorded(cx)) {
-                self.upstream.ready.clear();
+            if let Err(failure) = ready!(self.guard.poll_recorded(cx)) {
+                self.response.tracker_mut().ready.clear();
                 self.fail(&failure);
             }
-            if let Some(data) = self.upstream.ready.pop_front() {
-                self.recorder.capture.iter_mut().for_each(|capture| capture.reply(&data));
-                return Poll::Ready(Some(Ok(Frame::data(data))));
+            if let Some(bytes) = self.response.tracker_mut().ready.pop_front() {
+                if let Some(capture) = &mut self.guard.capture {
+                    capture.add_reply(&bytes);
+                }
+                return Poll::Ready(Some(Ok(Frame::data(bytes))));
             }
             match self.stage {
-                Stage::Whole if self.upstream.end.is_some() => return Poll::Ready(None),
+                RelayStage::Whole if self.response.tracker().end().is_some() => return Poll::Ready(None),
                 // After a stream's closing event we read on to the end, or its connection could not be used again.
-                Stage::Open | Stage::Whole => {
-                    ready!(self.upstream.poll_more(cx, &|| false));
-                    self.settle();
+                RelayStage::Open | RelayStage::Whole => {
+                    ready!(self.response.poll_engine(cx, &|| false));
+                    self.finish_if_certain();
                 }
-                Stage::Failed => {
+                RelayStage::Failed => {
                     // hyper writes out what it holds only when the body is pending.
-                    self.stage = Stage::Cut;
+                    self.stage = RelayStage::Cut;
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
-                Stage::Cut => return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into()))),
+                RelayStage::Cut => return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into()))),
             }
         }
     }
@@ -106,6 +169,8 @@ impl Body for Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.recorder.close(&mut self.upstream, Outcome::ClientClosed);
+        if self.stage == RelayStage::Open {
+            self.finish(self.guard.outcome_if_abandoned());
+        }
     }
 }

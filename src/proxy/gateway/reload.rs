@@ -1,57 +1,93 @@
-//! Takes up another configuration, and says and records how that went.
+//! Takes up a configuration, at the start or by a reload. A change is prepared and checked first, and then committed,
+//! so one that is refused changes nothing.
 
+use std::error::Error;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 
 use super::Gateway;
 use crate::core::config::Config;
-use crate::core::record::FindingCode;
-use crate::core::record::{LogEntry, Time};
-use crate::proxy::telemetry::say;
+use crate::core::experiment::ExperimentProblem;
+use crate::core::record::{FindingCode, LogEntry, Time};
+use crate::proxy::backends::PrepareError;
+use crate::proxy::services::{Subject, run_blocking};
 
+/// Why a reload was refused. The old configuration stays.
 #[derive(Debug, thiserror::Error)]
 pub enum ReloadError {
-    /// It fails again until something is edited.
+    /// The configuration cannot be read, or is not valid.
+    #[error(transparent)]
+    Load(Box<dyn Error + Send + Sync>),
+    #[error("{0} changes only with a restart")]
+    NeedsRestart(&'static str),
+    /// Unlike the others, this may pass later without an edit.
+    #[error(transparent)]
+    Fleet(#[from] FleetError),
+    #[error("the gateway is starting or stopping")]
+    NotServing,
+    #[error(transparent)]
+    Panicked(#[from] tokio::task::JoinError),
+}
+
+/// Why a valid configuration cannot run on the backends as they are.
+#[derive(Debug, thiserror::Error)]
+pub enum FleetError {
+    #[error(transparent)]
+    Backends(#[from] PrepareError),
     #[error("{0}")]
-    Refused(String),
-    /// It failed on what its backends said, and may pass later.
-    #[error("{0}")]
-    Backends(String),
+    Experiment(ExperimentProblem),
 }
 
 impl Gateway {
-    /// Returns what changed. With an error, the old configuration stays.
+    /// Runs under `config` once its new backends have been inspected. It returns when the findings are up to date.
+    pub async fn configure(&self, config: Arc<Config>) -> Result<(), FleetError> {
+        let staged = self.registry.prepare(config.clone()).await?;
+        if let Some(problem) = self.reviewer.newly_failing_experiment(&staged.view()).await {
+            return Err(FleetError::Experiment(problem));
+        }
+        run_blocking(|| {
+            self.experiments.announce(&config.experiments);
+            staged.commit();
+            self.key_limiter.retain_keys_of(&config);
+        });
+        self.reviewer.review().await;
+        Ok(())
+    }
+
+    /// Takes up the configuration that `load` reads, records how that went, and returns what has changed.
     pub async fn reload(
         &self,
-        load: impl FnOnce() -> Result<Config, String>,
+        load: impl FnOnce() -> Result<Arc<Config>, Box<dyn Error + Send + Sync>>,
     ) -> Result<Vec<String>, ReloadError> {
-        let _one_at_a_time = self.reloading.lock().await;
-        let reloaded = self.take_up(load).await;
-        let config = self.fleet.lineup().config.digest.clone();
-        let error = reloaded.as_ref().err().map(ReloadError::to_string);
+        let _turn = self.reload_turn.lock().await;
+        let reloaded = self.try_reload(load).await;
+        let config = self.config().digest.clone();
+        let (changes, error) = match &reloaded {
+            Ok(changes) => {
+                let summary = if changes.is_empty() { "no change".into() } else { changes.join("; ") };
+                tracing::info!("reloaded {config}: {summary}");
+                (changes.clone(), None)
+            }
+            Err(error) => (Vec::new(), Some(error.to_string())),
+        };
         let finding = error.as_ref().map(|error| format!("the old configuration still runs: {error}"));
-        self.fleet.findings.set(None, FindingCode::ReloadFailed, finding);
-        let changes = reloaded.as_ref().cloned().unwrap_or_default();
-        if error.is_none() {
-            let said = if changes.is_empty() { "no change".into() } else { changes.join("; ") };
-            say(format_args!("reloaded {config}: {said}"));
-        }
-        self.fleet.log.write(LogEntry::Reload { time: Time(Timestamp::now()), config, changes, error });
+        self.services.findings.set(&Subject::Gateway, FindingCode::ReloadFailed, finding);
+        self.services.audit.write(LogEntry::Reload { time: Time(Timestamp::now()), config, changes, error });
         reloaded
     }
 
-    async fn take_up(
+    async fn try_reload(
         &self,
-        load: impl FnOnce() -> Result<Config, String>,
+        load: impl FnOnce() -> Result<Arc<Config>, Box<dyn Error + Send + Sync>>,
     ) -> Result<Vec<String>, ReloadError> {
-        let old = self.fleet.lineup().config.clone();
-        let new = Arc::new(tokio::task::block_in_place(load).map_err(ReloadError::Refused)?);
+        let old = self.config();
+        let new = run_blocking(load).map_err(ReloadError::Load)?;
         if let Some(setting) = new.needs_restart(&old) {
-            return Err(ReloadError::Refused(format!("{setting} changes only with a restart")));
+            return Err(ReloadError::NeedsRestart(setting));
         }
-        self.fleet.configure(new.clone()).await.map_err(ReloadError::Backends)?;
-        self.seats.keep(&new);
-        Ok(new.changes_since(&old))
+        self.configure(new.clone()).await?;
+        // Freeing a large configuration takes as long as comparing it, so that happens here too.
+        Ok(run_blocking(move || new.changes_since(&old)))
     }
 }

@@ -8,120 +8,108 @@ use bytes::{Buf, Bytes};
 use flate2::write::MultiGzDecoder;
 use http::{HeaderMap, header};
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::memory::{Held, Memory, Portion};
+use super::body_budget::{BodyBudget, BudgetedBytes, Reservation};
 use crate::core::config::{Config, Size};
 use crate::core::engine::{Cause, Failure};
+use crate::core::request::{ContentCoding, body_too_large};
 
 /// A body on its way in.
-pub struct Upload {
-    body: Incoming,
+pub struct Upload<B> {
+    body: B,
     ended: bool,
-    /// The client sends nothing until we ask.
-    awaits_leave: bool,
+    /// The client sends nothing until it gets `100 Continue`.
+    expects_continue: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Coding {
-    AsItIs,
-    Gzip,
-}
-
-struct Buffer {
+/// Collects a body, and charges each piece to the budget.
+struct BodyBuffer {
     bytes: Vec<u8>,
-    portion: Portion,
-    most: usize,
-    /// Why a write failed.
+    reservation: Reservation,
+    limit: usize,
+    /// Why the last write failed, which `io::Write` cannot say.
     refusal: Option<Failure>,
 }
 
 /// Gives a body time for as long as it keeps coming.
-struct Pace {
+struct UploadProgress {
     start: Instant,
     received: usize,
-    patience: Duration,
-    most: usize,
+    read_deadline: Duration,
+    limit: usize,
 }
 
-/// In bytes a second, on average, once `deadlines.read` has passed.
-const SLOWEST: usize = 64 << 10;
-/// A refused request's body is read for so long and so far, to keep its connection.
-const DISCARD: (Duration, u64) = (Duration::from_millis(50), 256 << 10);
+/// The lowest average rate, in bytes a second, at which a body may arrive once `deadlines.read` has passed.
+const MIN_RATE: usize = 64 << 10;
+/// A refused request's body is read for this long and this far, to keep its connection.
+const DISCARD_TIME: Duration = Duration::from_millis(50);
+const DISCARD_BYTES: u64 = 256 << 10;
 /// One call of the decoder takes so many bytes, and gives 32 KiB at most.
 const GZIP_STEP: usize = 16 << 10;
 
-impl Coding {
-    /// Takes a coding that we undo out of `headers`. Any other is refused, unless the body is `opaque`.
-    pub fn take(headers: &mut HeaderMap, opaque: bool) -> Result<Self, Failure> {
-        if !headers.contains_key(header::CONTENT_ENCODING) {
-            return Ok(Self::AsItIs);
-        }
-        let all = headers.get_all(header::CONTENT_ENCODING).iter().map(|value| value.as_bytes());
-        let named = String::from_utf8_lossy(&all.collect::<Vec<_>>().join(&b',')).to_lowercase();
-        let coding = match named.trim() {
-            "" | "identity" => Self::AsItIs,
-            "gzip" | "x-gzip" => Self::Gzip,
-            _ if opaque => return Ok(Self::AsItIs),
-            other => {
-                let message = "send the body as it is, or with `Content-Encoding: gzip`";
-                return Err(Failure::new(Cause::UnknownEncoding, message).got(other));
-            }
-        };
-        headers.remove(header::CONTENT_ENCODING);
-        Ok(coding)
-    }
-}
-
-impl Upload {
-    pub fn new(body: Incoming, headers: &HeaderMap) -> Self {
-        Self { ended: body.is_end_stream(), awaits_leave: headers.contains_key(header::EXPECT), body }
+impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
+    pub fn new(body: B, headers: &HeaderMap) -> Self {
+        Self { ended: body.is_end_stream(), expects_continue: headers.contains_key(header::EXPECT), body }
     }
 
     pub async fn read(
         &mut self,
-        coding: Coding,
+        coding: ContentCoding,
         config: &Config,
-        memory: &Arc<Memory>,
-    ) -> Result<Held, Failure> {
-        let (limits, claimed) = (config.limits, self.body.size_hint().exact());
-        let claimed = claimed.map(|length| usize::try_from(length).unwrap_or(usize::MAX));
-        let mut portion = Portion::of(memory, limits.bodies);
-        // Before the client sends it, if it cannot fit as things are.
+        budget: &Arc<BodyBudget>,
+    ) -> Result<BudgetedBytes, Failure> {
+        let limits = config.limits;
+        let claimed =
+            self.body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
+        let mut reservation = budget.reservation(config);
+        // A body that cannot fit is refused before the client sends it.
         match claimed {
-            Some(length) if length > limits.body => return Err(too_large(limits.body)),
-            Some(length) if !portion.has_room(length) => return Err(full()),
+            Some(length) if length > limits.body => return Err(body_too_large(limits.body)),
+            Some(length) if !reservation.has_room(length) => return Err(budget_is_full()),
             _ => {}
         }
-        let mut pace =
-            Pace { start: Instant::now(), received: 0, patience: config.deadlines.read, most: limits.body };
-        if coding == Coding::Gzip {
-            return Box::pin(self.inflate(pace, Buffer::new(portion, limits.body, None))).await;
+        let mut progress = UploadProgress {
+            start: Instant::now(),
+            received: 0,
+            read_deadline: config.deadlines.read,
+            limit: limits.body,
+        };
+        if coding == ContentCoding::Gzip {
+            return Box::pin(self.inflate(progress, BodyBuffer::new(reservation, limits.body, None))).await;
         }
-        let mut piece = self.next(&mut pace).await?;
+        let mut piece = self.next(&mut progress).await?;
         if let Some(bytes) = piece.take_if(|piece| Some(piece.len()) == claimed) {
             self.ended = true;
-            return if portion.charge(bytes.len()) { Ok(portion.hold(bytes)) } else { Err(full()) };
+            return if reservation.charge(bytes.len()) {
+                Ok(reservation.attach_to(bytes))
+            } else {
+                Err(budget_is_full())
+            };
         }
-        let mut buffer = Buffer::new(portion, limits.body, claimed);
+        let mut buffer = BodyBuffer::new(reservation, limits.body, claimed);
         while let Some(bytes) = piece {
             buffer.push(&bytes)?;
             // hyper can reuse its buffer once nothing points into it.
             drop(bytes);
-            piece = self.next(&mut pace).await?;
+            piece = self.next(&mut progress).await?;
         }
         Ok(buffer.finish())
     }
 
     /// Inflates as it arrives, and lets other tasks run between the steps.
-    async fn inflate(&mut self, mut pace: Pace, buffer: Buffer) -> Result<Held, Failure> {
+    async fn inflate(
+        &mut self,
+        mut progress: UploadProgress,
+        buffer: BodyBuffer,
+    ) -> Result<BudgetedBytes, Failure> {
         let mut decoder = MultiGzDecoder::new(buffer);
-        let failure = |decoder: &mut MultiGzDecoder<Buffer>| {
+        let failure = |decoder: &mut MultiGzDecoder<BodyBuffer>| {
             let message = "the body is not whole and valid gzip, though its Content-Encoding says so";
             decoder.get_mut().refusal.take().unwrap_or_else(|| Failure::new(Cause::MalformedBody, message))
         };
-        while let Some(mut piece) = self.next(&mut pace).await? {
+        while let Some(mut piece) = self.next(&mut progress).await? {
             while !piece.is_empty() {
                 let taken =
                     decoder.write(&piece[..piece.len().min(GZIP_STEP)]).ok().filter(|taken| *taken > 0);
@@ -133,18 +121,18 @@ impl Upload {
         Ok(decoder.get_mut().finish())
     }
 
-    async fn next(&mut self, pace: &mut Pace) -> Result<Option<Bytes>, Failure> {
+    async fn next(&mut self, progress: &mut UploadProgress) -> Result<Option<Bytes>, Failure> {
         while !self.ended {
-            match timeout_at(pace.deadline(), self.body.frame()).await.map_err(|_| pace.too_slow())? {
+            match timeout_at(progress.deadline(), self.body.frame()).await.map_err(|_| progress.too_slow())? {
                 None => self.ended = true,
                 Some(Err(_)) => {
                     return Err(Failure::new(Cause::BodyBroken, "the body broke off before its end"));
                 }
                 Some(Ok(frame)) => {
                     let Ok(piece) = frame.into_data() else { continue };
-                    pace.received += piece.len();
-                    return if pace.received > pace.most {
-                        Err(too_large(pace.most))
+                    progress.received += piece.len();
+                    return if progress.received > progress.limit {
+                        Err(body_too_large(progress.limit))
                     } else {
                         Ok(Some(piece))
                     };
@@ -154,8 +142,11 @@ impl Upload {
         Ok(None)
     }
 
-    /// Over HTTP/2, dropping it would reset the stream, and clients that still send would lose our reply.
-    pub fn discard_later(mut self, deadline: Duration) {
+    /// Over HTTP/2, dropping the body would reset the stream, and a client that still sends would lose our reply.
+    pub fn discard_later(mut self, deadline: Duration)
+    where
+        B: Send + 'static,
+    {
         if !self.ended {
             tokio::spawn(timeout(
                 deadline,
@@ -164,56 +155,60 @@ impl Upload {
         }
     }
 
-    /// Reads the rest if it is small and at hand. Says whether the connection is fit for another request.
+    /// Reads the rest if it is small and at hand. Returns whether the connection is fit for another request.
     pub async fn discard(mut self) -> bool {
-        let (time, bytes) = DISCARD;
-        if self.ended || self.awaits_leave || self.body.size_hint().upper().is_none_or(|rest| rest > bytes) {
+        if self.ended
+            || self.expects_continue
+            || self.body.size_hint().upper().is_none_or(|rest| rest > DISCARD_BYTES)
+        {
             return self.ended;
         }
         let rest = async {
             while self.body.frame().await.transpose().ok()?.is_some() {}
             Some(())
         };
-        timeout(time, rest).await == Ok(Some(()))
+        timeout(DISCARD_TIME, rest).await == Ok(Some(()))
     }
 }
 
-impl Pace {
+impl UploadProgress {
     fn deadline(&self) -> Instant {
-        let earned = Duration::from_secs_f64(self.received as f64 / SLOWEST as f64);
-        Instant::now().min(self.start + earned) + self.patience
+        let earned = Duration::from_secs_f64(self.received as f64 / MIN_RATE as f64);
+        Instant::now().min(self.start + earned) + self.read_deadline
     }
 
     fn too_slow(&self) -> Failure {
-        let (patience, slowest) = (self.patience, Size(SLOWEST as u64));
-        let message = format!("the body paused for {patience:?}, or fell that far behind {slowest} a second");
+        let read_deadline = self.read_deadline;
+        let slowest = Size(MIN_RATE as u64);
+        let message =
+            format!("the body paused for {read_deadline:?}, or fell that far behind {slowest} a second");
         Failure::new(Cause::BodyTooSlow, message)
     }
 }
 
-impl Buffer {
+impl BodyBuffer {
     /// Without room for the `claimed` length, it grows as the bytes come.
-    fn new(mut portion: Portion, most: usize, claimed: Option<usize>) -> Self {
-        let room = claimed.filter(|length| portion.reserve(*length));
-        Self { bytes: Vec::with_capacity(room.unwrap_or(0)), portion, most, refusal: None }
+    fn new(mut reservation: Reservation, limit: usize, claimed: Option<usize>) -> Self {
+        let room = claimed.filter(|length| reservation.preallocate(*length));
+        Self { bytes: Vec::with_capacity(room.unwrap_or(0)), reservation, limit, refusal: None }
     }
 
     fn push(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        if bytes.len() > self.most - self.bytes.len() {
-            return Err(too_large(self.most));
-        } else if !self.portion.charge(bytes.len()) {
-            return Err(full());
+        if bytes.len() > self.limit - self.bytes.len() {
+            return Err(body_too_large(self.limit));
+        } else if !self.reservation.charge(bytes.len()) {
+            return Err(budget_is_full());
         }
         self.bytes.extend_from_slice(bytes);
         Ok(())
     }
 
-    fn finish(&mut self) -> Held {
-        self.portion.hold(std::mem::take(&mut self.bytes).into())
+    fn finish(&mut self) -> BudgetedBytes {
+        self.reservation.attach_to(std::mem::take(&mut self.bytes).into())
     }
 }
 
-impl Write for Buffer {
+impl Write for BodyBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.refusal = self.push(bytes).err();
         if self.refusal.is_none() { Ok(bytes.len()) } else { Err(io::ErrorKind::OutOfMemory.into()) }
@@ -224,10 +219,6 @@ impl Write for Buffer {
     }
 }
 
-fn full() -> Failure {
+fn budget_is_full() -> Failure {
     Failure::new(Cause::Overloaded, "the gateway holds all the bodies that it can; try again")
-}
-
-pub fn too_large(most: usize) -> Failure {
-    Failure::new(Cause::BodyTooLarge, format!("the body is over {}", Size(most as u64)))
 }

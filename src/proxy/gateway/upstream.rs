@@ -1,182 +1,222 @@
-//! An engine's reply on its way through: read piece by piece, observed, and ready to pass on.
+//! Drives a [`ResponseTracker`] with an engine's bytes and the clock, and tells the lease what it shows.
 
-mod gaps;
-mod reading;
-
-use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Response, StatusCode, header, response};
+use http::{HeaderMap, Response};
+use hyper::body::Body;
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
-use self::gaps::Gaps;
-use super::memory::Portion;
-use super::vigil::{Lapse, Vigil};
-use crate::core::config::Size;
-use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
-use crate::core::record::ReplyObserver;
-use crate::core::wire::sse::Splitter;
-use crate::proxy::backends::{BackendInfo, Confirmation, Lease};
-use crate::proxy::net::ResponseBody;
+use super::body_budget::Reservation;
+use super::confirm::Confirmation;
+use super::inter_token::InterTokenLatency;
+use crate::core::fleet::BackendInfo;
+use crate::core::journal::AttemptTarget;
+use crate::core::response::{LONGEST_TICK, Progress, ResponseTracker, TimeoutKind};
+use crate::core::retry::AttemptError;
+use crate::core::routing::RequestEnd;
+use crate::proxy::backends::{Backend, Lease};
+use crate::proxy::net::{NetError, ReplyBody};
+use crate::proxy::services::run_blocking_if_large;
 
-/// How long a stream's opening events are held back for a refusal that we could mend.
-const MAX_HOLD: Duration = Duration::from_secs(2);
+/// How long a stream's opening events are held back for a refusal that a lower output limit would mend.
+const MAX_WAIT_FOR_REFUSAL: Duration = Duration::from_secs(2);
+/// A reply of up to this size is part of what any connection may hold, and is not charged to `limits.bodies`.
+const SMALL_REPLY: usize = 64 << 10;
 
-/// What is known of a reply before it comes.
-pub struct Awaited {
-    pub endpoint: &'static Endpoint,
+/// The lease, the tracker and the timer of one attempt, from before it connects.
+pub struct ReplyWatch {
     pub lease: Lease,
-    pub seen: Arc<BackendInfo>,
-    pub confirmation: Option<Confirmation>,
-    pub handling: Handling,
-    pub vigil: Vigil,
+    tracker: ResponseTracker,
+    timer: Pin<Box<Sleep>>,
+    arrived: Instant,
 }
 
-pub struct Handling {
-    /// We asked for the usage, and the client did not.
-    pub hides_usage: bool,
-    /// A larger event ends its stream. A larger reply that is not streamed passes unread.
-    pub max_event: usize,
-    /// Then its finish reason is as good as a closing event.
-    pub has_one_answer: bool,
-    pub portion: Portion,
+/// An engine's reply on its way through the gateway.
+pub struct UpstreamResponse {
+    watch: ReplyWatch,
+    pub headers: HeaderMap,
+    body: ReplyBody,
+    /// What was known of the backend when the request was sent.
+    pub info: Arc<BackendInfo>,
+    /// The gateway's uptime when the request was sent.
+    pub sent_at: Duration,
+    /// Whether the request's thinking mode was at stake.
+    pub names_mode: bool,
+    reservation: Reservation,
+    pub inter_token: InterTokenLatency,
+    pub confirmation: Option<Box<Confirmation>>,
 }
 
-pub struct Upstream {
-    pub head: response::Parts,
-    body: ResponseBody,
-    pub endpoint: &'static Endpoint,
-    pub lease: Lease,
-    pub seen: Arc<BackendInfo>,
-    pub confirmation: Option<Confirmation>,
-    pub observer: ReplyObserver,
-    /// `None` for a reply that is not a stream.
-    splitter: Option<Splitter>,
-    handling: Handling,
-    vigil: Vigil,
-    pub ready: VecDeque<Bytes>,
-    /// Of a reply that is not a stream.
-    received: usize,
-    pub end: Option<End>,
-    pub first_output: Option<Instant>,
-    pub gaps: Gaps,
+impl ReplyWatch {
+    pub fn new(lease: Lease, tracker: ResponseTracker, arrived: Instant) -> Self {
+        Self { timer: Box::pin(sleep(tracker.timeouts.tick())), lease, tracker, arrived }
+    }
+
+    pub fn into_lease(self) -> Lease {
+        self.lease
+    }
+
+    /// Waits for a step of the network. `can_move` tells whether another backend could take the request.
+    pub async fn unless_timed_out<T>(
+        &mut self,
+        step: impl Future<Output = Result<T, NetError>>,
+        can_move: &impl Fn() -> bool,
+    ) -> Result<T, AttemptError> {
+        tokio::select! {
+            biased;
+            result = step => Ok(result?),
+            kind = poll_fn(|cx| self.poll_timeout(cx, can_move)) => Err(kind.into()),
+        }
+    }
+
+    /// This is polled only while the engine has nothing for us.
+    fn poll_timeout(&mut self, cx: &mut Context, can_move: &impl Fn() -> bool) -> Poll<TimeoutKind> {
+        let backend = &self.lease.backend;
+        let timeouts = &mut self.tracker.timeouts;
+        loop {
+            ready!(self.timer.as_mut().poll(cx));
+            let now = Instant::now();
+            // After a late tick the output may be old, because a slow reader has only now taken it from the buffers.
+            let is_punctual = now < self.timer.deadline() + LONGEST_TICK;
+            self.timer.as_mut().reset(now + timeouts.tick());
+            if timeouts.on_tick() && is_punctual {
+                backend.note_output();
+            }
+            if self.lease.registry.services.is_cutting_off() {
+                return Poll::Ready(TimeoutKind::ShuttingDown);
+            }
+            if let Some(kind) = timeouts.expired(backend.status().liveness, can_move) {
+                return Poll::Ready(kind);
+            }
+        }
+    }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum End {
-    Whole,
-    Broken,
-    Oversize,
-    Lapsed(Lapse),
-}
-
-impl Upstream {
-    pub fn new(reply: Response<ResponseBody>, awaited: Awaited) -> Self {
-        let Awaited { endpoint, lease, seen, confirmation, handling, vigil } = awaited;
+impl UpstreamResponse {
+    pub fn new(
+        mut watch: ReplyWatch,
+        reply: Response<ReplyBody>,
+        target: &AttemptTarget,
+        sent_at: Duration,
+        reservation: Reservation,
+        confirmation: Option<Box<Confirmation>>,
+    ) -> Self {
         let (head, body) = reply.into_parts();
-        let streams = head.status.is_success() && has_type(&head, "text/event-stream");
+        watch.tracker.on_head(head.status, &head.headers);
         Self {
-            observer: ReplyObserver::new(endpoint, seen.settings.dialect.route(endpoint)),
-            splitter: streams.then(Splitter::default),
-            head,
+            sent_at,
+            watch,
+            headers: head.headers,
             body,
-            endpoint,
-            lease,
-            seen,
+            info: target.info.clone(),
+            names_mode: target.sampling.names_mode,
+            reservation,
+            inter_token: InterTokenLatency::default(),
             confirmation,
-            handling,
-            vigil,
-            ready: VecDeque::new(),
-            received: 0,
-            end: None,
-            first_output: None,
-            gaps: Gaps::default(),
         }
     }
 
-    pub fn streams(&self) -> bool {
-        self.splitter.is_some()
+    pub fn tracker(&self) -> &ResponseTracker {
+        &self.watch.tracker
     }
 
-    /// Reads while the client has seen nothing and the request can still go elsewhere: a stream's first event, or all
-    /// of any other reply, whose headers can then say what the engine did.
-    pub async fn hold(&mut self, can_move: &impl Fn() -> bool) {
-        while self.end.is_none()
-            && if self.streams() { self.ready.is_empty() } else { self.received <= self.handling.max_event }
-        {
-            poll_fn(|cx| self.poll_more(cx, can_move)).await;
+    pub fn tracker_mut(&mut self) -> &mut ResponseTracker {
+        &mut self.watch.tracker
+    }
+
+    pub fn backend(&self) -> &Arc<Backend> {
+        &self.watch.lease.backend
+    }
+
+    /// Gives the backend's place to the next request, though the client may still be reading.
+    pub fn release_lease(&mut self, end: RequestEnd) {
+        self.watch.lease.release(end);
+    }
+
+    pub async fn read_until_ready_to_relay(&mut self, can_move: &impl Fn() -> bool) {
+        while !self.tracker().is_ready_to_relay() {
+            poll_fn(|cx| self.poll_engine(cx, can_move)).await;
         }
     }
 
-    /// Reads on, past the events that open a stream, to its first output or its error.
-    pub async fn hold_for_output(&mut self) {
+    /// Reads on, for a short while, past the events that open a stream.
+    pub async fn read_until_output_or_error(&mut self) {
         let read = async {
-            while self.streams()
-                && self.end.is_none()
-                && self.first_output.is_none()
-                && self.observer.error.is_none()
-                && self.ready.iter().map(Bytes::len).sum::<usize>() <= self.handling.max_event
-            {
-                poll_fn(|cx| self.poll_more(cx, &|| false)).await;
+            while self.tracker().awaits_output_or_error() {
+                poll_fn(|cx| self.poll_engine(cx, &|| false)).await;
             }
         };
-        tokio::time::timeout(MAX_HOLD, read).await.ok();
+        timeout(MAX_WAIT_FOR_REFUSAL, read).await.ok();
     }
 
-    /// The engine's error, if it came before any output.
-    pub fn refusal(&self) -> Option<&str> {
-        self.observer.error.as_deref().filter(|_| self.first_output.is_none())
-    }
-
-    /// The reply's status, or the one that a refusal inside a stream stands for.
-    pub fn status(&self) -> StatusCode {
-        let status = self.observer.error_status.filter(|_| self.streams() && self.refusal().is_some());
-        status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or(self.head.status)
-    }
-
-    /// Whether there is anything of use to a client. Half of a reply is not, unless it is a stream's output or error.
-    pub fn has_answered(&self) -> bool {
-        self.failure().is_none()
-            || self.streams() && (self.first_output.is_some() || self.refusal().is_some())
-    }
-
-    /// Why the reply is not whole, once that is certain.
-    pub fn failure(&self) -> Option<Failure> {
-        match self.end? {
-            _ if self.has_closed() => None,
-            End::Whole => None,
-            End::Broken => Some(broken()),
-            End::Oversize => {
-                let most = Size(self.handling.max_event as u64);
-                let message = format!("an event of the backend's reply is over {most} (limits.event)");
-                Some(Failure::new(Cause::EventTooLarge, message))
+    /// Takes one piece of the reply from the engine, or its end.
+    pub fn poll_engine(&mut self, cx: &mut Context, can_move: &impl Fn() -> bool) -> Poll<()> {
+        match Pin::new(&mut self.body).poll_frame(cx) {
+            Poll::Ready(Some(Ok(frame))) => {
+                if let Ok(bytes) = frame.into_data() {
+                    self.on_bytes(bytes);
+                }
             }
-            End::Lapsed(lapse) => Some(lapse.failure()),
+            Poll::Ready(Some(Err(_))) => self.watch.tracker.on_break(),
+            Poll::Ready(None) => self.on_end(),
+            Poll::Pending => {
+                let kind = ready!(self.watch.poll_timeout(cx, can_move));
+                self.watch.tracker.on_timeout(kind);
+            }
+        }
+        // With a length, the client has the end with the last byte, and nothing polls us again.
+        if self.tracker().end().is_none() && self.body.is_end_stream() {
+            self.on_end();
+        }
+        Poll::Ready(())
+    }
+
+    fn on_bytes(&mut self, bytes: Bytes) {
+        let now = self.watch.arrived.elapsed();
+        let tracker = &mut self.watch.tracker;
+        if tracker.is_stream() {
+            // Only a line's end can complete an event, and so have it parsed.
+            let held = tracker.unparsed_bytes();
+            let to_parse = if held > 0 && bytes.contains(&b'\n') { held } else { 0 };
+            let progress = run_blocking_if_large(to_parse, || tracker.on_bytes(now, bytes));
+            return self.on_progress(now, progress);
+        }
+        let length = bytes.len();
+        tracker.on_bytes(now, bytes);
+        if tracker.unparsed_bytes() >= SMALL_REPLY && !self.reservation.charge(length) {
+            tracker.stop_holding();
         }
     }
 
-    /// How the transfer ended, once that is certain.
-    pub fn outcome(&self) -> Option<Outcome> {
-        if self.end.is_none() && !self.has_closed() {
-            return None;
+    fn on_end(&mut self) {
+        let now = self.watch.arrived.elapsed();
+        let tracker = &mut self.watch.tracker;
+        let held = tracker.unparsed_bytes();
+        let progress = run_blocking_if_large(held, || tracker.on_end(now));
+        if !tracker.is_stream()
+            && held >= SMALL_REPLY
+            && let Some(whole) = tracker.ready.front_mut()
+        {
+            // The reply counts against the budget until the client has taken it.
+            *whole = Bytes::from_owner(self.reservation.attach_to(std::mem::take(whole)));
         }
-        let whole = if self.head.status.is_success() { Outcome::Ok } else { Outcome::EngineError };
-        Some(self.failure().map_or(whole, |failure| failure.cause.outcome()))
+        self.on_progress(now, progress);
     }
 
-    /// What follows a stream's closing event cannot spoil it.
-    fn has_closed(&self) -> bool {
-        self.observer.closed && self.streams()
+    fn on_progress(&mut self, now: Duration, progress: Progress) {
+        if progress.prefill_ended {
+            self.watch.lease.prefill_ended();
+        }
+        if progress.outputs > 0 {
+            self.inter_token.observe(now, progress.outputs);
+        }
+        if progress.model_answered {
+            self.backend().note_output();
+        }
     }
-}
-
-pub fn broken() -> Failure {
-    Failure::new(Cause::BrokenReply, "the backend's reply broke off before its end")
-}
-
-fn has_type(head: &response::Parts, name: &str) -> bool {
-    let given = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..name.len()));
-    given.is_some_and(|given| given.eq_ignore_ascii_case(name.as_bytes()))
 }

@@ -11,39 +11,42 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http::{HeaderValue, Request, Response, StatusCode, Uri};
+use http_body_util::BodyExt;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
 use rustls::pki_types::CertificateDer;
 use tower::ServiceExt;
 
-pub use self::exchange::ResponseBody;
-use self::pool::{Pool, Socket};
+use self::exchange::ResponseBody;
+use self::pool::{Origin, Pool, Socket};
+use super::transport::{
+    Connection, FetchedReply, MAX_FETCHED, ReplyBody, RestartSigns, Transport, fetch, json_request,
+};
 use crate::core::config::Config;
 use crate::core::wire::pieces::Pieces;
 
-const CONNECT: Duration = Duration::from_secs(2);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 /// A host that vanishes sends no reset, so a quiet connection is probed.
 const KEEPALIVE: Duration = Duration::from_secs(15);
-/// ENFILE, EMFILE and ENOBUFS.
+/// These are ENFILE, EMFILE and ENOBUFS.
 const EXHAUSTED: [i32; 3] = [23, 24, 105];
-const MAX_FETCHED: usize = 32 << 20;
 
 #[derive(Clone)]
 pub struct HttpClient {
     connector: HttpsConnector<HttpConnector>,
-    /// For the name, the connection and TLS together.
+    /// The deadline for resolving the name, connecting and TLS together.
     deadline: Duration,
     pool: Arc<Pool>,
 }
 
-/// A reply read to its end.
-pub struct FetchedReply {
-    pub status: StatusCode,
-    pub headers: HeaderMap,
-    pub body: Bytes,
+/// A connection that is ready for one request.
+struct PooledConnection {
+    socket: Socket,
+    /// The pool that it goes back to afterwards, and under which origin.
+    home: (Arc<Pool>, Origin),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,10 +72,10 @@ pub enum NetError {
 
 impl HttpClient {
     pub fn new() -> Self {
-        Self::build(CONNECT, &[])
+        Self::build(CONNECT_DEADLINE, &[])
     }
 
-    /// With the deadline for connecting and the authorities that `config` gives.
+    /// Returns a client with the deadline for connecting and the authorities that `config` gives.
     pub fn under(config: &Config) -> Self {
         Self::build(config.deadlines.connect, &config.tls.trust)
     }
@@ -92,19 +95,7 @@ impl HttpClient {
         }
     }
 
-    /// Returns at the reply's head. Dropping the future or the body closes the connection.
-    pub async fn send(&self, request: Request<Pieces>) -> Result<Response<ResponseBody>, NetError> {
-        let origin = request.uri().scheme().cloned().zip(request.uri().authority().cloned());
-        let origin = origin.ok_or_else(|| NetError::Connect("the URL lacks a scheme or a host".into()))?;
-        let socket = match self.pool.take(&origin) {
-            Some(socket) => socket,
-            None => Box::pin(self.connect(request.uri().clone())).await?,
-        };
-        let reply = ResponseBody::start(socket, (self.pool.clone(), origin), request.into_parts());
-        reply.await.map_err(|error| NetError::Broken(root_cause(&error)))
-    }
-
-    async fn connect(&self, uri: Uri) -> Result<Socket, NetError> {
+    async fn open_socket(&self, uri: Uri) -> Result<Socket, NetError> {
         let connected = tokio::time::timeout(self.deadline, self.connector.clone().oneshot(uri)).await;
         let connected = connected
             .map_err(|_| NetError::Unreachable(format!("no connection within {:?}", self.deadline)))?;
@@ -122,33 +113,43 @@ impl HttpClient {
         authorization: Option<&HeaderValue>,
         deadline: Duration,
     ) -> Result<FetchedReply, NetError> {
-        let mut request = Request::builder().uri(url);
-        if json.is_some() {
-            request = request.method(Method::POST).header(header::CONTENT_TYPE, "application/json");
-        }
-        if let Some(authorization) = authorization {
-            request = request.header(header::AUTHORIZATION, authorization);
-        }
-        let request = request.body(json.unwrap_or_default());
-        self.exchange(request.map_err(|error| NetError::Connect(error.to_string()))?, deadline).await
+        self.exchange(json_request(url, json, authorization)?, deadline).await
     }
 
-    /// Reads the whole reply within `deadline`.
+    /// Sends the request, and reads the whole reply within `deadline`.
     pub async fn exchange(
         &self,
         request: Request<Bytes>,
         deadline: Duration,
     ) -> Result<FetchedReply, NetError> {
-        let exchange = async {
-            let (head, body) = self.send(request.map(Into::into)).await?.into_parts();
-            let body = Limited::new(body, MAX_FETCHED).collect().await;
-            let body = body.map_err(|error| match error.is::<LengthLimitError>() {
-                true => NetError::TooLarge,
-                false => NetError::Broken(root_cause(&*error)),
-            });
-            Ok(FetchedReply { status: head.status, headers: head.headers, body: body?.to_bytes() })
+        fetch(self, request, &RestartSigns::default(), deadline).await
+    }
+}
+
+#[async_trait]
+impl Transport for HttpClient {
+    async fn connect(
+        &self,
+        uri: &Uri,
+        restart_signs: &RestartSigns,
+    ) -> Result<Box<dyn Connection>, NetError> {
+        let origin = uri.scheme().cloned().zip(uri.authority().cloned());
+        let origin = origin.ok_or_else(|| NetError::Connect("the URL lacks a scheme or a host".into()))?;
+        let socket = match self.pool.take(&origin, restart_signs) {
+            Some(socket) => socket,
+            None => Box::pin(self.open_socket(uri.clone())).await?,
         };
-        tokio::time::timeout(deadline, exchange).await.map_err(|_| NetError::Timeout(deadline))?
+        Ok(Box::new(PooledConnection { socket, home: (self.pool.clone(), origin) }))
+    }
+}
+
+#[async_trait]
+impl Connection for PooledConnection {
+    async fn send(self: Box<Self>, request: Request<Pieces>) -> Result<Response<ReplyBody>, NetError> {
+        match ResponseBody::start(self.socket, self.home, request.into_parts()).await {
+            Ok(reply) => Ok(reply.map(BodyExt::boxed_unsync)),
+            Err(error) => Err(NetError::Broken(root_cause(&error))),
+        }
     }
 }
 

@@ -1,10 +1,11 @@
 //! Every metric, in one file. No ratio is among them: ratios are taken of rates, in the query.
 
+mod cache_series;
 mod count;
 mod reading;
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{PoisonError, RwLock};
 
 use prometheus::core::Collector;
@@ -12,6 +13,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
+use self::cache_series::{CacheCounters, CacheSeries};
 pub use self::reading::{Counts, Reading, Totals};
 use crate::core::config::{Arm, Experiment};
 use crate::core::record::Finding;
@@ -30,13 +32,11 @@ pub struct Metrics {
     registry: Registry,
     /// Each metric's name, and whether it is a histogram.
     names: Vec<(String, bool)>,
+    /// The values that the label `model` may have.
     models: RwLock<HashSet<String>>,
-    /// Of each running experiment. A request that outlives its arm must not bring the series back.
+    /// The arms of each running experiment. A request that outlives its arm must not bring the series back.
     arms: RwLock<BTreeMap<String, Vec<String>>>,
-    queries: IntCounterVec,
-    hits: IntCounterVec,
-    unreported: IntCounterVec,
-    predicted: IntCounterVec,
+    cache: CacheSeries,
     engine_queries: IntCounterVec,
     engine_hits: IntCounterVec,
     arm_queries: IntCounterVec,
@@ -52,6 +52,7 @@ pub struct Metrics {
     confirmations: IntCounterVec,
     pub audit_lost: prometheus::IntCounter,
     pub audit_unexported: prometheus::IntCounter,
+    log_lines_dropped: prometheus::IntCounter,
     share_events: IntCounterVec,
     pub share_replicas: IntGauge,
     pub queue_requests: IntGauge,
@@ -87,28 +88,31 @@ impl Metrics {
                 ),
             )
         };
-        let (cache, arm) = (["pool", "backend", "model"], ["experiment", "arm"]);
+        let cache = ["pool", "backend", "model"];
+        let arm = ["experiment", "arm"];
         Self {
-            queries: counter(
-                "prefix_cache_queries_total",
-                &cache,
-                "Prompt tokens of replies that report cached tokens.",
-            ),
-            hits: counter(
-                "prefix_cache_hits_total",
-                &cache,
-                "Prompt tokens that the engine found in its cache.",
-            ),
-            unreported: counter(
-                "prefix_cache_unreported_total",
-                &cache,
-                "Prompt tokens of replies that do not say.",
-            ),
-            predicted: counter(
-                "prefix_cache_predicted_hits_total",
-                &cache,
-                "The hits that the gateway expected among the queries.",
-            ),
+            cache: CacheSeries::new(CacheCounters {
+                queries: counter(
+                    "prefix_cache_queries_total",
+                    &cache,
+                    "Prompt tokens of replies that report cached tokens.",
+                ),
+                hits: counter(
+                    "prefix_cache_hits_total",
+                    &cache,
+                    "Prompt tokens that the engine found in its cache.",
+                ),
+                unreported: counter(
+                    "prefix_cache_unreported_total",
+                    &cache,
+                    "Prompt tokens of replies that do not say.",
+                ),
+                predicted: counter(
+                    "prefix_cache_predicted_hits_total",
+                    &cache,
+                    "The hits that the gateway expected among the queries.",
+                ),
+            }),
             engine_queries: counter(
                 "engine_prefix_cache_queries_total",
                 &cache[..2],
@@ -170,6 +174,12 @@ impl Metrics {
                 "Audit lines that are on disk, and did not reach the collector.",
             )
             .with_label_values(&[""; 0]),
+            log_lines_dropped: counter(
+                "log_lines_dropped_total",
+                &[],
+                "Log lines that standard error did not take in time.",
+            )
+            .with_label_values(&[""; 0]),
             share_events: counter(
                 "share_events_total",
                 &["result"],
@@ -200,29 +210,34 @@ impl Metrics {
         }
     }
 
-    /// Every name that we export, and whether it is a histogram. A scrape lacks those not yet used.
+    /// Returns every name that we export, and whether it is a histogram. A scrape lacks those not yet used.
     pub fn names() -> Vec<(String, bool)> {
         Self::new().names
     }
 
     pub fn render(&self) -> String {
+        self.log_lines_dropped.inc_by(super::dropped_lines().saturating_sub(self.log_lines_dropped.get()));
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
 
-    /// Starts a backend's cache counters at 0, so that the first request shows in a rate.
-    /// `model` is from the configuration or from the backend, never from a client.
-    pub fn expect(&self, pool: &str, backend: &str, model: &str) {
+    /// Lets the label `model` have these values. They come from the configuration or a backend, never from a client.
+    pub fn allow_models(&self, names: &BTreeSet<&str>) {
         let mut models = self.models.write().unwrap_or_else(PoisonError::into_inner);
-        if models.len() < MAX_MODELS {
-            models.insert(model.to_owned());
-        }
-        let model = if models.contains(model) { model } else { OTHER_MODEL };
-        for counter in self.cache() {
-            counter.with_label_values(&[pool, backend, model]);
+        for name in names {
+            if models.len() < MAX_MODELS && !models.contains(*name) {
+                models.insert((*name).to_owned());
+            }
         }
     }
 
-    /// Starts their arms' counters at 0, and removes the series of experiments and arms that have ended.
+    /// Starts a backend's cache counters at 0, so that the first request shows in a rate.
+    pub fn start_cache_counters(&self, pool: &str, backend: &str, models: &BTreeSet<&str>) {
+        for model in models {
+            self.cache.with(pool, backend, self.label(model), |_| ());
+        }
+    }
+
+    /// Starts the counters of these experiments' arms at 0, and removes the series of experiments and arms that have ended.
     pub fn expect_experiments(&self, experiments: &[Experiment]) {
         let mut running = self.arms.write().unwrap_or_else(PoisonError::into_inner);
         let names = |arms: &[Arm]| arms.iter().map(|arm| arm.name.clone()).collect();
@@ -234,7 +249,9 @@ impl Metrics {
                 running.get(name).is_some_and(|arms| arms.iter().any(|own| own == arm))
             });
             for (name, arms) in running.iter() {
-                arms.iter().for_each(|arm| drop(counter.with_label_values(&[name, arm])));
+                for arm in arms {
+                    counter.with_label_values(&[name, arm]);
+                }
             }
         }
     }
@@ -244,12 +261,7 @@ impl Metrics {
         self.in_flight.remove_label_values(&[pool, backend]).ok();
         self.engine_queries.remove_label_values(&[pool, backend]).ok();
         self.engine_hits.remove_label_values(&[pool, backend]).ok();
-        let models = self.models.read().unwrap_or_else(PoisonError::into_inner);
-        for model in models.iter().map(String::as_str).chain([OTHER_MODEL]) {
-            self.cache()
-                .iter()
-                .for_each(|counter| counter.remove_label_values(&[pool, backend, model]).unwrap_or_default());
-        }
+        self.cache.remove(pool, backend);
     }
 
     /// Adds what the engine's own counters have grown by.
@@ -268,9 +280,10 @@ impl Metrics {
 
     pub fn finding(&self, finding: &Finding, stands: bool) {
         let labels = [&*finding.pool, &finding.backend, finding.code.into()];
-        match stands {
-            true => self.findings.with_label_values(&labels).set(1),
-            false => self.findings.remove_label_values(&labels).unwrap_or_default(),
+        if stands {
+            self.findings.with_label_values(&labels).set(1);
+        } else {
+            self.findings.remove_label_values(&labels).ok();
         }
     }
 
@@ -282,10 +295,6 @@ impl Metrics {
         self.confirmations.with_label_values(&[pool, result]).inc();
     }
 
-    fn cache(&self) -> [&IntCounterVec; 4] {
-        [&self.queries, &self.hits, &self.unreported, &self.predicted]
-    }
-
     fn label<'m>(&self, model: &'m str) -> &'m str {
         if self.models.read().unwrap_or_else(PoisonError::into_inner).contains(model) {
             model
@@ -295,7 +304,7 @@ impl Metrics {
     }
 }
 
-/// `labels` are all of the counter's, in their order.
+/// Removes the series that do not stay. `labels` are all of the counter's, in their order.
 fn retain(counter: &IntCounterVec, labels: [&str; 2], stays: impl Fn([&str; 2]) -> bool) {
     for series in counter.collect().iter().flat_map(|family| family.get_metric()) {
         let value = |name| {

@@ -7,6 +7,7 @@ use super::catalogue::{
 use super::names::{family, has_colon, is_catalogued, swap_separator};
 use super::report::LintVerdict;
 use super::scrape::ScrapedNames;
+use crate::core::engine::ParseEngineError;
 
 /// The metrics that the production-stack router exports under vLLM's prefix.
 const ROUTER_METRICS: [&str; 4] =
@@ -40,8 +41,8 @@ pub struct NameStatus {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReleaseError {
-    #[error("{0}")]
-    Invalid(String),
+    #[error(transparent)]
+    Invalid(ParseEngineError),
     #[error("the catalogue starts at {name}@{oldest}")]
     TooOld { name: &'static str, oldest: &'static str },
 }

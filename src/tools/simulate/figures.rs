@@ -43,7 +43,7 @@ pub struct Distribution {
 }
 
 impl Figures {
-    pub fn of(SimulationRun { outcomes, work }: &Run) -> Self {
+    pub fn of(SimulationRun { outcomes, work }: &SimulationRun) -> Self {
         let measured = &outcomes[outcomes.len() * WARM_UP_PERCENT / 100..];
         let served = || measured.iter().filter(|outcome| outcome.backend.is_some());
         let prompts: f64 = served().map(|outcome| f64::from(outcome.request.prompt_tokens)).sum();

@@ -37,7 +37,7 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     let health = HttpClient::new().fetch(&format!("{url}/health"), None, None, REPLY_TIMEOUT).await?.status;
     ensure(health.is_success(), format_args!("the engine's health check answers {health}"))?;
     let find_drift = || {
-        let mut findings = stack.fleet.findings.list().into_iter();
+        let mut findings = stack.services.findings.list().into_iter();
         Ok(findings.find(|finding| finding.code == FindingCode::Drift && finding.backend == url))
     };
     let finding = poll_until("there is no finding", find_drift).await?;

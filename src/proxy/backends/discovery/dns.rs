@@ -9,11 +9,11 @@ use tokio::net::lookup_host;
 use super::{Member, Reporter};
 
 /// The system's resolver does not reveal how long an answer holds.
-const EVERY: Duration = Duration::from_secs(1);
+const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 
 /// A headless Service without pods has no name. So many such answers in a row are not a resolver's hiccup.
 const GONE_AFTER: u32 = 30;
-/// From glibc and musl. The error has no other sign of its kind.
+/// These are the words of glibc and musl. The error has no other sign of its kind.
 const NO_SUCH_NAME: [&str; 4] = ["not known", "No address", "does not resolve", "no usable address"];
 
 pub async fn follow(name: String, port: u16, reporter: Reporter) {
@@ -29,7 +29,7 @@ pub async fn follow(name: String, port: u16, reporter: Reporter) {
             Err(_) if denials >= GONE_AFTER => reporter.report(Some(Vec::new()), None),
             Err(why) => reporter.report(None, Some(why)),
         }
-        tokio::time::sleep(EVERY).await;
+        tokio::time::sleep(RESOLVE_EVERY).await;
     }
 }
 

@@ -15,51 +15,59 @@ use super::{Member, Reporter};
 use crate::core::config::{Port, Service};
 use crate::proxy::net::root_cause;
 
-const RETRY: Duration = Duration::from_secs(1);
-/// For a connection, and for the list.
-const ANSWER: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// The deadline for a connection, and for the list.
+const API_DEADLINE: Duration = Duration::from_secs(5);
 /// A watch that says nothing is renewed after so many seconds, so that a dead connection shows.
 const WATCH_SECONDS: u32 = 30;
 
 type Slices = BTreeMap<String, EndpointSlice>;
 
 pub async fn follow(service: Service, reporter: Reporter) {
-    let mut trouble = None;
+    let mut last_error = None;
     loop {
-        let ended = watch(&service, &reporter, &mut trouble).await;
+        let ended = watch(&service, &reporter, &mut last_error).await;
         if let Err(why) = ended {
-            trouble = Some(why);
-            reporter.report(None, trouble.clone());
+            last_error = Some(why);
+            reporter.report(None, last_error.clone());
         }
-        sleep(RETRY).await;
+        sleep(RETRY_AFTER).await;
     }
 }
 
 /// Lists, and then watches until something fails. kube would resume by itself, but without a sign that it has.
-async fn watch(service: &Service, reporter: &Reporter, trouble: &mut Option<String>) -> Result<(), String> {
+async fn watch(
+    service: &Service,
+    reporter: &Reporter,
+    last_error: &mut Option<String>,
+) -> Result<(), String> {
     let (api, namespace) = connect(service).await?;
     let selector = format!("kubernetes.io/service-name={}", service.name);
     let mut events =
         pin!(watcher::watcher(api, watcher::Config::default().labels(&selector).timeout(WATCH_SECONDS)));
-    let (mut slices, mut is_listed) = (Slices::new(), false);
+    let mut slices = Slices::new();
+    let mut is_listed = false;
     loop {
-        let event = match (is_listed, &trouble) {
-            (false, _) => timeout(ANSWER, events.next())
+        let event = match (is_listed, &last_error) {
+            (false, _) => timeout(API_DEADLINE, events.next())
                 .await
-                .map_err(|_| format!("the API server gave no list within {ANSWER:?}"))?,
+                .map_err(|_| format!("the API server gave no list within {API_DEADLINE:?}"))?,
             // A list alone does not show that we may watch.
-            (true, Some(_)) => timeout(RETRY, events.next()).await.unwrap_or(Some(Ok(Event::InitDone))),
+            (true, Some(_)) => timeout(RETRY_AFTER, events.next()).await.unwrap_or(Some(Ok(Event::InitDone))),
             (true, None) => events.next().await,
         };
         match event {
             Some(Ok(Event::InitApply(slice))) => drop(slices.insert(slice.name_any(), slice)),
             Some(Ok(Event::Apply(slice))) => {
                 slices.insert(slice.name_any(), slice);
-                *trouble = None;
+                *last_error = None;
             }
             Some(Ok(Event::Delete(slice))) => drop(slices.remove(&slice.name_any())),
-            Some(Ok(Event::Init)) => (slices, is_listed) = (Slices::new(), false),
-            Some(Ok(Event::InitDone)) if is_listed => *trouble = None,
+            Some(Ok(Event::Init)) => {
+                slices.clear();
+                is_listed = false;
+            }
+            Some(Ok(Event::InitDone)) if is_listed => *last_error = None,
             Some(Ok(Event::InitDone)) => is_listed = true,
             // Our version is too old to go on from, which is routine.
             Some(Err(watcher::Error::WatchError(status))) if status.code == 410 => {}
@@ -68,7 +76,7 @@ async fn watch(service: &Service, reporter: &Reporter, trouble: &mut Option<Stri
         }
         if is_listed {
             match members(slices.values(), service.port.as_ref()) {
-                Ok(members) => reporter.report(Some(members), trouble.clone()),
+                Ok(members) => reporter.report(Some(members), last_error.clone()),
                 Err(why) => reporter.report(None, Some(why)),
             }
         }
@@ -82,7 +90,8 @@ async fn connect(service: &Service) -> Result<(Api<EndpointSlice>, String), Stri
             root_cause(&error)
         )
     })?;
-    (config.connect_timeout, config.default_retry) = (Some(ANSWER), false);
+    config.connect_timeout = Some(API_DEADLINE);
+    config.default_retry = false;
     let namespace = service.namespace.clone().unwrap_or(config.default_namespace.clone());
     let client = Client::try_from(config)
         .map_err(|error| format!("the cluster's settings are of no use: {}", root_cause(&error)))?;
@@ -100,7 +109,7 @@ fn explain(error: &watcher::Error, namespace: &str) -> String {
     }
 }
 
-/// The ready endpoints. With none, those that terminate and still serve, as kube-proxy does.
+/// Returns the ready endpoints. If there are none, it returns those that terminate and still serve, as kube-proxy does.
 fn members<'s>(
     slices: impl Iterator<Item = &'s EndpointSlice>,
     port: Option<&Port>,
@@ -108,10 +117,13 @@ fn members<'s>(
     let mut slices = Vec::from_iter(slices.filter(|slice| !slice.endpoints.is_empty()));
     // A pod with two families is in two slices, and the last one counts.
     slices.sort_by_key(|slice| slice.address_type == "IPv4");
-    let (mut ready, mut terminating) = (BTreeMap::new(), BTreeMap::new());
+    let mut ready = BTreeMap::new();
+    let mut terminating = BTreeMap::new();
     let ports = Vec::from_iter(slices.iter().map(|slice| port_of(slice, port)));
     // While a Service's ports change, some of its slices lack the one that we want.
-    if let Some(Err(why)) = ports.first().filter(|_| ports.iter().all(Result::is_err)) {
+    if ports.iter().all(Result::is_err)
+        && let Some(Err(why)) = ports.first()
+    {
         return Err(why.clone());
     }
     for (slice, port) in slices.iter().zip(ports).filter_map(|(slice, port)| Some((slice, port.ok()?))) {

@@ -10,6 +10,8 @@ use http::uri::{Authority, Scheme};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::task::unconstrained;
 
+use crate::proxy::net::RestartSigns;
+
 /// vLLM, SGLang and llama.cpp all close a connection after 5 s of silence.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_IDLE_PER_ORIGIN: usize = 1024;
@@ -33,13 +35,18 @@ struct IdleSockets {
 }
 
 impl Pool {
-    /// Returns the most recently used connection that is still open, so that the others can expire.
-    pub fn take(&self, origin: &Origin) -> Option<Socket> {
+    /// Returns the most recently used connection that is still open, so that the others can expire. One that the peer
+    /// has closed before its time is counted in `restart_signs`.
+    pub fn take(&self, origin: &Origin, restart_signs: &RestartSigns) -> Option<Socket> {
         loop {
             let (mut socket, last_used) = self.idle().sockets.get_mut(origin)?.pop()?;
-            if last_used.elapsed() < IDLE_TIMEOUT && is_reusable(&mut socket) {
+            if last_used.elapsed() >= IDLE_TIMEOUT {
+                continue;
+            }
+            if is_reusable(&mut socket) {
                 return Some(socket);
             }
+            restart_signs.add();
         }
     }
 
@@ -103,10 +110,18 @@ mod tests {
     async fn it_keeps_so_many_for_each_origin_and_gives_none_to_another() {
         let pool = Arc::default();
         let _engines: Vec<_> = (0..=MAX_IDLE_PER_ORIGIN).map(|_| put(&pool, "a:1")).collect();
-        assert!(
-            pool.take(&origin("a:2")).is_none() && pool.take(&(Scheme::HTTPS, origin("a:1").1)).is_none()
-        );
-        assert_eq!(std::iter::from_fn(|| pool.take(&origin("a:1"))).count(), MAX_IDLE_PER_ORIGIN);
+        let take = |origin| pool.take(&origin, &RestartSigns::default());
+        assert!(take(origin("a:2")).is_none() && take((Scheme::HTTPS, origin("a:1").1)).is_none());
+        assert_eq!(std::iter::from_fn(|| take(origin("a:1"))).count(), MAX_IDLE_PER_ORIGIN);
+    }
+
+    #[tokio::test]
+    async fn one_that_the_engine_has_closed_is_a_sign_of_a_restart() {
+        let pool = Arc::default();
+        let signs = RestartSigns::default();
+        drop(put(&pool, "a"));
+        assert!(pool.take(&origin("a"), &signs).is_none());
+        assert_eq!(signs.count(), 1);
     }
 
     #[tokio::test]
@@ -116,7 +131,9 @@ mod tests {
         for (_, last_used) in pool.idle().sockets.values_mut().flatten() {
             *last_used -= IDLE_TIMEOUT;
         }
-        assert!(pool.take(&origin("a")).is_none());
+        let signs = RestartSigns::default();
+        assert!(pool.take(&origin("a"), &signs).is_none());
+        assert_eq!(signs.count(), 0);
         let closed = forgotten.read_u8();
         assert!(tokio::time::timeout(IDLE_TIMEOUT * 10, closed).await.unwrap().is_err());
     }

@@ -1,3 +1,4 @@
+use http::{HeaderMap, header};
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
 use proptest::prelude::*;
@@ -180,7 +181,7 @@ async fn a_connection_is_kept_only_if_nothing_of_its_last_exchange_can_spoil_the
         };
         tokio::try_join!(ask(ours, &pool, Request::new(Bytes::from(vec![0; unread]).into())), engine)
             .unwrap();
-        assert_eq!(pool.take(&origin()).is_some(), is_kept, "{reply}");
+        assert_eq!(pool.take(&origin(), &RestartSigns::default()).is_some(), is_kept, "{reply}");
     }
 }
 
@@ -193,7 +194,7 @@ async fn a_kept_connection_is_not_used_once_the_engine_has_closed_it_or_spoken_o
             Some(reply) => theirs.write_all(reply.as_bytes()).await.unwrap(),
             None => theirs.shutdown().await.unwrap(),
         }
-        assert!(pool.take(&origin()).is_none(), "{unasked_reply:?}");
+        assert!(pool.take(&origin(), &RestartSigns::default()).is_none(), "{unasked_reply:?}");
     }
 }
 
@@ -217,8 +218,11 @@ async fn each_chunk_comes_as_it_arrives_and_dropping_the_body_hangs_up() {
         answer(&mut socket, &format!("{CHUNKED}9\r\nhalf")).await;
         socket
     };
-    let (reply, mut socket) =
-        tokio::join!(client.send(Request::get(url).body(Pieces::default()).unwrap()), engine);
+    let exchange = async {
+        let request = Request::get(url).body(Pieces::default()).unwrap();
+        client.connect(request.uri(), &RestartSigns::default()).await?.send(request).await
+    };
+    let (reply, mut socket) = tokio::join!(exchange, engine);
     let mut body = reply.unwrap().into_body();
     assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), "half");
     drop(body);

@@ -2,8 +2,6 @@
 
 use std::sync::PoisonError;
 
-use prometheus::IntCounterVec;
-
 use super::Metrics;
 use crate::core::experiment::EnrolmentReason;
 use crate::core::record::RequestRecord;
@@ -18,7 +16,7 @@ impl Metrics {
         self.count_params(record, model);
         self.count_arms(record);
         let Some(pool) = record.pool.as_deref() else { return };
-        // One that ended in the queue may have waited for an earlier attempt too.
+        // A request that ended in the queue may have waited for an earlier attempt too.
         let waits = [record.queue, record.route.as_ref().map(|route| route.queue)];
         if let Some(waited) = waits.into_iter().flatten().map(|wait| wait.0).reduce(|a, b| a + b) {
             self.queue.with_label_values(&[pool, model]).observe(waited.as_secs_f64());
@@ -67,21 +65,21 @@ impl Metrics {
     fn count_reply(&self, record: &RequestRecord, pool: &str, model: &str) {
         let (Some(backend), Some(route)) = (&record.backend, &record.route) else { return };
         self.routes.with_label_values(&[pool, route.reason.into()]).inc();
-        for (histogram, time) in [(&self.ttft, record.ttft), (&self.duration, Some(record.duration))] {
-            time.inspect(|time| histogram.with_label_values(&[pool, model]).observe(time.0.as_secs_f64()));
+        self.duration.with_label_values(&[pool, model]).observe(record.duration.0.as_secs_f64());
+        if let Some(ttft) = record.ttft {
+            self.ttft.with_label_values(&[pool, model]).observe(ttft.0.as_secs_f64());
         }
-        let add = |counter: &IntCounterVec, tokens| {
-            counter.with_label_values(&[pool, backend, model]).inc_by(tokens)
-        };
-        match (record.usage.prompt_tokens.filter(|_| record.surface.generates()), record.usage.cached_tokens)
+        if let Some(prompt) = record.usage.prompt_tokens
+            && record.surface.generates()
         {
-            (Some(prompt), Some(cached)) => {
-                add(&self.queries, prompt);
-                add(&self.hits, cached.min(prompt));
-                add(&self.predicted, route.predicted_cached_tokens);
-            }
-            (Some(prompt), None) => add(&self.unreported, prompt),
-            (None, _) => {}
+            self.cache.with(pool, backend, model, |series| match record.usage.cached_tokens {
+                Some(cached) => {
+                    series.queries.inc_by(prompt);
+                    series.hits.inc_by(cached.min(prompt));
+                    series.predicted.inc_by(route.predicted_cached_tokens);
+                }
+                None => series.unreported.inc_by(prompt),
+            });
         }
     }
 }

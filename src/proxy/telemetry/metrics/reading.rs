@@ -13,7 +13,7 @@ use super::{Metrics, SECONDS};
 #[derive(Clone, Default)]
 pub struct Reading {
     pub totals: Totals,
-    /// By pool and name.
+    /// The backends are keyed by pool and name.
     pub backends: BTreeMap<Arc<(String, String)>, Counts>,
 }
 
@@ -23,11 +23,11 @@ pub struct Totals {
     pub ttft: Buckets,
     pub duration: Buckets,
     pub queue_time: Buckets,
-    /// A gauge: over some time, the highest that was read.
+    /// This is a gauge: over some time, it is the highest value that was read.
     pub queued: u64,
 }
 
-/// Prompt tokens, but for the last.
+/// One backend's counters, all in prompt tokens, and its open requests.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Counts {
     pub queries: u64,
@@ -36,7 +36,7 @@ pub struct Counts {
     pub unreported: u64,
     pub engine_queries: u64,
     pub engine_hits: u64,
-    /// A gauge, as `queued` is.
+    /// This is a gauge, like [`Totals::queued`].
     pub in_flight: u64,
 }
 
@@ -48,34 +48,34 @@ impl Metrics {
     pub fn read(&self) -> Reading {
         let Reading { mut totals, mut backends } = Reading::default();
         let mut by_backend = |of: &dyn Collector, field: fn(&mut Counts) -> &mut u64| {
-            each(of, |series| {
+            for_each_series(of, |series| {
                 let name = (label(series, "pool"), label(series, "backend"));
                 *field(backends.entry(name.into()).or_default()) += value(series);
             });
         };
-        by_backend(&self.hits, |counts| &mut counts.hits);
-        by_backend(&self.predicted, |counts| &mut counts.predicted);
-        by_backend(&self.queries, |counts| &mut counts.queries);
-        by_backend(&self.unreported, |counts| &mut counts.unreported);
+        by_backend(&self.cache.families.hits, |counts| &mut counts.hits);
+        by_backend(&self.cache.families.predicted, |counts| &mut counts.predicted);
+        by_backend(&self.cache.families.queries, |counts| &mut counts.queries);
+        by_backend(&self.cache.families.unreported, |counts| &mut counts.unreported);
         by_backend(&self.engine_hits, |counts| &mut counts.engine_hits);
         by_backend(&self.engine_queries, |counts| &mut counts.engine_queries);
         by_backend(&self.in_flight, |counts| &mut counts.in_flight);
-        each(&self.requests, |series| {
+        for_each_series(&self.requests, |series| {
             *totals.outcomes.entry(label(series, "outcome")).or_default() += value(series);
         });
-        each(&self.ttft, |series| totals.ttft.add(series));
-        each(&self.duration, |series| totals.duration.add(series));
-        each(&self.queue, |series| totals.queue_time.add(series));
+        for_each_series(&self.ttft, |series| totals.ttft.add(series));
+        for_each_series(&self.duration, |series| totals.duration.add(series));
+        for_each_series(&self.queue, |series| totals.queue_time.add(series));
         totals.queued = self.queue_requests.get().max(0) as u64;
         Reading { totals, backends }
     }
 }
 
-/// What becomes of two values of a counter, and of two of a gauge.
-type Rule = (fn(u64, u64) -> u64, fn(u64, u64) -> u64);
+/// How two values of a counter are combined, and how two values of a gauge are.
+type CombineRule = (fn(u64, u64) -> u64, fn(u64, u64) -> u64);
 /// A counter that fell has started again, as those of a backend do that left and came back.
-const SINCE: Rule = (|now, before| now.checked_sub(before).unwrap_or(now), |now, _| now);
-const PLUS: Rule = (u64::saturating_add, u64::max);
+const SINCE: CombineRule = (|now, before| now.checked_sub(before).unwrap_or(now), |now, _| now);
+const PLUS: CombineRule = (u64::saturating_add, u64::max);
 
 impl Reading {
     pub fn since(&self, before: &Self) -> Self {
@@ -89,12 +89,12 @@ impl Reading {
 }
 
 impl Totals {
-    /// With those of a later time.
+    /// Adds those of a later time.
     pub fn extend(&mut self, later: &Self) {
         self.combine(later, PLUS);
     }
 
-    fn combine(&mut self, other: &Self, (counter, gauge): Rule) {
+    fn combine(&mut self, other: &Self, (counter, gauge): CombineRule) {
         for (outcome, count) in &other.outcomes {
             let own = self.outcomes.entry(outcome.clone()).or_default();
             *own = counter(*own, *count);
@@ -104,25 +104,27 @@ impl Totals {
             (&mut self.duration, other.duration),
             (&mut self.queue_time, other.queue_time),
         ] {
-            own.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = counter(*own, other));
+            for (own, other) in own.0.iter_mut().zip(other.0) {
+                *own = counter(*own, other);
+            }
         }
         self.queued = gauge(self.queued, other.queued);
     }
 }
 
 impl Counts {
-    /// With those of a later time.
+    /// Adds those of a later time.
     pub fn extend(&mut self, later: &Self) {
         self.combine(later, PLUS);
     }
 
-    /// With another backend's, of the same time.
+    /// Adds another backend's, of the same time.
     pub fn plus(mut self, other: &Self) -> Self {
         self.combine(other, (u64::saturating_add, u64::saturating_add));
         self
     }
 
-    fn combine(&mut self, other: &Self, (counter, gauge): Rule) {
+    fn combine(&mut self, other: &Self, (counter, gauge): CombineRule) {
         *self = Self {
             queries: counter(self.queries, other.queries),
             hits: counter(self.hits, other.hits),
@@ -139,13 +141,12 @@ impl Buckets {
     fn add(&mut self, series: &Metric) {
         let histogram = series.get_histogram();
         let counts = histogram.get_bucket().iter().map(|bucket| bucket.cumulative_count());
-        self.0
-            .iter_mut()
-            .zip(counts.chain([histogram.get_sample_count()]))
-            .for_each(|(own, count)| *own += count);
+        for (own, count) in self.0.iter_mut().zip(counts.chain([histogram.get_sample_count()])) {
+            *own += count;
+        }
     }
 
-    /// The first bound that this share of the times is within. `None` past the last.
+    /// Returns the first bound that this share of the times is within. `None` past the last.
     fn bound(&self, share: f64) -> Option<f64> {
         let wanted = share * self.0[SECONDS.len()] as f64;
         SECONDS.into_iter().zip(self.0).find(|(_, count)| *count as f64 >= wanted).map(|(bound, _)| bound)
@@ -162,7 +163,7 @@ impl Serialize for Buckets {
     }
 }
 
-fn each(collector: &dyn Collector, visit: impl FnMut(&Metric)) {
+fn for_each_series(collector: &dyn Collector, visit: impl FnMut(&Metric)) {
     collector.collect().iter().flat_map(|family| family.get_metric()).for_each(visit);
 }
 

@@ -1,0 +1,303 @@
+//! What `check` has to say about a configuration, with or without asking its backends.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use http::Request;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::core::config::{ANY_MODEL, Config, Model, Pool, Switch, base_of};
+use crate::core::engine::{Cause, Endpoint};
+use crate::core::experiment::{ExperimentProblem, verify_offline};
+use crate::core::explain::{TrialRequest, explain};
+use crate::core::fleet::{ActiveConfig, BackendInfo, BackendView, FleetView};
+use crate::core::health::HealthStatus;
+use crate::core::planner::experiment_problems;
+use crate::core::record::{FindingCode, Time};
+use crate::core::request::Credentials;
+use crate::core::sampling::{RemarkCode, review};
+use crate::proxy::backends::{Member, check_share, discover, inspect_once};
+use crate::proxy::net::HttpClient;
+
+/// Findings make the exit status 1; notes do not.
+#[derive(Default)]
+pub struct CheckReport {
+    pub findings: BTreeSet<CheckLine>,
+    pub notes: BTreeSet<CheckLine>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct CheckLine {
+    /// The pool, the backend or the model that the line is about.
+    pub about: String,
+    pub code: CheckCode,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckCode {
+    BackendUp,
+    CertificateExpired,
+    ExperimentRefused,
+    ModelNotListed,
+    ModelRefused,
+    NoAuditSecret,
+    NoBackends,
+    NotEnrolled,
+    OwnEntry,
+    Preset,
+    ReachableUnruled,
+    SwitchAssumed,
+    Ungoverned,
+    /// A running gateway would raise this finding.
+    #[serde(untagged)]
+    Finding(FindingCode),
+    #[serde(untagged)]
+    Remark(RemarkCode),
+}
+
+impl CheckReport {
+    pub fn offline(config: &Arc<Config>) -> Self {
+        let mut report = Self::default();
+        report.check_file(config);
+        for (name, pool) in &config.pools {
+            report.check_assumed_pool(config, name, pool);
+        }
+        // Only where every pool names its engine is it certain what `serve` would do.
+        if !config.pools.is_empty() && config.pools.values().all(|pool| pool.engine.is_some()) {
+            report.check_models(&Arc::new(FleetView::assumed(config.clone(), None, None)));
+        }
+        report.add_experiment_problems(verify_offline(config));
+        report
+    }
+
+    pub async fn live(config: &Arc<Config>) -> Self {
+        let mut report = Self::default();
+        report.check_file(config);
+        if let Some(share) = &config.share
+            && let Err(why) = check_share(share).await
+        {
+            report.find("share", CheckCode::Finding(FindingCode::ShareDown), why);
+        }
+        let fleet = Arc::new(report.inspect_backends(config).await);
+        for pool in config.pools.keys() {
+            report.check_live_pool(&fleet, pool);
+        }
+        report.check_models(&fleet);
+        report.check_models_of_experiments(&fleet);
+        report.add_experiment_problems(experiment_problems(&fleet));
+        report
+    }
+
+    fn note(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
+        self.notes.insert(CheckLine { about: about.into(), code, message: message.into() });
+    }
+
+    fn find(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
+        self.findings.insert(CheckLine { about: about.into(), code, message: message.into() });
+    }
+
+    fn check_file(&mut self, config: &Config) {
+        if config.pools.is_empty() {
+            self.note("pools", CheckCode::NoBackends, "there are none, so `serve` needs --backend");
+        }
+        if let Some(why) = config.tls.expired(Timestamp::now()) {
+            self.find("tls", CheckCode::CertificateExpired, why);
+        }
+        if config.share.is_some() && config.audit.key.is_none() {
+            let message = "replicas' digests match only with one audit.secret, or one audit folder";
+            self.note("share", CheckCode::NoAuditSecret, message);
+        }
+        for path in &config.pass_paths {
+            self.note(path, CheckCode::Ungoverned, "no rule applies on this path");
+        }
+        for (name, model) in &config.models {
+            self.check_entry(config, name, model);
+        }
+    }
+
+    fn check_entry(&mut self, config: &Config, name: &str, model: &Model) {
+        let about = format!("model `{name}`");
+        if let Some(preset) = model.preset {
+            self.note(&about, CheckCode::Preset, format!("its preset is for {}", preset.origin));
+        } else if model.switch == Some(Switch::usual()) {
+            let message = "its switch is taken to be enable_thinking, with no default; `preset` or `switch` says otherwise";
+            self.note(&about, CheckCode::SwitchAssumed, message);
+        }
+        if let Some(base) = base_of(name).filter(|base| config.models.contains_key(*base)) {
+            let message = format!("it has an entry of its own, so the rules of `{base}` do not apply to it");
+            self.note(&about, CheckCode::OwnEntry, message);
+        }
+        if let Some(served) = &model.served_as
+            && config.model(served).is_some_and(|(entry, _)| entry == ANY_MODEL)
+        {
+            let message = format!("clients that ask for `{served}` get it under the rules of \"*\" instead");
+            self.note(&about, CheckCode::ReachableUnruled, message);
+        }
+    }
+
+    fn check_assumed_pool(&mut self, config: &Config, name: &str, pool: &Pool) {
+        let families = if pool.engine.is_some() { &Pool::ASSUMED[..1] } else { &Pool::ASSUMED };
+        for settings in families.iter().map(|&family| pool.assumed(family)) {
+            let engine = &settings.dialect.engine;
+            let about = format!(
+                "pool `{name}`, {} {engine}",
+                if pool.engine.is_some() { "on" } else { "if it runs" }
+            );
+            if let Some(newest) = settings.dialect.untested {
+                let message = format!("the newest version that we have tested is {newest}");
+                self.note(&about, CheckCode::Finding(FindingCode::UntestedVersion), message);
+            }
+            // Whether an engine that can reveal its defaults really does, only an inspection shows.
+            let hides_defaults = pool.engine.is_some() && !engine.family.reveals_defaults();
+            for remark in review(config, name, &settings) {
+                if remark.code == RemarkCode::ClampUnchecked && hides_defaults {
+                    self.find(&about, CheckCode::Remark(remark.code), remark.message);
+                } else {
+                    self.note(&about, CheckCode::Remark(remark.code), remark.message);
+                }
+            }
+        }
+    }
+
+    /// Returns the fleet as a gateway would have it that started now.
+    async fn inspect_backends(&mut self, config: &Arc<Config>) -> FleetView {
+        let client = HttpClient::under(config);
+        let mut backends = Vec::new();
+        for (pool_name, pool) in &config.pools {
+            let members = match &pool.discovery {
+                Some(discovery) => discover(discovery).await.unwrap_or_else(|problem| {
+                    self.find(
+                        format!("pool `{pool_name}`"),
+                        CheckCode::Finding(problem.code),
+                        problem.message,
+                    );
+                    Vec::new()
+                }),
+                None => pool.backends.iter().map(Member::at).collect(),
+            };
+            for member in members {
+                let inspected = inspect_once(&client, &member.url, pool).await;
+                let status = match &inspected {
+                    Ok(info) => {
+                        HealthStatus { is_excluded: info.is_excluded_from(pool), ..HealthStatus::HEALTHY }
+                    }
+                    Err(error) => {
+                        self.find(
+                            &member.name,
+                            CheckCode::Finding(FindingCode::BackendDown),
+                            error.to_string(),
+                        );
+                        HealthStatus::default()
+                    }
+                };
+                let pool = pool_name.as_str().into();
+                backends.push(BackendView {
+                    id: member.id(),
+                    pool,
+                    name: member.name.into(),
+                    status,
+                    info: inspected.ok(),
+                });
+            }
+        }
+        FleetView::new(ActiveConfig::new(config.clone()), backends)
+    }
+
+    fn check_live_pool(&mut self, fleet: &FleetView, pool: &str) {
+        let config = fleet.config();
+        let up =
+            fleet.backends_in(pool).filter_map(|backend| Some((&*backend.name, backend.info.as_deref()?)));
+        let up: Vec<_> = up.collect();
+        for group in fleet.groups.iter().filter(|group| *group.pool == *pool) {
+            let Some(profile) = &group.profile else { continue };
+            let remarks = review(config, pool, &profile.settings);
+            // A remark with one of the other two codes is a finding of each backend.
+            for remark in &remarks {
+                if !matches!(remark.code, RemarkCode::DeadSetting | RemarkCode::ClampUnchecked) {
+                    self.note(format!("pool `{pool}`"), CheckCode::Remark(remark.code), &remark.message);
+                }
+            }
+            for backend in &group.members {
+                let Some(info) = &backend.info else { continue };
+                for (code, message) in info.findings(config, pool, &up, &remarks) {
+                    if let Some(message) = message {
+                        self.find(&*backend.name, CheckCode::Finding(code), message);
+                    }
+                }
+                self.note_models(config, pool, &backend.name, info);
+            }
+        }
+    }
+
+    fn note_models(&mut self, config: &Config, pool: &str, backend: &str, info: &BackendInfo) {
+        let message = format!("{} serves {}", info.settings().dialect.engine, info.model_names().join(", "));
+        self.note(backend, CheckCode::BackendUp, message);
+        for (name, model) in
+            config.models.iter().filter(|(name, model)| *name != ANY_MODEL && model.pools == [pool])
+        {
+            let served = model.served_as.as_ref().unwrap_or(name);
+            if !info.profile.may_serve(served) {
+                let message = format!("it does not list `{served}`; check model `{name}`'s served_as");
+                self.note(backend, CheckCode::ModelNotListed, message);
+            }
+        }
+    }
+
+    /// Plans a chat request for each model as `serve` would, and notes those that no backend in any pool could take.
+    fn check_models(&mut self, fleet: &Arc<FleetView>) {
+        let Some(chat) = Endpoint::generating().next() else { return };
+        for name in fleet.config().models.keys().filter(|name| *name != ANY_MODEL) {
+            let Ok(request) = Request::post(chat.path).body(()) else { continue };
+            let trial = TrialRequest {
+                head: request.into_parts().0,
+                credentials: Credentials::Gateway,
+                body: json!({"model": name, "messages": []}).to_string().into(),
+                time: Time(Timestamp::now()),
+                admission: Ok(()),
+            };
+            if let Some(failure) = &explain(fleet, trial, &|_| String::new())[0].record.error
+                && matches!(failure.cause, Cause::UnknownModel | Cause::Undeliverable)
+            {
+                let message =
+                    format!("its chat requests get {}: {}", failure.cause.status().as_u16(), failure.told());
+                self.note(format!("model `{name}`"), CheckCode::ModelRefused, message);
+            }
+        }
+    }
+
+    /// Notes the names that only experiments use, and that no backend lists. An entry's own name is judged with its pool.
+    fn check_models_of_experiments(&mut self, fleet: &FleetView) {
+        let config = fleet.config();
+        for experiment in &config.experiments {
+            let covered = experiment.models(&config.models).into_iter();
+            let passed_on = covered
+                .filter(|(name, model)| !config.models.contains_key(*name) && model.served_as.is_none());
+            let of_arms = experiment.arms.iter().filter_map(|arm| arm.served_as.as_deref());
+            for name in passed_on.map(|(name, _)| name).chain(of_arms) {
+                if !fleet
+                    .groups
+                    .iter()
+                    .filter_map(|group| group.profile.as_ref())
+                    .any(|profile| profile.may_serve(name))
+                {
+                    let message = format!("no backend lists `{name}`; check their models and served_as");
+                    self.note("experiments", CheckCode::ModelNotListed, message);
+                }
+            }
+        }
+    }
+
+    fn add_experiment_problems(&mut self, problems: Vec<ExperimentProblem>) {
+        for problem in problems {
+            if problem.fatal {
+                self.find("experiments", CheckCode::ExperimentRefused, problem.to_string());
+            } else {
+                self.note("experiments", CheckCode::NotEnrolled, problem.to_string());
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What would happen to a request. It is planned as a real one is, and then nothing is sent, counted or recorded.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::request::Parts;
+use serde::Serialize;
+
+use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Surface};
+use crate::core::fleet::{BackendGroup, FleetView};
+use crate::core::journal::{RequestEnding, RequestJournal};
+use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection};
+use crate::core::record::{RequestRecord, Time};
+use crate::core::request::{
+    Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, find_endpoint,
+};
+
+/// A request that is only asked about.
+pub struct TrialRequest {
+    pub head: Parts,
+    pub credentials: Credentials,
+    pub body: Bytes,
+    pub time: Time,
+    /// An error here is why the gateway would refuse any request at the moment.
+    pub admission: Result<(), Failure>,
+}
+
+/// The request on one kind of backend, or its refusal.
+#[derive(Serialize)]
+pub struct Explanation {
+    /// The backends of which the scheduler would pick one, by their load and caches at that moment.
+    pub chosen: Vec<String>,
+    /// The backends that are down, or would honour less of the request than others.
+    pub passed_over: Vec<String>,
+    pub record: RequestRecord,
+    /// The body that would be sent, if that is not the client's own.
+    pub body: Option<String>,
+}
+
+/// Returns at least one explanation. The first is of what `serve` would do.
+pub fn explain(
+    fleet: &Arc<FleetView>,
+    trial: TrialRequest,
+    digest: &dyn Fn(&[u8]) -> String,
+) -> Vec<Explanation> {
+    let endpoint = find_endpoint(fleet.config(), &trial.head.method, trial.head.uri.path());
+    let config = fleet.active.config.clone();
+    let mut journal =
+        RequestJournal::new("explain".into(), trial.time, config, &trial.head, endpoint.clone().ok());
+    let mut refused_on = None;
+    let failure = match admit(fleet, trial, endpoint, &mut journal) {
+        Ok(request) => match plan_and_select(fleet, &request, digest) {
+            Ok((plan, selection)) => {
+                journal.planned(plan.summary.clone(), None);
+                return explain_groups(&plan, &selection, &request, &journal, digest);
+            }
+            Err(rejection) => {
+                journal.planned(rejection.summary, rejection.sampling);
+                refused_on = rejection.group;
+                rejection.failure
+            }
+        },
+        Err(failure) => failure,
+    };
+    let mut record = journal.finish(Duration::ZERO, &RequestEnding::Failed(&failure), digest).record;
+    if let Some(group) = refused_on {
+        name_group(&mut record, &fleet.groups[group]);
+    }
+    vec![Explanation { chosen: Vec::new(), passed_over: Vec::new(), record, body: None }]
+}
+
+/// Makes the checks that a real request passes while it arrives.
+fn admit(
+    fleet: &FleetView,
+    mut trial: TrialRequest,
+    endpoint: Result<&'static Endpoint, Failure>,
+    journal: &mut RequestJournal,
+) -> Result<ParsedRequest, Failure> {
+    trial.admission?;
+    let config = fleet.config();
+    journal.authenticated(Caller::identify(config, &trial.credentials, &trial.head.headers)?.name);
+    let endpoint = endpoint?;
+    if ContentCoding::take_from(&mut trial.head.headers, endpoint)? == ContentCoding::Gzip {
+        return Err(Failure::new(
+            Cause::MalformedBody,
+            "the body is text, though its Content-Encoding says gzip",
+        ));
+    }
+    if trial.body.len() > config.limits.body {
+        return Err(body_too_large(config.limits.body));
+    }
+    if endpoint.surface == Surface::Feedback {
+        return Err(Failure::new(Cause::UnknownPath, "feedback goes to no backend, so it has no plan"));
+    }
+    ParsedRequest::parse(trial.head, endpoint, trial.credentials, trial.body)
+}
+
+fn plan_and_select(
+    fleet: &Arc<FleetView>,
+    request: &ParsedRequest,
+    digest: &dyn Fn(&[u8]) -> String,
+) -> Result<(RoutePlan, Selection), Box<Rejection>> {
+    let plan = planner::plan(fleet, request, PlanInputs { digest, stored_on: None, limit_fit: None })?;
+    match plan.select(Constraints::default()) {
+        Some(selection) => Ok((plan, selection)),
+        None => Err(plan.rejection(request)),
+    }
+}
+
+fn name_group(record: &mut RequestRecord, group: &BackendGroup) {
+    record.pool = Some(group.pool.to_string()).filter(|pool| !pool.is_empty());
+    record.engine = group.profile.as_ref().map(|profile| profile.settings.dialect.engine.to_string());
+}
+
+/// Groups that differ only in the models that they list get one explanation.
+fn explain_groups(
+    plan: &RoutePlan,
+    selection: &Selection,
+    request: &ParsedRequest,
+    journal: &RequestJournal,
+    digest: &dyn Fn(&[u8]) -> String,
+) -> Vec<Explanation> {
+    let mut kinds = Vec::new();
+    let mut explanations: Vec<Explanation> = Vec::new();
+    for (group, sampling) in plan.groups() {
+        let (Some(profile), Some(sampling)) = (&group.profile, sampling) else { continue };
+        let kind = (&group.pool, &profile.settings);
+        let index = kinds.iter().position(|known| *known == kind).unwrap_or(kinds.len());
+        if index == kinds.len() {
+            kinds.push(kind);
+            let mut record = journal.record_so_far(Duration::ZERO);
+            name_group(&mut record, group);
+            record.outcome = Outcome::Ok;
+            record.follow(sampling);
+            if let Some(refusal) = &sampling.refusal {
+                record.nothing_sent();
+                record.fail(refusal);
+            }
+            record.params.seal(digest);
+            let edited = request.body().and_then(|body| sampling.body(body));
+            let body = edited.map(|edited| String::from_utf8_lossy(&edited.into_vec()).into_owned());
+            explanations.push(Explanation { chosen: Vec::new(), passed_over: Vec::new(), record, body });
+        }
+        let explanation = &mut explanations[index];
+        for backend in &group.members {
+            if backend.status.takes_requests() && selection.eligible.contains(&backend.id) {
+                explanation.chosen.push(backend.name.to_string());
+            } else {
+                explanation.passed_over.push(backend.name.to_string());
+            }
+        }
+    }
+    explanations.sort_by_key(|explanation| explanation.chosen.is_empty());
+    explanations
+}

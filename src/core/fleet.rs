@@ -1,0 +1,148 @@
+//! The fleet as a value: a configuration, and what is known of each backend at one moment.
+
+mod active_config;
+mod findings;
+mod history;
+mod info;
+
+use std::sync::Arc;
+
+pub use self::active_config::ActiveConfig;
+pub use self::findings::FindingUpdate;
+pub use self::history::BackendHistory;
+pub use self::info::{BackendInfo, BackendProfile, ModelList};
+use crate::core::config::{Config, Pool};
+use crate::core::engine::{Defaults, Dialect, Endpoint, Engine, EngineFamily, EngineSettings};
+use crate::core::health::HealthStatus;
+use crate::core::routing::BackendId;
+
+/// All that the planner knows of the fleet. A view never changes: the running gateway publishes a new one whenever
+/// the configuration, the set of backends, or a backend's health or settings change. `explain` and `check` build
+/// theirs from a configuration or from one inspection of each backend.
+pub struct FleetView {
+    pub active: Arc<ActiveConfig>,
+    /// The groups are in the order in which their first backends were given.
+    pub groups: Vec<BackendGroup>,
+    /// The pools for which discovery finds no backend at the moment.
+    empty_pools: Vec<String>,
+}
+
+/// The backends of one pool that have the same settings and models, so that one plan serves them all.
+pub struct BackendGroup {
+    pub pool: Arc<str>,
+    /// The index of the pool's set in [`ActiveConfig::pool_sets`].
+    pub pool_set: usize,
+    /// It is `None` for backends that have never answered.
+    pub profile: Option<BackendProfile>,
+    pub members: Vec<BackendView>,
+}
+
+#[derive(Clone)]
+pub struct BackendView {
+    pub id: BackendId,
+    pub pool: Arc<str>,
+    pub name: Arc<str>,
+    pub status: HealthStatus,
+    /// The result of the last inspection that succeeded.
+    pub info: Option<Arc<BackendInfo>>,
+}
+
+impl FleetView {
+    pub fn new(active: Arc<ActiveConfig>, backends: impl IntoIterator<Item = BackendView>) -> Self {
+        let mut groups: Vec<BackendGroup> = Vec::new();
+        for backend in backends {
+            let profile = backend.info.as_ref().map(|info| &info.profile);
+            let is_alike =
+                |group: &&mut BackendGroup| group.pool == backend.pool && group.profile.as_ref() == profile;
+            match groups.iter_mut().rfind(is_alike) {
+                Some(group) => group.members.push(backend),
+                None => groups.push(BackendGroup {
+                    pool: backend.pool.clone(),
+                    pool_set: active.pool_set_of(&backend.pool),
+                    profile: profile.cloned(),
+                    members: vec![backend],
+                }),
+            }
+        }
+        let is_empty = |pool: &&String| groups.iter().all(|group| *group.pool != ***pool);
+        let empty_pools = active.config.pools.keys().filter(is_empty).cloned().collect();
+        Self { active, groups, empty_pools }
+    }
+
+    /// Returns a view in which each pool is one healthy backend that does not list its models. It runs what the pool
+    /// declares, or else vLLM, unless `engine` or `defaults` say otherwise. A configuration without pools gets one that
+    /// has no name.
+    pub fn assumed(config: Arc<Config>, engine: Option<&Engine>, defaults: Option<&Defaults>) -> Self {
+        let assume = |pool: Option<&Pool>| {
+            let engine =
+                engine.or_else(|| pool?.engine.as_ref()).cloned().unwrap_or(Engine::new(EngineFamily::Vllm));
+            EngineSettings::new(Arc::new(Dialect::of(engine)), defaults.or_else(|| pool?.declared.as_ref()))
+        };
+        let backend = |name: &str, pool: Option<&Pool>| BackendView {
+            id: BackendId::of(name),
+            pool: name.into(),
+            name: name.into(),
+            status: HealthStatus::HEALTHY,
+            info: Some(Arc::new(BackendInfo::assumed(assume(pool)))),
+        };
+        let mut backends: Vec<_> =
+            config.pools.iter().map(|(name, pool)| backend(name, Some(pool))).collect();
+        if backends.is_empty() {
+            backends.push(backend("", None));
+        }
+        Self::new(ActiveConfig::new(config), backends)
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.active.config
+    }
+
+    pub fn backends(&self) -> impl Iterator<Item = &BackendView> {
+        self.groups.iter().flat_map(|group| &group.members)
+    }
+
+    pub fn backends_in<'v>(&'v self, pool: &'v str) -> impl Iterator<Item = &'v BackendView> {
+        self.groups.iter().filter(move |group| *group.pool == *pool).flat_map(|group| &group.members)
+    }
+
+    /// Returns the indexes of the groups in `pools` that have this endpoint, or may have it. No pools means all.
+    pub fn groups_with(&self, endpoint: &Endpoint, pools: &[String]) -> Vec<usize> {
+        let mut found = Vec::new();
+        for (index, group) in self.groups.iter().enumerate() {
+            let lacks_route = |profile: &BackendProfile| profile.settings.dialect.route(endpoint).is_none();
+            let lacks_endpoint = endpoint.generates() && group.profile.as_ref().is_some_and(lacks_route);
+            if is_among(&group.pool, pools) && !lacks_endpoint {
+                found.push(index);
+            }
+        }
+        found
+    }
+
+    /// Returns whether one of `pools` has no backend at the moment. No pools means all.
+    pub fn has_empty_pool(&self, pools: &[String]) -> bool {
+        self.empty_pools.iter().any(|empty| is_among(empty, pools))
+    }
+
+    pub fn pool_takes_requests(&self, pool: &str) -> bool {
+        self.backends_in(pool).any(|backend| backend.status.takes_requests())
+    }
+}
+
+impl BackendGroup {
+    /// Returns `None` if its backends have never answered, or do not list their models.
+    pub fn models(&self) -> Option<&ModelList> {
+        self.profile.as_ref()?.models.as_deref()
+    }
+
+    pub fn lists(&self, model: &str) -> bool {
+        self.models().is_some_and(|models| models.contains(model))
+    }
+
+    pub fn is_wholly_excluded(&self) -> bool {
+        self.members.iter().all(|backend| backend.status.is_excluded)
+    }
+}
+
+fn is_among(pool: &str, pools: &[String]) -> bool {
+    pools.is_empty() || pools.iter().any(|name| name == pool)
+}

@@ -1,0 +1,121 @@
+//! The findings that follow from one inspection of a backend. `serve`, `check --live` and `init` share them.
+
+use std::collections::BTreeSet;
+
+use super::BackendInfo;
+use crate::core::config::{ANY_MODEL, Config, Pool};
+use crate::core::drift::{ReplyStats, RunningSettings, join};
+use crate::core::engine::Param;
+use crate::core::record::FindingCode;
+use crate::core::sampling::{RemarkCode, RuleRemark};
+
+/// A finding's code, with its message if it stands and `None` if it does not.
+pub type FindingUpdate = (FindingCode, Option<String>);
+
+impl BackendInfo {
+    /// Compares the backend with its pool's configuration and with `peers`: the pool's backends that are up, with
+    /// their names. `remarks` are those of [`crate::core::sampling::review`] for its settings.
+    pub fn findings(
+        &self,
+        config: &Config,
+        pool_name: &str,
+        peers: &[(&str, &Self)],
+        remarks: &BTreeSet<RuleRemark>,
+    ) -> Vec<FindingUpdate> {
+        let Some(pool) = config.pools.get(pool_name) else { return Vec::new() };
+        let remarks_with = |code| {
+            let with_code = remarks.iter().filter(|remark| remark.code == code);
+            join(with_code.map(|remark| remark.message.clone()))
+        };
+        let comparable = self.comparable_peers(config, pool_name, peers);
+        let mut updates = vec![
+            (FindingCode::Drift, self.drift(pool)),
+            (FindingCode::NotObservable, self.running.unobservable(&pool.expect)),
+            (FindingCode::DiffersFromPool, self.running.against_pool(&comparable, &pool.expect)),
+            (FindingCode::UntestedVersion, self.untested_version()),
+            (FindingCode::EngineDiffers, self.engine_differs(pool)),
+            (FindingCode::DefaultsDiffer, self.defaults_differ(pool)),
+            (FindingCode::ModelsUnreadable, self.models_unreadable()),
+            (FindingCode::DeadSetting, remarks_with(RemarkCode::DeadSetting)),
+            (FindingCode::ClampUnchecked, remarks_with(RemarkCode::ClampUnchecked)),
+        ];
+        // Replies can raise this finding too, so an inspection never clears it.
+        if let Some(message) =
+            ReplyStats::default().unreported(self.running.family, self.reports_cached, true)
+        {
+            updates.push((FindingCode::CachedTokensUnreported, Some(message)));
+        }
+        updates
+    }
+
+    fn drift(&self, pool: &Pool) -> Option<String> {
+        let consequence = if pool.exclude_drifted { "; until then it gets no requests" } else { "" };
+        Some(self.running.against_expect(&pool.expect)? + consequence)
+    }
+
+    fn untested_version(&self) -> Option<String> {
+        let engine = &self.settings().dialect.engine;
+        let newest = self.settings().dialect.untested?;
+        Some(format!(
+            "it runs {engine}, and {newest} is the last that we have tested: rules apply as for that, and only \
+             defaults that were read or declared are stated; upgrade tokenweir"
+        ))
+    }
+
+    fn engine_differs(&self, pool: &Pool) -> Option<String> {
+        let engine = &self.settings().dialect.engine;
+        let declared = pool.engine.as_ref().filter(|declared| !declared.describes(engine))?;
+        Some(format!(
+            "the pool says {declared}, and it runs {engine}, which is what counts: change one of them"
+        ))
+    }
+
+    fn defaults_differ(&self, pool: &Pool) -> Option<String> {
+        let declared = pool.declared.as_ref()?;
+        let mut differences = Vec::new();
+        for param in Param::core().filter(|param| *param < Param::Seed) {
+            if let Some(in_file) = declared.value(param)
+                && let Some(live) = self.settings().model.value(param)
+                && !in_file.is_close_to(live)
+            {
+                differences.push(format!(
+                    "generation_config has {param} {in_file}, and the engine runs with {live}: change one of them"
+                ));
+            }
+        }
+        join(differences.into_iter())
+    }
+
+    fn models_unreadable(&self) -> Option<String> {
+        let message = "it does not answer /v1/models, so it may get any model: if it needs a key, set the pool's api_key";
+        self.profile.models.is_none().then(|| message.to_owned())
+    }
+
+    /// Returns the peers that run the same engine. Where the pool serves several entries of `[models]`, they must also
+    /// have a model in common with this backend.
+    fn comparable_peers<'p>(
+        &self,
+        config: &Config,
+        pool: &str,
+        peers: &[(&'p str, &'p Self)],
+    ) -> Vec<(&'p str, &'p RunningSettings)> {
+        let mut entries =
+            config.models.iter().filter(|(_, model)| model.pools.iter().any(|name| name == pool));
+        let serves_one_model =
+            entries.next().is_some_and(|(name, _)| name != ANY_MODEL) && entries.next().is_none();
+        let mut comparable = Vec::new();
+        for &(name, peer) in peers {
+            if peer.running.family == self.running.family
+                && (serves_one_model || self.shares_a_model_with(peer))
+            {
+                comparable.push((name, &peer.running));
+            }
+        }
+        comparable
+    }
+
+    fn shares_a_model_with(&self, other: &Self) -> bool {
+        let Some(theirs) = &other.profile.models else { return false };
+        self.model_names().iter().any(|name| theirs.contains(name))
+    }
+}

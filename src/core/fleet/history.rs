@@ -1,0 +1,144 @@
+//! What only time and traffic show of a backend: restarts, changed settings, requests that bypass the gateway, and
+//! replies that contradict it. Times count from the gateway's start.
+
+use std::time::Duration;
+
+use super::{BackendInfo, FindingUpdate};
+use crate::core::config::Pool;
+use crate::core::drift::{BypassLedger, ReplySample, ReplyStats, RunningSettings};
+use crate::core::engine::{EngineCounters, Outcome, Surface};
+use crate::core::record::{FindingCode, RequestRecord};
+use crate::core::sampling::WarningCode;
+
+/// `changed_at_restart` stands this long, unless a reload accepts the change or it is undone.
+const CHANGE_STANDS: Duration = Duration::from_secs(24 * 3600);
+const MISMATCH_STANDS: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct BackendHistory {
+    pub ledger: BypassLedger,
+    replies: ReplyStats,
+    /// The last value that was read of the marker that tells one start of the engine from the next.
+    start_marker: Option<u64>,
+    /// The last value that was read of each setting.
+    latest_settings: Option<RunningSettings>,
+    /// What the engine ran with before its settings changed, and when they did.
+    earlier_settings: Option<(RunningSettings, Duration)>,
+    last_mismatch: Option<Duration>,
+}
+
+/// What adding an inspection to the history has shown.
+pub struct InspectionResult {
+    pub has_restarted: bool,
+    /// The tokens by which the engine's own counters of cache queries and hits have grown.
+    pub cache_growth: Option<(u64, u64)>,
+}
+
+impl BackendHistory {
+    pub fn add_inspection(
+        &mut self,
+        now: Duration,
+        running: &RunningSettings,
+        counters: EngineCounters,
+        start_marker: Option<u64>,
+    ) -> InspectionResult {
+        // A marker that could not be read is no sign of a restart.
+        let marker_changed = self.start_marker.zip(start_marker).is_some_and(|(old, new)| old != new);
+        let has_restarted = marker_changed || self.ledger.fell(counters);
+        if has_restarted || start_marker.is_some() {
+            self.start_marker = start_marker;
+        }
+        let latest = self.latest_settings.get_or_insert_with(|| running.clone());
+        if latest.is_contradicted_by(running) && self.earlier_settings.is_none() {
+            self.earlier_settings = Some((latest.clone(), now));
+        }
+        latest.update(running);
+        InspectionResult {
+            has_restarted,
+            cache_growth: self.ledger.read(now, counters, running.family, has_restarted),
+        }
+    }
+
+    /// Accounts for requests that the engine has already finished, so that they are not taken for a bypass.
+    pub fn add_finished_requests(&mut self, requests: u64) {
+        self.ledger.sent(requests);
+        self.ledger.ended(requests);
+    }
+
+    /// `names_mode` says whether the request's thinking mode was at stake.
+    pub fn add_reply(&mut self, record: &RequestRecord, info: &BackendInfo, names_mode: bool) {
+        if record.outcome == Outcome::Ok {
+            self.ledger.answered();
+        }
+        if names_mode {
+            let warning =
+                record.warnings.iter().find(|warning| warning.code == WarningCode::OtherModesProfile);
+            self.replies.note_mode(warning.map(|warning| warning.message.as_str()));
+        }
+        if let Some(prompt) = record.usage.prompt_tokens
+            && let Some(route) = &record.route
+        {
+            self.replies.note(&ReplySample {
+                prompt,
+                cached: record.usage.cached_tokens,
+                predicted: route.predicted_cached_tokens,
+                needs_flag: matches!(record.surface, Surface::Chat | Surface::Completions),
+                block_size: info.block_size(),
+            });
+        }
+    }
+
+    pub fn add_mismatch(&mut self, now: Duration) {
+        self.last_mismatch = Some(now);
+    }
+
+    pub fn has_mismatch_since(&self, time: Duration) -> bool {
+        self.last_mismatch.is_some_and(|mismatch| mismatch >= time)
+    }
+
+    /// Returns whether the engine reports cached tokens, by its flag or else by its replies so far.
+    pub fn reports_cached_tokens(&self, info: &BackendInfo) -> bool {
+        info.reports_cached.unwrap_or(self.replies.have_reported())
+    }
+
+    /// Forgets what replies showed of an earlier start of the engine.
+    pub fn forget_replies(&mut self) {
+        self.replies = ReplyStats::default();
+        self.last_mismatch = None;
+    }
+
+    /// Accepts the settings that the engine runs with now as the intended ones.
+    pub fn accept_changes(&mut self) {
+        self.earlier_settings = None;
+    }
+
+    pub fn findings(&mut self, now: Duration, info: &BackendInfo, pool: &Pool) -> Vec<FindingUpdate> {
+        let changed = self.changed_settings(now, pool);
+        if changed.is_none() {
+            self.accept_changes();
+        }
+        let omits_zero = info.settings().chat().is_some_and(|chat| chat.omits_zero_cached);
+        let unreported = self.replies.unreported(info.running.family, info.reports_cached, omits_zero);
+        let mut updates = vec![
+            (FindingCode::ChangedAtRestart, changed),
+            (FindingCode::Bypass, if pool.shared { None } else { self.ledger.bypass() }),
+            (FindingCode::MetricGone, self.ledger.metric_gone()),
+            (FindingCode::CachedTokensUnreported, unreported),
+            (FindingCode::PredictionOff, self.replies.prediction_off(pool.shared)),
+            (FindingCode::BlockTooLarge, self.replies.block_too_large(info.block_size())),
+            (FindingCode::OtherModesProfile, self.replies.other_profile()),
+        ];
+        if !self.has_mismatch_since(now.saturating_sub(MISMATCH_STANDS)) {
+            updates.push((FindingCode::Mismatch, None));
+        }
+        updates
+    }
+
+    fn changed_settings(&self, now: Duration, pool: &Pool) -> Option<String> {
+        let (earlier, since) = self.earlier_settings.as_ref()?;
+        if now >= *since + CHANGE_STANDS {
+            return None;
+        }
+        self.latest_settings.as_ref()?.against_earlier(earlier, &pool.expect)
+    }
+}

@@ -1,0 +1,311 @@
+//! Decides what happens to a request: its caller, model and arms, the backends that may take it, and the values that
+//! it would run with on each. `serve`, `explain`, `check` and the console all call [`plan`].
+
+mod experiments;
+mod model;
+mod model_list;
+mod selection;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use self::experiments::{experiment_problems, failing_experiments};
+use self::model::ResolvedModel;
+pub use self::model_list::model_cards;
+pub use self::selection::{Constraints, Selection};
+use crate::core::config::Config;
+use crate::core::engine::{Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Surface};
+use crate::core::experiment::{self, ExperimentRequest, Exposure, Treatment};
+use crate::core::fleet::{BackendGroup, BackendProfile, FleetView};
+use crate::core::record::clip;
+use crate::core::request::{Caller, ParsedRequest};
+use crate::core::routing::{BackendId, Fingerprint};
+use crate::core::sampling::{MaxTokensFit, RequestBody, RuleContext, SamplingPlan};
+
+/// With these fields SGLang takes a data-parallel rank from the body. The last is an earlier name of the first.
+const RANK_FIELDS: [&str; 3] = ["routed_dp_rank", "disagg_prefill_dp_rank", "data_parallel_rank"];
+pub const RANK_HEADER: &str = "x-data-parallel-rank";
+
+/// What planning needs beside the fleet and the request.
+#[derive(Clone, Copy)]
+pub struct PlanInputs<'a> {
+    /// Gives the digest that stands for a unit or a prompt in the record.
+    pub digest: &'a dyn Fn(&[u8]) -> String,
+    /// The backend that stored the response which the request names, if that is known.
+    pub stored_on: Option<BackendId>,
+    pub limit_fit: Option<&'a LimitFit>,
+}
+
+/// An output limit that fits, after an engine with these settings refused the one that a rule had set.
+#[derive(Clone)]
+pub struct LimitFit {
+    pub settings: Arc<EngineSettings>,
+    pub fit: MaxTokensFit,
+}
+
+/// What would happen to one request on each group of backends that serves its model.
+///
+/// A plan is made for one [`FleetView`], and never changes. It may be carried out on a backend only if
+/// [`Self::sampling_for`] has an answer for the backend's pool and profile at the moment of sending. If not, the backend
+/// has changed since, and the request must be planned again from the start.
+pub struct RoutePlan {
+    pub fleet: Arc<FleetView>,
+    pub summary: Arc<PlanSummary>,
+    pub fingerprint: Arc<Fingerprint>,
+    /// A hash of the served model's name.
+    pub model_hash: u64,
+    /// A hash of the session's name, if the request has one.
+    pub session_hash: Option<u64>,
+    /// The only backend that may take the request, because it stored the response that the request names.
+    pub stored_on: Option<BackendId>,
+    candidates: Vec<Candidate>,
+}
+
+struct Candidate {
+    /// The index of the group in the fleet's view.
+    group: usize,
+    /// It is `None` for backends that have never answered.
+    sampling: Option<Arc<SamplingPlan>>,
+}
+
+/// The decisions that are the same on every backend, as the record states them.
+#[derive(Default)]
+pub struct PlanSummary {
+    pub config_digest: String,
+    pub key: Option<String>,
+    pub model: Option<String>,
+    pub served_model: Option<String>,
+    /// The model's name in metrics. It comes from the configuration or a backend, never from a client.
+    pub metric_label: Option<String>,
+    pub streams: bool,
+    /// Whether the request has several prompts, so that its usage is a sum.
+    pub is_batch: bool,
+    pub experiments: BTreeMap<String, Exposure>,
+    pub prompt_digest: Option<String>,
+}
+
+/// Why a request goes to no backend, with what had been decided by then.
+pub struct Rejection {
+    pub failure: Failure,
+    pub summary: Arc<PlanSummary>,
+    /// It shows the values that the client asked for.
+    pub sampling: Option<Arc<SamplingPlan>>,
+    /// The index of the group of backends that `sampling` was planned for, if any.
+    pub group: Option<usize>,
+}
+
+pub fn plan(
+    fleet: &Arc<FleetView>,
+    request: &ParsedRequest,
+    inputs: PlanInputs,
+) -> Result<RoutePlan, Box<Rejection>> {
+    let mut summary = PlanSummary {
+        config_digest: fleet.config().digest.clone(),
+        streams: request.streams(),
+        is_batch: request.body().is_some_and(|body| body.prompts() != 1),
+        ..PlanSummary::default()
+    };
+    let resolved = match resolve(fleet, request, inputs, &mut summary) {
+        Ok(resolved) => resolved,
+        Err(failure) => {
+            return Err(Box::new(Rejection {
+                failure,
+                summary: summary.into(),
+                sampling: requested_values(request),
+                group: None,
+            }));
+        }
+    };
+    let served_model = summary.served_model.as_deref().unwrap_or_default();
+    let model_hash = xxh3_64(served_model.as_bytes());
+    let mut fingerprint = Fingerprint::default();
+    if let Some(body) = request.body() {
+        let salt = resolved.rules.salt.as_deref().unwrap_or_default();
+        fingerprint = Fingerprint::of(&body.indexed(), request.endpoint.prompt, served_model, salt);
+    }
+    summary.prompt_digest = fingerprint.hash().map(|hash| (inputs.digest)(&hash.to_le_bytes()));
+    let candidate = |&group: &usize| {
+        let profile = fleet.groups[group].profile.as_ref();
+        let sampling =
+            profile.map(|profile| plan_sampling(request, &resolved.rules, profile, inputs.limit_fit));
+        Candidate { group, sampling }
+    };
+    Ok(RoutePlan {
+        fleet: fleet.clone(),
+        summary: summary.into(),
+        fingerprint: fingerprint.into(),
+        model_hash,
+        session_hash: session_hash(fleet.config(), request, &resolved),
+        stored_on: resolved.stored_on,
+        candidates: resolved.groups.iter().map(candidate).collect(),
+    })
+}
+
+impl RoutePlan {
+    /// Returns what to send to a backend of this pool and profile. It is `None` if the plan was not made for such a
+    /// backend, or the request would be refused there.
+    pub fn sampling_for(&self, pool: &str, profile: &BackendProfile) -> Option<&Arc<SamplingPlan>> {
+        let is_match = |group: &BackendGroup| *group.pool == *pool && group.profile.as_ref() == Some(profile);
+        let (_, sampling) = self.groups().find(|(group, _)| is_match(group))?;
+        sampling.filter(|sampling| sampling.refusal.is_none())
+    }
+
+    /// Returns the groups that serve the request's model, each with its plan unless it has never answered.
+    pub fn groups(&self) -> impl Iterator<Item = (&BackendGroup, Option<&Arc<SamplingPlan>>)> + Clone {
+        self.candidates
+            .iter()
+            .map(|candidate| (&self.fleet.groups[candidate.group], candidate.sampling.as_ref()))
+    }
+}
+
+/// Whose request it is, the rules that it falls under, and where it may go.
+struct Resolved<'f> {
+    caller: Caller<'f>,
+    rules: RuleContext<'f>,
+    groups: Vec<usize>,
+    stored_on: Option<BackendId>,
+}
+
+/// Notes each decision in `summary` as it is made, so that a refusal's record has those that came before it.
+fn resolve<'f>(
+    fleet: &'f FleetView,
+    request: &ParsedRequest,
+    inputs: PlanInputs,
+    summary: &mut PlanSummary,
+) -> Result<Resolved<'f>, Failure> {
+    let config = fleet.config();
+    let endpoint = request.endpoint;
+    let headers = &request.head.headers;
+    let caller = Caller::identify(config, &request.credentials, headers)?;
+    summary.key = caller.name.map(str::to_owned);
+    let mut name = None;
+    if let Some(body) = request.body() {
+        refuse_rank_fields(config, body)?;
+        name = body.model()?;
+    }
+    let name = name.as_deref();
+    summary.model = name.map(clip);
+    let mut rules = RuleContext {
+        key: caller.key,
+        strict: config.strict,
+        plans: Some(&fleet.active.plans),
+        ..Default::default()
+    };
+
+    // A key that is limited to some models must not reach the others through `pass_paths`.
+    let must_name_model =
+        endpoint.surface == Surface::Other && caller.key.is_some_and(|key| key.models.is_some());
+    if request.is_opaque() && name.is_none() && !must_name_model {
+        let groups = fleet.groups_with(endpoint, &[]);
+        let stored_on = follow_stored_response(fleet, request, &groups, inputs.stored_on)?;
+        return Ok(Resolved { caller, rules, groups, stored_on });
+    }
+
+    let mut model = ResolvedModel::resolve(fleet, endpoint, caller, name)?;
+    summary.metric_label = model.entry.map(str::to_owned);
+    rules.model = model.config;
+    if let Some(body) = request.body()
+        && !config.experiments.is_empty()
+    {
+        let names = model.names(name);
+        let subject =
+            ExperimentRequest { request: body, headers, model: &names, key: caller.name, policy: &rules };
+        let enrolments =
+            experiment::enrol(config, &subject, |arms| model.under(arms).classes(fleet, endpoint))?;
+        summary.experiments = experiment::apply(&enrolments, headers, &mut rules, inputs.digest);
+        model = model.under(&Treatment::of(&enrolments));
+    }
+
+    let serving = model.serving_groups(fleet, endpoint)?;
+    rules.served_as = model.name_to_send(endpoint, name);
+    if summary.model.is_none() {
+        summary.model.clone_from(&serving.label);
+    }
+    summary.served_model = model.served.as_deref().or(serving.label.as_deref()).map(clip);
+    summary.metric_label = serving.label;
+    let stored_on = follow_stored_response(fleet, request, &serving.groups, inputs.stored_on)?;
+    Ok(Resolved { caller, rules, groups: serving.groups, stored_on })
+}
+
+/// The gateway picks the rank, unless clients may set its header.
+fn refuse_rank_fields(config: &Config, body: &RequestBody) -> Result<(), Failure> {
+    for member in body.body.members() {
+        if RANK_FIELDS.contains(&&*member.name)
+            && member.value.raw() != "null"
+            && !config.pass_headers.iter().any(|name| name == RANK_HEADER)
+        {
+            let message = format!(
+                "{} picks one of the engine's ranks, which clients may not; leave it out",
+                member.name
+            );
+            return Err(Failure::about(Cause::AgainstRule, &member.name, message));
+        }
+    }
+    Ok(())
+}
+
+/// Returns `stored_on` if that backend is in one of `groups`.
+fn follow_stored_response(
+    fleet: &FleetView,
+    request: &ParsedRequest,
+    groups: &[usize],
+    stored_on: Option<BackendId>,
+) -> Result<Option<BackendId>, Failure> {
+    let Some(id) = request.stored_response_id() else { return Ok(None) };
+    let backends = groups.iter().flat_map(|&group| &fleet.groups[group].members);
+    if backends.clone().any(|backend| Some(backend.id) == stored_on) {
+        return Ok(stored_on);
+    }
+    if request.endpoint.surface == Surface::StoredResponse && backends.count() > 1 {
+        let message =
+            "this gateway does not know which backend stored that response; it forgets when it restarts";
+        return Err(Failure::new(Cause::UnknownResponse, message).got(&id));
+    }
+    Ok(None)
+}
+
+fn plan_sampling(
+    request: &ParsedRequest,
+    rules: &RuleContext,
+    profile: &BackendProfile,
+    limit_fit: Option<&LimitFit>,
+) -> Arc<SamplingPlan> {
+    let Some(body) = request.body() else { return Arc::default() };
+    match limit_fit {
+        Some(LimitFit { settings, fit }) if profile.has_settings(settings) => {
+            RuleContext { fit: Some(*fit), ..rules.clone() }.plan(body, &profile.settings)
+        }
+        _ => rules.plan(body, &profile.settings),
+    }
+}
+
+/// Reads the client's values where there is no backend to plan for, so that the record still has them.
+fn requested_values(request: &ParsedRequest) -> Option<Arc<SamplingPlan>> {
+    // SGLang's dialect has every route. Nothing but the requested values is kept of the plan.
+    static ANY_ENGINE: LazyLock<EngineSettings> =
+        LazyLock::new(|| EngineSettings::new(Arc::new(Dialect::of(Engine::new(EngineFamily::Sglang))), None));
+    let rules = RuleContext { lenient: true, ..RuleContext::default() };
+    let mut plan = SamplingPlan::default();
+    plan.params = SamplingPlan::new(request.body()?, &rules, &ANY_ENGINE).params.only_requested();
+    Some(Arc::new(plan))
+}
+
+fn session_hash(config: &Config, request: &ParsedRequest, resolved: &Resolved) -> Option<u64> {
+    let subject = ExperimentRequest {
+        request: request.body()?,
+        headers: &request.head.headers,
+        model: &[],
+        key: resolved.caller.name,
+        policy: &resolved.rules,
+    };
+    subject.unit(&config.routing.session).map(|name| xxh3_64(&name))
+}
+
+pub fn no_backend() -> Failure {
+    Failure::new(Cause::NoBackend, "no backend that can take this request is up; try again shortly")
+}
+
+#[cfg(test)]
+pub mod tests;

@@ -1,0 +1,140 @@
+//! Which of a plan's backends the next attempt may go to. The scheduler then picks one of them by load and cache.
+
+use std::sync::Arc;
+
+use super::{Candidate, Rejection, RoutePlan, no_backend, requested_values};
+use crate::core::engine::Cause;
+use crate::core::fleet::{BackendGroup, BackendView, FleetView};
+use crate::core::health::{HealthStatus, Liveness};
+use crate::core::request::ParsedRequest;
+use crate::core::routing::BackendId;
+use crate::core::sampling::SamplingPlan;
+
+/// What earlier attempts mean for the next one.
+#[derive(Clone, Copy, Default)]
+pub struct Constraints<'a> {
+    /// The backends that have failed the request.
+    pub avoid: &'a [BackendId],
+    /// The attempt must go to this backend.
+    pub only: Option<BackendId>,
+    /// Any number. It spreads the requests that name no model over pools that share no scheduler.
+    pub turn: usize,
+}
+
+pub struct Selection {
+    /// At least one of these is up. The others are down, and may be back before the request leaves the queue.
+    pub eligible: Arc<[BackendId]>,
+    /// The index of the set of pools, and so of the scheduler, that they belong to.
+    pub pool_set: usize,
+    /// The pool of the first of them that is up, which a request that ends in the queue is recorded against.
+    pub pool: Arc<str>,
+    /// The plan for that backend.
+    pub sampling: Arc<SamplingPlan>,
+}
+
+/// A backend on which the request would not be refused.
+#[derive(Clone, Copy)]
+struct Willing<'p> {
+    backend: &'p BackendView,
+    group: &'p BackendGroup,
+    sampling: &'p Arc<SamplingPlan>,
+    /// How many of the values that someone asked for it would not run.
+    shortfall: usize,
+}
+
+impl RoutePlan {
+    /// Selects the backends that would honour the most of the request, or returns `None` if none of them is up.
+    ///
+    /// A backend that is merely busy, slow or already tried is no reason to settle for one that would honour less.
+    pub fn select(&self, constraints: Constraints) -> Option<Selection> {
+        let willing = self.willing_backends(constraints.only.or(self.stored_on));
+        let best = willing.clone().filter(Willing::is_up).map(|willing| willing.rank()).min()?;
+        let equals = willing
+            .filter(|willing| willing.rank() == best && !constraints.avoid.contains(&willing.backend.id));
+        let liveness =
+            equals.clone().filter(Willing::is_up).map(|willing| willing.status().liveness).min()?;
+        let chosen =
+            equals.filter(|willing| willing.status().liveness <= liveness && !willing.status().is_excluded);
+
+        let mut up = chosen.clone().filter(Willing::is_up);
+        let mut first = up.next()?;
+        if up.clone().any(|other| other.group.pool_set != first.group.pool_set) {
+            first = chosen.clone().filter(Willing::is_up).nth(constraints.turn % (up.count() + 1))?;
+        }
+        let pool_set = first.group.pool_set;
+        let in_set = chosen.filter(|willing| willing.group.pool_set == pool_set);
+        Some(Selection {
+            eligible: in_set.map(|willing| willing.backend.id).collect(),
+            pool_set,
+            pool: first.group.pool.clone(),
+            sampling: first.sampling.clone(),
+        })
+    }
+
+    /// Says why [`Self::select`] has found no backend.
+    pub fn rejection(&self, request: &ParsedRequest) -> Box<Rejection> {
+        let is_allowed = |candidate: &&Candidate| {
+            let members = &self.fleet.groups[candidate.group].members;
+            self.stored_on.is_none_or(|stored_on| members.iter().any(|backend| backend.id == stored_on))
+        };
+        let mut candidates = self.candidates.iter().filter(is_allowed);
+        let mut planned =
+            candidates.clone().filter_map(|candidate| Some((candidate.group, candidate.sampling.clone()?)));
+        // If a backend that is down would take the request, or might, that is no fault of the request's.
+        let willing = planned.clone().find(|(_, sampling)| sampling.refusal.is_none());
+        let (group, sampling) = willing.or_else(|| planned.next()).unzip();
+        let has_unknown_backend = candidates.any(|candidate| candidate.sampling.is_none());
+        let failure = match sampling.as_ref().and_then(|sampling| sampling.refusal.as_ref()) {
+            Some(refusal) if !(has_unknown_backend && refusal.cause == Cause::Undeliverable) => {
+                refusal.clone()
+            }
+            _ => no_backend(),
+        };
+        let sampling = sampling.or_else(|| requested_values(request));
+        Box::new(Rejection { failure, summary: self.summary.clone(), sampling, group })
+    }
+
+    /// Returns whether any backend that serves the request's model is up.
+    pub fn has_backend_up(&self) -> bool {
+        self.groups().flat_map(|(group, _)| &group.members).any(|backend| backend.status.is_up)
+    }
+
+    /// Returns whether `latest` has a healthy backend that this plan holds for, other than those that `is_ruled_out`.
+    pub fn has_healthy_backend_in(
+        &self,
+        latest: &FleetView,
+        is_ruled_out: impl Fn(BackendId) -> bool,
+    ) -> bool {
+        let is_planned = |group: &&BackendGroup| {
+            group.profile.as_ref().is_some_and(|profile| self.sampling_for(&group.pool, profile).is_some())
+        };
+        let mut backends = latest.groups.iter().filter(is_planned).flat_map(|group| &group.members);
+        self.stored_on.is_none()
+            && backends.any(|backend| backend.status == HealthStatus::HEALTHY && !is_ruled_out(backend.id))
+    }
+
+    fn willing_backends(&self, only: Option<BackendId>) -> impl Iterator<Item = Willing<'_>> + Clone {
+        let groups = self.groups().filter_map(|(group, sampling)| Some((group, sampling?)));
+        let backends =
+            groups.filter(|(_, sampling)| sampling.refusal.is_none()).flat_map(|(group, sampling)| {
+                let shortfall = sampling.shortfall();
+                group.members.iter().map(move |backend| Willing { backend, group, sampling, shortfall })
+            });
+        backends.filter(move |willing| only.is_none_or(|only| willing.backend.id == only))
+    }
+}
+
+impl Willing<'_> {
+    fn status(&self) -> HealthStatus {
+        self.backend.status
+    }
+
+    fn is_up(&self) -> bool {
+        self.status().takes_requests()
+    }
+
+    /// A lower rank is better. A backend that has stopped comes after all that have not.
+    fn rank(&self) -> (bool, usize) {
+        (self.status().liveness >= Liveness::Stopped, self.shortfall)
+    }
+}

@@ -1,0 +1,192 @@
+//! One inspection of a backend: what engine it is, what it serves, and what it runs with.
+
+mod client;
+mod defaults;
+mod info;
+mod listing;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+pub use self::client::EngineClient;
+use self::defaults::ProbedDefaults;
+pub use self::defaults::{MAX_PROBE_REQUESTS, read_rendered_request};
+use self::listing::ModelListing;
+use crate::core::config::{BaseUrl, Pool};
+use crate::core::drift::RunningSettings;
+use crate::core::engine::{
+    Dialect, Engine, EngineCounters, EngineFamily, EngineSettings, Evidence, Param, Setting,
+};
+use crate::core::fleet::{BackendInfo, BackendProfile};
+use crate::core::sync::lock;
+use crate::proxy::net::{FetchedReply, NetError, RestartSigns, Transport};
+
+/// A fleet runs few releases at a time, so this many dialects are kept.
+const MAX_DIALECTS: usize = 16;
+
+pub struct Inspection {
+    pub info: Arc<BackendInfo>,
+    pub counters: EngineCounters,
+    /// A value that changes when the engine restarts, if the engine shows one.
+    pub start_marker: Option<u64>,
+    /// How many signs of a restart the backend had given when the inspection began.
+    pub restart_signs: u64,
+    /// Whether the inspection took nothing over from an earlier one.
+    pub is_from_scratch: bool,
+    defaults: ProbedDefaults,
+}
+
+/// Inspects a backend for a command that does not keep running.
+pub async fn inspect_once(
+    transport: &dyn Transport,
+    url: &BaseUrl,
+    pool: &Pool,
+) -> Result<Arc<BackendInfo>, NetError> {
+    let client = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
+    Ok(inspect(&client, None).await?.info)
+}
+
+/// What is costly to find out is taken over from `previous`, unless the engine shows that it has restarted since.
+pub async fn inspect(
+    client: &EngineClient<'_>,
+    previous: Option<&Inspection>,
+) -> Result<Inspection, NetError> {
+    let restart_signs = client.restart_signs.count();
+    let is_from_scratch = previous.is_none();
+    let models_reply = client.get("/v1/models").await?;
+    let listing = ModelListing::read(&models_reply);
+    let scrape = scrape(client, previous).await?;
+    let (family, family_is_observed) = detect_family(client.pool, &models_reply, &listing, &scrape);
+    client.check_health(family).await?;
+    let info = info::read(client, family, &scrape, previous).await?;
+    let previous = previous.filter(|previous| previous.start_marker == info.start_marker);
+    let previous_profile = previous.map(|previous| &previous.info.profile);
+
+    let declared =
+        client.pool.engine.clone().filter(|engine| engine.family == family).unwrap_or(Engine::new(family));
+    let observed_version = info.version.and_then(|version| version.try_into().ok());
+    let version_is_observed = observed_version.is_some();
+    let flags = declared.flags.into_iter().chain(info.flags).collect();
+    let engine = Engine { family, version: observed_version.or(declared.version), flags };
+
+    let mut settings = EngineSettings::new(dialect_of(engine), client.pool.declared.as_ref());
+    settings.context = info.context.or_else(|| listing.first_card()?.at("max_model_len")?.u64());
+    settings.model.overlay(info.model.as_ref());
+    settings.preferred.overlay(info.preferred.as_ref());
+    let models = listing.models(family, previous_profile.and_then(|profile| profile.models.as_ref()));
+    let first_model = models.as_ref().and_then(|models| models.names().first()).map(String::as_str);
+    let defaults =
+        defaults::probe(client, first_model, &settings, previous.map(|previous| &previous.defaults)).await;
+    defaults.apply_to(&mut settings);
+
+    // What the pool declares is a claim and not an observation, so drift is not judged by it.
+    let engine = &settings.dialect.engine;
+    let mut observed = info.other_settings;
+    observed.push((Setting::Model, listing.base_models()));
+    if family_is_observed {
+        observed.push((Setting::Engine, Some(Engine { version: None, ..engine.clone() }.to_string())));
+    }
+    if version_is_observed {
+        observed.push((Setting::Version, engine.version.as_ref().map(ToString::to_string)));
+    }
+    let counters = EngineCounters::read(&scrape, engine);
+    let backend_info = BackendInfo {
+        running: running_settings(&settings, observed),
+        profile: BackendProfile { settings: Arc::new(settings), models },
+        renders: defaults.renders,
+        cache_tokens: info.cache_tokens,
+        ranks: info.ranks,
+        reports_cached: info.reports_cached,
+    };
+    let start_marker = info.start_marker;
+    Ok(Inspection {
+        info: Arc::new(backend_info),
+        counters,
+        start_marker,
+        restart_signs,
+        is_from_scratch,
+        defaults,
+    })
+}
+
+impl Inspection {
+    /// Returns how many requests the inspection may have had the engine run.
+    pub fn probe_requests(&self) -> u64 {
+        self.defaults.requests
+    }
+}
+
+/// Returns an empty text if there are no metrics to be had: a slow or huge page must not keep a backend out of service.
+async fn scrape(client: &EngineClient<'_>, previous: Option<&Inspection>) -> Result<String, NetError> {
+    let has_answered = previous.is_some_and(|previous| previous.counters != EngineCounters::default());
+    match client.get_again("/metrics", has_answered).await {
+        Ok(reply) if reply.status.is_success() => Ok(String::from_utf8_lossy(&reply.body).into_owned()),
+        Err(error) if has_answered => Err(error),
+        _ => Ok(String::new()),
+    }
+}
+
+/// Returns the family, and whether the engine itself showed it. The running engine beats the configuration, unless that
+/// says `openai`: then we assume nothing.
+fn detect_family(
+    pool: &Pool,
+    reply: &FetchedReply,
+    listing: &ModelListing,
+    scrape: &str,
+) -> (EngineFamily, bool) {
+    let declared = pool.engine.as_ref().map(|engine| engine.family);
+    // vLLM's Rust front end says `vllm-frontend-rs`.
+    let owner =
+        listing.first_card().and_then(|card| card.at("owned_by")?.str()?.split('-').next()?.parse().ok());
+    let server = reply.headers.get("server").and_then(|server| server.to_str().ok()?.parse().ok());
+    if let Some(named) = owner.or(server)
+        && named != EngineFamily::Openai
+        && declared != Some(EngineFamily::Openai)
+    {
+        return (named, true);
+    }
+    // Started with a key, vLLM hides its models, and still shows its metrics and its version.
+    let is_guarded_vllm = listing.first_card().is_none() && scrape.contains("\nvllm:");
+    match declared {
+        None | Some(EngineFamily::Vllm) if is_guarded_vllm => (EngineFamily::Vllm, true),
+        _ => (declared.unwrap_or(EngineFamily::Openai), false),
+    }
+}
+
+/// Building a dialect takes far longer than the rest of an inspection, so backends of one release share theirs.
+fn dialect_of(engine: Engine) -> Arc<Dialect> {
+    static DIALECTS: Mutex<VecDeque<(Engine, Arc<Dialect>)>> = Mutex::new(VecDeque::new());
+    if let Some((_, dialect)) = lock(&DIALECTS).iter().find(|(known, _)| *known == engine) {
+        return dialect.clone();
+    }
+    let build = if engine.version.is_some() { Dialect::of } else { Dialect::of_unknown_version };
+    let dialect = Arc::new(build(engine.clone()));
+    let mut dialects = lock(&DIALECTS);
+    dialects.push_front((engine, dialect.clone()));
+    dialects.truncate(MAX_DIALECTS);
+    dialect
+}
+
+/// Adds the context length and the defaults to the settings that were `observed` directly.
+fn running_settings(
+    settings: &EngineSettings,
+    mut observed: Vec<(Setting, Option<String>)>,
+) -> RunningSettings {
+    observed.push((Setting::ContextLength, settings.context.map(|context| context.to_string())));
+    for setting in Setting::all() {
+        if let Setting::Default(param) = setting {
+            observed.push((setting, observed_default(settings, param)));
+        }
+    }
+    RunningSettings {
+        family: settings.dialect.engine.family,
+        settings: observed.into_iter().filter_map(|(setting, value)| Some((setting, value?))).collect(),
+    }
+}
+
+/// Returns a default that was probed or is built into the engine, and never one that was only declared.
+fn observed_default(settings: &EngineSettings, param: Param) -> Option<String> {
+    let field = &settings.chat()?.fields[param];
+    let known = settings.default(param, field, false)?;
+    (known.evidence == Evidence::Probed || field.default.is_empty()).then(|| known.value.to_string())
+}

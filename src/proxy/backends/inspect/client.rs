@@ -1,0 +1,67 @@
+//! The gateway's own requests to one engine. None of them is traffic: they take no lease and leave no record.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+
+use crate::core::config::{BaseUrl, Pool};
+use crate::core::engine::EngineFamily;
+use crate::core::wire::json::Json;
+use crate::proxy::net::{FetchedReply, NetError, RestartSigns, Transport, fetch, json_request};
+
+/// How long an info route may take.
+pub const INFO_DEADLINE: Duration = Duration::from_secs(3);
+
+pub struct EngineClient<'a> {
+    pub transport: &'a dyn Transport,
+    pub url: &'a BaseUrl,
+    pub pool: &'a Pool,
+    pub restart_signs: &'a RestartSigns,
+}
+
+impl EngineClient<'_> {
+    /// POSTs `json`, or GETs without it.
+    pub async fn fetch(
+        &self,
+        path: &str,
+        json: Option<Bytes>,
+        deadline: Duration,
+    ) -> Result<FetchedReply, NetError> {
+        let request = json_request(&self.url.join(path), json, self.pool.authorization.as_ref())?;
+        fetch(self.transport, request, self.restart_signs, deadline).await
+    }
+
+    pub async fn get(&self, path: &str) -> Result<FetchedReply, NetError> {
+        self.fetch(path, None, INFO_DEADLINE).await
+    }
+
+    /// As [`Self::get`], but if the route `has_answered` before, a 5xx or a 429 is an error. The inspection then fails,
+    /// and what the route said before still stands.
+    pub(super) async fn get_again(
+        &self,
+        path: &'static str,
+        has_answered: bool,
+    ) -> Result<FetchedReply, NetError> {
+        let reply = self.get(path).await?;
+        let is_transient = reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS;
+        if is_transient && has_answered { Err(NetError::Unhealthy(path, reply.status)) } else { Ok(reply) }
+    }
+
+    /// Any answer but a 5xx shows life: an older release may lack the route, and a guarded one refuses us.
+    pub async fn check_health(&self, family: EngineFamily) -> Result<(), NetError> {
+        let path = match family {
+            EngineFamily::Vllm | EngineFamily::LlamaCpp => "/health",
+            // SGLang's /health generates a token, and takes a second.
+            EngineFamily::Sglang => "/ready",
+            EngineFamily::Openai => "/v1/models",
+        };
+        let status = self.get(path).await?.status;
+        if status.is_server_error() { Err(NetError::Unhealthy(path, status)) } else { Ok(()) }
+    }
+}
+
+/// Returns the body of a successful reply, if that is JSON.
+pub fn json_of(reply: &FetchedReply) -> Option<Json<'_>> {
+    if reply.status.is_success() { Json::parse(&reply.body).ok() } else { None }
+}

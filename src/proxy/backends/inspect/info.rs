@@ -1,0 +1,184 @@
+//! What each engine's own routes say of it. Only named fields are taken, because some of those routes hold its keys.
+
+use http::StatusCode;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Inspection;
+use super::client::{EngineClient, INFO_DEADLINE, json_of};
+use crate::core::engine::{Defaults, EngineFamily, Evidence, Flag, Param, Setting, waiting};
+use crate::core::wire::exposition::samples;
+use crate::core::wire::json::{Json, Kind};
+use crate::proxy::net::{FetchedReply, NetError};
+
+/// A longer text is no label, and could be a secret or prose.
+const MAX_LABEL: usize = 40;
+
+#[derive(Default)]
+pub struct ServerInfo {
+    pub version: Option<String>,
+    pub flags: Vec<Flag>,
+    pub context: Option<u64>,
+    pub cache_tokens: Option<u64>,
+    /// The number of data-parallel ranks that a request can choose among.
+    pub ranks: usize,
+    pub reports_cached: Option<bool>,
+    pub start_marker: Option<u64>,
+    /// The model's defaults, after the server's flags.
+    pub model: Option<Defaults>,
+    /// SGLang's `--preferred-sampling-params`.
+    pub preferred: Option<Defaults>,
+    pub other_settings: Vec<(Setting, Option<String>)>,
+}
+
+pub async fn read(
+    client: &EngineClient<'_>,
+    family: EngineFamily,
+    scrape: &str,
+    previous: Option<&Inspection>,
+) -> Result<ServerInfo, NetError> {
+    let was_read =
+        |setting| previous.is_some_and(|previous| previous.info.running.settings.contains_key(&setting));
+    match family {
+        EngineFamily::Vllm => vllm(client, scrape, previous, was_read(Setting::Version)).await,
+        EngineFamily::Sglang => sglang(client, was_read(Setting::Version)).await,
+        EngineFamily::LlamaCpp => llama_cpp(client, was_read(Setting::ContextLength)).await,
+        EngineFamily::Openai => Ok(ServerInfo::default()),
+    }
+}
+
+async fn vllm(
+    client: &EngineClient<'_>,
+    scrape: &str,
+    previous: Option<&Inspection>,
+    has_answered: bool,
+) -> Result<ServerInfo, NetError> {
+    let version = client.get_again("/version", has_answered).await?;
+    let start_marker =
+        samples(scrape, "process_start_time_seconds").next().map(|start| start.value.to_bits());
+    let previous = previous.filter(|previous| previous.start_marker == start_marker);
+    let frontend = vllm_frontend(client, &version, previous).await?;
+    // This route is there only in dev mode, and is slow, so it is asked once for each start of the engine.
+    let scheduling_policy = match previous {
+        Some(previous) => previous.info.running.settings.get(&Setting::SchedulingPolicy).cloned(),
+        None => {
+            let reply = client.get("/server_info?config_format=json").await.ok();
+            reply
+                .as_ref()
+                .and_then(json_of)
+                .and_then(|info| label(info, "vllm_config.scheduler_config.policy"))
+        }
+    };
+    let cache_config = samples(scrape, "vllm:cache_config_info").next();
+    let cache_label = |name| {
+        let value = cache_config.as_ref()?.label(name)?.to_lowercase();
+        (value != "none" && value.len() <= MAX_LABEL).then_some(value)
+    };
+    let cache_sizes = samples(scrape, "vllm:cache_config_info").filter_map(|rank| {
+        let number = |name| rank.label(name)?.parse::<u64>().ok();
+        number("num_gpu_blocks")?.checked_mul(number("block_size")?)
+    });
+    Ok(ServerInfo {
+        version: json_of(&version).and_then(|json| label(json, "version")),
+        flags: frontend.into_iter().collect(),
+        cache_tokens: cache_sizes.reduce(u64::saturating_add),
+        ranks: waiting(scrape, EngineFamily::Vllm).len(),
+        start_marker,
+        other_settings: vec![
+            (Setting::PrefixCaching, cache_label("enable_prefix_caching")),
+            (Setting::BlockSize, cache_label("block_size")),
+            (Setting::SchedulingPolicy, scheduling_policy),
+        ],
+        ..ServerInfo::default()
+    })
+}
+
+/// Returns `None` for the Python front end. Both front ends report the same version.
+async fn vllm_frontend(
+    client: &EngineClient<'_>,
+    version: &FetchedReply,
+    previous: Option<&Inspection>,
+) -> Result<Option<Flag>, NetError> {
+    if json_of(version).is_some_and(|json| json.at("rust_frontend_version").is_some()) {
+        return Ok(Some(Flag::Rust));
+    }
+    if version.headers.get("server").is_some_and(|server| server == "uvicorn") {
+        return Ok(None);
+    }
+    if let Some(previous) = previous {
+        let flags = &previous.info.settings().dialect.engine.flags;
+        return Ok([Flag::Rust, Flag::UnknownFrontend].into_iter().find(|flag| flags.contains(flag)));
+    }
+    // Only the Python front end has this route, and it refuses an empty request.
+    Ok(match client.fetch("/v1/messages", Some("{}".into()), INFO_DEADLINE).await?.status {
+        StatusCode::NOT_IMPLEMENTED => Some(Flag::Rust),
+        StatusCode::BAD_REQUEST => None,
+        _ => Some(Flag::UnknownFrontend),
+    })
+}
+
+async fn sglang(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerInfo, NetError> {
+    let mut reply = client.get_again("/server_info", has_answered).await?;
+    if reply.status == StatusCode::NOT_FOUND {
+        reply = client.get_again("/get_server_info", has_answered).await?;
+    }
+    let Some(info) = json_of(&reply) else { return Ok(ServerInfo::default()) };
+    let switch = |name| info.at(name).and_then(Json::bool);
+    let number = |name| info.at(name).and_then(Json::u64);
+    let flags = [
+        (Flag::Rust, label(info, "frontend").as_deref() == Some("rust")),
+        (Flag::Speculative, info.at("speculative_algorithm").is_some()),
+        (Flag::ReasoningParser, info.at("reasoning_parser").is_some()),
+        (Flag::Deterministic, switch("enable_deterministic_inference") == Some(true)),
+        (Flag::Nondeterministic, switch("enable_deterministic_inference") == Some(false)),
+        (Flag::AutoTruncate, switch("allow_auto_truncate") == Some(true)),
+    ];
+    let preferred = match info.at("preferred_sampling_params") {
+        // Older releases give the flag's text, and not an object.
+        Some(given) if given.kind() == Kind::String => given.str().map(String::from),
+        Some(given) => Some(given.raw().to_owned()),
+        None => Some("{}".into()),
+    };
+    let ranks = number("dp_size").unwrap_or(1);
+    let ignores_model_defaults = label(info, "sampling_defaults").as_deref() == Some("openai");
+    Ok(ServerInfo {
+        version: label(info, "version"),
+        flags: flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).collect(),
+        context: number("max_req_len"),
+        cache_tokens: number("max_total_num_tokens").map(|tokens| tokens.saturating_mul(ranks)),
+        ranks: ranks as usize,
+        reports_cached: switch("enable_cache_report"),
+        start_marker: info
+            .at("startup_time")
+            .or(info.at("random_seed"))
+            .map(|marker| xxh3_64(marker.raw().as_bytes())),
+        model: ignores_model_defaults.then(|| Defaults::unset(Evidence::Probed)),
+        preferred: preferred
+            .and_then(|text| Defaults::read(Json::parse(text.as_bytes()).ok()?, Evidence::Probed).ok()),
+        other_settings: vec![
+            (Setting::PrefixCaching, switch("disable_radix_cache").map(|disabled| (!disabled).to_string())),
+            (Setting::BlockSize, number("page_size").map(|size| size.to_string())),
+            (Setting::SchedulingPolicy, label(info, "schedule_policy")),
+        ],
+    })
+}
+
+async fn llama_cpp(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerInfo, NetError> {
+    let reply = client.get_again("/props", has_answered).await?;
+    let Some(props) = json_of(&reply) else { return Ok(ServerInfo::default()) };
+    let params = props.at("default_generation_settings.params");
+    let mut model = params.and_then(|params| Defaults::read(params, Evidence::Probed).ok());
+    if let Some(model) = &mut model {
+        // llama.cpp shows no limit here even when it has one.
+        model.0[Param::MaxTokens] = None;
+    }
+    Ok(ServerInfo {
+        context: props.at("default_generation_settings.n_ctx").and_then(Json::u64),
+        start_marker: props.at("media_marker").map(|marker| xxh3_64(marker.raw().as_bytes())),
+        model,
+        ..ServerInfo::default()
+    })
+}
+
+fn label(json: Json, path: &str) -> Option<String> {
+    json.at(path)?.str().filter(|text| text.len() <= MAX_LABEL).map(Into::into)
+}

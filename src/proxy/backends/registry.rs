@@ -1,0 +1,331 @@
+//! The one owner of backend state.
+
+mod backend;
+mod commit;
+mod prepare;
+mod snapshot;
+
+use std::sync::{Arc, Mutex};
+
+use arc_swap::ArcSwap;
+use tokio::sync::Notify;
+
+pub use self::backend::{Backend, BackendState, Stage};
+pub use self::prepare::{PrepareError, follow_discovery};
+pub use self::snapshot::FleetSnapshot;
+use self::snapshot::Membership;
+use super::inspect::Inspection;
+use super::peer_sync::PeerSync;
+use super::scheduler::QueueTotals;
+use crate::core::config::{Config, Pool};
+use crate::core::fleet::{ActiveConfig, BackendInfo, FindingUpdate};
+use crate::core::health::{HealthAction, HealthEvent};
+use crate::core::record::FindingCode;
+use crate::core::sampling::Mismatch;
+use crate::core::sync::lock;
+use crate::proxy::net::NetError;
+use crate::proxy::services::Services;
+
+/// The most models that the line about a backend's return names.
+const MAX_LOGGED_MODELS: usize = 8;
+
+/// Holds the set of backends and the state of each, and keeps the schedulers and the backends' findings in step with it.
+///
+/// State changes in three ways, each as one step under the registry's lock:
+///
+/// - [`Self::report`] applies a health event, from a monitor or from a request that failed.
+/// - [`Self::inspected`] takes in what a monitor has read from its engine.
+/// - [`prepare::StagedFleet::commit`] replaces the configuration or the set of backends. All that can fail or take time happens
+///   before that, in [`Self::prepare`], which changes nothing.
+///
+/// Each step ends by publishing a [`FleetSnapshot`]. A request that goes well reads one without a lock. The lock is
+/// never held across I/O or a check of rules; those checks run in [`super::FleetReviewer`], after the step.
+pub struct BackendRegistry {
+    pub services: Arc<Services>,
+    /// It is `None` without `[share]`.
+    pub peers: Option<PeerSync>,
+    snapshot: ArcSwap<FleetSnapshot>,
+    state: Mutex<RegistryState>,
+    /// It is held from preparing a change until that is committed or dropped.
+    change_turn: Arc<tokio::sync::Mutex<()>>,
+    queue_totals: Arc<QueueTotals>,
+    /// A source of discovery has a new list.
+    discovered: Arc<Notify>,
+    /// A snapshot has been published since the last review.
+    pub(super) review_wanted: Notify,
+}
+
+struct RegistryState {
+    members: Arc<Membership>,
+    /// The backends that have left the fleet and still have requests open.
+    draining: Vec<Arc<Backend>>,
+}
+
+/// What taking in an inspection means for the schedulers and the snapshot.
+struct InspectionEffect {
+    has_changed: bool,
+    cache_is_lost: bool,
+}
+
+impl BackendRegistry {
+    /// The registry has no backends until a fleet is prepared and committed.
+    pub fn new(config: Arc<Config>, services: Arc<Services>) -> Arc<Self> {
+        let peers = config.share.as_ref().map(PeerSync::new);
+        let members = Arc::new(Membership::empty(ActiveConfig::new(config)));
+        Arc::new(Self {
+            peers,
+            snapshot: ArcSwap::from_pointee(FleetSnapshot::of(members.clone())),
+            state: Mutex::new(RegistryState { members, draining: Vec::new() }),
+            change_turn: Arc::default(),
+            queue_totals: Arc::new(QueueTotals::new(&services.metrics)),
+            discovered: Arc::default(),
+            review_wanted: Notify::new(),
+            services,
+        })
+    }
+
+    pub fn snapshot(&self) -> Arc<FleetSnapshot> {
+        self.snapshot.load_full()
+    }
+
+    /// Returns the snapshot after any step that is under way. A request that has seen the first effects of a step needs
+    /// this, or it could plan again on the snapshot that has just failed it.
+    pub fn settled_snapshot(&self) -> Arc<FleetSnapshot> {
+        let _state = lock(&self.state);
+        self.snapshot()
+    }
+
+    /// Applies an event to the backend's health. `error` is what caused the event, if anything did.
+    pub fn report(&self, backend: &Backend, event: HealthEvent, error: Option<&NetError>) {
+        let state = lock(&self.state);
+        if self.apply_event(backend, event, error) && backend.stage() == Stage::Installed {
+            state.members.tell_scheduler(backend);
+            self.publish(&state);
+        }
+    }
+
+    /// Wakes the requests that wait for the result of a health check that began at this time.
+    pub(super) fn health_check_ended(&self, backend: &Backend, began: tokio::time::Instant) {
+        let _state = lock(&self.state);
+        backend.change_state(|state| state.last_check = Some(began));
+    }
+
+    /// Takes in an inspection that was made under these settings of the pool. It is dropped if a reload has overtaken it.
+    pub(super) fn inspected(&self, backend: &Backend, pool: &Arc<Pool>, inspection: Inspection) {
+        let state = lock(&self.state);
+        let probes = inspection.probe_requests();
+        let before = backend.state();
+        if before.stage == Stage::Installed && Arc::ptr_eq(&before.pool, pool) {
+            let has_restarted = self.add_to_history(backend, &inspection);
+            let effect = self.adopt(&state.members.backends, backend, inspection, has_restarted);
+            state.members.tell_scheduler_of_cache(backend, effect.cache_is_lost);
+            if effect.has_changed {
+                state.members.tell_scheduler(backend);
+                self.publish(&state).offer_to_the_queue(backend);
+            }
+        }
+        // The probes ran after the counters were read, and will show in the next reading.
+        self.account_for_probes(backend, probes);
+    }
+
+    /// An engine has reported other values than the record of request `id` would have stated.
+    pub fn report_mismatches(&self, backend: &Backend, id: &str, mismatches: &[Mismatch]) {
+        if mismatches.is_empty() {
+            return;
+        }
+        backend.history().add_mismatch(self.services.uptime());
+        backend.suspect_restart();
+        let all = mismatches.iter().map(Mismatch::to_string).collect::<Vec<_>>().join("; ");
+        let message =
+            format!("for request {id}, {all}; check generation_config, and any proxy before the engine");
+        self.set_findings(backend, [(FindingCode::Mismatch, Some(message))]);
+    }
+
+    pub(super) fn set_findings(&self, backend: &Backend, updates: impl IntoIterator<Item = FindingUpdate>) {
+        self.if_installed(backend, || self.write_findings(backend, updates));
+    }
+
+    /// Runs `work` unless the backend has left. So nothing can bring back a finding or a series that left with it.
+    pub(super) fn if_installed(&self, backend: &Backend, work: impl FnOnce()) {
+        let _state = lock(&self.state);
+        if backend.stage() == Stage::Installed {
+            work();
+        }
+    }
+
+    /// Accepts the settings that the backends run with now as the intended ones.
+    pub fn accept_changes(&self) {
+        for backend in self.snapshot().backends() {
+            backend.history().accept_changes();
+        }
+    }
+
+    /// Ends all waiting in the queues, for good.
+    pub fn cut_off(&self) {
+        let state = lock(&self.state);
+        self.services.cut_off();
+        self.configure_schedulers(&state.members);
+    }
+
+    /// The link to the other replicas has come up or gone down.
+    pub(super) fn peer_link_changed(&self) {
+        self.configure_schedulers(&lock(&self.state).members);
+    }
+
+    /// Returns whether requests that bypass the gateway would show on this backend.
+    pub fn can_see_bypass(&self, backend: &Backend) -> bool {
+        let hears_peers =
+            self.peers.as_ref().is_none_or(|peers| peers.unheard_until() < self.services.uptime());
+        hears_peers && !backend.state().pool.shared && backend.history().ledger.sees_requests()
+    }
+
+    /// The last lease of a backend has ended.
+    pub(super) fn forget_if_drained(&self, backend: &Backend) {
+        if backend.stage() == Stage::Draining {
+            self.forget_drained(&mut lock(&self.state));
+        }
+    }
+
+    fn forget_drained(&self, state: &mut RegistryState) {
+        for backend in state.draining.extract_if(.., |backend| !backend.has_leases()) {
+            backend.change_state(|state| state.stage = Stage::Gone);
+            // A pod that came back at another address has the same name, and has taken the series over.
+            if !state.members.backends.iter().any(|other| other.subject() == backend.subject()) {
+                self.services.metrics.forget(&backend.pool, &backend.name);
+            }
+        }
+    }
+
+    /// Returns whether the backend's status has changed.
+    fn apply_event(&self, backend: &Backend, event: HealthEvent, error: Option<&NetError>) -> bool {
+        let before = backend.status();
+        let action = backend.change_state(|state| state.health.apply(event));
+        let after = backend.status();
+        if before.is_up && !after.is_up {
+            backend.suspect_restart();
+        }
+        match (action, error) {
+            (HealthAction::CheckAgainNow, _) => backend.request_health_check(),
+            (HealthAction::ReportDown, Some(error)) if backend.stage() == Stage::Installed => {
+                let message = format!("it gets no requests until it answers again ({error})");
+                self.write_findings(backend, [(FindingCode::BackendDown, Some(message))]);
+            }
+            _ => {}
+        }
+        after != before
+    }
+
+    /// Returns whether the engine has restarted since the inspection before.
+    fn add_to_history(&self, backend: &Backend, inspection: &Inspection) -> bool {
+        let mut history = backend.history();
+        history.ledger.set_unheard(self.peers.as_ref().map(PeerSync::unheard_until));
+        let now = self.services.uptime();
+        let result = history.add_inspection(
+            now,
+            &inspection.info.running,
+            inspection.counters,
+            inspection.start_marker,
+        );
+        if let Some((queries, hits)) = result.cache_growth {
+            self.services.metrics.engine_cache(&backend.pool, &backend.name, queries, hits);
+        }
+        result.has_restarted
+    }
+
+    /// Makes `inspection` the backend's latest, which brings the backend up. `fleet` has the backends to share memory with.
+    fn adopt(
+        &self,
+        fleet: &[Arc<Backend>],
+        backend: &Backend,
+        mut inspection: Inspection,
+        has_restarted: bool,
+    ) -> InspectionEffect {
+        let before = backend.state();
+        let was_up = before.health.status().is_up;
+        let has_same_info = before.info() == Some(&inspection.info);
+        match before.info() {
+            Some(info) if has_same_info => inspection.info = info.clone(),
+            _ => share_profile(Arc::make_mut(&mut inspection.info), fleet),
+        }
+        let info = inspection.info.clone();
+        let is_news = has_restarted || !was_up || !has_same_info;
+        // Without a marker either way, an outage may have been a restart.
+        let cache_is_lost = has_restarted || !was_up && inspection.start_marker.is_none();
+        let was_interrupted = backend.restart_signs.count() > inspection.restart_signs;
+        let event = HealthEvent::Inspected {
+            is_excluded: info.is_excluded_from(&before.pool),
+            false_alarm: !is_news && (was_interrupted || inspection.is_from_scratch),
+        };
+        backend.change_state(|state| {
+            state.inspection = Some(Arc::new(inspection));
+            state.health.apply(event);
+        });
+        if is_news {
+            log_return(backend, &info);
+        }
+        let mut history = backend.history();
+        if cache_is_lost {
+            history.forget_replies();
+        }
+        let updates = history.findings(self.services.uptime(), &info, &before.pool);
+        drop(history);
+        let recovered = [(FindingCode::BackendDown, None), (FindingCode::SettingsStale, None)];
+        self.write_findings(backend, recovered.into_iter().chain(updates));
+        InspectionEffect { has_changed: is_news || backend.status() != before.health.status(), cache_is_lost }
+    }
+
+    /// The gateway's own requests to an engine must not be taken for a bypass, here or on another replica.
+    fn account_for_probes(&self, backend: &Backend, requests: u64) {
+        backend.history().add_finished_requests(requests);
+        if let Some(peers) = &self.peers {
+            peers.probed(backend.id, requests);
+        }
+    }
+
+    fn write_findings(&self, backend: &Backend, updates: impl IntoIterator<Item = FindingUpdate>) {
+        let subject = backend.subject();
+        for (code, message) in updates {
+            self.services.findings.set(&subject, code, message);
+        }
+    }
+
+    fn configure_schedulers(&self, members: &Membership) {
+        let config = &members.active.config;
+        let mut options = config.routing.options;
+        if self.services.is_cutting_off() {
+            options.max_wait = std::time::Duration::ZERO;
+        }
+        let link_is_down = self.peers.as_ref().is_some_and(|peers| peers.replicas().is_none());
+        for (handle, pools) in members.schedulers.iter().zip(&members.active.pool_sets) {
+            let is_shared = pools.iter().any(|pool| config.pools[pool].shared);
+            handle.with_scheduler(|scheduler, _| {
+                scheduler.set_options(options);
+                scheduler.set_peers_unsynced(link_is_down || is_shared);
+            });
+        }
+    }
+
+    fn publish(&self, state: &RegistryState) -> Arc<FleetSnapshot> {
+        let snapshot = Arc::new(FleetSnapshot::of(state.members.clone()));
+        self.snapshot.store(snapshot.clone());
+        self.review_wanted.notify_one();
+        snapshot
+    }
+}
+
+fn share_profile(info: &mut BackendInfo, fleet: &[Arc<Backend>]) {
+    for other in fleet.iter().filter_map(|other| other.view().info) {
+        info.profile.share_with(&other.profile);
+        if info.profile == other.profile {
+            return;
+        }
+    }
+}
+
+fn log_return(backend: &Backend, info: &BackendInfo) {
+    let models = match &info.profile.models {
+        Some(models) => models.names()[..models.names().len().min(MAX_LOGGED_MODELS)].join(", "),
+        None => "models unknown".into(),
+    };
+    tracing::info!("backend {} is up: {}; {models}", backend.name, info.settings().dialect.engine);
+}

@@ -1,0 +1,248 @@
+//! One backend, as requests and its monitor share it.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use prometheus::IntGauge;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+
+use crate::core::config::{BaseUrl, Pool};
+use crate::core::fleet::{BackendHistory, BackendInfo, BackendView};
+use crate::core::health::{HealthState, HealthStatus};
+use crate::core::routing::BackendId;
+use crate::core::sync::lock;
+use crate::proxy::backends::inspect::Inspection;
+use crate::proxy::backends::{EngineClient, Member};
+use crate::proxy::net::RestartSigns;
+use crate::proxy::services::{Services, Subject};
+
+/// How long a failed request waits for the health check that it has prompted.
+const RECHECK_WAIT: Duration = Duration::from_secs(1);
+/// How long a request waits for the inspection that follows a sign of a restart.
+const INSPECTION_WAIT: Duration = Duration::from_secs(3);
+
+/// One engine in one pool, from the moment it joins until its last request has ended. A reload that changes its pool's
+/// settings keeps this object.
+///
+/// Only the registry writes its [`BackendState`]. The other fields are evidence and wake-up calls, which anyone may add to.
+pub struct Backend {
+    pub id: BackendId,
+    pub pool: Arc<str>,
+    /// Its name in records, metrics and findings.
+    pub name: Arc<str>,
+    pub url: BaseUrl,
+    state: Mutex<BackendState>,
+    state_changed: Notify,
+    history: Mutex<BackendHistory>,
+    /// Dropped connections, outages and mismatches count here. What an inspection read holds until the next of them.
+    pub restart_signs: Arc<RestartSigns>,
+    /// It grows while replies bring output.
+    output_count: AtomicU64,
+    /// The requests that the engine is working on.
+    in_flight: AtomicUsize,
+    in_flight_gauge: IntGauge,
+    /// The leases that exist, those of replies that the client is still reading included.
+    leases: AtomicUsize,
+    pub(in crate::proxy::backends) health_check_wanted: Notify,
+    pub(in crate::proxy::backends) inspection_wanted: Notify,
+    /// A reload inspects the backend too, and the engine must not count its probes before the history has them.
+    pub(in crate::proxy::backends) inspection_turn: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone)]
+pub struct BackendState {
+    pub stage: Stage,
+    /// Its pool's settings, without the list of backends.
+    pub pool: Arc<Pool>,
+    pub health: HealthState,
+    /// The last inspection that succeeded.
+    pub inspection: Option<Arc<Inspection>>,
+    /// When the last health check that has ended began.
+    pub last_check: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Installed,
+    /// It has left the fleet, and still has requests open. It may come back.
+    Draining,
+    Gone,
+}
+
+impl Backend {
+    pub(super) fn new(
+        pool_name: &str,
+        member: Member,
+        pool: Arc<Pool>,
+        restart_signs: Arc<RestartSigns>,
+        services: &Services,
+    ) -> Self {
+        let state = BackendState {
+            stage: Stage::Installed,
+            pool,
+            health: HealthState::default(),
+            inspection: None,
+            last_check: None,
+        };
+        Self {
+            id: member.id(),
+            pool: pool_name.into(),
+            in_flight_gauge: services.metrics.in_flight(pool_name, &member.name),
+            name: member.name.into(),
+            url: member.url,
+            state: Mutex::new(state),
+            state_changed: Notify::new(),
+            history: Mutex::default(),
+            restart_signs,
+            output_count: AtomicU64::new(0),
+            in_flight: AtomicUsize::new(0),
+            leases: AtomicUsize::new(0),
+            health_check_wanted: Notify::new(),
+            inspection_wanted: Notify::new(),
+            inspection_turn: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub fn state(&self) -> BackendState {
+        lock(&self.state).clone()
+    }
+
+    pub fn status(&self) -> HealthStatus {
+        lock(&self.state).health.status()
+    }
+
+    pub fn stage(&self) -> Stage {
+        lock(&self.state).stage
+    }
+
+    pub fn view(&self) -> BackendView {
+        let state = lock(&self.state);
+        BackendView {
+            id: self.id,
+            pool: self.pool.clone(),
+            name: self.name.clone(),
+            status: state.health.status(),
+            info: state.info().cloned(),
+        }
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, BackendHistory> {
+        lock(&self.history)
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject::Backend { pool: self.pool.clone(), name: self.name.clone() }
+    }
+
+    /// Returns a client for the gateway's own requests to the engine, under these settings of its pool.
+    pub fn client<'a>(&'a self, services: &'a Services, pool: &'a Pool) -> EngineClient<'a> {
+        EngineClient {
+            transport: &*services.transport,
+            url: &self.url,
+            pool,
+            restart_signs: &self.restart_signs,
+        }
+    }
+
+    /// Brings the next health check forward.
+    pub fn request_health_check(&self) {
+        self.health_check_wanted.notify_one();
+    }
+
+    /// The engine may have restarted, so what was read of it no longer holds until it has been inspected again.
+    pub fn suspect_restart(&self) {
+        self.restart_signs.add();
+        self.inspection_wanted.notify_one();
+    }
+
+    /// Returns whether a health check, made now, takes the backend out.
+    pub async fn recheck_is_down(&self) -> bool {
+        let asked = Instant::now();
+        self.request_health_check();
+        timeout(RECHECK_WAIT, self.wait_until(|state| state.last_check >= Some(asked))).await.ok();
+        !self.status().is_up
+    }
+
+    /// Returns the state, and whether its inspection is newer than every sign of a restart so far. If it is not, this
+    /// first waits a short while for one that is.
+    pub async fn verified_state(&self) -> (BackendState, bool) {
+        let signs = self.restart_signs.count();
+        let mut state = self.state();
+        let is_settled = |state: &BackendState| {
+            state.is_inspected_since(signs) || !state.takes_requests() || !state.health.heeds_restart_signs()
+        };
+        if !is_settled(&state) {
+            self.inspection_wanted.notify_one();
+            Box::pin(timeout(INSPECTION_WAIT, self.wait_until(is_settled))).await.ok();
+            state = self.state();
+        }
+        let is_verified = state.is_inspected_since(signs);
+        (state, is_verified)
+    }
+
+    pub fn note_output(&self) {
+        self.output_count.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn output_count(&self) -> u64 {
+        self.output_count.load(Ordering::Relaxed)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Ordering::Relaxed)
+    }
+
+    pub(in crate::proxy::backends) fn lease_started(&self) {
+        self.leases.fetch_add(1, Ordering::SeqCst);
+        self.in_flight.fetch_add(1, Ordering::Relaxed);
+        self.in_flight_gauge.inc();
+    }
+
+    pub(in crate::proxy::backends) fn engine_finished(&self) {
+        self.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.in_flight_gauge.dec();
+    }
+
+    /// Returns whether that was the last lease.
+    pub(in crate::proxy::backends) fn lease_ended(&self) -> bool {
+        self.leases.fetch_sub(1, Ordering::SeqCst) == 1
+    }
+
+    pub(super) fn has_leases(&self) -> bool {
+        self.leases.load(Ordering::SeqCst) > 0
+    }
+
+    pub(in crate::proxy::backends) async fn wait_until(&self, holds: impl Fn(&BackendState) -> bool) {
+        loop {
+            let changed = self.state_changed.notified();
+            if holds(&lock(&self.state)) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// The caller holds the registry's lock.
+    pub(super) fn change_state<T>(&self, change: impl FnOnce(&mut BackendState) -> T) -> T {
+        let result = change(&mut lock(&self.state));
+        self.state_changed.notify_waiters();
+        result
+    }
+}
+
+impl BackendState {
+    pub fn info(&self) -> Option<&Arc<BackendInfo>> {
+        self.inspection.as_ref().map(|inspection| &inspection.info)
+    }
+
+    pub fn takes_requests(&self) -> bool {
+        self.stage == Stage::Installed && self.health.status().takes_requests()
+    }
+
+    /// Returns whether the last inspection began after this many signs of a restart had been counted.
+    pub fn is_inspected_since(&self, restart_signs: u64) -> bool {
+        self.inspection.as_ref().is_some_and(|inspection| inspection.restart_signs >= restart_signs)
+    }
+}

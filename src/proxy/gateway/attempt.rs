@@ -1,0 +1,245 @@
+//! One attempt: a request on one leased backend, from connecting to a reply whose head may go to the client.
+
+use std::sync::Arc;
+
+use http::Request;
+
+use super::record_guard::RecordGuard;
+use super::upstream::{ReplyWatch, UpstreamResponse};
+use super::{Gateway, headers};
+use crate::core::engine::{Cause, Failure, Param, Surface, Value};
+use crate::core::journal::AttemptTarget;
+use crate::core::planner::{LimitFit, RANK_HEADER, RoutePlan};
+use crate::core::record::AttemptCause;
+use crate::core::request::ParsedRequest;
+use crate::core::response::{ResponseOptions, ResponseTimeouts, ResponseTracker};
+use crate::core::retry::{AttemptError, RetryState};
+use crate::core::sampling::{MaxTokensFit, RequestBody, Sampling, SamplingPlan};
+use crate::core::wire::pieces::Pieces;
+use crate::proxy::backends::{Backend, BackendState, Lease};
+use crate::proxy::net::NetError;
+
+/// This stands for any number of requests, as an engine may count for a beam search.
+const ANY_NUMBER: u64 = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub struct AttemptContext<'a> {
+    pub gateway: &'a Gateway,
+    pub request: &'a ParsedRequest,
+    pub plan: &'a RoutePlan,
+    pub retry: &'a RetryState,
+}
+
+pub enum AttemptResult {
+    Reply(Box<UpstreamResponse>),
+    /// The backend is no longer what the plan was made for. Nothing was sent.
+    StalePlan(Lease),
+    Failed(Box<FailedAttempt>),
+}
+
+pub struct FailedAttempt {
+    pub backend: Arc<Backend>,
+    pub error: AttemptError,
+    /// Whether any of the request may have reached the engine.
+    pub was_sent: bool,
+    /// The engine's own error reply, which the client gets if no attempt follows.
+    pub reply: Option<Box<UpstreamResponse>>,
+    /// A lower output limit that the same backend would take.
+    pub limit_fit: Option<LimitFit>,
+}
+
+pub async fn run(context: AttemptContext<'_>, lease: Lease, guard: &mut RecordGuard) -> AttemptResult {
+    let Some(target) = context.target(&lease, &lease.backend.state()) else {
+        return AttemptResult::StalePlan(lease);
+    };
+    guard.journal.attempt_started(guard.arrived.elapsed(), target.clone());
+    let result = context.send(lease, &target, guard).await;
+    match &result {
+        AttemptResult::Reply(_) => {}
+        AttemptResult::StalePlan(_) => guard.journal.attempt_withdrawn(),
+        AttemptResult::Failed(failed) => guard.attempt_failed(&failed.backend, &failed.error),
+    }
+    result
+}
+
+/// Has a backend checked after it has failed a request. A connection that broke may also mean that it has restarted.
+pub fn suspect(backend: &Backend, cause: AttemptCause) {
+    backend.request_health_check();
+    if matches!(cause, AttemptCause::NoReply | AttemptCause::BrokenReply) {
+        backend.suspect_restart();
+    }
+}
+
+impl AttemptContext<'_> {
+    /// Returns `None` unless the plan holds for the leased backend in this state.
+    fn target(&self, lease: &Lease, state: &BackendState) -> Option<AttemptTarget> {
+        if !state.takes_requests() {
+            return None;
+        }
+        let info = state.info()?;
+        Some(AttemptTarget {
+            summary: self.plan.summary.clone(),
+            sampling: self.plan.sampling_for(&lease.backend.pool, &info.profile)?.clone(),
+            pool: lease.backend.pool.clone(),
+            backend: lease.backend.name.clone(),
+            info: info.clone(),
+            placement: lease.placement,
+        })
+    }
+
+    async fn send(self, lease: Lease, target: &AttemptTarget, guard: &mut RecordGuard) -> AttemptResult {
+        let backend = lease.backend.clone();
+        let can_move = || self.can_move_from(&backend);
+        let fail = |error, was_sent| {
+            AttemptResult::Failed(Box::new(FailedAttempt {
+                backend: backend.clone(),
+                error,
+                was_sent,
+                reply: None,
+                limit_fit: None,
+            }))
+        };
+        let path = self.request.head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let uri = match backend.url.join(path).parse::<http::Uri>() {
+            Ok(uri) => uri,
+            Err(error) => {
+                let failure = Failure::new(Cause::UnknownPath, "the path is too long");
+                return fail(AttemptError::not_sent(failure, error.to_string()), false);
+            }
+        };
+        let max_engine_requests = max_engine_requests(self.request, &target.sampling);
+        let mut watch = ReplyWatch::new(lease, self.tracker(target, max_engine_requests), guard.arrived);
+        let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
+        let connection = match watch.unless_timed_out(connect, &can_move).await {
+            Ok(connection) => connection,
+            Err(error) => return fail(error, false),
+        };
+
+        // Connecting takes time, and may have shown that the engine has restarted. So this is the check that counts.
+        let (state, is_verified) = backend.verified_state().await;
+        if !state.takes_requests() || state.info().is_none_or(|info| info.profile != target.info.profile) {
+            return AttemptResult::StalePlan(watch.into_lease());
+        }
+        if !is_verified {
+            guard.journal.defaults_doubted();
+        }
+        let mut request = self.engine_request(uri, target, &state, &guard.journal.id);
+        let confirmation =
+            self.gateway.confirmer.draw(self.gateway, target, &state, self.request.endpoint, request.body());
+        guard.attempt_sent(&backend.url, request.headers_mut());
+        watch.lease.sending(max_engine_requests);
+        let sent_at = self.gateway.services.uptime();
+        let reply = match watch.unless_timed_out(connection.send(request), &can_move).await {
+            Ok(reply) => reply,
+            Err(error) => return fail(error, true),
+        };
+
+        let reservation = self.gateway.body_budget.reservation(self.plan.fleet.config());
+        let mut response =
+            Box::new(UpstreamResponse::new(watch, reply, target, sent_at, reservation, confirmation));
+        response.read_until_ready_to_relay(&can_move).await;
+        let mut limit_fit = None;
+        if self.retry.limit_fit().is_none() && target.sampling.params.limit_is_ours() {
+            // SGLang may refuse a limit inside a stream that has begun with 200.
+            response.read_until_output_or_error().await;
+            limit_fit = self.limit_fit(response.tracker(), target);
+        }
+        let error = match (&limit_fit, AttemptError::before_relay(response.tracker())) {
+            (Some(_), _) => AttemptError::new(AttemptCause::LimitTooLarge, None),
+            (None, Some(error)) => error,
+            (None, None) => return AttemptResult::Reply(response),
+        };
+        let reply = response.tracker().is_usable().then_some(response);
+        AttemptResult::Failed(Box::new(FailedAttempt { backend, error, was_sent: true, reply, limit_fit }))
+    }
+
+    fn tracker(&self, target: &AttemptTarget, max_engine_requests: u64) -> ResponseTracker {
+        let config = self.plan.fleet.config();
+        let endpoint = self.request.endpoint;
+        let options = ResponseOptions {
+            hides_usage: target.sampling.hides_usage,
+            max_event: config.limits.event,
+            has_one_answer: max_engine_requests == 1,
+        };
+        let timeouts = ResponseTimeouts::new(&config.deadlines, target.summary.streams);
+        ResponseTracker::new(endpoint, target.info.settings().dialect.route(endpoint), options, timeouts)
+    }
+
+    /// The body goes out as slices of the client's bytes, with the plan's edits between them.
+    fn engine_request(
+        &self,
+        uri: http::Uri,
+        target: &AttemptTarget,
+        state: &BackendState,
+        id: &str,
+    ) -> Request<Pieces> {
+        let client = self.request;
+        let body = match client.body().and_then(|body| target.sampling.body(body)) {
+            Some(edited) => edited.into_pieces(client.bytes()),
+            None => client.bytes().clone().into(),
+        };
+        let mut request = Request::new(body);
+        *request.uri_mut() = uri;
+        *request.method_mut() = client.head.method.clone();
+        *request.headers_mut() =
+            headers::towards_engine(&client.head.headers, self.plan.fleet.config(), &state.pool, id);
+        if let Some(rank) = target.placement.rank {
+            // A client that may choose the rank has chosen already.
+            request.headers_mut().entry(RANK_HEADER).or_insert(rank.into());
+        }
+        request
+    }
+
+    /// Returns whether the request could leave `backend`, should that stop, for one that is healthy.
+    fn can_move_from(&self, backend: &Backend) -> bool {
+        let is_ruled_out = |id| id == backend.id || self.retry.tried().contains(&id);
+        self.retry.can_bear_a_break()
+            && self.plan.has_healthy_backend_in(&self.gateway.registry.snapshot().view, is_ruled_out)
+    }
+
+    /// Returns an output limit that fits, if the engine has refused ours as too large.
+    fn limit_fit(&self, reply: &ResponseTracker, target: &AttemptTarget) -> Option<LimitFit> {
+        let settings = target.info.settings();
+        let fit =
+            MaxTokensFit::after(reply.refusal()?, settings.dialect.route(self.request.endpoint)?, settings)?;
+        Some(LimitFit { settings: settings.clone(), fit })
+    }
+}
+
+/// Returns the most that a request can add to the engine's own count of requests.
+fn max_engine_requests(request: &ParsedRequest, sampling: &SamplingPlan) -> u64 {
+    let surface = request.endpoint.surface;
+    if matches!(surface, Surface::Tokenize | Surface::CountTokens | Surface::Models | Surface::StoredResponse)
+    {
+        return 0;
+    }
+    let n = sampling.params.get(Param::N).and_then(|n| n.effective.as_ref().or(n.sent.as_ref()));
+    let (Some(samples), Some(prompts)) =
+        (n.map_or(Some(1.0), Value::number), request.body().map(RequestBody::prompts))
+    else {
+        return ANY_NUMBER;
+    };
+    if sampling.params.sampling() == Sampling::Beam {
+        return ANY_NUMBER;
+    }
+    // For several samples, SGLang runs the prompt once more by itself.
+    let runs = if samples > 1.0 { samples + 1.0 } else { samples };
+    (runs as u64).saturating_mul(prompts as u64).min(ANY_NUMBER)
+}
+
+impl From<NetError> for AttemptError {
+    fn from(error: NetError) -> Self {
+        let detail = error.to_string();
+        let cause = match error {
+            NetError::Connect(_) => AttemptCause::ConnectRefused,
+            NetError::Unreachable(_) => AttemptCause::ConnectTimeout,
+            NetError::Exhausted(_) => {
+                let failure =
+                    Failure::new(Cause::Overloaded, "the gateway is out of file descriptors; try again");
+                return Self::not_sent(failure, detail);
+            }
+            _ => AttemptCause::NoReply,
+        };
+        Self::new(cause, Some(detail))
+    }
+}

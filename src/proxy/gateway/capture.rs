@@ -1,0 +1,27 @@
+//! Holds captured content to `limits.bodies`. It takes only room that requests can spare, and is cut where there is none.
+
+use super::body_budget::Reservation;
+use crate::core::record::Time;
+use crate::proxy::audit::{AuditLog, Capture};
+
+pub struct BudgetedCapture {
+    capture: Capture,
+    reservation: Reservation,
+}
+
+/// Returns `None` unless content is captured.
+pub fn start(audit: &AuditLog, request: &[u8], mut reservation: Reservation) -> Option<Box<BudgetedCapture>> {
+    let capture = audit.capture(request, |bytes| reservation.charge_if_spare(bytes))?;
+    Some(Box::new(BudgetedCapture { capture, reservation }))
+}
+
+impl BudgetedCapture {
+    pub fn add_reply(&mut self, bytes: &[u8]) {
+        self.capture.reply(bytes, |bytes| self.reservation.charge_if_spare(bytes));
+    }
+
+    /// Hands the content to the thread that writes it, which has a bound of its own.
+    pub fn keep(self, id: &str, time: Time) {
+        self.capture.keep(id, time);
+    }
+}

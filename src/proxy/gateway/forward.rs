@@ -1,0 +1,265 @@
+//! The retry loop. Each round plans the request on the latest fleet, waits for a backend, and makes one attempt.
+//! [`RetryState`] decides whether there is another round.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+use tower::retry::budget::Budget;
+
+use super::Gateway;
+use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
+use super::record_guard::RecordGuard;
+use super::upstream::UpstreamResponse;
+use crate::core::engine::{Cause, Failure};
+use crate::core::health::HealthEvent;
+use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection, no_backend};
+use crate::core::record::AttemptCause;
+use crate::core::request::ParsedRequest;
+use crate::core::response::TimeoutKind;
+use crate::core::retry::{RetryState, RetryTarget, RetryTerms};
+use crate::core::routing::{Arrival, BackendId, RouteReason, ShedReason};
+use crate::proxy::backends::{Backend, FleetSnapshot, Lease};
+use crate::proxy::services::run_blocking_if_large;
+
+/// A plan, the backends that it selects for the next attempt, and the snapshot that both were made on.
+struct PlannedRoute {
+    snapshot: Arc<FleetSnapshot>,
+    plan: RoutePlan,
+    selection: Selection,
+}
+
+struct RetryLoop<'a> {
+    gateway: &'a Gateway,
+    request: &'a ParsedRequest,
+    guard: &'a mut RecordGuard,
+    retry: RetryState,
+    /// When the wait for the next attempt's backend runs out. A new plan does not start that wait anew.
+    queue_deadline: Option<Instant>,
+}
+
+/// Returns a reply whose head may go to the client, or why there is none.
+pub async fn forward(
+    gateway: &Gateway,
+    request: &ParsedRequest,
+    guard: &mut RecordGuard,
+) -> Result<Box<UpstreamResponse>, Failure> {
+    gateway.retry_budget.deposit();
+    let retry = RetryState::new(request.is_repeatable());
+    let mut retry_loop = RetryLoop { gateway, request, guard, retry, queue_deadline: None };
+    retry_loop.run().await.map_err(|failure| retry_loop.retry.final_failure(failure))
+}
+
+impl RetryLoop<'_> {
+    async fn run(&mut self) -> Result<Box<UpstreamResponse>, Failure> {
+        let mut route =
+            self.route(self.gateway.registry.snapshot()).map_err(|rejection| self.reject(*rejection))?;
+        let mut kept_lease = None;
+        loop {
+            self.guard.journal.planned(route.plan.summary.clone(), Some(route.selection.sampling.clone()));
+            let lease = match kept_lease.take() {
+                Some(lease) => lease,
+                None => match self.wait_for_backend(&route).await {
+                    Ok(lease) => lease,
+                    Err(ShedReason::NoHealthyBackend) => {
+                        route = self.replan()?;
+                        continue;
+                    }
+                    Err(reason) => return Err(self.shed(reason, &route)),
+                },
+            };
+            let context = AttemptContext {
+                gateway: self.gateway,
+                request: self.request,
+                plan: &route.plan,
+                retry: &self.retry,
+            };
+            match attempt::run(context, lease, self.guard).await {
+                AttemptResult::Reply(response) => return Ok(self.accept(response)),
+                AttemptResult::StalePlan(lease) => {
+                    let new_route = self.replan()?;
+                    // The request keeps the place that it has waited for, if that still suits the new plan.
+                    if new_route.can_use(&lease, &route) {
+                        kept_lease = Some(lease);
+                    }
+                    route = new_route;
+                }
+                AttemptResult::Failed(mut failed) => match self.route_after(&mut failed).await {
+                    Ok(new_route) => route = new_route,
+                    Err(failure) => return failed.reply.ok_or(failure),
+                },
+            }
+        }
+    }
+
+    fn route(&self, snapshot: Arc<FleetSnapshot>) -> Result<PlannedRoute, Box<Rejection>> {
+        let plan = self.plan(&snapshot)?;
+        match self.select(&plan, self.retry.tried(), None) {
+            Some(selection) => Ok(PlannedRoute { snapshot, plan, selection }),
+            None => Err(plan.rejection(self.request)),
+        }
+    }
+
+    /// Plans from the start, because the fleet has changed under the last plan.
+    fn replan(&mut self) -> Result<PlannedRoute, Failure> {
+        if !self.retry.on_stale_plan() {
+            return Err(no_backend());
+        }
+        tracing::debug!(request_id = %self.guard.journal.id, "the backends have changed, so the request is planned again");
+        self.route(self.gateway.registry.settled_snapshot()).map_err(|rejection| self.reject(*rejection))
+    }
+
+    fn plan(&self, snapshot: &FleetSnapshot) -> Result<RoutePlan, Box<Rejection>> {
+        let inputs = PlanInputs {
+            digest: &|text| self.gateway.services.audit.digest(text),
+            stored_on: self
+                .request
+                .stored_response_id()
+                .and_then(|id| self.gateway.stored_responses.backend_of(&id)),
+            limit_fit: self.retry.limit_fit(),
+        };
+        run_blocking_if_large(self.request.bytes().len(), || {
+            planner::plan(&snapshot.view, self.request, inputs)
+        })
+    }
+
+    fn select(&self, plan: &RoutePlan, avoid: &[BackendId], only: Option<BackendId>) -> Option<Selection> {
+        let turn =
+            if self.request.is_opaque() { self.gateway.next_turn.fetch_add(1, Ordering::Relaxed) } else { 0 };
+        plan.select(Constraints { avoid, only, turn })
+    }
+
+    fn reject(&mut self, rejection: Rejection) -> Failure {
+        self.guard.journal.planned(rejection.summary, rejection.sampling);
+        rejection.failure
+    }
+
+    async fn wait_for_backend(&mut self, route: &PlannedRoute) -> Result<Lease, ShedReason> {
+        let PlannedRoute { snapshot, plan, selection } = route;
+        let arrival = Arrival {
+            prompt: plan.fingerprint.clone(),
+            eligible: selection.eligible.clone(),
+            is_pinned: plan.stored_on.is_some() || self.retry.is_retry(),
+            model: plan.model_hash,
+            streams: plan.summary.streams,
+            session: plan.session_hash,
+            bytes: self.request.bytes().len() as u64,
+        };
+        let entered = Instant::now();
+        self.guard.journal.entered_queue(entered - self.guard.arrived, selection.pool.clone());
+        let acquire = Lease::acquire(&self.gateway.registry, snapshot, selection.pool_set, arrival);
+        let mut lease = match self.queue_deadline {
+            Some(deadline) => {
+                Box::pin(timeout_at(deadline, acquire)).await.unwrap_or(Err(ShedReason::Expired))?
+            }
+            // The scheduler itself holds the first wait to `max_wait`.
+            None => {
+                self.queue_deadline = entered.checked_add(route.max_wait());
+                acquire.await?
+            }
+        };
+        self.guard.journal.left_queue(lease.placement.waited);
+        if plan.stored_on.is_some() {
+            lease.placement.reason = RouteReason::Stored;
+        }
+        Ok(lease)
+    }
+
+    fn shed(&self, reason: ShedReason, route: &PlannedRoute) -> Failure {
+        if self.gateway.services.is_cutting_off() {
+            return TimeoutKind::ShuttingDown.failure();
+        }
+        match reason {
+            ShedReason::Full => {
+                Failure::new(Cause::QueueFull, "the backends are busy and the queue is full; try again")
+            }
+            ShedReason::Expired => {
+                let message = format!(
+                    "the backends were still busy after {:?} in the queue; try again",
+                    route.max_wait()
+                );
+                Failure::new(Cause::QueueTimeout, message)
+            }
+            ShedReason::NoHealthyBackend => no_backend(),
+        }
+    }
+
+    fn accept(&self, response: Box<UpstreamResponse>) -> Box<UpstreamResponse> {
+        // This backend serves what others did not, so the fault was theirs and not the request's.
+        if !self.retry.tried().is_empty() && response.tracker().meant_status().is_success() {
+            let registry = &self.gateway.registry;
+            let snapshot = registry.snapshot();
+            let others = self.retry.tried().iter().filter(|&&id| id != response.backend().id);
+            for backend in others.filter_map(|&id| snapshot.backend(id)) {
+                registry.report(backend, HealthEvent::Degraded, None);
+            }
+        }
+        response
+    }
+
+    /// Returns the route of the next attempt. Without one, it returns what the client is told if the failed attempt has
+    /// left no reply to pass on.
+    async fn route_after(&mut self, failed: &mut FailedAttempt) -> Result<PlannedRoute, Failure> {
+        self.report_to_backend(&failed.backend, failed.error.cause);
+        let terms = match failed.limit_fit.take() {
+            Some(fit) => self.retry.on_limit_refused(fit),
+            None => self.retry.on_failure(failed.backend.id, failed.error.cause, failed.was_sent),
+        };
+        let own_failure = || failed.error.failure.clone();
+        let terms = terms.ok_or_else(own_failure)?;
+        let snapshot = self.gateway.registry.settled_snapshot();
+        let plan = match self.plan(&snapshot) {
+            Ok(plan) => plan,
+            Err(_) if failed.was_sent => return Err(own_failure()),
+            Err(rejection) => return Err(self.reject(*rejection)),
+        };
+        let Some(selection) = self.select_under(terms, &plan, failed.backend.id) else {
+            return Err(if plan.has_backend_up() { own_failure() } else { no_backend() });
+        };
+        if terms.only_if_backend_is_down && !failed.backend.recheck_is_down().await {
+            return Err(failed.error.failure.clone());
+        }
+        if terms.uses_budget && !self.gateway.retry_budget.withdraw() {
+            return Err(failed.error.failure.clone());
+        }
+        self.queue_deadline = None;
+        Ok(PlannedRoute { snapshot, plan, selection })
+    }
+
+    fn select_under(&self, terms: RetryTerms, plan: &RoutePlan, failed: BackendId) -> Option<Selection> {
+        let another = || self.select(plan, self.retry.tried(), None);
+        let same = || self.select(plan, &[], Some(failed));
+        match terms.target {
+            RetryTarget::AnotherBackend => another(),
+            RetryTarget::AnotherOrSameBackend => another().or_else(same),
+            RetryTarget::SameBackend => same(),
+        }
+    }
+
+    /// Only a refused connection takes a backend out, since no request can cause that. The rest is for its health check.
+    fn report_to_backend(&self, backend: &Backend, cause: AttemptCause) {
+        match cause {
+            AttemptCause::ConnectRefused => {
+                self.gateway.registry.report(backend, HealthEvent::ConnectionRefused, None)
+            }
+            AttemptCause::NotSent | AttemptCause::LimitTooLarge | AttemptCause::ShuttingDown => {}
+            _ => attempt::suspect(backend, cause),
+        }
+    }
+}
+
+impl PlannedRoute {
+    fn max_wait(&self) -> Duration {
+        self.snapshot.config().routing.options.max_wait
+    }
+
+    /// Returns whether a lease that was acquired for `old` is one that this route could have been given.
+    fn can_use(&self, lease: &Lease, old: &Self) -> bool {
+        let backend = &lease.backend;
+        self.selection.eligible.contains(&backend.id)
+            && self.snapshot.backend(backend.id).is_some_and(|installed| Arc::ptr_eq(installed, backend))
+            && backend.status().takes_requests()
+            && self.plan.fingerprint == old.plan.fingerprint
+    }
+}

@@ -1,0 +1,182 @@
+//! Leaves exactly one record for a request, however it ends: if nothing else has written it, dropping the guard does.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Response, header};
+use http_body_util::Full;
+use jiff::Timestamp;
+use tokio::time::Instant;
+use ulid::Ulid;
+
+use super::capture::BudgetedCapture;
+use super::key_limiter::Permit;
+use super::{Gateway, headers};
+use crate::core::config::{BaseUrl, Config};
+use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
+use crate::core::journal::{FinishedRequest, RequestEnding, RequestJournal};
+use crate::core::record::{AttemptCause, RequestRecord, Time};
+use crate::core::retry::AttemptError;
+use crate::proxy::audit::Receipt;
+use crate::proxy::backends::Backend;
+use crate::proxy::net::json_reply;
+use crate::proxy::telemetry::{OTHER_MODEL, Trace};
+
+pub struct RecordGuard {
+    pub gateway: Arc<Gateway>,
+    pub journal: Box<RequestJournal>,
+    pub arrived: Instant,
+    /// The key's permit is given up with the record, before the client has the end of its reply.
+    pub permit: Option<Permit>,
+    pub capture: Option<Box<BudgetedCapture>>,
+    trace: Option<Box<Trace>>,
+    /// It resolves once the record is on disk. There is one only where the log is required.
+    receipt: Option<Receipt>,
+    is_written: bool,
+}
+
+impl RecordGuard {
+    pub fn open(
+        gateway: Arc<Gateway>,
+        config: Arc<Config>,
+        head: &Parts,
+        endpoint: Option<&'static Endpoint>,
+    ) -> Self {
+        let journal =
+            RequestJournal::new(Ulid::generate().to_string(), Time(Timestamp::now()), config, head, endpoint);
+        Self {
+            trace: gateway
+                .traces
+                .as_ref()
+                .map(|traces| Box::new(traces.start(journal.surface, &head.headers))),
+            gateway,
+            journal: Box::new(journal),
+            arrived: Instant::now(),
+            permit: None,
+            capture: None,
+            receipt: None,
+            is_written: false,
+        }
+    }
+
+    /// The request is about to go to `url` with these headers, to which the trace adds its own.
+    pub fn attempt_sent(&mut self, url: &BaseUrl, headers: &mut HeaderMap) {
+        self.journal.attempt_sent();
+        if let Some(trace) = &mut self.trace {
+            let now = self.arrived.elapsed();
+            trace.attempt(&self.journal.record_so_far(now), url, now, headers);
+        }
+    }
+
+    pub fn attempt_failed(&mut self, backend: &Backend, error: &AttemptError) {
+        self.journal.attempt_failed(self.arrived.elapsed(), error);
+        let request_id = &self.journal.id;
+        let (backend, cause, detail) = (&*backend.name, error.cause, error.detail.as_deref());
+        // Clients can cause an engine's error replies at will, and must not be able to flood the log with them.
+        if matches!(cause, AttemptCause::Declined | AttemptCause::EngineError | AttemptCause::LimitTooLarge) {
+            tracing::debug!(%request_id, backend, %cause, "an attempt failed");
+        } else {
+            tracing::warn!(%request_id, backend, %cause, detail, "an attempt failed");
+        }
+    }
+
+    pub fn metric_label(&self) -> &str {
+        self.journal.summary().and_then(|summary| summary.metric_label.as_deref()).unwrap_or(OTHER_MODEL)
+    }
+
+    pub fn outcome_if_abandoned(&self) -> Outcome {
+        if self.gateway.services.is_cutting_off() { Outcome::Truncated } else { Outcome::ClientClosed }
+    }
+
+    /// Records a reply of the gateway's own, and returns it with the gateway's headers.
+    pub async fn answer(mut self, mut reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+        let record = self.finish(&RequestEnding::Answered(reply.status()));
+        headers::towards_client(reply.headers_mut(), &(&record).into(), false);
+        drop(record);
+        self.once_recorded(reply).await
+    }
+
+    pub async fn refuse(mut self, failure: &Failure) -> Response<Full<Bytes>> {
+        let reply = refusal(failure, &self.finish(&RequestEnding::Failed(failure)));
+        self.once_recorded(reply).await
+    }
+
+    /// Returns the reply that replaces one whose record did not reach the disk.
+    pub fn unrecorded_refusal(&self, failure: &Failure) -> Response<Full<Bytes>> {
+        refusal(failure, &self.build_record(&RequestEnding::Failed(failure)).record)
+    }
+
+    pub fn build_record(&self, ending: &RequestEnding) -> FinishedRequest {
+        self.journal.finish(self.arrived.elapsed(), ending, &|text| self.gateway.services.audit.digest(text))
+    }
+
+    pub fn write(&mut self, record: &RequestRecord) {
+        self.is_written = true;
+        self.permit = None;
+        let services = &self.gateway.services;
+        services.metrics.count(record, self.metric_label());
+        self.gateway.experiments.observe(&record.experiments);
+        if let Some(trace) = self.trace.take() {
+            trace.end(record);
+        }
+        tracing::debug!(
+            request_id = %record.id,
+            outcome = <&str>::from(record.outcome),
+            status = record.status,
+            backend = record.backend,
+            "a request ended"
+        );
+        self.receipt = services.audit.write_for_reply(record);
+    }
+
+    /// Where the log is required, this is pending from the record's writing until it is on disk. It fails at most once.
+    pub fn poll_recorded(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>> {
+        let Some(receipt) = &mut self.receipt else { return Poll::Ready(Ok(())) };
+        let is_on_disk = ready!(receipt.as_mut().poll(cx));
+        self.receipt = None;
+        Poll::Ready(if is_on_disk { Ok(()) } else { Err(unrecorded()) })
+    }
+
+    fn finish(&mut self, ending: &RequestEnding) -> RequestRecord {
+        let record = self.build_record(ending).record;
+        self.write(&record);
+        record
+    }
+
+    async fn once_recorded(mut self, reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+        match poll_fn(|cx| self.poll_recorded(cx)).await {
+            Ok(()) => reply,
+            Err(failure) => self.unrecorded_refusal(&failure),
+        }
+    }
+}
+
+impl Drop for RecordGuard {
+    fn drop(&mut self) {
+        if !self.is_written {
+            self.finish(&RequestEnding::Abandoned(self.outcome_if_abandoned()));
+        }
+        if let Some(capture) = self.capture.take() {
+            capture.keep(&self.journal.id, self.journal.time);
+        }
+    }
+}
+
+fn refusal(failure: &Failure, record: &RequestRecord) -> Response<Full<Bytes>> {
+    let mut reply = json_reply(failure.cause.status(), &failure.body(record.surface));
+    if failure.cause == Cause::InvalidKey {
+        reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    if let Some(seconds) = failure.wait() {
+        reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(seconds));
+    }
+    headers::towards_client(reply.headers_mut(), &record.into(), false);
+    reply
+}
+
+pub fn unrecorded() -> Failure {
+    Failure::new(Cause::AuditFailing, "the audit log is required and cannot be written; try again shortly")
+}

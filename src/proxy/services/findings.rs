@@ -1,0 +1,105 @@
+//! The findings that stand right now. A subject has at most one finding of each code.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use jiff::Timestamp;
+
+use crate::core::record::{Finding, FindingCode, LogEntry, Time};
+use crate::core::sync::lock;
+use crate::proxy::audit::AuditLog;
+use crate::proxy::telemetry::Metrics;
+
+/// The messages of these hold settings or a cause, so a new message is announced again. Other messages count things,
+/// and change all the time.
+const ANNOUNCED_ON_CHANGE: [FindingCode; 4] = [
+    FindingCode::Drift,
+    FindingCode::DiffersFromPool,
+    FindingCode::ChangedAtRestart,
+    FindingCode::ReloadFailed,
+];
+
+pub struct Findings {
+    standing: Mutex<BTreeMap<Subject, BTreeMap<FindingCode, Finding>>>,
+    metrics: Arc<Metrics>,
+    audit: AuditLog,
+}
+
+/// What a finding is about.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Gateway,
+    Pool(Arc<str>),
+    Backend { pool: Arc<str>, name: Arc<str> },
+}
+
+impl Findings {
+    pub(super) fn new(metrics: Arc<Metrics>, audit: AuditLog) -> Self {
+        Self { standing: Mutex::default(), metrics, audit }
+    }
+
+    pub fn list(&self) -> Vec<Finding> {
+        lock(&self.standing).values().flat_map(BTreeMap::values).cloned().collect()
+    }
+
+    /// Raises the finding, or clears it if there is no message.
+    pub fn set(&self, subject: &Subject, code: FindingCode, message: Option<String>) {
+        let mut standing = lock(&self.standing);
+        let Some(message) = message else {
+            if let Some(finding) = standing.get_mut(subject).and_then(|findings| findings.remove(&code)) {
+                self.announce(finding, false);
+            }
+            return;
+        };
+        let findings = standing.entry(subject.clone()).or_default();
+        if let Some(finding) = findings.get_mut(&code) {
+            let is_news = finding.message != message && ANNOUNCED_ON_CHANGE.contains(&code);
+            finding.message = message;
+            if is_news {
+                self.announce(finding.clone(), true);
+            }
+            return;
+        }
+        let (pool, backend) = subject.labels();
+        let finding = Finding {
+            code,
+            pool: pool.into(),
+            backend: backend.into(),
+            message,
+            since: Time(Timestamp::now()),
+        };
+        findings.insert(code, finding.clone());
+        self.announce(finding, true);
+    }
+
+    pub fn clear_all(&self, subject: &Subject) {
+        let mut standing = lock(&self.standing);
+        for finding in standing.remove(subject).unwrap_or_default().into_values() {
+            self.announce(finding, false);
+        }
+    }
+
+    /// This runs under the lock, so that the log has a finding's changes in order. Neither log ever blocks.
+    fn announce(&self, finding: Finding, stands: bool) {
+        let Finding { code, pool, backend, message, .. } = &finding;
+        let about = format!("{code} {}", if backend.is_empty() { pool } else { backend });
+        if stands {
+            tracing::warn!("finding {}: {message}", about.trim_end());
+        } else {
+            tracing::info!("cleared {}", about.trim_end());
+        }
+        self.metrics.finding(&finding, stands);
+        self.audit.write(LogEntry::Finding { time: Time(Timestamp::now()), cleared: !stands, finding });
+    }
+}
+
+impl Subject {
+    /// Returns the names of the pool and the backend, each empty if there is none.
+    fn labels(&self) -> (&str, &str) {
+        match self {
+            Self::Gateway => ("", ""),
+            Self::Pool(pool) => (pool, ""),
+            Self::Backend { pool, name } => (pool, name),
+        }
+    }
+}
