@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
 
 pub use self::observer::ReplyObserver;
-use self::timeouts::Heard;
+use self::timeouts::StreamActivity;
 pub use self::timeouts::{LONGEST_TICK, ResponseTimeouts, TimeoutKind};
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Route, Surface};
@@ -116,7 +116,7 @@ impl ResponseTracker {
             self.timeouts.begin();
         }
         if self.timeouts.has_begun() {
-            self.timeouts.hear(Heard::Bytes);
+            self.timeouts.note_activity(StreamActivity::Bytes);
         }
         let Some(splitter) = &mut self.splitter else {
             self.received = self.received.saturating_add(bytes.len());
@@ -282,7 +282,7 @@ impl ResponseTracker {
             self.timeouts.begin();
         }
         if outputs > 0 {
-            self.timeouts.hear(Heard::Output);
+            self.timeouts.note_activity(StreamActivity::Output);
         }
         Progress {
             prefill_ended: self.has_prefilled && !had_prefilled,
@@ -303,7 +303,7 @@ impl ResponseTracker {
         }
         if data.is_some() && name != Some(b"ping") {
             // Output of a shape that we do not know must not run into the deadline for the first token.
-            self.timeouts.hear(Heard::Bytes);
+            self.timeouts.note_activity(StreamActivity::Bytes);
             self.has_prefilled = self.has_prefilled || self.follows_prefill(name);
         }
         is_usage && !is_error

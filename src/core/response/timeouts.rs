@@ -20,12 +20,12 @@ pub struct ResponseTimeouts {
     /// Once the reply has begun, `silence` applies in place of `first_token`.
     has_begun: bool,
     /// The strongest sign of life since the last tick.
-    heard: Heard,
+    activity: StreamActivity,
     quiet_for: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Heard {
+pub(super) enum StreamActivity {
     Nothing,
     /// Bytes such as a ping, which an engine's server sends whatever its scheduler does.
     Bytes,
@@ -53,7 +53,7 @@ impl ResponseTimeouts {
             first_token,
             silence: deadlines.silence,
             has_begun: false,
-            heard: Heard::Nothing,
+            activity: StreamActivity::Nothing,
             quiet_for: Duration::ZERO,
         }
     }
@@ -65,9 +65,10 @@ impl ResponseTimeouts {
 
     /// Returns whether output has come since the last tick.
     pub fn on_tick(&mut self) -> bool {
-        let heard = std::mem::replace(&mut self.heard, Heard::Nothing);
-        self.quiet_for = if heard == Heard::Nothing { self.quiet_for + self.tick } else { Duration::ZERO };
-        heard == Heard::Output
+        let activity = std::mem::replace(&mut self.activity, StreamActivity::Nothing);
+        self.quiet_for =
+            if activity == StreamActivity::Nothing { self.quiet_for + self.tick } else { Duration::ZERO };
+        activity == StreamActivity::Output
     }
 
     /// Returns why to stop waiting, after a tick. `can_move` tells whether another backend could take the request.
@@ -98,8 +99,8 @@ impl ResponseTimeouts {
         self.has_begun
     }
 
-    pub(super) fn hear(&mut self, heard: Heard) {
-        self.heard = self.heard.max(heard);
+    pub(super) fn note_activity(&mut self, activity: StreamActivity) {
+        self.activity = self.activity.max(activity);
     }
 }
 

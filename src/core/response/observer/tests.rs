@@ -28,7 +28,8 @@ fn observe(
         &RuleContext::default(),
         &settings,
     ));
-    (record.outcome, record.mode) = (Outcome::Ok, mode);
+    record.outcome = Outcome::Ok;
+    record.mode = mode;
     let mut observer = ReplyObserver::new(endpoint, settings.dialect.route(endpoint));
     if reply.starts_with('{') {
         observer.read(reply.as_bytes());
@@ -45,7 +46,7 @@ fn captured(name: &str) -> (serde_json::Value, ReplyObserver) {
     observe(name.split('/').next().unwrap(), &path, &request, &reply, None)
 }
 
-/// The path, the request's body and the reply.
+/// Returns the path, the request's body and the reply.
 fn capture(name: &str) -> (String, String, String) {
     let read = |folder| {
         std::fs::read_to_string(format!("{}/tests/{folder}/{name}.http", env!("CARGO_MANIFEST_DIR")))
@@ -193,8 +194,8 @@ fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
             echo,
             usage,
             finish_reason,
-            reasoned,
-            tags,
+            has_reasoning,
+            think_tag,
             error,
             response_id,
             outputs,
@@ -202,7 +203,18 @@ fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
             ..
         } = observer;
         let hash = observer.answer_hash();
-        json!([echo, usage, finish_reason, reasoned, *tags as u8, error, response_id, outputs, closed, hash])
+        json!([
+            echo,
+            usage,
+            finish_reason,
+            has_reasoning,
+            *think_tag as u8,
+            error,
+            response_id,
+            outputs,
+            closed,
+            hash
+        ])
     };
     let strings = regex::Regex::new(r#""(\\.|[^"\\])*":?"#).unwrap();
     let thinking = [
@@ -230,8 +242,8 @@ fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
                 others.map(|other| [&event[..value.start()], other, &event[value.end()..]].concat())
             });
             for event in copies.flat_map(|copy| [event.to_owned(), copy]) {
-                compared += usize::from(comparing.pattern.text(event.as_bytes()).is_some());
-                reading.pattern.forget();
+                compared += usize::from(comparing.template.text(event.as_bytes()).is_some());
+                reading.template.forget();
                 assert_eq!(comparing.read(event.as_bytes()), reading.read(event.as_bytes()), "{event}");
                 assert_eq!(known(&comparing), known(&reading), "{event}");
             }
