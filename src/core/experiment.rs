@@ -3,22 +3,22 @@
 //! A unit (a user or a session) is assigned to an arm by a hash. Whether a request can take part is decided from
 //! what every arm would make of it, so that never depends on the arm that its unit is in.
 
-mod alike;
 mod assign;
 mod classes;
-mod known;
+mod compare;
 mod offline;
+mod pool_index;
 mod verify;
 
 use std::collections::BTreeMap;
 
-use alike::{Behaviour, compare_arms};
 pub use assign::ALGORITHM;
 pub use classes::BackendClass;
 use classes::ClassCache;
+use compare::{SamplingBehaviour, compare_arms};
 use http::HeaderMap;
-pub use known::KnownBackend;
 pub use offline::{fatal_problems_offline, verify_offline};
+pub use pool_index::KnownBackend;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 pub use verify::{ExperimentProblem, fatal_problems, verify};
@@ -40,7 +40,7 @@ pub struct ExperimentRequest<'a> {
     /// The name of the caller's key.
     pub key: Option<&'a str>,
     /// The rules over the request, without any arm.
-    pub policy: &'a RuleContext<'a>,
+    pub rules: &'a RuleContext<'a>,
 }
 
 /// A request's place in one experiment.
@@ -122,8 +122,8 @@ pub fn enrol<'c>(
     for enrolment in enrolments.iter_mut().filter(|enrolment| enrolment.reason == EnrolmentReason::Hashed) {
         for others in cases {
             let compared = compare_arms(enrolment.experiment, others, &mut classes, |treatment, settings| {
-                let plan = treatment.applied_to(request.policy).plan(request.request, settings);
-                Behaviour::of(&plan, request.policy.model)
+                let plan = treatment.applied_to(request.rules).plan(request.request, settings);
+                SamplingBehaviour::of(&plan, request.rules.model)
             });
             if let Err(obstacle) = compared {
                 enrolment.arm = None;
@@ -137,7 +137,7 @@ pub fn enrol<'c>(
 
 fn assign_arm<'c>(experiment: &'c Experiment, request: &ExperimentRequest) -> Result<Enrolment<'c>, Failure> {
     let unit = request.unit(&experiment.unit);
-    let (arm, reason) = if request.policy.key.is_some_and(|key| key.exact) {
+    let (arm, reason) = if request.rules.key.is_some_and(|key| key.exact) {
         (None, EnrolmentReason::ExactKey)
     } else if experiment.pin
         && let Some(name) = request.pinned_arm(experiment)
@@ -148,10 +148,8 @@ fn assign_arm<'c>(experiment: &'c Experiment, request: &ExperimentRequest) -> Re
             None => (None, EnrolmentReason::NoUnit),
             Some(unit) if assign::is_enrolled(&experiment.name, unit, experiment.enroll) => {
                 let weights = experiment.arms.iter().map(|arm| arm.weight);
-                (
-                    Some(&experiment.arms[assign::arm(&experiment.name, unit, weights)]),
-                    EnrolmentReason::Hashed,
-                )
+                let index = assign::arm(&experiment.name, unit, weights);
+                (Some(&experiment.arms[index]), EnrolmentReason::Hashed)
             }
             Some(_) => (None, EnrolmentReason::OutsideShare),
         }
@@ -264,14 +262,16 @@ impl<'c> Treatment<'c> {
 
     /// Returns the context with these arms' rules, mode and cache salt.
     fn applied_to(&self, context: &RuleContext<'c>) -> RuleContext<'c> {
-        let isolated = self.arms.iter().filter(|(experiment, _)| experiment.isolate_cache);
-        let salt: String = isolated
-            .map(|(experiment, arm)| format!("{}={}@{},", experiment.name, arm.name, experiment.phase))
-            .collect();
+        let mut salt = String::new();
+        for (experiment, arm) in &self.arms {
+            if experiment.isolate_cache {
+                salt += &format!("{}={}@{},", experiment.name, arm.name, experiment.phase);
+            }
+        }
         RuleContext {
             arms: self.arms.iter().map(|(_, arm)| &arm.rules).collect(),
             mode: self.mode(),
-            salt: Some(salt).filter(|salt| !salt.is_empty()),
+            salt: if salt.is_empty() { None } else { Some(salt) },
             ..context.clone()
         }
     }

@@ -211,7 +211,7 @@ fn resolve<'f>(
     {
         let names = model.names(name);
         let subject =
-            ExperimentRequest { request: body, headers, model: &names, key: caller.name, policy: &rules };
+            ExperimentRequest { request: body, headers, model: &names, key: caller.name, rules: &rules };
         let enrolments =
             experiment::enrol(config, &subject, |arms| model.under(arms).classes(fleet, endpoint))?;
         summary.experiments = experiment::apply(&enrolments, headers, &mut rules, inputs.digest);
@@ -298,7 +298,7 @@ fn session_hash(config: &Config, request: &ParsedRequest, resolved: &Resolved) -
         headers: &request.head.headers,
         model: &[],
         key: resolved.caller.name,
-        policy: &resolved.rules,
+        rules: &resolved.rules,
     };
     subject.unit(&config.routing.session).map(|name| xxh3_64(&name))
 }

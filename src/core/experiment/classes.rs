@@ -17,7 +17,7 @@ pub struct BackendClass {
 }
 
 impl BackendClass {
-    /// `models` are those that the backend lists, and `name` is what it would be asked for.
+    /// Returns the class of a backend that lists `models`, and would be asked for the model `name`.
     pub fn new(pool: &str, settings: &Arc<EngineSettings>, models: &[String], name: Option<&str>) -> Self {
         let splits_adapters = settings.dialect.engine.family.splits_adapters();
         let adapter = name.and_then(|name| name.strip_prefix(base_of(name)?));
@@ -34,12 +34,12 @@ impl BackendClass {
 }
 
 /// The classes that serve a treatment, or `None` if no backend can.
-pub(super) type Classes = Option<Rc<[BackendClass]>>;
+pub(super) type ClassList = Option<Rc<[BackendClass]>>;
 
 /// Looks up the classes for one model and route, once for each destination that treatments give.
 pub(super) struct ClassCache<'c, 'f> {
     look_up: &'f dyn Fn(&Treatment) -> Option<Vec<BackendClass>>,
-    found: Vec<(Destination<'c>, Classes)>,
+    found: Vec<(Destination<'c>, ClassList)>,
 }
 
 /// The part of a treatment that decides where a request goes.
@@ -55,7 +55,7 @@ impl<'c, 'f> ClassCache<'c, 'f> {
         Self { look_up, found: Vec::new() }
     }
 
-    pub fn get(&mut self, treatment: &Treatment<'c>) -> Classes {
+    pub fn get(&mut self, treatment: &Treatment<'c>) -> ClassList {
         let served_as = treatment
             .arms
             .iter()
@@ -70,7 +70,7 @@ impl<'c, 'f> ClassCache<'c, 'f> {
     }
 
     /// Returns the results so far, in the order in which they were first asked for.
-    pub fn found(&self) -> impl Iterator<Item = &Classes> {
+    pub fn found(&self) -> impl Iterator<Item = &ClassList> {
         self.found.iter().map(|(_, classes)| classes)
     }
 }

@@ -37,16 +37,16 @@ fn run(config: &str, path: &str, headers: &[(&'static str, &str)], body: &Tree) 
         .iter()
         .map(|(name, value)| (http::HeaderName::from_static(name), value.parse().unwrap()))
         .collect();
-    let mut policy =
+    let mut rules =
         RuleContext { model: config.models.get("m"), key: config.keys.get("k"), ..RuleContext::default() };
     let experiment_request =
-        ExperimentRequest { request: &request, headers: &headers, model: &["m"], key: None, policy: &policy };
+        ExperimentRequest { request: &request, headers: &headers, model: &["m"], key: None, rules: &rules };
     let enrolments = enrol(&config, &experiment_request, |_| {
         Some(vec![BackendClass { pool: "p".into(), served: None, settings: settings.clone() }])
     })
     .unwrap();
-    let exposures = apply(&enrolments, &headers, &mut policy, |unit| String::from_utf8_lossy(unit).into());
-    let sent = SamplingPlan::new(&request, &policy, &settings)
+    let exposures = apply(&enrolments, &headers, &mut rules, |unit| String::from_utf8_lossy(unit).into());
+    let sent = SamplingPlan::new(&request, &rules, &settings)
         .body(&request)
         .map_or(body.clone().into(), |sent| sent.into_vec());
     (json!(exposures), serde_json::from_slice(&sent).unwrap())
@@ -190,7 +190,10 @@ fn a_top_k_of_one_is_greedy_though_the_temperature_is_not_known() {
         &Treatment::default(),
         &mut ClassCache::new(&classes),
         |treatment, settings| {
-            Behaviour::of(&treatment.applied_to(&RuleContext::default()).plan(&request, settings), None)
+            SamplingBehaviour::of(
+                &treatment.applied_to(&RuleContext::default()).plan(&request, settings),
+                None,
+            )
         },
     );
     assert_eq!(compared.err().map(|obstacle| obstacle.reason), Some(EnrolmentReason::ArmsAlike));
@@ -205,9 +208,9 @@ fn backends_are_looked_up_once_for_each_destination_of_the_arms() {
         let config = parse(&(forcing("top_k = 5", "top_k = 7") + &other)).unwrap();
         let body = RequestBody::read(Endpoint::find(CHAT).unwrap(), b"{}").unwrap();
         let headers = HeaderMap::from_iter([("x-user".parse().unwrap(), "u".parse().unwrap())]);
-        let policy = &RuleContext::default();
+        let rules = &RuleContext::default();
         let request =
-            ExperimentRequest { request: &body, headers: &headers, model: &["m"], key: None, policy };
+            ExperimentRequest { request: &body, headers: &headers, model: &["m"], key: None, rules };
         let count = Cell::new(0);
         let enrolments = enrol(&config, &request, |treatment| {
             count.set(count.get() + 1);

@@ -1,16 +1,16 @@
 //! Checks experiments before any request, by what they make of requests that set no parameter.
 //!
 //! The work grows with the number of distinct rule sets, not with keys times models. Keys with equal rules are one
-//! [`Caller`]. Models with equal rules are checked together, and those whose backends are alike too (see
-//! [`Situation`]) share one result, to which only the model's name is added.
+//! [`CallerGroup`]. Models with equal rules are checked together, and those whose backends are alike too (see
+//! [`CheckInputs`]) share one result, to which only the model's name is added.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
-use super::alike::{Behaviour, Obstacle, Outcome, compare_arms};
 use super::classes::ClassCache;
-use super::known::{KnownBackend, KnownPools};
+use super::compare::{ArmOutcome, EnrolmentObstacle, SamplingBehaviour, compare_arms};
+use super::pool_index::{KnownBackend, PoolIndex};
 use super::{EnrolmentReason, Treatment};
 use crate::core::config::{Arm, Config, Experiment, Key, Mode, Model, RuleSetId};
 use crate::core::engine::{Endpoint, EngineSettings};
@@ -28,27 +28,30 @@ pub struct ExperimentProblem {
     pub alike: bool,
 }
 
-/// Returns every problem of the experiments, sorted. `known` describes a pool's backends, and is called once for
+/// Returns every problem of the experiments, sorted. `backends_of` describes a pool's backends, and is called once for
 /// each pool.
-pub fn verify(config: &Config, known: impl Fn(&str) -> Vec<KnownBackend>) -> Vec<ExperimentProblem> {
-    find_problems(config, known, Severity::Any, &SamplingPlan::new)
+pub fn verify(config: &Config, backends_of: impl Fn(&str) -> Vec<KnownBackend>) -> Vec<ExperimentProblem> {
+    find_problems(config, backends_of, ProblemFilter::Any, &SamplingPlan::new)
 }
 
 /// Returns only the fatal problems that [`verify`] would. It is much cheaper where experiments overlap, because it
 /// need not try each arm beside each arm of the others.
-pub fn fatal_problems(config: &Config, known: impl Fn(&str) -> Vec<KnownBackend>) -> Vec<ExperimentProblem> {
-    find_problems(config, known, Severity::Fatal, &SamplingPlan::new)
+pub fn fatal_problems(
+    config: &Config,
+    backends_of: impl Fn(&str) -> Vec<KnownBackend>,
+) -> Vec<ExperimentProblem> {
+    find_problems(config, backends_of, ProblemFilter::Fatal, &SamplingPlan::new)
 }
 
-/// The problems that a caller wants.
+/// Which problems a check looks for.
 #[derive(Clone, Copy, PartialEq)]
-enum Severity {
+enum ProblemFilter {
     Any,
     Fatal,
 }
 
-/// One experiment on one of its models.
-struct Target<'c> {
+/// One experiment on one of its models, which is the target of a check.
+struct ExperimentModel<'c> {
     /// The experiment's index in the configuration.
     experiment: usize,
     /// The name that clients ask for.
@@ -61,7 +64,7 @@ struct Target<'c> {
 }
 
 /// All of an experiment's callers that have one rule set.
-struct Caller<'c> {
+struct CallerGroup<'c> {
     key: Option<&'c Key>,
     /// The indices of the experiments that cover at least one of them.
     experiments: BTreeSet<usize>,
@@ -69,7 +72,7 @@ struct Caller<'c> {
 
 /// Everything besides the model's rules and the route that a target's obstacles depend on.
 #[derive(PartialEq, Eq, Hash)]
-struct Situation {
+struct CheckInputs {
     experiment: usize,
     /// The indices of the other experiments on this model and route.
     overlapping: Vec<usize>,
@@ -86,22 +89,22 @@ struct ClassShape {
 }
 
 /// What an experiment's requests meet on one model and route.
-struct Obstacles {
-    distinct: Vec<Obstacle>,
+struct RouteObstacles {
+    distinct: Vec<EnrolmentObstacle>,
     /// Every request meets one, whatever other experiments do.
-    block_all: bool,
+    blocks_all: bool,
 }
 
 /// Checks the targets that have one model rule set, on one route.
 struct RouteCheck<'c, 'a> {
     config: &'c Config,
     /// The callers of each experiment.
-    callers: &'a [Vec<Caller<'c>>],
+    callers: &'a [Vec<CallerGroup<'c>>],
     model: &'c Model,
     requests: Vec<RequestBody<'a>>,
     plan: PlanFn<'a>,
     /// Two experiments' arms meet twice, once in the check of each, and are planned the first time.
-    outcomes: HashMap<OutcomeKey, Outcome>,
+    outcomes: HashMap<OutcomeKey, ArmOutcome>,
 }
 
 /// When [`RouteCheck::outcomes`] has this many entries it is emptied, which only costs time.
@@ -119,14 +122,14 @@ struct OutcomeKey {
 
 fn find_problems(
     config: &Config,
-    known: impl Fn(&str) -> Vec<KnownBackend>,
-    severity: Severity,
+    backends_of: impl Fn(&str) -> Vec<KnownBackend>,
+    filter: ProblemFilter,
     plan: PlanFn,
 ) -> Vec<ExperimentProblem> {
     if config.experiments.is_empty() {
         return Vec::new();
     }
-    let known = KnownPools::new(config, known);
+    let pool_index = PoolIndex::new(config, backends_of);
     let callers = callers(config);
     let mut targets = targets(config);
     let mut experiments_by_entry: HashMap<&str, BTreeSet<usize>> = HashMap::new();
@@ -144,17 +147,17 @@ fn find_problems(
                 bodies.iter().filter_map(|body| RequestBody::read(endpoint, body.as_bytes()).ok()).collect();
             let mut check =
                 RouteCheck { config, callers: &callers, model, requests, plan, outcomes: HashMap::new() };
-            let mut by_situation = HashMap::new();
+            let mut by_inputs = HashMap::new();
             let is_on_route = |index: usize| config.experiments[index].covers_surface(endpoint.surface);
             for target in group.iter_mut() {
                 let is_main_route = target.awaits_main_route;
-                if !is_on_route(target.experiment) || (severity == Severity::Fatal && !is_main_route) {
+                if !is_on_route(target.experiment) || (filter == ProblemFilter::Fatal && !is_main_route) {
                     continue;
                 }
-                let (name, entry, model) = (target.name, target.entry, target.model);
+                let ExperimentModel { name, entry, model, .. } = *target;
                 let look_up = |treatment: &Treatment| {
                     let pools = treatment.pools().unwrap_or(&model.pools);
-                    known.classes(pools, served_name(name, entry, model, treatment), endpoint)
+                    pool_index.classes(pools, served_name(name, entry, model, treatment), endpoint)
                 };
                 let mut classes = ClassCache::new(&look_up);
                 if classes.get(&Treatment::default()).is_none() {
@@ -163,17 +166,17 @@ fn find_problems(
                 target.awaits_main_route = false;
 
                 let mut overlapping = Vec::new();
-                if severity == Severity::Any {
+                if filter == ProblemFilter::Any {
                     let on_model = experiments_by_entry[entry].iter().copied();
                     overlapping
                         .extend(on_model.filter(|&other| other != target.experiment && is_on_route(other)));
                 }
-                let situation = Situation::new(config, target.experiment, overlapping, &mut classes);
-                let obstacles = by_situation
-                    .entry(situation)
-                    .or_insert_with_key(|situation| check.obstacles(situation, &mut classes));
-                let fatal = is_main_route && obstacles.block_all;
-                if fatal || severity == Severity::Any {
+                let inputs = CheckInputs::new(config, target.experiment, overlapping, &mut classes);
+                let obstacles = by_inputs
+                    .entry(inputs)
+                    .or_insert_with_key(|inputs| check.obstacles(inputs, &mut classes));
+                let fatal = is_main_route && obstacles.blocks_all;
+                if fatal || filter == ProblemFilter::Any {
                     let experiment = &config.experiments[target.experiment];
                     for obstacle in &obstacles.distinct {
                         problems.push(ExperimentProblem::new(experiment, name, endpoint, obstacle, fatal));
@@ -187,21 +190,21 @@ fn find_problems(
     problems
 }
 
-fn targets(config: &Config) -> Vec<Target<'_>> {
+fn targets(config: &Config) -> Vec<ExperimentModel<'_>> {
     let mut targets = Vec::new();
     for (index, experiment) in config.experiments.iter().enumerate() {
         for (name, model) in experiment.models(&config.models) {
             let entry = config.model(name).map_or(name, |(entry, _)| entry);
             // An adapter that cannot take part does not keep its base from it.
             let awaits_main_route = experiment.adapter_in(name).is_none();
-            targets.push(Target { experiment: index, name, entry, model, awaits_main_route });
+            targets.push(ExperimentModel { experiment: index, name, entry, model, awaits_main_route });
         }
     }
     targets
 }
 
 /// Returns the distinct callers of each experiment. Exact keys are never enrolled.
-fn callers(config: &Config) -> Vec<Vec<Caller<'_>>> {
+fn callers(config: &Config) -> Vec<Vec<CallerGroup<'_>>> {
     let keys = config.keys.iter().filter(|(_, key)| !key.exact);
     let keys = keys.map(|(name, key)| (Some(name.as_str()), Some(key)));
     let mut distinct = BTreeMap::new();
@@ -211,12 +214,12 @@ fn callers(config: &Config) -> Vec<Vec<Caller<'_>>> {
             .collect();
         distinct.entry((RuleSetId::of_caller(key), covering)).or_insert(key);
     }
-    let mut callers: Vec<BTreeMap<RuleSetId, Caller>> =
+    let mut callers: Vec<BTreeMap<RuleSetId, CallerGroup>> =
         config.experiments.iter().map(|_| BTreeMap::new()).collect();
     for ((rule_set, covering), key) in distinct {
         for &index in &covering {
             let caller =
-                callers[index].entry(rule_set).or_insert(Caller { key, experiments: BTreeSet::new() });
+                callers[index].entry(rule_set).or_insert(CallerGroup { key, experiments: BTreeSet::new() });
             caller.experiments.extend(&covering);
         }
     }
@@ -234,7 +237,7 @@ fn served_name(name: &str, entry: &str, model: &Model, treatment: &Treatment) ->
     }
 }
 
-impl Situation {
+impl CheckInputs {
     fn new<'c>(
         config: &'c Config,
         index: usize,
@@ -243,16 +246,16 @@ impl Situation {
     ) -> Self {
         // This visits each destination that `RouteCheck::obstacles` can, in an order that no model changes.
         let redirects = |arm: &&Arm| arm.pools.is_some() || arm.served_as.is_some();
-        let mut besides = vec![Treatment::default()];
+        let mut other_treatments = vec![Treatment::default()];
         for other in overlapping.iter().map(|&other| &config.experiments[other]) {
-            besides
+            other_treatments
                 .extend(other.arms.iter().filter(redirects).map(|arm| Treatment::default().with(other, arm)));
         }
         let experiment = &config.experiments[index];
-        for beside in &besides {
-            classes.get(beside);
+        for others in &other_treatments {
+            classes.get(others);
             for arm in experiment.arms.iter().filter(redirects) {
-                classes.get(&beside.with(experiment, arm));
+                classes.get(&others.with(experiment, arm));
             }
         }
 
@@ -280,12 +283,12 @@ impl Situation {
 }
 
 impl<'c> RouteCheck<'c, '_> {
-    fn obstacles(&mut self, situation: &Situation, classes: &mut ClassCache<'c, '_>) -> Obstacles {
+    fn obstacles(&mut self, inputs: &CheckInputs, classes: &mut ClassCache<'c, '_>) -> RouteObstacles {
         let experiments = &self.config.experiments;
-        let experiment = &experiments[situation.experiment];
+        let experiment = &experiments[inputs.experiment];
         let mut found = Vec::new();
-        let mut block_all = true;
-        for caller in &self.callers[situation.experiment] {
+        let mut blocks_all = true;
+        for caller in &self.callers[inputs.experiment] {
             for request in 0..self.requests.len() {
                 let mut compare_beside = |others: &Treatment<'c>| {
                     compare_arms(experiment, others, classes, |treatment, settings| {
@@ -296,16 +299,16 @@ impl<'c> RouteCheck<'c, '_> {
                     found.push(obstacle);
                     continue;
                 }
-                block_all = false;
-                for index in situation.overlapping.iter().filter(|index| caller.experiments.contains(index)) {
+                blocks_all = false;
+                for index in inputs.overlapping.iter().filter(|index| caller.experiments.contains(index)) {
                     let other = &experiments[*index];
                     for arm in &other.arms {
-                        if let Err(Obstacle { reason, message }) =
+                        if let Err(EnrolmentObstacle { reason, message }) =
                             compare_beside(&Treatment::default().with(other, arm))
                         {
                             let message =
                                 format!("in arm `{}` of experiment `{}`, {message}", arm.name, other.name);
-                            found.push(Obstacle { reason, message });
+                            found.push(EnrolmentObstacle { reason, message });
                         }
                     }
                 }
@@ -313,7 +316,7 @@ impl<'c> RouteCheck<'c, '_> {
         }
         found.sort_by(|a, b| a.message.cmp(&b.message));
         found.dedup();
-        Obstacles { distinct: found, block_all }
+        RouteObstacles { distinct: found, blocks_all }
     }
 
     fn outcome(
@@ -322,7 +325,7 @@ impl<'c> RouteCheck<'c, '_> {
         request: usize,
         treatment: &Treatment<'c>,
         settings: &Arc<EngineSettings>,
-    ) -> Outcome {
+    ) -> ArmOutcome {
         let mut arms: Vec<_> = treatment.arms.iter().map(|(_, arm)| arm.rules.id).collect();
         // The order of two arms matters only if both set one parameter.
         if let [(_, a), (_, b)] = treatment.arms[..]
@@ -345,7 +348,7 @@ impl<'c> RouteCheck<'c, '_> {
             let context =
                 RuleContext { model: Some(self.model), key, lenient: true, ..RuleContext::default() };
             let plan = (self.plan)(&self.requests[request], &treatment.applied_to(&context), settings);
-            Behaviour::of(&plan, Some(self.model))
+            SamplingBehaviour::of(&plan, Some(self.model))
         });
         outcome.clone()
     }
@@ -356,7 +359,7 @@ impl ExperimentProblem {
         experiment: &Experiment,
         model: &str,
         endpoint: &Endpoint,
-        obstacle: &Obstacle,
+        obstacle: &EnrolmentObstacle,
         fatal: bool,
     ) -> Self {
         let consequence = if fatal { "" } else { "; such requests are not enrolled" };

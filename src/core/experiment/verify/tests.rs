@@ -23,8 +23,9 @@ fn verify_naively(config: &Config, pools: &Pools) -> Vec<ExperimentProblem> {
                 if look_up(&Treatment::default()).is_none() {
                     continue;
                 }
-                let (obstacles, block_all) = obstacles_naively(config, experiment, model, endpoint, &look_up);
-                let fatal = std::mem::take(&mut is_main) && block_all;
+                let (obstacles, blocks_all) =
+                    obstacles_naively(config, experiment, model, endpoint, &look_up);
+                let fatal = std::mem::take(&mut is_main) && blocks_all;
                 for obstacle in &obstacles {
                     problems.insert(ExperimentProblem::new(experiment, name, endpoint, obstacle, fatal));
                 }
@@ -62,9 +63,9 @@ fn obstacles_naively<'c>(
     model: &'c Model,
     endpoint: &'static Endpoint,
     look_up: &dyn Fn(&Treatment) -> Option<Vec<BackendClass>>,
-) -> (Vec<Obstacle>, bool) {
+) -> (Vec<EnrolmentObstacle>, bool) {
     let mut obstacles = Vec::new();
-    let mut block_all = true;
+    let mut blocks_all = true;
     let keys = config.keys.iter().filter(|(_, key)| !key.exact);
     let callers = keys.map(|(name, key)| (Some(name.as_str()), Some(key))).chain([(None, None)]);
     for (key_name, key) in callers.filter(|(name, _)| experiment.covers_key(*name)) {
@@ -73,7 +74,7 @@ fn obstacles_naively<'c>(
             let context = RuleContext { model: Some(model), key, lenient: true, ..RuleContext::default() };
             let compare_beside = |others: &Treatment<'c>| {
                 compare_arms(experiment, others, &mut ClassCache::new(look_up), |treatment, settings| {
-                    Behaviour::of(
+                    SamplingBehaviour::of(
                         &SamplingPlan::new(&request, &treatment.applied_to(&context), settings),
                         Some(model),
                     )
@@ -83,7 +84,7 @@ fn obstacles_naively<'c>(
                 obstacles.push(obstacle);
                 continue;
             }
-            block_all = false;
+            blocks_all = false;
             for other in &config.experiments {
                 let shares_traffic = other.name != experiment.name
                     && other.covers_surface(endpoint.surface)
@@ -93,18 +94,18 @@ fn obstacles_naively<'c>(
                     continue;
                 }
                 for arm in &other.arms {
-                    if let Err(Obstacle { reason, message }) =
+                    if let Err(EnrolmentObstacle { reason, message }) =
                         compare_beside(&Treatment::default().with(other, arm))
                     {
                         let message =
                             format!("in arm `{}` of experiment `{}`, {message}", arm.name, other.name);
-                        obstacles.push(Obstacle { reason, message });
+                        obstacles.push(EnrolmentObstacle { reason, message });
                     }
                 }
             }
         }
     }
-    (obstacles, block_all)
+    (obstacles, blocks_all)
 }
 
 fn random_pools(rng: &mut fastrand::Rng) -> Pools {
@@ -182,7 +183,7 @@ fn overlapping_experiments(count: usize, arms: usize) -> String {
 }
 
 /// Returns the number of plans made, before `backends` alike backends that each list every model.
-fn plans_made(config: &Config, backends: usize, severity: Severity) -> usize {
+fn plans_made(config: &Config, backends: usize, filter: ProblemFilter) -> usize {
     let plans = Cell::new(0);
     let lookups = Cell::new(0);
     let known = |pool: &str| {
@@ -193,7 +194,7 @@ fn plans_made(config: &Config, backends: usize, severity: Severity) -> usize {
         };
         (0..backends).map(backend).collect()
     };
-    find_problems(config, known, severity, &|request, context, settings| {
+    find_problems(config, known, filter, &|request, context, settings| {
         plans.set(plans.get() + 1);
         SamplingPlan::new(request, context, settings)
     });
@@ -204,15 +205,18 @@ fn plans_made(config: &Config, backends: usize, severity: Severity) -> usize {
 #[test]
 fn more_keys_models_and_backends_that_are_alike_take_no_more_plans() {
     let experiments = overlapping_experiments(10, 2);
-    let for_one = plans_made(&many_alike(1, 1, &experiments), 1, Severity::Any);
+    let for_one = plans_made(&many_alike(1, 1, &experiments), 1, ProblemFilter::Any);
     assert!(for_one > 0);
-    assert_eq!(plans_made(&many_alike(2000, 500, &experiments), 200, Severity::Any), for_one);
+    assert_eq!(plans_made(&many_alike(2000, 500, &experiments), 200, ProblemFilter::Any), for_one);
 }
 
 #[test]
 fn each_pair_of_arms_is_planned_once_and_none_is_needed_to_find_fatal_problems() {
     let experiments = overlapping_experiments(3, 16).replace("unit", "surfaces = ['chat']\nunit");
     let config = many_alike(1, 1, &experiments);
-    assert_eq!(plans_made(&config, 1, Severity::Any), 3 * 16 + 3 * 16 * 16);
-    assert_eq!(plans_made(&many_alike(1, 1, &overlapping_experiments(10, 16)), 1, Severity::Fatal), 10 * 16);
+    assert_eq!(plans_made(&config, 1, ProblemFilter::Any), 3 * 16 + 3 * 16 * 16);
+    assert_eq!(
+        plans_made(&many_alike(1, 1, &overlapping_experiments(10, 16)), 1, ProblemFilter::Fatal),
+        10 * 16
+    );
 }

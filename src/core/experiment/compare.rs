@@ -12,29 +12,29 @@ use crate::core::wire::json::Json;
 
 /// Everything in a plan that can make one arm's output differ from another's.
 #[derive(Clone)]
-pub(super) struct Behaviour {
+pub(super) struct SamplingBehaviour {
     mode: Option<Mode>,
     /// The parameters that have an effect, in their order. Each has its effective value, or else the one sent.
     params: Rc<[(Param, Option<Value>)]>,
 }
 
 /// How a request behaves under a treatment, or the message with which it is refused.
-pub(super) type Outcome = Result<Behaviour, String>;
+pub(super) type ArmOutcome = Result<SamplingBehaviour, String>;
 
 /// The reason why a request cannot take part in an experiment.
 #[derive(Debug, PartialEq)]
-pub(super) struct Obstacle {
+pub(super) struct EnrolmentObstacle {
     pub reason: EnrolmentReason,
     pub message: String,
 }
 
 /// How one arm behaves on one class of backend.
-struct Trial<'c> {
+struct ArmTrial<'c> {
     arm: &'c str,
     /// The class is `classes[index]`. Sharing the list saves a copy of its names.
     classes: Rc<[BackendClass]>,
     index: usize,
-    behaviour: Behaviour,
+    behaviour: SamplingBehaviour,
 }
 
 /// The parameters that have no effect on greedy sampling.
@@ -49,11 +49,11 @@ pub(super) fn compare_arms<'c>(
     experiment: &'c Experiment,
     others: &Treatment<'c>,
     classes: &mut ClassCache<'c, '_>,
-    mut outcome: impl FnMut(&Treatment<'c>, &Arc<EngineSettings>) -> Outcome,
-) -> Result<(), Obstacle> {
-    let mut earlier: Vec<Trial> = Vec::new();
+    mut outcome: impl FnMut(&Treatment<'c>, &Arc<EngineSettings>) -> ArmOutcome,
+) -> Result<(), EnrolmentObstacle> {
+    let mut earlier: Vec<ArmTrial> = Vec::new();
     for arm in &experiment.arms {
-        let undeliverable = |why: &str| Obstacle {
+        let undeliverable = |why: &str| EnrolmentObstacle {
             reason: EnrolmentReason::Undeliverable,
             message: format!("arm `{}` cannot run: {why}", arm.name),
         };
@@ -63,13 +63,13 @@ pub(super) fn compare_arms<'c>(
         };
         for (index, class) in reachable.iter().enumerate() {
             let behaviour = outcome(&treatment, &class.settings).map_err(|why| undeliverable(&why))?;
-            let trial = Trial { arm: &arm.name, classes: reachable.clone(), index, behaviour };
+            let trial = ArmTrial { arm: &arm.name, classes: reachable.clone(), index, behaviour };
             if !experiment.aa
-                && let Some(twin) = earlier.iter().find(|other| other.is_twin_of(&trial))
+                && let Some(duplicate) = earlier.iter().find(|other| other.runs_like(&trial))
             {
                 let summary = trial.behaviour.summary(experiment);
-                let message = format!("arms `{}` and `{}` would run alike{summary}", twin.arm, arm.name);
-                return Err(Obstacle { reason: EnrolmentReason::ArmsAlike, message });
+                let message = format!("arms `{}` and `{}` would run alike{summary}", duplicate.arm, arm.name);
+                return Err(EnrolmentObstacle { reason: EnrolmentReason::ArmsAlike, message });
             }
             earlier.push(trial);
         }
@@ -77,9 +77,9 @@ pub(super) fn compare_arms<'c>(
     Ok(())
 }
 
-impl Trial<'_> {
+impl ArmTrial<'_> {
     /// Returns whether the two are of different arms, and would run alike on the same pool and model.
-    fn is_twin_of(&self, other: &Self) -> bool {
+    fn runs_like(&self, other: &Self) -> bool {
         let ours = &self.classes[self.index];
         let theirs = &other.classes[other.index];
         self.behaviour.is_like(&other.behaviour)
@@ -89,8 +89,9 @@ impl Trial<'_> {
     }
 }
 
-impl Behaviour {
-    pub fn of(plan: &SamplingPlan, model: Option<&Model>) -> Outcome {
+impl SamplingBehaviour {
+    /// Reduces a plan to what has an effect in the engine. Fails if the plan refuses the request.
+    pub fn of(plan: &SamplingPlan, model: Option<&Model>) -> ArmOutcome {
         if let Some(refusal) = &plan.refusal {
             return Err(refusal.message.clone());
         }
@@ -122,9 +123,9 @@ impl Behaviour {
             }
             let value = value_of(param).map(|value| in_canonical_order(param, value));
             let is_neutral = |value: &Value| *value == param.neutral() || value.count() == Some(0);
-            if param.is_core()
-                || !(decision.action == Some(Action::Ignored) || value.as_ref().is_some_and(is_neutral))
-            {
+            let has_no_effect =
+                decision.action == Some(Action::Ignored) || value.as_ref().is_some_and(is_neutral);
+            if param.is_core() || !has_no_effect {
                 params.push((param, value));
             }
         }

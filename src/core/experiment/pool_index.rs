@@ -1,4 +1,4 @@
-//! What is known of the backends before a request, indexed by pool and model.
+//! Indexes the backends by pool and model, so that experiments can be checked before any request.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -18,13 +18,13 @@ pub struct KnownBackend {
 }
 
 /// The known backends of all pools. Equal settings share one `Arc` here, so their address identifies them.
-pub(super) struct KnownPools<'c> {
+pub(super) struct PoolIndex<'c> {
     pools: BTreeMap<&'c str, Vec<IndexedBackend>>,
-    classes: RefCell<HashMap<Query, Rc<[BackendClass]>>>,
+    classes: RefCell<HashMap<ClassQuery, Rc<[BackendClass]>>>,
 }
 
 /// The names of some pools, and the model that they are asked for.
-type Query = (Vec<String>, String);
+type ClassQuery = (Vec<String>, String);
 
 struct IndexedBackend {
     settings: Arc<EngineSettings>,
@@ -33,14 +33,14 @@ struct IndexedBackend {
     only_model: Vec<String>,
 }
 
-impl<'c> KnownPools<'c> {
-    /// Calls `known` once for each pool.
-    pub fn new(config: &'c Config, known: impl Fn(&str) -> Vec<KnownBackend>) -> Self {
+impl<'c> PoolIndex<'c> {
+    /// Builds the index. It calls `backends_of` once for each pool.
+    pub fn new(config: &'c Config, backends_of: impl Fn(&str) -> Vec<KnownBackend>) -> Self {
         let mut distinct: Vec<Arc<EngineSettings>> = Vec::new();
         let mut pools = BTreeMap::new();
         for pool in config.pools.keys() {
             let mut backends = Vec::new();
-            for KnownBackend { mut settings, models } in known(pool) {
+            for KnownBackend { mut settings, models } in backends_of(pool) {
                 match distinct.iter().find(|other| are_equal(other, &settings)) {
                     Some(equal) => settings = equal.clone(),
                     None => distinct.push(settings.clone()),
@@ -62,10 +62,13 @@ impl<'c> KnownPools<'c> {
             .or_insert_with_key(|(pools, model)| self.classes_on_any_route(pools, model));
         let with_route: Vec<_> =
             all.iter().filter(|class| class.settings.dialect.route(endpoint).is_some()).cloned().collect();
-        (all.is_empty() || !with_route.is_empty()).then_some(with_route)
+        if with_route.is_empty() && !all.is_empty() {
+            return None;
+        }
+        Some(with_route)
     }
 
-    /// If some backends list the model, only they count.
+    /// Returns the distinct classes in `pools`. If some backends list the model, only they count.
     fn classes_on_any_route(&self, pools: &[String], model: &str) -> Rc<[BackendClass]> {
         let mut backends = Vec::new();
         for (&pool, members) in &self.pools {
