@@ -254,7 +254,8 @@ impl<'a> Iterator for Members<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Member<'a>> {
-        let (key, value) = (self.0.next()?, self.0.next()?);
+        let key = self.0.next()?;
+        let value = self.0.next()?;
         Some(Member { name: key.str()?, key, value })
     }
 }

@@ -171,7 +171,8 @@ impl ScannedDocument {
     fn set_positions(&mut self, text: &str) {
         let ignores = IgnoredLines::find(text);
         let mut at = 0;
-        let (mut line, mut column) = (1, 1);
+        let mut line = 1;
+        let mut column = 1;
         for group in &mut self.groups {
             for mention in &mut group.mentions {
                 let passed = &text[at..mention.span.start];

@@ -77,7 +77,8 @@ pub fn queries(
     const OPERATORS: [&str; 15] =
         ["/", "*", "+", "-", ">", "<", "=", "!", "^", "or ", "and ", "unless ", "by ", "by(", "without "];
     let mut parts = Vec::new();
-    let (mut start, mut end) = (block.start, block.start);
+    let mut start = block.start;
+    let mut end = block.start;
     let mut lines = 0;
     for line in page[block.clone()].split_inclusive('\n') {
         end += line.len();

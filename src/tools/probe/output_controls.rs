@@ -66,7 +66,8 @@ pub fn logit_bias(session: &mut ProbeSession, field: &'static str) -> Result<Tes
     };
     let control = text(json!({}))?;
     let [first, second] = TOKEN_IDS.map(|id| json!({field: {id: 100}}));
-    let (first, second) = (text(first)?, text(second)?);
+    let first = text(first)?;
+    let second = text(second)?;
     let evidence = format!(
         "+100 on two tokens gave {} and {}; the control gave {}",
         quote(&first),

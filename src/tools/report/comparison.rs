@@ -100,7 +100,7 @@ impl<'a> ArmComparison<'a> {
         self.tested.iter().map(describe).collect()
     }
 
-    /// Every pair is compared, since two treatments can be alike as well.
+    /// Checks each arm, and returns every pair of arms, since two treatments can be alike as well.
     pub fn pairs(&mut self) -> Vec<ArmPair> {
         let answered: Vec<_> = self.arms.iter().filter(|arm| arm.observed.requests > 0).collect();
         for arm in &answered {

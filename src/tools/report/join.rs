@@ -160,7 +160,7 @@ impl UnitArm {
     }
 }
 
-/// A ULID means the same in lower case, and a client may hand it back so.
+/// Returns the key by which an id is joined. A ULID means the same in lower case, and a client may hand it back so.
 fn id_key(id: &str) -> u128 {
     xxh3_128(id.trim().to_ascii_uppercase().as_bytes())
 }

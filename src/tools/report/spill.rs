@@ -26,7 +26,7 @@ struct Partition {
 pub struct SpillRow<'a>(&'a [u8]);
 
 impl SpillFile {
-    /// `key` must be a hash. The fields together must be shorter than a chunk.
+    /// Adds a row. `key` must be a hash, and the fields together must be shorter than a chunk.
     pub fn push(&mut self, key: u128, fields: &[&[u8]]) -> io::Result<()> {
         let partition = &mut self.partitions[key as usize % PARTITIONS];
         let length = size_of::<u128>() + fields.iter().map(|field| field.len()).sum::<usize>();

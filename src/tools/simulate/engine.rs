@@ -103,7 +103,7 @@ impl Engine {
     pub fn submit(&mut self, now: Duration, mut job: Job) {
         job.prompt_tokens = job.prompt_tokens.max(1);
         job.output_tokens = job.output_tokens.max(1);
-        self.arriving.insert((now + self.hardware.intake(job.prompt_tokens), job.id), job);
+        self.arriving.insert((now + self.hardware.arrival_delay(job.prompt_tokens), job.id), job);
     }
 
     /// Cancels a job, which then has no more events. Its memory is free at once, but a step that has begun runs on.

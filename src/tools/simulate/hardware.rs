@@ -53,7 +53,7 @@ impl Hardware {
     };
 
     /// Returns the time from sending a request until it is in the engine's queue.
-    pub fn intake(&self, prompt_tokens: u32) -> Duration {
+    pub fn arrival_delay(&self, prompt_tokens: u32) -> Duration {
         Duration::from_secs_f64(self.network + self.tokenize * f64::from(prompt_tokens))
     }
 

@@ -106,7 +106,7 @@ impl Router for SchedulerRouter {
                 SchedulerAction::Shed(ticket, _) => return Some(RouterAction::Shed(self.job(ticket))),
                 SchedulerAction::ReadLoad(id) => {
                     let waiting = engines[self.engine_numbers[&id]].waiting() as u64;
-                    self.reports.push_back((now + self.fleet.hardware.intake(0), id, waiting));
+                    self.reports.push_back((now + self.fleet.hardware.arrival_delay(0), id, waiting));
                 }
             }
         }
