@@ -65,12 +65,12 @@ enum Exit {
 }
 
 /// A command's result. An error means that the command could not run.
-type Ran = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
+type CommandResult = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs the `tokenweir` command with this process's arguments.
 pub fn run() -> ExitCode {
     let _flush_log = FlushOnDrop;
-    let result: Ran = match Cli::parse().command {
+    let result: CommandResult = match Cli::parse().command {
         Command::Demo(args) => run_demo(args),
         Command::Init(args) => init::run(args),
         Command::Serve(args) => serve::run(args),
@@ -95,19 +95,19 @@ pub fn run() -> ExitCode {
 }
 
 /// The demo runs a gateway in this process, whose log would come between the scenes.
-fn run_demo(args: demo::Args) -> Ran {
+fn run_demo(args: demo::Args) -> CommandResult {
     LogArgs::default().init_if_requested()?;
     demo::run(args)
 }
 
-fn completions(shell: clap_complete::Shell) -> Ran {
+fn completions(shell: clap_complete::Shell) -> CommandResult {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "tokenweir", &mut script);
     print(String::from_utf8(script)?)?;
     Ok(Exit::Fine)
 }
 
-fn block_on(command: impl Future<Output = Ran>) -> Ran {
+fn block_on(command: impl Future<Output = CommandResult>) -> CommandResult {
     tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(command)
 }
 

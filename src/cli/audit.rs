@@ -10,7 +10,7 @@ mod verify;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use super::Ran;
+use super::CommandResult;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +42,7 @@ struct LogDirs {
 /// Standard output, which takes the progress line off the terminal first.
 struct ResultOutput;
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     match args.command {
         Command::Show(args) => show::run(args),
         Command::List(args) => list::run(args),

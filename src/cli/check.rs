@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use self::report::{CheckCode, CheckReport};
-use super::{Exit, Ran, block_on, files, print, printable};
+use super::{CommandResult, Exit, block_on, files, print, printable};
 use crate::core::config::Overrides;
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     let config = match files::load(Some(&args.config), &Overrides::default())? {
         Ok(config) => Arc::new(config),
         Err(error) if args.json => {

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use self::stack::DemoStack;
 use super::wrap::wrap;
-use super::{Exit, Ran, block_on, print, terminated};
+use super::{CommandResult, Exit, block_on, print, terminated};
 use crate::core::config::listen_address;
 
 const CONFIG: &str = include_str!("../../config/demo.toml");
@@ -45,7 +45,7 @@ pub struct Args {
     audit_dir: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     block_on(async {
         let stop = terminated()?;
         let dir = args.audit_dir.unwrap_or_else(|| {

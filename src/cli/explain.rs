@@ -7,7 +7,7 @@ use http::{HeaderName, HeaderValue, Request, Uri};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Exit, Ran, files, print, printable, table};
+use super::{CommandResult, Exit, files, print, printable, table};
 use crate::core::config::{Overrides, Source};
 use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
 use crate::core::explain::{Explanation, TrialRequest, explain};
@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long, default_value = "/v1/chat/completions")]
     path: Uri,
     /// A header of the request; repeat it for more
-    #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = header)]
+    #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(HeaderName, HeaderValue)>,
     /// Print the request's record, with the body that would be sent
     #[arg(long)]
@@ -50,7 +50,7 @@ struct JsonOutput {
     body: Option<String>,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     let config = match files::load(args.config.as_deref(), &Overrides::default())? {
         Ok(config) => config,
         Err(error) => {
@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Ran {
     let Explanation { record, body, .. } = explanations.remove(0);
     let is_sent = record.error.is_none();
     if args.json {
-        let body = is_sent.then(|| body.unwrap_or(text));
+        let body = if is_sent { Some(body.unwrap_or(text)) } else { None };
         print(serde_json::to_string(&JsonOutput { v: FORMAT, record, body })?)?;
     } else {
         print(describe(&record, &explanations))?;
@@ -87,7 +87,7 @@ pub fn run(args: Args) -> Ran {
     Ok(if is_sent { Exit::Fine } else { Exit::Findings })
 }
 
-/// `others` are the explanations for the model's other pools.
+/// Describes one explanation. `others` are the explanations for the model's other pools.
 fn describe(record: &RequestRecord, others: &[Explanation]) -> String {
     let mut lines = Vec::new();
     if let Some(engine) = &record.engine {
@@ -170,7 +170,7 @@ fn why(param: Param, decision: &ParamDecision) -> String {
     }
 }
 
-fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
+fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
     let parse = |(name, value): (&str, &str)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?));
     text.split_once(':').and_then(parse).ok_or("write it like 'x-user-id: 42'")
 }

@@ -17,7 +17,7 @@ use http::StatusCode;
 use self::draft::ConfigDraft;
 use self::pools::BackendGroup;
 use self::text::{escape_invisible, quoted};
-use super::{Exit, Ran, block_on, files, print, print_note};
+use super::{CommandResult, Exit, block_on, files, print, print_note};
 use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
 use crate::core::fleet::BackendInfo;
 use crate::core::sampling::review;
@@ -43,7 +43,7 @@ pub struct Args {
     force: bool,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     let file = if args.output == Path::new("-") { None } else { Some(args.output.as_path()) };
     if let Some(path) = file
         && !args.force

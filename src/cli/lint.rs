@@ -7,7 +7,7 @@ mod output;
 use std::path::PathBuf;
 
 use self::file_set::FileSet;
-use super::{Exit, Ran, block_on, print};
+use super::{CommandResult, Exit, block_on, print};
 use crate::proxy::telemetry::Metrics;
 use crate::tools::lint::{Linter, MetricCatalogue, MetricSource, Severity};
 
@@ -34,7 +34,7 @@ pub struct Args {
     github: bool,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     block_on(async {
         let mut sources = if args.against.is_empty() { MetricSource::newest() } else { Vec::new() };
         for text in &args.against {

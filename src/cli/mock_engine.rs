@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Exit, Ran, block_on, terminated};
+use super::{CommandResult, Exit, block_on, terminated};
 use crate::proxy::net;
 use crate::tools::mock;
 
@@ -15,7 +15,7 @@ pub struct Args {
     options: mock::MockOptions,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     block_on(async {
         let listener = net::bind(args.listen).await?;
         let address = listener.local_addr()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::PossibleValuesParser;
 use http::HeaderValue;
 
-use super::{Exit, Ran, block_on, print};
+use super::{CommandResult, Exit, block_on, print};
 use crate::core::config::BaseUrl;
 use crate::proxy::net::HttpClient;
 use crate::tools::probe::{self, ProbeFinding, ProbeReport, ProbeTarget};
@@ -35,7 +35,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     block_on(async {
         let endpoint = ProbeTarget {
             client: HttpClient::new(),

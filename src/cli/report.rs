@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Exit, Ran, print, printable, table};
+use super::{CommandResult, Exit, print, printable, table};
 use crate::proxy::audit::for_each_line;
 use crate::tools::report::{
     ExperimentReport, LogAggregator, ReadStats, ReportError, ValidityVerdict, format, page,
@@ -31,7 +31,7 @@ pub struct Args {
     html: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     let mut aggregator = LogAggregator::new(&args.experiment);
     let read = for_each_line(&args.dirs, |location, raw_line| aggregator.add_line(location, raw_line));
     warn_of_damage(aggregator.log());

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use self::loader::{ConfigLoader, LoadError};
 pub use self::running::RunningGateway;
 use self::running::StartError;
-use super::{Exit, Ran, block_on, terminated};
+use super::{CommandResult, Exit, block_on, terminated};
 use crate::core::config::{BaseUrl, Config, Overrides, listen_address};
 use crate::proxy::admin::{Admin, LoadConfig, NO_TOKEN};
 use crate::proxy::gateway::ReloadError;
@@ -49,7 +49,7 @@ pub struct Args {
     log: LogArgs,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     args.log.init()?;
     let flags = Overrides {
         backends: args.backends,
@@ -94,8 +94,8 @@ async fn reload_when_asked(admin: Arc<Admin>, mut hang_ups: Signal, watched: Opt
     loop {
         let reloaded = tokio::select! {
             Some(()) = hang_ups.recv() => admin.clone().reload().await,
-            () = files_changed() => admin.read_again().await,
-            () = sleep(TRY_AGAIN_AFTER), if awaits_backends => admin.read_again().await,
+            () = files_changed() => admin.reload_config().await,
+            () = sleep(TRY_AGAIN_AFTER), if awaits_backends => admin.reload_config().await,
         };
         awaits_backends = watched.is_some() && matches!(reloaded, Err(ReloadError::Fleet(_)));
     }

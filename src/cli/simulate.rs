@@ -13,7 +13,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use strum::VariantNames;
 
 use self::input::ReplayInput;
-use super::{Exit, Ran, print, printable};
+use super::{CommandResult, Exit, print, printable};
 use crate::core::config::time;
 use crate::core::routing::{BalancePolicy, QueueOrder, SchedulerOptions};
 use crate::tools::simulate::hardware::Hardware;
@@ -113,7 +113,7 @@ struct PolicySeries {
     sizes: Sizes,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     let hardware = args.hardware_args.hardware()?;
     let input = ReplayInput::read(&args.trace, args.block_size, args.pool.as_deref())
         .map_err(|error| printable(&error.to_string()))?;

@@ -37,16 +37,20 @@ impl RunningSettings {
 
     /// Describes the settings in `expect` that cannot be read from this backend.
     pub fn unobservable(&self, expect: &Expect) -> Option<String> {
-        let missing = expect.iter().filter(|(setting, _)| !self.settings.contains_key(setting));
-        join(missing.map(|(setting, intended)| {
-let reveal = match setting.revealed_by(self.family) {
-Some(option) => format!("start it with {option}, or "),
-None => String::new(),
-};
-format!(
+        let mut parts = Vec::new();
+        for (setting, intended) in expect {
+            if self.settings.contains_key(setting) {
+                continue;
+            }
+            let reveal = match setting.revealed_by(self.family) {
+                Some(option) => format!("start it with {option}, or "),
+                None => String::new(),
+            };
+            parts.push(format!(
 "{setting} is meant to be {intended} and is not observable: {reveal}take it out of the pool's expect"
-)
-}))
+));
+        }
+        join(parts.into_iter())
     }
 
     /// Describes the settings in which this backend is not with the majority of its pool.
@@ -137,7 +141,8 @@ mod tests {
 
     #[test]
     fn what_cannot_be_read_is_never_a_match_nor_a_difference() {
-        let (seen, blind) = (running(&[(Setting::SchedulingPolicy, "priority")]), running(&[]));
+        let seen = running(&[(Setting::SchedulingPolicy, "priority")]);
+        let blind = running(&[]);
         assert!(
             blind
                 .unobservable(&seen.settings)
@@ -158,7 +163,8 @@ mod tests {
     #[test]
     fn the_odd_one_out_is_named_and_without_a_majority_both_are() {
         let [on, off] = ["true", "false"].map(|value| running(&[(Setting::PrefixCaching, value)]));
-        let (pool, none) = ([("a", &on), ("b", &off), ("c", &on)], Expect::new());
+        let pool = [("a", &on), ("b", &off), ("c", &on)];
+        let none = Expect::new();
         assert_eq!(on.against_pool(&pool, &none), None);
         assert_eq!(
             off.against_pool(&pool, &none).unwrap(),

@@ -1,5 +1,6 @@
 //! The admin port: metrics, health, state and the console.
 
+mod blocking;
 mod console;
 mod experiments;
 mod explain;
@@ -8,7 +9,6 @@ mod page;
 mod parameters;
 mod requests;
 mod state;
-mod turn;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -28,6 +28,7 @@ use crate::proxy::gateway::{Gateway, ReloadError};
 use crate::proxy::net::json_reply;
 use crate::proxy::services::run_blocking;
 
+/// Answers the requests on the admin port, and reloads the configuration.
 pub struct Admin {
     pub gateway: Arc<Gateway>,
     load: LoadConfig,
@@ -38,8 +39,14 @@ pub struct Admin {
 
 /// Reads the configuration again.
 pub type LoadConfig = Box<dyn Fn() -> Result<Arc<Config>, Box<dyn Error + Send + Sync>> + Send + Sync>;
-/// A status, and what to do about it.
-type Refusal = (StatusCode, String);
+
+/// A request that the admin port refuses or cannot answer. The message tells the caller what to do about it.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+struct AdminError {
+    status: StatusCode,
+    message: String,
+}
 
 const PATHS: [&str; 8] = [
     "/",
@@ -61,7 +68,7 @@ impl Admin {
         let (head, body) = request.into_parts();
         let mut reply = match guard::admit(&self.gateway.config(), &head) {
             Ok(()) => self.route(&head, body).await,
-            Err((status, error)) => json_reply(status, &json!({"error": error})),
+            Err(error) => error.reply(),
         };
         if reply.status() == StatusCode::UNAUTHORIZED {
             reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -77,41 +84,45 @@ impl Admin {
         }
         match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => {
-                text(StatusCode::OK, run_blocking(|| self.gateway.services.metrics.render()))
+                text_reply(StatusCode::OK, run_blocking(|| self.gateway.services.metrics.render()))
             }
-            (&Method::GET | &Method::HEAD, "/healthz") => text(StatusCode::OK, "ok\n"),
+            (&Method::GET | &Method::HEAD, "/healthz") => text_reply(StatusCode::OK, "ok\n"),
             (&Method::GET | &Method::HEAD, "/readyz") => self.readiness(),
             (&Method::GET, "/api/findings") => {
                 json_reply(StatusCode::OK, &json!(self.gateway.services.findings.list()))
             }
             (&Method::GET, "/api/state") => {
-                json_reply(StatusCode::OK, &run_blocking(|| state::whole(&self.gateway.registry)))
+                json_reply(StatusCode::OK, &run_blocking(|| state::full_state(&self.gateway.registry)))
             }
             // It runs as a task, so that a caller who hangs up does not leave it half done.
             (&Method::POST, "/api/reload") => {
                 let reloaded = tokio::spawn(self.reload()).await;
                 match reloaded.unwrap_or_else(|error| Err(error.into())) {
                     Ok(changes) => json_reply(StatusCode::OK, &json!({"changes": changes})),
-                    Err(error) => json_reply(StatusCode::BAD_REQUEST, &json!({"error": error.to_string()})),
+                    Err(error) => AdminError::bad_request(error).reply(),
                 }
             }
             (_, "/api/reload") => {
-                json_reply(StatusCode::METHOD_NOT_ALLOWED, &json!({"error": "this path takes POST"}))
+                AdminError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST").reply()
             }
             _ => match self.console.answer(head, body).await {
                 Some(Ok(answer)) => json_reply(StatusCode::OK, &answer),
-                Some(Err((status, error))) => json_reply(status, &json!({"error": error})),
+                Some(Err(error)) => error.reply(),
                 None => json_reply(StatusCode::NOT_FOUND, &json!({"paths": PATHS})),
             },
         }
     }
 
-    /// An operator's own reload also accepts what has changed on the backends.
+    /// Reloads at an operator's request, which also accepts what has changed on the backends. Returns the changes to
+    /// the configuration.
     pub async fn reload(self: Arc<Self>) -> Result<Vec<String>, ReloadError> {
-        self.read_again().await.inspect(|_| self.gateway.registry.accept_changes())
+        let changes = self.reload_config().await?;
+        self.gateway.registry.accept_changes();
+        Ok(changes)
     }
 
-    pub async fn read_again(&self) -> Result<Vec<String>, ReloadError> {
+    /// Reloads the configuration and returns its changes. Findings about changed backends stay.
+    pub async fn reload_config(&self) -> Result<Vec<String>, ReloadError> {
         if !self.serving.load(Ordering::Relaxed) {
             return Err(ReloadError::NotServing);
         }
@@ -123,23 +134,39 @@ impl Admin {
             "starting or stopping\n"
         } else if self.gateway.services.audit.bars_service() {
             "the audit log is required, and failing\n"
-        } else if !self
-            .gateway
-            .registry
-            .snapshot()
-            .view
-            .backends()
-            .any(|backend| backend.status.takes_requests())
-        {
+        } else if !self.has_backend_up() {
             "no backend is up\n"
         } else {
-            return text(StatusCode::OK, "ready\n");
+            return text_reply(StatusCode::OK, "ready\n");
         };
-        text(StatusCode::SERVICE_UNAVAILABLE, why_not)
+        text_reply(StatusCode::SERVICE_UNAVAILABLE, why_not)
+    }
+
+    fn has_backend_up(&self) -> bool {
+        let snapshot = self.gateway.registry.snapshot();
+        snapshot.view.backends().any(|backend| backend.status.takes_requests())
     }
 }
 
-fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+impl AdminError {
+    fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string() }
+    }
+
+    fn bad_request(cause: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, cause)
+    }
+
+    fn internal(cause: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
+    }
+
+    fn reply(&self) -> Response<Full<Bytes>> {
+        json_reply(self.status, &json!({"error": self.message}))
+    }
+}
+
+fn text_reply(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
     let mut reply = Response::new(Full::new(body.into()));
     *reply.status_mut() = status;
     reply

@@ -12,7 +12,7 @@ mod registry;
 mod review;
 mod scheduler;
 
-pub use discovery::{Member, discover};
+pub use discovery::{PoolMember, discover};
 pub use experiments::ExperimentMonitor;
 pub use inspect::{EngineClient, inspect_once, read_rendered_request};
 pub use lease::Lease;

@@ -52,7 +52,7 @@ use crate::proxy::backends::{
 };
 use crate::proxy::net::{HttpClient, OverLimit, json_reply};
 use crate::proxy::services::{Services, run_blocking_if_large, watch_audit_log};
-use crate::proxy::telemetry::Traces;
+use crate::proxy::telemetry::TraceExporter;
 
 /// Answers clients' requests. It holds what requests share; the backends' state is the registry's.
 ///
@@ -63,7 +63,7 @@ pub struct Gateway {
     pub registry: Arc<BackendRegistry>,
     reviewer: Arc<FleetReviewer>,
     experiments: Arc<ExperimentMonitor>,
-    traces: Option<Traces>,
+    traces: Option<TraceExporter>,
     body_budget: Arc<BodyBudget>,
     key_limiter: KeyLimiter,
     /// It bounds the retries of attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
@@ -88,14 +88,14 @@ impl Gateway {
     pub fn open(config: Arc<Config>) -> io::Result<Arc<Self>> {
         let client = HttpClient::under(&config);
         let audit = AuditLog::open(&config.audit, &client)?;
-        let traces = config.traces.as_ref().map(|endpoint| Traces::new(endpoint, client.clone()));
+        let traces = config.traces.as_ref().map(|endpoint| TraceExporter::new(endpoint, client.clone()));
         let traces = traces.transpose().map_err(io::Error::other)?;
         let services = Services::new(Arc::new(client), audit);
         tokio::spawn(watch_audit_log(services.clone()));
         Ok(Self::new(config, services, traces))
     }
 
-    fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<Traces>) -> Arc<Self> {
+    fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<TraceExporter>) -> Arc<Self> {
         services.audit.write(LogEntry::Start {
             time: Time(Timestamp::now()),
             version: env!("CARGO_PKG_VERSION"),

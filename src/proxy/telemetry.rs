@@ -6,8 +6,8 @@ mod logging;
 mod metrics;
 mod traces;
 
-pub use history::{History, LONGEST_WINDOW};
+pub use history::{LONGEST_WINDOW, MetricsHistory};
 use logging::dropped_lines;
 pub use logging::{FlushOnDrop, LogArgs, print_error};
 pub use metrics::{Metrics, OTHER_MODEL};
-pub use traces::{Trace, Traces};
+pub use traces::{RequestTrace, TraceExporter};

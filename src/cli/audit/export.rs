@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::filter::RequestFilter;
 use super::scan::RequestScanner;
 use super::{LogDirs, out};
-use crate::cli::Ran;
+use crate::cli::CommandResult;
 use crate::core::engine::Param;
 use crate::core::wire::is_control_or_bidi;
 use crate::proxy::audit::for_each_line;
@@ -47,7 +47,7 @@ pub struct Args {
     bom: bool,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     let mut scanner = RequestScanner::new(args.filter);
     let mut out = out();
     if args.bom {

@@ -104,7 +104,7 @@ impl ParamCondition {
     }
 }
 
-/// A flag that was not given accepts everything.
+/// Returns whether the value is one that the flag names. A flag that was not given accepts everything.
 fn one_of(wanted: &[String], holds: impl Fn(&str) -> bool) -> bool {
     wanted.is_empty() || wanted.iter().any(|wanted| holds(wanted))
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::filter::RequestFilter;
 use super::scan::{RequestScanner, ShownValues};
 use super::{LogDirs, out};
-use crate::cli::{Ran, printable};
+use crate::cli::{CommandResult, printable};
 use crate::core::record::view::{RequestView, Text};
 use crate::proxy::audit::{LineLocation, LogFollower, RawLine, for_each_line};
 
@@ -43,7 +43,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(Args { dirs: LogDirs { dirs }, filter, follow, json }: Args) -> Ran {
+pub fn run(Args { dirs: LogDirs { dirs }, filter, follow, json }: Args) -> CommandResult {
     let mut scanner = RequestScanner::new(filter);
     let mut out = out();
     let mut follower = LogFollower::default();

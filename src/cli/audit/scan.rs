@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::filter::RequestFilter;
-use crate::cli::{Exit, Ran, printable};
+use crate::cli::{CommandResult, Exit, printable};
 use crate::core::record::clip;
 use crate::core::record::view::{ParamsSplitter, ParamsView, RequestView};
 use crate::proxy::audit::{
@@ -81,8 +81,9 @@ impl RequestScanner {
         mem::replace(&mut self.written, Ok(()))
     }
 
-    /// A reader that has seen enough, such as `head`, is no error. Damage is a finding: requests may be lost in it.
-    pub fn finish(self, written: io::Result<()>) -> Ran {
+    /// Returns the command's result. A reader that has seen enough, such as `head`, is no error. Damage is a finding,
+    /// because requests may be lost in it.
+    pub fn finish(self, written: io::Result<()>) -> CommandResult {
         match written {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
             Err(_) => {}

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::LogDirs;
-use crate::cli::{Exit, Ran, print, printable, table};
+use crate::cli::{CommandResult, Exit, print, printable, table};
 use crate::core::record::clip;
 use crate::proxy::audit::{LookupResult, MAX_REQUESTS, SkippedLines, for_each_line, look_up};
 
@@ -26,7 +26,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(Args { id, dirs, json }: Args) -> Ran {
+pub fn run(Args { id, dirs, json }: Args) -> CommandResult {
     let found = look_up(&id, Some(SkippedLines::default()), |visit| for_each_line(&dirs.dirs, visit))?;
     let LookupResult { lines, more_requests, more_lines } = &found;
     if *more_requests {

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::cli::{Exit, Ran, files, print, printable};
+use crate::cli::{CommandResult, Exit, files, print, printable};
 use crate::core::config::{Audit, Outside, Overrides};
 use crate::proxy::audit::{
     ChainLink, ChainVerifier, VerifyReport, describe_json_error, duplicate_files, for_each_line, read_key,
@@ -43,14 +43,14 @@ pub struct VerifySources {
     content: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Ran {
+pub fn run(args: Args) -> CommandResult {
     let report = args.sources.verify()?;
     print(if args.json { serde_json::to_string(&report)? } else { describe(&report) })?;
     Ok(if report.intact { Exit::Fine } else { Exit::Findings })
 }
 
 /// Prints each process's last link. A broken log gets no checkpoint, which would only vouch for the damage.
-pub fn checkpoint(sources: &VerifySources) -> Ran {
+pub fn checkpoint(sources: &VerifySources) -> CommandResult {
     let report = sources.verify()?;
     if !report.intact {
         eprintln!("{}", describe(&report));
@@ -148,7 +148,8 @@ fn feed(verifier: &mut ChainVerifier, dirs: &[PathBuf]) -> std::io::Result<()> {
     })
 }
 
-/// A checkpoint that cannot be read is an error: to pass over it would prove less than was asked.
+/// Adds the checkpoints. One that cannot be read is an error, because to pass over it would prove less than was
+/// asked.
 fn add_checkpoints(verifier: &mut ChainVerifier, file: &Path) -> Result<(), BoxError> {
     let mut read = Err(format!("there is no checkpoint in {}", file.display()));
     for_each_line(&[file.to_owned()], |location, raw_line| {

@@ -18,10 +18,10 @@ use crate::core::planner::experiment_problems;
 use crate::core::record::{FindingCode, Time};
 use crate::core::request::Credentials;
 use crate::core::sampling::{RemarkCode, review};
-use crate::proxy::backends::{Member, check_share, discover, inspect_once};
+use crate::proxy::backends::{PoolMember, check_share, discover, inspect_once};
 use crate::proxy::net::HttpClient;
 
-/// Findings make the exit status 1; notes do not.
+/// The lines that `check` prints. Findings make the exit status 1, and notes do not.
 #[derive(Default)]
 pub struct CheckReport {
     pub findings: BTreeSet<CheckLine>,
@@ -80,7 +80,7 @@ impl CheckReport {
         if let Some(share) = &config.share
             && let Err(why) = check_share(share).await
         {
-            report.find("share", CheckCode::Finding(FindingCode::ShareDown), why);
+            report.add_finding("share", CheckCode::Finding(FindingCode::ShareDown), why);
         }
         let fleet = Arc::new(report.inspect_backends(config).await);
         for pool in config.pools.keys() {
@@ -92,27 +92,27 @@ impl CheckReport {
         report
     }
 
-    fn note(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
+    fn add_note(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
         self.notes.insert(CheckLine { about: about.into(), code, message: message.into() });
     }
 
-    fn find(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
+    fn add_finding(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
         self.findings.insert(CheckLine { about: about.into(), code, message: message.into() });
     }
 
     fn check_file(&mut self, config: &Config) {
         if config.pools.is_empty() {
-            self.note("pools", CheckCode::NoBackends, "there are none, so `serve` needs --backend");
+            self.add_note("pools", CheckCode::NoBackends, "there are none, so `serve` needs --backend");
         }
         if let Some(why) = config.tls.expired(Timestamp::now()) {
-            self.find("tls", CheckCode::CertificateExpired, why);
+            self.add_finding("tls", CheckCode::CertificateExpired, why);
         }
         if config.share.is_some() && config.audit.key.is_none() {
             let message = "replicas' digests match only with one audit.secret, or one audit folder";
-            self.note("share", CheckCode::NoAuditSecret, message);
+            self.add_note("share", CheckCode::NoAuditSecret, message);
         }
         for path in &config.pass_paths {
-            self.note(path, CheckCode::Ungoverned, "no rule applies on this path");
+            self.add_note(path, CheckCode::Ungoverned, "no rule applies on this path");
         }
         for (name, model) in &config.models {
             self.check_entry(config, name, model);
@@ -122,20 +122,20 @@ impl CheckReport {
     fn check_entry(&mut self, config: &Config, name: &str, model: &Model) {
         let about = format!("model `{name}`");
         if let Some(preset) = model.preset {
-            self.note(&about, CheckCode::Preset, format!("its preset is for {}", preset.origin));
+            self.add_note(&about, CheckCode::Preset, format!("its preset is for {}", preset.origin));
         } else if model.switch == Some(Switch::usual()) {
             let message = "its switch is taken to be enable_thinking, with no default; `preset` or `switch` says otherwise";
-            self.note(&about, CheckCode::SwitchAssumed, message);
+            self.add_note(&about, CheckCode::SwitchAssumed, message);
         }
         if let Some(base) = base_of(name).filter(|base| config.models.contains_key(*base)) {
             let message = format!("it has an entry of its own, so the rules of `{base}` do not apply to it");
-            self.note(&about, CheckCode::OwnEntry, message);
+            self.add_note(&about, CheckCode::OwnEntry, message);
         }
         if let Some(served) = &model.served_as
             && config.model(served).is_some_and(|(entry, _)| entry == ANY_MODEL)
         {
             let message = format!("clients that ask for `{served}` get it under the rules of \"*\" instead");
-            self.note(&about, CheckCode::ReachableUnruled, message);
+            self.add_note(&about, CheckCode::ReachableUnruled, message);
         }
     }
 
@@ -149,15 +149,15 @@ impl CheckReport {
             );
             if let Some(newest) = settings.dialect.untested {
                 let message = format!("the newest version that we have tested is {newest}");
-                self.note(&about, CheckCode::Finding(FindingCode::UntestedVersion), message);
+                self.add_note(&about, CheckCode::Finding(FindingCode::UntestedVersion), message);
             }
             // Whether an engine that can reveal its defaults really does, only an inspection shows.
             let hides_defaults = pool.engine.is_some() && !engine.family.reveals_defaults();
             for remark in review(config, name, &settings) {
                 if remark.code == RemarkCode::ClampUnchecked && hides_defaults {
-                    self.find(&about, CheckCode::Remark(remark.code), remark.message);
+                    self.add_finding(&about, CheckCode::Remark(remark.code), remark.message);
                 } else {
-                    self.note(&about, CheckCode::Remark(remark.code), remark.message);
+                    self.add_note(&about, CheckCode::Remark(remark.code), remark.message);
                 }
             }
         }
@@ -170,14 +170,14 @@ impl CheckReport {
         for (pool_name, pool) in &config.pools {
             let members = match &pool.discovery {
                 Some(discovery) => discover(discovery).await.unwrap_or_else(|problem| {
-                    self.find(
+                    self.add_finding(
                         format!("pool `{pool_name}`"),
                         CheckCode::Finding(problem.code),
                         problem.message,
                     );
                     Vec::new()
                 }),
-                None => pool.backends.iter().map(Member::at).collect(),
+                None => pool.backends.iter().map(PoolMember::at).collect(),
             };
             for member in members {
                 let inspected = inspect_once(&client, &member.url, pool).await;
@@ -186,7 +186,7 @@ impl CheckReport {
                         HealthStatus { is_excluded: info.is_excluded_from(pool), ..HealthStatus::HEALTHY }
                     }
                     Err(error) => {
-                        self.find(
+                        self.add_finding(
                             &member.name,
                             CheckCode::Finding(FindingCode::BackendDown),
                             error.to_string(),
@@ -218,14 +218,14 @@ impl CheckReport {
             // A remark with one of the other two codes is a finding of each backend.
             for remark in &remarks {
                 if !matches!(remark.code, RemarkCode::DeadSetting | RemarkCode::ClampUnchecked) {
-                    self.note(format!("pool `{pool}`"), CheckCode::Remark(remark.code), &remark.message);
+                    self.add_note(format!("pool `{pool}`"), CheckCode::Remark(remark.code), &remark.message);
                 }
             }
             for backend in &group.members {
                 let Some(info) = &backend.info else { continue };
                 for (code, message) in info.findings(config, pool, &up, &remarks) {
                     if let Some(message) = message {
-                        self.find(&*backend.name, CheckCode::Finding(code), message);
+                        self.add_finding(&*backend.name, CheckCode::Finding(code), message);
                     }
                 }
                 self.note_models(config, pool, &backend.name, info);
@@ -235,14 +235,14 @@ impl CheckReport {
 
     fn note_models(&mut self, config: &Config, pool: &str, backend: &str, info: &BackendInfo) {
         let message = format!("{} serves {}", info.settings().dialect.engine, info.model_names().join(", "));
-        self.note(backend, CheckCode::BackendUp, message);
+        self.add_note(backend, CheckCode::BackendUp, message);
         for (name, model) in
             config.models.iter().filter(|(name, model)| *name != ANY_MODEL && model.pools == [pool])
         {
             let served = model.served_as.as_ref().unwrap_or(name);
             if !info.profile.may_serve(served) {
                 let message = format!("it does not list `{served}`; check model `{name}`'s served_as");
-                self.note(backend, CheckCode::ModelNotListed, message);
+                self.add_note(backend, CheckCode::ModelNotListed, message);
             }
         }
     }
@@ -264,7 +264,7 @@ impl CheckReport {
             {
                 let message =
                     format!("its chat requests get {}: {}", failure.cause.status().as_u16(), failure.told());
-                self.note(format!("model `{name}`"), CheckCode::ModelRefused, message);
+                self.add_note(format!("model `{name}`"), CheckCode::ModelRefused, message);
             }
         }
     }
@@ -278,14 +278,10 @@ impl CheckReport {
                 .filter(|(name, model)| !config.models.contains_key(*name) && model.served_as.is_none());
             let of_arms = experiment.arms.iter().filter_map(|arm| arm.served_as.as_deref());
             for name in passed_on.map(|(name, _)| name).chain(of_arms) {
-                if !fleet
-                    .groups
-                    .iter()
-                    .filter_map(|group| group.profile.as_ref())
-                    .any(|profile| profile.may_serve(name))
-                {
+                let mut profiles = fleet.groups.iter().filter_map(|group| group.profile.as_ref());
+                if !profiles.any(|profile| profile.may_serve(name)) {
                     let message = format!("no backend lists `{name}`; check their models and served_as");
-                    self.note("experiments", CheckCode::ModelNotListed, message);
+                    self.add_note("experiments", CheckCode::ModelNotListed, message);
                 }
             }
         }
@@ -294,9 +290,9 @@ impl CheckReport {
     fn add_experiment_problems(&mut self, problems: Vec<ExperimentProblem>) {
         for problem in problems {
             if problem.fatal {
-                self.find("experiments", CheckCode::ExperimentRefused, problem.to_string());
+                self.add_finding("experiments", CheckCode::ExperimentRefused, problem.to_string());
             } else {
-                self.note("experiments", CheckCode::NotEnrolled, problem.to_string());
+                self.add_note("experiments", CheckCode::NotEnrolled, problem.to_string());
             }
         }
     }

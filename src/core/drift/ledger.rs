@@ -18,6 +18,10 @@ const PEER_REPORT_LAG: Duration = Duration::from_secs(20);
 const FINDING_LIFETIME: Duration = Duration::from_secs(300);
 
 /// The allowances of our requests to one backend, set against that backend's counters.
+///
+/// Each request calls [`Self::sent`] before the engine can count it, and [`Self::ended`] once, with the same
+/// allowance. Each inspection calls [`Self::add_reading`], which is the only place where a finding arises or clears.
+/// All times count from the gateway's start.
 #[derive(Default)]
 pub struct BypassLedger {
     /// The allowances of all requests that were sent.
@@ -26,8 +30,7 @@ pub struct BypassLedger {
     ended: u64,
     /// The allowances that are used up or have expired.
     spent: u64,
-    /// A time, and what `ended` was then. Those allowances expire [`COUNTING_LAG`] after it.
-    expiring: (Duration, u64),
+    expiring: ExpiringAllowances,
     /// The last value of each counter since the engine started.
     last: EngineCounters,
     /// The last value of each counter, even from before a restart.
@@ -35,13 +38,25 @@ pub struct BypassLedger {
     /// The names of the counters that the engine once had and now lacks.
     gone: Vec<&'static str>,
     /// Whether the engine has answered a request of ours since it started.
-    served: bool,
+    has_answered: bool,
     /// The time until which we may have missed other replicas' requests. It is `None` if no replicas share state.
     peers_unsynced_until: Option<Duration>,
     /// The readings that wait for other replicas to report. Inspections are at least 50 ms apart, so they are few.
     pending_readings: VecDeque<CounterReading>,
-    /// How many requests bypassed the gateway, and when the last did.
-    bypassed: Option<(u64, Duration)>,
+    bypassed: Option<BypassedRequests>,
+}
+
+/// What [`BypassLedger::ended`] was at some time. Those allowances expire [`COUNTING_LAG`] after it.
+#[derive(Default)]
+struct ExpiringAllowances {
+    noted_at: Duration,
+    ended: u64,
+}
+
+#[derive(Clone, Copy)]
+struct BypassedRequests {
+    count: u64,
+    last_at: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -49,13 +64,14 @@ struct CounterReading {
     at: Duration,
     /// The requests that the engine has counted since the reading before.
     counted: u64,
+    /// The allowances of the requests that had ended by then.
     ended: u64,
 }
 
 impl BypassLedger {
     /// Sets the time until which other replicas' requests may have gone unreported. `None` means that no replicas
     /// share state.
-    pub fn set_unheard(&mut self, until: Option<Duration>) {
+    pub fn set_peers_unsynced_until(&mut self, until: Option<Duration>) {
         self.peers_unsynced_until = until;
     }
 
@@ -71,28 +87,30 @@ impl BypassLedger {
 
     /// Notes that the engine has answered a request, after which even its lazy counters must exist.
     pub fn answered(&mut self) {
-        self.served = true;
+        self.has_answered = true;
     }
 
     /// Returns whether a counter is lower than before, which only a restart causes.
-    pub fn fell(&self, read: EngineCounters) -> bool {
+    pub fn counters_fell(&self, read: EngineCounters) -> bool {
         read.requests.zip(self.last.requests).is_some_and(|(now, then)| now < then)
             || read.cache.zip(self.last.cache).is_some_and(|(now, then)| now.0 < then.0)
     }
 
     /// Takes in a reading of the counters, and returns by how much the cache's queries and hits have grown.
-    pub fn read(
+    pub fn add_reading(
         &mut self,
         now: Duration,
         read: EngineCounters,
         family: EngineFamily,
         restarted: bool,
     ) -> Option<(u64, u64)> {
-        if restarted || self.fell(read) {
+        if restarted || self.counters_fell(read) {
             self.last = EngineCounters::default();
-            self.served = false;
+            self.has_answered = false;
         }
-        self.bypassed = self.bypassed.filter(|&(_, last)| now < last + FINDING_LIFETIME);
+        if self.bypassed.is_some_and(|bypassed| now >= bypassed.last_at + FINDING_LIFETIME) {
+            self.bypassed = None;
+        }
         // The first count is only a baseline, because it includes SGLang's own warm-up.
         // Without a count no allowance expires, because the next count will include those requests.
         if let Some(requests) = read.requests {
@@ -108,24 +126,25 @@ impl BypassLedger {
             cache: newer.cache.or(older.cache),
             requests: newer.requests.or(older.requests),
         };
-        let must_have_series = self.served || !EngineCounters::are_lazy(family);
+        let must_have_series = self.has_answered || !EngineCounters::are_lazy(family);
         self.gone = if must_have_series { read.gone_since(self.last_ever, family) } else { Vec::new() };
         self.last = newest(read, self.last);
         self.last_ever = newest(read, self.last_ever);
         read.cache.map(|(new_queries, new_hits)| (new_queries - queries, new_hits.saturating_sub(hits)))
     }
 
+    /// Sets the requests of one reading against the allowances, and counts the excess as a bypass.
     fn spend(&mut self, reading: CounterReading) {
         let CounterReading { at: now, counted, ended } = reading;
-        let beyond = self.spent.saturating_add(counted).saturating_sub(self.granted);
+        let excess = self.spent.saturating_add(counted).saturating_sub(self.granted);
         self.spent = self.spent.saturating_add(counted).min(self.granted);
-        let (noted_at, ended_by_then) = self.expiring;
-        if now >= noted_at + COUNTING_LAG {
-            self.spent = self.spent.max(ended_by_then);
-            self.expiring = (now, ended);
+        if now >= self.expiring.noted_at + COUNTING_LAG {
+            self.spent = self.spent.max(self.expiring.ended);
+            self.expiring = ExpiringAllowances { noted_at: now, ended };
         }
-        if beyond > 0 && self.peers_unsynced_until.is_none_or(|until| now > until) {
-            self.bypassed = Some((self.bypassed.map_or(0, |(count, _)| count).saturating_add(beyond), now));
+        if excess > 0 && self.peers_unsynced_until.is_none_or(|until| now > until) {
+            let earlier = self.bypassed.map_or(0, |bypassed| bypassed.count);
+            self.bypassed = Some(BypassedRequests { count: earlier.saturating_add(excess), last_at: now });
         }
     }
 
@@ -136,7 +155,7 @@ impl BypassLedger {
 
     /// Returns the message of a finding, if requests have bypassed the gateway lately.
     pub fn bypass(&self) -> Option<String> {
-        let (count, _) = self.bypassed?;
+        let count = self.bypassed?.count;
         Some(format!(
             "all its traffic is meant to pass this gateway, and at least {count} requests did not, so no rule held for them: \
              close its port to others, or if other replicas use it, give them all one [share] or set the pool's shared = true"
@@ -160,13 +179,13 @@ mod tests {
     use super::*;
 
     fn read(ledger: &mut BypassLedger, second: u64, requests: u64) -> Option<u64> {
-        ledger.read(
+        ledger.add_reading(
             Duration::from_secs(second),
             EngineCounters { cache: None, requests: Some(requests) },
             EngineFamily::Vllm,
             second == 0,
         );
-        ledger.bypassed.map(|(count, _)| count)
+        ledger.bypassed.map(|bypassed| bypassed.count)
     }
 
     #[test]
@@ -186,14 +205,14 @@ mod tests {
     fn another_replica_has_time_to_speak_and_none_is_blamed_while_we_cannot_hear() {
         for (told, peers_unsynced_until, bypassed) in [(3, 0, None), (2, 0, Some(1)), (0, 12, None)] {
             let mut ledger = BypassLedger::default();
-            ledger.set_unheard(Some(Duration::ZERO));
+            ledger.set_peers_unsynced_until(Some(Duration::ZERO));
             assert_eq!(
                 [read(&mut ledger, 0, 0), read(&mut ledger, 10, 3), read(&mut ledger, 25, 3)],
                 [None; 3]
             );
             ledger.sent(told);
             ledger.ended(told);
-            ledger.set_unheard(Some(Duration::from_secs(peers_unsynced_until)));
+            ledger.set_peers_unsynced_until(Some(Duration::from_secs(peers_unsynced_until)));
             assert_eq!(read(&mut ledger, 30, 3), bypassed);
         }
     }
@@ -216,7 +235,7 @@ mod tests {
         let mut at = |second, sent, requests| {
             ledger.sent(sent);
             ledger.ended(sent);
-            ledger.read(
+            ledger.add_reading(
                 Duration::from_secs(second),
                 EngineCounters { cache: None, requests },
                 EngineFamily::Sglang,
@@ -242,7 +261,7 @@ mod tests {
     fn counters_survive_restarts_seen_and_unseen() {
         let mut ledger = BypassLedger::default();
         let mut grown = |cache, restarted| {
-            ledger.read(
+            ledger.add_reading(
                 Duration::ZERO,
                 EngineCounters { cache, requests: None },
                 EngineFamily::Vllm,
@@ -266,16 +285,16 @@ mod tests {
     #[test]
     fn a_lazy_counter_is_gone_only_once_it_is_due() {
         let mut ledger = BypassLedger::default();
-        ledger.read(
+        ledger.add_reading(
             Duration::ZERO,
             EngineCounters { cache: None, requests: Some(1) },
             EngineFamily::Sglang,
             true,
         );
-        ledger.read(Duration::ZERO, EngineCounters::default(), EngineFamily::Sglang, true);
+        ledger.add_reading(Duration::ZERO, EngineCounters::default(), EngineFamily::Sglang, true);
         assert_eq!(ledger.metric_gone(), None);
         ledger.answered();
-        ledger.read(Duration::ZERO, EngineCounters::default(), EngineFamily::Sglang, false);
+        ledger.add_reading(Duration::ZERO, EngineCounters::default(), EngineFamily::Sglang, false);
         assert!(ledger.metric_gone().unwrap().contains("sglang:num_requests_total"));
     }
 }

@@ -1,4 +1,4 @@
-//! What one backend's replies say about it, taken together.
+//! Detects drift that shows only over many of a backend's replies, such as a cache that does not work as predicted.
 
 use crate::core::engine::EngineFamily;
 
@@ -22,7 +22,8 @@ pub struct ReplyStats {
     /// The last full window, on which findings rest.
     last_full: ReplyWindow,
     unreported_in_a_row: u32,
-    reported: bool,
+    /// Whether any reply that needs the flag has reported cached tokens.
+    has_reported_cached: bool,
     /// The last warning of a request that ran on the other mode's values, and the requests left until it clears.
     other_profile: Option<(String, u32)>,
 }
@@ -48,38 +49,44 @@ struct ReplyWindow {
 }
 
 impl ReplyStats {
-    pub fn note(&mut self, reply: &ReplySample) {
+    pub fn add(&mut self, reply: &ReplySample) {
         if reply.needs_flag {
-            self.reported |= reply.cached.is_some();
-            self.unreported_in_a_row =
-                if reply.cached.is_some() { 0 } else { self.unreported_in_a_row.saturating_add(1) };
+            if reply.cached.is_some() {
+                self.has_reported_cached = true;
+                self.unreported_in_a_row = 0;
+            } else {
+                self.unreported_in_a_row = self.unreported_in_a_row.saturating_add(1);
+            }
         }
         let Some(cached) = reply.cached else { return };
         let current = &mut self.current;
-        *current = ReplyWindow {
-            replies: current.replies + 1,
-            prompt: current.prompt.saturating_add(reply.prompt),
-            cached: current.cached.saturating_add(cached),
-            predicted: current.predicted.saturating_add(reply.predicted),
-            short: current.short
-                + u64::from(reply.block_size.is_some_and(|size| size >= LARGE_BLOCK && reply.prompt <= size)),
-        };
+        current.replies += 1;
+        current.prompt = current.prompt.saturating_add(reply.prompt);
+        current.cached = current.cached.saturating_add(cached);
+        current.predicted = current.predicted.saturating_add(reply.predicted);
+        if reply.block_size.is_some_and(|size| size >= LARGE_BLOCK && reply.prompt <= size) {
+            current.short += 1;
+        }
         if current.replies == WINDOW {
             self.last_full = std::mem::take(current);
         }
     }
 
     /// Counts a request of a known mode. `warning` is its warning, if it ran on the other mode's values.
-    pub fn note_mode(&mut self, warning: Option<&str>) {
-        self.other_profile = match (warning, self.other_profile.take()) {
-            (Some(warning), _) => Some((warning.to_owned(), REQUESTS_TO_CLEAR)),
-            (None, before) => before.map(|(warning, left)| (warning, left - 1)).filter(|&(_, left)| left > 0),
-        };
+    pub fn add_mode_result(&mut self, warning: Option<&str>) {
+        if let Some(warning) = warning {
+            self.other_profile = Some((warning.to_owned(), REQUESTS_TO_CLEAR));
+        } else if let Some((_, left)) = &mut self.other_profile {
+            *left -= 1;
+            if *left == 0 {
+                self.other_profile = None;
+            }
+        }
     }
 
     /// Returns whether a reply has shown that the flag for cached tokens is on.
-    pub fn have_reported(&self) -> bool {
-        self.reported
+    pub fn has_reported_cached(&self) -> bool {
+        self.has_reported_cached
     }
 
     /// Returns the message of a finding, if replies do not report cached tokens.
@@ -87,7 +94,7 @@ impl ReplyStats {
     /// `flag` is whether the engine says that its flag for them is on, if it says.
     pub fn unreported(&self, family: EngineFamily, flag: Option<bool>, omits_zero: bool) -> Option<String> {
         let replies_needed = if omits_zero { SILENT_MISSES } else { 1 };
-        let is_on = flag.unwrap_or(self.reported || self.unreported_in_a_row < replies_needed);
+        let is_on = flag.unwrap_or(self.has_reported_cached || self.unreported_in_a_row < replies_needed);
         if is_on {
             return None;
         }
@@ -146,9 +153,9 @@ impl ReplyStats {
 mod tests {
     use super::*;
 
-    fn after(replies: &mut ReplyStats, count: usize, cached: Option<u64>, predicted: u64) {
+    fn add_replies(replies: &mut ReplyStats, count: usize, cached: Option<u64>, predicted: u64) {
         for _ in 0..count {
-            replies.note(&ReplySample {
+            replies.add(&ReplySample {
                 prompt: 2000,
                 cached,
                 predicted,
@@ -161,23 +168,23 @@ mod tests {
     #[test]
     fn predicted_hits_that_are_never_reported_stand_until_they_are() {
         let mut replies = ReplyStats::default();
-        after(&mut replies, 200, Some(0), 1500);
+        add_replies(&mut replies, 200, Some(0), 1500);
         assert!(
             replies
                 .prediction_off(true)
                 .unwrap()
                 .contains("predicted 75% of prompt tokens cached, and it reported 0%")
         );
-        after(&mut replies, 100, Some(1400), 1500);
+        add_replies(&mut replies, 100, Some(1400), 1500);
         assert_eq!(replies.prediction_off(false), None);
-        after(&mut replies, 100, Some(1400), 0);
+        add_replies(&mut replies, 100, Some(1400), 0);
         assert_eq!([false, true].map(|shared| replies.prediction_off(shared).is_some()), [true, false]);
     }
 
     #[test]
     fn a_block_longer_than_the_prompts_is_said_to_be() {
         let mut replies = ReplyStats::default();
-        after(&mut replies, 100, Some(0), 0);
+        add_replies(&mut replies, 100, Some(0), 0);
         assert!(
             replies
                 .block_too_large(Some(8320))
@@ -195,7 +202,7 @@ mod tests {
                 .unwrap()
                 .ends_with("--enable-cache-report")
         );
-        after(&mut replies, 1, None, 0);
+        add_replies(&mut replies, 1, None, 0);
         assert!(
             replies
                 .unreported(EngineFamily::Vllm, None, false)

@@ -44,7 +44,7 @@ impl BackendHistory {
     ) -> InspectionResult {
         // A marker that could not be read is no sign of a restart.
         let marker_changed = self.start_marker.zip(start_marker).is_some_and(|(old, new)| old != new);
-        let has_restarted = marker_changed || self.ledger.fell(counters);
+        let has_restarted = marker_changed || self.ledger.counters_fell(counters);
         if has_restarted || start_marker.is_some() {
             self.start_marker = start_marker;
         }
@@ -55,7 +55,7 @@ impl BackendHistory {
         latest.update(running);
         InspectionResult {
             has_restarted,
-            cache_growth: self.ledger.read(now, counters, running.family, has_restarted),
+            cache_growth: self.ledger.add_reading(now, counters, running.family, has_restarted),
         }
     }
 
@@ -73,12 +73,12 @@ impl BackendHistory {
         if names_mode {
             let warning =
                 record.warnings.iter().find(|warning| warning.code == WarningCode::OtherModesProfile);
-            self.replies.note_mode(warning.map(|warning| warning.message.as_str()));
+            self.replies.add_mode_result(warning.map(|warning| warning.message.as_str()));
         }
         if let Some(prompt) = record.usage.prompt_tokens
             && let Some(route) = &record.route
         {
-            self.replies.note(&ReplySample {
+            self.replies.add(&ReplySample {
                 prompt,
                 cached: record.usage.cached_tokens,
                 predicted: route.predicted_cached_tokens,
@@ -98,7 +98,7 @@ impl BackendHistory {
 
     /// Returns whether the engine reports cached tokens, by its flag or else by its replies so far.
     pub fn reports_cached_tokens(&self, info: &BackendInfo) -> bool {
-        info.reports_cached.unwrap_or(self.replies.have_reported())
+        info.reports_cached.unwrap_or(self.replies.has_reported_cached())
     }
 
     /// Forgets what replies showed of an earlier start of the engine.

@@ -1,32 +1,34 @@
-//! The routes that the console's page asks. Those under `/api/console/` are its own, and may change.
+//! Answers the routes that the console's page uses. Those under `/api/console/` are its own, and may change.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
+use http::Method;
 use http::request::Parts;
-use http::{Method, StatusCode};
 use hyper::body::Incoming;
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use super::turn::Turn;
-use super::{Refusal, experiments, explain, parameters, requests, state};
+use super::blocking::JobQueue;
+use super::{AdminError, experiments, explain, parameters, requests, state};
 use crate::core::config::ANY_MODEL;
 use crate::core::engine::Endpoint;
 use crate::proxy::gateway::Gateway;
 use crate::proxy::services::run_blocking;
-use crate::proxy::telemetry::{History, LONGEST_WINDOW};
+use crate::proxy::telemetry::{LONGEST_WINDOW, MetricsHistory};
 
+/// The state behind the console's routes. Each kind of slow work has a queue of its own, so that a long report does
+/// not hold up the plots.
 pub struct Console {
     gateway: Arc<Gateway>,
     started: Instant,
-    history: Mutex<History>,
-    plotting: Turn,
-    summarising: Turn,
-    searching: Turn,
-    judging: Turn,
-    explaining: Turn,
+    history: Mutex<MetricsHistory>,
+    history_jobs: JobQueue,
+    parameter_jobs: JobQueue,
+    search_jobs: JobQueue,
+    report_jobs: JobQueue,
+    explain_jobs: JobQueue,
 }
 
 impl Console {
@@ -35,44 +37,45 @@ impl Console {
             gateway,
             started: Instant::now(),
             history: Mutex::default(),
-            plotting: Default::default(),
-            summarising: Default::default(),
-            searching: Default::default(),
-            judging: Default::default(),
-            explaining: Default::default(),
+            history_jobs: JobQueue::default(),
+            parameter_jobs: JobQueue::default(),
+            search_jobs: JobQueue::default(),
+            report_jobs: JobQueue::default(),
+            explain_jobs: JobQueue::default(),
         });
-        tokio::spawn(keep_history(Arc::downgrade(&console)));
+        tokio::spawn(sample_periodically(Arc::downgrade(&console)));
         console
     }
 
-    /// Returns `None` for a route that is not the console's.
-    pub async fn answer(self: &Arc<Self>, head: &Parts, body: Incoming) -> Option<Result<Value, Refusal>> {
-        let own = self.clone();
+    /// Answers a request. Returns `None` for a route that is not the console's.
+    pub async fn answer(self: &Arc<Self>, head: &Parts, body: Incoming) -> Option<Result<Value, AdminError>> {
+        let console = self.clone();
         let path = head.uri.path();
         if head.method == Method::GET
             && let Some(id) = path.strip_prefix("/api/requests/")
         {
             let id = percent_decode_str(id).decode_utf8_lossy().into_owned();
-            let find = move |patience| requests::find(&own.gateway, &id, &patience);
-            return Some(self.searching.take(find).await);
+            let find = move |budget| requests::find(&console.gateway, &id, &budget);
+            return Some(self.search_jobs.run(find).await);
         }
-        let window = window(head);
+        let window = requested_window(head);
         Some(match (&head.method, path.strip_prefix("/api/console/")?) {
             (&Method::GET, "replica") => Ok(run_blocking(|| self.replica())),
-            (&Method::GET, "history") => self.plotting.take(move |_| Ok(own.plots(window?))).await,
+            (&Method::GET, "history") => self.history_jobs.run(move |_| Ok(console.plots(window?))).await,
             (&Method::GET, "parameters") => {
-                self.summarising.take(move |_| parameters::summarise(&own.gateway, window?)).await
+                self.parameter_jobs.run(move |_| parameters::summarise(&console.gateway, window?)).await
             }
             (&Method::GET, "report") => {
-                let [name, phase, baseline] = ["experiment", "phase", "baseline"].map(|key| query(head, key));
-                let question = experiments::Question { name: name.unwrap_or_default(), phase, baseline };
-                self.judging
-                    .take(move |patience| experiments::judge(&own.gateway, &question, &patience))
+                let [name, phase, baseline] =
+                    ["experiment", "phase", "baseline"].map(|key| query_value(head, key));
+                let query = experiments::ReportQuery { name: name.unwrap_or_default(), phase, baseline };
+                self.report_jobs
+                    .run(move |budget| experiments::report(&console.gateway, &query, &budget))
                     .await
             }
             (&Method::POST, "explain") => {
-                let question = explain::Question::read(body).await;
-                self.explaining.take(move |_| question?.answer(&own.gateway)).await
+                let request = explain::ExplainRequest::read(body).await;
+                self.explain_jobs.run(move |_| request?.explain(&console.gateway)).await
             }
             _ => return None,
         })
@@ -82,14 +85,21 @@ impl Console {
         let Gateway { services, registry, .. } = &*self.gateway;
         let snapshot = registry.snapshot();
         let config = snapshot.config();
-        let experiments = config.experiments.iter().map(|one| json!({"name": one.name, "phase": one.phase}));
+        let experiments = config
+            .experiments
+            .iter()
+            .map(|experiment| json!({"name": experiment.name, "phase": experiment.phase}));
+        let mut backends = Vec::new();
+        for backend in snapshot.backends() {
+            backends.push(state::backend_summary(&snapshot, backend, &backend.view()));
+        }
         json!({
             "instance": services.audit.instance.to_string(),
             "version": env!("CARGO_PKG_VERSION"),
             "config": config.digest,
             "other_replicas": registry.peers.as_ref().and_then(|peers| peers.replicas()),
             "findings": services.findings.list(),
-            "backends": snapshot.backends().iter().map(|one| state::brief(&snapshot, one, &one.view())).collect::<Value>(),
+            "backends": backends,
             "queued": services.metrics.queue_requests.get(),
             "queued_bytes": services.metrics.queue_bytes.get(),
             "models": config.models.keys().filter(|name| *name != ANY_MODEL).collect::<Vec<_>>(),
@@ -99,38 +109,43 @@ impl Console {
         })
     }
 
-    /// The times in the result are seconds after `started`.
+    /// Returns the last `window` of the metrics. The times in the result are seconds after `started`.
     fn plots(&self, window: Duration) -> Value {
-        let window = self.sampled().window(window);
+        let window = self.sample_metrics().window(window);
         let started = (Timestamp::now() - self.started.elapsed()).as_millisecond() as f64 / 1000.0;
         json!({"started": started, "window": window})
     }
 
-    fn sampled(&self) -> MutexGuard<'_, History> {
+    /// Adds the metrics' current values to the history, and returns the history.
+    fn sample_metrics(&self) -> MutexGuard<'_, MetricsHistory> {
         let mut history = crate::core::sync::lock(&self.history);
-        history.add(self.started.elapsed(), self.gateway.services.metrics.read());
+        history.add(self.started.elapsed(), self.gateway.services.metrics.snapshot());
         history
     }
 }
 
-async fn keep_history(console: Weak<Console>) {
-    let mut ticks = tokio::time::interval(History::EVERY);
+async fn sample_periodically(console: Weak<Console>) {
+    let mut ticks = tokio::time::interval(MetricsHistory::SAMPLE_INTERVAL);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
     loop {
         ticks.tick().await;
         let Some(console) = console.upgrade() else { return };
-        tokio::task::spawn_blocking(move || drop(console.sampled())).await.ok();
+        tokio::task::spawn_blocking(move || drop(console.sample_metrics())).await.ok();
     }
 }
 
-fn window(head: &Parts) -> Result<Duration, Refusal> {
-    let window = query(head, "seconds").and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
-    window.filter(|window| !window.is_zero() && *window <= LONGEST_WINDOW).ok_or_else(|| {
-        (StatusCode::BAD_REQUEST, format!("`seconds` must be from 1 to {}", LONGEST_WINDOW.as_secs()))
-    })
+fn requested_window(head: &Parts) -> Result<Duration, AdminError> {
+    let window =
+        query_value(head, "seconds").and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
+    match window {
+        Some(window) if !window.is_zero() && window <= LONGEST_WINDOW => Ok(window),
+        _ => {
+            Err(AdminError::bad_request(format!("`seconds` must be from 1 to {}", LONGEST_WINDOW.as_secs())))
+        }
+    }
 }
 
-fn query(head: &Parts, key: &str) -> Option<String> {
+fn query_value(head: &Parts, key: &str) -> Option<String> {
     let mut pairs = url::form_urlencoded::parse(head.uri.query()?.as_bytes());
     pairs.find(|(name, value)| name == key && !value.is_empty()).map(|(_, value)| value.into_owned())
 }

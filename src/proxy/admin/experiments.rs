@@ -1,4 +1,4 @@
-//! An experiment's report, by the code and in the words of `tokenweir report`.
+//! Makes an experiment's report, by the code and in the words of `tokenweir report`.
 
 use std::ops::ControlFlow;
 use std::time::Duration;
@@ -6,8 +6,8 @@ use std::time::Duration;
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::Refusal;
-use super::turn::{Patience, failed};
+use super::AdminError;
+use super::blocking::JobBudget;
 use crate::proxy::audit::LogFollower;
 use crate::proxy::gateway::Gateway;
 use crate::tools::report::{ExperimentReport, LogAggregator, MetricResult, ReportError, format};
@@ -15,7 +15,7 @@ use crate::tools::report::{ExperimentReport, LogAggregator, MetricResult, Report
 const MAX_READ_TIME: Duration = Duration::from_secs(60);
 const MAX_UNITS: usize = 250_000;
 
-pub struct Question {
+pub struct ReportQuery {
     pub name: String,
     pub phase: Option<String>,
     pub baseline: Option<String>,
@@ -23,38 +23,40 @@ pub struct Question {
 
 /// Returns the report on this replica's log. A verdict on part of the log could differ from that on all of it, so
 /// past a bound there is none.
-pub fn judge(gateway: &Gateway, question: &Question, patience: &Patience) -> Result<Value, Refusal> {
+pub fn report(gateway: &Gateway, query: &ReportQuery, budget: &JobBudget) -> Result<Value, AdminError> {
     gateway.services.audit.flush();
     let dirs = [gateway.config().audit.dir.clone()];
-    let mut aggregator = LogAggregator::new(&question.name);
-    let mut is_too_much = false;
+    let mut aggregator = LogAggregator::new(&query.name);
+    let mut is_over_limit = false;
     let read = LogFollower::default().catch_up(&dirs, |location, raw_line| {
-        is_too_much = aggregator.units() > MAX_UNITS || !patience.lasts(MAX_READ_TIME);
-        if is_too_much { ControlFlow::Break(()) } else { aggregator.add_line(location, raw_line) }
+        is_over_limit = aggregator.units() > MAX_UNITS || !budget.is_within(MAX_READ_TIME);
+        if is_over_limit { ControlFlow::Break(()) } else { aggregator.add_line(location, raw_line) }
     });
-    let _ = read.map_err(failed)?;
-    if is_too_much {
+    let _ = read.map_err(AdminError::internal)?;
+    if is_over_limit {
         let advice = format!(
             "the log is more than a serving gateway should read (over {MAX_READ_TIME:?}, or {} units); \
              run `tokenweir report {} --dir {}`",
             format::count(MAX_UNITS as u64),
-            question.name,
+            query.name,
             dirs[0].display()
         );
-        return Err((StatusCode::UNPROCESSABLE_ENTITY, advice));
+        return Err(AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, advice));
     }
-    let totals = aggregator.finish().map_err(failed)?;
-    match ExperimentReport::new(totals, question.phase.as_deref(), question.baseline.as_deref()) {
+    let totals = aggregator.finish().map_err(AdminError::internal)?;
+    match ExperimentReport::new(totals, query.phase.as_deref(), query.baseline.as_deref()) {
         Ok(report) => Ok(json!({"words": formatted(&report), "report": report})),
-        Err(error @ ReportError::TempFile(_)) => Err(failed(error)),
-        Err(error) => Err((StatusCode::NOT_FOUND, error.to_string())),
+        Err(error @ ReportError::TempFile(_)) => Err(AdminError::internal(error)),
+        Err(error) => Err(AdminError::new(StatusCode::NOT_FOUND, error)),
     }
 }
 
 fn formatted(report: &ExperimentReport) -> Value {
     let rows = |result: &MetricResult| {
-        let rows = result.arms.iter().map(|arm| format::result_row(result, arm));
-        result.has_data().then(|| rows.collect::<Vec<_>>())
+        if !result.has_data() {
+            return None;
+        }
+        Some(result.arms.iter().map(|arm| format::result_row(result, arm)).collect::<Vec<_>>())
     };
     json!({
         "phase": format::phase(&report.phase),

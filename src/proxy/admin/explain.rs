@@ -1,29 +1,29 @@
-//! Reads the console's question of what would happen to a body.
+//! Tells the console what would happen to a request, without sending it.
 
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{Request, StatusCode};
+use http::{HeaderName, HeaderValue, Request, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Refusal;
+use super::AdminError;
 use crate::core::explain::{TrialRequest, explain};
 use crate::core::record::Time;
 use crate::core::request::Credentials;
 use crate::proxy::audit;
 use crate::proxy::gateway::Gateway;
 
-const MAX_QUESTION: usize = 1 << 20;
-const MAX_UPLOAD: Duration = Duration::from_secs(10);
+const MAX_BODY: usize = 1 << 20;
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEADERS: usize = 100;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Question {
+pub struct ExplainRequest {
     path: String,
     /// Each is written like `x-user-id: 42`.
     #[serde(default)]
@@ -33,22 +33,25 @@ pub struct Question {
     body: String,
 }
 
-impl Question {
-    pub async fn read(body: Incoming) -> Result<Self, Refusal> {
-        let read = tokio::time::timeout(MAX_UPLOAD, Limited::new(body, MAX_QUESTION).collect()).await;
-        let read =
-            read.map_err(|_| (StatusCode::REQUEST_TIMEOUT, format!("no body within {MAX_UPLOAD:?}")))?;
-        let bytes = read.map_err(|error| {
-            if !error.is::<LengthLimitError>() {
-                return bad(error);
+impl ExplainRequest {
+    pub async fn read(body: Incoming) -> Result<Self, AdminError> {
+        let upload = Limited::new(body, MAX_BODY).collect();
+        let bytes = match tokio::time::timeout(UPLOAD_TIMEOUT, upload).await {
+            Ok(Ok(collected)) => collected.to_bytes(),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => {
+                let advice = "that is over 1 MiB; shorten the prompt, or use `tokenweir explain`";
+                return Err(AdminError::new(StatusCode::PAYLOAD_TOO_LARGE, advice));
             }
-            let advice = "that is over 1 MiB; shorten the prompt, or use `tokenweir explain`";
-            (StatusCode::PAYLOAD_TOO_LARGE, advice.to_owned())
-        })?;
-        serde_json::from_slice(&bytes.to_bytes()).map_err(bad)
+            Ok(Err(error)) => return Err(AdminError::bad_request(error)),
+            Err(_) => {
+                let message = format!("no body within {UPLOAD_TIMEOUT:?}");
+                return Err(AdminError::new(StatusCode::REQUEST_TIMEOUT, message));
+            }
+        };
+        serde_json::from_slice(&bytes).map_err(AdminError::bad_request)
     }
 
-    pub fn answer(self, gateway: &Gateway) -> Result<Value, Refusal> {
+    pub fn explain(self, gateway: &Gateway) -> Result<Value, AdminError> {
         let trial = TrialRequest {
             head: self.head()?,
             credentials: self.key.map_or(Credentials::InHeaders, Credentials::KeyName),
@@ -68,24 +71,26 @@ impl Question {
         Ok(json!(explanations))
     }
 
-    fn head(&self) -> Result<Parts, Refusal> {
+    fn head(&self) -> Result<Parts, AdminError> {
         if self.headers.len() > MAX_HEADERS {
-            return Err(bad(format!("there are over {MAX_HEADERS} headers")));
+            return Err(AdminError::bad_request(format!("there are over {MAX_HEADERS} headers")));
         }
-        let request = Request::post(&self.path).body(());
-        let (mut head, ()) =
-            request.map_err(|_| bad("write the path like /v1/chat/completions"))?.into_parts();
+        let Ok(request) = Request::post(&self.path).body(()) else {
+            return Err(AdminError::bad_request("write the path like /v1/chat/completions"));
+        };
+        let (mut head, ()) = request.into_parts();
         for (index, line) in self.headers.iter().enumerate() {
-            let (name, value): (http::HeaderName, _) = line
-                .split_once(':')
-                .and_then(|(name, value)| name.trim().parse().ok().zip(value.trim().parse().ok()))
-                .ok_or_else(|| bad(format!("write header {} like `x-user-id: 42`", index + 1)))?;
+            let Some((name, value)) = parse_header(line) else {
+                let advice = format!("write header {} like `x-user-id: 42`", index + 1);
+                return Err(AdminError::bad_request(advice));
+            };
             head.headers.append(name, value);
         }
         Ok(head)
     }
 }
 
-fn bad(why: impl ToString) -> Refusal {
-    (StatusCode::BAD_REQUEST, why.to_string())
+fn parse_header(line: &str) -> Option<(HeaderName, HeaderValue)> {
+    let (name, value) = line.split_once(':')?;
+    Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
 }

@@ -1,4 +1,4 @@
-//! Who may use the admin port.
+//! Decides who may use the admin port.
 
 use std::net::IpAddr;
 
@@ -6,6 +6,7 @@ use http::request::Parts;
 use http::uri::Authority;
 use http::{Method, StatusCode};
 
+use super::AdminError;
 use crate::core::config::Config;
 use crate::core::request::bearer;
 use crate::proxy::net::OverLimit;
@@ -13,19 +14,22 @@ use crate::proxy::net::OverLimit;
 pub const NO_TOKEN: &str =
     "the admin port is not on loopback and has no admin_token, so it serves only metrics and health";
 
-/// Checks a request against the admin port's rules. An error has the status and the reason of the refusal.
-pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static str)> {
+/// Checks a request against the admin port's rules.
+pub fn admit(config: &Config, head: &Parts) -> Result<(), AdminError> {
     let path = head.uri.path();
     if matches!(path, "/healthz" | "/readyz") {
         return Ok(());
     }
     // Health checks pass even over the limit, so that idle scrapers cannot get the process killed.
     if head.extensions.get::<OverLimit>().is_some() {
-        return Err((StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
+        return Err(AdminError::new(StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
     }
     let host = head.uri.authority().map(|host| host.as_str().as_bytes()).or_else(|| header(head, "host"));
     if is_cross_origin(head, host) {
-        return Err((StatusCode::FORBIDDEN, "a web page of another origin cannot use the admin port"));
+        return Err(AdminError::new(
+            StatusCode::FORBIDDEN,
+            "a web page of another origin cannot use the admin port",
+        ));
     }
     let token = config.admin_token;
     let loopback = config.admin_is_loopback();
@@ -42,11 +46,12 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), (StatusCode, &'static 
     let is_browser = header(head, "user-agent").is_some_and(|agent| agent.starts_with(b"Mozilla/"));
     let has_foreign_host = (loopback || is_browser) && host.is_some_and(|host| !is_own_host(config, host));
     match token {
-        Some(_) if path != "/metrics" => {
-            Err((StatusCode::UNAUTHORIZED, "send the admin token, as `Authorization: Bearer TOKEN`"))
-        }
-        None if path != "/metrics" && !loopback => Err((StatusCode::FORBIDDEN, NO_TOKEN)),
-        _ if has_foreign_host => Err((
+        Some(_) if path != "/metrics" => Err(AdminError::new(
+            StatusCode::UNAUTHORIZED,
+            "send the admin token, as `Authorization: Bearer TOKEN`",
+        )),
+        None if path != "/metrics" && !loopback => Err(AdminError::new(StatusCode::FORBIDDEN, NO_TOKEN)),
+        _ if has_foreign_host => Err(AdminError::new(
             StatusCode::FORBIDDEN,
             "the admin port does not go by this name; use its address, or add the name to admin_hosts",
         )),
@@ -93,7 +98,7 @@ mod tests {
                 .iter()
                 .fold(http::Request::get(path), |request, (name, value)| request.header(*name, *value));
             let head = request.body(()).unwrap().into_parts().0;
-            admit(&parse(config).unwrap(), &head).map_or_else(|(status, _)| status.as_u16(), |()| 200)
+            admit(&parse(config).unwrap(), &head).map_or_else(|error| error.status.as_u16(), |()| 200)
         })
     }
 

@@ -1,4 +1,4 @@
-//! What requests ran with, by model and mode. It is read from the end of this replica's log when someone
+//! Summarises what requests ran with, by model and mode. It reads the end of this replica's log when someone
 //! asks, so that a request pays nothing for it, and it shows only what the log can prove.
 
 use std::cmp::Reverse;
@@ -10,8 +10,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Refusal;
-use super::turn::failed;
+use super::AdminError;
 use crate::core::engine::{Outcome, Surface};
 use crate::core::record::view::{DecisionView, LineView, OpenEnum, ParamsView, RequestView};
 use crate::proxy::audit::tail;
@@ -66,14 +65,15 @@ struct RequestCount {
 /// The requests by the JSON text of a parameter's value, which is empty where the value is not known.
 type ValueCounts = BTreeMap<String, RequestCount>;
 
-pub fn summarise(gateway: &Gateway, window: Duration) -> Result<Value, Refusal> {
+/// Returns the summary of the requests that ended within the last `window`.
+pub fn summarise(gateway: &Gateway, window: Duration) -> Result<Value, AdminError> {
     let since = Timestamp::now() - window;
     let dir = gateway.config().audit.dir.clone();
     let mut summary = ParameterSummary::default();
     let complete = tail(&dir, &gateway.services.audit.instance.to_string(), MAX_READ, |line| {
         summary.add_line(line, since)
     })
-    .map_err(failed)?;
+    .map_err(AdminError::internal)?;
     let ParameterSummary { groups, first, unanswered, left_out, .. } = summary;
     let groups: Vec<_> =
         groups.into_iter().map(|((model, mode), group)| group.into_json(model, mode)).collect();
@@ -92,7 +92,7 @@ fn end_time(request: &RequestView) -> Option<Timestamp> {
 }
 
 impl ParameterSummary {
-    /// Breaks at a request that ended before `since`, because records are in the order of their ends.
+    /// Adds a line. It breaks at a request that ended before `since`, because records are in the order of their ends.
     fn add_line(&mut self, line: &[u8], since: Timestamp) -> ControlFlow<()> {
         let Ok(line) = str::from_utf8(line) else { return ControlFlow::Continue(()) };
         if let Ok(Some(request)) = RequestView::parse(line) {
@@ -180,7 +180,7 @@ impl RequestGroup {
 fn origin_of(decision: &DecisionView) -> String {
     let DecisionView { source, action, evidence, rewrite, .. } = decision;
     let values = [source.as_str(), action.as_str(), evidence.as_str(), rewrite.as_str()];
-    json!(values.map(|value| (!value.is_empty()).then_some(value))).to_string()
+    json!(values.map(|value| if value.is_empty() { None } else { Some(value) })).to_string()
 }
 
 /// Returns a row for each of the most common values, and one for all others, such as seeds.

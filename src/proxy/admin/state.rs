@@ -1,4 +1,4 @@
-//! `/api/state`: each backend's load, settings and defaults.
+//! Answers `/api/state` with each backend's load, settings and defaults.
 
 use serde_json::{Map, Value, json};
 
@@ -9,15 +9,15 @@ use crate::proxy::backends::{Backend, BackendRegistry, FleetSnapshot};
 
 const NOT_OBSERVABLE: &str = "not observable";
 
-pub fn whole(registry: &BackendRegistry) -> Value {
+pub fn full_state(registry: &BackendRegistry) -> Value {
     let snapshot = registry.snapshot();
     let mut backends = Vec::new();
     for backend in snapshot.backends() {
         let view = backend.view();
         let info = view.info.as_deref();
-        let mut state = brief(&snapshot, backend, &view);
+        let mut state = backend_summary(&snapshot, backend, &view);
         state["url"] = backend.url.as_str().into();
-        state["settings"] = info.map(|info| observed(&info.running)).into();
+        state["settings"] = info.map(|info| observed_settings(&info.running)).into();
         state["bypass"] = if registry.can_see_bypass(backend) { "observed" } else { NOT_OBSERVABLE }.into();
         state["confirms"] = info.map(|info| info.renders).into();
         state["defaults"] = info.map(|info| defaults(info.settings())).into();
@@ -32,7 +32,7 @@ pub fn whole(registry: &BackendRegistry) -> Value {
 }
 
 /// Returns the part of a backend's state that the console asks for every few seconds.
-pub fn brief(snapshot: &FleetSnapshot, backend: &Backend, view: &BackendView) -> Value {
+pub fn backend_summary(snapshot: &FleetSnapshot, backend: &Backend, view: &BackendView) -> Value {
     let info = view.info.as_deref();
     json!({
         "pool": backend.pool,
@@ -46,7 +46,7 @@ pub fn brief(snapshot: &FleetSnapshot, backend: &Backend, view: &BackendView) ->
     })
 }
 
-fn observed(running: &RunningSettings) -> Map<String, Value> {
+fn observed_settings(running: &RunningSettings) -> Map<String, Value> {
     let entry = |setting: Setting| {
         (setting.to_string(), running.settings.get(&setting).map_or(NOT_OBSERVABLE, String::as_str).into())
     };

@@ -92,7 +92,7 @@ impl AuditLog {
         self.queue.push(queue_item(entry));
     }
 
-    /// Later segments repeat only the experiments that are written after this.
+    /// Ends the running experiments. Later segments repeat only those that are written after this.
     pub fn end_experiments(&self) {
         self.queue.push(QueueItem { kind: ItemKind::ExperimentsEnd, ..QueueItem::default() });
     }
@@ -147,17 +147,17 @@ impl AuditLog {
     }
 
     /// Returns why entries are being lost.
-    pub fn trouble(&self) -> Option<Arc<String>> {
+    pub fn write_error(&self) -> Option<Arc<String>> {
         self.queue.state.write_error.load_full()
     }
 
     /// Returns why the open segment grows past its size or age.
-    pub fn rotation_trouble(&self) -> Option<Arc<String>> {
+    pub fn rotation_error(&self) -> Option<Arc<String>> {
         self.queue.state.rotation_error.load_full()
     }
 
     /// Returns why closed segments are not being compressed or deleted.
-    pub fn upkeep_trouble(&self) -> Option<Arc<String>> {
+    pub fn upkeep_error(&self) -> Option<Arc<String>> {
         self.queue.state.upkeep_error.load_full()
     }
 
@@ -173,7 +173,7 @@ impl AuditLog {
     }
 
     /// Returns why content is not being captured.
-    pub fn content_trouble(&self) -> Option<Arc<String>> {
+    pub fn content_error(&self) -> Option<Arc<String>> {
         self.content.as_ref()?.error()
     }
 

@@ -14,8 +14,9 @@ use crate::core::routing::BackendId;
 
 const MAX_MEMBERS: usize = 4096;
 
+/// One backend of a pool, as the configuration or discovery names it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Member {
+pub struct PoolMember {
     /// The name of its pod, or else its address.
     pub name: String,
     pub url: BaseUrl,
@@ -31,7 +32,7 @@ pub struct DiscoverySource {
 
 #[derive(Clone, PartialEq)]
 struct MemberList {
-    members: Vec<Member>,
+    members: Vec<PoolMember>,
     /// Why the list may be out of date.
     error: Option<String>,
 }
@@ -42,26 +43,30 @@ pub struct DiscoveryProblem {
     pub message: String,
 }
 
-/// Where a source's task leaves what it learns.
-struct Reporter {
+/// The sending end of a [`DiscoverySource`], which its task holds.
+struct MemberPublisher {
     latest: watch::Sender<Option<MemberList>>,
     discovered: Arc<Notify>,
 }
 
 /// Lists the members once, for a command that does not keep running.
-pub async fn discover(discovery: &Discovery) -> Result<Vec<Member>, DiscoveryProblem> {
+pub async fn discover(discovery: &Discovery) -> Result<Vec<PoolMember>, DiscoveryProblem> {
     let source = DiscoverySource::start(discovery, Arc::default());
     source.first_answer().await;
     let members = source.members();
-    source.problem(members.is_empty()).map_or(Ok(members), Err)
+    match source.problem(members.is_empty()) {
+        Some(problem) => Err(problem),
+        None => Ok(members),
+    }
 }
 
-impl Member {
+impl PoolMember {
     pub fn at(url: &BaseUrl) -> Self {
         Self { name: url.to_string(), url: url.clone() }
     }
 
-    /// A new pod at an old address has none of the old one's cache.
+    /// Returns the backend's id. It covers the name too, because a new pod at an old address has none of the old
+    /// one's cache.
     pub fn id(&self) -> BackendId {
         if self.name == self.url.as_str() {
             BackendId::of(&self.name)
@@ -72,14 +77,14 @@ impl Member {
 }
 
 impl DiscoverySource {
-    /// The source notifies `discovered` of each change.
+    /// Starts to follow the pool's backends. The source notifies `discovered` of each change.
     pub fn start(discovery: &Discovery, discovered: Arc<Notify>) -> Self {
         let (sender, latest) = watch::channel(None);
-        let reporter = Reporter { latest: sender, discovered };
+        let publisher = MemberPublisher { latest: sender, discovered };
         let mut task = JoinSet::new();
         match discovery.clone() {
-            Discovery::Dns { name, port } => task.spawn(dns::follow(name, port, reporter)),
-            Discovery::Kubernetes(service) => task.spawn(kubernetes::follow(service, reporter)),
+            Discovery::Dns { name, port } => task.spawn(dns::follow(name, port, publisher)),
+            Discovery::Kubernetes(service) => task.spawn(kubernetes::follow(service, publisher)),
         };
         Self { discovery: discovery.clone(), latest, _task: task }
     }
@@ -88,16 +93,21 @@ impl DiscoverySource {
         self.latest.clone().wait_for(Option::is_some).await.ok();
     }
 
-    pub fn members(&self) -> Vec<Member> {
+    pub fn members(&self) -> Vec<PoolMember> {
         self.latest.borrow().as_ref().map(|list| list.members.clone()).unwrap_or_default()
     }
 
-    /// `pool_is_empty` says whether the pool is left without backends once those of other pools are taken out.
+    /// Returns the source's finding, if it has one. `pool_is_empty` says whether the pool is left without backends
+    /// once those of other pools are taken out.
     pub fn problem(&self, pool_is_empty: bool) -> Option<DiscoveryProblem> {
         let source = &self.discovery;
         let latest = self.latest.borrow();
         let has_members = latest.as_ref().is_some_and(|list| !list.members.is_empty());
-        if let Some(why) = latest.as_ref().map_or(Some("no answer yet"), |list| list.error.as_deref()) {
+        let error = match latest.as_ref() {
+            Some(list) => list.error.as_deref(),
+            None => Some("no answer yet"),
+        };
+        if let Some(why) = error {
             let consequence = if has_members { "the last list stands" } else { "the pool has no backends" };
             let message = format!("cannot follow {source}, so {consequence}: {why}");
             return Some(DiscoveryProblem { code: FindingCode::DiscoveryFailing, message });
@@ -114,14 +124,19 @@ impl DiscoverySource {
     }
 }
 
-impl Reporter {
-    /// Without `members`, the last list stays.
-    fn report(&self, mut members: Option<Vec<Member>>, mut error: Option<String>) {
-        if members.take_if(|members| members.len() > MAX_MEMBERS).is_some() {
+impl MemberPublisher {
+    /// Publishes the members and the error, if either has changed. Without `members`, the last list stays.
+    fn publish(&self, mut members: Option<Vec<PoolMember>>, mut error: Option<String>) {
+        if members.as_ref().is_some_and(|members| members.len() > MAX_MEMBERS) {
+            members = None;
             error = Some(format!("it has over {MAX_MEMBERS} addresses"));
         }
         let last = self.latest.borrow().clone();
-        let mut members = members.or_else(|| Some(last.as_ref()?.members.clone())).unwrap_or_default();
+        let mut members = match (members, &last) {
+            (Some(members), _) => members,
+            (None, Some(last)) => last.members.clone(),
+            (None, None) => Vec::new(),
+        };
         members.sort();
         let next = Some(MemberList { members, error });
         if next != last {

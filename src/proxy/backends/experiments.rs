@@ -18,6 +18,7 @@ const FLAG_ABOVE: u32 = 16;
 /// The flag clears well below that, so that the finding does not flap.
 const CLEAR_BELOW: u32 = 8;
 
+/// Watches the running experiments, and keeps the finding up to date.
 pub struct ExperimentMonitor {
     services: Arc<Services>,
     /// Requests take this lock, so it is held only to store a result and never to work one out.
@@ -44,16 +45,17 @@ impl ExperimentMonitor {
         Arc::new(Self { services, state: Mutex::default() })
     }
 
-    /// These experiments run from now on. Their designs go into the log before any request that is enrolled in them.
+    /// Makes these the running experiments. Their designs go into the log before any request that is enrolled in
+    /// them.
     pub fn announce(&self, experiments: &[Experiment]) {
-        let fresh = |experiment: &Experiment| {
+        let empty_entry = |experiment: &Experiment| {
             (
                 experiment.name.clone(),
                 RecentRequests { phase: experiment.phase.clone(), alike: 0, is_flagged: false },
             )
         };
-        lock(&self.state).recent = experiments.iter().map(fresh).collect();
-        self.services.metrics.expect_experiments(experiments);
+        lock(&self.state).recent = experiments.iter().map(empty_entry).collect();
+        self.services.metrics.set_experiments(experiments);
         self.services.audit.end_experiments();
         for experiment in experiments {
             let mut design = experiment.design();

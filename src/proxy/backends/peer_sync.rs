@@ -21,6 +21,11 @@ const MAX_OUTBOX: usize = 8192;
 /// The time that the last event gets to leave.
 const LEAVE_WAIT: Duration = Duration::from_millis(100);
 
+/// This replica's end of the exchange. Requests put events into its outbox, and [`sync_with_peers`] sends them and
+/// applies those of the other replicas.
+///
+/// An event that finds the outbox full is dropped. The others then see a gap in our sequence numbers, and forget our
+/// open requests.
 pub struct PeerSync {
     config: config::Share,
     outbox: Arc<Outbox>,
@@ -40,7 +45,8 @@ struct Outbox {
 struct LinkStatus {
     /// How many other replicas we hear. It is `None` while the link is down.
     replicas: Option<usize>,
-    unheard_until: Duration,
+    /// See [`PeerSync::unsynced_until`].
+    unsynced_until: Duration,
 }
 
 /// Tells the other replicas about one request of ours.
@@ -65,13 +71,13 @@ impl PeerSync {
 
     /// Says that this replica has served its last request. It blocks, to give that event the time to leave.
     pub fn leave(&self) {
-        self.outbox.put(PeerEvent::Leaving);
+        self.outbox.push(PeerEvent::Leaving);
         std::thread::sleep(LEAVE_WAIT);
     }
 
     /// Returns the uptime until which engines may count requests of other replicas that we have not heard of.
-    pub(super) fn unheard_until(&self) -> Duration {
-        lock(&self.link).unheard_until
+    pub(super) fn unsynced_until(&self) -> Duration {
+        lock(&self.link).unsynced_until
     }
 
     pub(super) fn request(&self, arrival: &Arrival) -> Box<PeerRequest> {
@@ -81,13 +87,13 @@ impl PeerSync {
 
     pub(super) fn probed(&self, backend: BackendId, requests: u64) {
         if requests > 0 {
-            self.outbox.put(PeerEvent::Probed { backend, requests });
+            self.outbox.push(PeerEvent::Probed { backend, requests });
         }
     }
 }
 
 impl Outbox {
-    fn put(&self, event: PeerEvent) {
+    fn push(&self, event: PeerEvent) {
         if self.events.try_send(event).is_err() {
             self.overflowed.store(true, Relaxed);
         }
@@ -97,7 +103,7 @@ impl Outbox {
 impl PeerRequest {
     pub fn sent(&mut self, placement: &Placement, max_engine_requests: u64) {
         if let Some(sent) = self.unsent.take() {
-            self.outbox.put(PeerEvent::Sent {
+            self.outbox.push(PeerEvent::Sent {
                 request: self.request,
                 backend: placement.backend,
                 rank: placement.rank.unwrap_or(0),
@@ -108,12 +114,12 @@ impl PeerRequest {
     }
 
     pub fn prefill_ended(&self) {
-        self.outbox.put(PeerEvent::FirstToken { request: self.request });
+        self.outbox.push(PeerEvent::FirstToken { request: self.request });
     }
 
     pub fn ended(self, served: bool) {
         if self.unsent.is_none() {
-            self.outbox.put(PeerEvent::Ended { request: self.request, served });
+            self.outbox.push(PeerEvent::Ended { request: self.request, served });
         }
     }
 }

@@ -175,7 +175,7 @@ impl BackendRegistry {
     /// Returns whether requests that bypass the gateway would show on this backend.
     pub fn can_see_bypass(&self, backend: &Backend) -> bool {
         let hears_peers =
-            self.peers.as_ref().is_none_or(|peers| peers.unheard_until() < self.services.uptime());
+            self.peers.as_ref().is_none_or(|peers| peers.unsynced_until() < self.services.uptime());
         hears_peers && !backend.state().pool.shared && backend.history().ledger.sees_requests()
     }
 
@@ -191,7 +191,7 @@ impl BackendRegistry {
             backend.change_state(|state| state.stage = Stage::Gone);
             // A pod that came back at another address has the same name, and has taken the series over.
             if !state.members.backends.iter().any(|other| other.subject() == backend.subject()) {
-                self.services.metrics.forget(&backend.pool, &backend.name);
+                self.services.metrics.remove_backend(&backend.pool, &backend.name);
             }
         }
     }
@@ -218,7 +218,7 @@ impl BackendRegistry {
     /// Returns whether the engine has restarted since the inspection before.
     fn add_to_history(&self, backend: &Backend, inspection: &Inspection) -> bool {
         let mut history = backend.history();
-        history.ledger.set_unheard(self.peers.as_ref().map(PeerSync::unheard_until));
+        history.ledger.set_peers_unsynced_until(self.peers.as_ref().map(PeerSync::unsynced_until));
         let now = self.services.uptime();
         let result = history.add_inspection(
             now,
@@ -227,7 +227,7 @@ impl BackendRegistry {
             inspection.start_marker,
         );
         if let Some((queries, hits)) = result.cache_growth {
-            self.services.metrics.engine_cache(&backend.pool, &backend.name, queries, hits);
+            self.services.metrics.count_engine_cache(&backend.pool, &backend.name, queries, hits);
         }
         result.has_restarted
     }

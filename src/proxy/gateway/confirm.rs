@@ -61,7 +61,7 @@ impl Confirmer {
                 _permit: permit,
             })),
             _ => {
-                gateway.services.metrics.confirmation(&target.pool, "skipped");
+                gateway.services.metrics.count_confirmation(&target.pool, "skipped");
                 None
             }
         }
@@ -78,18 +78,18 @@ impl Confirmation {
     ) {
         // The render route does not do beam search.
         if record.sampling == Sampling::Beam {
-            return registry.services.metrics.confirmation(&backend.pool, "skipped");
+            return registry.services.metrics.count_confirmation(&backend.pool, "skipped");
         }
         let id = record.id.clone();
         let mut params = record.params.clone();
         tokio::spawn(async move {
             let services = &registry.services;
             let Some(mismatches) = self.ask(&registry, &backend, &mut params).await else {
-                return services.metrics.confirmation(&backend.pool, "failed");
+                return services.metrics.count_confirmation(&backend.pool, "failed");
             };
             services
                 .metrics
-                .confirmation(&backend.pool, if mismatches.is_empty() { "match" } else { "mismatch" });
+                .count_confirmation(&backend.pool, if mismatches.is_empty() { "match" } else { "mismatch" });
             registry.report_mismatches(&backend, &id, &mismatches);
             services.audit.write(LogEntry::Confirmation {
                 time: Time(Timestamp::now()),

@@ -1,4 +1,4 @@
-//! Scores for earlier requests. They go into the log as they are; `report` joins them to their requests.
+//! Reads scores for earlier requests. They go into the log as they are; `report` joins them to their requests.
 
 use jiff::Timestamp;
 
@@ -6,23 +6,24 @@ use crate::core::engine::{Cause, Endpoint, Failure};
 use crate::core::record::{LogEntry, MAX_MAGNITUDE, MAX_METRIC_NAME, Time};
 use crate::core::sampling::RequestBody;
 
+/// Checks a feedback body from the caller with this `key`, and returns its entry for the log.
 pub fn read(bytes: &[u8], key: Option<&str>) -> Result<LogEntry, Failure> {
     let body = RequestBody::read(&Endpoint::FEEDBACK, bytes)?.body;
-    let invalid = |field: &str, must: &str| {
-        Failure::about(Cause::InvalidValue, field, format!("{field} must be {must}"))
+    let invalid = |field: &str, requirement: &str| {
+        Failure::about(Cause::InvalidValue, field, format!("{field} must be {requirement}"))
             .got(body.get(field).map_or("nothing", |given| given.raw()))
     };
-    let text = |field: &str, is_valid: fn(&str) -> bool, must: &str| {
+    let text_field = |field: &str, is_valid: fn(&str) -> bool, requirement: &str| {
         let text = body.at(field).and_then(|given| given.str()).filter(|text| is_valid(text));
-        text.map(String::from).ok_or_else(|| invalid(field, must))
+        text.map(String::from).ok_or_else(|| invalid(field, requirement))
     };
     let value = body.at("value").and_then(|value| value.bool().map(f64::from).or(value.f64()));
     Ok(LogEntry::Feedback {
         time: Time(Timestamp::now()),
-        id: text("id", is_id, "the x-tokenweir-id of a reply")?,
-        metric: text(
+        id: text_field("id", is_request_id, "the x-tokenweir-id of a reply")?,
+        metric: text_field(
             "metric",
-            is_name,
+            is_metric_name,
             &format!("a name of up to {MAX_METRIC_NAME} letters, digits, spaces and _-.:/"),
         )?,
         value: value
@@ -32,11 +33,11 @@ pub fn read(bytes: &[u8], key: Option<&str>) -> Result<LogEntry, Failure> {
     })
 }
 
-fn is_id(text: &str) -> bool {
+fn is_request_id(text: &str) -> bool {
     ulid::Ulid::from_string(text).is_ok_and(|id| id.to_string() == text)
 }
 
-fn is_name(text: &str) -> bool {
+fn is_metric_name(text: &str) -> bool {
     (1..=MAX_METRIC_NAME).contains(&text.chars().count())
         && text.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
 }

@@ -1,4 +1,4 @@
-//! Which headers cross the gateway, and the ones that it adds.
+//! Decides which headers cross the gateway, and adds the gateway's own.
 
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Version, header};
@@ -24,7 +24,7 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 /// With these a client could pick a rank, jump the queue, override the body or have it decoded again.
-const CONTROLS: [&str; 7] = [
+const CONTROL_PREFIXES: [&str; 7] = [
     "x-tokenweir-",
     "x-override-",
     "x-data-parallel-rank",
@@ -35,9 +35,9 @@ const CONTROLS: [&str; 7] = [
 ];
 /// We read the reply, so it must not be compressed. The others are about the client's own connection.
 const NOT_FOR_ENGINES: [&str; 4] = ["accept-encoding", "host", "content-length", "expect"];
-const KEYS: [&str; 2] = ["authorization", "x-api-key"];
+const CREDENTIALS: [&str; 2] = ["authorization", "x-api-key"];
 
-/// HTTP/2 may split the cookies over several headers, where the engine's HTTP/1.1 allows one.
+/// Joins the cookies into one header. HTTP/2 may split them over several, where the engine's HTTP/1.1 allows one.
 pub fn join_cookies(head: &mut Parts) {
     if head.version == Version::HTTP_2 && head.headers.contains_key(header::COOKIE) {
         let cookies: Vec<_> =
@@ -48,15 +48,17 @@ pub fn join_cookies(head: &mut Parts) {
     }
 }
 
+/// Returns the headers for the engine: those of the client that may pass, the pool's credentials and a request id.
 pub fn towards_engine(client: &HeaderMap, config: &Config, pool: &Pool, id: &str) -> HeaderMap {
     let is_hop_by_hop = is_hop_by_hop(client);
     let authorization = &pool.authorization;
+    let withholds_credentials = !config.keys.is_empty() || authorization.is_some();
     let is_withheld = |name: &HeaderName| {
-        let is_control = CONTROLS.iter().any(|control| name.as_str().starts_with(control));
+        let is_control = CONTROL_PREFIXES.iter().any(|control| name.as_str().starts_with(control));
         is_hop_by_hop(&name)
             || NOT_FOR_ENGINES.contains(&name.as_str())
-            || is_control && !config.pass_headers.contains(name)
-            || KEYS.contains(&name.as_str()) && (!config.keys.is_empty() || authorization.is_some())
+            || (is_control && !config.pass_headers.contains(name))
+            || (withholds_credentials && CREDENTIALS.contains(&name.as_str()))
     };
     let mut headers = HeaderMap::with_capacity(client.len() + 3);
     for (name, value) in client.iter().filter(|(name, _)| !is_withheld(name)) {
@@ -66,34 +68,40 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, pool: &Pool, id: &str
         headers.insert(header::AUTHORIZATION, key.clone());
     }
     if !headers.contains_key(REQUEST_ID) {
-        set(&mut headers, REQUEST_ID, id);
+        set_or_remove(&mut headers, REQUEST_ID, id);
     }
     headers
 }
 
-pub fn towards_client(headers: &mut HeaderMap, facts: &ReplyFacts, streams: bool) {
+/// Removes the headers of a reply that must not reach the client, and adds the gateway's own.
+pub fn towards_client(headers: &mut HeaderMap, facts: &ReplyFacts, is_stream: bool) {
     let hop_by_hop: Vec<_> = headers.keys().filter(is_hop_by_hop(headers)).cloned().collect();
     for name in hop_by_hop {
         headers.remove(name);
     }
     hide_addresses(headers);
-    if streams {
+    if is_stream {
         // We may take an event out, or add an error.
         headers.remove(header::CONTENT_LENGTH);
     }
-    set(headers, ID, facts.id);
-    set(headers, REQUEST_ID, facts.request_id.unwrap_or(facts.id));
+    set_or_remove(headers, ID, facts.id);
+    set_or_remove(headers, REQUEST_ID, facts.request_id.unwrap_or(facts.id));
     let mut arms = String::new();
-    for (name, exposure) in facts.experiments.iter().filter(|(_, exposure)| !exposure.blind) {
-        if let Some(arm) = &exposure.arm {
-            arms.extend([if arms.is_empty() { "" } else { ", " }, name, "=", arm]);
+    for (name, exposure) in facts.experiments {
+        if !exposure.blind
+            && let Some(arm) = &exposure.arm
+        {
+            if !arms.is_empty() {
+                arms.push_str(", ");
+            }
+            arms.extend([name, "=", arm]);
         }
     }
-    set(headers, ARM, &arms);
+    set_or_remove(headers, ARM, &arms);
     // The values would give the arm away, and so would leaving them out only for the enrolled.
     if facts.experiments.values().all(|exposure| !exposure.blind) {
-        set(headers, PARAMS, facts.params.header());
-        set(headers, WARNINGS, &facts.warnings.header());
+        set_or_remove(headers, PARAMS, facts.params.header());
+        set_or_remove(headers, WARNINGS, &facts.warnings.header());
     }
 }
 
@@ -102,9 +110,11 @@ fn hide_addresses(headers: &mut HeaderMap) {
     headers.remove(header::ALT_SVC);
     for name in [header::LOCATION, header::CONTENT_LOCATION] {
         let Some(value) = headers.remove(&name) else { continue };
-        let path = http::Uri::try_from(value.as_bytes()).ok().and_then(|uri| uri.into_parts().path_and_query);
-        let path = path.filter(|path| !path.as_str().starts_with("//"));
-        if let Some(path) = path.and_then(|path| path.as_str().parse().ok()) {
+        if let Ok(uri) = http::Uri::try_from(value.as_bytes())
+            && let Some(path) = uri.into_parts().path_and_query
+            && !path.as_str().starts_with("//")
+            && let Ok(path) = path.as_str().parse()
+        {
             headers.insert(name, path);
         }
     }
@@ -121,9 +131,9 @@ fn is_hop_by_hop(headers: &HeaderMap) -> impl Fn(&&HeaderName) -> bool {
 }
 
 /// Sets the header, or removes it if the value is empty.
-fn set(headers: &mut HeaderMap, name: HeaderName, value: &str) {
-    match HeaderValue::from_str(value).ok().filter(|value| !value.is_empty()) {
-        Some(value) => headers.insert(name, value),
-        None => headers.remove(name),
+fn set_or_remove(headers: &mut HeaderMap, name: HeaderName, value: &str) {
+    match HeaderValue::from_str(value) {
+        Ok(value) if !value.is_empty() => headers.insert(name, value),
+        _ => headers.remove(name),
     };
 }

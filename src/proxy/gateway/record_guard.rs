@@ -23,7 +23,7 @@ use crate::core::retry::AttemptError;
 use crate::proxy::audit::Receipt;
 use crate::proxy::backends::Backend;
 use crate::proxy::net::json_reply;
-use crate::proxy::telemetry::{OTHER_MODEL, Trace};
+use crate::proxy::telemetry::{OTHER_MODEL, RequestTrace};
 
 pub struct RecordGuard {
     pub gateway: Arc<Gateway>,
@@ -32,7 +32,7 @@ pub struct RecordGuard {
     /// The key's permit is given up with the record, before the client has the end of its reply.
     pub permit: Option<Permit>,
     pub capture: Option<Box<BudgetedCapture>>,
-    trace: Option<Box<Trace>>,
+    trace: Option<Box<RequestTrace>>,
     /// It resolves once the record is on disk. There is one only where the log is required.
     receipt: Option<Receipt>,
     is_written: bool,
@@ -117,7 +117,7 @@ impl RecordGuard {
         self.is_written = true;
         self.permit = None;
         let services = &self.gateway.services;
-        services.metrics.count(record, self.metric_label());
+        services.metrics.count_request(record, self.metric_label());
         self.gateway.experiments.observe(&record.experiments);
         if let Some(trace) = self.trace.take() {
             trace.end(record);

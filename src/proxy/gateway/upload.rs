@@ -1,4 +1,4 @@
-//! A request's body, read whole: against its limit, its deadline, and the memory for all bodies.
+//! Reads a request's whole body, within its size limit, its deadline and the memory budget for all bodies.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -16,7 +16,8 @@ use crate::core::config::{Config, Size};
 use crate::core::engine::{Cause, Failure};
 use crate::core::request::{ContentCoding, body_too_large};
 
-/// A body on its way in.
+/// A request's body that is still arriving. Whatever [`Self::read`] has not taken should be given to
+/// [`Self::discard`] or [`Self::discard_later`], so that the client still gets its reply.
 pub struct Upload<B> {
     body: B,
     ended: bool,
@@ -30,7 +31,7 @@ struct BodyBuffer {
     reservation: Reservation,
     limit: usize,
     /// Why the last write failed, which `io::Write` cannot say.
-    refusal: Option<Failure>,
+    write_failure: Option<Failure>,
 }
 
 /// Gives a body time for as long as it keeps coming.
@@ -54,6 +55,7 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         Self { ended: body.is_end_stream(), expects_continue: headers.contains_key(header::EXPECT), body }
     }
 
+    /// Reads and decodes the body. Its bytes count against `budget` until they are dropped.
     pub async fn read(
         &mut self,
         coding: ContentCoding,
@@ -79,7 +81,8 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         if coding == ContentCoding::Gzip {
             return Box::pin(self.inflate(progress, BodyBuffer::new(reservation, limits.body, None))).await;
         }
-        let mut piece = self.next(&mut progress).await?;
+        let mut piece = self.next_piece(&mut progress).await?;
+        // A body that comes in one piece needs no copy.
         if let Some(bytes) = piece.take_if(|piece| Some(piece.len()) == claimed) {
             self.ended = true;
             return if reservation.charge(bytes.len()) {
@@ -93,12 +96,12 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
             buffer.push(&bytes)?;
             // hyper can reuse its buffer once nothing points into it.
             drop(bytes);
-            piece = self.next(&mut progress).await?;
+            piece = self.next_piece(&mut progress).await?;
         }
         Ok(buffer.finish())
     }
 
-    /// Inflates as it arrives, and lets other tasks run between the steps.
+    /// Inflates a gzip body as it arrives, and lets other tasks run between the steps.
     async fn inflate(
         &mut self,
         mut progress: UploadProgress,
@@ -107,13 +110,18 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         let mut decoder = MultiGzDecoder::new(buffer);
         let failure = |decoder: &mut MultiGzDecoder<BodyBuffer>| {
             let message = "the body is not whole and valid gzip, though its Content-Encoding says so";
-            decoder.get_mut().refusal.take().unwrap_or_else(|| Failure::new(Cause::MalformedBody, message))
+            decoder
+                .get_mut()
+                .write_failure
+                .take()
+                .unwrap_or_else(|| Failure::new(Cause::MalformedBody, message))
         };
-        while let Some(mut piece) = self.next(&mut progress).await? {
+        while let Some(mut piece) = self.next_piece(&mut progress).await? {
             while !piece.is_empty() {
-                let taken =
-                    decoder.write(&piece[..piece.len().min(GZIP_STEP)]).ok().filter(|taken| *taken > 0);
-                piece.advance(taken.ok_or_else(|| failure(&mut decoder))?);
+                match decoder.write(&piece[..piece.len().min(GZIP_STEP)]) {
+                    Ok(0) | Err(_) => return Err(failure(&mut decoder)),
+                    Ok(taken) => piece.advance(taken),
+                }
                 tokio::task::yield_now().await;
             }
         }
@@ -121,7 +129,8 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         Ok(decoder.get_mut().finish())
     }
 
-    async fn next(&mut self, progress: &mut UploadProgress) -> Result<Option<Bytes>, Failure> {
+    /// Returns the next piece of the body, or `None` at its end.
+    async fn next_piece(&mut self, progress: &mut UploadProgress) -> Result<Option<Bytes>, Failure> {
         while !self.ended {
             match timeout_at(progress.deadline(), self.body.frame()).await.map_err(|_| progress.too_slow())? {
                 None => self.ended = true,
@@ -142,7 +151,8 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         Ok(None)
     }
 
-    /// Over HTTP/2, dropping the body would reset the stream, and a client that still sends would lose our reply.
+    /// Reads and drops the rest in a task. Over HTTP/2, dropping the body would reset the stream, and a client that
+    /// still sends would lose our reply.
     pub fn discard_later(mut self, deadline: Duration)
     where
         B: Send + 'static,
@@ -157,11 +167,11 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
 
     /// Reads the rest if it is small and at hand. Returns whether the connection is fit for another request.
     pub async fn discard(mut self) -> bool {
-        if self.ended
-            || self.expects_continue
-            || self.body.size_hint().upper().is_none_or(|rest| rest > DISCARD_BYTES)
-        {
-            return self.ended;
+        if self.ended {
+            return true;
+        }
+        if self.expects_continue || self.body.size_hint().upper().is_none_or(|rest| rest > DISCARD_BYTES) {
+            return false;
         }
         let rest = async {
             while self.body.frame().await.transpose().ok()?.is_some() {}
@@ -187,16 +197,22 @@ impl UploadProgress {
 }
 
 impl BodyBuffer {
-    /// Without room for the `claimed` length, it grows as the bytes come.
+    /// Allocates the `claimed` length at once if the budget has room. Otherwise the buffer grows as the bytes come.
     fn new(mut reservation: Reservation, limit: usize, claimed: Option<usize>) -> Self {
-        let room = claimed.filter(|length| reservation.preallocate(*length));
-        Self { bytes: Vec::with_capacity(room.unwrap_or(0)), reservation, limit, refusal: None }
+        let mut bytes = Vec::new();
+        if let Some(length) = claimed
+            && reservation.preallocate(length)
+        {
+            bytes.reserve_exact(length);
+        }
+        Self { bytes, reservation, limit, write_failure: None }
     }
 
     fn push(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         if bytes.len() > self.limit - self.bytes.len() {
             return Err(body_too_large(self.limit));
-        } else if !self.reservation.charge(bytes.len()) {
+        }
+        if !self.reservation.charge(bytes.len()) {
             return Err(budget_is_full());
         }
         self.bytes.extend_from_slice(bytes);
@@ -210,8 +226,8 @@ impl BodyBuffer {
 
 impl Write for BodyBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.refusal = self.push(bytes).err();
-        if self.refusal.is_none() { Ok(bytes.len()) } else { Err(io::ErrorKind::OutOfMemory.into()) }
+        self.write_failure = self.push(bytes).err();
+        if self.write_failure.is_none() { Ok(bytes.len()) } else { Err(io::ErrorKind::OutOfMemory.into()) }
     }
 
     fn flush(&mut self) -> io::Result<()> {

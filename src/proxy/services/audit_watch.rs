@@ -17,7 +17,7 @@ pub async fn watch_audit_log(services: Arc<Services>) {
     let audit = &services.audit;
     let set = |code, message| services.findings.set(&Subject::Gateway, code, message);
     loop {
-        let problem = audit.trouble();
+        let problem = audit.write_error();
         let lost = audit.lost() - services.metrics.audit_lost.get();
         services.metrics.audit_lost.inc_by(lost);
         if problem.is_some() || lost > 0 {
@@ -31,16 +31,16 @@ pub async fn watch_audit_log(services: Arc<Services>) {
             set(FindingCode::AuditFailing, None);
         }
 
-        let content = audit.content_trouble();
+        let content = audit.content_error();
         set(
             FindingCode::AuditContentFailing,
             content.map(|why| format!("content is not being captured: {why}")),
         );
-        let rotation = audit.rotation_trouble();
+        let rotation = audit.rotation_error();
         let rotation = rotation
             .map(|why| format!("the next audit segment cannot be made, so the open one grows: {why}"));
         set(FindingCode::AuditRotationFailing, rotation);
-        set(FindingCode::AuditUpkeepFailing, audit.upkeep_trouble().as_deref().cloned());
+        set(FindingCode::AuditUpkeepFailing, audit.upkeep_error().as_deref().cloned());
 
         let (unexported, problem) = audit.unexported();
         let missed = unexported - services.metrics.audit_unexported.get();

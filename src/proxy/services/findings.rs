@@ -88,7 +88,7 @@ impl Findings {
         } else {
             tracing::info!("cleared {}", about.trim_end());
         }
-        self.metrics.finding(&finding, stands);
+        self.metrics.set_finding(&finding, stands);
         self.audit.write(LogEntry::Finding { time: Time(Timestamp::now()), cleared: !stands, finding });
     }
 }

@@ -6,21 +6,21 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::metrics::{Counts, Reading, Totals};
+use super::metrics::{BackendCounts, GatewayTotals, MetricsSnapshot};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
 /// The resolutions at which the history is kept, from the finest.
-const TIERS: [Tier; 3] = [
-    Tier { step_seconds: 2, kept_seconds: 300 },
-    Tier { step_seconds: 20, kept_seconds: 3600 },
-    Tier { step_seconds: 300, kept_seconds: LONGEST_WINDOW.as_secs() },
+const TIERS: [HistoryTier; 3] = [
+    HistoryTier { step_seconds: 2, kept_seconds: 300 },
+    HistoryTier { step_seconds: 20, kept_seconds: 3600 },
+    HistoryTier { step_seconds: 300, kept_seconds: LONGEST_WINDOW.as_secs() },
 ];
 /// The most backends that a step keeps apart. Further ones count only in its `all`.
 const MAX_BACKENDS: usize = 256;
 /// A window has about this many points at most.
 const MAX_POINTS: u64 = 60;
 
-struct Tier {
+struct HistoryTier {
     step_seconds: u64,
     kept_seconds: u64,
 }
@@ -30,8 +30,8 @@ struct Tier {
 /// It holds sums and no ratios, so the hit ratio of any window is that of its tokens. All times count from the
 /// gateway's start.
 #[derive(Default)]
-pub struct History {
-    last: Reading,
+pub struct MetricsHistory {
+    last: MetricsSnapshot,
     now: Duration,
     tiers: [VecDeque<HistoryStep>; TIERS.len()],
 }
@@ -42,10 +42,10 @@ pub struct HistoryStep {
     from: f64,
     to: f64,
     #[serde(flatten)]
-    totals: Totals,
-    all: Counts,
+    totals: GatewayTotals,
+    all: BackendCounts,
     #[serde(serialize_with = "as_pairs")]
-    backends: BTreeMap<Arc<(String, String)>, Counts>,
+    backends: BTreeMap<Arc<(String, String)>, BackendCounts>,
     /// Whether `backends` lacks any.
     more_backends: bool,
 }
@@ -57,16 +57,17 @@ pub struct HistoryWindow {
     points: Vec<HistoryStep>,
 }
 
-impl History {
-    pub const EVERY: Duration = Duration::from_secs(TIERS[0].step_seconds);
+impl MetricsHistory {
+    pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(TIERS[0].step_seconds);
 
-    pub fn add(&mut self, now: Duration, mut reading: Reading) {
+    /// Adds what the counters have grown by since the last call.
+    pub fn add(&mut self, now: Duration, mut snapshot: MetricsSnapshot) {
         // The names are replaced by those already known, so that all steps share one copy of each.
         let shared = |name| self.last.backends.get_key_value(&name).map_or(name, |(known, _)| known.clone());
-        reading.backends =
-            reading.backends.into_iter().map(|(name, counts)| (shared(name), counts)).collect();
-        let Reading { totals, backends } = reading.since(&self.last);
-        let all = backends.values().fold(Counts::default(), Counts::plus);
+        snapshot.backends =
+            snapshot.backends.into_iter().map(|(name, counts)| (shared(name), counts)).collect();
+        let MetricsSnapshot { totals, backends } = snapshot.since(&self.last);
+        let all = backends.values().fold(BackendCounts::default(), BackendCounts::plus);
         let from = self.now.as_secs_f64();
         let to = now.as_secs_f64();
         let growth = HistoryStep { from, to, totals, all, backends, more_backends: false };
@@ -74,7 +75,7 @@ impl History {
             append(steps, &growth, tier.step_seconds);
             steps.retain(|step| step.to > to - tier.kept_seconds as f64);
         }
-        self.last = reading;
+        self.last = snapshot;
         self.now = now;
     }
 
@@ -134,7 +135,7 @@ impl HistoryStep {
 }
 
 fn as_pairs<S: serde::Serializer>(
-    backends: &BTreeMap<Arc<(String, String)>, Counts>,
+    backends: &BTreeMap<Arc<(String, String)>, BackendCounts>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(backends)
@@ -144,22 +145,28 @@ fn as_pairs<S: serde::Serializer>(
 mod tests {
     use super::*;
 
-    fn add(history: &mut History, second: u64, backends: &[(&str, u64, u64)]) {
+    fn add(history: &mut MetricsHistory, second: u64, backends: &[(&str, u64, u64)]) {
         let backend = |&(name, queries, hits): &(&str, u64, u64)| {
-            (Arc::new(("p".into(), name.into())), Counts { queries, hits, in_flight: 1, ..Counts::default() })
+            (
+                Arc::new(("p".into(), name.into())),
+                BackendCounts { queries, hits, in_flight: 1, ..BackendCounts::default() },
+            )
         };
-        let reading = Reading { backends: backends.iter().map(backend).collect(), ..Reading::default() };
-        history.add(Duration::from_secs(second), reading);
+        let snapshot = MetricsSnapshot {
+            backends: backends.iter().map(backend).collect(),
+            ..MetricsSnapshot::default()
+        };
+        history.add(Duration::from_secs(second), snapshot);
     }
 
-    fn tokens(history: &History, seconds: u64) -> (u64, u64) {
+    fn tokens(history: &MetricsHistory, seconds: u64) -> (u64, u64) {
         let all = history.window(Duration::from_secs(seconds)).whole.all;
         (all.queries, all.hits)
     }
 
     #[test]
     fn a_window_has_the_tokens_of_its_own_time_only() {
-        let mut history = History::default();
+        let mut history = MetricsHistory::default();
         add(&mut history, 2, &[("a", 9000, 0)]);
         for step in 2..=100 {
             add(&mut history, 2 * step, &[("a", 9000 + step, step)]);
@@ -169,7 +176,7 @@ mod tests {
 
     #[test]
     fn a_backend_that_leaves_and_comes_back_takes_nothing_away() {
-        let mut history = History::default();
+        let mut history = MetricsHistory::default();
         add(&mut history, 2, &[("a", 100, 50), ("b", 100, 50)]);
         add(&mut history, 4, &[("a", 10, 5)]);
         add(&mut history, 6, &[("a", 10, 5), ("b", 200, 0)]);
@@ -179,7 +186,7 @@ mod tests {
 
     #[test]
     fn days_of_readings_and_any_number_of_backends_stay_bounded() {
-        let mut history = History::default();
+        let mut history = MetricsHistory::default();
         for step in 1..=17_280 {
             add(&mut history, 10 * step, &[("a", step, 0)]);
         }
@@ -189,7 +196,7 @@ mod tests {
 
         let names: Vec<_> = (0..300).map(|number| number.to_string()).collect();
         add(&mut history, 172_802, &names.iter().map(|name| (&**name, 1, 1)).collect::<Vec<_>>());
-        let whole = history.window(History::EVERY).whole;
+        let whole = history.window(MetricsHistory::SAMPLE_INTERVAL).whole;
         assert_eq!((whole.backends.len(), whole.more_backends, whole.all.hits), (MAX_BACKENDS, true, 300));
     }
 }

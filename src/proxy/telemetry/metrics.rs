@@ -1,8 +1,8 @@
-//! Every metric, in one file. No ratio is among them: ratios are taken of rates, in the query.
+//! Defines every metric. No ratio is among them: ratios are taken of rates, in the query.
 
 mod cache_series;
 mod count;
-mod reading;
+mod snapshot;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -14,7 +14,7 @@ use prometheus::{
 };
 
 use self::cache_series::{CacheCounters, CacheSeries};
-pub use self::reading::{Counts, Reading, Totals};
+pub use self::snapshot::{BackendCounts, GatewayTotals, MetricsSnapshot};
 use crate::core::config::{Arm, Experiment};
 use crate::core::record::Finding;
 
@@ -22,12 +22,18 @@ use crate::core::record::Finding;
 pub const OTHER_MODEL: &str = "other";
 const PREFIX: &str = "tokenweir";
 const MAX_MODELS: usize = 1024;
-const VALID: &str = "the names here are valid and distinct";
-const SECONDS: [f64; 20] = [
+const NO_LABELS: &[&str] = &[];
+const NAMES_ARE_VALID: &str = "the names here are valid and distinct";
+/// The upper bounds of every histogram's buckets, in seconds.
+const LATENCY_BOUNDS: [f64; 20] = [
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 180.0,
     600.0, 1800.0,
 ];
 
+/// The gateway's Prometheus metrics.
+///
+/// No client can add a series: the value of each label comes from the configuration, from a backend or from a fixed
+/// list. The series of a backend or an experiment are removed when it is.
 pub struct Metrics {
     registry: Registry,
     /// Each metric's name, and whether it is a histogram.
@@ -67,7 +73,7 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        let registry = Registry::new_custom(Some(PREFIX.into()), None).expect(VALID);
+        let registry = Registry::new_custom(Some(PREFIX.into()), None).expect(NAMES_ARE_VALID);
         let names = RefCell::new(Vec::new());
         let named = |name: &'static str, is_histogram| {
             names.borrow_mut().push((format!("{PREFIX}_{name}"), is_histogram));
@@ -83,7 +89,7 @@ impl Metrics {
             register(
                 &registry,
                 HistogramVec::new(
-                    HistogramOpts::new(named(name, true), help).buckets(SECONDS.into()),
+                    HistogramOpts::new(named(name, true), help).buckets(LATENCY_BOUNDS.into()),
                     &["pool", "model"],
                 ),
             )
@@ -167,29 +173,29 @@ impl Metrics {
                 "Checks against an engine's render route.",
             ),
             audit_lost: counter("audit_lost_total", &[], "Audit entries that did not reach the disk.")
-                .with_label_values(&[""; 0]),
+                .with_label_values(NO_LABELS),
             audit_unexported: counter(
                 "audit_unexported_total",
                 &[],
                 "Audit lines that are on disk, and did not reach the collector.",
             )
-            .with_label_values(&[""; 0]),
+            .with_label_values(NO_LABELS),
             log_lines_dropped: counter(
                 "log_lines_dropped_total",
                 &[],
                 "Log lines that standard error did not take in time.",
             )
-            .with_label_values(&[""; 0]),
+            .with_label_values(NO_LABELS),
             share_events: counter(
                 "share_events_total",
                 &["result"],
                 "Events between replicas, and entries or overflows that lost some.",
             ),
             share_replicas: gauge("share_replicas", &[], "The other replicas that this one hears.")
-                .with_label_values(&[""; 0]),
+                .with_label_values(NO_LABELS),
             queue_requests: gauge("queue_requests", &[], "Requests that wait at the gateway.")
-                .with_label_values(&[""; 0]),
-            queue_bytes: gauge("queue_bytes", &[], "The bytes of their bodies.").with_label_values(&[""; 0]),
+                .with_label_values(NO_LABELS),
+            queue_bytes: gauge("queue_bytes", &[], "The bytes of their bodies.").with_label_values(NO_LABELS),
             in_flight: gauge(
                 "requests_in_flight",
                 &["pool", "backend"],
@@ -215,8 +221,10 @@ impl Metrics {
         Self::new().names
     }
 
+    /// Returns all series in Prometheus's text format.
     pub fn render(&self) -> String {
-        self.log_lines_dropped.inc_by(super::dropped_lines().saturating_sub(self.log_lines_dropped.get()));
+        let newly_dropped = super::dropped_lines().saturating_sub(self.log_lines_dropped.get());
+        self.log_lines_dropped.inc_by(newly_dropped);
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
 
@@ -233,12 +241,12 @@ impl Metrics {
     /// Starts a backend's cache counters at 0, so that the first request shows in a rate.
     pub fn start_cache_counters(&self, pool: &str, backend: &str, models: &BTreeSet<&str>) {
         for model in models {
-            self.cache.with(pool, backend, self.label(model), |_| ());
+            self.cache.with(pool, backend, self.model_label(model), |_| ());
         }
     }
 
     /// Starts the counters of these experiments' arms at 0, and removes the series of experiments and arms that have ended.
-    pub fn expect_experiments(&self, experiments: &[Experiment]) {
+    pub fn set_experiments(&self, experiments: &[Experiment]) {
         let mut running = self.arms.write().unwrap_or_else(PoisonError::into_inner);
         let names = |arms: &[Arm]| arms.iter().map(|arm| arm.name.clone()).collect();
         *running =
@@ -257,7 +265,7 @@ impl Metrics {
     }
 
     /// Removes a backend's series.
-    pub fn forget(&self, pool: &str, backend: &str) {
+    pub fn remove_backend(&self, pool: &str, backend: &str) {
         self.in_flight.remove_label_values(&[pool, backend]).ok();
         self.engine_queries.remove_label_values(&[pool, backend]).ok();
         self.engine_hits.remove_label_values(&[pool, backend]).ok();
@@ -265,7 +273,7 @@ impl Metrics {
     }
 
     /// Adds what the engine's own counters have grown by.
-    pub fn engine_cache(&self, pool: &str, backend: &str, queries: u64, hits: u64) {
+    pub fn count_engine_cache(&self, pool: &str, backend: &str, queries: u64, hits: u64) {
         self.engine_queries.with_label_values(&[pool, backend]).inc_by(queries);
         self.engine_hits.with_label_values(&[pool, backend]).inc_by(hits);
     }
@@ -275,10 +283,10 @@ impl Metrics {
     }
 
     pub fn inter_token(&self, pool: &str, model: &str) -> Histogram {
-        self.inter_token.with_label_values(&[pool, self.label(model)])
+        self.inter_token.with_label_values(&[pool, self.model_label(model)])
     }
 
-    pub fn finding(&self, finding: &Finding, stands: bool) {
+    pub fn set_finding(&self, finding: &Finding, stands: bool) {
         let labels = [&*finding.pool, &finding.backend, finding.code.into()];
         if stands {
             self.findings.with_label_values(&labels).set(1);
@@ -287,15 +295,16 @@ impl Metrics {
         }
     }
 
-    pub fn share_events(&self, result: &'static str, events: usize) {
+    pub fn count_share_events(&self, result: &'static str, events: usize) {
         self.share_events.with_label_values(&[result]).inc_by(events as u64);
     }
 
-    pub fn confirmation(&self, pool: &str, result: &str) {
+    pub fn count_confirmation(&self, pool: &str, result: &str) {
         self.confirmations.with_label_values(&[pool, result]).inc();
     }
 
-    fn label<'m>(&self, model: &'m str) -> &'m str {
+    /// Returns `model` if the label may have that value, and otherwise [`OTHER_MODEL`].
+    fn model_label<'m>(&self, model: &'m str) -> &'m str {
         if self.models.read().unwrap_or_else(PoisonError::into_inner).contains(model) {
             model
         } else {
@@ -304,21 +313,21 @@ impl Metrics {
     }
 }
 
-/// Removes the series that do not stay. `labels` are all of the counter's, in their order.
-fn retain(counter: &IntCounterVec, labels: [&str; 2], stays: impl Fn([&str; 2]) -> bool) {
+/// Removes the series for which `keep` is false. `labels` are all of the counter's, in their order.
+fn retain(counter: &IntCounterVec, labels: [&str; 2], keep: impl Fn([&str; 2]) -> bool) {
     for series in counter.collect().iter().flat_map(|family| family.get_metric()) {
         let value = |name| {
             series.get_label().iter().find(|label| label.name() == name).map_or("", |label| label.value())
         };
         let values = labels.map(value);
-        if !stays(values) {
+        if !keep(values) {
             counter.remove_label_values(&values).ok();
         }
     }
 }
 
 fn register<C: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<C>) -> C {
-    let collector = made.expect(VALID);
-    registry.register(Box::new(collector.clone())).expect(VALID);
+    let collector = made.expect(NAMES_ARE_VALID);
+    registry.register(Box::new(collector.clone())).expect(NAMES_ARE_VALID);
     collector
 }

@@ -1,4 +1,4 @@
-//! A span for each request and one for each attempt, sent in batches from a bounded queue.
+//! Makes a span for each request and one for each attempt, and sends them in batches from a bounded queue.
 
 use std::fmt;
 use std::time::Duration;
@@ -35,13 +35,13 @@ const GEN_AI_PARAMS: [(Param, &str); 8] = [
 ];
 
 /// The exporter of spans to an OpenTelemetry collector.
-pub struct Traces {
+pub struct TraceExporter {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
 }
 
-/// One request's spans: its own, and that of its latest attempt. [`Trace::end`] ends both.
-pub struct Trace {
+/// One request's spans: its own, and that of its latest attempt. [`RequestTrace::end`] ends both.
+pub struct RequestTrace {
     tracer: SdkTracer,
     request: Context,
     attempt: Option<Context>,
@@ -49,7 +49,7 @@ pub struct Trace {
     attempt_start: Duration,
 }
 
-impl Traces {
+impl TraceExporter {
     pub fn new(endpoint: &str, client: HttpClient) -> Result<Self, HttpError> {
         let http = ExportClient { client, runtime: Handle::current() };
         let exporter =
@@ -60,14 +60,15 @@ impl Traces {
         Ok(Self { tracer: provider.tracer("tokenweir"), provider })
     }
 
-    pub fn start(&self, surface: Surface, headers: &HeaderMap) -> Trace {
+    /// Starts a request's span, as a child of the caller's if the headers name one.
+    pub fn start(&self, surface: Surface, headers: &HeaderMap) -> RequestTrace {
         let caller = TraceContextPropagator::new().extract(&HeaderExtractor(headers));
         let span = self
             .tracer
             .span_builder(<&str>::from(surface))
             .with_kind(SpanKind::Server)
             .start_with_context(&self.tracer, &caller);
-        Trace {
+        RequestTrace {
             tracer: self.tracer.clone(),
             request: caller.with_span(span),
             attempt: None,
@@ -81,7 +82,7 @@ impl Traces {
     }
 }
 
-impl Trace {
+impl RequestTrace {
     /// Starts an attempt's span, and names it in the headers that go to the engine.
     pub fn attempt(
         &mut self,
@@ -104,15 +105,18 @@ impl Trace {
             KeyValue::new("gen_ai.request.stream", record.stream),
         ];
         if let Ok(backend) = url.as_str().parse::<http::Uri>() {
-            attributes.extend(backend.host().map(|host| KeyValue::new("server.address", host.to_owned())));
-            attributes.extend(backend.port_u16().map(|port| KeyValue::new("server.port", i64::from(port))));
+            if let Some(host) = backend.host() {
+                attributes.push(KeyValue::new("server.address", host.to_owned()));
+            }
+            if let Some(port) = backend.port_u16() {
+                attributes.push(KeyValue::new("server.port", i64::from(port)));
+            }
         }
-        attributes.extend(
-            record
-                .params
-                .iter()
-                .filter_map(|(param, decision)| param_attribute(param, decision.sent.as_ref()?)),
-        );
+        for (param, decision) in record.params.iter() {
+            if let Some(sent) = &decision.sent {
+                attributes.extend(param_attribute(param, sent));
+            }
+        }
         let span = self
             .tracer
             .span_builder(format!("{operation} {model}"))
@@ -124,6 +128,7 @@ impl Trace {
         self.attempt_start = start;
     }
 
+    /// Describes the request's outcome on its spans, and ends them.
     pub fn end(self, record: &RequestRecord) {
         if let Some(attempt) = &self.attempt {
             attempt.span().set_attributes(response_attributes(record, self.attempt_start));

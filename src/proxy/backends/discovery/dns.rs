@@ -1,4 +1,4 @@
-//! A name with many addresses, such as a headless Service's or a Compose service's.
+//! Follows a DNS name with many addresses, such as a headless Service's or a Compose service's.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::net::lookup_host;
 
-use super::{Member, Reporter};
+use super::{MemberPublisher, PoolMember};
 
 /// The system's resolver does not reveal how long an answer holds.
 const RESOLVE_EVERY: Duration = Duration::from_secs(1);
@@ -16,28 +16,29 @@ const GONE_AFTER: u32 = 30;
 /// These are the words of glibc and musl. The error has no other sign of its kind.
 const NO_SUCH_NAME: [&str; 4] = ["not known", "No address", "does not resolve", "no usable address"];
 
-pub async fn follow(name: String, port: u16, reporter: Reporter) {
-    let mut denials = 0_u32;
+pub async fn follow(name: String, port: u16, publisher: MemberPublisher) {
+    let mut not_found_in_a_row = 0_u32;
     loop {
         // The resolver has deadlines of its own. One of ours would leave a thread behind each time.
         let answer = lookup_host((&*name, port)).await.map_err(|error| error.to_string());
-        let is_denied =
+        let is_not_found =
             answer.as_ref().is_err_and(|why| NO_SUCH_NAME.iter().any(|words| why.contains(words)));
-        denials = if is_denied { denials.saturating_add(1) } else { 0 };
+        not_found_in_a_row = if is_not_found { not_found_in_a_row.saturating_add(1) } else { 0 };
         match answer {
-            Ok(addresses) => reporter.report(Some(members(addresses.collect())), None),
-            Err(_) if denials >= GONE_AFTER => reporter.report(Some(Vec::new()), None),
-            Err(why) => reporter.report(None, Some(why)),
+            Ok(addresses) => publisher.publish(Some(members(addresses.collect())), None),
+            Err(_) if not_found_in_a_row >= GONE_AFTER => publisher.publish(Some(Vec::new()), None),
+            Err(why) => publisher.publish(None, Some(why)),
         }
         tokio::time::sleep(RESOLVE_EVERY).await;
     }
 }
 
-/// With both families, each engine would stand there twice.
-fn members(addresses: BTreeSet<SocketAddr>) -> Vec<Member> {
+/// Returns the IPv4 addresses if there are any, and otherwise the IPv6 ones. With both, each engine would be listed
+/// twice.
+fn members(addresses: BTreeSet<SocketAddr>) -> Vec<PoolMember> {
     let has_v4 = addresses.iter().any(SocketAddr::is_ipv4);
     let kept = addresses.iter().filter(|address| address.is_ipv4() == has_v4);
-    kept.filter_map(|address| Some(Member::at(&address.to_string().parse().ok()?))).collect()
+    kept.filter_map(|address| Some(PoolMember::at(&address.to_string().parse().ok()?))).collect()
 }
 
 #[cfg(test)]

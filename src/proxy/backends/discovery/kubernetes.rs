@@ -1,4 +1,4 @@
-//! A Service's EndpointSlices, by watch.
+//! Follows a Kubernetes Service by watching its EndpointSlices.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -11,7 +11,7 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{sleep, timeout};
 
-use super::{Member, Reporter};
+use super::{MemberPublisher, PoolMember};
 use crate::core::config::{Port, Service};
 use crate::proxy::net::root_cause;
 
@@ -21,15 +21,15 @@ const API_DEADLINE: Duration = Duration::from_secs(5);
 /// A watch that says nothing is renewed after so many seconds, so that a dead connection shows.
 const WATCH_SECONDS: u32 = 30;
 
-type Slices = BTreeMap<String, EndpointSlice>;
+type SlicesByName = BTreeMap<String, EndpointSlice>;
 
-pub async fn follow(service: Service, reporter: Reporter) {
+pub async fn follow(service: Service, publisher: MemberPublisher) {
     let mut last_error = None;
     loop {
-        let ended = watch(&service, &reporter, &mut last_error).await;
+        let ended = watch(&service, &publisher, &mut last_error).await;
         if let Err(why) = ended {
             last_error = Some(why);
-            reporter.report(None, last_error.clone());
+            publisher.publish(None, last_error.clone());
         }
         sleep(RETRY_AFTER).await;
     }
@@ -38,14 +38,14 @@ pub async fn follow(service: Service, reporter: Reporter) {
 /// Lists, and then watches until something fails. kube would resume by itself, but without a sign that it has.
 async fn watch(
     service: &Service,
-    reporter: &Reporter,
+    publisher: &MemberPublisher,
     last_error: &mut Option<String>,
 ) -> Result<(), String> {
     let (api, namespace) = connect(service).await?;
     let selector = format!("kubernetes.io/service-name={}", service.name);
     let mut events =
         pin!(watcher::watcher(api, watcher::Config::default().labels(&selector).timeout(WATCH_SECONDS)));
-    let mut slices = Slices::new();
+    let mut slices = SlicesByName::new();
     let mut is_listed = false;
     loop {
         let event = match (is_listed, &last_error) {
@@ -57,12 +57,16 @@ async fn watch(
             (true, None) => events.next().await,
         };
         match event {
-            Some(Ok(Event::InitApply(slice))) => drop(slices.insert(slice.name_any(), slice)),
+            Some(Ok(Event::InitApply(slice))) => {
+                slices.insert(slice.name_any(), slice);
+            }
             Some(Ok(Event::Apply(slice))) => {
                 slices.insert(slice.name_any(), slice);
                 *last_error = None;
             }
-            Some(Ok(Event::Delete(slice))) => drop(slices.remove(&slice.name_any())),
+            Some(Ok(Event::Delete(slice))) => {
+                slices.remove(&slice.name_any());
+            }
             Some(Ok(Event::Init)) => {
                 slices.clear();
                 is_listed = false;
@@ -71,13 +75,13 @@ async fn watch(
             Some(Ok(Event::InitDone)) => is_listed = true,
             // Our version is too old to go on from, which is routine.
             Some(Err(watcher::Error::WatchError(status))) if status.code == 410 => {}
-            Some(Err(error)) => return Err(explain(&error, &namespace)),
+            Some(Err(error)) => return Err(describe_error(&error, &namespace)),
             None => return Ok(()),
         }
         if is_listed {
             match members(slices.values(), service.port.as_ref()) {
-                Ok(members) => reporter.report(Some(members), last_error.clone()),
-                Err(why) => reporter.report(None, Some(why)),
+                Ok(members) => publisher.publish(Some(members), last_error.clone()),
+                Err(why) => publisher.publish(None, Some(why)),
             }
         }
     }
@@ -98,7 +102,7 @@ async fn connect(service: &Service) -> Result<(Api<EndpointSlice>, String), Stri
     Ok((Api::namespaced(client, &namespace), namespace))
 }
 
-fn explain(error: &watcher::Error, namespace: &str) -> String {
+fn describe_error(error: &watcher::Error, namespace: &str) -> String {
     let mut causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
     match causes.find_map(|cause| cause.downcast_ref::<Box<kube::core::Status>>()) {
         Some(status) if status.code == 403 => format!(
@@ -113,7 +117,7 @@ fn explain(error: &watcher::Error, namespace: &str) -> String {
 fn members<'s>(
     slices: impl Iterator<Item = &'s EndpointSlice>,
     port: Option<&Port>,
-) -> Result<Vec<Member>, String> {
+) -> Result<Vec<PoolMember>, String> {
     let mut slices = Vec::from_iter(slices.filter(|slice| !slice.endpoints.is_empty()));
     // A pod with two families is in two slices, and the last one counts.
     slices.sort_by_key(|slice| slice.address_type == "IPv4");
@@ -126,21 +130,23 @@ fn members<'s>(
     {
         return Err(why.clone());
     }
-    for (slice, port) in slices.iter().zip(ports).filter_map(|(slice, port)| Some((slice, port.ok()?))) {
+    for (slice, port) in slices.iter().zip(ports) {
+        let Ok(port) = port else { continue };
         for endpoint in &slice.endpoints {
             let Some(member) = member(endpoint, port) else { continue };
             let conditions = endpoint.conditions.clone().unwrap_or_default();
             let is_ready = conditions.ready.unwrap_or(true);
-            match conditions.terminating {
-                Some(true) if conditions.serving.unwrap_or(is_ready) => {
-                    terminating.insert(member.name.clone(), member)
+            if conditions.terminating == Some(true) {
+                if conditions.serving.unwrap_or(is_ready) {
+                    terminating.insert(member.name.clone(), member);
                 }
-                Some(false) | None if is_ready => ready.insert(member.name.clone(), member),
-                _ => None,
-            };
+            } else if is_ready {
+                ready.insert(member.name.clone(), member);
+            }
         }
     }
-    Ok(if ready.is_empty() { terminating } else { ready }.into_values().collect())
+    let chosen = if ready.is_empty() { terminating } else { ready };
+    Ok(chosen.into_values().collect())
 }
 
 fn port_of(slice: &EndpointSlice, wanted: Option<&Port>) -> Result<u16, String> {
@@ -159,13 +165,13 @@ fn port_of(slice: &EndpointSlice, wanted: Option<&Port>) -> Result<u16, String> 
     })
 }
 
-fn member(endpoint: &Endpoint, port: u16) -> Option<Member> {
+fn member(endpoint: &Endpoint, port: u16) -> Option<PoolMember> {
     let address = endpoint.addresses.first()?;
     let url = if address.contains(':') { format!("[{address}]:{port}") } else { format!("{address}:{port}") };
-    let unnamed = Member::at(&url.parse().ok()?);
+    let unnamed = PoolMember::at(&url.parse().ok()?);
     let pod = endpoint.target_ref.as_ref().and_then(|target| target.name.clone());
     let is_plain = |name: &String| name.len() <= 253 && name.bytes().all(|byte| byte.is_ascii_graphic());
-    Some(Member { name: pod.filter(is_plain).unwrap_or(unnamed.name), url: unnamed.url })
+    Some(PoolMember { name: pod.filter(is_plain).unwrap_or(unnamed.name), url: unnamed.url })
 }
 
 #[cfg(test)]
@@ -185,15 +191,15 @@ mod tests {
     }
 
     fn found(slices: &[EndpointSlice], port: Option<Port>) -> String {
-        let said = |member: &Member| format!("{}={}", member.name, member.url);
+        let describe = |member: &PoolMember| format!("{}={}", member.name, member.url);
         members(slices.iter(), port.as_ref())
-            .map_or_else(|why| why, |members| Vec::from_iter(members.iter().map(said)).join(" "))
+            .map_or_else(|why| why, |members| Vec::from_iter(members.iter().map(describe)).join(" "))
     }
 
     #[test]
     fn ready_pods_count_once_and_terminating_ones_only_if_there_is_no_other() {
-        let (port, leaving) =
-            (json!([{"port": 81}]), json!({"ready": false, "serving": true, "terminating": true}));
+        let port = json!([{"port": 81}]);
+        let leaving = json!({"ready": false, "serving": true, "terminating": true});
         let others = slice(
             "IPv4",
             port.clone(),

@@ -1,5 +1,5 @@
-//! What replicas say to each other. Any change to these types, to the fingerprint or to a backend's id needs a new
-//! [`VERSION`]: replicas skip batches of another.
+//! The events that replicas exchange. Any change to these types, to the fingerprint or to a backend's id needs a new
+//! [`VERSION`], because replicas skip batches of another version.
 
 use std::sync::Arc;
 
@@ -44,7 +44,7 @@ pub enum PeerEvent {
         backend: BackendId,
         requests: u64,
     },
-    /// Without it, a replica that falls silent may be serving on.
+    /// The replica has served its last request. One that falls silent without this may still be serving.
     Leaving,
 }
 
@@ -56,8 +56,8 @@ pub struct SentRequest {
     prompt: Arc<Fingerprint>,
 }
 
-/// A hash, and a length in place of an end: that is shorter, and no reader gets ends out of order.
-type Block = ([u8; 8], u32);
+/// A block's hash and length. A length is shorter to write than the block's end, and cannot be out of order.
+type WireBlock = ([u8; 8], u32);
 
 /// This is more than any fingerprint has.
 const MAX_BLOCKS: usize = 4096;
@@ -93,15 +93,17 @@ impl SentRequest {
 
 fn write_prompt<S: Serializer>(prompt: &Fingerprint, serializer: S) -> Result<S::Ok, S::Error> {
     let mut start = 0;
-    serializer.collect_seq(prompt.to_blocks().map(|(hash, end)| -> Block {
-        (hash.to_le_bytes(), u32::try_from(end - std::mem::replace(&mut start, end)).unwrap_or(u32::MAX))
+    serializer.collect_seq(prompt.to_blocks().map(|(hash, end)| -> WireBlock {
+        let length = end - start;
+        start = end;
+        (hash.to_le_bytes(), u32::try_from(length).unwrap_or(u32::MAX))
     }))
 }
 
 fn read_prompt<'d, D: Deserializer<'d>>(deserializer: D) -> Result<Arc<Fingerprint>, D::Error> {
     let mut end = 0;
     let blocks =
-        Vec::<Block>::deserialize(deserializer)?.into_iter().take(MAX_BLOCKS).map(|(hash, length)| {
+        Vec::<WireBlock>::deserialize(deserializer)?.into_iter().take(MAX_BLOCKS).map(|(hash, length)| {
             end += u64::from(length);
             (u64::from_le_bytes(hash), end)
         });
@@ -121,7 +123,8 @@ mod tests {
         let body =
             Object::of(Json::parse(br#"{"messages":[{"role":"user","content":"Hi"}]}"#).unwrap()).unwrap();
         let prompt = Arc::new(Fingerprint::of(&body, &["messages"], "m", ""));
-        let (sent, backend) = (SentRequest { model: 5, streams: true, prompt }, BackendId::of("http://a"));
+        let sent = SentRequest { model: 5, streams: true, prompt };
+        let backend = BackendId::of("http://a");
         let events = vec![
             PeerEvent::Sent { request: 7, backend, rank: 1, max_engine_requests: 2, sent },
             PeerEvent::FirstToken { request: 7 },

@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::PeerSync;
 use super::event::{EventBatch, PeerEvent, VERSION};
-use super::replicas::{FORGET_AFTER, MissedRequests, Peers};
+use super::replicas::{FORGET_AFTER, MissedRequests, PeerTable};
 use crate::core::config;
 use crate::core::record::FindingCode;
 use crate::core::sync::lock;
@@ -26,9 +26,9 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Events gather for this long between batches.
 const BATCH_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_EVENTS: usize = 128;
-/// The entries that the stream keeps for a new replica, and that one read takes.
-const HISTORY: usize = 100_000;
-const READ_AT_ONCE: usize = 256;
+/// The entries that the stream keeps, from which a new replica learns the recent past.
+const STREAM_LENGTH: usize = 100_000;
+const ENTRIES_PER_READ: usize = 256;
 const VALKEY_DEADLINE: Duration = Duration::from_secs(2);
 /// The longest that we expect a request to run.
 const LONGEST_REQUEST: Duration = Duration::from_secs(900);
@@ -37,7 +37,7 @@ const START: &str = "0";
 const END: &str = "$";
 
 #[derive(Clone, Copy)]
-struct Link<'r> {
+struct PeerLink<'r> {
     registry: &'r BackendRegistry,
     share: &'r PeerSync,
 }
@@ -47,23 +47,24 @@ struct Link<'r> {
 pub async fn sync_with_peers(registry: Arc<BackendRegistry>) {
     let Some(share) = &registry.peers else { return };
     let Some(mut events) = lock(&share.events).take() else { return };
-    let link = Link { registry: &registry, share };
+    let link = PeerLink { registry: &registry, share };
     let mut seq = 0;
     let mut position = START.to_owned();
     loop {
         let session = async {
-            let (writer, reader) = (connect(&share.config).await?, connect(&share.config).await?);
+            let writer = connect(&share.config).await?;
+            let reader = connect(&share.config).await?;
             tokio::select! {
                 failed = link.publish(writer, &mut events, &mut seq) => failed,
                 failed = link.follow(reader, &mut position) => failed,
             }
         };
         let Err(error) = session.await;
-        link.set_finding(FindingCode::ShareDown, Some(explain(&share.config, &error)));
+        link.set_finding(FindingCode::ShareDown, Some(describe_error(&share.config, &error)));
         link.set_finding(FindingCode::ReplicaDiffers, None);
         link.update_status(None, MissedRequests::Open);
         sleep(HEARTBEAT).await;
-        // They are stale by now. The gap tells the others.
+        // The waiting events are stale by now. A gap in the sequence tells the others that some are lost.
         discard_waiting(&mut events);
         seq += 1;
     }
@@ -74,7 +75,13 @@ pub async fn check_share(share: &config::Share) -> Result<(), String> {
     let read = async {
         redis::cmd("XREAD").arg(("STREAMS", &share.name, END)).exec_async(&mut connect(share).await?).await
     };
-    read.await.map_err(|error| explain(share, &error))
+    read.await.map_err(|error| describe_error(share, &error))
+}
+
+/// Returns the server's Unix time at which it added the entry, which is the first part of the entry's id.
+fn time_of(entry: &StreamId) -> Duration {
+    let millis = entry.id.split('-').next().and_then(|millis| millis.parse().ok());
+    Duration::from_millis(millis.unwrap_or(0))
 }
 
 fn discard_waiting(events: &mut Receiver<PeerEvent>) {
@@ -96,7 +103,7 @@ async fn connect(share: &config::Share) -> RedisResult<MultiplexedConnection> {
     redis::Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
 }
 
-fn explain(share: &config::Share, error: &RedisError) -> String {
+fn describe_error(share: &config::Share, error: &RedisError) -> String {
     let why = match error.to_string() {
         why if why.contains("Parse error") => "it does not answer as Valkey or Redis would".into(),
         why => why.replace(crate::core::wire::is_control_or_bidi, " "),
@@ -107,7 +114,8 @@ fn explain(share: &config::Share, error: &RedisError) -> String {
     )
 }
 
-impl Link<'_> {
+impl PeerLink<'_> {
+    /// Appends the outbox's events to the stream in batches, and an empty batch as a heartbeat, until an error.
     async fn publish(
         self,
         mut valkey: MultiplexedConnection,
@@ -120,16 +128,16 @@ impl Link<'_> {
             *seq += 1;
             let batch = EventBatch { seq: *seq, events: std::mem::take(&mut events), ..self.empty_batch() };
             let mut add = redis::cmd("XADD");
-            add.arg(&self.share.config.name).arg(("MAXLEN", "~", HISTORY, "*"));
+            add.arg(&self.share.config.name).arg(("MAXLEN", "~", STREAM_LENGTH, "*"));
             add.arg(("v", VERSION, "batch", batch.write())).exec_async(&mut valkey).await?;
-            self.registry.services.metrics.share_events("sent", batch.events.len());
+            self.registry.services.metrics.count_share_events("sent", batch.events.len());
             if !is_full {
                 sleep(BATCH_INTERVAL).await;
             }
             if self.share.outbox.overflowed.swap(false, Relaxed) {
                 // Else we would announce requests whose ends are lost.
                 discard_waiting(outbox);
-                self.registry.services.metrics.share_events("overflow", 1);
+                self.registry.services.metrics.count_share_events("overflow", 1);
                 *seq += 1;
             }
             timeout(HEARTBEAT, outbox.recv_many(&mut events, MAX_EVENTS)).await.ok();
@@ -142,14 +150,14 @@ impl Link<'_> {
         mut valkey: MultiplexedConnection,
         position: &mut String,
     ) -> RedisResult<Infallible> {
-        let mut replicas = Peers::default();
+        let mut replicas = PeerTable::default();
         let mut silence = Duration::ZERO;
         let mut is_up = false;
         loop {
             let mut read = redis::cmd("XREAD");
             read.arg((
                 "COUNT",
-                READ_AT_ONCE,
+                ENTRIES_PER_READ,
                 "BLOCK",
                 HEARTBEAT.as_millis() as u64,
                 "STREAMS",
@@ -160,24 +168,22 @@ impl Link<'_> {
             let entries =
                 Vec::from_iter(reply.into_iter().flat_map(|reply| reply.keys).flat_map(|stream| stream.ids));
             let own = self.empty_batch();
-            let is_current = entries.len() < READ_AT_ONCE;
+            let is_current = entries.len() < ENTRIES_PER_READ;
             let mut missed = MissedRequests::Nothing;
             silence = if entries.is_empty() { silence + HEARTBEAT } else { Duration::ZERO };
             if silence >= FORGET_AFTER {
-                // Not even our own: the stream has begun anew on a server whose clock is behind.
+                // Not even our own batches come, so the stream has begun anew on a server whose clock is behind.
                 *position = END.into();
-                replicas = Peers::default();
+                replicas = PeerTable::default();
                 missed = MissedRequests::Open;
             }
             for entry in entries {
-                let time = Duration::from_millis(
-                    entry.id.split('-').next().and_then(|ms| ms.parse().ok()).unwrap_or(0),
-                );
+                let time = time_of(&entry);
                 missed = missed.max(replicas.expire(time));
-                match self.read(&entry) {
+                match self.decode(&entry) {
                     Some(batch) if batch.replica == own.replica => is_up |= is_current,
                     Some(batch) => {
-                        self.registry.services.metrics.share_events("received", batch.events.len());
+                        self.registry.services.metrics.count_share_events("received", batch.events.len());
                         missed = missed.max(replicas.apply_batch(
                             &self.registry.snapshot(),
                             time,
@@ -194,7 +200,8 @@ impl Link<'_> {
                 }
                 *position = entry.id;
             }
-            self.update_status(is_up.then(|| replicas.len()), missed);
+            let replica_count = if is_up { Some(replicas.len()) } else { None };
+            self.update_status(replica_count, missed);
             if is_up {
                 self.set_finding(FindingCode::ShareDown, None);
                 self.set_finding(FindingCode::ReplicaDiffers, replicas.difference());
@@ -202,21 +209,22 @@ impl Link<'_> {
         }
     }
 
-    /// Returns `None` for an entry that cannot be read, and counts it.
-    fn read(self, entry: &StreamId) -> Option<EventBatch> {
+    /// Returns the entry's batch. An entry that cannot be read is counted, and gives `None`.
+    fn decode(self, entry: &StreamId) -> Option<EventBatch> {
         let field = |name| match entry.map.get(name) {
             Some(Value::BulkString(bytes)) => Some(bytes.as_slice()),
             _ => None,
         };
-        let is_other = field("v").is_some_and(|version| version != VERSION);
-        let batch = field("batch").filter(|_| field("v") == Some(VERSION)).and_then(EventBatch::read);
-        if batch.is_none() {
-            self.registry
-                .services
-                .metrics
-                .share_events(if is_other { "other_version" } else { "unreadable" }, 1);
+        let version = field("v");
+        if version == Some(VERSION)
+            && let Some(batch) = field("batch").and_then(EventBatch::read)
+        {
+            return Some(batch);
         }
-        batch
+        let is_other_version = version.is_some_and(|version| version != VERSION);
+        let result = if is_other_version { "other_version" } else { "unreadable" };
+        self.registry.services.metrics.count_share_events(result, 1);
+        None
     }
 
     fn update_status(self, replicas: Option<usize>, missed: MissedRequests) {
@@ -228,7 +236,7 @@ impl Link<'_> {
         };
         let before = {
             let mut status = lock(&self.share.link);
-            status.unheard_until = status.unheard_until.max(until);
+            status.unsynced_until = status.unsynced_until.max(until);
             std::mem::replace(&mut status.replicas, replicas)
         };
         self.registry.services.metrics.share_replicas.set(replicas.unwrap_or(0) as i64);

@@ -12,7 +12,7 @@ use crate::core::routing::{BackendId, RequestEnd};
 use crate::proxy::backends::scheduler::TicketGuard;
 use crate::proxy::backends::{Backend, FleetSnapshot};
 
-/// A replica speaks every second. After this long we forget it, and its requests.
+/// A replica sends a batch at least every second. After this long we forget it, and its requests.
 pub const FORGET_AFTER: Duration = Duration::from_secs(5);
 /// A changed ConfigMap takes a minute or two to reach every pod.
 const ROLLOUT: Duration = Duration::from_secs(180);
@@ -23,7 +23,7 @@ const MAX_OPEN: usize = 1 << 20;
 const MAX_ENGINE_REQUESTS: u64 = 1 << 20;
 
 #[derive(Default)]
-pub struct Peers {
+pub struct PeerTable {
     known: HashMap<u128, Peer>,
 }
 
@@ -39,15 +39,15 @@ pub enum MissedRequests {
 
 struct Peer {
     seq: u64,
-    heard: Duration,
+    last_heard: Duration,
     has_our_key: bool,
-    /// Since when its configuration is another than ours.
-    differs: Option<Duration>,
-    open: HashMap<u64, OpenRequest>,
+    /// The time since which its configuration differs from ours.
+    config_differs_since: Option<Duration>,
+    open: HashMap<u64, RemoteRequest>,
 }
 
 /// An open request of another replica. Its load is given back when this is dropped.
-struct OpenRequest {
+struct RemoteRequest {
     id: BackendId,
     /// It is `None` if we had not discovered the backend yet.
     on_backend: Option<(Arc<Backend>, TicketGuard)>,
@@ -58,12 +58,15 @@ struct OpenRequest {
 /// Where we do not know, the prefix is more likely there than not.
 const SERVED: RequestEnd = RequestEnd::Served { prompt: None, cached: None };
 
-impl Peers {
+impl PeerTable {
     pub fn len(&self) -> usize {
         self.known.len()
     }
 
-    /// `own` is a batch as we would write it now. Until we are `caught_up`, the history may begin anywhere.
+    /// Applies another replica's batch, and returns which of its requests we may have missed.
+    ///
+    /// `own` is a batch as we would write it now. Until we are `caught_up`, the history may begin anywhere, so a new
+    /// replica's first number is no gap.
     pub fn apply_batch(
         &mut self,
         fleet: &FleetSnapshot,
@@ -77,36 +80,50 @@ impl Peers {
         if is_new && self.known.len() == MAX_REPLICAS {
             return MissedRequests::Open;
         }
-        let new = || Peer { seq: 0, heard: time, has_our_key: true, differs: None, open: HashMap::new() };
+        let new = || Peer {
+            seq: 0,
+            last_heard: time,
+            has_our_key: true,
+            config_differs_since: None,
+            open: HashMap::new(),
+        };
         let replica = self.known.entry(batch.replica).or_insert_with(new);
-        let has_gap = std::mem::replace(&mut replica.seq, batch.seq).wrapping_add(1) != batch.seq;
-        let is_lossy = has_gap && (caught_up || !is_new) || batch.events.len() > room;
-        if is_lossy {
-            // The ends of some may be among the lost.
+        let has_gap = replica.seq.wrapping_add(1) != batch.seq;
+        replica.seq = batch.seq;
+        let has_lost_events = (has_gap && (caught_up || !is_new)) || batch.events.len() > room;
+        if has_lost_events {
+            // The ends of its open requests may be among the lost events.
             replica.open.clear();
         }
-        replica.heard = time;
+        replica.last_heard = time;
         replica.has_our_key = batch.audit_key == own.audit_key;
-        replica.differs = (batch.config != own.config).then(|| replica.differs.unwrap_or(time));
-        let leaves = batch.events.last() == Some(&PeerEvent::Leaving);
+        if batch.config == own.config {
+            replica.config_differs_since = None;
+        } else if replica.config_differs_since.is_none() {
+            replica.config_differs_since = Some(time);
+        }
+        let is_leaving = batch.events.last() == Some(&PeerEvent::Leaving);
         for event in batch.events {
             replica.apply(fleet, event);
         }
-        if leaves {
+        if is_leaving {
             self.known.remove(&batch.replica);
         }
-        match (is_lossy, is_new) {
-            (true, _) => MissedRequests::Open,
+        if has_lost_events {
+            MissedRequests::Open
+        } else if is_new {
             // Its first inspections may have taken any time.
-            (_, true) => MissedRequests::Ended,
-            _ => MissedRequests::Nothing,
+            MissedRequests::Ended
+        } else {
+            MissedRequests::Nothing
         }
     }
 
+    /// Forgets the replicas that have been silent for too long, and returns which requests we may have missed.
     pub fn expire(&mut self, time: Duration) -> MissedRequests {
         let before = self.known.len();
-        self.known.retain(|_, replica| time.abs_diff(replica.heard) < FORGET_AFTER);
-        // It may only have lost its link.
+        self.known.retain(|_, replica| time.abs_diff(replica.last_heard) < FORGET_AFTER);
+        // A silent replica may only have lost its link, and still be serving.
         if self.known.len() < before { MissedRequests::Open } else { MissedRequests::Nothing }
     }
 
@@ -115,17 +132,27 @@ impl Peers {
         let first = |holds: fn(&Peer) -> bool| {
             self.known.iter().filter(|(_, replica)| holds(replica)).map(|(&id, _)| Ulid::from(id)).min()
         };
-        let key = first(|replica| !replica.has_our_key).map(|id| {
-            format!("replica {id} has another audit key, so its digests do not match ours: give all one audit.secret")
-        });
-        let config = first(|replica| replica.differs.is_some_and(|since| since + ROLLOUT < replica.heard)).map(|id| {
-            format!("replica {id} has had another configuration for over {ROLLOUT:?}, so rules and arms may differ: reload it, or this one")
-        });
-        crate::core::drift::join(key.into_iter().chain(config))
+        let mut parts = Vec::new();
+        if let Some(id) = first(|replica| !replica.has_our_key) {
+            parts.push(format!(
+"replica {id} has another audit key, so its digests do not match ours: give all one audit.secret"
+));
+        }
+        if let Some(id) = first(Peer::has_stale_config) {
+            parts.push(format!(
+"replica {id} has had another configuration for over {ROLLOUT:?}, so rules and arms may differ: reload it, or this one"
+));
+        }
+        crate::core::drift::join(parts.into_iter())
     }
 }
 
 impl Peer {
+    /// Returns whether its configuration has differed from ours for longer than a rollout takes.
+    fn has_stale_config(&self) -> bool {
+        self.config_differs_since.is_some_and(|since| since + ROLLOUT < self.last_heard)
+    }
+
     fn apply(&mut self, fleet: &FleetSnapshot, event: PeerEvent) {
         match event {
             PeerEvent::Sent { request, backend: id, rank, max_engine_requests, sent } => {
@@ -135,7 +162,7 @@ impl Peer {
                     (backend.clone(), fleet.scheduler_of(backend).adopt(sent.arrival_at(id), rank))
                 });
                 self.open
-                    .insert(request, OpenRequest { id, on_backend, max_engine_requests, ending: SERVED });
+                    .insert(request, RemoteRequest { id, on_backend, max_engine_requests, ending: SERVED });
             }
             PeerEvent::FirstToken { request } => {
                 if let Some((_, ticket)) = self.open.get(&request).and_then(|open| open.on_backend.as_ref()) {
@@ -161,7 +188,7 @@ impl Peer {
     }
 }
 
-impl Drop for OpenRequest {
+impl Drop for RemoteRequest {
     fn drop(&mut self) {
         if let Some((backend, ticket)) = &mut self.on_backend {
             ticket.finish(self.ending);

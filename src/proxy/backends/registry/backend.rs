@@ -14,7 +14,7 @@ use crate::core::health::{HealthState, HealthStatus};
 use crate::core::routing::BackendId;
 use crate::core::sync::lock;
 use crate::proxy::backends::inspect::Inspection;
-use crate::proxy::backends::{EngineClient, Member};
+use crate::proxy::backends::{EngineClient, PoolMember};
 use crate::proxy::net::RestartSigns;
 use crate::proxy::services::{Services, Subject};
 
@@ -74,7 +74,7 @@ pub enum Stage {
 impl Backend {
     pub(super) fn new(
         pool_name: &str,
-        member: Member,
+        member: PoolMember,
         pool: Arc<Pool>,
         restart_signs: Arc<RestartSigns>,
         services: &Services,

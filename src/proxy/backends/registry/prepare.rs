@@ -16,7 +16,7 @@ use crate::core::fleet::{ActiveConfig, BackendView, FleetView};
 use crate::core::health::HealthStatus;
 use crate::core::sync::lock;
 use crate::proxy::backends::EngineClient;
-use crate::proxy::backends::discovery::{DiscoverySource, Member};
+use crate::proxy::backends::discovery::{DiscoverySource, PoolMember};
 use crate::proxy::backends::inspect::{Inspection, MAX_PROBE_REQUESTS, inspect};
 use crate::proxy::net::{NetError, RestartSigns};
 
@@ -37,7 +37,7 @@ pub(super) struct StagedBackend {
     pub pool_name: Arc<str>,
     /// The pool's settings, without the list of backends.
     pub pool: Arc<Pool>,
-    pub member: Member,
+    pub member: PoolMember,
     /// The same backend, if the registry has it already.
     pub existing: Option<Arc<Backend>>,
     pub restart_signs: Arc<RestartSigns>,
@@ -103,7 +103,7 @@ impl BackendRegistry {
     }
 
     /// Returns this member of this pool, if it is installed or draining.
-    fn find(&self, pool: &str, member: &Member) -> Option<Arc<Backend>> {
+    fn find(&self, pool: &str, member: &PoolMember) -> Option<Arc<Backend>> {
         let id = member.id();
         let state = lock(&self.state);
         let mut known = state.members.backend(id).into_iter().chain(&state.draining);
@@ -127,7 +127,7 @@ impl StagedFleet {
                 Some(source) => {
                     source.members().into_iter().filter(|member| taken.insert(member.url.clone())).collect()
                 }
-                None => pool.backends.iter().map(Member::at).collect::<Vec<_>>(),
+                None => pool.backends.iter().map(PoolMember::at).collect::<Vec<_>>(),
             };
             let pool_name: Arc<str> = name.as_str().into();
             let pool = Arc::new(Pool { backends: Vec::new(), ..pool.clone() });

@@ -1,4 +1,4 @@
-//! What a request's record adds to the metrics.
+//! Adds a request's record to the metrics.
 
 use std::sync::PoisonError;
 
@@ -7,8 +7,9 @@ use crate::core::experiment::EnrolmentReason;
 use crate::core::record::RequestRecord;
 
 impl Metrics {
-    pub fn count(&self, record: &RequestRecord, model: &str) {
-        let model = self.label(model);
+    /// Counts a request that has ended. `model` becomes its label if that value is allowed.
+    pub fn count_request(&self, record: &RequestRecord, model: &str) {
+        let model = self.model_label(model);
         self.requests.with_label_values(&[model, record.surface.into(), record.outcome.into()]).inc();
         for warning in record.warnings.iter() {
             self.warnings.with_label_values(&[model, warning.code.into()]).inc();
@@ -45,20 +46,16 @@ impl Metrics {
         for (experiment, exposure) in &record.experiments {
             let Some(arms) = running.get(experiment) else { continue };
             self.enrolments.with_label_values(&[&**experiment, exposure.reason.into()]).inc();
-            let Some(arm) = exposure
-                .arm
-                .as_ref()
-                .filter(|arm| exposure.reason == EnrolmentReason::Hashed && arms.contains(arm))
-            else {
+            let Some(arm) = &exposure.arm else { continue };
+            if exposure.reason != EnrolmentReason::Hashed || !arms.contains(arm) {
                 continue;
-            };
+            }
             let (prompt, cached) =
                 record.usage.prompt_tokens.zip(record.usage.cached_tokens).unwrap_or_default();
-            for (counter, count) in
-                [(&self.arm_requests, 1), (&self.arm_queries, prompt), (&self.arm_hits, cached.min(prompt))]
-            {
-                counter.with_label_values(&[experiment, arm]).inc_by(count);
-            }
+            let labels = [experiment, arm];
+            self.arm_requests.with_label_values(&labels).inc();
+            self.arm_queries.with_label_values(&labels).inc_by(prompt);
+            self.arm_hits.with_label_values(&labels).inc_by(cached.min(prompt));
         }
     }
 

@@ -6,57 +6,53 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 use tokio::sync::Mutex;
 
-use super::Refusal;
+use super::AdminError;
 
 /// The longest wait for the job ahead. The admin port's limit on connections bounds how many jobs wait.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// A queue that runs the blocking jobs of one kind, one at a time.
 #[derive(Default)]
-pub struct Turn(Arc<Mutex<()>>);
+pub struct JobQueue(Arc<Mutex<()>>);
 
 /// Tells a job when to end early: once its caller has left, or it has run for too long.
 #[derive(Clone)]
-pub struct Patience {
+pub struct JobBudget {
     started: Instant,
     caller: Weak<()>,
 }
 
-impl Turn {
+impl JobQueue {
     /// Runs `work` on a blocking thread once the job ahead has ended. A job that waits too long is refused with 503.
-    pub async fn take<T: Send + 'static>(
+    pub async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(Patience) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce(JobBudget) -> Result<T, AdminError> + Send + 'static,
+    ) -> Result<T, AdminError> {
         let busy = "the gateway is still working on another question of this kind; try again";
         let permit = tokio::time::timeout(MAX_WAIT, self.0.clone().lock_owned())
             .await
-            .map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, busy.to_owned()))?;
+            .map_err(|_| AdminError::new(StatusCode::SERVICE_UNAVAILABLE, busy))?;
         let caller = Arc::new(());
-        let patience = Patience { started: Instant::now(), caller: Arc::downgrade(&caller) };
+        let budget = JobBudget { started: Instant::now(), caller: Arc::downgrade(&caller) };
         let job = move || {
             // The job holds the permit, because it outlives a caller who hangs up.
             let _permit = permit;
-            work(patience)
+            work(budget)
         };
-        tokio::task::spawn_blocking(job).await.map_err(failed)?
+        tokio::task::spawn_blocking(job).await.map_err(AdminError::internal)?
     }
 }
 
-impl Patience {
+impl JobBudget {
     /// Returns whether the caller still waits, and the job has run for less than `limit`.
-    pub fn lasts(&self, limit: Duration) -> bool {
+    pub fn is_within(&self, limit: Duration) -> bool {
         self.caller.strong_count() > 0 && self.started.elapsed() < limit
     }
 
     /// Returns a budget for the same caller whose time counts from now.
-    pub fn renewed(&self) -> Self {
+    pub fn restarted(&self) -> Self {
         Self { started: Instant::now(), ..self.clone() }
     }
-}
-
-pub fn failed(error: impl ToString) -> Refusal {
-    (StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
 }
 
 #[cfg(test)]
@@ -67,13 +63,13 @@ mod tests {
 
     #[tokio::test]
     async fn work_ends_when_its_caller_leaves_and_only_then_does_the_next_begin() {
-        let turn = Turn::default();
+        let queue = JobQueue::default();
         let ended = Arc::new(AtomicBool::new(false));
         let ending = ended.clone();
         let (begin, begun) = tokio::sync::oneshot::channel();
-        let first = turn.take(move |patience| {
+        let first = queue.run(move |budget| {
             begin.send(()).unwrap();
-            while patience.lasts(2 * MAX_WAIT) {
+            while budget.is_within(2 * MAX_WAIT) {
                 std::thread::yield_now();
             }
             ending.store(true, SeqCst);
@@ -83,6 +79,6 @@ mod tests {
             _ = first => panic!("it ended while it was wanted"),
             _ = begun => {}
         }
-        assert_eq!(turn.take(move |_| Ok(ended.load(SeqCst))).await, Ok(true));
+        assert_eq!(queue.run(move |_| Ok(ended.load(SeqCst))).await, Ok(true));
     }
 }
