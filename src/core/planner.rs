@@ -308,4 +308,4 @@ pub fn no_backend() -> Failure {
 }
 
 #[cfg(test)]
-pub mod tests;
+mod tests;

@@ -389,4 +389,4 @@ fn is_event_stream(headers: &HeaderMap) -> bool {
 }
 
 #[cfg(test)]
-pub mod tests;
+mod tests;

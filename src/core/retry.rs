@@ -50,11 +50,12 @@ pub struct RetryTerms {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+/// The backend that a retry may go to, beside the one that has failed.
 pub enum RetryTarget {
-    AnotherBackend,
+    Another,
     /// The same backend will do if there is no other: it may have closed an idle connection just as we used it.
-    AnotherOrSameBackend,
-    SameBackend,
+    AnotherOrSame,
+    Same,
 }
 
 impl RetryState {
@@ -78,17 +79,14 @@ impl RetryState {
         if self.sent > 0 && !self.is_repeatable || self.breaks >= MAX_BREAKS || self.sent >= MAX_SENT {
             return None;
         }
-        let terms = RetryTerms {
-            target: RetryTarget::AnotherBackend,
-            only_if_backend_is_down: false,
-            uses_budget: true,
-        };
+        let terms =
+            RetryTerms { target: RetryTarget::Another, only_if_backend_is_down: false, uses_budget: true };
         match cause {
             // Leaving a backend that does no work adds none to the fleet.
             AttemptCause::ConnectRefused | AttemptCause::ConnectTimeout | AttemptCause::Stalled => {
                 Some(RetryTerms { uses_budget: false, ..terms })
             }
-            AttemptCause::NoReply => Some(RetryTerms { target: RetryTarget::AnotherOrSameBackend, ..terms }),
+            AttemptCause::NoReply => Some(RetryTerms { target: RetryTarget::AnotherOrSame, ..terms }),
             AttemptCause::BrokenReply | AttemptCause::Declined => Some(terms),
             // vLLM answers 500 when its engine dies, and every engine does for some requests.
             AttemptCause::EngineError => Some(RetryTerms { only_if_backend_is_down: true, ..terms }),
@@ -108,11 +106,7 @@ impl RetryState {
             return None;
         }
         self.limit_fit = Some(fit);
-        Some(RetryTerms {
-            target: RetryTarget::SameBackend,
-            only_if_backend_is_down: false,
-            uses_budget: false,
-        })
+        Some(RetryTerms { target: RetryTarget::Same, only_if_backend_is_down: false, uses_budget: false })
     }
 
     /// Returns whether the request may be planned again.
@@ -247,10 +241,10 @@ mod tests {
             let terms = RetryState::new(true).on_failure(BackendId::of("a"), cause, true).unwrap();
             (terms.target, terms.only_if_backend_is_down, terms.uses_budget)
         };
-        assert_eq!(terms(Stalled), (RetryTarget::AnotherBackend, false, false));
-        assert_eq!(terms(Declined), (RetryTarget::AnotherBackend, false, true));
-        assert_eq!(terms(EngineError), (RetryTarget::AnotherBackend, true, true));
-        assert_eq!(terms(NoReply), (RetryTarget::AnotherOrSameBackend, false, true));
+        assert_eq!(terms(Stalled), (RetryTarget::Another, false, false));
+        assert_eq!(terms(Declined), (RetryTarget::Another, false, true));
+        assert_eq!(terms(EngineError), (RetryTarget::Another, true, true));
+        assert_eq!(terms(NoReply), (RetryTarget::AnotherOrSame, false, true));
     }
 
     #[test]

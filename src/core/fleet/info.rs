@@ -45,7 +45,7 @@ pub struct ModelList {
 
 impl BackendInfo {
     /// Returns the info of a backend that was never asked.
-    pub(super) fn assumed(settings: EngineSettings) -> Self {
+    pub fn assumed(settings: EngineSettings) -> Self {
         Self {
             running: RunningSettings { family: settings.dialect.engine.family, settings: Default::default() },
             profile: BackendProfile { settings: Arc::new(settings), models: None },

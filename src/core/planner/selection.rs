@@ -34,7 +34,7 @@ pub struct Selection {
 
 /// A backend on which the request would not be refused.
 #[derive(Clone, Copy)]
-struct Willing<'p> {
+struct AcceptingBackend<'p> {
     backend: &'p BackendView,
     group: &'p BackendGroup,
     sampling: &'p Arc<SamplingPlan>,
@@ -47,24 +47,30 @@ impl RoutePlan {
     ///
     /// A backend that is merely busy, slow or already tried is no reason to settle for one that would honour less.
     pub fn select(&self, constraints: Constraints) -> Option<Selection> {
-        let willing = self.willing_backends(constraints.only.or(self.stored_on));
-        let best = willing.clone().filter(Willing::is_up).map(|willing| willing.rank()).min()?;
-        let equals = willing
-            .filter(|willing| willing.rank() == best && !constraints.avoid.contains(&willing.backend.id));
-        let liveness =
-            equals.clone().filter(Willing::is_up).map(|willing| willing.status().liveness).min()?;
-        let chosen =
-            equals.filter(|willing| willing.status().liveness <= liveness && !willing.status().is_excluded);
+        let accepting = self.accepting_backends(constraints.only.or(self.stored_on));
+        let best =
+            accepting.clone().filter(AcceptingBackend::is_up).map(|accepting| accepting.rank()).min()?;
+        let equals = accepting.filter(|accepting| {
+            accepting.rank() == best && !constraints.avoid.contains(&accepting.backend.id)
+        });
+        let liveness = equals
+            .clone()
+            .filter(AcceptingBackend::is_up)
+            .map(|accepting| accepting.status().liveness)
+            .min()?;
+        let chosen = equals
+            .filter(|accepting| accepting.status().liveness <= liveness && !accepting.status().is_excluded);
 
-        let mut up = chosen.clone().filter(Willing::is_up);
+        let mut up = chosen.clone().filter(AcceptingBackend::is_up);
         let mut first = up.next()?;
         if up.clone().any(|other| other.group.pool_set != first.group.pool_set) {
-            first = chosen.clone().filter(Willing::is_up).nth(constraints.turn % (up.count() + 1))?;
+            first =
+                chosen.clone().filter(AcceptingBackend::is_up).nth(constraints.turn % (up.count() + 1))?;
         }
         let pool_set = first.group.pool_set;
-        let in_set = chosen.filter(|willing| willing.group.pool_set == pool_set);
+        let in_set = chosen.filter(|accepting| accepting.group.pool_set == pool_set);
         Some(Selection {
-            eligible: in_set.map(|willing| willing.backend.id).collect(),
+            eligible: in_set.map(|accepting| accepting.backend.id).collect(),
             pool_set,
             pool: first.group.pool.clone(),
             sampling: first.sampling.clone(),
@@ -81,8 +87,8 @@ impl RoutePlan {
         let mut planned =
             candidates.clone().filter_map(|candidate| Some((candidate.group, candidate.sampling.clone()?)));
         // If a backend that is down would take the request, or might, that is no fault of the request's.
-        let willing = planned.clone().find(|(_, sampling)| sampling.refusal.is_none());
-        let (group, sampling) = willing.or_else(|| planned.next()).unzip();
+        let accepting = planned.clone().find(|(_, sampling)| sampling.refusal.is_none());
+        let (group, sampling) = accepting.or_else(|| planned.next()).unzip();
         let has_unknown_backend = candidates.any(|candidate| candidate.sampling.is_none());
         let failure = match sampling.as_ref().and_then(|sampling| sampling.refusal.as_ref()) {
             Some(refusal) if !(has_unknown_backend && refusal.cause == Cause::Undeliverable) => {
@@ -113,18 +119,26 @@ impl RoutePlan {
             && backends.any(|backend| backend.status == HealthStatus::HEALTHY && !is_ruled_out(backend.id))
     }
 
-    fn willing_backends(&self, only: Option<BackendId>) -> impl Iterator<Item = Willing<'_>> + Clone {
+    fn accepting_backends(
+        &self,
+        only: Option<BackendId>,
+    ) -> impl Iterator<Item = AcceptingBackend<'_>> + Clone {
         let groups = self.groups().filter_map(|(group, sampling)| Some((group, sampling?)));
         let backends =
             groups.filter(|(_, sampling)| sampling.refusal.is_none()).flat_map(|(group, sampling)| {
                 let shortfall = sampling.shortfall();
-                group.members.iter().map(move |backend| Willing { backend, group, sampling, shortfall })
+                group.members.iter().map(move |backend| AcceptingBackend {
+                    backend,
+                    group,
+                    sampling,
+                    shortfall,
+                })
             });
-        backends.filter(move |willing| only.is_none_or(|only| willing.backend.id == only))
+        backends.filter(move |accepting| only.is_none_or(|only| accepting.backend.id == only))
     }
 }
 
-impl Willing<'_> {
+impl AcceptingBackend<'_> {
     fn status(&self) -> HealthStatus {
         self.backend.status
     }

@@ -1,1 +1,134 @@
+use http::HeaderValue;
 
+use super::*;
+use crate::core::config::tests::parse;
+use crate::core::health::Liveness;
+
+const OUTPUT: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"a\"}}]}\n\n";
+const LAST_OUTPUT: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{},\"finish_reason\":\"stop\"}]}\n\n";
+const USAGE: &str = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":3,\"completion_tokens\":1}}\n\n";
+const ERROR: &str = "data: {\"error\":{\"message\":\"busy\",\"code\":503}}\n\n";
+const DONE: &str = "data: [DONE]\n\n";
+const MAX_EVENT: usize = 200;
+
+fn tracker(surface: Surface, status: StatusCode, content_type: &'static str) -> ResponseTracker {
+    let endpoint = Endpoint::generating().find(|endpoint| endpoint.surface == surface).unwrap();
+    let options = ResponseOptions { hides_usage: true, max_event: MAX_EVENT, has_one_answer: true };
+    let deadlines = parse("[deadlines]\nfirst_token = '16s'\nsilence = '8s'").unwrap().deadlines;
+    let mut tracker = ResponseTracker::new(endpoint, None, options, ResponseTimeouts::new(&deadlines, true));
+    let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+    tracker.on_head(status, &headers);
+    tracker
+}
+
+fn stream(surface: Surface) -> ResponseTracker {
+    tracker(surface, StatusCode::OK, "text/event-stream")
+}
+
+fn feed(tracker: &mut ResponseTracker, text: &str) -> Progress {
+    tracker.on_bytes(Duration::ZERO, Bytes::copy_from_slice(text.as_bytes()))
+}
+
+fn passed_on(tracker: &mut ResponseTracker) -> String {
+    String::from_utf8(tracker.ready.make_contiguous().concat()).unwrap()
+}
+
+#[test]
+fn a_stream_passes_unchanged_but_for_the_usage_however_it_is_split() {
+    let whole = [OUTPUT, LAST_OUTPUT, USAGE, DONE].concat();
+    for split in 0..whole.len() {
+        let mut tracker = stream(Surface::Chat);
+        let (first, second) = whole.split_at(split);
+        let prefills = [first, second].map(|piece| feed(&mut tracker, piece).prefill_ended);
+        assert_ne!(prefills[0], prefills[1], "the prefill ends once");
+        assert_eq!(passed_on(&mut tracker), [OUTPUT, LAST_OUTPUT, DONE].concat());
+        assert_eq!(tracker.outcome(), Some(Outcome::Ok));
+    }
+}
+
+#[test]
+fn a_stream_is_whole_only_if_it_says_so() {
+    let large = format!("data: {}", "x".repeat(MAX_EVENT));
+    for (events, end) in [
+        (&[OUTPUT, DONE][..], ResponseEnd::Whole),
+        (&[OUTPUT, "data: [DONE]"], ResponseEnd::Whole),
+        (&[OUTPUT, LAST_OUTPUT], ResponseEnd::Whole),
+        (&[ERROR], ResponseEnd::Whole),
+        (&[], ResponseEnd::Broken),
+        (&[OUTPUT], ResponseEnd::Broken),
+        (&[OUTPUT, &LAST_OUTPUT[..30]], ResponseEnd::Broken),
+        (&[OUTPUT, &large], ResponseEnd::EventTooLarge),
+    ] {
+        let mut tracker = stream(Surface::Chat);
+        feed(&mut tracker, &events.concat());
+        if tracker.end().is_none() {
+            tracker.on_end(Duration::ZERO);
+        }
+        assert_eq!(tracker.end(), Some(end), "{events:?}");
+    }
+}
+
+#[test]
+fn a_refusal_inside_a_stream_is_no_finished_prefill() {
+    let start = |tokens| {
+        let message =
+            format!(r#"{{"type":"message_start","message":{{"usage":{{"input_tokens":{tokens}}}}}}}"#);
+        format!("event: message_start\ndata: {message}\n\n")
+    };
+    let error = "event: error\ndata: {\"type\":\"error\",\"error\":{\"message\":\"too long\"}}\n\n";
+    for (surface, events, has_prefilled) in [
+        (Surface::Chat, OUTPUT.to_owned(), true),
+        (Surface::Chat, ERROR.to_owned(), false),
+        (Surface::Chat, ": ping\n\n".to_owned(), false),
+        (Surface::Messages, start(9), true),
+        (Surface::Messages, start(0) + error, false),
+    ] {
+        let mut tracker = stream(surface);
+        assert_eq!(feed(&mut tracker, &events).prefill_ended, has_prefilled, "{events}");
+        assert_eq!(tracker.has_read_prompt(), has_prefilled, "{events}");
+    }
+}
+
+#[test]
+fn an_error_stands_for_the_status_only_before_any_output() {
+    for (events, status) in [(ERROR.to_owned(), 503), ([OUTPUT, ERROR].concat(), 200)] {
+        let mut tracker = stream(Surface::Chat);
+        feed(&mut tracker, &events);
+        assert_eq!(tracker.meant_status(), status);
+    }
+}
+
+#[test]
+fn a_reply_that_is_not_a_stream_is_held_until_it_is_whole_or_too_large() {
+    let large = "x".repeat(MAX_EVENT + 1);
+    for (status, body, is_held, outcome) in [
+        (StatusCode::OK, r#"{"choices":[]}"#, true, Outcome::Ok),
+        (StatusCode::OK, r#"{"choices":["#, true, Outcome::Truncated),
+        (StatusCode::OK, &large, false, Outcome::Ok),
+        (StatusCode::BAD_REQUEST, "no", true, Outcome::EngineError),
+    ] {
+        let mut tracker = tracker(Surface::Chat, status, "application/json");
+        feed(&mut tracker, body);
+        assert_eq!(tracker.is_ready_to_relay(), !is_held, "{body}");
+        tracker.on_end(Duration::ZERO);
+        assert_eq!(tracker.outcome(), Some(outcome), "{body}");
+    }
+}
+
+#[test]
+fn pings_hold_off_the_deadline_for_silence_and_not_that_for_the_first_token() {
+    let first_expiry = |opening: &str, at_each_tick: &str| {
+        let mut tracker = stream(Surface::Chat);
+        feed(&mut tracker, opening);
+        (0..100).find_map(|_| {
+            if !at_each_tick.is_empty() {
+                feed(&mut tracker, at_each_tick);
+            }
+            tracker.timeouts.on_tick();
+            tracker.timeouts.expired(Liveness::Responsive, || false)
+        })
+    };
+    assert_eq!(first_expiry("", ": ping\n\n"), Some(TimeoutKind::FirstToken(Duration::from_secs(16))));
+    assert_eq!(first_expiry(OUTPUT, ""), Some(TimeoutKind::Silence(Duration::from_secs(8))));
+    assert_eq!(first_expiry(OUTPUT, ": ping\n\n"), None);
+}

@@ -231,9 +231,9 @@ impl RetryLoop<'_> {
         let another = || self.select(plan, self.retry.tried(), None);
         let same = || self.select(plan, &[], Some(failed));
         match terms.target {
-            RetryTarget::AnotherBackend => another(),
-            RetryTarget::AnotherOrSameBackend => another().or_else(same),
-            RetryTarget::SameBackend => same(),
+            RetryTarget::Another => another(),
+            RetryTarget::AnotherOrSame => another().or_else(same),
+            RetryTarget::Same => same(),
         }
     }
 

@@ -1,0 +1,341 @@
+//! A network of engines in memory. They speak as much of vLLM's protocol as the gateway uses, and note all that is
+//! sent to them. Like SGLang, they answer for any model name, so a request on the wrong engine does not fail by itself.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream;
+use http::{Request, Response, StatusCode, Uri, header};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::core::wire::pieces::Pieces;
+use crate::proxy::net::{Connection, NetError, ReplyBody, RestartSigns, Transport};
+
+const CONTEXT: u64 = 32_768;
+/// The time that connecting takes, and also an answer on any route but chat.
+pub const LATENCY: Duration = Duration::from_millis(2);
+const TOKEN_TIME: Duration = Duration::from_millis(100);
+/// The real client keeps an idle connection for as long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct EngineSetup {
+    pub model: &'static str,
+    pub default_temperature: f64,
+    pub prefill_time: Duration,
+}
+
+/// How an engine fails one chat request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Status(u16),
+    /// The stream opens with 200, and its only event is an error.
+    ErrorEvent,
+    /// The connection closes after this many pieces of the reply, of which the head is the first.
+    CutAfter(usize),
+}
+
+/// A chat request that the gateway has written to a connection.
+#[derive(Debug)]
+pub struct Delivery {
+    pub request_id: String,
+    pub host: String,
+    /// The body, without its messages.
+    pub body: Value,
+    /// The engine that received it. It is `None` if that had died.
+    pub engine: Option<EngineSetup>,
+}
+
+#[derive(Clone, Default)]
+pub struct Engines(Arc<Mutex<Network>>);
+
+#[derive(Default)]
+struct Network {
+    hosts: BTreeMap<String, Host>,
+    deliveries: Vec<Delivery>,
+    starts: u64,
+}
+
+#[derive(Default)]
+struct Host {
+    process: Option<Arc<Process>>,
+    /// The gateway's idle connections, each with the process at its other end and the time of its last use.
+    idle: Vec<(Arc<Process>, Instant)>,
+    next_fault: Option<Fault>,
+}
+
+/// One run of an engine, from its start to its death.
+struct Process {
+    setup: EngineSetup,
+    start_marker: u64,
+    is_dead: AtomicBool,
+    died: Notify,
+    frozen_until: Mutex<Instant>,
+    prefilling: AtomicU64,
+}
+
+struct MemoryConnection {
+    engines: Engines,
+    host: String,
+    process: Arc<Process>,
+}
+
+/// Counts a request in the engine's gauge for as long as it lives.
+struct Prefilling<'p>(&'p AtomicU64);
+
+impl Engines {
+    /// Starts an engine, in place of any that runs on `host`.
+    pub fn start(&self, host: &str, setup: EngineSetup) {
+        self.kill(host);
+        let mut network = self.0.lock().unwrap();
+        network.starts += 1;
+        let process = Process {
+            setup,
+            start_marker: network.starts,
+            is_dead: AtomicBool::new(false),
+            died: Notify::new(),
+            frozen_until: Mutex::new(Instant::now()),
+            prefilling: AtomicU64::new(0),
+        };
+        network.hosts.entry(host.into()).or_default().process = Some(Arc::new(process));
+    }
+
+    pub fn kill(&self, host: &str) {
+        if let Some(process) = self.on(host, |host| host.process.take()) {
+            process.is_dead.store(true, SeqCst);
+            process.died.notify_waiters();
+        }
+    }
+
+    /// The engine takes connections, and answers nothing for this long.
+    pub fn freeze(&self, host: &str, time: Duration) {
+        if let Some(process) = self.on(host, |host| host.process.clone()) {
+            *process.frozen_until.lock().unwrap() = Instant::now() + time;
+        }
+    }
+
+    pub fn fail_next_request(&self, host: &str, fault: Fault) {
+        self.on(host, |host| host.next_fault = Some(fault));
+    }
+
+    pub fn take_deliveries(&self) -> Vec<Delivery> {
+        std::mem::take(&mut self.0.lock().unwrap().deliveries)
+    }
+
+    fn on<T>(&self, host: &str, work: impl FnOnce(&mut Host) -> T) -> T {
+        work(self.0.lock().unwrap().hosts.entry(host.into()).or_default())
+    }
+}
+
+#[async_trait]
+impl Transport for Engines {
+    async fn connect(
+        &self,
+        uri: &Uri,
+        restart_signs: &RestartSigns,
+    ) -> Result<Box<dyn Connection>, NetError> {
+        let host = uri.host().unwrap();
+        let connection =
+            |process| Box::new(MemoryConnection { engines: self.clone(), host: host.into(), process });
+        while let Some((process, last_used)) = self.on(host, |host| host.idle.pop()) {
+            if last_used.elapsed() >= IDLE_TIMEOUT {
+                continue;
+            }
+            if !process.is_dead.load(SeqCst) {
+                return Ok(connection(process));
+            }
+            restart_signs.add();
+        }
+        sleep(LATENCY).await;
+        match self.on(host, |host| host.process.clone()) {
+            Some(process) => Ok(connection(process)),
+            None => Err(NetError::Connect("connection refused".into())),
+        }
+    }
+}
+
+#[async_trait]
+impl Connection for MemoryConnection {
+    async fn send(self: Box<Self>, request: Request<Pieces>) -> Result<Response<ReplyBody>, NetError> {
+        let bytes = request.body().joined();
+        let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        if request.uri().path() == "/v1/chat/completions" {
+            let request_id = request.headers()["x-request-id"].to_str().unwrap().to_owned();
+            return self.chat(request_id, body, bytes.len() as u64 / 4).await;
+        }
+        self.process.work(LATENCY).await.map_err(broken)?;
+        let (status, text) = match self.process.info(request.uri().path(), &body) {
+            Some(text) => (200, text),
+            None => (404, String::new()),
+        };
+        Ok(self.reply(status, "application/json", vec![text], None))
+    }
+}
+
+impl MemoryConnection {
+    async fn chat(
+        self: Box<Self>,
+        request_id: String,
+        mut body: Value,
+        prompt_tokens: u64,
+    ) -> Result<Response<ReplyBody>, NetError> {
+        let process = self.process.clone();
+        let streams = body["stream"] == true;
+        body.as_object_mut().unwrap().remove("messages");
+        let engine = (!process.is_dead.load(SeqCst)).then_some(process.setup);
+        let delivery = Delivery { request_id, host: self.host.clone(), body, engine };
+        self.engines.0.lock().unwrap().deliveries.push(delivery);
+
+        process.work(LATENCY).await.map_err(broken)?;
+        let error = |status: u16| json!({"error": {"message": "it failed", "code": status}});
+        let cut_after = match self.engines.on(&self.host, |host| host.next_fault.take()) {
+            Some(Fault::ErrorEvent) if streams => {
+                let events = vec![format!("data: {}\n\n", error(503)), "data: [DONE]\n\n".into()];
+                return Ok(self.reply(200, "text/event-stream", events, None));
+            }
+            Some(Fault::Status(status)) => {
+                return Ok(self.reply(status, "application/json", vec![error(status).to_string()], None));
+            }
+            Some(Fault::CutAfter(0)) => return Err(broken(io::ErrorKind::ConnectionReset.into())),
+            Some(Fault::CutAfter(pieces)) => Some(pieces - 1),
+            Some(Fault::ErrorEvent) | None => None,
+        };
+        let prefilling = Prefilling::start(&process.prefilling);
+        process.work(process.setup.prefill_time).await.map_err(broken)?;
+        drop(prefilling);
+
+        let usage = json!({"prompt_tokens": prompt_tokens, "completion_tokens": 2});
+        if !streams {
+            let choice = json!({"index": 0, "message": {"content": "ab"}, "finish_reason": "stop"});
+            let text = json!({"choices": [choice], "usage": usage}).to_string();
+            return Ok(self.reply(200, "application/json", vec![text], cut_after));
+        }
+        let chunk = |finish_reason: Value| {
+            let choice = json!({"index": 0, "delta": {"content": "a"}, "finish_reason": finish_reason});
+            format!("data: {}\n\n", json!({"choices": [choice]}))
+        };
+        let last = format!("data: {}\n\ndata: [DONE]\n\n", json!({"choices": [], "usage": usage}));
+        Ok(self.reply(
+            200,
+            "text/event-stream",
+            vec![chunk(Value::Null), chunk("stop".into()) + &last],
+            cut_after,
+        ))
+    }
+
+    /// Sends the first piece at once and the others a token apart. After the last, the connection is idle again.
+    fn reply(
+        self: Box<Self>,
+        status: u16,
+        content_type: &str,
+        pieces: Vec<String>,
+        cut_after: Option<usize>,
+    ) -> Response<ReplyBody> {
+        let state = (self, pieces.into_iter(), 0);
+        let frames = stream::try_unfold(state, move |(connection, mut pieces, sent)| async move {
+            let Some(piece) = pieces.next() else {
+                let idle = (connection.process.clone(), Instant::now());
+                connection.engines.on(&connection.host, |host| host.idle.push(idle));
+                return Ok(None);
+            };
+            if sent > 0 {
+                connection.process.work(TOKEN_TIME).await?;
+            }
+            if cut_after == Some(sent) {
+                return Err(io::ErrorKind::ConnectionReset.into());
+            }
+            Ok(Some((Frame::data(Bytes::from(piece)), (connection, pieces, sent + 1))))
+        });
+        Response::builder()
+            .status(StatusCode::from_u16(status).unwrap())
+            .header(header::SERVER, "uvicorn")
+            .header(header::CONTENT_TYPE, content_type)
+            .header(header::TRANSFER_ENCODING, "chunked")
+            .body(StreamBody::new(frames).boxed_unsync())
+            .unwrap()
+    }
+}
+
+impl Process {
+    /// Takes `time`, and longer while the engine is frozen. It fails as soon as the engine dies.
+    async fn work(&self, time: Duration) -> io::Result<()> {
+        let mut until = Instant::now() + time;
+        loop {
+            let died = self.died.notified();
+            if self.is_dead.load(SeqCst) {
+                return Err(io::ErrorKind::ConnectionReset.into());
+            }
+            until = until.max(*self.frozen_until.lock().unwrap());
+            if until <= Instant::now() {
+                return Ok(());
+            }
+            tokio::select! {
+                biased;
+                () = died => {}
+                () = sleep_until(until) => {}
+            }
+        }
+    }
+
+    /// Returns the body of the answer on a route other than chat, or `None` if there is no such route.
+    fn info(&self, path: &str, request: &Value) -> Option<String> {
+        Some(match path {
+            "/health" | "/health_generate" => String::new(),
+            "/version" => json!({"version": "0.35.0"}).to_string(),
+            // With only one model in the fleet, the gateway would leave a request for any other to the engine.
+            "/v1/models" => {
+                let card = |id| json!({"id": id, "owned_by": "vllm", "max_model_len": CONTEXT});
+                json!({"data": [card(self.setup.model), card("spare")]}).to_string()
+            }
+            "/metrics" => format!(
+                "process_start_time_seconds {}\nvllm:num_requests_waiting{{engine=\"0\"}} {}\n",
+                self.start_marker,
+                self.prefilling.load(SeqCst)
+            ),
+            "/v1/chat/completions/render" => {
+                let mut params = json!({"repetition_penalty": 1.0, "max_tokens": CONTEXT - 1});
+                params["temperature"] = self.setup.temperature_for(request).into();
+                for name in ["top_p", "seed"] {
+                    if let Some(value) = request.get(name) {
+                        params[name] = value.clone();
+                    }
+                }
+                json!({"sampling_params": params, "token_ids": [1]}).to_string()
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl EngineSetup {
+    /// Returns the temperature that the engine runs this body with.
+    pub fn temperature_for(&self, body: &Value) -> f64 {
+        body["temperature"].as_f64().unwrap_or(self.default_temperature)
+    }
+}
+
+impl<'p> Prefilling<'p> {
+    fn start(gauge: &'p AtomicU64) -> Self {
+        gauge.fetch_add(1, SeqCst);
+        Self(gauge)
+    }
+}
+
+impl Drop for Prefilling<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+fn broken(error: io::Error) -> NetError {
+    NetError::Broken(error.to_string())
+}

@@ -1,0 +1,121 @@
+//! A gateway before engines in memory, and clients that call it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request};
+use http_body_util::{BodyExt, Full};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::engines::Engines;
+use crate::core::config::tests::parse;
+use crate::proxy::audit::AuditLog;
+use crate::proxy::gateway::{Gateway, ReloadError};
+use crate::proxy::services::Services;
+
+/// A prompt of this many bytes fills a backend's prefill budget, so that the next request waits in the queue.
+pub const LONG_PROMPT: usize = 20_000;
+/// A prompt of this many bytes is just long enough to wait in the queue.
+pub const MEDIUM_PROMPT: usize = 3_000;
+
+pub struct TestGateway {
+    pub gateway: Arc<Gateway>,
+    take_entries: Box<dyn Fn() -> Vec<Value>>,
+}
+
+/// One chat request, and how patient its client is.
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// It is the `x-request-id`, the experiments' unit, and the start of the prompt.
+    pub id: String,
+    pub model: &'static str,
+    pub key: Option<&'static str>,
+    pub temperature: Option<f64>,
+    pub streams: bool,
+    pub prompt_bytes: usize,
+    pub hangs_up_after: Duration,
+}
+
+/// What a client has seen.
+#[derive(Debug, Default)]
+pub struct ClientView {
+    pub status: Option<u16>,
+    pub headers: HeaderMap,
+    pub body: String,
+    pub was_cut: bool,
+    pub hung_up: bool,
+}
+
+impl TestGateway {
+    pub async fn start(engines: &Engines, config: &str) -> Self {
+        let config = Arc::new(parse(config).unwrap());
+        let (audit, take_entries) = AuditLog::in_memory();
+        let gateway = Gateway::new(config.clone(), Services::new(Arc::new(engines.clone()), audit), None);
+        gateway.configure(config).await.unwrap();
+        Self { gateway, take_entries: Box::new(take_entries) }
+    }
+
+    /// Returns the log's entries since the last call.
+    pub fn take_entries(&self) -> Vec<Value> {
+        (self.take_entries)()
+    }
+}
+
+pub async fn reload(gateway: &Gateway, config: &str) -> Result<Vec<String>, ReloadError> {
+    gateway.reload(|| Ok(Arc::new(parse(config).map_err(|error| error.to_string())?))).await
+}
+
+impl Call {
+    pub fn new(id: &str) -> Self {
+        Self {
+            id: id.into(),
+            model: "m",
+            key: None,
+            temperature: None,
+            streams: true,
+            prompt_bytes: MEDIUM_PROMPT,
+            hangs_up_after: Duration::from_secs(3600),
+        }
+    }
+
+    pub async fn send(self, gateway: Arc<Gateway>) -> ClientView {
+        let mut view = ClientView::default();
+        let exchange = async {
+            let (head, mut body) = gateway.answer(self.request()).await.into_parts();
+            view.status = Some(head.status.as_u16());
+            view.headers = head.headers;
+            while let Some(frame) = body.frame().await {
+                let Ok(frame) = frame else {
+                    view.was_cut = true;
+                    return;
+                };
+                view.body += str::from_utf8(frame.data_ref().unwrap()).unwrap();
+            }
+        };
+        view.hung_up = timeout(self.hangs_up_after, exchange).await.is_err();
+        view
+    }
+
+    fn request(&self) -> Request<Full<Bytes>> {
+        let Self { id, model, streams, .. } = self;
+        let prompt = format!("{id} {}", "word ".repeat(self.prompt_bytes / 5));
+        let temperature =
+            self.temperature.map(|value| format!(r#""temperature":{value},"#)).unwrap_or_default();
+        let body = format!(
+            r#"{{"model":"{model}","stream":{streams},{temperature}"messages":[{{"role":"user","content":"{prompt}"}}]}}"#
+        );
+        let mut request = Request::post("/v1/chat/completions").header("x-request-id", id);
+        if let Some(key) = self.key {
+            request = request.header("x-api-key", key);
+        }
+        request.body(body.into()).unwrap()
+    }
+}
+
+impl ClientView {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+}

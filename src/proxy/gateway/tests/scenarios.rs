@@ -1,0 +1,168 @@
+//! Single cases at the seams of the queue, a reload and a restart, each with the exact outcome that it must have.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+use super::engines::{EngineSetup, Engines, Fault, LATENCY};
+use super::harness::{Call, ClientView, LONG_PROMPT, TestGateway, reload};
+
+const SECOND: Duration = Duration::from_secs(1);
+const QUICK: EngineSetup = EngineSetup { model: "m", default_temperature: 0.6, prefill_time: Duration::ZERO };
+const SLOW: EngineSetup = EngineSetup { prefill_time: Duration::from_secs(10), ..QUICK };
+const EXPERIMENT: &str = "[experiments.e]\nunit = ['header:x-request-id']\n\
+    arms.x.force.temperature = 0.7\narms.y.force.temperature = 0.2";
+
+async fn start(setups: &[(&str, EngineSetup)], config: &str) -> (Engines, TestGateway) {
+    let engines = Engines::default();
+    for (host, setup) in setups {
+        engines.start(host, *setup);
+    }
+    let test = TestGateway::start(&engines, config).await;
+    (engines, test)
+}
+
+impl TestGateway {
+    /// Fills the only backend that is up, and leaves `call` waiting in the queue for a second.
+    async fn queue(&self, call: Call) -> JoinHandle<ClientView> {
+        tokio::spawn(Call { prompt_bytes: LONG_PROMPT, ..Call::new("filler") }.send(self.gateway.clone()));
+        sleep(SECOND).await;
+        let waiting = tokio::spawn(call.send(self.gateway.clone()));
+        sleep(SECOND).await;
+        waiting
+    }
+
+    async fn record_for(&self, call: Call) -> Value {
+        let id = call.id.clone();
+        call.send(self.gateway.clone()).await;
+        self.record(&id)
+    }
+
+    fn record(&self, id: &str) -> Value {
+        self.take_entries().into_iter().find(|entry| entry["request_id"] == id).unwrap()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queued_request_passes_over_a_backend_that_returns_with_another_model() {
+    let (engines, test) = start(&[("a", QUICK), ("b", SLOW)], "[pools.p]\nbackends = ['a', 'b']").await;
+    engines.kill("a");
+    sleep(2 * SECOND).await;
+    let waiting = test.queue(Call::new("r")).await;
+    engines.start("a", EngineSetup { model: "another", ..QUICK });
+    assert_eq!(waiting.await.unwrap().status, Some(200));
+    assert_eq!(test.record("r")["backend"], "http://b");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_planned_again_loses_its_old_arm_and_keeps_its_wait() {
+    let config = format!("[pools.p]\nbackends = ['a']\n{EXPERIMENT}");
+    let (_, test) =
+        start(&[("a", SLOW), ("b", EngineSetup { default_temperature: 1.0, ..QUICK })], &config).await;
+    let waiting = test.queue(Call { temperature: Some(1.5), ..Call::new("r") }).await;
+    reload(&test.gateway, "[pools.p]\nbackends = ['b']").await.unwrap();
+    assert_eq!(waiting.await.unwrap().header("x-tokenweir-arm"), None);
+    let record = test.record("r");
+    assert_eq!(record.get("experiments"), None);
+    assert_eq!(record["config"], *test.gateway.config().digest);
+    assert_eq!(record["params"]["temperature"]["effective"], 1.5);
+    assert!(record["route"]["queue_ms"].as_f64() >= Some(1000.0), "{record}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_reload_takes_no_backend_out_and_raises_no_finding_on_one() {
+    let config =
+        |extra, second| format!("[pools.p]\nbackends = ['a']\n{extra}\n[pools.q]\nbackends = ['{second}']");
+    let (_, test) =
+        start(&[("a", QUICK), ("b", EngineSetup { model: "n", ..QUICK })], &config("", "b")).await;
+    test.take_entries();
+    let excluding = config("exclude_drifted = true\nexpect.defaults.temperature = 0.1", "empty");
+    reload(&test.gateway, &excluding).await.unwrap_err();
+    let entries = test.take_entries();
+    let findings: Vec<_> = entries.iter().filter_map(|entry| entry["code"].as_str()).collect();
+    assert_eq!(findings, ["reload_failed"]);
+    assert_eq!(test.record_for(Call::new("r")).await["outcome"], "ok");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shed_request_names_the_pool_that_it_waited_for_and_keeps_its_values() {
+    let config = "[pools.p]\nbackends = ['a']\nexclude_drifted = true\nexpect.context_length = 7\n\
+        [pools.q]\nbackends = ['b']\n[queue]\nmax_wait = '2s'";
+    let (_, test) = start(&[("a", QUICK), ("b", SLOW)], config).await;
+    test.queue(Call { temperature: Some(0.77), ..Call::new("r") }).await.await.unwrap();
+    let record = test.record("r");
+    assert_eq!(record["error"]["code"], "queue_timeout");
+    assert_eq!(record["pool"], "q");
+    assert_eq!(record["params"]["temperature"]["requested"], 0.77);
+    assert_eq!(record["params"]["temperature"]["source"], "client");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_leaves_while_the_gateway_connects_has_had_nothing_sent() {
+    let (engines, test) = start(&[("a", SLOW)], "[pools.p]\nbackends = ['a']").await;
+    sleep(SECOND / 2).await;
+    // This one takes the only idle connection.
+    tokio::spawn(Call::new("first").send(test.gateway.clone()));
+    sleep(LATENCY).await;
+    let record =
+        test.record_for(Call { temperature: Some(0.5), hangs_up_after: LATENCY / 2, ..Call::new("r") }).await;
+    assert!(engines.take_deliveries().iter().all(|delivery| delivery.request_id != "r"));
+    assert_eq!(record["attempts"][0]["backend"], "http://a");
+    assert_eq!(record["params"]["temperature"]["requested"], 0.5);
+    assert_eq!(record["params"]["temperature"].get("sent"), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_event_leaves_no_prompt_in_the_prefix_index() {
+    let (engines, test) = start(&[("a", QUICK)], "[pools.p]\nbackends = ['a']").await;
+    engines.fail_next_request("a", Fault::ErrorEvent);
+    assert_eq!(test.record_for(Call::new("r")).await["attempts"][0]["error"], "declined");
+    assert_eq!(test.record_for(Call::new("r")).await["route"]["predicted_cached_tokens"], 0);
+    assert!(test.record_for(Call::new("r")).await["route"]["predicted_cached_tokens"].as_u64() > Some(500));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_keeps_its_prefix_index_when_its_settings_or_its_scheduler_change() {
+    let config = |extra, pools| {
+        format!(
+            "[pools.p]\nbackends = ['a']\n{extra}\n[pools.q]\nbackends = ['b']\n[models.m]\npool = {pools}"
+        )
+    };
+    let (_, test) = start(&[("a", QUICK), ("b", QUICK)], &config("", "'p'")).await;
+    test.record_for(Call::new("r")).await;
+    for changed in [config("check_every = '9s'", "'p'"), config("", "['q', 'p']"), config("", "'p'")] {
+        reload(&test.gateway, &changed).await.unwrap();
+        let record = test.record_for(Call::new("r")).await;
+        assert!(record["route"]["predicted_cached_tokens"].as_u64() > Some(500), "{changed}\n{record}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_request_after_a_restart_between_two_health_checks_states_the_new_default() {
+    let (engines, test) = start(&[("a", QUICK)], "[pools.p]\nbackends = ['a']").await;
+    sleep(SECOND / 2).await;
+    engines.start("a", EngineSetup { default_temperature: 1.3, ..QUICK });
+    let record = test.record_for(Call::new("r")).await;
+    assert_eq!(record["params"]["temperature"]["effective"], 1.3);
+    assert_eq!(record["params"]["temperature"]["evidence"], "probed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_record_lists_each_attempt_with_its_backend_cause_and_time() {
+    let config = "[pools.p]\nbackends = ['a', 'b']\n[routing]\npolicy = 'round_robin'";
+    let (engines, test) = start(&[("a", QUICK), ("b", QUICK)], config).await;
+    engines.fail_next_request("a", Fault::CutAfter(0));
+    engines.fail_next_request("b", Fault::Status(503));
+    let record = test.record_for(Call::new("r")).await;
+    let attempts = record["attempts"].as_array().unwrap();
+    let mut causes: Vec<_> =
+        attempts.iter().map(|one| format!("{} {}", one["backend"], one["error"])).collect();
+    causes.sort();
+    assert_eq!(causes[0], r#""http://a" "no_reply""#, "{record}");
+    assert_eq!(causes.last().unwrap(), r#""http://b" "declined""#);
+    let end_of_first =
+        attempts[0]["start_ms"].as_f64().unwrap() + attempts[0]["duration_ms"].as_f64().unwrap();
+    assert!(end_of_first > 0.0 && attempts[1]["start_ms"].as_f64() >= Some(end_of_first), "{record}");
+}
