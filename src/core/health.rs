@@ -58,10 +58,10 @@ pub enum Liveness {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum HealthEvent {
-    /// The backend's settings were read. `false_alarm` is set if a sign of a restart prompted that, and nothing had
-    /// changed.
+    /// The backend's settings were read. `false_alarm` is set if nothing had changed, and signs of a restart either
+    /// forced a full inspection or went on during it. Merely reading the engine's start marker is no false alarm.
     Inspected { is_excluded: bool, false_alarm: bool },
-    /// The settings of a backend that is not up could not be read.
+    /// An inspection could not connect, or failed in any way while the backend was down.
     InspectionFailed,
     /// A request's connection was refused, which no request can cause.
     ConnectionRefused,

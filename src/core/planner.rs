@@ -126,12 +126,7 @@ pub fn plan(
         fingerprint = Fingerprint::of(&body.indexed(), request.endpoint.prompt, served_model, salt);
     }
     summary.prompt_digest = fingerprint.hash().map(|hash| (inputs.digest)(&hash.to_le_bytes()));
-    let candidate = |&group: &usize| {
-        let profile = fleet.groups[group].profile.as_ref();
-        let sampling =
-            profile.map(|profile| plan_sampling(request, &resolved.rules, profile, inputs.limit_fit));
-        Candidate { group, sampling }
-    };
+    let candidates = plan_groups(fleet, request, &resolved, inputs.limit_fit);
     Ok(RoutePlan {
         fleet: fleet.clone(),
         summary: summary.into(),
@@ -139,7 +134,7 @@ pub fn plan(
         model_hash,
         session_hash: session_hash(fleet.config(), request, &resolved),
         stored_on: resolved.stored_on,
-        candidates: resolved.groups.iter().map(candidate).collect(),
+        candidates,
     })
 }
 
@@ -264,6 +259,30 @@ fn follow_stored_response(
         return Err(Failure::new(Cause::UnknownResponse, message).got(&id));
     }
     Ok(None)
+}
+
+/// Groups that differ only in their models, as backends with different adapters do, share one plan.
+fn plan_groups(
+    fleet: &FleetView,
+    request: &ParsedRequest,
+    resolved: &Resolved,
+    limit_fit: Option<&LimitFit>,
+) -> Vec<Candidate> {
+    let mut candidates: Vec<Candidate> = Vec::with_capacity(resolved.groups.len());
+    for &group in &resolved.groups {
+        let sampling = fleet.groups[group].profile.as_ref().and_then(|profile| {
+            let has_same_settings = |other: &&Candidate| {
+                let other = fleet.groups[other.group].profile.as_ref();
+                other.is_some_and(|other| Arc::ptr_eq(&other.settings, &profile.settings))
+            };
+            match candidates.iter().find(has_same_settings) {
+                Some(other) => other.sampling.clone(),
+                None => Some(plan_sampling(request, &resolved.rules, profile, limit_fit)),
+            }
+        });
+        candidates.push(Candidate { group, sampling });
+    }
+    candidates
 }
 
 fn plan_sampling(

@@ -47,6 +47,7 @@ pub struct ResponseTracker {
     has_prefilled: bool,
     first_output: Option<Duration>,
     end: Option<ResponseEnd>,
+    break_detail: Option<Box<str>>,
 }
 
 pub struct ResponseOptions {
@@ -98,6 +99,7 @@ impl ResponseTracker {
             has_prefilled: false,
             first_output: None,
             end: None,
+            break_detail: None,
         }
     }
 
@@ -140,7 +142,9 @@ impl ResponseTracker {
         }
     }
 
-    pub fn on_break(&mut self) {
+    /// `detail` is the network's error.
+    pub fn on_break(&mut self, detail: String) {
+        self.break_detail = Some(detail.into());
         self.end = Some(ResponseEnd::Broken);
     }
 
@@ -183,6 +187,10 @@ impl ResponseTracker {
 
     pub fn end(&self) -> Option<ResponseEnd> {
         self.end
+    }
+
+    pub fn break_detail(&self) -> Option<&str> {
+        self.break_detail.as_deref()
     }
 
     pub fn first_output(&self) -> Option<Duration> {
@@ -334,7 +342,7 @@ impl ResponseTracker {
         let generates = self.endpoint.generates();
         let is_half = |data: &[u8]| data != b"[DONE]" && Json::parse(data).is_err();
         if generates && sse::data(&rest).is_some_and(|data| is_half(&data)) {
-            self.on_break();
+            self.end = Some(ResponseEnd::Broken);
             return Progress::default();
         }
         let lacks_blank_line = !rest.is_empty();
@@ -348,7 +356,7 @@ impl ResponseTracker {
                 // Our error must be an event of its own.
                 self.pass_on(Bytes::from_static(b"\n\n"));
             }
-            self.on_break();
+            self.end = Some(ResponseEnd::Broken);
         }
         progress
     }
@@ -371,7 +379,7 @@ impl ResponseTracker {
         // front of it may even frame what it got.
         let is_cut = |error: serde_json::Error| !self.is_framed || surface.generates() && error.is_eof();
         if (body.is_empty() || self.observer.has_unread_parts()) && Json::parse(body).is_err_and(is_cut) {
-            self.on_break();
+            self.end = Some(ResponseEnd::Broken);
             return Progress::default();
         }
         Progress { model_answered: true, ..Progress::default() }

@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use crate::core::engine::{Cause, Failure};
+use crate::core::engine::{Cause, Failure, Outcome};
 use crate::core::planner::{LimitFit, no_backend};
 use crate::core::record::AttemptCause;
 use crate::core::response::{ResponseEnd, ResponseTracker, TimeoutKind, broken_reply};
@@ -33,6 +33,7 @@ pub struct AttemptError {
 pub struct RetryState {
     is_repeatable: bool,
     tried: Vec<BackendId>,
+    fallback: Option<BackendId>,
     sent: u8,
     breaks: u8,
     replans: u8,
@@ -61,7 +62,15 @@ pub enum RetryTarget {
 impl RetryState {
     /// A request that is not repeatable never reaches an engine twice.
     pub fn new(is_repeatable: bool) -> Self {
-        Self { is_repeatable, tried: Vec::new(), sent: 0, breaks: 0, replans: 0, limit_fit: None }
+        Self {
+            is_repeatable,
+            tried: Vec::new(),
+            fallback: None,
+            sent: 0,
+            breaks: 0,
+            replans: 0,
+            limit_fit: None,
+        }
     }
 
     /// Returns `None` if the request must give up. `was_sent` says whether any of it may have reached the engine.
@@ -72,6 +81,7 @@ impl RetryState {
         was_sent: bool,
     ) -> Option<RetryTerms> {
         self.tried.push(backend);
+        self.fallback = (cause == AttemptCause::NoReply).then_some(backend);
         if was_sent {
             self.sent += 1;
             self.breaks += u8::from(cause != AttemptCause::Declined);
@@ -120,6 +130,11 @@ impl RetryState {
         &self.tried
     }
 
+    /// Returns the backend that has been tried and will still do if there is no other, as in [`RetryTarget::AnotherOrSame`].
+    pub fn fallback(&self) -> Option<BackendId> {
+        self.fallback
+    }
+
     pub fn limit_fit(&self) -> Option<&LimitFit> {
         self.limit_fit.as_ref()
     }
@@ -130,14 +145,16 @@ impl RetryState {
     }
 
     /// Returns whether another attempt would be allowed if the current one broke.
-    pub fn can_bear_a_break(&self) -> bool {
+    pub fn allows_retry_after_break(&self) -> bool {
         self.is_repeatable && self.breaks + 1 < MAX_BREAKS && self.sent + 1 < MAX_SENT
     }
 
     /// Returns what the client is told when the request ends with `failure`. A request that an engine broke under must
     /// not end like one that never ran.
     pub fn final_failure(&self, failure: Failure) -> Failure {
-        if failure.cause == Cause::NoBackend && self.breaks > 0 { broken_reply() } else { failure }
+        let says_it_never_ran =
+            failure.cause == Cause::NoBackend || failure.cause.outcome() == Outcome::Refused;
+        if says_it_never_ran && self.breaks > 0 { broken_reply() } else { failure }
     }
 }
 
@@ -172,7 +189,7 @@ impl AttemptError {
             ResponseEnd::EventTooLarge => AttemptCause::EventTooLarge,
             ResponseEnd::TimedOut(kind) => return Some(kind.into()),
         };
-        Some(Self { cause, detail: None, failure })
+        Some(Self { cause, detail: reply.break_detail().map(str::to_owned), failure })
     }
 
     /// Returns the error that rules out passing a reply on as it is. A stream that broke after its output had begun is

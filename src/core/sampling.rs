@@ -93,7 +93,7 @@ pub struct RuleContext<'a> {
 pub struct SamplingPlan {
     pub mode: Option<Mode>,
     /// Whether the request's mode is known, or it has a switch whose effect we cannot vouch for.
-    pub names_mode: bool,
+    pub has_mode: bool,
     pub params: Params,
     pub warnings: Warnings,
     /// The paths of the edits that do not set a parameter's value.

@@ -51,7 +51,7 @@ use crate::proxy::backends::{
     BackendRegistry, ExperimentMonitor, FleetReviewer, FleetSnapshot, follow_discovery,
 };
 use crate::proxy::net::{HttpClient, OverLimit, json_reply};
-use crate::proxy::services::{Services, run_blocking_if_large, watch_audit_log};
+use crate::proxy::services::{Services, run_blocking, run_blocking_if_large, watch_audit_log};
 use crate::proxy::telemetry::TraceExporter;
 
 /// Answers clients' requests. It holds what requests share; the backends' state is the registry's.
@@ -71,8 +71,8 @@ pub struct Gateway {
     stored_responses: StoredResponses,
     confirmer: Confirmer,
     /// It spreads the requests that name no model over the sets of pools.
-    next_turn: AtomicUsize,
-    reload_turn: tokio::sync::Mutex<()>,
+    round_robin: AtomicUsize,
+    reload_lock: tokio::sync::Mutex<()>,
 }
 
 pub type ClientReply = Response<Either<Full<Bytes>, Box<Relay>>>;
@@ -118,8 +118,8 @@ impl Gateway {
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             stored_responses: StoredResponses::new(),
             confirmer: Confirmer::new(),
-            next_turn: AtomicUsize::new(0),
-            reload_turn: tokio::sync::Mutex::default(),
+            round_robin: AtomicUsize::new(0),
+            reload_lock: tokio::sync::Mutex::default(),
         })
     }
 
@@ -183,7 +183,7 @@ impl Gateway {
         let endpoint = endpoint?;
         guard.permit = self.key_limiter.acquire(caller)?;
         if endpoint.surface == Surface::Models
-            && let Some(cards) = model_cards(&snapshot.view, caller)
+            && let Some(cards) = run_blocking(|| model_cards(&snapshot.view, caller))
         {
             return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"object": "list", "data": cards}))));
         }

@@ -29,6 +29,11 @@ impl BaseUrl {
         &self.0
     }
 
+    /// Returns the scheme, the host and the port.
+    pub fn origin(&self) -> &str {
+        self.0.match_indices('/').nth(2).map_or(&self.0, |(path_start, _)| &self.0[..path_start])
+    }
+
     pub fn join(&self, path: &str) -> String {
         format!("{}{path}", self.0)
     }

@@ -26,7 +26,7 @@ impl ActiveConfig {
             entries_by_served_name.entry(served.clone()).or_default().push(entry.clone());
         }
         Arc::new(Self {
-            plans: PlanCache::new(config.clone()),
+            plans: PlanCache::default(),
             pool_sets: pool_sets(&config),
             entries_by_served_name,
             config,

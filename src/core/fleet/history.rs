@@ -65,12 +65,12 @@ impl BackendHistory {
         self.ledger.ended(requests);
     }
 
-    /// `names_mode` says whether the request's thinking mode was at stake.
-    pub fn add_reply(&mut self, record: &RequestRecord, info: &BackendInfo, names_mode: bool) {
+    /// `has_mode` says whether the request is in a thinking mode, or asks for one.
+    pub fn add_reply(&mut self, record: &RequestRecord, info: &BackendInfo, has_mode: bool) {
         if record.outcome == Outcome::Ok {
             self.ledger.answered();
         }
-        if names_mode {
+        if has_mode {
             let warning =
                 record.warnings.iter().find(|warning| warning.code == WarningCode::OtherModesProfile);
             self.replies.add_mode_result(warning.map(|warning| warning.message.as_str()));

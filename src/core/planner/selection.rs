@@ -18,7 +18,7 @@ pub struct Constraints<'a> {
     /// The attempt must go to this backend.
     pub only: Option<BackendId>,
     /// Any number. It spreads the requests that name no model over pools that share no scheduler.
-    pub turn: usize,
+    pub round_robin: usize,
 }
 
 pub struct Selection {
@@ -64,8 +64,10 @@ impl RoutePlan {
         let mut up = chosen.clone().filter(AcceptingBackend::is_up);
         let mut first = up.next()?;
         if up.clone().any(|other| other.group.pool_set != first.group.pool_set) {
-            first =
-                chosen.clone().filter(AcceptingBackend::is_up).nth(constraints.turn % (up.count() + 1))?;
+            first = chosen
+                .clone()
+                .filter(AcceptingBackend::is_up)
+                .nth(constraints.round_robin % (up.count() + 1))?;
         }
         let pool_set = first.group.pool_set;
         let in_set = chosen.filter(|accepting| accepting.group.pool_set == pool_set);

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use lru::LruCache;
 
 use super::{RequestBody, RuleContext, SamplingPlan};
-use crate::core::config::{Config, Mode, RuleSetId};
+use crate::core::config::{Mode, RuleSetId};
 use crate::core::engine::EngineSettings;
 
 /// Beyond this many plans, the least recently used one is evicted.
@@ -43,12 +43,13 @@ struct PlanCacheKey {
     lenient: bool,
 }
 
-impl PlanCache {
-    /// Returns an empty cache. Rules are identified by their content, so it keeps nothing of the configuration.
-    pub fn new(_config: Arc<Config>) -> Self {
+impl Default for PlanCache {
+    fn default() -> Self {
         Self { entries: Mutex::new(LruCache::new(MAX_PLANS)) }
     }
+}
 
+impl PlanCache {
     /// Returns the cached plan, which it makes if need be, or `None` if this request's plan is not cacheable.
     fn get_or_insert(
         &self,
@@ -116,7 +117,7 @@ mod tests {
     #[test]
     fn keys_and_models_with_equal_rules_share_one_plan() {
         let config = Arc::new(many_alike(30, 30, ""));
-        let cache = PlanCache::new(config.clone());
+        let cache = PlanCache::default();
         let settings = Arc::new(config.pools["p"].assumed(EngineFamily::Vllm));
         let request = RequestBody::read(Endpoint::find("/v1/chat/completions").unwrap(), b"{}").unwrap();
         for model in config.models.values() {

@@ -13,7 +13,7 @@ const MIN_MATCHES_FOR_PRESET: usize = 3;
 impl PlanBuilder<'_> {
     pub(super) fn compare_profiles(&mut self) {
         let Some(mode) = self.plan.mode.or_else(|| self.mode_asked_for()) else { return };
-        self.plan.names_mode = true;
+        self.plan.has_mode = true;
         let model = self.rules.model;
         let mut own_profiles = model
             .into_iter()

@@ -102,7 +102,7 @@ impl Case {
         let request = RequestBody::read(self.endpoint, body.as_bytes()).unwrap();
         let planned = Planned::of(&SamplingPlan::new(&request, context, &self.settings), &request);
         // So every case here also shows that a request's skeleton gets the request's plan.
-        let (plans, settings) = (PlanCache::new(self.config.clone()), Arc::new(self.settings.clone()));
+        let (plans, settings) = (PlanCache::default(), Arc::new(self.settings.clone()));
         let cached = RuleContext { plans: Some(&plans), ..context.clone() }.plan(&request, &settings);
         assert_eq!(Planned::of(&cached, &request), planned);
         planned
@@ -116,7 +116,7 @@ impl Planned {
             .as_ref()
             .map(|refusal| json!({"code": refusal.cause, "param": refusal.param, "told": refusal.told()}));
         let tree = json!({"params": plan.params, "warnings": plan.warnings, "mode": plan.mode, "edits": plan.edited,
-            "sampling": plan.params.sampling(), "refusal": refusal, "names_mode": plan.names_mode, "hides_usage": plan.hides_usage, "header": plan.params.header()});
+            "sampling": plan.params.sampling(), "refusal": refusal, "has_mode": plan.has_mode, "hides_usage": plan.hides_usage, "header": plan.params.header()});
         Self {
             tree,
             body: String::from_utf8(plan.body(request).map_or(request.bytes.into(), Edited::into_vec))

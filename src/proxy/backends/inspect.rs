@@ -8,6 +8,8 @@ mod listing;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use tokio::time::Instant;
+
 pub use self::client::EngineClient;
 use self::defaults::ProbedDefaults;
 pub use self::defaults::{MAX_PROBE_REQUESTS, read_rendered_request};
@@ -29,6 +31,7 @@ pub struct Inspection {
     pub counters: EngineCounters,
     /// A value that changes when the engine restarts, if the engine shows one.
     pub start_marker: Option<u64>,
+    pub began: Instant,
     /// How many signs of a restart the backend had given when the inspection began.
     pub restart_signs: u64,
     /// Whether the inspection took nothing over from an earlier one.
@@ -51,6 +54,7 @@ pub async fn inspect(
     client: &EngineClient<'_>,
     previous: Option<&Inspection>,
 ) -> Result<Inspection, NetError> {
+    let began = Instant::now();
     let restart_signs = client.restart_signs.count();
     let is_from_scratch = previous.is_none();
     let models_reply = client.get("/v1/models").await?;
@@ -103,6 +107,7 @@ pub async fn inspect(
         info: Arc::new(backend_info),
         counters,
         start_marker,
+        began,
         restart_signs,
         is_from_scratch,
         defaults,

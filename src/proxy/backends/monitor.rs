@@ -55,14 +55,15 @@ async fn keep_inspecting(registry: &BackendRegistry, backend: &Backend) -> Infal
         if timeout_at(due, backend.inspection_wanted.notified()).await.is_ok() {
             continue;
         }
-        let _turn = backend.inspection_turn.lock().await;
+        let _guard = backend.inspection_lock.lock().await;
         let state = backend.state();
         let was_up = state.health.status().is_up;
         let began = Instant::now();
+        let restart_signs = backend.restart_signs.count();
         let uptime = registry.services.uptime();
         // What was learnt before may be kept only if the engine will show that it has not restarted since.
         let is_doubted = backend.history().has_mismatch_since(mismatches_seen_until)
-            || !state.is_inspected_since(backend.restart_signs.count())
+            || !state.is_inspected_since(restart_signs)
                 && state.inspection.as_ref().is_none_or(|inspection| inspection.start_marker.is_none());
         let previous = if was_up && !is_doubted { state.inspection.as_deref() } else { None };
         match inspect(&backend.client(&registry.services, &state.pool), previous).await {
@@ -74,6 +75,7 @@ async fn keep_inspecting(registry: &BackendRegistry, backend: &Backend) -> Infal
             Err(error) => {
                 last.failures = last.failures.saturating_add(1);
                 report_failure(registry, backend, &error, last.failures);
+                registry.inspection_failed(backend, restart_signs);
             }
         }
         last.began = began;

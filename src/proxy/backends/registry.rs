@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 pub use self::backend::{Backend, BackendState, Stage};
 pub use self::prepare::{PrepareError, follow_discovery};
@@ -47,7 +48,7 @@ pub struct BackendRegistry {
     snapshot: ArcSwap<FleetSnapshot>,
     state: Mutex<RegistryState>,
     /// It is held from preparing a change until that is committed or dropped.
-    change_turn: Arc<tokio::sync::Mutex<()>>,
+    change_lock: Arc<tokio::sync::Mutex<()>>,
     queue_totals: Arc<QueueTotals>,
     /// A source of discovery has a new list.
     discovered: Arc<Notify>,
@@ -76,7 +77,7 @@ impl BackendRegistry {
             peers,
             snapshot: ArcSwap::from_pointee(FleetSnapshot::of(members.clone())),
             state: Mutex::new(RegistryState { members, draining: Vec::new() }),
-            change_turn: Arc::default(),
+            change_lock: Arc::default(),
             queue_totals: Arc::new(QueueTotals::new(&services.metrics)),
             discovered: Arc::default(),
             review_wanted: Notify::new(),
@@ -105,17 +106,27 @@ impl BackendRegistry {
     }
 
     /// Wakes the requests that wait for the result of a health check that began at this time.
-    pub(super) fn health_check_ended(&self, backend: &Backend, began: tokio::time::Instant) {
+    pub(super) fn health_check_ended(&self, backend: &Backend, began: Instant) {
         let _state = lock(&self.state);
         backend.change_state(|state| state.last_check = Some(began));
     }
 
-    /// Takes in an inspection that was made under these settings of the pool. It is dropped if a reload has overtaken it.
+    /// Wakes the requests that wait for an inspection which began after this many signs of a restart.
+    pub(super) fn inspection_failed(&self, backend: &Backend, restart_signs: u64) {
+        let _state = lock(&self.state);
+        backend.change_state(|state| state.failed_inspection_signs = restart_signs);
+    }
+
+    /// Takes in an inspection that was made under these settings of the pool. It is dropped if a reload or an outage has
+    /// overtaken it.
     pub(super) fn inspected(&self, backend: &Backend, pool: &Arc<Pool>, inspection: Inspection) {
         let state = lock(&self.state);
         let probes = inspection.probe_requests();
         let before = backend.state();
-        if before.stage == Stage::Installed && Arc::ptr_eq(&before.pool, pool) {
+        if before.stage == Stage::Installed
+            && Arc::ptr_eq(&before.pool, pool)
+            && !before.is_newer_than(&inspection)
+        {
             let has_restarted = self.add_to_history(backend, &inspection);
             let effect = self.adopt(&state.members.backends, backend, inspection, has_restarted);
             state.members.tell_scheduler_of_cache(backend, effect.cache_is_lost);
@@ -202,6 +213,7 @@ impl BackendRegistry {
         let action = backend.change_state(|state| state.health.apply(event));
         let after = backend.status();
         if before.is_up && !after.is_up {
+            backend.change_state(|state| state.went_down = Some(Instant::now()));
             backend.suspect_restart();
         }
         match (action, error) {
@@ -248,19 +260,19 @@ impl BackendRegistry {
             _ => share_profile(Arc::make_mut(&mut inspection.info), fleet),
         }
         let info = inspection.info.clone();
-        let is_news = has_restarted || !was_up || !has_same_info;
+        let is_new_or_changed = has_restarted || !was_up || !has_same_info;
         // Without a marker either way, an outage may have been a restart.
         let cache_is_lost = has_restarted || !was_up && inspection.start_marker.is_none();
         let was_interrupted = backend.restart_signs.count() > inspection.restart_signs;
         let event = HealthEvent::Inspected {
             is_excluded: info.is_excluded_from(&before.pool),
-            false_alarm: !is_news && (was_interrupted || inspection.is_from_scratch),
+            false_alarm: !is_new_or_changed && (was_interrupted || inspection.is_from_scratch),
         };
         backend.change_state(|state| {
             state.inspection = Some(Arc::new(inspection));
             state.health.apply(event);
         });
-        if is_news {
+        if is_new_or_changed {
             log_return(backend, &info);
         }
         let mut history = backend.history();
@@ -271,7 +283,10 @@ impl BackendRegistry {
         drop(history);
         let recovered = [(FindingCode::BackendDown, None), (FindingCode::SettingsStale, None)];
         self.write_findings(backend, recovered.into_iter().chain(updates));
-        InspectionEffect { has_changed: is_news || backend.status() != before.health.status(), cache_is_lost }
+        InspectionEffect {
+            has_changed: is_new_or_changed || backend.status() != before.health.status(),
+            cache_is_lost,
+        }
     }
 
     /// The gateway's own requests to an engine must not be taken for a bypass, here or on another replica.

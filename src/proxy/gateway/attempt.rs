@@ -1,8 +1,10 @@
 //! One attempt: a request on one leased backend, from connecting to a reply whose head may go to the client.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::Request;
+use tokio::time::Instant;
 
 use super::record_guard::RecordGuard;
 use super::upstream::{ReplyWatch, UpstreamResponse};
@@ -19,6 +21,8 @@ use crate::core::wire::pieces::Pieces;
 use crate::proxy::backends::{Backend, BackendState, Lease};
 use crate::proxy::net::NetError;
 
+/// How long a request waits for the inspection that follows a sign of a restart.
+const INSPECTION_WAIT: Duration = Duration::from_secs(3);
 /// This stands for any number of requests, as an engine may count for a beam search.
 const ANY_NUMBER: u64 = 1 << 20;
 
@@ -73,7 +77,7 @@ pub fn suspect(backend: &Backend, cause: AttemptCause) {
 impl AttemptContext<'_> {
     /// Returns `None` unless the plan holds for the leased backend in this state.
     fn target(&self, lease: &Lease, state: &BackendState) -> Option<AttemptTarget> {
-        if !state.takes_requests() {
+        if !state.can_take(&lease.placement) {
             return None;
         }
         let info = state.info()?;
@@ -109,18 +113,31 @@ impl AttemptContext<'_> {
         };
         let max_engine_requests = max_engine_requests(self.request, &target.sampling);
         let mut watch = ReplyWatch::new(lease, self.tracker(target, max_engine_requests), guard.arrived);
-        let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
-        let connection = match watch.unless_timed_out(connect, &can_move).await {
-            Ok(connection) => connection,
-            Err(error) => return fail(error, false),
+        let inspection_deadline = Instant::now() + INSPECTION_WAIT;
+        let connection = loop {
+            let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
+            let connection = match watch.unless_timed_out(connect, &can_move).await {
+                Ok(connection) => connection,
+                Err(error) => return fail(error, false),
+            };
+            // Connecting may itself show that the engine has restarted, so this is asked afterwards.
+            if !backend.awaits_inspection() || Instant::now() >= inspection_deadline {
+                break connection;
+            }
+            // The engine might close a connection that waited with us.
+            drop(connection);
+            Box::pin(backend.wait_for_inspection(inspection_deadline)).await;
+            if !is_still_as_planned(&backend.state(), target) {
+                return AttemptResult::StalePlan(watch.into_lease());
+            }
         };
 
-        // Connecting takes time, and may have shown that the engine has restarted. So this is the check that counts.
-        let (state, is_verified) = backend.verified_state().await;
-        if !state.takes_requests() || state.info().is_none_or(|info| info.profile != target.info.profile) {
+        // Nothing waits between this check and sending, so it is the one that counts.
+        let state = backend.state();
+        if !is_still_as_planned(&state, target) {
             return AttemptResult::StalePlan(watch.into_lease());
         }
-        if !is_verified {
+        if !state.is_inspected_since(backend.restart_signs.count()) {
             guard.journal.defaults_doubted();
         }
         let mut request = self.engine_request(uri, target, &state, &guard.journal.id);
@@ -193,7 +210,7 @@ impl AttemptContext<'_> {
     /// Returns whether the request could leave `backend`, should that stop, for one that is healthy.
     fn can_move_from(&self, backend: &Backend) -> bool {
         let is_ruled_out = |id| id == backend.id || self.retry.tried().contains(&id);
-        self.retry.can_bear_a_break()
+        self.retry.allows_retry_after_break()
             && self.plan.has_healthy_backend_in(&self.gateway.registry.snapshot().view, is_ruled_out)
     }
 
@@ -204,6 +221,10 @@ impl AttemptContext<'_> {
             MaxTokensFit::after(reply.refusal()?, settings.dialect.route(self.request.endpoint)?, settings)?;
         Some(LimitFit { settings: settings.clone(), fit })
     }
+}
+
+fn is_still_as_planned(state: &BackendState, target: &AttemptTarget) -> bool {
+    state.can_take(&target.placement) && state.info().is_some_and(|info| info.profile == target.info.profile)
 }
 
 /// Returns the most that a request can add to the engine's own count of requests.

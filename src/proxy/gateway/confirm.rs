@@ -115,7 +115,7 @@ impl Confirmation {
         let reply = client.fetch(&path, Some(self.body.clone()), RENDER_DEADLINE).await;
         // An engine that has restarted since would speak for its new settings, and not for this request.
         if dropped_connections.count() > 0 {
-            backend.suspect_restart();
+            backend.restart_signs.add_dropped_connection();
             return None;
         }
         let reply = reply.ok()?;

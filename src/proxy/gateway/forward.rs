@@ -18,7 +18,7 @@ use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, 
 use crate::core::record::AttemptCause;
 use crate::core::request::ParsedRequest;
 use crate::core::response::TimeoutKind;
-use crate::core::retry::{RetryState, RetryTarget, RetryTerms};
+use crate::core::retry::{RetryState, RetryTarget};
 use crate::core::routing::{Arrival, BackendId, RouteReason, ShedReason};
 use crate::proxy::backends::{Backend, FleetSnapshot, Lease};
 use crate::proxy::services::run_blocking_if_large;
@@ -95,7 +95,7 @@ impl RetryLoop<'_> {
 
     fn route(&self, snapshot: Arc<FleetSnapshot>) -> Result<PlannedRoute, Box<Rejection>> {
         let plan = self.plan(&snapshot)?;
-        match self.select(&plan, self.retry.tried(), None) {
+        match self.select_next(&plan) {
             Some(selection) => Ok(PlannedRoute { snapshot, plan, selection }),
             None => Err(plan.rejection(self.request)),
         }
@@ -124,10 +124,19 @@ impl RetryLoop<'_> {
         })
     }
 
+    /// Selects among the backends that the attempts so far have left open.
+    fn select_next(&self, plan: &RoutePlan) -> Option<Selection> {
+        let another = self.select(plan, self.retry.tried(), None);
+        another.or_else(|| self.select(plan, &[], Some(self.retry.fallback()?)))
+    }
+
     fn select(&self, plan: &RoutePlan, avoid: &[BackendId], only: Option<BackendId>) -> Option<Selection> {
-        let turn =
-            if self.request.is_opaque() { self.gateway.next_turn.fetch_add(1, Ordering::Relaxed) } else { 0 };
-        plan.select(Constraints { avoid, only, turn })
+        let round_robin = if self.request.is_opaque() {
+            self.gateway.round_robin.fetch_add(1, Ordering::Relaxed)
+        } else {
+            0
+        };
+        plan.select(Constraints { avoid, only, round_robin })
     }
 
     fn reject(&mut self, rejection: Rejection) -> Failure {
@@ -214,7 +223,11 @@ impl RetryLoop<'_> {
             Err(_) if failed.was_sent => return Err(own_failure()),
             Err(rejection) => return Err(self.reject(*rejection)),
         };
-        let Some(selection) = self.select_under(terms, &plan, failed.backend.id) else {
+        let selection = match terms.target {
+            RetryTarget::Same => self.select(&plan, &[], Some(failed.backend.id)),
+            RetryTarget::Another | RetryTarget::AnotherOrSame => self.select_next(&plan),
+        };
+        let Some(selection) = selection else {
             return Err(if plan.has_backend_up() { own_failure() } else { no_backend() });
         };
         if terms.only_if_backend_is_down && !failed.backend.recheck_is_down().await {
@@ -225,16 +238,6 @@ impl RetryLoop<'_> {
         }
         self.queue_deadline = None;
         Ok(PlannedRoute { snapshot, plan, selection })
-    }
-
-    fn select_under(&self, terms: RetryTerms, plan: &RoutePlan, failed: BackendId) -> Option<Selection> {
-        let another = || self.select(plan, self.retry.tried(), None);
-        let same = || self.select(plan, &[], Some(failed));
-        match terms.target {
-            RetryTarget::Another => another(),
-            RetryTarget::AnotherOrSame => another().or_else(same),
-            RetryTarget::Same => same(),
-        }
     }
 
     /// Only a refused connection takes a backend out, since no request can cause that. The rest is for its health check.
@@ -259,7 +262,7 @@ impl PlannedRoute {
         let backend = &lease.backend;
         self.selection.eligible.contains(&backend.id)
             && self.snapshot.backend(backend.id).is_some_and(|installed| Arc::ptr_eq(installed, backend))
-            && backend.status().takes_requests()
+            && backend.state().can_take(&lease.placement)
             && self.plan.fingerprint == old.plan.fingerprint
     }
 }

@@ -95,7 +95,10 @@ impl Relay {
         let reports_cached_tokens = history.reports_cached_tokens(&response.info);
         let was_contradicted = history.has_mismatch_since(response.sent_at);
         drop(history);
-        if was_contradicted {
+        // The request may have gone to an engine that had restarted, before anything showed it.
+        let has_other_settings =
+            backend.view().info.is_some_and(|info| !info.profile.has_settings(response.info.settings()));
+        if was_contradicted || has_other_settings {
             guard.journal.defaults_doubted();
         }
         let reply = RelayedReply { tracker: response.tracker(), outcome, reports_cached_tokens };
@@ -103,7 +106,7 @@ impl Relay {
 
         guard.gateway.registry.report_mismatches(&backend, &record.id, &mismatches);
         if record.surface.generates() {
-            backend.history().add_reply(&record, &response.info, response.names_mode);
+            backend.history().add_reply(&record, &response.info, response.has_mode);
         }
         let is_batch = guard.journal.summary().is_some_and(|summary| summary.is_batch);
         response.release_lease(match record.outcome {

@@ -60,7 +60,7 @@ impl Gateway {
         &self,
         load: impl FnOnce() -> Result<Arc<Config>, Box<dyn Error + Send + Sync>>,
     ) -> Result<Vec<String>, ReloadError> {
-        let _turn = self.reload_turn.lock().await;
+        let _guard = self.reload_lock.lock().await;
         let reloaded = self.try_reload(load).await;
         let config = self.config().digest.clone();
         let (changes, error) = match &reloaded {

@@ -20,7 +20,7 @@ use crate::core::response::{LONGEST_TICK, Progress, ResponseTracker, TimeoutKind
 use crate::core::retry::AttemptError;
 use crate::core::routing::RequestEnd;
 use crate::proxy::backends::{Backend, Lease};
-use crate::proxy::net::{NetError, ReplyBody};
+use crate::proxy::net::{NetError, ReplyBody, root_cause};
 use crate::proxy::services::run_blocking_if_large;
 
 /// How long a stream's opening events are held back for a refusal that a lower output limit would mend.
@@ -45,8 +45,8 @@ pub struct UpstreamResponse {
     pub info: Arc<BackendInfo>,
     /// The gateway's uptime when the request was sent.
     pub sent_at: Duration,
-    /// Whether the request's thinking mode was at stake.
-    pub names_mode: bool,
+    /// Whether the request is in a thinking mode, or asks for one.
+    pub has_mode: bool,
     reservation: Reservation,
     pub inter_token: InterTokenLatency,
     pub confirmation: Option<Box<Confirmation>>,
@@ -114,7 +114,7 @@ impl UpstreamResponse {
             headers: head.headers,
             body,
             info: target.info.clone(),
-            names_mode: target.sampling.names_mode,
+            has_mode: target.sampling.has_mode,
             reservation,
             inter_token: InterTokenLatency::default(),
             confirmation,
@@ -162,7 +162,7 @@ impl UpstreamResponse {
                     self.on_bytes(bytes);
                 }
             }
-            Poll::Ready(Some(Err(_))) => self.watch.tracker.on_break(),
+            Poll::Ready(Some(Err(error))) => self.watch.tracker.on_break(root_cause(&error)),
             Poll::Ready(None) => self.on_end(),
             Poll::Pending => {
                 let kind = ready!(self.watch.poll_timeout(cx, can_move));

@@ -2,6 +2,7 @@
 //! test can put engines that live in memory behind it.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -35,9 +36,13 @@ pub trait Connection: Send {
     async fn send(self: Box<Self>, request: Request<Pieces>) -> Result<Response<ReplyBody>, NetError>;
 }
 
-/// Counts the signs that a peer may have restarted, such as a connection that it dropped. It never falls.
+/// Counts the signs that a peer may have restarted. The count never falls.
 #[derive(Default)]
-pub struct RestartSigns(AtomicU64);
+pub struct RestartSigns {
+    /// Peers at one origin share their idle connections, so a dropped one counts for them all, whichever finds it.
+    dropped_connections: Arc<AtomicU64>,
+    others: AtomicU64,
+}
 
 /// A reply that was read to its end.
 pub struct FetchedReply {
@@ -47,12 +52,22 @@ pub struct FetchedReply {
 }
 
 impl RestartSigns {
+    /// Returns the count for another peer at the same origin.
+    pub fn for_same_origin(&self) -> Self {
+        Self { dropped_connections: self.dropped_connections.clone(), others: AtomicU64::new(0) }
+    }
+
+    pub fn add_dropped_connection(&self) {
+        self.dropped_connections.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Adds a sign that concerns this peer alone.
     pub fn add(&self) {
-        self.0.fetch_add(1, Ordering::SeqCst);
+        self.others.fetch_add(1, Ordering::SeqCst);
     }
 
     pub fn count(&self) -> u64 {
-        self.0.load(Ordering::SeqCst)
+        self.dropped_connections.load(Ordering::SeqCst) + self.others.load(Ordering::SeqCst)
     }
 }
 
@@ -92,7 +107,7 @@ pub async fn fetch(
     };
     let fetched = tokio::time::timeout(deadline, exchange).await.map_err(|_| NetError::Timeout(deadline))?;
     if matches!(fetched, Err(NetError::Broken(_))) {
-        restart_signs.add();
+        restart_signs.add_dropped_connection();
     }
     fetched
 }

@@ -53,9 +53,9 @@ impl Findings {
         };
         let findings = standing.entry(subject.clone()).or_default();
         if let Some(finding) = findings.get_mut(&code) {
-            let is_news = finding.message != message && ANNOUNCED_ON_CHANGE.contains(&code);
+            let has_new_message = finding.message != message && ANNOUNCED_ON_CHANGE.contains(&code);
             finding.message = message;
-            if is_news {
+            if has_new_message {
                 self.announce(finding.clone(), true);
             }
             return;

@@ -98,7 +98,7 @@ proptest! {
         routes in subsequence(&ROUTES[..], 2),
     ) {
         let case = under(RULES);
-        let plans = PlanCache::new(case.config.clone());
+        let plans = PlanCache::default();
         let contexts = neighbours(&case.config, &RuleContext { key: None, plans: Some(&plans), ..case.rule_context() });
         let engines = [(routes[0].0, "{}"), (routes[1].0, THINKING_DEFAULTS)];
         for settings in engines.map(|(engine, defaults)| Arc::new(settings(engine, Some(defaults)))) {
@@ -130,7 +130,7 @@ fn no_parameter_and_no_field_that_overrides_one_is_left_out_of_a_skeleton() {
 #[test]
 fn requests_share_a_plan_if_only_their_text_differs_until_it_is_crowded_out() {
     let case = under(RULES);
-    let (plans, settings) = (PlanCache::new(case.config.clone()), Arc::new(case.settings.clone()));
+    let (plans, settings) = (PlanCache::default(), Arc::new(case.settings.clone()));
     let context = RuleContext { plans: Some(&plans), ..case.rule_context() };
     let plan = |body: Tree| {
         context.plan(&RequestBody::read(case.endpoint, body.to_string().as_bytes()).unwrap(), &settings)

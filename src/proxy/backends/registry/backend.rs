@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use prometheus::IntGauge;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::core::config::{BaseUrl, Pool};
 use crate::core::fleet::{BackendHistory, BackendInfo, BackendView};
 use crate::core::health::{HealthState, HealthStatus};
-use crate::core::routing::BackendId;
+use crate::core::routing::{BackendId, Placement};
 use crate::core::sync::lock;
 use crate::proxy::backends::inspect::Inspection;
 use crate::proxy::backends::{EngineClient, PoolMember};
@@ -20,8 +20,6 @@ use crate::proxy::services::{Services, Subject};
 
 /// How long a failed request waits for the health check that it has prompted.
 const RECHECK_WAIT: Duration = Duration::from_secs(1);
-/// How long a request waits for the inspection that follows a sign of a restart.
-const INSPECTION_WAIT: Duration = Duration::from_secs(3);
 
 /// One engine in one pool, from the moment it joins until its last request has ended. A reload that changes its pool's
 /// settings keeps this object.
@@ -48,7 +46,7 @@ pub struct Backend {
     pub(in crate::proxy::backends) health_check_wanted: Notify,
     pub(in crate::proxy::backends) inspection_wanted: Notify,
     /// A reload inspects the backend too, and the engine must not count its probes before the history has them.
-    pub(in crate::proxy::backends) inspection_turn: tokio::sync::Mutex<()>,
+    pub(in crate::proxy::backends) inspection_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Clone)]
@@ -59,6 +57,10 @@ pub struct BackendState {
     pub health: HealthState,
     /// The last inspection that succeeded.
     pub inspection: Option<Arc<Inspection>>,
+    /// How many signs of a restart had been counted when the last inspection that failed began.
+    pub failed_inspection_signs: u64,
+    /// When the backend was last taken out.
+    pub went_down: Option<Instant>,
     /// When the last health check that has ended began.
     pub last_check: Option<Instant>,
 }
@@ -84,6 +86,8 @@ impl Backend {
             pool,
             health: HealthState::default(),
             inspection: None,
+            failed_inspection_signs: 0,
+            went_down: None,
             last_check: None,
         };
         Self {
@@ -101,7 +105,7 @@ impl Backend {
             leases: AtomicUsize::new(0),
             health_check_wanted: Notify::new(),
             inspection_wanted: Notify::new(),
-            inspection_turn: tokio::sync::Mutex::default(),
+            inspection_lock: tokio::sync::Mutex::default(),
         }
     }
 
@@ -165,21 +169,16 @@ impl Backend {
         !self.status().is_up
     }
 
-    /// Returns the state, and whether its inspection is newer than every sign of a restart so far. If it is not, this
-    /// first waits a short while for one that is.
-    pub async fn verified_state(&self) -> (BackendState, bool) {
+    /// Returns whether there is a sign of a restart that an inspection has yet to answer, and requests should wait for that.
+    pub fn awaits_inspection(&self) -> bool {
+        lock(&self.state).awaits_inspection(self.restart_signs.count())
+    }
+
+    /// Waits until an inspection has answered the signs so far, or until the deadline.
+    pub async fn wait_for_inspection(&self, deadline: Instant) {
         let signs = self.restart_signs.count();
-        let mut state = self.state();
-        let is_settled = |state: &BackendState| {
-            state.is_inspected_since(signs) || !state.takes_requests() || !state.health.heeds_restart_signs()
-        };
-        if !is_settled(&state) {
-            self.inspection_wanted.notify_one();
-            Box::pin(timeout(INSPECTION_WAIT, self.wait_until(is_settled))).await.ok();
-            state = self.state();
-        }
-        let is_verified = state.is_inspected_since(signs);
-        (state, is_verified)
+        self.inspection_wanted.notify_one();
+        timeout_at(deadline, self.wait_until(|state| !state.awaits_inspection(signs))).await.ok();
     }
 
     pub fn note_output(&self) {
@@ -239,6 +238,26 @@ impl BackendState {
 
     pub fn takes_requests(&self) -> bool {
         self.stage == Stage::Installed && self.health.status().takes_requests()
+    }
+
+    /// Returns whether the backend takes requests, and has the rank that the scheduler chose.
+    pub fn can_take(&self, placement: &Placement) -> bool {
+        let ranks = self.info().map_or(0, |info| info.ranks);
+        self.takes_requests() && placement.rank.is_none_or(|rank| usize::from(rank) < ranks)
+    }
+
+    /// An inspection that has failed ends the wait too, or a slow info route would hold up every request.
+    fn awaits_inspection(&self, restart_signs: u64) -> bool {
+        !self.is_inspected_since(restart_signs)
+            && self.failed_inspection_signs < restart_signs
+            && self.takes_requests()
+            && self.health.heeds_restart_signs()
+    }
+
+    /// Returns whether the backend has been inspected or taken out since `inspection` began.
+    pub(super) fn is_newer_than(&self, inspection: &Inspection) -> bool {
+        let last_inspected = self.inspection.as_ref().map(|last| last.began);
+        last_inspected.max(self.went_down) > Some(inspection.began)
     }
 
     /// Returns whether the last inspection began after this many signs of a restart had been counted.

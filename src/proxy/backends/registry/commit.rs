@@ -17,7 +17,7 @@ use crate::proxy::backends::monitor::monitor;
 use crate::proxy::backends::scheduler::SchedulerHandle;
 use crate::proxy::services::Subject;
 
-/// No health check watches a staged backend, so a restart after its inspection could go unseen for longer than this.
+/// A staged inspection that is older than this is made again, because no health check has watched a new backend since.
 const INSPECTION_HOLDS: Duration = Duration::from_secs(1);
 
 /// A backend that a commit has put into the fleet or kept there.
@@ -85,10 +85,12 @@ fn install(
                 registry.add_to_history(&backend, &inspection);
                 registry.account_for_probes(&backend, inspection.probe_requests());
             }
+            let may_be_outdated =
+                ended.elapsed() > INSPECTION_HOLDS || backend.state().is_newer_than(&inspection);
             let effect = registry.adopt(fleet, &backend, inspection, false);
             has_changed |= effect.has_changed;
             cache_is_lost = effect.cache_is_lost;
-            if is_new && ended.elapsed() > INSPECTION_HOLDS {
+            if may_be_outdated {
                 backend.suspect_restart();
             }
         }

@@ -1,7 +1,7 @@
 //! The first half of a change to the fleet: finding the backends, and inspecting those that are new or whose pool has
 //! new settings. It may take seconds and may fail, and nothing that requests or operators can see is changed by it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use crate::proxy::backends::EngineClient;
 use crate::proxy::backends::discovery::{DiscoverySource, PoolMember};
 use crate::proxy::backends::inspect::{Inspection, MAX_PROBE_REQUESTS, inspect};
 use crate::proxy::net::{NetError, RestartSigns};
+use crate::proxy::services::run_blocking;
 
 /// How long a change waits for its sources of discovery to answer, and then how long for its backends.
 const FIRST_ANSWER: Duration = Duration::from_secs(10);
@@ -30,7 +31,7 @@ pub struct StagedFleet {
     pub(super) active: Arc<ActiveConfig>,
     pub(super) sources: DiscoverySources,
     pub(super) backends: Vec<StagedBackend>,
-    _turn: OwnedMutexGuard<()>,
+    _guard: OwnedMutexGuard<()>,
 }
 
 pub(super) struct StagedBackend {
@@ -58,16 +59,16 @@ pub enum PrepareError {
 pub async fn follow_discovery(registry: Arc<BackendRegistry>) {
     loop {
         registry.discovered.notified().await;
-        let turn = registry.change_turn.clone().lock_owned().await;
+        let guard = registry.change_lock.clone().lock_owned().await;
         let current = registry.snapshot();
         let members = &current.members;
-        let mut staged = StagedFleet::new(&registry, members.active.clone(), members.sources.clone(), turn);
+        let mut staged = StagedFleet::new(&registry, members.active.clone(), members.sources.clone(), guard);
         // Backends that leave may serve a moment longer, if none that stays is ready.
         let view = staged.view();
         let is_needed =
             |pool: &str| current.view.pool_takes_requests(pool) && !view.pool_takes_requests(pool);
         staged.inspect(|backend| backend.existing.is_none() && is_needed(&backend.pool_name)).await;
-        staged.commit();
+        run_blocking(|| staged.commit());
     }
 }
 
@@ -75,9 +76,9 @@ impl BackendRegistry {
     /// Prepares to run under `config`, unless that would lose backends that serve. Changes take turns, so this waits
     /// until any other staged fleet has been committed or dropped.
     pub async fn prepare(self: &Arc<Self>, config: Arc<Config>) -> Result<StagedFleet, PrepareError> {
-        let turn = self.change_turn.clone().lock_owned().await;
+        let guard = self.change_lock.clone().lock_owned().await;
         let sources = self.sources_for(&config).await;
-        let mut staged = StagedFleet::new(self, ActiveConfig::new(config), sources, turn);
+        let mut staged = StagedFleet::new(self, ActiveConfig::new(config), sources, guard);
         staged.inspect(StagedBackend::is_new_or_changed).await;
         staged.check_against(&self.snapshot())?;
         Ok(staged)
@@ -102,6 +103,13 @@ impl BackendRegistry {
         sources
     }
 
+    /// Returns the count of one known backend at each origin.
+    fn restart_signs_by_origin(&self) -> HashMap<String, Arc<RestartSigns>> {
+        let state = lock(&self.state);
+        let known = state.members.backends.iter().chain(&state.draining);
+        known.map(|backend| (backend.url.origin().into(), backend.restart_signs.clone())).collect()
+    }
+
     /// Returns this member of this pool, if it is installed or draining.
     fn find(&self, pool: &str, member: &PoolMember) -> Option<Arc<Backend>> {
         let id = member.id();
@@ -116,10 +124,11 @@ impl StagedFleet {
         registry: &Arc<BackendRegistry>,
         active: Arc<ActiveConfig>,
         sources: DiscoverySources,
-        turn: OwnedMutexGuard<()>,
+        guard: OwnedMutexGuard<()>,
     ) -> Self {
         let pools = &active.config.pools;
         let mut taken: HashSet<_> = pools.values().flat_map(|pool| pool.backends.clone()).collect();
+        let mut signs_by_origin = registry.restart_signs_by_origin();
         let mut backends = Vec::new();
         for (name, pool) in pools {
             let members = match sources.get(name) {
@@ -133,20 +142,22 @@ impl StagedFleet {
             let pool = Arc::new(Pool { backends: Vec::new(), ..pool.clone() });
             for member in members {
                 let existing = registry.find(name, &member);
+                let of_origin = signs_by_origin.entry(member.url.origin().into()).or_default();
+                let restart_signs = match &existing {
+                    Some(backend) => backend.restart_signs.clone(),
+                    None => Arc::new(of_origin.for_same_origin()),
+                };
                 backends.push(StagedBackend {
                     pool_name: pool_name.clone(),
                     pool: pool.clone(),
-                    restart_signs: existing
-                        .as_ref()
-                        .map(|backend| backend.restart_signs.clone())
-                        .unwrap_or_default(),
-                    member,
                     existing,
+                    restart_signs,
+                    member,
                     inspected: None,
                 });
             }
         }
-        Self { registry: registry.clone(), active, sources, backends, _turn: turn }
+        Self { registry: registry.clone(), active, sources, backends, _guard: guard }
     }
 
     /// Returns the fleet as it would be after the commit.
@@ -229,7 +240,7 @@ impl StagedBackend {
             restart_signs: &self.restart_signs,
         };
         let Some(backend) = &self.existing else { return inspect(&client, None).await };
-        let _turn = backend.inspection_turn.lock().await;
+        let _guard = backend.inspection_lock.lock().await;
         let inspection = inspect(&client, None).await?;
         // The engine has run the probes, whether or not the change goes ahead.
         registry.account_for_probes(backend, inspection.probe_requests());

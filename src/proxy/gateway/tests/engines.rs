@@ -71,6 +71,8 @@ struct Host {
     /// The gateway's idle connections, each with the process at its other end and the time of its last use.
     idle: Vec<(Arc<Process>, Instant)>,
     next_fault: Option<Fault>,
+    /// A route that never answers.
+    hanging_route: Option<&'static str>,
 }
 
 /// One run of an engine, from its start to its death.
@@ -127,6 +129,15 @@ impl Engines {
         self.on(host, |host| host.next_fault = Some(fault));
     }
 
+    pub fn hang_route(&self, host: &str, path: &'static str) {
+        self.on(host, |host| host.hanging_route = Some(path));
+    }
+
+    /// Closes the idle connections as a proxy does that announces it, so that a restart gives no sign.
+    pub fn close_idle_connections(&self, host: &str) {
+        self.on(host, |host| host.idle.clear());
+    }
+
     pub fn take_deliveries(&self) -> Vec<Delivery> {
         std::mem::take(&mut self.0.lock().unwrap().deliveries)
     }
@@ -153,7 +164,7 @@ impl Transport for Engines {
             if !process.is_dead.load(SeqCst) {
                 return Ok(connection(process));
             }
-            restart_signs.add();
+            restart_signs.add_dropped_connection();
         }
         sleep(LATENCY).await;
         match self.on(host, |host| host.process.clone()) {
@@ -172,7 +183,8 @@ impl Connection for MemoryConnection {
             let request_id = request.headers()["x-request-id"].to_str().unwrap().to_owned();
             return self.chat(request_id, body, bytes.len() as u64 / 4).await;
         }
-        self.process.work(LATENCY).await.map_err(broken)?;
+        let hangs = self.engines.on(&self.host, |host| host.hanging_route) == Some(request.uri().path());
+        self.process.work(if hangs { Duration::from_secs(3600) } else { LATENCY }).await.map_err(broken)?;
         let (status, text) = match self.process.info(request.uri().path(), &body) {
             Some(text) => (200, text),
             None => (404, String::new()),

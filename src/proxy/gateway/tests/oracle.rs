@@ -136,7 +136,7 @@ impl Trial<'_> {
             let could_serve = engine.model == served_name(model)
                 && *steady_until > self.exchange.ended
                 && self.deliveries.iter().all(|delivery| delivery.host != *host)
-                && configs.all(|config| config.setup.serving_pool(host, model).is_some());
+                && configs.all(|config| config.setup.routes_to(host, model));
             require!(!could_serve, "it was turned away, though {host} could have served it");
         }
         Ok(())
@@ -148,10 +148,10 @@ impl Trial<'_> {
             require!(param.get("sent").or(param.get("effective")).is_none(), "{name} was never sent");
         }
         if let Some(pool) = self.record["pool"].as_str() {
-            require!(
-                self.config.setup.pools_of(self.exchange.call.model).contains(&pool),
-                "it waited for another pool"
-            );
+            let mut configs = configs_during(self.history, self.exchange);
+            let had_pool =
+                configs.any(|config| config.setup.pools_of(self.exchange.call.model).contains(&pool));
+            require!(had_pool, "it waited for another pool");
         }
         Ok(())
     }
@@ -173,8 +173,11 @@ impl Trial<'_> {
         config: &ConfigSetup,
     ) -> Result<(), String> {
         let call = &self.exchange.call;
-        let pool = config.serving_pool(host, call.model);
-        require!(pool.is_some() && self.record["pool"].as_str() == pool, "{host} is not in its pool");
+        let pool = self.record["pool"].as_str().unwrap_or_default();
+        require!(config.pools_of(call.model).contains(&pool), "its model has no pool {pool}");
+        // A backend that joins the pool may take a request that is already waiting.
+        let mut configs = configs_during(self.history, self.exchange);
+        require!(configs.any(|config| config.setup.pool_of(host) == Some(pool)), "{host} is not in its pool");
         require!(body["model"] == served_name(call.model), "it was sent for another model");
         require!(body["top_p"] == config.top_p, "it ran under another configuration");
         let is_second_key = call.key == Some("second");

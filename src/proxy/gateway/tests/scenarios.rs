@@ -150,6 +150,15 @@ async fn the_first_request_after_a_restart_between_two_health_checks_states_the_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_restart_is_noticed_though_a_refused_reload_finds_the_dropped_connection() {
+    let (engines, test) = start(&[("a", QUICK)], "[pools.p]\nbackends = ['a']").await;
+    sleep(SECOND / 2).await;
+    engines.start("a", EngineSetup { default_temperature: 1.3, ..QUICK });
+    reload(&test.gateway, "[pools.p]\nbackends = ['empty']\n[pools.q]\nbackends = ['a']").await.unwrap_err();
+    assert_eq!(test.record_for(Call::new("r")).await["params"]["temperature"]["effective"], 1.3);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_record_lists_each_attempt_with_its_backend_cause_and_time() {
     let config = "[pools.p]\nbackends = ['a', 'b']\n[routing]\npolicy = 'round_robin'";
     let (engines, test) = start(&[("a", QUICK), ("b", QUICK)], config).await;
@@ -165,4 +174,49 @@ async fn the_record_lists_each_attempt_with_its_backend_cause_and_time() {
     let end_of_first =
         attempts[0]["start_ms"].as_f64().unwrap() + attempts[0]["duration_ms"].as_f64().unwrap();
     assert!(end_of_first > 0.0 && attempts[1]["start_ms"].as_f64() >= Some(end_of_first), "{record}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_record_states_no_default_if_the_engine_turns_out_to_have_restarted_unnoticed() {
+    let (engines, test) = start(&[("a", SLOW)], "[pools.p]\nbackends = ['a']").await;
+    sleep(SECOND / 2).await;
+    engines.close_idle_connections("a");
+    engines.start("a", EngineSetup { default_temperature: 1.3, ..SLOW });
+    let record = test.record_for(Call::new("r")).await;
+    assert_eq!(record["outcome"], "ok");
+    assert_eq!(record["params"]["temperature"]["evidence"], "unknown");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inspection_that_keeps_failing_holds_up_requests_only_once() {
+    let (engines, test) = start(&[("a", QUICK)], "[pools.p]\nbackends = ['a']").await;
+    engines.hang_route("a", "/version");
+    engines.fail_next_request("a", Fault::CutAfter(2));
+    assert_eq!(test.record_for(Call::new("cut")).await["attempts"][0]["detail"], "connection reset");
+    sleep(5 * SECOND).await;
+    let record = test.record_for(Call::new("r")).await;
+    assert!(record["ttft_ms"].as_f64() < Some(100.0), "{record}");
+    assert_eq!(record["params"]["temperature"]["evidence"], "unknown");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_only_backend_gets_the_retry_though_it_has_restarted_with_other_defaults() {
+    let (engines, test) = start(&[("a", SLOW)], "[pools.p]\nbackends = ['a']").await;
+    let waiting = tokio::spawn(Call::new("r").send(test.gateway.clone()));
+    sleep(SECOND / 2).await;
+    engines.start("a", EngineSetup { default_temperature: 1.3, ..QUICK });
+    assert_eq!(waiting.await.unwrap().status, Some(200));
+    assert_eq!(test.record("r")["params"]["temperature"]["effective"], 1.3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inspection_does_not_bring_back_a_backend_that_has_died_during_it() {
+    let (engines, test) = start(&[("a", QUICK)], "[pools.p]\nbackends = ['a']").await;
+    engines.hang_route("a", "/v1/chat/completions/render");
+    sleep(5 * SECOND).await;
+    engines.freeze("a", 60 * SECOND);
+    sleep(30 * SECOND).await;
+    let entries = test.take_entries();
+    let changes = entries.iter().filter(|entry| entry["code"] == "backend_down");
+    assert_eq!(changes.map(|entry| &entry["cleared"]).collect::<Vec<_>>(), [false]);
 }

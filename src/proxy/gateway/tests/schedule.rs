@@ -157,14 +157,16 @@ impl ConfigSetup {
         }
     }
 
-    /// Returns the pool of `host`, if that pool may get requests for `model`.
-    pub fn serving_pool(&self, host: &str, model: &str) -> Option<&'static str> {
-        let pool = match host {
-            _ if self.pool_a.contains(&host) && !self.excludes_pool_a => "a",
-            _ if self.pool_b.contains(&host) => "b",
-            _ => return None,
-        };
-        self.pools_of(model).contains(&pool).then_some(pool)
+    /// Returns the pool of `host`, unless that excludes it.
+    pub fn pool_of(&self, host: &str) -> Option<&'static str> {
+        if self.pool_a.contains(&host) && !self.excludes_pool_a {
+            return Some("a");
+        }
+        self.pool_b.contains(&host).then_some("b")
+    }
+
+    pub fn routes_to(&self, host: &str, model: &str) -> bool {
+        self.pool_of(host).is_some_and(|pool| self.pools_of(model).contains(&pool))
     }
 }
 

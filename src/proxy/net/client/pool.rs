@@ -46,7 +46,7 @@ impl Pool {
             if is_reusable(&mut socket) {
                 return Some(socket);
             }
-            restart_signs.add();
+            restart_signs.add_dropped_connection();
         }
     }
 
