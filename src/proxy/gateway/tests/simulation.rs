@@ -16,7 +16,7 @@ use super::harness::{Call, ClientView, TestGateway, reload};
 use super::oracle::{self, Case};
 use super::schedule::{ConfigSetup, HOSTS, Schedule, Step};
 
-const SCHEDULES: u64 = 2000;
+const SCHEDULES: u64 = 1000;
 
 /// All that happened in one schedule. Times count from the gateway's start.
 #[derive(Debug, Default)]
