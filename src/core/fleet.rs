@@ -16,6 +16,9 @@ use crate::core::engine::{Defaults, Dialect, Endpoint, Engine, EngineFamily, Eng
 use crate::core::health::HealthStatus;
 use crate::core::routing::BackendId;
 
+/// A view remembers at most this many lists of models that have gone.
+const MAX_FORMER_LISTS: usize = 64;
+
 /// All that the planner knows of the fleet. A view never changes: the running gateway publishes a new one whenever
 /// the configuration, the set of backends, or a backend's health or settings change. `explain` and `check` build
 /// theirs from a configuration or from one inspection of each backend.
@@ -25,6 +28,8 @@ pub struct FleetView {
     pub groups: Vec<BackendGroup>,
     /// The pools for which discovery finds no backend at the moment.
     empty_pools: Vec<String>,
+    /// The lists of models that pools had in earlier views and have no longer, the latest first.
+    former_models: Vec<(Arc<str>, Arc<ModelList>)>,
 }
 
 /// The backends of one pool that have the same settings and models, so that one plan serves them all.
@@ -66,7 +71,32 @@ impl FleetView {
         }
         let is_empty = |pool: &&String| groups.iter().all(|group| *group.pool != ***pool);
         let empty_pools = active.config.pools.keys().filter(is_empty).cloned().collect();
-        Self { active, groups, empty_pools }
+        Self { active, groups, empty_pools, former_models: Vec::new() }
+    }
+
+    /// Makes this the successor of `previous`, so that it knows which models have gone.
+    pub fn after(mut self, previous: &Self) -> Self {
+        let current: Vec<_> = self.model_lists().collect();
+        for list in previous.model_lists().chain(previous.former_models.iter().cloned()) {
+            if self.former_models.len() == MAX_FORMER_LISTS {
+                break;
+            }
+            if !current.contains(&list) && !self.former_models.contains(&list) {
+                self.former_models.push(list);
+            }
+        }
+        self
+    }
+
+    /// Returns whether a backend in one of `pools` has listed this model before a change. No pools means all.
+    pub fn once_listed(&self, model: &str, pools: &[String]) -> bool {
+        self.former_models.iter().any(|(pool, models)| is_among(pool, pools) && models.contains(model))
+    }
+
+    fn model_lists(&self) -> impl Iterator<Item = (Arc<str>, Arc<ModelList>)> {
+        self.groups
+            .iter()
+            .filter_map(|group| Some((group.pool.clone(), group.profile.as_ref()?.models.clone()?)))
     }
 
     /// Returns a view in which each pool is one healthy backend that does not list its models. It runs what the pool

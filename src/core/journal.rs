@@ -34,6 +34,8 @@ pub struct RequestJournal {
     pub surface: Surface,
     path: String,
     endpoint: Option<&'static Endpoint>,
+    /// The caller's key at arrival, which a later configuration may lack.
+    key: Option<String>,
     /// The latest plan, or what is known before there is one.
     summary: SummarySoFar,
     /// The latest plan's values, on a backend that the request would go to.
@@ -44,7 +46,7 @@ pub struct RequestJournal {
 }
 
 enum SummarySoFar {
-    Arrived { config: Arc<Config>, key: Option<String> },
+    Arrived(Arc<Config>),
     Planned(Arc<PlanSummary>),
 }
 
@@ -130,7 +132,8 @@ impl RequestJournal {
             surface: surface_of(endpoint, path),
             path: clip(path),
             endpoint,
-            summary: SummarySoFar::Arrived { config, key: None },
+            key: None,
+            summary: SummarySoFar::Arrived(config),
             sampling: None,
             queue: None,
             attempts: Vec::new(),
@@ -138,9 +141,7 @@ impl RequestJournal {
     }
 
     pub fn authenticated(&mut self, name: Option<&str>) {
-        if let SummarySoFar::Arrived { key, .. } = &mut self.summary {
-            *key = name.map(str::to_owned);
-        }
+        self.key = name.map(str::to_owned);
     }
 
     /// The request has been planned, for the first time or again. The plan may be a refusal.
@@ -207,7 +208,7 @@ impl RequestJournal {
         match (self.last_sent(), &self.summary) {
             (Some(attempt), _) => Some(&attempt.target.summary),
             (None, SummarySoFar::Planned(summary)) => Some(summary),
-            (None, SummarySoFar::Arrived { .. }) => None,
+            (None, SummarySoFar::Arrived(_)) => None,
         }
     }
 
@@ -254,7 +255,7 @@ impl RequestJournal {
     /// Returns the record as far as it follows from the plan and the attempts, without any ending.
     pub fn record_so_far(&self, now: Duration) -> RequestRecord {
         let config_digest = match (self.summary(), &self.summary) {
-            (None, SummarySoFar::Arrived { config, .. }) => &config.digest,
+            (None, SummarySoFar::Arrived(config)) => &config.digest,
             (summary, _) => summary.map_or("", |summary| &summary.config_digest),
         };
         let mut record =
@@ -264,8 +265,9 @@ impl RequestJournal {
         record.duration = Millis(now);
         if let Some(summary) = self.summary() {
             summary.state_in(&mut record);
-        } else if let SummarySoFar::Arrived { key, .. } = &self.summary {
-            record.key.clone_from(key);
+        }
+        if record.key.is_none() {
+            record.key.clone_from(&self.key);
         }
         if let Some(attempt) = self.last_sent() {
             record.follow(&attempt.target.sampling);
@@ -294,7 +296,7 @@ impl RequestJournal {
             queue: Millis(self.attempts.iter().map(|attempt| attempt.queued).sum()),
             attempts: self.attempts.len() as u32,
         });
-        record.attempts = self.attempts.iter().map(|attempt| attempt.record(now)).collect();
+        record.attempts = self.attempts.iter().map(|attempt| attempt.record(now, &record.config)).collect();
     }
 
     fn add_reply(
@@ -357,7 +359,8 @@ impl Attempt {
         params
     }
 
-    fn record(&self, now: Duration) -> AttemptRecord {
+    fn record(&self, now: Duration, record_config: &str) -> AttemptRecord {
+        let config = &self.target.summary.config_digest;
         let (end, error, detail) = match &self.failed {
             Some((end, cause, detail)) => (*end, Some(*cause), detail.clone()),
             None => (now, None, None),
@@ -365,6 +368,7 @@ impl Attempt {
         AttemptRecord {
             pool: self.target.pool.to_string(),
             backend: self.target.backend.to_string(),
+            config: (config != record_config).then(|| config.clone()),
             start: Millis(self.start),
             duration: Millis(end.saturating_sub(self.start)),
             error,

@@ -173,15 +173,17 @@ fn resolve<'f>(
     let config = fleet.config();
     let endpoint = request.endpoint;
     let headers = &request.head.headers;
+    let name = request.body().map_or(Ok(None), RequestBody::model);
+    if let Ok(Some(name)) = &name {
+        summary.model = Some(clip(name));
+    }
     let caller = Caller::identify(config, &request.credentials, headers)?;
     summary.key = caller.name.map(str::to_owned);
-    let mut name = None;
     if let Some(body) = request.body() {
         refuse_rank_fields(config, body)?;
-        name = body.model()?;
     }
+    let name = name?;
     let name = name.as_deref();
-    summary.model = name.map(clip);
     let mut rules = RuleContext {
         key: caller.key,
         strict: config.strict,

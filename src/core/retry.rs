@@ -154,7 +154,14 @@ impl RetryState {
     pub fn final_failure(&self, failure: Failure) -> Failure {
         let says_it_never_ran =
             failure.cause == Cause::NoBackend || failure.cause.outcome() == Outcome::Refused;
-        if says_it_never_ran && self.breaks > 0 { broken_reply() } else { failure }
+        if !says_it_never_ran || self.breaks == 0 {
+            return failure;
+        }
+        let mut broken = broken_reply();
+        if failure.cause != Cause::NoBackend {
+            broken.message += &format!(", and a retry was refused: {}", failure.message);
+        }
+        broken
     }
 }
 

@@ -107,6 +107,7 @@ mod tests {
     #[test]
     fn each_attempt_has_a_row() {
         let attempt = |backend: &str, start_ms, error| AttemptRecord {
+            config: None,
             pool: "a".into(),
             backend: backend.into(),
             start: Millis(Duration::from_millis(start_ms)),

@@ -144,6 +144,18 @@ impl<'c> ResolvedModel<'c> {
             && groups.iter().all(|&group| fleet.groups[group].profile.is_some() && names_of(group) == names)
             && !names.iter().any(has_own_rules)
         {
+            if let Some(served) = &self.served
+                && [Some(served.as_str()), base_of(served)]
+                    .into_iter()
+                    .flatten()
+                    .any(|name| fleet.once_listed(name, self.pools))
+            {
+                let message = format!(
+                    "its backends now serve {} in its place; ask for that, or reload the gateway to accept the change",
+                    names[0]
+                );
+                return Err(Failure::about(Cause::UnknownModel, "model", message).got(served));
+            }
             return Ok(ServingGroups { groups, label: entry.or(names.first().cloned()) });
         }
         // A backend that has never answered, or does not list its models, may have this one.

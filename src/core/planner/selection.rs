@@ -102,11 +102,6 @@ impl RoutePlan {
         Box::new(Rejection { failure, summary: self.summary.clone(), sampling, group })
     }
 
-    /// Returns whether any backend that serves the request's model is up.
-    pub fn has_backend_up(&self) -> bool {
-        self.groups().flat_map(|(group, _)| &group.members).any(|backend| backend.status.is_up)
-    }
-
     /// Returns whether `latest` has a healthy backend that this plan holds for, other than those that `is_ruled_out`.
     pub fn has_healthy_backend_in(
         &self,

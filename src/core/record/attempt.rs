@@ -10,6 +10,9 @@ use super::Millis;
 pub struct AttemptRecord {
     pub pool: String,
     pub backend: String,
+    /// The digest of the configuration that the attempt was planned under, if that is not the record's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config: Option<String>,
     /// The time from the request's arrival to the start of this attempt.
     #[serde(rename = "start_ms")]
     pub start: Millis,

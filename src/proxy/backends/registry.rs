@@ -75,7 +75,7 @@ impl BackendRegistry {
         let members = Arc::new(Membership::empty(ActiveConfig::new(config)));
         Arc::new(Self {
             peers,
-            snapshot: ArcSwap::from_pointee(FleetSnapshot::of(members.clone())),
+            snapshot: ArcSwap::from_pointee(FleetSnapshot::of(members.clone(), None)),
             state: Mutex::new(RegistryState { members, draining: Vec::new() }),
             change_lock: Arc::default(),
             queue_totals: Arc::new(QueueTotals::new(&services.metrics)),
@@ -164,11 +164,14 @@ impl BackendRegistry {
         }
     }
 
-    /// Accepts the settings that the backends run with now as the intended ones.
+    /// Accepts the settings and the models that the backends run with now as the intended ones.
     pub fn accept_changes(&self) {
-        for backend in self.snapshot().backends() {
+        let state = lock(&self.state);
+        for backend in &state.members.backends {
             backend.history().accept_changes();
+            self.write_findings(backend, [(FindingCode::ChangedAtRestart, None)]);
         }
+        self.snapshot.store(Arc::new(FleetSnapshot::of(state.members.clone(), None)));
     }
 
     /// Ends all waiting in the queues, for good.
@@ -321,7 +324,7 @@ impl BackendRegistry {
     }
 
     fn publish(&self, state: &RegistryState) -> Arc<FleetSnapshot> {
-        let snapshot = Arc::new(FleetSnapshot::of(state.members.clone()));
+        let snapshot = Arc::new(FleetSnapshot::of(state.members.clone(), Some(&self.snapshot())));
         self.snapshot.store(snapshot.clone());
         self.review_wanted.notify_one();
         snapshot

@@ -35,8 +35,8 @@ struct RetryLoop<'a> {
     request: &'a ParsedRequest,
     guard: &'a mut RecordGuard,
     retry: RetryState,
-    /// When the wait for the next attempt's backend runs out. A new plan does not start that wait anew.
-    queue_deadline: Option<Instant>,
+    /// When the wait for the next attempt's backend began. A new plan does not start that wait anew.
+    queued_since: Option<Instant>,
 }
 
 /// Returns a reply whose head may go to the client, or why there is none.
@@ -47,7 +47,7 @@ pub async fn forward(
 ) -> Result<Box<UpstreamResponse>, Failure> {
     gateway.retry_budget.deposit();
     let retry = RetryState::new(request.is_repeatable());
-    let mut retry_loop = RetryLoop { gateway, request, guard, retry, queue_deadline: None };
+    let mut retry_loop = RetryLoop { gateway, request, guard, retry, queued_since: None };
     retry_loop.run().await.map_err(|failure| retry_loop.retry.final_failure(failure))
 }
 
@@ -66,7 +66,7 @@ impl RetryLoop<'_> {
                         route = self.replan()?;
                         continue;
                     }
-                    Err(reason) => return Err(self.shed(reason, &route)),
+                    Err(reason) => return Err(self.shed(reason)),
                 },
             };
             let context = AttemptContext {
@@ -106,7 +106,7 @@ impl RetryLoop<'_> {
         if !self.retry.on_stale_plan() {
             return Err(no_backend());
         }
-        tracing::debug!(request_id = %self.guard.journal.id, "the backends have changed, so the request is planned again");
+        tracing::debug!(record_id = %self.guard.journal.id, "the backends have changed, so the request is planned again");
         self.route(self.gateway.registry.settled_snapshot()).map_err(|rejection| self.reject(*rejection))
     }
 
@@ -158,13 +158,14 @@ impl RetryLoop<'_> {
         let entered = Instant::now();
         self.guard.journal.entered_queue(entered - self.guard.arrived, selection.pool.clone());
         let acquire = Lease::acquire(&self.gateway.registry, snapshot, selection.pool_set, arrival);
-        let mut lease = match self.queue_deadline {
+        let deadline = self.queued_since.and_then(|since| since.checked_add(route.max_wait()));
+        let mut lease = match deadline {
             Some(deadline) => {
                 Box::pin(timeout_at(deadline, acquire)).await.unwrap_or(Err(ShedReason::Expired))?
             }
             // The scheduler itself holds the first wait to `max_wait`.
             None => {
-                self.queue_deadline = entered.checked_add(route.max_wait());
+                self.queued_since = Some(entered);
                 acquire.await?
             }
         };
@@ -175,7 +176,7 @@ impl RetryLoop<'_> {
         Ok(lease)
     }
 
-    fn shed(&self, reason: ShedReason, route: &PlannedRoute) -> Failure {
+    fn shed(&self, reason: ShedReason) -> Failure {
         if self.gateway.services.is_cutting_off() {
             return TimeoutKind::ShuttingDown.failure();
         }
@@ -186,7 +187,7 @@ impl RetryLoop<'_> {
             ShedReason::Expired => {
                 let message = format!(
                     "the backends were still busy after {:?} in the queue; try again",
-                    route.max_wait()
+                    self.gateway.config().routing.options.max_wait
                 );
                 Failure::new(Cause::QueueTimeout, message)
             }
@@ -218,17 +219,16 @@ impl RetryLoop<'_> {
         let own_failure = || failed.error.failure.clone();
         let terms = terms.ok_or_else(own_failure)?;
         let snapshot = self.gateway.registry.settled_snapshot();
-        let plan = match self.plan(&snapshot) {
-            Ok(plan) => plan,
-            Err(_) if failed.was_sent => return Err(own_failure()),
-            Err(rejection) => return Err(self.reject(*rejection)),
-        };
+        let plan = self.plan(&snapshot).map_err(|rejection| self.reject(*rejection))?;
         let selection = match terms.target {
             RetryTarget::Same => self.select(&plan, &[], Some(failed.backend.id)),
             RetryTarget::Another | RetryTarget::AnotherOrSame => self.select_next(&plan),
         };
         let Some(selection) = selection else {
-            return Err(if plan.has_backend_up() { own_failure() } else { no_backend() });
+            if plan.select(Constraints::default()).is_some() {
+                return Err(own_failure());
+            }
+            return Err(plan.rejection(self.request).failure);
         };
         if terms.only_if_backend_is_down && !failed.backend.recheck_is_down().await {
             return Err(failed.error.failure.clone());
@@ -236,7 +236,7 @@ impl RetryLoop<'_> {
         if terms.uses_budget && !self.gateway.retry_budget.withdraw() {
             return Err(failed.error.failure.clone());
         }
-        self.queue_deadline = None;
+        self.queued_since = None;
         Ok(PlannedRoute { snapshot, plan, selection })
     }
 

@@ -73,13 +73,13 @@ impl RecordGuard {
 
     pub fn attempt_failed(&mut self, backend: &Backend, error: &AttemptError) {
         self.journal.attempt_failed(self.arrived.elapsed(), error);
-        let request_id = &self.journal.id;
+        let record_id = &self.journal.id;
         let (backend, cause, detail) = (&*backend.name, error.cause, error.detail.as_deref());
         // Clients can cause an engine's error replies at will, and must not be able to flood the log with them.
         if matches!(cause, AttemptCause::Declined | AttemptCause::EngineError | AttemptCause::LimitTooLarge) {
-            tracing::debug!(%request_id, backend, %cause, "an attempt failed");
+            tracing::debug!(%record_id, backend, %cause, "an attempt failed");
         } else {
-            tracing::warn!(%request_id, backend, %cause, detail, "an attempt failed");
+            tracing::warn!(%record_id, backend, %cause, detail, "an attempt failed");
         }
     }
 
@@ -123,7 +123,7 @@ impl RecordGuard {
             trace.end(record);
         }
         tracing::debug!(
-            request_id = %record.id,
+            record_id = %record.id,
             outcome = <&str>::from(record.outcome),
             status = record.status,
             backend = record.backend,

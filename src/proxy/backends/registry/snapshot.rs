@@ -33,9 +33,13 @@ pub(super) struct Membership {
 pub(super) type DiscoverySources = BTreeMap<String, Arc<DiscoverySource>>;
 
 impl FleetSnapshot {
-    pub(super) fn of(members: Arc<Membership>) -> Self {
-        let view =
+    /// The snapshot remembers which of the models in `previous` have gone.
+    pub(super) fn of(members: Arc<Membership>, previous: Option<&Self>) -> Self {
+        let mut view =
             FleetView::new(members.active.clone(), members.backends.iter().map(|backend| backend.view()));
+        if let Some(previous) = previous {
+            view = view.after(&previous.view);
+        }
         Self { view: Arc::new(view), members }
     }
 

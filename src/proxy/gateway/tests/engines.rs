@@ -30,6 +30,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct EngineSetup {
     pub model: &'static str,
+    pub second_model: Option<&'static str>,
     pub default_temperature: f64,
     pub prefill_time: Duration,
 }
@@ -303,10 +304,10 @@ impl Process {
         Some(match path {
             "/health" | "/health_generate" => String::new(),
             "/version" => json!({"version": "0.35.0"}).to_string(),
-            // With only one model in the fleet, the gateway would leave a request for any other to the engine.
             "/v1/models" => {
-                let card = |id| json!({"id": id, "owned_by": "vllm", "max_model_len": CONTEXT});
-                json!({"data": [card(self.setup.model), card("spare")]}).to_string()
+                let names = [Some(self.setup.model), self.setup.second_model].into_iter().flatten();
+                let cards = names.map(|id| json!({"id": id, "owned_by": "vllm", "max_model_len": CONTEXT}));
+                json!({"data": cards.collect::<Vec<_>>()}).to_string()
             }
             "/metrics" => format!(
                 "process_start_time_seconds {}\nvllm:num_requests_waiting{{engine=\"0\"}} {}\n",

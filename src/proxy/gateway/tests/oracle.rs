@@ -100,13 +100,14 @@ impl Trial<'_> {
             let arm = self.arm().map(|arm| format!("e={arm}"));
             require!(view.header("x-tokenweir-arm") == arm.as_deref(), "the client was told another arm");
         }
-        // The body of a caller without a valid key is never read.
-        if record["error"]["code"] != "invalid_key" {
+        // The body of a caller that arrives without a valid key is never read.
+        if record["error"]["code"] != "invalid_key" || record.get("queue_ms").is_some() {
             require!(
                 self.param("temperature", "requested") == call.temperature,
                 "it asked for another value"
             );
             require!(record["key"].as_str() == call.key, "it had another key");
+            require!(record["model"] == call.model, "it named another model");
         }
         Ok(())
     }

@@ -10,7 +10,8 @@ use super::engines::{EngineSetup, Engines, Fault, LATENCY};
 use super::harness::{Call, ClientView, LONG_PROMPT, TestGateway, reload};
 
 const SECOND: Duration = Duration::from_secs(1);
-const QUICK: EngineSetup = EngineSetup { model: "m", default_temperature: 0.6, prefill_time: Duration::ZERO };
+const QUICK: EngineSetup =
+    EngineSetup { model: "m", second_model: None, default_temperature: 0.6, prefill_time: Duration::ZERO };
 const SLOW: EngineSetup = EngineSetup { prefill_time: Duration::from_secs(10), ..QUICK };
 const EXPERIMENT: &str = "[experiments.e]\nunit = ['header:x-request-id']\n\
     arms.x.force.temperature = 0.7\narms.y.force.temperature = 0.2";
@@ -219,4 +220,46 @@ async fn an_inspection_does_not_bring_back_a_backend_that_has_died_during_it() {
     let entries = test.take_entries();
     let changes = entries.iter().filter(|entry| entry["code"] == "backend_down");
     assert_eq!(changes.map(|entry| &entry["cleared"]).collect::<Vec<_>>(), [false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_model_that_is_gone_is_not_left_to_the_engine_until_the_change_is_accepted() {
+    let (engines, test) = start(&[("a", SLOW)], "[pools.p]\nbackends = ['a']").await;
+    assert_eq!(test.record_for(Call { model: "never-listed", ..Call::new("any") }).await["status"], 200);
+    let waiting = test.queue(Call::new("r")).await;
+    engines.start("a", EngineSetup { model: "another", ..QUICK });
+    assert_eq!(waiting.await.unwrap().status, Some(404));
+    assert_eq!(test.record_for(Call::new("later")).await["error"]["code"], "unknown_model");
+    test.gateway.registry.accept_changes();
+    assert_eq!(test.record_for(Call::new("accepted")).await["status"], 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_under_a_later_configuration_names_the_earlier_one_or_why_it_was_refused() {
+    let config = |rules| format!("[pools.p]\nbackends = ['a']\n[models.m]\n{rules}");
+    for (rules, status) in [("force.temperature = 0.2", 200), ("forbid = ['temperature']", 502)] {
+        let (engines, test) = start(&[("a", SLOW)], &config("")).await;
+        let earlier = test.gateway.config().digest.clone();
+        let waiting =
+            tokio::spawn(Call { temperature: Some(0.5), ..Call::new("r") }.send(test.gateway.clone()));
+        sleep(SECOND / 2).await;
+        reload(&test.gateway, &config(rules)).await.unwrap();
+        engines.start("a", QUICK);
+        let view = waiting.await.unwrap();
+        assert_eq!(view.status, Some(status));
+        if status == 200 {
+            assert_eq!(test.record("r")["attempts"][0]["config"], *earlier);
+        } else {
+            assert!(view.body.contains("a retry was refused: temperature"), "{}", view.body);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shorter_max_wait_holds_for_a_waiting_request_and_is_the_one_that_it_is_told() {
+    let (_, test) = start(&[("a", SLOW)], "[pools.p]\nbackends = ['a']").await;
+    let waiting = test.queue(Call::new("r")).await;
+    reload(&test.gateway, "[pools.p]\nbackends = ['a']\n[queue]\nmax_wait = '2s'").await.unwrap();
+    let body = waiting.await.unwrap().body;
+    assert!(body.contains("after 2s in the queue"), "{body}");
 }

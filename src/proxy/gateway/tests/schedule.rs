@@ -177,6 +177,8 @@ pub fn served_name(model: &str) -> &'static str {
 fn engine(rng: &mut Rng, model: &'static str) -> EngineSetup {
     EngineSetup {
         model,
+        // Where there is only one model, the gateway leaves a name that was never listed to the engine.
+        second_model: Some("spare"),
         default_temperature: pick(rng, [0.6, 1.0, 1.3]),
         prefill_time: millis(pick(rng, [20, 600, 1200, 2500])),
     }

@@ -157,20 +157,20 @@ mod tests {
     fn foreign_text_forges_no_line_and_no_field() {
         let event = || {
             let mut line = line("tokenweir::proxy", "a\nb\u{1b}c\u{202e}d\u{2028}e\u{200f}f");
-            line.add_field("request_id", "01J");
+            line.add_field("record_id", "01J");
             line.add_field("model", "x\" level=\rINFO");
             line.add_field("level", 7);
             line
         };
         assert_eq!(
             event().render(LogFormat::Text),
-            "1970-01-01T00:00:00.000Z  WARN a b c d e f request_id=01J model=\"x\\\" level= INFO\" level=7\n"
+            "1970-01-01T00:00:00.000Z  WARN a b c d e f record_id=01J model=\"x\\\" level= INFO\" level=7\n"
         );
         assert_eq!(
             serde_json::from_str::<Value>(&event().render(LogFormat::Json)).unwrap(),
             serde_json::json!({
                 "time": "1970-01-01T00:00:00.000Z", "level": "WARN", "target": "tokenweir::proxy",
-                "message": "a b c d e f", "request_id": "01J", "model": "x\" level= INFO",
+                "message": "a b c d e f", "record_id": "01J", "model": "x\" level= INFO",
             })
         );
     }
