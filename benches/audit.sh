@@ -3,7 +3,7 @@
 # Usage: benches/audit.sh [BINARY]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-bin=${1:-$(cargo build --quiet --release && echo "${CARGO_TARGET_DIR:-target}/release/tokenweir")}
+bin=${1:-$(cargo build --quiet --profile dist && echo "${CARGO_TARGET_DIR:-target}/dist/tokenweir")}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 each=10000

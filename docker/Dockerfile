@@ -6,7 +6,7 @@ COPY . .
 # The caches spare a rebuild the dependencies.
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo install --locked --path . --root /out
+    cargo install --locked --profile dist --path . --root /out
 
 # The same Debian as above, for its glibc.
 FROM gcr.io/distroless/cc-debian12:nonroot

@@ -20,8 +20,8 @@ BACKENDS = "127.0.0.2"
 
 
 def built_binary() -> Path:
-    subprocess.run(["cargo", "build", "--release", "--bin", "tokenweir"], cwd=ROOT, check=True)
-    return ROOT / "target/release/tokenweir"
+    subprocess.run(["cargo", "build", "--profile", "dist", "--bin", "tokenweir"], cwd=ROOT, check=True)
+    return ROOT / "target/dist/tokenweir"
 
 
 @dataclass
