@@ -1,4 +1,4 @@
-//! The CPU time and peak memory of `tokenweir report`: `cargo bench --bench report`.
+//! The CPU time and peak memory of `tokenweir report`: `cargo bench --profile dist --bench report`.
 //!
 //! It needs `jq` and `zstd`, and about 2 GB under `TMPDIR`. `TOKENWEIR` names another binary to measure.
 

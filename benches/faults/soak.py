@@ -256,7 +256,7 @@ def check_growth(samples: list[tuple[float, int]], peak: float) -> dict[str, boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, help="the tokenweir to run (default: build a release)")
+    parser.add_argument("--binary", type=Path, help="the tokenweir to run (default: build one)")
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--rate", type=float, default=40, help="requests a second")
     parser.add_argument("--seed", type=int, default=1)

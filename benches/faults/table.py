@@ -251,7 +251,7 @@ ROWS: dict[str, Callable[[Rig], Awaitable[str]]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, help="the tokenweir to run (default: build a release)")
+    parser.add_argument("--binary", type=Path, help="the tokenweir to run (default: build one)")
     parser.add_argument("--row", action="append", choices=ROWS, help="only this row (repeatable)")
     args = parser.parse_args()
     binary = args.binary or built_binary()
