@@ -21,7 +21,11 @@ fn clients_that_hang_up_leave_no_load_behind() {
     for streams in [false, true] {
         let mut open: Vec<_> = (0..300).map(|_| gateway.open(&chat(json!({"stream": streams})))).collect();
         in_flight(&gateway, 300.0);
-        open.iter_mut().filter(|_| streams).for_each(|socket| _ = read_until(socket, "data: "));
+        if streams {
+            for socket in &mut open {
+                read_until(socket, "data: ");
+            }
+        }
         drop(open);
         in_flight(&gateway, 0.0);
     }
