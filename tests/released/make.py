@@ -186,7 +186,7 @@ unit = ["body:metadata.user_id"]
 aa = true
 arms.a = { mode = "non_thinking" }
 arms.b = { mode = "non_thinking" }
-"""
+"""  # noqa: E501
 
 DECLARED = """\
 [pools.a]
@@ -200,7 +200,9 @@ class Server:
         self.process = subprocess.Popen([BINARY, *args.split()], stderr=subprocess.PIPE, text=True)
         stack.callback(self.stop, signal.SIGKILL)
         assert self.process.stderr
-        line = next(line for line in self.process.stderr if "listening on" in line or line.startswith("error"))
+        line = next(
+            line for line in self.process.stderr if "listening on" in line or line.startswith("error")
+        )
         self.address = re.findall(r"http://([\d.:]+)", line)[0]
         self.url = f"http://{self.address}"
         threading.Thread(target=self.process.stderr.read, daemon=True).start()
@@ -212,7 +214,9 @@ class Server:
     def begin(self, path: str, body: dict[str, Any], **headers: str) -> http.client.HTTPConnection:
         headers = {"authorization": "Bearer zebrafinch-key", "content-type": "application/json", **headers}
         connection = http.client.HTTPConnection(self.address)
-        connection.request("POST", path, json.dumps(body), {k.replace("_", "-"): v for k, v in headers.items()})
+        connection.request(
+            "POST", path, json.dumps(body), {k.replace("_", "-"): v for k, v in headers.items()}
+        )
         return connection
 
     def post(self, path: str, body: dict[str, Any], **headers: str) -> str:
@@ -237,7 +241,9 @@ def send_traffic(gateway: Server, slow: Server) -> str:
         user = f"user-{number}"
         rated = gateway.post(CHAT, chat(user=user, stream=number % 2 == 0), x_request_id=user)
         if number % 4 == 1:
-            gateway.post("/tokenweir/feedback", {"id": rated, "metric": "thumbs_up", "value": number % 3 == 0})
+            gateway.post(
+                "/tokenweir/feedback", {"id": rated, "metric": "thumbs_up", "value": number % 3 == 0}
+            )
     gateway.post(CHAT, chat(user="pinned"), x_tokenweir_arm="cooler=cool")
     gateway.post(CHAT, chat(user="user-1", top_k=1))
     gateway.post(CHAT, chat(topP=1, n=3, stop=["secret"], seed=2**53 + 1, max_tokens=99), x_request_id="=odd")
@@ -326,7 +332,9 @@ def write_output(rated: str) -> None:
 
 
 def write_digests() -> None:
-    certify = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out certificate.pem"
+    certify = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out certificate.pem"
+    )
     subprocess.run(certify.split(), capture_output=True, check=True)
     digests = {}
     for name in ["gateway.toml", "init.toml", "other-keys.toml", "declared.toml"]:
@@ -345,7 +353,9 @@ def main() -> None:
     Path("team.secret").write_text("zebrafinch-key\n")
     for name in ["evals", "admin", "audit"]:
         Path(f"{name}.secret").write_text(f"made-up-{name}-key\n")
-    Path("generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "max_new_tokens": 512, "repetition_penalty": 1.05}\n')
+    Path("generation_config.json").write_text(
+        '{"temperature": 0.6, "top_k": 20, "max_new_tokens": 512, "repetition_penalty": 1.05}\n'
+    )
     Path("other-keys.toml").write_text(OTHER_KEYS)
     Path("declared.toml").write_text(DECLARED)
     with contextlib.ExitStack() as stack:
