@@ -1,0 +1,105 @@
+//! Where each API puts the usage, the answer and the finish reason in its replies.
+
+/// Where things are in a whole reply, or in one event of a stream.
+///
+/// Of each list of paths, the first that is present counts. A *sign* is a path to something that is not
+/// empty, or `path=text`.
+#[derive(Debug)]
+pub struct ReplyShape {
+    /// The member in which some events wrap a reply.
+    pub wrapper: Option<&'static str>,
+    /// The counts that add up to the prompt's tokens. Anthropic's input count leaves out the cached tokens.
+    pub prompt_tokens: &'static [&'static str],
+    pub cached_tokens: &'static [&'static str],
+    pub completion_tokens: &'static [&'static str],
+    pub finish_reason: &'static [&'static str],
+    pub answer_signs: &'static [&'static str],
+    pub reasoning_signs: &'static [&'static str],
+    /// Whether each event repeats the answer so far.
+    pub cumulative: bool,
+    /// The signs of a stream's last event, besides `[DONE]`.
+    pub end_signs: &'static [&'static str],
+}
+
+pub(super) const OPENAI: ReplyShape = ReplyShape {
+    wrapper: None,
+    prompt_tokens: &["usage.prompt_tokens"],
+    cached_tokens: &["usage.prompt_tokens_details.cached_tokens"],
+    completion_tokens: &["usage.completion_tokens"],
+    finish_reason: &["choices.0.finish_reason"],
+    answer_signs: &["choices.0.text", "choices.0.token_ids"],
+    reasoning_signs: &[],
+    cumulative: false,
+    end_signs: &[],
+};
+pub(super) const CHAT: ReplyShape = ReplyShape {
+    answer_signs: &[
+        "choices.0.delta.content",
+        "choices.0.message.content",
+        "choices.0.delta.tool_calls",
+        "choices.0.message.tool_calls",
+    ],
+    reasoning_signs: &[
+        "choices.0.delta.reasoning",
+        "choices.0.delta.reasoning_content",
+        "choices.0.message.reasoning",
+        "choices.0.message.reasoning_content",
+    ],
+    ..OPENAI
+};
+pub(super) const RESPONSES: ReplyShape = ReplyShape {
+    wrapper: Some("response"),
+    prompt_tokens: &["usage.input_tokens"],
+    cached_tokens: &["usage.input_tokens_details.cached_tokens"],
+    completion_tokens: &["usage.output_tokens"],
+    finish_reason: &[
+        "incomplete_details.reason",
+        "status=completed",
+        "status=incomplete",
+        "status=cancelled",
+    ],
+    answer_signs: &[
+        "delta",
+        "output.1.content.0.text",
+        "output.1",
+        "output.0.content.0.text",
+        "output.0.arguments",
+    ],
+    reasoning_signs: &["type=response.reasoning_text.delta", "output.0.type=reasoning"],
+    end_signs: &["type=response.completed", "type=response.incomplete", "type=response.failed"],
+    ..OPENAI
+};
+pub(super) const MESSAGES: ReplyShape = ReplyShape {
+    wrapper: Some("message"),
+    prompt_tokens: &[
+        "usage.input_tokens",
+        "usage.cache_read_input_tokens",
+        "usage.cache_creation_input_tokens",
+    ],
+    cached_tokens: &["usage.cache_read_input_tokens"],
+    completion_tokens: &["usage.output_tokens"],
+    finish_reason: &["stop_reason", "delta.stop_reason"],
+    answer_signs: &["delta.text", "delta.partial_json", "content.0.text", "content.0.input", "content.1"],
+    reasoning_signs: &["delta.thinking", "content.0.thinking"],
+    end_signs: &["type=message_stop"],
+    ..OPENAI
+};
+pub(super) const SGLANG_NATIVE: ReplyShape = ReplyShape {
+    prompt_tokens: &["meta_info.prompt_tokens"],
+    cached_tokens: &["meta_info.cached_tokens"],
+    completion_tokens: &["meta_info.completion_tokens"],
+    finish_reason: &["meta_info.finish_reason.type"],
+    answer_signs: &["text", "output_ids"],
+    cumulative: true,
+    ..OPENAI
+};
+pub(super) const LLAMA_NATIVE: ReplyShape = ReplyShape {
+    prompt_tokens: &["tokens_evaluated"],
+    // Not `tokens_cached`, which counts the output too.
+    cached_tokens: &["timings.cache_n"],
+    completion_tokens: &["tokens_predicted"],
+    finish_reason: &["stop_type"],
+    answer_signs: &["content"],
+    end_signs: &["stop=true"],
+    ..OPENAI
+};
