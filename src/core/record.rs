@@ -127,6 +127,9 @@ pub struct RequestRecord {
     /// The HTTP status. It is absent if the client left before there was one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
+    /// The status that a stream would have had, if its 200 had not gone out while it waited in the queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub late_status: Option<u16>,
     pub outcome: Outcome,
     /// The gateway's own refusal or failure. It never holds an engine's text.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -219,6 +222,7 @@ impl RequestRecord {
             attempts: Vec::new(),
             queue: None,
             status: None,
+            late_status: None,
             outcome: Outcome::ClientClosed,
             error: None,
             finish_reason: None,

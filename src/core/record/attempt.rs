@@ -45,8 +45,10 @@ pub enum AttemptCause {
     BrokenReply,
     /// The backend stopped answering its health checks, and gave no output.
     Stalled,
-    /// The engine answered 503: its queue is full, or it is starting or paused.
+    /// The engine answered 503: its queue is full, or it is starting.
     Declined,
+    /// The engine was asleep or paused. It refused the request, or held it while another backend was awake.
+    Paused,
     /// The engine answered 500, or reported an error after its output had begun.
     EngineError,
     /// The engine refused an output limit that a rule had set, because it did not fit the context.

@@ -47,6 +47,8 @@ pub enum FindingCode {
     PoolEmpty,
     /// A backend does not answer.
     BackendDown,
+    /// A backend's engine is asleep or paused.
+    BackendPaused,
     /// A backend is up, but its settings cannot be read.
     SettingsStale,
     /// A backend does not list its models.
