@@ -9,17 +9,22 @@ use strum::VariantNames;
 
 use super::error::BuildError;
 use super::located::Located;
-use super::quantity::{RawSize, RawTime, size, time};
+use super::quantity::{RawSize, RawTime, size, time, time_or_off};
 use super::raw::Text;
 use super::read::{parse_list, parse_optional, positive_count};
 use super::{Limits, Unit};
 use crate::core::routing::{BalancePolicy, SchedulerOptions};
+
+/// Load balancers commonly close a connection that has been silent for 30 or 60 s.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 #[derive(Debug)]
 pub struct Routing {
     pub options: SchedulerOptions,
     /// The places where a request may name its session. It is empty unless the policy is `session_hash`.
     pub session: Vec<Unit>,
+    /// How often a stream that waits in the queue gets a comment, if at all.
+    pub keep_alive: Option<Duration>,
 }
 
 #[derive(Default, Deserialize)]
@@ -48,6 +53,9 @@ pub(super) struct RawQueue {
     /// The longest that a request may wait.
     #[cfg_attr(test, schemars(extend("default" = "600s")))]
     max_wait: Option<RawTime>,
+    /// How often a stream that waits gets a comment, so that load balancers keep its connection open.
+    #[cfg_attr(test, schemars(extend("default" = "15s")))]
+    keep_alive: Option<RawTime>,
 }
 
 impl RawRouting {
@@ -80,7 +88,9 @@ impl RawRouting {
             }
             (_, None) => Vec::new(),
         };
-        Ok(Routing { options, session })
+        let keep_alive =
+            parse_optional(&queue.keep_alive, |text| time_or_off(text, Duration::from_millis(10)))?;
+        Ok(Routing { options, session, keep_alive: keep_alive.unwrap_or(Some(KEEP_ALIVE)) })
     }
 }
 
