@@ -35,6 +35,8 @@ pub struct ResponseTracker {
     pub timeouts: ResponseTimeouts,
     pub observer: ReplyObserver,
     pub ready: VecDeque<Bytes>,
+    /// How many events with data a stream has had.
+    pub events: u64,
     status: StatusCode,
     /// Whether the head says where the body ends. If not, only the connection's close does.
     is_framed: bool,
@@ -91,6 +93,7 @@ impl ResponseTracker {
             timeouts,
             observer: ReplyObserver::new(endpoint, route),
             ready: VecDeque::new(),
+            events: 0,
             status: StatusCode::OK,
             is_framed: false,
             splitter: None,
@@ -303,6 +306,7 @@ impl ResponseTracker {
     fn read_event(&mut self, event: &[u8]) -> bool {
         let name = sse::name(event);
         let data = sse::data(event);
+        self.events += u64::from(data.is_some());
         let is_usage = data.as_ref().is_some_and(|data| self.observer.read(data));
         // The data of such an event need not be JSON.
         let is_error = name == Some(b"error");
@@ -390,7 +394,7 @@ pub fn broken_reply() -> Failure {
     Failure::new(Cause::BrokenReply, "the backend's reply broke off before its end")
 }
 
-fn is_event_stream(headers: &HeaderMap) -> bool {
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let wanted = b"text/event-stream";
     let given = headers.get(header::CONTENT_TYPE).and_then(|given| given.as_bytes().get(..wanted.len()));
     given.is_some_and(|given| given.eq_ignore_ascii_case(wanted))

@@ -129,7 +129,7 @@ impl Relay {
     fn fail(&mut self, failure: &Failure) {
         let tracker = self.response.tracker_mut();
         if tracker.is_stream() {
-            tracker.ready.push_back(failure.event(self.guard.journal.surface).into());
+            tracker.ready.push_back(failure.event(self.guard.journal.surface, tracker.events).into());
         }
         self.stage = RelayStage::Failed;
     }
