@@ -70,6 +70,7 @@ pub async fn probe(
     model: Option<&str>,
     settings: &EngineSettings,
     previous: Option<&ProbedDefaults>,
+    is_paused: bool,
 ) -> ProbedDefaults {
     let route_of = |surface| {
         settings.dialect.route(Endpoint::generating().find(|endpoint| endpoint.surface == surface)?)
@@ -85,6 +86,10 @@ pub async fn probe(
             Err(ProbeError::Busy) if previous.renders => return previous,
             Err(_) => {}
         }
+    }
+    // A paused engine would refuse an echo or hold it.
+    if is_paused {
+        return previous;
     }
     let route = match route_of(Surface::Responses) {
         Some(route) if !route.echoes.is_empty() && previous.tries < MAX_TRIES => route,
