@@ -120,7 +120,7 @@ async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<Backend
         };
         return Err(format!("/v1/models answers {status}{hint}"));
     }
-    let info = inspect_once(client, url, pool).await.map_err(|error| error.to_string())?;
+    let info = inspect_once(client, url, pool).await.map_err(|error| error.to_string())?.info;
     if info.model_names().is_empty() {
         return Err("/v1/models lists no model".into());
     }

@@ -144,7 +144,8 @@ fn explain_groups(
         }
         let explanation = &mut explanations[index];
         for backend in &group.members {
-            if backend.status.takes_requests() && selection.eligible.contains(&backend.id) {
+            let is_ready = backend.status.is_in_service() && backend.status.is_paused == selection.is_paused;
+            if is_ready && selection.eligible.contains(&backend.id) {
                 explanation.chosen.push(backend.name.to_string());
             } else {
                 explanation.passed_over.push(backend.name.to_string());
