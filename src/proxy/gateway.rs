@@ -1,5 +1,6 @@
 //! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
 
+mod aliases;
 mod attempt;
 mod body_budget;
 mod capture;
@@ -9,6 +10,7 @@ mod feedback;
 mod forward;
 mod headers;
 mod inter_token;
+mod keep_alive;
 mod key_limiter;
 mod record_guard;
 mod relay;
@@ -31,8 +33,10 @@ use jiff::Timestamp;
 use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
+use self::aliases::Aliases;
 use self::body_budget::BodyBudget;
 use self::confirm::Confirmer;
+use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
@@ -70,6 +74,7 @@ pub struct Gateway {
     retry_budget: TpsBudget,
     stored_responses: StoredResponses,
     confirmer: Confirmer,
+    aliases: Aliases,
     /// It spreads the requests that name no model over the sets of pools.
     round_robin: AtomicUsize,
     reload_lock: tokio::sync::Mutex<()>,
@@ -118,6 +123,7 @@ impl Gateway {
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             stored_responses: StoredResponses::new(),
             confirmer: Confirmer::new(),
+            aliases: Aliases::new(),
             round_robin: AtomicUsize::new(0),
             reload_lock: tokio::sync::Mutex::default(),
         })
@@ -128,7 +134,7 @@ impl Gateway {
     }
 
     /// Dropping the future records that the client left, even if it was never polled.
-    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = ClientReply>
+    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = KeptAliveReply>
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
@@ -142,7 +148,8 @@ impl Gateway {
         let needs_cors = cors::applies(config, &head);
         let is_http2 = head.version == Version::HTTP_2;
         let read_deadline = config.deadlines.read;
-        async move {
+        let keep_alive = KeepAlive::new(&mut guard, cors::for_early_head(config, &head));
+        keep_alive.run(Box::pin(async move {
             let mut reply = match self.serve(snapshot, head, endpoint, &mut upload, &mut guard).await {
                 Ok(Answer::Upstream(response)) => return Relay::start(response, guard).await,
                 Ok(Answer::Own(reply)) => guard.answer(reply).await,
@@ -157,7 +164,7 @@ impl Gateway {
                 reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             reply.map(Either::Left)
-        }
+        }))
     }
 
     /// Admits the request under the configuration at its arrival, reads its body, and has it answered.

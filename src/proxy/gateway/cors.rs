@@ -36,6 +36,18 @@ pub fn preflight_reply(head: &Parts) -> Response<Full<Bytes>> {
     reply
 }
 
+/// Returns the CORS headers for a head that goes out before the engine's. It is `None` if only the engine can say
+/// whether the page may read the reply.
+pub fn for_early_head(config: &Config, head: &Parts) -> Option<HeaderMap> {
+    let mut headers = HeaderMap::new();
+    if applies(config, head) {
+        allow_reading(&mut headers);
+    } else if head.headers.contains_key(header::ORIGIN) {
+        return None;
+    }
+    Some(headers)
+}
+
 /// Lets a page read a reply of the gateway's own, such as why its key was refused.
 pub fn allow_reading(reply: &mut HeaderMap) {
     reply.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
