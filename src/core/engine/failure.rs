@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use strum::IntoStaticStr;
 
 use super::Surface;
@@ -78,6 +78,8 @@ pub struct Failure {
     /// The seconds for `Retry-After`.
     #[serde(skip)]
     wait: Option<u32>,
+    #[serde(skip)]
+    may_be_retried: bool,
 }
 
 const MAX_QUOTED: usize = 80;
@@ -127,7 +129,7 @@ impl Cause {
 
 impl Failure {
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, param: None, message: message.into(), got: None, wait: None }
+        Self { cause, param: None, message: message.into(), got: None, wait: None, may_be_retried: true }
     }
 
     /// Returns a failure that names the field at fault.
@@ -151,6 +153,15 @@ impl Failure {
         self.wait.or(matches!(self.cause.status().as_u16(), 429 | 503).then_some(1))
     }
 
+    /// Tells the client not to send the request again, whatever the status suggests.
+    pub fn without_retry(self) -> Self {
+        Self { may_be_retried: false, ..self }
+    }
+
+    pub fn may_be_retried(&self) -> bool {
+        self.may_be_retried
+    }
+
     /// Returns the message for the client.
     pub fn told(&self) -> String {
         match &self.got {
@@ -160,7 +171,7 @@ impl Failure {
     }
 
     /// Returns the error as a body in the shape of the surface that was called.
-    pub fn body(&self, surface: Surface) -> serde_json::Value {
+    pub fn body(&self, surface: Surface) -> Value {
         let error = json!({"message": self.told(), "type": self.cause.row().2, "param": self.param, "code": self.cause});
         match surface {
             Surface::Messages | Surface::CountTokens => json!({"type": "error", "error": error}),
@@ -168,15 +179,47 @@ impl Failure {
         }
     }
 
-    /// Returns the error as a server-sent event, for a stream that has begun.
-    pub fn event(&self, surface: Surface) -> String {
-        let mut body = self.body(surface);
-        if !matches!(surface, Surface::Messages | Surface::Responses) {
-            return format!("data: {body}\n\n");
-        }
-        body["type"] = "error".into();
-        format!("event: error\ndata: {body}\n\n")
+    /// Returns the error as a server-sent event, for a stream that has had `events_before` events.
+    pub fn event(&self, surface: Surface, events_before: u64) -> String {
+        error_event(surface, self.body(surface)["error"].take(), events_before)
     }
+
+    /// Returns the event that stands for a whole error reply, the gateway's or an engine's, as a stream's only event.
+    pub fn event_for_reply(surface: Surface, status: StatusCode, body: &[u8]) -> String {
+        let mut body: Value = serde_json::from_slice(body).unwrap_or_default();
+        // SGLang 1.0.1 has the error's fields at the top, and FastAPI's own errors have only a `detail`.
+        let text = ["error", "detail"].iter().find_map(|name| body[name].as_str()).map(str::to_owned);
+        let mut error = match body.get_mut("error").map(Value::take) {
+            Some(error) if error["message"].is_string() => error,
+            _ if body["message"].is_string() => body,
+            _ => json!({"message": text.unwrap_or_else(|| format!("the backend answered {status}"))}),
+        };
+        if !error["type"].is_string() {
+            error["type"] =
+                if status.is_client_error() { "invalid_request_error" } else { "api_error" }.into();
+        }
+        if error["code"].is_null() {
+            error["code"] = status.as_u16().into();
+        }
+        error_event(surface, error, 0)
+    }
+}
+
+fn error_event(surface: Surface, error: Value, events_before: u64) -> String {
+    let data = match surface {
+        Surface::Messages => json!({"type": "error", "error": error}),
+        // The API has the fields at the top. They are nested too, since only that makes OpenAI's Python SDK raise.
+        Surface::Responses => json!({
+            "type": "error",
+            "code": error["code"].as_str().map_or_else(|| error["code"].to_string(), str::to_owned),
+            "message": error["message"],
+            "param": error["param"],
+            "sequence_number": events_before,
+            "error": error,
+        }),
+        _ => return format!("data: {}\n\n", json!({"error": error})),
+    };
+    format!("event: error\ndata: {data}\n\n")
 }
 
 #[cfg(test)]
@@ -184,6 +227,50 @@ mod tests {
     use strum::VariantArray;
 
     use super::*;
+
+    fn data(event: &str) -> Value {
+        serde_json::from_str(event.split_once("data: ").unwrap().1).unwrap()
+    }
+
+    #[test]
+    fn an_error_event_on_responses_has_its_fields_at_the_top_and_nested() {
+        let event = Failure::about(Cause::InvalidValue, "top_p", "too large").event(Surface::Responses, 4);
+        let nested = json!({"message": "too large", "type": "invalid_request_error", "param": "top_p", "code": "invalid_value"});
+        let expected = json!({
+            "type": "error", "code": "invalid_value", "message": "too large", "param": "top_p",
+            "sequence_number": 4, "error": nested,
+        });
+        assert!(event.starts_with("event: error\n"));
+        assert_eq!(data(&event), expected);
+    }
+
+    #[test]
+    fn a_reply_of_the_gateways_own_becomes_the_same_event_as_its_failure() {
+        let failure = Failure::new(Cause::QueueTimeout, "busy");
+        for surface in [Surface::Chat, Surface::Messages, Surface::Responses, Surface::Generate] {
+            let body = failure.body(surface).to_string();
+            let event = Failure::event_for_reply(surface, failure.cause.status(), body.as_bytes());
+            assert_eq!(event, failure.event(surface, 0));
+        }
+    }
+
+    #[test]
+    fn an_engines_error_becomes_an_event_whatever_its_shape() {
+        for (body, message) in [
+            (r#"{"error":{"message":"too long","type":"BadRequestError","code":400}}"#, "too long"),
+            (r#"{"object":"error","message":"too\nlong","code":400}"#, "too\nlong"),
+            (r#"{"error":"Unauthorized"}"#, "Unauthorized"),
+            (r#"{"detail":"Not Found"}"#, "Not Found"),
+            ("[1]", "the backend answered 400 Bad Request"),
+            ("<html>\n\n", "the backend answered 400 Bad Request"),
+        ] {
+            let event =
+                |surface| data(&Failure::event_for_reply(surface, StatusCode::BAD_REQUEST, body.as_bytes()));
+            assert_eq!(event(Surface::Chat)["error"]["message"], message);
+            assert!(event(Surface::Messages)["error"]["type"].is_string(), "{body}");
+            assert_eq!(event(Surface::Responses)["code"], "400");
+        }
+    }
 
     #[test]
     fn the_docs_give_every_code_under_its_status() {

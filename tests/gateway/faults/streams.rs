@@ -102,6 +102,7 @@ fn each_api_gets_the_break_in_its_own_shape() {
         let reply = rig.gateway.post(path, &chat(json!({"stream": true, "prompt": "Hi", "input": "Hi"})));
         assert_cut_after(&reply, "event: start\ndata: {}\n\n", "broken_reply");
         assert_eq!(reply.text.contains("event: error\n"), is_named, "{path}");
+        assert_eq!(reply.text.contains("\"sequence_number\":1"), path == "/v1/responses");
     }
 }
 
