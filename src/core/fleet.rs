@@ -153,8 +153,8 @@ impl FleetView {
         self.empty_pools.iter().any(|empty| is_among(empty, pools))
     }
 
-    pub fn pool_takes_requests(&self, pool: &str) -> bool {
-        self.backends_in(pool).any(|backend| backend.status.takes_requests())
+    pub fn pool_is_in_service(&self, pool: &str) -> bool {
+        self.backends_in(pool).any(|backend| backend.status.is_in_service())
     }
 }
 

@@ -3,7 +3,11 @@
 //! Only the backend's own routes and its output are evidence against it. An error in a reply may be the request's
 //! doing, so it never takes a backend out.
 
+mod pause;
+
 use std::time::Duration;
+
+pub use self::pause::{PauseSign, PauseState, is_pause_refusal};
 
 /// A health check that has had no answer for this long is slow.
 pub const SLOW_AFTER: Duration = Duration::from_secs(1);
@@ -18,11 +22,13 @@ const MAX_FALSE_ALARMS: u8 = 3;
 ///
 /// A backend starts down. Only [`HealthEvent::Inspected`] brings it up, so its settings are known before it gets a
 /// request. Whether it is up is separate from its [`Liveness`]: a slow backend stays up and is merely avoided, and
-/// the liveness of one that is down tells its open requests when to give up.
+/// the liveness of one that is down tells its open requests when to give up. A paused backend is up too: it gets no
+/// requests, and those that have no other backend wait for it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HealthState {
     is_up: bool,
     is_excluded: bool,
+    is_paused: bool,
     /// How promptly the health route answers.
     health_route: Liveness,
     /// How promptly the engine's scheduler answers. It is never [`Liveness::Frozen`]: one long step of a healthy
@@ -40,6 +46,8 @@ pub struct HealthStatus {
     pub is_up: bool,
     /// The backend has drifted, and its pool has `exclude_drifted`.
     pub is_excluded: bool,
+    /// The engine is asleep or paused. A backend that is down is never paused.
+    pub is_paused: bool,
     pub liveness: Liveness,
 }
 
@@ -71,6 +79,10 @@ pub enum HealthEvent {
     Checked { result: CheckResult, had_output: bool, elapsed: Duration },
     /// The engine's scheduler was asked for a sign of life, and has answered or not yet.
     SchedulerProbed(Liveness),
+    /// The engine has said that it is asleep or paused.
+    Paused,
+    /// The engine has said that it runs again.
+    Resumed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -103,19 +115,27 @@ impl HealthState {
             }
             HealthEvent::InspectionFailed => return self.take_out(),
             // The inspection that follows at once either brings the backend back or reports it.
-            HealthEvent::ConnectionRefused => self.is_up = false,
+            HealthEvent::ConnectionRefused => {
+                self.take_out();
+            }
             HealthEvent::Degraded => self.health_route = self.health_route.max(Liveness::Slow),
             HealthEvent::Checked { result, had_output, elapsed } => {
                 return self.on_check(result, had_output, elapsed);
             }
             HealthEvent::SchedulerProbed(liveness) => self.engine_scheduler = liveness.min(Liveness::Stopped),
+            HealthEvent::Paused => self.is_paused = self.is_up,
+            HealthEvent::Resumed => {
+                self.is_paused = false;
+                // Requests must wait for the inspection that follows, whatever earlier ones have found.
+                self.false_alarms = 0;
+            }
         }
         HealthAction::Nothing
     }
 
     pub fn status(&self) -> HealthStatus {
         let liveness = self.health_route.max(self.engine_scheduler);
-        HealthStatus { is_up: self.is_up, is_excluded: self.is_excluded, liveness }
+        HealthStatus { is_up: self.is_up, is_excluded: self.is_excluded, is_paused: self.is_paused, liveness }
     }
 
     /// Returns whether a sign of a restart calls for an inspection at once, which requests wait for. That stops for a
@@ -144,14 +164,21 @@ impl HealthState {
 
     fn take_out(&mut self) -> HealthAction {
         self.is_up = false;
+        self.is_paused = false;
         HealthAction::ReportDown
     }
 }
 
 impl HealthStatus {
-    pub const HEALTHY: Self = Self { is_up: true, is_excluded: false, liveness: Liveness::Responsive };
+    pub const HEALTHY: Self =
+        Self { is_up: true, is_excluded: false, is_paused: false, liveness: Liveness::Responsive };
 
     pub fn takes_requests(self) -> bool {
+        self.is_in_service() && !self.is_paused
+    }
+
+    /// Returns whether the backend takes requests, or will once its pause ends.
+    pub fn is_in_service(self) -> bool {
         self.is_up && !self.is_excluded
     }
 }
@@ -214,9 +241,25 @@ mod tests {
         for &(events, is_up, liveness) in table {
             assert_eq!(
                 after(events).status(),
-                HealthStatus { is_up, is_excluded: false, liveness },
+                HealthStatus { is_up, liveness, ..HealthStatus::HEALTHY },
                 "{events:?}"
             );
+        }
+    }
+
+    #[test]
+    fn a_pause_lasts_until_the_engine_resumes_or_goes_down() {
+        use HealthEvent::{ConnectionRefused, Paused, Resumed};
+        let table: &[(&[HealthEvent], bool, bool)] = &[
+            (&[Paused, check(Passed, 1), INSPECTED], true, true),
+            (&[Paused, Resumed], true, false),
+            (&[Paused, check(Failed, 1)], false, false),
+            (&[Paused, ConnectionRefused, INSPECTED], true, false),
+            (&[ConnectionRefused, Paused], false, false),
+        ];
+        for &(events, is_up, is_paused) in table {
+            let expected = HealthStatus { is_up, is_paused, ..HealthStatus::HEALTHY };
+            assert_eq!(after(events).status(), expected, "{events:?}");
         }
     }
 

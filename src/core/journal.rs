@@ -43,6 +43,8 @@ pub struct RequestJournal {
     /// The wait since the last attempt, if the request has been in the queue since then.
     queue: Option<QueueWait>,
     attempts: Vec<Attempt>,
+    /// Whether the client was sent a 200 while the request still waited.
+    has_early_head: bool,
 }
 
 enum SummarySoFar {
@@ -137,6 +139,7 @@ impl RequestJournal {
             sampling: None,
             queue: None,
             attempts: Vec::new(),
+            has_early_head: false,
         }
     }
 
@@ -159,6 +162,11 @@ impl RequestJournal {
             queue.finished += waited;
             queue.since = None;
         }
+    }
+
+    /// The client has been sent the head of a stream, to keep its connection alive in the queue.
+    pub fn early_head_sent(&mut self) {
+        self.has_early_head = true;
     }
 
     /// The request has a backend, and is about to connect to it.
@@ -200,6 +208,13 @@ impl RequestJournal {
     pub fn attempt_failed(&mut self, now: Duration, error: &AttemptError) {
         if let Some(attempt) = self.attempts.last_mut() {
             attempt.failed.get_or_insert_with(|| (now, error.cause, error.detail.clone()));
+        }
+    }
+
+    /// The engine has turned out to have failed the last attempt because it is paused.
+    pub fn attempt_was_paused(&mut self) {
+        if let Some(Attempt { failed: Some((_, cause, _)), .. }) = self.attempts.last_mut() {
+            *cause = AttemptCause::Paused;
         }
     }
 
@@ -246,6 +261,9 @@ impl RequestJournal {
             }
             RequestEnding::Failed(failure) => record.fail(failure),
             RequestEnding::Relayed(reply) => mismatches = self.add_reply(&mut record, reply, digest),
+        }
+        if self.has_early_head {
+            record.late_status = record.status.replace(StatusCode::OK.as_u16());
         }
         record.sampling = record.params.sampling();
         record.params.seal(digest);

@@ -3,6 +3,7 @@
 use http::StatusCode;
 
 use crate::core::engine::{Cause, Failure, Outcome};
+use crate::core::health::is_pause_refusal;
 use crate::core::planner::{LimitFit, no_backend};
 use crate::core::record::AttemptCause;
 use crate::core::response::{ResponseEnd, ResponseTracker, TimeoutKind, broken_reply};
@@ -14,6 +15,8 @@ const MAX_BREAKS: u8 = 2;
 const MAX_SENT: u8 = 3;
 /// The most times that a request is planned again because the fleet changed under it.
 const MAX_REPLANS: u8 = 16;
+/// The most times that a request leaves a paused engine. These do not count among the attempts that are sent.
+const MAX_PAUSES: u8 = 16;
 
 /// Why one attempt failed.
 #[derive(Clone, Debug)]
@@ -29,13 +32,17 @@ pub struct AttemptError {
 ///
 /// The retry loop reports each failed attempt with [`Self::on_failure`] or [`Self::on_limit_refused`], and each plan
 /// that the fleet has outdated with [`Self::on_stale_plan`]. The loop always ends, because each report uses something
-/// up: a backend that has not been tried, one of the attempts that may be sent, the one lower limit, or a new plan.
+/// up: a backend that has not been tried, one of the attempts that may be sent, the one lower limit, a move from a
+/// paused engine, or a new plan.
 pub struct RetryState {
     is_repeatable: bool,
     tried: Vec<BackendId>,
     fallback: Option<BackendId>,
     sent: u8,
     breaks: u8,
+    /// The breaks in which the engine died or stopped, as against those in which a deadline passed.
+    engines_lost: u8,
+    pauses: u8,
     replans: u8,
     limit_fit: Option<LimitFit>,
 }
@@ -68,6 +75,8 @@ impl RetryState {
             fallback: None,
             sent: 0,
             breaks: 0,
+            engines_lost: 0,
+            pauses: 0,
             replans: 0,
             limit_fit: None,
         }
@@ -80,22 +89,30 @@ impl RetryState {
         cause: AttemptCause,
         was_sent: bool,
     ) -> Option<RetryTerms> {
-        self.tried.push(backend);
-        self.fallback = (cause == AttemptCause::NoReply).then_some(backend);
-        if was_sent {
-            self.sent += 1;
-            self.breaks += u8::from(cause != AttemptCause::Declined);
+        if cause == AttemptCause::Paused {
+            // The backend has not failed the request, and may serve it once it wakes.
+            self.pauses += 1;
+        } else {
+            self.tried.push(backend);
+            self.fallback = (cause == AttemptCause::NoReply).then_some(backend);
+            if was_sent {
+                self.sent += 1;
+                self.breaks += u8::from(cause != AttemptCause::Declined);
+                self.engines_lost += u8::from(may_have_killed_engine(cause));
+            }
         }
-        if self.sent > 0 && !self.is_repeatable || self.breaks >= MAX_BREAKS || self.sent >= MAX_SENT {
+        let is_used_up = self.breaks >= MAX_BREAKS || self.sent >= MAX_SENT || self.pauses > MAX_PAUSES;
+        if was_sent && !self.is_repeatable || is_used_up {
             return None;
         }
         let terms =
             RetryTerms { target: RetryTarget::Another, only_if_backend_is_down: false, uses_budget: true };
         match cause {
             // Leaving a backend that does no work adds none to the fleet.
-            AttemptCause::ConnectRefused | AttemptCause::ConnectTimeout | AttemptCause::Stalled => {
-                Some(RetryTerms { uses_budget: false, ..terms })
-            }
+            AttemptCause::ConnectRefused
+            | AttemptCause::ConnectTimeout
+            | AttemptCause::Stalled
+            | AttemptCause::Paused => Some(RetryTerms { uses_budget: false, ..terms }),
             AttemptCause::NoReply => Some(RetryTerms { target: RetryTarget::AnotherOrSame, ..terms }),
             AttemptCause::BrokenReply | AttemptCause::Declined => Some(terms),
             // vLLM answers 500 when its engine dies, and every engine does for some requests.
@@ -149,9 +166,22 @@ impl RetryState {
         self.is_repeatable && self.breaks + 1 < MAX_BREAKS && self.sent + 1 < MAX_SENT
     }
 
+    /// Returns whether the request may leave an engine that holds it in a pause.
+    pub fn allows_move_from_paused(&self) -> bool {
+        self.is_repeatable && self.pauses < MAX_PAUSES
+    }
+
+    /// Returns whether so many engines have gone down under the request that its client must not send it again.
+    pub fn is_lethal(&self) -> bool {
+        self.engines_lost >= MAX_BREAKS
+    }
+
     /// Returns what the client is told when the request ends with `failure`. A request that an engine broke under must
     /// not end like one that never ran.
     pub fn final_failure(&self, failure: Failure) -> Failure {
+        if self.is_lethal() {
+            return failure.without_retry();
+        }
         let says_it_never_ran =
             failure.cause == Cause::NoBackend || failure.cause.outcome() == Outcome::Refused;
         if !says_it_never_ran || self.breaks == 0 {
@@ -168,7 +198,7 @@ impl RetryState {
 impl AttemptError {
     pub fn new(cause: AttemptCause, detail: Option<String>) -> Self {
         let failure = match cause {
-            AttemptCause::ConnectRefused => no_backend(),
+            AttemptCause::ConnectRefused | AttemptCause::Paused => no_backend(),
             AttemptCause::ConnectTimeout => Failure::new(
                 Cause::ConnectTimeout,
                 "the backend could not be reached in time (deadlines.connect)",
@@ -185,6 +215,9 @@ impl AttemptError {
 
     /// Returns the error that a reply shows so far. A 4xx is none: it is the engine's answer to the request.
     pub fn in_reply(reply: &ResponseTracker) -> Option<Self> {
+        if is_refused_in_pause(reply) {
+            return Some(Self::new(AttemptCause::Paused, None));
+        }
         if reply.is_usable()
             && let Some(cause) = cause_of(reply.meant_status())
         {
@@ -202,12 +235,24 @@ impl AttemptError {
     /// Returns the error that rules out passing a reply on as it is. A stream that broke after its output had begun is
     /// passed on, since the engine has done that work.
     pub fn before_relay(reply: &ResponseTracker) -> Option<Self> {
-        if reply.is_usable() && cause_of(reply.meant_status()).is_none() {
+        if reply.is_usable() && cause_of(reply.meant_status()).is_none() && !is_refused_in_pause(reply) {
             None
         } else {
             Self::in_reply(reply)
         }
     }
+}
+
+/// Returns whether the engine has refused the request because it is paused. Inside a stream that may have no status.
+pub fn is_refused_in_pause(reply: &ResponseTracker) -> bool {
+    reply.refusal().is_some_and(is_pause_refusal)
+        && (reply.is_stream() || reply.head_status().is_server_error())
+        && !reply.meant_status().is_client_error()
+}
+
+fn may_have_killed_engine(cause: AttemptCause) -> bool {
+    use AttemptCause::*;
+    matches!(cause, NoReply | BrokenReply | Stalled | EngineError)
 }
 
 fn cause_of(status: StatusCode) -> Option<AttemptCause> {
@@ -260,12 +305,35 @@ mod tests {
     }
 
     #[test]
+    fn moves_from_paused_engines_have_a_bound_of_their_own() {
+        let (paused, declined) = ((Paused, true), (Declined, true));
+        assert_eq!(retries(true, &[paused; 99]), 16);
+        assert_eq!(retries(true, &[paused, declined, paused, paused, declined, paused, declined]), 6);
+        assert_eq!(retries(false, &[(Paused, false), paused]), 1);
+    }
+
+    #[test]
+    fn only_a_request_that_two_engines_went_down_under_must_not_be_sent_again() {
+        let may_retry = |causes: [AttemptCause; 2]| {
+            let mut state = RetryState::new(true);
+            for cause in causes {
+                state.on_failure(BackendId::of("a"), cause, true);
+            }
+            state.final_failure(broken_reply()).may_be_retried()
+        };
+        assert!(!may_retry([NoReply, BrokenReply]) && !may_retry([Stalled, EngineError]));
+        assert!(may_retry([NoReply, Declined]) && may_retry([Paused, NoReply]));
+        assert!(may_retry([NoReply, ShuttingDown]));
+    }
+
+    #[test]
     fn each_cause_has_its_terms() {
         let terms = |cause| {
             let terms = RetryState::new(true).on_failure(BackendId::of("a"), cause, true).unwrap();
             (terms.target, terms.only_if_backend_is_down, terms.uses_budget)
         };
         assert_eq!(terms(Stalled), (RetryTarget::Another, false, false));
+        assert_eq!(terms(Paused), (RetryTarget::Another, false, false));
         assert_eq!(terms(Declined), (RetryTarget::Another, false, true));
         assert_eq!(terms(EngineError), (RetryTarget::Another, true, true));
         assert_eq!(terms(NoReply), (RetryTarget::AnotherOrSame, false, true));

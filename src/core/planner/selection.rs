@@ -22,8 +22,10 @@ pub struct Constraints<'a> {
 }
 
 pub struct Selection {
-    /// At least one of these is up. The others are down, and may be back before the request leaves the queue.
+    /// At least one of these is up. The others may be back before the request leaves the queue.
     pub eligible: Arc<[BackendId]>,
+    /// Whether those that are up are all paused, so that the request has to wait for one to wake.
+    pub is_paused: bool,
     /// The index of the set of pools, and so of the scheduler, that they belong to.
     pub pool_set: usize,
     /// The pool of the first of them that is up, which a request that ends in the queue is recorded against.
@@ -46,33 +48,31 @@ impl RoutePlan {
     /// Selects the backends that would honour the most of the request, or returns `None` if none of them is up.
     ///
     /// A backend that is merely busy, slow or already tried is no reason to settle for one that would honour less.
+    /// Paused backends count only if none that would take the request is awake.
     pub fn select(&self, constraints: Constraints) -> Option<Selection> {
         let accepting = self.accepting_backends(constraints.only.or(self.stored_on));
-        let best =
-            accepting.clone().filter(AcceptingBackend::is_up).map(|accepting| accepting.rank()).min()?;
+        let is_paused = !accepting.clone().any(|accepting| accepting.status().takes_requests());
+        let is_up = |accepting: &AcceptingBackend| {
+            accepting.status().is_in_service() && accepting.status().is_paused == is_paused
+        };
+        let best = accepting.clone().filter(is_up).map(|accepting| accepting.rank()).min()?;
         let equals = accepting.filter(|accepting| {
             accepting.rank() == best && !constraints.avoid.contains(&accepting.backend.id)
         });
-        let liveness = equals
-            .clone()
-            .filter(AcceptingBackend::is_up)
-            .map(|accepting| accepting.status().liveness)
-            .min()?;
+        let liveness = equals.clone().filter(is_up).map(|accepting| accepting.status().liveness).min()?;
         let chosen = equals
             .filter(|accepting| accepting.status().liveness <= liveness && !accepting.status().is_excluded);
 
-        let mut up = chosen.clone().filter(AcceptingBackend::is_up);
+        let mut up = chosen.clone().filter(is_up);
         let mut first = up.next()?;
         if up.clone().any(|other| other.group.pool_set != first.group.pool_set) {
-            first = chosen
-                .clone()
-                .filter(AcceptingBackend::is_up)
-                .nth(constraints.round_robin % (up.count() + 1))?;
+            first = chosen.clone().filter(is_up).nth(constraints.round_robin % (up.count() + 1))?;
         }
         let pool_set = first.group.pool_set;
         let in_set = chosen.filter(|accepting| accepting.group.pool_set == pool_set);
         Some(Selection {
             eligible: in_set.map(|accepting| accepting.backend.id).collect(),
+            is_paused,
             pool_set,
             pool: first.group.pool.clone(),
             sampling: first.sampling.clone(),
@@ -116,6 +116,13 @@ impl RoutePlan {
             && backends.any(|backend| backend.status == HealthStatus::HEALTHY && !is_ruled_out(backend.id))
     }
 
+    /// Returns whether the request's model is in no list of the backends that it is planned for. It then goes to those
+    /// of its base, to a pool's only model, or to backends that list nothing.
+    pub fn has_unlisted_model(&self) -> bool {
+        let served = self.summary.served_model.as_deref();
+        served.is_some_and(|served| !self.groups().any(|(group, _)| group.lists(served)))
+    }
+
     fn accepting_backends(
         &self,
         only: Option<BackendId>,
@@ -138,10 +145,6 @@ impl RoutePlan {
 impl AcceptingBackend<'_> {
     fn status(&self) -> HealthStatus {
         self.backend.status
-    }
-
-    fn is_up(&self) -> bool {
-        self.status().takes_requests()
     }
 
     /// A lower rank is better. A backend that has stopped comes after all that have not.

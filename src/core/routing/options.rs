@@ -34,7 +34,7 @@ pub enum QueueOrder {
     Hrrn,
     /// First come, first served.
     Fcfs,
-    /// Nothing waits at the gateway.
+    /// Nothing waits at the gateway, except for paused backends.
     Off,
 }
 

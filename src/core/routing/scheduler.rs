@@ -31,7 +31,7 @@ const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// It has four kinds of method:
 ///
 /// - **Configuration** describes the fleet and the options: [`set_options`](Self::set_options),
-///   [`set_backends`](Self::set_backends), [`set_up`](Self::set_up),
+///   [`set_backends`](Self::set_backends), [`set_up`](Self::set_up), [`set_paused`](Self::set_paused),
 ///   [`set_degraded`](Self::set_degraded), [`observed`](Self::observed), [`widen`](Self::widen),
 ///   [`set_peers_unsynced`](Self::set_peers_unsynced),
 ///   [`set_waiting_elsewhere`](Self::set_waiting_elsewhere),
@@ -127,7 +127,7 @@ pub enum ShedReason {
     Full,
     /// The request has waited for `max_wait`.
     Expired,
-    /// None of the request's backends is up.
+    /// None of the request's backends is up or paused.
     NoHealthyBackend,
 }
 

@@ -47,6 +47,8 @@ pub struct BackendTargets {
     up: bool,
     /// Whether the backend counts as up but may have stopped.
     pub degraded: bool,
+    /// Whether requests may wait for the backend while it is not up.
+    pub paused: bool,
     /// When we last asked for its count of waiting requests. A slow answer moves this later.
     pub load_read_at: Duration,
     /// Whether that question is still unanswered.
@@ -111,6 +113,7 @@ impl Targets {
                 ranks: Vec::new(),
                 up: true,
                 degraded: false,
+                paused: false,
                 load_read_at: Duration::ZERO,
                 is_reading_load: false,
                 timer: None,
@@ -168,6 +171,10 @@ impl Targets {
         let up = ids.iter().filter_map(|id| self.backends.get(id)).filter(|backend| backend.up);
         let all_are_degraded = up.clone().all(|backend| backend.degraded);
         up.filter(move |backend| all_are_degraded || !backend.degraded).flat_map(|backend| &backend.ranks)
+    }
+
+    pub fn any_is_paused(&self, ids: &[BackendId]) -> bool {
+        ids.iter().filter_map(|id| self.backends.get(id)).any(|backend| backend.paused)
     }
 
     pub fn backend(&mut self, id: BackendId) -> Option<&mut BackendTargets> {

@@ -38,6 +38,15 @@ impl Scheduler {
         self.dirty = true;
     }
 
+    /// Sets whether a backend that is not up is only paused. Requests that have no other backend then wait for it,
+    /// whatever their size and the queue's order, where they would else be shed.
+    pub fn set_paused(&mut self, id: BackendId, paused: bool) {
+        if let Some(backend) = self.targets.backend(id) {
+            backend.paused = paused;
+        }
+        self.dirty = true;
+    }
+
     /// Makes the backend `new` eligible for the requests that wait for any of `equals`, unless they are pinned.
     pub fn widen(&mut self, new: BackendId, equals: &[BackendId]) {
         let gains_backend = |eligible: &&BackendSet| {

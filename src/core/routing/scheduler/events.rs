@@ -19,7 +19,13 @@ impl Scheduler {
         let ticket = self.next_ticket();
         let tokens_per_byte = self.tokens_per_byte(arrival.model);
         let Some(candidates) = Candidates::new(&self.targets, &arrival, now) else {
-            self.actions.push_back(SchedulerAction::Shed(ticket, ShedReason::NoHealthyBackend));
+            if self.targets.any_is_paused(&arrival.eligible) {
+                let request =
+                    OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
+                self.enqueue(now, ticket, request, 0);
+            } else {
+                self.actions.push_back(SchedulerAction::Shed(ticket, ShedReason::NoHealthyBackend));
+            }
             return ticket;
         };
 
@@ -40,9 +46,14 @@ impl Scheduler {
         if skips_queue {
             self.requests.insert(ticket, request);
             self.send(now, ticket, selection);
-            return ticket;
+        } else {
+            self.enqueue(now, ticket, request, deepest);
         }
+        ticket
+    }
 
+    /// `deepest` is the most blocks of the prompt that any target holds.
+    fn enqueue(&mut self, now: Duration, ticket: Ticket, request: OpenRequest, deepest: usize) {
         let eligible = request.arrival.eligible.clone();
         let waiter = Waiter {
             ticket,
@@ -60,7 +71,6 @@ impl Scheduler {
         if self.is_over_bounds() {
             self.shed(ticket, ShedReason::Full);
         }
-        ticket
     }
 
     /// Counts a request that another replica has sent to `rank` of the one backend in `arrival.eligible`.

@@ -27,11 +27,11 @@ impl Scheduler {
         }
     }
 
-    /// Sheds the requests of which no backend is up.
+    /// Sheds the requests of which no backend is up or paused.
     fn shed_unroutable(&mut self) {
         let mut unroutable = Vec::new();
         for eligible in self.queue.lanes() {
-            if self.targets.available(eligible).next().is_none() {
+            if self.targets.available(eligible).next().is_none() && !self.targets.any_is_paused(eligible) {
                 unroutable.extend(self.queue.tickets_in(eligible));
             }
         }
