@@ -7,25 +7,30 @@ mod listing;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::client::EngineClient;
+pub use self::client::{EngineClient, INFO_DEADLINE};
 use self::defaults::ProbedDefaults;
 pub use self::defaults::{MAX_PROBE_REQUESTS, read_rendered_request};
-use self::listing::ModelListing;
+pub use self::listing::ModelListing;
 use crate::core::config::{BaseUrl, Pool};
 use crate::core::drift::RunningSettings;
 use crate::core::engine::{
     Dialect, Engine, EngineCounters, EngineFamily, EngineSettings, Evidence, Param, Setting,
 };
 use crate::core::fleet::{BackendInfo, BackendProfile};
+use crate::core::health::{PauseSign, PauseState};
 use crate::core::sync::lock;
 use crate::proxy::net::{FetchedReply, NetError, RestartSigns, Transport};
 
 /// A fleet runs few releases at a time, so this many dialects are kept.
 const MAX_DIALECTS: usize = 16;
+/// A paused scheduler answers at once, and an inspection does not wait long for one that is at work.
+const PAUSE_DEADLINE: Duration = Duration::from_millis(500);
 
+#[derive(Clone)]
 pub struct Inspection {
     pub info: Arc<BackendInfo>,
     pub counters: EngineCounters,
@@ -36,6 +41,8 @@ pub struct Inspection {
     pub restart_signs: u64,
     /// Whether the inspection took nothing over from an earlier one.
     pub is_from_scratch: bool,
+    /// Whether the engine was seen to be paused. Not every inspection asks, so `false` does not end a pause.
+    pub is_paused: bool,
     defaults: ProbedDefaults,
 }
 
@@ -44,9 +51,9 @@ pub async fn inspect_once(
     transport: &dyn Transport,
     url: &BaseUrl,
     pool: &Pool,
-) -> Result<Arc<BackendInfo>, NetError> {
+) -> Result<Inspection, NetError> {
     let client = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
-    Ok(inspect(&client, None).await?.info)
+    inspect(&client, None).await
 }
 
 /// What is costly to find out is taken over from `previous`, unless the engine shows that it has restarted since.
@@ -61,7 +68,8 @@ pub async fn inspect(
     let listing = ModelListing::read(&models_reply);
     let scrape = scrape(client, previous).await?;
     let (family, family_is_observed) = detect_family(client.pool, &models_reply, &listing, &scrape);
-    client.check_health(family).await?;
+    let is_paused = client.check_health(family, previous.is_some()).await? == PauseState::Paused
+        || scheduler_is_paused(client, family, &scrape, previous).await;
     let info = info::read(client, family, &scrape, previous).await?;
     let previous = previous.filter(|previous| previous.start_marker == info.start_marker);
     let previous_profile = previous.map(|previous| &previous.info.profile);
@@ -79,8 +87,14 @@ pub async fn inspect(
     settings.preferred.overlay(info.preferred.as_ref());
     let models = listing.models(family, previous_profile.and_then(|profile| profile.models.as_ref()));
     let first_model = models.as_ref().and_then(|models| models.names().first()).map(String::as_str);
-    let defaults =
-        defaults::probe(client, first_model, &settings, previous.map(|previous| &previous.defaults)).await;
+    let defaults = defaults::probe(
+        client,
+        first_model,
+        &settings,
+        previous.map(|previous| &previous.defaults),
+        is_paused,
+    )
+    .await;
     defaults.apply_to(&mut settings);
 
     // What the pool declares is a claim and not an observation, so drift is not judged by it.
@@ -110,6 +124,7 @@ pub async fn inspect(
         began,
         restart_signs,
         is_from_scratch,
+        is_paused,
         defaults,
     })
 }
@@ -128,6 +143,27 @@ async fn scrape(client: &EngineClient<'_>, previous: Option<&Inspection>) -> Res
         Ok(reply) if reply.status.is_success() => Ok(String::from_utf8_lossy(&reply.body).into_owned()),
         Err(error) if has_answered => Err(error),
         _ => Ok(String::new()),
+    }
+}
+
+/// Asks an engine whose health route does not show a pause. The backend's monitor does that too, so this asks only if
+/// the engine is new to us or may well be paused.
+async fn scheduler_is_paused(
+    client: &EngineClient<'_>,
+    family: EngineFamily,
+    scrape: &str,
+    previous: Option<&Inspection>,
+) -> bool {
+    let Some(PauseSign::SchedulerRoute(path)) = PauseSign::of(family) else { return false };
+    let is_asleep = PauseState::in_scrape(scrape) == PauseState::Paused;
+    if !is_asleep && previous.is_some_and(|previous| !previous.is_paused) {
+        return false;
+    }
+    let reply = client.fetch(path, None, PAUSE_DEADLINE).await;
+    match reply.map(|reply| PauseState::in_scheduler_reply(reply.status, &reply.body)) {
+        Ok(PauseState::Paused) => true,
+        Ok(PauseState::Running) => false,
+        Ok(PauseState::Unknown) | Err(_) => is_asleep,
     }
 }
 

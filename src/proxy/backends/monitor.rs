@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::health_check::{check_health_route, probe_engine_scheduler};
 use super::inspect::inspect;
+use super::model_refresh::list_when_asked;
 use super::registry::{BackendState, Stage};
 use super::{Backend, BackendRegistry};
 use crate::core::health::HealthEvent;
@@ -30,6 +31,7 @@ pub async fn monitor(registry: Arc<BackendRegistry>, backend: Arc<Backend>) {
         _ = check_health_route(&registry, &backend) => {}
         _ = probe_engine_scheduler(&registry, &backend) => {}
         _ = keep_inspecting(&registry, &backend) => {}
+        _ = list_when_asked(&registry, &backend) => {}
     }
 }
 
@@ -97,10 +99,11 @@ fn next_inspection(backend: &Backend, state: &BackendState, last: &LastInspectio
 }
 
 fn report_failure(registry: &BackendRegistry, backend: &Backend, error: &NetError, failures: u32) {
-    // An info route that is slow on a busy engine says nothing against the engine's health.
+    // An info route that is slow on a busy engine says nothing against the engine's health. Nor does one that is
+    // slow while a paused engine loads its weights.
     if !backend.status().is_up || matches!(error, NetError::Connect(_)) {
         registry.report(backend, HealthEvent::InspectionFailed, Some(error));
-    } else if failures >= FAILURES_UNTIL_STALE {
+    } else if failures >= FAILURES_UNTIL_STALE && !backend.status().is_paused {
         let message = format!(
             "its settings and counters cannot be read ({error}), so the last ones stand and a change would go \
              unnoticed: check its info routes and /metrics"

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 use tokio::time::Instant;
 
 pub use self::backend::{Backend, BackendState, Stage};
@@ -16,11 +17,13 @@ pub use self::prepare::{PrepareError, follow_discovery};
 pub use self::snapshot::FleetSnapshot;
 use self::snapshot::Membership;
 use super::inspect::Inspection;
+use super::model_refresh::LastListing;
 use super::peer_sync::PeerSync;
 use super::scheduler::QueueTotals;
 use crate::core::config::{Config, Pool};
-use crate::core::fleet::{ActiveConfig, BackendInfo, FindingUpdate};
-use crate::core::health::{HealthAction, HealthEvent};
+use crate::core::engine::Setting;
+use crate::core::fleet::{ActiveConfig, BackendInfo, FindingUpdate, ModelList};
+use crate::core::health::{HealthAction, HealthEvent, PauseState};
 use crate::core::record::FindingCode;
 use crate::core::sampling::Mismatch;
 use crate::core::sync::lock;
@@ -34,8 +37,8 @@ const MAX_LOGGED_MODELS: usize = 8;
 ///
 /// State changes in three ways, each as one step under the registry's lock:
 ///
-/// - [`Self::report`] applies a health event, from a monitor or from a request that failed.
-/// - [`Self::inspected`] takes in what a monitor has read from its engine.
+/// - [`Self::report`] and [`Self::report_pause`] apply a health event, from a monitor or from a request that failed.
+/// - [`Self::inspected`] and [`Self::adapters_changed`] take in what a monitor has read from its engine.
 /// - [`prepare::StagedFleet::commit`] replaces the configuration or the set of backends. All that can fail or take time happens
 ///   before that, in [`Self::prepare`], which changes nothing.
 ///
@@ -54,6 +57,7 @@ pub struct BackendRegistry {
     discovered: Arc<Notify>,
     /// A snapshot has been published since the last review.
     pub(super) review_wanted: Notify,
+    published: Notify,
 }
 
 struct RegistryState {
@@ -81,6 +85,7 @@ impl BackendRegistry {
             queue_totals: Arc::new(QueueTotals::new(&services.metrics)),
             discovered: Arc::default(),
             review_wanted: Notify::new(),
+            published: Notify::new(),
             services,
         })
     }
@@ -96,6 +101,11 @@ impl BackendRegistry {
         self.snapshot()
     }
 
+    /// Resolves when a snapshot is published after this call.
+    pub fn next_snapshot(&self) -> Notified<'_> {
+        self.published.notified()
+    }
+
     /// Applies an event to the backend's health. `error` is what caused the event, if anything did.
     pub fn report(&self, backend: &Backend, event: HealthEvent, error: Option<&NetError>) {
         let state = lock(&self.state);
@@ -103,6 +113,75 @@ impl BackendRegistry {
             state.members.tell_scheduler(backend);
             self.publish(&state);
         }
+    }
+
+    /// Takes in what the engine has said about a pause. Unless it `was_paused` when it was asked, an answer that it
+    /// runs may be older than the pause, and does not end it.
+    pub fn report_pause(&self, backend: &Backend, pause: PauseState, was_paused: bool) {
+        let event = match pause {
+            PauseState::Paused => HealthEvent::Paused,
+            PauseState::Running if was_paused => HealthEvent::Resumed,
+            PauseState::Running | PauseState::Unknown => return,
+        };
+        let state = lock(&self.state);
+        let resumes = event == HealthEvent::Resumed && backend.status().is_paused;
+        if resumes {
+            // It may have other weights now, so requests wait for an inspection as they do after a restart.
+            backend.suspect_restart();
+        }
+        if !self.apply_event(backend, event, None) || backend.stage() != Stage::Installed {
+            return;
+        }
+        if resumes {
+            // By default, both engines clear their prefix cache for new weights and for sleep.
+            state.members.tell_scheduler_of_cache(backend, true);
+        } else if backend.in_flight() > 0 {
+            // A weight update pauses a whole pool, and requests must not give up their work for another paused engine.
+            for other in state.members.backends.iter().filter(|other| other.pool == backend.pool) {
+                if other.status().takes_requests() {
+                    other.request_pause_check();
+                }
+            }
+        }
+        state.members.tell_scheduler(backend);
+        self.publish(&state);
+    }
+
+    /// Wakes the requests that wait for the answer to a probe of the engine's scheduler that began at this time.
+    pub(super) fn scheduler_probe_ended(&self, backend: &Backend, began: Instant) {
+        let _state = lock(&self.state);
+        backend.change_state(|state| state.last_scheduler_probe = Some(began));
+    }
+
+    /// Wakes the requests that wait for a listing of the backend's models.
+    pub(super) fn listing_ended(&self, backend: &Backend, listing: LastListing) {
+        let _state = lock(&self.state);
+        backend.change_state(|state| state.last_listing = Some(listing));
+    }
+
+    /// Takes in a list of models that differs from the one in `known` by its adapters alone. It is dropped if an
+    /// inspection has found a change since.
+    pub(super) fn adapters_changed(
+        &self,
+        backend: &Backend,
+        known: &Arc<BackendInfo>,
+        models: Arc<ModelList>,
+        began: Instant,
+    ) {
+        let state = lock(&self.state);
+        let before = backend.state();
+        let Some(mut inspection) = before.inspection else { return };
+        if before.stage != Stage::Installed || !Arc::ptr_eq(&inspection.info, known) {
+            return;
+        }
+        let info = Arc::make_mut(&mut Arc::make_mut(&mut inspection).info);
+        info.profile.models = Some(models);
+        share_profile(info, &state.members.backends);
+        backend.change_state(|state| {
+            state.inspection = Some(inspection);
+            state.adapters_listed = Some(began);
+        });
+        self.publish(&state).offer_to_the_queue(backend);
     }
 
     /// Wakes the requests that wait for the result of a health check that began at this time.
@@ -219,6 +298,9 @@ impl BackendRegistry {
             backend.change_state(|state| state.went_down = Some(Instant::now()));
             backend.suspect_restart();
         }
+        if before.is_paused != after.is_paused {
+            self.show_pause(backend);
+        }
         match (action, error) {
             (HealthAction::CheckAgainNow, _) => backend.request_health_check(),
             (HealthAction::ReportDown, Some(error)) if backend.stage() == Stage::Installed => {
@@ -228,6 +310,16 @@ impl BackendRegistry {
             _ => {}
         }
         after != before
+    }
+
+    /// Makes the finding say whether the backend is paused.
+    fn show_pause(&self, backend: &Backend) {
+        let message =
+            "it is asleep or paused, and gets no requests until it wakes; those with no other backend wait";
+        if backend.stage() == Stage::Installed {
+            let message = backend.status().is_paused.then(|| message.to_owned());
+            self.write_findings(backend, [(FindingCode::BackendPaused, message)]);
+        }
     }
 
     /// Returns whether the engine has restarted since the inspection before.
@@ -257,6 +349,7 @@ impl BackendRegistry {
     ) -> InspectionEffect {
         let before = backend.state();
         let was_up = before.health.status().is_up;
+        keep_newer_adapters(&mut inspection, &before);
         let has_same_info = before.info() == Some(&inspection.info);
         match before.info() {
             Some(info) if has_same_info => inspection.info = info.clone(),
@@ -271,10 +364,16 @@ impl BackendRegistry {
             is_excluded: info.is_excluded_from(&before.pool),
             false_alarm: !is_new_or_changed && (was_interrupted || inspection.is_from_scratch),
         };
+        // The end of a pause counts as a sign of a restart, so after a sign the pause may be over.
+        let is_paused = inspection.is_paused && !(was_up && was_interrupted);
         backend.change_state(|state| {
             state.inspection = Some(Arc::new(inspection));
             state.health.apply(event);
+            if is_paused {
+                state.health.apply(HealthEvent::Paused);
+            }
         });
+        self.show_pause(backend);
         if is_new_or_changed {
             log_return(backend, &info);
         }
@@ -327,7 +426,19 @@ impl BackendRegistry {
         let snapshot = Arc::new(FleetSnapshot::of(state.members.clone(), Some(&self.snapshot())));
         self.snapshot.store(snapshot.clone());
         self.review_wanted.notify_one();
+        self.published.notify_waiters();
         snapshot
+    }
+}
+
+/// An inspection reads the models first, so a listing that began after it may have found adapters that it lacks.
+fn keep_newer_adapters(inspection: &mut Inspection, state: &BackendState) {
+    if state.adapters_listed >= Some(inspection.began)
+        && let Some(known) = state.info()
+        && known.running.settings.get(&Setting::Model)
+            == inspection.info.running.settings.get(&Setting::Model)
+    {
+        Arc::make_mut(&mut inspection.info).profile.models.clone_from(&known.profile.models);
     }
 }
 

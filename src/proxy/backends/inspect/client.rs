@@ -7,6 +7,7 @@ use http::StatusCode;
 
 use crate::core::config::{BaseUrl, Pool};
 use crate::core::engine::EngineFamily;
+use crate::core::health::{PauseSign, PauseState};
 use crate::core::wire::json::Json;
 use crate::proxy::net::{FetchedReply, NetError, RestartSigns, Transport, fetch, json_request};
 
@@ -49,7 +50,10 @@ impl EngineClient<'_> {
     }
 
     /// Any answer but a 5xx shows life: an older release may lack the route, and a guarded one refuses us.
-    pub async fn check_health(&self, family: EngineFamily) -> Result<(), NetError> {
+    ///
+    /// Where a pause cannot be told from a start or a stop, an engine that `was_up` is taken to be paused. It gets no
+    /// requests either way, and one that stops will soon refuse connections.
+    pub async fn check_health(&self, family: EngineFamily, was_up: bool) -> Result<PauseState, NetError> {
         let path = match family {
             EngineFamily::Vllm | EngineFamily::LlamaCpp => "/health",
             // SGLang's /health generates a token, and takes a second.
@@ -57,7 +61,19 @@ impl EngineClient<'_> {
             EngineFamily::Openai => "/v1/models",
         };
         let status = self.get(path).await?.status;
-        if status.is_server_error() { Err(NetError::Unhealthy(path, status)) } else { Ok(()) }
+        let unhealthy = NetError::Unhealthy(path, status);
+        let Some(PauseSign::LivenessRoute(liveness_path)) = PauseSign::of(family) else {
+            return if status.is_server_error() { Err(unhealthy) } else { Ok(PauseState::Unknown) };
+        };
+        if status != StatusCode::SERVICE_UNAVAILABLE {
+            return if status.is_server_error() { Err(unhealthy) } else { Ok(PauseState::Running) };
+        }
+        let liveness = self.get(liveness_path).await?.status;
+        if liveness.is_success() || liveness.is_client_error() && was_up {
+            Ok(PauseState::Paused)
+        } else {
+            Err(unhealthy)
+        }
     }
 }
 

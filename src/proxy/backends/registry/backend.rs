@@ -10,10 +10,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::core::config::{BaseUrl, Pool};
 use crate::core::fleet::{BackendHistory, BackendInfo, BackendView};
-use crate::core::health::{HealthState, HealthStatus};
+use crate::core::health::{HealthState, HealthStatus, PauseSign};
 use crate::core::routing::{BackendId, Placement};
 use crate::core::sync::lock;
 use crate::proxy::backends::inspect::Inspection;
+use crate::proxy::backends::model_refresh::LastListing;
 use crate::proxy::backends::{EngineClient, PoolMember};
 use crate::proxy::net::RestartSigns;
 use crate::proxy::services::{Services, Subject};
@@ -44,7 +45,9 @@ pub struct Backend {
     /// The leases that exist, those of replies that the client is still reading included.
     leases: AtomicUsize,
     pub(in crate::proxy::backends) health_check_wanted: Notify,
+    pub(in crate::proxy::backends) scheduler_probe_wanted: Notify,
     pub(in crate::proxy::backends) inspection_wanted: Notify,
+    pub(in crate::proxy::backends) listing_wanted: Notify,
     /// A reload inspects the backend too, and the engine must not count its probes before the history has them.
     pub(in crate::proxy::backends) inspection_lock: tokio::sync::Mutex<()>,
 }
@@ -63,6 +66,12 @@ pub struct BackendState {
     pub went_down: Option<Instant>,
     /// When the last health check that has ended began.
     pub last_check: Option<Instant>,
+    /// The same, for a probe of the engine's scheduler.
+    pub last_scheduler_probe: Option<Instant>,
+    /// The last time that its models were read apart from an inspection.
+    pub last_listing: Option<LastListing>,
+    /// When the last such listing began that found other adapters.
+    pub adapters_listed: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +98,9 @@ impl Backend {
             failed_inspection_signs: 0,
             went_down: None,
             last_check: None,
+            last_scheduler_probe: None,
+            last_listing: None,
+            adapters_listed: None,
         };
         Self {
             id: member.id(),
@@ -104,7 +116,9 @@ impl Backend {
             in_flight: AtomicUsize::new(0),
             leases: AtomicUsize::new(0),
             health_check_wanted: Notify::new(),
+            scheduler_probe_wanted: Notify::new(),
             inspection_wanted: Notify::new(),
+            listing_wanted: Notify::new(),
             inspection_lock: tokio::sync::Mutex::default(),
         }
     }
@@ -167,6 +181,31 @@ impl Backend {
         self.request_health_check();
         timeout(RECHECK_WAIT, self.wait_until(|state| state.last_check >= Some(asked))).await.ok();
         !self.status().is_up
+    }
+
+    /// Brings forward the check that would show a pause or its end, and returns which that is.
+    pub(super) fn request_pause_check(&self) -> Option<PauseSign> {
+        let sign = PauseSign::of(self.view().info?.running.family)?;
+        match sign {
+            PauseSign::SchedulerRoute(_) => self.scheduler_probe_wanted.notify_one(),
+            PauseSign::LivenessRoute(_) => self.request_health_check(),
+        }
+        Some(sign)
+    }
+
+    /// Returns whether the engine is known to be paused, or says so when it is asked now.
+    pub async fn recheck_is_paused(&self) -> bool {
+        let asked = Instant::now();
+        let Some(sign) = self.request_pause_check() else { return false };
+        let is_known = |state: &BackendState| {
+            let last_asked = match sign {
+                PauseSign::SchedulerRoute(_) => state.last_scheduler_probe,
+                PauseSign::LivenessRoute(_) => state.last_check,
+            };
+            state.health.status().is_paused || last_asked >= Some(asked)
+        };
+        timeout(RECHECK_WAIT, self.wait_until(is_known)).await.ok();
+        self.status().is_paused
     }
 
     /// Returns whether there is a sign of a restart that an inspection has yet to answer, and requests should wait for that.

@@ -97,7 +97,8 @@ fn install(
         Some((Err(error), _)) => {
             registry.apply_event(&backend, HealthEvent::InspectionFailed, Some(&error));
         }
-        None => {}
+        // A backend that was draining has lost its findings.
+        None => registry.show_pause(&backend),
     }
     if is_new {
         tokio::spawn(monitor(registry.clone(), backend.clone()));

@@ -65,8 +65,7 @@ pub async fn follow_discovery(registry: Arc<BackendRegistry>) {
         let mut staged = StagedFleet::new(&registry, members.active.clone(), members.sources.clone(), guard);
         // Backends that leave may serve a moment longer, if none that stays is ready.
         let view = staged.view();
-        let is_needed =
-            |pool: &str| current.view.pool_takes_requests(pool) && !view.pool_takes_requests(pool);
+        let is_needed = |pool: &str| current.view.pool_is_in_service(pool) && !view.pool_is_in_service(pool);
         staged.inspect(|backend| backend.existing.is_none() && is_needed(&backend.pool_name)).await;
         run_blocking(|| staged.commit());
     }
@@ -183,7 +182,7 @@ impl StagedFleet {
         }
         let view = self.view();
         for pool in self.active.config.pools.keys() {
-            if current.view.pool_takes_requests(pool)
+            if current.view.pool_is_in_service(pool)
                 && !view.backends_in(pool).any(|backend| backend.status.is_up)
             {
                 let is_empty = view.backends_in(pool).next().is_none();
@@ -261,6 +260,7 @@ impl StagedBackend {
         if let Some((Ok(inspection), _)) = &self.inspected {
             view.status = HealthStatus {
                 is_excluded: inspection.info.is_excluded_from(&self.pool),
+                is_paused: inspection.is_paused,
                 ..HealthStatus::HEALTHY
             };
             view.info = Some(inspection.info.clone());

@@ -109,11 +109,12 @@ impl Membership {
         &self.schedulers[self.active.pool_set_of(&backend.pool)]
     }
 
-    /// Tells the backend's scheduler whether it takes requests, and whether to avoid it.
+    /// Tells the backend's scheduler whether it takes requests, whether to wait for it, and whether to avoid it.
     pub fn tell_scheduler(&self, backend: &Backend) {
         let status = backend.status();
         self.scheduler_of(backend).with_scheduler(|scheduler, now| {
             scheduler.set_up(now, backend.id, status.takes_requests());
+            scheduler.set_paused(backend.id, status.is_paused && status.is_in_service());
             scheduler.set_degraded(backend.id, status.liveness > Liveness::Responsive);
         });
     }
