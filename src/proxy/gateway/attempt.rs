@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Request;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::record_guard::RecordGuard;
 use super::upstream::{ReplyWatch, UpstreamResponse};
 use super::{Gateway, headers};
 use crate::core::engine::{Cause, Failure, Param, Surface, Value};
+use crate::core::health::PauseSign;
 use crate::core::journal::AttemptTarget;
 use crate::core::planner::{LimitFit, RANK_HEADER, RoutePlan};
 use crate::core::record::AttemptCause;
@@ -23,6 +24,8 @@ use crate::proxy::net::NetError;
 
 /// How long a request waits for the inspection that follows a sign of a restart.
 const INSPECTION_WAIT: Duration = Duration::from_secs(3);
+/// If a stream has had only its opening events for this long, the engine is asked whether it is paused.
+const OPENING_WAIT: Duration = Duration::from_millis(100);
 /// This stands for any number of requests, as an engine may count for a beam search.
 const ANY_NUMBER: u64 = 1 << 20;
 
@@ -57,13 +60,42 @@ pub async fn run(context: AttemptContext<'_>, lease: Lease, guard: &mut RecordGu
         return AttemptResult::StalePlan(lease);
     };
     guard.journal.attempt_started(guard.arrived.elapsed(), target.clone());
-    let result = context.send(lease, &target, guard).await;
-    match &result {
+    let mut result = context.send(lease, &target, guard).await;
+    match &mut result {
         AttemptResult::Reply(_) => {}
         AttemptResult::StalePlan(_) => guard.journal.attempt_withdrawn(),
-        AttemptResult::Failed(failed) => guard.attempt_failed(&failed.backend, &failed.error),
+        AttemptResult::Failed(failed) => {
+            let paused = || AttemptError::new(AttemptCause::Paused, None);
+            if failed.error.cause == AttemptCause::Stalled && failed.backend.status().is_paused {
+                failed.error = paused();
+            }
+            // The client may leave during the wait below, so the failure is noted first.
+            guard.attempt_failed(&failed.backend, &failed.error);
+            // Another release of vLLM may refuse in other words than those that we know.
+            if failed.error.cause == AttemptCause::Declined
+                && matches!(PauseSign::of(target.info.running.family), Some(PauseSign::SchedulerRoute(_)))
+                && Box::pin(failed.backend.recheck_is_paused()).await
+            {
+                failed.error = paused();
+                guard.journal.attempt_was_paused();
+            }
+        }
     }
     result
+}
+
+/// Holds back the events with which a paused engine too opens a stream, until it is known whether this one is.
+async fn opens_in_pause(response: &mut UpstreamResponse) -> bool {
+    let backend = response.backend().clone();
+    let ask = async {
+        sleep(OPENING_WAIT).await;
+        backend.recheck_is_paused().await
+    };
+    tokio::select! {
+        biased;
+        () = response.read_until_output_or_error() => false,
+        is_paused = ask => is_paused,
+    }
 }
 
 /// Has a backend checked after it has failed a request. A connection that broke may also mean that it has restarted.
@@ -155,6 +187,13 @@ impl AttemptContext<'_> {
         let mut response =
             Box::new(UpstreamResponse::new(watch, reply, target, sent_at, reservation, confirmation));
         response.read_until_ready_to_relay(&can_move).await;
+        if matches!(self.request.endpoint.surface, Surface::Responses | Surface::Messages)
+            && PauseSign::of(target.info.running.family).is_some()
+            && Box::pin(opens_in_pause(&mut response)).await
+            && can_move()
+        {
+            return fail(AttemptError::new(AttemptCause::Paused, None), true);
+        }
         let mut limit_fit = None;
         if self.retry.limit_fit().is_none() && target.sampling.params.limit_is_ours() {
             // SGLang may refuse a limit inside a stream that has begun with 200.
@@ -207,11 +246,15 @@ impl AttemptContext<'_> {
         request
     }
 
-    /// Returns whether the request could leave `backend`, should that stop, for one that is healthy.
+    /// Returns whether the request could leave `backend`, should that stop or pause, for one that is healthy.
     fn can_move_from(&self, backend: &Backend) -> bool {
         let is_ruled_out = |id| id == backend.id || self.retry.tried().contains(&id);
-        self.retry.allows_retry_after_break()
-            && self.plan.has_healthy_backend_in(&self.gateway.registry.snapshot().view, is_ruled_out)
+        let is_allowed = if backend.status().is_paused {
+            self.retry.allows_move_from_paused()
+        } else {
+            self.retry.allows_retry_after_break()
+        };
+        is_allowed && self.plan.has_healthy_backend_in(&self.gateway.registry.snapshot().view, is_ruled_out)
     }
 
     /// Returns an output limit that fits, if the engine has refused ours as too large.

@@ -10,17 +10,20 @@ use tower::retry::budget::Budget;
 
 use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
-use super::record_guard::RecordGuard;
+use super::record_guard::{RecordGuard, forbid_retry};
 use super::upstream::UpstreamResponse;
-use crate::core::engine::{Cause, Failure};
+use crate::core::config::Config;
+use crate::core::engine::{Cause, EngineFamily, Failure};
 use crate::core::health::HealthEvent;
-use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection, no_backend};
+use crate::core::planner::{
+    self, Constraints, PlanInputs, PlanSummary, Rejection, RoutePlan, Selection, no_backend,
+};
 use crate::core::record::AttemptCause;
 use crate::core::request::ParsedRequest;
 use crate::core::response::TimeoutKind;
 use crate::core::retry::{RetryState, RetryTarget};
 use crate::core::routing::{Arrival, BackendId, RouteReason, ShedReason};
-use crate::proxy::backends::{Backend, FleetSnapshot, Lease};
+use crate::proxy::backends::{Backend, FleetSnapshot, Lease, refresh_models};
 use crate::proxy::services::run_blocking_if_large;
 
 /// A plan, the backends that it selects for the next attempt, and the snapshot that both were made on.
@@ -37,6 +40,8 @@ struct RetryLoop<'a> {
     retry: RetryState,
     /// When the wait for the next attempt's backend began. A new plan does not start that wait anew.
     queued_since: Option<Instant>,
+    /// The plan whose arms the client has been told in an early head.
+    announced: Option<Arc<PlanSummary>>,
 }
 
 /// Returns a reply whose head may go to the client, or why there is none.
@@ -47,14 +52,13 @@ pub async fn forward(
 ) -> Result<Box<UpstreamResponse>, Failure> {
     gateway.retry_budget.deposit();
     let retry = RetryState::new(request.is_repeatable());
-    let mut retry_loop = RetryLoop { gateway, request, guard, retry, queued_since: None };
+    let mut retry_loop = RetryLoop { gateway, request, guard, retry, queued_since: None, announced: None };
     retry_loop.run().await.map_err(|failure| retry_loop.retry.final_failure(failure))
 }
 
 impl RetryLoop<'_> {
     async fn run(&mut self) -> Result<Box<UpstreamResponse>, Failure> {
-        let mut route =
-            self.route(self.gateway.registry.snapshot()).map_err(|rejection| self.reject(*rejection))?;
+        let mut route = self.first_route().await.map_err(|rejection| self.reject(*rejection))?;
         let mut kept_lease = None;
         loop {
             self.guard.journal.planned(route.plan.summary.clone(), Some(route.selection.sampling.clone()));
@@ -66,7 +70,7 @@ impl RetryLoop<'_> {
                         route = self.replan()?;
                         continue;
                     }
-                    Err(reason) => return Err(self.shed(reason)),
+                    Err(reason) => return Err(self.shed(reason, &route)),
                 },
             };
             let context = AttemptContext {
@@ -76,7 +80,7 @@ impl RetryLoop<'_> {
                 retry: &self.retry,
             };
             match attempt::run(context, lease, self.guard).await {
-                AttemptResult::Reply(response) => return Ok(self.accept(response)),
+                AttemptResult::Reply(response) => return Ok(self.accept(response, &route.plan)),
                 AttemptResult::StalePlan(lease) => {
                     let new_route = self.replan()?;
                     // The request keeps the place that it has waited for, if that still suits the new plan.
@@ -87,10 +91,39 @@ impl RetryLoop<'_> {
                 }
                 AttemptResult::Failed(mut failed) => match self.route_after(&mut failed).await {
                     Ok(new_route) => route = new_route,
-                    Err(failure) => return failed.reply.ok_or(failure),
+                    Err(failure) => {
+                        let mut reply = failed.reply.ok_or(failure)?;
+                        if self.retry.is_lethal() {
+                            forbid_retry(&mut reply.headers);
+                        }
+                        return Ok(reply);
+                    }
                 },
             }
         }
+    }
+
+    /// If no backend that is up is known to have the request's model, this has them list their models and plans again.
+    async fn first_route(&mut self) -> Result<PlannedRoute, Box<Rejection>> {
+        let registry = &self.gateway.registry;
+        let snapshot = registry.snapshot();
+        let routed = self.route(snapshot.clone());
+        let (summary, sampling) = match &routed {
+            Ok(PlannedRoute { plan, selection, .. })
+                if plan.has_unlisted_model() && !self.gateway.aliases.contains(plan.model_hash) =>
+            {
+                (&plan.summary, Some(&selection.sampling))
+            }
+            Err(rejection) if matches!(rejection.failure.cause, Cause::UnknownModel | Cause::NoBackend) => {
+                (&rejection.summary, rejection.sampling.as_ref())
+            }
+            _ => return routed,
+        };
+        let Some(pools) = pools_to_ask(snapshot.config(), summary) else { return routed };
+        self.guard.journal.planned(summary.clone(), sampling.cloned());
+        Box::pin(refresh_models(&snapshot, pools)).await;
+        let latest = registry.settled_snapshot();
+        if Arc::ptr_eq(&latest, &snapshot) { routed } else { self.route(latest) }
     }
 
     fn route(&self, snapshot: Arc<FleetSnapshot>) -> Result<PlannedRoute, Box<Rejection>> {
@@ -119,9 +152,19 @@ impl RetryLoop<'_> {
                 .and_then(|id| self.gateway.stored_responses.backend_of(&id)),
             limit_fit: self.retry.limit_fit(),
         };
-        run_blocking_if_large(self.request.bytes().len(), || {
+        let plan = run_blocking_if_large(self.request.bytes().len(), || {
             planner::plan(&snapshot.view, self.request, inputs)
-        })
+        })?;
+        if self.announced.as_ref().is_some_and(|announced| !told_arms(announced).eq(told_arms(&plan.summary)))
+        {
+            let mut rejection = plan.rejection(self.request);
+            rejection.failure = Failure::new(
+                Cause::NoBackend,
+                "the experiments have changed since this reply's head named its arms; send the request again",
+            );
+            return Err(rejection);
+        }
+        Ok(plan)
     }
 
     /// Selects among the backends that the attempts so far have left open.
@@ -157,17 +200,22 @@ impl RetryLoop<'_> {
         };
         let entered = Instant::now();
         self.guard.journal.entered_queue(entered - self.guard.arrived, selection.pool.clone());
-        let acquire = Lease::acquire(&self.gateway.registry, snapshot, selection.pool_set, arrival);
         let deadline = self.queued_since.and_then(|since| since.checked_add(route.max_wait()));
+        self.queued_since.get_or_insert(entered);
+        let registry = &self.gateway.registry;
+        let acquire = async {
+            tokio::select! {
+                biased;
+                lease = Lease::acquire(registry, snapshot, selection.pool_set, arrival) => lease,
+                () = self.while_queued(route) => Err(ShedReason::NoHealthyBackend),
+            }
+        };
         let mut lease = match deadline {
             Some(deadline) => {
                 Box::pin(timeout_at(deadline, acquire)).await.unwrap_or(Err(ShedReason::Expired))?
             }
             // The scheduler itself holds the first wait to `max_wait`.
-            None => {
-                self.queued_since = Some(entered);
-                acquire.await?
-            }
+            None => acquire.await?,
         };
         self.guard.journal.left_queue(lease.placement.waited);
         if plan.stored_on.is_some() {
@@ -176,17 +224,47 @@ impl RetryLoop<'_> {
         Ok(lease)
     }
 
-    fn shed(&self, reason: ShedReason) -> Failure {
+    /// Sends a stream's head once that is due. Returns when the request waits for paused backends while one that it
+    /// was not planned for is awake.
+    async fn while_queued(&mut self, route: &PlannedRoute) {
+        let registry = &self.gateway.registry;
+        loop {
+            let next_snapshot = registry.next_snapshot();
+            let latest = registry.snapshot();
+            let interval = latest.config().routing.keep_alive;
+            if !Arc::ptr_eq(&latest, &route.snapshot)
+                && route.is_held_in(&latest)
+                && self.route(latest).is_ok_and(|other| !other.selection.is_paused)
+            {
+                return;
+            }
+            let is_event_stream = route.plan.summary.streams && self.request.endpoint.generates();
+            match interval {
+                Some(interval) if is_event_stream && self.guard.early_head.is_some() => {
+                    if timeout_at(self.guard.arrived + interval, next_snapshot).await.is_err() {
+                        let summary = &route.plan.summary;
+                        self.guard.send_early_head(summary, &route.selection.sampling.warnings, interval);
+                        self.announced = Some(summary.clone());
+                    }
+                }
+                _ => next_snapshot.await,
+            }
+        }
+    }
+
+    fn shed(&self, reason: ShedReason, route: &PlannedRoute) -> Failure {
         if self.gateway.services.is_cutting_off() {
             return TimeoutKind::ShuttingDown.failure();
         }
+        let state = if route.is_held_in(&self.gateway.registry.snapshot()) { "paused" } else { "busy" };
         match reason {
-            ShedReason::Full => {
-                Failure::new(Cause::QueueFull, "the backends are busy and the queue is full; try again")
-            }
+            ShedReason::Full => Failure::new(
+                Cause::QueueFull,
+                format!("the backends are {state} and the queue is full; try again"),
+            ),
             ShedReason::Expired => {
                 let message = format!(
-                    "the backends were still busy after {:?} in the queue; try again",
+                    "the backends were still {state} after {:?} in the queue; try again",
                     self.gateway.config().routing.options.max_wait
                 );
                 Failure::new(Cause::QueueTimeout, message)
@@ -195,9 +273,14 @@ impl RetryLoop<'_> {
         }
     }
 
-    fn accept(&self, response: Box<UpstreamResponse>) -> Box<UpstreamResponse> {
+    fn accept(&self, response: Box<UpstreamResponse>, plan: &RoutePlan) -> Box<UpstreamResponse> {
+        let is_success = response.tracker().meant_status().is_success();
+        // vLLM answers only for the models that it has, so there an unlisted name is one that it has just loaded.
+        if is_success && response.info.running.family != EngineFamily::Vllm && plan.has_unlisted_model() {
+            self.gateway.aliases.insert(plan.model_hash);
+        }
         // This backend serves what others did not, so the fault was theirs and not the request's.
-        if !self.retry.tried().is_empty() && response.tracker().meant_status().is_success() {
+        if !self.retry.tried().is_empty() && is_success {
             let registry = &self.gateway.registry;
             let snapshot = registry.snapshot();
             let others = self.retry.tried().iter().filter(|&&id| id != response.backend().id);
@@ -246,7 +329,10 @@ impl RetryLoop<'_> {
             AttemptCause::ConnectRefused => {
                 self.gateway.registry.report(backend, HealthEvent::ConnectionRefused, None)
             }
-            AttemptCause::NotSent | AttemptCause::LimitTooLarge | AttemptCause::ShuttingDown => {}
+            AttemptCause::NotSent
+            | AttemptCause::LimitTooLarge
+            | AttemptCause::ShuttingDown
+            | AttemptCause::Paused => {}
             _ => attempt::suspect(backend, cause),
         }
     }
@@ -257,6 +343,13 @@ impl PlannedRoute {
         self.snapshot.config().routing.options.max_wait
     }
 
+    /// Returns whether some of the selected backends are paused in `latest`, and none of them takes requests.
+    fn is_held_in(&self, latest: &FleetSnapshot) -> bool {
+        let backends = self.selection.eligible.iter().filter_map(|&id| latest.backend(id));
+        let mut statuses = backends.map(|backend| backend.status());
+        !statuses.clone().any(|status| status.takes_requests()) && statuses.any(|status| status.is_paused)
+    }
+
     /// Returns whether a lease that was acquired for `old` is one that this route could have been given.
     fn can_use(&self, lease: &Lease, old: &Self) -> bool {
         let backend = &lease.backend;
@@ -265,4 +358,22 @@ impl PlannedRoute {
             && backend.state().can_take(&lease.placement)
             && self.plan.fingerprint == old.plan.fingerprint
     }
+}
+
+/// Returns the pools that might have loaded the request's model, where none means all. It is `None` if the
+/// configuration would refuse that name whatever the engines list.
+fn pools_to_ask<'c>(config: &'c Config, summary: &PlanSummary) -> Option<&'c [String]> {
+    let name = summary.model.as_deref()?;
+    if config.models.is_empty() {
+        return Some(&[]);
+    }
+    let (_, model) = config.model(name)?;
+    // An arm may have pools of its own.
+    Some(if summary.experiments.is_empty() { &model.pools } else { &[] })
+}
+
+/// Returns the experiments and the arms that a reply's head names.
+fn told_arms(summary: &PlanSummary) -> impl Iterator<Item = (&String, &String)> {
+    let open = summary.experiments.iter().filter(|(_, exposure)| !exposure.blind);
+    open.filter_map(|(name, exposure)| Some((name, exposure.arm.as_ref()?)))
 }

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
@@ -13,13 +14,16 @@ use tokio::time::Instant;
 use ulid::Ulid;
 
 use super::capture::BudgetedCapture;
+use super::keep_alive::EarlyHead;
 use super::key_limiter::Permit;
 use super::{Gateway, headers};
 use crate::core::config::{BaseUrl, Config};
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
-use crate::core::journal::{FinishedRequest, RequestEnding, RequestJournal};
+use crate::core::journal::{FinishedRequest, ReplyFacts, RequestEnding, RequestJournal};
+use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, RequestRecord, Time};
 use crate::core::retry::AttemptError;
+use crate::core::sampling::{Params, Warnings};
 use crate::proxy::audit::Receipt;
 use crate::proxy::backends::Backend;
 use crate::proxy::net::json_reply;
@@ -32,6 +36,8 @@ pub struct RecordGuard {
     /// The key's permit is given up with the record, before the client has the end of its reply.
     pub permit: Option<Permit>,
     pub capture: Option<Box<BudgetedCapture>>,
+    /// It is `None` once it has been sent, or if the client cannot have one.
+    pub early_head: Option<Box<EarlyHead>>,
     trace: Option<Box<RequestTrace>>,
     /// It resolves once the record is on disk. There is one only where the log is required.
     receipt: Option<Receipt>,
@@ -57,9 +63,26 @@ impl RecordGuard {
             arrived: Instant::now(),
             permit: None,
             capture: None,
+            early_head: None,
             receipt: None,
             is_written: false,
         }
+    }
+
+    /// Sends the head of a stream that still waits. It states no values, since those depend on the backend.
+    pub fn send_early_head(&mut self, summary: &PlanSummary, warnings: &Warnings, interval: Duration) {
+        let Some(early_head) = self.early_head.take() else { return };
+        let facts = ReplyFacts {
+            id: &self.journal.id,
+            request_id: self.journal.request_id.as_deref(),
+            experiments: &summary.experiments,
+            params: Params::default(),
+            warnings,
+        };
+        let mut own_headers = HeaderMap::new();
+        headers::towards_client(&mut own_headers, &facts, true);
+        early_head.send(own_headers, self.journal.surface, interval);
+        self.journal.early_head_sent();
     }
 
     /// The request is about to go to `url` with these headers, to which the trace adds its own.
@@ -76,7 +99,9 @@ impl RecordGuard {
         let record_id = &self.journal.id;
         let (backend, cause, detail) = (&*backend.name, error.cause, error.detail.as_deref());
         // Clients can cause an engine's error replies at will, and must not be able to flood the log with them.
-        if matches!(cause, AttemptCause::Declined | AttemptCause::EngineError | AttemptCause::LimitTooLarge) {
+        // A pause has its finding.
+        use AttemptCause::{Declined, EngineError, LimitTooLarge, Paused};
+        if matches!(cause, Declined | EngineError | LimitTooLarge | Paused) {
             tracing::debug!(%record_id, backend, %cause, "an attempt failed");
         } else {
             tracing::warn!(%record_id, backend, %cause, detail, "an attempt failed");
@@ -173,8 +198,16 @@ fn refusal(failure: &Failure, record: &RequestRecord) -> Response<Full<Bytes>> {
     if let Some(seconds) = failure.wait() {
         reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(seconds));
     }
+    if !failure.may_be_retried() {
+        forbid_retry(reply.headers_mut());
+    }
     headers::towards_client(reply.headers_mut(), &record.into(), false);
     reply
+}
+
+/// The SDKs of OpenAI and Anthropic send a request again after any 5xx, unless its reply has this header.
+pub fn forbid_retry(headers: &mut HeaderMap) {
+    headers.insert("x-should-retry", HeaderValue::from_static("false"));
 }
 
 pub fn unrecorded() -> Failure {

@@ -15,9 +15,10 @@ use super::body_budget::Reservation;
 use super::confirm::Confirmation;
 use super::inter_token::InterTokenLatency;
 use crate::core::fleet::BackendInfo;
+use crate::core::health::{Liveness, PauseState};
 use crate::core::journal::AttemptTarget;
 use crate::core::response::{LONGEST_TICK, Progress, ResponseTracker, TimeoutKind};
-use crate::core::retry::AttemptError;
+use crate::core::retry::{AttemptError, is_refused_in_pause};
 use crate::core::routing::RequestEnd;
 use crate::proxy::backends::{Backend, Lease};
 use crate::proxy::net::{NetError, ReplyBody, root_cause};
@@ -90,7 +91,10 @@ impl ReplyWatch {
             if self.lease.registry.services.is_cutting_off() {
                 return Poll::Ready(TimeoutKind::ShuttingDown);
             }
-            if let Some(kind) = timeouts.expired(backend.status().liveness, can_move) {
+            // A request leaves a paused engine as it does one that has stopped: only if it can go elsewhere.
+            let status = backend.status();
+            let liveness = if status.is_paused { Liveness::Stopped } else { status.liveness };
+            if let Some(kind) = timeouts.expired(liveness, can_move) {
                 return Poll::Ready(kind);
             }
         }
@@ -217,6 +221,9 @@ impl UpstreamResponse {
         }
         if progress.model_answered {
             self.backend().note_output();
+        }
+        if is_refused_in_pause(self.tracker()) && !self.backend().status().is_paused {
+            self.watch.lease.registry.report_pause(self.backend(), PauseState::Paused, false);
         }
     }
 }

@@ -29,6 +29,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct EngineSetup {
+    /// It has SGLang's info routes in place of vLLM's.
+    pub is_sglang: bool,
     pub model: &'static str,
     pub second_model: Option<&'static str>,
     pub default_temperature: f64,
@@ -43,6 +45,14 @@ pub enum Fault {
     ErrorEvent,
     /// The connection closes after this many pieces of the reply, of which the head is the first.
     CutAfter(usize),
+}
+
+/// What a paused engine does with a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pause {
+    Refuses,
+    RefusesInOtherWords,
+    Holds,
 }
 
 /// A chat request that the gateway has written to a connection.
@@ -74,6 +84,10 @@ struct Host {
     next_fault: Option<Fault>,
     /// A route that never answers.
     hanging_route: Option<&'static str>,
+    /// Routes that answer with this status and no body.
+    overridden_routes: BTreeMap<&'static str, u16>,
+    /// How often each route other than chat has been asked.
+    asked: BTreeMap<String, usize>,
 }
 
 /// One run of an engine, from its start to its death.
@@ -81,7 +95,10 @@ struct Process {
     setup: EngineSetup,
     start_marker: u64,
     is_dead: AtomicBool,
-    died: Notify,
+    /// The engine has died or resumed.
+    changed: Notify,
+    pause: Mutex<Option<Pause>>,
+    adapters: Mutex<Vec<&'static str>>,
     frozen_until: Mutex<Instant>,
     prefilling: AtomicU64,
 }
@@ -105,7 +122,9 @@ impl Engines {
             setup,
             start_marker: network.starts,
             is_dead: AtomicBool::new(false),
-            died: Notify::new(),
+            changed: Notify::new(),
+            pause: Mutex::default(),
+            adapters: Mutex::default(),
             frozen_until: Mutex::new(Instant::now()),
             prefilling: AtomicU64::new(0),
         };
@@ -115,7 +134,7 @@ impl Engines {
     pub fn kill(&self, host: &str) {
         if let Some(process) = self.on(host, |host| host.process.take()) {
             process.is_dead.store(true, SeqCst);
-            process.died.notify_waiters();
+            process.changed.notify_waiters();
         }
     }
 
@@ -124,6 +143,34 @@ impl Engines {
         if let Some(process) = self.on(host, |host| host.process.clone()) {
             *process.frozen_until.lock().unwrap() = Instant::now() + time;
         }
+    }
+
+    pub fn pause(&self, host: &str, pause: Pause) {
+        self.set_pause(host, Some(pause));
+    }
+
+    pub fn resume(&self, host: &str) {
+        self.set_pause(host, None);
+    }
+
+    fn set_pause(&self, host: &str, pause: Option<Pause>) {
+        if let Some(process) = self.on(host, |host| host.process.clone()) {
+            *process.pause.lock().unwrap() = pause;
+            process.changed.notify_waiters();
+        }
+    }
+
+    pub fn load_adapter(&self, host: &str, name: &'static str) {
+        self.on(host, |host| host.process.as_ref().unwrap().adapters.lock().unwrap().push(name));
+    }
+
+    pub fn override_route(&self, host: &str, path: &'static str, status: u16) {
+        self.on(host, |host| host.overridden_routes.insert(path, status));
+    }
+
+    /// Returns how often the route has been asked since the last call.
+    pub fn take_count(&self, host: &str, path: &str) -> usize {
+        self.on(host, |host| host.asked.remove(path).unwrap_or(0))
     }
 
     pub fn fail_next_request(&self, host: &str, fault: Fault) {
@@ -180,15 +227,22 @@ impl Connection for MemoryConnection {
     async fn send(self: Box<Self>, request: Request<Pieces>) -> Result<Response<ReplyBody>, NetError> {
         let bytes = request.body().joined();
         let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        if request.uri().path() == "/v1/chat/completions" {
+        let path = request.uri().path();
+        if path == "/v1/chat/completions" {
             let request_id = request.headers()["x-request-id"].to_str().unwrap().to_owned();
             return self.chat(request_id, body, bytes.len() as u64 / 4).await;
         }
-        let hangs = self.engines.on(&self.host, |host| host.hanging_route) == Some(request.uri().path());
+        if path == "/v1/responses" && body["stream"] == true {
+            return Ok(self.responses());
+        }
+        let (hangs, overridden) = self.engines.on(&self.host, |host| {
+            *host.asked.entry(path.into()).or_default() += 1;
+            (host.hanging_route == Some(path), host.overridden_routes.get(path).copied())
+        });
         self.process.work(if hangs { Duration::from_secs(3600) } else { LATENCY }).await.map_err(broken)?;
-        let (status, text) = match self.process.info(request.uri().path(), &body) {
-            Some(text) => (200, text),
-            None => (404, String::new()),
+        let (status, text) = match overridden {
+            Some(status) => (status, String::new()),
+            None => self.process.answer(path, &body),
         };
         Ok(self.reply(status, "application/json", vec![text], None))
     }
@@ -210,6 +264,14 @@ impl MemoryConnection {
 
         process.work(LATENCY).await.map_err(broken)?;
         let error = |status: u16| json!({"error": {"message": "it failed", "code": status}});
+        if let Some(pause @ (Pause::Refuses | Pause::RefusesInOtherWords)) = process.pause() {
+            let error = if pause == Pause::Refuses { pause_refusal() } else { error(503) };
+            return Ok(if streams {
+                self.reply(200, "text/event-stream", vec![format!("data: {error}\n\ndata: [DONE]\n\n")], None)
+            } else {
+                self.reply(503, "application/json", vec![error.to_string()], None)
+            });
+        }
         let cut_after = match self.engines.on(&self.host, |host| host.next_fault.take()) {
             Some(Fault::ErrorEvent) if streams => {
                 let events = vec![format!("data: {}\n\n", error(503)), "data: [DONE]\n\n".into()];
@@ -224,6 +286,7 @@ impl MemoryConnection {
         };
         let prefilling = Prefilling::start(&process.prefilling);
         process.work(process.setup.prefill_time).await.map_err(broken)?;
+        process.wait_while_held().await.map_err(broken)?;
         drop(prefilling);
 
         let usage = json!({"prompt_tokens": prompt_tokens, "completion_tokens": 2});
@@ -243,6 +306,22 @@ impl MemoryConnection {
             vec![chunk(Value::Null), chunk("stop".into()) + &last],
             cut_after,
         ))
+    }
+
+    /// The stream opens before the engine has seen the request. In a pause that holds it, only comments follow.
+    fn responses(self: Box<Self>) -> Response<ReplyBody> {
+        let event = |data: Value| format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap());
+        let mut events =
+            vec![event(json!({"type": "response.created", "response": {"status": "in_progress"}}))];
+        match self.process.pause() {
+            Some(Pause::Holds) => events.extend(vec![":\n\n".to_owned(); 600]),
+            Some(_) => events[0] += &event(json!({"type": "error", "error": pause_refusal()["error"]})),
+            None => events.extend([
+                event(json!({"type": "response.output_text.delta", "delta": "a"})),
+                event(json!({"type": "response.completed", "response": {"status": "completed"}})),
+            ]),
+        }
+        self.reply(200, "text/event-stream", events, None)
     }
 
     /// Sends the first piece at once and the others a token apart. After the last, the connection is idle again.
@@ -283,7 +362,7 @@ impl Process {
     async fn work(&self, time: Duration) -> io::Result<()> {
         let mut until = Instant::now() + time;
         loop {
-            let died = self.died.notified();
+            let changed = self.changed.notified();
             if self.is_dead.load(SeqCst) {
                 return Err(io::ErrorKind::ConnectionReset.into());
             }
@@ -293,26 +372,63 @@ impl Process {
             }
             tokio::select! {
                 biased;
-                () = died => {}
+                () = changed => {}
                 () = sleep_until(until) => {}
             }
         }
     }
 
-    /// Returns the body of the answer on a route other than chat, or `None` if there is no such route.
+    fn pause(&self) -> Option<Pause> {
+        *self.pause.lock().unwrap()
+    }
+
+    async fn wait_while_held(&self) -> io::Result<()> {
+        loop {
+            let changed = self.changed.notified();
+            if self.is_dead.load(SeqCst) {
+                return Err(io::ErrorKind::ConnectionReset.into());
+            }
+            if self.pause() != Some(Pause::Holds) {
+                return Ok(());
+            }
+            changed.await;
+        }
+    }
+
+    /// Returns the status and the body of the answer on a route other than chat.
+    fn answer(&self, path: &str, request: &Value) -> (u16, String) {
+        match (self.setup.is_sglang, path) {
+            (false, "/health_generate") if self.pause().is_some() => {
+                (503, json!({"reason": "sleeping"}).to_string())
+            }
+            (true, "/ready") if self.pause().is_some() => (503, String::new()),
+            (true, "/ready" | "/ping") => (200, String::new()),
+            (true, "/server_info") => {
+                (200, json!({"version": "1.0.1", "startup_time": self.start_marker}).to_string())
+            }
+            _ => self.info(path, request).map_or((404, String::new()), |text| (200, text)),
+        }
+    }
+
+    /// Returns `None` if there is no such route.
     fn info(&self, path: &str, request: &Value) -> Option<String> {
         Some(match path {
             "/health" | "/health_generate" => String::new(),
             "/version" => json!({"version": "0.35.0"}).to_string(),
             "/v1/models" => {
                 let names = [Some(self.setup.model), self.setup.second_model].into_iter().flatten();
-                let cards = names.map(|id| json!({"id": id, "owned_by": "vllm", "max_model_len": CONTEXT}));
-                json!({"data": cards.collect::<Vec<_>>()}).to_string()
+                let owner = if self.setup.is_sglang { "sglang" } else { "vllm" };
+                let cards = names.map(|id| json!({"id": id, "owned_by": owner, "max_model_len": CONTEXT}));
+                let adapters = self.adapters.lock().unwrap();
+                let adapters = adapters.iter().map(|id| json!({"id": id, "parent": self.setup.model}));
+                json!({"data": cards.chain(adapters).collect::<Vec<_>>()}).to_string()
             }
             "/metrics" => format!(
-                "process_start_time_seconds {}\nvllm:num_requests_waiting{{engine=\"0\"}} {}\n",
+                "process_start_time_seconds {}\nvllm:num_requests_waiting{{engine=\"0\"}} {}\n\
+                 vllm:engine_sleep_state{{sleep_state=\"awake\"}} {}\n",
                 self.start_marker,
-                self.prefilling.load(SeqCst)
+                self.prefilling.load(SeqCst),
+                u8::from(self.pause() != Some(Pause::Holds))
             ),
             "/v1/chat/completions/render" => {
                 let mut params = json!({"repetition_penalty": 1.0, "max_tokens": CONTEXT - 1});
@@ -347,6 +463,10 @@ impl Drop for Prefilling<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
     }
+}
+
+fn pause_refusal() -> Value {
+    json!({"error": {"message": "Generation is paused. Please retry after it resumes.", "code": 503}})
 }
 
 fn broken(error: io::Error) -> NetError {

@@ -7,9 +7,10 @@ use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body_util::{BodyExt, Full};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::engines::Engines;
+use super::engines::{EngineSetup, Engines};
 use crate::core::config::tests::parse;
 use crate::proxy::audit::AuditLog;
 use crate::proxy::gateway::{Gateway, ReloadError};
@@ -19,17 +20,31 @@ use crate::proxy::services::Services;
 pub const LONG_PROMPT: usize = 20_000;
 /// A prompt of this many bytes is just long enough to wait in the queue.
 pub const MEDIUM_PROMPT: usize = 3_000;
+pub const SECOND: Duration = Duration::from_secs(1);
+pub const QUICK: EngineSetup = EngineSetup {
+    is_sglang: false,
+    model: "m",
+    second_model: None,
+    default_temperature: 0.6,
+    prefill_time: Duration::ZERO,
+};
+pub const SLOW: EngineSetup = EngineSetup { prefill_time: Duration::from_secs(10), ..QUICK };
+pub const EXPERIMENT: &str = "[experiments.e]\nunit = ['header:x-request-id']\n\
+    arms.x.force.temperature = 0.7\narms.y.force.temperature = 0.2";
+pub const SGLANG: EngineSetup = EngineSetup { is_sglang: true, ..QUICK };
 
 pub struct TestGateway {
     pub gateway: Arc<Gateway>,
     take_entries: Box<dyn Fn() -> Vec<Value>>,
 }
 
-/// One chat request, and how patient its client is.
+/// One request, and how patient its client is.
 #[derive(Clone, Debug)]
 pub struct Call {
     /// It is the `x-request-id`, the experiments' unit, and the start of the prompt.
     pub id: String,
+    pub path: &'static str,
+    pub origin: Option<&'static str>,
     pub model: &'static str,
     pub key: Option<&'static str>,
     pub temperature: Option<f64>,
@@ -46,6 +61,17 @@ pub struct ClientView {
     pub body: String,
     pub was_cut: bool,
     pub hung_up: bool,
+    /// The longest time without a byte, from the request to the last byte.
+    pub longest_silence: Duration,
+}
+
+pub async fn start(setups: &[(&str, EngineSetup)], config: &str) -> (Engines, TestGateway) {
+    let engines = Engines::default();
+    for (host, setup) in setups {
+        engines.start(host, *setup);
+    }
+    let test = TestGateway::start(&engines, config).await;
+    (engines, test)
 }
 
 impl TestGateway {
@@ -55,6 +81,40 @@ impl TestGateway {
         let gateway = Gateway::new(config.clone(), Services::new(Arc::new(engines.clone()), audit), None);
         gateway.configure(config).await.unwrap();
         Self { gateway, take_entries: Box::new(take_entries) }
+    }
+
+    /// Fills the only backend that is up, and leaves `call` waiting in the queue for a second.
+    pub async fn queue(&self, call: Call) -> JoinHandle<ClientView> {
+        tokio::spawn(Call { prompt_bytes: LONG_PROMPT, ..Call::new("filler") }.send(self.gateway.clone()));
+        sleep(SECOND).await;
+        let waiting = tokio::spawn(call.send(self.gateway.clone()));
+        sleep(SECOND).await;
+        waiting
+    }
+
+    pub async fn record_for(&self, call: Call) -> Value {
+        let id = call.id.clone();
+        call.send(self.gateway.clone()).await;
+        self.record(&id)
+    }
+
+    pub fn record(&self, id: &str) -> Value {
+        self.take_entries().into_iter().find(|entry| entry["request_id"] == id).unwrap()
+    }
+
+    pub fn spawn(&self, call: Call) -> JoinHandle<ClientView> {
+        tokio::spawn(call.send(self.gateway.clone()))
+    }
+
+    /// Returns the findings that say whether a backend serves, each as its code and its backend.
+    pub fn outages(&self) -> Vec<String> {
+        let findings = self.gateway.services.findings.list().into_iter();
+        let findings = findings.map(|finding| format!("{} {}", finding.code, finding.backend));
+        findings.filter(|finding| finding.starts_with("backend_")).collect()
+    }
+
+    pub fn queued(&self) -> i64 {
+        self.gateway.services.metrics.queue_requests.get()
     }
 
     /// Returns the log's entries since the last call.
@@ -71,6 +131,8 @@ impl Call {
     pub fn new(id: &str) -> Self {
         Self {
             id: id.into(),
+            path: "/v1/chat/completions",
+            origin: None,
             model: "m",
             key: None,
             temperature: None,
@@ -82,6 +144,7 @@ impl Call {
 
     pub async fn send(self, gateway: Arc<Gateway>) -> ClientView {
         let mut view = ClientView::default();
+        let mut last_heard = Instant::now();
         let exchange = async {
             let (head, mut body) = gateway.answer(self.request()).await.into_parts();
             view.status = Some(head.status.as_u16());
@@ -91,6 +154,8 @@ impl Call {
                     view.was_cut = true;
                     return;
                 };
+                view.longest_silence = view.longest_silence.max(last_heard.elapsed());
+                last_heard = Instant::now();
                 view.body += str::from_utf8(frame.data_ref().unwrap()).unwrap();
             }
         };
@@ -103,10 +168,18 @@ impl Call {
         let prompt = format!("{id} {}", "word ".repeat(self.prompt_bytes / 5));
         let temperature =
             self.temperature.map(|value| format!(r#""temperature":{value},"#)).unwrap_or_default();
+        let prompt_field = match self.path {
+            "/v1/responses" => r#""input""#,
+            "/v1/messages" => r#""max_tokens":2,"messages""#,
+            _ => r#""messages""#,
+        };
         let body = format!(
-            r#"{{"model":"{model}","stream":{streams},{temperature}"messages":[{{"role":"user","content":"{prompt}"}}]}}"#
+            r#"{{"model":"{model}","stream":{streams},{temperature}{prompt_field}:[{{"role":"user","content":"{prompt}"}}]}}"#
         );
-        let mut request = Request::post("/v1/chat/completions").header("x-request-id", id);
+        let mut request = Request::post(self.path).header("x-request-id", id);
+        if let Some(origin) = self.origin {
+            request = request.header("origin", origin);
+        }
         if let Some(key) = self.key {
             request = request.header("x-api-key", key);
         }

@@ -25,6 +25,9 @@ pub enum Case {
     ServedUnderALaterConfiguration,
     ServedByARestartedEngine,
     ServedInAnArm,
+    ServedAfterAPause,
+    ServedAfterAnEarlyHead,
+    FailedAfterAnEarlyHead,
     DefaultStated,
     HungUpInTheQueue,
     HungUpOnAnEngine,
@@ -77,6 +80,7 @@ impl Trial<'_> {
         self.check_client_view()?;
         self.check_attempts()?;
         self.check_availability()?;
+        self.check_pause_is_hidden()?;
         match self.deliveries.last() {
             Some(last) => {
                 self.check_sent(last)?;
@@ -98,7 +102,15 @@ impl Trial<'_> {
         if view.status.is_some() {
             require!(view.header("x-tokenweir-id") == record["id"].as_str(), "the client got another id");
             let arm = self.arm().map(|arm| format!("e={arm}"));
-            require!(view.header("x-tokenweir-arm") == arm.as_deref(), "the client was told another arm");
+            // An early head names the arm that the request runs in, if it runs.
+            let never_ran = self.has_early_head() && self.deliveries.is_empty();
+            require!(
+                never_ran || view.header("x-tokenweir-arm") == arm.as_deref(),
+                "the client was told another arm"
+            );
+            let has_comments = view.body.starts_with(": keep-alive");
+            require!(!has_comments || call.streams, "it is no stream, and got comments");
+            require!(view.hung_up || has_comments == self.has_early_head(), "it had another head");
         }
         // The body of a caller that arrives without a valid key is never read.
         if record["error"]["code"] != "invalid_key" || record.get("queue_ms").is_some() {
@@ -132,6 +144,11 @@ impl Trial<'_> {
         {
             return Ok(());
         }
+        if self.record["error"]["message"].as_str().unwrap().contains("experiments have changed") {
+            require!(self.has_early_head(), "it was held to an arm that it had not been told");
+            require!(configs_during(self.history, self.exchange).count() > 1, "no experiment had changed");
+            return Ok(());
+        }
         for (host, (engine, steady_until)) in &self.history.first_engines {
             let mut configs = configs_during(self.history, self.exchange);
             let could_serve = engine.model == served_name(model)
@@ -140,6 +157,22 @@ impl Trial<'_> {
                 && configs.all(|config| config.setup.routes_to(host, model));
             require!(!could_serve, "it was turned away, though {host} could have served it");
         }
+        Ok(())
+    }
+
+    /// A client never gets a paused engine's refusal, unless something else has gone wrong too.
+    fn check_pause_is_hidden(&self) -> Result<(), String> {
+        let is_undisturbed = configs_during(self.history, self.exchange).count() == 1
+            && self
+                .history
+                .first_engines
+                .values()
+                .all(|(_, steady_until)| *steady_until > self.exchange.ended)
+            && self.attempts().iter().all(|attempt| attempt["error"] == "paused");
+        require!(
+            !(is_undisturbed && self.exchange.view.body.contains("Generation is paused")),
+            "it failed for a pause"
+        );
         Ok(())
     }
 
@@ -237,6 +270,9 @@ impl Trial<'_> {
             (Case::ServedUnderALaterConfiguration, served && self.config.since > self.exchange.began),
             (Case::ServedByARestartedEngine, served && self.deliveries.last().is_some_and(is_restarted)),
             (Case::ServedInAnArm, served && self.arm().is_some()),
+            (Case::ServedAfterAPause, served && self.attempts().iter().any(|one| one["error"] == "paused")),
+            (Case::ServedAfterAnEarlyHead, served && self.has_early_head()),
+            (Case::FailedAfterAnEarlyHead, record["late_status"].as_u64() >= Some(400)),
             (Case::DefaultStated, record["params"]["temperature"]["evidence"] == "probed"),
             (Case::HungUpInTheQueue, hung_up && record["queue_ms"].as_f64() > Some(0.0)),
             (Case::HungUpOnAnEngine, hung_up && !self.deliveries.is_empty()),
@@ -250,6 +286,10 @@ impl Trial<'_> {
 
     fn is_served(&self) -> bool {
         self.record["outcome"] == "ok"
+    }
+
+    fn has_early_head(&self) -> bool {
+        self.record.get("late_status").is_some()
     }
 
     fn arm(&self) -> Option<&str> {

@@ -1,50 +1,9 @@
 //! Single cases at the seams of the queue, a reload and a restart, each with the exact outcome that it must have.
 
-use std::time::Duration;
-
-use serde_json::Value;
-use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use super::engines::{EngineSetup, Engines, Fault, LATENCY};
-use super::harness::{Call, ClientView, LONG_PROMPT, TestGateway, reload};
-
-const SECOND: Duration = Duration::from_secs(1);
-const QUICK: EngineSetup =
-    EngineSetup { model: "m", second_model: None, default_temperature: 0.6, prefill_time: Duration::ZERO };
-const SLOW: EngineSetup = EngineSetup { prefill_time: Duration::from_secs(10), ..QUICK };
-const EXPERIMENT: &str = "[experiments.e]\nunit = ['header:x-request-id']\n\
-    arms.x.force.temperature = 0.7\narms.y.force.temperature = 0.2";
-
-async fn start(setups: &[(&str, EngineSetup)], config: &str) -> (Engines, TestGateway) {
-    let engines = Engines::default();
-    for (host, setup) in setups {
-        engines.start(host, *setup);
-    }
-    let test = TestGateway::start(&engines, config).await;
-    (engines, test)
-}
-
-impl TestGateway {
-    /// Fills the only backend that is up, and leaves `call` waiting in the queue for a second.
-    async fn queue(&self, call: Call) -> JoinHandle<ClientView> {
-        tokio::spawn(Call { prompt_bytes: LONG_PROMPT, ..Call::new("filler") }.send(self.gateway.clone()));
-        sleep(SECOND).await;
-        let waiting = tokio::spawn(call.send(self.gateway.clone()));
-        sleep(SECOND).await;
-        waiting
-    }
-
-    async fn record_for(&self, call: Call) -> Value {
-        let id = call.id.clone();
-        call.send(self.gateway.clone()).await;
-        self.record(&id)
-    }
-
-    fn record(&self, id: &str) -> Value {
-        self.take_entries().into_iter().find(|entry| entry["request_id"] == id).unwrap()
-    }
-}
+use super::engines::{EngineSetup, Fault, LATENCY};
+use super::harness::{Call, EXPERIMENT, QUICK, SECOND, SLOW, reload, start};
 
 #[tokio::test(start_paused = true)]
 async fn a_queued_request_passes_over_a_backend_that_returns_with_another_model() {
@@ -262,4 +221,20 @@ async fn a_shorter_max_wait_holds_for_a_waiting_request_and_is_the_one_that_it_i
     reload(&test.gateway, "[pools.p]\nbackends = ['a']\n[queue]\nmax_wait = '2s'").await.unwrap();
     let body = waiting.await.unwrap().body;
     assert!(body.contains("after 2s in the queue"), "{body}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_two_engines_went_down_under_tells_its_client_not_to_retry() {
+    let config = "[pools.p]\nbackends = ['a', 'b']";
+    for (faults, status, should_retry) in [
+        ([Fault::CutAfter(0); 2], 502, Some("false")),
+        ([Fault::Status(502); 2], 502, Some("false")),
+        ([Fault::Status(503); 2], 503, None),
+    ] {
+        let (engines, test) = start(&[("a", QUICK), ("b", QUICK)], config).await;
+        engines.fail_next_request("a", faults[0]);
+        engines.fail_next_request("b", faults[1]);
+        let view = Call::new("r").send(test.gateway.clone()).await;
+        assert_eq!((view.status, view.header("x-should-retry")), (Some(status), should_retry), "{faults:?}");
+    }
 }

@@ -1,11 +1,11 @@
-//! Draws a schedule of arrivals, restarts, failures and reloads from a seed.
+//! Draws a schedule of arrivals, restarts, pauses, failures and reloads from a seed.
 
 use std::fmt::Write;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::engines::{EngineSetup, Fault};
+use super::engines::{EngineSetup, Fault, Pause};
 use super::harness::{Call, LONG_PROMPT, MEDIUM_PROMPT};
 
 pub const HOSTS: [&str; 4] = ["h0", "h1", "h2", "h3"];
@@ -29,6 +29,7 @@ pub enum Step {
     Call(Call),
     Restart { host: &'static str, downtime: Duration, setup: EngineSetup },
     Freeze { host: &'static str, time: Duration },
+    Pause { hosts: Vec<&'static str>, pause: Pause, time: Duration },
     FailNextRequest { host: &'static str, fault: Fault },
     Reload(ConfigSetup),
 }
@@ -61,7 +62,7 @@ impl Schedule {
         for number in 1..=STEPS {
             let pause = millis(pick(rng, [0, 0, 1, 3, 30, 200, 700]));
             let host = pick(rng, HOSTS);
-            let step = match rng.u8(..20) {
+            let step = match rng.u8(..22) {
                 0..11 => Step::Call(call(rng, number)),
                 11..14 => {
                     let downtime = millis(pick(rng, [0, 5, 60, 400, 1500]));
@@ -76,7 +77,15 @@ impl Schedule {
                     Step::FailNextRequest { host, fault }
                 }
                 16..18 => Step::Reload(ConfigSetup::draw(rng, number)),
-                _ => Step::Reload(ConfigSetup::draw(rng, number).spoil(rng)),
+                18..20 => Step::Reload(ConfigSetup::draw(rng, number).spoil(rng)),
+                _ => Step::Pause {
+                    hosts: if rng.u8(..3) == 0 { HOSTS.into() } else { vec![host] },
+                    pause: pick(
+                        rng,
+                        [Pause::Refuses, Pause::Refuses, Pause::RefusesInOtherWords, Pause::Holds],
+                    ),
+                    time: millis(pick(rng, [5, 400, 1500, 7000])),
+                },
             };
             steps.push((pause, step));
         }
@@ -120,7 +129,7 @@ impl ConfigSetup {
 
     pub fn toml(&self) -> String {
         let Self { pool_a, pool_b, top_p, check_every, .. } = self;
-        let mut text = String::from("[queue]\nmax_wait = '2s'\nmax_requests = 3\n");
+        let mut text = String::from("[queue]\nmax_wait = '2s'\nmax_requests = 3\nkeep_alive = '900ms'\n");
         text += "[keys.first]\nsecrets = ['env:first']\n";
         if self.has_second_key {
             writeln!(text, "[keys.second]\nsecrets = ['env:second']\nforce.seed = {SECOND_KEYS_SEED}")
@@ -176,6 +185,7 @@ pub fn served_name(model: &str) -> &'static str {
 
 fn engine(rng: &mut Rng, model: &'static str) -> EngineSetup {
     EngineSetup {
+        is_sglang: false,
         model,
         // Where there is only one model, the gateway leaves a name that was never listed to the engine.
         second_model: Some("spare"),

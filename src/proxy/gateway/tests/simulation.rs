@@ -157,6 +157,12 @@ impl Player {
                 self.note_disturbance(host);
                 self.engines.freeze(host, time);
             }
+            // A pause is no disturbance: no request may be turned away for it.
+            Step::Pause { hosts, pause, time } => {
+                hosts.iter().for_each(|host| self.engines.pause(host, pause));
+                sleep(time).await;
+                hosts.iter().for_each(|host| self.engines.resume(host));
+            }
             Step::FailNextRequest { host, fault } => self.engines.fail_next_request(host, fault),
             Step::Reload(setup) => match reload(gateway, &setup.toml()).await {
                 Ok(_) => self.note_config(setup),
