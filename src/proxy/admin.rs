@@ -142,9 +142,10 @@ impl Admin {
         text_reply(StatusCode::SERVICE_UNAVAILABLE, why_not)
     }
 
+    /// A paused backend counts, since requests wait for it here.
     fn has_backend_up(&self) -> bool {
         let snapshot = self.gateway.registry.snapshot();
-        snapshot.view.backends().any(|backend| backend.status.takes_requests())
+        snapshot.view.backends().any(|backend| backend.status.is_in_service())
     }
 }
 

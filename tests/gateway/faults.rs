@@ -3,6 +3,7 @@
 mod deadlines;
 mod hang_ups;
 mod health;
+mod pauses;
 mod process;
 mod retries;
 mod streams;

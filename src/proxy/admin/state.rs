@@ -39,6 +39,7 @@ pub fn backend_summary(snapshot: &FleetSnapshot, backend: &Backend, view: &Backe
         "backend": backend.name,
         "up": view.status.is_up,
         "excluded": view.status.is_excluded,
+        "paused": view.status.is_paused,
         "engine": info.map(|info| info.settings().dialect.engine.to_string()),
         "models": info.and_then(|info| Some(info.profile.models.as_ref()?.names())),
         "in_flight": backend.in_flight(),

@@ -75,16 +75,16 @@ function timesCard(whole) {
     : empty(...NO_REQUESTS));
 }
 
-const downFirst = (a, b) => a.up - b.up || a.pool.localeCompare(b.pool) || a.backend.localeCompare(b.backend);
+const downFirst = (a, b) => a.up - b.up || b.paused - a.paused || a.pool.localeCompare(b.pool) || a.backend.localeCompare(b.backend);
 
 export function backendsCard(replica, whole) {
   const prompt = (counts) => (counts ? counts.queries + counts.unreported : 0);
-  const row = ({ pool, backend, up, excluded, engine, models, in_flight, pending_tokens }) => {
+  const row = ({ pool, backend, up, excluded, paused, engine, models, in_flight, pending_tokens }) => {
     const counts = countsOf(whole, [pool, backend]);
     const share = counts ? ratio(prompt(counts), prompt(whole.all)) : null;
     return [
       backendName([pool, backend], replica),
-      !up ? badge("down", "bad") : excluded ? badge("excluded", "warn") : badge("up", "good"),
+      !up ? badge("down", "bad") : excluded ? badge("excluded", "warn") : paused ? badge("paused", "warn") : badge("up", "good"),
       engine ?? "unknown",
       models ? `${models.slice(0, 3).join(", ")}${models.length > 3 ? ` and ${models.length - 3} more` : ""}` : "unknown",
       count(in_flight),

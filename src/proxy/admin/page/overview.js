@@ -24,11 +24,12 @@ function open(page, { viewSignal }) {
     const { whole } = history.window;
     warning = unservedNote(whole);
     fill(findingsArea, warning, (!warning || replica.findings.length > 0) && findings(replica));
-    const up = replica.backends.filter((backend) => backend.up && !backend.excluded).length;
+    const inService = replica.backends.filter((backend) => backend.up && !backend.excluded);
+    const up = inService.filter((backend) => !backend.paused).length;
     const all = replica.backends.length;
     fill(tiles,
       tile("Findings", count(replica.findings.length), "standing now", { tone: worstTone(replica.findings) }),
-      tile("Backends", `${up} of ${all}`, "take requests", { tone: up === all && all ? "" : "bad", href: "#load" }),
+      tile("Backends", `${up} of ${all}`, "take requests", { tone: inService.length < all || !all ? "bad" : up < all ? "warn" : "", href: "#load" }),
       hitTile(whole.all, "#cache"),
       rateTile(whole, "#load"),
       queueTile(replica, whole, "#load"));
