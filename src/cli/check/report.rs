@@ -18,7 +18,7 @@ use crate::core::planner::experiment_problems;
 use crate::core::record::{FindingCode, Time};
 use crate::core::request::Credentials;
 use crate::core::sampling::{RemarkCode, review};
-use crate::proxy::backends::{PoolMember, check_share, discover, inspect_once};
+use crate::proxy::backends::{PoolMember, check_share, discover, find_side_door, inspect_once};
 use crate::proxy::net::HttpClient;
 
 /// The lines that `check` prints. Findings make the exit status 1, and notes do not.
@@ -50,6 +50,7 @@ pub enum CheckCode {
     OwnEntry,
     Preset,
     ReachableUnruled,
+    SideDoor,
     SwitchAssumed,
     Ungoverned,
     /// A running gateway would raise this finding.
@@ -182,8 +183,30 @@ impl CheckReport {
             for member in members {
                 let inspected = inspect_once(&client, &member.url, pool).await;
                 let status = match &inspected {
-                    Ok(info) => {
-                        HealthStatus { is_excluded: info.is_excluded_from(pool), ..HealthStatus::HEALTHY }
+                    Ok(inspection) => {
+                        let (info, is_paused) = (&inspection.info, inspection.is_paused);
+                        if is_paused {
+                            let code = CheckCode::Finding(FindingCode::BackendPaused);
+                            self.add_note(
+                                &member.name,
+                                code,
+                                "it is asleep or paused, and gets no requests until it wakes",
+                            );
+                        }
+                        if let Some(path) =
+                            find_side_door(&client, &member.url, pool, info.running.family).await
+                        {
+                            let message = format!(
+                                "its API key does not close POST {path}, which generates for anyone who can reach it, \
+                                 past every rule; keep clients off its network, or block that path before the engine"
+                            );
+                            self.add_note(&member.name, CheckCode::SideDoor, message);
+                        }
+                        HealthStatus {
+                            is_excluded: info.is_excluded_from(pool),
+                            is_paused,
+                            ..HealthStatus::HEALTHY
+                        }
                     }
                     Err(error) => {
                         self.add_finding(
@@ -200,7 +223,7 @@ impl CheckReport {
                     pool,
                     name: member.name.into(),
                     status,
-                    info: inspected.ok(),
+                    info: inspected.ok().map(|inspection| inspection.info),
                 });
             }
         }

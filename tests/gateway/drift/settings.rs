@@ -137,6 +137,22 @@ fn what_cannot_be_read_is_not_observable_even_where_the_pool_declares_it() {
 }
 
 #[test]
+fn a_live_check_says_where_an_api_key_leaves_invocations_open() {
+    use crate::scripted::{Scripted, answer, look_like_vllm};
+    for (needs_key, invocations, is_open) in [(true, 400, true), (true, 404, false), (false, 400, false)] {
+        let engine = Scripted::new(move |request, socket| match request.path() {
+            "/invocations" if request.body == b"{}" => answer(socket, invocations, "{}"),
+            "/metrics" => answer(socket, 200, "\nvllm:num_requests_waiting 0\n"),
+            path if needs_key && path.starts_with("/v1") => answer(socket, 401, "{}"),
+            _ => look_like_vllm(request, socket),
+        });
+        let (_, said) = check("--live", &format!("[pools.p]\nbackends = ['{}']", engine.url));
+        let note = format!("note: {}: its API key does not close POST /invocations", engine.url);
+        assert_eq!(said.contains(&note), is_open, "{said}");
+    }
+}
+
+#[test]
 fn vllms_scheduling_policy_is_read_in_dev_mode() {
     let backend = Puppet::new("vllm");
     let info = json!({"vllm_config": {"scheduler_config": {"policy": "priority"}}});
