@@ -93,9 +93,11 @@ async fn opens_in_pause(response: &mut UpstreamResponse) -> bool {
     };
     tokio::select! {
         biased;
-        () = response.read_until_output_or_error() => false,
-        is_paused = ask => is_paused,
+        () = response.read_until_output_or_error() => {}
+        is_paused = ask => return is_paused,
     }
+    // On `/v1/responses`, vLLM 0.36 fails to write its refusal as an event, and breaks the stream off.
+    !response.tracker().is_usable() && backend.recheck_is_paused().await
 }
 
 /// Has a backend checked after it has failed a request. A connection that broke may also mean that it has restarted.
@@ -187,15 +189,21 @@ impl AttemptContext<'_> {
         let mut response =
             Box::new(UpstreamResponse::new(watch, reply, target, sent_at, reservation, confirmation));
         response.read_until_ready_to_relay(&can_move).await;
+        let may_lower_limit = self.retry.limit_fit().is_none() && target.sampling.params.limit_is_ours();
         if matches!(self.request.endpoint.surface, Surface::Responses | Surface::Messages)
             && PauseSign::of(target.info.running.family).is_some()
-            && Box::pin(opens_in_pause(&mut response)).await
-            && can_move()
+            && response.tracker().awaits_output_or_error()
         {
-            return fail(AttemptError::new(AttemptCause::Paused, None), true);
+            if Box::pin(opens_in_pause(&mut response)).await && self.retry.allows_move_from_paused() {
+                return fail(AttemptError::new(AttemptCause::Paused, None), true);
+            }
+            // That wait is for a pause alone. A stream that breaks in it ends as one does that breaks a moment later.
+            if !response.tracker().is_usable() && !may_lower_limit {
+                return AttemptResult::Reply(response);
+            }
         }
         let mut limit_fit = None;
-        if self.retry.limit_fit().is_none() && target.sampling.params.limit_is_ours() {
+        if may_lower_limit {
             // SGLang may refuse a limit inside a stream that has begun with 200.
             response.read_until_output_or_error().await;
             limit_fit = self.limit_fit(response.tracker(), target);

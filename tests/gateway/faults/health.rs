@@ -193,7 +193,9 @@ fn requests_leave_a_backend_that_answers_its_health_route_and_generates_nothing(
 #[test]
 fn a_long_reply_is_left_alone_while_the_scheduler_answers() {
     let asked = Arc::default();
-    let rig = Rig::before(vec![engine(&Arc::default(), &asked), engine(&Arc::default(), &asked)], "");
+    let rig =
+        Rig::before(vec![engine(&Arc::default(), &asked), engine(&Arc::default(), &Arc::default())], "");
+    asked.store(0, Ordering::SeqCst);
     let reply = rig.gateway.chat(json!({"seconds": 12}));
     assert_eq!((reply.status, rig.attempts()), (200, vec![1, 0]));
     assert!((1..=4).contains(&asked.load(Ordering::SeqCst)));

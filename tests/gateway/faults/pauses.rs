@@ -15,7 +15,7 @@ fn a_paused_engine_is_shown_as_such_and_a_stream_that_waits_for_it_is_kept_alive
     let gateway = Gateway::before(&[&engine.url], "[queue]\nkeep_alive = '20ms'");
     let shown = || {
         let state = &gateway.get("/api/state").json()["backends"][0];
-        let gauge = gateway.metric("tokenweir_findings", &["backend_paused"]);
+        let gauge = gateway.metric("findings", &["backend_paused"]);
         (state["up"] == true, state["paused"] == true, gauge == Some(1.0), gateway.get("/readyz").status)
     };
     assert_eq!((shown(), gateway.finding("backend_down")), ((true, true, true, 200), None));

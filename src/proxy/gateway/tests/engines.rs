@@ -308,14 +308,18 @@ impl MemoryConnection {
         ))
     }
 
-    /// The stream opens before the engine has seen the request. In a pause that holds it, only comments follow.
+    /// The stream opens before the engine has seen the request. In a pause that holds it, only comments follow, and
+    /// vLLM's own refusal just breaks it off.
     fn responses(self: Box<Self>) -> Response<ReplyBody> {
         let event = |data: Value| format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap());
         let mut events =
             vec![event(json!({"type": "response.created", "response": {"status": "in_progress"}}))];
         match self.process.pause() {
             Some(Pause::Holds) => events.extend(vec![":\n\n".to_owned(); 600]),
-            Some(_) => events[0] += &event(json!({"type": "error", "error": pause_refusal()["error"]})),
+            Some(Pause::Refuses) => {}
+            Some(Pause::RefusesInOtherWords) => {
+                events[0] += &event(json!({"type": "error", "error": {"message": "not now", "code": 503}}))
+            }
             None => events.extend([
                 event(json!({"type": "response.output_text.delta", "delta": "a"})),
                 event(json!({"type": "response.completed", "response": {"status": "completed"}})),

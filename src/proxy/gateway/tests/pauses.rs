@@ -19,8 +19,8 @@ const PAUSES: [(EngineSetup, Pause); 4] = [
 ];
 
 /// Sends short requests at once, the first two of every four as streams, and returns their records.
-async fn burst(test: &TestGateway, count: usize, like: Call) -> Vec<Value> {
-    let call = |n: usize| Call { id: format!("r{n}"), streams: n % 4 < 2, prompt_bytes: 50, ..like.clone() };
+async fn burst(test: &TestGateway, count: usize) -> Vec<Value> {
+    let call = |n: usize| Call { streams: n % 4 < 2, prompt_bytes: 50, ..Call::new(&format!("r{n}")) };
     join_all((0..count).map(|n| test.spawn(call(n)))).await;
     test.take_entries().into_iter().filter(|entry| entry["type"] == "request").collect()
 }
@@ -42,13 +42,13 @@ async fn an_idle_engine_that_pauses_gets_no_requests_and_is_not_called_down() {
         let (engines, test) = start(&[("a", setup), ("b", setup)], TWO).await;
         pause(&engines, "a", how).await;
         assert_eq!(test.outages(), ["backend_paused http://a"], "{how:?}");
-        assert!(all_served_by(&burst(&test, 8, Call::new("")).await, "http://b"));
+        assert!(all_served_by(&burst(&test, 8).await, "http://b"));
         assert!(engines.take_deliveries().iter().all(|delivery| delivery.host == "b"));
 
         engines.resume("a");
         sleep(SECOND).await;
         assert_eq!(test.outages(), [""; 0]);
-        assert!(burst(&test, 8, Call::new("")).await.iter().any(|record| record["backend"] == "http://a"));
+        assert!(burst(&test, 8).await.iter().any(|record| record["backend"] == "http://a"));
     }
 }
 
@@ -57,10 +57,10 @@ async fn requests_leave_an_engine_that_has_just_paused_though_the_retry_budget_i
     for (setup, how) in PAUSES {
         let (engines, test) = start(&[("a", setup), ("b", setup)], TWO).await;
         // With connections ready, all are sent before the first refusal is back.
-        burst(&test, 500, Call::new("")).await;
+        burst(&test, 500).await;
         while test.gateway.retry_budget.withdraw() {}
         engines.pause("a", how);
-        let records = burst(&test, 500, Call::new("")).await;
+        let records = burst(&test, 500).await;
         assert!(all_served_by(&records, "http://b"), "{how:?}");
         let moved = records.iter().filter(|record| record["attempts"][0]["error"] == "paused");
         assert!(moved.count() > 200, "{how:?}");
@@ -72,20 +72,24 @@ async fn a_refusal_marks_the_engine_though_its_scheduler_does_not_answer() {
     let (engines, test) = start(&[("a", QUICK), ("b", QUICK)], TWO).await;
     engines.hang_route("a", "/health_generate");
     engines.pause("a", Pause::Refuses);
-    let records = burst(&test, 2, Call::new("")).await;
+    let records = burst(&test, 2).await;
     assert!(records.iter().all(|record| record["ttft_ms"].as_f64() < Some(50.0)), "{records:?}");
     assert_eq!(test.outages(), ["backend_paused http://a"]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stream_that_a_paused_engine_has_opened_moves_too() {
-    for (setup, how) in [(QUICK, Pause::Refuses), (QUICK, Pause::Holds), (SGLANG, Pause::Holds)] {
-        let (engines, test) = start(&[("a", setup), ("b", setup)], TWO).await;
+async fn a_stream_that_a_paused_engine_has_only_opened_waits_in_the_queue() {
+    for (setup, how) in PAUSES {
+        let (engines, test) = start(&[("a", setup)], ONE).await;
         sleep(SECOND / 2).await;
         engines.pause("a", how);
-        let records = burst(&test, 2, Call { path: "/v1/responses", ..Call::new("") }).await;
-        assert!(all_served_by(&records, "http://b"), "{how:?} {records:?}");
-        assert!(records.iter().any(|record| record["attempts"][0]["error"] == "paused"));
+        let waiting = test.spawn(Call { path: "/v1/responses", ..Call::new("r") });
+        sleep(SECOND).await;
+        assert_eq!(test.queued(), 1, "{how:?}");
+        engines.resume("a");
+        assert_eq!(waiting.await.unwrap().body.matches("event: response.created").count(), 1);
+        let record = test.record("r");
+        assert!(record["outcome"] == "ok" && record["attempts"][0]["error"] == "paused", "{record}");
     }
 }
 
@@ -102,7 +106,7 @@ async fn requests_wait_while_all_are_paused_and_go_to_the_first_that_wakes() {
                 assert_eq!((test.queued(), engines.take_deliveries().len()), (6, 0));
                 engines.resume("b");
             };
-            let (records, ()) = tokio::join!(burst(&test, 6, Call::new("")), wake);
+            let (records, ()) = tokio::join!(burst(&test, 6), wake);
             assert!(all_served_by(&records, "http://b"), "{how:?}");
             assert!(
                 records.iter().all(|record| record["duration_ms"].as_f64() < Some(10_500.0)),
@@ -144,8 +148,7 @@ async fn the_queues_bounds_hold_in_a_pause() {
     let (engines, test) =
         start(&[("a", QUICK)], &format!("{ONE}\n[queue]\nmax_requests = 1\nmax_wait = '3s'")).await;
     pause(&engines, "a", Pause::Refuses).await;
-    let errors: Vec<_> =
-        burst(&test, 2, Call::new("")).await.iter().map(|record| record["error"].clone()).collect();
+    let errors: Vec<_> = burst(&test, 2).await.iter().map(|record| record["error"].clone()).collect();
     assert_eq!([&errors[0]["code"], &errors[1]["code"]], ["queue_full", "queue_timeout"]);
     assert!(errors.iter().all(|error| error["message"].as_str().unwrap().contains("paused")), "{errors:?}");
 }
