@@ -39,6 +39,13 @@ def trained(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
         yield engine
 
 
+@pytest.fixture(scope="module")
+def trained_sglang(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
+    """SGLang can be paused only with an admin key, and that closes routes which other tests use."""
+    with running("sglang", tmp_path_factory.mktemp("sglang"), ["--admin-api-key", KEY]) as engine:
+        yield engine
+
+
 @pytest.fixture
 def with_key(tmp_path: Path) -> str:
     (tmp_path / "engine.key").write_text(KEY)
@@ -103,10 +110,10 @@ def test_requests_wait_for_a_vllm_that_sleeps_or_is_paused(
 
 
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
-def test_requests_wait_for_a_paused_sglang(tokenweir: Path, sglang: Engine, mode: str) -> None:
-    with gateway(tokenweir, [sglang], KEEP_ALIVE) as weir:
-        pause = paused(sglang, "/pause_generation", "/continue_generation", {"mode": mode})
-        assert_a_request_waits_out_the_pause(weir, sglang, pause)
+def test_requests_wait_for_a_paused_sglang(tokenweir: Path, trained_sglang: Engine, mode: str) -> None:
+    with gateway(tokenweir, [trained_sglang], KEEP_ALIVE) as weir:
+        pause = paused(trained_sglang, "/pause_generation", "/continue_generation", {"mode": mode})
+        assert_a_request_waits_out_the_pause(weir, trained_sglang, pause)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -139,15 +146,15 @@ def test_an_adapter_is_served_as_soon_as_vllm_has_loaded_it(
 ) -> None:
     make = [CACHE / "vllm/venv/bin/python", Path(__file__).with_name("tiny_lora.py"), tmp_path / "lora", "1"]
     subprocess.run(make, check=True, timeout=PATIENCE_SECONDS)
-    greedy = CHAT | {"temperature": 0, "max_tokens": 8}
+    greedy = CHAT | {"temperature": 0, "logprobs": True}
     with gateway(tokenweir, [trained], with_key + NEVER_BY_ITSELF) as weir:
-        _, base = weir.post("/v1/chat/completions", greedy)
+        base, _ = weir.post("/v1/chat/completions", greedy)
         for name in ["step-1", "step-2", "step-3"]:
             assert weir.post("/v1/chat/completions", greedy | {"model": name})[1]["status"] == 404
             tell(trained, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(tmp_path / "lora")})
             text, record = weir.post("/v1/chat/completions", greedy | {"model": name})
             assert (record["outcome"], record["served_model"]) == ("ok", name), text
-            assert record["answer_digest"] != base["answer_digest"]
+            assert json.loads(text)["choices"][0]["logprobs"] != json.loads(base)["choices"][0]["logprobs"]
 
 
 def test_invocations_generates_without_the_key_and_check_says_so(
