@@ -46,7 +46,7 @@ def test_a_restart_with_other_defaults_is_found(tokenweir, tmp_path_factory):
     with contextlib.ExitStack() as outlives_the_engine:
         with vllm_with(before) as engine:
             # top_k is left out, so that only its earlier value can give it away.
-            expect = "[pools.p.expect]\nversion = '0.35'\ndefaults = { temperature = 0.6 }"
+            expect = "[pools.p.expect]\nversion = '0.36'\ndefaults = { temperature = 0.6 }"
             weir = outlives_the_engine.enter_context(gateway(tokenweir, [engine], expect))
             check_defaults(weir, engine, before)
             assert weir.findings() == set()
