@@ -6,17 +6,18 @@
 #
 # serve finds the installation through LLAMACPP_DIR.
 # LLAMACPP_MODEL=tuned selects the GGUF that embeds sampling defaults (default: plain).
+# LLAMACPP_BUILD=NUMBER makes install take another of conda-forge's builds.
 # Needs micromamba.
 set -euo pipefail
 
-LLAMA_BUILD=9222
+LLAMA_BUILD=${LLAMACPP_BUILD:-9222}
 MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
 
 usage() {
-    sed -n '2,9s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" >&2
+    sed -n '2,10s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" >&2
     exit 2
 }
 
