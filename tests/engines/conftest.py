@@ -50,29 +50,41 @@ def vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
 
 @pytest.fixture(scope="session")
 def vllm_with_extras(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
-    """A fast vLLM with the adapters `a` and `b`, parsers for reasoning and tools, and its optional fields on."""
+    """A fast vLLM with the adapters `a` and `b`, reasoning and tool parsers, and its optional fields on."""
     folder = tmp_path_factory.mktemp("vllm")
     for seed, name in enumerate("ab"):
-        make = [CACHE / "vllm/venv/bin/python", Path(__file__).with_name("tiny_lora.py"), folder / name, str(seed)]
+        make = [
+            CACHE / "vllm/venv/bin/python",
+            Path(__file__).with_name("tiny_lora.py"),
+            folder / name,
+            str(seed),
+        ]
         subprocess.run(make, check=True, timeout=120)
     args = ["--enable-lora", "--max-lora-rank", "8", "--lora-modules", f"a={folder}/a", f"b={folder}/b"]
     args += ["--tokenizer", str(thinking_tokenizer(folder / "tokenizer")), "--reasoning-parser", "qwen3"]
     args += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"]
     args += ["--trust-request-chat-template", "--enable-prompt-token-ids", "--enable-trace-replay"]
-    with running("vllm", folder, args, {"ENGINE_FAST": "1"}) as engine:
+    # Only dev mode has /server_info, which shows the parser.
+    with running("vllm", folder, args, {"ENGINE_FAST": "1", "VLLM_SERVER_DEV_MODE": "1"}) as engine:
         yield engine
 
 
 def thinking_tokenizer(folder: Path) -> Path:
     """Writes a copy of SmolLM2's tokenizer that has Qwen3's markers, and its switch for thinking."""
-    hub = Path(os.environ.get("HF_HOME", CACHE / "vllm/hf"), "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct")
+    hub = Path(
+        os.environ.get("HF_HOME", CACHE / "vllm/hf"), "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct"
+    )
     text = (hub / "snapshots" / (hub / "refs/main").read_text() / "tokenizer.json").read_text()
     for unused, marker in MARKERS.items():
         text = text.replace(f'"{unused}"', f'"{marker}"')
     tokenizer = json.loads(text)
     for token in tokenizer["added_tokens"]:
         token["special"] = token["content"] not in MARKERS.values()
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "chat_template": TEMPLATE,
+    }
     folder.mkdir()
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
