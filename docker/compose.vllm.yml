@@ -32,7 +32,7 @@ services:
 
   # It has no published port, since the rules hold only for traffic through the gateway.
   vllm:
-    image: vllm/vllm-openai:v0.35.0
+    image: vllm/vllm-openai:v0.36.0
     # The flags make it report cached tokens, and let the gateway read its defaults.
     command: ["${MODEL:-Qwen/Qwen3-0.6B}", --enable-prompt-tokens-details, --enable-scale-out]
     environment:

@@ -4,6 +4,7 @@ mod audit;
 mod check;
 mod demo;
 mod explain;
+mod fields;
 mod files;
 mod init;
 mod lint;
@@ -42,6 +43,8 @@ enum Command {
     Check(check::Args),
     /// Show what would happen to a request, offline
     Explain(explain::Args),
+    /// List the fields that an engine reads, each with its class
+    Fields(fields::Args),
     /// Read and verify the audit log
     Audit(audit::Args),
     /// Say whether an experiment is valid, and then what it found
@@ -76,6 +79,7 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Fields(args) => fields::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Report(args) => report::run(args),
         Command::Simulate(args) => simulate::run(args),

@@ -55,7 +55,7 @@ pub use quantity::{Size, time};
 pub use quota::Quota;
 pub use routing::Routing;
 pub use rule_set::{KeyIndex, RuleSetId};
-pub use rules::{Profile, Rules, Scopes, Source};
+pub use rules::{Profile, Rules, Scopes, Source, Verb};
 pub use share::Share;
 pub use tls::Tls;
 pub use unit::Unit;
@@ -84,6 +84,8 @@ pub struct Config {
     pub pass_paths: Vec<String>,
     /// The engine control headers that clients may set.
     pub pass_headers: Vec<HeaderName>,
+    /// The closed engine controls that clients may send in a body.
+    pub pass_fields: Vec<String>,
     pub routing: Routing,
     pub limits: Limits,
     pub deadlines: Deadlines,

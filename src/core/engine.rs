@@ -1,10 +1,14 @@
 //! What engines do, as tables. A request's path reads them, and never asks which engine it is talking to.
 
+mod adapter;
+mod condition;
 mod counters;
 mod dialect;
 mod failure;
+mod field_classes;
 mod identity;
 mod interval;
+mod layer;
 mod overrider;
 mod param;
 mod reply_shape;
@@ -16,12 +20,14 @@ mod surface;
 mod tests;
 mod value;
 
+pub use adapter::AdapterForm;
 pub use counters::{EngineCounters, waiting};
-pub use dialect::{Dialect, Field, Null, Route, Support, SwitchForm, WrongTypes};
+pub use dialect::{Dialect, Field, LastTurn, Null, Route, Support, SwitchForm, WrongTypes};
 pub use failure::{Cause, Failure, Outcome};
+pub use field_classes::{AnyEngineFields, ClosedField, FieldClass, FieldClasses};
 pub use identity::{Engine, EngineFamily, Flag, ParseEngineError};
 pub use interval::Interval;
-pub use overrider::Overrider;
+pub use overrider::{Effect, Overrider, ServerOverride};
 pub use param::{Param, ParamKind, ParamReading};
 pub use reply_shape::ReplyShape;
 pub use setting::Setting;

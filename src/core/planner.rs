@@ -1,32 +1,34 @@
 //! Decides what happens to a request: its caller, model and arms, the backends that may take it, and the values that
 //! it would run with on each. `serve`, `explain`, `check` and the console all call [`plan`].
 
+mod controls;
 mod experiments;
 mod model;
 mod model_list;
 mod selection;
+mod weights;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use self::controls::RANK_HEADER;
 pub use self::experiments::{experiment_problems, failing_experiments};
 use self::model::ResolvedModel;
 pub use self::model_list::model_cards;
 pub use self::selection::{Constraints, Selection};
+use self::weights::ChosenWeights;
 use crate::core::config::Config;
-use crate::core::engine::{Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Surface};
+use crate::core::engine::{
+    AnyEngineFields, Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Surface,
+};
 use crate::core::experiment::{self, ExperimentRequest, Exposure, Treatment};
 use crate::core::fleet::{BackendGroup, BackendProfile, FleetView};
 use crate::core::record::clip;
 use crate::core::request::{Caller, ParsedRequest};
 use crate::core::routing::{BackendId, Fingerprint};
 use crate::core::sampling::{MaxTokensFit, RequestBody, RuleContext, SamplingPlan};
-
-/// With these fields SGLang takes a data-parallel rank from the body. The last is an earlier name of the first.
-const RANK_FIELDS: [&str; 3] = ["routed_dp_rank", "disagg_prefill_dp_rank", "data_parallel_rank"];
-pub const RANK_HEADER: &str = "x-data-parallel-rank";
 
 /// What planning needs beside the fleet and the request.
 #[derive(Clone, Copy)]
@@ -123,7 +125,7 @@ pub fn plan(
     let mut fingerprint = Fingerprint::default();
     if let Some(body) = request.body() {
         let salt = resolved.rules.salt.as_deref().unwrap_or_default();
-        fingerprint = Fingerprint::of(&body.indexed(), request.endpoint.prompt, served_model, salt);
+        fingerprint = fingerprint_of(body, served_model, salt);
     }
     summary.prompt_digest = fingerprint.hash().map(|hash| (inputs.digest)(&hash.to_le_bytes()));
     let candidates = plan_groups(fleet, request, &resolved, inputs.limit_fit);
@@ -180,7 +182,7 @@ fn resolve<'f>(
     let caller = Caller::identify(config, &request.credentials, headers)?;
     summary.key = caller.name.map(str::to_owned);
     if let Some(body) = request.body() {
-        refuse_rank_fields(config, body)?;
+        controls::refuse_closed_fields(config, body)?;
     }
     let name = name?;
     let name = name.as_deref();
@@ -200,13 +202,21 @@ fn resolve<'f>(
         return Ok(Resolved { caller, rules, groups, stored_on });
     }
 
-    let mut model = ResolvedModel::resolve(fleet, endpoint, caller, name)?;
+    let weights = request.body().map_or(Ok(None), |body| ChosenWeights::read(fleet, body, name))?;
+    let name_with_weights = weights.as_ref().map(ChosenWeights::name);
+    let mut model = match weights.as_ref().zip(name_with_weights.as_deref()) {
+        Some((weights, name)) => {
+            summary.model = Some(clip(name));
+            weights.resolve(fleet, endpoint, caller)?
+        }
+        None => ResolvedModel::resolve(fleet, endpoint, caller, name)?,
+    };
     summary.metric_label = model.entry.map(str::to_owned);
     rules.model = model.config;
     if let Some(body) = request.body()
         && !config.experiments.is_empty()
     {
-        let names = model.names(name);
+        let names = model.names(name_with_weights.as_deref().or(name));
         let subject =
             ExperimentRequest { request: body, headers, model: &names, key: caller.name, rules: &rules };
         let enrolments =
@@ -216,7 +226,9 @@ fn resolve<'f>(
     }
 
     let serving = model.serving_groups(fleet, endpoint)?;
-    rules.served_as = model.name_to_send(endpoint, name);
+    rules.served_as = model.name_to_send(endpoint, name, weights.as_ref());
+    rules.adapter =
+        weights::adapter_choice(fleet, &serving.groups, model.served.as_deref(), weights.as_ref());
     if summary.model.is_none() {
         summary.model.clone_from(&serving.label);
     }
@@ -226,21 +238,14 @@ fn resolve<'f>(
     Ok(Resolved { caller, rules, groups: serving.groups, stored_on })
 }
 
-/// The gateway picks the rank, unless clients may set its header.
-fn refuse_rank_fields(config: &Config, body: &RequestBody) -> Result<(), Failure> {
-    for member in body.body.members() {
-        if RANK_FIELDS.contains(&&*member.name)
-            && member.value.raw() != "null"
-            && !config.pass_headers.iter().any(|name| name == RANK_HEADER)
-        {
-            let message = format!(
-                "{} picks one of the engine's ranks, which clients may not; leave it out",
-                member.name
-            );
-            return Err(Failure::about(Cause::AgainstRule, &member.name, message));
-        }
-    }
-    Ok(())
+/// Returns the fingerprint of the API's own prompt fields, after any field of an engine's that replaces or adds to them.
+fn fingerprint_of(request: &RequestBody, model: &str, salt: &str) -> Fingerprint {
+    let own = request.endpoint.prompt;
+    let is_extra = |path: &&str| !own.contains(path) && request.body.at(path).is_some();
+    let extra = AnyEngineFields::on(request.endpoint.surface).prompt.iter().copied().filter(is_extra);
+    // An endpoint without a prompt, such as `/tokenize`, fills no cache.
+    let parts = if own.is_empty() { Vec::new() } else { extra.chain(own.iter().copied()).collect() };
+    Fingerprint::of(&request.indexed(), &parts, model, salt)
 }
 
 /// Returns `stored_on` if that backend is in one of `groups`.

@@ -3,6 +3,8 @@
 //! Rules, a dialect and a request go in. Out comes a [`SamplingPlan`]: the edits to the client's bytes and the
 //! effective values, or a refusal.
 
+mod adapter;
+mod batch;
 mod client_value;
 mod decision;
 mod delivery;
@@ -10,8 +12,10 @@ mod echo;
 mod fit;
 mod header;
 mod mode;
+mod overrides;
 mod plan_cache;
 mod profile;
+mod prompt_signs;
 mod request;
 mod review;
 mod rewrite;
@@ -21,6 +25,7 @@ mod think_tag;
 mod unknown_fields;
 mod warning;
 
+pub use adapter::AdapterChoice;
 pub use decision::{Action, ParamDecision, Params, Rewrite, Sampling, Would};
 pub use echo::Mismatch;
 pub use fit::MaxTokensFit;
@@ -29,8 +34,9 @@ pub use request::RequestBody;
 pub use review::{PlanFn, RemarkCode, RuleRemark, minimal_bodies, review};
 pub use warning::{Warning, WarningCode, Warnings};
 
-use crate::core::config::{Key, Mode, Model, Rules, Scopes, Source};
-use crate::core::engine::{Cause, EngineSettings, Failure, Param, Route};
+use self::prompt_signs::PromptSigns;
+use crate::core::config::{Key, Mode, Model, Rules, Scopes, Size, Source};
+use crate::core::engine::{Cause, EngineSettings, Failure, FieldClasses, Param, Route};
 use crate::core::wire::edit::{Edited, Edits};
 use crate::core::wire::json::{Json, Kind, quote};
 
@@ -53,6 +59,7 @@ pub struct RuleContext<'a> {
     pub warnings: Warnings,
     /// The engine's name for the model, where the client's differs.
     pub served_as: Option<String>,
+    pub adapter: AdapterChoice,
     /// The lower output limit for a second attempt, after the engine refused one that a rule set.
     pub fit: Option<MaxTokensFit>,
     /// The cache in which [`Self::plan`] keeps plans.
@@ -71,7 +78,7 @@ pub struct RuleContext<'a> {
 /// 3. Each parameter is decided by itself: the client's value is read, the rules are applied, and the result is
 ///    spelt as this engine reads it.
 /// 4. Fields that the engine would ignore are warned of.
-/// 5. The engine's own rewrites are applied, and values are checked against each other. If a `default` rule
+/// 5. Overriders and the engine's own rewrites are applied, and values are checked against each other. If a `default` rule
 ///    clashes with another value, planning starts again without that default.
 /// 6. Usage reporting and the cache salt are added, and `strict` and `exact` turn warnings into refusals.
 ///
@@ -110,6 +117,7 @@ struct PlanBuilder<'a> {
     rules: &'a RuleContext<'a>,
     settings: &'a EngineSettings,
     route: &'a Route,
+    classes: &'a FieldClasses,
     scopes: Scopes<'a>,
     /// The parameters whose `default` rule clashed with another value in an earlier round.
     left_out: &'a [Param],
@@ -128,11 +136,16 @@ impl<'a> RuleContext<'a> {
         Scopes::new(self.key, self.model, mode).with_arms(&self.arms)
     }
 
-    /// Returns the mode that a `/think` or `/no_think` in the prompt asks for, if this model reads those.
-    fn tag(&self, request: &RequestBody) -> Option<Mode> {
-        let switch = self.model?.switch.as_ref()?;
+    /// Returns what the prompt says about the mode, as far as this model reads it.
+    fn signs(&self, request: &RequestBody) -> PromptSigns {
+        let Some(switch) = self.model.and_then(|model| model.switch.as_ref()) else {
+            return PromptSigns::default();
+        };
         let has_no_other = switch.keys.is_empty() && switch.effort.is_none() && switch.default.is_none();
-        if switch.text || has_no_other { request.tag() } else { None }
+        PromptSigns {
+            tag: if switch.text || has_no_other { request.tag() } else { None },
+            last_turn: request.last_turn(),
+        }
     }
 
     /// Returns the mode that an arm or the model imposes.
@@ -144,12 +157,18 @@ impl<'a> RuleContext<'a> {
 impl SamplingPlan {
     /// Plans a request for a backend with these settings. A request that does not generate gets no rules.
     pub fn new(request: &RequestBody, rules: &RuleContext, settings: &EngineSettings) -> Self {
+        if settings.dialect.route(request.endpoint).is_some_and(|route| route.lists_per_prompt)
+            && let Some(plan) = batch::plan(request, rules, settings)
+        {
+            return plan;
+        }
         let mut plan = Self { warnings: rules.warnings.clone(), ..Self::default() };
         if let Some(name) = &rules.served_as {
             plan.edit("model", quote(name));
         }
+        let adapter = plan.deliver_adapter(&rules.adapter, request, settings);
         if !request.endpoint.generates() {
-            return plan;
+            return if let Err(failure) = adapter { plan.refused(failure) } else { plan };
         }
         let Some(route) = settings.dialect.route(request.endpoint) else {
             let message = format!("{} has no {}", settings.dialect.engine, request.endpoint.path);
@@ -162,11 +181,14 @@ impl SamplingPlan {
                 rules,
                 settings,
                 route,
+                classes: settings.dialect.classes(request.endpoint),
                 scopes: rules.scopes(None),
                 left_out: &left_out,
                 plan: plan.clone(),
             };
-            match builder.build() {
+            // The parameters are read even if the adapter is refused, so that the record shows them.
+            let built = builder.build();
+            match adapter.clone().map_err(EarlyExit::Refused).and(built) {
                 Ok(()) => return builder.plan,
                 Err(EarlyExit::Refused(failure)) => return builder.plan.refused(failure),
                 Err(EarlyExit::LeaveOut(param, why)) => {
@@ -198,6 +220,11 @@ impl SamplingPlan {
         self.edited.push(path.to_owned());
     }
 
+    fn remove(&mut self, path: &str) {
+        self.edits.remove(path);
+        self.edited.push(path.to_owned());
+    }
+
     fn refused(mut self, failure: Failure) -> Self {
         self.params.refuse(failure.param.as_deref().and_then(Param::spelt));
         Self {
@@ -225,8 +252,13 @@ impl PlanBuilder<'_> {
         mode?;
         decided?;
         self.check_unknown_fields()?;
+        self.check_own_ranges()?;
+        self.remove_spoiling_nulls();
+        self.switch_off_hidden_tools();
+        self.apply_overrides()?;
         self.apply_rewrites()?;
         self.compare_profiles();
+        self.respell_stream();
         self.ask_for_usage();
         self.salt_cache()?;
         Ok(self.enforce_strict_and_exact()?)
@@ -272,9 +304,37 @@ impl PlanBuilder<'_> {
         }
         match self.request.unreadable_nest() {
             Some(nest) => {
-                self.refuse_or_warn(WarningCode::Unreadable, nest, format!("{nest} must be one object"), None)
+                let mut message = format!("{nest} must be one object");
+                if self.route.lists_per_prompt {
+                    message += &format!(
+                        ", or a list of at most {} objects in a body with under {} beside them and the prompts",
+                        batch::MAX_ENTRIES,
+                        Size(batch::MAX_SHARED_BYTES as u64)
+                    );
+                }
+                self.refuse_or_warn(WarningCode::Unreadable, nest, message, None)
             }
             None => Ok(()),
+        }
+    }
+
+    fn remove_spoiling_nulls(&mut self) {
+        for name in &self.route.spoiled_by_null {
+            if self.request.body.get(name).is_some_and(|json| json.non_null().is_none()) {
+                self.plan.remove(name);
+            }
+        }
+    }
+
+    /// Some engines stream for `"true"` or 1 and some do not, so all are sent `true`.
+    fn respell_stream(&mut self) {
+        if self.request.streams() && self.request.body.at("stream").and_then(Json::bool).is_none() {
+            self.plan.edit("stream", "true");
+            self.plan.warnings.push(
+                WarningCode::Translated,
+                "stream",
+                "stream was translated: it is sent as true",
+            );
         }
     }
 

@@ -51,11 +51,12 @@ class Gateway:
 
 
 @contextlib.contextmanager
-def gateway(tokenweir: Path, engines: Sequence[Engine], config: str = "") -> Iterator[Gateway]:
-    """`engines` make the pool `p`, and `config` goes on from its table."""
+def gateway(tokenweir: Path, engines: Sequence[Engine], config: str = "", top: str = "") -> Iterator[Gateway]:
+    """`engines` make the pool `p`, and `config` goes on from its table. `top` has top-level keys."""
     with tempfile.TemporaryDirectory() as name:
         folder, log = Path(name), Path(name, "log")
-        (folder / "gateway.toml").write_text(f"[pools.p]\nbackends = {[e.url for e in engines]}\n{config}")
+        pool = f"[pools.p]\nbackends = {[e.url for e in engines]}"
+        (folder / "gateway.toml").write_text(f"{top}\n{pool}\n{config}")
         command = [str(tokenweir), "serve", "--config", "gateway.toml", "--listen", "0", "--admin", "0"]
         with log.open("wb") as out:
             process = subprocess.Popen(command, cwd=folder, stderr=out, process_group=0)

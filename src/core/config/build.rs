@@ -12,7 +12,7 @@ use super::raw::{RawConfig, Text};
 use super::read::{build_each, parse_list, parse_optional};
 use super::secret::hash_secret;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Model, keys, listen_address, models, pools, verify};
-use crate::core::engine::Endpoint;
+use crate::core::engine::{ClosedField, Endpoint};
 
 /// The reason with which [`Outside::file`] refuses a file that is not text.
 pub const NOT_UTF8: &str = "it is not UTF-8; save it as that";
@@ -103,6 +103,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         anonymous: raw.anonymous,
         pass_paths: parse_list(&raw.pass_paths, pass_path)?,
         pass_headers: parse_list(&raw.pass_headers, header_name)?,
+        pass_fields: parse_list(&raw.pass_fields, pass_field)?,
         routing: raw.routing.build(&raw.queue, &limits)?,
         limits,
         deadlines: raw.deadlines.build()?,
@@ -136,6 +137,14 @@ fn pass_path(path: &str) -> Result<String, String> {
         return Err(format!("{path} is served already, and cannot be made ungoverned"));
     }
     Ok(path.to_owned())
+}
+
+fn pass_field(name: &str) -> Result<String, String> {
+    let closed = std::collections::BTreeSet::from_iter(ClosedField::all().iter().map(ClosedField::name));
+    if closed.contains(name) {
+        return Ok(name.to_owned());
+    }
+    Err(format!("this field is not closed; those that are: {}", Vec::from_iter(closed).join(", ")))
 }
 
 fn header_name(name: &str) -> Result<HeaderName, &'static str> {

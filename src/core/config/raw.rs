@@ -98,6 +98,8 @@ pub(super) struct RawConfig {
     pub pass_paths: Vec<Text>,
     /// The engine control headers that clients may set.
     pub pass_headers: Vec<Text>,
+    /// Engine controls that clients may send, such as `kv_transfer_params`, for a gateway that stands behind another router.
+    pub pass_fields: Vec<Text>,
     /// How a backend is chosen for a request.
     pub routing: RawRouting,
     /// The queue of requests that wait at the gateway.

@@ -44,6 +44,16 @@ pub enum Allowed {
     OneOf(Vec<Value>),
 }
 
+/// A kind of rule that constrains the value that runs. `has_min` says whether a lower value can break it.
+#[derive(Clone, Copy, Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Verb {
+    Force,
+    Clamp { has_min: bool },
+    Allow { has_min: bool },
+    Forbid,
+}
+
 /// A model's or a preset's rules: those for both modes, and those for each.
 #[derive(Debug, Default)]
 pub struct Profile {
@@ -118,13 +128,21 @@ impl<'a> Scopes<'a> {
 
     /// Returns whether some rule constrains the value that runs.
     pub fn enforce(&self, param: Param) -> bool {
-        let enforces = |rules: &Rules| {
-            rules.force.contains_key(&param)
-                || rules.clamp.contains_key(&param)
-                || rules.allow.contains_key(&param)
-                || rules.forbid.contains(&param)
-        };
-        self.0.iter().any(|(_, rules)| enforces(rules))
+        self.constraints(param).next().is_some()
+    }
+
+    /// Returns the rules that constrain the value that runs, the narrowest first.
+    pub fn constraints(&self, param: Param) -> impl Iterator<Item = (Source, Verb)> {
+        self.0.iter().flat_map(move |&(source, rules)| {
+            let has_min = |allowed: &Allowed| !matches!(allowed, Allowed::Within(Bounds { min: None, .. }));
+            let verbs = [
+                rules.force.contains_key(&param).then_some(Verb::Force),
+                rules.clamp.get(&param).map(|clamp| Verb::Clamp { has_min: clamp.get_ref().min.is_some() }),
+                rules.allow.get(&param).map(|allowed| Verb::Allow { has_min: has_min(allowed) }),
+                rules.forbid.contains(&param).then_some(Verb::Forbid),
+            ];
+            verbs.into_iter().flatten().map(move |verb| (source, verb))
+        })
     }
 
     /// Refuses bounds that exclude each other, and a value that a clamp over it would move.

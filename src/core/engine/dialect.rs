@@ -11,8 +11,12 @@ use serde::Deserialize;
 use toml::Table;
 
 use super::identity::Version;
+use super::layer::{LayerCondition, TESTED};
 use super::settings::DefaultsLayer;
-use super::{Endpoint, Engine, EngineFamily, Flag, Interval, Overrider, Param, Surface, Value};
+use super::{
+    AdapterForm, Endpoint, Engine, EngineFamily, FieldClass, FieldClasses, Interval, Param, Surface, Value,
+};
+use crate::core::wire::json::quote;
 
 /// What one engine, at one version and with its start-up flags, does with each field on each route.
 ///
@@ -25,16 +29,18 @@ use super::{Endpoint, Engine, EngineFamily, Flag, Interval, Overrider, Param, Su
 /// - [`route`](Self::route) returns the facts for one endpoint, or `None` where the engine does not generate.
 /// - A [`Route`] has a [`Field`] for every [`Param`]. A parameter that no table mentions is
 ///   [`Support::Ignored`], so nothing counts as honoured unless a table says so.
-/// - A version that is, or may be, newer than the tables gets the newest facts and sets
+/// - [`classes`](Self::classes) says what the other fields do, on every endpoint.
+/// - A version that is, or may be, newer than the tables, or a build that was never tried, gets the newest facts and sets
 ///   [`untested`](Self::untested). Its built-in defaults then count as unknown.
 ///
 /// Planning reads these tables, so supporting a new version of an engine means adding a layer to them.
 #[derive(Debug)]
 pub struct Dialect {
     pub engine: Engine,
-    /// The newest version that the tables describe, if the engine is or may be newer.
+    /// The newest version that the tables describe, if the engine is one that they were not tested on.
     pub untested: Option<&'static Version>,
     routes: EnumMap<Surface, Option<Box<Route>>>,
+    classes: EnumMap<Surface, FieldClasses>,
 }
 
 /// What an engine does on one generating endpoint, apart from what it does with each field.
@@ -47,9 +53,6 @@ pub struct Route {
     absent: bool,
     #[serde(skip)]
     pub fields: EnumMap<Param, Field>,
-    /// The engine's other fields, which need no warning.
-    #[serde(skip)]
-    pub accepts: BTreeSet<&'static str>,
     /// Whether an unknown key among the parameters is a 400.
     pub closed: bool,
     pub wrong_types: WrongTypes,
@@ -57,10 +60,15 @@ pub struct Route {
     pub spoiled_by_wrong_type: Vec<String>,
     /// The fields that are not parameters and whose `null` counts as a wrong type. We remove such a `null`.
     pub spoiled_by_null: Vec<String>,
-    #[serde(skip)]
-    pub overriders: BTreeMap<&'static str, &'static Overrider>,
-    /// The fields with which the model's own chat template is not applied.
-    pub skips_template: Vec<String>,
+    pub adapter: AdapterForm,
+    /// The ends of a conversation that the engine continues, without the generation prompt that switches the mode.
+    pub continues: Vec<LastTurn>,
+    /// The `tool_choice` that switches tools off, on a route where they can also arrive inside the prompt.
+    pub no_tool_choice: Option<String>,
+    /// Whether a batch may give a list with an entry for each prompt, for the parameters and for other fields.
+    pub lists_per_prompt: bool,
+    /// Whether the route reads the header that names a data-parallel rank. Without the key, it does.
+    takes_rank_header: Option<bool>,
     /// A temperature above 0 is raised to this.
     pub min_temperature: f64,
     /// A temperature below this, or at most 0, is greedy.
@@ -138,6 +146,10 @@ pub struct Field {
     pub schema_as_text: bool,
     /// The kinds of constraint that are accepted and constrain nothing.
     pub lacks: Vec<String>,
+    /// The only words that the engine takes, if it does not take all.
+    words: Option<Vec<String>>,
+    /// The field and the JSON text by which the word `none` is said, if it is not among the `words`.
+    none_as: Option<(String, String)>,
 }
 
 /// Whether an engine reads a field.
@@ -187,11 +199,27 @@ pub enum SwitchForm {
     ThinkingType,
 }
 
+/// A kind of last message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LastTurn {
+    /// A message of the assistant's. That includes the next kind.
+    Assistant,
+    /// An item of the Responses API whose `status` says that it was cut short.
+    Unfinished,
+}
+
 /// One of the files in `dialects/`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DialectFile {
     newest: Option<Version>,
+    /// The builds that were tried, for an engine whose builds cannot be ordered. It stands in place of `newest`.
+    #[serde(default)]
+    tested: Vec<Version>,
+    /// How an adapter is asked for on the paths that do not generate.
+    #[serde(default)]
+    adapters: BTreeMap<String, AdapterForm>,
     layer: Vec<DialectLayer>,
 }
 
@@ -199,26 +227,23 @@ struct DialectFile {
 #[serde(default, deny_unknown_fields)]
 struct DialectLayer {
     when: LayerCondition,
-    accepts: String,
     route: Table,
-    overriders: BTreeMap<String, Overrider>,
     /// A key names one parameter, or several with spaces between.
     params: Table,
 }
 
-/// The conditions under which a layer applies.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct LayerCondition {
-    on: Vec<Surface>,
-    from: Option<Version>,
-    before: Option<Version>,
-    with: BTreeSet<Flag>,
-    without: BTreeSet<Flag>,
-}
+impl DialectFile {
+    fn newest(&self) -> Option<&Version> {
+        self.newest.as_ref().or(self.tested.iter().max_by_key(|build| build.numbers))
+    }
 
-/// The reason why loading a dialect cannot fail.
-const TESTED: &str = "a test loads every dialect";
+    fn has_tested(&self, version: &Version) -> bool {
+        match &self.newest {
+            Some(newest) => version.numbers <= newest.numbers,
+            None => self.tested.iter().any(|build| build.names_build(version)),
+        }
+    }
+}
 
 fn dialect_file(family: EngineFamily) -> &'static DialectFile {
     static FILES: LazyLock<[DialectFile; 4]> = LazyLock::new(|| {
@@ -237,8 +262,10 @@ impl Dialect {
     /// Returns an engine's dialect. An engine without a version gets the newest known one.
     pub fn of(mut engine: Engine) -> Self {
         let file = dialect_file(engine.family);
+        let is_tested = engine.version.as_ref().is_none_or(|version| file.has_tested(version));
         engine.version = engine.version.or_else(|| file.newest.clone());
-        let numbers = engine.version.as_ref().map_or([0; 3], |version| version.numbers);
+        let described = engine.version.as_ref().filter(|_| is_tested).or(file.newest());
+        let numbers = described.map_or([0; 3], |version| version.numbers);
         let routes = EnumMap::from_fn(|surface: Surface| {
             if !surface.generates() {
                 return None;
@@ -247,16 +274,14 @@ impl Dialect {
             let route = Route::merge(layers);
             (!route.absent).then(|| Box::new(route))
         });
-        Self { untested: file.newest.as_ref().filter(|newest| numbers > newest.numbers), engine, routes }
+        let classes =
+            EnumMap::from_fn(|surface| FieldClasses::of(engine.family, surface, numbers, &engine.flags));
+        Self { untested: if is_tested { None } else { file.newest() }, engine, routes, classes }
     }
 
     /// Returns the dialect of a running engine that does not report its version, and so may be of any.
     pub fn of_unknown_version(engine: Engine) -> Self {
-        Self {
-            untested: dialect_file(engine.family).newest.as_ref(),
-            engine: engine.clone(),
-            ..Self::of(engine)
-        }
+        Self { untested: dialect_file(engine.family).newest(), engine: engine.clone(), ..Self::of(engine) }
     }
 
     /// Returns the facts for an endpoint, or `None` if this engine does not generate there.
@@ -265,28 +290,44 @@ impl Dialect {
             .as_deref()
             .filter(|route| route.path.as_ref().is_none_or(|path| path == endpoint.path))
     }
-}
 
-impl LayerCondition {
-    fn holds(&self, surface: Surface, version: [u32; 3], flags: &BTreeSet<Flag>) -> bool {
-        (self.on.is_empty() || self.on.contains(&surface))
-            && self.from.as_ref().is_none_or(|from| version >= from.numbers)
-            && self.before.as_ref().is_none_or(|before| version < before.numbers)
-            && self.with.is_subset(flags)
-            && self.without.is_disjoint(flags)
+    pub fn classes(&self, endpoint: &Endpoint) -> &FieldClasses {
+        &self.classes[endpoint.surface]
+    }
+
+    /// Returns every field that is known on an endpoint with its classes, the spellings of parameters included.
+    pub fn classified_fields(&self, endpoint: &Endpoint) -> BTreeMap<String, BTreeSet<FieldClass>> {
+        let mut fields: BTreeMap<String, BTreeSet<FieldClass>> = BTreeMap::new();
+        let route = self.route(endpoint);
+        if endpoint.generates() && route.is_none() || endpoint.surface == Surface::Feedback {
+            return fields;
+        }
+        for (path, class) in self.classes(endpoint).iter() {
+            fields.entry(path.to_owned()).or_default().insert(class);
+        }
+        for field in route.iter().flat_map(|route| route.fields.values()) {
+            for name in field.names.iter().chain(&field.count_at).filter(|name| field.reads(name)) {
+                fields.entry(endpoint.place(name)).or_default().insert(FieldClass::Parameter);
+            }
+        }
+        fields
+    }
+
+    pub(super) fn other_adapter_form(&self, endpoint: &Endpoint) -> Option<AdapterForm> {
+        dialect_file(self.engine.family).adapters.get(endpoint.path).copied()
     }
 }
 
 impl Route {
+    pub fn takes_rank_header(&self) -> bool {
+        self.takes_rank_header.unwrap_or(true)
+    }
+
     fn merge(layers: impl Iterator<Item = &'static DialectLayer>) -> Self {
         let mut route = Table::new();
         let mut fields = EnumMap::<Param, Table>::default();
-        let mut accepts = BTreeSet::new();
-        let mut overriders = BTreeMap::new();
         for layer in layers {
             route.extend(layer.route.clone());
-            overriders.extend(layer.overriders.iter().map(|(name, overrider)| (name.as_str(), overrider)));
-            accepts.extend(layer.accepts.split_whitespace());
             for (names, keys) in &layer.params {
                 for name in names.split_whitespace() {
                     fields[name.parse().expect(TESTED)].extend(keys.as_table().expect(TESTED).clone());
@@ -300,7 +341,7 @@ impl Route {
             }
             field
         });
-        Self { fields, accepts, overriders, ..route.try_into().expect(TESTED) }
+        Self { fields, ..route.try_into().expect(TESTED) }
     }
 }
 
@@ -327,6 +368,16 @@ impl Field {
             Null::Model if null => &[DefaultsLayer::Model],
             _ => &self.default,
         }
+    }
+
+    /// Returns whether the engine takes this value, as far as words go.
+    pub fn takes_word(&self, value: &Value) -> bool {
+        self.words.as_ref().is_none_or(|words| words.iter().any(|word| quote(word) == value.json()))
+    }
+
+    /// Returns the other field and its JSON text, if this value has to be said there.
+    pub fn said_elsewhere(&self, value: &Value) -> Option<&(String, String)> {
+        self.none_as.as_ref().filter(|_| value.json() == quote("none"))
     }
 
     pub fn has_builtin(&self) -> bool {
@@ -379,8 +430,14 @@ mod tests {
     #[test]
     fn a_newer_or_unknown_version_is_untested() {
         let untested = |engine: &str| Dialect::of(engine.parse().unwrap()).untested.is_some();
-        assert!(untested("vllm@0.35.1") && untested("sglang@2"));
-        assert!(!untested("vllm") && !untested("vllm@0.19.1") && !untested("llama_cpp@b9999"));
+        assert!(untested("vllm@0.36.1") && untested("sglang@2"));
+        assert!(
+            untested("llama_cpp@b9999") && untested("llama_cpp@b9000") && untested("llama_cpp@b1-0000000")
+        );
+        assert!(
+            !untested("vllm") && !untested("vllm@0.19.1") && !untested("llama_cpp") && !untested("openai@1")
+        );
+        assert!(!untested("llama_cpp@b9222-9a532ae4b") && !untested("llama_cpp@b1-3c585b3"));
         assert!(Dialect::of_unknown_version(Engine::new(EngineFamily::Vllm)).untested.is_some());
     }
 }

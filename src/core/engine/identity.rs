@@ -79,6 +79,13 @@ impl Engine {
     }
 }
 
+impl Version {
+    /// Returns whether this names the `running` build: `b9222` is that number with any commit after it.
+    pub(super) fn names_build(&self, running: &Self) -> bool {
+        self.text == running.text || running.text.split('-').next() == Some(&self.text)
+    }
+}
+
 impl EngineFamily {
     /// Returns the family's name as it is written in a sentence.
     pub fn title(self) -> &'static str {

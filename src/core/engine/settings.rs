@@ -6,7 +6,7 @@ use enum_map::EnumMap;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Dialect, Endpoint, Field, Null, Param, ParamKind, ParamReading, Route, Value};
+use super::{Dialect, Endpoint, Field, Null, Param, ParamKind, ParamReading, Route, ServerOverride, Value};
 use crate::core::wire::json::{Json, Kind};
 
 /// All that planning knows of one backend.
@@ -20,6 +20,10 @@ pub struct EngineSettings {
     pub cap: Cap,
     /// The context length in tokens, if the engine reports it.
     pub context: Option<u64>,
+    /// The server's settings that override parameters, as far as its info routes show them.
+    pub overrides: Vec<&'static ServerOverride>,
+    /// How many adapters it has loaded, if it numbers them and has said so.
+    pub numbered_adapters: Option<usize>,
 }
 
 /// One of the places where an engine looks for a default.
@@ -100,7 +104,7 @@ impl EngineSettings {
         let preferred = declared.map(|_| Defaults::unset(Evidence::Declared)).unwrap_or_default();
         let limit = model.value(Param::MaxTokens).and_then(Value::number).filter(|&limit| limit > 0.0);
         let cap = limit.map_or(Cap::None, |limit| Cap::Perhaps(limit as u64));
-        Self { dialect, model, preferred, cap, context: None }
+        Self { dialect, model, preferred, cap, context: None, overrides: Vec::new(), numbered_adapters: None }
     }
 
     /// Returns the chat route, by which a backend's defaults are compared and reported.
@@ -138,9 +142,12 @@ impl EngineSettings {
 
 impl PartialEq for EngineSettings {
     fn eq(&self, other: &Self) -> bool {
-        let Self { dialect, model, preferred, cap, context } = self;
+        let Self { dialect, model, preferred, cap, context, overrides, numbered_adapters } = self;
         // A dialect follows from its engine.
         dialect.engine == other.dialect.engine
+            && dialect.untested == other.dialect.untested
+            && *overrides == other.overrides
+            && *numbered_adapters == other.numbered_adapters
             && *model == other.model
             && *preferred == other.preferred
             && *cap == other.cap

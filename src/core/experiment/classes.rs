@@ -4,8 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::Treatment;
-use crate::core::config::base_of;
-use crate::core::engine::EngineSettings;
+use crate::core::engine::{Endpoint, EngineSettings};
 
 /// Backends that would treat a request alike: they share a pool, the model that answers, and their settings.
 #[derive(Clone)]
@@ -14,22 +13,29 @@ pub struct BackendClass {
     /// The model that would answer, if that is known.
     pub served: Option<String>,
     pub settings: Arc<EngineSettings>,
+    /// What follows the colon in the name that it is asked for, unless that is its only model's own name.
+    adapter: Option<String>,
 }
 
 impl BackendClass {
     /// Returns the class of a backend that lists `models`, and would be asked for the model `name`.
     pub fn new(pool: &str, settings: &Arc<EngineSettings>, models: &[String], name: Option<&str>) -> Self {
-        let splits_adapters = settings.dialect.engine.family.splits_adapters();
-        let adapter = name.and_then(|name| name.strip_prefix(base_of(name)?));
+        let adapter = name.and_then(|name| Some(name.rsplit_once(':')?.1));
         let served = match (models, adapter) {
             // A backend with one model answers from that, whatever it is called.
-            ([only], Some(adapter)) if splits_adapters && name != Some(only) => {
-                Some(format!("{only}{adapter}"))
+            ([only], Some(adapter)) if settings.is_adapter(adapter) && name != Some(only) => {
+                Some(format!("{only}:{adapter}"))
             }
             ([only], _) => Some(only.clone()),
             _ => name.map(Into::into),
         };
-        Self { pool: pool.into(), served, settings: settings.clone() }
+        let adapter = adapter.filter(|_| !matches!(models, [only] if name == Some(only))).map(str::to_owned);
+        Self { pool: pool.into(), served, settings: settings.clone(), adapter }
+    }
+
+    /// Returns false if the model is an adapter that would not run on this endpoint.
+    pub fn can_serve(&self, endpoint: &Endpoint) -> bool {
+        self.adapter.as_ref().is_none_or(|adapter| self.settings.can_deliver_adapter(adapter, endpoint))
     }
 }
 

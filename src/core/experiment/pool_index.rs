@@ -41,7 +41,7 @@ impl<'c> PoolIndex<'c> {
         for pool in config.pools.keys() {
             let mut backends = Vec::new();
             for KnownBackend { mut settings, models } in backends_of(pool) {
-                match distinct.iter().find(|other| are_equal(other, &settings)) {
+                match distinct.iter().find(|other| **other == settings) {
                     Some(equal) => settings = equal.clone(),
                     None => distinct.push(settings.clone()),
                 }
@@ -54,7 +54,8 @@ impl<'c> PoolIndex<'c> {
     }
 
     /// Returns the distinct classes in `pools` that would take a request for `model` on `endpoint`.
-    /// The list is empty if no backend is known, and `None` if none of those known has the route.
+    /// The list is empty if no backend is known, and `None` if none of those known has the route, or one would
+    /// run the base for an adapter.
     pub fn classes(&self, pools: &[String], model: String, endpoint: &Endpoint) -> Option<Vec<BackendClass>> {
         let mut cache = self.classes.borrow_mut();
         let all = cache
@@ -62,7 +63,9 @@ impl<'c> PoolIndex<'c> {
             .or_insert_with_key(|(pools, model)| self.classes_on_any_route(pools, model));
         let with_route: Vec<_> =
             all.iter().filter(|class| class.settings.dialect.route(endpoint).is_some()).cloned().collect();
-        if with_route.is_empty() && !all.is_empty() {
+        if with_route.is_empty() && !all.is_empty()
+            || with_route.iter().any(|class| !class.can_serve(endpoint))
+        {
             return None;
         }
         Some(with_route)
@@ -88,16 +91,4 @@ impl<'c> PoolIndex<'c> {
         }
         classes.into()
     }
-}
-
-fn are_equal(a: &EngineSettings, b: &EngineSettings) -> bool {
-    // Every field is named, so that a new one cannot be forgotten here.
-    let EngineSettings { dialect, model, preferred, cap, context } = a;
-    // A dialect's routes follow from its engine.
-    dialect.engine == b.dialect.engine
-        && dialect.untested == b.dialect.untested
-        && *model == b.model
-        && *preferred == b.preferred
-        && *cap == b.cap
-        && *context == b.context
 }

@@ -41,10 +41,9 @@ fn run(config: &str, path: &str, headers: &[(&'static str, &str)], body: &Tree) 
         RuleContext { model: config.models.get("m"), key: config.keys.get("k"), ..RuleContext::default() };
     let experiment_request =
         ExperimentRequest { request: &request, headers: &headers, model: &["m"], key: None, rules: &rules };
-    let enrolments = enrol(&config, &experiment_request, |_| {
-        Some(vec![BackendClass { pool: "p".into(), served: None, settings: settings.clone() }])
-    })
-    .unwrap();
+    let enrolments =
+        enrol(&config, &experiment_request, |_| Some(vec![BackendClass::new("p", &settings, &[], None)]))
+            .unwrap();
     let exposures = apply(&enrolments, &headers, &mut rules, |unit| String::from_utf8_lossy(unit).into());
     let sent = SamplingPlan::new(&request, &rules, &settings)
         .body(&request)
@@ -182,9 +181,7 @@ fn a_top_k_of_one_is_greedy_though_the_temperature_is_not_known() {
     let config = parse(&forcing("top_p = 0.5", "top_p = 0.9")).unwrap();
     let settings = Arc::new(EngineSettings::new(Arc::new(Dialect::of("sglang".parse().unwrap())), None));
     let request = RequestBody::read(Endpoint::find(CHAT).unwrap(), br#"{"top_k":1}"#).unwrap();
-    let classes = |_: &Treatment| {
-        Some(vec![BackendClass { pool: "p".into(), served: None, settings: settings.clone() }])
-    };
+    let classes = |_: &Treatment| Some(vec![BackendClass::new("p", &settings, &[], None)]);
     let compared = compare_arms(
         &config.experiments[0],
         &Treatment::default(),
@@ -214,11 +211,12 @@ fn backends_are_looked_up_once_for_each_destination_of_the_arms() {
         let count = Cell::new(0);
         let enrolments = enrol(&config, &request, |treatment| {
             count.set(count.get() + 1);
-            Some(vec![BackendClass {
-                pool: "p".into(),
-                served: treatment.served_as("m"),
-                settings: settings("vllm", "{}"),
-            }])
+            Some(vec![BackendClass::new(
+                "p",
+                &settings("vllm", "{}"),
+                &[],
+                treatment.served_as("m").as_deref(),
+            )])
         });
         assert!(enrolments.unwrap().iter().all(|enrolment| enrolment.reason == EnrolmentReason::Hashed));
         count.get()

@@ -33,6 +33,7 @@ impl BackendInfo {
             (FindingCode::NotObservable, self.running.unobservable(&pool.expect)),
             (FindingCode::DiffersFromPool, self.running.against_pool(&comparable, &pool.expect)),
             (FindingCode::UntestedVersion, self.untested_version()),
+            (FindingCode::SamplingOverridden, self.sampling_overridden()),
             (FindingCode::EngineDiffers, self.engine_differs(pool)),
             (FindingCode::DefaultsDiffer, self.defaults_differ(pool)),
             (FindingCode::ModelsUnreadable, self.models_unreadable()),
@@ -57,9 +58,21 @@ impl BackendInfo {
         let engine = &self.settings().dialect.engine;
         let newest = self.settings().dialect.untested?;
         Some(format!(
-            "it runs {engine}, and {newest} is the last that we have tested: rules apply as for that, and only \
+            "it runs {engine}, which we have not tested: rules apply as for {newest}, and only \
              defaults that were read or declared are stated; upgrade tokenweir"
         ))
+    }
+
+    fn sampling_overridden(&self) -> Option<String> {
+        join(self.settings().overrides.iter().map(|setting| {
+            let params = setting.effect.params().iter().map(|param| param.name());
+            let touched = Vec::from_iter(params.chain(setting.effect.mode.then_some("the mode"))).join(", ");
+            format!(
+                "it runs with {}, which can override {touched}: such values are not stated, and a request under a rule \
+                 for one goes elsewhere or is refused",
+                setting.name
+            )
+        }))
     }
 
     fn engine_differs(&self, pool: &Pool) -> Option<String> {

@@ -1,6 +1,7 @@
 //! Which model a request means, and which backends serve it.
 
 use super::no_backend;
+use super::weights::ChosenWeights;
 use crate::core::config::{ANY_MODEL, Model, base_of};
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
 use crate::core::experiment::{BackendClass, Treatment};
@@ -94,10 +95,25 @@ impl<'c> ResolvedModel<'c> {
     }
 
     /// Returns the name to write into the body, if that is not the client's own.
-    pub fn name_to_send(&self, endpoint: &Endpoint, name: Option<&str>) -> Option<String> {
+    pub fn name_to_send(
+        &self,
+        endpoint: &Endpoint,
+        name: Option<&str>,
+        weights: Option<&ChosenWeights>,
+    ) -> Option<String> {
+        let served = self.served.as_deref()?;
         // The engines' native routes have no model to name.
-        let takes_no_name = name.is_none() && endpoint.surface == Surface::Generate;
-        if takes_no_name || self.served.as_deref() == name { None } else { self.served.clone() }
+        if name.is_none() && endpoint.surface == Surface::Generate || name == Some(served) {
+            return None;
+        }
+        // An adapter that is in a field of its own stays out of the name, which the reply repeats.
+        let to_send = weights.and_then(|weights| weights.base_in(served)).unwrap_or(served);
+        (name != Some(to_send)).then(|| to_send.to_owned())
+    }
+
+    /// Returns this base model with several adapters on it. `name` is the client's name for the whole.
+    pub fn with_adapters(self, name: String, adapters: &str) -> Self {
+        Self { served: self.served.map(|base| format!("{base}:{adapters}")), adapter_name: name, ..self }
     }
 
     pub fn serving_groups(&self, fleet: &FleetView, endpoint: &Endpoint) -> Result<ServingGroups, Failure> {
@@ -165,16 +181,17 @@ impl<'c> ResolvedModel<'c> {
             return Ok(ServingGroups { groups: unknown, label: entry });
         }
         let lists = groups.iter().filter_map(|&group| fleet.groups[group].models());
-        let choices = list(lists.flat_map(|models| models.starting_with("").take(MAX_LISTED + 1)));
+        let names = lists.flat_map(|models| models.starting_with("").take(MAX_LISTED + 1));
         Err(match (&self.served, entry) {
             (Some(served), Some(entry)) => {
                 let message = format!(
-                    "no backend of model `{entry}` serves it; check its served_as, for they serve {choices}"
+                    "no backend of model `{entry}` serves it; check its served_as, for they serve {}",
+                    list(names)
                 );
                 Failure::about(Cause::UnknownModel, "model", message).got(served)
             }
-            (Some(served), None) => unknown_model(&choices).got(served),
-            (None, _) => unnamed_model(&choices),
+            (Some(served), None) => unknown_model(&list(names)).got(served),
+            (None, _) => unnamed_model(names),
         })
     }
 
@@ -212,7 +229,11 @@ impl<'c> ResolvedModel<'c> {
             if !seen.iter().any(is_alike) {
                 seen.push(group);
                 let models = group.models().map(ModelList::names).unwrap_or_default();
-                classes.push(BackendClass::new(&group.pool, &profile.settings, models, name));
+                let class = BackendClass::new(&group.pool, &profile.settings, models, name);
+                if !class.can_serve(endpoint) {
+                    return None;
+                }
+                classes.push(class);
             }
         }
         Some(classes)
@@ -232,10 +253,10 @@ fn find_entry<'c>(
     }
     let named_entries = config.models.iter().map(|(entry, model)| (entry.as_str(), model));
     let named_entries = named_entries.filter(|(entry, _)| *entry != ANY_MODEL);
-    let choices =
-        || list(named_entries.clone().map(|(entry, _)| entry).filter(|entry| caller.may_use(entry)));
+    let usable_entries =
+        || named_entries.clone().map(|(entry, _)| entry).filter(|entry| caller.may_use(entry));
     if let Some(name) = name {
-        return config.model(name).map(Some).ok_or_else(|| unknown_model(&choices()).got(name));
+        return config.model(name).map(Some).ok_or_else(|| unknown_model(&list(usable_entries())).got(name));
     }
     // A request without a name means the one model that has this endpoint.
     let mut offered = named_entries.clone().filter(|(_, model)| {
@@ -244,7 +265,7 @@ fn find_entry<'c>(
     match (offered.next(), offered.next()) {
         (Some(only), None) => Ok(Some(only)),
         (None, _) if config.models.contains_key(ANY_MODEL) => Ok(config.model(ANY_MODEL)),
-        _ => Err(unnamed_model(&choices())),
+        _ => Err(unnamed_model(usable_entries())),
     }
 }
 
@@ -252,8 +273,8 @@ fn unknown_model(choices: &str) -> Failure {
     Failure::about(Cause::UnknownModel, "model", format!("no such model is served here; use {choices}"))
 }
 
-fn unnamed_model(choices: &str) -> Failure {
-    Failure::about(Cause::InvalidValue, "model", format!("name a model: {choices}"))
+pub fn unnamed_model<'n>(choices: impl Iterator<Item = &'n str>) -> Failure {
+    Failure::about(Cause::InvalidValue, "model", format!("name a model: {}", list(choices)))
 }
 
 fn list<'n>(names: impl Iterator<Item = &'n str>) -> String {

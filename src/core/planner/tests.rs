@@ -1,3 +1,5 @@
+mod fields;
+
 use http::Request;
 
 use super::*;

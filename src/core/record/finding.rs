@@ -57,6 +57,8 @@ pub enum FindingCode {
     NotObservable,
     /// A backend's settings differ from those of the others in its pool.
     DiffersFromPool,
+    /// A setting of a backend overrides sampling parameters.
+    SamplingOverridden,
     /// A backend came back with other settings.
     ChangedAtRestart,
     /// A backend runs a release that is newer than any we have tested.

@@ -39,7 +39,7 @@ const SEEDS: [&str; 7] = [
 impl Fingerprint {
     /// Returns the fingerprint of a request's prompt.
     ///
-    /// `parts` name the body's members that make up the prompt. On vLLM, `model` also names the adapter.
+    /// `parts` are the paths of the fields that make up the prompt. On vLLM, `model` also names the adapter.
     /// `salt` is the gateway's cache salt, which the engine gets beside the client's.
     pub fn of(body: &Object, parts: &[&str], model: &str, salt: &str) -> Self {
         let mut layout = PromptLayout::new();
@@ -51,7 +51,9 @@ impl Fingerprint {
             }
         }
         for name in parts {
-            if let Some(part) = body.get(name) {
+            if let Some(part) = body.at(name)
+                && !SEEDS.contains(name)
+            {
                 layout.write_part(name, part);
             }
         }

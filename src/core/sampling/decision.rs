@@ -57,6 +57,9 @@ pub struct ParamDecision {
     /// Whether the effective value comes from defaults that the engine was started with, which a restart can change.
     #[serde(skip)]
     pub from_engine_defaults: bool,
+    /// Whether a field or a server's setting overrides it, so that no value which the engine reports is proof.
+    #[serde(skip)]
+    pub is_overridden: bool,
 }
 
 /// What the gateway did to a parameter, or that the engine ignores it.
@@ -224,6 +227,17 @@ impl Params {
         }
     }
 
+    /// Keeps only what `other` agrees with, for a batch whose prompts have parameters of their own.
+    pub(super) fn keep_common(&mut self, other: &Self) {
+        let unset = ParamDecision::default();
+        for (param, _) in other.iter() {
+            self.entry(param);
+        }
+        for (param, decision) in self.decisions_mut() {
+            decision.keep_common(other.get(*param).unwrap_or(&unset));
+        }
+    }
+
     pub(super) fn refuse(&mut self, culprit: Option<Param>) {
         self.nothing_sent();
         if let Some(param) = culprit {
@@ -290,6 +304,25 @@ impl ParamDecision {
             .into_iter()
             .flatten()
             .chain(would.iter().flat_map(|would| &would.value))
+    }
+
+    /// What a rule did to one prompt's value is kept, whatever the others had.
+    fn keep_common(&mut self, other: &Self) {
+        if self.effective == other.effective {
+            self.evidence = self.evidence.min(other.evidence);
+        } else {
+            self.forget();
+        }
+        self.requested.take_if(|requested| Some(&*requested) != other.requested.as_ref());
+        self.sent.take_if(|sent| Some(&*sent) != other.sent.as_ref());
+        if !self.is_ruled() && other.source != Source::Engine {
+            self.source = other.source;
+            self.action = other.action.or(self.action);
+        }
+        self.default = self.default.take().or_else(|| other.default.clone());
+        self.would = self.would.take().or_else(|| other.would.clone());
+        self.from_engine_defaults |= other.from_engine_defaults;
+        self.is_overridden |= other.is_overridden;
     }
 
     pub(super) fn set_effective(&mut self, known: Option<KnownValue>) {

@@ -199,6 +199,9 @@ impl PlanBuilder<'_> {
             _ if *value == param.off() && (runs_anyway || param == Param::MaxTokens) => Ok(None),
             _ if *value == param.off() => Err(format!("{engine} cannot be told to switch it off on {path}")),
             _ if !field.range.contains(value) => Err(format!("on {engine} it must be {}", field.range)),
+            _ if !field.takes_word(value) && field.said_elsewhere(value).is_none() => {
+                Err(format!("{engine} does not take that word on {path}"))
+            }
             _ if !field.sure.contains(value) => {
                 Err(format!("{engine} is not known to run that value as it is"))
             }
@@ -220,6 +223,9 @@ impl PlanBuilder<'_> {
             field.names.iter().map(String::as_str).filter(|name| in_request(name).is_some()).collect();
         let writes = match (sent, &field.count_at) {
             (None, _) => Vec::new(),
+            (Some(sent), _) if let Some((name, json)) = field.said_elsewhere(sent) => {
+                vec![(name.as_str(), json.clone())]
+            }
             (Some(sent), _) if param.kind() == ParamKind::Constraint => {
                 constraint_place(field, sent).into_iter().collect()
             }

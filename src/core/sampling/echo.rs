@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::decision::FILTERS;
 use super::{Params, Rewrite};
 use crate::core::engine::{Evidence, Param, ParamReading, Route, Value};
 use crate::core::wire::json::Json;
@@ -20,8 +21,13 @@ impl Params {
     /// Records the values that the engine reported as confirmed, and returns those that we had wrong.
     pub fn confirm(&mut self, reported: impl IntoIterator<Item = (Param, Value)>) -> Vec<Mismatch> {
         let mut mismatches = Vec::new();
+        // Whether the filters act depends on the temperature that really runs.
+        let hides_filters = self.get(Param::Temperature).is_some_and(|it| it.is_overridden);
         for (param, reported) in reported {
             let decision = self.entry(param);
+            if decision.is_overridden || hides_filters && FILTERS.contains(&param) {
+                continue;
+            }
             decision.evidence = Evidence::Confirmed;
             match decision.effective.clone() {
                 Some(expected) if expected.is_close_to(&reported) => {}
@@ -51,6 +57,12 @@ impl Params {
             let param = Param::spelt(name)?;
             let ParamReading::Plain(value) = param.read(object.at(name)?) else { return None };
             let value = match (param, route.fields[param].meaning(param, &value.shortest())) {
+                // Each of several samples echoes a seed of its own.
+                (Param::Seed, _)
+                    if self.get(Param::N).and_then(|n| n.sent.as_ref()?.number()) > Some(1.0) =>
+                {
+                    return None;
+                }
                 (Param::Temperature, _) if greedy => Value::Number(0.0),
                 // vLLM's Rust front end reports the temperature before the engine raises it.
                 (Param::Temperature, Value::Number(low)) => Value::Number(low.max(route.min_temperature)),

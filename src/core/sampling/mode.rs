@@ -2,7 +2,7 @@
 //! written into the request, so that no default of the server decides.
 
 use super::{PlanBuilder, WarningCode};
-use crate::core::config::{Mode, Model, Switch};
+use crate::core::config::{Mode, Model, Source, Switch};
 use crate::core::engine::{Cause, Failure, Param, Support, Surface, SwitchForm, Value};
 use crate::core::wire::json::{Json, Kind, quote};
 
@@ -32,13 +32,15 @@ impl<'a> PlanBuilder<'a> {
         } else if matches!(self.request.endpoint.surface, Surface::Completions | Surface::Generate) {
             // The client has applied the template, so only an arm's mode is missed.
             self.cannot_switch(self.rules.mode, "this route has no chat template", false)?;
-        } else if let Some(by) =
-            self.route.skips_template.iter().find(|by| self.request.body.at(by).is_some())
-        {
-            let why = format!("with {by} the model's chat template is not applied");
-            self.cannot_switch(self.rules.fixed_mode(), &why, !signals.is_empty())?;
+        } else if let Some(by) = self.mode_override() {
+            if let Some(mode) = self.rules.fixed_mode() {
+                let source = if self.rules.mode.is_some() { Source::Arm } else { Source::Model };
+                return Err(by.refusal("mode", &format!("{mode}, of the {source}")));
+            }
+            let why = format!("with {} the model's switch may not act", by.name());
+            self.cannot_switch(None, &why, !signals.is_empty())?;
         } else if switch.keys.is_empty() && switch.effort.is_none() {
-            self.accept_mode(self.rules.tag(self.request).or(switch.default), switch, &signals)?;
+            self.accept_mode(self.rules.signs(self.request).tag.or(switch.default), switch, &signals)?;
         } else if let Some(mode) = self.choose_mode(switch, &signals)? {
             return self.set_mode(mode, switch, &signals);
         } else if !self.is_exact() {
@@ -89,7 +91,7 @@ impl<'a> PlanBuilder<'a> {
         let default = if self.is_exact() { None } else { switch.default };
         let mode = fixed.or(asked).or(default);
         // A tag in the text has no effect once the template has switched thinking off.
-        let in_text = if mode == Some(Mode::NonThinking) { None } else { self.rules.tag(self.request) };
+        let in_text = if mode == Some(Mode::NonThinking) { None } else { self.rules.signs(self.request).tag };
         if fixed.zip(in_text).is_some_and(|(fixed, in_text)| fixed != in_text) {
             let message =
                 "this model is set to thinking, and /no_think in the text would switch that off; take it out";

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use lru::LruCache;
 
-use super::{RequestBody, RuleContext, SamplingPlan};
+use super::prompt_signs::PromptSigns;
+use super::{AdapterChoice, RequestBody, RuleContext, SamplingPlan};
 use crate::core::config::{Mode, RuleSetId};
 use crate::core::engine::EngineSettings;
 
@@ -31,7 +32,7 @@ struct CachedPlan {
 struct PlanCacheKey {
     path: &'static str,
     skeleton: Arc<str>,
-    tag: Option<Mode>,
+    signs: PromptSigns,
     settings_address: usize,
     model: Option<RuleSetId>,
     key: RuleSetId,
@@ -39,6 +40,7 @@ struct PlanCacheKey {
     mode: Option<Mode>,
     salt: Option<String>,
     served_as: Option<String>,
+    adapter: AdapterChoice,
     strict: bool,
     lenient: bool,
 }
@@ -61,7 +63,8 @@ impl PlanCache {
         if let Some(cached) = self.lock().get(&key) {
             return Some(cached.plan.clone());
         }
-        let skeleton = RequestBody::read(request.endpoint, key.skeleton.as_bytes()).ok()?.with_tag(key.tag);
+        let skeleton =
+            RequestBody::read(request.endpoint, key.skeleton.as_bytes()).ok()?.with_signs(key.signs);
         let plan = Arc::new(SamplingPlan::new(&skeleton, context, settings));
         drop(skeleton);
         // Binding the evicted entry drops it after the lock is released.
@@ -86,15 +89,27 @@ impl PlanCacheKey {
     /// Returns `None` for a request whose plan is trivial, or unlikely to be needed again.
     fn new(request: &RequestBody, context: &RuleContext, settings: &EngineSettings) -> Option<Self> {
         // Every field is named, so that a new one cannot be forgotten here.
-        let RuleContext { model, key, arms, mode, salt, strict, lenient, warnings, served_as, fit, plans: _ } =
-            context;
+        let RuleContext {
+            model,
+            key,
+            arms,
+            mode,
+            salt,
+            strict,
+            lenient,
+            warnings,
+            served_as,
+            adapter,
+            fit,
+            plans: _,
+        } = context;
         if !request.endpoint.generates() || fit.is_some() || warnings.iter().next().is_some() {
             return None;
         }
         Some(Self {
             path: request.endpoint.path,
             skeleton: request.skeleton()?,
-            tag: context.tag(request),
+            signs: context.signs(request),
             settings_address: ptr::from_ref(settings).addr(),
             model: model.map(|model| model.rule_set),
             key: RuleSetId::of_caller(*key),
@@ -102,6 +117,7 @@ impl PlanCacheKey {
             mode: *mode,
             salt: salt.clone(),
             served_as: served_as.clone(),
+            adapter: adapter.clone(),
             strict: *strict,
             lenient: *lenient,
         })

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
+use super::prompt_signs::{self, PromptSigns};
 use super::warning::short_key;
 use super::{skeleton, think_tag};
 use crate::core::config::Mode;
-use crate::core::engine::{Cause, Endpoint, Failure};
+use crate::core::engine::{Cause, Endpoint, Failure, LastTurn};
 use crate::core::wire::json::{Document, Json, Object};
 
 /// A request's body, validated as one JSON object, with its top-level members listed.
@@ -19,6 +20,7 @@ pub struct RequestBody<'a> {
     /// The members of `endpoint.nest`.
     nested: Object<'a>,
     tag: OnceLock<Option<Mode>>,
+    last_turn: OnceLock<Option<LastTurn>>,
     skeleton: OnceLock<Option<Arc<str>>>,
 }
 
@@ -54,7 +56,16 @@ impl<'a> RequestBody<'a> {
                 .got(document.json().raw())
         })?;
         let nested = endpoint.nest.and_then(|nest| Object::of(body.at(nest)?)).unwrap_or_default();
-        Ok(Self { endpoint, bytes, document, body, nested, tag: OnceLock::new(), skeleton: OnceLock::new() })
+        Ok(Self {
+            endpoint,
+            bytes,
+            document,
+            body,
+            nested,
+            tag: OnceLock::new(),
+            last_turn: OnceLock::new(),
+            skeleton: OnceLock::new(),
+        })
     }
 
     /// Returns the body's members, with the index that saves scanning what lies below them.
@@ -71,7 +82,12 @@ impl<'a> RequestBody<'a> {
     }
 
     pub fn streams(&self) -> bool {
-        self.body.at("stream").and_then(Json::bool) == Some(true)
+        // These are the words that the Python engines take for true.
+        let is_true = |word: Cow<str>| {
+            ["true", "1", "on", "t", "y", "yes"].iter().any(|it| it.eq_ignore_ascii_case(&word))
+        };
+        let Some(stream) = self.body.at("stream") else { return false };
+        stream.bool().unwrap_or_else(|| stream.f64() == Some(1.0) || stream.str().is_some_and(is_true))
     }
 
     /// Returns how many prompts the request has. An engine adds up their usage.
@@ -86,9 +102,13 @@ impl<'a> RequestBody<'a> {
         *self.tag.get_or_init(|| think_tag::last(self.document.json()))
     }
 
-    /// Sets the tag of a skeleton, which has lost the text that held it.
-    pub(super) fn with_tag(self, tag: Option<Mode>) -> Self {
-        Self { tag: tag.into(), ..self }
+    pub(super) fn last_turn(&self) -> Option<LastTurn> {
+        *self.last_turn.get_or_init(|| prompt_signs::last_turn(self.document.json()))
+    }
+
+    /// Sets the signs of a skeleton, which has lost the text that held them.
+    pub(super) fn with_signs(self, signs: PromptSigns) -> Self {
+        Self { tag: signs.tag.into(), last_turn: signs.last_turn.into(), ..self }
     }
 
     /// Returns the body without the text that no plan depends on, or `None` if that is still long.

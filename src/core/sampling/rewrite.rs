@@ -1,6 +1,7 @@
 //! Applies what the engine does to the parameters together: its silent rewrites, and its checks between fields.
 
 use super::decision::FILTERS;
+use super::overrides::Override;
 use super::{Action, EarlyExit, PlanBuilder, Rewrite, WarningCode};
 use crate::core::config::Source;
 use crate::core::engine::{Cap, Cause, Evidence, Failure, Param, Value};
@@ -20,61 +21,12 @@ const BEAM_SEARCH_PARAMS: [Param; 8] = [
 
 impl PlanBuilder<'_> {
     pub(super) fn apply_rewrites(&mut self) -> Result<(), EarlyExit> {
-        self.apply_overriders()?;
         let beam = self.apply_beam_search()?;
         self.rewrite_temperature()?;
         self.rewrite_limit();
         self.rewrite_bias();
         self.check_logprobs()?;
         self.check_pairs(beam)
-    }
-
-    /// Makes a parameter unknown because the field `by` can override it, or refuses the request if a rule governs
-    /// that parameter.
-    fn mark_overridden(&mut self, param: Param, by: &str) -> Result<(), Failure> {
-        let is_switch =
-            param == Param::ReasoningEffort && self.switch().is_some_and(|switch| switch.effort.is_some());
-        if self.scopes.enforce(param) || is_switch {
-            let message = format!("{by} would defeat the rule for {param}; leave it out");
-            return Err(Failure::about(Cause::AgainstRule, by, message));
-        }
-        if self.plan.params.get(param).is_some() {
-            self.plan.params.entry(param).forget();
-        }
-        Ok(())
-    }
-
-    fn apply_overriders(&mut self) -> Result<(), Failure> {
-        let request = self.request;
-        let route = self.route;
-        for (&name, overrider) in &route.overriders {
-            let given = request.params().at(name).or(request.body.at(name));
-            if !given.is_some_and(|given| overrider.acts(given, &request.body)) {
-                continue;
-            }
-            for &param in &overrider.of {
-                self.mark_overridden(param, name)?;
-            }
-            let recorded = overrider.of.iter().filter(|&&param| self.plan.params.get(param).is_some());
-            let lost: Vec<_> = recorded.map(|param| param.name()).collect();
-            if !lost.is_empty() {
-                let message = format!("with {name}, it is not known what becomes of {}", lost.join(", "));
-                self.plan.warnings.push(WarningCode::Unverified, name, message);
-            }
-        }
-        for name in &route.spoiled_by_null {
-            if request.body.get(name).is_some_and(|json| json.non_null().is_none()) {
-                self.plan.edits.remove(name);
-                self.plan.edited.push(name.clone());
-            }
-        }
-        let unreadable = self.plan.warnings.iter().find(|warning| warning.code == WarningCode::Unreadable);
-        if let Some(by) = unreadable.map(|warning| warning.field.clone()) {
-            for param in route.spoiled_by_wrong_type.iter().filter_map(|name| Param::spelt(name)) {
-                self.mark_overridden(param, &by)?;
-            }
-        }
-        Ok(())
     }
 
     /// Resets the parameters that beam search ignores. Returns whether beam search is on, or may be.
@@ -110,7 +62,7 @@ impl PlanBuilder<'_> {
             .map(|(param, decision)| (param, decision.clone()))
             .collect();
         for (param, before) in discarded {
-            self.mark_overridden(param, "use_beam_search")?;
+            self.mark_overridden(param, Override::Field("use_beam_search"))?;
             if is_certain {
                 let decision = self.plan.params.entry(param);
                 decision.effective = before.effective;
@@ -145,7 +97,7 @@ impl PlanBuilder<'_> {
             self.plan.params.entry(Param::TopK).sent.as_ref().is_some_and(|k| *k != Value::Integer(1));
         if greedy && top_k_given && route.top_k_defeats_greedy {
             if self.scopes.enforce(Param::Temperature) {
-                return self.mark_overridden(Param::Temperature, "top_k");
+                return self.mark_overridden(Param::Temperature, Override::Field("top_k"));
             }
             self.rewrite(
                 Param::Temperature,

@@ -14,20 +14,35 @@ pub(super) const LABELS: [&str; 6] =
 
 /// Returns the skeleton, in which every member keeps its place and its kind, or `None` if it is too long.
 pub(super) fn of(endpoint: &Endpoint, body: &Object) -> Option<Arc<str>> {
+    write(endpoint, body.members().iter(), MAX_SKELETON).map(Into::into)
+}
+
+/// Returns the skeleton without the member `left_out`, or `None` if it is longer than `limit`.
+pub(super) fn without(left_out: &str, endpoint: &Endpoint, body: &Object, limit: usize) -> Option<String> {
+    write(endpoint, body.members().iter().filter(|member| member.name != left_out), limit)
+}
+
+fn write<'m>(
+    endpoint: &Endpoint,
+    members: impl Iterator<Item = &'m Member<'m>>,
+    limit: usize,
+) -> Option<String> {
     let mut skeleton = String::with_capacity(256);
     skeleton.push('{');
-    for Member { name, key, value } in body.members() {
+    for Member { name, key, value } in members {
         let is_text = || endpoint.prompt.iter().chain(&LABELS).any(|text| text == name);
         let value = match value.kind() {
             Kind::String if is_text() => "\"\"",
-            Kind::Array if is_text() => "[]",
+            // An empty list of tools overrides nothing. The first byte tells, without a walk through the first item.
+            Kind::Array if is_text() && value.raw()[1..].trim_ascii_start().starts_with(']') => "[]",
+            Kind::Array if is_text() => "[0]",
             _ => value.raw(),
         };
-        if skeleton.len() + key.raw().len() + value.len() > MAX_SKELETON {
+        if skeleton.len() + key.raw().len() + value.len() > limit {
             return None;
         }
         skeleton.extend([if skeleton.len() > 1 { "," } else { "" }, key.raw(), ":", value]);
     }
     skeleton.push('}');
-    Some(skeleton.into())
+    Some(skeleton)
 }

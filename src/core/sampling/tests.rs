@@ -1,8 +1,10 @@
+mod batches;
 mod cached_plans;
 mod conformance;
 mod field_reports;
 mod forgotten_defaults;
 mod modes;
+mod overrides;
 mod rule_bypasses;
 mod verbs;
 

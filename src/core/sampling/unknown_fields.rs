@@ -2,7 +2,7 @@
 
 use super::warning::short_key;
 use super::{PlanBuilder, WarningCode};
-use crate::core::engine::{Cause, Failure, Param};
+use crate::core::engine::{Cause, Failure, Param, Support, Value};
 use crate::core::wire::json::{Member, Object};
 
 impl PlanBuilder<'_> {
@@ -10,10 +10,16 @@ impl PlanBuilder<'_> {
         let request = self.request;
         for member in request.params().members() {
             // The spellings of parameters were handled when each parameter was decided.
-            if member.name.contains('.')
-                || Param::spelt(&member.name).is_none() && !self.is_known_field(&member.name)
-            {
-                if self.route.closed {
+            let is_known = || match request.endpoint.nest {
+                Some(_) => self.classes.reads(&request.endpoint.place(&member.name)),
+                None => self.is_known_field(&member.name),
+            };
+            if member.name.contains('.') || Param::spelt(&member.name).is_none() && !is_known() {
+                // A release that we have not tested may have the field, and refuses it by itself if not.
+                if self.route.closed
+                    && self.settings.dialect.untested.is_none()
+                    && !self.classes.leaves_unread(&request.endpoint.place(&member.name))
+                {
                     let name = short_key(&member.name);
                     return Err(Failure::about(
                         Cause::InvalidValue,
@@ -42,9 +48,30 @@ impl PlanBuilder<'_> {
     }
 
     pub(super) fn is_known_field(&self, name: &str) -> bool {
-        self.route.accepts.contains(name)
-            || self.route.overriders.contains_key(name)
-            || self.request.endpoint.fields.split_ascii_whitespace().any(|field| field == name)
+        let endpoint = self.request.endpoint;
+        let holds_param =
+            |spelling: &String| spelling.split_once('.').is_some_and(|(outer, _)| outer == name);
+        endpoint.fields.split_ascii_whitespace().any(|field| field == name)
+            || self.classes.reads(name)
+            || endpoint.nest == Some(name)
+            || self
+                .route
+                .fields
+                .values()
+                .any(|field| field.support != Support::Ignored && field.names.iter().any(holds_param))
+    }
+
+    /// Refuses a number that the engine does not survive, in a field that is no parameter of ours.
+    pub(super) fn check_own_ranges(&self) -> Result<(), Failure> {
+        for (&path, range) in &self.classes.ranges {
+            if let Some(given) = self.request.body.at(path)
+                && !given.f64().is_some_and(|number| range.contains(&Value::Number(number)))
+            {
+                return Err(Failure::about(Cause::InvalidValue, path, format!("{path} must be {range}"))
+                    .got(given.raw()));
+            }
+        }
+        Ok(())
     }
 
     fn warn_unknown_field(&mut self, member: &Member) {
@@ -52,6 +79,7 @@ impl PlanBuilder<'_> {
         let warnings = &mut self.plan.warnings;
         if member.value.non_null().is_none()
             || warnings.is_full(WarningCode::Ignored)
+            || warnings.is_full(WarningCode::Unverified)
             || warnings.mentions(&name)
         {
             return;
@@ -65,7 +93,14 @@ impl PlanBuilder<'_> {
         let inside: Vec<_> =
             inside.filter_map(|inner| Some((Param::spelt(&inner.name)?, inner.name))).collect();
         if inside.is_empty() {
-            self.warn_ignored(&name, closest_param(&name));
+            let engine = &self.settings.dialect.engine;
+            match closest_param(&name) {
+                None if self.settings.dialect.untested.is_some() => {
+                    let message = format!("{engine} is untested, so it is not known what it makes of {name}");
+                    self.plan.warnings.push(WarningCode::Unverified, &name, message);
+                }
+                meant => self.warn_ignored(&name, meant),
+            }
         }
         for (param, inner) in inside {
             self.warn_ignored(&format!("{name}.{inner}"), Some(param));

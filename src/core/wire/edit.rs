@@ -44,6 +44,19 @@ impl Edits {
         self.0.push(edit);
     }
 
+    /// Takes out the edits inside the member `name`, and returns them with paths from there.
+    pub fn take_below(&mut self, name: &str) -> Self {
+        let prefix = format!("{name}.");
+        let below = self.0.extract_if(.., |edit| edit.path.starts_with(&prefix));
+        Self(below.map(|edit| Edit { path: edit.path[prefix.len()..].to_owned(), ..edit }).collect())
+    }
+
+    /// Returns the value at `path` once the edits are made. `given` is the value before them.
+    pub fn result_at<'j>(&'j self, path: &str, given: Option<Json<'j>>) -> Option<Json<'j>> {
+        let Some(edit) = self.0.iter().find(|edit| edit.path == path) else { return given };
+        Json::parse(edit.value.as_ref()?.as_bytes()).ok()?.non_null()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -74,7 +74,11 @@ pub async fn inspect(
     let engine = Engine { family, version: observed_version.or(declared.version), flags };
 
     let mut settings = EngineSettings::new(dialect_of(engine), client.pool.declared.as_ref());
-    settings.context = info.context.or_else(|| listing.first_card()?.at("max_model_len")?.u64());
+    let listed_context = || listing.first_card()?.at("max_model_len")?.u64();
+    // A context of 0 says nothing. llama.cpp reports it in router mode.
+    settings.context = info.context.or_else(listed_context).filter(|&context| context > 0);
+    settings.overrides = info.overrides;
+    settings.numbered_adapters = info.numbered_adapters;
     settings.model.overlay(info.model.as_ref());
     settings.preferred.overlay(info.preferred.as_ref());
     let models = listing.models(family, previous_profile.and_then(|profile| profile.models.as_ref()));

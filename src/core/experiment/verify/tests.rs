@@ -54,7 +54,8 @@ fn classes_naively(
             classes.push(BackendClass::new(pool, settings, models, Some(&served)));
         }
     }
-    (all.is_empty() || !classes.is_empty()).then_some(classes)
+    let all_can_serve = classes.iter().all(|class| class.can_serve(endpoint));
+    (all.is_empty() || !classes.is_empty() && all_can_serve).then_some(classes)
 }
 
 fn obstacles_naively<'c>(

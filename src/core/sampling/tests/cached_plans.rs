@@ -114,15 +114,23 @@ proptest! {
 }
 
 #[test]
-fn no_parameter_and_no_field_that_overrides_one_is_left_out_of_a_skeleton() {
+fn no_parameter_and_no_value_that_overrides_one_is_left_out_of_a_skeleton() {
     for (engine, path) in ROUTES {
         let (settings, endpoint) = (settings(engine, None), Endpoint::find(path).unwrap());
-        let overriders = settings.dialect.route(endpoint).unwrap().overriders.keys().copied();
-        for name in Param::ALL.iter().flat_map(|param| param.spellings()).chain(overriders) {
-            assert!(
-                !endpoint.prompt.contains(&name) && !skeleton::LABELS.contains(&name),
-                "{name} on {path}"
-            );
+        let is_blanked = |name: &str| endpoint.prompt.contains(&name) || skeleton::LABELS.contains(&name);
+        assert!(!Param::ALL.iter().flat_map(|param| param.spellings()).any(is_blanked), "{path}");
+        for (name, overrider) in &settings.dialect.classes(endpoint).overriders {
+            assert!(!name.split_once('.').is_some_and(|(outer, _)| is_blanked(outer)), "{name} on {path}");
+            let holds = |text: &str| {
+                overrider.condition.holds(crate::core::wire::json::Json::parse(text.as_bytes()).ok())
+            };
+            if is_blanked(name) {
+                assert_eq!(
+                    [holds("[0]"), holds("\"\"")],
+                    [holds("[{}, 1]"), holds("\"a\"")],
+                    "{name} on {path}"
+                );
+            }
         }
     }
 }

@@ -68,7 +68,7 @@ fn a_fixed_mode_is_kept_or_the_request_is_refused() {
     let thinking = under("preset = 'qwen3'\nmode = 'thinking'").on("sglang", CHAT);
     let escaped = r#"{"messages":[{"role":"user","content":"/no_th\u0069nk"}]}"#;
     assert!(thinking.send(escaped).refusal().starts_with("against_rule"));
-    assert!(thinking.ask(json!({"input_ids": [1]})).refusal().contains("with input_ids"));
+    assert!(thinking.ask(json!({"input_ids": [1]})).refusal().starts_with("against_rule input_ids"));
     let by_text = under("switch = { text = true, default = 'thinking' }\nmode = 'non_thinking'");
     assert!(by_text.ask(json!({})).refusal().starts_with("undeliverable"));
     let tagged = by_text.ask(json!({"messages": [{"role": "user", "content": "/no_think"}]}));

@@ -136,7 +136,7 @@ fn what_is_not_certain_is_a_warning_without_rules_and_a_refusal_under_them() {
             "{body}"
         );
     }
-    let batch = r#"{"sampling_params":[{"temperature":2}]}"#;
+    let batch = r#"{"sampling_params":[[{"temperature":2}]]}"#;
     assert_eq!(under("").on("sglang", "/generate").send(batch).effective("temperature"), None);
     assert!(
         under("force = { temperature = 0.5 }")
@@ -203,7 +203,7 @@ fn a_default_gives_way_where_a_force_is_refused() {
 fn no_other_field_can_defeat_a_rule() {
     for (engine, path, fields) in [
         ("llama_cpp", CHAT, json!({"samplers": []})),
-        ("llama_cpp", CHAT, json!({"mirostat": 2})),
+        ("llama_cpp", CHAT, json!({"xtc_probability": 0.5})),
         ("llama_cpp", CHAT, json!({"top_k": (1_u64 << 32) + 1})),
         ("vllm", CHAT, json!({"use_beam_search": true})),
         ("sglang", "/generate", json!({"beam_width": 2})),

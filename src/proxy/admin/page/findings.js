@@ -28,6 +28,7 @@ const KINDS = {
   audit_upkeep_failing: ["warn", "Closed segments are not compressed or deleted", "Make room on the audit folder's disk, or mend its permissions."],
   audit_rotation_failing: ["warn", "The log cannot start its next segment", "Make room on the audit folder's disk, or mend its permissions."],
   not_observable: ["info", "An intended setting cannot be checked"],
+  sampling_overridden: ["warn", "A server's setting overrides sampling"],
   untested_version: ["info", "An engine's version is untested"],
   dead_setting: ["info", "A server's default has no effect"],
   clamp_unchecked: ["info", "A clamp depends on an unknown default"],

@@ -5,7 +5,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Inspection;
 use super::client::{EngineClient, INFO_DEADLINE, json_of};
-use crate::core::engine::{Defaults, EngineFamily, Evidence, Flag, Param, Setting, waiting};
+use crate::core::engine::{
+    Defaults, EngineFamily, EngineSettings, Evidence, Flag, Param, ServerOverride, Setting, waiting,
+};
 use crate::core::wire::exposition::samples;
 use crate::core::wire::json::{Json, Kind};
 use crate::proxy::net::{FetchedReply, NetError};
@@ -27,6 +29,8 @@ pub struct ServerInfo {
     pub model: Option<Defaults>,
     /// SGLang's `--preferred-sampling-params`.
     pub preferred: Option<Defaults>,
+    pub overrides: Vec<&'static ServerOverride>,
+    pub numbered_adapters: Option<usize>,
     pub other_settings: Vec<(Setting, Option<String>)>,
 }
 
@@ -40,8 +44,8 @@ pub async fn read(
         |setting| previous.is_some_and(|previous| previous.info.running.settings.contains_key(&setting));
     match family {
         EngineFamily::Vllm => vllm(client, scrape, previous, was_read(Setting::Version)).await,
-        EngineFamily::Sglang => sglang(client, was_read(Setting::Version)).await,
-        EngineFamily::LlamaCpp => llama_cpp(client, was_read(Setting::ContextLength)).await,
+        EngineFamily::Sglang => sglang(client, previous, was_read(Setting::Version)).await,
+        EngineFamily::LlamaCpp => llama_cpp(client, previous, was_read(Setting::ContextLength)).await,
         EngineFamily::Openai => Ok(ServerInfo::default()),
     }
 }
@@ -58,14 +62,20 @@ async fn vllm(
     let previous = previous.filter(|previous| previous.start_marker == start_marker);
     let frontend = vllm_frontend(client, &version, previous).await?;
     // This route is there only in dev mode, and is slow, so it is asked once for each start of the engine.
-    let scheduling_policy = match previous {
-        Some(previous) => previous.info.running.settings.get(&Setting::SchedulingPolicy).cloned(),
+    let (scheduling_policy, overrides) = match previous {
+        Some(previous) => (
+            previous.info.running.settings.get(&Setting::SchedulingPolicy).cloned(),
+            previous.info.settings().overrides.clone(),
+        ),
         None => {
             let reply = client.get("/server_info?config_format=json").await.ok();
-            reply
-                .as_ref()
-                .and_then(json_of)
-                .and_then(|info| label(info, "vllm_config.scheduler_config.policy"))
+            match reply.as_ref().and_then(json_of) {
+                Some(info) => (
+                    label(info, "vllm_config.scheduler_config.policy"),
+                    ServerOverride::shown_by(EngineFamily::Vllm, |path| info.at(path)),
+                ),
+                None => (None, Vec::new()),
+            }
         }
     };
     let cache_config = samples(scrape, "vllm:cache_config_info").next();
@@ -75,7 +85,9 @@ async fn vllm(
     };
     let cache_sizes = samples(scrape, "vllm:cache_config_info").filter_map(|rank| {
         let number = |name| rank.label(name)?.parse::<u64>().ok();
-        number("num_gpu_blocks")?.checked_mul(number("block_size")?)
+        // The product of the other two is wrong for hybrid models.
+        number("kv_cache_size_tokens")
+            .or_else(|| number("num_gpu_blocks")?.checked_mul(number("block_size")?))
     });
     Ok(ServerInfo {
         version: json_of(&version).and_then(|json| label(json, "version")),
@@ -83,6 +95,7 @@ async fn vllm(
         cache_tokens: cache_sizes.reduce(u64::saturating_add),
         ranks: waiting(scrape, EngineFamily::Vllm).len(),
         start_marker,
+        overrides,
         other_settings: vec![
             (Setting::PrefixCaching, cache_label("enable_prefix_caching")),
             (Setting::BlockSize, cache_label("block_size")),
@@ -108,7 +121,7 @@ async fn vllm_frontend(
         let flags = &previous.info.settings().dialect.engine.flags;
         return Ok([Flag::Rust, Flag::UnknownFrontend].into_iter().find(|flag| flags.contains(flag)));
     }
-    // Only the Python front end has this route, and it refuses an empty request.
+    // Before 0.36, which names its front end above, only the Python one has this route. It refuses an empty request.
     Ok(match client.fetch("/v1/messages", Some("{}".into()), INFO_DEADLINE).await?.status {
         StatusCode::NOT_IMPLEMENTED => Some(Flag::Rust),
         StatusCode::BAD_REQUEST => None,
@@ -116,7 +129,11 @@ async fn vllm_frontend(
     })
 }
 
-async fn sglang(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerInfo, NetError> {
+async fn sglang(
+    client: &EngineClient<'_>,
+    previous: Option<&Inspection>,
+    has_answered: bool,
+) -> Result<ServerInfo, NetError> {
     let mut reply = client.get_again("/server_info", has_answered).await?;
     if reply.status == StatusCode::NOT_FOUND {
         reply = client.get_again("/get_server_info", has_answered).await?;
@@ -138,6 +155,12 @@ async fn sglang(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerI
         Some(given) => Some(given.raw().to_owned()),
         None => Some("{}".into()),
     };
+    let start_marker =
+        info.at("startup_time").or(info.at("random_seed")).map(|marker| xxh3_64(marker.raw().as_bytes()));
+    let overrides = match same_start(previous, start_marker) {
+        Some(previous) => previous.overrides.clone(),
+        None => sglang_overrides(client, info).await?,
+    };
     let ranks = number("dp_size").unwrap_or(1);
     let ignores_model_defaults = label(info, "sampling_defaults").as_deref() == Some("openai");
     Ok(ServerInfo {
@@ -147,10 +170,9 @@ async fn sglang(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerI
         cache_tokens: number("max_total_num_tokens").map(|tokens| tokens.saturating_mul(ranks)),
         ranks: ranks as usize,
         reports_cached: switch("enable_cache_report"),
-        start_marker: info
-            .at("startup_time")
-            .or(info.at("random_seed"))
-            .map(|marker| xxh3_64(marker.raw().as_bytes())),
+        start_marker,
+        overrides,
+        numbered_adapters: None,
         model: ignores_model_defaults.then(|| Defaults::unset(Evidence::Probed)),
         preferred: preferred
             .and_then(|text| Defaults::read(Json::parse(text.as_bytes()).ok()?, Evidence::Probed).ok()),
@@ -162,7 +184,23 @@ async fn sglang(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerI
     })
 }
 
-async fn llama_cpp(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerInfo, NetError> {
+async fn sglang_overrides(
+    client: &EngineClient<'_>,
+    server: Json<'_>,
+) -> Result<Vec<&'static ServerOverride>, NetError> {
+    let reply = client.get("/model_info").await?;
+    let model = json_of(&reply);
+    Ok(ServerOverride::shown_by(EngineFamily::Sglang, |path| match path.strip_prefix("model_info.") {
+        Some(path) => model?.at(path),
+        None => server.at(path),
+    }))
+}
+
+async fn llama_cpp(
+    client: &EngineClient<'_>,
+    previous: Option<&Inspection>,
+    has_answered: bool,
+) -> Result<ServerInfo, NetError> {
     let reply = client.get_again("/props", has_answered).await?;
     let Some(props) = json_of(&reply) else { return Ok(ServerInfo::default()) };
     let params = props.at("default_generation_settings.params");
@@ -171,12 +209,32 @@ async fn llama_cpp(client: &EngineClient<'_>, has_answered: bool) -> Result<Serv
         // llama.cpp shows no limit here even when it has one.
         model.0[Param::MaxTokens] = None;
     }
+    let start_marker = props.at("media_marker").map(|marker| xxh3_64(marker.raw().as_bytes()));
+    // This route waits for a turn between two batches, so it is asked only until it has answered.
+    let numbered_adapters =
+        match same_start(previous, start_marker).and_then(|previous| previous.numbered_adapters) {
+            Some(count) => Some(count),
+            None => {
+                let reply = client.get("/lora-adapters").await.ok();
+                reply.map(|reply| json_of(&reply).map_or(0, |list| list.items().count()))
+            }
+        };
     Ok(ServerInfo {
+        version: label(props, "build_info"),
+        overrides: ServerOverride::shown_by(EngineFamily::LlamaCpp, |path| props.at(path)),
+        numbered_adapters,
         context: props.at("default_generation_settings.n_ctx").and_then(Json::u64),
-        start_marker: props.at("media_marker").map(|marker| xxh3_64(marker.raw().as_bytes())),
+        start_marker,
         model,
         ..ServerInfo::default()
     })
+}
+
+/// Returns the settings that were read earlier, if the engine shows that it has not restarted since.
+fn same_start(previous: Option<&Inspection>, start_marker: Option<u64>) -> Option<&EngineSettings> {
+    let previous =
+        previous.filter(|previous| start_marker.is_some() && previous.start_marker == start_marker)?;
+    Some(previous.info.settings())
 }
 
 fn label(json: Json, path: &str) -> Option<String> {
