@@ -89,6 +89,14 @@ pub struct Route {
     pub bias_limit: Option<f64>,
     /// Whether a stream reports usage only with `stream_options.include_usage`.
     pub usage_on_request: bool,
+    /// Whether a stream reports it also if `include_usage` is left out.
+    pub usage_by_default: bool,
+    /// An option that does nothing until `include_usage` is set.
+    pub woken_by_usage: Option<String>,
+    /// The member that `include_usage` moves from the event that finishes an answer to the usage event.
+    pub moves_to_usage: Option<String>,
+    /// Whether the engine reports each choice's usage, where the API has their sum.
+    pub usage_per_choice: bool,
     /// Whether a reply leaves out a count of 0 cached tokens, so that a miss looks as if reports were off.
     pub omits_zero_cached: bool,
     pub switch: SwitchForm,
