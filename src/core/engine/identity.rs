@@ -40,6 +40,8 @@ pub enum Flag {
     Nondeterministic,
     ReasoningParser,
     AutoTruncate,
+    /// A stream reports its usage unless the client declines it.
+    UsageByDefault,
 }
 
 /// A release, as the engine spells it. Releases are ordered by `numbers`.
@@ -56,7 +58,7 @@ pub enum ParseEngineError {
     #[error("unknown engine `{0}`; write vllm, sglang, llama_cpp or openai, or the like of vllm@0.35.0")]
     Family(String),
     #[error(
-        "unknown engine flag `+{0}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser and +auto_truncate"
+        "unknown engine flag `+{0}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser, +auto_truncate and +usage_by_default"
     )]
     Flag(String),
     #[error("a version looks like 0.35.0")]

@@ -131,6 +131,7 @@ async fn sglang(client: &EngineClient<'_>, has_answered: bool) -> Result<ServerI
         (Flag::Deterministic, switch("enable_deterministic_inference") == Some(true)),
         (Flag::Nondeterministic, switch("enable_deterministic_inference") == Some(false)),
         (Flag::AutoTruncate, switch("allow_auto_truncate") == Some(true)),
+        (Flag::UsageByDefault, switch("stream_response_default_include_usage") == Some(true)),
     ];
     let preferred = match info.at("preferred_sampling_params") {
         // Older releases give the flag's text, and not an object.
