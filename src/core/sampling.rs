@@ -282,10 +282,15 @@ impl PlanBuilder<'_> {
         let options = self.request.body.at("stream_options");
         let asked = self.request.body.at("stream_options.include_usage");
         let is_unrequested = options.is_none_or(|options| options.kind() == Kind::Object)
-            && asked.is_none_or(|asked| asked.bool() == Some(false));
+            && asked.map_or(!self.route.usage_by_default, |asked| asked.bool() == Some(false));
         if self.route.usage_on_request && self.request.streams() && is_unrequested {
             self.plan.edit("stream_options.include_usage", "true");
             self.plan.hides_usage = true;
+            if let Some(path) = &self.route.woken_by_usage
+                && self.request.body.at(path).is_some_and(|option| option.bool() != Some(false))
+            {
+                self.plan.edit(path, "false");
+            }
         }
     }
 

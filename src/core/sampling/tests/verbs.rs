@@ -349,3 +349,19 @@ fn a_limit_of_ours_is_fitted_to_what_the_engine_says() {
         assert!(planned.iter().all(|planned| planned.warnings() == ["limit_lowered max_tokens"]));
     }
 }
+
+#[test]
+fn asking_for_usage_switches_nothing_else_on_and_hides_none_that_the_client_would_get() {
+    let continuous = json!({"continuous_usage_stats": true});
+    for (engine, options, sent) in [
+        ("vllm", continuous.clone(), json!({"continuous_usage_stats": false, "include_usage": true})),
+        ("sglang", continuous, json!({"continuous_usage_stats": true, "include_usage": true})),
+        ("sglang+usage_by_default", json!({}), json!({})),
+        ("sglang+usage_by_default", json!({"include_usage": false}), json!({"include_usage": true})),
+    ] {
+        let planned = under("").on(engine, CHAT).ask(json!({"stream": true, "stream_options": options}));
+        let body: serde_json::Value = serde_json::from_str(&planned.body).unwrap();
+        assert_eq!(body["stream_options"], sent, "{engine}");
+        assert_eq!(planned.tree["hides_usage"], sent != options, "{engine}");
+    }
+}
