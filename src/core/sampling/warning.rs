@@ -40,6 +40,8 @@ pub enum WarningCode {
     EmptyAnswer,
     Mismatch,
     UnreadReply,
+    UsageUnknown,
+    Background,
 }
 
 /// One request's warnings. It keeps at most [`MAX_PER_CODE`] of each code, so that a flood of one hides no other.
