@@ -177,6 +177,7 @@ impl AttemptContext<'_> {
             hides_usage: target.sampling.hides_usage,
             max_event: config.limits.event,
             has_one_answer: max_engine_requests == 1,
+            prompts: self.request.body().map_or(1, RequestBody::prompts),
         };
         let timeouts = ResponseTimeouts::new(&config.deadlines, target.summary.streams);
         ResponseTracker::new(endpoint, target.info.settings().dialect.route(endpoint), options, timeouts)
