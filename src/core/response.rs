@@ -1,5 +1,6 @@
 //! Follows an engine's reply from the moment the request is sent to its end, without any I/O.
 
+mod hidden_usage;
 mod observer;
 mod timeouts;
 
@@ -9,7 +10,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
 
+use self::hidden_usage::UsageFilter;
 pub use self::observer::ReplyObserver;
+use self::observer::{EventKind, ExpectedAnswers};
 use self::timeouts::StreamActivity;
 pub use self::timeouts::{LONGEST_TICK, ResponseTimeouts, TimeoutKind};
 use crate::core::config::Size;
@@ -26,15 +29,16 @@ use crate::core::wire::sse::{self, Splitter};
 /// 3. [`Self::on_end`] when the body ends, [`Self::on_break`] when the connection fails, or [`Self::on_timeout`] when
 ///    [`Self::timeouts`] says so. Nothing is reported after that.
 ///
-/// The bytes to pass on collect in [`Self::ready`], unchanged but for a usage event that the client did not ask for.
-/// A stream's events appear there as soon as they are whole. [`Self::outcome`] says how the reply ended as soon as that
-/// is certain, which may be before its last byte. All times count from the request's arrival.
+/// The bytes to pass on collect in [`Self::ready`], unchanged but for what [`UsageFilter`] undoes. A stream's events
+/// appear there as soon as they are whole, unless it holds one. [`Self::outcome`] says how the reply ended as soon as
+/// that is certain, which may be before its last byte. All times count from the request's arrival.
 pub struct ResponseTracker {
     endpoint: &'static Endpoint,
     options: ResponseOptions,
     pub timeouts: ResponseTimeouts,
     pub observer: ReplyObserver,
     pub ready: VecDeque<Bytes>,
+    usage_filter: UsageFilter,
     status: StatusCode,
     /// Whether the head says where the body ends. If not, only the connection's close does.
     is_framed: bool,
@@ -57,6 +61,7 @@ pub struct ResponseOptions {
     pub max_event: usize,
     /// The request has one prompt and `n` is 1, so a finish reason is as good as the event that closes a stream.
     pub has_one_answer: bool,
+    pub prompts: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,11 +90,13 @@ impl ResponseTracker {
         options: ResponseOptions,
         timeouts: ResponseTimeouts,
     ) -> Self {
+        let expected = ExpectedAnswers { prompts: options.prompts, is_one: options.has_one_answer };
         Self {
             endpoint,
+            usage_filter: UsageFilter::new(options.hides_usage, route),
             options,
             timeouts,
-            observer: ReplyObserver::new(endpoint, route),
+            observer: ReplyObserver::new(endpoint, route, expected),
             ready: VecDeque::new(),
             status: StatusCode::OK,
             is_framed: false,
@@ -144,12 +151,23 @@ impl ResponseTracker {
 
     /// `detail` is the network's error.
     pub fn on_break(&mut self, detail: String) {
+        self.usage_filter.release(&mut self.ready);
         self.break_detail = Some(detail.into());
         self.end = Some(ResponseEnd::Broken);
     }
 
     pub fn on_timeout(&mut self, kind: TimeoutKind) {
+        self.usage_filter.release(&mut self.ready);
         self.end = Some(ResponseEnd::TimedOut(kind));
+    }
+
+    /// Stops holding events for a usage that has not come within a tick. Returns whether there were any.
+    pub fn release_overdue(&mut self) -> bool {
+        let is_overdue = self.usage_filter.is_holding() && self.timeouts.is_quiet();
+        if is_overdue {
+            self.usage_filter.release(&mut self.ready);
+        }
+        is_overdue
     }
 
     /// Lets a reply that is not a stream pass unread, because there is no memory to hold it.
@@ -173,7 +191,8 @@ impl ResponseTracker {
     /// Returns whether the reply's head may go to the client. Until then the request can still go elsewhere. A stream
     /// needs its first event; any other reply must be whole, so that its headers can say what the engine did.
     pub fn is_ready_to_relay(&self) -> bool {
-        self.end.is_some() || if self.is_stream() { !self.ready.is_empty() } else { self.passes_unread }
+        let has_event = !self.ready.is_empty() || self.usage_filter.is_holding();
+        self.end.is_some() || if self.is_stream() { has_event } else { self.passes_unread }
     }
 
     /// Returns whether the reply is a stream that has had only its opening events, so that a refusal may still follow.
@@ -273,13 +292,19 @@ impl ResponseTracker {
             if length > self.options.max_event {
                 self.end = Some(ResponseEnd::EventTooLarge);
                 events.truncate(offset);
-            } else if self.read_event(&events[offset..][..length]) && self.options.hides_usage {
-                let before = events.split_to(offset + length).slice(..offset);
-                self.pass_on(before);
+                break;
+            }
+            let kind = self.read_event(&events[offset..][..length]);
+            if self.usage_filter.takes(kind) {
+                self.pass_on(events.split_to(offset));
+                self.usage_filter.on_event(kind, events.split_to(length), &mut self.ready);
                 offset = 0;
             } else {
                 offset += length;
             }
+        }
+        if self.end.is_some() {
+            self.usage_filter.release(&mut self.ready);
         }
         self.pass_on(events);
         let outputs = self.observer.outputs - outputs_before;
@@ -299,11 +324,10 @@ impl ResponseTracker {
         }
     }
 
-    /// Returns whether the event holds the usage and nothing else.
-    fn read_event(&mut self, event: &[u8]) -> bool {
+    fn read_event(&mut self, event: &[u8]) -> EventKind {
         let name = sse::name(event);
         let data = sse::data(event);
-        let is_usage = data.as_ref().is_some_and(|data| self.observer.read(data));
+        let kind = data.as_ref().map_or(EventKind::Other, |data| self.observer.read(data));
         // The data of such an event need not be JSON.
         let is_error = name == Some(b"error");
         if is_error {
@@ -314,7 +338,7 @@ impl ResponseTracker {
             self.timeouts.note_activity(StreamActivity::Bytes);
             self.has_prefilled = self.has_prefilled || self.follows_prefill(name);
         }
-        is_usage && !is_error
+        if is_error { EventKind::Other } else { kind }
     }
 
     /// Returns whether the event that was just read shows that the prefill is over. Output alone would not do, because
@@ -342,6 +366,7 @@ impl ResponseTracker {
         let generates = self.endpoint.generates();
         let is_half = |data: &[u8]| data != b"[DONE]" && Json::parse(data).is_err();
         if generates && sse::data(&rest).is_some_and(|data| is_half(&data)) {
+            self.usage_filter.release(&mut self.ready);
             self.end = Some(ResponseEnd::Broken);
             return Progress::default();
         }
@@ -350,7 +375,7 @@ impl ResponseTracker {
         let is_whole = !generates
             || self.observer.closed
             || self.observer.error.is_some()
-            || self.options.has_one_answer && self.observer.has_finish_reason();
+            || self.observer.has_every_answer();
         if !is_whole {
             if lacks_blank_line {
                 // Our error must be an event of its own.

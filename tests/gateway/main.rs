@@ -16,6 +16,7 @@ mod parsers;
 mod passing;
 mod readme;
 mod replicas;
+mod replies;
 mod routing;
 mod scripted;
 mod simulate;

@@ -15,9 +15,17 @@ pub struct ReplyShape {
     pub finish_reason: &'static [&'static str],
     pub answer_signs: &'static [&'static str],
     pub reasoning_signs: &'static [&'static str],
-    /// Whether each event repeats the answer so far.
-    pub cumulative: bool,
-    /// The signs of a stream's last event, besides `[DONE]`.
+    /// Where each event has its token ids, if events may repeat the answer so far. Their number shows whether they do.
+    pub cumulative_ids: Option<&'static str>,
+    /// Where an event says which answer it is about, if each answer has a usage of its own.
+    pub index: Option<&'static str>,
+    /// The finish reasons of a generation that the engine gave up.
+    pub abort_reasons: &'static [&'static str],
+    /// The signs of a part that must have a finish reason. Without one, the generation was aborted.
+    pub finish_signs: &'static [&'static str],
+    /// The signs of a generation that goes on in the engine, whatever becomes of the reply.
+    pub background_signs: &'static [&'static str],
+    /// The signs of a stream's last event, besides `[DONE]`. With an `index`, each answer has such an event.
     pub end_signs: &'static [&'static str],
 }
 
@@ -29,7 +37,12 @@ pub(super) const OPENAI: ReplyShape = ReplyShape {
     finish_reason: &["choices.0.finish_reason"],
     answer_signs: &["choices.0.text", "choices.0.token_ids"],
     reasoning_signs: &[],
-    cumulative: false,
+    cumulative_ids: None,
+    index: None,
+    // SGLang 1.0.1 says `server_interrupted` for Kimi K3.
+    abort_reasons: &["abort", "error", "server_interrupted"],
+    finish_signs: &[],
+    background_signs: &[],
     end_signs: &[],
 };
 pub(super) const CHAT: ReplyShape = ReplyShape {
@@ -66,6 +79,8 @@ pub(super) const RESPONSES: ReplyShape = ReplyShape {
         "output.0.arguments",
     ],
     reasoning_signs: &["type=response.reasoning_text.delta", "output.0.type=reasoning"],
+    abort_reasons: &["cancelled"],
+    background_signs: &["background=true", "status=queued"],
     end_signs: &["type=response.completed", "type=response.incomplete", "type=response.failed"],
     ..OPENAI
 };
@@ -81,6 +96,8 @@ pub(super) const MESSAGES: ReplyShape = ReplyShape {
     finish_reason: &["stop_reason", "delta.stop_reason"],
     answer_signs: &["delta.text", "delta.partial_json", "content.0.text", "content.0.input", "content.1"],
     reasoning_signs: &["delta.thinking", "content.0.thinking"],
+    // vLLM 0.36.0 has no word for an abort here, and leaves the reason out.
+    finish_signs: &["type=message", "type=message_delta"],
     end_signs: &["type=message_stop"],
     ..OPENAI
 };
@@ -90,7 +107,8 @@ pub(super) const SGLANG_NATIVE: ReplyShape = ReplyShape {
     completion_tokens: &["meta_info.completion_tokens"],
     finish_reason: &["meta_info.finish_reason.type"],
     answer_signs: &["text", "output_ids"],
-    cumulative: true,
+    cumulative_ids: Some("output_ids"),
+    index: Some("index"),
     ..OPENAI
 };
 pub(super) const LLAMA_NATIVE: ReplyShape = ReplyShape {
@@ -100,6 +118,7 @@ pub(super) const LLAMA_NATIVE: ReplyShape = ReplyShape {
     completion_tokens: &["tokens_predicted"],
     finish_reason: &["stop_type"],
     answer_signs: &["content"],
+    index: Some("index"),
     end_signs: &["stop=true"],
     ..OPENAI
 };

@@ -1,17 +1,19 @@
 //! Reads a reply as it passes, whole or event by event, and completes the record from it.
 
+mod answer;
+mod completion;
 mod path_cache;
 mod template;
+mod usage;
 
 use memchr::memmem;
-use xxhash_rust::xxh3::Xxh3;
 
+use self::answer::AnswerHash;
 use self::path_cache::PathCache;
 use self::template::{EventTemplate, OutputKind};
-use crate::core::config::Mode;
-use crate::core::engine::{Endpoint, EngineSettings, Outcome, Param, ReplyShape, Route};
-use crate::core::record::{RequestRecord, Usage};
-use crate::core::sampling::{Mismatch, WarningCode};
+use self::usage::UsageTally;
+use crate::core::engine::{Endpoint, Param, ReplyShape, Route};
+use crate::core::record::Usage;
 use crate::core::wire::json::{Document, Json, Kind};
 
 /// Collects what a reply says about itself: its usage, finish reason, errors and echoed parameters.
@@ -25,10 +27,21 @@ pub struct ReplyObserver {
     echo_at: Option<String>,
     /// The numeric parameters that the engine last echoed, as the text of a JSON object.
     echo: Option<String>,
-    usage: Usage,
+    expected: ExpectedAnswers,
+    generates: bool,
+    /// Whether the engine reports the usage of each choice, where the API has their sum.
+    usage_per_choice: bool,
+    usage: UsageTally,
+    /// The answer that the latest event with an index was about.
+    index: usize,
     finish_reason: Option<String>,
-    /// The running hash of the answer's text. It is `None` until there is any.
-    answer: Option<Box<Xxh3>>,
+    /// Whether a part has come that has a finish reason, unless the generation was aborted.
+    is_finish_due: bool,
+    is_background: bool,
+    /// The running hash of the answer. It is `None` until there is any.
+    answer: Option<Box<AnswerHash>>,
+    /// Whether each event repeats the answer so far. It is `None` while that is open.
+    is_cumulative: Option<bool>,
     has_reasoning: bool,
     /// The template of the last event that was parsed in full.
     template: EventTemplate,
@@ -47,6 +60,26 @@ pub struct ReplyObserver {
     pub closed: bool,
 }
 
+/// What the request says of the number of answers.
+#[derive(Clone, Copy)]
+pub struct ExpectedAnswers {
+    pub prompts: usize,
+    /// The request has one prompt and `n` is 1, so a finish reason is as good as the event that closes a stream.
+    pub is_one: bool,
+}
+
+/// What an event is to a stream whose usage is hidden.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EventKind {
+    Other,
+    /// It has an answer's finish reason.
+    Finish {
+        has_usage: bool,
+    },
+    /// It holds the usage, and no output or error.
+    Usage,
+}
+
 /// The state of a `<think>` tag in the answer's own text, where an engine without a reasoning parser leaves it.
 #[derive(Clone, Copy, PartialEq)]
 enum ThinkTag {
@@ -61,14 +94,21 @@ const MAX_ERROR: usize = 2048;
 const MAX_LABEL: usize = 128;
 
 impl ReplyObserver {
-    pub fn new(endpoint: &Endpoint, route: Option<&Route>) -> Self {
+    pub fn new(endpoint: &Endpoint, route: Option<&Route>, expected: ExpectedAnswers) -> Self {
         Self {
             shape: endpoint.reply,
             echo_at: route.and_then(|route| route.echo_at.clone()),
             echo: None,
-            usage: Usage::default(),
+            expected,
+            generates: endpoint.generates(),
+            usage_per_choice: route.is_some_and(|route| route.usage_per_choice),
+            usage: UsageTally::default(),
+            index: 0,
             finish_reason: None,
+            is_finish_due: false,
+            is_background: false,
             answer: None,
+            is_cumulative: if endpoint.reply.cumulative_ids.is_some() { None } else { Some(false) },
             has_reasoning: false,
             template: EventTemplate::default(),
             think_tag: ThinkTag::Unseen,
@@ -81,11 +121,11 @@ impl ReplyObserver {
         }
     }
 
-    /// Reads a whole reply or one event's data. Returns whether it holds the usage, and no output or error.
-    pub fn read(&mut self, data: &[u8]) -> bool {
+    /// Reads a whole reply or one event's data.
+    pub fn read(&mut self, data: &[u8]) -> EventKind {
         if let Some((output, text)) = self.template.text(data) {
             self.add_output(output, text);
-            return false;
+            return EventKind::Other;
         }
         self.template.forget();
         if data == b"[DONE]" {
@@ -95,15 +135,43 @@ impl ReplyObserver {
             if !self.closed && !data.is_empty() {
                 self.has_unread_parts = true;
             }
-            return false;
+            return EventKind::Other;
         };
-        let Some(mut outer) = PathCache::of(document.json()) else { return false };
-        if outer.find(self.shape.end_signs).is_some() {
-            self.closed = true;
+        let json = document.json();
+        if json.kind() == Kind::Array && self.generates {
+            self.read_batch(json);
+            return EventKind::Other;
         }
-        let wrapped = self.shape.wrapper.and_then(|name| PathCache::of(outer.at(name)?));
-        let output = if wrapped.is_none() { self.read_output(&mut outer) } else { None };
-        let reply = &mut wrapped.unwrap_or(outer);
+        let Some(mut outer) = PathCache::of(json) else { return EventKind::Other };
+        self.read_object(&mut outer, Some(data))
+    }
+
+    /// Reads a list of whole replies, one for each answer. Like a reply with choices, it has the first's finish reason.
+    fn read_batch(&mut self, list: Json) {
+        let mut first_reason = None;
+        for (index, reply) in list.items().enumerate() {
+            self.index = index;
+            match PathCache::of(reply) {
+                Some(mut reply) => _ = self.read_object(&mut reply, None),
+                None => self.usage.note(index, Usage::default(), false),
+            }
+            first_reason = first_reason.or_else(|| self.finish_reason.clone());
+        }
+        if !self.has_abort_reason() {
+            self.finish_reason = first_reason;
+        }
+    }
+
+    /// `data` is the text that `outer` was parsed from, unless that is an item of a list.
+    fn read_object(&mut self, outer: &mut PathCache, data: Option<&[u8]>) -> EventKind {
+        let is_last = outer.find(self.shape.end_signs).is_some();
+        let mut wrapped = self.shape.wrapper.and_then(|name| PathCache::of(outer.at(name)?));
+        let mut output = None;
+        if wrapped.is_none() {
+            output = self.read_output(outer);
+            self.is_finish_due |= outer.find(self.shape.finish_signs).is_some();
+        }
+        let reply = wrapped.as_mut().unwrap_or(outer);
         let error = reply.find(&["error", "object=error", "type=error", "status=failed"]);
         if let Some(error) = error
             && self.error.is_none()
@@ -112,21 +180,40 @@ impl ReplyObserver {
             self.error_status = status_of(error);
             self.fail(error.raw().as_bytes());
         }
-        self.read_finish_reason(reply);
-        if self.shape.wrapper.is_some()
-            && reply.at("object").is_some()
-            && let Some(id) = reply.at("id").and_then(label)
-        {
-            self.response_id = Some(id);
+        let is_finish = self.read_finish_reason(reply);
+        if self.shape.wrapper.is_some() && reply.at("object").is_some() {
+            self.is_background |= reply.find(self.shape.background_signs).is_some();
+            if let Some(id) = reply.at("id").and_then(label) {
+                self.response_id = Some(id);
+            }
         }
         self.read_echo(reply);
-        let has_usage = self.read_usage(reply);
-        if let Some((output, text)) = output
+        let usage = self.usage_in(reply);
+        if is_finish || is_last || usage != Usage::default() || data.is_none() {
+            if data.is_some() {
+                self.read_index(reply);
+            }
+            self.usage.note(self.index, usage, is_finish || is_last);
+        }
+        if is_last && (self.shape.index.is_none() || self.expected.is_one && self.usage.answers() == 1) {
+            self.closed = true;
+        }
+        let has_usage = usage.prompt_tokens.is_some();
+        if let (Some(data), Some((output, text))) = (data, output)
             && !has_usage
+            && !is_finish
         {
             self.template.learn(data, output, text);
         }
-        has_usage && error.is_none() && reply.at("choices.0").is_none()
+        if error.is_some() {
+            EventKind::Other
+        } else if is_finish {
+            EventKind::Finish { has_usage }
+        } else if has_usage && reply.at("choices.0").is_none() {
+            EventKind::Usage
+        } else {
+            EventKind::Other
+        }
     }
 
     /// Keeps `text` as the reply's error, unless there is one already.
@@ -135,9 +222,11 @@ impl ReplyObserver {
             .get_or_insert_with(|| String::from_utf8_lossy(&text[..text.len().min(MAX_ERROR)]).into_owned());
     }
 
-    /// Returns whether the engine has given a reason for the end of some answer.
-    pub fn has_finish_reason(&self) -> bool {
-        self.finish_reason.is_some()
+    /// Returns whether a stream that has lost its closing event, or never has one, has all its answers.
+    pub fn has_every_answer(&self) -> bool {
+        let ends_each_answer = self.shape.index.is_some() && !self.shape.end_signs.is_empty();
+        let is_one = self.expected.is_one && self.usage.answers() == 1;
+        (is_one || ends_each_answer) && self.usage.is_finished()
     }
 
     /// Returns whether some of the reply was not JSON.
@@ -147,25 +236,35 @@ impl ReplyObserver {
 
     /// Returns whether the engine has said that the prompt has any tokens.
     pub fn has_counted_prompt(&self) -> bool {
-        self.usage.prompt_tokens.is_some_and(|tokens| tokens > 0)
+        self.usage.first().prompt_tokens.is_some_and(|tokens| tokens > 0)
     }
 
-    fn was_aborted(&self) -> bool {
-        self.finish_reason.as_deref().is_some_and(is_abort)
+    fn has_abort_reason(&self) -> bool {
+        self.finish_reason.as_deref().is_some_and(|reason| self.shape.abort_reasons.contains(&reason))
     }
 
-    /// Notes the finish reason. An abort of any choice stands, however the others end.
-    fn read_finish_reason(&mut self, reply: &mut PathCache) {
+    /// Notes the finish reason, and returns whether there is one. An abort of any choice stands, however the others end.
+    fn read_finish_reason(&mut self, reply: &mut PathCache) -> bool {
         let mut abort = None;
         if reply.at("choices.1").is_some()
             && let Some(choices) = reply.at("choices")
         {
             let mut reasons = choices.items().filter_map(|choice| label(choice.at("finish_reason")?));
-            abort = reasons.find(|reason| is_abort(reason));
+            abort = reasons.find(|reason| self.shape.abort_reasons.contains(&reason.as_str()));
         }
         let reason = abort.or_else(|| reply.find(self.shape.finish_reason).and_then(label));
-        if reason.is_some() && !self.was_aborted() {
+        let is_finish = reason.is_some();
+        if is_finish && !self.has_abort_reason() {
             self.finish_reason = reason;
+        }
+        is_finish
+    }
+
+    /// Notes which answer `reply` is about. An event with only the usage is about the answer that has just finished.
+    fn read_index(&mut self, reply: &mut PathCache) {
+        let path = self.shape.index.or(self.usage_per_choice.then_some("choices.0.index"));
+        if let Some(index) = path.and_then(|path| reply.at(path)?.u64()) {
+            self.index = index.try_into().unwrap_or(usize::MAX);
         }
     }
 
@@ -180,6 +279,9 @@ impl ReplyObserver {
             self.add_output(OutputKind::Reasoning, text);
         }
         if let Some(text) = answer {
+            if self.is_cumulative.is_none() {
+                self.is_cumulative = self.repeats_answer(reply, text);
+            }
             self.add_output(OutputKind::Answer, text);
         }
         match (reasoning, answer) {
@@ -192,19 +294,38 @@ impl ReplyObserver {
         }
     }
 
+    /// Returns whether an event repeats the answer so far, if it shows that. SGLang's do, except with
+    /// `--incremental-streaming-output`.
+    fn repeats_answer(&self, reply: &mut PathCache, text: Json) -> Option<bool> {
+        let earlier = self.answer.as_ref()?;
+        let Some(ids) = reply.at(self.shape.cumulative_ids?) else {
+            return Some(earlier.is_start_of(&text.bytes()?));
+        };
+        let before = self.usage.first().completion_tokens?;
+        let added = self.usage_in(reply).completion_tokens?.checked_sub(before)?;
+        (before > 0).then(|| ids.items().count() as u64 > added)
+    }
+
     fn add_output(&mut self, output: OutputKind, answer: Json) {
         self.outputs += 1;
         if output == OutputKind::Reasoning {
             self.has_reasoning = true;
             return;
         }
-        let text = answer.bytes().unwrap_or(answer.raw().as_bytes().into());
         let is_first = self.answer.is_none();
-        let hasher = self.answer.get_or_insert_default();
-        if self.shape.cumulative {
-            hasher.reset();
+        let hash = self.answer.get_or_insert_default();
+        if self.is_cumulative != Some(false) {
+            hash.clear();
         }
-        hasher.update(&text);
+        let raw = answer.raw().as_bytes();
+        if let [b'[', ids @ .., b']'] = raw
+            && ids.first().is_some_and(u8::is_ascii_digit)
+        {
+            hash.add_token_ids(ids);
+            return;
+        }
+        let text = answer.bytes().unwrap_or(raw.into());
+        hash.add_text(&text);
         self.read_think_tag(&text, is_first);
     }
 
@@ -227,21 +348,28 @@ impl ReplyObserver {
         }
     }
 
-    /// Notes the token counts in `reply`, and keeps earlier ones that it lacks. Returns whether it has the prompt's.
-    fn read_usage(&mut self, reply: &mut PathCache) -> bool {
+    /// Returns the token counts in `reply`, without any that cover only a part of it.
+    fn usage_in(&self, reply: &mut PathCache) -> Usage {
         let mut count = |path: &&'static str| reply.at(path)?.u64();
-        let has_prompt_tokens = count(&self.shape.prompt_tokens[0]).is_some();
-        if has_prompt_tokens {
-            let parts = self.shape.prompt_tokens.iter().filter_map(&mut count);
-            self.usage.prompt_tokens = Some(parts.fold(0, u64::saturating_add));
+        let (first, others) = (&self.shape.prompt_tokens[0], &self.shape.prompt_tokens[1..]);
+        let mut usage = Usage {
+            prompt_tokens: count(first)
+                .map(|tokens| others.iter().filter_map(&mut count).fold(tokens, u64::saturating_add)),
+            cached_tokens: self.shape.cached_tokens.iter().find_map(&mut count),
+            completion_tokens: self.shape.completion_tokens.iter().find_map(count),
+        };
+        // llama.cpp puts several choices into the first one's reply. Build 9222 leaves its usage as it was, and later
+        // ones add up the output alone. The timings stay the first choice's, which tells the two apart.
+        if self.usage_per_choice && usage.prompt_tokens.is_some() && reply.at("choices.1").is_some() {
+            let first_output = reply.at("timings.predicted_n").and_then(Json::u64);
+            if first_output.is_none() || usage.completion_tokens <= first_output {
+                usage.completion_tokens = None;
+            }
+            if self.expected.prompts > 1 {
+                usage = Usage { completion_tokens: usage.completion_tokens, ..Usage::default() };
+            }
         }
-        if let Some(tokens) = self.shape.cached_tokens.iter().find_map(&mut count) {
-            self.usage.cached_tokens = Some(tokens);
-        }
-        if let Some(tokens) = self.shape.completion_tokens.iter().find_map(count) {
-            self.usage.completion_tokens = Some(tokens);
-        }
-        has_prompt_tokens
+        usage
     }
 
     fn read_echo(&mut self, reply: &mut PathCache) {
@@ -262,86 +390,12 @@ impl ReplyObserver {
         }
     }
 
-    /// Returns a hash of the first choice's text, unless some of the reply could not be read.
+    /// Returns a hash of the answer, unless some of the reply could not be read or it has several answers.
     pub fn answer_hash(&self) -> Option<u64> {
-        if self.has_unread_parts {
+        if self.has_unread_parts || self.usage.answers() > 1 {
             return None;
         }
-        self.answer.as_ref().map(|hasher| hasher.digest())
-    }
-
-    /// Writes what the reply showed into `record`, and returns where the engine's echo differs from the plan.
-    ///
-    /// `record.outcome` must already say how the transfer ended. `is_single` is false for a batch of prompts, whose
-    /// usage is a sum.
-    pub fn complete(
-        &self,
-        record: &mut RequestRecord,
-        route: Option<&Route>,
-        settings: &EngineSettings,
-        is_single: bool,
-    ) -> Vec<Mismatch> {
-        record.usage = self.usage;
-        record.finish_reason.clone_from(&self.finish_reason);
-        if self.error.is_some() || self.was_aborted() {
-            record.outcome = Outcome::EngineError;
-        }
-        let mut mismatches = Vec::new();
-        if record.outcome == Outcome::EngineError && self.outputs == 0 {
-            record.params.nothing_ran();
-        } else if let Some(route) = route {
-            let prompt_tokens = if is_single { self.usage.prompt_tokens } else { None };
-            if let Some(prompt_tokens) = prompt_tokens {
-                record.params.fit_beside(prompt_tokens, route, settings);
-            }
-            if let Some(echo) = self.echo.as_ref().and_then(|echo| Json::parse(echo.as_bytes()).ok()) {
-                let room = settings
-                    .context
-                    .zip(prompt_tokens)
-                    .map(|(context, prompt)| context.saturating_sub(prompt));
-                let names = route.echoes.iter().map(String::as_str);
-                mismatches = record.params.confirm(record.params.reported(echo, names, route, room));
-            }
-            self.warn_about_answer(record);
-            if self.has_unread_parts && record.outcome == Outcome::Ok {
-                let message = "part of the reply is not valid JSON: it was passed on, but the record lacks what it said";
-                record.warnings.push(WarningCode::UnreadReply, "reply", message);
-            }
-        }
-        for mismatch in &mismatches {
-            record.warnings.push(WarningCode::Mismatch, mismatch.param, mismatch.to_string());
-        }
-        record.sampling = record.params.sampling();
-        mismatches
-    }
-
-    /// Warns if thinking left no room for an answer, or if the reply contradicts the request's mode.
-    fn warn_about_answer(&self, record: &mut RequestRecord) {
-        let finish = if record.outcome == Outcome::Ok { self.finish_reason.as_deref() } else { None };
-        let cut_off = matches!(finish, Some("length" | "max_tokens" | "max_output_tokens" | "limit"));
-        if cut_off && self.has_reasoning && (self.answer.is_none() || self.think_tag == ThinkTag::Open) {
-            record.warnings.push(
-                WarningCode::EmptyAnswer,
-                Param::MaxTokens,
-                "thinking used up max_tokens, and left no answer",
-            );
-        }
-        // A chat template may open the tag itself, so only a finished answer can show that there was none.
-        let is_plain_answer = finish.is_some()
-            && !cut_off
-            && !self.has_reasoning
-            && self.think_tag == ThinkTag::Unseen
-            && self.answer.is_some();
-        let contradiction = match record.mode {
-            Some(Mode::NonThinking) if self.has_reasoning => {
-                "the request ran as non_thinking, but the reply has reasoning"
-            }
-            Some(Mode::Thinking) if is_plain_answer && !self.shape.reasoning_signs.is_empty() => {
-                "the request ran as thinking, but the reply shows no reasoning"
-            }
-            _ => return,
-        };
-        record.warnings.push(WarningCode::ModeContradicted, "mode", contradiction);
+        self.answer.as_ref().map(|hash| hash.digest())
     }
 }
 
@@ -353,10 +407,6 @@ fn status_of(error: Json) -> Option<u16> {
         Some("api_error") => Some(500),
         _ => error.at("code")?.u64()?.try_into().ok(),
     }
-}
-
-fn is_abort(finish_reason: &str) -> bool {
-    matches!(finish_reason, "abort" | "error")
 }
 
 /// Returns a short string without spaces. Anything else could be prose, which must stay out of the record.

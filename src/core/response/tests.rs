@@ -2,8 +2,10 @@ use http::HeaderValue;
 
 use super::*;
 use crate::core::config::tests::parse;
+use crate::core::engine::Dialect;
 use crate::core::health::Liveness;
 
+const CHAT: &str = "/v1/chat/completions";
 const OUTPUT: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"a\"}}]}\n\n";
 const LAST_OUTPUT: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{},\"finish_reason\":\"stop\"}]}\n\n";
 const USAGE: &str = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":3,\"completion_tokens\":1}}\n\n";
@@ -13,9 +15,20 @@ const MAX_EVENT: usize = 200;
 
 fn tracker(surface: Surface, status: StatusCode, content_type: &'static str) -> ResponseTracker {
     let endpoint = Endpoint::generating().find(|endpoint| endpoint.surface == surface).unwrap();
-    let options = ResponseOptions { hides_usage: true, max_event: MAX_EVENT, has_one_answer: true };
+    tracker_on(endpoint, None, 1, status, content_type)
+}
+
+fn tracker_on(
+    endpoint: &'static Endpoint,
+    route: Option<&Route>,
+    prompts: usize,
+    status: StatusCode,
+    content_type: &'static str,
+) -> ResponseTracker {
+    let options =
+        ResponseOptions { hides_usage: true, max_event: MAX_EVENT, has_one_answer: prompts == 1, prompts };
     let deadlines = parse("[deadlines]\nfirst_token = '16s'\nsilence = '8s'").unwrap().deadlines;
-    let mut tracker = ResponseTracker::new(endpoint, None, options, ResponseTimeouts::new(&deadlines, true));
+    let mut tracker = ResponseTracker::new(endpoint, route, options, ResponseTimeouts::new(&deadlines, true));
     let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static(content_type))]);
     tracker.on_head(status, &headers);
     tracker
@@ -23,6 +36,16 @@ fn tracker(surface: Surface, status: StatusCode, content_type: &'static str) -> 
 
 fn stream(surface: Surface) -> ResponseTracker {
     tracker(surface, StatusCode::OK, "text/event-stream")
+}
+
+fn stream_from(engine: &str, path: &str, prompts: usize) -> ResponseTracker {
+    let (dialect, endpoint) = (Dialect::of(engine.parse().unwrap()), Endpoint::find(path).unwrap());
+    tracker_on(endpoint, dialect.route(endpoint), prompts, StatusCode::OK, "text/event-stream")
+}
+
+/// Returns `event` with one more member.
+fn with(event: &str, member: &str) -> String {
+    format!("{},{member}}}\n\n", event.strip_suffix("}\n\n").unwrap())
 }
 
 fn feed(tracker: &mut ResponseTracker, text: &str) -> Progress {
@@ -131,4 +154,75 @@ fn pings_hold_off_the_deadline_for_silence_and_not_that_for_the_first_token() {
     assert_eq!(first_expiry("", ": ping\n\n"), Some(TimeoutKind::FirstToken(Duration::from_secs(16))));
     assert_eq!(first_expiry(OUTPUT, ""), Some(TimeoutKind::Silence(Duration::from_secs(8))));
     assert_eq!(first_expiry(OUTPUT, ": ping\n\n"), None);
+}
+
+#[test]
+fn what_the_engine_moved_to_the_usage_event_is_put_back() {
+    let (fingerprint, timings) = (r#""system_fingerprint":"v""#, r#""timings":{"predicted_n":1}"#);
+    let usage = with(&with(USAGE, fingerprint), timings);
+    let (usage, stamped, timed) = (&*usage, &*with(LAST_OUTPUT, fingerprint), &*with(LAST_OUTPUT, timings));
+    let forced = &*with(LAST_OUTPUT, r#""usage":{"prompt_tokens":3}"#);
+    for (engine, sent, seen) in [
+        ("vllm", &[OUTPUT, LAST_OUTPUT, usage, DONE][..], &[OUTPUT, stamped, DONE][..]),
+        ("vllm", &[LAST_OUTPUT, LAST_OUTPUT, usage, DONE], &[stamped, stamped, DONE]),
+        ("vllm", &[LAST_OUTPUT, OUTPUT, LAST_OUTPUT, usage, DONE], &[LAST_OUTPUT, OUTPUT, stamped, DONE]),
+        ("vllm", &[stamped, usage, DONE], &[stamped, DONE]),
+        ("vllm", &[LAST_OUTPUT, USAGE, DONE], &[LAST_OUTPUT, DONE]),
+        ("vllm", &[LAST_OUTPUT, ERROR, DONE], &[LAST_OUTPUT, ERROR, DONE]),
+        ("vllm", &[forced, usage, DONE], &[forced, usage, DONE]),
+        ("llama_cpp", &[LAST_OUTPUT, usage, OUTPUT, LAST_OUTPUT, usage, DONE], &[timed, OUTPUT, timed, DONE]),
+        ("sglang", &[forced, usage, DONE], &[forced, DONE]),
+    ] {
+        let sent = sent.concat();
+        for split in 0..sent.len() {
+            let mut tracker = stream_from(engine, CHAT, 1);
+            feed(&mut tracker, &sent[..split]);
+            feed(&mut tracker, &sent[split..]);
+            assert_eq!(passed_on(&mut tracker), seen.concat(), "{engine}, split at {split}");
+        }
+    }
+}
+
+#[test]
+fn an_event_that_waits_for_the_usage_goes_on_if_that_does_not_come() {
+    let endings: [fn(&mut ResponseTracker); 6] = [
+        |tracker| _ = tracker.on_end(Duration::ZERO),
+        |tracker| tracker.on_break(String::new()),
+        |tracker| tracker.on_timeout(TimeoutKind::ShuttingDown),
+        |tracker| _ = feed(tracker, &"x".repeat(MAX_EVENT + 1)),
+        |tracker| {
+            feed(tracker, &USAGE[..20]);
+            tracker.on_end(Duration::ZERO);
+        },
+        |tracker| {
+            for is_overdue in [false, true] {
+                tracker.timeouts.on_tick();
+                assert_eq!(tracker.release_overdue(), is_overdue);
+            }
+        },
+    ];
+    for (index, end) in endings.into_iter().enumerate() {
+        let mut tracker = stream_from("vllm", CHAT, 1);
+        feed(&mut tracker, &[OUTPUT, LAST_OUTPUT].concat());
+        assert_eq!(passed_on(&mut tracker), OUTPUT);
+        end(&mut tracker);
+        assert_eq!(passed_on(&mut tracker), [OUTPUT, LAST_OUTPUT].concat(), "{index}");
+    }
+}
+
+#[test]
+fn a_batch_on_llama_cpp_is_whole_only_when_each_answer_has_stopped() {
+    let event =
+        |index, stop| format!("data: {{\"index\":{index},\"stop\":{stop},\"tokens_predicted\":1}}\n\n");
+    for (events, outcome) in [
+        ([event(0, true), event(1, true)], Outcome::Ok),
+        ([event(0, true), event(1, false)], Outcome::Truncated),
+        ([event(1, false), event(1, true)], Outcome::Truncated),
+    ] {
+        let mut tracker = stream_from("llama_cpp", "/completion", 2);
+        feed(&mut tracker, &events.concat());
+        assert_eq!(tracker.outcome(), None);
+        tracker.on_end(Duration::ZERO);
+        assert_eq!(tracker.outcome(), Some(outcome), "{events:?}");
+    }
 }

@@ -91,6 +91,11 @@ impl ResponseTimeouts {
         }
     }
 
+    /// Returns whether the last tick found nothing new, and nothing has come since.
+    pub(super) fn is_quiet(&self) -> bool {
+        !self.quiet_for.is_zero() && self.activity == StreamActivity::Nothing
+    }
+
     pub(super) fn begin(&mut self) {
         self.has_begun = true;
     }

@@ -155,7 +155,11 @@ impl Body for Relay {
                 RelayStage::Whole if self.response.tracker().end().is_some() => return Poll::Ready(None),
                 // After a stream's closing event we read on to the end, or its connection could not be used again.
                 RelayStage::Open | RelayStage::Whole => {
-                    ready!(self.response.poll_engine(cx, &|| false));
+                    if self.response.poll_engine(cx, &|| false).is_pending()
+                        && !self.response.tracker_mut().release_overdue()
+                    {
+                        return Poll::Pending;
+                    }
                     self.finish_if_certain();
                 }
                 RelayStage::Failed => {

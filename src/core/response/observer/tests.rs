@@ -1,11 +1,14 @@
+mod endings;
+
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::*;
-use crate::core::engine::Dialect;
-use crate::core::record::Time;
+use crate::core::config::Mode;
+use crate::core::engine::{Dialect, EngineSettings, Outcome};
+use crate::core::record::{RequestRecord, Time};
 use crate::core::sampling::{RequestBody, RuleContext, SamplingPlan};
 use crate::core::wire::sse;
 
@@ -23,21 +26,19 @@ fn observe(
         ..EngineSettings::new(Arc::new(Dialect::of(engine.parse().unwrap())), None)
     };
     let mut record = RequestRecord::new("id".into(), Time(Timestamp::UNIX_EPOCH), "", endpoint.surface, path);
-    record.follow(&SamplingPlan::new(
-        &RequestBody::read(endpoint, request.as_bytes()).unwrap(),
-        &RuleContext::default(),
-        &settings,
-    ));
+    let request = RequestBody::read(endpoint, request.as_bytes()).unwrap();
+    record.follow(&SamplingPlan::new(&request, &RuleContext::default(), &settings));
     record.outcome = Outcome::Ok;
     record.mode = mode;
-    let mut observer = ReplyObserver::new(endpoint, settings.dialect.route(endpoint));
-    if reply.starts_with('{') {
+    let expected = ExpectedAnswers { prompts: request.prompts(), is_one: request.prompts() == 1 };
+    let mut observer = ReplyObserver::new(endpoint, settings.dialect.route(endpoint), expected);
+    if reply.starts_with(['{', '[']) {
         observer.read(reply.as_bytes());
     }
     for data in sse::events(reply.as_bytes()).filter_map(sse::data) {
         observer.read(&data);
     }
-    observer.complete(&mut record, settings.dialect.route(endpoint), &settings, true);
+    observer.complete(&mut record, settings.dialect.route(endpoint), &settings, expected.is_one);
     (json!(record), observer)
 }
 
@@ -78,7 +79,7 @@ fn usage_and_the_end_are_read_from_every_engines_real_replies() {
     ] {
         let (record, observer) = captured(name);
         assert_eq!(
-            observer.usage,
+            observer.usage.first(),
             Usage { prompt_tokens: Some(prompt), cached_tokens: cached, completion_tokens: Some(completion) },
             "{name}"
         );
@@ -136,7 +137,7 @@ fn an_echo_confirms_values_fills_in_unknown_ones_and_exposes_a_mismatch() {
     );
     // SGLang only repeats the request, which proves nothing.
     assert_eq!(captured("sglang/responses").0["params"]["temperature"]["evidence"], "sent");
-    let echo = r#"{"temperature":0.6,"top_p":0.5,"max_output_tokens":2011,"usage":{"input_tokens":37}}"#;
+    let echo = r#"{"temperature":0.6,"top_p":0.5,"max_output_tokens":2011,"usage":{"input_tokens":37,"output_tokens":1}}"#;
     let (record, _) = observe("vllm", "/v1/responses", r#"{"temperature":0.2,"top_p":0.5}"#, echo, None);
     assert_eq!(
         record["params"]["temperature"],
@@ -168,8 +169,9 @@ fn a_reply_that_contradicts_the_mode_or_spent_its_limit_thinking_is_flagged() {
         (Thinking, json!({"reasoning": "hm", "content": "a"}), "length", None),
     ] {
         for (key, frame) in [("message", ""), ("delta", "data: ")] {
-            let reply =
-                format!("{frame}{}\n\n", json!({"choices": [{key: message, "finish_reason": finish}]}));
+            let usage = json!({"prompt_tokens": 1, "completion_tokens": 1});
+            let reply = json!({"choices": [{key: message, "finish_reason": finish}], "usage": usage});
+            let reply = format!("{frame}{reply}\n\n");
             let (record, _) = observe("vllm", "/v1/chat/completions", "{}", &reply, Some(mode));
             assert_eq!(record["warnings"][0]["code"].as_str(), flagged, "{reply}");
         }
@@ -205,7 +207,7 @@ fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
         let hash = observer.answer_hash();
         json!([
             echo,
-            usage,
+            usage.first(),
             finish_reason,
             has_reasoning,
             *think_tag as u8,
@@ -231,10 +233,11 @@ fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
         "sglang/native_stream",
         "llamacpp/native_stream",
     ];
+    let expected = ExpectedAnswers { prompts: 1, is_one: true };
     let mut compared = 0;
     for (path, reply) in real.map(capture).map(|(path, _, reply)| (path, reply)).into_iter().chain(thinking) {
         let [mut comparing, mut reading] =
-            [(); 2].map(|()| ReplyObserver::new(Endpoint::find(&path).unwrap(), None));
+            [(); 2].map(|()| ReplyObserver::new(Endpoint::find(&path).unwrap(), None, expected));
         for data in sse::events(reply.as_bytes()).filter_map(sse::data) {
             let event = str::from_utf8(&data).unwrap();
             let values = strings.find_iter(event).filter(|string| !string.as_str().ends_with(':'));
