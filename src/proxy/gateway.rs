@@ -89,7 +89,7 @@ impl Gateway {
         let client = HttpClient::under(&config);
         let audit = AuditLog::open(&config.audit, &client)?;
         let traces = config.traces.as_ref().map(|endpoint| TraceExporter::new(endpoint, client.clone()));
-        let traces = traces.transpose().map_err(io::Error::other)?;
+        let traces = traces.transpose().map_err(io::Error::other)?.flatten();
         let services = Services::new(Arc::new(client), audit);
         tokio::spawn(watch_audit_log(services.clone()));
         Ok(Self::new(config, services, traces))

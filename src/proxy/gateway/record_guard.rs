@@ -45,13 +45,14 @@ impl RecordGuard {
         head: &Parts,
         endpoint: Option<&'static Endpoint>,
     ) -> Self {
+        let is_tls = config.tls.server.is_some();
         let journal =
             RequestJournal::new(Ulid::generate().to_string(), Time(Timestamp::now()), config, head, endpoint);
         Self {
             trace: gateway
                 .traces
                 .as_ref()
-                .map(|traces| Box::new(traces.start(journal.surface, &head.headers))),
+                .map(|traces| Box::new(traces.start(journal.surface, head, is_tls))),
             gateway,
             journal: Box::new(journal),
             arrived: Instant::now(),
