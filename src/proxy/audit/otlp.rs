@@ -1,6 +1,8 @@
 //! Sends the log's lines to an OTLP collector, each unchanged as a record's body, so that the chain verifies from any store.
 //! The SDK's exporter would drop records without a count.
 
+mod backoff;
+
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,9 +21,9 @@ use tokio::runtime::Handle;
 use super::sink::{LogSink, SinkState};
 use crate::core::wire::json::{Json, Object};
 use crate::proxy::net::HttpClient;
+use crate::proxy::otel;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The statuses that OTLP allows a client to retry.
 const RETRYABLE: [u16; 4] = [429, 502, 503, 504];
 
@@ -29,11 +31,14 @@ struct Collector {
     url: String,
     client: HttpClient,
     runtime: Handle,
-    instance: String,
+    resource: Resource,
 }
 
 enum ExportError {
-    Retryable(String),
+    Retryable {
+        why: String,
+        retry_after: Option<Duration>,
+    },
     /// This many lines will never arrive.
     Rejected {
         lines: u64,
@@ -43,7 +48,8 @@ enum ExportError {
 
 /// Starts the sink. It must be called on the runtime.
 pub fn start(url: &str, client: HttpClient, instance: String) -> io::Result<LogSink> {
-    let collector = Collector { url: url.into(), client, runtime: Handle::current(), instance };
+    let collector =
+        Collector { url: url.into(), client, runtime: Handle::current(), resource: resource(&instance) };
     LogSink::start("audit-otlp", move |text, state| collector.deliver(text, state))
 }
 
@@ -55,17 +61,19 @@ impl Collector {
         let lines = records.len() as u64;
         let body = Bytes::from(self.request(records).encode_to_vec());
         let report = |why: String| state.error.store(Some(Arc::new(format!("{}: {why}", self.url))));
-        loop {
+        for retries in 0..=u32::MAX {
             match self.post(body.clone(), lines) {
                 Ok(()) => return state.error.store(None),
-                Err(ExportError::Retryable(why)) => report(why),
+                Err(ExportError::Retryable { why, retry_after }) => {
+                    report(why);
+                    state.wait_for_flush(backoff::delay(retries, retry_after, fastrand::f64()));
+                }
                 Err(ExportError::Rejected { lines, why }) => {
                     report(why);
                     state.missed.fetch_add(lines, Relaxed);
                     return;
                 }
             }
-            std::thread::sleep(RETRY_INTERVAL);
         }
     }
 
@@ -79,11 +87,13 @@ impl Collector {
         let (done, reply) = std::sync::mpsc::channel();
         self.runtime.spawn(async move { done.send(client.exchange(request, REPLY_TIMEOUT).await).ok() });
         let reply = reply.recv().map_err(|_| all_rejected("the gateway has stopped".into()))?;
-        let reply = reply.map_err(|error| ExportError::Retryable(error.to_string()))?;
+        let reply =
+            reply.map_err(|error| ExportError::Retryable { why: error.to_string(), retry_after: None })?;
         if !reply.status.is_success() {
             let why = format!("it answers {}", reply.status);
             if RETRYABLE.contains(&reply.status.as_u16()) {
-                return Err(ExportError::Retryable(why));
+                let retry_after = backoff::retry_after(&reply.headers, Timestamp::now());
+                return Err(ExportError::Retryable { why, retry_after });
             }
             return Err(all_rejected(why));
         }
@@ -100,18 +110,28 @@ impl Collector {
     }
 
     fn request(&self, log_records: Vec<LogRecord>) -> ExportLogsServiceRequest {
-        let attributes = vec![
-            attribute("service.name", "tokenweir"),
-            attribute("service.version", env!("CARGO_PKG_VERSION")),
-            attribute("service.instance.id", &self.instance),
-        ];
         let scope = Some(InstrumentationScope { name: "tokenweir.audit".into(), ..Default::default() });
-        let resource = Some(Resource { attributes, ..Default::default() });
+        let resource = Some(self.resource.clone());
         let scope_logs = vec![ScopeLogs { scope, log_records, ..Default::default() }];
         ExportLogsServiceRequest {
             resource_logs: vec![ResourceLogs { resource, scope_logs, ..Default::default() }],
         }
     }
+}
+
+/// The operator's attributes do not replace the instance, by which a store's lines are put back into chains.
+fn resource(instance: &str) -> Resource {
+    let mut attributes = vec![
+        attribute("service.name", &otel::service_name()),
+        attribute("service.version", env!("CARGO_PKG_VERSION")),
+        attribute("service.instance.id", instance),
+    ];
+    for (key, value) in &otel::operators_resource() {
+        if attributes.iter().all(|own| own.key != key.as_str()) {
+            attributes.push(attribute(key.as_str(), &value.as_str()));
+        }
+    }
+    Resource { attributes, ..Default::default() }
 }
 
 fn log_record(line: &[u8]) -> LogRecord {

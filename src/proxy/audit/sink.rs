@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+
+use crate::core::sync::lock;
 
 /// Beyond this many waiting bytes, lines are left out of the copy. Their `seq` shows which.
 const MAX_BACKLOG: usize = 16 << 20;
@@ -29,6 +31,9 @@ pub struct SinkState {
     pub missed: AtomicU64,
     /// Why the last lines did not arrive.
     pub error: ArcSwapOption<String>,
+    /// Whether a flush has begun that no wait has ended for yet.
+    is_flush_due: Mutex<bool>,
+    flush_began: Condvar,
 }
 
 struct SinkBatch {
@@ -75,6 +80,8 @@ impl LogSink {
     }
 
     pub fn flush(&self) {
+        *lock(&self.state.is_flush_due) = true;
+        self.state.flush_began.notify_one();
         let (done, wait) = mpsc::channel();
         self.sender.send(SinkBatch { text: Vec::new(), flushed: Some(done) }).ok();
         wait.recv_timeout(FLUSH_TIMEOUT).ok();
@@ -82,5 +89,14 @@ impl LogSink {
 
     pub fn is_behind(&self) -> bool {
         self.state.backlog.load(Relaxed) > 0
+    }
+}
+
+impl SinkState {
+    /// Blocks for `limit` at most. A flush ends the wait, so that a stop gives waiting lines one more try.
+    pub fn wait_for_flush(&self, limit: Duration) {
+        let is_due = lock(&self.is_flush_due);
+        let waited = self.flush_began.wait_timeout_while(is_due, limit, |is_due| !*is_due);
+        *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::request::Parts;
 use http::{HeaderMap, Request, Response};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
@@ -18,10 +19,14 @@ use tokio::runtime::Handle;
 use crate::core::config::BaseUrl;
 use crate::core::engine::{Outcome, Param, Surface, Value};
 use crate::core::experiment::{EnrolmentReason, Exposure};
-use crate::core::record::RequestRecord;
+use crate::core::record::{RequestRecord, clip};
 use crate::proxy::net::HttpClient;
+use crate::proxy::otel;
 
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The HTTP conventions have any other method recorded as `_OTHER`.
+const KNOWN_METHODS: [&str; 9] =
+    ["GET", "HEAD", "POST", "PUT", "DELETE", "CONNECT", "OPTIONS", "TRACE", "PATCH"];
 /// The GenAI conventions name these; the other parameters go under our own prefix.
 const GEN_AI_PARAMS: [(Param, &str); 8] = [
     (Param::Temperature, "temperature"),
@@ -50,23 +55,34 @@ pub struct RequestTrace {
 }
 
 impl TraceExporter {
-    pub fn new(endpoint: &str, client: HttpClient) -> Result<Self, HttpError> {
+    /// Returns `None` under `OTEL_SDK_DISABLED`.
+    pub fn new(endpoint: &str, client: HttpClient) -> Result<Option<Self>, HttpError> {
+        if otel::is_sdk_disabled() {
+            tracing::info!("OTEL_SDK_DISABLED is set, so [traces] has no effect");
+            return Ok(None);
+        }
         let http = ExportClient { client, runtime: Handle::current() };
         let exporter =
             SpanExporter::builder().with_http().with_endpoint(endpoint).with_http_client(http).build()?;
-        let resource = Resource::builder().with_service_name("tokenweir").build();
+        let resource = Resource::builder().with_service_name(otel::service_name()).build();
         let provider =
             SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build();
-        Ok(Self { tracer: provider.tracer("tokenweir"), provider })
+        Ok(Some(Self { tracer: provider.tracer("tokenweir"), provider }))
     }
 
     /// Starts a request's span, as a child of the caller's if the headers name one.
-    pub fn start(&self, surface: Surface, headers: &HeaderMap) -> RequestTrace {
-        let caller = TraceContextPropagator::new().extract(&HeaderExtractor(headers));
+    pub fn start(&self, surface: Surface, head: &Parts, is_tls: bool) -> RequestTrace {
+        let caller = TraceContextPropagator::new().extract(&HeaderExtractor(&head.headers));
+        let method = KNOWN_METHODS.into_iter().find(|known| head.method == *known).unwrap_or("_OTHER");
         let span = self
             .tracer
             .span_builder(<&str>::from(surface))
             .with_kind(SpanKind::Server)
+            .with_attributes([
+                KeyValue::new("http.request.method", method),
+                KeyValue::new("url.scheme", if is_tls { "https" } else { "http" }),
+                KeyValue::new("url.path", clip(head.uri.path())),
+            ])
             .start_with_context(&self.tracer, &caller);
         RequestTrace {
             tracer: self.tracer.clone(),
@@ -94,8 +110,7 @@ impl RequestTrace {
         if let Some(failed) = self.attempt.take() {
             failed.span().set_status(Status::error("retried"));
         }
-        let operation =
-            if record.surface == Surface::Completions { "text_completion" } else { record.surface.into() };
+        let operation = operation_name(record.surface);
         let model = record.served_model.clone().unwrap_or_default();
         let family = record.engine.as_deref().and_then(|engine| engine.split('@').next()).unwrap_or_default();
         let mut attributes = vec![
@@ -151,6 +166,15 @@ impl RequestTrace {
             }
             span.end();
         }
+    }
+}
+
+/// Returns the GenAI conventions' name for the operation, or ours where none of theirs applies.
+fn operation_name(surface: Surface) -> &'static str {
+    match surface {
+        Surface::Chat | Surface::Responses | Surface::Messages => "chat",
+        Surface::Completions | Surface::Generate => "text_completion",
+        _ => surface.into(),
     }
 }
 
@@ -221,7 +245,10 @@ impl opentelemetry_http::HttpClient for ExportClient {
         let client = self.client.clone();
         let reply =
             self.runtime.spawn(async move { client.exchange(request, EXPORT_TIMEOUT).await }).await??;
-        Ok(Response::builder().status(reply.status).body(reply.body)?)
+        let mut response = Response::builder().status(reply.status).body(reply.body)?;
+        // The SDK reads `Retry-After`.
+        *response.headers_mut() = reply.headers;
+        Ok(response)
     }
 }
 

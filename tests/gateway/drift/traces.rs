@@ -52,6 +52,10 @@ fn spans_hold_the_arm_and_what_was_sent_and_no_prompt() {
         double("tokenweir.request.min_p", 0.1),
         attribute("gen_ai.request.max_tokens", &[0x18, 3]),
         attribute("gen_ai.usage.output_tokens", &[0x18, 3]),
+        text("gen_ai.operation.name", "chat"),
+        text("http.request.method", "POST"),
+        text("url.path", CHAT),
+        text("url.scheme", "http"),
         text("feature_flag.key", "heat"),
         text("feature_flag.result.variant", record["experiments"]["heat"]["arm"].as_str().unwrap()),
         text("tokenweir.id", record["id"].as_str().unwrap()),
@@ -82,4 +86,66 @@ fn no_request_waits_for_a_collector_that_never_answers() {
     });
     stop(&mut gateway);
     assert_eq!(gateway.entries("stop").len(), 1);
+}
+
+#[test]
+fn the_standard_variables_name_the_service_and_switch_spans_off_but_not_the_audit_copy() {
+    for (disabled, has_spans) in [("false", true), ("TRUE", false)] {
+        let exported = Arc::<Mutex<BTreeMap<String, Vec<u8>>>>::default();
+        let kept = exported.clone();
+        let collector = Scripted::new(move |request, socket| {
+            kept.lock().unwrap().entry(request.path().into()).or_default().extend(&request.body);
+            answer(socket, 200, "");
+        });
+        let mock = Mock::start(&[]);
+        let dir = tempfile::TempDir::new().unwrap();
+        let config = format!(
+            "pools.p.backends = ['{}']\ntraces.endpoint = '{1}'\naudit.otlp = '{1}'",
+            mock.url, collector.url
+        );
+        std::fs::write(dir.path().join("gateway.toml"), config).unwrap();
+        let variables = [
+            ("OTEL_SERVICE_NAME", "front"),
+            ("OTEL_RESOURCE_ATTRIBUTES", "service.name=other,team=evals"),
+            ("OTEL_SDK_DISABLED", disabled),
+        ];
+        let mut gateway = Gateway::start_under(&variables, &["--config", "gateway.toml"], dir);
+        gateway.record(&gateway.chat(json!({})));
+        eventually(|| exported.lock().unwrap().contains_key("/v1/logs").then_some(()));
+        stop(&mut gateway);
+
+        let exported = exported.lock().unwrap();
+        assert_eq!(exported.contains_key("/v1/traces"), has_spans);
+        for (path, body) in exported.iter() {
+            for wanted in [text("service.name", "front"), text("team", "evals")] {
+                assert!(body.windows(wanted.len()).any(|window| window == wanted), "{path}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_collector_that_asks_for_a_long_pause_gets_no_retry_of_spans_and_the_audit_lines_at_the_stop() {
+    let paths = Arc::<Mutex<Vec<String>>>::default();
+    let kept = paths.clone();
+    let collector = Scripted::new(move |request, socket| {
+        let mut paths = kept.lock().unwrap();
+        let is_first = !paths.iter().any(|path| path == request.path());
+        paths.push(request.path().into());
+        let status = if is_first { "429 \r\nretry-after: 600" } else { "200 " };
+        let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
+        std::io::Write::write_all(socket, head.as_bytes()).ok();
+    });
+    let mock = Mock::start(&[]);
+    let config = format!("[traces]\nendpoint = '{0}'\n[audit]\notlp = '{0}'", collector.url);
+    let mut gateway = watching(&[&mock.url], &config);
+    let count = |wanted: &str| paths.lock().unwrap().iter().filter(|path| *path == wanted).count();
+    // This request has one span, so there is one batch.
+    assert_eq!(gateway.send("GET", "/v1/models", &[], "").status, 200);
+    eventually(|| gateway.finding("audit_export_failing"));
+    eventually(|| (count("/v1/traces") > 0).then_some(()));
+    assert_eq!(count("/v1/logs"), 1);
+    stop(&mut gateway);
+    assert_eq!(count("/v1/traces"), 1);
+    assert!(count("/v1/logs") > 1);
 }
