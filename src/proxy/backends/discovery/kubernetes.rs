@@ -135,12 +135,12 @@ fn members<'s>(
         for endpoint in &slice.endpoints {
             let Some(member) = member(endpoint, port) else { continue };
             let conditions = endpoint.conditions.clone().unwrap_or_default();
-            let is_ready = conditions.ready.unwrap_or(true);
+            // The API says that a missing `ready` or `serving` means true.
             if conditions.terminating == Some(true) {
-                if conditions.serving.unwrap_or(is_ready) {
+                if conditions.serving.unwrap_or(true) {
                     terminating.insert(member.name.clone(), member);
                 }
-            } else if is_ready {
+            } else if conditions.ready.unwrap_or(true) {
                 ready.insert(member.name.clone(), member);
             }
         }
@@ -214,6 +214,8 @@ mod tests {
         assert_eq!(found(&[v4, others.clone(), v6.clone()], None), "a=http://10.0.0.1:81");
         assert_eq!(found(&[v6], None), "a=http://[fd00::1]:81");
         assert_eq!(found(&[others], None), "b=http://10.0.0.2:81");
+        let unsaid = ("e", "10.0.0.5", json!({"ready": false, "terminating": true}));
+        assert_eq!(found(&[slice("IPv4", json!([{"port": 81}]), &[unsaid])], None), "e=http://10.0.0.5:81");
     }
 
     #[test]
