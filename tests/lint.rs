@@ -7,6 +7,7 @@ mod lint {
     mod fixes;
     mod folder;
     mod formats;
+    mod presence;
     mod sources;
     mod verdicts;
 }

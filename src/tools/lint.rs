@@ -3,6 +3,7 @@
 //! A [`ScannedDocument`] lists where a file mentions names, each [`MetricSource`] says whether it exports a
 //! name, and the [`Linter`] combines the two into a [`LintReport`]. Nothing here reads a file or a socket.
 
+mod advice;
 mod catalogue;
 mod document;
 mod file_text;

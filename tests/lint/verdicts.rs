@@ -16,7 +16,7 @@ fn each_kind_of_trouble_has_its_verdict() {
         ("{\"vllm:gpu_cache_usage_perc\", a=\"b\"}", "error removed"),
         ("vllm_gpu_cache_usage_perc", "error removed"),
         ("sglang:kv_transfer_total_mb", "error removed"),
-        ("rate(sglang:kv_transfer_total_mb_sum[1m])", ""),
+        ("rate(sglang:kv_transfer_total_mb_sum[1m])", "note conditional"),
         ("vllm:kv_offload_size_sum", "warning deprecated"),
         ("vllm:lora_requests_info", "note conditional"),
         ("vllm:made_up", "error unknown"),
@@ -120,4 +120,52 @@ fn names_with_capitals_and_those_of_sglangs_rust_front_end_are_known() {
     let folder =
         Folder::with_queries(&["sglang:max_running_requests_under_SLO", "sglang:frontend_queue_depth"]);
     assert_eq!(folder.verdicts(""), "note conditional");
+}
+
+#[test]
+fn advice_keeps_the_suffix_and_names_what_the_release_has() {
+    let ratio = "sum(rate(vllm:gpu_prefix_cache_hits_total[5m])) / sum(rate(vllm:gpu_prefix_cache_queries_total[5m]))";
+    for (query, release, advice) in [
+        (
+            "vllm:kv_offload_size_count",
+            "vllm",
+            "vllm:kv_offload_load_size_count or vllm:kv_offload_store_size_count",
+        ),
+        ("vllm:model_forward_time_milliseconds_sum", "vllm", "vllm:request_inference_time_seconds_sum"),
+        ("vllm:gpu_prefix_cache_hit_rate", "vllm@0.9.1", ratio),
+        ("vllm:gpu_prefix_cache_hit_rate", "vllm@0.6.0", "null"),
+    ] {
+        let found = Folder::with_queries(&[query]).findings(&format!("--against {release}"), "replacement");
+        assert_eq!(found, [advice], "{query} in {release}");
+    }
+}
+
+#[test]
+fn vllms_names_are_judged_under_rays_prefix() {
+    for (query, findings) in [
+        ("ray_vllm_gpu_cache_usage_perc > 0.9", "error removed ray_vllm_kv_cache_usage_perc"),
+        ("ray_vllm:gpu_cache_usage_perc", "error removed ray_vllm:kv_cache_usage_perc"),
+        ("{__name__=\"ray_vllm_num_requests_swapped\"}", "error removed null"),
+        ("ray_vllm_request_prompt_tokens", "error suffix ray_vllm_request_prompt_tokens_bucket"),
+        (
+            "ray_vllm_kv_cache_usage_perc or ray_vllm_gpu_cache_usage_perc",
+            "note removed ray_vllm_kv_cache_usage_perc",
+        ),
+        (
+            "ray_vllm_num_requests_running + ray_vllm_prompt_tokens + ray_vllm_our_own + ray_node_cpu_count",
+            "",
+        ),
+    ] {
+        let found = Folder::with_queries(&[query]).findings("", "level verdict replacement");
+        assert_eq!(found.join(", "), findings, "{query}");
+    }
+    let folder = Folder::with_queries(&["ray_vllm_gpu_cache_usage_perc"]);
+    folder.write("scrape.txt", b"ray_vllm_kv_cache_usage_perc 0.5\n");
+    for flags in ["", "--against scrape.txt"] {
+        assert_eq!(
+            folder.findings(flags, "verdict fix"),
+            ["removed ray_vllm_kv_cache_usage_perc"],
+            "{flags}"
+        );
+    }
 }

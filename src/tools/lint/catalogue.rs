@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 pub const GATEWAY_FAMILY: &str = "tokenweir";
 /// Each engine's oldest and newest release in the table.
-pub const ENGINES: [(&str, &str, &str); 2] = [("vllm", "0.2.7", "0.35.0"), ("sglang", "0.3.4", "1.0.1")];
+pub const ENGINES: [(&str, &str, &str); 2] = [("vllm", "0.2.7", "0.36.0"), ("sglang", "0.3.4", "1.0.1")];
 const SUFFIXES: [&str; 5] = ["_total", "_bucket", "_sum", "_count", "_created"];
 
 /// The engines' metrics alone. The scanners use it to tell where a name ends, before any source is consulted.
@@ -96,6 +96,18 @@ impl MetricCatalogue {
     pub fn is_prefix_of_current(&self, start: &str) -> bool {
         let mut current = self.metrics.iter().filter(|metric| metric.removed.is_none());
         self.find_by_series(start).is_none() && current.any(|metric| metric.name.starts_with(start))
+    }
+
+    /// Returns what a series was called before its metric was renamed.
+    pub fn former_name(&self, series: &str) -> Option<String> {
+        self.entries().filter(|metric| metric.successor == Some(ReplacementKind::Rename)).find_map(|metric| {
+            let suffix = series.strip_prefix(metric.kind.stem(&metric.replacement))?;
+            metric.kind.suffixes().contains(&suffix).then(|| format!("{}{suffix}", metric.stem()))
+        })
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &CatalogueEntry> {
+        self.metrics.iter()
     }
 
     /// Returns the metrics that differ from `name` by a suffix at most, each with the suffix that `name` has.

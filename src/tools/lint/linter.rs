@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::catalogue::{GATEWAY_FAMILY, MetricCatalogue, MetricType};
 use super::document::{Mention, MentionContext, MentionGroup, ScannedDocument};
-use super::fix;
 use super::names::{self, family, has_colon, is_catalogued, swap_separator};
 use super::report::{LintFinding, LintReport, LintVerdict, Severity, SkippedFile};
 use super::source::{MetricSource, NameStatus};
+use super::{advice, fix};
 
 const VLLM_RATIO: &str =
     "sum(rate(vllm:prefix_cache_hits_total[5m])) / sum(rate(vllm:prefix_cache_queries_total[5m]))";
@@ -74,7 +74,7 @@ impl Linter {
     }
 
     /// Returns the best status that any source gives the name, since one Prometheus scrapes them all.
-    fn status(&self, name: &str) -> Option<NameStatus> {
+    pub(super) fn status(&self, name: &str) -> Option<NameStatus> {
         let statuses = self.sources.iter().filter_map(|source| source.status(name, &self.catalogue));
         statuses.min_by_key(|status| status.verdict)
     }
@@ -89,7 +89,7 @@ impl Linter {
     /// Returns whether two names are spellings of one quantity, or one has succeeded the other.
     fn are_related(&self, one: &str, other: &str) -> bool {
         let lineage = |name: &str| {
-            let spellings = [name.to_owned(), swap_separator(name)];
+            let spellings = [names::as_catalogued(name), swap_separator(name)];
             let mut stems = spellings.to_vec();
             for (metric, _) in spellings.iter().flat_map(|name| self.catalogue.related(name)) {
                 let successors = names::find(&metric.replacement)
@@ -107,7 +107,7 @@ impl Linter {
     fn is_counter(&self, name: &str) -> bool {
         let metric = self
             .catalogue
-            .find_by_series(name)
+            .find_by_series(&names::as_catalogued(name))
             .or_else(|| self.catalogue.find_by_series(&swap_separator(name)));
         metric.is_some_and(|metric| {
             matches!(metric.kind, MetricType::Counter | MetricType::Histogram | MetricType::Summary)
@@ -153,7 +153,10 @@ impl LintRun<'_> {
                 self.misuse_warning(group, mention, status.as_ref())
                     .map(|misuse_warning| (Severity::Warning, misuse_warning, None)),
             );
-            self.report.findings.extend(problems.into_iter().map(|(level, status, fix)| LintFinding {
+            let problems = problems.into_iter().map(|(level, status, fix)| {
+                (level, advice::fit(self.linter, name, group.context, status), fix)
+            });
+            self.report.findings.extend(problems.map(|(level, status, fix)| LintFinding {
                 file: file.to_owned(),
                 line: mention.line,
                 column: mention.column,
@@ -204,7 +207,7 @@ impl LintRun<'_> {
             }
             MentionContext::Query => name != family(name),
             MentionContext::Prose if mention.is_partial => false,
-            _ if known(name) || known(&swap_separator(name)) => true,
+            _ if known(&names::as_catalogued(name)) || known(&swap_separator(name)) => true,
             MentionContext::Prose => has_several_words && (has_colon(name) || family(name) == GATEWAY_FAMILY),
             MentionContext::Setting => has_colon(name) && (has_several_words || mention.is_partial),
         }
@@ -285,8 +288,9 @@ impl LintRun<'_> {
         {
             return None;
         }
+        let spellings = [names::as_catalogued(name), swap_separator(name)];
         let (_, what, instead) =
-            MISLEADING_GAUGES.iter().find(|gauge| gauge.0 == name || gauge.0 == swap_separator(name))?;
+            MISLEADING_GAUGES.iter().find(|gauge| spellings.iter().any(|name| name == gauge.0))?;
         let misuse_warning =
             NameStatus::new(LintVerdict::MisleadingGauge, format!("{what}; use `{instead}`"));
         Some(NameStatus { replacement: Some(instead.to_string()), ..misuse_warning })

@@ -7,10 +7,13 @@ use regex::Regex;
 
 use super::catalogue::{ENGINES, GATEWAY_FAMILY};
 
+/// Ray exports vLLM's metrics under this prefix. The colon after it has become an underscore, except in older releases.
+const RAY_VLLM: &str = "ray_vllm";
+
 static NAME: LazyLock<Regex> = LazyLock::new(|| {
     let families = ENGINES.map(|engine| engine.0).join("|");
     pattern(&format!(
-        r"(?-u:\b)(?:{families}|{GATEWAY_FAMILY})(?:[:_][A-Za-z][A-Za-z0-9_]*(?::[A-Za-z0-9_]+)*|:[(.$*]|\[[:_]+\])"
+        r"(?-u:\b)(?:{families}|{RAY_VLLM}|{GATEWAY_FAMILY})(?:[:_][A-Za-z][A-Za-z0-9_]*(?::[A-Za-z0-9_]+)*|:[(.$*]|\[[:_]+\])"
     ))
 });
 
@@ -55,6 +58,24 @@ pub fn is_catalogued(name: &str) -> bool {
 /// Returns whether the separator after the name's family is a colon.
 pub fn has_colon(name: &str) -> bool {
     name[family(name).len()..].starts_with(':')
+}
+
+/// Returns vLLM's own name for a metric that Ray exports, or `None` for any other name.
+pub fn without_ray_prefix(name: &str) -> Option<String> {
+    Some(format!("vllm:{}", name.strip_prefix(RAY_VLLM)?.strip_prefix([':', '_'])?))
+}
+
+/// Returns a name as the catalogue would spell it, but for its separator.
+pub fn as_catalogued(name: &str) -> String {
+    without_ray_prefix(name).unwrap_or_else(|| name.to_owned())
+}
+
+/// Returns `name` as Ray exports it if `model` is such a name, and otherwise as it is.
+pub fn with_prefix_of(model: &str, name: &str) -> String {
+    match (without_ray_prefix(model), name.strip_prefix("vllm:")) {
+        (Some(_), Some(rest)) => format!("{}{rest}", &model[..=RAY_VLLM.len()]),
+        _ => name.to_owned(),
+    }
 }
 
 /// Returns `a:b` for `a_b`, and the reverse.

@@ -4,7 +4,7 @@ use super::catalogue::{
     CatalogueEntry, ENGINES, GATEWAY_FAMILY, MetricCatalogue, MetricType, Release, ReplacementKind,
     stem_suffix_splits,
 };
-use super::names::{family, has_colon, is_catalogued, swap_separator};
+use super::names::{family, has_colon, is_catalogued, swap_separator, with_prefix_of, without_ray_prefix};
 use super::report::LintVerdict;
 use super::scrape::ScrapedNames;
 use crate::core::engine::ParseEngineError;
@@ -95,6 +95,31 @@ impl MetricSource {
 
     /// Returns the name's status, or `None` if this source does not cover its family.
     pub fn status(&self, name: &str, catalogue: &MetricCatalogue) -> Option<NameStatus> {
+        let Some(own_name) = without_ray_prefix(name) else { return self.plain_status(name, catalogue) };
+        let status = self.ray_status(name, &own_name, catalogue)?;
+        Some(NameStatus { respelling: status.respelling.map(|new| with_prefix_of(name, &new)), ..status })
+    }
+
+    /// Returns the status of `name`, under which Ray exports vLLM's metric `own_name`.
+    fn ray_status(&self, name: &str, own_name: &str, catalogue: &MetricCatalogue) -> Option<NameStatus> {
+        if let SourceKind::Scrape(_) = self.kind {
+            let status = self.plain_status(name, catalogue)?;
+            return Some(match catalogue.find_by_series(own_name) {
+                Some(metric) if status.verdict == LintVerdict::Unknown => self.not_scraped(own_name, metric),
+                _ => status,
+            });
+        }
+        let status = self.plain_status(own_name, catalogue)?;
+        // Any program on Ray may use the prefix, and some releases of Ray export a counter without `_total` too.
+        let may_exist = match status.verdict {
+            LintVerdict::Unknown => true,
+            LintVerdict::Suffix => status.respelling.as_ref().is_some_and(|right| right.ends_with("_total")),
+            _ => false,
+        };
+        (!may_exist).then_some(status)
+    }
+
+    fn plain_status(&self, name: &str, catalogue: &MetricCatalogue) -> Option<NameStatus> {
         let is_covered = match &self.kind {
             SourceKind::Release(own, _) => family(name) == *own,
             // Elsewhere a colon marks a recording rule, which no scrape has.
