@@ -20,6 +20,10 @@ pub enum Surface {
     Generate,
     Embeddings,
     Rerank,
+    Score,
+    Classify,
+    /// Transcribing or translating speech, which comes in a form.
+    Audio,
     Tokenize,
     CountTokens,
     Models,
@@ -32,6 +36,11 @@ pub enum Surface {
 impl Surface {
     pub fn generates(self) -> bool {
         matches!(self, Self::Chat | Self::Completions | Self::Responses | Self::Messages | Self::Generate)
+    }
+
+    /// Returns whether the model reads a prompt and answers with numbers, in one JSON reply.
+    pub fn pools(self) -> bool {
+        matches!(self, Self::Embeddings | Self::Rerank | Self::Score | Self::Classify)
     }
 }
 
@@ -56,6 +65,40 @@ const fn passthrough(path: &'static str, surface: Surface) -> Endpoint {
 
 const fn rerank(path: &'static str) -> Endpoint {
     Endpoint { prompt: &["instruction", "query", "documents"], ..passthrough(path, Surface::Rerank) }
+}
+
+const fn score(path: &'static str) -> Endpoint {
+    Endpoint {
+        prompt: &[
+            "instruction",
+            "query",
+            "queries",
+            "text_1",
+            "data_1",
+            "items",
+            "documents",
+            "text_2",
+            "data_2",
+        ],
+        ..passthrough(path, Surface::Score)
+    }
+}
+
+/// SGLang's `/classify` takes the prompt in the fields of its native route.
+const fn classify(path: &'static str) -> Endpoint {
+    Endpoint {
+        prompt: &[
+            "messages",
+            "input",
+            "text",
+            "input_ids",
+            "input_embeds",
+            "image_data",
+            "video_data",
+            "audio_data",
+        ],
+        ..passthrough(path, Surface::Classify)
+    }
 }
 
 const fn generate(
@@ -114,12 +157,20 @@ impl Endpoint {
         rerank("/rerank"),
         rerank("/v1/rerank"),
         rerank("/v2/rerank"),
+        score("/score"),
+        score("/v1/score"),
+        classify("/classify"),
+        classify("/v1/classify"),
+        passthrough("/v1/audio/transcriptions", Surface::Audio),
+        passthrough("/v1/audio/translations", Surface::Audio),
         passthrough("/tokenize", Surface::Tokenize),
         passthrough("/detokenize", Surface::Tokenize),
         passthrough("/v1/messages/count_tokens", Surface::CountTokens),
         Self::FEEDBACK,
     ];
     pub const MODELS: Self = passthrough("/v1/models", Surface::Models);
+    pub const MODEL: Self = passthrough("/v1/models/", Surface::Models);
+    pub const HEALTH: Self = passthrough("/health", Surface::Other);
     pub const STORED_RESPONSE: Self = passthrough("/v1/responses/", Surface::StoredResponse);
     pub const FEEDBACK: Self = passthrough("/tokenweir/feedback", Surface::Feedback);
     pub const OTHER: Self = passthrough("", Surface::Other);
