@@ -372,7 +372,7 @@ impl ResponseTracker {
         }
         self.observer.read(body);
         let surface = self.endpoint.surface;
-        if !surface.generates() && !matches!(surface, Surface::Embeddings | Surface::Rerank) {
+        if !surface.generates() && !surface.pools() {
             return Progress::default();
         }
         // Where only the connection's close marks the end, a backend that dies seems to have finished. A proxy in

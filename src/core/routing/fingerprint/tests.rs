@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::chain::MAX_BLOCKS;
 use super::*;
-use crate::core::engine::{Endpoint, Surface};
+use crate::core::engine::Endpoint;
 use crate::core::wire::json::Document;
 
 const CHAT: &str = "/v1/chat/completions";
@@ -88,7 +88,7 @@ fn prompts_that_join_to_the_same_text_differ() {
 #[test]
 fn every_part_counts_on_every_surface_that_runs_a_prompt() {
     for endpoint in Endpoint::ALL {
-        let runs = endpoint.generates() || matches!(endpoint.surface, Surface::Embeddings | Surface::Rerank);
+        let runs = endpoint.generates() || endpoint.surface.pools();
         assert_eq!(!endpoint.prompt.is_empty(), runs, "{}", endpoint.path);
         let bodies = endpoint.prompt.iter().flat_map(|&part| ["a", "b"].map(|text| json!({part: text})));
         assert_all_differ(bodies.map(|body| of(endpoint.path, body)));
