@@ -43,6 +43,7 @@ pub enum Cause {
     UnknownPath,
     UnknownResponse,
     WrongMethod,
+    NoWebsocket,
     BodyTooLarge,
     BodyTooSlow,
     BodyBroken,
@@ -107,6 +108,7 @@ impl Cause {
                 (S::NOT_FOUND, Refused, "not_found_error")
             }
             Self::WrongMethod => (S::METHOD_NOT_ALLOWED, Refused, "invalid_request_error"),
+            Self::NoWebsocket => (S::UPGRADE_REQUIRED, Refused, "invalid_request_error"),
             Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, Refused, "request_too_large"),
             Self::BodyTooSlow => (S::REQUEST_TIMEOUT, Timeout, "timeout_error"),
             Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
