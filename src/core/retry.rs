@@ -100,6 +100,8 @@ impl RetryState {
             AttemptCause::BrokenReply | AttemptCause::Declined => Some(terms),
             // vLLM answers 500 when its engine dies, and every engine does for some requests.
             AttemptCause::EngineError => Some(RetryTerms { only_if_backend_is_down: true, ..terms }),
+            // The engine has answered, so it has run the request.
+            AttemptCause::MalformedReply => None,
             // Another backend would not help, and a deadline is the request's and not one attempt's.
             AttemptCause::NotSent
             | AttemptCause::LimitTooLarge
@@ -173,6 +175,9 @@ impl AttemptError {
                 Cause::ConnectTimeout,
                 "the backend could not be reached in time (deadlines.connect)",
             ),
+            AttemptCause::MalformedReply => {
+                Failure::new(Cause::BrokenReply, "the backend's reply is not HTTP that the gateway can read")
+            }
             _ => broken_reply(),
         };
         Self { cause, detail, failure }

@@ -43,6 +43,8 @@ pub enum AttemptCause {
     NoReply,
     /// The reply broke off, or a proxy in front of the engine said so with 502.
     BrokenReply,
+    /// The reply's head is not valid HTTP, or names a transfer coding that was not asked for.
+    MalformedReply,
     /// The backend stopped answering its health checks, and gave no output.
     Stalled,
     /// The engine answered 503: its queue is full, or it is starting or paused.
