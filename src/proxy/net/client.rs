@@ -20,7 +20,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use rustls::pki_types::CertificateDer;
 use tower::ServiceExt;
 
-use self::exchange::ResponseBody;
+use self::exchange::{MalformedHead, ResponseBody};
 use self::pool::{Origin, Pool, Socket};
 use super::transport::{
     Connection, FetchedReply, MAX_FETCHED, ReplyBody, RestartSigns, Transport, fetch, json_request,
@@ -62,6 +62,9 @@ pub enum NetError {
     Exhausted(String),
     #[error("the exchange broke off: {0}")]
     Broken(String),
+    /// A reply came, and its head cannot be used.
+    #[error("the reply is malformed: {0}")]
+    Malformed(String),
     #[error("the reply is over {} MiB", MAX_FETCHED >> 20)]
     TooLarge,
     #[error("no reply within {0:?}")]
@@ -148,6 +151,9 @@ impl Connection for PooledConnection {
     async fn send(self: Box<Self>, request: Request<Pieces>) -> Result<Response<ReplyBody>, NetError> {
         match ResponseBody::start(self.socket, self.home, request.into_parts()).await {
             Ok(reply) => Ok(reply.map(BodyExt::boxed_unsync)),
+            Err(error) if error.get_ref().is_some_and(|cause| cause.is::<MalformedHead>()) => {
+                Err(NetError::Malformed(error.to_string()))
+            }
             Err(error) => Err(NetError::Broken(root_cause(&error))),
         }
     }

@@ -77,7 +77,7 @@ pub fn json_request(
     json: Option<Bytes>,
     authorization: Option<&HeaderValue>,
 ) -> Result<Request<Bytes>, NetError> {
-    let mut request = Request::builder().uri(url);
+    let mut request = Request::builder().uri(url).header(header::ACCEPT_ENCODING, "identity");
     if json.is_some() {
         request = request.method(Method::POST).header(header::CONTENT_TYPE, "application/json");
     }

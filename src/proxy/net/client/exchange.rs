@@ -39,6 +39,11 @@ pub struct ResponseBody {
     buffered: Vec<u8>,
 }
 
+/// Why the head of a reply cannot be used. Unlike a connection that closes, it shows that the peer has answered.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct MalformedHead(String);
+
 impl ResponseBody {
     /// Sends the request, and resolves once the reply's head has arrived.
     pub fn start(
@@ -62,7 +67,7 @@ impl ResponseBody {
                 if read.await? == 0 {
                     return Err(invalid("the connection closed before the reply's head"));
                 }
-                if let Some(head) = head::read(&received)? {
+                if let Some(head) = head::read(&received).map_err(malformed)? {
                     break head;
                 }
             };
@@ -73,7 +78,11 @@ impl ResponseBody {
             }
             exchange.framing = Framing::of(&method, reply.status(), reply.headers());
             if exchange.framing == Framing::Invalid {
-                return Err(invalid("the reply's content-length is not one number"));
+                return Err(malformed(if reply.headers().contains_key(header::TRANSFER_ENCODING) {
+                    "the reply has a transfer coding other than chunked"
+                } else {
+                    "the reply's content-length is not one number"
+                }));
             }
             exchange.decode(&received[head_length..]);
             Ok(reply.map(|()| exchange))
@@ -130,6 +139,10 @@ impl ResponseBody {
             pool.put(origin, socket);
         }
     }
+}
+
+fn malformed(why: impl ToString) -> io::Error {
+    invalid(MalformedHead(why.to_string()))
 }
 
 impl Body for ResponseBody {

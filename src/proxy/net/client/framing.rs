@@ -38,9 +38,17 @@ impl Framing {
         if method == Method::HEAD || [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED].contains(&status) {
             return Self::Ended;
         }
-        if let Some(coding) = list_items(headers, header::TRANSFER_ENCODING).last() {
-            let is_chunked = coding.eq_ignore_ascii_case(b"chunked");
-            return if is_chunked { Self::Chunked(ChunkState::Size(None), 0) } else { Self::UntilClose };
+        if headers.contains_key(header::TRANSFER_ENCODING) {
+            let mut codings = list_items(headers, header::TRANSFER_ENCODING)
+                .filter(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(b"identity"));
+            // We send no `TE`, so only chunks may come. Any other coding would reach the client without its label.
+            return match (codings.next(), codings.next()) {
+                (None, _) => Self::UntilClose,
+                (Some(only), None) if only.eq_ignore_ascii_case(b"chunked") => {
+                    Self::Chunked(ChunkState::Size(None), 0)
+                }
+                _ => Self::Invalid,
+            };
         }
         let mut lengths = list_items(headers, header::CONTENT_LENGTH).map(parse_length);
         match lengths.next() {
@@ -187,8 +195,11 @@ mod tests {
             (Method::POST, 200, &[(length, "5"), (length, "6")], Framing::Invalid),
             (Method::POST, 200, &[(length, "+5")], Framing::Invalid),
             (Method::POST, 200, &[(length, "0")], Framing::Ended),
-            (Method::POST, 200, &[(length, "5"), (coding, "gzip, Chunked")], CHUNKED),
-            (Method::POST, 200, &[(coding, "gzip")], Framing::UntilClose),
+            (Method::POST, 200, &[(length, "5"), (coding, "Chunked")], CHUNKED),
+            (Method::POST, 200, &[(coding, "gzip, chunked")], Framing::Invalid),
+            (Method::POST, 200, &[(coding, "chunked"), (coding, "chunked")], Framing::Invalid),
+            (Method::POST, 200, &[(coding, "gzip")], Framing::Invalid),
+            (Method::POST, 200, &[(coding, "identity")], Framing::UntilClose),
             (Method::POST, 200, &[], Framing::UntilClose),
             (Method::POST, 204, &[], Framing::Ended),
             (Method::HEAD, 200, &[(length, "5")], Framing::Ended),

@@ -11,7 +11,7 @@ use super::invalid;
 const MAX_HEAD: usize = 64 << 10;
 const MAX_HEADERS: usize = 100;
 /// The gateway adds about this many of its own.
-const SPARE_HEADERS: usize = 6;
+const SPARE_HEADERS: usize = 7;
 
 /// Returns the head of a request. It escapes nothing, because the types in `head` admit no line break.
 pub fn write(head: &request::Parts, body_length: usize) -> Vec<u8> {
