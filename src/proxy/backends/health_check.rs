@@ -65,7 +65,7 @@ fn result_of(checked: &Result<(), NetError>) -> CheckResult {
         // The gateway's own lack of file descriptors says nothing against the backend.
         Ok(()) | Err(NetError::Exhausted(_)) => CheckResult::Passed,
         Err(NetError::Timeout(_) | NetError::Unreachable(_)) => CheckResult::Silent,
-        Err(NetError::Broken(_)) => CheckResult::Broken,
+        Err(NetError::Broken(_) | NetError::Malformed(_)) => CheckResult::Broken,
         Err(NetError::Connect(_) | NetError::TooLarge | NetError::Unhealthy(..)) => CheckResult::Failed,
     }
 }
