@@ -16,6 +16,7 @@ mod limits;
 mod located;
 mod mode;
 mod models;
+mod paths;
 mod pools;
 mod preset;
 mod quantity;
@@ -49,6 +50,7 @@ pub use limits::{Deadlines, Limits, Shutdown};
 pub use mode::{Mode, Switch};
 use models::model_entry;
 pub use models::{ANY_MODEL, Model, base_of};
+pub use paths::below_root;
 pub use pools::Pool;
 pub use preset::Preset;
 pub use quantity::{Size, time};
@@ -80,6 +82,8 @@ pub struct Config {
     pub strict: bool,
     /// A request without a key passes even though keys are defined.
     pub anonymous: bool,
+    /// A prefix under which every path is served too. It starts with a slash, and does not end with one.
+    pub root_path: Option<String>,
     /// More paths to forward, under no rule.
     pub pass_paths: Vec<String>,
     /// The engine control headers that clients may set.
@@ -108,6 +112,11 @@ impl Config {
     /// Returns the entry of `[models]` that a client's name falls under, and the entry's name.
     pub fn model(&self, name: &str) -> Option<(&str, &Model)> {
         model_entry(&self.models, name)
+    }
+
+    /// Returns whether `path` is in `pass_paths`.
+    pub fn passes(&self, path: &str) -> bool {
+        self.pass_paths.iter().any(|passed| passed == path)
     }
 
     pub fn admin_is_loopback(&self) -> bool {

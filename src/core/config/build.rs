@@ -8,11 +8,11 @@ use http::HeaderName;
 use super::address::{collector_url, host_name};
 use super::error::BuildError;
 use super::experiment::Tables;
+use super::paths::{pass_path, root_path};
 use super::raw::{RawConfig, Text};
 use super::read::{build_each, parse_list, parse_optional};
 use super::secret::hash_secret;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Model, keys, listen_address, models, pools, verify};
-use crate::core::engine::Endpoint;
 
 /// The reason with which [`Outside::file`] refuses a file that is not text.
 pub const NOT_UTF8: &str = "it is not UTF-8; save it as that";
@@ -91,6 +91,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         return Err(BuildError::without_position(message));
     }
     let limits = raw.limits.build()?;
+    let root_path = parse_optional(&raw.root_path, root_path)?.flatten();
     Ok(Config {
         digest: super::digest::config_digest(text, pools.values()),
         source: flags.remove_overridden(toml::from_str(text).map_err(from_toml)?),
@@ -101,7 +102,8 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         tls: raw.tls.build(outside)?,
         strict: raw.strict,
         anonymous: raw.anonymous,
-        pass_paths: parse_list(&raw.pass_paths, pass_path)?,
+        pass_paths: parse_list(&raw.pass_paths, |path| pass_path(path, root_path.as_deref()))?,
+        root_path,
         pass_headers: parse_list(&raw.pass_headers, header_name)?,
         routing: raw.routing.build(&raw.queue, &limits)?,
         limits,
@@ -126,16 +128,6 @@ fn address(
 ) -> Result<SocketAddr, BuildError> {
     let in_file = parse_optional(raw, listen_address)?;
     Ok(flag.or(in_file).unwrap_or(SocketAddr::from(([127, 0, 0, 1], default_port))))
-}
-
-fn pass_path(path: &str) -> Result<String, String> {
-    if !path.starts_with('/') || path.contains(['?', '*', ' ']) {
-        return Err("write one whole path, like /v1/audio/transcriptions".into());
-    }
-    if Endpoint::find(path).is_some() || path == Endpoint::MODELS.path {
-        return Err(format!("{path} is served already, and cannot be made ungoverned"));
-    }
-    Ok(path.to_owned())
 }
 
 fn header_name(name: &str) -> Result<HeaderName, &'static str> {

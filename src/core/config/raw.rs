@@ -94,6 +94,8 @@ pub(super) struct RawConfig {
     pub strict: bool,
     /// Whether a request without a key passes even though keys are defined.
     pub anonymous: bool,
+    /// A prefix, such as /llm, that a load balancer leaves on the path. Paths without it are served too.
+    pub root_path: Option<Text>,
     /// More paths to forward. No rule applies on them.
     pub pass_paths: Vec<Text>,
     /// The engine control headers that clients may set.

@@ -61,6 +61,12 @@ fn each_error_is_named_at_its_line() {
         ("[tls]\nkey = 'a.pem'", 2, "needs both certificate and key"),
         ("[tls]\ntrust = 'a.pem'", 2, "holds no certificate"),
         ("pass_paths = ['/v1/completions']", 1, "cannot be made ungoverned"),
+        ("root_path = '/llm'\npass_paths = ['/llm/version']", 2, "write /version"),
+        ("root_path = 'llm'", 1, "a prefix like /llm"),
+        ("root_path = '/llm/'", 1, "no slash at its end"),
+        ("root_path = '/a/../b'", 1, "a prefix like /llm"),
+        ("root_path = '/%6clm'", 1, "a prefix like /llm"),
+        ("root_path = '/v1/models'", 1, "names a model"),
         ("[keys.a]\nsecrets = ['env:UNSET']", 2, "UNSET is not set"),
         ("[keys.a]\nsecrets = ['env:K']\n[keys.b]\nsecrets = ['env:K']", 3, "share a secret"),
     ] {
