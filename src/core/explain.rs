@@ -13,7 +13,7 @@ use crate::core::journal::{RequestEnding, RequestJournal};
 use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection};
 use crate::core::record::{RequestRecord, Time};
 use crate::core::request::{
-    Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, find_endpoint,
+    Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, endpoint_of, strip_root_path,
 };
 
 /// A request that is only asked about.
@@ -41,10 +41,11 @@ pub struct Explanation {
 /// Returns at least one explanation. The first is of what `serve` would do.
 pub fn explain(
     fleet: &Arc<FleetView>,
-    trial: TrialRequest,
+    mut trial: TrialRequest,
     digest: &dyn Fn(&[u8]) -> String,
 ) -> Vec<Explanation> {
-    let endpoint = find_endpoint(fleet.config(), &trial.head.method, trial.head.uri.path());
+    strip_root_path(fleet.config(), &mut trial.head);
+    let endpoint = endpoint_of(fleet.config(), &trial.head);
     let config = fleet.active.config.clone();
     let mut journal =
         RequestJournal::new("explain".into(), trial.time, config, &trial.head, endpoint.clone().ok());
@@ -81,10 +82,10 @@ fn admit(
     let config = fleet.config();
     journal.authenticated(Caller::identify(config, &trial.credentials, &trial.head.headers)?.name);
     let endpoint = endpoint?;
-    if ContentCoding::take_from(&mut trial.head.headers, endpoint)? == ContentCoding::Gzip {
+    if ContentCoding::take_from(&mut trial.head.headers, endpoint)? != ContentCoding::Identity {
         return Err(Failure::new(
             Cause::MalformedBody,
-            "the body is text, though its Content-Encoding says gzip",
+            "the body is text, though its Content-Encoding says that it is compressed",
         ));
     }
     if trial.body.len() > config.limits.body {
@@ -138,8 +139,8 @@ fn explain_groups(
                 record.fail(refusal);
             }
             record.params.seal(digest);
-            let edited = request.body().and_then(|body| sampling.body(body));
-            let body = edited.map(|edited| String::from_utf8_lossy(&edited.into_vec()).into_owned());
+            let body =
+                request.edited(sampling).map(|edited| String::from_utf8_lossy(&edited.joined()).into_owned());
             explanations.push(Explanation { chosen: Vec::new(), passed_over: Vec::new(), record, body });
         }
         let explanation = &mut explanations[index];

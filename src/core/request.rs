@@ -3,6 +3,7 @@
 
 mod caller;
 mod coding;
+mod form;
 mod routes;
 
 use std::borrow::Cow;
@@ -12,23 +13,29 @@ use http::request::Parts;
 
 pub use self::caller::{Caller, Credentials, bearer};
 pub use self::coding::ContentCoding;
-pub use self::routes::{find_endpoint, surface_of};
+use self::form::Form;
+#[cfg(test)]
+pub use self::routes::find_endpoint;
+pub use self::routes::{endpoint_of, leaves_model_path, model_id, strip_root_path, surface_of};
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
-use crate::core::sampling::RequestBody;
+use crate::core::sampling::{RequestBody, SamplingPlan};
 use crate::core::wire::json::Json;
+use crate::core::wire::pieces::Pieces;
 
 pub struct ParsedRequest {
     pub head: Parts,
     pub endpoint: &'static Endpoint,
     pub credentials: Credentials,
     body: IndexedBytes,
+    /// The client's bytes, if they are a form. `body` then holds its fields.
+    form: Option<Box<Form>>,
 }
 
 type OptionalBody<'a> = Option<RequestBody<'a>>;
 
 self_cell::self_cell!(
-    /// The client's bytes, and the index that points into them.
+    /// The body's JSON, and the index that points into it.
     struct IndexedBytes {
         owner: Bytes,
         #[covariant]
@@ -37,26 +44,50 @@ self_cell::self_cell!(
 );
 
 impl ParsedRequest {
-    /// Refuses a body that is not one JSON object, unless no rule applies on its endpoint.
+    /// Refuses a body that is not what its endpoint takes: a form for audio, and else one JSON object. Where no rule
+    /// applies it may be anything, but a form that says it is one must be clear.
     pub fn parse(
         head: Parts,
         endpoint: &'static Endpoint,
         credentials: Credentials,
         bytes: Bytes,
     ) -> Result<Self, Failure> {
-        let body = IndexedBytes::try_new(bytes, |bytes| match RequestBody::read(endpoint, bytes) {
+        let form = if is_form(&head, endpoint) {
+            Some(Box::new(Form::read(&head.headers, bytes.clone())?))
+        } else if endpoint.surface == Surface::Audio {
+            let message =
+                "this path takes a form; send `multipart/form-data`, with the fields `file` and `model`";
+            return Err(Failure::new(Cause::MalformedBody, message));
+        } else {
+            None
+        };
+        let json = form.as_ref().map_or(bytes, |form| form.fields_as_json());
+        let body = IndexedBytes::try_new(json, |bytes| match RequestBody::read(endpoint, bytes) {
             Ok(body) => Ok(Some(body)),
             Err(_) if is_opaque(endpoint) => Ok(None),
             Err(failure) => Err(failure),
         })?;
-        Ok(Self { head, endpoint, credentials, body })
+        Ok(Self { head, endpoint, credentials, body, form })
     }
 
     pub fn bytes(&self) -> &Bytes {
-        self.body.borrow_owner()
+        self.form.as_ref().map_or(self.body.borrow_owner(), |form| form.bytes())
     }
 
-    /// Returns `None` for an opaque request whose body is not JSON.
+    /// Returns the bytes to send under `plan`, or `None` if they are the client's own.
+    pub fn edited(&self, plan: &SamplingPlan) -> Option<Pieces> {
+        let edited = plan.body(self.body()?)?;
+        let Some(form) = &self.form else { return Some(edited.into_pieces(self.bytes())) };
+        // No sampling rule applies to a form, so a plan changes only its model.
+        let fields = edited.into_vec();
+        Some(form.with_model(&Json::parse(&fields).ok()?.at("model")?.str()?))
+    }
+
+    pub fn is_form(&self) -> bool {
+        self.form.is_some()
+    }
+
+    /// Returns `None` for an opaque request whose body is neither JSON nor a form.
     pub fn body(&self) -> Option<&RequestBody<'_>> {
         self.body.borrow_dependent().as_ref()
     }
@@ -83,6 +114,13 @@ impl ParsedRequest {
             _ => None,
         }
     }
+}
+
+/// Returns whether the request's body is to be read as a form.
+pub fn is_form(head: &Parts, endpoint: &Endpoint) -> bool {
+    matches!(endpoint.surface, Surface::Audio | Surface::Other)
+        && !head.method.is_safe()
+        && Form::is_announced(&head.headers)
 }
 
 fn is_opaque(endpoint: &Endpoint) -> bool {

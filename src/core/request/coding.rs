@@ -9,6 +9,7 @@ pub enum ContentCoding {
     /// The body is used as it arrives.
     Identity,
     Gzip,
+    Zstd,
 }
 
 impl ContentCoding {
@@ -23,9 +24,10 @@ impl ContentCoding {
         let coding = match String::from_utf8_lossy(&values.join(&b',')).to_lowercase().trim() {
             "" | "identity" => Self::Identity,
             "gzip" | "x-gzip" => Self::Gzip,
+            "zstd" => Self::Zstd,
             _ if endpoint.surface == Surface::Other => return Ok(Self::Identity),
             other => {
-                let message = "send the body as it is, or with `Content-Encoding: gzip`";
+                let message = "send the body as it is, or with `Content-Encoding: gzip` or `zstd`";
                 return Err(Failure::new(Cause::UnknownEncoding, message).got(other));
             }
         };
