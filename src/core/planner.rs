@@ -5,6 +5,7 @@ mod experiments;
 mod model;
 mod model_list;
 mod selection;
+mod unruled;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -13,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::experiments::{experiment_problems, failing_experiments};
 use self::model::ResolvedModel;
-pub use self::model_list::model_cards;
+pub use self::model_list::answer_models;
 pub use self::selection::{Constraints, Selection};
 use crate::core::config::Config;
 use crate::core::engine::{Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Surface};
@@ -194,7 +195,9 @@ fn resolve<'f>(
     // A key that is limited to some models must not reach the others through `pass_paths`.
     let must_name_model =
         endpoint.surface == Surface::Other && caller.key.is_some_and(|key| key.models.is_some());
-    if request.is_opaque() && name.is_none() && !must_name_model {
+    let has_no_model = name.is_none_or(|name| unruled::passes_unlisted(config, request, name));
+    if request.is_opaque() && has_no_model && !must_name_model {
+        unruled::check(request, caller, &mut rules)?;
         let groups = fleet.groups_with(endpoint, &[]);
         let stored_on = follow_stored_response(fleet, request, &groups, inputs.stored_on)?;
         return Ok(Resolved { caller, rules, groups, stored_on });
@@ -203,6 +206,7 @@ fn resolve<'f>(
     let mut model = ResolvedModel::resolve(fleet, endpoint, caller, name)?;
     summary.metric_label = model.entry.map(str::to_owned);
     rules.model = model.config;
+    unruled::check(request, caller, &mut rules)?;
     if let Some(body) = request.body()
         && !config.experiments.is_empty()
     {
