@@ -191,10 +191,7 @@ impl AttemptContext<'_> {
         id: &str,
     ) -> Request<Pieces> {
         let client = self.request;
-        let body = match client.body().and_then(|body| target.sampling.body(body)) {
-            Some(edited) => edited.into_pieces(client.bytes()),
-            None => client.bytes().clone().into(),
-        };
+        let body = client.edited(&target.sampling).unwrap_or_else(|| client.bytes().clone().into());
         let mut request = Request::new(body);
         *request.uri_mut() = uri;
         *request.method_mut() = client.head.method.clone();
@@ -234,6 +231,10 @@ fn max_engine_requests(request: &ParsedRequest, sampling: &SamplingPlan) -> u64 
     {
         return 0;
     }
+    // An engine runs each clip of long audio, and each item to score or classify, as a request of its own.
+    if request.is_form() || matches!(surface, Surface::Score | Surface::Classify) {
+        return ANY_NUMBER;
+    }
     let n = sampling.params.get(Param::N).and_then(|n| n.effective.as_ref().or(n.sent.as_ref()));
     let (Some(samples), Some(prompts)) =
         (n.map_or(Some(1.0), Value::number), request.body().map(RequestBody::prompts))
@@ -254,6 +255,7 @@ impl From<NetError> for AttemptError {
         let cause = match error {
             NetError::Connect(_) => AttemptCause::ConnectRefused,
             NetError::Unreachable(_) => AttemptCause::ConnectTimeout,
+            NetError::Malformed(_) => AttemptCause::MalformedReply,
             NetError::Exhausted(_) => {
                 let failure =
                     Failure::new(Cause::Overloaded, "the gateway is out of file descriptors; try again");
