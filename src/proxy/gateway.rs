@@ -10,6 +10,7 @@ mod forward;
 mod headers;
 mod inter_token;
 mod key_limiter;
+mod readiness;
 mod record_guard;
 mod relay;
 mod reload;
@@ -19,7 +20,7 @@ mod upstream;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -31,8 +32,9 @@ use jiff::Timestamp;
 use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
-use self::body_budget::BodyBudget;
+use self::body_budget::{BodyBudget, budget_is_full};
 use self::confirm::Confirmer;
+use self::cors::{EnginePolicy, Page};
 use self::key_limiter::KeyLimiter;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
@@ -42,9 +44,11 @@ use self::upload::Upload;
 use self::upstream::UpstreamResponse;
 use crate::core::config::Config;
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
-use crate::core::planner::model_cards;
+use crate::core::planner::answer_models;
 use crate::core::record::{LogEntry, Time};
-use crate::core::request::{Caller, ContentCoding, Credentials, ParsedRequest, find_endpoint};
+use crate::core::request::{
+    Caller, ContentCoding, Credentials, ParsedRequest, endpoint_of, is_form, strip_root_path,
+};
 use crate::core::response::LONGEST_TICK;
 use crate::proxy::audit::AuditLog;
 use crate::proxy::backends::{
@@ -61,6 +65,8 @@ use crate::proxy::telemetry::TraceExporter;
 pub struct Gateway {
     pub services: Arc<Services>,
     pub registry: Arc<BackendRegistry>,
+    /// It is true from the first inspection of the backends until SIGTERM.
+    pub serving: AtomicBool,
     reviewer: Arc<FleetReviewer>,
     experiments: Arc<ExperimentMonitor>,
     traces: Option<TraceExporter>,
@@ -70,6 +76,7 @@ pub struct Gateway {
     retry_budget: TpsBudget,
     stored_responses: StoredResponses,
     confirmer: Confirmer,
+    engine_cors: EnginePolicy,
     /// It spreads the requests that name no model over the sets of pools.
     round_robin: AtomicUsize,
     reload_lock: tokio::sync::Mutex<()>,
@@ -109,6 +116,7 @@ impl Gateway {
         Arc::new(Self {
             services,
             registry,
+            serving: AtomicBool::new(false),
             reviewer,
             experiments,
             traces,
@@ -118,6 +126,7 @@ impl Gateway {
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             stored_responses: StoredResponses::new(),
             confirmer: Confirmer::new(),
+            engine_cors: EnginePolicy::new(),
             round_robin: AtomicUsize::new(0),
             reload_lock: tokio::sync::Mutex::default(),
         })
@@ -132,31 +141,49 @@ impl Gateway {
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let snapshot = self.registry.snapshot();
         let config = snapshot.config();
-        let endpoint = find_endpoint(config, &head.method, head.uri.path());
-        let mut guard =
-            RecordGuard::open(self.clone(), config.clone(), &head, endpoint.as_ref().ok().copied());
+        let root_path = if strip_root_path(config, &mut head) { config.root_path.clone() } else { None };
+        let endpoint = endpoint_of(config, &head);
+        // A health check leaves no record, since load balancers send one every few seconds.
+        let guard = (!readiness::is_health_check(config, &head))
+            .then(|| RecordGuard::open(self.clone(), config.clone(), &head, endpoint.as_ref().ok().copied()));
         let mut upload = Upload::new(body, &head.headers);
-        let needs_cors = cors::applies(config, &head);
+        let page = Page::of(config, &head);
         let is_http2 = head.version == Version::HTTP_2;
         let read_deadline = config.deadlines.read;
         async move {
-            let mut reply = match self.serve(snapshot, head, endpoint, &mut upload, &mut guard).await {
-                Ok(Answer::Upstream(response)) => return Relay::start(response, guard).await,
-                Ok(Answer::Own(reply)) => guard.answer(reply).await,
-                Err(failure) => guard.refuse(&failure).await,
+            let mut reply = match guard {
+                None => self.health_reply(&head).map(Either::Left),
+                Some(mut guard) => {
+                    match self.serve(snapshot, head, endpoint, &mut upload, &mut guard).await {
+                        Ok(Answer::Upstream(response)) => Relay::start(response, guard).await,
+                        Ok(Answer::Own(reply)) => guard.answer(reply).await.map(Either::Left),
+                        Err(failure) => guard.refuse(&failure).await.map(Either::Left),
+                    }
+                }
             };
-            if needs_cors {
-                cors::allow_reading(reply.headers_mut());
+            if let Some(root) = root_path {
+                headers::restore_root_path(reply.headers_mut(), &root);
+            }
+            let is_own = matches!(reply.body(), Either::Left(_));
+            match page {
+                Some(page) if is_own => page.allow_reading(&self, reply.headers_mut()).await,
+                Some(page) => page.learn_from(&self, reply.headers()),
+                None => {}
             }
             if is_http2 {
                 upload.discard_later(read_deadline);
-            } else if !upload.discard().await {
+                return reply;
+            }
+            if !upload.discard().await {
                 reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
-            reply.map(Either::Left)
+            if reply.status() == StatusCode::UPGRADE_REQUIRED {
+                headers::offer_plain_http(reply.headers_mut());
+            }
+            reply
         }
     }
 
@@ -183,12 +210,13 @@ impl Gateway {
         let endpoint = endpoint?;
         guard.permit = self.key_limiter.acquire(caller)?;
         if endpoint.surface == Surface::Models
-            && let Some(cards) = run_blocking(|| model_cards(&snapshot.view, caller))
+            && let Some(models) = run_blocking(|| answer_models(&snapshot.view, caller, head.uri.path()))?
         {
-            return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"object": "list", "data": cards}))));
+            return Ok(Answer::Own(json_reply(StatusCode::OK, &models)));
         }
 
         headers::join_cookies(&mut head);
+        headers::add_via(&mut head);
         let coding = ContentCoding::take_from(&mut head.headers, endpoint)?;
         let body = upload.read(coding, config, &self.body_budget).await?;
         // A server that expects no body would take it for the next request, which no rule has seen.
@@ -200,9 +228,14 @@ impl Gateway {
             return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"recorded": true}))));
         }
         guard.capture = capture::start(&self.services.audit, &bytes, self.body_budget.reservation(config));
+        // Reading a form takes a second copy of it.
+        let mut copy = self.body_budget.reservation(config);
+        if is_form(&head, endpoint) && !copy.charge(bytes.len()) {
+            return Err(budget_is_full());
+        }
         let parse = || ParsedRequest::parse(head, endpoint, Credentials::InHeaders, bytes);
         let request = run_blocking_if_large(body.bytes.len(), parse)?;
-        drop(snapshot);
+        drop((copy, snapshot));
         forward::forward(self, &request, guard).await.map(Answer::Upstream)
     }
 

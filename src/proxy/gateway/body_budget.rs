@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 
 use crate::core::config::Config;
+use crate::core::engine::{Cause, Failure};
 
 /// It counts bytes, because a count of bodies would not do: 1,000 bodies of 10 MB are 10 GB.
 #[derive(Default)]
@@ -74,6 +75,10 @@ impl Reservation {
         let empty = Self { budget: self.budget.clone(), limit: self.limit, charged: 0, preallocated: 0 };
         BudgetedBytes { bytes, _reservation: std::mem::replace(self, empty) }
     }
+}
+
+pub fn budget_is_full() -> Failure {
+    Failure::new(Cause::Overloaded, "the gateway holds all the bodies that it can; try again")
 }
 
 fn try_add(total: &AtomicUsize, amount: usize, limit: usize) -> bool {

@@ -1,22 +1,63 @@
-//! CORS, where keys are required. A preflight cannot carry a key, so it must not reach an engine, and the gateway
-//! answers it. That gives a page nothing: its real request still needs a key.
+//! CORS on the gateway's own replies.
+//!
+//! Where keys are required, any page may read them. A preflight cannot carry a key, so it must not reach an engine, and
+//! the gateway answers it. That gives a page nothing: its real request still needs a key.
+//!
+//! Where they are not, the engines' policy is all that guards against other sites' pages, so the gateway follows it.
+
+mod engine_policy;
 
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header};
 use http_body_util::Full;
 
+pub use self::engine_policy::EnginePolicy;
+use super::Gateway;
 use crate::core::config::Config;
 
-/// Returns whether the gateway's own replies to this request need CORS headers.
-pub fn applies(config: &Config, head: &Parts) -> bool {
-    config.requires_key() && head.headers.contains_key(header::ORIGIN)
+/// The page in a browser that sent a request.
+pub enum Page {
+    /// Keys are required, so its origin does not matter.
+    NeedsKey,
+    /// It may read what the engines would let this origin read.
+    From(HeaderValue),
+}
+
+impl Page {
+    pub fn of(config: &Config, head: &Parts) -> Option<Self> {
+        let origin = head.headers.get(header::ORIGIN)?;
+        Some(if config.requires_key() { Self::NeedsKey } else { Self::From(origin.clone()) })
+    }
+
+    /// Lets the page read a reply of the gateway's own, such as why its request was refused, if it may.
+    pub async fn allow_reading(&self, gateway: &Gateway, reply: &mut HeaderMap) {
+        match self {
+            Self::NeedsKey => {
+                reply.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+                reply.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+            }
+            Self::From(origin) => {
+                let grant = Box::pin(gateway.engine_cors.grant_for(origin, &gateway.registry)).await;
+                reply.extend(grant);
+                reply.append(header::VARY, HeaderValue::from_static("Origin"));
+            }
+        }
+    }
+
+    /// Notes what an engine's reply lets the page read, which still holds when no engine can be asked.
+    pub fn learn_from(&self, gateway: &Gateway, reply: &HeaderMap) {
+        if let Self::From(origin) = self {
+            gateway.engine_cors.observe(origin, reply, &gateway.config());
+        }
+    }
 }
 
 /// Returns whether the request is a preflight that the gateway has to answer.
 pub fn is_preflight(config: &Config, head: &Parts) -> bool {
     head.method == Method::OPTIONS
-        && applies(config, head)
+        && config.requires_key()
+        && head.headers.contains_key(header::ORIGIN)
         && head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
 }
 
@@ -34,10 +75,4 @@ pub fn preflight_reply(head: &Parts) -> Response<Full<Bytes>> {
     }
     reply.headers_mut().insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
     reply
-}
-
-/// Lets a page read a reply of the gateway's own, such as why its key was refused.
-pub fn allow_reading(reply: &mut HeaderMap) {
-    reply.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
-    reply.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
 }

@@ -8,6 +8,8 @@ use crate::core::experiment::ARM_HEADER;
 use crate::core::journal::{REQUEST_ID_HEADER, ReplyFacts};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static(REQUEST_ID_HEADER);
+/// Anthropic's SDK looks for the request's id under this name.
+const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const ID: HeaderName = HeaderName::from_static("x-tokenweir-id");
 const ARM: HeaderName = HeaderName::from_static(ARM_HEADER);
 const PARAMS: HeaderName = HeaderName::from_static("x-tokenweir-params");
@@ -33,8 +35,8 @@ const CONTROL_PREFIXES: [&str; 7] = [
     "x-smg-",
     "x-body-compressed",
 ];
-/// We read the reply, so it must not be compressed. The others are about the client's own connection.
-const NOT_FOR_ENGINES: [&str; 4] = ["accept-encoding", "host", "content-length", "expect"];
+/// These are about the client's own connection.
+const NOT_FOR_ENGINES: [&str; 3] = ["host", "content-length", "expect"];
 const CREDENTIALS: [&str; 2] = ["authorization", "x-api-key"];
 
 /// Joins the cookies into one header. HTTP/2 may split them over several, where the engine's HTTP/1.1 allows one.
@@ -46,6 +48,16 @@ pub fn join_cookies(head: &mut Parts) {
             head.headers.insert(header::COOKIE, joined);
         }
     }
+}
+
+/// Adds the gateway to `Via`, after the proxies that the request has come through.
+pub fn add_via(head: &mut Parts) {
+    let hop = match head.version {
+        Version::HTTP_10 => "1.0 tokenweir",
+        Version::HTTP_2 => "2 tokenweir",
+        _ => "1.1 tokenweir",
+    };
+    head.headers.append(header::VIA, HeaderValue::from_static(hop));
 }
 
 /// Returns the headers for the engine: those of the client that may pass, the pool's credentials and a request id.
@@ -60,10 +72,12 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, pool: &Pool, id: &str
             || (is_control && !config.pass_headers.contains(name))
             || (withholds_credentials && CREDENTIALS.contains(&name.as_str()))
     };
-    let mut headers = HeaderMap::with_capacity(client.len() + 3);
+    let mut headers = HeaderMap::with_capacity(client.len() + 4);
     for (name, value) in client.iter().filter(|(name, _)| !is_withheld(name)) {
         headers.append(name, value.clone());
     }
+    // We read the reply, so it must not be compressed. Without this header, any coding would be allowed.
+    headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     if let Some(key) = authorization {
         headers.insert(header::AUTHORIZATION, key.clone());
     }
@@ -85,7 +99,9 @@ pub fn towards_client(headers: &mut HeaderMap, facts: &ReplyFacts, is_stream: bo
         headers.remove(header::CONTENT_LENGTH);
     }
     set_or_remove(headers, ID, facts.id);
-    set_or_remove(headers, REQUEST_ID, facts.request_id.unwrap_or(facts.id));
+    for name in [REQUEST_ID, ANTHROPIC_REQUEST_ID] {
+        set_or_remove(headers, name, facts.request_id.unwrap_or(facts.id));
+    }
     let mut arms = String::new();
     for (name, exposure) in facts.experiments {
         if !exposure.blind
@@ -118,6 +134,24 @@ fn hide_addresses(headers: &mut HeaderMap) {
             headers.insert(name, path);
         }
     }
+}
+
+/// Puts `root` back before the path of a redirect, for a client that reaches the gateway only under that prefix.
+pub fn restore_root_path(headers: &mut HeaderMap, root: &str) {
+    for name in [header::LOCATION, header::CONTENT_LOCATION] {
+        if let Some(path) = headers.get_mut(name)
+            && path.as_bytes().starts_with(b"/")
+            && let Ok(whole) = HeaderValue::from_bytes(&[root.as_bytes(), path.as_bytes()].concat())
+        {
+            *path = whole;
+        }
+    }
+}
+
+/// Names the protocol to use in place of the one that was asked for, as every 426 must.
+pub fn offer_plain_http(headers: &mut HeaderMap) {
+    headers.insert(header::UPGRADE, HeaderValue::from_static("HTTP/1.1"));
+    headers.append(header::CONNECTION, HeaderValue::from_static("upgrade"));
 }
 
 /// Returns a test of whether a header is for the next hop alone: by its nature, or because `Connection` names it.

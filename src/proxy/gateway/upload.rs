@@ -1,5 +1,7 @@
 //! Reads a request's whole body, within its size limit, its deadline and the memory budget for all bodies.
 
+mod zstd_decoder;
+
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +13,8 @@ use http_body_util::BodyExt;
 use hyper::body::Body;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::body_budget::{BodyBudget, BudgetedBytes, Reservation};
+use self::zstd_decoder::ZstdDecoder;
+use super::body_budget::{BodyBudget, BudgetedBytes, Reservation, budget_is_full};
 use crate::core::config::{Config, Size};
 use crate::core::engine::{Cause, Failure};
 use crate::core::request::{ContentCoding, body_too_large};
@@ -78,8 +81,16 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
             read_deadline: config.deadlines.read,
             limit: limits.body,
         };
-        if coding == ContentCoding::Gzip {
-            return Box::pin(self.inflate(progress, BodyBuffer::new(reservation, limits.body, None))).await;
+        match coding {
+            ContentCoding::Identity => {}
+            ContentCoding::Gzip => {
+                return Box::pin(self.decode_gzip(progress, BodyBuffer::new(reservation, limits.body, None)))
+                    .await;
+            }
+            ContentCoding::Zstd => {
+                let buffer = BodyBuffer::new(reservation, limits.body, None);
+                return Box::pin(self.decode_zstd(progress, buffer, budget.reservation(config))).await;
+            }
         }
         let mut piece = self.next_piece(&mut progress).await?;
         // A body that comes in one piece needs no copy.
@@ -102,7 +113,7 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
     }
 
     /// Inflates a gzip body as it arrives, and lets other tasks run between the steps.
-    async fn inflate(
+    async fn decode_gzip(
         &mut self,
         mut progress: UploadProgress,
         buffer: BodyBuffer,
@@ -127,6 +138,24 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         }
         decoder.try_finish().map_err(|_| failure(&mut decoder))?;
         Ok(decoder.get_mut().finish())
+    }
+
+    /// Does the same for a zstd body. `window` is charged with the decoder's own memory, until the body's end.
+    async fn decode_zstd(
+        &mut self,
+        mut progress: UploadProgress,
+        mut buffer: BodyBuffer,
+        window: Reservation,
+    ) -> Result<BudgetedBytes, Failure> {
+        let mut decoder = ZstdDecoder::new(window)?;
+        while let Some(mut piece) = self.next_piece(&mut progress).await? {
+            while !piece.is_empty() || decoder.may_hold_output() {
+                buffer.push(decoder.step(&mut piece)?)?;
+                tokio::task::yield_now().await;
+            }
+        }
+        decoder.finish()?;
+        Ok(buffer.finish())
     }
 
     /// Returns the next piece of the body, or `None` at its end.
@@ -233,8 +262,4 @@ impl Write for BodyBuffer {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-fn budget_is_full() -> Failure {
-    Failure::new(Cause::Overloaded, "the gateway holds all the bodies that it can; try again")
 }
