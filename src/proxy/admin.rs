@@ -12,7 +12,7 @@ mod state;
 
 use std::error::Error;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use http::request::Parts;
@@ -32,8 +32,6 @@ use crate::proxy::services::run_blocking;
 pub struct Admin {
     pub gateway: Arc<Gateway>,
     load: LoadConfig,
-    /// It is true from the first inspection of the backends until SIGTERM.
-    pub serving: AtomicBool,
     console: Arc<Console>,
 }
 
@@ -61,7 +59,7 @@ const PATHS: [&str; 8] = [
 
 impl Admin {
     pub fn new(gateway: Arc<Gateway>, load: LoadConfig) -> Arc<Self> {
-        Arc::new(Self { console: Console::start(gateway.clone()), gateway, load, serving: false.into() })
+        Arc::new(Self { console: Console::start(gateway.clone()), gateway, load })
     }
 
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
@@ -123,28 +121,17 @@ impl Admin {
 
     /// Reloads the configuration and returns its changes. Findings about changed backends stay.
     pub async fn reload_config(&self) -> Result<Vec<String>, ReloadError> {
-        if !self.serving.load(Ordering::Relaxed) {
+        if !self.gateway.serving.load(Ordering::Relaxed) {
             return Err(ReloadError::NotServing);
         }
         self.gateway.reload(&self.load).await
     }
 
     fn readiness(&self) -> Response<Full<Bytes>> {
-        let why_not = if !self.serving.load(Ordering::Relaxed) {
-            "starting or stopping\n"
-        } else if self.gateway.services.audit.bars_service() {
-            "the audit log is required, and failing\n"
-        } else if !self.has_backend_up() {
-            "no backend is up\n"
-        } else {
-            return text_reply(StatusCode::OK, "ready\n");
-        };
-        text_reply(StatusCode::SERVICE_UNAVAILABLE, why_not)
-    }
-
-    fn has_backend_up(&self) -> bool {
-        let snapshot = self.gateway.registry.snapshot();
-        snapshot.view.backends().any(|backend| backend.status.takes_requests())
+        match self.gateway.why_not_ready() {
+            None => text_reply(StatusCode::OK, "ready\n"),
+            Some(why) => text_reply(StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
+        }
     }
 }
 

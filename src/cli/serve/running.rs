@@ -54,18 +54,18 @@ impl RunningGateway {
             return Err(error.into());
         }
         tokio::spawn(sync_with_peers(gateway.registry.clone()));
-        admin.serving.store(true, Ordering::Relaxed);
+        gateway.serving.store(true, Ordering::Relaxed);
         Ok(Self { gateway, admin, address, admin_address, listener })
     }
 
     /// Serves until `stop`, lets open requests finish unless told to `hurry`, and closes the log.
     pub async fn serve(self, stop: impl Future<Output = ()>, hurry: impl Future<Output = ()>) {
-        let Self { gateway, admin, listener, .. } = self;
+        let Self { gateway, listener, .. } = self;
         let (close_port, port_closed) = oneshot::channel::<()>();
         let (end_drain, drain_ended) = oneshot::channel();
         let shut_down = async {
             stop.await;
-            admin.serving.store(false, Ordering::Relaxed);
+            gateway.serving.store(false, Ordering::Relaxed);
             let Shutdown { notice, drain } = gateway.config().shutdown;
             tracing::info!("stopping, within {:?}", notice + drain);
             let wait = async {
