@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 mod bad_input;
+mod clients;
 mod commands;
 mod demo;
 mod drift;

@@ -169,12 +169,18 @@ fn headers_pass_but_for_controls_and_keys() {
             .collect::<std::collections::BTreeSet<_>>()
     };
     assert!(passed("[pools.p]").iter().eq([
+        "accept-encoding: identity",
         "authorization: Bearer secret-a",
         "x-custom: 1",
         "x-request-id: mine"
     ]));
     let keyed = "pass_headers = ['X-vLLM-Priority']\n[keys.a]\nsecrets = ['env:KEY_A']\n[pools.p]";
-    assert!(passed(keyed).iter().eq(["x-custom: 1", "x-request-id: mine", "x-vllm-priority: -9"]));
+    assert!(passed(keyed).iter().eq([
+        "accept-encoding: identity",
+        "x-custom: 1",
+        "x-request-id: mine",
+        "x-vllm-priority: -9"
+    ]));
     assert!(passed(&format!("{keyed}\napi_key = 'env:KEY_B'")).contains("authorization: Bearer secret-b"));
 }
 

@@ -35,7 +35,10 @@ fn chunked_and_gzip_bodies_reach_the_engine_plain_and_under_the_rules() {
         way(&mut socket);
         assert_eq!(hear(&mut socket), (200, WHOLE.into()), "{index}");
         let received = engine.received();
-        assert!(received[index].body == received[0].body && !received[index].head.contains("-encoding"));
+        assert!(
+            received[index].body == received[0].body && !received[index].head.contains("content-encoding")
+        );
+        assert!(!received[index].head.contains("transfer-encoding"));
     }
     let sent: Value = serde_json::from_slice(&engine.received()[0].body).unwrap();
     assert!(

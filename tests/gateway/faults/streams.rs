@@ -194,7 +194,7 @@ fn a_client_that_takes_gzip_still_gets_each_event_before_the_next_is_sent() {
         assert!(!read_until(&mut socket, event).contains("content-encoding"));
         seen.send(()).unwrap();
     }
-    assert!(!rig.backends[0].received()[0].head.contains("accept-encoding"));
+    assert!(!rig.backends[0].received()[0].head.contains("gzip"));
 }
 
 #[test]
