@@ -210,6 +210,13 @@ impl SamplingPlan {
         (!self.edits.is_empty()).then(|| self.edits.apply(request.bytes, request.document.json()))
     }
 
+    /// Returns this plan with a field that holds for one attempt only, and that the record shows elsewhere.
+    pub fn with_field(&self, path: &str, json: String) -> Self {
+        let mut plan = self.clone();
+        plan.edits.set(path, json);
+        plan
+    }
+
     /// Returns how many of the values that the client or a rule asked for this backend would not run.
     pub fn shortfall(&self) -> usize {
         self.warnings.iter().filter(|warning| warning.code.is_shortfall()).count()
@@ -254,7 +261,7 @@ impl PlanBuilder<'_> {
         self.check_unknown_fields()?;
         self.check_own_ranges()?;
         self.remove_spoiling_nulls();
-        self.switch_off_hidden_tools();
+        self.secure_forced_constraint();
         self.apply_overrides()?;
         self.apply_rewrites()?;
         self.compare_profiles();

@@ -1,5 +1,6 @@
 //! Validates the raw types into a [`Config`].
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -8,11 +9,12 @@ use http::HeaderName;
 use super::address::{collector_url, host_name};
 use super::error::BuildError;
 use super::experiment::Tables;
+use super::paths::{pass_path, root_path};
 use super::raw::{RawConfig, Text};
 use super::read::{build_each, parse_list, parse_optional};
 use super::secret::hash_secret;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Model, keys, listen_address, models, pools, verify};
-use crate::core::engine::{ClosedField, Endpoint};
+use crate::core::engine::ClosedField;
 
 /// The reason with which [`Outside::file`] refuses a file that is not text.
 pub const NOT_UTF8: &str = "it is not UTF-8; save it as that";
@@ -91,6 +93,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         return Err(BuildError::without_position(message));
     }
     let limits = raw.limits.build()?;
+    let root_path = parse_optional(&raw.root_path, root_path)?.flatten();
     Ok(Config {
         digest: super::digest::config_digest(text, pools.values()),
         source: flags.remove_overridden(toml::from_str(text).map_err(from_toml)?),
@@ -101,7 +104,8 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         tls: raw.tls.build(outside)?,
         strict: raw.strict,
         anonymous: raw.anonymous,
-        pass_paths: parse_list(&raw.pass_paths, pass_path)?,
+        pass_paths: parse_list(&raw.pass_paths, |path| pass_path(path, root_path.as_deref()))?,
+        root_path,
         pass_headers: parse_list(&raw.pass_headers, header_name)?,
         pass_fields: parse_list(&raw.pass_fields, pass_field)?,
         routing: raw.routing.build(&raw.queue, &limits)?,
@@ -129,18 +133,8 @@ fn address(
     Ok(flag.or(in_file).unwrap_or(SocketAddr::from(([127, 0, 0, 1], default_port))))
 }
 
-fn pass_path(path: &str) -> Result<String, String> {
-    if !path.starts_with('/') || path.contains(['?', '*', ' ']) {
-        return Err("write one whole path, like /v1/audio/transcriptions".into());
-    }
-    if Endpoint::find(path).is_some() || path == Endpoint::MODELS.path {
-        return Err(format!("{path} is served already, and cannot be made ungoverned"));
-    }
-    Ok(path.to_owned())
-}
-
 fn pass_field(name: &str) -> Result<String, String> {
-    let closed = std::collections::BTreeSet::from_iter(ClosedField::all().iter().map(ClosedField::name));
+    let closed = BTreeSet::from_iter(ClosedField::all().iter().map(ClosedField::name));
     if closed.contains(name) {
         return Ok(name.to_owned());
     }

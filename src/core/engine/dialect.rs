@@ -65,10 +65,12 @@ pub struct Route {
     pub continues: Vec<LastTurn>,
     /// The `tool_choice` that switches tools off, on a route where they can also arrive inside the prompt.
     pub no_tool_choice: Option<String>,
+    /// The flag without which a reasoning parser holds a constraint back, on a route that takes a raw prompt.
+    pub starts_constraint: Option<String>,
     /// Whether a batch may give a list with an entry for each prompt, for the parameters and for other fields.
     pub lists_per_prompt: bool,
-    /// Whether the route reads the header that names a data-parallel rank. Without the key, it does.
-    takes_rank_header: Option<bool>,
+    /// The field that names a data-parallel rank, on a route that does not read the header for it.
+    pub rank_field: Option<String>,
     /// A temperature above 0 is raised to this.
     pub min_temperature: f64,
     /// A temperature below this, or at most 0, is greedy.
@@ -327,10 +329,6 @@ impl Dialect {
 }
 
 impl Route {
-    pub fn takes_rank_header(&self) -> bool {
-        self.takes_rank_header.unwrap_or(true)
-    }
-
     fn merge(layers: impl Iterator<Item = &'static DialectLayer>) -> Self {
         let mut route = Table::new();
         let mut fields = EnumMap::<Param, Table>::default();

@@ -90,15 +90,24 @@ impl<'a> PlanBuilder<'a> {
         listed.or(is_continued.then_some(Override::Prefill))
     }
 
-    /// Keeps tools that are declared inside the prompt from widening a forced constraint to tool calls.
-    pub(super) fn switch_off_hidden_tools(&mut self) {
-        let Some(none) = &self.route.no_tool_choice else { return };
+    /// Adds the fields without which a forced constraint may not hold, whatever the server's parsers are.
+    pub(super) fn secure_forced_constraint(&mut self) {
         let body = &self.request.body;
         let is_forced = self.scopes.force(Param::StructuredOutputs).is_some()
             && self.plan.params.get(Param::StructuredOutputs).is_some_and(|it| it.sent.is_some());
+        if !is_forced {
+            return;
+        }
+        if let Some(flag) = &self.route.starts_constraint
+            && body.at(flag).is_none()
+        {
+            self.plan.edit(flag, "true");
+        }
         // A request that shows its tools is refused, and not quietly kept from calling them.
         let shows_tools = body.at("tools").is_some_and(|tools| tools.items().next().is_some());
-        if is_forced && !shows_tools && body.at("tool_choice").is_none_or(|choice| choice.compact() != *none)
+        if let Some(none) = &self.route.no_tool_choice
+            && !shows_tools
+            && body.at("tool_choice").is_none_or(|choice| choice.compact() != *none)
         {
             self.plan.edit("tool_choice", none);
         }

@@ -239,10 +239,10 @@ impl AttemptContext<'_> {
         id: &str,
     ) -> Request<Pieces> {
         let client = self.request;
-        let body = match client.body().and_then(|body| target.sampling.body(body)) {
-            Some(edited) => edited.into_pieces(client.bytes()),
-            None => client.bytes().clone().into(),
-        };
+        let with_rank = self.plan_with_rank(target);
+        let body = client
+            .edited(with_rank.as_ref().unwrap_or(&target.sampling))
+            .unwrap_or_else(|| client.bytes().clone().into());
         let mut request = Request::new(body);
         *request.uri_mut() = uri;
         *request.method_mut() = client.head.method.clone();
@@ -253,6 +253,14 @@ impl AttemptContext<'_> {
             request.headers_mut().entry(RANK_HEADER).or_insert(rank.into());
         }
         request
+    }
+
+    /// Returns the plan with the rank in the body, if the route reads it only there and the client has named none.
+    fn plan_with_rank(&self, target: &AttemptTarget) -> Option<SamplingPlan> {
+        let rank = target.placement.rank?;
+        let field = target.info.settings().dialect.route(self.request.endpoint)?.rank_field.as_ref()?;
+        let is_unset = self.request.body()?.body.at(field).is_none();
+        is_unset.then(|| target.sampling.with_field(field, rank.to_string()))
     }
 
     /// Returns whether the request could leave `backend`, should that stop or pause, for one that is healthy.
@@ -286,6 +294,10 @@ fn max_engine_requests(request: &ParsedRequest, sampling: &SamplingPlan) -> u64 
     {
         return 0;
     }
+    // An engine runs each clip of long audio, and each item to score or classify, as a request of its own.
+    if request.is_form() || matches!(surface, Surface::Score | Surface::Classify) {
+        return ANY_NUMBER;
+    }
     let n = sampling.params.get(Param::N).and_then(|n| n.effective.as_ref().or(n.sent.as_ref()));
     let (Some(samples), Some(prompts)) =
         (n.map_or(Some(1.0), Value::number), request.body().map(RequestBody::prompts))
@@ -306,6 +318,7 @@ impl From<NetError> for AttemptError {
         let cause = match error {
             NetError::Connect(_) => AttemptCause::ConnectRefused,
             NetError::Unreachable(_) => AttemptCause::ConnectTimeout,
+            NetError::Malformed(_) => AttemptCause::MalformedReply,
             NetError::Exhausted(_) => {
                 let failure =
                     Failure::new(Cause::Overloaded, "the gateway is out of file descriptors; try again");

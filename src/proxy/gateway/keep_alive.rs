@@ -38,11 +38,7 @@ type ClientBody = Either<Full<Bytes>, Box<Relay>>;
 pub type KeptAliveReply = Response<Either<ClientBody, Box<KeptAliveBody>>>;
 
 /// A request's means to send its head before it has a reply.
-pub struct EarlyHead {
-    sender: oneshot::Sender<Opening>,
-    /// The headers that every reply of the gateway's own has for this client.
-    headers: HeaderMap,
-}
+pub struct EarlyHead(oneshot::Sender<Opening>);
 
 /// The other end of an [`EarlyHead`].
 pub struct KeepAlive(oneshot::Receiver<Opening>);
@@ -69,10 +65,12 @@ struct Continuation {
 }
 
 impl KeepAlive {
-    /// Lets the request of `guard` send an early head, with these headers. Without them it cannot.
-    pub fn new(guard: &mut RecordGuard, headers: Option<HeaderMap>) -> Self {
+    /// Lets the request of `guard` send an early head. One that leaves no record never waits.
+    pub fn new(guard: Option<&mut RecordGuard>) -> Self {
         let (sender, receiver) = oneshot::channel();
-        guard.early_head = headers.map(|headers| Box::new(EarlyHead { sender, headers }));
+        if let Some(guard) = guard {
+            guard.early_head = Some(Box::new(EarlyHead(sender)));
+        }
         Self(receiver)
     }
 
@@ -105,13 +103,11 @@ impl Opening {
 }
 
 impl EarlyHead {
-    /// Has the client sent a 200 with `own_headers`, and a comment after each `interval`.
-    pub fn send(self, own_headers: HeaderMap, surface: Surface, interval: Duration) {
-        let mut headers = self.headers;
-        headers.extend(own_headers);
+    /// Has the client sent a 200 with `headers`, and a comment after each `interval`.
+    pub fn send(self, mut headers: HeaderMap, surface: Surface, interval: Duration) {
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream; charset=utf-8"));
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-        self.sender.send(Opening { headers, surface, interval }).ok();
+        self.0.send(Opening { headers, surface, interval }).ok();
     }
 }
 

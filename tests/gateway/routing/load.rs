@@ -84,6 +84,20 @@ fn a_restarted_engine_is_not_expected_to_hold_anything_and_each_choice_is_counte
 }
 
 #[test]
+fn sglangs_native_route_gets_the_recorded_rank_in_its_body() {
+    use crate::scripted::{Scripted, answer};
+    let engine = Scripted::new(|request, socket| match request.path() {
+        "/v1/models" => answer(socket, 200, r#"{"data":[{"id":"m","owned_by":"sglang"}]}"#),
+        "/server_info" => answer(socket, 200, r#"{"version":"1.0.1","dp_size":2}"#),
+        _ => answer(socket, 200, "{}"),
+    });
+    let gateway = Gateway::before(&[&engine.url], "");
+    let rank = gateway.record(&gateway.post("/generate", &json!({"text": "Hi"})))["route"]["rank"].clone();
+    assert!(rank.is_u64());
+    assert_eq!(engine.received()[0].json(), json!({"text": "Hi", "routed_dp_rank": rank}));
+}
+
+#[test]
 fn a_conversation_returns_to_its_data_parallel_rank() {
     for engine in ["vllm", "sglang"] {
         let mock = Mock::start(&["--engine", engine, "--ranks", "3"]);

@@ -161,7 +161,8 @@ fn a_servers_setting_spares_what_runs_anyway_and_yields_to_the_request() {
 }
 
 #[test]
-fn a_forced_schema_holds_against_tools_inside_the_prompt() {
+fn a_forced_schema_holds_against_a_reasoning_parser_and_tools_inside_the_prompt() {
+    assert_eq!(under(SCHEMA).on("vllm", NATIVE).ask(json!({})).sent()["reasoning_ended"], true);
     assert_eq!(under(SCHEMA).on("vllm", RESPONSES).ask(json!({})).sent()["tool_choice"], "none");
     assert!(under("").on("vllm", RESPONSES).ask(json!({})).sent().get("tool_choice").is_none());
 }

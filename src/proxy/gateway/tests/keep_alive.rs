@@ -153,13 +153,14 @@ async fn after_a_reload_a_stream_runs_in_the_arm_that_it_was_told_or_not_at_all(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_page_gets_an_early_head_only_if_it_can_read_it() {
+async fn a_page_may_read_an_early_head_as_it_may_the_gateways_other_replies() {
     let page = Call { origin: Some("https://chat.example"), key: Some("first"), ..Call::new("r") };
     let with_keys = format!("{POOL}\n[keys.first]\nsecrets = ['env:first']");
     let (view, _) = wait_and(&with_keys, page.clone(), async |_, _| {}).await;
     assert!(view.body.starts_with(COMMENT) && view.header("access-control-allow-origin").is_some());
     let (view, _) = wait_and(POOL, page, async |_, _| {}).await;
-    assert!(!view.body.contains(COMMENT) && view.body.contains("[DONE]"), "{view:?}");
+    assert!(view.body.starts_with(COMMENT) && view.body.contains("[DONE]"), "{view:?}");
+    assert_eq!((view.header("access-control-allow-origin"), view.header("vary")), (None, Some("Origin")));
 }
 
 #[tokio::test(start_paused = true)]
