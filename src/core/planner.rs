@@ -85,6 +85,8 @@ pub struct PlanSummary {
     pub streams: bool,
     /// Whether the request has several prompts, so that its usage is a sum.
     pub is_batch: bool,
+    /// Whether the request runs no model, so that a paused engine can answer it. It may be the one that wakes the engine.
+    pub ignores_pause: bool,
     pub experiments: BTreeMap<String, Exposure>,
     pub prompt_digest: Option<String>,
 }
@@ -200,6 +202,7 @@ fn resolve<'f>(
     let has_no_model = name.is_none_or(|name| unruled::passes_unlisted(config, request, name));
     if request.is_opaque() && has_no_model && !must_name_model {
         unruled::check(request, caller, &mut rules)?;
+        summary.ignores_pause = true;
         let groups = fleet.groups_with(endpoint, &[]);
         let stored_on = follow_stored_response(fleet, request, &groups, inputs.stored_on)?;
         return Ok(Resolved { caller, rules, groups, stored_on });

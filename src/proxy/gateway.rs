@@ -156,7 +156,8 @@ impl Gateway {
         let mut guard = (!readiness::is_health_check(config, &head))
             .then(|| RecordGuard::open(self.clone(), config.clone(), &head, endpoint.as_ref().ok().copied()));
         let mut upload = Upload::new(body, &head.headers);
-        let page = Page::of(config, &head);
+        // Nobody needs a key for a health check, so it must not make us ask the engines about an origin.
+        let page = if guard.is_some() { Page::of(config, &head) } else { None };
         let is_http2 = head.version == Version::HTTP_2;
         let read_deadline = config.deadlines.read;
         let keep_alive = KeepAlive::new(guard.as_mut());

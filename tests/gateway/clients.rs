@@ -4,6 +4,7 @@ mod browsers;
 mod forms;
 mod hops;
 mod models;
+mod pauses;
 mod pooling;
 mod probes;
 mod root_path;

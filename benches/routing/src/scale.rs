@@ -54,6 +54,7 @@ fn run_cachery() -> Result<String, String> {
             prompt,
             eligible: eligible.clone(),
             is_pinned: false,
+            ignores_pause: false,
             model: 0,
             streams: true,
             session: None,

@@ -62,10 +62,12 @@ impl PauseState {
     }
 }
 
-/// Returns whether `error` is the one with which vLLM 0.35 refuses a request in a pause. The words must begin a JSON
-/// string, so that an error which quotes the client does not count.
+/// Returns whether `error` is the one with which vLLM 0.35 refuses a request in a pause. Only the error's own message
+/// counts, because the rest of a reply can repeat the client's text.
 pub fn is_pause_refusal(error: &str) -> bool {
-    error.match_indices("\"Generation is paused").any(|(start, _)| error[..start].trim_end().ends_with(':'))
+    let Ok(error) = Json::parse(error.as_bytes()) else { return false };
+    let message = error.at("error.message").or_else(|| error.at("message")).and_then(Json::str);
+    message.is_some_and(|message| message.starts_with("Generation is paused"))
 }
 
 #[cfg(test)]
@@ -100,6 +102,7 @@ mod tests {
     #[test]
     fn an_error_that_quotes_the_client_is_no_refusal() {
         assert!(is_pause_refusal(r#"{"error": {"message": "Generation is paused. Please retry."}}"#));
+        assert!(!is_pause_refusal(r#"{"error":null,"metadata":{"message":"Generation is paused"}}"#));
         assert!(!is_pause_refusal(r#"{"error":{"message":"cannot fetch x:\"Generation is paused"}}"#));
     }
 }

@@ -51,9 +51,11 @@ impl RoutePlan {
     /// Paused backends count only if none that would take the request is awake.
     pub fn select(&self, constraints: Constraints) -> Option<Selection> {
         let accepting = self.accepting_backends(constraints.only.or(self.stored_on));
-        let is_paused = !accepting.clone().any(|accepting| accepting.status().takes_requests());
+        let ignores_pause = self.summary.ignores_pause;
+        let is_paused =
+            !ignores_pause && !accepting.clone().any(|accepting| accepting.status().takes_requests());
         let is_up = |accepting: &AcceptingBackend| {
-            accepting.status().is_in_service() && accepting.status().is_paused == is_paused
+            accepting.status().is_in_service() && (ignores_pause || accepting.status().is_paused == is_paused)
         };
         let best = accepting.clone().filter(is_up).map(|accepting| accepting.rank()).min()?;
         let equals = accepting.filter(|accepting| {

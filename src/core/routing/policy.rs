@@ -109,7 +109,7 @@ impl<'a> Candidates<'a> {
         // Each target counts in these two sums as far as it is through its slow start.
         let mut warm_requests = 0.0;
         let mut warm_targets = 0.0;
-        for target in targets.available(&arrival.eligible) {
+        for target in targets.available_or_paused(&arrival.eligible, arrival.ignores_pause) {
             let depth = target.prefix_index.depth(&arrival.prompt, depth_guess);
             depth_guess = if scores.is_empty() { depth } else { depth_guess.min(depth) };
             let in_flight = target.load.in_flight as f64;

@@ -99,6 +99,8 @@ pub struct Arrival {
     pub eligible: Arc<[BackendId]>,
     /// Whether it must go to exactly these backends, so that [`Scheduler::widen`] adds no other.
     pub is_pinned: bool,
+    /// Whether a paused backend may take it too. Such a request has no prompt, and so never waits.
+    pub ignores_pause: bool,
     /// Any number that identifies the model's tokenizer.
     pub model: u64,
     /// Whether the reply is streamed, and so shows when its prefill ends.

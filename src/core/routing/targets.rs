@@ -168,7 +168,17 @@ impl Targets {
 
     /// Returns the targets of those backends in `ids` that are up. Degraded ones count only if all are degraded.
     pub fn available<'t>(&'t self, ids: &'t [BackendId]) -> impl Iterator<Item = &'t Target> {
-        let up = ids.iter().filter_map(|id| self.backends.get(id)).filter(|backend| backend.up);
+        self.available_or_paused(ids, false)
+    }
+
+    /// As [`Self::available`], and with those of paused backends if `with_paused` is set.
+    pub fn available_or_paused<'t>(
+        &'t self,
+        ids: &'t [BackendId],
+        with_paused: bool,
+    ) -> impl Iterator<Item = &'t Target> {
+        let backends = ids.iter().filter_map(|id| self.backends.get(id));
+        let up = backends.filter(move |backend| backend.up || with_paused && backend.paused);
         let all_are_degraded = up.clone().all(|backend| backend.degraded);
         up.filter(move |backend| all_are_degraded || !backend.degraded).flat_map(|backend| &backend.ranks)
     }

@@ -128,7 +128,8 @@ pub async fn probe_engine_scheduler(registry: &BackendRegistry, backend: &Backen
         }
         registry.scheduler_probe_ended(backend, began);
         last_heard = Instant::now();
-        sleep(SHORTEST_PAUSE).await;
+        // Requests can ask for a probe, and must not set its rate.
+        sleep(CHECK_WHILE_PAUSED).await;
     }
 }
 

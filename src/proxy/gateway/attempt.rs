@@ -69,6 +69,12 @@ pub async fn run(context: AttemptContext<'_>, lease: Lease, guard: &mut RecordGu
             if failed.error.cause == AttemptCause::Stalled && failed.backend.status().is_paused {
                 failed.error = paused();
             }
+            // Where nothing would show the end of a pause, a refusal is all that it can be taken for.
+            if failed.error.cause == AttemptCause::Paused
+                && PauseSign::of(target.info.running.family).is_none()
+            {
+                failed.error = AttemptError::new(AttemptCause::Declined, None);
+            }
             // The client may leave during the wait below, so the failure is noted first.
             guard.attempt_failed(&failed.backend, &failed.error);
             // Another release of vLLM may refuse in other words than those that we know.
@@ -111,7 +117,7 @@ pub fn suspect(backend: &Backend, cause: AttemptCause) {
 impl AttemptContext<'_> {
     /// Returns `None` unless the plan holds for the leased backend in this state.
     fn target(&self, lease: &Lease, state: &BackendState) -> Option<AttemptTarget> {
-        if !state.can_take(&lease.placement) {
+        if !state.can_take(&lease.placement, self.plan.summary.ignores_pause) {
             return None;
         }
         let info = state.info()?;
@@ -267,7 +273,7 @@ impl AttemptContext<'_> {
     fn can_move_from(&self, backend: &Backend) -> bool {
         let is_ruled_out = |id| id == backend.id || self.retry.tried().contains(&id);
         let is_allowed = if backend.status().is_paused {
-            self.retry.allows_move_from_paused()
+            !self.plan.summary.ignores_pause && self.retry.allows_move_from_paused()
         } else {
             self.retry.allows_retry_after_break()
         };
@@ -284,7 +290,8 @@ impl AttemptContext<'_> {
 }
 
 fn is_still_as_planned(state: &BackendState, target: &AttemptTarget) -> bool {
-    state.can_take(&target.placement) && state.info().is_some_and(|info| info.profile == target.info.profile)
+    state.can_take(&target.placement, target.summary.ignores_pause)
+        && state.info().is_some_and(|info| info.profile == target.info.profile)
 }
 
 /// Returns the most that a request can add to the engine's own count of requests.

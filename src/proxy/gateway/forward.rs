@@ -12,7 +12,7 @@ use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
 use super::record_guard::{RecordGuard, forbid_retry};
 use super::upstream::UpstreamResponse;
-use crate::core::config::Config;
+use crate::core::config::{Config, base_of};
 use crate::core::engine::{Cause, EngineFamily, Failure};
 use crate::core::health::HealthEvent;
 use crate::core::planner::{
@@ -193,6 +193,7 @@ impl RetryLoop<'_> {
             prompt: plan.fingerprint.clone(),
             eligible: selection.eligible.clone(),
             is_pinned: plan.stored_on.is_some() || self.retry.is_retry(),
+            ignores_pause: plan.summary.ignores_pause,
             model: plan.model_hash,
             streams: plan.summary.streams,
             session: plan.session_hash,
@@ -275,8 +276,12 @@ impl RetryLoop<'_> {
 
     fn accept(&self, response: Box<UpstreamResponse>, plan: &RoutePlan) -> Box<UpstreamResponse> {
         let is_success = response.tracker().meant_status().is_success();
-        // vLLM answers only for the models that it has, so there an unlisted name is one that it has just loaded.
-        if is_success && response.info.running.family != EngineFamily::Vllm && plan.has_unlisted_model() {
+        let family = response.info.running.family;
+        // vLLM answers only for the models that it has, and SGLang only for its adapters. There, an unlisted name is
+        // one that the engine has just loaded.
+        let is_adapter = plan.summary.served_model.as_deref().and_then(base_of).is_some();
+        let answers_any_name = family != EngineFamily::Vllm && !(family.splits_adapters() && is_adapter);
+        if is_success && answers_any_name && plan.has_unlisted_model() {
             self.gateway.aliases.insert(plan.model_hash);
         }
         // This backend serves what others did not, so the fault was theirs and not the request's.
@@ -355,7 +360,7 @@ impl PlannedRoute {
         let backend = &lease.backend;
         self.selection.eligible.contains(&backend.id)
             && self.snapshot.backend(backend.id).is_some_and(|installed| Arc::ptr_eq(installed, backend))
-            && backend.state().can_take(&lease.placement)
+            && backend.state().can_take(&lease.placement, self.plan.summary.ignores_pause)
             && self.plan.fingerprint == old.plan.fingerprint
     }
 }

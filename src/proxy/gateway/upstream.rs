@@ -15,7 +15,7 @@ use super::body_budget::Reservation;
 use super::confirm::Confirmation;
 use super::inter_token::InterTokenLatency;
 use crate::core::fleet::BackendInfo;
-use crate::core::health::{Liveness, PauseState};
+use crate::core::health::{Liveness, PauseSign, PauseState};
 use crate::core::journal::AttemptTarget;
 use crate::core::response::{LONGEST_TICK, Progress, ResponseTracker, TimeoutKind};
 use crate::core::retry::{AttemptError, is_refused_in_pause};
@@ -222,7 +222,10 @@ impl UpstreamResponse {
         if progress.model_answered {
             self.backend().note_output();
         }
-        if is_refused_in_pause(self.tracker()) && !self.backend().status().is_paused {
+        if is_refused_in_pause(self.tracker())
+            && PauseSign::of(self.info.running.family).is_some()
+            && !self.backend().status().is_paused
+        {
             self.watch.lease.registry.report_pause(self.backend(), PauseState::Paused, false);
         }
     }

@@ -73,6 +73,7 @@ impl Router for SchedulerRouter {
             model: 0,
             streams: request.streams,
             is_pinned: false,
+            ignores_pause: false,
             session: Some(link(0, request.session)),
             bytes: bytes(tokens),
         };

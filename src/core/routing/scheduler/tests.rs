@@ -72,6 +72,7 @@ impl Harness {
             prompt: prompt(parts),
             eligible: self.ids.clone(),
             is_pinned: false,
+            ignores_pause: false,
             model: 0,
             streams: true,
             session: None,

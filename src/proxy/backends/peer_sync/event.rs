@@ -83,6 +83,7 @@ impl SentRequest {
             prompt,
             eligible: [backend].into(),
             is_pinned: true,
+            ignores_pause: false,
             model,
             streams,
             session: None,

@@ -279,10 +279,11 @@ impl BackendState {
         self.stage == Stage::Installed && self.health.status().takes_requests()
     }
 
-    /// Returns whether the backend takes requests, and has the rank that the scheduler chose.
-    pub fn can_take(&self, placement: &Placement) -> bool {
+    /// Returns whether the backend takes such a request, and has the rank that the scheduler chose.
+    pub fn can_take(&self, placement: &Placement, ignores_pause: bool) -> bool {
         let ranks = self.info().map_or(0, |info| info.ranks);
-        self.takes_requests() && placement.rank.is_none_or(|rank| usize::from(rank) < ranks)
+        let is_open = self.takes_requests() || ignores_pause && self.health.status().is_in_service();
+        is_open && placement.rank.is_none_or(|rank| usize::from(rank) < ranks)
     }
 
     /// An inspection that has failed ends the wait too, or a slow info route would hold up every request.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
 use lru::LruCache;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::core::config::Config;
 use crate::core::engine::Endpoint;
@@ -24,6 +24,7 @@ const MAX_VALUE: usize = 1 << 10;
 const FRESH_FOR: Duration = Duration::from_secs(10);
 /// Clients choose their origins, so they must not be able to flood the engines with our questions.
 const MAX_ASKING: usize = 2;
+const BETWEEN_QUESTIONS: Duration = Duration::from_millis(100);
 const MAX_POOLS_ASKED: usize = 16;
 /// A reply waits this long at most, for its turn and for the engines together.
 const DEADLINE: Duration = Duration::from_secs(2);
@@ -39,6 +40,7 @@ type Grant = Vec<(HeaderName, HeaderValue)>;
 pub struct EnginePolicy {
     answers: Mutex<LruCache<Box<[u8]>, Answer>>,
     turns: Semaphore,
+    next_question: Mutex<Instant>,
 }
 
 struct Answer {
@@ -50,7 +52,11 @@ struct Answer {
 
 impl EnginePolicy {
     pub fn new() -> Self {
-        Self { answers: Mutex::new(LruCache::new(MAX_ORIGINS)), turns: Semaphore::new(MAX_ASKING) }
+        Self {
+            answers: Mutex::new(LruCache::new(MAX_ORIGINS)),
+            turns: Semaphore::new(MAX_ASKING),
+            next_question: Mutex::new(Instant::now()),
+        }
     }
 
     /// Returns what any pool grants `origin`. A page that may use one model must be able to list it and read its errors.
@@ -65,9 +71,11 @@ impl EnginePolicy {
         let refresh = async {
             let _turn = self.turns.acquire().await;
             // Another request may have asked while this one waited.
-            if self.fresh(origin, &config).is_none()
-                && let Some(grant) = ask_pools(origin, registry).await
-            {
+            if self.fresh(origin, &config).is_some() {
+                return;
+            }
+            sleep_until(self.reserve_question()).await;
+            if let Some(grant) = ask_pools(origin, registry).await {
                 self.keep(origin, grant, &config);
             }
         };
@@ -81,6 +89,14 @@ impl EnginePolicy {
         if !grant.is_empty() && origin.len() <= MAX_VALUE {
             self.keep(origin, grant, config);
         }
+    }
+
+    /// Returns when the engines may next be asked.
+    fn reserve_question(&self) -> Instant {
+        let mut next = lock(&self.next_question);
+        let due = Instant::now().max(*next);
+        *next = due + BETWEEN_QUESTIONS;
+        due
     }
 
     fn fresh(&self, origin: &HeaderValue, config: &Arc<Config>) -> Option<Grant> {
