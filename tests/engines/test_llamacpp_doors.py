@@ -22,7 +22,7 @@ def models(**rules):
 
 def refusal(reply, record):
     assert record["outcome"] == "refused", reply
-    return json.loads(reply)["error"]["message"]
+    return reply
 
 
 def answer(weir, path, body):
@@ -178,3 +178,10 @@ def test_the_build_that_these_tests_run_counts_as_tested(tokenweir, llamacpp):
     with gateway(tokenweir, [llamacpp]) as weir:
         _, record = answer(weir, "/completion", STORY)
         assert record["engine"].startswith("llama_cpp@b") and "untested_version" not in weir.findings()
+
+
+def test_an_echo_does_not_confirm_what_xtc_has_undone(tokenweir, llamacpp):
+    with gateway(tokenweir, [llamacpp]) as weir:
+        _, record = answer(weir, "/completion", STORY | {"temperature": 0, "xtc_probability": 0.5})
+    stated = {name for name, param in record["params"].items() if "effective" in param}
+    assert "seed" in stated and not stated & {"temperature", "top_p", "top_k", "min_p"}
