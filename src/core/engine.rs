@@ -20,7 +20,7 @@ mod surface;
 mod tests;
 mod value;
 
-pub use adapter::AdapterForm;
+pub use adapter::{AdapterForm, NumberedAdapters};
 pub use counters::{EngineCounters, waiting};
 pub use dialect::{Dialect, Field, LastTurn, Null, Route, Support, SwitchForm, WrongTypes};
 pub use failure::{Cause, Failure, Outcome};

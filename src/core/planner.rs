@@ -235,7 +235,7 @@ fn resolve<'f>(
     let serving = model.serving_groups(fleet, endpoint)?;
     rules.served_as = model.name_to_send(endpoint, name, weights.as_ref());
     rules.adapter =
-        weights::adapter_choice(fleet, &serving.groups, model.served.as_deref(), weights.as_ref());
+        weights::adapter_choice(fleet, &serving.groups, model.served.as_deref(), weights.as_ref())?;
     if summary.model.is_none() {
         summary.model.clone_from(&serving.label);
     }

@@ -229,7 +229,9 @@ impl SamplingPlan {
 
     fn remove(&mut self, path: &str) {
         self.edits.remove(path);
-        self.edited.push(path.to_owned());
+        if !self.edited.iter().any(|edited| edited == path) {
+            self.edited.push(path.to_owned());
+        }
     }
 
     fn refused(mut self, failure: Failure) -> Self {

@@ -20,6 +20,23 @@ pub enum AdapterForm {
     None,
 }
 
+/// The adapters of an engine that numbers them from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NumberedAdapters {
+    pub count: usize,
+    /// The adapter that runs in a request that chooses none, if that is just one at scale 1.
+    pub default: Option<usize>,
+}
+
+impl NumberedAdapters {
+    /// `scales` are those with which the adapters run by default.
+    pub fn of(scales: &[f64]) -> Self {
+        let active = scales.iter().filter(|&&scale| scale != 0.0).count();
+        let default = scales.iter().position(|&scale| scale == 1.0 && active == 1);
+        Self { count: scales.len(), default }
+    }
+}
+
 impl EngineSettings {
     pub fn adapter_form(&self, endpoint: &Endpoint) -> AdapterForm {
         if let Some(route) = self.dialect.route(endpoint) {
@@ -41,25 +58,45 @@ impl EngineSettings {
         self.dialect.other_adapter_form(endpoint).unwrap_or(AdapterForm::None)
     }
 
-    /// Returns whether this engine takes what follows the colon in a model's name for an adapter.
+    /// Returns whether this engine can take what follows the colon in a model's name for an adapter.
     pub fn is_adapter(&self, suffix: &str) -> bool {
         match self.usual_adapter_form() {
             AdapterForm::Name => false,
             // Names such as `llama3:8b` are common here, and mean no adapter.
-            AdapterForm::Lora => suffix.parse::<usize>().is_ok() && self.numbered_adapters != Some(0),
+            AdapterForm::Lora => suffix.parse::<usize>().is_ok(),
             _ => !suffix.is_empty(),
         }
     }
 
-    /// Returns whether a request on this endpoint can get the weights that `suffix` names.
-    pub fn can_deliver_adapter(&self, suffix: &str, endpoint: &Endpoint) -> bool {
-        !self.is_adapter(suffix)
-            || self.adapter_form(endpoint) != AdapterForm::None && !self.lacks_adapter(suffix)
+    /// As [`Self::is_adapter`], but `gemma:2` is only another name for the model of a server that has no adapters and
+    /// no model `gemma`.
+    pub fn means_adapter(&self, suffix: &str, lists_base: bool) -> bool {
+        self.is_adapter(suffix)
+            && (lists_base || self.numbered_adapters.is_none_or(|adapters| adapters.count > 0))
+    }
+
+    /// Returns whether a request on this endpoint can get the adapter.
+    pub fn can_deliver_adapter(&self, adapter: &str, endpoint: &Endpoint) -> bool {
+        self.adapter_form(endpoint) != AdapterForm::None && !self.lacks_adapter(adapter)
     }
 
     /// Returns whether the engine numbers its adapters and has none of this number. It would run the base model.
     pub fn lacks_adapter(&self, name: &str) -> bool {
-        self.numbered_adapters.is_some_and(|count| !name.parse().is_ok_and(|number: usize| number < count))
+        let count = self.numbered_adapters.map_or(usize::MAX, |adapters| adapters.count);
+        // `01` would run adapter 1 under another name, and so past its rules.
+        self.numbers_adapters()
+            && !name.parse().is_ok_and(|number: usize| number < count && number.to_string() == name)
+    }
+
+    /// Returns whether the base model's name runs this adapter too.
+    pub fn is_default_adapter(&self, name: &str) -> bool {
+        self.numbered_adapters
+            .and_then(|adapters| adapters.default)
+            .is_some_and(|default| default.to_string() == name)
+    }
+
+    pub fn numbers_adapters(&self) -> bool {
+        self.usual_adapter_form() == AdapterForm::Lora
     }
 
     fn usual_adapter_form(&self) -> AdapterForm {

@@ -37,6 +37,8 @@ pub struct Overrider {
     /// The conditions on other fields.
     pub beside: Conditions,
     pub effect: Effect,
+    /// What a refused client can send beside the field, as the words that follow "send".
+    instead: Option<String>,
 }
 
 /// A setting of a server that overrides something in every request.
@@ -52,6 +54,13 @@ pub struct ServerOverride {
     /// The field with which a request replaces the setting.
     pub replaced_by: Option<String>,
     pub effect: Effect,
+}
+
+impl Overrider {
+    /// Returns what a refused client can send, other than leaving the field out.
+    pub fn instead(&self) -> Option<String> {
+        self.instead.clone().or_else(|| self.condition.harmless_value().map(ToString::to_string))
+    }
 }
 
 impl Effect {
@@ -96,7 +105,8 @@ impl TryFrom<Table> for Overrider {
     fn try_from(mut table: Table) -> Result<Self, Self::Error> {
         let effect = Effect::take_from(&mut table)?;
         let beside = table.remove("beside").map(toml::Value::try_into).transpose()?.unwrap_or_default();
-        Ok(Self { condition: table.try_into()?, beside, effect })
+        let instead = table.remove("instead").map(toml::Value::try_into).transpose()?;
+        Ok(Self { condition: table.try_into()?, beside, effect, instead })
     }
 }
 

@@ -6,7 +6,10 @@ use enum_map::EnumMap;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Dialect, Endpoint, Field, Null, Param, ParamKind, ParamReading, Route, ServerOverride, Value};
+use super::{
+    Dialect, Endpoint, Field, Null, NumberedAdapters, Param, ParamKind, ParamReading, Route, ServerOverride,
+    Value,
+};
 use crate::core::wire::json::{Json, Kind};
 
 /// All that planning knows of one backend.
@@ -22,8 +25,8 @@ pub struct EngineSettings {
     pub context: Option<u64>,
     /// The server's settings that override parameters, as far as its info routes show them.
     pub overrides: Vec<&'static ServerOverride>,
-    /// How many adapters it has loaded, if it numbers them and has said so.
-    pub numbered_adapters: Option<usize>,
+    /// The adapters that it has loaded, if it numbers them and has said so.
+    pub numbered_adapters: Option<NumberedAdapters>,
 }
 
 /// One of the places where an engine looks for a default.

@@ -13,24 +13,27 @@ pub struct BackendClass {
     /// The model that would answer, if that is known.
     pub served: Option<String>,
     pub settings: Arc<EngineSettings>,
-    /// What follows the colon in the name that it is asked for, unless that is its only model's own name.
+    /// The adapter in the name that it is asked for.
     adapter: Option<String>,
 }
 
 impl BackendClass {
     /// Returns the class of a backend that lists `models`, and would be asked for the model `name`.
     pub fn new(pool: &str, settings: &Arc<EngineSettings>, models: &[String], name: Option<&str>) -> Self {
-        let adapter = name.and_then(|name| Some(name.rsplit_once(':')?.1));
+        let is_own_name = matches!(models, [only] if name == Some(only));
+        let adapter = name.filter(|_| !is_own_name).and_then(|name| {
+            let (base, suffix) = name.rsplit_once(':')?;
+            settings.means_adapter(suffix, models.iter().any(|model| model == base)).then_some(suffix)
+        });
         let served = match (models, adapter) {
             // A backend with one model answers from that, whatever it is called.
-            ([only], Some(adapter)) if settings.is_adapter(adapter) && name != Some(only) => {
+            ([only], Some(adapter)) if !settings.is_default_adapter(adapter) => {
                 Some(format!("{only}:{adapter}"))
             }
             ([only], _) => Some(only.clone()),
             _ => name.map(Into::into),
         };
-        let adapter = adapter.filter(|_| !matches!(models, [only] if name == Some(only))).map(str::to_owned);
-        Self { pool: pool.into(), served, settings: settings.clone(), adapter }
+        Self { pool: pool.into(), served, settings: settings.clone(), adapter: adapter.map(str::to_owned) }
     }
 
     /// Returns false if the model is an adapter that would not run on this endpoint.

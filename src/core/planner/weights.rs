@@ -48,7 +48,8 @@ impl ChosenWeights {
             if readers.is_empty() {
                 continue;
             }
-            let adapters = AdapterSet::read(value).map_err(|what| {
+            let are_numbered = readers[0].profile.as_ref().is_some_and(|it| it.settings.numbers_adapters());
+            let adapters = AdapterSet::read(value, are_numbered).map_err(|what| {
                 Failure::about(Cause::InvalidValue, field, format!("{field} must be {what}")).got(value.raw())
             })?;
             if adapters.names.is_empty() {
@@ -124,24 +125,33 @@ pub(super) fn adapter_choice(
     groups: &[usize],
     served: Option<&str>,
     chosen: Option<&ChosenWeights>,
-) -> AdapterChoice {
+) -> Result<AdapterChoice, Failure> {
     let served = served.unwrap_or_default();
-    if let Some(chosen) = chosen
-        && chosen.base_in(served).is_some()
-    {
-        return AdapterChoice::InField {
-            field: chosen.field,
-            adapters: chosen.adapters.names.iter().cloned().collect(),
-        };
-    }
     if chosen.is_none() && base_of(served).is_none() {
-        return AdapterChoice::None;
+        return Ok(AdapterChoice::None);
     }
     let groups = Vec::from_iter(groups.iter().map(|&group| &fleet.groups[group]));
-    AdapterChoice::InName {
-        suffix: split(&groups, served).1.map(str::to_owned),
-        displaces: chosen.map(|chosen| chosen.field),
+    // Keys and rules would take `m:a:b` for a variant of `m:a`, and the engine would not run that.
+    if base_of(served).is_some_and(|base| split(&groups, base).1.is_some())
+        && !groups.iter().any(|it| it.lists(served))
+    {
+        let message = "this model is an adapter, and cannot take another; ask for one adapter on the base";
+        return Err(Failure::about(
+            Cause::InvalidValue,
+            chosen.map_or("model", |chosen| chosen.field),
+            message,
+        ));
     }
+    Ok(match chosen {
+        Some(chosen) if chosen.base_in(served).is_some() => AdapterChoice::InField {
+            field: chosen.field,
+            adapters: chosen.adapters.names.iter().cloned().collect(),
+        },
+        _ => AdapterChoice::InName {
+            suffix: split(&groups, served).1.map(str::to_owned),
+            displaces: chosen.map(|chosen| chosen.field),
+        },
+    })
 }
 
 fn groups_that_read<'f>(
@@ -162,11 +172,16 @@ fn groups_that_read<'f>(
 
 /// Splits a name into its base and its adapter, if one of these backends would.
 fn split<'n>(groups: &[&BackendGroup], name: &'n str) -> (&'n str, Option<&'n str>) {
-    let Some((base, suffix)) = name.rsplit_once(':') else { return (name, None) };
+    // The name of an adapter that is listed may have a colon of its own.
+    let is_listed =
+        |&(base, _): &(&str, &str)| groups.iter().any(|group| group.lists(base) && group.lists(name));
+    let Some((base, suffix)) = name.split_once(':').filter(is_listed).or(name.rsplit_once(':')) else {
+        return (name, None);
+    };
     let takes_for_adapter = |group: &&BackendGroup| {
         group.profile.as_ref().is_some_and(|profile| {
             let is_own_name = group.lists(name) && !group.lists(base);
-            !is_own_name && profile.settings.is_adapter(suffix)
+            !is_own_name && profile.settings.means_adapter(suffix, group.lists(base))
         })
     };
     if groups.iter().any(takes_for_adapter) { (base, Some(suffix)) } else { (name, None) }
@@ -190,24 +205,25 @@ fn implied_base<'f>(fleet: &'f FleetView, groups: &[&'f BackendGroup]) -> Result
 impl AdapterSet {
     /// Reads a name, a list with a name or `null` for each prompt, or a list of numbers with scales. An error says what
     /// the value must be.
-    fn read(value: Json) -> Result<Self, String> {
+    fn read(value: Json, are_numbered: bool) -> Result<Self, String> {
         let mut set = Self::default();
         if value.kind() != Kind::Array {
-            set.add(value)?;
+            // An engine that numbers its adapters refuses anything but a list.
+            set.add(value, are_numbered)?;
         }
         for item in value.items() {
-            set.add(item)?;
+            set.add(item, are_numbered)?;
         }
         Ok(set)
     }
 
-    fn add(&mut self, item: Json) -> Result<(), String> {
-        let numbered = item.at("id").and_then(Json::u64).zip(item.at("scale").and_then(Json::f64));
-        let (name, scale) = match (item.str(), numbered) {
-            _ if item.non_null().is_none() => (String::new(), 1.0),
-            (Some(name), _) => (name.into_owned(), 1.0),
-            (_, Some((id, scale))) => (id.to_string(), scale),
-            _ => return Err("an adapter's name, or a list of names or of {\"id\": 0, \"scale\": 1}".into()),
+    fn add(&mut self, item: Json, are_numbered: bool) -> Result<(), String> {
+        let (name, scale) = if are_numbered {
+            let both = item.at("id").and_then(Json::u64).zip(item.at("scale").and_then(Json::f64));
+            both.map(|(id, scale)| (id.to_string(), scale)).ok_or(r#"a list like [{"id": 0, "scale": 1}]"#)?
+        } else {
+            let name = item.non_null().map_or(Some("".into()), Json::str);
+            (name.ok_or("an adapter's name, or a list with one for each prompt")?.into_owned(), 1.0)
         };
         self.includes_base |= name.is_empty() || scale != 1.0;
         if !name.is_empty() {

@@ -62,6 +62,14 @@ impl SamplingPlan {
             let message = "the adapter's name begins or ends with a space; take that out";
             return Err(Failure::about(Cause::InvalidValue, "model", message));
         }
+        // Even an empty field of this kind is merged over ours.
+        for (path, class) in settings.dialect.classes(request.endpoint).iter() {
+            if class == FieldClass::Weights
+                && path.split_once('.').is_some_and(|(outer, _)| request.body.at(outer).is_some())
+            {
+                self.remove(path);
+            }
+        }
         match settings.adapter_form(request.endpoint) {
             AdapterForm::Name | AdapterForm::InModel => {}
             AdapterForm::LoraPath => self.edit("lora_path", quote(adapter)),
@@ -80,12 +88,13 @@ impl SamplingPlan {
 }
 
 fn check_loaded(adapter: &str, field: &str, settings: &EngineSettings) -> Result<(), Failure> {
-    let Some(count) = settings.numbered_adapters.filter(|_| settings.lacks_adapter(adapter)) else {
+    if !settings.lacks_adapter(adapter) {
         return Ok(());
-    };
-    let message = match count {
-        0 => format!("the engine has no adapters; leave {field} out"),
-        _ => format!("the engine has no such adapter; use one from 0 to {}", count - 1),
+    }
+    let message = match settings.numbered_adapters.map(|adapters| adapters.count) {
+        Some(0) => "the engine has no adapters; ask for the base model".into(),
+        Some(count) => format!("the engine has no such adapter; use one from 0 to {}", count - 1),
+        None => "the engine has no such adapter; use its plain number, such as 1".into(),
     };
     Err(Failure::about(Cause::UnknownModel, field, message).got(adapter))
 }

@@ -14,6 +14,8 @@ use crate::core::wire::json::{Json, Kind};
 pub(super) const MAX_ENTRIES: usize = 2048;
 /// The most bytes beside the prompts and their parameters. They are read again for each entry.
 pub(super) const MAX_SHARED_BYTES: usize = 32 * 1024;
+/// The most of those fields that the engine reads. It has no use for half as many at once.
+const MAX_SHARED_FIELDS: usize = 64;
 
 /// Returns `None` unless the parameters are a list of objects within the limits.
 pub(super) fn plan(
@@ -27,14 +29,22 @@ pub(super) fn plan(
     {
         return None;
     }
-    let shared = skeleton::without(nest, request.endpoint, &request.body, MAX_SHARED_BYTES)?;
-    let shared = shared.strip_suffix('}')?;
-    let separator = if shared.len() > 1 { "," } else { "" };
+    let beside = request.body.members().iter().filter(|member| member.name != nest);
+    let whole = skeleton::of_members(request.endpoint, beside.clone(), MAX_SHARED_BYTES)?;
+    // The first entry's plan judges the whole body. The others need only what can bear on parameters.
+    let classes = settings.dialect.classes(request.endpoint);
+    let read = beside.filter(|member| member.value.non_null().is_some() && classes.reads(&member.name));
+    if read.clone().count() > MAX_SHARED_FIELDS {
+        return None;
+    }
+    let read = skeleton::of_members(request.endpoint, read, MAX_SHARED_BYTES)?;
 
     let mut batch: Option<SamplingPlan> = None;
     let mut sent_for: HashMap<&str, String> = HashMap::new();
     for (index, entry) in entries.iter().enumerate() {
         let Entry::Vacant(unplanned) = sent_for.entry(entry.raw()) else { continue };
+        let shared = if index == 0 { &whole } else { &read }.strip_suffix('}')?;
+        let separator = if shared.len() > 1 { "," } else { "" };
         let body = format!(r#"{shared}{separator}"{nest}":{}}}"#, entry.raw());
         let single =
             RequestBody::read(request.endpoint, body.as_bytes()).ok()?.with_signs(rules.signs(request));
@@ -65,7 +75,7 @@ fn edited_entry(plan: &mut SamplingPlan, nest: &str, entry: Json) -> Option<Stri
 }
 
 impl SamplingPlan {
-    /// Adds the plan of another entry. Outside the parameters, the two have the same edits.
+    /// Adds the plan of another entry. Edits outside the parameters are those of the first.
     fn absorb(&mut self, other: Self) {
         self.params.keep_common(&other.params);
         for warning in other.warnings.iter() {

@@ -5,7 +5,7 @@ use super::rule_value::{ParamInputs, RuleValue};
 use super::{Action, MaxTokensFit, ParamDecision, PlanBuilder, WarningCode, Would};
 use crate::core::config::Source;
 use crate::core::engine::{
-    Cause, Evidence, Failure, Field, KnownValue, Param, ParamKind, Support, Value, structured,
+    Cause, Evidence, Failure, Field, FieldClass, KnownValue, Param, ParamKind, Support, Value, structured,
 };
 use crate::core::wire::json::Json;
 
@@ -74,6 +74,7 @@ impl PlanBuilder<'_> {
         if let Some(name) = client.name
             && client.support == EngineSupport::Unread
             && decision.effective != client_meaning
+            && !self.classes.is(name, FieldClass::Overrides)
         {
             self.plan.warnings.push(WarningCode::Ignored, name, self.unread_message(name, Some(param)));
         }

@@ -5,7 +5,7 @@
 use super::decision::FILTERS;
 use super::{PlanBuilder, WarningCode};
 use crate::core::config::{Source, Verb};
-use crate::core::engine::{Cause, Effect, Failure, Overrider, Param, ServerOverride};
+use crate::core::engine::{Cause, Effect, Failure, Overrider, Param, ServerOverride, Surface};
 use crate::core::wire::json::{Json, Kind};
 
 /// Something that overrides parameters in this request.
@@ -16,8 +16,8 @@ pub(super) enum Override<'a> {
     /// A parameter that overrides others at some values, or a field with which the engine drops others.
     Field(&'a str),
     Server(&'a ServerOverride),
-    /// A last message that the engine continues.
-    Prefill,
+    /// A last message that the engine continues, in the field of this name.
+    Prefill(&'static str),
 }
 
 impl<'a> Override<'a> {
@@ -25,7 +25,7 @@ impl<'a> Override<'a> {
         match self {
             Self::Listed(_, overrider) => Some(&overrider.effect),
             Self::Server(setting) => Some(&setting.effect),
-            Self::Field(_) | Self::Prefill => None,
+            Self::Field(_) | Self::Prefill(_) => None,
         }
     }
 
@@ -33,7 +33,7 @@ impl<'a> Override<'a> {
     pub fn name(self) -> String {
         match self {
             Self::Listed(field, _) | Self::Field(field) => field.to_owned(),
-            Self::Prefill => "a last message that the engine would continue".into(),
+            Self::Prefill(_) => "a last message that the engine would continue".into(),
             Self::Server(setting) => format!("a server that runs with {}", setting.name),
         }
     }
@@ -43,15 +43,15 @@ impl<'a> Override<'a> {
         let defeats = format!("{} would defeat the rule for {subject} ({rule})", self.name());
         match self {
             Self::Listed(field, overrider) => {
-                let instead = overrider.condition.harmless_value().map(|value| format!(", or send {value}"));
+                let instead = overrider.instead().map(|value| format!(", or send {value}"));
                 let message = format!("{defeats}; leave it out{}", instead.unwrap_or_default());
                 Failure::about(Cause::AgainstRule, field, message)
             }
             Self::Field(field) => {
                 Failure::about(Cause::AgainstRule, field, format!("{defeats}; leave it out"))
             }
-            Self::Prefill => {
-                Failure::about(Cause::AgainstRule, "messages", format!("{defeats}; end with the user's turn"))
+            Self::Prefill(field) => {
+                Failure::about(Cause::AgainstRule, field, format!("{defeats}; end with the user's turn"))
             }
             Self::Server(_) => {
                 let message = format!("{defeats}; its operator must change one of them");
@@ -87,7 +87,8 @@ impl<'a> PlanBuilder<'a> {
         let last_turn = self.rules.signs(self.request).last_turn;
         let is_continued = self.route.continues.iter().any(|&kind| Some(kind) <= last_turn);
         let listed = self.overrides().into_iter().find(|by| by.effect().is_some_and(|effect| effect.mode));
-        listed.or(is_continued.then_some(Override::Prefill))
+        let field = if self.request.endpoint.surface == Surface::Responses { "input" } else { "messages" };
+        listed.or(is_continued.then_some(Override::Prefill(field)))
     }
 
     /// Adds the fields without which a forced constraint may not hold, whatever the server's parsers are.
@@ -110,6 +111,10 @@ impl<'a> PlanBuilder<'a> {
             && body.at("tool_choice").is_none_or(|choice| choice.compact() != *none)
         {
             self.plan.edit("tool_choice", none);
+            if body.at("tool_choice").is_some() {
+                let message = "tool_choice is sent as none, because a rule forces the form of the output";
+                self.plan.warnings.push(WarningCode::Overridden, "tool_choice", message);
+            }
         }
     }
 

@@ -14,15 +14,11 @@ pub(super) const LABELS: [&str; 6] =
 
 /// Returns the skeleton, in which every member keeps its place and its kind, or `None` if it is too long.
 pub(super) fn of(endpoint: &Endpoint, body: &Object) -> Option<Arc<str>> {
-    write(endpoint, body.members().iter(), MAX_SKELETON).map(Into::into)
+    of_members(endpoint, body.members().iter(), MAX_SKELETON).map(Into::into)
 }
 
-/// Returns the skeleton without the member `left_out`, or `None` if it is longer than `limit`.
-pub(super) fn without(left_out: &str, endpoint: &Endpoint, body: &Object, limit: usize) -> Option<String> {
-    write(endpoint, body.members().iter().filter(|member| member.name != left_out), limit)
-}
-
-fn write<'m>(
+/// Returns the skeleton of only these members, or `None` if it is longer than `limit`.
+pub(super) fn of_members<'m>(
     endpoint: &Endpoint,
     members: impl Iterator<Item = &'m Member<'m>>,
     limit: usize,

@@ -43,6 +43,8 @@ pub struct Inspection {
     pub is_from_scratch: bool,
     /// Whether the engine was seen to be paused. Not every inspection asks, so `false` does not end a pause.
     pub is_paused: bool,
+    /// Whether a route that is asked once for each start of the engine has yet to answer.
+    is_incomplete: bool,
     defaults: ProbedDefaults,
 }
 
@@ -129,6 +131,7 @@ pub async fn inspect(
         restart_signs,
         is_from_scratch,
         is_paused,
+        is_incomplete: info.is_incomplete,
         defaults,
     })
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value as Tree, json};
 
 use super::*;
+use crate::core::engine::NumberedAdapters;
 
 const CHAT: &str = "/v1/chat/completions";
 const GENERATE: &str = "/generate";
@@ -15,7 +16,7 @@ const ARMS: &str =
 fn engine_with_adapters(engine: &str) -> BackendView {
     let mut settings = EngineSettings::new(Arc::new(Dialect::of(engine.parse().unwrap())), None);
     let names: &[&str] = if engine == "sglang" { &["m", "m:a", "m:b"] } else { &["m"] };
-    settings.numbered_adapters = (engine == "llama_cpp").then_some(2);
+    settings.numbered_adapters = (engine == "llama_cpp").then(|| NumberedAdapters::of(&[0.0, 1.0]));
     let mut info = BackendInfo::assumed(settings);
     info.profile.models = Some(Arc::new(ModelList::new(names.iter().map(|&name| name.into()).collect())));
     BackendView { info: Some(info.into()), ..backend("p1", engine, "m", UP) }
@@ -138,12 +139,47 @@ fn a_request_that_would_run_other_weights_than_it_names_is_refused() {
         ("sglang", CHAT, json!({"model": "m:a", "lora_path": "b"}), Cause::InvalidValue),
         ("sglang", CHAT, json!({"model": "m: b"}), Cause::InvalidValue),
         ("sglang", CHAT, json!({"model": "m", "lora_path": 7}), Cause::InvalidValue),
+        ("llama_cpp", CHAT, json!({"model": "m:01"}), Cause::UnknownModel),
+        ("llama_cpp", CHAT, json!({"model": "m", "lora": ["0"]}), Cause::InvalidValue),
         ("llama_cpp", "/v1/messages", json!({"model": "m:0"}), Cause::Undeliverable),
         ("llama_cpp", CHAT, json!({"model": "m:2"}), Cause::UnknownModel),
         ("llama_cpp", CHAT, json!({"model": "m", "lora": [{"id": 2, "scale": 1}]}), Cause::UnknownModel),
     ] {
         assert_eq!(refusal("[models.m]", engine, path, body.clone()).0, cause, "{body}");
     }
+}
+
+#[test]
+fn a_second_colon_leads_to_no_other_weights() {
+    for (engine, path, entry, model) in [
+        ("sglang", GENERATE, "m:a", "m:a:b"),
+        ("sglang", GENERATE, "m:a", "m:a:"),
+        ("llama_cpp", CHAT, "m:0", "m:0:1"),
+        ("llama_cpp", CHAT, "m:0", "m:0:x"),
+    ] {
+        let config = format!("[models.'{entry}']\npool = 'p'");
+        assert_eq!(refusal(&config, engine, path, json!({"model": model})).0, Cause::InvalidValue, "{model}");
+    }
+    let body = json!({"model": "fast", "lora_path": "b"});
+    assert_eq!(refusal("[models.fast]\nserved_as = 'm:a'", "sglang", GENERATE, body).0, Cause::InvalidValue);
+}
+
+#[test]
+fn an_empty_field_is_not_merged_over_the_adapter_in_the_name() {
+    let sent = served("", "llama_cpp", RESPONSES, json!({"model": "m:0", "extra_params": {"lora": []}})).1;
+    assert_eq!((&sent["extra_params"], &sent["lora"][0]["id"]), (&json!({}), &json!(0)));
+}
+
+#[test]
+fn an_arm_on_the_adapter_that_runs_by_default_is_like_an_arm_on_the_base() {
+    let reason = |adapter: &str| {
+        let arms = ARMS.replace("m:a", "m").replace("m:b", adapter);
+        run(&arms, "llama_cpp", CHAT, json!({"model": "m", "user": 1})).unwrap().0.experiments["e"].reason
+    };
+    assert_eq!(
+        [reason("m:0"), reason("m:1")],
+        [experiment::EnrolmentReason::Hashed, experiment::EnrolmentReason::ArmsAlike]
+    );
 }
 
 #[test]

@@ -48,7 +48,9 @@ fn a_side_door_is_refused_under_a_rule_and_passes_without_one() {
         (NON_THINKING, "vllm", CHAT, "kv_transfer_params.prompt_token_ids", json!({"kv_transfer_params": {"prompt_token_ids": [1]}})),
         (NON_THINKING, "vllm", CHAT, "add_generation_prompt", json!({"add_generation_prompt": "false"})),
         (NON_THINKING, "vllm", CHAT, "continue_final_message", json!({"continue_final_message": true})),
-        (NON_THINKING, "vllm", RESPONSES, "messages", unfinished),
+        (NON_THINKING, "vllm", RESPONSES, "input", unfinished),
+        (NON_THINKING, "llama_cpp", CHAT, "messages", json!({"messages": [{"role": "assistant", "content": "<think>"}]})),
+        ("forbid = ['logprobs']", "vllm", NATIVE, "sampling_params.logprob_token_ids", json!({"sampling_params": {"logprob_token_ids": [5]}})),
         (NON_THINKING, "sglang", CHAT, "chat_template_kwargs.chat_template", json!({"chat_template_kwargs": {"chat_template": "a"}})),
     ];
     for (rules, engine, path, field, body) in cases {

@@ -45,8 +45,11 @@ impl EngineClient<'_> {
         has_answered: bool,
     ) -> Result<FetchedReply, NetError> {
         let reply = self.get(path).await?;
-        let is_transient = reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS;
-        if is_transient && has_answered { Err(NetError::Unhealthy(path, reply.status)) } else { Ok(reply) }
+        if is_transient(reply.status) && has_answered {
+            Err(NetError::Unhealthy(path, reply.status))
+        } else {
+            Ok(reply)
+        }
     }
 
     /// Any answer but a 5xx shows life: an older release may lack the route, and a guarded one refuses us.
@@ -75,6 +78,12 @@ impl EngineClient<'_> {
             Err(unhealthy)
         }
     }
+}
+
+/// Returns whether a route that gave this status may well answer the next time.
+pub(super) fn is_transient(status: StatusCode) -> bool {
+    status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED
+        || status == StatusCode::TOO_MANY_REQUESTS
 }
 
 /// Returns the body of a successful reply, if that is JSON.

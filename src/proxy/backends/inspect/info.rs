@@ -4,9 +4,10 @@ use http::StatusCode;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Inspection;
-use super::client::{EngineClient, INFO_DEADLINE, json_of};
+use super::client::{EngineClient, INFO_DEADLINE, is_transient, json_of};
 use crate::core::engine::{
-    Defaults, EngineFamily, EngineSettings, Evidence, Flag, Param, ServerOverride, Setting, waiting,
+    Defaults, EngineFamily, EngineSettings, Evidence, Flag, NumberedAdapters, Param, ServerOverride, Setting,
+    waiting,
 };
 use crate::core::wire::exposition::samples;
 use crate::core::wire::json::{Json, Kind};
@@ -30,7 +31,9 @@ pub struct ServerInfo {
     /// SGLang's `--preferred-sampling-params`.
     pub preferred: Option<Defaults>,
     pub overrides: Vec<&'static ServerOverride>,
-    pub numbered_adapters: Option<usize>,
+    pub numbered_adapters: Option<NumberedAdapters>,
+    /// Whether a route that is asked once for each start of the engine has yet to answer.
+    pub is_incomplete: bool,
     pub other_settings: Vec<(Setting, Option<String>)>,
 }
 
@@ -62,13 +65,15 @@ async fn vllm(
     let previous = previous.filter(|previous| previous.start_marker == start_marker);
     let frontend = vllm_frontend(client, &version, previous).await?;
     // This route is there only in dev mode, and is slow, so it is asked once for each start of the engine.
-    let (scheduling_policy, overrides) = match previous {
+    let mut is_incomplete = false;
+    let (scheduling_policy, overrides) = match previous.filter(|previous| !previous.is_incomplete) {
         Some(previous) => (
             previous.info.running.settings.get(&Setting::SchedulingPolicy).cloned(),
             previous.info.settings().overrides.clone(),
         ),
         None => {
             let reply = client.get("/server_info?config_format=json").await.ok();
+            is_incomplete = reply.as_ref().is_none_or(|reply| is_transient(reply.status));
             match reply.as_ref().and_then(json_of) {
                 Some(info) => (
                     label(info, "vllm_config.scheduler_config.policy"),
@@ -96,6 +101,7 @@ async fn vllm(
         ranks: waiting(scrape, EngineFamily::Vllm).len(),
         start_marker,
         overrides,
+        is_incomplete,
         other_settings: vec![
             (Setting::PrefixCaching, cache_label("enable_prefix_caching")),
             (Setting::BlockSize, cache_label("block_size")),
@@ -158,9 +164,9 @@ async fn sglang(
     };
     let start_marker =
         info.at("startup_time").or(info.at("random_seed")).map(|marker| xxh3_64(marker.raw().as_bytes()));
-    let overrides = match same_start(previous, start_marker) {
-        Some(previous) => previous.overrides.clone(),
-        None => sglang_overrides(client, info).await?,
+    let (overrides, is_incomplete) = match same_start(previous, start_marker) {
+        Some(previous) => (previous.overrides.clone(), false),
+        None => sglang_overrides(client, info).await,
     };
     let ranks = number("dp_size").unwrap_or(1);
     let ignores_model_defaults = label(info, "sampling_defaults").as_deref() == Some("openai");
@@ -174,6 +180,7 @@ async fn sglang(
         start_marker,
         overrides,
         numbered_adapters: None,
+        is_incomplete,
         model: ignores_model_defaults.then(|| Defaults::unset(Evidence::Probed)),
         preferred: preferred
             .and_then(|text| Defaults::read(Json::parse(text.as_bytes()).ok()?, Evidence::Probed).ok()),
@@ -185,16 +192,19 @@ async fn sglang(
     })
 }
 
+/// Also returns whether the model's route has yet to answer.
 async fn sglang_overrides(
     client: &EngineClient<'_>,
     server: Json<'_>,
-) -> Result<Vec<&'static ServerOverride>, NetError> {
-    let reply = client.get("/model_info").await?;
-    let model = json_of(&reply);
-    Ok(ServerOverride::shown_by(EngineFamily::Sglang, |path| match path.strip_prefix("model_info.") {
-        Some(path) => model?.at(path),
-        None => server.at(path),
-    }))
+) -> (Vec<&'static ServerOverride>, bool) {
+    let reply = client.get("/model_info").await.ok().filter(|reply| !is_transient(reply.status));
+    let model = reply.as_ref().and_then(json_of);
+    let overrides =
+        ServerOverride::shown_by(EngineFamily::Sglang, |path| match path.strip_prefix("model_info.") {
+            Some(path) => model?.at(path),
+            None => server.at(path),
+        });
+    (overrides, reply.is_none())
 }
 
 async fn llama_cpp(
@@ -212,18 +222,15 @@ async fn llama_cpp(
     }
     let start_marker = props.at("media_marker").map(|marker| xxh3_64(marker.raw().as_bytes()));
     // This route waits for a turn between two batches, so it is asked only until it has answered.
-    let numbered_adapters =
-        match same_start(previous, start_marker).and_then(|previous| previous.numbered_adapters) {
-            Some(count) => Some(count),
-            None => {
-                let reply = client.get("/lora-adapters").await.ok();
-                reply.map(|reply| json_of(&reply).map_or(0, |list| list.items().count()))
-            }
-        };
+    let numbered_adapters = match same_start(previous, start_marker) {
+        Some(previous) => previous.numbered_adapters,
+        None => llama_cpp_adapters(client).await,
+    };
     Ok(ServerInfo {
         version: label(props, "build_info"),
         overrides: ServerOverride::shown_by(EngineFamily::LlamaCpp, |path| props.at(path)),
         numbered_adapters,
+        is_incomplete: numbered_adapters.is_none(),
         context: props.at("default_generation_settings.n_ctx").and_then(Json::u64),
         start_marker,
         model,
@@ -231,11 +238,18 @@ async fn llama_cpp(
     })
 }
 
-/// Returns the settings that were read earlier, if the engine shows that it has not restarted since.
+async fn llama_cpp_adapters(client: &EngineClient<'_>) -> Option<NumberedAdapters> {
+    let reply = client.get("/lora-adapters").await.ok().filter(|reply| !is_transient(reply.status))?;
+    let adapters = json_of(&reply).into_iter().flat_map(Json::items);
+    let scales = adapters.map(|adapter| adapter.at("scale").and_then(Json::f64).unwrap_or_default());
+    Some(NumberedAdapters::of(&Vec::from_iter(scales)))
+}
+
+/// Returns the settings that were read in full earlier, if the engine shows that it has not restarted since.
 fn same_start(previous: Option<&Inspection>, start_marker: Option<u64>) -> Option<&EngineSettings> {
     let previous =
         previous.filter(|previous| start_marker.is_some() && previous.start_marker == start_marker)?;
-    Some(previous.info.settings())
+    (!previous.is_incomplete).then(|| &**previous.info.settings())
 }
 
 fn label(json: Json, path: &str) -> Option<String> {
