@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{CommandResult, Exit, files, print, printable, table};
+use crate::core::config::base_of;
 use crate::core::config::{Overrides, Source};
 use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
 use crate::core::explain::{Explanation, TrialRequest, explain};
@@ -106,6 +107,9 @@ fn describe(record: &RequestRecord, others: &[Explanation]) -> String {
     for (name, exposure) in &record.experiments {
         let arm = exposure.arm.as_ref().map_or("not enrolled".into(), |arm| format!("arm {arm}"));
         lines.push(format!("experiment {name}: {arm} ({})", <&str>::from(exposure.reason)));
+    }
+    if let Some(served) = record.served_model.as_deref().filter(|served| base_of(served).is_some()) {
+        lines.push(printable(&format!("the engine is asked for the weights {served}")));
     }
     if !record.edits.is_empty() {
         lines.push(format!("also edited: {}", record.edits.join(", ")));

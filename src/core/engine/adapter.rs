@@ -68,11 +68,15 @@ impl EngineSettings {
         }
     }
 
-    /// As [`Self::is_adapter`], but `gemma:2` is only another name for the model of a server that has no adapters and
-    /// no model `gemma`.
+    /// Returns whether the suffix stands for an adapter on this server, one that it lacks included.
+    ///
+    /// A server without adapters answers for any name, so there `gemma:2` and `base:latest` mean its model.
     pub fn means_adapter(&self, suffix: &str, lists_base: bool) -> bool {
-        self.is_adapter(suffix)
-            && (lists_base || self.numbered_adapters.is_none_or(|adapters| adapters.count > 0))
+        match self.numbered_adapters.map(|adapters| adapters.count > 0) {
+            Some(true) => lists_base || self.is_adapter(suffix),
+            Some(false) => lists_base && self.is_adapter(suffix),
+            None => self.is_adapter(suffix),
+        }
     }
 
     /// Returns whether a request on this endpoint can get the adapter.

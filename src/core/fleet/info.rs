@@ -91,6 +91,14 @@ impl BackendProfile {
     /// Returns false only if the backend lists its models, and this one is not among them.
     pub fn may_serve(&self, model: &str) -> bool {
         self.models.as_ref().is_none_or(|models| models.contains(model))
+            || self.numbered_adapters().any(|it| it == model)
+    }
+
+    /// Returns the names of the adapters that the engine has by number, and does not list.
+    pub fn numbered_adapters(&self) -> impl Iterator<Item = String> {
+        let base = self.models.as_ref().and_then(|models| models.names().first());
+        let count = self.settings.numbered_adapters.map_or(0, |adapters| adapters.count);
+        base.into_iter().flat_map(move |base| (0..count).map(move |number| format!("{base}:{number}")))
     }
 
     pub fn has_settings(&self, settings: &Arc<EngineSettings>) -> bool {

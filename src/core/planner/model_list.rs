@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::core::config::{ANY_MODEL, base_of};
 use crate::core::engine::{Cause, Endpoint, Failure};
-use crate::core::fleet::{BackendGroup, FleetView, ModelList};
+use crate::core::fleet::{BackendGroup, BackendProfile, FleetView, ModelList};
 use crate::core::request::{Caller, leaves_model_path, model_id};
 
 /// Returns the list of models, or the one card that `path` asks for. It is `None` if only the engines can say.
@@ -61,10 +61,11 @@ fn usable_models(fleet: &FleetView, caller: Caller) -> Option<BTreeMap<String, O
     let any_model = config.models.get(ANY_MODEL);
     if config.models.is_empty() || any_model.is_some() {
         for group in groups_in(any_model.map(|model| &model.pools[..]).unwrap_or_default()) {
-            for name in group.models().map(ModelList::names).unwrap_or_default() {
-                if fleet.active.entry_for(&group.pool, name).is_none() {
-                    context_lengths.insert(name.clone(), context_length(group));
-                }
+            let listed = group.models().map(ModelList::names).unwrap_or_default();
+            let has_entry = |name: &str| fleet.active.entry_for(&group.pool, name).is_some();
+            let adapters = numbered_adapters(group).filter(|name| !base_of(name).is_some_and(has_entry));
+            for name in listed.iter().cloned().chain(adapters).filter(|name| !has_entry(name)) {
+                context_lengths.insert(name, context_length(group));
             }
         }
     }
@@ -73,6 +74,11 @@ fn usable_models(fleet: &FleetView, caller: Caller) -> Option<BTreeMap<String, O
         context_lengths.insert(entry.clone(), shortest);
         let served = model.served_as.as_ref().unwrap_or(entry);
         let adapter_prefix = format!("{served}:");
+        for adapter in groups_in(&model.pools).flat_map(numbered_adapters) {
+            if let Some(number) = adapter.strip_prefix(&adapter_prefix) {
+                context_lengths.insert(format!("{entry}:{number}"), shortest);
+            }
+        }
         for models in groups_in(&model.pools).filter_map(BackendGroup::models) {
             for adapter in models.starting_with(&adapter_prefix).filter(|name| base_of(name) == Some(served))
             {
@@ -85,6 +91,10 @@ fn usable_models(fleet: &FleetView, caller: Caller) -> Option<BTreeMap<String, O
     }
     context_lengths.retain(|name, _| caller.may_use(name));
     Some(context_lengths)
+}
+
+fn numbered_adapters(group: &BackendGroup) -> impl Iterator<Item = String> {
+    group.profile.iter().flat_map(BackendProfile::numbered_adapters)
 }
 
 fn context_length(group: &BackendGroup) -> Option<u64> {

@@ -32,6 +32,8 @@ struct AdapterSet {
     labels: BTreeSet<String>,
     /// Whether some prompt has no adapter, or an adapter is scaled and so may leave the base as good as bare.
     includes_base: bool,
+    /// Whether it has an adapter at scale 0. That is the same as leaving it out, unless no other is left.
+    switches_off: bool,
 }
 
 impl ChosenWeights {
@@ -52,7 +54,7 @@ impl ChosenWeights {
             let adapters = AdapterSet::read(value, are_numbered).map_err(|what| {
                 Failure::about(Cause::InvalidValue, field, format!("{field} must be {what}")).got(value.raw())
             })?;
-            if adapters.names.is_empty() {
+            if adapters.names.is_empty() && !adapters.switches_off {
                 continue;
             }
             if let Some(first) = chosen {
@@ -91,13 +93,13 @@ impl ChosenWeights {
         };
         let mut names =
             Vec::from_iter(self.adapters.names.iter().map(|name| format!("{}:{name}", self.base)));
-        names.extend(self.adapters.includes_base.then(|| self.base.clone()));
+        names.extend((self.adapters.includes_base || names.is_empty()).then(|| self.base.clone()));
         let mut models = names.iter().map(|name| resolve(name)).collect::<Result<Vec<_>, _>>()?;
         if self.is_contradicted {
             let message = format!("model and {field} name different adapters; send one of them");
             return Err(Failure::about(Cause::InvalidValue, field, message));
         }
-        if models.len() == 1 {
+        if models.len() == 1 && !self.adapters.names.is_empty() {
             return Ok(models.remove(0));
         }
         let base = resolve(&self.base)?;
@@ -225,6 +227,10 @@ impl AdapterSet {
             let name = item.non_null().map_or(Some("".into()), Json::str);
             (name.ok_or("an adapter's name, or a list with one for each prompt")?.into_owned(), 1.0)
         };
+        if scale == 0.0 {
+            self.switches_off = true;
+            return Ok(());
+        }
         self.includes_base |= name.is_empty() || scale != 1.0;
         if !name.is_empty() {
             self.labels.insert(if scale == 1.0 { name.clone() } else { format!("{name}@{scale}") });
@@ -238,6 +244,9 @@ impl AdapterSet {
 
     /// A batch in which some prompts have no adapter ends in `+`.
     fn label(&self) -> String {
+        if self.names.is_empty() {
+            return "none".into();
+        }
         let has_bare_prompts = self.includes_base && self.labels == self.names;
         let labels = self.labels.iter().map(String::as_str).chain(has_bare_prompts.then_some(""));
         Vec::from_iter(labels).join("+")

@@ -41,7 +41,7 @@ impl SamplingPlan {
                     self.remove(field);
                 }
                 match suffix {
-                    Some(suffix) if settings.is_adapter(suffix) => {
+                    Some(suffix) if settings.is_adapter(suffix) || settings.numbers_adapters() => {
                         self.write_adapter(suffix, request, settings)
                     }
                     _ => Ok(()),

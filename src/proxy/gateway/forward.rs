@@ -240,8 +240,12 @@ impl RetryLoop<'_> {
                 return;
             }
             let is_event_stream = route.plan.summary.streams && self.request.endpoint.generates();
+            // Should this wait end badly, the record has the arms of the last attempt, and the head must not name others.
+            let recorded = self.guard.journal.summary();
+            let has_recorded_arms =
+                recorded.is_none_or(|it| told_arms(it).eq(told_arms(&route.plan.summary)));
             match interval {
-                Some(interval) if is_event_stream && self.guard.early_head.is_some() => {
+                Some(interval) if is_event_stream && has_recorded_arms && self.guard.early_head.is_some() => {
                     if timeout_at(self.guard.arrived + interval, next_snapshot).await.is_err() {
                         let summary = &route.plan.summary;
                         self.guard.send_early_head(summary, &route.selection.sampling.warnings, interval);

@@ -38,7 +38,7 @@ fn a_server_that_could_never_show_its_waking_is_not_taken_to_be_paused() {
     let gateway = Gateway::before(&[&engine.url], "engine = 'openai'\n[queue]\nmax_wait = '5s'");
     let refused = gateway.chat(json!({}));
     assert_eq!(
-        (refused.status, &gateway.record(&refused)["attempts"][0]["cause"]),
+        (refused.status, &gateway.record(&refused)["attempts"][0]["error"]),
         (503, &json!("declined"))
     );
     assert_eq!(gateway.chat(json!({})).status, 200);

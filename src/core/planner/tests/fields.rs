@@ -108,6 +108,11 @@ fn adapters_may_be_mixed_unless_one_has_rules_of_its_own() {
     assert_eq!(served("[models.m]", "sglang", GENERATE, batch.clone()), ("m:a+b".into(), batch.clone()));
     assert_eq!(served("", "sglang", GENERATE, json!({"lora_path": ["a", null]})).0, "m:a+");
     assert_eq!(refusal(SMALL_B, "sglang", GENERATE, batch), (Cause::AgainstRule, "lora_path".into()));
+    let ruled = "[models.m]\n[models.'m:1']";
+    for (scale, name) in [(0, "m:none"), (1, "m:0")] {
+        let body = json!({"model": "m", "lora": [{"id": 0, "scale": scale}, {"id": 1, "scale": 0}]});
+        assert_eq!(served(ruled, "llama_cpp", CHAT, body.clone()), (name.into(), body));
+    }
     let scaled = json!({"model": "m", "lora": [{"id": 0, "scale": 0.5}, {"id": 1, "scale": 1}]});
     assert_eq!(served("", "llama_cpp", CHAT, scaled.clone()), ("m:0@0.5+1".into(), scaled.clone()));
     assert_eq!(refusal("[models.m]\n[models.'m:0']", "llama_cpp", CHAT, scaled).0, Cause::AgainstRule);
@@ -139,6 +144,7 @@ fn a_request_that_would_run_other_weights_than_it_names_is_refused() {
         ("sglang", CHAT, json!({"model": "m:a", "lora_path": "b"}), Cause::InvalidValue),
         ("sglang", CHAT, json!({"model": "m: b"}), Cause::InvalidValue),
         ("sglang", CHAT, json!({"model": "m", "lora_path": 7}), Cause::InvalidValue),
+        ("llama_cpp", CHAT, json!({"model": "m:0+1"}), Cause::UnknownModel),
         ("llama_cpp", CHAT, json!({"model": "m:01"}), Cause::UnknownModel),
         ("llama_cpp", CHAT, json!({"model": "m", "lora": ["0"]}), Cause::InvalidValue),
         ("llama_cpp", "/v1/messages", json!({"model": "m:0"}), Cause::Undeliverable),
@@ -146,6 +152,18 @@ fn a_request_that_would_run_other_weights_than_it_names_is_refused() {
         ("llama_cpp", CHAT, json!({"model": "m", "lora": [{"id": 2, "scale": 1}]}), Cause::UnknownModel),
     ] {
         assert_eq!(refusal("[models.m]", engine, path, body.clone()).0, cause, "{body}");
+    }
+}
+
+#[test]
+fn numbered_adapters_are_listed_under_the_clients_name_for_their_base() {
+    for (models, expected) in
+        [("", ["m", "m:0", "m:1"]), ("[models.n]\nserved_as = 'm'", ["n", "n:0", "n:1"])]
+    {
+        let config = Arc::new(parse(&format!("{POOLS}{models}")).unwrap());
+        let fleet = FleetView::new(ActiveConfig::new(config), [engine_with_adapters("llama_cpp")]);
+        let list = answer_models(&fleet, Caller::default(), "/v1/models").unwrap().unwrap();
+        assert_eq!(Vec::from_iter(list["data"].as_array().unwrap().iter().map(|card| &card["id"])), expected);
     }
 }
 
