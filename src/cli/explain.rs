@@ -8,8 +8,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{CommandResult, Exit, files, print, printable, table};
-use crate::core::config::base_of;
-use crate::core::config::{Overrides, Source};
+use crate::core::config::{Overrides, Source, base_of};
 use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
 use crate::core::explain::{Explanation, TrialRequest, explain};
 use crate::core::fleet::FleetView;
