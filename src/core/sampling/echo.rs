@@ -53,11 +53,13 @@ impl Params {
     ) -> Vec<(Param, Value)> {
         let greedy =
             object.at("temperature").and_then(Json::f64).is_some_and(|temperature| temperature <= 0.0);
+        // Where samples echo their seeds, each of several has its own.
+        let has_own_seeds = route.echoes.iter().any(|name| name == "seed")
+            && self.get(Param::N).and_then(|n| n.sent.as_ref()?.number()) > Some(1.0);
         let read = |name: &str| {
             let param = Param::spelt(name)?;
             let ParamReading::Plain(value) = param.read(object.at(name)?) else { return None };
             let value = match (param, route.fields[param].meaning(param, &value.shortest())) {
-                // Each of several samples echoes a seed of its own.
                 (Param::Seed, _)
                     if self.get(Param::N).and_then(|n| n.sent.as_ref()?.number()) > Some(1.0) =>
                 {

@@ -26,10 +26,9 @@ fn score_and_classify_go_to_their_model_within_a_keys_limits() {
         let received = judge.received().pop().unwrap();
         assert_eq!((received.path(), &received.json()["model"]), (path, &json!("org/judge")));
 
-        let adapted = json!({"model": "judge", "lora_path": ["other"]});
-        assert_eq!(post(path, KEY_A, adapted.clone()).json()["error"]["param"], "lora_path");
+        let other = json!({"model": "judge", "query": "b"});
         assert_eq!(
-            [post(path, KEY_A, json!({"model": "mock"})).status, post(path, KEY_B, adapted).status],
+            [post(path, KEY_A, json!({"model": "mock"})).status, post(path, KEY_B, other).status],
             [403, 200]
         );
     }

@@ -87,6 +87,7 @@ fn a_key_reaches_only_its_own_weights() {
         (GENERATE, json!({"model": "m:a", "lora_path": "b"})),
         (GENERATE, json!({"lora_path": ["a", "b"]})),
         (GENERATE, json!({"lora_path": ["a", null]})),
+        ("/classify", json!({"model": "m:a", "lora_path": "b"})),
         ("/v1/embeddings", json!({"model": "m:a", "lora_path": "b"})),
     ] {
         assert_eq!(refusal(&only_a, "sglang", path, body), (Cause::ModelForbidden, "lora_path".into()));
