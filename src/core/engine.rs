@@ -5,6 +5,7 @@ mod condition;
 mod counters;
 mod dialect;
 mod failure;
+mod field;
 mod field_classes;
 mod identity;
 mod interval;
@@ -22,8 +23,9 @@ mod value;
 
 pub use adapter::{AdapterForm, NumberedAdapters};
 pub use counters::{EngineCounters, waiting};
-pub use dialect::{Dialect, Field, LastTurn, Null, Route, Support, SwitchForm, WrongTypes};
+pub use dialect::{Dialect, LastTurn, Route, SwitchForm, WrongTypes};
 pub use failure::{Cause, Failure, Outcome};
+pub use field::{Field, Null, Support};
 pub use field_classes::{AnyEngineFields, ClosedField, FieldClass, FieldClasses};
 pub use identity::{Engine, EngineFamily, Flag, ParseEngineError};
 pub use interval::Interval;

@@ -60,11 +60,7 @@ impl Params {
             let param = Param::spelt(name)?;
             let ParamReading::Plain(value) = param.read(object.at(name)?) else { return None };
             let value = match (param, route.fields[param].meaning(param, &value.shortest())) {
-                (Param::Seed, _)
-                    if self.get(Param::N).and_then(|n| n.sent.as_ref()?.number()) > Some(1.0) =>
-                {
-                    return None;
-                }
+                (Param::Seed, _) if has_own_seeds => return None,
                 (Param::Temperature, _) if greedy => Value::Number(0.0),
                 // vLLM's Rust front end reports the temperature before the engine raises it.
                 (Param::Temperature, Value::Number(low)) => Value::Number(low.max(route.min_temperature)),
