@@ -102,7 +102,7 @@ PROMPTS = {
     **each("chat_template_kwargs.reasoning_effort chat_template_kwargs.thinking_effort", "low"),
     "chat_template_kwargs.low_effort": [True],
     "chat_template_kwargs.reasoning_type": ["enabled"],
-    "add_generation_prompt": [False],
+    **each("add_generation_prompt chat_template_kwargs.add_generation_prompt", False),
     "continue_final_message": [Beside(True, {"add_generation_prompt": False})],
     "truncate_prompt_tokens": [1],
     "thinking.type": ["disabled", "enabled"],
@@ -172,7 +172,7 @@ SGLANG = {
 # llama.cpp has no OpenAPI document, so all its fields are here.
 LLAMACPP = {
     "samplers": [CHAIN, "ekpmt", ["temperature"], [*CHAIN, "temperature"], "k", []],
-    "mirostat": [0, 1, 2, 3, True],
+    **each("mirostat extra_params.mirostat", 0, 1, 2, 3, True),
     "xtc_probability": [0.5, Beside(0.5, {"temperature": 0})],
     "dynatemp_range": [0, 0.5],
     "repeat_last_n": [-1, 0, 8, 2**32],

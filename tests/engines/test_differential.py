@@ -47,7 +47,6 @@ QUIET_ROUTES = {
     **{path: {"input": "Hi"} for path in ["/v1/embeddings", "/v1/classify"]},
     **{path: {"query": "Hi", "documents": ["Ho"]} for path in ["/rerank", "/v1/rerank", "/v2/rerank"]},
     **{path: {"query": "Hi", "items": ["Ho"], "label_token_ids": [100]} for path in ["/score", "/v1/score"]},
-    **{path: {} for path in ["/v1/audio/transcriptions", "/v1/audio/translations"]},
     "/classify": {"input": "Hi", "text": "Hi"},
     "/v2/embed": {"texts": ["Hi"]},
     "/tokenize": {"prompt": "Hi", "content": "Hi"},

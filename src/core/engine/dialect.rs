@@ -237,7 +237,10 @@ impl Dialect {
     pub fn classified_fields(&self, endpoint: &Endpoint) -> BTreeMap<String, BTreeSet<FieldClass>> {
         let mut fields: BTreeMap<String, BTreeSet<FieldClass>> = BTreeMap::new();
         let route = self.route(endpoint);
-        if endpoint.generates() && route.is_none() || endpoint.surface == Surface::Feedback {
+        // Feedback reaches no engine, and no rule applies to the fields of an audio form.
+        if endpoint.generates() && route.is_none()
+            || matches!(endpoint.surface, Surface::Feedback | Surface::Audio)
+        {
             return fields;
         }
         for (path, class) in self.classes(endpoint).iter() {

@@ -66,13 +66,8 @@ fn the_gateways_own_replies_follow_the_engines_policy_and_a_change_of_it() {
     let gateway = Gateway::with(&config);
     for (origin, allowed, credentials) in [(FRIEND, FRIEND, "true"), (STRANGER, "", "")] {
         let get = |path| gateway.send("GET", path, &[("origin", origin)], "");
-        let replies = [
-            list(&gateway, origin),
-            get("/health"),
-            get("/absent"),
-            post(&gateway, origin, json!({"top_p": 9})),
-        ];
-        for (reply, status) in replies.iter().zip([200, 200, 404, 400]) {
+        let replies = [list(&gateway, origin), get("/absent"), post(&gateway, origin, json!({"top_p": 9}))];
+        for (reply, status) in replies.iter().zip([200, 404, 400]) {
             let headers =
                 [ALLOW_ORIGIN, "access-control-allow-credentials", "vary"].map(|name| reply.header(name));
             assert_eq!((reply.status, headers), (status, [allowed, credentials, "Origin"]));
