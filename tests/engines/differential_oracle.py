@@ -147,7 +147,7 @@ def agrees(name: str, stated: Any, ran: Any) -> bool:
     if isinstance(stated, dict) and "digest" in stated:
         return bool(ran) and (name not in ("stop", "bad_words", "logit_bias") or stated["count"] == len(ran))
     if name in ("stop_token_ids", "repetition_detection"):
-        return set(stated) <= set(ran or ())
+        return set(stated or ()) <= set(ran or ())
     if name == "logprobs" and ran == "some":
         return stated is not None
     if name not in CORE_VALUES and not stated and not ran:

@@ -5,10 +5,12 @@ faults for every series, and each query, and each selector in it, must then find
 """
 
 import contextlib
+import http.server
 import json
 import math
 import re
 import subprocess
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -27,6 +29,10 @@ VARIABLES = {"$__rate_interval": "1m", "$__range": "1h", "$pool": ".+", "$model"
 # One needs hours of history, the other a dead gateway. promtool shows them firing.
 CANNOT_FIRE_HERE = {"TokenweirHitRatioFalling", "TokenweirNotScraped"}
 DATA_SECONDS = 45
+SLEEPING_PAGES = {
+    "/v1/models": (200, {"data": [{"id": "mock", "owned_by": "vllm"}]}),
+    "/health_generate": (503, {"reason": "sleeping"}),
+}
 CONFIG = """
 check_every = "200ms"
 confirm = 1
@@ -39,6 +45,9 @@ generation_config = "{generation_config}"
 
 [pools.dying]
 backends = ["{dying}"]
+
+[pools.asleep]
+backends = ["{asleep}"]
 
 [models.mock]
 pool = "p"
@@ -78,6 +87,32 @@ def mock(tokenweir, folder, *args, port=None):
         stop(process)
 
 
+class Asleep(http.server.BaseHTTPRequestHandler):
+    """Answers the gateway's own questions as a sleeping vLLM does."""
+
+    def do_GET(self):
+        status, page = SLEEPING_PAGES.get(self.path, (404, {}))
+        self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(page).encode())
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def asleep():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Asleep) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 def ask(url, **fields):
     # A prompt for each user spreads them over the backends.
     messages = [{"role": "user", "content": f"{fields.get('user')}: tell me about the weir. " * 10}]
@@ -110,7 +145,10 @@ def troubled(tokenweir, tmp_path_factory):
             steady = lasting.enter_context(mock(tokenweir, folder))
             sglang = lasting.enter_context(mock(tokenweir, folder, "--engine", "sglang"))
             odd = lasting.enter_context(mock(tokenweir, folder, "--no-cache-report"))
-            config = CONFIG.format(misdeclared=odd.url, dying=dying.url, generation_config=generation_config)
+            sleeper = lasting.enter_context(asleep())
+            config = CONFIG.format(
+                misdeclared=odd.url, dying=dying.url, asleep=sleeper, generation_config=generation_config
+            )
             weir = lasting.enter_context(gateway(tokenweir, [restarting, steady, sglang], config))
         other = ["--default", "temperature=0.8", "--default", "top_k=40"]
         lasting.enter_context(mock(tokenweir, folder, *other, port=port))

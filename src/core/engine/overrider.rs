@@ -78,9 +78,9 @@ impl Effect {
             || self.hits.get(&param).is_some_and(|hit| !is_among(hit))
     }
 
-    /// Returns whether it depends on the values that the parameters have.
-    pub fn is_conditional(&self) -> bool {
-        !self.spares.is_empty() || !self.hits.is_empty()
+    /// Returns whether it lists values that it spares.
+    pub fn can_spare(&self) -> bool {
+        !self.spares.is_empty()
     }
 
     fn take_from(table: &mut Table) -> Result<Self, toml::de::Error> {

@@ -131,8 +131,10 @@ impl<'a> PlanBuilder<'a> {
 
     pub(super) fn apply_overrides(&mut self) -> Result<(), Failure> {
         let mut overrides = self.overrides();
-        // A value is spared only if nothing else has made it unknown.
-        overrides.sort_by_key(|by| by.effect().is_some_and(Effect::is_conditional));
+        // A value is spared only if nothing else has made it unknown, and the filters depend on the temperature.
+        overrides.sort_by_key(|by| {
+            by.effect().map(|it| (!it.params().contains(&Param::Temperature), it.can_spare()))
+        });
         for by in overrides {
             let Some(effect) = by.effect() else { continue };
             let touched =

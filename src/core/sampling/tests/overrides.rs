@@ -38,6 +38,7 @@ fn a_side_door_is_refused_under_a_rule_and_passes_without_one() {
         (NON_THINKING, "llama_cpp", RESPONSES, "extra_params", json!({"extra_params": {"chat_template_kwargs": {}}})),
         ("forbid = ['thinking_token_budget']", "llama_cpp", CHAT, "reasoning_budget_tokens", json!({"reasoning_budget_tokens": 0})),
         ("force.top_p = 0.5", "llama_cpp", CHAT, "min_keep", json!({"min_keep": 1000})),
+        ("force.top_p = 0.5", "llama_cpp", CHAT, "min_keep", json!({"min_keep": 1000, "temperature": 0, "xtc_probability": 0.5})),
         (SCHEMA, "llama_cpp", RESPONSES, "text.format.type", json!({"text": {"format": {"type": "text"}}})),
         ("force.reasoning_effort = 'high'", "vllm", MESSAGES, "thinking.type", json!({"thinking": {"type": "disabled"}, "max_tokens": 1})),
         ("forbid = ['prompt_logprobs']", "vllm", CHAT, "echo", json!({"echo": true})),
