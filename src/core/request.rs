@@ -5,6 +5,7 @@ mod caller;
 mod coding;
 mod form;
 mod routes;
+mod sequences;
 
 use std::borrow::Cow;
 
@@ -17,6 +18,7 @@ use self::form::Form;
 #[cfg(test)]
 pub use self::routes::find_endpoint;
 pub use self::routes::{endpoint_of, leaves_model_path, model_id, strip_root_path, surface_of};
+pub use self::sequences::MAX_SEQUENCES;
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
 use crate::core::sampling::{RequestBody, SamplingPlan};

@@ -4,14 +4,18 @@
 //! here has a socket or a clock, so the gateway and the simulator run the same code.
 
 mod density;
+mod event_rate;
 mod fingerprint;
+mod gate;
 mod load;
 mod options;
 mod policy;
 mod prefix_index;
 mod queue;
+mod room;
 mod scheduler;
 mod shared_prefixes;
+mod speed;
 mod targets;
 
 pub use fingerprint::Fingerprint;
@@ -23,3 +27,7 @@ pub use targets::BackendId;
 /// Identifies one request in one scheduler, from its arrival to its end. Tickets sort by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);
+
+/// Identifies one of the gateways that share their state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ReplicaId(pub u128);

@@ -36,7 +36,7 @@ pub use warning::{Warning, WarningCode, Warnings};
 
 use self::prompt_signs::PromptSigns;
 use crate::core::config::{Key, Mode, Model, Rules, Scopes, Size, Source};
-use crate::core::engine::{Cause, EngineSettings, Failure, FieldClasses, Param, Route};
+use crate::core::engine::{Cause, EngineSettings, Failure, FieldClasses, Param, Route, Value};
 use crate::core::wire::edit::{Edited, Edits};
 use crate::core::wire::json::{Json, Kind, quote};
 
@@ -155,6 +155,12 @@ impl<'a> RuleContext<'a> {
 }
 
 impl SamplingPlan {
+    /// Returns the `n` that will run, or `None` if it is not a number.
+    pub fn samples(&self) -> Option<f64> {
+        let n = self.params.get(Param::N).and_then(|n| n.effective.as_ref().or(n.sent.as_ref()));
+        n.map_or(Some(1.0), Value::number)
+    }
+
     /// Plans a request for a backend with these settings. A request that does not generate gets no rules.
     pub fn new(request: &RequestBody, rules: &RuleContext, settings: &EngineSettings) -> Self {
         if settings.dialect.route(request.endpoint).is_some_and(|route| route.lists_per_prompt)

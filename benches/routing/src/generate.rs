@@ -9,6 +9,18 @@ const BLOCK_SIZE: u32 = 256;
 
 pub struct TraceGenerator(fastrand::Rng);
 
+/// What the requests of a steady flow look like.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// The median tokens of a prompt and of a reply.
+    pub prompt: u32,
+    pub output: u32,
+    /// The standard deviation of their logarithms.
+    pub spread: f64,
+    /// Each prompt is about one of so many documents. With none, prompts share nothing.
+    pub documents: u64,
+}
+
 impl TraceGenerator {
     pub fn new(seed: u64) -> Self {
         Self(fastrand::Rng::with_seed(seed))
@@ -49,6 +61,23 @@ impl TraceGenerator {
             let prompt = self.tokens(600.0, 0.9, 8000);
             let output = self.tokens(500.0, 0.8, 4000);
             request(at, session, &self.extend(&[], prompt.div_ceil(BLOCK_SIZE)), prompt, output)
+        });
+        in_order(requests.collect(), BLOCK_SIZE)
+    }
+
+    /// Generates Poisson arrivals of one shape, at `rate` a second.
+    pub fn steady(&mut self, shape: Shape, rate: f64, requests: u64, streams: bool) -> Trace {
+        let documents =
+            Vec::from_iter((0..shape.documents).map(|_| self.extend(&[], shape.prompt / BLOCK_SIZE)));
+        let mut at = 0.0;
+        let requests = (0..requests).map(|nth| {
+            at += self.exponential(1.0 / rate);
+            let prompt = self.tokens(shape.prompt.into(), shape.spread, 40_000);
+            let output = self.tokens(shape.output.into(), shape.spread, 8000);
+            let session = nth.checked_rem(shape.documents).unwrap_or(nth);
+            let document = documents.get(session as usize).map_or(&[][..], Vec::as_slice);
+            let blocks = self.extend(document, prompt / BLOCK_SIZE);
+            Request { streams, ..request(at, session, &blocks, prompt, output) }
         });
         in_order(requests.collect(), BLOCK_SIZE)
     }

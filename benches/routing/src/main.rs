@@ -8,6 +8,7 @@ mod memo;
 mod peers;
 mod scale;
 mod sessions;
+mod stress;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -55,6 +56,9 @@ struct Args {
     /// Measure the scheduler's own time and memory instead
     #[arg(long, exclusive = true)]
     scale: bool,
+    /// Simulate full engines, a slow engine and replicas instead, with the traffic of --draw
+    #[arg(long)]
+    stress: bool,
 }
 
 fn main() -> ExitCode {
@@ -70,6 +74,10 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Result<(), String> {
     if args.scale {
         println!("{}", scale::render()?);
+        return Ok(());
+    }
+    if args.stress {
+        println!("{}", stress::render(args.draw));
         return Ok(());
     }
     let kinds = if args.others.is_empty() { or_all(&args.workloads) } else { &args.workloads };

@@ -53,6 +53,7 @@ fn run_cachery() -> Result<String, String> {
         let arrival = Arrival {
             prompt,
             eligible: eligible.clone(),
+            sequences: 1,
             is_pinned: false,
             ignores_pause: false,
             model: 0,
@@ -62,7 +63,11 @@ fn run_cachery() -> Result<String, String> {
         };
         let ticket = scheduler.arrive(now, arrival);
         while scheduler.poll(now).is_some() {}
-        scheduler.finish(now, ticket, RequestEnd::Served { prompt: Some(1024), cached: Some(0) });
+        scheduler.finish(
+            now,
+            ticket,
+            RequestEnd::Served { prompt: Some(1024), cached: Some(0), output: None },
+        );
         if nth % (PROMPTS / 5) == 0 {
             text += &format!("| {nth} | {:.1} |\n", (resident()? - before) / 1024.0);
         }

@@ -1,8 +1,6 @@
 //! Reads the engines' own counters from a scrape, under whichever name each version gives them. A gauge of a
 //! ratio is never read.
 
-use std::collections::BTreeMap;
-
 use super::{Engine, EngineFamily};
 use crate::core::wire::exposition::samples;
 
@@ -21,8 +19,6 @@ struct MetricNames {
     /// The metrics that add up to the queries, and the hits.
     cache: &'static [(&'static [&'static str], &'static str)],
     requests: &'static [&'static str],
-    /// The gauge of requests that wait for their prefill, and its label for a data-parallel rank.
-    waiting: (&'static [&'static str], &'static str),
     /// Whether a counter has no series until it has counted something.
     lazy: bool,
 }
@@ -38,7 +34,6 @@ fn metric_names(family: EngineFamily) -> MetricNames {
                 (&["vllm:gpu_prefix_cache_queries_total"], "vllm:gpu_prefix_cache_hits_total"),
             ],
             requests: &["vllm:request_success_total"],
-            waiting: (&["vllm:num_requests_waiting"], "engine"),
             lazy: false,
         },
         // Some collectors turn the colon into an underscore.
@@ -48,7 +43,6 @@ fn metric_names(family: EngineFamily) -> MetricNames {
                 (&["sglang_prompt_tokens_total"], "sglang_cached_tokens_total"),
             ],
             requests: &["sglang:num_requests_total", "sglang_num_requests_total"],
-            waiting: (&["sglang:num_queue_reqs", "sglang_num_queue_reqs"], "dp_rank"),
             lazy: true,
         },
         // llama.cpp's `prompt_tokens_total` leaves out the cached tokens.
@@ -58,10 +52,9 @@ fn metric_names(family: EngineFamily) -> MetricNames {
                 "llamacpp:prompt_tokens_cached_total",
             )],
             requests: &[],
-            waiting: (&["llamacpp:requests_deferred"], ""),
             lazy: false,
         },
-        EngineFamily::Openai => MetricNames { cache: &[], requests: &[], waiting: (&[], ""), lazy: false },
+        EngineFamily::Openai => MetricNames { cache: &[], requests: &[], lazy: false },
     }
 }
 
@@ -108,20 +101,6 @@ impl EngineCounters {
     }
 }
 
-/// Returns the number of requests that wait in each data-parallel rank. The list is empty if the scrape does
-/// not say, or if its ranks are not numbered from 0, as on one node of several.
-pub fn waiting(scrape: &str, family: EngineFamily) -> Vec<u64> {
-    let (names, rank_label) = metric_names(family).waiting;
-    let mut ranks = BTreeMap::new();
-    for sample in names.iter().flat_map(|name| samples(scrape, name)) {
-        // Tensor-parallel workers repeat a rank's count, and priorities divide it, so the largest is the whole.
-        let rank = sample.label(rank_label).and_then(|rank| rank.parse().ok()).unwrap_or(0);
-        let most = ranks.entry(rank).or_insert(0);
-        *most = (sample.value as u64).max(*most);
-    }
-    if ranks.keys().copied().eq(0..ranks.len()) { ranks.into_values().collect() } else { Vec::new() }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -148,17 +127,6 @@ mod tests {
             [cache("sglang", cold), cache("sglang", &warm), cache("sglang", &warm.replace(':', "_"))],
             [Some((1010, 0)), Some((1010, 900)), Some((1010, 900))]
         );
-    }
-
-    #[test]
-    fn waiting_requests_are_read_by_rank() {
-        let vllm = |ranks: &[u32]| {
-            let line = |rank| format!("vllm:num_requests_waiting{{engine=\"{rank}\"}} {rank}.0\n");
-            waiting(&ranks.iter().map(line).collect::<String>(), EngineFamily::Vllm)
-        };
-        assert_eq!([vllm(&[1, 0]), vllm(&[2, 3]), vllm(&[])], [vec![0, 1], vec![], vec![]]);
-        let parts = "sglang:num_queue_reqs{tp_rank=\"0\"} 3\nsglang:num_queue_reqs{tp_rank=\"1\"} 3\n";
-        assert_eq!(waiting(parts, EngineFamily::Sglang), [3]);
     }
 
     #[test]

@@ -8,20 +8,21 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::Ticket;
+use super::gate::SHORT_PREFILL;
+use super::queue::SEQUENCE_TOKENS;
+use super::{ReplicaId, Ticket};
 
 /// The pending tokens that keep an engine busy until the next request reaches it. Above this, requests wait.
 pub const PREFILL_BUDGET: u64 = 4096;
-/// A request with at most this many uncached tokens delays nobody, so it neither waits nor makes others wait.
-pub const SHORT_PREFILL: u64 = 512;
 /// The context length at which attention costs a token as much as all else does, in dense models of 8B to 32B.
 const ATTENTION_PARITY: f64 = 24_000.0;
 /// The prefill rate, in work a second, before any is learnt: about 0.6 of the peak of an 8B model on one H100.
 const INITIAL_RATE: f64 = 25_000.0;
 const MIN_RATE: f64 = 1000.0;
 const MAX_RATE: f64 = 1e9;
-/// The factors by which one reading of the gauge changes the rate.
+/// The factors by which one reading of the gauge changes the rate. Each raise in a row is larger, up to a limit.
 const RATE_INCREASE: f64 = 1.05;
+const MAX_RAISES: i32 = 8;
 const RATE_DECREASE: f64 = 0.9;
 /// A stream is late when its prefill has taken this many times as long as expected, and at least a second.
 const LATE_FACTOR: f64 = 3.0;
@@ -41,6 +42,9 @@ pub struct TargetLoad {
     /// The tokens of the unstreamed prefills that are not short.
     unstreamed_tokens: u64,
     short_tokens: u64,
+    /// The work of all prefills that were ever sent, and of the unfinished ones.
+    pub sent_work: f64,
+    pub pending_work: f64,
     /// The open requests that are not streamed.
     unstreamed_requests: u64,
     /// A moving average of their uncached tokens.
@@ -56,7 +60,8 @@ pub struct TargetLoad {
     /// shows in many readings, and is evidence only once.
     rate_was_raised: bool,
     rate_was_lowered: bool,
-    /// The tokens prefilled since the last [`Self::take_progress`].
+    raises_in_a_row: i32,
+    /// The work done since the last [`Self::take_progress`], in tokens.
     progress: u64,
     /// The unstreamed requests whose prefills have ended since the last [`Self::drain_presumed`].
     presumed: Vec<Ticket>,
@@ -77,6 +82,7 @@ struct Prefill {
 pub struct NewRequest {
     pub cached: u64,
     pub uncached: u64,
+    pub sequences: u64,
     pub streams: bool,
     pub sender: Sender,
 }
@@ -86,7 +92,7 @@ pub struct NewRequest {
 pub enum Sender {
     Local,
     /// Another replica. We hear of its requests too late, or all at once, to learn a rate from them.
-    Peer,
+    Peer(ReplicaId),
 }
 
 impl TargetLoad {
@@ -103,15 +109,18 @@ impl TargetLoad {
     }
 
     pub fn sent(&mut self, now: Duration, ticket: Ticket, request: NewRequest) {
-        let NewRequest { cached, uncached: tokens, streams, sender } = request;
+        let NewRequest { cached, uncached: tokens, sequences, streams, sender } = request;
         if self.prefills.is_empty() {
             self.head_started_at = now;
         }
         let work = tokens as f64 * (1.0 + (cached + tokens / 2) as f64 / ATTENTION_PARITY);
         let prefill = Prefill { ticket, tokens, work, streams, sender, sent_at: now };
         *self.counter_for(&prefill) += tokens;
+        self.sent_work += prefill.work;
+        self.pending_work += prefill.work;
         self.prefills.push_back(prefill);
         self.in_flight += 1;
+        self.progress += SEQUENCE_TOKENS * sequences;
         if tokens > SHORT_PREFILL {
             self.rate_was_raised = false;
             self.rate_was_lowered = false;
@@ -177,11 +186,7 @@ impl TargetLoad {
 
     /// Returns when the engine's gauge of waiting requests is next worth reading, if at all.
     pub fn next_load_read(&self, last_read_at: Duration) -> Option<Duration> {
-        let interval = if self.no_queue_gauge {
-            Duration::from_secs(5)
-        } else {
-            Duration::from_secs_f64((PREFILL_BUDGET as f64 / self.rate()).clamp(0.02, 0.25))
-        };
+        let interval = Duration::from_secs_f64((PREFILL_BUDGET as f64 / self.rate()).clamp(0.02, 0.25));
         if self.unconfirmed_tokens > PREFILL_BUDGET || self.overrun_tokens > 0 {
             return Some(last_read_at + interval);
         }
@@ -204,8 +209,7 @@ impl TargetLoad {
     /// `waiting` is the engine's answer to the question asked at `asked_at`. `has_waiters` says whether
     /// requests wait for this backend at the gateway.
     pub fn report(&mut self, now: Duration, asked_at: Duration, waiting: Option<u64>, has_waiters: bool) {
-        // If more wait than we sent, the queue is other clients', and says nothing about ours.
-        let waiting = waiting.filter(|&waiting| waiting <= self.in_flight);
+        let held_on_presumption = has_waiters && self.unstreamed_tokens > PREFILL_BUDGET;
         self.no_queue_gauge = waiting.is_none();
         self.overrun_tokens = 0;
         let Some(waiting) = waiting else { return };
@@ -225,13 +229,17 @@ impl TargetLoad {
             }
         }
 
+        if waiting > 0 {
+            self.raises_in_a_row = 0;
+        }
         let wrongly_presumed =
             waiting.saturating_sub(self.prefills.len() as u64).min(self.unstreamed_requests);
         self.overrun_tokens = (wrongly_presumed as f64 * self.mean_unstreamed_tokens) as u64;
         if waiting == 0 {
-            if has_waiters && self.unstreamed_tokens > PREFILL_BUDGET && !self.rate_was_raised {
+            if held_on_presumption && !self.rate_was_raised {
                 self.rate_was_raised = true;
-                self.set_rate(self.rate() * RATE_INCREASE);
+                self.raises_in_a_row = (self.raises_in_a_row + 1).min(MAX_RAISES);
+                self.set_rate(self.rate() * RATE_INCREASE.powi(self.raises_in_a_row));
             }
             self.unconfirmed_tokens = self.unstreamed_tokens;
         } else if wrongly_presumed > 0
@@ -243,7 +251,11 @@ impl TargetLoad {
         }
     }
 
-    /// Returns the tokens prefilled since the last call.
+    pub fn has_gauge(&self) -> bool {
+        !self.no_queue_gauge
+    }
+
+    /// Returns the work done since the last call, as the queue counts it.
     pub fn take_progress(&mut self) -> u64 {
         std::mem::take(&mut self.progress)
     }
@@ -268,6 +280,7 @@ impl TargetLoad {
     fn remove(&mut self, position: usize, now: Duration) -> Option<Prefill> {
         let prefill = self.prefills.remove(position)?;
         *self.counter_for(&prefill) -= prefill.tokens;
+        self.pending_work -= prefill.work;
         if position == 0 {
             self.head_started_at = self.prefills.front().map_or(now, |next| next.sent_at.max(now));
         }
@@ -284,7 +297,8 @@ impl TargetLoad {
         }
     }
 
-    fn rate(&self) -> f64 {
+    /// Returns the prefill rate, in work a second.
+    pub fn rate(&self) -> f64 {
         self.learnt_rate.unwrap_or(INITIAL_RATE)
     }
 

@@ -3,6 +3,7 @@
 //!
 //! ```text
 //! cost = pending + uncached × (4 + 2 × usage + in flight / 8 + recency) + 50 × in flight + leaving
+//!        + wait for room + slowness
 //! ```
 //!
 //! `docs/routing.md` explains each term.
@@ -12,6 +13,8 @@ use std::time::Duration;
 use serde::Serialize;
 use strum::IntoStaticStr;
 
+use super::gate::Opening;
+use super::speed::{Pace, TOKENS_PER_STEP};
 use super::targets::{Target, TargetId, Targets};
 use super::{Arrival, BalancePolicy};
 
@@ -80,6 +83,8 @@ pub struct ScoringContext {
     /// The current pass over the queue, whose reservations count.
     pub pass: u64,
     pub tokens_per_byte: f64,
+    /// The tokens that a reply is expected to have.
+    pub output_tokens: f64,
     /// How many of the prompt's leading blocks are a prefix that many conversations share.
     pub shared_depth: usize,
     /// The key on the ring for a prompt that has no uncached block to hash.
@@ -97,8 +102,8 @@ pub struct Selection {
     pub depth: usize,
     /// The most blocks that any candidate holds.
     pub deepest: usize,
-    /// Whether the target can take the request now.
-    pub is_open: bool,
+    /// Which requests the target can take now.
+    pub opening: Opening,
 }
 
 impl<'a> Candidates<'a> {
@@ -154,14 +159,16 @@ impl<'a> Candidates<'a> {
             reason,
             depth: score.depth,
             deepest: self.deepest,
-            is_open: score.target.is_open_in(context.pass),
+            opening: score.target.opening_in(context.pass),
         }
     }
 
-    /// Returns the open target with the least `load`. Ties go to the one that was chosen longest ago.
+    /// Returns the target with the least `load`, of those that are least busy. Ties go to the one that was chosen longest ago.
     fn least_loaded(&self, context: &ScoringContext, load: fn(&TargetScore) -> u64) -> TargetScore<'a> {
         let key = |score: &TargetScore| {
-            (!score.target.is_open_in(context.pass), load(score), score.target.last_placement)
+            let target = score.target;
+            let is_busy = !target.load.is_open() || target.reserved_in(context.pass).sequences > 0;
+            (target.room.is_full(), is_busy, load(score), target.last_placement)
         };
         self.scores.iter().copied().min_by_key(key).unwrap_or(self.scores[0])
     }
@@ -174,6 +181,7 @@ impl<'a> Candidates<'a> {
         let ring_key = blocks.get(deepest).map_or(context.tie_breaker, |block| block.hash);
         let has_ring_home = context.peers_unsynced && (is_shared || deepest == 0);
         let ring_home = has_ring_home.then(|| self.first_on_ring(ring_key).target.id);
+        self.drop_full_targets(context);
         self.compute_costs(context, ring_home);
 
         let lowest = self.scores.iter().map(|score| score.cost).fold(f64::INFINITY, f64::min);
@@ -201,6 +209,21 @@ impl<'a> Candidates<'a> {
         (best, reason)
     }
 
+    /// Drops the full targets that hold no more of the prompt than one with room.
+    fn drop_full_targets(&mut self, context: &ScoringContext) {
+        let depth = |score: &TargetScore| score.depth.max(context.shared_depth);
+        let with_room = self.scores.iter().filter(|score| !score.target.room.is_full());
+        if let Some(deepest_with_room) = with_room.map(depth).max() {
+            self.scores.retain(|score| !score.target.room.is_full() || depth(score) > deepest_with_room);
+        }
+    }
+
+    /// Returns the best `pace` of the targets that are not full. A slow one is no loss where the fast ones have no room.
+    fn fastest(&self, pace: impl Fn(&Target) -> Option<Pace>) -> Option<Pace> {
+        let with_room = self.scores.iter().map(|score| score.target).filter(|target| !target.room.is_full());
+        with_room.filter_map(pace).reduce(Pace::faster)
+    }
+
     fn compute_costs(&mut self, context: &ScoringContext, ring_home: Option<TargetId>) {
         let prompt = &self.arrival.prompt;
         // A cache with room loses nothing, as if the block that it would evict were older than any other.
@@ -209,6 +232,8 @@ impl<'a> Candidates<'a> {
             |score: &TargetScore| score.target.prefix_index.eviction_age(context.now).unwrap_or(uptime);
         let oldest_age = self.scores.iter().map(eviction_age).fold(1e-3, f64::max);
         let weight_of_others = if context.is_overdue { OVERDUE_DISCOUNT } else { 1.0 };
+        let fastest_prefill = self.fastest(|target| target.speed.prefill(context.now));
+        let fastest_decode = self.fastest(|target| target.speed.decode(context.now));
         for score in &mut self.scores {
             let target = score.target;
             // A shared prefix is worth having everywhere, so it counts as cached everywhere.
@@ -223,9 +248,20 @@ impl<'a> Candidates<'a> {
             let cost_per_token = RECOMPUTE_WEIGHT
                 + USAGE_WEIGHT * target.prefix_index.usage()
                 + weight_of_others * cost_to_others;
-            let pending = (target.load.pending() + target.reserved_in(context.pass)) as f64;
+            let reserved = target.reserved_in(context.pass);
+            let pending = (target.load.pending() + reserved.tokens) as f64;
             let leaving = if depth < self.deepest { LEAVING_COST } else { 0.0 };
             score.cost = pending + uncached * cost_per_token + COST_PER_REQUEST * score.in_flight + leaving;
+            if target.room.is_full() {
+                score.cost += target.room.expected_wait(context.now, reserved.sequences) * target.load.rate();
+            }
+            let slowdown = |pace: Option<Pace>, fastest| Some(pace?.slowdown(fastest?));
+            let decode = slowdown(target.speed.decode(context.now), fastest_decode);
+            let prefill = slowdown(target.speed.prefill(context.now), fastest_prefill);
+            // An engine that is slow at one is mostly slow at both.
+            let [decode, prefill] = [decode.or(prefill), prefill.or(decode)].map(|it| it.unwrap_or(1.0));
+            score.cost += (prefill - 1.0) * (pending + uncached)
+                + (decode - 1.0) * context.output_tokens * TOKENS_PER_STEP;
         }
     }
 

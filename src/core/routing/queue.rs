@@ -11,12 +11,16 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::event_rate::EventRate;
+use super::gate::SHORT_PREFILL;
 use super::{BackendId, QueueOrder, Ticket};
 
 /// A request is overdue, and goes before all others, once its backends have done what they had pending when
 /// it arrived, and this many times the queue that it joined. So at worst it waits about this many times as
 /// long as under first come, first served.
 const OVERDUE_FACTOR: u64 = 2;
+/// A place in the batch counts as this many tokens, so that time passes for the queue even if all is cached.
+pub const SEQUENCE_TOKENS: u64 = 50;
 /// The sizes in one class share this many leading bits.
 const CLASS_BITS: u32 = 4;
 
@@ -38,6 +42,7 @@ struct QueueEntry {
     arrived_at: Duration,
     bytes: u64,
     tokens: u64,
+    sequences: u64,
     terms: RatioTerms,
     /// The reading of the lane's clock after which the request is overdue.
     overdue_at: u64,
@@ -52,12 +57,15 @@ struct RatioTerms {
 }
 
 /// The requests that wait for one set of backends.
-#[derive(Default)]
 struct Lane {
     /// The tokens that those backends have prefilled, which is the lane's measure of time.
     clock: u64,
-    /// The uncached tokens of all its requests.
-    tokens: u64,
+    /// The work of all its requests.
+    work: u64,
+    /// How many of them are short.
+    short_requests: usize,
+    /// Its requests that have been sent.
+    departures: EventRate,
     /// The size classes, by the least size in each.
     classes: BTreeMap<u64, BTreeMap<Ticket, RatioTerms>>,
     /// All its requests, by when they are overdue.
@@ -72,8 +80,11 @@ pub struct Waiter {
     pub bytes: u64,
     /// The request's fewest uncached tokens on any target.
     pub tokens: u64,
+    pub sequences: u64,
     /// The tokens that its targets have yet to prefill.
     pub pending: u64,
+    /// The replicas with a queue for those targets, this one included. Theirs are taken to be as long as ours.
+    pub queues: u64,
 }
 
 impl Queue {
@@ -95,11 +106,13 @@ impl Queue {
     }
 
     pub fn push(&mut self, waiter: Waiter, order: QueueOrder) {
-        let Waiter { ticket, eligible, arrived_at, bytes, tokens, pending } = waiter;
-        let lane = self.lanes.entry(eligible.clone()).or_default();
-        let overdue_at = lane.clock + pending + OVERDUE_FACTOR * (lane.tokens + tokens);
-        let terms = RatioTerms { arrival_clock: lane.clock, size: ranking_size(tokens, order) };
-        let entry = QueueEntry { eligible, arrived_at, bytes, tokens, terms, overdue_at };
+        let Waiter { ticket, eligible, arrived_at, bytes, tokens, sequences, pending, queues } = waiter;
+        let lane =
+            self.lanes.entry(eligible.clone()).or_insert_with(|| Lane::new(0, EventRate::new(arrived_at)));
+        let work = work(tokens, sequences);
+        let overdue_at = lane.clock + pending + OVERDUE_FACTOR * (queues * lane.work + work);
+        let terms = RatioTerms { arrival_clock: lane.clock, size: ranking_size(work, order) };
+        let entry = QueueEntry { eligible, arrived_at, bytes, tokens, sequences, terms, overdue_at };
         lane.add(ticket, &entry);
         self.bytes += bytes;
         self.entries.insert(ticket, entry);
@@ -108,12 +121,9 @@ impl Queue {
     /// Moves a request to another lane, with credit for the time that it has waited.
     pub fn transfer(&mut self, ticket: Ticket, eligible: BackendSet) {
         let Some(entry) = self.entries.get(&ticket) else { return };
-        let old_clock = self.lanes[&entry.eligible].clock;
+        let Lane { clock: old_clock, departures, .. } = self.lanes[&entry.eligible];
         let Some(mut entry) = self.take(ticket) else { return };
-        let lane = self
-            .lanes
-            .entry(eligible.clone())
-            .or_insert_with(|| Lane { clock: old_clock, ..Lane::default() });
+        let lane = self.lanes.entry(eligible.clone()).or_insert_with(|| Lane::new(old_clock, departures));
         entry.terms.arrival_clock = lane.clock.saturating_sub(old_clock - entry.terms.arrival_clock);
         entry.overdue_at = (entry.overdue_at + lane.clock).saturating_sub(old_clock);
         entry.eligible = eligible;
@@ -125,6 +135,29 @@ impl Queue {
     /// Removes a request, and returns whether it was in the queue.
     pub fn remove(&mut self, ticket: Ticket) -> bool {
         self.take(ticket).is_some()
+    }
+
+    /// Removes a request that has been sent.
+    pub fn depart(&mut self, now: Duration, ticket: Ticket) {
+        if let Some(entry) = self.take(ticket)
+            && let Some(lane) = self.lanes.get_mut(&entry.eligible)
+        {
+            lane.departures.add(now, 1);
+        }
+    }
+
+    /// Returns how long the requests that wait for any of these backends will take to leave, at the recent rate.
+    /// Where none has left yet, it is as long as the first has waited.
+    pub fn expected_wait(&self, now: Duration, backends: &[BackendId]) -> Duration {
+        let lanes = self.lanes.iter().filter(|(eligible, _)| eligible.iter().any(|id| backends.contains(id)));
+        let wait = |lane: &Lane| {
+            let by_rate = lane.by_overdue_at.len() as f64 / lane.departures.per_second(now);
+            Duration::try_from_secs_f64(by_rate).unwrap_or_else(|_| {
+                let first = lane.by_overdue_at.first();
+                first.map_or(Duration::ZERO, |(_, ticket)| now - self.entries[ticket].arrived_at)
+            })
+        };
+        lanes.map(|(_, lane)| wait(lane)).max().unwrap_or_default()
     }
 
     fn take(&mut self, ticket: Ticket) -> Option<QueueEntry> {
@@ -142,7 +175,7 @@ impl Queue {
     /// Updates a request's uncached tokens and its size, after the caches or the order have changed.
     pub fn resize(&mut self, ticket: Ticket, tokens: u64, order: QueueOrder) {
         let Some(entry) = self.entries.get_mut(&ticket) else { return };
-        let size = ranking_size(tokens, order);
+        let size = ranking_size(work(tokens, entry.sequences), order);
         if entry.tokens == tokens && entry.terms.size == size {
             return;
         }
@@ -193,6 +226,10 @@ impl Queue {
         self.lanes().any(|eligible| eligible.contains(&backend))
     }
 
+    pub fn has_short_request(&self, lane: &BackendSet) -> bool {
+        self.lanes.get(lane).is_some_and(|lane| lane.short_requests > 0)
+    }
+
     /// Returns the requests of one of the [lanes](Self::lanes).
     pub fn tickets_in(&self, lane: &BackendSet) -> impl Iterator<Item = Ticket> {
         self.lanes[lane].by_overdue_at.iter().map(|&(_, ticket)| ticket)
@@ -235,14 +272,27 @@ impl Queue {
 }
 
 impl Lane {
+    fn new(clock: u64, departures: EventRate) -> Self {
+        Self {
+            clock,
+            work: 0,
+            short_requests: 0,
+            departures,
+            classes: BTreeMap::new(),
+            by_overdue_at: BTreeSet::new(),
+        }
+    }
+
     fn add(&mut self, ticket: Ticket, entry: &QueueEntry) {
-        self.tokens += entry.tokens;
+        self.work += work(entry.tokens, entry.sequences);
+        self.short_requests += usize::from(entry.tokens <= SHORT_PREFILL);
         self.classes.entry(size_class(entry.terms.size)).or_default().insert(ticket, entry.terms);
         self.by_overdue_at.insert((entry.overdue_at, ticket));
     }
 
     fn remove(&mut self, ticket: Ticket, entry: &QueueEntry) {
-        self.tokens -= entry.tokens;
+        self.work -= work(entry.tokens, entry.sequences);
+        self.short_requests -= usize::from(entry.tokens <= SHORT_PREFILL);
         self.by_overdue_at.remove(&(entry.overdue_at, ticket));
         if let btree_map::Entry::Occupied(mut class) = self.classes.entry(size_class(entry.terms.size)) {
             class.get_mut().remove(&ticket);
@@ -253,9 +303,13 @@ impl Lane {
     }
 }
 
+fn work(uncached_tokens: u64, sequences: u64) -> u64 {
+    uncached_tokens + SEQUENCE_TOKENS * sequences
+}
+
 /// Returns the size by which a request is ranked. With one size for all, HRRN is first come, first served.
-fn ranking_size(tokens: u64, order: QueueOrder) -> u64 {
-    if order == QueueOrder::Hrrn { tokens } else { 1 }
+fn ranking_size(work: u64, order: QueueOrder) -> u64 {
+    if order == QueueOrder::Hrrn { work } else { 1 }
 }
 
 /// Returns the least size in the class of `size`.
@@ -350,7 +404,9 @@ mod tests {
                 arrived_at: Duration::ZERO,
                 bytes: 1,
                 tokens,
+                sequences: 0,
                 pending: 1 << 40,
+                queues: 1,
             };
             queue.push(waiter, QueueOrder::Hrrn);
             all.push((ticket, clock, tokens));

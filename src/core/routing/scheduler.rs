@@ -13,14 +13,20 @@ use foldhash::HashMap;
 use lru::LruCache;
 
 use super::density::TokenDensity;
+use super::policy::Selection;
 use super::prefix_index::PrefixIndex;
 use super::queue::Queue;
 use super::shared_prefixes::SharedPrefixes;
+use super::speed::Progress;
 use super::targets::{TargetId, Targets};
 use super::{BackendId, Fingerprint, RouteReason, SchedulerOptions, Ticket};
 
 /// The most models whose token density is remembered. The least recently used is dropped.
 const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+
+/// The length that replies are taken to have before any has ended, and the weight of each new one in the mean.
+const INITIAL_OUTPUT_TOKENS: f64 = 256.0;
+const OUTPUT_WEIGHT: f64 = 0.05;
 
 /// Queues requests, and places each on the backend where its prompt is cached and the load is light.
 ///
@@ -33,7 +39,7 @@ const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// - **Configuration** describes the fleet and the options: [`set_options`](Self::set_options),
 ///   [`set_backends`](Self::set_backends), [`set_up`](Self::set_up), [`set_paused`](Self::set_paused),
 ///   [`set_degraded`](Self::set_degraded), [`observed`](Self::observed), [`widen`](Self::widen),
-///   [`set_peers_unsynced`](Self::set_peers_unsynced),
+///   [`set_replica`](Self::set_replica), [`set_rival`](Self::set_rival), [`set_peers_unsynced`](Self::set_peers_unsynced),
 ///   [`set_waiting_elsewhere`](Self::set_waiting_elsewhere),
 ///   [`take_prefix_indexes`](Self::take_prefix_indexes) and
 ///   [`restore_prefix_indexes`](Self::restore_prefix_indexes). A backend must be named in
@@ -43,7 +49,8 @@ const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 ///   [`report_load`](Self::report_load).
 /// - **Polling** returns what to do, and when to ask again: [`poll`](Self::poll) and
 ///   [`deadline`](Self::deadline).
-/// - **Queries** change nothing: [`waiting`](Self::waiting) and [`pending`](Self::pending).
+/// - **Queries** change nothing: [`waiting`](Self::waiting), [`awaited_backends`](Self::awaited_backends),
+///   [`expected_wait`](Self::expected_wait) and [`pending`](Self::pending).
 ///
 /// # Calling order
 ///
@@ -64,7 +71,7 @@ const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// |---|---|
 /// | [`Send`](SchedulerAction::Send) | Send the request. Call `first_token` when a stream yields output, and not for an error event. Call `finish` however the request ends: until then it counts as load, and its blocks stay pinned. |
 /// | [`Shed`](SchedulerAction::Shed) | Refuse the request. The scheduler has already forgotten the ticket. |
-/// | [`ReadLoad`](SchedulerAction::ReadLoad) | Read the engine's count of waiting requests, and call `report_load`, with an empty list if that fails. The backend is not asked again until then. |
+/// | [`ReadLoad`](SchedulerAction::ReadLoad) | Read the engine's gauges, and call `report_load`, with an empty list if that fails. The backend is not asked again until then. |
 ///
 /// A ticket from `adopt` gets no action, and is treated as one that has been sent. `first_token` and
 /// `finish` do nothing for a ticket that has ended, and are safe after its backend has been removed.
@@ -79,6 +86,10 @@ pub struct Scheduler {
     shared_prefixes: SharedPrefixes,
     /// The tokens to the byte of each model's recent prompts.
     densities: LruCache<u64, TokenDensity>,
+    /// A moving average of the tokens in a reply.
+    mean_output_tokens: f64,
+    /// The newest requests, which took the queue past its bounds while an engine's room was not yet known.
+    overflow: Vec<Ticket>,
     /// Whether something has happened that may let a request leave the queue.
     dirty: bool,
     peers_unsynced: bool,
@@ -105,6 +116,8 @@ pub struct Arrival {
     pub model: u64,
     /// Whether the reply is streamed, and so shows when its prefill ends.
     pub streams: bool,
+    /// The places that it takes in the engine's batch: its prompts times its samples. With none, it never waits.
+    pub sequences: u64,
     /// A hash of the session's name.
     pub session: Option<u64>,
     /// The memory that the request holds while it waits.
@@ -118,7 +131,7 @@ pub enum SchedulerAction {
     Send(Ticket, Placement),
     /// Refuse the request.
     Shed(Ticket, ShedReason),
-    /// Read the engine's count of waiting requests, and answer with [`Scheduler::report_load`].
+    /// Read the engine's gauges, and answer with [`Scheduler::report_load`].
     ReadLoad(BackendId),
 }
 
@@ -153,8 +166,12 @@ pub struct Placement {
 pub enum RequestEnd {
     /// The engine is not known to have prefilled the prompt.
     Unserved,
-    /// The engine prefilled the prompt. The fields are its counts of prompt and cached tokens, if it gave them.
-    Served { prompt: Option<u64>, cached: Option<u64> },
+    /// The engine prefilled the prompt. The fields are its counts of tokens, if it gave them.
+    Served { prompt: Option<u64>, cached: Option<u64>, output: Option<u64> },
+}
+
+impl RequestEnd {
+    pub const SERVED_WITHOUT_USAGE: Self = Self::Served { prompt: None, cached: None, output: None };
 }
 
 /// What is believed of one backend's prefix cache, on its way from one scheduler to another.
@@ -179,6 +196,10 @@ struct Assignment {
     /// The target's generation when the request was sent.
     generation: u64,
     placement: Placement,
+    has_first_token: bool,
+    /// Since when the engine has surely been working, on this request or on those before it. It is `None` if the
+    /// request's times say nothing of the engine's speed.
+    busy_since: Option<Progress>,
 }
 
 impl Scheduler {
@@ -192,6 +213,8 @@ impl Scheduler {
             actions: VecDeque::new(),
             shared_prefixes: SharedPrefixes::default(),
             densities: LruCache::sparse(MAX_MODELS),
+            mean_output_tokens: INITIAL_OUTPUT_TOKENS,
+            overflow: Vec::new(),
             dirty: false,
             peers_unsynced: false,
             waiting_elsewhere: (0, 0),
@@ -222,7 +245,21 @@ impl Scheduler {
 
     /// Returns the number of requests in this scheduler's queue, and their bytes.
     pub fn waiting(&self) -> (usize, u64) {
-        (self.queue.len(), self.queue.bytes())
+        let waiting = (self.queue.len(), self.queue.bytes());
+        if self.overflow.is_empty() {
+            return waiting;
+        }
+        (waiting.0.min(self.options.max_requests), waiting.1.min(self.options.max_bytes))
+    }
+
+    /// Returns the backends that any request waits for. One may come more than once.
+    pub fn awaited_backends(&self) -> impl Iterator<Item = BackendId> {
+        self.queue.lanes().flat_map(|lane| lane.iter().copied())
+    }
+
+    /// Returns how long a request for these backends would wait, if it came now.
+    pub fn expected_wait(&self, now: Duration, backends: &[BackendId]) -> Duration {
+        self.queue.expected_wait(now, backends)
     }
 
     /// Returns the estimated tokens that the backend has yet to prefill.
@@ -232,6 +269,11 @@ impl Scheduler {
 }
 
 impl OpenRequest {
+    /// Returns whether the selected target can take the request now.
+    fn fits(&self, selection: Selection) -> bool {
+        self.arrival.sequences == 0 || selection.opening.admits(self.tokens_after(selection.depth))
+    }
+
     /// Returns the estimated tokens of the prompt after its first `depth` blocks.
     fn tokens_after(&self, depth: usize) -> u64 {
         let prompt = &self.arrival.prompt;

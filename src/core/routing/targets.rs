@@ -11,14 +11,21 @@ use pingora_ketama::{Bucket, Continuum};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::ReplicaId;
+use super::gate::{Gate, Opening};
 use super::load::TargetLoad;
 use super::prefix_index::PrefixIndex;
+use super::room::Room;
+use super::speed::{Progress, Speed};
 
 const MAX_RANKS: usize = 256;
 /// The points that ketama gives each target. Its iterator never ends, so this bounds a walk round the ring.
 const POINTS_PER_TARGET: usize = 160;
 /// A backend that has joined or come back takes this long to reach its full share of requests.
 const SLOW_START: Duration = Duration::from_secs(10);
+
+/// An engine without usable gauges is asked again after this long.
+const NO_GAUGE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A hash of a backend's name, which is the same on every replica and across reloads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -39,6 +46,8 @@ pub struct Targets {
     timers: BTreeSet<(Duration, BackendId)>,
     /// How many targets have ever been created.
     created: u64,
+    /// The replica that this scheduler belongs to.
+    pub replica: ReplicaId,
 }
 
 /// One backend's targets, and the state that they share.
@@ -49,7 +58,9 @@ pub struct BackendTargets {
     pub degraded: bool,
     /// Whether requests may wait for the backend while it is not up.
     pub paused: bool,
-    /// When we last asked for its count of waiting requests. A slow answer moves this later.
+    /// The other replicas that have requests waiting for it.
+    pub rivals: Vec<ReplicaId>,
+    /// When we last asked for its load. A slow answer moves this later.
     pub load_read_at: Duration,
     /// Whether that question is still unanswered.
     pub is_reading_load: bool,
@@ -63,19 +74,25 @@ pub struct Target {
     pub generation: u64,
     pub prefix_index: PrefixIndex,
     pub load: TargetLoad,
+    pub room: Room,
+    pub speed: Speed,
+    pub gate: Gate,
+    /// The tokens of the open requests' prompts.
+    pub context: u64,
     /// The number of the last placement here, by which targets take turns.
     pub last_placement: u64,
     /// The same, for placements of a shared prefix.
     pub last_shared_placement: u64,
-    reservation: PassReservation,
+    /// The last pass in which a request waited for this target, and all that did.
+    reservation: (u64, Reservation),
     slow_start_since: Option<Duration>,
 }
 
-/// The tokens of the requests that wait for one target, as counted in one pass over the queue.
-#[derive(Default)]
-struct PassReservation {
-    pass: u64,
-    tokens: u64,
+/// The requests that wait for one target, as counted in one pass over the queue.
+#[derive(Clone, Copy, Default)]
+pub struct Reservation {
+    pub tokens: u64,
+    pub sequences: u64,
 }
 
 impl BackendId {
@@ -93,7 +110,13 @@ impl TargetId {
 
 impl Targets {
     pub fn new() -> Self {
-        Self { backends: HashMap::default(), ring: OnceCell::new(), timers: BTreeSet::new(), created: 0 }
+        Self {
+            backends: HashMap::default(),
+            ring: OnceCell::new(),
+            timers: BTreeSet::new(),
+            created: 0,
+            replica: ReplicaId::default(),
+        }
     }
 
     /// Replaces the set of backends. Those that stay keep their load and their prefix indexes.
@@ -114,12 +137,13 @@ impl Targets {
                 up: true,
                 degraded: false,
                 paused: false,
-                load_read_at: Duration::ZERO,
+                rivals: Vec::new(),
+                load_read_at: now,
                 is_reading_load: false,
                 timer: None,
             };
             self.backends.insert(id, backend);
-            self.set_ranks(id, 1);
+            self.set_ranks(now, id, 1);
             if joins_others {
                 self.begin_slow_start(now, id);
             }
@@ -127,7 +151,7 @@ impl Targets {
         self.ring.take();
     }
 
-    pub fn set_ranks(&mut self, id: BackendId, ranks: usize) {
+    pub fn set_ranks(&mut self, now: Duration, id: BackendId, ranks: usize) {
         let ranks = ranks.clamp(1, MAX_RANKS);
         let Some(backend) = self.backends.get_mut(&id) else { return };
         if backend.ranks.len() == ranks {
@@ -142,9 +166,13 @@ impl Targets {
                 generation: self.created,
                 prefix_index: PrefixIndex::new(),
                 load: TargetLoad::default(),
+                room: Room::new(now),
+                speed: Speed::default(),
+                gate: Gate::new(),
+                context: 0,
                 last_placement: 0,
                 last_shared_placement: 0,
-                reservation: PassReservation::default(),
+                reservation: Default::default(),
                 slow_start_since,
             });
         }
@@ -187,6 +215,15 @@ impl Targets {
         ids.iter().filter_map(|id| self.backends.get(id)).any(|backend| backend.paused)
     }
 
+    /// Returns the most other replicas that have requests waiting for any one of these backends.
+    pub fn most_rivals(&self, ids: &[BackendId]) -> usize {
+        ids.iter()
+            .filter_map(|id| self.backends.get(id))
+            .map(|backend| backend.rivals.len())
+            .max()
+            .unwrap_or(0)
+    }
+
     pub fn backend(&mut self, id: BackendId) -> Option<&mut BackendTargets> {
         self.backends.get_mut(&id)
     }
@@ -215,11 +252,31 @@ impl Targets {
         nodes.find_map(|node| ids.clone().position(|id| id.ring_key() == *node)).unwrap_or(0)
     }
 
-    /// Sets a backend's timer to the next thing that is due on it. It must follow each change to its load.
-    pub fn update_timer(&mut self, id: BackendId) {
+    /// Sets which backends another replica has requests waiting for.
+    pub fn set_rival(&mut self, now: Duration, replica: ReplicaId, waits_for: &[BackendId]) {
+        let waits_for = BTreeSet::from_iter(waits_for);
+        let mut changed = Vec::new();
+        for (id, backend) in &mut self.backends {
+            match (backend.rivals.contains(&replica), waits_for.contains(id)) {
+                (false, true) => backend.rivals.push(replica),
+                (true, false) => backend.rivals.retain(|&rival| rival != replica),
+                _ => continue,
+            }
+            changed.push(*id);
+        }
+        for id in changed {
+            self.update(now, id);
+        }
+    }
+
+    /// Sets a backend's gates, and its timer to the next thing that is due. It must follow each change to its load.
+    pub fn update(&mut self, now: Duration, id: BackendId) {
         let Some(backend) = self.backends.get_mut(&id) else { return };
-        let prefill_ends = backend.ranks.iter().filter_map(|target| target.load.presumed_prefill_end());
-        let timer = prefill_ends.chain(backend.next_load_read()).min();
+        for target in &mut backend.ranks {
+            target.gate.update(now, target.opening_by_load(), self.replica, &backend.rivals);
+        }
+        let due = |target: &Target| [target.load.presumed_prefill_end(), target.gate.yields_until()];
+        let timer = backend.ranks.iter().flat_map(due).chain([backend.next_load_read()]).flatten().min();
         if backend.timer == timer {
             return;
         }
@@ -238,12 +295,12 @@ impl Targets {
 }
 
 impl BackendTargets {
-    /// Returns when to ask the engine next for its count of waiting requests, if at all.
+    /// Returns when to ask the engine next for its load, if at all.
     pub fn next_load_read(&self) -> Option<Duration> {
         if self.is_reading_load {
             return None;
         }
-        self.ranks.iter().filter_map(|target| target.load.next_load_read(self.load_read_at)).min()
+        self.ranks.iter().filter_map(|target| target.next_load_read(self.load_read_at)).min()
     }
 }
 
@@ -256,17 +313,45 @@ impl Target {
         }
     }
 
-    /// Notes that a request of so many `tokens` waits for this target, until `pass` ends.
-    pub fn reserve(&mut self, pass: u64, tokens: u64) {
-        self.reservation = PassReservation { pass, tokens: self.reserved_in(pass) + tokens };
+    /// Notes that a request waits for this target, until `pass` ends.
+    pub fn reserve(&mut self, pass: u64, request: Reservation) {
+        let Reservation { tokens, sequences } = self.reserved_in(pass);
+        self.reservation =
+            (pass, Reservation { tokens: tokens + request.tokens, sequences: sequences + request.sequences });
     }
 
-    pub fn reserved_in(&self, pass: u64) -> u64 {
-        if self.reservation.pass == pass { self.reservation.tokens } else { 0 }
+    pub fn reserved_in(&self, pass: u64) -> Reservation {
+        let (reserved_in, reservation) = self.reservation;
+        if reserved_in == pass { reservation } else { Reservation::default() }
     }
 
-    /// Returns whether a request may go here now, without overtaking one that waits for this target.
-    pub fn is_open_in(&self, pass: u64) -> bool {
-        self.load.is_open() && self.reserved_in(pass) == 0
+    /// Returns which requests may go here now. Only a short one may overtake one that waits for this target.
+    pub fn opening_in(&self, pass: u64) -> Opening {
+        let most = if self.reserved_in(pass).sequences == 0 { Opening::Open } else { Opening::Short };
+        self.gate.opening().min(most)
+    }
+
+    pub fn progress(&self, now: Duration) -> Progress {
+        Progress {
+            at: now,
+            sent_work: self.load.sent_work,
+            pending_work: self.load.pending_work,
+            batch: self.room.open(),
+            context: self.context,
+        }
+    }
+
+    fn opening_by_load(&self) -> Opening {
+        match (self.room.has_space(), self.load.is_open()) {
+            (false, _) => Opening::Closed,
+            (true, false) => Opening::Short,
+            (true, true) => Opening::Open,
+        }
+    }
+
+    fn next_load_read(&self, last_read_at: Duration) -> Option<Duration> {
+        let for_room = self.room.next_reading(last_read_at);
+        let wanted_at = for_room.into_iter().chain(self.load.next_load_read(last_read_at)).min()?;
+        Some(if self.load.has_gauge() { wanted_at } else { last_read_at + NO_GAUGE_INTERVAL })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::peer_sync::PeerRequest;
+use super::peer_sync::{PeerRequest, PeerSync};
 use super::scheduler::TicketGuard;
 use super::{Backend, BackendRegistry, FleetSnapshot};
 use crate::core::routing::{Arrival, Placement, RequestEnd, ShedReason};
@@ -27,7 +27,8 @@ impl Lease {
         arrival: Arrival,
     ) -> Result<Self, ShedReason> {
         let peer_request = registry.peers.as_ref().map(|peers| peers.request(&arrival));
-        let (ticket, placement) = snapshot.scheduler(pool_set).admit(arrival).await?;
+        let on_queued = || registry.peers.iter().for_each(PeerSync::queued);
+        let (ticket, placement) = snapshot.scheduler(pool_set).admit(arrival, on_queued).await?;
         let backend = match snapshot.backend(placement.backend) {
             Some(backend) => backend.clone(),
             // The backend has joined while the request waited.

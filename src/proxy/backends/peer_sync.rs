@@ -85,6 +85,10 @@ impl PeerSync {
         Box::new(PeerRequest { outbox: self.outbox.clone(), request, unsent: Some(SentRequest::of(arrival)) })
     }
 
+    pub(super) fn queued(&self) {
+        self.outbox.push(PeerEvent::Queued);
+    }
+
     pub(super) fn probed(&self, backend: BackendId, requests: u64) {
         if requests > 0 {
             self.outbox.push(PeerEvent::Probed { backend, requests });

@@ -9,10 +9,10 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::BackendRegistry;
-use crate::core::engine::waiting;
+use crate::core::engine::EngineLoad;
 use crate::core::routing::{
-    Arrival, BackendId, Placement, RequestEnd, Scheduler, SchedulerAction, SchedulerOptions, ShedReason,
-    Ticket,
+    Arrival, BackendId, Placement, ReplicaId, RequestEnd, Scheduler, SchedulerAction, SchedulerOptions,
+    ShedReason, Ticket,
 };
 use crate::core::sync::lock;
 use crate::proxy::telemetry::Metrics;
@@ -62,8 +62,10 @@ impl SchedulerHandle {
         totals: Arc<QueueTotals>,
         registry: &Arc<BackendRegistry>,
     ) -> Arc<Self> {
+        let mut scheduler = Scheduler::new(options);
+        scheduler.set_replica(ReplicaId(registry.services.audit.instance.into()));
         let state = SchedulerState {
-            scheduler: Scheduler::new(options),
+            scheduler,
             waiters: HashMap::default(),
             loads_to_read: Vec::new(),
             timer_wakes_at: Duration::ZERO,
@@ -75,20 +77,27 @@ impl SchedulerHandle {
         handle
     }
 
-    /// Waits for as long as the queue holds the request.
-    pub async fn admit(self: &Arc<Self>, arrival: Arrival) -> Result<(TicketGuard, Placement), ShedReason> {
+    /// Waits for as long as the queue holds the request, and calls `on_queued` if it does.
+    pub async fn admit(
+        self: &Arc<Self>,
+        arrival: Arrival,
+        on_queued: impl FnOnce(),
+    ) -> Result<(TicketGuard, Placement), ShedReason> {
         let (ticket, admission) = self.arrive(arrival);
         let guard = TicketGuard { handle: self.clone(), ticket: Some(ticket) };
         let admission = match admission {
             Ok(at_once) => at_once,
-            Err(later) => later.await.unwrap_or(Err(ShedReason::NoHealthyBackend)),
+            Err(later) => {
+                on_queued();
+                later.await.unwrap_or(Err(ShedReason::NoHealthyBackend))
+            }
         };
         Ok((guard, admission?))
     }
 
     /// Counts the load of a request that another replica has sent.
-    pub fn adopt(self: &Arc<Self>, arrival: Arrival, rank: u16) -> TicketGuard {
-        let ticket = self.with_scheduler(|scheduler, now| scheduler.adopt(now, arrival, rank));
+    pub fn adopt(self: &Arc<Self>, arrival: Arrival, rank: u16, replica: ReplicaId) -> TicketGuard {
+        let ticket = self.with_scheduler(|scheduler, now| scheduler.adopt(now, arrival, rank, replica));
         TicketGuard { handle: self.clone(), ticket }
     }
 
@@ -219,12 +228,12 @@ async fn run_timer(handle: Weak<SchedulerHandle>, registry: Arc<BackendRegistry>
 }
 
 async fn report_load(handle: Arc<SchedulerHandle>, registry: Arc<BackendRegistry>, id: BackendId) {
-    let waiting = read_load(&registry, id).await.unwrap_or_default();
-    handle.with_scheduler(|scheduler, now| scheduler.report_load(now, id, &waiting));
+    let loads = read_load(&registry, id).await.unwrap_or_default();
+    handle.with_scheduler(|scheduler, now| scheduler.report_load(now, id, &loads));
 }
 
-/// Returns how many requests wait in each of the backend's ranks.
-async fn read_load(registry: &BackendRegistry, id: BackendId) -> Option<Vec<u64>> {
+/// Returns the load of each of the backend's ranks.
+async fn read_load(registry: &BackendRegistry, id: BackendId) -> Option<Vec<EngineLoad>> {
     let backend = registry.snapshot().backend(id)?.clone();
     let state = backend.state();
     // Others' requests wait in a shared backend too, and holding ours back for them would starve ours.
@@ -233,5 +242,5 @@ async fn read_load(registry: &BackendRegistry, id: BackendId) -> Option<Vec<u64>
     }
     let family = state.info()?.running.family;
     let scrape = backend.client(&registry.services, &state.pool).get("/metrics").await.ok()?;
-    Some(waiting(&String::from_utf8_lossy(&scrape.body), family))
+    Some(EngineLoad::read(&String::from_utf8_lossy(&scrape.body), family))
 }

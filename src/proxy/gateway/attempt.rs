@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::record_guard::RecordGuard;
 use super::upstream::{ReplyWatch, UpstreamResponse};
 use super::{Gateway, headers};
-use crate::core::engine::{Cause, Failure, Param, Surface, Value};
+use crate::core::engine::{Cause, Failure, Surface};
 use crate::core::health::PauseSign;
 use crate::core::journal::AttemptTarget;
 use crate::core::planner::{LimitFit, RANK_HEADER, RoutePlan};
@@ -305,9 +305,7 @@ fn max_engine_requests(request: &ParsedRequest, sampling: &SamplingPlan) -> u64 
     if request.is_form() || matches!(surface, Surface::Score | Surface::Classify) {
         return ANY_NUMBER;
     }
-    let n = sampling.params.get(Param::N).and_then(|n| n.effective.as_ref().or(n.sent.as_ref()));
-    let (Some(samples), Some(prompts)) =
-        (n.map_or(Some(1.0), Value::number), request.body().map(RequestBody::prompts))
+    let (Some(samples), Some(prompts)) = (sampling.samples(), request.body().map(RequestBody::prompts))
     else {
         return ANY_NUMBER;
     };

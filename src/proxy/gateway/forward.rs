@@ -26,6 +26,9 @@ use crate::core::routing::{Arrival, BackendId, RouteReason, ShedReason};
 use crate::proxy::backends::{Backend, FleetSnapshot, Lease, refresh_models};
 use crate::proxy::services::run_blocking_if_large;
 
+/// The SDKs of OpenAI and Anthropic ignore a longer `Retry-After`, and come back within seconds.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+
 /// A plan, the backends that it selects for the next attempt, and the snapshot that both were made on.
 struct PlannedRoute {
     snapshot: Arc<FleetSnapshot>,
@@ -196,6 +199,7 @@ impl RetryLoop<'_> {
             ignores_pause: plan.summary.ignores_pause,
             model: plan.model_hash,
             streams: plan.summary.streams,
+            sequences: self.request.sequences(&selection.sampling),
             session: plan.session_hash,
             bytes: self.request.bytes().len() as u64,
         };
@@ -262,17 +266,20 @@ impl RetryLoop<'_> {
             return TimeoutKind::ShuttingDown.failure();
         }
         let state = if route.is_held_in(&self.gateway.registry.snapshot()) { "paused" } else { "busy" };
+        let Selection { pool_set, eligible, .. } = &route.selection;
+        let wait = route.snapshot.expected_wait(*pool_set, eligible).min(MAX_RETRY_AFTER);
         match reason {
             ShedReason::Full => Failure::new(
                 Cause::QueueFull,
                 format!("the backends are {state} and the queue is full; try again"),
-            ),
+            )
+            .retry_after(wait),
             ShedReason::Expired => {
                 let message = format!(
                     "the backends were still {state} after {:?} in the queue; try again",
                     self.gateway.config().routing.options.max_wait
                 );
-                Failure::new(Cause::QueueTimeout, message)
+                Failure::new(Cause::QueueTimeout, message).retry_after(wait)
             }
             ShedReason::NoHealthyBackend => no_backend(),
         }

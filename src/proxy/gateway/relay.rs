@@ -110,11 +110,13 @@ impl Relay {
         }
         let is_batch = guard.journal.summary().is_some_and(|summary| summary.is_batch);
         response.release_lease(match record.outcome {
-            Outcome::Ok if !is_batch => {
-                RequestEnd::Served { prompt: record.usage.prompt_tokens, cached: record.usage.cached_tokens }
-            }
-            Outcome::Ok => RequestEnd::Served { prompt: None, cached: None },
-            _ if response.tracker().has_read_prompt() => RequestEnd::Served { prompt: None, cached: None },
+            Outcome::Ok if !is_batch => RequestEnd::Served {
+                prompt: record.usage.prompt_tokens,
+                cached: record.usage.cached_tokens,
+                output: record.usage.completion_tokens,
+            },
+            Outcome::Ok => RequestEnd::SERVED_WITHOUT_USAGE,
+            _ if response.tracker().has_read_prompt() => RequestEnd::SERVED_WITHOUT_USAGE,
             _ => RequestEnd::Unserved,
         });
         guard.write(&record);

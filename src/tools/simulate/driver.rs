@@ -101,6 +101,17 @@ impl SimulatedFleet {
         router: &mut dyn Router,
         references: bool,
     ) -> SimulationRun<'t> {
+        self.run_on(&vec![self.hardware; self.backends], traffic, router, references)
+    }
+
+    /// As [`Self::run`], where each backend has its own `hardware`.
+    pub fn run_on<'t>(
+        &self,
+        hardware: &[Hardware],
+        traffic: &mut dyn Traffic<'t>,
+        router: &mut dyn Router,
+        references: bool,
+    ) -> SimulationRun<'t> {
         let pooled = (self.hardware.cache_tokens / u64::from(self.block_size)) as usize * self.backends;
         let reference = |blocks| ReferenceCache { cache: BlockCache::new(blocks), holds: Vec::new() };
         let start = traffic.start();
@@ -108,8 +119,8 @@ impl SimulatedFleet {
             traffic,
             router,
             block_size: self.block_size,
-            engines: (0..self.backends).map(|_| Engine::new(self.hardware, self.block_size)).collect(),
-            deadlines: vec![None; self.backends],
+            engines: hardware.iter().map(|&hardware| Engine::new(hardware, self.block_size)).collect(),
+            deadlines: vec![None; hardware.len()],
             timers: BinaryHeap::new(),
             scheduled: Vec::new(),
             outcomes: Vec::with_capacity(start.len()),

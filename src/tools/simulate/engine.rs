@@ -57,6 +57,8 @@ pub struct Engine {
     /// The tokens that all decoding jobs attend to.
     context: u64,
     steps: u64,
+    /// The tokens of all runs of steps that have ended.
+    generated: u64,
     step_run: Option<StepRun>,
     events: VecDeque<Event>,
     work: f64,
@@ -93,6 +95,7 @@ impl Engine {
             decoding: BTreeMap::new(),
             context: 0,
             steps: 0,
+            generated: 0,
             step_run: None,
             events: VecDeque::new(),
             work: 0.0,
@@ -154,6 +157,11 @@ impl Engine {
     /// Returns what `vllm:num_requests_running` would show.
     pub fn running(&self) -> usize {
         self.prefilling.len() + self.decoding.len()
+    }
+
+    /// Returns what `vllm:generation_tokens_total` would show.
+    pub fn generated(&self, now: Duration) -> u64 {
+        self.generated + self.decoding.len() as u64 * self.step_run.map_or(0, |step_run| step_run.done(now))
     }
 
     pub fn cache(&self) -> &BlockCache {
@@ -249,10 +257,12 @@ impl Engine {
         let each = self.hardware.context * self.context as f64 + self.hardware.token * decodes as f64;
         self.work += each * steps as f64;
         self.steps += steps;
+        self.generated += decodes * steps;
         self.context += decodes * steps;
         for running in self.prefilling.extract_if(.., |running| running.unscheduled() == 0) {
             self.events.push_back(running.event(ends, Stage::FirstToken));
             self.context += u64::from(running.job.prompt_tokens) + 1;
+            self.generated += 1;
             let last = self.steps + u64::from(running.job.output_tokens) - 1;
             self.decoding.insert((last, running.job.id), running);
         }

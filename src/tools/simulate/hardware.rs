@@ -52,6 +52,13 @@ impl Hardware {
         ..Self::H100_8B
     };
 
+    /// Returns hardware with the same limits, whose steps take `factor` times as long.
+    pub fn slowed(self, factor: f64) -> Self {
+        let [overhead, weights, token, pair, context] =
+            [self.overhead, self.weights, self.token, self.pair, self.context].map(|time| time * factor);
+        Self { overhead, weights, token, pair, context, ..self }
+    }
+
     /// Returns the time from sending a request until it is in the engine's queue.
     pub fn arrival_delay(&self, prompt_tokens: u32) -> Duration {
         Duration::from_secs_f64(self.network + self.tokenize * f64::from(prompt_tokens))

@@ -1,3 +1,5 @@
+mod stress;
+
 use std::time::Duration;
 
 use super::driver::{OpenLoop, SimulatedFleet, SimulationRun};

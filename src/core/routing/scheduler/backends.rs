@@ -3,14 +3,27 @@
 use std::time::Duration;
 
 use super::{BackendCache, BackendId, OpenRequest, Scheduler, SchedulerOptions, Ticket};
+use crate::core::routing::ReplicaId;
 use crate::core::routing::prefix_index::PrefixIndex;
 use crate::core::routing::queue::BackendSet;
+use crate::core::routing::speed::Speed;
 
 impl Scheduler {
     /// Replaces the options. Waiting requests follow the new order and the new `max_wait`.
     pub fn set_options(&mut self, options: SchedulerOptions) {
         self.queue.reorder(options.order);
         self.options = options;
+        self.dirty = true;
+    }
+
+    /// Sets which replica this is, among those that take turns at a free place.
+    pub fn set_replica(&mut self, replica: ReplicaId) {
+        self.targets.replica = replica;
+    }
+
+    /// Sets which backends another replica has requests waiting for.
+    pub fn set_rival(&mut self, now: Duration, replica: ReplicaId, waits_for: &[BackendId]) {
+        self.targets.set_rival(now, replica, waits_for);
         self.dirty = true;
     }
 
@@ -77,15 +90,18 @@ impl Scheduler {
     /// Records what an inspection of the backend found.
     ///
     /// `tokens` is the size of its prefix cache over all `ranks`, if it reports one. A backend that has
-    /// `restarted` is believed to have nothing cached.
+    /// `restarted` is believed to have nothing cached, and its room and speed are learnt anew.
     pub fn observed(&mut self, id: BackendId, ranks: usize, tokens: Option<u64>, restarted: bool) {
-        self.targets.set_ranks(id, ranks);
+        self.targets.set_ranks(self.now, id, ranks);
         for target in self.targets.ranks_mut(id) {
             target.prefix_index.resize(tokens.map(|tokens| tokens / ranks.max(1) as u64));
             if restarted {
                 target.prefix_index.clear();
+                target.room.forget(self.now);
+                target.speed = Speed::default();
             }
         }
+        self.targets.update(self.now, id);
         self.dirty = true;
     }
 
@@ -103,7 +119,7 @@ impl Scheduler {
     ///
     /// The two schedulers must count time from the same instant, because blocks keep their ages.
     pub fn restore_prefix_indexes(&mut self, backend: BackendId, mut cache: BackendCache) {
-        self.targets.set_ranks(backend, cache.indexes.len());
+        self.targets.set_ranks(self.now, backend, cache.indexes.len());
         self.swap_prefix_indexes(backend, |rank, index| std::mem::replace(index, cache.indexes[rank].take()));
         self.dirty = true;
     }

@@ -3,14 +3,17 @@
 use std::time::Duration;
 
 use super::{
-    Arrival, BackendId, OpenRequest, RequestEnd, RouteReason, Scheduler, SchedulerAction, ShedReason, Ticket,
+    Arrival, BackendId, OUTPUT_WEIGHT, OpenRequest, RequestEnd, RouteReason, Scheduler, SchedulerAction,
+    ShedReason, Ticket,
 };
-use crate::core::routing::QueueOrder;
+use crate::core::engine::EngineLoad;
 use crate::core::routing::density::TokenDensity;
-use crate::core::routing::load::{PREFILL_BUDGET, SHORT_PREFILL, Sender};
+use crate::core::routing::gate::Opening;
+use crate::core::routing::load::{PREFILL_BUDGET, Sender};
 use crate::core::routing::policy::{Candidates, Selection};
 use crate::core::routing::queue::Waiter;
 use crate::core::routing::targets::TargetId;
+use crate::core::routing::{QueueOrder, ReplicaId};
 
 impl Scheduler {
     /// Takes in a new request. Its ticket gets one [`SchedulerAction`], unless it is finished first.
@@ -40,9 +43,11 @@ impl Scheduler {
         let selection = candidates.select(self.options.policy, &context);
 
         let request = OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth, sent: None };
+        // Those that already wait for the backend go first, and only a short request may pass them.
+        let most =
+            if self.queue.is_waiting_for(selection.target.backend) { Opening::Short } else { Opening::Open };
         let skips_queue = self.options.order == QueueOrder::Off
-            || request.tokens_after(selection.depth) <= SHORT_PREFILL
-            || selection.is_open && !self.queue.is_waiting_for(selection.target.backend);
+            || request.fits(Selection { opening: selection.opening.min(most), ..selection });
         if skips_queue {
             self.requests.insert(ticket, request);
             self.send(now, ticket, selection);
@@ -60,22 +65,28 @@ impl Scheduler {
             arrived_at: now,
             bytes: request.arrival.bytes,
             tokens: request.tokens_after(deepest),
+            sequences: request.arrival.sequences,
             pending: self.targets.available(&eligible).map(|target| target.load.pending()).sum(),
+            queues: 1 + self.targets.most_rivals(&eligible) as u64,
             eligible,
         };
         self.queue.push(waiter, self.options.order);
         self.requests.insert(ticket, request);
         // The bounds are checked after a release, so that only a request that really has to wait is shed.
+        self.overflow.push(ticket);
         self.dirty = true;
         self.release(now);
-        if self.is_over_bounds() {
-            self.shed(ticket, ShedReason::Full);
-        }
     }
 
-    /// Counts a request that another replica has sent to `rank` of the one backend in `arrival.eligible`.
+    /// Counts a request that another `replica` has sent to `rank` of the one backend in `arrival.eligible`.
     /// Returns `None` if this scheduler has no such target.
-    pub fn adopt(&mut self, now: Duration, arrival: Arrival, rank: u16) -> Option<Ticket> {
+    pub fn adopt(
+        &mut self,
+        now: Duration,
+        arrival: Arrival,
+        rank: u16,
+        replica: ReplicaId,
+    ) -> Option<Ticket> {
         self.fire_timers(now);
         let target = TargetId { backend: *arrival.eligible.first()?, rank };
         let depth = self.targets.get(target)?.prefix_index.depth(&arrival.prompt, 0);
@@ -83,20 +94,33 @@ impl Scheduler {
         let tokens_per_byte = self.tokens_per_byte(arrival.model);
         let request = OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
         self.requests.insert(ticket, request);
-        let selection = Selection { target, reason: RouteReason::Only, depth, deepest: depth, is_open: true };
-        self.assign(now, ticket, selection, Sender::Peer);
+        let selection =
+            Selection { target, reason: RouteReason::Only, depth, deepest: depth, opening: Opening::Open };
+        self.assign(now, ticket, selection, Sender::Peer(replica));
         Some(ticket)
     }
 
     /// Records that the engine has prefilled a request, which frees its target for the next.
     pub fn first_token(&mut self, now: Duration, ticket: Ticket) {
-        let Some(OpenRequest { arrival, sent: Some(sent), .. }) = self.requests.get(&ticket) else { return };
+        let Some(OpenRequest { arrival, sent: Some(sent), .. }) = self.requests.get_mut(&ticket) else {
+            return;
+        };
         let Some(target) = self.targets.get(sent.target) else { return };
-        if target.generation == sent.generation {
-            target.prefix_index.confirm(&arrival.prompt);
+        if target.generation != sent.generation || sent.has_first_token {
+            return;
+        }
+        sent.has_first_token = true;
+        target.prefix_index.confirm(&arrival.prompt);
+        if arrival.sequences > 0 {
+            target.room.request_started();
         }
         target.load.prefilled(now, ticket);
-        self.on_load_change(sent.target.backend);
+        let progress = target.progress(now);
+        if let Some(since) = sent.busy_since.replace(progress) {
+            target.speed.measure(since, progress, 1.0);
+        }
+        let backend = sent.target.backend;
+        self.on_load_change(now, backend);
     }
 
     /// Ends a request, whether it was sent or still waits. A second call does nothing.
@@ -114,11 +138,22 @@ impl Scheduler {
             target.load.prefilled(now, ticket);
         }
         target.prefix_index.unpin(prompt, now);
-        if let RequestEnd::Served { prompt: Some(tokens), cached: Some(cached) } = end {
+        if let RequestEnd::Served { prompt: Some(tokens), cached: Some(cached), .. } = end {
             target.prefix_index.correct(prompt, sent.placement.predicted(Some(tokens)), cached);
         }
+        if let RequestEnd::Served { output: Some(tokens), .. } = end
+            && arrival.sequences == 1
+        {
+            if let Some(since) = sent.busy_since {
+                target.speed.measure(since, target.progress(now), tokens as f64);
+            }
+            self.mean_output_tokens += OUTPUT_WEIGHT * (tokens as f64 - self.mean_output_tokens);
+        }
         target.load.ended(now, ticket, arrival.streams);
-        self.on_load_change(sent.target.backend);
+        target.context -= sent.placement.tokens;
+        let has_started = arrival.sequences > 0 && sent.has_first_token;
+        target.room.ended(now, arrival.sequences, has_started, end != RequestEnd::Unserved);
+        self.on_load_change(now, sent.target.backend);
         if let RequestEnd::Served { prompt: Some(tokens), .. } = end
             && let Some(sample) = TokenDensity::of_prompt(tokens, prompt.bytes(prompt.blocks.len()))
         {
@@ -126,24 +161,29 @@ impl Scheduler {
         }
     }
 
-    /// Answers [`SchedulerAction::ReadLoad`]. `waiting` holds the number of requests that wait in each of
-    /// the backend's ranks, and is empty if the engine does not say.
-    pub fn report_load(&mut self, now: Duration, id: BackendId, waiting: &[u64]) {
+    /// Answers [`SchedulerAction::ReadLoad`]. `loads` has one item for each of the backend's ranks, and is empty if
+    /// the engine does not say.
+    pub fn report_load(&mut self, now: Duration, id: BackendId, loads: &[EngineLoad]) {
         let has_waiters = self.queue.is_waiting_for(id);
         let Some(backend) = self.targets.backend(id) else { return };
         if !backend.is_reading_load {
             // The backend has been removed and added again since it was asked.
             return;
         }
-        let covers_all_ranks = waiting.len() == backend.ranks.len();
+        let covers_all_ranks = loads.len() == backend.ranks.len();
         for (rank, target) in backend.ranks.iter_mut().enumerate() {
-            let waiting = if covers_all_ranks { Some(waiting[rank]) } else { None };
-            target.load.report(now, backend.load_read_at, waiting, has_waiters);
+            let load = covers_all_ranks.then(|| loads[rank]);
+            if let Some(load) = load {
+                target.speed.report(target.progress(now), load);
+            }
+            let load = load.filter(|&load| target.room.is_ours(load));
+            target.room.report(now, load);
+            target.load.report(now, backend.load_read_at, load.map(|load| load.waiting), has_waiters);
         }
         backend.is_reading_load = false;
         // An engine that is slow to answer is asked less often.
         backend.load_read_at = now + 2 * now.saturating_sub(backend.load_read_at);
-        self.on_load_change(id);
+        self.on_load_change(now, id);
     }
 
     /// Does all that was due by `now`: ends presumed prefills, asks for load, and sheds expired requests.
@@ -161,7 +201,7 @@ impl Scheduler {
                 backend.load_read_at = now;
                 self.actions.push_back(SchedulerAction::ReadLoad(id));
             }
-            self.on_load_change(id);
+            self.on_load_change(now, id);
         }
         while let Some((ticket, arrived_at)) = self.queue.oldest()
             && arrived_at.saturating_add(self.options.max_wait) <= now
@@ -171,7 +211,7 @@ impl Scheduler {
     }
 
     /// Passes a backend's finished prefills on to its prefix indexes and to the queue, and sets its timer again.
-    fn on_load_change(&mut self, id: BackendId) {
+    fn on_load_change(&mut self, now: Duration, id: BackendId) {
         let mut prefilled = 0;
         for target in self.targets.ranks_mut(id) {
             prefilled += target.load.take_progress();
@@ -182,14 +222,8 @@ impl Scheduler {
             }
         }
         self.queue.advance_clocks(id, prefilled);
-        self.targets.update_timer(id);
+        self.targets.update(now, id);
         self.dirty = true;
-    }
-
-    fn is_over_bounds(&self) -> bool {
-        let (requests_elsewhere, bytes_elsewhere) = self.waiting_elsewhere;
-        self.queue.len().saturating_add(requests_elsewhere) > self.options.max_requests
-            || self.queue.bytes().saturating_add(bytes_elsewhere) > self.options.max_bytes
     }
 
     fn next_ticket(&mut self) -> Ticket {

@@ -3,10 +3,13 @@
 
 use std::time::Duration;
 
-use super::{Assignment, BackendId, Placement, Scheduler, SchedulerAction, ShedReason, Ticket};
+use super::{Arrival, Assignment, Placement, Scheduler, SchedulerAction, ShedReason, Ticket};
 use crate::core::routing::QueueOrder;
-use crate::core::routing::load::{NewRequest, SHORT_PREFILL, Sender};
+use crate::core::routing::gate::{Opening, SHORT_PREFILL};
+use crate::core::routing::load::{NewRequest, Sender};
 use crate::core::routing::policy::{Candidates, ScoringContext, Selection};
+use crate::core::routing::queue::{BackendSet, Queue};
+use crate::core::routing::targets::Reservation;
 
 /// Once a pass has left this many requests waiting, it tries only a sample of the rest.
 const MAX_HELD: usize = 64;
@@ -16,7 +19,11 @@ const REFRESHES_PER_EVENT: usize = 2;
 impl Scheduler {
     /// Sends or sheds every waiting request that can leave now.
     pub(super) fn release(&mut self, now: Duration) {
-        if !std::mem::take(&mut self.dirty) || self.queue.len() == 0 {
+        if !std::mem::take(&mut self.dirty) {
+            return;
+        }
+        if self.queue.len() == 0 {
+            self.overflow.clear();
             return;
         }
         self.shed_unroutable();
@@ -25,6 +32,33 @@ impl Scheduler {
         for _ in 0..refreshes.min(self.queue.len()) {
             self.refresh_next(now);
         }
+        self.shed_overflow();
+    }
+
+    /// Sheds the newest requests while the queue is past its bounds. That is put off while one of their targets may
+    /// still turn out to have room, which the next reading of its gauges shows.
+    fn shed_overflow(&mut self) {
+        while let Some(&ticket) = self.overflow.last()
+            && self.is_over_bounds()
+        {
+            let eligible = self.requests.get(&ticket).map_or(&[][..], |request| &request.arrival.eligible);
+            if self
+                .targets
+                .available(eligible)
+                .any(|target| target.room.is_probing() && target.load.is_open())
+            {
+                return;
+            }
+            self.overflow.pop();
+            self.shed(ticket, ShedReason::Full);
+        }
+        self.overflow.clear();
+    }
+
+    fn is_over_bounds(&self) -> bool {
+        let (requests_elsewhere, bytes_elsewhere) = self.waiting_elsewhere;
+        self.queue.len().saturating_add(requests_elsewhere) > self.options.max_requests
+            || self.queue.bytes().saturating_add(bytes_elsewhere) > self.options.max_bytes
     }
 
     /// Sheds the requests of which no backend is up or paused.
@@ -45,7 +79,8 @@ impl Scheduler {
     /// A request whose best target is not open reserves it for this pass, so that those behind it
     /// neither overtake it nor count on that target.
     fn pass_over_queue(&mut self, now: Duration) {
-        let lanes: Vec<_> = self.queue.lanes().filter(|lane| self.has_open_target(lane)).cloned().collect();
+        let lanes: Vec<_> =
+            self.queue.lanes().filter(|lane| self.can_serve(&self.queue, lane)).cloned().collect();
         if lanes.is_empty() {
             return;
         }
@@ -56,7 +91,7 @@ impl Scheduler {
         let mut sample = queue.sample(&lanes, REFRESHES_PER_EVENT);
         let mut sent = Vec::new();
         let mut held = Vec::new();
-        while lanes.iter().any(|lane| self.has_open_target(lane)) {
+        while lanes.iter().any(|lane| self.can_serve(&queue, lane)) {
             let next = if held.len() < MAX_HELD {
                 ranking.next()
             } else {
@@ -64,18 +99,19 @@ impl Scheduler {
             };
             let Some(ticket) = next else { break };
             let Some(selection) = self.select(now, ticket, queue.is_overdue(ticket)) else { continue };
-            let tokens = self.requests[&ticket].tokens_after(selection.depth);
-            if selection.is_open || tokens <= SHORT_PREFILL {
+            let request = &self.requests[&ticket];
+            if request.fits(selection) {
                 self.send(now, ticket, selection);
                 sent.push(ticket);
             } else if let Some(target) = self.targets.get(selection.target) {
-                target.reserve(self.pass, tokens);
+                let tokens = request.tokens_after(selection.depth);
+                target.reserve(self.pass, Reservation { tokens, sequences: request.arrival.sequences });
                 held.push(ticket);
             }
         }
         drop((ranking, sample));
         for ticket in sent {
-            queue.remove(ticket);
+            queue.depart(now, ticket);
         }
         self.queue = queue;
         self.pass += 1;
@@ -87,14 +123,17 @@ impl Scheduler {
         let Some(selection) = self.select(now, ticket, false) else { return };
         let request = &self.requests[&ticket];
         self.queue.resize(ticket, request.tokens_after(selection.deepest), self.options.order);
-        if request.tokens_after(selection.depth) <= SHORT_PREFILL || self.options.order == QueueOrder::Off {
-            self.queue.remove(ticket);
+        let is_short = request.tokens_after(selection.depth) <= SHORT_PREFILL;
+        if is_short && request.fits(selection) || self.options.order == QueueOrder::Off {
+            self.queue.depart(now, ticket);
             self.send(now, ticket, selection);
         }
     }
 
-    fn has_open_target(&self, eligible: &[BackendId]) -> bool {
-        self.targets.available(eligible).any(|target| target.is_open_in(self.pass))
+    /// Returns whether any of a lane's targets is open to some of its requests.
+    fn can_serve(&self, queue: &Queue, lane: &BackendSet) -> bool {
+        let needed = if queue.has_short_request(lane) { Opening::Short } else { Opening::Open };
+        self.targets.available(lane).any(|target| target.opening_in(self.pass) >= needed)
     }
 
     /// Returns the best target for a waiting request, or `None` if it has been sent or has no backend up.
@@ -115,6 +154,7 @@ impl Scheduler {
             now,
             pass: self.pass,
             tokens_per_byte,
+            output_tokens: self.mean_output_tokens,
             shared_depth,
             tie_breaker: self.placement_count,
             is_overdue: false,
@@ -137,6 +177,7 @@ impl Scheduler {
         sender: Sender,
     ) -> Option<Placement> {
         let Selection { target: id, reason, depth, .. } = selection;
+        let replica = if let Sender::Peer(replica) = sender { replica } else { self.targets.replica };
         let ranks = self.targets.ranks_mut(id.backend).len();
         let request = self.requests.get_mut(&ticket)?;
         let target = self.targets.get(id)?;
@@ -156,14 +197,22 @@ impl Scheduler {
         }
         target.prefix_index.pin(prompt, request.tokens_per_byte);
         let uncached = request.tokens_after(depth);
-        let streams = request.arrival.streams;
-        target.load.sent(
-            now,
-            ticket,
-            NewRequest { cached: placement.tokens - uncached, uncached, streams, sender },
-        );
-        request.sent = Some(Assignment { target: id, generation: target.generation, placement });
-        self.targets.update_timer(id.backend);
+        let Arrival { streams, sequences, .. } = request.arrival;
+        // Of the others we hear too late, and a wait for room or for other sequences is no slowness.
+        let is_timed = sender == Sender::Local && sequences == 1 && !target.room.has_backlog();
+        let new = NewRequest { cached: placement.tokens - uncached, uncached, sequences, streams, sender };
+        request.sent = Some(Assignment {
+            target: id,
+            generation: target.generation,
+            placement,
+            has_first_token: false,
+            busy_since: is_timed.then(|| target.progress(now)),
+        });
+        target.load.sent(now, ticket, new);
+        target.context += placement.tokens;
+        target.room.sent(now, sequences);
+        target.gate.sent_by(replica);
+        self.targets.update(now, id.backend);
         Some(placement)
     }
 

@@ -3,12 +3,14 @@
 mod caches;
 mod placing;
 mod properties;
+mod room;
 mod waiting;
 
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::core::routing::{BalancePolicy, QueueOrder};
+use crate::core::engine::EngineLoad;
+use crate::core::routing::{BalancePolicy, QueueOrder, ReplicaId};
 
 struct Harness {
     scheduler: Scheduler,
@@ -20,7 +22,7 @@ struct Harness {
     load_reads: Vec<BackendId>,
 }
 
-const SERVED: RequestEnd = RequestEnd::Served { prompt: None, cached: None };
+const SERVED: RequestEnd = RequestEnd::SERVED_WITHOUT_USAGE;
 const NO_QUEUE: (BalancePolicy, QueueOrder) = (BalancePolicy::Prefix, QueueOrder::Off);
 const DEFAULTS: (BalancePolicy, QueueOrder) = (BalancePolicy::Prefix, QueueOrder::Hrrn);
 
@@ -75,6 +77,7 @@ impl Harness {
             ignores_pause: false,
             model: 0,
             streams: true,
+            sequences: 1,
             session: None,
             bytes: 1,
         }

@@ -6,8 +6,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Inspection;
 use super::client::{EngineClient, INFO_DEADLINE, is_transient, json_of};
 use crate::core::engine::{
-    Defaults, EngineFamily, EngineSettings, Evidence, Flag, NumberedAdapters, Param, ServerOverride, Setting,
-    waiting,
+    Defaults, EngineFamily, EngineLoad, EngineSettings, Evidence, Flag, NumberedAdapters, Param,
+    ServerOverride, Setting,
 };
 use crate::core::wire::exposition::samples;
 use crate::core::wire::json::{Json, Kind};
@@ -98,7 +98,7 @@ async fn vllm(
         version: json_of(&version).and_then(|json| label(json, "version")),
         flags: frontend.into_iter().collect(),
         cache_tokens: cache_sizes.reduce(u64::saturating_add),
-        ranks: waiting(scrape, EngineFamily::Vllm).len(),
+        ranks: EngineLoad::read(scrape, EngineFamily::Vllm).len(),
         start_marker,
         overrides,
         is_incomplete,

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::core::request::MAX_SEQUENCES;
 use crate::core::routing::{Arrival, BackendId, Fingerprint};
 
-pub const VERSION: &[u8] = b"1";
+pub const VERSION: &[u8] = b"2";
 
 /// One entry of the stream. An empty one says that its replica lives.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub struct EventBatch {
     /// These two are hashes of what must be alike for digests and arms to agree.
     pub audit_key: u64,
     pub config: u64,
+    /// The backends for which the replica has requests waiting.
+    pub awaited: Vec<BackendId>,
     pub events: Vec<PeerEvent>,
 }
 
@@ -46,12 +49,15 @@ pub enum PeerEvent {
     },
     /// The replica has served its last request. One that falls silent without this may still be serving.
     Leaving,
+    /// A request has joined the queue. It only makes a batch go out, with its `awaited`.
+    Queued,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct SentRequest {
     model: u64,
     streams: bool,
+    sequences: u64,
     #[serde(serialize_with = "write_prompt", deserialize_with = "read_prompt")]
     prompt: Arc<Fingerprint>,
 }
@@ -74,11 +80,16 @@ impl EventBatch {
 
 impl SentRequest {
     pub fn of(arrival: &Arrival) -> Self {
-        Self { model: arrival.model, streams: arrival.streams, prompt: arrival.prompt.clone() }
+        Self {
+            model: arrival.model,
+            streams: arrival.streams,
+            sequences: arrival.sequences,
+            prompt: arrival.prompt.clone(),
+        }
     }
 
     pub fn arrival_at(self, backend: BackendId) -> Arrival {
-        let Self { model, streams, prompt } = self;
+        let Self { model, streams, sequences, prompt } = self;
         Arrival {
             prompt,
             eligible: [backend].into(),
@@ -86,6 +97,7 @@ impl SentRequest {
             ignores_pause: false,
             model,
             streams,
+            sequences: sequences.min(MAX_SEQUENCES),
             session: None,
             bytes: 0,
         }
@@ -116,15 +128,14 @@ mod tests {
     use super::*;
     use crate::core::wire::json::{Json, Object};
 
-    const BYTES: &str =
-        "01020304040007c1e2b39fb9e8c399090102050101f67c110804d5945b10010702070103c1e2b39fb9e8c3990903";
+    const BYTES: &str = "0102030401c1e2b39fb9e8c39909040007c1e2b39fb9e8c39909010205010601f67c110804d5945b10010702070103c1e2b39fb9e8c3990903";
 
     #[test]
-    fn version_1_is_these_bytes_and_no_part_of_them_is_a_batch() {
+    fn version_2_is_these_bytes_and_no_part_of_them_is_a_batch() {
         let body =
             Object::of(Json::parse(br#"{"messages":[{"role":"user","content":"Hi"}]}"#).unwrap()).unwrap();
         let prompt = Arc::new(Fingerprint::of(&body, &["messages"], "m", ""));
-        let sent = SentRequest { model: 5, streams: true, prompt };
+        let sent = SentRequest { model: 5, streams: true, sequences: 6, prompt };
         let backend = BackendId::of("http://a");
         let events = vec![
             PeerEvent::Sent { request: 7, backend, rank: 1, max_engine_requests: 2, sent },
@@ -132,9 +143,10 @@ mod tests {
             PeerEvent::Ended { request: 7, served: true },
             PeerEvent::Probed { backend, requests: 3 },
         ];
-        let batch = EventBatch { replica: 1, seq: 2, audit_key: 3, config: 4, events };
+        let batch =
+            EventBatch { replica: 1, seq: 2, audit_key: 3, config: 4, awaited: vec![backend], events };
         let bytes = batch.write();
-        assert_eq!((VERSION, &*hex::encode(&bytes)), (&b"1"[..], BYTES));
+        assert_eq!((VERSION, &*hex::encode(&bytes)), (&b"2"[..], BYTES));
         assert_eq!(EventBatch::read(&bytes), Some(batch));
         assert!((0..bytes.len()).all(|length| EventBatch::read(&bytes[..length]).is_none()));
     }

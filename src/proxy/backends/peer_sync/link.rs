@@ -1,6 +1,7 @@
 //! The two connections to Valkey: one appends our batches to the stream, and one reads everybody's. The link counts
 //! as up once a batch of our own has come back.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,6 +19,7 @@ use super::event::{EventBatch, PeerEvent, VERSION};
 use super::replicas::{FORGET_AFTER, MissedRequests, PeerTable};
 use crate::core::config;
 use crate::core::record::FindingCode;
+use crate::core::routing::BackendId;
 use crate::core::sync::lock;
 use crate::proxy::backends::BackendRegistry;
 use crate::proxy::services::Subject;
@@ -126,7 +128,12 @@ impl PeerLink<'_> {
         loop {
             let is_full = events.len() == MAX_EVENTS;
             *seq += 1;
-            let batch = EventBatch { seq: *seq, events: std::mem::take(&mut events), ..self.empty_batch() };
+            let batch = EventBatch {
+                seq: *seq,
+                awaited: self.awaited_backends(),
+                events: std::mem::take(&mut events),
+                ..self.empty_batch()
+            };
             let mut add = redis::cmd("XADD");
             add.arg(&self.share.config.name).arg(("MAXLEN", "~", STREAM_LENGTH, "*"));
             add.arg(("v", VERSION, "batch", batch.write())).exec_async(&mut valkey).await?;
@@ -249,11 +256,26 @@ impl PeerLink<'_> {
         self.registry.services.findings.set(&Subject::Gateway, code, message);
     }
 
+    fn awaited_backends(self) -> Vec<BackendId> {
+        let mut awaited = BTreeSet::new();
+        for handle in self.registry.snapshot().schedulers() {
+            handle.with_scheduler(|scheduler, _| awaited.extend(scheduler.awaited_backends()));
+        }
+        Vec::from_iter(awaited)
+    }
+
     /// Returns a batch of this replica, without events.
     fn empty_batch(self) -> EventBatch {
         let log = &self.registry.services.audit;
         let config = xxh3_64(self.registry.snapshot().config().digest.as_bytes());
         let audit_key = xxh3_64(log.digest(b"share").as_bytes());
-        EventBatch { replica: log.instance.into(), seq: 0, audit_key, config, events: Vec::new() }
+        EventBatch {
+            replica: log.instance.into(),
+            seq: 0,
+            audit_key,
+            config,
+            awaited: Vec::new(),
+            events: Vec::new(),
+        }
     }
 }

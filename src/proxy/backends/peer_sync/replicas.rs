@@ -8,7 +8,7 @@ use std::time::Duration;
 use ulid::Ulid;
 
 use super::event::{EventBatch, PeerEvent};
-use crate::core::routing::{BackendId, RequestEnd};
+use crate::core::routing::{BackendId, ReplicaId, RequestEnd};
 use crate::proxy::backends::scheduler::TicketGuard;
 use crate::proxy::backends::{Backend, FleetSnapshot};
 
@@ -44,6 +44,14 @@ struct Peer {
     /// The time since which its configuration differs from ours.
     config_differs_since: Option<Duration>,
     open: HashMap<u64, RemoteRequest>,
+    rivalry: Option<Rivalry>,
+}
+
+/// What our schedulers have been told that another replica waits for. That is taken back when this is dropped.
+struct Rivalry {
+    replica: ReplicaId,
+    awaited: Vec<BackendId>,
+    fleet: Arc<FleetSnapshot>,
 }
 
 /// An open request of another replica. Its load is given back when this is dropped.
@@ -56,7 +64,7 @@ struct RemoteRequest {
 }
 
 /// Where we do not know, the prefix is more likely there than not.
-const SERVED: RequestEnd = RequestEnd::Served { prompt: None, cached: None };
+const SERVED: RequestEnd = RequestEnd::SERVED_WITHOUT_USAGE;
 
 impl PeerTable {
     pub fn len(&self) -> usize {
@@ -69,7 +77,7 @@ impl PeerTable {
     /// replica's first number is no gap.
     pub fn apply_batch(
         &mut self,
-        fleet: &FleetSnapshot,
+        fleet: &Arc<FleetSnapshot>,
         time: Duration,
         batch: EventBatch,
         own: &EventBatch,
@@ -86,6 +94,7 @@ impl PeerTable {
             has_our_key: true,
             config_differs_since: None,
             open: HashMap::new(),
+            rivalry: None,
         };
         let replica = self.known.entry(batch.replica).or_insert_with(new);
         let has_gap = replica.seq.wrapping_add(1) != batch.seq;
@@ -103,8 +112,17 @@ impl PeerTable {
             replica.config_differs_since = Some(time);
         }
         let is_leaving = batch.events.last() == Some(&PeerEvent::Leaving);
+        // The replica counts as waiting while its events are applied, or we would take a place that it has just filled.
+        let id = ReplicaId(batch.replica);
+        let is_waiting = !batch.awaited.is_empty();
+        if is_waiting {
+            replica.set_awaited(fleet, id, batch.awaited);
+        }
         for event in batch.events {
-            replica.apply(fleet, event);
+            replica.apply(fleet, id, event);
+        }
+        if !is_waiting {
+            replica.rivalry = None;
         }
         if is_leaving {
             self.known.remove(&batch.replica);
@@ -153,13 +171,26 @@ impl Peer {
         self.config_differs_since.is_some_and(|since| since + ROLLOUT < self.last_heard)
     }
 
-    fn apply(&mut self, fleet: &FleetSnapshot, event: PeerEvent) {
+    fn set_awaited(&mut self, fleet: &Arc<FleetSnapshot>, replica: ReplicaId, awaited: Vec<BackendId>) {
+        let rivalry = self.rivalry.get_or_insert_with(|| Rivalry {
+            replica,
+            awaited: Vec::new(),
+            fleet: fleet.clone(),
+        });
+        if rivalry.awaited != awaited || !Arc::ptr_eq(&rivalry.fleet, fleet) {
+            rivalry.awaited = awaited;
+            rivalry.fleet = fleet.clone();
+            rivalry.tell_schedulers();
+        }
+    }
+
+    fn apply(&mut self, fleet: &FleetSnapshot, replica: ReplicaId, event: PeerEvent) {
         match event {
             PeerEvent::Sent { request, backend: id, rank, max_engine_requests, sent } => {
                 let max_engine_requests = max_engine_requests.min(MAX_ENGINE_REQUESTS);
                 let on_backend = fleet.backend(id).map(|backend| {
                     backend.history().ledger.sent(max_engine_requests);
-                    (backend.clone(), fleet.scheduler_of(backend).adopt(sent.arrival_at(id), rank))
+                    (backend.clone(), fleet.scheduler_of(backend).adopt(sent.arrival_at(id), rank, replica))
                 });
                 self.open
                     .insert(request, RemoteRequest { id, on_backend, max_engine_requests, ending: SERVED });
@@ -183,8 +214,23 @@ impl Peer {
                     backend.history().add_finished_requests(requests.min(MAX_ENGINE_REQUESTS));
                 }
             }
-            PeerEvent::Leaving => {}
+            PeerEvent::Leaving | PeerEvent::Queued => {}
         }
+    }
+}
+
+impl Rivalry {
+    fn tell_schedulers(&self) {
+        for handle in self.fleet.schedulers() {
+            handle.with_scheduler(|scheduler, now| scheduler.set_rival(now, self.replica, &self.awaited));
+        }
+    }
+}
+
+impl Drop for Rivalry {
+    fn drop(&mut self) {
+        self.awaited.clear();
+        self.tell_schedulers();
     }
 }
 

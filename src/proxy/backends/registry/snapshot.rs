@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 
@@ -58,6 +59,15 @@ impl FleetSnapshot {
     /// Returns the tokens that the backend is estimated to have left to prefill.
     pub fn pending_tokens(&self, backend: &Backend) -> u64 {
         self.scheduler_of(backend).with_scheduler(|scheduler, _| scheduler.pending(backend.id))
+    }
+
+    /// Returns how long a request for these backends of `pool_set` would wait in the queue.
+    pub fn expected_wait(&self, pool_set: usize, backends: &[BackendId]) -> Duration {
+        self.scheduler(pool_set).with_scheduler(|scheduler, now| scheduler.expected_wait(now, backends))
+    }
+
+    pub(in crate::proxy::backends) fn schedulers(&self) -> &[Arc<SchedulerHandle>] {
+        &self.members.schedulers
     }
 
     pub(in crate::proxy::backends) fn scheduler(&self, pool_set: usize) -> &Arc<SchedulerHandle> {

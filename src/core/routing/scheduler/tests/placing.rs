@@ -154,8 +154,8 @@ fn another_replicas_request_counts_as_load_and_leaves_its_prefix() {
             eligible: [harness.ids[home]].into(),
             ..harness.arrival(&chat(9000, 0, 1))
         };
-        assert_eq!(harness.scheduler.adopt(harness.now, theirs(&harness), 1), None);
-        let ticket = harness.scheduler.adopt(harness.now, theirs(&harness), 0).unwrap();
+        assert_eq!(harness.scheduler.adopt(harness.now, theirs(&harness), 1, ReplicaId(1)), None);
+        let ticket = harness.scheduler.adopt(harness.now, theirs(&harness), 0, ReplicaId(1)).unwrap();
         assert_eq!(harness.scheduler.pending(harness.ids[home]), 9003);
         harness.finish(ticket);
         assert!(harness.is_idle() && harness.sent.is_empty());
@@ -181,6 +181,8 @@ fn a_backend_that_has_come_back_is_used_at_once_and_not_flooded() {
         harness.occupy(backend, 200);
     }
     harness.scheduler.set_up(harness.now, harness.ids[3], true);
+    // Without gauges, nothing waits for room.
+    harness.scheduler.targets.ranks_mut(harness.ids[3])[0].room.report(harness.now, None);
     let mut shares = Vec::new();
     for second in 0..12 {
         let open: Vec<_> = (0..100).map(|n| harness.stream(&[(100 * second + n, 10)])).collect();
@@ -240,7 +242,11 @@ fn each_data_parallel_rank_has_its_own_cache() {
 fn a_models_tokens_to_the_byte_are_learnt() {
     let mut harness = Harness::new(1, NO_QUEUE);
     let dense = harness.stream(&[(1, 100_000)]);
-    harness.scheduler.finish(harness.now, dense, RequestEnd::Served { prompt: Some(200_000), cached: None });
+    harness.scheduler.finish(
+        harness.now,
+        dense,
+        RequestEnd::Served { prompt: Some(200_000), cached: None, output: None },
+    );
     harness.stream(&[(2, 1000)]);
     assert!((1950..=2000).contains(&harness.scheduler.pending(harness.ids[0])));
     harness.arrive(Arrival { model: 1, ..harness.arrival(&[(3, 1000)]) });

@@ -26,6 +26,7 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
                     eligible,
                     streams,
                     session,
+                    sequences: random.u64(..4),
                     bytes: random.u64(..9),
                     ..harness.arrival(&parts)
                 }));
@@ -40,6 +41,7 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
                 let ending = count().map_or(RequestEnd::Unserved, |_| RequestEnd::Served {
                     prompt: count(),
                     cached: count(),
+                    output: count(),
                 });
                 harness.call(|scheduler, now| scheduler.finish(now, ticket, ending));
             }
@@ -51,8 +53,14 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
             (33, _) => harness.call(|scheduler, _| scheduler.set_options(options(&mut random))),
             (34..37, _) => {
                 for backend in std::mem::take(&mut harness.load_reads) {
-                    let waiting: Vec<_> = (0..random.u8(..3)).map(|_| random.u64(..4)).collect();
-                    harness.call(|scheduler, now| scheduler.report_load(now, backend, &waiting));
+                    let loads: Vec<_> = (0..random.u8(..3))
+                        .map(|_| EngineLoad {
+                            running: random.u64(..9),
+                            waiting: random.u64(..4),
+                            generated: Some(random.u64(..)),
+                        })
+                        .collect();
+                    harness.call(|scheduler, now| scheduler.report_load(now, backend, &loads));
                 }
             }
             (37, _) => harness.call(|scheduler, _| {
@@ -60,9 +68,15 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
                     scheduler.restore_prefix_indexes(ids[random.usize(..4)], cache);
                 }
             }),
+            (38, _) => harness.call(|scheduler, now| {
+                scheduler.set_rival(now, ReplicaId(random.u128(1..4)), &ids[..random.usize(..4)])
+            }),
             _ => harness.advance(Duration::from_millis(random.u64(..500))),
         }
         assert!(harness.scheduler.deadline().is_none_or(|deadline| deadline > harness.now));
+    }
+    for rival in 1..4 {
+        harness.call(|scheduler, now| scheduler.set_rival(now, ReplicaId(rival), &[]));
     }
     // Those that still wait must leave without being cancelled, and without the help of time.
     let ids = harness.ids.clone();

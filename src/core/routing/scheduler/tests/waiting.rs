@@ -21,7 +21,11 @@ fn unstreamed(harness: &mut Harness, name: u64, tokens: u64) -> Ticket {
 
 fn report(harness: &mut Harness, waiting: &[u64]) {
     for backend in std::mem::take(&mut harness.load_reads) {
-        harness.call(|scheduler, now| scheduler.report_load(now, backend, waiting));
+        let open = harness.sent.len() as u64;
+        let load = |&waiting| EngineLoad { running: open - waiting, waiting, generated: None };
+        harness.call(|scheduler, now| {
+            scheduler.report_load(now, backend, &Vec::from_iter(waiting.iter().map(load)))
+        });
     }
 }
 
@@ -117,8 +121,10 @@ fn a_stream_that_is_late_holds_others_only_while_the_engine_has_a_queue() {
     for (waiting, leaves) in [(0, true), (1, false)] {
         let mut harness = Harness::new(1, DEFAULTS);
         let (_, second) = (harness.stream(&[(1, 4500)]), harness.stream(&[(2, 600)]));
-        assert_eq!(harness.scheduler.deadline(), Some(SECOND));
-        harness.advance(SECOND);
+        harness.advance(SECOND / 2);
+        report(&mut harness, &[0]);
+        assert_eq!(harness.backend(second), None);
+        harness.advance(SECOND / 2);
         report(&mut harness, &[waiting]);
         assert_eq!(harness.backend(second).is_some(), leaves);
     }
@@ -180,7 +186,7 @@ fn a_request_waits_for_at_most_twice_the_queue_that_it_joined() {
         harness.finish(harness.sent[done as usize].0);
         done += 1;
     }
-    assert_eq!(done, 1 + 2 * (100 + 20) + 1);
+    assert_eq!(done, 1 + 2 * (100 + 20));
 }
 
 #[test]
@@ -315,7 +321,7 @@ fn an_answer_that_was_not_asked_for_puts_off_no_question() {
         let backend = harness.ids[0];
         harness.advance(3600 * SECOND);
         if has_unasked_answer {
-            harness.call(|scheduler, now| scheduler.report_load(now, backend, &[0]));
+            harness.call(|scheduler, now| scheduler.report_load(now, backend, &[EngineLoad::default()]));
         }
         for name in 0..3 {
             unstreamed(&mut harness, name, 50_000);

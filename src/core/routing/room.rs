@@ -1,0 +1,187 @@
+//! How many sequences one target has room for.
+//!
+//! No engine states that: it depends on a limit that no metric shows, and on the KV memory that the requests take.
+//! So it is found as TCP finds a window. We keep open what the engine has taken into its batch, and a *margin* more.
+//! While the engine's own queue stays empty the margin doubles. Once sequences wait there, it shrinks to the few
+//! that refill the batch while the next ones are on their way.
+
+use std::time::Duration;
+
+use super::event_rate::EventRate;
+use crate::core::engine::EngineLoad;
+
+const INITIAL_MARGIN: u64 = 8;
+/// A full engine is left this many waiting sequences, and as many more as it finishes in [`REFILL_TIME`].
+const MIN_MARGIN: u64 = 2;
+/// It is several times what a request takes to reach the engine, because sequences often end together.
+const REFILL_TIME: Duration = Duration::from_millis(200);
+/// Gauges change only between an engine's steps. What they have not shown after this long is not in its queue.
+const GAUGE_LAG: Duration = Duration::from_secs(2);
+
+/// The time between readings of the gauges: while a reading may let requests go, while sequences may be waiting in
+/// the engine, and otherwise.
+const PROBING_INTERVAL: Duration = Duration::from_millis(20);
+const WATCHING_INTERVAL: Duration = Duration::from_millis(250);
+const RESTING_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Room {
+    /// The sequences that we and the other replicas have open there.
+    open: u64,
+    /// The open requests that have shown output. The engine has taken at least so many sequences.
+    started: u64,
+    /// How many of the open sequences the engine had taken at the last reading.
+    taken: u64,
+    /// The most that it has ever run at once.
+    most_running: u64,
+    margin: u64,
+    state: RoomState,
+    /// When the first of an unbroken run of open requests was sent, and when the last was.
+    busy_since: Duration,
+    last_sent_at: Duration,
+    /// The sequences that have ended since the last reading, and those of them that were served.
+    ended_since_reading: u64,
+    served_since_reading: u64,
+    read_at: Duration,
+    served: EventRate,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum RoomState {
+    /// Nothing waited in the engine at the last reading, or there has been none.
+    Spare,
+    /// Sequences waited in the engine.
+    Full,
+    /// The engine has no gauges, or they show other clients' queue. Nothing is then held for room.
+    Unknown,
+}
+
+impl Room {
+    pub fn new(now: Duration) -> Self {
+        Self {
+            open: 0,
+            started: 0,
+            taken: 0,
+            most_running: 0,
+            margin: INITIAL_MARGIN,
+            state: RoomState::Spare,
+            busy_since: now,
+            last_sent_at: now,
+            ended_since_reading: 0,
+            served_since_reading: 0,
+            read_at: now,
+            served: EventRate::new(now),
+        }
+    }
+
+    pub fn open(&self) -> u64 {
+        self.open
+    }
+
+    /// Returns whether another request may be sent, however many sequences it has.
+    pub fn has_space(&self) -> bool {
+        self.state == RoomState::Unknown || self.open < self.limit()
+    }
+
+    /// Returns whether there is no space, and the engine itself has shown that.
+    pub fn is_full(&self) -> bool {
+        self.state == RoomState::Full && !self.has_space()
+    }
+
+    /// Returns whether sequences waited in the engine at the last reading.
+    pub fn has_backlog(&self) -> bool {
+        self.state == RoomState::Full
+    }
+
+    /// Returns whether there is no space only until the next reading says more.
+    pub fn is_probing(&self) -> bool {
+        self.state == RoomState::Spare && !self.has_space()
+    }
+
+    /// Returns the seconds until a request could start there, with so many sequences `ahead` of it at the gateway.
+    pub fn expected_wait(&self, now: Duration, ahead: u64) -> f64 {
+        let to_end = (self.open + ahead + 1).saturating_sub(self.taken.max(self.started));
+        to_end as f64 / self.served.per_second(now).max(1.0)
+    }
+
+    pub fn sent(&mut self, now: Duration, sequences: u64) {
+        if self.open == 0 {
+            self.busy_since = now;
+        }
+        self.open += sequences;
+        self.last_sent_at = now;
+    }
+
+    pub fn request_started(&mut self) {
+        self.started += 1;
+    }
+
+    pub fn ended(&mut self, now: Duration, sequences: u64, has_started: bool, was_served: bool) {
+        self.open -= sequences;
+        self.started -= u64::from(has_started);
+        self.ended_since_reading += sequences;
+        if was_served {
+            self.served.add(now, sequences);
+            self.served_since_reading += sequences;
+        }
+    }
+
+    /// Forgets what was learnt, since a restarted engine may have other limits.
+    pub fn forget(&mut self, now: Duration) {
+        *self = Self { open: self.open, started: self.started, ..Self::new(now) };
+    }
+
+    /// Returns when the gauges are next worth reading, if at all. A lone request that ends soon needs no reading.
+    pub fn next_reading(&self, last_read_at: Duration) -> Option<Duration> {
+        if self.is_probing() {
+            return Some(last_read_at + PROBING_INTERVAL);
+        }
+        let interval = if self.open > self.started { WATCHING_INTERVAL } else { RESTING_INTERVAL };
+        (self.open > 0).then(|| last_read_at.max(self.busy_since) + interval)
+    }
+
+    /// Returns whether a reading is about our requests. If more wait than we sent, the queue is other clients'.
+    pub fn is_ours(&self, load: EngineLoad) -> bool {
+        load.waiting <= self.open + self.ended_since_reading
+    }
+
+    /// Learns from a reading of the gauges, which is `None` if it says nothing about our requests.
+    pub fn report(&mut self, now: Duration, load: Option<EngineLoad>) {
+        self.ended_since_reading = 0;
+        let served = std::mem::take(&mut self.served_since_reading);
+        let since_reading = now.saturating_sub(std::mem::replace(&mut self.read_at, now));
+        let Some(EngineLoad { running, waiting, .. }) = load else {
+            self.state = RoomState::Unknown;
+            return;
+        };
+        let was_at_limit = self.open >= self.limit();
+        let is_behind = running.saturating_add(waiting) < self.open
+            && self.started < self.open
+            && served == 0
+            && now < self.last_sent_at + GAUGE_LAG;
+        let taken = if is_behind { running } else { self.open.saturating_sub(waiting) };
+        self.most_running = self.most_running.max(running);
+        // The moving rate is slow to rise after a quiet time.
+        let latest_rate = served as f64 / since_reading.max(WATCHING_INTERVAL).as_secs_f64();
+        let rate = self.served.per_second(now).max(latest_rate);
+        let least_margin = MIN_MARGIN + (rate * REFILL_TIME.as_secs_f64()) as u64;
+        if waiting > 0 {
+            self.state = RoomState::Full;
+            self.taken = taken;
+            self.margin = least_margin;
+            return;
+        }
+        self.state = RoomState::Spare;
+        if !was_at_limit && taken + self.margin < self.taken {
+            // Demand has fallen, so the next burst may have what the engine has taken before.
+            self.taken = self.most_running;
+        } else if was_at_limit && !is_behind {
+            self.margin = (2 * self.margin).min(2 * taken + INITIAL_MARGIN);
+        }
+        self.taken = self.taken.max(taken);
+        self.margin = self.margin.max(least_margin);
+    }
+
+    fn limit(&self) -> u64 {
+        self.taken.max(self.started) + self.margin
+    }
+}
