@@ -8,7 +8,6 @@ use super::rank::Rank;
 use super::refusal::MockRefusal;
 use super::reply::merged;
 use super::{MockEngine, MockKind};
-use crate::tools::simulate::hardware::Hardware;
 
 pub fn models(mock: &MockEngine) -> Value {
     let engine = mock.options.engine;
@@ -38,7 +37,7 @@ pub fn server_info(mock: &MockEngine) -> Value {
         "enable_deterministic_inference": false, "kv_events": null, "context_length": options.context_length,
         "max_req_len": options.context_length, "speculative_algorithm": null,
         "disable_radix_cache": options.cache_blocks() == 0, "random_seed": mock.started.subsec_nanosecond(),
-        "max_total_num_tokens": options.capacity(),
+        "max_total_num_tokens": options.capacity(), "max_running_requests": options.max_num_seqs,
     })
 }
 
@@ -50,7 +49,7 @@ pub fn loads(mock: &MockEngine) -> Value {
             "num_waiting_uncached_tokens": counters.pending_tokens, "num_used_tokens": counters.held_tokens,
             "num_total_tokens": counters.held_tokens + counters.pending_tokens, "token_usage": counters.usage(mock),
             "max_total_num_tokens": mock.options.capacity(), "gen_throughput": counters.throughput,
-            "max_running_requests": Hardware::H100_8B.batch, "utilization": 0.0,
+            "max_running_requests": mock.options.max_num_seqs(), "utilization": 0.0,
             "cache_hit_rate": counters.cached_tokens as f64 / counters.prompt_tokens.max(1) as f64,
         })
     };

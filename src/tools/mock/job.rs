@@ -9,6 +9,9 @@ use super::params::SamplerParams;
 use super::refusal::MockRefusal;
 use super::tokens::{self, Token};
 
+/// The most sequences in one request, which bounds the memory that a small body can take.
+const MAX_SEQUENCES: usize = 1024;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum MockRoute {
     Chat,
@@ -25,6 +28,8 @@ pub struct MockJob {
     pub created: i64,
     pub model: String,
     pub prompt: Vec<Token>,
+    /// The prompts after the first, in a list of prompts. Only a mock with `--speed` takes any.
+    pub more_prompts: Vec<Vec<Token>>,
     /// Jobs share cache blocks only if this is equal.
     pub salt: String,
     pub params: SamplerParams,
@@ -57,7 +62,12 @@ impl MockJob {
         let engine = mock.options.engine;
         let fields = RequestFields { engine, route, body: &body };
         let model = model(mock, &body)?;
-        let prompt = prompt(mock, route, &body)?;
+        let (prompt, more_prompts) = match prompt_list(mock, route, &body) {
+            Some([first, more @ ..]) => {
+                (completion_prompt(first)?, more.iter().map(completion_prompt).collect::<Result<_, _>>()?)
+            }
+            _ => (prompt(mock, route, &body)?, Vec::new()),
+        };
         let stream = fields.flag("stream")?;
         let takes_options = matches!((engine, route), (Vllm, MockRoute::Chat | MockRoute::Completions));
         if takes_options && !stream && body["stream_options"].is_object() {
@@ -72,6 +82,7 @@ impl MockJob {
             created: jiff::Timestamp::now().as_second(),
             model,
             prompt,
+            more_prompts,
             salt: salt(engine, &body)?,
             params,
             rank: 0,
@@ -84,11 +95,30 @@ impl MockJob {
 
     /// Checks the values' ranges, and applies the engine's silent rewrites.
     pub fn validate(&mut self, mock: &MockEngine) -> Result<(), MockRefusal> {
-        if mock.options.speed.is_some() && self.params.n > 1 {
-            return Err(MockRefusal::Range("n must be 1 on a mock engine with --speed.".into()));
+        let longest = self.prompts().map(<[Token]>::len).max().unwrap_or(0);
+        self.params.validate(self.engine, longest as i64, mock.options.context_length as i64)?;
+        if (1 + self.more_prompts.len()) * self.params.n as usize > MAX_SEQUENCES {
+            return Err(MockRefusal::Range(format!("prompts times n must be at most {MAX_SEQUENCES}.")));
         }
-        self.params.validate(self.engine, self.prompt.len() as i64, mock.options.context_length as i64)
+        Ok(())
     }
+
+    pub fn prompts(&self) -> impl Iterator<Item = &[Token]> {
+        [&self.prompt].into_iter().chain(&self.more_prompts).map(Vec::as_slice)
+    }
+}
+
+/// Returns the request's prompts, if it has a list of them and this mock takes one.
+fn prompt_list<'a>(mock: &MockEngine, route: MockRoute, body: &'a Value) -> Option<&'a [Value]> {
+    let list = body["prompt"].as_array().filter(|list| !list.iter().any(Value::is_number))?;
+    (route == MockRoute::Completions && mock.options.speed.is_some()).then_some(list.as_slice())
+}
+
+fn completion_prompt(prompt: &Value) -> Result<Vec<Token>, MockRefusal> {
+    let text = prompt.as_str().map(|text| tokens::encode(text).collect());
+    let tokens: Option<Vec<_>> = text.or_else(|| serde_json::from_value(prompt.clone()).ok());
+    let problem = "Input should be one non-empty string or list of token ids";
+    tokens.filter(|tokens| !tokens.is_empty()).ok_or_else(|| MockRefusal::field("prompt", problem))
 }
 
 /// Returns the prompt's tokens, with the history of a stored response where the request continues one.
@@ -100,12 +130,7 @@ pub fn prompt(mock: &MockEngine, route: MockRoute, body: &Value) -> Result<Vec<T
         MockRoute::Chat | MockRoute::Messages => {
             Err(MockRefusal::field("messages", "Input should be a valid list"))
         }
-        MockRoute::Completions => {
-            let text = body["prompt"].as_str().map(|text| tokens::encode(text).collect());
-            let tokens: Option<Vec<_>> = text.or_else(|| serde_json::from_value(body["prompt"].clone()).ok());
-            let problem = "Input should be one non-empty string or list of token ids";
-            tokens.filter(|tokens| !tokens.is_empty()).ok_or_else(|| MockRefusal::field("prompt", problem))
-        }
+        MockRoute::Completions => completion_prompt(&body["prompt"]),
         MockRoute::Responses if body["input"].is_null() => Err(MockRefusal::field("input", "Field required")),
         MockRoute::Responses => {
             let turns = tokens::conversation(body, &body["input"]);

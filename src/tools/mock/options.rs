@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use clap::value_parser;
 use serde_json::{Map, Value, json};
 
+use crate::tools::simulate::hardware::Hardware;
 use crate::tools::simulate::trace::MAX_TOKENS;
 
 const MODEL: &str = "mock";
@@ -56,6 +57,9 @@ pub struct MockOptions {
     /// Queue, batch and take the time of an 8B model on one H100, on a clock that is this many times as fast
     #[arg(long, value_name = "TIMES", value_parser = parse_speed, conflicts_with_all = ["prefill_rate", "token_ms"])]
     pub speed: Option<f64>,
+    /// The most sequences that a rank runs at once; the others wait [default: 512]
+    #[arg(long, value_name = "N", requires = "speed")]
+    pub max_num_seqs: Option<NonZeroUsize>,
     /// The pause before each output token
     #[arg(long, value_name = "MS", default_value_t = 0)]
     pub token_ms: u64,
@@ -90,6 +94,7 @@ impl Default for MockOptions {
             ranks: 1,
             prefill_rate: None,
             speed: None,
+            max_num_seqs: None,
             token_ms: 0,
             no_cache_report: false,
             no_render: false,
@@ -105,6 +110,10 @@ impl MockOptions {
 
     pub(super) fn block_size(&self) -> usize {
         self.block_size.map_or(self.engine.pick(16, 1), NonZeroUsize::get)
+    }
+
+    pub(super) fn max_num_seqs(&self) -> usize {
+        self.max_num_seqs.map_or(Hardware::H100_8B.batch, NonZeroUsize::get)
     }
 
     pub(super) fn cache_blocks(&self) -> usize {

@@ -2,7 +2,8 @@
 //! this module passes its events on to each job when they are due.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
@@ -26,11 +27,11 @@ pub struct Pacer {
     changed: Notify,
 }
 
-/// A job's place in the model. Dropping it cancels the job.
+/// The places of a request's sequences in the model, where each is a job. Dropping it cancels them all.
 pub struct JobHandle<'a> {
     pacer: &'a Pacer,
-    id: JobId,
-    progress: watch::Receiver<JobProgress>,
+    ids: Range<JobId>,
+    progress: watch::Receiver<Vec<JobProgress>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -53,14 +54,20 @@ struct OpenJob {
     job: engine::Job,
     is_admitted: bool,
     ends_at_limit: bool,
-    progress: watch::Sender<JobProgress>,
+    /// The progress of all sequences of its request, of which it is number `index`.
+    progress: watch::Sender<Vec<JobProgress>>,
+    index: usize,
 }
 
 impl Pacer {
     pub fn new(options: &MockOptions, speed: f64) -> Self {
         let block_size = options.block_size();
         let started = Instant::now();
-        let hardware = Hardware { cache_tokens: options.cache_tokens as u64, ..Hardware::H100_8B };
+        let hardware = Hardware {
+            cache_tokens: options.cache_tokens as u64,
+            batch: options.max_num_seqs(),
+            ..Hardware::H100_8B
+        };
         let engine = Engine::new(hardware, to_u32(block_size));
         let state = PacerState {
             engine,
@@ -83,30 +90,35 @@ impl Pacer {
         }
     }
 
-    /// Queues a job that will generate `length` tokens. `ends_at_limit` says whether that is its token limit.
+    /// Queues `n` sequences for each prompt, in the order of the reply's choices. Each will generate `length`
+    /// tokens. `ends_at_limit` says whether that is the token limit.
     pub fn submit(&self, job: &MockJob, length: usize, ends_at_limit: bool) -> JobHandle<'_> {
-        let blocks = cache::keys(&job.salt, &job.prompt, self.block_size).into();
-        let (sender, progress) = watch::channel(JobProgress::default());
+        let choices = job.prompts().flat_map(|prompt| {
+            let blocks: Arc<[u64]> = cache::keys(&job.salt, prompt, self.block_size).into();
+            std::iter::repeat_n((blocks, to_u32(prompt.len())), job.params.n as usize)
+        });
+        let sequences = Vec::from_iter(choices);
+        let (sender, progress) = watch::channel(vec![JobProgress::default(); sequences.len()]);
         let mut state = self.state();
-        let id = state.next_id;
-        state.next_id += 1;
-        let job = engine::Job {
-            id,
-            blocks,
-            prompt_tokens: to_u32(job.prompt.len()),
-            output_tokens: to_u32(length),
-        };
-        state.engine.submit(self.now(), job.clone());
-        state.open.insert(id, OpenJob { job, is_admitted: false, ends_at_limit, progress: sender });
+        let now = self.now();
+        let ids = state.next_id..state.next_id + sequences.len();
+        state.next_id = ids.end;
+        for (index, (blocks, prompt_tokens)) in sequences.into_iter().enumerate() {
+            let id = ids.start + index;
+            let job = engine::Job { id, blocks, prompt_tokens, output_tokens: to_u32(length) };
+            state.engine.submit(now, job.clone());
+            let open = OpenJob { job, is_admitted: false, ends_at_limit, progress: sender.clone(), index };
+            state.open.insert(id, open);
+        }
         self.changed.notify_one();
-        JobHandle { pacer: self, id, progress }
+        JobHandle { pacer: self, ids, progress }
     }
 
     pub fn counters(&self) -> RankCounters {
         let PacerState { engine, open, counters, .. } = &*self.state();
         let uncached = |open: &OpenJob| {
             let job = &open.job;
-            let progress = *open.progress.borrow();
+            let progress = open.progress.borrow()[open.index];
             let found =
                 || job.cached_tokens(engine.cache().depth(&job.blocks), to_u32(self.block_size)) as usize;
             let cached = if open.is_admitted { progress.cached } else { found() };
@@ -160,19 +172,27 @@ impl Pacer {
 }
 
 impl JobHandle<'_> {
-    /// Waits until the job has produced more than `tokens`, which must be fewer than its length.
-    pub async fn wait_for_more_than(&mut self, tokens: usize) -> JobProgress {
-        self.progress.wait_for(|progress| progress.produced > tokens).await.ok();
-        *self.progress.borrow()
+    /// Waits until `find` finds something in the progress of the sequences. It must do so by their end.
+    pub async fn wait_for<T>(&mut self, mut find: impl FnMut(&[JobProgress]) -> Option<T>) -> Option<T> {
+        let mut found = None;
+        let is_found = |progress: &Vec<JobProgress>| {
+            found = find(progress);
+            found.is_some()
+        };
+        self.progress.wait_for(is_found).await.ok();
+        found
     }
 }
 
 impl Drop for JobHandle<'_> {
     fn drop(&mut self) {
         let mut state = self.pacer.state();
-        if state.open.remove(&self.id).is_some() {
-            state.engine.cancel(self.pacer.now(), self.id);
-            self.pacer.changed.notify_one();
+        // The last goes first, so that none is admitted to the place of another.
+        for id in self.ids.clone().rev() {
+            if state.open.remove(&id).is_some() {
+                state.engine.cancel(self.pacer.now(), id);
+                self.pacer.changed.notify_one();
+            }
         }
     }
 }
@@ -184,7 +204,8 @@ impl PacerState {
         match event.stage {
             Stage::Admitted => {
                 open.is_admitted = true;
-                open.progress.send_modify(|progress| progress.cached = event.cached_tokens as usize);
+                open.progress
+                    .send_modify(|progress| progress[open.index].cached = event.cached_tokens as usize);
                 counters.prompt_tokens += open.job.prompt_tokens as usize;
                 counters.cached_tokens += event.cached_tokens as usize;
             }
@@ -205,8 +226,8 @@ impl PacerState {
 impl OpenJob {
     /// Tells the job that it has `produced` tokens in all, and returns how many of them are new.
     fn advance_to(&self, produced: u32) -> usize {
-        let new = (produced as usize).saturating_sub(self.progress.borrow().produced);
-        self.progress.send_modify(|progress| progress.produced += new);
+        let new = (produced as usize).saturating_sub(self.progress.borrow()[self.index].produced);
+        self.progress.send_modify(|progress| progress[self.index].produced += new);
         new
     }
 }

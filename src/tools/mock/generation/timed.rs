@@ -1,8 +1,9 @@
-//! A job whose tokens come when the engine model says. Nothing is sampled: every word is the same.
+//! A job whose tokens come when the engine model says, for all its choices side by side. Nothing is sampled:
+//! every word is the same.
 
 use super::{Choice, FinishReason, GenerationOutput, OutputDelta};
 use crate::tools::mock::job::MockJob;
-use crate::tools::mock::pacer::{JobHandle, Pacer};
+use crate::tools::mock::pacer::{JobHandle, JobProgress, Pacer};
 
 /// The text of every token.
 const WORD: &str = " the";
@@ -11,6 +12,9 @@ const NATURAL_LENGTH: i64 = 32;
 
 pub struct TimedGeneration<'a> {
     handle: JobHandle<'a>,
+    /// The tokens of the prompts that fill whole blocks.
+    cacheable: usize,
+    choices_per_prompt: usize,
     pub output: GenerationOutput,
     length: usize,
     finish: FinishReason,
@@ -27,27 +31,46 @@ impl<'a> TimedGeneration<'a> {
             (natural as usize, FinishReason::EndToken)
         };
         let mut handle = pacer.submit(job, length, ends_at_limit);
-        let cached = handle.wait_for_more_than(0).await.cached;
+        let has_begun = |all: &[JobProgress]| all.iter().any(|one| one.produced > 0).then_some(all.len());
+        let choices = handle.wait_for(has_begun).await.unwrap_or(0);
         let output = GenerationOutput {
-            choices: vec![Choice::default()],
-            cached,
-            newly_cached: pacer.in_whole_blocks(job.prompt.len()).saturating_sub(cached),
+            choices: (0..choices).map(|_| Choice::default()).collect(),
             first_token: Some(jiff::Timestamp::now()),
             ..GenerationOutput::default()
         };
-        Self { handle, output, length, finish }
+        let cacheable = job.prompts().map(|prompt| pacer.in_whole_blocks(prompt.len())).sum();
+        let mut timed =
+            Self { handle, cacheable, choices_per_prompt: params.n as usize, output, length, finish };
+        // A stream's opening events may report the cache.
+        timed.count_cache().await;
+        timed
     }
 
     pub async fn next(&mut self) -> Option<OutputDelta> {
-        let before = self.output.generated;
-        if before == self.length {
+        let choices = &mut self.output.choices;
+        if self.output.generated == choices.len() * self.length {
+            self.count_cache().await;
             return None;
         }
-        self.output.generated = self.handle.wait_for_more_than(before).await.produced;
-        let text = WORD.repeat(self.output.generated - before);
-        let choice = &mut self.output.choices[0];
+        let first_with_news = |all: &[JobProgress]| {
+            let unsent =
+                |(one, choice): (&JobProgress, &Choice)| one.produced - choice.text.len() / WORD.len();
+            all.iter().zip(&*choices).map(unsent).enumerate().find(|&(_, tokens)| tokens > 0)
+        };
+        let (index, tokens) = self.handle.wait_for(first_with_news).await?;
+        self.output.generated += tokens;
+        let text = WORD.repeat(tokens);
+        let choice = &mut choices[index];
         choice.text += &text;
-        choice.finish = (self.output.generated == self.length).then(|| self.finish.clone());
-        Some(OutputDelta { index: 0, text, is_reasoning: false, finish: choice.finish.clone() })
+        choice.finish = (choice.text.len() == self.length * WORD.len()).then(|| self.finish.clone());
+        Some(OutputDelta { index, text, is_reasoning: false, finish: choice.finish.clone() })
+    }
+
+    /// Counts what the first choice of each prompt found in the cache. The others are not in a reply's usage.
+    async fn count_cache(&mut self) {
+        let n = self.choices_per_prompt;
+        let cached = |all: &[JobProgress]| Some(all.iter().step_by(n).map(|one| one.cached).sum());
+        self.output.cached = self.handle.wait_for(cached).await.unwrap_or(0);
+        self.output.newly_cached = self.cacheable.saturating_sub(self.output.cached);
     }
 }

@@ -130,7 +130,7 @@ fn delta(job: &MockJob, fields: Value) -> Value {
 }
 
 fn usage(job: &MockJob, output: &GenerationOutput) -> Value {
-    let prompt = job.prompt.len();
+    let prompt = job.prompts().map(<[_]>::len).sum::<usize>();
     let &GenerationOutput { cached, generated, reasoning_tokens, .. } = output;
     let mut usage =
         json!({"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated});

@@ -86,7 +86,6 @@ fn at_speed_an_answer_has_exactly_its_length_in_few_events_and_its_prompt_is_cac
     assert_eq!(mock.ask(CHAT, json!({}))["choices"][0]["finish_reason"], "stop");
     assert_eq!(mock.metric("vllm:generation_tokens_total"), 4032.0);
     assert_eq!(mock.metric("vllm:prefix_cache_hits_total"), 96.0);
-    assert_eq!(mock.post(CHAT, json!({"n": 2})).0, 400);
 }
 
 #[test]
@@ -115,6 +114,59 @@ fn at_speed_a_request_waits_for_memory_and_a_hang_up_frees_it() {
         mock.wait_for_metric(waiting, 0.0);
         assert_eq!(mock.metric(running), 1.0);
         drop(second);
+        mock.wait_for_metric(usage, 0.0);
+    }
+}
+
+#[test]
+fn at_speed_each_choice_of_each_prompt_is_answered() {
+    let mock = at_speed(Vllm, 50.0);
+    let prompts = ["four".repeat(40), "five".repeat(20)];
+    let ask = json!({"prompt": prompts, "n": 3, "max_tokens": 50, "ignore_eos": true});
+    let reply = mock.ask(COMPLETIONS, ask.clone());
+    let choices = reply["choices"].as_array().unwrap();
+    assert_eq!(choices.len(), 6);
+    assert!(choices.iter().all(|choice| choice["text"] == " the".repeat(50)));
+    assert_eq!([&reply["usage"]["prompt_tokens"], &reply["usage"]["completion_tokens"]], [60, 300]);
+    assert_eq!(cached(&reply.to_string()), 0);
+    assert_eq!(cached(&mock.ask(COMPLETIONS, ask.clone()).to_string()), 32 + 16);
+
+    let stream = mock.exchange(COMPLETIONS, Some(&request(merged(ask, json!({"stream": true}))))).1;
+    assert_eq!(stream.matches(" the").count(), 300);
+    assert_eq!(stream.matches(r#""finish_reason":"length""#).count(), 6);
+    for refused in
+        [json!({"prompt": ["a", ""]}), json!({"prompt": []}), json!({"prompt": vec!["a"; 9], "n": 128})]
+    {
+        assert_eq!(mock.post(COMPLETIONS, refused).0, 400);
+    }
+}
+
+#[test]
+fn at_speed_each_rank_runs_no_more_sequences_than_its_limit() {
+    let gauges = [
+        (Vllm, ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]),
+        (Sglang, ["sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"]),
+    ];
+    for (engine, [running, waiting, usage]) in gauges {
+        let mock = RunningMock::with_options(MockOptions {
+            engine,
+            ranks: 2,
+            speed: Some(1.0),
+            max_num_seqs: 4.try_into().ok(),
+            ..MockOptions::default()
+        });
+        let ask = |prompt, n| json!({"prompt": prompt, "n": n, "max_tokens": 30_000, "ignore_eos": true});
+        let six = mock.open(COMPLETIONS, ask(json!([[7], [8]]), 3));
+        mock.wait_for_metric(waiting, 2.0);
+        mock.wait_for_metric(running, 4.0);
+        // The next request goes to the other rank, which has room.
+        let three = mock.open(CHAT, ask(Value::Null, 3));
+        mock.wait_for_metric(running, 7.0);
+        assert_eq!(mock.metric(waiting), 2.0);
+        drop(six);
+        mock.wait_for_metric(running, 3.0);
+        assert_eq!(mock.metric(waiting), 0.0);
+        drop(three);
         mock.wait_for_metric(usage, 0.0);
     }
 }
