@@ -2,7 +2,6 @@
 """Measures tokenweir's column of the fault table in docs/faults.md, with default settings unless a row says
 otherwise. Needs Linux and Python 3.11."""
 
-import argparse
 import asyncio
 import itertools
 import json
@@ -11,11 +10,23 @@ import re
 import signal
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from pathlib import Path
 
-from rig import BACKENDS, Call, Reply, Rig, Server, ask, built_binary, chat, pool, rig_for
+from rig import (
+    BACKENDS,
+    Call,
+    Reply,
+    Rig,
+    Server,
+    ask,
+    built_binary,
+    chat,
+    parser_for,
+    pool,
+    prepare_process,
+    rig_for,
+)
 
 STREAM_HEAD = b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 Script = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -218,7 +229,7 @@ async def scripted(script: Script) -> int:
                 writer.write(whole_reply(b'{"data":[{"id":"mock"}]}'))
         writer.close()
 
-    return (await asyncio.start_server(serve, BACKENDS, 0)).sockets[0].getsockname()[1]
+    return int((await asyncio.start_server(serve, BACKENDS, 0)).sockets[0].getsockname()[1])
 
 
 def whole_reply(body: bytes) -> bytes:
@@ -234,7 +245,7 @@ def describe_reply(reply: Reply) -> str:
     return f"{reply.status} {json.loads(reply.body).get('error', {}).get('message', '')}".strip()
 
 
-ROWS: dict[str, Callable[[Rig], Awaitable[str]]] = {
+ROWS: dict[str, Callable[[Rig], Coroutine[None, None, str]]] = {
     "killed-mid-stream": killed_mid_stream,
     "one-of-two-refuses": one_of_two_refuses,
     "used-again": used_again,
@@ -250,11 +261,11 @@ ROWS: dict[str, Callable[[Rig], Awaitable[str]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, help="the tokenweir to run (default: build one)")
+    parser = parser_for(__doc__)
     parser.add_argument("--row", action="append", choices=ROWS, help="only this row (repeatable)")
     args = parser.parse_args()
     binary = args.binary or built_binary()
+    prepare_process()
     for name in args.row or ROWS:
         with rig_for(binary) as rig:
             print(f"{name:22}{asyncio.run(ROWS[name](rig))}", flush=True)
