@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from load import Table, cold_text, figure, open_loop, side_by_side
+from load import Table, cold_text, figure, open_loop, side_by_side, undisturbed
 from rig import (
     CACHE,
     CHAT,
@@ -161,12 +161,12 @@ def cells(table: Table, router: str, result: Result) -> list[str]:
 
 async def measure(args: argparse.Namespace) -> int:
     cases = list(itertools.product(args.routers, args.sizes, args.faults))
-    outcomes = await side_by_side((trial(args, *case) for case in cases), args.jobs)
+    outcomes, is_valid = await undisturbed(side_by_side((trial(args, *case) for case in cases), args.jobs))
     results = dict(zip(cases, outcomes, strict=True))
     columns = ["the backend"]
     for router in args.routers:
         columns += [router, "finding after", "back after"] if router == OURS else [router]
-    misses = 0
+    misses = int(not is_valid)
     for size in args.sizes:
         table = Table(
             f"One backend of {size}: failed in {BROKEN} s, at {args.rate:g} requests a second", columns

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import random
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,8 @@ from typing import TypeVar
 from rig import Reply
 
 T = TypeVar("T")
-# A request that is sent more seconds late than this shows a machine too busy for the benchmark.
-MOST_LATE = 0.5
+# A benchmark that is held up for more seconds than this has measured the machine, not the gateway.
+MOST_STALL = 0.5
 
 
 @dataclass
@@ -51,14 +50,9 @@ async def open_loop(
 
     async with asyncio.TaskGroup() as group:
         tasks = []
-        has_warned = False
         for sent in requests:
-            early = start + sent.at - time.monotonic()
-            if early > 0:
+            if (early := start + sent.at - time.monotonic()) > 0:
                 await asyncio.sleep(early)
-            elif -early > MOST_LATE and not has_warned:
-                has_warned = True
-                print(f"WARNING: the load is {-early:.1f} s late. Use fewer --jobs.", file=sys.stderr)
             tasks.append(group.create_task(run(sent)))
         _, unanswered = await asyncio.wait(tasks, timeout=grace)
         for task in unanswered:
@@ -74,6 +68,21 @@ async def side_by_side(trials: Iterable[Awaitable[T]], at_once: int) -> list[T]:
             return await trial
 
     return await asyncio.gather(*map(run, trials))
+
+
+async def undisturbed(benchmark: Awaitable[T]) -> tuple[T, bool]:
+    """Returns the benchmark's result, and whether it always got the CPU in time. If not, it says so."""
+    task = asyncio.ensure_future(benchmark)
+    longest = 0.0
+    while not task.done():
+        due = time.monotonic() + 0.1
+        await asyncio.wait([task], timeout=0.1)
+        longest = max(longest, time.monotonic() - due)
+    if longest > MOST_STALL:
+        print(
+            f"\n**DISTURBED**: this run stalled for {longest:.1f} s. Use a quieter machine, or fewer --jobs."
+        )
+    return task.result(), longest <= MOST_STALL
 
 
 def cold_text(rng: random.Random, tokens: int) -> str:

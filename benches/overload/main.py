@@ -9,6 +9,7 @@ import replicas
 import slow
 import unstreamed
 import vllm_overload
+from load import undisturbed
 from options import Options
 from rig import built_binary, parser_for, prepare_process
 
@@ -37,13 +38,15 @@ def main() -> None:
         parser.error("give at least one job and one round")
     prepare_process()
     options = Options(args.binary or built_binary(), args.mock_binary, args.only, args.jobs, args.rounds)
-    misses = 0
+    misses = disturbed = 0
     for name in args.names or [name for name in BENCHMARKS if name != "vllm"]:
-        for table in asyncio.run(BENCHMARKS[name](options)):
+        tables, is_valid = asyncio.run(undisturbed(BENCHMARKS[name](options)))
+        disturbed += not is_valid
+        for table in tables:
             table.print()
             misses += table.misses
-    print(f"\n{misses} figures missed their targets")
-    sys.exit(misses > 0)
+    print(f"\n{misses} figures missed their targets, and {disturbed} benchmarks were disturbed")
+    sys.exit(misses + disturbed > 0)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from load import Table, cold_text, open_loop, percentile, side_by_side
 from options import Options, config
 from rig import Rig, Server, ask, chat, free_port
 
-RATE = 34
-SECONDS = 17
+RATE = 38
+SECONDS = 15
 DOCUMENTS = 300
 # The most that three replicas may multiply one gateway's mean latency by.
 MOST_LATENCY = 1.2
