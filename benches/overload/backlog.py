@@ -78,14 +78,16 @@ async def steady(
     is_sending = True
     share = None
 
-    async def client() -> None:
+    async def client(number: int) -> None:
+        # The load rises over half of the warm-up, so what is measured is not the remains of one burst.
+        await asyncio.sleep(backlog.warm_up / 2 * number / backlog.clients)
         while is_sending:
             reply = await ask(gateway.port, backlog.body())
             if reply.status != 200 or reply.cut or b'"error"' in reply.body:
                 raise RuntimeError(f"a request failed with {reply.status}: {reply.body[-300:]!r}")
 
     async with asyncio.TaskGroup() as group:
-        clients = [group.create_task(client()) for _ in range(backlog.clients)]
+        clients = [group.create_task(client(number)) for number in range(backlog.clients)]
         await asyncio.sleep(backlog.warm_up)
         samples = await watch(gateway, engines, backlog.sequences_each, backlog.seconds)
         is_sending = False

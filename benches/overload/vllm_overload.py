@@ -39,7 +39,7 @@ async def trial(
     texts = random.Random()
 
     def body() -> bytes:
-        return chat(cold_text(texts, 2), max_tokens=rng.randrange(30, 90), stream=stream)
+        return chat(cold_text(texts, 2), max_tokens=rng.randrange(15, 45), stream=stream)
 
     await until_idle(engine)
     with options.rig() as rig:

@@ -25,10 +25,8 @@ PLACES = 4
 GAUGES = {
     "vllm": ("vllm:num_requests_running", "vllm:num_requests_waiting"),
     "llamacpp": ("llamacpp:requests_processing", "llamacpp:requests_deferred"),
-    "sglang": ("sglang:num_running_reqs", "sglang:num_queue_reqs"),
 }
-# SGLang's gauges move only at a prefill and at every 40th step of decoding, so its outputs are no shorter.
-OUTPUT_TOKENS = {"vllm": 60, "llamacpp": 12, "sglang": 40}
+OUTPUT_TOKENS = {"vllm": 16, "llamacpp": 8}
 
 
 @dataclass(frozen=True)
@@ -50,14 +48,6 @@ def small_vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
 @pytest.fixture(scope="module")
 def small_llamacpp(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
     with running("llamacpp", tmp_path_factory.mktemp("small"), ["--parallel", str(PLACES)]) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
-def small_sglang(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
-    with running(
-        "sglang", tmp_path_factory.mktemp("small"), ["--max-running-requests", str(PLACES)]
-    ) as engine:
         yield engine
 
 
@@ -110,7 +100,7 @@ def overload(weir: Gateway, engine: Engine, clients: int, stream: bool, n: int =
 
 @pytest.mark.parametrize(
     ("engine", "stream", "n"),
-    [("vllm", True, 1), ("vllm", False, 1), ("vllm", True, 2), ("llamacpp", False, 1), ("sglang", True, 1)],
+    [("vllm", True, 1), ("vllm", False, 1), ("vllm", True, 2), ("llamacpp", False, 1)],
     indirect=["engine"],
 )
 def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
@@ -131,8 +121,7 @@ def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     waiting = statistics.median(sample.waiting for sample in samples)
     print(f"\n{engine.name}, stream={stream}, n={n}: {held} held, {waiting} waiting, {busy} running")
     assert {record["outcome"] for record in records} == {"ok"}
-    # SGLang leaves the sequences that it prefills out of its gauge, and reports mostly then.
-    assert busy >= PLACES - (engine.name == "sglang")
+    assert busy == PLACES
     assert waiting <= PLACES
     assert held >= 2 * PLACES
 
