@@ -43,13 +43,17 @@ async def run(rig: Rig, saboteur: Saboteur, args: argparse.Namespace) -> dict[st
     loops = [faults.break_backends, faults.sabotage, faults.reload, faults.overload, faults.flood]
     loops += [faults.rename_segments] if args.no_full_disk else [faults.rename_segments, faults.fill_disk]
     samples = []
-    async with asyncio.TaskGroup() as tasks:
-        for loop in loops:
-            tasks.create_task(loop())
-        tasks.create_task(clients.traffic(args.rate, args.seconds))
-        while time.monotonic() < faults.end:
-            samples.append((gateway.megabytes(), gateway.open_files()))
-            await asyncio.sleep(1)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for loop in loops:
+                tasks.create_task(loop())
+            tasks.create_task(clients.traffic(args.rate, args.seconds))
+            while time.monotonic() < faults.end:
+                samples.append((gateway.megabytes(), gateway.open_files()))
+                await asyncio.sleep(1)
+    except ExceptionGroup:
+        print(f"The gateway's last words:\n{gateway.stderr.read_text()[-4000:]}", file=sys.stderr)
+        raise
     seconds = time.monotonic() - began
     # Idle connections to the backends take 4 to 8 s to go.
     await asyncio.sleep(12)
