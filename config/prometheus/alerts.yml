@@ -10,6 +10,14 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} in {{ $labels.pool }} does not answer, and gets no requests."
 
+      - alert: TokenweirBackendFailing
+        expr: max by (pool, backend) (tokenweir_findings{code="backend_failing"})
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.backend }} in {{ $labels.pool }} fails requests that others serve, and is set aside."
+
       # In a rolling upgrade, backends differ from their pool for a while.
       - alert: TokenweirDrift
         expr: |
@@ -69,7 +77,7 @@ groups:
         expr: |
           max by (pool, backend, code) (
             tokenweir_findings{
-              code!~"backend_down|bypass|arms_alike|audit_failing",
+              code!~"backend_down|backend_failing|bypass|arms_alike|audit_failing",
               code!~"drift|changed_at_restart|differs_from_pool|engine_differs|defaults_differ"
             }
           )

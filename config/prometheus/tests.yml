@@ -25,6 +25,21 @@ tests:
               summary: a in p does not answer, and gets no requests.
       - { eval_time: 6m, alertname: TokenweirBackendDown, exp_alerts: [] }
 
+  - name: a backend that keeps failing alerts, and not as another finding too
+    interval: 1m
+    input_series:
+      - series: tokenweir_findings{instance="gw-0", pool="p", backend="a", code="backend_failing"}
+        values: 1x8 stale
+    alert_rule_test:
+      - { eval_time: 1m, alertname: TokenweirBackendFailing, exp_alerts: [] }
+      - eval_time: 2m
+        alertname: TokenweirBackendFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, pool: p, backend: a }
+            exp_annotations:
+              summary: a in p fails requests that others serve, and is set aside.
+      - { eval_time: 7m, alertname: TokenweirOtherFinding, exp_alerts: [] }
+
   - name: drift alerts, and a rolling upgrade does not
     interval: 1m
     input_series:

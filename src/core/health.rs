@@ -1,7 +1,7 @@
 //! The one state machine for a backend's health.
 //!
 //! Only the backend's own routes and its output are evidence against it. An error in a reply may be the request's
-//! doing, so it never takes a backend out.
+//! doing, so it never takes a backend out. [`super::outlier`] judges those.
 
 mod pause;
 
@@ -29,6 +29,7 @@ pub struct HealthState {
     is_up: bool,
     is_excluded: bool,
     is_paused: bool,
+    is_draining: bool,
     /// How promptly the health route answers.
     health_route: Liveness,
     /// How promptly the engine's scheduler answers. It is never [`Liveness::Frozen`]: one long step of a healthy
@@ -48,6 +49,8 @@ pub struct HealthStatus {
     pub is_excluded: bool,
     /// The engine is asleep or paused. A backend that is down is never paused.
     pub is_paused: bool,
+    /// An operator has taken the backend out of service. Only its open requests go on.
+    pub is_draining: bool,
     pub liveness: Liveness,
 }
 
@@ -83,6 +86,8 @@ pub enum HealthEvent {
     Paused,
     /// The engine has said that it runs again.
     Resumed,
+    /// An operator has started a drain, or ended it.
+    Draining(bool),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -124,6 +129,7 @@ impl HealthState {
             }
             HealthEvent::SchedulerProbed(liveness) => self.engine_scheduler = liveness.min(Liveness::Stopped),
             HealthEvent::Paused => self.is_paused = self.is_up,
+            HealthEvent::Draining(is_draining) => self.is_draining = is_draining,
             HealthEvent::Resumed => {
                 self.is_paused = false;
                 // Requests must wait for the inspection that follows, whatever earlier ones have found.
@@ -135,7 +141,13 @@ impl HealthState {
 
     pub fn status(&self) -> HealthStatus {
         let liveness = self.health_route.max(self.engine_scheduler);
-        HealthStatus { is_up: self.is_up, is_excluded: self.is_excluded, is_paused: self.is_paused, liveness }
+        HealthStatus {
+            is_up: self.is_up,
+            is_excluded: self.is_excluded,
+            is_paused: self.is_paused,
+            is_draining: self.is_draining,
+            liveness,
+        }
     }
 
     /// Returns whether a sign of a restart calls for an inspection at once, which requests wait for. That stops for a
@@ -170,8 +182,13 @@ impl HealthState {
 }
 
 impl HealthStatus {
-    pub const HEALTHY: Self =
-        Self { is_up: true, is_excluded: false, is_paused: false, liveness: Liveness::Responsive };
+    pub const HEALTHY: Self = Self {
+        is_up: true,
+        is_excluded: false,
+        is_paused: false,
+        is_draining: false,
+        liveness: Liveness::Responsive,
+    };
 
     pub fn takes_requests(self) -> bool {
         self.is_in_service() && !self.is_paused
@@ -179,7 +196,7 @@ impl HealthStatus {
 
     /// Returns whether the backend takes requests, or will once its pause ends.
     pub fn is_in_service(self) -> bool {
-        self.is_up && !self.is_excluded
+        self.is_up && !self.is_excluded && !self.is_draining
     }
 }
 

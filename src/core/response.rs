@@ -245,6 +245,21 @@ impl ResponseTracker {
         self.has_prefilled && self.refusal().is_none()
     }
 
+    /// Returns the body of a reply that is not a stream, from its end until it is passed on.
+    pub fn whole_body(&self) -> Option<&[u8]> {
+        let is_held = self.end == Some(ResponseEnd::Whole) && !self.is_stream() && !self.passes_unread;
+        is_held.then(|| self.ready.front().map_or(&[][..], |body| body))
+    }
+
+    /// Returns whether a reply that has ended shows no generation. One that only our parser refuses, as for a `NaN`,
+    /// may hold one.
+    pub fn lacks_answer(&self) -> bool {
+        let looks_like_json = |body: &[u8]| body.trim_ascii_start().starts_with(b"{\"");
+        let may_hold_one = self.passes_unread
+            || self.observer.has_unread_parts() && self.whole_body().is_some_and(looks_like_json);
+        !may_hold_one && !self.observer.has_seen_generation()
+    }
+
     /// Returns whether there is anything of use to a client. Half a reply is not, unless it has a stream's output or
     /// error.
     pub fn is_usable(&self) -> bool {

@@ -97,12 +97,12 @@ impl RetryState {
             self.fallback = (cause == AttemptCause::NoReply).then_some(backend);
             if was_sent {
                 self.sent += 1;
-                self.breaks += u8::from(cause != AttemptCause::Declined);
+                self.breaks +=
+                    u8::from(!matches!(cause, AttemptCause::Declined | AttemptCause::SuspectReply));
                 self.engines_lost += u8::from(may_have_killed_engine(cause));
             }
         }
-        let is_used_up = self.breaks >= MAX_BREAKS || self.sent >= MAX_SENT || self.pauses > MAX_PAUSES;
-        if was_sent && !self.is_repeatable || is_used_up {
+        if was_sent && !self.is_repeatable || self.is_used_up() {
             return None;
         }
         let terms =
@@ -114,7 +114,7 @@ impl RetryState {
             | AttemptCause::Stalled
             | AttemptCause::Paused => Some(RetryTerms { uses_budget: false, ..terms }),
             AttemptCause::NoReply => Some(RetryTerms { target: RetryTarget::AnotherOrSame, ..terms }),
-            AttemptCause::BrokenReply | AttemptCause::Declined => Some(terms),
+            AttemptCause::BrokenReply | AttemptCause::Declined | AttemptCause::SuspectReply => Some(terms),
             // vLLM answers 500 when its engine dies, and every engine does for some requests.
             AttemptCause::EngineError => Some(RetryTerms { only_if_backend_is_down: true, ..terms }),
             // The engine has answered, so it has run the request.
@@ -127,6 +127,29 @@ impl RetryState {
             | AttemptCause::EventTooLarge
             | AttemptCause::ShuttingDown => None,
         }
+    }
+
+    /// As [`Self::on_failure`], for a backend that has been failing other requests too. An error that would else be
+    /// taken for the request's own doing is then worth a retry.
+    pub fn on_suspect_failure(
+        &mut self,
+        backend: BackendId,
+        cause: AttemptCause,
+        was_sent: bool,
+    ) -> Option<RetryTerms> {
+        use AttemptCause::{EngineError, FirstTokenTimeout, MalformedReply, SilenceTimeout};
+        let terms = self.on_failure(backend, cause, was_sent);
+        if matches!(cause, EngineError | MalformedReply | FirstTokenTimeout | SilenceTimeout)
+            && self.is_repeatable
+            && !self.is_used_up()
+        {
+            return Some(RetryTerms {
+                target: RetryTarget::Another,
+                only_if_backend_is_down: false,
+                uses_budget: true,
+            });
+        }
+        terms
     }
 
     /// The engine has refused an output limit that a rule had set, and `fit` would do. That is tried once.
@@ -195,6 +218,10 @@ impl RetryState {
         }
         broken
     }
+
+    fn is_used_up(&self) -> bool {
+        self.breaks >= MAX_BREAKS || self.sent >= MAX_SENT || self.pauses > MAX_PAUSES
+    }
 }
 
 impl AttemptError {
@@ -218,7 +245,7 @@ impl AttemptError {
         Self { cause: AttemptCause::NotSent, detail: Some(detail), failure }
     }
 
-    /// Returns the error that a reply shows so far. A 4xx is none: it is the engine's answer to the request.
+    /// Returns the error that a reply shows so far. A 4xx other than 429 is none: it is the engine's answer.
     pub fn in_reply(reply: &ResponseTracker) -> Option<Self> {
         if is_refused_in_pause(reply) {
             return Some(Self::new(AttemptCause::Paused, None));
@@ -264,7 +291,7 @@ fn cause_of(status: StatusCode) -> Option<AttemptCause> {
     match status {
         StatusCode::INTERNAL_SERVER_ERROR => Some(AttemptCause::EngineError),
         StatusCode::BAD_GATEWAY => Some(AttemptCause::BrokenReply),
-        StatusCode::SERVICE_UNAVAILABLE => Some(AttemptCause::Declined),
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some(AttemptCause::Declined),
         _ => None,
     }
 }
@@ -329,6 +356,17 @@ mod tests {
         assert!(!may_retry([NoReply, BrokenReply]) && !may_retry([Stalled, EngineError]));
         assert!(may_retry([NoReply, Declined]) && may_retry([Paused, NoReply]));
         assert!(may_retry([NoReply, ShuttingDown]));
+    }
+
+    #[test]
+    fn a_suspect_backends_errors_are_sent_again_within_the_same_limits() {
+        let retries = |is_repeatable, cause| {
+            let mut state = RetryState::new(is_repeatable);
+            (0..9).take_while(|_| state.on_suspect_failure(BackendId::of("a"), cause, true).is_some()).count()
+        };
+        let causes = [EngineError, MalformedReply, FirstTokenTimeout, SuspectReply, ShuttingDown];
+        assert_eq!(causes.map(|cause| retries(true, cause)), [1, 1, 1, 2, 0]);
+        assert_eq!(causes.map(|cause| retries(false, cause)), [0; 5]);
     }
 
     #[test]

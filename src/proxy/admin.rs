@@ -2,6 +2,7 @@
 
 mod blocking;
 mod console;
+mod drain;
 mod experiments;
 mod explain;
 mod guard;
@@ -46,7 +47,7 @@ struct AdminError {
     message: String,
 }
 
-const PATHS: [&str; 8] = [
+const PATHS: [&str; 10] = [
     "/",
     "/metrics",
     "/healthz",
@@ -55,6 +56,8 @@ const PATHS: [&str; 8] = [
     "/api/findings",
     "/api/requests/ID",
     "POST /api/reload",
+    "POST /api/backends/NAME/drain",
+    "DELETE /api/backends/NAME/drain",
 ];
 
 impl Admin {
@@ -79,6 +82,12 @@ impl Admin {
     async fn route(self: Arc<Self>, head: &Parts, body: Incoming) -> Response<Full<Bytes>> {
         if let Some(file) = page::file(head) {
             return file.reply();
+        }
+        if let Some(name) = drain::name_in(head.uri.path()) {
+            return match drain::answer(&self.gateway.registry, &head.method, name) {
+                Ok(answer) => json_reply(StatusCode::OK, &answer),
+                Err(error) => error.reply(),
+            };
         }
         match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => {

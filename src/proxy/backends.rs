@@ -8,6 +8,7 @@ mod inspect;
 mod lease;
 mod model_refresh;
 mod monitor;
+mod outliers;
 mod peer_sync;
 mod registry;
 mod review;
@@ -20,6 +21,8 @@ pub use inspect::{EngineClient, inspect_once, read_rendered_request};
 pub use lease::Lease;
 pub use model_refresh::refresh_models;
 pub use peer_sync::{check_share, sync_with_peers};
-pub use registry::{Backend, BackendRegistry, BackendState, FleetSnapshot, PrepareError, follow_discovery};
+pub use registry::{
+    Backend, BackendRegistry, BackendState, FleetSnapshot, PrepareError, Stage, follow_discovery,
+};
 pub use review::FleetReviewer;
 pub use side_door::find_side_door;

@@ -2,6 +2,7 @@
 
 mod aliases;
 mod attempt;
+mod blame;
 mod body_budget;
 mod capture;
 mod confirm;

@@ -1,8 +1,10 @@
 //! Backends that fail and clients that leave. `docs/faults.md` names the test for each row of its table.
 
 mod deadlines;
+mod drains;
 mod hang_ups;
 mod health;
+mod outliers;
 mod pauses;
 mod process;
 mod retries;

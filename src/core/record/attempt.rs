@@ -45,14 +45,16 @@ pub enum AttemptCause {
     BrokenReply,
     /// The reply's head is not valid HTTP, or names a transfer coding that was not asked for.
     MalformedReply,
-    /// The backend stopped answering its health checks, and gave no output.
+    /// The backend gave no output, and had stopped answering its health checks or all requests.
     Stalled,
-    /// The engine answered 503: its queue is full, or it is starting.
+    /// The engine answered 429 or 503: its queue is full, or it is starting.
     Declined,
     /// The engine was asleep or paused. It refused the request, or held it while another backend was awake.
     Paused,
     /// The engine answered 500, or reported an error after its output had begun.
     EngineError,
+    /// The reply was an error or held no answer, and the backend had been failing other requests too.
+    SuspectReply,
     /// The engine refused an output limit that a rule had set, because it did not fit the context.
     LimitTooLarge,
     FirstTokenTimeout,

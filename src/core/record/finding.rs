@@ -49,6 +49,10 @@ pub enum FindingCode {
     BackendDown,
     /// A backend's engine is asleep or paused.
     BackendPaused,
+    /// A backend fails far more requests than its peers, and is set aside.
+    BackendFailing,
+    /// An operator has taken a backend out of service.
+    BackendDraining,
     /// A backend is up, but its settings cannot be read.
     SettingsStale,
     /// A backend does not list its models.

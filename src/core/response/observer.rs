@@ -239,6 +239,19 @@ impl ReplyObserver {
         self.usage.first().prompt_tokens.is_some_and(|tokens| tokens > 0)
     }
 
+    /// Returns whether the engine gave the generation up. It holds only once the reply has ended.
+    pub fn was_aborted(&self) -> bool {
+        self.has_abort_reason() || self.is_finish_due && self.finish_reason.is_none()
+    }
+
+    /// Returns whether the reply has shown any part of a generation.
+    pub fn has_seen_generation(&self) -> bool {
+        self.outputs > 0
+            || self.finish_reason.is_some()
+            || self.is_background
+            || self.usage.first() != Usage::default()
+    }
+
     fn has_abort_reason(&self) -> bool {
         self.finish_reason.as_deref().is_some_and(|reason| self.shape.abort_reasons.contains(&reason))
     }

@@ -90,8 +90,8 @@ impl Console {
             .iter()
             .map(|experiment| json!({"name": experiment.name, "phase": experiment.phase}));
         let mut backends = Vec::new();
-        for backend in snapshot.backends() {
-            backends.push(state::backend_summary(&snapshot, backend, &backend.view()));
+        for backend in &state::shown_backends(registry, &snapshot) {
+            backends.push(state::backend_summary(registry, &snapshot, backend, &backend.view()));
         }
         json!({
             "instance": services.audit.instance.to_string(),

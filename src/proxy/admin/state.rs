@@ -1,21 +1,23 @@
 //! Answers `/api/state` with each backend's load, settings and defaults.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 
 use crate::core::drift::RunningSettings;
 use crate::core::engine::{Endpoint, EngineSettings, Route, Setting};
 use crate::core::fleet::BackendView;
-use crate::proxy::backends::{Backend, BackendRegistry, FleetSnapshot};
+use crate::proxy::backends::{Backend, BackendRegistry, FleetSnapshot, Stage};
 
 const NOT_OBSERVABLE: &str = "not observable";
 
 pub fn full_state(registry: &BackendRegistry) -> Value {
     let snapshot = registry.snapshot();
     let mut backends = Vec::new();
-    for backend in snapshot.backends() {
+    for backend in &shown_backends(registry, &snapshot) {
         let view = backend.view();
         let info = view.info.as_deref();
-        let mut state = backend_summary(&snapshot, backend, &view);
+        let mut state = backend_summary(registry, &snapshot, backend, &view);
         state["url"] = backend.url.as_str().into();
         state["settings"] = info.map(|info| observed_settings(&info.running)).into();
         state["bypass"] = if registry.can_see_bypass(backend) { "observed" } else { NOT_OBSERVABLE }.into();
@@ -31,15 +33,32 @@ pub fn full_state(registry: &BackendRegistry) -> Value {
     })
 }
 
+/// Returns the fleet's backends, and then those that have left it and still have requests open.
+pub fn shown_backends(registry: &BackendRegistry, snapshot: &FleetSnapshot) -> Vec<Arc<Backend>> {
+    let mut removed = registry.removed();
+    // A reload may have removed one since the snapshot was taken.
+    removed.retain(|backend| !snapshot.backend(backend.id).is_some_and(|it| Arc::ptr_eq(it, backend)));
+    [snapshot.backends(), &removed].concat()
+}
+
 /// Returns the part of a backend's state that the console asks for every few seconds.
-pub fn backend_summary(snapshot: &FleetSnapshot, backend: &Backend, view: &BackendView) -> Value {
+pub fn backend_summary(
+    registry: &BackendRegistry,
+    snapshot: &FleetSnapshot,
+    backend: &Backend,
+    view: &BackendView,
+) -> Value {
     let info = view.info.as_deref();
+    let is_failing = registry.outliers().finding(backend.id).is_some();
     json!({
         "pool": backend.pool,
         "backend": backend.name,
         "up": view.status.is_up,
         "excluded": view.status.is_excluded,
         "paused": view.status.is_paused,
+        "failing": is_failing,
+        "draining": view.status.is_draining,
+        "removed": backend.stage() != Stage::Installed,
         "engine": info.map(|info| info.settings().dialect.engine.to_string()),
         "models": info.and_then(|info| Some(info.profile.models.as_ref()?.names())),
         "in_flight": backend.in_flight(),

@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::health_check::{check_health_route, probe_engine_scheduler};
 use super::inspect::inspect;
 use super::model_refresh::list_when_asked;
+use super::outliers::{review_failures, watch_for_silence};
 use super::registry::{BackendState, Stage};
 use super::{Backend, BackendRegistry};
 use crate::core::health::HealthEvent;
@@ -32,6 +33,8 @@ pub async fn monitor(registry: Arc<BackendRegistry>, backend: Arc<Backend>) {
         _ = probe_engine_scheduler(&registry, &backend) => {}
         _ = keep_inspecting(&registry, &backend) => {}
         _ = list_when_asked(&registry, &backend) => {}
+        _ = review_failures(&registry, &backend) => {}
+        _ = watch_for_silence(&registry, &backend) => {}
     }
 }
 

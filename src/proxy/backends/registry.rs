@@ -5,7 +5,7 @@ mod commit;
 mod prepare;
 mod snapshot;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
@@ -24,6 +24,7 @@ use crate::core::config::{Config, Pool};
 use crate::core::engine::Setting;
 use crate::core::fleet::{ActiveConfig, BackendInfo, FindingUpdate, ModelList};
 use crate::core::health::{HealthAction, HealthEvent, PauseState};
+use crate::core::outlier::{FailureKind, OutlierDetector};
 use crate::core::record::FindingCode;
 use crate::core::sampling::Mismatch;
 use crate::core::sync::lock;
@@ -38,6 +39,7 @@ const MAX_LOGGED_MODELS: usize = 8;
 /// State changes in three ways, each as one step under the registry's lock:
 ///
 /// - [`Self::report`] and [`Self::report_pause`] apply a health event, from a monitor or from a request that failed.
+///   [`Self::set_draining`] applies an operator's.
 /// - [`Self::inspected`] and [`Self::adapters_changed`] take in what a monitor has read from its engine.
 /// - [`prepare::StagedFleet::commit`] replaces the configuration or the set of backends. All that can fail or take time happens
 ///   before that, in [`Self::prepare`], which changes nothing.
@@ -50,6 +52,7 @@ pub struct BackendRegistry {
     pub peers: Option<PeerSync>,
     snapshot: ArcSwap<FleetSnapshot>,
     state: Mutex<RegistryState>,
+    outliers: Mutex<OutlierDetector>,
     /// It is held from preparing a change until that is committed or dropped.
     change_lock: Arc<tokio::sync::Mutex<()>>,
     queue_totals: Arc<QueueTotals>,
@@ -63,7 +66,7 @@ pub struct BackendRegistry {
 struct RegistryState {
     members: Arc<Membership>,
     /// The backends that have left the fleet and still have requests open.
-    draining: Vec<Arc<Backend>>,
+    removed: Vec<Arc<Backend>>,
 }
 
 /// What taking in an inspection means for the schedulers and the snapshot.
@@ -80,7 +83,8 @@ impl BackendRegistry {
         Arc::new(Self {
             peers,
             snapshot: ArcSwap::from_pointee(FleetSnapshot::of(members.clone(), None)),
-            state: Mutex::new(RegistryState { members, draining: Vec::new() }),
+            state: Mutex::new(RegistryState { members, removed: Vec::new() }),
+            outliers: Mutex::default(),
             change_lock: Arc::default(),
             queue_totals: Arc::new(QueueTotals::new(&services.metrics)),
             discovered: Arc::default(),
@@ -104,6 +108,37 @@ impl BackendRegistry {
     /// Resolves when a snapshot is published after this call.
     pub fn next_snapshot(&self) -> Notified<'_> {
         self.published.notified()
+    }
+
+    /// Returns the backends that have left the fleet and still have requests open.
+    pub fn removed(&self) -> Vec<Arc<Backend>> {
+        lock(&self.state).removed.clone()
+    }
+
+    /// No other lock may be taken while this one is held.
+    pub fn outliers(&self) -> MutexGuard<'_, OutlierDetector> {
+        lock(&self.outliers)
+    }
+
+    pub fn count_failure(&self, backend: &Backend, kind: FailureKind) {
+        self.if_installed(backend, || {
+            self.services.metrics.count_failure(&backend.pool, &backend.name, kind)
+        });
+    }
+
+    /// Starts or ends the drain of the backends that have this name or URL, and returns them.
+    pub fn set_draining(&self, name: &str, is_draining: bool) -> Vec<Arc<Backend>> {
+        let state = lock(&self.state);
+        let mut named = state.members.backends.clone();
+        named.retain(|backend| *backend.name == *name || backend.url.as_str() == name);
+        for backend in &named {
+            if self.apply_event(backend, HealthEvent::Draining(is_draining), None) {
+                self.show_drain(backend);
+                state.members.tell_scheduler(backend);
+                self.publish(&state).offer_to_the_queue(backend);
+            }
+        }
+        named
     }
 
     /// Applies an event to the backend's health. `error` is what caused the event, if anything did.
@@ -274,13 +309,13 @@ impl BackendRegistry {
 
     /// The last lease of a backend has ended.
     pub(super) fn forget_if_drained(&self, backend: &Backend) {
-        if backend.stage() == Stage::Draining {
+        if backend.stage() == Stage::Removed {
             self.forget_drained(&mut lock(&self.state));
         }
     }
 
     fn forget_drained(&self, state: &mut RegistryState) {
-        for backend in state.draining.extract_if(.., |backend| !backend.has_leases()) {
+        for backend in state.removed.extract_if(.., |backend| !backend.has_leases()) {
             backend.change_state(|state| state.stage = Stage::Gone);
             // A pod that came back at another address has the same name, and has taken the series over.
             if !state.members.backends.iter().any(|other| other.subject() == backend.subject()) {
@@ -298,6 +333,9 @@ impl BackendRegistry {
             backend.change_state(|state| state.went_down = Some(Instant::now()));
             backend.suspect_restart();
         }
+        if (before.is_up, before.is_paused) != (after.is_up, after.is_paused) {
+            self.forget_failures(backend);
+        }
         if before.is_paused != after.is_paused {
             self.show_pause(backend);
         }
@@ -310,6 +348,19 @@ impl BackendRegistry {
             _ => {}
         }
         after != before
+    }
+
+    /// An outage, a pause or a restart explains the failures around it, and may have mended their cause.
+    fn forget_failures(&self, backend: &Backend) {
+        if backend.stage() == Stage::Installed {
+            self.outliers().reset(self.services.uptime(), backend.id, backend.pool.clone());
+        }
+    }
+
+    fn show_drain(&self, backend: &Backend) {
+        let message = "it gets no new requests until its drain is ended by DELETE /api/backends/NAME/drain";
+        let message = backend.status().is_draining.then(|| message.to_owned());
+        self.write_findings(backend, [(FindingCode::BackendDraining, message)]);
     }
 
     /// Makes the finding say whether the backend is paused.
@@ -374,6 +425,9 @@ impl BackendRegistry {
             }
         });
         self.show_pause(backend);
+        if has_restarted {
+            self.forget_failures(backend);
+        }
         if is_new_or_changed {
             log_return(backend, &info);
         }

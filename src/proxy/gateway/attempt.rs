@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Request;
+use http::{Request, StatusCode};
 use tokio::time::{Instant, sleep};
 
 use super::record_guard::RecordGuard;
@@ -12,6 +12,7 @@ use super::{Gateway, headers};
 use crate::core::engine::{Cause, Failure, Param, Surface, Value};
 use crate::core::health::PauseSign;
 use crate::core::journal::AttemptTarget;
+use crate::core::outlier::Attempt;
 use crate::core::planner::{LimitFit, RANK_HEADER, RoutePlan};
 use crate::core::record::AttemptCause;
 use crate::core::request::ParsedRequest;
@@ -35,6 +36,8 @@ pub struct AttemptContext<'a> {
     pub request: &'a ParsedRequest,
     pub plan: &'a RoutePlan,
     pub retry: &'a RetryState,
+    /// The attempt as the outlier detector knows it, if it does.
+    pub attempt: Option<Attempt>,
 }
 
 pub enum AttemptResult {
@@ -79,6 +82,7 @@ pub async fn run(context: AttemptContext<'_>, lease: Lease, guard: &mut RecordGu
             guard.attempt_failed(&failed.backend, &failed.error);
             // Another release of vLLM may refuse in other words than those that we know.
             if failed.error.cause == AttemptCause::Declined
+                && !failed.is_rate_limited()
                 && matches!(PauseSign::of(target.info.running.family), Some(PauseSign::SchedulerRoute(_)))
                 && Box::pin(failed.backend.recheck_is_paused()).await
             {
@@ -88,6 +92,25 @@ pub async fn run(context: AttemptContext<'_>, lease: Lease, guard: &mut RecordGu
         }
     }
     result
+}
+
+impl FailedAttempt {
+    /// Returns the attempt whose reply would have been passed on, had its backend not been failing others.
+    pub fn of_suspect_reply(reply: Box<UpstreamResponse>) -> Box<Self> {
+        Box::new(Self {
+            backend: reply.backend().clone(),
+            error: AttemptError::new(AttemptCause::SuspectReply, None),
+            was_sent: true,
+            reply: Some(reply),
+            limit_fit: None,
+        })
+    }
+
+    fn is_rate_limited(&self) -> bool {
+        self.reply
+            .as_ref()
+            .is_some_and(|reply| reply.tracker().meant_status() == StatusCode::TOO_MANY_REQUESTS)
+    }
 }
 
 /// Holds back the events with which a paused engine too opens a stream, until it is known whether this one is.
@@ -153,6 +176,7 @@ impl AttemptContext<'_> {
         };
         let max_engine_requests = max_engine_requests(self.request, &target.sampling);
         let mut watch = ReplyWatch::new(lease, self.tracker(target, max_engine_requests), guard.arrived);
+        watch.attempt = self.attempt;
         let inspection_deadline = Instant::now() + INSPECTION_WAIT;
         let connection = loop {
             let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
@@ -207,6 +231,10 @@ impl AttemptContext<'_> {
             if !response.tracker().is_usable() && !may_lower_limit {
                 return AttemptResult::Reply(response);
             }
+        }
+        // A trial's error may follow the events that open its stream, and must not reach the client.
+        if self.attempt.is_some_and(|attempt| attempt.is_trial) {
+            response.read_until_output_or_error().await;
         }
         let mut limit_fit = None;
         if may_lower_limit {

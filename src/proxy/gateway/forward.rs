@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tower::retry::budget::Budget;
 
 use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
+use super::blame::Blame;
 use super::record_guard::{RecordGuard, forbid_retry};
 use super::upstream::UpstreamResponse;
 use crate::core::config::{Config, base_of};
 use crate::core::engine::{Cause, EngineFamily, Failure};
 use crate::core::health::HealthEvent;
+use crate::core::outlier::FailureKind;
 use crate::core::planner::{
     self, Constraints, PlanInputs, PlanSummary, Rejection, RoutePlan, Selection, no_backend,
 };
@@ -42,6 +44,10 @@ struct RetryLoop<'a> {
     queued_since: Option<Instant>,
     /// The plan whose arms the client has been told in an early head.
     announced: Option<Arc<PlanSummary>>,
+    /// It is `None` before the first plan, and for a request that outlier detection leaves alone.
+    blame: Option<Box<Blame>>,
+    /// The avoided backend that the next or current attempt is a trial of.
+    trial: Option<BackendId>,
 }
 
 /// Returns a reply whose head may go to the client, or why there is none.
@@ -52,19 +58,31 @@ pub async fn forward(
 ) -> Result<Box<UpstreamResponse>, Failure> {
     gateway.retry_budget.deposit();
     let retry = RetryState::new(request.is_repeatable());
-    let mut retry_loop = RetryLoop { gateway, request, guard, retry, queued_since: None, announced: None };
+    let mut retry_loop = RetryLoop {
+        gateway,
+        request,
+        guard,
+        retry,
+        queued_since: None,
+        announced: None,
+        blame: None,
+        trial: None,
+    };
     retry_loop.run().await.map_err(|failure| retry_loop.retry.final_failure(failure))
 }
 
 impl RetryLoop<'_> {
     async fn run(&mut self) -> Result<Box<UpstreamResponse>, Failure> {
         let mut route = self.first_route().await.map_err(|rejection| self.reject(*rejection))?;
+        self.blame = Blame::new(&self.gateway.registry, self.request, &route.plan);
+        self.steer(&mut route);
         let mut kept_lease = None;
         loop {
             self.guard.journal.planned(route.plan.summary.clone(), Some(route.selection.sampling.clone()));
             let lease = match kept_lease.take() {
                 Some(lease) => lease,
                 None => match self.wait_for_backend(&route).await {
+                    Ok(lease) if self.has_turned_suspect(&lease, &mut route) => continue,
                     Ok(lease) => lease,
                     Err(ShedReason::NoHealthyBackend) => {
                         route = self.replan()?;
@@ -73,14 +91,11 @@ impl RetryLoop<'_> {
                     Err(reason) => return Err(self.shed(reason, &route)),
                 },
             };
-            let context = AttemptContext {
-                gateway: self.gateway,
-                request: self.request,
-                plan: &route.plan,
-                retry: &self.retry,
-            };
-            match attempt::run(context, lease, self.guard).await {
-                AttemptResult::Reply(response) => return Ok(self.accept(response, &route.plan)),
+            let (mut failed, kind) = match self.attempt(lease, &route.plan).await {
+                AttemptResult::Reply(response) => match self.failure_in(&response) {
+                    None => return Ok(self.accept(response, &route.plan)),
+                    kind => (FailedAttempt::of_suspect_reply(response), kind),
+                },
                 AttemptResult::StalePlan(lease) => {
                     let new_route = self.replan()?;
                     // The request keeps the place that it has waited for, if that still suits the new plan.
@@ -88,19 +103,108 @@ impl RetryLoop<'_> {
                         kept_lease = Some(lease);
                     }
                     route = new_route;
+                    continue;
                 }
-                AttemptResult::Failed(mut failed) => match self.route_after(&mut failed).await {
-                    Ok(new_route) => route = new_route,
-                    Err(failure) => {
-                        let mut reply = failed.reply.ok_or(failure)?;
-                        if self.retry.is_lethal() {
-                            forbid_retry(&mut reply.headers);
-                        }
-                        return Ok(reply);
+                AttemptResult::Failed(failed) => {
+                    let in_reply = failed.reply.as_ref().and_then(|reply| self.failure_in(reply));
+                    let kind = FailureKind::of_cause(failed.error.cause).map(|kind| in_reply.unwrap_or(kind));
+                    (failed, kind)
+                }
+            };
+            let is_suspect = kind.is_some_and(|kind| self.blames_backend(&failed.backend, kind, &route.plan));
+            match self.route_after(&mut failed, is_suspect).await {
+                Ok(new_route) => route = new_route,
+                Err(failure) => {
+                    if let Some(blame) = &mut self.blame {
+                        blame.gave_up();
                     }
-                },
+                    let mut reply = failed.reply.ok_or(failure)?;
+                    if self.retry.is_lethal() {
+                        forbid_retry(&mut reply.headers);
+                    }
+                    return Ok(reply);
+                }
             }
         }
+    }
+
+    async fn attempt(&mut self, lease: Lease, plan: &RoutePlan) -> AttemptResult {
+        let Self { gateway, request, guard, retry, blame, trial, .. } = self;
+        let backend = lease.backend.id;
+        let attempt = blame.as_mut().map(|blame| blame.attempt_started(backend, *trial == Some(backend)));
+        let settle_earlier_attempts = async {
+            if let Some(blame) = blame
+                && let Some(time) = blame.time_to_acceptance()
+            {
+                Box::pin(sleep(time)).await;
+                blame.attempt_continues();
+            }
+            std::future::pending().await
+        };
+        let context = AttemptContext { gateway, request, plan, retry, attempt };
+        tokio::select! {
+            biased;
+            result = attempt::run(context, lease, guard) => result,
+            never = settle_earlier_attempts => never,
+        }
+    }
+
+    /// Keeps a new request from the backends that are avoided, unless it is to be the trial of one.
+    fn steer(&mut self, route: &mut PlannedRoute) {
+        let Some(blame) = &self.blame else { return };
+        let avoided = blame.avoided(&route.plan);
+        if avoided.is_empty() {
+            return;
+        }
+        // The selection has only the backends that would honour the most of the request.
+        let mut eligible = avoided.iter().copied().filter(|id| route.selection.eligible.contains(id));
+        self.trial = eligible.find(|&id| blame.claim_trial(id));
+        let selection = match self.trial {
+            Some(backend) => self.select(&route.plan, &[], Some(backend)),
+            None => self.select(&route.plan, &avoided, None),
+        };
+        if let Some(selection) = selection {
+            route.selection = selection;
+        }
+    }
+
+    /// Returns whether the leased backend has come to be avoided while the request waited. If so, `route` now has others.
+    /// A backend that fails fast is always free, and would else fail the whole queue.
+    fn has_turned_suspect(&mut self, lease: &Lease, route: &mut PlannedRoute) -> bool {
+        let backend = lease.backend.id;
+        if lease.placement.waited.is_zero()
+            || self.trial == Some(backend)
+            || !self.avoided(&route.plan).contains(&backend)
+        {
+            return false;
+        }
+        match self.select_next(&route.plan) {
+            Some(selection) if !selection.eligible.contains(&backend) && self.retry.on_stale_plan() => {
+                route.selection = selection;
+                true
+            }
+            _ => false,
+        }
+    }
+
+    fn avoided(&self, plan: &RoutePlan) -> Vec<BackendId> {
+        self.blame.as_ref().map(|blame| blame.avoided(plan)).unwrap_or_default()
+    }
+
+    fn failure_in(&self, response: &UpstreamResponse) -> Option<FailureKind> {
+        self.blame.as_ref()?;
+        FailureKind::of_reply(response.tracker(), self.request.endpoint.surface)
+    }
+
+    /// Reports a failure. Returns whether it is likely to be the backend's, which is if that has been failing other
+    /// requests while another has not.
+    fn blames_backend(&mut self, backend: &Backend, kind: FailureKind, plan: &RoutePlan) -> bool {
+        // Only some engines serve a name that none lists, so a 404 is then the answer.
+        if kind == FailureKind::NotFound && plan.has_unlisted_model() {
+            return false;
+        }
+        self.blame.as_mut().is_some_and(|blame| blame.attempt_failed(backend, kind))
+            && (self.trial == Some(backend.id) || self.select_witness(plan).is_some())
     }
 
     /// If no backend that is up is known to have the request's model, this has them list their models and plans again.
@@ -139,6 +243,7 @@ impl RetryLoop<'_> {
         if !self.retry.on_stale_plan() {
             return Err(no_backend());
         }
+        self.trial = None;
         tracing::debug!(record_id = %self.guard.journal.id, "the backends have changed, so the request is planned again");
         self.route(self.gateway.registry.settled_snapshot()).map_err(|rejection| self.reject(*rejection))
     }
@@ -169,8 +274,25 @@ impl RetryLoop<'_> {
 
     /// Selects among the backends that the attempts so far have left open.
     fn select_next(&self, plan: &RoutePlan) -> Option<Selection> {
-        let another = self.select(plan, self.retry.tried(), None);
-        another.or_else(|| self.select(plan, &[], Some(self.retry.fallback()?)))
+        let tried = self.retry.tried();
+        if !tried.is_empty()
+            && let Some(selection) = self.select_witness(plan)
+        {
+            return Some(selection);
+        }
+        let avoided = self.avoided(plan);
+        if !avoided.is_empty()
+            && let Some(selection) = self.select(plan, &[tried, &avoided].concat(), None)
+        {
+            return Some(selection);
+        }
+        self.select(plan, tried, None).or_else(|| self.select(plan, &[], Some(self.retry.fallback()?)))
+    }
+
+    /// Selects among the backends that have not been failing, where a retry shows whose fault a failure was.
+    fn select_witness(&self, plan: &RoutePlan) -> Option<Selection> {
+        let last_failed = self.blame.as_ref()?.last_failed(plan);
+        self.select(plan, &[self.retry.tried(), &self.avoided(plan), &last_failed].concat(), None)
     }
 
     fn select(&self, plan: &RoutePlan, avoid: &[BackendId], only: Option<BackendId>) -> Option<Selection> {
@@ -192,7 +314,7 @@ impl RetryLoop<'_> {
         let arrival = Arrival {
             prompt: plan.fingerprint.clone(),
             eligible: selection.eligible.clone(),
-            is_pinned: plan.stored_on.is_some() || self.retry.is_retry(),
+            is_pinned: plan.stored_on.is_some() || self.retry.is_retry() || self.trial.is_some(),
             ignores_pause: plan.summary.ignores_pause,
             model: plan.model_hash,
             streams: plan.summary.streams,
@@ -278,7 +400,8 @@ impl RetryLoop<'_> {
         }
     }
 
-    fn accept(&self, response: Box<UpstreamResponse>, plan: &RoutePlan) -> Box<UpstreamResponse> {
+    fn accept(&mut self, mut response: Box<UpstreamResponse>, plan: &RoutePlan) -> Box<UpstreamResponse> {
+        response.blame = self.blame.take();
         let is_success = response.tracker().meant_status().is_success();
         let family = response.info.running.family;
         // vLLM answers only for the models that it has, and SGLang only for its adapters. There, an unlisted name is
@@ -301,12 +424,24 @@ impl RetryLoop<'_> {
     }
 
     /// Returns the route of the next attempt. Without one, it returns what the client is told if the failed attempt has
-    /// left no reply to pass on.
-    async fn route_after(&mut self, failed: &mut FailedAttempt) -> Result<PlannedRoute, Failure> {
-        self.report_to_backend(&failed.backend, failed.error.cause);
+    /// left no reply to pass on. `is_suspect` says whether the failure is likely to be the backend's.
+    async fn route_after(
+        &mut self,
+        failed: &mut FailedAttempt,
+        is_suspect: bool,
+    ) -> Result<PlannedRoute, Failure> {
+        let cause = failed.error.cause;
+        if cause == AttemptCause::SuspectReply && !is_suspect {
+            return Err(failed.error.failure.clone());
+        }
+        // The trials of a backend that is set aside are few, and a client must not pay for one.
+        let is_beyond_budget =
+            self.trial.take().is_some_and(|id| self.gateway.registry.outliers().finding(id).is_some());
+        self.report_to_backend(&failed.backend, cause);
         let terms = match failed.limit_fit.take() {
             Some(fit) => self.retry.on_limit_refused(fit),
-            None => self.retry.on_failure(failed.backend.id, failed.error.cause, failed.was_sent),
+            None if is_suspect => self.retry.on_suspect_failure(failed.backend.id, cause, failed.was_sent),
+            None => self.retry.on_failure(failed.backend.id, cause, failed.was_sent),
         };
         let own_failure = || failed.error.failure.clone();
         let terms = terms.ok_or_else(own_failure)?;
@@ -325,8 +460,12 @@ impl RetryLoop<'_> {
         if terms.only_if_backend_is_down && !failed.backend.recheck_is_down().await {
             return Err(failed.error.failure.clone());
         }
-        if terms.uses_budget && !self.gateway.retry_budget.withdraw() {
+        if terms.uses_budget && !is_beyond_budget && !self.gateway.retry_budget.withdraw() {
             return Err(failed.error.failure.clone());
+        }
+        // A reply that is passed on after all is the engine's answer, so this is noted only now.
+        if cause == AttemptCause::SuspectReply {
+            self.guard.attempt_failed(&failed.backend, &failed.error);
         }
         self.queued_since = None;
         Ok(PlannedRoute { snapshot, plan, selection })
@@ -341,6 +480,7 @@ impl RetryLoop<'_> {
             AttemptCause::NotSent
             | AttemptCause::LimitTooLarge
             | AttemptCause::ShuttingDown
+            | AttemptCause::SuspectReply
             | AttemptCause::Paused => {}
             _ => attempt::suspect(backend, cause),
         }

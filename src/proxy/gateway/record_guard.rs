@@ -101,8 +101,8 @@ impl RecordGuard {
         let (backend, cause, detail) = (&*backend.name, error.cause, error.detail.as_deref());
         // Clients can cause an engine's error replies at will, and must not be able to flood the log with them.
         // A pause has its finding.
-        use AttemptCause::{Declined, EngineError, LimitTooLarge, Paused};
-        if matches!(cause, Declined | EngineError | LimitTooLarge | Paused) {
+        use AttemptCause::{Declined, EngineError, LimitTooLarge, Paused, SuspectReply};
+        if matches!(cause, Declined | EngineError | LimitTooLarge | Paused | SuspectReply) {
             tracing::debug!(%record_id, backend, %cause, "an attempt failed");
         } else {
             tracing::warn!(%record_id, backend, %cause, detail, "an attempt failed");

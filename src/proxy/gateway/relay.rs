@@ -75,6 +75,7 @@ impl Relay {
         if self.stage != RelayStage::Open {
             return None;
         }
+        self.response.update_blame();
         let outcome = self.response.tracker().outcome()?;
         self.stage = RelayStage::Whole;
         if let Some(error) = AttemptError::in_reply(self.response.tracker()) {

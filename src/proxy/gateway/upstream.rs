@@ -11,12 +11,14 @@ use http::{HeaderMap, Response};
 use hyper::body::Body;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
+use super::blame::Blame;
 use super::body_budget::Reservation;
 use super::confirm::Confirmation;
 use super::inter_token::InterTokenLatency;
 use crate::core::fleet::BackendInfo;
 use crate::core::health::{Liveness, PauseSign, PauseState};
 use crate::core::journal::AttemptTarget;
+use crate::core::outlier::Attempt;
 use crate::core::response::{LONGEST_TICK, Progress, ResponseTracker, TimeoutKind};
 use crate::core::retry::{AttemptError, is_refused_in_pause};
 use crate::core::routing::RequestEnd;
@@ -35,6 +37,8 @@ pub struct ReplyWatch {
     tracker: ResponseTracker,
     timer: Pin<Box<Sleep>>,
     arrived: Instant,
+    /// The attempt as the outlier detector knows it, if it does.
+    pub attempt: Option<Attempt>,
 }
 
 /// An engine's reply on its way through the gateway.
@@ -51,11 +55,13 @@ pub struct UpstreamResponse {
     reservation: Reservation,
     pub inter_token: InterTokenLatency,
     pub confirmation: Option<Box<Confirmation>>,
+    /// It is `None` if the reply's result has been reported already, or says nothing of the backend.
+    pub blame: Option<Box<Blame>>,
 }
 
 impl ReplyWatch {
     pub fn new(lease: Lease, tracker: ResponseTracker, arrived: Instant) -> Self {
-        Self { timer: Box::pin(sleep(tracker.timeouts.tick())), lease, tracker, arrived }
+        Self { timer: Box::pin(sleep(tracker.timeouts.tick())), lease, tracker, arrived, attempt: None }
     }
 
     pub fn into_lease(self) -> Lease {
@@ -78,6 +84,9 @@ impl ReplyWatch {
     /// This is polled only while the engine has nothing for us.
     fn poll_timeout(&mut self, cx: &mut Context, can_move: &impl Fn() -> bool) -> Poll<TimeoutKind> {
         let backend = &self.lease.backend;
+        let unanswered =
+            if self.tracker.is_ready_to_relay() || self.tracker.events > 0 { None } else { self.attempt };
+        let registry = &self.lease.registry;
         let timeouts = &mut self.tracker.timeouts;
         loop {
             ready!(self.timer.as_mut().poll(cx));
@@ -88,12 +97,19 @@ impl ReplyWatch {
             if timeouts.on_tick() && is_punctual {
                 backend.note_output();
             }
-            if self.lease.registry.services.is_cutting_off() {
+            if registry.services.is_cutting_off() {
                 return Poll::Ready(TimeoutKind::ShuttingDown);
             }
-            // A request leaves a paused engine as it does one that has stopped: only if it can go elsewhere.
+            // A request leaves a paused or silent engine as it does one that has stopped: only if it can go elsewhere.
             let status = backend.status();
-            let liveness = if status.is_paused { Liveness::Stopped } else { status.liveness };
+            let is_ignored = |attempt| registry.outliers().should_leave(registry.services.uptime(), attempt);
+            let liveness = if status.is_paused {
+                Liveness::Stopped
+            } else if unanswered.is_some_and(is_ignored) {
+                status.liveness.max(Liveness::Stopped)
+            } else {
+                status.liveness
+            };
             if let Some(kind) = timeouts.expired(liveness, can_move) {
                 return Poll::Ready(kind);
             }
@@ -122,6 +138,7 @@ impl UpstreamResponse {
             reservation,
             inter_token: InterTokenLatency::default(),
             confirmation,
+            blame: None,
         }
     }
 
@@ -135,6 +152,19 @@ impl UpstreamResponse {
 
     pub fn backend(&self) -> &Arc<Backend> {
         &self.watch.lease.backend
+    }
+
+    /// Tells the outlier detector what the reply has shown so far.
+    pub fn update_blame(&mut self) {
+        let Some(blame) = &mut self.blame else { return };
+        let ReplyWatch { lease, tracker, arrived, .. } = &self.watch;
+        // Clients hang up at an error event, before the stream has ended.
+        if tracker.outcome().is_some() || tracker.observer.error.is_some() {
+            blame.reply_ended(&lease.backend, tracker, arrived.elapsed());
+            self.blame = None;
+        } else {
+            blame.attempt_continues();
+        }
     }
 
     /// Gives the backend's place to the next request, though the client may still be reading.

@@ -12,10 +12,12 @@ use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
 };
+use strum::VariantArray;
 
 use self::cache_series::{CacheCounters, CacheSeries};
 pub use self::snapshot::{BackendCounts, GatewayTotals, MetricsSnapshot};
 use crate::core::config::{Arm, Experiment};
+use crate::core::outlier::FailureKind;
 use crate::core::record::Finding;
 
 /// The label of a model that neither the configuration nor a backend names.
@@ -51,6 +53,7 @@ pub struct Metrics {
     enrolments: IntCounterVec,
     requests: IntCounterVec,
     routes: IntCounterVec,
+    backend_failures: IntCounterVec,
     actions: IntCounterVec,
     shadowed: IntCounterVec,
     displaced: IntCounterVec,
@@ -150,6 +153,11 @@ impl Metrics {
                 "routes_total",
                 &["pool", "reason"],
                 "Requests, by why their backend was chosen.",
+            ),
+            backend_failures: counter(
+                "backend_failures_total",
+                &["pool", "backend", "kind"],
+                "Attempts that a backend failed, whether by its own fault or the request's.",
             ),
             actions: counter(
                 "param_actions_total",
@@ -270,6 +278,13 @@ impl Metrics {
         self.engine_queries.remove_label_values(&[pool, backend]).ok();
         self.engine_hits.remove_label_values(&[pool, backend]).ok();
         self.cache.remove(pool, backend);
+        for kind in FailureKind::VARIANTS {
+            self.backend_failures.remove_label_values(&[pool, backend, kind.into()]).ok();
+        }
+    }
+
+    pub fn count_failure(&self, pool: &str, backend: &str, kind: FailureKind) {
+        self.backend_failures.with_label_values(&[pool, backend, kind.into()]).inc();
     }
 
     /// Adds what the engine's own counters have grown by.

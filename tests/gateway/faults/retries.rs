@@ -48,7 +48,7 @@ fn a_fault_before_the_client_has_seen_anything_goes_to_another_backend() {
 }
 
 #[test]
-fn a_500_is_sent_again_only_if_its_backend_proves_dead() {
+fn a_first_500_is_sent_again_only_if_its_backend_proves_dead() {
     const DEAD: &str = r#"{"error":{"message":"EngineCore encountered an issue.","code":500}}"#;
     for streams in [false, true] {
         let is_first = Arc::new(AtomicBool::new(true));
@@ -76,20 +76,20 @@ fn a_500_is_sent_again_only_if_its_backend_proves_dead() {
 }
 
 #[test]
-fn errors_that_a_request_causes_are_not_sent_again_and_eject_no_backend() {
+fn errors_that_a_request_causes_reach_its_client_and_eject_no_backend() {
     const ERROR: &str = r#"{"error":{"message":"no such effort: canary","code":400}}"#;
-    let rig = Rig::of(2, "", |before, _, socket| match before % 4 {
+    let rig = Rig::of(2, "", |_, request, socket| match request.json()["seed"].as_u64().unwrap() {
         0 => answer(socket, 400, ERROR),
         1 => answer(socket, 429, ERROR),
         2 => answer(socket, 500, ERROR),
         _ => stream(socket, &[&format!("data: {ERROR}\n\n"), DONE, ""]),
     });
-    for status in [400, 429, 500, 200].repeat(12) {
-        let reply = rig.gateway.chat(json!({"stream": true}));
+    for (n, status) in [400, 429, 500, 200].repeat(12).into_iter().enumerate() {
+        let reply = rig.gateway.chat(json!({"stream": true, "seed": n % 4}));
         assert!(reply.status == status && reply.text.contains(ERROR), "{}", reply.text);
     }
     let records = rig.gateway.records(48);
-    assert_eq!((rig.attempts().iter().sum::<usize>(), rig.gateway.entries("finding").len()), (48, 0));
+    assert_eq!((&records[0]["route"]["attempts"], rig.gateway.entries("finding").len()), (&json!(1), 0));
     assert!(
         records
             .iter()

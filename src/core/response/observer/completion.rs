@@ -20,8 +20,7 @@ impl ReplyObserver {
         is_single: bool,
     ) -> Vec<Mismatch> {
         record.finish_reason.clone_from(&self.finish_reason);
-        let lacks_finish_reason = self.is_finish_due && self.finish_reason.is_none();
-        if self.error.is_some() || self.has_abort_reason() || lacks_finish_reason {
+        if self.error.is_some() || self.was_aborted() {
             record.outcome = Outcome::EngineError;
         }
         let samples = self.samples(record);

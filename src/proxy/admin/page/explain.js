@@ -58,7 +58,7 @@ function planCard({ chosen, passed_over, record, body: sent }) {
     errorAndWarnings(record),
     facts([
       [chosen.length > 1 ? "to one of, by load and cache" : "to", chosen.join(", ")],
-      ["passed over: down, paused, excluded or a worse fit", passed_over.join(", ")],
+      ["passed over: down, paused, draining, excluded or a worse fit", passed_over.join(", ")],
       ...plannedFacts({ ...record, engine: null }),
     ]),
     parameterTable(record, "would run with"),

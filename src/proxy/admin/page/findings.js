@@ -8,6 +8,8 @@ const TONES = ["bad", "warn", "info"];
 const KINDS = {
   audit_failing: ["bad", "Records are being lost", "Make room on the audit folder's disk, or mend its permissions."],
   backend_down: ["bad", "A backend is down", "Read the engine's log, and start it again. It gets requests as soon as it answers."],
+  backend_failing: ["bad", "A backend fails requests that others serve"],
+  backend_draining: ["info", "A backend is draining"],
   backend_paused: ["info", "A backend is asleep or paused", "If that is not meant, call /wake_up or /resume on vLLM, or /continue_generation on SGLang."],
   pool_empty: ["bad", "A pool has no backend", "Its requests get 503 until its Service or name has a ready endpoint of its own."],
   mismatch: ["bad", "The engine ran another value than we stated"],

@@ -75,16 +75,21 @@ function timesCard(whole) {
     : empty(...NO_REQUESTS));
 }
 
-const downFirst = (a, b) => a.up - b.up || b.paused - a.paused || a.pool.localeCompare(b.pool) || a.backend.localeCompare(b.backend);
+/** The states that keep requests from a backend, each with its tone. The first that holds is shown. */
+const STATES = [["removed", "info"], ["down", "bad"], ["draining", "info"], ["excluded", "warn"], ["paused", "warn"], ["failing", "bad"]];
+const stateOf = (backend) => STATES.find(([state]) => (state === "down" ? !backend.up : backend[state])) ?? ["up", "good"];
+const isUp = (backend) => stateOf(backend)[0] === "up";
+const downFirst = (a, b) => a.up - b.up || isUp(a) - isUp(b) || a.pool.localeCompare(b.pool) || a.backend.localeCompare(b.backend);
 
 export function backendsCard(replica, whole) {
   const prompt = (counts) => (counts ? counts.queries + counts.unreported : 0);
-  const row = ({ pool, backend, up, excluded, paused, engine, models, in_flight, pending_tokens }) => {
+  const row = (summary) => {
+    const { pool, backend, engine, models, in_flight, pending_tokens } = summary;
     const counts = countsOf(whole, [pool, backend]);
     const share = counts ? ratio(prompt(counts), prompt(whole.all)) : null;
     return [
       backendName([pool, backend], replica),
-      !up ? badge("down", "bad") : excluded ? badge("excluded", "warn") : paused ? badge("paused", "warn") : badge("up", "good"),
+      badge(...stateOf(summary)),
       engine ?? "unknown",
       models ? `${models.slice(0, 3).join(", ")}${models.length > 3 ? ` and ${models.length - 3} more` : ""}` : "unknown",
       count(in_flight),

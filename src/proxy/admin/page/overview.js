@@ -24,9 +24,10 @@ function open(page, { viewSignal }) {
     const { whole } = history.window;
     warning = unservedNote(whole);
     fill(findingsArea, warning, (!warning || replica.findings.length > 0) && findings(replica));
-    const inService = replica.backends.filter((backend) => backend.up && !backend.excluded);
-    const up = inService.filter((backend) => !backend.paused).length;
-    const all = replica.backends.length;
+    const members = replica.backends.filter((backend) => !backend.removed);
+    const inService = members.filter((backend) => backend.up && !backend.excluded && !backend.failing);
+    const up = inService.filter((backend) => !backend.paused && !backend.draining).length;
+    const all = members.length;
     fill(tiles,
       tile("Findings", count(replica.findings.length), "standing now", { tone: worstTone(replica.findings) }),
       tile("Backends", `${up} of ${all}`, "take requests", { tone: inService.length < all || !all ? "bad" : up < all ? "warn" : "", href: "#load" }),

@@ -78,7 +78,7 @@ pub struct BackendState {
 pub enum Stage {
     Installed,
     /// It has left the fleet, and still has requests open. It may come back.
-    Draining,
+    Removed,
     Gone,
 }
 

@@ -37,7 +37,7 @@ impl StagedFleet {
         let mut backends = Vec::new();
         let mut installed = Vec::new();
         for staged in self.backends {
-            let one = install(registry, &backends, staged);
+            let one = install(registry, &old, &backends, staged);
             backends.push(one.backend.clone());
             installed.push(one);
         }
@@ -60,23 +60,31 @@ impl StagedFleet {
 /// `fleet` has the backends that were installed before this one.
 fn install(
     registry: &Arc<BackendRegistry>,
+    old: &Membership,
     fleet: &[Arc<Backend>],
     staged: StagedBackend,
 ) -> InstalledBackend {
     let StagedBackend { pool_name, pool, member, existing, restart_signs, inspected } = staged;
-    // A draining backend may have ended its last request since the change was prepared.
+    // A removed backend may have ended its last request since the change was prepared.
     let existing = existing.filter(|backend| backend.stage() != Stage::Gone);
     let is_new = existing.is_none();
-    let mut has_changed = existing.as_ref().is_none_or(|backend| backend.stage() == Stage::Draining);
+    let mut has_changed = existing.as_ref().is_none_or(|backend| backend.stage() == Stage::Removed);
     let backend = existing.unwrap_or_else(|| {
         Arc::new(Backend::new(&pool_name, member, pool.clone(), restart_signs, &registry.services))
     });
+    // A drain follows a backend into another pool, and ends when the backend leaves the fleet.
+    let is_draining = old.backend(backend.id).is_some_and(|before| before.status().is_draining);
     backend.change_state(|state| {
         state.stage = Stage::Installed;
+        state.health.apply(HealthEvent::Draining(is_draining));
         if state.pool != pool {
             state.pool = pool;
         }
     });
+    if has_changed {
+        registry.forget_failures(&backend);
+    }
+    registry.show_drain(&backend);
     let mut cache_is_lost = false;
     match inspected {
         Some((Ok(inspection), ended)) => {
@@ -97,7 +105,7 @@ fn install(
         Some((Err(error), _)) => {
             registry.apply_event(&backend, HealthEvent::InspectionFailed, Some(&error));
         }
-        // A backend that was draining has lost its findings.
+        // A backend that was removed has lost its findings.
         None => registry.show_pause(&backend),
     }
     if is_new {
@@ -131,11 +139,14 @@ fn schedulers_for(
 
 fn retire_others(registry: &BackendRegistry, state: &mut RegistryState, old: &Membership) {
     let new = state.members.clone();
-    state.draining.retain(|backend| !new.has(backend));
+    state.removed.retain(|backend| !new.has(backend));
     for backend in old.backends.iter().filter(|backend| !new.has(backend)) {
-        backend.change_state(|state| state.stage = Stage::Draining);
+        backend.change_state(|state| state.stage = Stage::Removed);
         registry.services.findings.clear_all(&backend.subject());
-        state.draining.push(backend.clone());
+        if new.backend(backend.id).is_none() {
+            registry.outliers().remove(backend.id);
+        }
+        state.removed.push(backend.clone());
     }
     registry.forget_drained(state);
 }

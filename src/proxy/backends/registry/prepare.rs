@@ -105,15 +105,15 @@ impl BackendRegistry {
     /// Returns the count of one known backend at each origin.
     fn restart_signs_by_origin(&self) -> HashMap<String, Arc<RestartSigns>> {
         let state = lock(&self.state);
-        let known = state.members.backends.iter().chain(&state.draining);
+        let known = state.members.backends.iter().chain(&state.removed);
         known.map(|backend| (backend.url.origin().into(), backend.restart_signs.clone())).collect()
     }
 
-    /// Returns this member of this pool, if it is installed or draining.
+    /// Returns this member of this pool, if it is installed, or removed with requests open.
     fn find(&self, pool: &str, member: &PoolMember) -> Option<Arc<Backend>> {
         let id = member.id();
         let state = lock(&self.state);
-        let mut known = state.members.backend(id).into_iter().chain(&state.draining);
+        let mut known = state.members.backend(id).into_iter().chain(&state.removed);
         known.find(|backend| backend.id == id && *backend.pool == *pool).cloned()
     }
 }
@@ -261,6 +261,7 @@ impl StagedBackend {
             view.status = HealthStatus {
                 is_excluded: inspection.info.is_excluded_from(&self.pool),
                 is_paused: inspection.is_paused,
+                is_draining: view.status.is_draining,
                 ..HealthStatus::HEALTHY
             };
             view.info = Some(inspection.info.clone());

@@ -55,8 +55,11 @@ impl FleetSnapshot {
         self.members.backend(id)
     }
 
-    /// Returns the tokens that the backend is estimated to have left to prefill.
+    /// Returns the tokens that the backend is estimated to have left to prefill. A removed one has no estimate.
     pub fn pending_tokens(&self, backend: &Backend) -> u64 {
+        if self.backend(backend.id).is_none_or(|member| member.pool != backend.pool) {
+            return 0;
+        }
         self.scheduler_of(backend).with_scheduler(|scheduler, _| scheduler.pending(backend.id))
     }
 
@@ -69,7 +72,7 @@ impl FleetSnapshot {
     }
 
     /// Lets the requests that wait for backends like this one go to it too.
-    pub(super) fn offer_to_the_queue(&self, backend: &Backend) {
+    pub(in crate::proxy::backends) fn offer_to_the_queue(&self, backend: &Backend) {
         let is_its_group = |ids: &Vec<BackendId>| ids.contains(&backend.id);
         let groups = self.view.groups.iter().filter(|group| group.pool == backend.pool);
         let equals =

@@ -45,7 +45,16 @@ pub enum Fault {
     ErrorEvent,
     /// The connection closes after this many pieces of the reply, of which the head is the first.
     CutAfter(usize),
+    /// A 200 has this body, whether or not a stream was asked for.
+    Body(&'static str),
+    /// A stream gives a token, and then this event.
+    EventAfterOutput(&'static str),
+    NotHttp,
+    NeverAnswers,
 }
+
+/// Says how an engine fails the request with this id and body, if it does.
+type LastingFault = Box<dyn FnMut(&str, &Value) -> Option<Fault> + Send>;
 
 /// What a paused engine does with a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,6 +91,7 @@ struct Host {
     /// The gateway's idle connections, each with the process at its other end and the time of its last use.
     idle: Vec<(Arc<Process>, Instant)>,
     next_fault: Option<Fault>,
+    lasting_fault: Option<LastingFault>,
     /// A route that never answers.
     hanging_route: Option<&'static str>,
     /// Routes that answer with this status and no body.
@@ -177,6 +187,19 @@ impl Engines {
         self.on(host, |host| host.next_fault = Some(fault));
     }
 
+    /// From now on, `fault` says how the engine fails each request, given its id and its body.
+    pub fn fail_requests(
+        &self,
+        host: &str,
+        fault: impl FnMut(&str, &Value) -> Option<Fault> + Send + 'static,
+    ) {
+        self.on(host, |host| host.lasting_fault = Some(Box::new(fault)));
+    }
+
+    pub fn mend(&self, host: &str) {
+        self.on(host, |host| host.lasting_fault = None);
+    }
+
     pub fn hang_route(&self, host: &str, path: &'static str) {
         self.on(host, |host| host.hanging_route = Some(path));
     }
@@ -259,6 +282,8 @@ impl MemoryConnection {
         let streams = body["stream"] == true;
         body.as_object_mut().unwrap().remove("messages");
         let engine = (!process.is_dead.load(SeqCst)).then_some(process.setup);
+        let lasting_fault =
+            self.engines.on(&self.host, |host| host.lasting_fault.as_mut()?(&request_id, &body));
         let delivery = Delivery { request_id, host: self.host.clone(), body, engine };
         self.engines.0.lock().unwrap().deliveries.push(delivery);
 
@@ -272,7 +297,7 @@ impl MemoryConnection {
                 self.reply(503, "application/json", vec![error.to_string()], None)
             });
         }
-        let cut_after = match self.engines.on(&self.host, |host| host.next_fault.take()) {
+        let cut_after = match self.engines.on(&self.host, |host| host.next_fault.take()).or(lasting_fault) {
             Some(Fault::ErrorEvent) if streams => {
                 let events = vec![format!("data: {}\n\n", error(503)), "data: [DONE]\n\n".into()];
                 return Ok(self.reply(200, "text/event-stream", events, None));
@@ -282,7 +307,17 @@ impl MemoryConnection {
             }
             Some(Fault::CutAfter(0)) => return Err(broken(io::ErrorKind::ConnectionReset.into())),
             Some(Fault::CutAfter(pieces)) => Some(pieces - 1),
-            Some(Fault::ErrorEvent) | None => None,
+            Some(Fault::Body(body)) => {
+                return Ok(self.reply(200, "application/json", vec![body.into()], None));
+            }
+            Some(Fault::EventAfterOutput(event)) if streams => {
+                let token = json!({"choices": [{"index": 0, "delta": {"content": "a"}}]});
+                let events = vec![format!("data: {token}\n\n"), format!("data: {event}\n\ndata: [DONE]\n\n")];
+                return Ok(self.reply(200, "text/event-stream", events, None));
+            }
+            Some(Fault::NotHttp) => return Err(NetError::Malformed("invalid HTTP version".into())),
+            Some(Fault::NeverAnswers) => std::future::pending().await,
+            Some(Fault::ErrorEvent | Fault::EventAfterOutput(_)) | None => None,
         };
         let prefilling = Prefilling::start(&process.prefilling);
         process.work(process.setup.prefill_time).await.map_err(broken)?;

@@ -26,6 +26,7 @@ pub enum Case {
     ServedByARestartedEngine,
     ServedInAnArm,
     ServedAfterAPause,
+    ServedAfterASuspectReply,
     ServedAfterAnEarlyHead,
     FailedAfterAnEarlyHead,
     DefaultStated,
@@ -271,6 +272,10 @@ impl Trial<'_> {
             (Case::ServedByARestartedEngine, served && self.deliveries.last().is_some_and(is_restarted)),
             (Case::ServedInAnArm, served && self.arm().is_some()),
             (Case::ServedAfterAPause, served && self.attempts().iter().any(|one| one["error"] == "paused")),
+            (
+                Case::ServedAfterASuspectReply,
+                served && self.attempts().iter().any(|one| one["error"] == "suspect_reply"),
+            ),
             (Case::ServedAfterAnEarlyHead, served && self.has_early_head()),
             (Case::FailedAfterAnEarlyHead, record["late_status"].as_u64() >= Some(400)),
             (Case::DefaultStated, record["params"]["temperature"]["evidence"] == "probed"),

@@ -1,4 +1,4 @@
-//! Draws a schedule of arrivals, restarts, pauses, failures and reloads from a seed.
+//! Draws a schedule of arrivals, restarts, pauses, drains, failures and reloads from a seed.
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -31,6 +31,8 @@ pub enum Step {
     Freeze { host: &'static str, time: Duration },
     Pause { hosts: Vec<&'static str>, pause: Pause, time: Duration },
     FailNextRequest { host: &'static str, fault: Fault },
+    FailRequests { host: &'static str, status: u16, time: Duration },
+    Drain { host: &'static str, time: Duration },
     Reload(ConfigSetup),
 }
 
@@ -62,7 +64,7 @@ impl Schedule {
         for number in 1..=STEPS {
             let pause = millis(pick(rng, [0, 0, 1, 3, 30, 200, 700]));
             let host = pick(rng, HOSTS);
-            let step = match rng.u8(..22) {
+            let step = match rng.u8(..24) {
                 0..11 => Step::Call(call(rng, number)),
                 11..14 => {
                     let downtime = millis(pick(rng, [0, 5, 60, 400, 1500]));
@@ -78,6 +80,11 @@ impl Schedule {
                 }
                 16..18 => Step::Reload(ConfigSetup::draw(rng, number)),
                 18..20 => Step::Reload(ConfigSetup::draw(rng, number).spoil(rng)),
+                20 => {
+                    let status = pick(rng, [400, 404, 429, 500]);
+                    Step::FailRequests { host, status, time: millis(pick(rng, [400, 7000])) }
+                }
+                21 => Step::Drain { host, time: millis(pick(rng, [5, 400, 1500])) },
                 _ => Step::Pause {
                     hosts: if rng.u8(..3) == 0 { HOSTS.into() } else { vec![host] },
                     pause: pick(

@@ -11,7 +11,7 @@ use serde_json::Value;
 use strum::VariantArray;
 use tokio::time::{Instant, sleep};
 
-use super::engines::{Delivery, EngineSetup, Engines};
+use super::engines::{Delivery, EngineSetup, Engines, Fault};
 use super::harness::{Call, ClientView, TestGateway, reload};
 use super::oracle::{self, Case};
 use super::schedule::{ConfigSetup, HOSTS, Schedule, Step};
@@ -24,7 +24,7 @@ pub struct History {
     /// The configurations that the gateway has taken up, in order.
     pub configs: Vec<ConfigPeriod>,
     pub refused_reloads: usize,
-    /// The engines that ran from the start, each with the time of its first restart or freeze.
+    /// The engines that ran from the start, each with the time of its first restart, freeze or drain.
     pub first_engines: BTreeMap<&'static str, (EngineSetup, Duration)>,
     pub exchanges: Vec<Exchange>,
     pub deliveries: Vec<Delivery>,
@@ -164,6 +164,18 @@ impl Player {
                 hosts.iter().for_each(|host| self.engines.resume(host));
             }
             Step::FailNextRequest { host, fault } => self.engines.fail_next_request(host, fault),
+            Step::FailRequests { host, status, time } => {
+                self.engines.fail_requests(host, move |_, _| Some(Fault::Status(status)));
+                sleep(time).await;
+                self.engines.mend(host);
+            }
+            Step::Drain { host, time } => {
+                self.note_disturbance(host);
+                let name = format!("http://{host}");
+                gateway.registry.set_draining(&name, true);
+                sleep(time).await;
+                gateway.registry.set_draining(&name, false);
+            }
             Step::Reload(setup) => match reload(gateway, &setup.toml()).await {
                 Ok(_) => self.note_config(setup),
                 Err(_) => self.history.borrow_mut().refused_reloads += 1,
