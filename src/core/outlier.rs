@@ -356,7 +356,7 @@ fn tally<'d>(
         let own = breaker.recent.tally(kind, since);
         let is_broken = breaker.is_set_aside()
             || peer.whole.is_set_aside()
-            || breaker.has_proof() && own.failed == own.ended;
+            || breaker.has_evidence() && own.failed == own.ended;
         if !is_broken {
             sum.failed += own.failed;
             sum.ended += own.ended;

@@ -33,6 +33,7 @@ SLEEPING_PAGES = {
     "/v1/models": (200, {"data": [{"id": "mock", "owned_by": "vllm"}]}),
     "/health_generate": (503, {"reason": "sleeping"}),
 }
+BROKEN_PAGES = {"/v1/models": SLEEPING_PAGES["/v1/models"], "/v1/chat/completions": (500, {})}
 CONFIG = """
 check_every = "200ms"
 confirm = 1
@@ -49,6 +50,9 @@ backends = ["{dying}"]
 [pools.asleep]
 backends = ["{asleep}"]
 
+[pools.half_broken]
+backends = ["{broken}", "{sound}"]
+
 [models.mock]
 pool = "p"
 default = {{ max_tokens = 8 }}
@@ -60,6 +64,10 @@ served_as = "mock"
 
 [models.gone]
 pool = "dying"
+served_as = "mock"
+
+[models.shaky]
+pool = "half_broken"
 served_as = "mock"
 
 [experiments.heat]
@@ -90,8 +98,10 @@ def mock(tokenweir, folder, *args, port=None):
 class Asleep(http.server.BaseHTTPRequestHandler):
     """Answers the gateway's own questions as a sleeping vLLM does."""
 
+    pages = SLEEPING_PAGES
+
     def do_GET(self):
-        status, page = SLEEPING_PAGES.get(self.path, (404, {}))
+        status, page = self.pages.get(self.path, (404, {}))
         self.rfile.read(int(self.headers.get("content-length", 0)))
         self.send_response(status)
         self.end_headers()
@@ -103,9 +113,15 @@ class Asleep(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class Broken(Asleep):
+    """Passes its health checks, and fails every chat."""
+
+    pages = BROKEN_PAGES
+
+
 @contextlib.contextmanager
-def asleep():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Asleep) as server:
+def scripted(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
@@ -127,6 +143,8 @@ def traffic(weir, bypassed):
         ask(weir.url, user=f"u{user}", stream=user % 2 == 1, topP=0.5)
     for _ in range(32):
         ask(weir.url, user="greedy", top_k=1)
+    for user in range(12):
+        ask(weir.url, model="shaky", user=f"s{user}")
     ask(weir.url, model="odd")
     ask(weir.url, model="gone")
     ask(bypassed.url)
@@ -145,9 +163,16 @@ def troubled(tokenweir, tmp_path_factory):
             steady = lasting.enter_context(mock(tokenweir, folder))
             sglang = lasting.enter_context(mock(tokenweir, folder, "--engine", "sglang"))
             odd = lasting.enter_context(mock(tokenweir, folder, "--no-cache-report"))
-            sleeper = lasting.enter_context(asleep())
+            sleeper = lasting.enter_context(scripted(Asleep))
+            broken = lasting.enter_context(scripted(Broken))
+            sound = lasting.enter_context(mock(tokenweir, folder))
             config = CONFIG.format(
-                misdeclared=odd.url, dying=dying.url, asleep=sleeper, generation_config=generation_config
+                misdeclared=odd.url,
+                dying=dying.url,
+                asleep=sleeper,
+                broken=broken,
+                sound=sound.url,
+                generation_config=generation_config,
             )
             weir = lasting.enter_context(gateway(tokenweir, [restarting, steady, sglang], config))
         other = ["--default", "temperature=0.8", "--default", "top_k=40"]

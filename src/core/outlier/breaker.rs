@@ -90,8 +90,9 @@ impl Breaker {
         self.episode.is_some()
     }
 
-    pub fn has_proof(&self) -> bool {
-        self.episode.as_ref().is_some_and(|episode| episode.has_proof)
+    /// Returns whether a retry elsewhere or failed trials speak against the backend.
+    pub fn has_evidence(&self) -> bool {
+        self.episode.as_ref().is_some_and(|episode| episode.has_proof || episode.score >= EJECTABLE)
     }
 
     pub fn is_avoided(&self) -> bool {
@@ -99,7 +100,7 @@ impl Breaker {
     }
 
     pub fn is_doubted(&self) -> bool {
-        self.is_avoided() || self.has_proof()
+        self.is_avoided() || self.has_evidence()
     }
 
     pub fn is_set_aside(&self) -> bool {

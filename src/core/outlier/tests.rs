@@ -126,6 +126,19 @@ fn a_backend_whose_peers_fail_nearly_as_often_is_not_set_aside() {
 }
 
 #[test]
+fn two_backends_that_fail_in_mid_stream_do_not_excuse_each_other() {
+    let mut bench = Bench::new();
+    let failure = AttemptFailure { kind: FailureKind::Broken, was_relayed: true };
+    for number in 0..40 {
+        let attempt = bench.attempt(number % 2, number >= 36);
+        bench.detector.on_failure(bench.now, &bench.request, attempt, failure);
+        bench.serve(2 + number % 2, false);
+    }
+    bench.wait(SECOND);
+    assert_eq!(bench.ids.map(|id| bench.detector.finding(id).is_some()), [true, true, false, false]);
+}
+
+#[test]
 fn suspicion_of_most_backends_steers_nothing() {
     let mut bench = Bench::new();
     let avoided = [0, 1, 2].map(|backend| {
