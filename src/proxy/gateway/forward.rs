@@ -203,8 +203,11 @@ impl RetryLoop<'_> {
         if kind == FailureKind::NotFound && plan.has_unlisted_model() {
             return false;
         }
-        self.blame.as_mut().is_some_and(|blame| blame.attempt_failed(backend, kind))
-            && (self.trial == Some(backend.id) || self.select_witness(plan).is_some())
+        if !self.blame.as_mut().is_some_and(|blame| blame.attempt_failed(backend, kind)) {
+            return false;
+        }
+        // A deadline is the request's and not one attempt's, unless it was we who chose a doubtful backend.
+        self.trial == Some(backend.id) || kind != FailureKind::NoAnswer && self.select_witness(plan).is_some()
     }
 
     /// If no backend that is up is known to have the request's model, this has them list their models and plans again.

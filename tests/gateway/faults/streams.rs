@@ -121,7 +121,7 @@ fn an_error_inside_a_stream_passes_unchanged_and_is_never_ok() {
         &[TOKEN, "data: {\"error\":{},\"usage\":{\"prompt_tokens\":5}}\n\n", DONE, ""],
         &[TOKEN, "error: {\"code\":500}\n\n", DONE, ""],
     ];
-    let rig = Rig::of(2, "", move |before, _, socket| stream(socket, streams[before]));
+    let rig = Rig::of(1, "", move |before, _, socket| stream(socket, streams[before]));
     for sent in streams.map(<[&str]>::concat) {
         let reply = rig.gateway.chat(json!({"stream": true}));
         assert_eq!((&reply.text, reply.cut, &*ending(&rig.gateway, &reply)), (&sent, false, "engine_error"));
