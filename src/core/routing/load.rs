@@ -251,10 +251,6 @@ impl TargetLoad {
         }
     }
 
-    pub fn has_gauge(&self) -> bool {
-        !self.no_queue_gauge
-    }
-
     /// Returns the work done since the last call, as the queue counts it.
     pub fn take_progress(&mut self) -> u64 {
         std::mem::take(&mut self.progress)

@@ -74,6 +74,8 @@ struct TargetScore<'a> {
     depth: usize,
     /// The target's open requests. During its slow start, a part of the others' mean is added.
     in_flight: f64,
+    /// Whether the target has no room, and that tells it from the others.
+    is_full: bool,
     cost: f64,
 }
 
@@ -121,13 +123,17 @@ impl<'a> Candidates<'a> {
             let weight = 1.0 - target.slow_start_left(now);
             warm_requests += weight * in_flight;
             warm_targets += weight;
-            scores.push(TargetScore { target, depth, in_flight, cost: 0.0 });
+            scores.push(TargetScore { target, depth, in_flight, is_full: target.room.is_full(), cost: 0.0 });
         }
         if warm_targets < scores.len() as f64 {
             let mean_in_flight = warm_requests / warm_targets.max(1.0);
             for score in &mut scores {
                 score.in_flight += score.target.slow_start_left(now) * mean_in_flight;
             }
+        }
+        // A target without gauges never shows that it is full, and would draw the others' whole backlog.
+        if scores.iter().any(|score| score.target.room.is_unknown()) {
+            scores.iter_mut().for_each(|score| score.is_full = false);
         }
         let deepest = scores.iter().map(|score| score.depth).max()?;
         Some(Self { targets, arrival, scores, deepest })
@@ -163,12 +169,13 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    /// Returns the target with the least `load`, of those that are least busy. Ties go to the one that was chosen longest ago.
+    /// Returns the target with the least `load`, if possible one with room that is not busy prefilling. Ties go to the one that was chosen longest ago.
     fn least_loaded(&self, context: &ScoringContext, load: fn(&TargetScore) -> u64) -> TargetScore<'a> {
         let key = |score: &TargetScore| {
             let target = score.target;
-            let is_busy = !target.load.is_open() || target.reserved_in(context.pass).sequences > 0;
-            (target.room.is_full(), is_busy, load(score), target.last_placement)
+            let reserved = target.reserved_in(context.pass).sequences;
+            let is_prefilling = !target.load.is_open() || reserved > 0 && target.room.has_space();
+            (score.is_full, is_prefilling, load(score) + reserved, target.last_placement)
         };
         self.scores.iter().copied().min_by_key(key).unwrap_or(self.scores[0])
     }
@@ -212,16 +219,16 @@ impl<'a> Candidates<'a> {
     /// Drops the full targets that hold no more of the prompt than one with room.
     fn drop_full_targets(&mut self, context: &ScoringContext) {
         let depth = |score: &TargetScore| score.depth.max(context.shared_depth);
-        let with_room = self.scores.iter().filter(|score| !score.target.room.is_full());
+        let with_room = self.scores.iter().filter(|score| !score.is_full);
         if let Some(deepest_with_room) = with_room.map(depth).max() {
-            self.scores.retain(|score| !score.target.room.is_full() || depth(score) > deepest_with_room);
+            self.scores.retain(|score| !score.is_full || depth(score) > deepest_with_room);
         }
     }
 
     /// Returns the best `pace` of the targets that are not full. A slow one is no loss where the fast ones have no room.
     fn fastest(&self, pace: impl Fn(&Target) -> Option<Pace>) -> Option<Pace> {
-        let with_room = self.scores.iter().map(|score| score.target).filter(|target| !target.room.is_full());
-        with_room.filter_map(pace).reduce(Pace::faster)
+        let with_room = self.scores.iter().filter(|score| !score.is_full);
+        with_room.filter_map(|score| pace(score.target)).reduce(Pace::faster)
     }
 
     fn compute_costs(&mut self, context: &ScoringContext, ring_home: Option<TargetId>) {
@@ -252,7 +259,7 @@ impl<'a> Candidates<'a> {
             let pending = (target.load.pending() + reserved.tokens) as f64;
             let leaving = if depth < self.deepest { LEAVING_COST } else { 0.0 };
             score.cost = pending + uncached * cost_per_token + COST_PER_REQUEST * score.in_flight + leaving;
-            if target.room.is_full() {
+            if score.is_full {
                 score.cost += target.room.expected_wait(context.now, reserved.sequences) * target.load.rate();
             }
             let slowdown = |pace: Option<Pace>, fastest| Some(pace?.slowdown(fastest?));

@@ -18,6 +18,9 @@ const REFILL_TIME: Duration = Duration::from_millis(200);
 /// Gauges change only between an engine's steps. What they have not shown after this long is not in its queue.
 const GAUGE_LAG: Duration = Duration::from_secs(2);
 
+/// The last room stands for this long while readings fail, or one bad reading would send the whole queue there.
+const BLIND_TIME: Duration = Duration::from_secs(5);
+
 /// The time between readings of the gauges: while a reading may let requests go, while sequences may be waiting in
 /// the engine, and otherwise.
 const PROBING_INTERVAL: Duration = Duration::from_millis(20);
@@ -41,7 +44,8 @@ pub struct Room {
     /// The sequences that have ended since the last reading, and those of them that were served.
     ended_since_reading: u64,
     served_since_reading: u64,
-    read_at: Duration,
+    /// The time of the last reading that was of use.
+    read_at: Option<Duration>,
     served: EventRate,
 }
 
@@ -68,7 +72,7 @@ impl Room {
             last_sent_at: now,
             ended_since_reading: 0,
             served_since_reading: 0,
-            read_at: now,
+            read_at: None,
             served: EventRate::new(now),
         }
     }
@@ -85,6 +89,10 @@ impl Room {
     /// Returns whether there is no space, and the engine itself has shown that.
     pub fn is_full(&self) -> bool {
         self.state == RoomState::Full && !self.has_space()
+    }
+
+    pub fn is_unknown(&self) -> bool {
+        self.state == RoomState::Unknown
     }
 
     /// Returns whether sequences waited in the engine at the last reading.
@@ -148,11 +156,13 @@ impl Room {
     pub fn report(&mut self, now: Duration, load: Option<EngineLoad>) {
         self.ended_since_reading = 0;
         let served = std::mem::take(&mut self.served_since_reading);
-        let since_reading = now.saturating_sub(std::mem::replace(&mut self.read_at, now));
         let Some(EngineLoad { running, waiting, .. }) = load else {
-            self.state = RoomState::Unknown;
+            if self.read_at.is_none_or(|read_at| now >= read_at + BLIND_TIME) {
+                self.state = RoomState::Unknown;
+            }
             return;
         };
+        let since_reading = now.saturating_sub(self.read_at.replace(now).unwrap_or(self.busy_since));
         let was_at_limit = self.open >= self.limit();
         let is_behind = running.saturating_add(waiting) < self.open
             && self.started < self.open

@@ -27,6 +27,8 @@ const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// The length that replies are taken to have before any has ended, and the weight of each new one in the mean.
 const INITIAL_OUTPUT_TOKENS: f64 = 256.0;
 const OUTPUT_WEIGHT: f64 = 0.05;
+/// A reply that claims more tokens counts as this many.
+const MAX_OUTPUT_TOKENS: f64 = 1e5;
 
 /// Queues requests, and places each on the backend where its prompt is cached and the load is light.
 ///

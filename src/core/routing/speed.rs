@@ -27,8 +27,9 @@ const DOUBLING_CONTEXT: f64 = 100_000.0;
 /// Between readings that lie further apart, the batch may have been anything.
 const MAX_READING_GAP: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
 pub struct Speed {
+    /// A stretch that began earlier spans a restart or a pause.
+    since: Duration,
     prefill: Option<Pace>,
     decode: Option<Pace>,
     last_reading: Option<(Duration, EngineLoad)>,
@@ -59,6 +60,10 @@ pub struct Pace {
 }
 
 impl Speed {
+    pub fn new(now: Duration) -> Self {
+        Self { since: now, prefill: None, decode: None, last_reading: None, stretch: None }
+    }
+
     pub fn prefill(&self, now: Duration) -> Option<Pace> {
         self.prefill.filter(|pace| pace.is_known(now))
     }
@@ -73,7 +78,7 @@ impl Speed {
         let done_by = |progress: Progress| progress.sent_work - progress.pending_work;
         let most = (to.sent_work - done_by(from)) / TOKENS_PER_STEP;
         let least = (done_by(to) - from.sent_work).max(0.0) / TOKENS_PER_STEP;
-        if steps + least < MIN_WORK || steps + most > 2.0 * (steps + least) {
+        if from.at < self.since || steps + least < MIN_WORK || steps + most > 2.0 * (steps + least) {
             return false;
         }
         let prefill = least.midpoint(most);

@@ -167,7 +167,7 @@ impl Targets {
                 prefix_index: PrefixIndex::new(),
                 load: TargetLoad::default(),
                 room: Room::new(now),
-                speed: Speed::default(),
+                speed: Speed::new(now),
                 gate: Gate::new(),
                 context: 0,
                 last_placement: 0,
@@ -352,6 +352,6 @@ impl Target {
     fn next_load_read(&self, last_read_at: Duration) -> Option<Duration> {
         let for_room = self.room.next_reading(last_read_at);
         let wanted_at = for_room.into_iter().chain(self.load.next_load_read(last_read_at)).min()?;
-        Some(if self.load.has_gauge() { wanted_at } else { last_read_at + NO_GAUGE_INTERVAL })
+        Some(if self.room.is_unknown() { last_read_at + NO_GAUGE_INTERVAL } else { wanted_at })
     }
 }

@@ -98,7 +98,7 @@ impl Scheduler {
             if restarted {
                 target.prefix_index.clear();
                 target.room.forget(self.now);
-                target.speed = Speed::default();
+                target.speed = Speed::new(self.now);
             }
         }
         self.targets.update(self.now, id);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    Arrival, BackendId, OUTPUT_WEIGHT, OpenRequest, RequestEnd, RouteReason, Scheduler, SchedulerAction,
-    ShedReason, Ticket,
+    Arrival, BackendId, MAX_OUTPUT_TOKENS, OUTPUT_WEIGHT, OpenRequest, RequestEnd, RouteReason, Scheduler,
+    SchedulerAction, ShedReason, Ticket,
 };
 use crate::core::engine::EngineLoad;
 use crate::core::routing::density::TokenDensity;
@@ -147,7 +147,8 @@ impl Scheduler {
             if let Some(since) = sent.busy_since {
                 target.speed.measure(since, target.progress(now), tokens as f64);
             }
-            self.mean_output_tokens += OUTPUT_WEIGHT * (tokens as f64 - self.mean_output_tokens);
+            self.mean_output_tokens +=
+                OUTPUT_WEIGHT * ((tokens as f64).min(MAX_OUTPUT_TOKENS) - self.mean_output_tokens);
         }
         target.load.ended(now, ticket, arrival.streams);
         target.context -= sent.placement.tokens;

@@ -9,12 +9,14 @@ struct Fleet {
     harness: Harness,
     capacity: u64,
     names: std::ops::RangeFrom<u64>,
+    /// The backend whose gauges cannot be read.
+    unreadable: Option<usize>,
 }
 
 impl Fleet {
     fn new(backends: usize, capacity: u64, max_requests: usize) -> Self {
         let options = SchedulerOptions { max_requests, ..SchedulerOptions::default() };
-        Self { harness: Harness::on_port(backends, 0, options), capacity, names: 0.. }
+        Self { harness: Harness::on_port(backends, 0, options), capacity, names: 0.., unreadable: None }
     }
 
     /// Lets so many short, unstreamed requests arrive at once.
@@ -34,8 +36,11 @@ impl Fleet {
             for id in std::mem::take(&mut self.harness.load_reads) {
                 let open = self.harness.scheduler.targets.ranks_mut(id)[0].room.open();
                 let running = open.min(self.capacity);
-                let load = EngineLoad { running, waiting: open - running, generated: None };
-                self.harness.call(|scheduler, now| scheduler.report_load(now, id, &[load]));
+                let mut loads = vec![EngineLoad { running, waiting: open - running, generated: None }];
+                if self.unreadable.is_some_and(|backend| self.harness.ids[backend] == id) {
+                    loads.clear();
+                }
+                self.harness.call(|scheduler, now| scheduler.report_load(now, id, &loads));
             }
         }
     }
@@ -113,6 +118,30 @@ fn nothing_is_held_for_room_without_gauges_or_behind_other_clients() {
         let id = fleet.harness.load_reads[0];
         fleet.harness.call(|scheduler, now| scheduler.report_load(now, id, loads));
         assert_eq!(fleet.harness.sent.len(), 100);
+    }
+}
+
+#[test]
+fn a_few_failed_readings_do_not_empty_the_queue_into_the_engine() {
+    let mut fleet = Fleet::new(1, 4, 10_000);
+    fleet.burst(100, 1);
+    fleet.run(100);
+    fleet.unreadable = Some(0);
+    fleet.run(4000);
+    assert_eq!(fleet.open(0), 8);
+    fleet.run(2000);
+    assert_eq!(fleet.open(0), 100);
+}
+
+#[test]
+fn a_backend_without_gauges_does_not_draw_the_backlog_of_the_others() {
+    for policy in [BalancePolicy::Prefix, BalancePolicy::LeastRequests] {
+        let mut fleet = Fleet { unreadable: Some(2), ..Fleet::new(3, 20, 10_000) };
+        fleet.harness.scheduler.set_options(SchedulerOptions { policy, ..SchedulerOptions::default() });
+        fleet.burst(500, 1);
+        fleet.run(1000);
+        let open = [0, 1, 2].map(|backend| fleet.open(backend));
+        assert!(open.iter().all(|open| (20..100).contains(open)), "{open:?} under {policy}");
     }
 }
 
