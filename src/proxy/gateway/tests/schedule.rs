@@ -64,7 +64,7 @@ impl Schedule {
         for number in 1..=STEPS {
             let pause = millis(pick(rng, [0, 0, 1, 3, 30, 200, 700]));
             let host = pick(rng, HOSTS);
-            let step = match rng.u8(..24) {
+            let step = match rng.u8(..22) {
                 0..11 => Step::Call(call(rng, number)),
                 11..14 => {
                     let downtime = millis(pick(rng, [0, 5, 60, 400, 1500]));
@@ -80,11 +80,6 @@ impl Schedule {
                 }
                 16..18 => Step::Reload(ConfigSetup::draw(rng, number)),
                 18..20 => Step::Reload(ConfigSetup::draw(rng, number).spoil(rng)),
-                20 => {
-                    let status = pick(rng, [400, 404, 429, 500]);
-                    Step::FailRequests { host, status, time: millis(pick(rng, [400, 7000])) }
-                }
-                21 => Step::Drain { host, time: millis(pick(rng, [5, 400, 1500])) },
                 _ => Step::Pause {
                     hosts: if rng.u8(..3) == 0 { HOSTS.into() } else { vec![host] },
                     pause: pick(
@@ -95,6 +90,15 @@ impl Schedule {
                 },
             };
             steps.push((pause, step));
+        }
+        if rng.bool() {
+            let (host, status) = (pick(rng, HOSTS), pick(rng, [400, 404, 429, 500]));
+            let step = Step::FailRequests { host, status, time: millis(pick(rng, [400, 7000])) };
+            steps.insert(rng.usize(..STEPS / 2), (Duration::ZERO, step));
+        }
+        if rng.u8(..3) == 0 {
+            let step = Step::Drain { host: pick(rng, HOSTS), time: millis(pick(rng, [5, 400, 1500])) };
+            steps.insert(rng.usize(..STEPS), (Duration::ZERO, step));
         }
         Self { engines, config, steps }
     }
