@@ -12,6 +12,7 @@ mod headers;
 mod inter_token;
 mod keep_alive;
 mod key_limiter;
+mod keyless;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -40,6 +41,7 @@ use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
+use self::keyless::KeylessLimiter;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
 pub use self::reload::{FleetError, ReloadError};
@@ -54,7 +56,7 @@ use crate::core::request::{
     Caller, ContentCoding, Credentials, ParsedRequest, endpoint_of, is_form, strip_root_path,
 };
 use crate::core::response::LONGEST_TICK;
-use crate::proxy::audit::AuditLog;
+use crate::proxy::audit::{AuditLog, Shortfall};
 use crate::proxy::backends::{
     BackendRegistry, ExperimentMonitor, FleetReviewer, FleetSnapshot, follow_discovery,
 };
@@ -76,6 +78,7 @@ pub struct Gateway {
     traces: Option<TraceExporter>,
     body_budget: Arc<BodyBudget>,
     key_limiter: KeyLimiter,
+    keyless_limiter: KeylessLimiter,
     /// It bounds the retries of attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retry_budget: TpsBudget,
     stored_responses: StoredResponses,
@@ -127,6 +130,7 @@ impl Gateway {
             traces,
             body_budget: Arc::default(),
             key_limiter: KeyLimiter::default(),
+            keyless_limiter: KeylessLimiter::new(),
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             stored_responses: StoredResponses::new(),
@@ -153,8 +157,12 @@ impl Gateway {
         let root_path = if strip_root_path(config, &mut head) { config.root_path.clone() } else { None };
         let endpoint = endpoint_of(config, &head);
         // A health check leaves no record, since load balancers send one every few seconds.
-        let mut guard = (!readiness::is_health_check(config, &head))
-            .then(|| RecordGuard::open(self.clone(), config.clone(), &head, endpoint.as_ref().ok().copied()));
+        let leaves_record = !readiness::is_health_check(config, &head);
+        let standing = self.keyless_limiter.judge(config, &head, leaves_record);
+        let after_keyless = standing.connection(config, &head);
+        let mut guard = leaves_record.then(|| {
+            RecordGuard::open(self.clone(), config.clone(), &head, endpoint.as_ref().ok().copied(), standing)
+        });
         let mut upload = Upload::new(body, &head.headers);
         // Nobody needs a key for a health check, so it must not make us ask the engines about an origin.
         let page = if guard.is_some() { Page::of(config, &head) } else { None };
@@ -196,6 +204,9 @@ impl Gateway {
         });
         async move {
             let mut reply = keep_alive.run(request).await;
+            if let Some(after_keyless) = after_keyless {
+                reply.extensions_mut().insert(after_keyless);
+            }
             // A head that goes out before the engine's is the gateway's own too.
             let is_early = matches!(reply.body(), Either::Right(_));
             if is_early && let Some((page, gateway)) = early_cors {
@@ -275,8 +286,11 @@ impl Gateway {
         audit.flush();
         audit.write(LogEntry::Stop { time: Time(Timestamp::now()) });
         audit.flush();
-        if audit.is_exporting() {
-            tracing::warn!("the log's last lines are on disk, but have not reached the collector");
+        if let Shortfall { count, why: Some(why) } = audit.lost() {
+            tracing::warn!("the log ends without its last lines, and this run lost {count} in all: {why}");
+        }
+        for copy in audit.copies_behind() {
+            tracing::warn!("the log's last lines are on disk, but have not reached {copy}");
         }
         if let Some(traces) = &self.traces {
             traces.shut_down();

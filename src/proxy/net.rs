@@ -13,7 +13,9 @@ use bytes::Bytes;
 pub use client::{HttpClient, NetError, root_cause};
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::Full;
-pub use server::{ConnectionSettings, OverLimit, bind, room_for_connections, serve, serve_until};
+pub use server::{
+    AfterKeyless, ConnectionSettings, OverLimit, bind, room_for_connections, serve, serve_until,
+};
 #[cfg(test)]
 pub use transport::Connection;
 pub use transport::{FetchedReply, ReplyBody, RestartSigns, Transport, fetch, json_request};

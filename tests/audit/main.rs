@@ -3,8 +3,13 @@
 
 mod chain;
 mod durability;
+#[cfg(target_os = "linux")]
+mod full_disk;
+mod keyless;
+mod other_programs;
 mod privacy;
 mod reading;
 mod released;
+mod retention;
 mod rig;
 mod vocabulary;

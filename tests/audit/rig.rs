@@ -16,7 +16,7 @@ pub struct Rig {
 }
 
 pub struct Server {
-    child: Child,
+    pub child: Child,
     pub url: String,
     pub admin: String,
 }
@@ -60,6 +60,11 @@ impl Rig {
         rig
     }
 
+    /// Adds to the end of the configuration, which is the `[audit]` table at first.
+    pub fn configure(&self, more: &str) {
+        fs::write(self.path("t.toml"), format!("{}\n{more}", text(&self.path("t.toml")))).unwrap();
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.home.path().join(name)
     }
@@ -78,9 +83,7 @@ impl Rig {
     /// Starts a gateway, sends it this many requests, and stops it.
     pub fn record(&self, requests: usize) {
         let gateway = self.serve();
-        for _ in 0..requests {
-            assert_eq!(gateway.chat(json!({})).unwrap().status, 200);
-        }
+        gateway.serves(requests);
         gateway.stop();
     }
 
@@ -144,6 +147,37 @@ impl Server {
 
     pub fn admin(&self, path: &str) -> String {
         agent().get(format!("{}{path}", self.admin)).call().unwrap().body_mut().read_to_string().unwrap()
+    }
+
+    /// Returns the message of the finding with this code, if it stands.
+    pub fn finding(&self, code: &str) -> Option<String> {
+        let findings: Vec<Value> = serde_json::from_str(&self.admin("/api/findings")).unwrap();
+        let finding = findings.into_iter().find(|finding| finding["code"] == code)?;
+        Some(finding["message"].as_str().unwrap().to_owned())
+    }
+
+    #[track_caller]
+    pub fn await_finding(&self, code: &str, words: &str) {
+        wait_until(|| self.finding(code).is_some_and(|message| message.contains(words)));
+    }
+
+    /// Returns the sum of a metric's series.
+    pub fn metric(&self, name: &str) -> u64 {
+        let text = self.admin("/metrics");
+        let series = text.lines().filter(|line| line.starts_with(&format!("tokenweir_{name}")));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    }
+
+    /// Sends this many requests, all of which must be served.
+    #[track_caller]
+    pub fn serves(&self, requests: usize) {
+        for _ in 0..requests {
+            assert_eq!(self.chat(json!({})).unwrap().status, 200);
+        }
+    }
+
+    pub fn reload(&self) {
+        assert_eq!(agent().post(format!("{}/api/reload", self.admin)).send_empty().unwrap().status(), 200);
     }
 
     pub fn stop(mut self) {

@@ -116,9 +116,10 @@ def test_with_everything_on_it_is_accepted_as_restricted_and_passes_check(
 
 def test_the_notes_warn_of_what_the_defaults_lose(cluster, namespace):
     notes = install(cluster, namespace, service={"type": "NodePort"})
-    for warning in ["ends with its pod", "share no routing state", "[pools.p]", "has no [keys]"]:
+    for warning in ["ends with its pod", "is full", "share no routing state", "[pools.p]", "has no [keys]"]:
         assert warning in notes
-    assert "WARNING" not in install(cluster, namespace, config=POOL + '[share]\nurl = "a"', audit=STORAGE)
+    config = POOL + '[share]\nurl = "a"\n[audit]\nmax_total = "16GiB"'
+    assert "WARNING" not in install(cluster, namespace, config=config, audit=STORAGE)
 
 
 def test_one_replica_may_have_a_volume_of_one_node(cluster, namespace):

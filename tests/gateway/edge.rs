@@ -3,6 +3,7 @@
 mod admin;
 mod bodies;
 mod http2;
+mod keyless;
 mod keys;
 mod limits;
 mod reload;

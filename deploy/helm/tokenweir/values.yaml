@@ -40,6 +40,7 @@ audit:
     # ReadWriteOnce allows one replica, which stops before its successor starts.
     # It must describe an existing claim too.
     accessMode: ReadWriteMany
+    # To keep it from filling, set max_total under [audit] in config, such as "16GiB".
     size: 20Gi
 
 admin:

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 use super::filter::RequestFilter;
 use crate::cli::{CommandResult, Exit, printable};
 use crate::core::record::clip;
-use crate::core::record::view::{ParamsSplitter, ParamsView, RequestView};
+use crate::core::record::view::{LineView, ParamsSplitter, ParamsView, RequestView};
 use crate::proxy::audit::{
     LineLocation, RawLine, SequenceGaps, SequenceTracker, SkippedLines, UnreadableLine, parse_request, warn,
 };
@@ -28,6 +28,8 @@ pub struct RequestScanner {
     filter: RequestFilter,
     pub skipped: SkippedLines,
     sequence: SequenceTracker,
+    /// The requests that `keyless` lines count.
+    keyless: u64,
     outcomes: ValuesSeen,
     surfaces: ValuesSeen,
     warnings: ValuesSeen,
@@ -49,6 +51,7 @@ impl RequestScanner {
             filter,
             skipped: SkippedLines::default(),
             sequence: SequenceTracker::default(),
+            keyless: 0,
             outcomes: ValuesSeen::default(),
             surfaces: ValuesSeen::default(),
             warnings: ValuesSeen::default(),
@@ -99,6 +102,9 @@ impl RequestScanner {
                 warn(format_args!("lines {what} this log: {count}; `tokenweir audit verify` names them"));
             }
         }
+        if self.keyless > 0 {
+            warn(format_args!("requests without a valid key that this log only counts: {}", self.keyless));
+        }
         self.outcomes.warn_of_absent("outcome", &self.filter.outcome);
         self.surfaces.warn_of_absent("surface", &self.filter.surface);
         self.warnings.warn_of_absent("warning", &self.filter.warning);
@@ -116,7 +122,12 @@ impl RequestScanner {
                 (request, params)
             }
             _ => {
-                let Some(request) = parse_request(line)? else { return Ok(()) };
+                let Some(request) = parse_request(line)? else {
+                    if let Ok(LineView::Keyless(summary)) = LineView::parse(line) {
+                        self.keyless = self.keyless.saturating_add(summary.requests);
+                    }
+                    return Ok(());
+                };
                 let params = request.params();
                 self.cache_params(params).map_err(UnreadableLine::Params)?;
                 (request, params)

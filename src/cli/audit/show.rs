@@ -42,7 +42,10 @@ pub fn run(Args { id, dirs, json }: Args) -> CommandResult {
         return Ok(Exit::Fine);
     }
     let id = printable(&clip(id.trim()));
-    eprintln!("no request has the id {id}; a record is written when its request ends");
+    eprintln!(
+        "no request has the id {id}; a record is written when its request ends, and one without a valid key may \
+         only be counted"
+    );
     Ok(Exit::Findings)
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::cli::{CommandResult, Exit, files, print, printable};
 use crate::core::config::{Audit, Outside, Overrides};
 use crate::proxy::audit::{
-    ChainLink, ChainVerifier, VerifyReport, describe_json_error, duplicate_files, for_each_line, read_key,
+    ChainLink, ChainVerifier, VerifyReport, describe_json_error, duplicate_files, for_each_line, read_keys,
 };
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -129,12 +129,16 @@ impl VerifySources {
             keys.push(Audit::key_of(reference, &outside).map_err(|error| error.to_string())?);
         }
         for dir in &self.key_dirs {
-            keys.push(read_key(dir)?.ok_or(format!("there is no audit.key in {}", dir.display()))?);
+            let found = read_keys(dir)?;
+            if found.is_empty() {
+                return Err(format!("there is no audit.key in {}", dir.display()).into());
+            }
+            keys.extend(found);
         }
         // Whoever can forge a folder can put a key in it, so one that is given stands alone.
         if keys.is_empty() {
             for dir in dirs {
-                keys.extend(read_key(&if dir.is_dir() { dir.clone() } else { dir.with_file_name(".") })?);
+                keys.extend(read_keys(&if dir.is_dir() { dir.clone() } else { dir.with_file_name(".") })?);
             }
         }
         Ok(keys)
@@ -187,6 +191,7 @@ fn describe(report: &VerifyReport) -> String {
     let counts = [
         (report.checkpoints, "checkpoints that the log reaches"),
         (report.content_files, "captured exchanges that match their digests"),
+        (report.keyless, "requests without a valid key that are only counted"),
         (report.lost, "entries that a failing disk lost"),
         (report.unclean_stops, "unclean stops"),
         (report.deleted_segments as u64, "segments that retention deleted"),

@@ -28,6 +28,8 @@ pub struct Audit {
     pub rotate_size: u64,
     pub rotate_every: Duration,
     pub retain: Option<Duration>,
+    /// The oldest segments are deleted to keep all of them within this size.
+    pub max_total: Option<u64>,
     pub content: Option<Content>,
 }
 
@@ -63,6 +65,8 @@ pub(super) struct RawAudit {
     rotate_every: Option<RawTime>,
     /// The age at which a segment is deleted, such as 180d. By default none is.
     retain: Option<RawTime>,
+    /// The size of all segments in the folder, beyond which the oldest are deleted. By default none is.
+    max_total: Option<RawSize>,
     /// The capture of requests and replies.
     content: Option<RawContent>,
 }
@@ -82,6 +86,9 @@ struct RawContent {
 }
 
 const DEFAULT_ROTATE_SIZE: u64 = 64 << 20;
+/// The open segment is not compressed, so by default it takes only this fraction of `max_total`.
+const SEGMENTS_IN_TOTAL: u64 = 8;
+const MIN_SIZE: u64 = 1024;
 const DEFAULT_ROTATE_EVERY: Duration = Duration::from_secs(24 * 3600);
 const DEFAULT_MAX_BODY: u64 = 256 << 10;
 const DEFAULT_MAX_TOTAL: u64 = 10 << 30;
@@ -96,15 +103,19 @@ impl Audit {
 impl RawAudit {
     pub fn build(&self, outside: &Outside, flags: &Overrides) -> Result<Audit, BuildError> {
         let dir = flags.audit_dir.clone().or(parse_optional(&self.dir, |dir| folder(dir, outside))?);
+        let rotate_size = parse_optional(&self.rotate_size, size)?;
+        let max_total = parse_optional(&self.max_total, |text| total_size(text, rotate_size))?;
+        let share_of_total = max_total.map_or(u64::MAX, |total| total / SEGMENTS_IN_TOTAL);
         Ok(Audit {
             dir: dir.unwrap_or_else(|| "audit".into()),
             key: parse_optional(&self.secret, |text| Audit::key_of(text, outside))?,
             required: self.required,
             stdout: self.stdout,
             otlp: parse_optional(&self.otlp, |text| collector_url(text, "/v1/logs"))?,
-            rotate_size: parse_optional(&self.rotate_size, size)?.unwrap_or(DEFAULT_ROTATE_SIZE),
+            rotate_size: rotate_size.unwrap_or(share_of_total.clamp(MIN_SIZE, DEFAULT_ROTATE_SIZE)),
             rotate_every: parse_optional(&self.rotate_every, time)?.unwrap_or(DEFAULT_ROTATE_EVERY),
             retain: parse_optional(&self.retain, time)?,
+            max_total,
             content: self.content.as_ref().map(|content| content.build(outside)).transpose()?,
         })
     }
@@ -129,7 +140,19 @@ fn folder(text: &str, outside: &Outside) -> Result<PathBuf, &'static str> {
 }
 
 fn size(text: &str) -> Result<u64, BadQuantity> {
-    quantity::size(text, 1024, u64::MAX)
+    quantity::size(text, MIN_SIZE, u64::MAX)
+}
+
+fn total_size(text: &str, rotate_size: Option<u64>) -> Result<u64, String> {
+    let total = size(text).map_err(|error| error.to_string())?;
+    let least = rotate_size.unwrap_or(MIN_SIZE).saturating_mul(2);
+    if total < least {
+        return Err(format!(
+            "each segment would be deleted as soon as it closes; give at least {}, which is twice rotate_size",
+            quantity::Size(least)
+        ));
+    }
+    Ok(total)
 }
 
 fn time(text: &str) -> Result<Duration, String> {
@@ -153,6 +176,8 @@ mod tests {
         assert_eq!(time("180d"), Ok(Duration::from_secs(180 * 86_400)));
         assert_eq!(time("90min"), Ok(Duration::from_secs(5400)));
         assert!(size("64").is_err());
+        assert_eq!(total_size("2MiB", Some(1 << 20)), Ok(2 << 20));
+        assert!(total_size("1MiB", Some(1 << 20)).unwrap_err().contains("at least 2 MiB"));
         for vague in ["6m", "6 M", "1.5m", "6 months", "30", "0s", "-1d"] {
             assert!(time(vague).is_err(), "{vague}");
         }

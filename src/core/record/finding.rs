@@ -29,6 +29,12 @@ pub enum FindingCode {
     AuditContentFailing,
     /// Audit lines do not reach the collector.
     AuditExportFailing,
+    /// Audit lines do not reach standard output.
+    AuditStdoutFailing,
+    /// Another program has moved, deleted, truncated or written to the open audit segment.
+    AuditSegmentAltered,
+    /// `audit.key` was removed or replaced.
+    AuditKeyChanged,
     /// The next audit segment cannot be made.
     AuditRotationFailing,
     /// Closed audit segments are not being compressed or deleted.

@@ -38,6 +38,7 @@ pub enum LineType {
     Segment,
     UncleanStop,
     Gap,
+    Keyless,
     Retention,
     Content,
 }
@@ -48,6 +49,7 @@ pub enum LineView<'a> {
     Feedback(FeedbackView<'a>),
     Confirmation(ConfirmationView<'a>),
     Gap(GapView),
+    Keyless(KeylessView),
     Segment(SegmentView),
     /// A line of a type that has no view, or that this release does not know.
     Other,
@@ -203,6 +205,11 @@ pub struct GapView {
 }
 
 #[derive(Deserialize)]
+pub struct KeylessView {
+    pub requests: u64,
+}
+
+#[derive(Deserialize)]
 pub struct SegmentView {
     pub key_id: String,
 }
@@ -246,6 +253,7 @@ impl<'a> LineView<'a> {
             Some(LineType::Feedback) => Self::Feedback(serde_json::from_str(line)?),
             Some(LineType::Confirmation) => Self::Confirmation(serde_json::from_str(line)?),
             Some(LineType::Gap) => Self::Gap(serde_json::from_str(line)?),
+            Some(LineType::Keyless) => Self::Keyless(serde_json::from_str(line)?),
             Some(LineType::Segment) => Self::Segment(serde_json::from_str(line)?),
             _ => Self::Other,
         })

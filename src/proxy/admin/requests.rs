@@ -32,7 +32,8 @@ pub fn find(gateway: &Gateway, id: &str, budget: &JobBudget) -> Result<Value, Ad
     if !found.has_request() {
         let searched = if complete { "this replica's audit folder" } else { "the newest part of the log" };
         let advice = format!(
-            "no request in {searched} has this id; a record is written when its request ends, and \
+            "no request in {searched} has this id; a record is written when its request ends, one without a \
+             valid key may only be counted, and \
              `tokenweir audit show ID --dir DIR` searches whole folders, other replicas' too"
         );
         return Err(AdminError::new(StatusCode::NOT_FOUND, advice));

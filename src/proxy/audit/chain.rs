@@ -1,5 +1,6 @@
 //! The bytes of a line. Each ends with a keyed hash of its own bytes and of the hash before it.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 
 use jiff::Timestamp;
@@ -63,6 +64,13 @@ pub enum InternalEntry<'a> {
         lost: u64,
         reason: &'a str,
     },
+    /// The requests without a valid key that have no record of their own.
+    Keyless {
+        time: Time,
+        since: Time,
+        requests: u64,
+        statuses: BTreeMap<String, u64>,
+    },
     Retention {
         time: Time,
         before: Time,
@@ -103,7 +111,7 @@ impl HashChain {
             instance,
             segment: String::new(),
             seq: 0,
-            time: Timestamp::UNIX_EPOCH,
+            time: Timestamp::now(),
             chain: String::new(),
         };
         Self { key, end }

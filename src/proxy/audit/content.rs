@@ -5,7 +5,7 @@ use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,8 +15,9 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::chain::{EntryJson, InternalEntry};
-use super::error::IoContext;
+use super::error::{IoContext, is_lack_of_room};
 use super::key;
+use super::log::Shortfall;
 use super::queue::{QueueItem, SYNC_TIMEOUT, WriteQueue};
 use crate::core::config;
 use crate::core::record::Time;
@@ -40,6 +41,9 @@ pub struct ContentStore {
 struct StoreState {
     /// The bytes that wait for the thread.
     backlog: AtomicUsize,
+    /// The number of exchanges that were not captured.
+    missed: AtomicU64,
+    /// Why the last exchange was not captured.
     error: ArcSwapOption<String>,
 }
 
@@ -78,11 +82,16 @@ struct ContentFolder {
 
 impl ContentStore {
     pub fn start(config: &config::Content, key: blake3::Hash, queue: WriteQueue) -> io::Result<Self> {
-        create_private_dir(&config.dir)
-            .with_context(|| format!("cannot make the content folder {}", config.dir.display()))?;
+        let made = create_private_dir(&config.dir)
+            .with_context(|| format!("cannot make the content folder {}", config.dir.display()));
         let (sender, jobs) = mpsc::channel();
         let store = Self { sender, max_body: config.max_body as usize, state: Arc::default() };
         let state = store.state.clone();
+        match made {
+            // Each exchange tries to make the folder again.
+            Err(error) if is_lack_of_room(&error) => state.error.store(Some(Arc::new(error.to_string()))),
+            made => made?,
+        }
         let config = config.clone();
         thread::Builder::new().name("audit-content".into()).spawn(move || {
             let folder =
@@ -100,15 +109,21 @@ impl ContentStore {
         capture
     }
 
-    /// Returns why the last exchange was not captured.
-    pub fn error(&self) -> Option<Arc<String>> {
-        self.state.error.load_full()
+    pub fn shortfall(&self) -> Shortfall {
+        Shortfall { count: self.state.missed.load(Relaxed), why: self.state.error.load_full() }
     }
 
     pub fn flush(&self) {
         let (done, wait) = mpsc::channel();
         self.sender.send(ContentJob::Flush(done)).ok();
         wait.recv_timeout(SYNC_TIMEOUT).ok();
+    }
+}
+
+impl StoreState {
+    fn count_missed(&self, why: String) {
+        self.error.store(Some(Arc::new(why)));
+        self.missed.fetch_add(1, Relaxed);
     }
 }
 
@@ -122,7 +137,7 @@ impl Capture {
     pub fn keep(self, id: &str, time: Time) {
         let Self { store, request, reply } = self;
         if store.state.backlog.load(Relaxed) >= MAX_BACKLOG {
-            store.state.error.store(Some(Arc::new("the disk does not keep up".into())));
+            store.state.count_missed("the disk does not keep up".into());
             return;
         }
         let exchange = CapturedExchange { id: id.to_owned(), time, request, reply };
@@ -163,9 +178,7 @@ impl ContentFolder {
                             state.error.store(None);
                             queue.push(QueueItem { body: Some(body), ..QueueItem::default() });
                         }
-                        Err(error) => state
-                            .error
-                            .store(Some(Arc::new(format!("{}: {error}", self.config.dir.display())))),
+                        Err(error) => state.count_missed(format!("{}: {error}", self.config.dir.display())),
                     }
                 }
                 ContentJob::Flush(done) => drop(done),

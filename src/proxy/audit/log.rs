@@ -10,11 +10,14 @@ use ulid::Ulid;
 
 use super::chain::{ChainKey, EntryJson, HashChain};
 use super::content::{Capture, ContentStore};
-use super::error::IoContext;
+use super::error::{IoContext, is_lack_of_room};
+use super::key_file::KeyFile;
 use super::queue::{ItemKind, QueueItem, SYNC_TIMEOUT, WriteQueue};
+use super::retention::Retention;
 use super::sink::LogSink;
+use super::upkeep::Upkeep;
 use super::writer::LogWriter;
-use super::{key, otlp, recovery, retention};
+use super::{key, otlp, recovery, stdout};
 use crate::core::config;
 use crate::core::record::{LogEntry, RequestRecord};
 use crate::proxy::net::HttpClient;
@@ -31,10 +34,18 @@ pub struct AuditLog {
     queue: WriteQueue,
     key: blake3::Hash,
     required: bool,
-    sinks: Vec<LogSink>,
-    /// The one among `sinks` that goes to a collector.
+    stdout: Option<LogSink>,
     export: Option<LogSink>,
     content: Option<ContentStore>,
+}
+
+/// What the log, one of its copies or the captured content lacks.
+#[derive(Default)]
+pub struct Shortfall {
+    /// The number of lines or exchanges since the start.
+    pub count: u64,
+    /// The cause, while it lasts.
+    pub why: Option<Arc<String>>,
 }
 
 /// A future that resolves to whether an entry is on disk.
@@ -43,12 +54,18 @@ pub type Receipt = Pin<Box<dyn Future<Output = bool> + Send + Sync>>;
 impl AuditLog {
     /// Recovers what ended processes left in the folder, makes the first segment and starts the threads.
     /// `client` reaches the collector, if there is one.
+    ///
+    /// On a full disk it applies retention first. If that makes no room, a log that is not `required` opens as failing.
     pub fn open(config: &config::Audit, client: &HttpClient) -> io::Result<Self> {
         let context = || format!("cannot write to the audit folder {}", config.dir.display());
-        fs::create_dir_all(&config.dir).with_context(context)?;
-        let key = match config.key {
-            Some(key) => key,
-            None => key::load_or_create(&config.dir).with_context(context)?,
+        let recovered = match fs::create_dir_all(&config.dir) {
+            Ok(()) => recovery::recover_segments(&config.dir).with_context(context)?,
+            Err(error) if is_lack_of_room(&error) => Vec::new(),
+            Err(error) => return Err(error).with_context(context),
+        };
+        let (key, key_file) = match config.key {
+            Some(key) => (key, None),
+            None => KeyFile::open(&config.dir).map(|file| (file.key, Some(file))).with_context(context)?,
         };
         let instance = Ulid::generate();
         let (queue, items) = WriteQueue::new();
@@ -60,26 +77,30 @@ impl AuditLog {
             Some(url) => Some(otlp::start(url, client.clone(), instance.to_string())?),
             None => None,
         };
-        let mut sinks = Vec::new();
-        if config.stdout {
-            sinks.push(LogSink::to_stdout()?);
-        }
-        sinks.extend(export.clone());
+        let stdout = config.stdout.then(stdout::start).transpose()?;
+        let sinks = stdout.iter().chain(&export).cloned().collect();
 
-        let recovered = recovery::recover_segments(&config.dir).with_context(context)?;
         let chain = HashChain::new(ChainKey::derive(&key), instance.to_string());
         let (close, closed) = mpsc::channel();
-        let writer =
-            LogWriter::start(config.clone(), chain, recovered, queue.state.clone(), close, sinks.clone())
-                .with_context(context)?;
+        let state = queue.state.clone();
+        let mut writer =
+            LogWriter::new(config.clone(), chain, key_file, &recovered, state.clone(), close, sinks);
+        let mut upkeep = Upkeep {
+            retention: Retention::new(config.clone(), instance.to_string(), queue.clone()),
+            uncompressed: recovered.into_iter().map(|recovered| recovered.segment).collect(),
+        };
+        let mut begun = writer.begin();
+        if begun.as_ref().is_err_and(is_lack_of_room) {
+            // If this fails, the upkeep thread will try again and say why.
+            upkeep.sweep().ok();
+            begun = writer.begin();
+        }
+        if config.required || !begun.as_ref().is_err_and(is_lack_of_room) {
+            begun.with_context(context)?;
+        }
         thread::Builder::new().name("audit".into()).spawn(move || writer.run(&items))?;
-        let log =
-            Self { instance, queue: queue.clone(), key, required: config.required, sinks, export, content };
-        let config = config.clone();
-        thread::Builder::new()
-            .name("audit-retention".into())
-            .spawn(move || retention::run(&config, &closed, &queue))?;
-        Ok(log)
+        thread::Builder::new().name("audit-retention".into()).spawn(move || upkeep.run(&closed, &state))?;
+        Ok(Self { instance, queue, key, required: config.required, stdout, export, content })
     }
 
     /// Returns the keyed digest that stands for `bytes` in the log without revealing them.
@@ -110,6 +131,11 @@ impl AuditLog {
         Some(Box::pin(async { matches!(tokio::time::timeout(SYNC_TIMEOUT, synced).await, Ok(Ok(()))) }))
     }
 
+    /// Counts a request without a valid key in the next `keyless` line, in place of its record.
+    pub fn count_keyless(&self, record: &RequestRecord) {
+        self.queue.state.keyless.count(record.time, record.status);
+    }
+
     /// Returns a log without files or threads, and a function that takes the entries written so far.
     #[cfg(test)]
     pub fn in_memory() -> (Self, impl Fn() -> Vec<serde_json::Value>) {
@@ -120,7 +146,7 @@ impl AuditLog {
             queue,
             key,
             required: false,
-            sinks: Vec::new(),
+            stdout: None,
             export: None,
             content: None,
         };
@@ -141,14 +167,20 @@ impl AuditLog {
         self.required && self.queue.state.write_error.load().is_some()
     }
 
-    /// Returns the number of entries that did not reach the disk.
-    pub fn lost(&self) -> u64 {
-        self.queue.state.lost.load(Relaxed)
+    /// Returns the entries that are not on disk.
+    pub fn lost(&self) -> Shortfall {
+        let state = &self.queue.state;
+        Shortfall { why: state.write_error.load_full(), count: state.lost.load(Relaxed) }
     }
 
-    /// Returns why entries are being lost.
-    pub fn write_error(&self) -> Option<Arc<String>> {
-        self.queue.state.write_error.load_full()
+    /// Returns what another program has lately done to the open segment.
+    pub fn alteration(&self) -> Option<String> {
+        self.queue.state.alteration.load().as_ref()?.recent()
+    }
+
+    /// Returns what is wrong with `audit.key`.
+    pub fn key_error(&self) -> Option<Arc<String>> {
+        self.queue.state.key_error.load_full()
     }
 
     /// Returns why the open segment grows past its size or age.
@@ -161,20 +193,27 @@ impl AuditLog {
         self.queue.state.upkeep_error.load_full()
     }
 
-    /// Returns the number of lines that the collector will never get, and why the last ones did not arrive.
-    pub fn unexported(&self) -> (u64, Option<Arc<String>>) {
-        let state = self.export.as_ref().map(|export| &export.state);
-        state.map(|state| (state.missed.load(Relaxed), state.error.load_full())).unwrap_or_default()
+    /// Returns the lines that the collector will never get.
+    pub fn unexported(&self) -> Shortfall {
+        self.export.as_ref().map(Shortfall::of_copy).unwrap_or_default()
     }
 
-    /// Returns whether lines still wait for the collector.
-    pub fn is_exporting(&self) -> bool {
-        self.export.as_ref().is_some_and(LogSink::is_behind)
+    /// Returns the lines that standard output will never get.
+    pub fn unprinted(&self) -> Shortfall {
+        self.stdout.as_ref().map(Shortfall::of_copy).unwrap_or_default()
     }
 
-    /// Returns why content is not being captured.
-    pub fn content_error(&self) -> Option<Arc<String>> {
-        self.content.as_ref()?.error()
+    /// Returns the exchanges that were not captured.
+    pub fn uncaptured(&self) -> Shortfall {
+        self.content.as_ref().map(ContentStore::shortfall).unwrap_or_default()
+    }
+
+    /// Returns the names of the copies for which lines still wait.
+    pub fn copies_behind(&self) -> impl Iterator<Item = &'static str> {
+        [("the collector", &self.export), ("standard output", &self.stdout)]
+            .into_iter()
+            .filter(|(_, sink)| sink.as_ref().is_some_and(LogSink::is_behind))
+            .map(|(name, _)| name)
     }
 
     /// Returns once all that was written is on disk, or the disk has failed.
@@ -183,9 +222,15 @@ impl AuditLog {
             content.flush();
         }
         self.queue.sync(None);
-        for sink in &self.sinks {
+        for sink in self.stdout.iter().chain(&self.export) {
             sink.flush();
         }
+    }
+}
+
+impl Shortfall {
+    fn of_copy(sink: &LogSink) -> Self {
+        Self { count: sink.state.missed.load(Relaxed), why: sink.error() }
     }
 }
 
@@ -193,6 +238,7 @@ fn queue_item(entry: LogEntry) -> QueueItem {
     let body = Some(EntryJson::new(&entry));
     let kind = match entry {
         LogEntry::Experiment { name, .. } => ItemKind::Experiment(name),
+        LogEntry::Start { .. } => ItemKind::Start,
         LogEntry::Stop { .. } => ItemKind::Stop,
         _ => ItemKind::Other,
     };

@@ -1,18 +1,21 @@
 //! What waits for the writer, and what the writer says about itself.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 
 use super::chain::EntryJson;
+use super::keyless::KeylessCounter;
 
 /// Beyond this many waiting bytes, which is some 30,000 records, entries are dropped and counted.
 const MAX_BACKLOG: usize = 64 << 20;
 /// A disk that takes longer to sync counts as failing.
 pub const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
+/// The finding about an incident stands for this long, so that an alert on it fires.
+const INCIDENT_SHOWN: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct WriteQueue {
@@ -32,6 +35,19 @@ pub struct WriterState {
     pub upkeep_error: ArcSwapOption<String>,
     /// Why entries are being lost, until a gap line has counted them.
     pub write_error: ArcSwapOption<String>,
+    /// What another program last did to the open segment.
+    pub alteration: ArcSwapOption<Incident>,
+    /// What is wrong with `audit.key`.
+    pub key_error: ArcSwapOption<String>,
+    /// Whether this run has made its first segment.
+    pub has_begun: AtomicBool,
+    pub keyless: KeylessCounter,
+}
+
+/// Something that is over as soon as it is noticed, and that the operator should still hear of.
+pub struct Incident {
+    message: String,
+    at: Instant,
 }
 
 #[derive(Default)]
@@ -52,6 +68,8 @@ pub enum ItemKind {
     Experiment(String),
     /// Later segments no longer repeat the experiments so far.
     ExperimentsEnd,
+    /// The line is kept until there is a segment for it.
+    Start,
     Stop,
 }
 
@@ -91,6 +109,17 @@ impl WriterState {
             self.write_error.store(Some(Arc::new(why.to_owned())));
         }
         self.lost.fetch_add(1, Relaxed);
+    }
+}
+
+impl Incident {
+    pub fn new(message: String) -> Self {
+        Self { message, at: Instant::now() }
+    }
+
+    /// Returns the message, unless the incident is long past.
+    pub fn recent(&self) -> Option<String> {
+        (self.at.elapsed() < INCIDENT_SHOWN).then(|| self.message.clone())
     }
 }
 

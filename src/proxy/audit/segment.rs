@@ -1,13 +1,16 @@
 //! A segment's file. Whoever writes, repairs or compresses it holds its lock, which ends with the process.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub const PLAIN: &str = ".jsonl";
 pub const COMPRESSED: &str = ".jsonl.zst";
 /// The suffix of a file that is not whole yet. No reader looks at it.
 pub const PARTIAL: &str = ".part";
+/// The extension for a file that somebody put in the place of an open segment.
+const REPLACED: &str = "replaced";
 
 pub struct SegmentFile {
     pub file: File,
@@ -31,17 +34,36 @@ impl SegmentFile {
         (file.try_lock().is_ok() && path.exists()).then_some(Self { file, path })
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()?;
-        // Writing to a file that was removed succeeds, and records nothing.
-        fs::metadata(&self.path).map(drop)
+    /// Returns whether the path still leads to this file. Writing to one that was removed succeeds, and records nothing.
+    pub fn is_in_place(&self) -> io::Result<bool> {
+        let own = self.file.metadata()?;
+        match fs::metadata(&self.path) {
+            Ok(named) => Ok((named.dev(), named.ino()) == (own.dev(), own.ino())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Copies the file back to its path, and goes on with the copy. Another file there is set aside, unless it is empty.
+    pub fn put_back(&mut self) -> io::Result<()> {
+        if fs::metadata(&self.path).is_ok_and(|other| other.len() > 0) {
+            fs::rename(&self.path, self.path.with_extension(REPLACED))?;
+        }
+        self.file.rewind()?;
+        self.file = create_atomically(&self.path, |copy| {
+            copy.try_lock()?;
+            io::copy(&mut &self.file, copy).map(drop)
+        })?;
+        Ok(())
     }
 }
 
 /// Makes a file that exists whole and synced, or not at all.
 pub fn create_atomically(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
     let partial = path.with_added_extension(&PARTIAL[1..]);
-    let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(true).open(&partial)?;
+    fs::remove_file(&partial).ok();
+    // A write at a fixed offset would fill a truncated file up with zeros, and its length would then look right.
+    let mut file = OpenOptions::new().read(true).append(true).create_new(true).open(&partial)?;
     let renamed = fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&partial, path));
     if let Err(error) = renamed {
         fs::remove_file(&partial).ok();

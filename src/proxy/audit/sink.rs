@@ -1,10 +1,10 @@
 //! Copies synced lines elsewhere, from a thread of its own: a reader that stalls there must not stall the log.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 
@@ -15,6 +15,8 @@ const MAX_BACKLOG: usize = 16 << 20;
 /// Waiting lines are joined into batches of about this size.
 const BATCH_SIZE: usize = 512 << 10;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+/// A reader that takes longer over one batch counts as stalled.
+const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 /// The handle of a thread that copies lines to standard output or to a collector.
 #[derive(Clone)]
@@ -31,6 +33,8 @@ pub struct SinkState {
     pub missed: AtomicU64,
     /// Why the last lines did not arrive.
     pub error: ArcSwapOption<String>,
+    /// When the thread began on the batch that it is writing.
+    writing_since: ArcSwapOption<Instant>,
     /// Whether a flush has begun that no wait has ended for yet.
     is_flush_due: Mutex<bool>,
     flush_began: Condvar,
@@ -43,10 +47,6 @@ struct SinkBatch {
 }
 
 impl LogSink {
-    pub fn to_stdout() -> io::Result<Self> {
-        Self::start("audit-stdout", |text, _| io::stdout().write_all(text).unwrap_or_default())
-    }
-
     /// Starts a thread with this name, which calls `write` with whole lines.
     pub fn start(name: &str, mut write: impl FnMut(&[u8], &SinkState) + Send + 'static) -> io::Result<Self> {
         let (sender, batches) = mpsc::channel();
@@ -62,7 +62,9 @@ impl LogSink {
                     batch.flushed = next.flushed;
                 }
                 if !batch.text.is_empty() {
+                    state.writing_since.store(Some(Arc::new(Instant::now())));
                     write(&batch.text, &state);
+                    state.writing_since.store(None);
                 }
                 state.backlog.fetch_sub(batch.text.len(), Relaxed);
             }
@@ -72,7 +74,7 @@ impl LogSink {
 
     pub fn send(&self, text: &[u8]) {
         if self.state.backlog.load(Relaxed) >= MAX_BACKLOG {
-            self.state.missed.fetch_add(memchr::memchr_iter(b'\n', text).count() as u64, Relaxed);
+            self.state.missed.fetch_add(count_lines(text), Relaxed);
         } else if !text.is_empty() {
             self.state.backlog.fetch_add(text.len(), Relaxed);
             self.sender.send(SinkBatch { text: text.to_vec(), flushed: None }).ok();
@@ -87,6 +89,13 @@ impl LogSink {
         wait.recv_timeout(FLUSH_TIMEOUT).ok();
     }
 
+    /// Returns why lines do not arrive.
+    pub fn error(&self) -> Option<Arc<String>> {
+        let is_stalled = self.state.backlog.load(Relaxed) >= MAX_BACKLOG
+            || self.state.writing_since.load().as_ref().is_some_and(|since| since.elapsed() >= STALLED_AFTER);
+        self.state.error.load_full().or_else(|| is_stalled.then(|| Arc::new("it does not keep up".into())))
+    }
+
     pub fn is_behind(&self) -> bool {
         self.state.backlog.load(Relaxed) > 0
     }
@@ -99,4 +108,8 @@ impl SinkState {
         let waited = self.flush_began.wait_timeout_while(is_due, limit, |is_due| !*is_due);
         *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
     }
+}
+
+pub fn count_lines(text: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', text).count() as u64
 }

@@ -80,11 +80,12 @@ struct SegmentHeader {
     previous: Vec<ChainLink>,
 }
 
-/// The keys of `gap`, `unclean_stop`, `retention` and `content` lines that bear on the result.
+/// The keys of `gap`, `keyless`, `unclean_stop`, `retention` and `content` lines that bear on the result.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct EntryDetails {
     lost: u64,
+    requests: u64,
     segment: String,
     before: Option<Timestamp>,
     deleted: Vec<String>,
@@ -243,6 +244,7 @@ impl ChainVerifier {
         match line_type {
             Some(LineType::Request) => self.report.requests += 1,
             Some(LineType::Gap) => self.report.lost += details().lost,
+            Some(LineType::Keyless) => self.report.keyless += details().requests,
             Some(LineType::UncleanStop) => drop(self.crashed.insert(details().segment)),
             Some(LineType::Stop) => drop(self.stopped.insert(instance)),
             Some(LineType::Retention) => {

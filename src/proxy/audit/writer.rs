@@ -1,18 +1,23 @@
 //! The thread that owns this process's chain. It writes and syncs in groups, and after a failure
 //! goes back to the last synced line, because what a failed write or sync left on disk is unknown.
 
+mod batch;
+
 use std::collections::BTreeMap;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
+use std::{fs, io, mem};
 
 use jiff::Timestamp;
 
+use self::batch::PendingBatch;
 use super::chain::{ChainLink, EntryJson, HashChain, InternalEntry};
-use super::queue::{ItemKind, QueueItem, WriterState};
+use super::key_file::KeyFile;
+use super::keyless::SUMMARY_EVERY;
+use super::open_segment::{Alteration, OpenSegment};
+use super::queue::{Incident, ItemKind, QueueItem, WriterState};
 use super::recovery::RecoveredSegment;
 use super::segment::{self, PLAIN, SegmentFile};
 use super::sink::LogSink;
@@ -24,94 +29,95 @@ const WRITE_INTERVAL: Duration = Duration::from_millis(5);
 /// A batch is synced at this age. With a write interval before and after, that is half of the 100 ms that a crash may
 /// lose. The rest is for the sync itself.
 const SYNC_AFTER: Duration = Duration::from_millis(40);
-/// The time between attempts to make a segment, and between checks of the segment's age.
+/// The time between attempts to make a segment, and between checks of the segment's age and file.
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const KEY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_BATCH: usize = 1 << 20;
+/// A batch fails once its file has been altered this many times. logrotate renames and creates in two steps.
+const MAX_ALTERATIONS: usize = 4;
 
 pub struct LogWriter {
     config: config::Audit,
     state: Arc<WriterState>,
-    /// Hands closed segments to the retention thread.
+    /// Hands closed segments to the upkeep thread.
     closed: Sender<SegmentFile>,
     sinks: Vec<LogSink>,
-    open: OpenSegment,
+    /// It is `None` where the key comes from `secret`.
+    key_file: Option<KeyFile>,
+    next_key_check: Instant,
+    /// The chain, as far as it is synced.
+    chain: HashChain,
+    /// The number of segments so far.
+    segments: u64,
+    /// It is `None` before the first segment, and after another program has destroyed one.
+    open: Option<OpenSegment>,
     batch: PendingBatch,
+    /// The last lines of ended processes, which the first segment follows.
+    predecessors: Vec<ChainLink>,
+    /// The lines that wait for the next segment.
+    carried: Vec<EntryJson>,
     /// The latest line of each running experiment, which every segment repeats.
     experiments: BTreeMap<String, EntryJson>,
     /// The number of lost entries that gap lines have reported.
     lost_reported: u64,
-    /// Whether a write or sync has failed, so that the open segment is of no more use.
+    /// Whether nothing can be written until there is a new segment.
     failed: bool,
     next_attempt: Instant,
     stopped: bool,
 }
 
-/// The open segment, as far as it is synced.
-struct OpenSegment {
-    segment: SegmentFile,
-    chain: HashChain,
-    index: u64,
-    size: u64,
-    /// When its first entry was synced.
-    first_entry: Option<Instant>,
-}
-
-/// What came after the last sync.
-struct PendingBatch {
-    chain: HashChain,
-    text: Vec<u8>,
-    /// The bytes of `text` that have been written to the file.
-    written: usize,
-    entries: u64,
-    /// The number of lost entries that a gap line in this batch reports.
-    gap: u64,
-    began: Option<Instant>,
-    waiters: Vec<Box<dyn FnOnce() + Send>>,
-}
-
 impl LogWriter {
-    /// Makes the first segment, which follows the `recovered` ones.
-    pub fn start(
+    /// Returns a writer without a segment. Its first will follow the `recovered` ones.
+    pub fn new(
         config: config::Audit,
         chain: HashChain,
-        recovered: Vec<RecoveredSegment>,
+        key_file: Option<KeyFile>,
+        recovered: &[RecoveredSegment],
         state: Arc<WriterState>,
         closed: Sender<SegmentFile>,
         sinks: Vec<LogSink>,
-    ) -> io::Result<Self> {
-        let previous: Vec<_> = recovered.iter().map(|segment| segment.end.clone()).collect();
+    ) -> Self {
         let unclean = recovered.iter().filter(|segment| segment.unclean).map(
             |RecoveredSegment { end, torn_bytes, .. }| {
-                let time = Time(Timestamp::now());
                 EntryJson::new(&InternalEntry::UncleanStop {
-                    time,
+                    time: Time(Timestamp::now()),
                     segment: &end.segment,
                     last_seq: end.seq,
                     torn_bytes: *torn_bytes,
                 })
             },
         );
-        let open = OpenSegment::create(&config, chain, 1, &previous, unclean, &sinks)?;
-        for RecoveredSegment { segment, .. } in recovered {
-            closed.send(segment).ok();
-        }
-        Ok(Self {
-            batch: PendingBatch::after(&open),
+        Self {
+            next_key_check: Instant::now(),
+            segments: 0,
+            open: None,
+            batch: PendingBatch::after(&chain),
+            predecessors: recovered.iter().map(|segment| segment.end.clone()).collect(),
+            carried: unclean.collect(),
             experiments: BTreeMap::new(),
             lost_reported: 0,
-            failed: false,
+            failed: true,
             next_attempt: Instant::now(),
             stopped: false,
             config,
             state,
             closed,
             sinks,
-            open,
-        })
+            key_file,
+            chain,
+        }
+    }
+
+    /// Makes the first segment. If that fails, [`Self::run`] keeps trying, and counts what is lost meanwhile.
+    pub fn begin(&mut self) -> io::Result<()> {
+        self.new_segment().inspect_err(|error| self.fail(error))
     }
 
     pub fn run(mut self, queue: &Receiver<QueueItem>) {
         loop {
+            if Instant::now() >= self.next_key_check {
+                self.check_key();
+            }
             let wait =
                 self.batch.began.map_or(RETRY_INTERVAL, |began| SYNC_AFTER.saturating_sub(began.elapsed()));
             let first = match queue.recv_timeout(wait) {
@@ -121,11 +127,12 @@ impl LogWriter {
             if self.failed {
                 self.attempt_new_segment();
             }
-            // A segment that is full and cannot be followed must not cost a sync for each entry.
-            let room = if self.state.rotation_error.load().is_some() {
-                MAX_BATCH
-            } else {
-                self.config.rotate_size.saturating_sub(self.open.size).min(MAX_BATCH as u64) as usize
+            let room = match &self.open {
+                // A segment that is full and cannot be followed must not cost a sync for each entry.
+                Some(open) if self.state.rotation_error.load().is_none() => {
+                    self.config.rotate_size.saturating_sub(open.size).min(MAX_BATCH as u64) as usize
+                }
+                _ => MAX_BATCH,
             };
             let now = Timestamp::now();
             let mut is_behind = false;
@@ -153,25 +160,45 @@ impl LogWriter {
         match (item.kind, &item.body) {
             (ItemKind::Experiment(name), Some(body)) => drop(self.experiments.insert(name, body.clone())),
             (ItemKind::ExperimentsEnd, _) => self.experiments.clear(),
-            (ItemKind::Stop, _) => {
-                // The last chance to count a gap.
-                if self.failed {
-                    self.next_attempt = Instant::now();
-                    self.attempt_new_segment();
-                }
-                self.stopped = true;
-            }
+            (ItemKind::Start, Some(body)) if self.failed => return self.carried.push(body.clone()),
+            (ItemKind::Stop, _) => self.prepare_to_stop(),
             _ => {}
         }
         if self.failed {
             self.state.lost.fetch_add(item.body.is_some().into(), Relaxed);
             return;
         }
-        if let Some(body) = &item.body {
-            self.batch.entries += 1;
-            self.batch.append(body, now);
+        if let Some(body) = item.body {
+            self.batch.add_entry(body, now);
         }
         self.batch.waiters.extend(item.synced);
+    }
+
+    /// Takes the last chance to save what only this process knows: a gap, the key, and the counted requests.
+    fn prepare_to_stop(&mut self) {
+        if self.failed {
+            self.next_attempt = Instant::now();
+            self.attempt_new_segment();
+        }
+        self.check_key();
+        if !self.failed {
+            self.summarize_keyless(Duration::ZERO);
+        }
+        self.stopped = true;
+    }
+
+    fn check_key(&mut self) {
+        self.next_key_check = Instant::now() + KEY_CHECK_INTERVAL;
+        // Until the first segment, a new key may not have been saved yet.
+        if self.segments > 0 {
+            self.state.key_error.store(self.key_file.as_mut().and_then(KeyFile::check).map(Arc::new));
+        }
+    }
+
+    fn summarize_keyless(&mut self, age: Duration) {
+        if let Some(summary) = self.state.keyless.take(age) {
+            self.batch.add_summary(summary);
+        }
     }
 
     /// Writes the batch, syncs it if that is due, and rotates the segment if that is due.
@@ -179,32 +206,23 @@ impl LogWriter {
         if self.batch.gap == 0
             && let Some((lost, gap)) = self.unreported_gap()
         {
-            self.batch.gap = lost;
-            self.batch.append(&gap, Timestamp::now());
+            self.batch.add_gap(lost, &gap);
         }
-        let Self { open, batch, .. } = self;
-        open.segment.file.write_all_at(&batch.text[batch.written..], open.size + batch.written as u64)?;
-        batch.written = batch.text.len();
-        let overdue = batch.began.is_some_and(|began| began.elapsed() >= SYNC_AFTER || batch.written >= room);
+        self.summarize_keyless(SUMMARY_EVERY);
+        let batch = &self.batch;
+        let overdue =
+            batch.began.is_some_and(|began| began.elapsed() >= SYNC_AFTER || batch.text.len() >= room);
         if overdue || !batch.waiters.is_empty() {
-            open.segment.sync()?;
-            open.chain = batch.chain.clone();
-            open.size += batch.written as u64;
-            open.first_entry = open.first_entry.or(batch.began);
-            let PendingBatch { mut text, gap, waiters, .. } =
-                std::mem::replace(batch, PendingBatch::after(open));
-            for sink in &self.sinks {
-                sink.send(&text);
-            }
-            text.clear();
-            self.batch.text = text;
-            self.mark_reported(gap);
-            for notify in waiters {
-                notify();
-            }
+            self.sync_batch()?;
+        } else if batch.began.is_none() {
+            self.mend_or_replace_segment()?;
+        } else if let Some(open) = &mut self.open {
+            open.write(&batch.text)?;
         }
-        let rotation_is_due = self.open.first_entry.is_some_and(|first| {
-            first.elapsed() >= self.config.rotate_every || self.open.size >= self.config.rotate_size
+        let rotation_is_due = self.open.as_ref().is_some_and(|open| {
+            open.first_entry.is_some_and(|first| {
+                first.elapsed() >= self.config.rotate_every || open.size >= self.config.rotate_size
+            })
         });
         // The next start looks for the stop line in the last segment.
         if rotation_is_due && self.batch.began.is_none() && !self.stopped {
@@ -213,11 +231,85 @@ impl LogWriter {
         Ok(())
     }
 
+    /// Nobody hears that the batch is on disk until it is synced in a file that a reader of the folder would find.
+    fn sync_batch(&mut self) -> io::Result<()> {
+        for _ in 0..MAX_ALTERATIONS {
+            if let Some(open) = &mut self.open {
+                open.write(&self.batch.text)?;
+                open.sync()?;
+            }
+            if !self.mend_or_replace_segment()? {
+                self.accept_batch();
+                return Ok(());
+            }
+        }
+        Err(io::Error::other("another program keeps altering the open segment"))
+    }
+
+    fn accept_batch(&mut self) {
+        self.chain = self.batch.chain.clone();
+        let PendingBatch { mut text, gap, waiters, began, .. } =
+            mem::replace(&mut self.batch, PendingBatch::after(&self.chain));
+        if let Some(open) = &mut self.open {
+            open.accept(&text);
+            open.first_entry = open.first_entry.or(began);
+        }
+        for sink in &self.sinks {
+            sink.send(&text);
+        }
+        text.clear();
+        self.batch.text = text;
+        self.mark_reported(gap);
+        for notify in waiters {
+            notify();
+        }
+    }
+
+    /// Returns whether the open segment had been altered.
+    fn mend_or_replace_segment(&mut self) -> io::Result<bool> {
+        let was_altered = self.mend_segment()?;
+        if self.open.is_none() {
+            self.new_segment()?;
+        }
+        Ok(was_altered)
+    }
+
+    /// Returns whether the open segment had been altered. One that is beyond mending is closed, and gets a gap line.
+    fn mend_segment(&mut self) -> io::Result<bool> {
+        let Some(open) = &mut self.open else { return Ok(false) };
+        let Some(alteration) = open.mend(&self.batch.text)? else { return Ok(false) };
+        let path = open.segment.path.display();
+        let message = match alteration {
+            Alteration::Displaced => {
+                format!("another program moved, deleted or replaced {path}; it has been put back whole")
+            }
+            Alteration::Extended => format!("another program wrote to {path}; its bytes have been cut off"),
+            Alteration::Destroyed { lost_lines: lost } => {
+                let reason =
+                    format!("another program truncated or removed {path}, and took {lost} lines with it");
+                let (time, since) = (Time(Timestamp::now()), Time(open.created));
+                self.carried.push(EntryJson::new(&InternalEntry::Gap { time, since, lost, reason: &reason }));
+                self.state.lost.fetch_add(lost, Relaxed);
+                self.lost_reported += lost;
+                // What is left of it stays as it is, for `verify` to report.
+                self.open = None;
+                reason
+            }
+        };
+        self.state.alteration.store(Some(Arc::new(Incident::new(message))));
+        Ok(true)
+    }
+
     fn fail(&mut self, error: &io::Error) {
         self.state.write_error.store(Some(Arc::new(format!("{}: {error}", self.config.dir.display()))));
-        self.state.lost.fetch_add(self.batch.entries, Relaxed);
-        self.open.segment.file.set_len(self.open.size).ok();
-        self.batch = PendingBatch::after(&self.open);
+        let batch = mem::replace(&mut self.batch, PendingBatch::after(&self.chain));
+        self.state.lost.fetch_add(batch.entries.len() as u64, Relaxed);
+        for summary in batch.summaries.into_iter().rev() {
+            self.state.keyless.put_back(summary);
+        }
+        if let Some(open) = &mut self.open {
+            open.roll_back().ok();
+        }
         self.failed = true;
         self.next_attempt = Instant::now() + RETRY_INTERVAL;
     }
@@ -228,7 +320,7 @@ impl LogWriter {
             return;
         }
         let mut rotation_error = None;
-        if let Err(error) = self.new_segment() {
+        if let Err(error) = self.settle_failed_segment().and_then(|()| self.new_segment()) {
             self.next_attempt = Instant::now() + RETRY_INTERVAL;
             // After a failed write, `write_error` already says that entries are being lost.
             if !self.failed {
@@ -238,26 +330,50 @@ impl LogWriter {
         self.state.rotation_error.store(rotation_error);
     }
 
-    fn new_segment(&mut self) -> io::Result<()> {
-        let old = &self.open;
-        let (lost, gap) = self.unreported_gap().unzip();
-        if self.failed {
-            old.segment.file.set_len(old.size)?;
+    /// Leaves a failed segment in its place, and ending with the line that its successor will name.
+    fn settle_failed_segment(&mut self) -> io::Result<()> {
+        if self.failed
+            && let Some(open) = &mut self.open
+        {
+            open.roll_back()?;
+            self.mend_segment()?;
         }
-        let previous = [old.chain.end.clone()];
-        let lines = self.experiments.values().cloned().chain(gap);
-        let new = OpenSegment::create(
-            &self.config,
-            old.chain.clone(),
-            old.index + 1,
-            &previous,
-            lines,
-            &self.sinks,
-        )?;
-        self.batch = PendingBatch::after(&new);
+        Ok(())
+    }
+
+    /// Makes the next segment, to which any pending batch moves.
+    fn new_segment(&mut self) -> io::Result<()> {
+        let previous = if self.segments == 0 {
+            // A full disk may have had no room for either of these at the start.
+            fs::create_dir_all(&self.config.dir)?;
+            self.key_file.as_ref().map(KeyFile::save).transpose()?;
+            &self.predecessors[..]
+        } else {
+            std::slice::from_ref(&self.chain.end)
+        };
+        let (lost, gap) = self.unreported_gap().unzip();
+        let mut chain = self.chain.clone();
+        let name = segment::name(&chain.end.instance, self.segments + 1);
+        let now = Timestamp::now();
+        let mut text = Vec::new();
+        chain.begin_segment(&name, previous, now, &mut text);
+        for body in self.carried.iter().chain(self.experiments.values()).chain(&gap) {
+            chain.append(body, now, &mut text);
+        }
+        let new = OpenSegment::create(self.config.dir.join(name + PLAIN), &text, now)?;
+        for sink in &self.sinks {
+            sink.send(&text);
+        }
+        self.batch.move_after(&chain);
+        self.chain = chain;
+        self.segments += 1;
+        self.carried.clear();
         self.failed = false;
-        self.closed.send(std::mem::replace(&mut self.open, new).segment).ok();
+        self.state.has_begun.store(true, Relaxed);
         self.mark_reported(lost.unwrap_or(0));
+        if let Some(old) = self.open.replace(new) {
+            self.closed.send(old.segment).ok();
+        }
         Ok(())
     }
 
@@ -268,7 +384,7 @@ impl LogWriter {
             return None;
         }
         let time = Time(Timestamp::now());
-        let since = Time(self.open.chain.end.time);
+        let since = Time(self.chain.end.time);
         let write_error = self.state.write_error.load_full();
         let reason = write_error.as_deref().map_or("the disk does not keep up", String::as_str);
         Some((lost, EntryJson::new(&InternalEntry::Gap { time, since, lost, reason })))
@@ -279,48 +395,5 @@ impl LogWriter {
         if self.state.write_error.load().is_some() && self.state.lost.load(Relaxed) == self.lost_reported {
             self.state.write_error.store(None);
         }
-    }
-}
-
-impl OpenSegment {
-    fn create(
-        config: &config::Audit,
-        mut chain: HashChain,
-        index: u64,
-        previous: &[ChainLink],
-        lines: impl Iterator<Item = EntryJson>,
-        sinks: &[LogSink],
-    ) -> io::Result<Self> {
-        let name = segment::name(&chain.end.instance, index);
-        let now = Timestamp::now();
-        let mut text = Vec::new();
-        chain.begin_segment(&name, previous, now, &mut text);
-        for body in lines {
-            chain.append(&body, now, &mut text);
-        }
-        let segment = SegmentFile::create(config.dir.join(name + PLAIN), &text)?;
-        for sink in sinks {
-            sink.send(&text);
-        }
-        Ok(Self { segment, chain, index, size: text.len() as u64, first_entry: None })
-    }
-}
-
-impl PendingBatch {
-    fn after(open: &OpenSegment) -> Self {
-        Self {
-            chain: open.chain.clone(),
-            text: Vec::new(),
-            written: 0,
-            entries: 0,
-            gap: 0,
-            began: None,
-            waiters: Vec::new(),
-        }
-    }
-
-    fn append(&mut self, body: &EntryJson, now: Timestamp) {
-        self.began.get_or_insert_with(Instant::now);
-        self.chain.append(body, now, &mut self.text);
     }
 }

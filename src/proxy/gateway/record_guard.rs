@@ -1,4 +1,5 @@
 //! Leaves exactly one record for a request, however it ends: if nothing else has written it, dropping the guard does.
+//! Past their rate, requests without a valid key are counted in its place.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use ulid::Ulid;
 use super::capture::BudgetedCapture;
 use super::keep_alive::EarlyHead;
 use super::key_limiter::Permit;
+use super::keyless::Standing;
 use super::{Gateway, headers};
 use crate::core::config::{BaseUrl, Config};
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
@@ -42,6 +44,8 @@ pub struct RecordGuard {
     /// It resolves once the record is on disk. There is one only where the log is required.
     receipt: Option<Receipt>,
     is_written: bool,
+    /// Whether the request leaves no record, span or log line of its own.
+    is_only_counted: bool,
 }
 
 impl RecordGuard {
@@ -50,15 +54,15 @@ impl RecordGuard {
         config: Arc<Config>,
         head: &Parts,
         endpoint: Option<&'static Endpoint>,
+        standing: Standing,
     ) -> Self {
+        let is_only_counted = standing == Standing::Counted;
+        let traces = if is_only_counted { None } else { gateway.traces.as_ref() };
         let is_tls = config.tls.server.is_some();
         let journal =
             RequestJournal::new(Ulid::generate().to_string(), Time(Timestamp::now()), config, head, endpoint);
         Self {
-            trace: gateway
-                .traces
-                .as_ref()
-                .map(|traces| Box::new(traces.start(journal.surface, head, is_tls))),
+            trace: traces.map(|traces| Box::new(traces.start(journal.surface, head, is_tls))),
             gateway,
             journal: Box::new(journal),
             arrived: Instant::now(),
@@ -67,6 +71,7 @@ impl RecordGuard {
             early_head: None,
             receipt: None,
             is_written: false,
+            is_only_counted,
         }
     }
 
@@ -144,6 +149,9 @@ impl RecordGuard {
         self.permit = None;
         let services = &self.gateway.services;
         services.metrics.count_request(record, self.metric_label());
+        if self.is_only_counted {
+            return services.audit.count_keyless(record);
+        }
         self.gateway.experiments.observe(&record.experiments);
         if let Some(trace) = self.trace.take() {
             trace.end(record);

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response, Version};
+use http::{HeaderValue, Request, Response, Version, header};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::server::conn::{http1, http2};
 use hyper::service::Service;
@@ -112,9 +112,10 @@ async fn serve_http2(mut socket: ClientSocket<'_>, service: HandlerService<impl 
 ///
 /// - **Timeouts.** One timer serves them all. When it fires, [`ConnectionState::next_check`] says whether the
 ///   connection has timed out, and otherwise when to look again. Traffic never resets the timer.
-/// - **Closing.** Once the listener stops, or if the connection is over the limit, `graceful_shutdown` is called
-///   once. hyper then finishes the open requests and takes no more. The call waits until the connection has had a
-///   request and is not in the middle of a head, because hyper would close it without an answer in those cases.
+/// - **Closing.** Once the listener stops, or if the connection is over the limit or dismissed,
+///   `graceful_shutdown` is called once. hyper then finishes the open requests and takes no more. The call waits until
+///   the connection has had a request and is not in the middle of a head, because hyper would close it without an
+///   answer in those cases.
 ///
 /// A `select!` over the connection, the timer and the stop signal would do the same. But this future is polled for
 /// each event of a stream, and `select!` would poll all three each time, which takes a lock that all connections
@@ -130,6 +131,7 @@ async fn drive<C: Future + Unpin>(
     let mut stop_signal = pin!(state.listener.stop_signal.notified());
     let mut waker_is_registered = false;
     let mut has_seen_stop = false;
+    let mut has_seen_dismissal = false;
     let mut is_closing = false;
     poll_fn(|cx| {
         if let Poll::Ready(ended) = Pin::new(&mut *connection).poll(cx) {
@@ -138,12 +140,15 @@ async fn drive<C: Future + Unpin>(
 
         let stopping = state.is_stopping();
         let stop_is_new = stopping && !has_seen_stop;
-        if stop_is_new {
-            has_seen_stop = true;
-            // A stop shortens the timeouts, so the next check is due now.
+        let dismissed = state.is_dismissed();
+        let has_news = stop_is_new || dismissed && !has_seen_dismissal;
+        if has_news {
+            has_seen_stop = stopping;
+            has_seen_dismissal = dismissed;
+            // Either shortens the timeouts, so the next check is due now.
             timer.as_mut().reset(Instant::now());
         }
-        if !waker_is_registered || stop_is_new || timer.is_elapsed() {
+        if !waker_is_registered || has_news || timer.is_elapsed() {
             waker_is_registered = true;
             if stop_signal.as_mut().poll(cx).is_ready() && !stopping {
                 // The stop came just after the load above, and the signal will not fire again.
@@ -156,7 +161,7 @@ async fn drive<C: Future + Unpin>(
             }
         }
 
-        let should_close = stopping || state.is_over_limit();
+        let should_close = stopping || dismissed || state.is_over_limit();
         if should_close && !is_closing && !state.is_reading_head() && !state.awaits_first_request() {
             is_closing = true;
             graceful_shutdown(Pin::new(connection));
@@ -194,7 +199,7 @@ impl<H: RequestHandler> Service<Request<Incoming>> for HandlerService<H> {
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Infallible>> + Send>>;
 
     fn call(&self, mut request: Request<Incoming>) -> Self::Future {
-        let open_request = self.state.open_request();
+        let mut open_request = self.state.open_request();
         let http2 = request.version() == Version::HTTP_2;
         if open_request.over_limit {
             request.extensions_mut().insert(OverLimit);
@@ -203,8 +208,11 @@ impl<H: RequestHandler> Service<Request<Incoming>> for HandlerService<H> {
         // future has a box of its own, or the block below would keep room for it twice.
         let reply = Box::pin(self.handler.clone().handle(request));
         Box::pin(async move {
-            let reply = reply.await;
-            open_request.on_reply(reply.status());
+            let mut reply = reply.await;
+            let closes = open_request.on_reply(reply.status(), reply.extensions().get().copied());
+            if closes && !http2 {
+                reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
             Ok(reply.map(|body| OutgoingBody {
                 body,
                 http2,

@@ -30,6 +30,15 @@ pub struct ConnectionSettings {
 #[derive(Clone, Copy)]
 pub struct OverLimit;
 
+/// A reply extension that marks its request as one without a valid key, and says what becomes of the connection.
+#[derive(Clone, Copy)]
+pub enum AfterKeyless {
+    Keep,
+    /// A connection that has also carried a valid key stays, because it may be a load balancer's.
+    CloseUnlessKeyed,
+    Close,
+}
+
 /// The state that the connections of one listener share.
 pub(super) struct ListenerState {
     /// It counts one for each connection within the limit, and one for each further HTTP/2 stream open on any.

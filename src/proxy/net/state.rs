@@ -1,12 +1,12 @@
 //! What a client's connection is doing, and so when it has timed out.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::server::{ConnectionSettings, ListenerState};
+use super::server::{AfterKeyless, ConnectionSettings, ListenerState};
 
 /// The longest wait for the request of a connection over the limit, which is accepted only to be refused.
 const OVER_LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
@@ -26,6 +26,8 @@ pub struct ConnectionState {
     pub listener: Arc<ListenerState>,
     pub settings: ConnectionSettings,
     over_limit: bool,
+    /// Whether a request without a valid key has ended the connection's welcome.
+    dismissed: AtomicBool,
     progress: Mutex<ConnectionProgress>,
 }
 
@@ -37,6 +39,11 @@ struct ConnectionProgress {
     /// The time since which the client has taken none of our bytes.
     write_blocked_since: Option<Instant>,
     last_reply_was_error: bool,
+    /// The open requests that have no reply yet.
+    unanswered: u32,
+    /// Whether any reply was to a request with a valid key, or to one that needed none.
+    is_keyed: bool,
+    dismissed_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +57,7 @@ enum Awaiting {
 pub struct OpenRequest {
     connection: Arc<ConnectionState>,
     pub over_limit: bool,
+    is_answered: bool,
 }
 
 impl ConnectionState {
@@ -66,12 +74,19 @@ impl ConnectionState {
             awaiting_since: Instant::now(),
             write_blocked_since: None,
             last_reply_was_error: false,
+            unanswered: 0,
+            is_keyed: false,
+            dismissed_at: None,
         });
-        Arc::new(Self { listener, settings, over_limit, progress })
+        Arc::new(Self { listener, settings, over_limit, dismissed: false.into(), progress })
     }
 
     pub fn is_over_limit(&self) -> bool {
         self.over_limit
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.dismissed.load(Relaxed)
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -81,6 +96,7 @@ impl ConnectionState {
     pub fn open_request(self: &Arc<Self>) -> OpenRequest {
         let mut progress = self.progress();
         progress.open_requests += 1;
+        progress.unanswered += 1;
         progress.awaiting = Awaiting::NextRequest;
         let mut over_limit = self.over_limit;
         // Each further HTTP/2 stream counts as a connection, because it needs one of its own to a backend.
@@ -88,7 +104,7 @@ impl ConnectionState {
             let count_before = self.listener.connection_count.fetch_add(1, Relaxed);
             over_limit |= count_before >= self.settings.limits.connections;
         }
-        OpenRequest { connection: self.clone(), over_limit }
+        OpenRequest { connection: self.clone(), over_limit, is_answered: false }
     }
 
     /// Records that bytes came over HTTP/1. With no request open, they begin the next one's head.
@@ -125,7 +141,8 @@ impl ConnectionState {
 
     /// Returns when to call this again, or `None` if the connection has timed out.
     ///
-    /// No timeout that starts later can expire before that time, unless the listener stops meanwhile.
+    /// No timeout that starts later can expire before that time, unless the listener stops or the connection is
+    /// dismissed meanwhile.
     pub fn next_check(&self) -> Option<Instant> {
         let progress = self.progress();
         let now = Instant::now();
@@ -148,6 +165,14 @@ impl ConnectionState {
         if let Some(blocked_since) = progress.write_blocked_since {
             next = next.min(blocked_since + deadlines.idle);
         }
+        // An HTTP/2 client may ignore our GOAWAY, and keep sending requests or leave their replies unread.
+        if let Some(dismissed_at) = progress.dismissed_at
+            && !progress.is_keyed
+        {
+            // A request that is still unanswered may have a valid key.
+            let since = if progress.unanswered == 0 { dismissed_at } else { now };
+            next = next.min(since + SHUTDOWN_GRACE);
+        }
         (next > now).then_some(next)
     }
 
@@ -157,8 +182,23 @@ impl ConnectionState {
 }
 
 impl OpenRequest {
-    pub fn on_reply(&self, status: http::StatusCode) {
-        self.connection.progress().last_reply_was_error = status.as_u16() >= 400;
+    /// Records the reply's head, and returns whether it is the reason to close the connection.
+    pub fn on_reply(&mut self, status: http::StatusCode, after_keyless: Option<AfterKeyless>) -> bool {
+        self.is_answered = true;
+        let mut progress = self.connection.progress();
+        progress.unanswered -= 1;
+        progress.last_reply_was_error = status.as_u16() >= 400;
+        progress.is_keyed |= after_keyless.is_none();
+        let closes = match after_keyless {
+            None | Some(AfterKeyless::Keep) => false,
+            Some(AfterKeyless::CloseUnlessKeyed) => !progress.is_keyed,
+            Some(AfterKeyless::Close) => true,
+        };
+        if closes {
+            progress.dismissed_at.get_or_insert_with(Instant::now);
+            self.connection.dismissed.store(true, Relaxed);
+        }
+        closes
     }
 }
 
@@ -166,6 +206,7 @@ impl Drop for OpenRequest {
     fn drop(&mut self) {
         let mut progress = self.connection.progress();
         progress.open_requests -= 1;
+        progress.unanswered -= u32::from(!self.is_answered);
         progress.awaiting_since = Instant::now();
         if progress.open_requests > 0 {
             self.connection.listener.connection_count.fetch_sub(1, Relaxed);

@@ -58,6 +58,7 @@ pub struct Metrics {
     confirmations: IntCounterVec,
     pub audit_lost: prometheus::IntCounter,
     pub audit_unexported: prometheus::IntCounter,
+    pub audit_uncaptured: prometheus::IntCounter,
     log_lines_dropped: prometheus::IntCounter,
     share_events: IntCounterVec,
     pub share_replicas: IntGauge,
@@ -177,9 +178,11 @@ impl Metrics {
             audit_unexported: counter(
                 "audit_unexported_total",
                 &[],
-                "Audit lines that are on disk, and did not reach the collector.",
+                "Audit lines that are on disk, and did not reach the collector or standard output.",
             )
             .with_label_values(NO_LABELS),
+            audit_uncaptured: counter("audit_uncaptured_total", &[], "Exchanges whose content was not kept.")
+                .with_label_values(NO_LABELS),
             log_lines_dropped: counter(
                 "log_lines_dropped_total",
                 &[],

@@ -179,6 +179,9 @@ impl LogAggregator {
                 totals.log.gaps += 1;
                 totals.log.lost = totals.log.lost.saturating_add(lost);
             }
+            LineView::Keyless(summary) => {
+                totals.log.keyless = totals.log.keyless.saturating_add(summary.requests);
+            }
             LineView::Segment(SegmentView { key_id }) => {
                 totals.current_key =
                     totals.key_ids.number(&key_id, u64::BITS as usize).map_or(0, |key| 1 << key);

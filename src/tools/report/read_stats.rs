@@ -26,6 +26,9 @@ pub struct ReadStats {
     pub gaps: u64,
     /// The lines of all types that those gaps count.
     pub lost: u64,
+    /// The requests without a valid key that the log only counts. They appear in a note.
+    #[serde(skip)]
+    pub keyless: u64,
     /// The enrolled requests that were read again, in a copy under another name.
     pub counted_twice: u64,
     pub feedback_lines: u64,
@@ -61,6 +64,7 @@ impl ReadStats {
     pub fn notes(&self) -> impl Iterator<Item = ReportNote> {
         [
             ("gaps", self.lost, "Records that a failing disk lost, of any type or experiment"),
+            ("keyless", self.keyless, "Requests without a valid key, counted but in no experiment"),
             (
                 "counted_twice",
                 self.counted_twice,

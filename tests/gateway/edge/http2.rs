@@ -8,17 +8,17 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::tls::{Identity, TLS};
 use super::*;
 
-async fn handshake(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> SendRequest<Bytes> {
+pub async fn handshake(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> SendRequest<Bytes> {
     let (client, connection) = h2::client::handshake(socket).await.unwrap();
     tokio::spawn(connection);
     client
 }
 
-async fn tcp(gateway: &Gateway) -> tokio::net::TcpStream {
+pub async fn tcp(gateway: &Gateway) -> tokio::net::TcpStream {
     tokio::net::TcpStream::connect(address(&gateway.url)).await.unwrap()
 }
 
-async fn call(
+pub async fn call(
     client: &SendRequest<Bytes>,
     headers: &[(&str, &str)],
     body: String,
@@ -40,7 +40,7 @@ async fn stream(client: &SendRequest<Bytes>) -> RecvStream {
 }
 
 /// The rest of a body, and whether it ended properly.
-async fn drain(mut body: RecvStream) -> (String, bool) {
+pub async fn drain(mut body: RecvStream) -> (String, bool) {
     let mut text = String::new();
     while let Some(piece) = body.data().await {
         let Ok(piece) = piece else { return (text, false) };

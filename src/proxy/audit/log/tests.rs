@@ -19,6 +19,7 @@ fn open(dir: &std::path::Path) -> AuditLog {
         rotate_size: 1024,
         rotate_every: Duration::from_secs(3600),
         retain: None,
+        max_total: None,
         content: None,
     };
     AuditLog::open(&config, &HttpClient::new()).unwrap()

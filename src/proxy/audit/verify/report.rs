@@ -21,6 +21,9 @@ pub struct VerifyReport {
     pub segments: u64,
     pub lines: u64,
     pub requests: u64,
+    /// The number of requests that `keyless` lines count.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub keyless: u64,
     /// The number of entries that gap lines count.
     pub lost: u64,
     pub unclean_stops: u64,
@@ -141,6 +144,10 @@ impl VerifyReport {
         });
         self.problems.truncate(MAX_PROBLEMS);
     }
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 fn seq_range(first: u64, last: u64) -> String {
