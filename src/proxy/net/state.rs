@@ -26,7 +26,7 @@ pub struct ConnectionState {
     pub listener: Arc<ListenerState>,
     pub settings: ConnectionSettings,
     over_limit: bool,
-    /// Whether a request without a valid key has ended the connection's welcome.
+    /// Whether the connection is closing because of a request without a valid key.
     dismissed: AtomicBool,
     progress: Mutex<ConnectionProgress>,
 }
@@ -39,7 +39,8 @@ struct ConnectionProgress {
     /// The time since which the client has taken none of our bytes.
     write_blocked_since: Option<Instant>,
     last_reply_was_error: bool,
-    /// The open requests that have no reply yet.
+    /// The open requests that have no reply yet, and so may turn out to have a valid key. Those that came long after
+    /// a dismissal do not count, or a flood would keep its connection.
     unanswered: u32,
     /// Whether any reply was to a request with a valid key, or to one that needed none.
     is_keyed: bool,
@@ -57,7 +58,7 @@ enum Awaiting {
 pub struct OpenRequest {
     connection: Arc<ConnectionState>,
     pub over_limit: bool,
-    is_answered: bool,
+    counts_as_unanswered: bool,
 }
 
 impl ConnectionState {
@@ -96,7 +97,8 @@ impl ConnectionState {
     pub fn open_request(self: &Arc<Self>) -> OpenRequest {
         let mut progress = self.progress();
         progress.open_requests += 1;
-        progress.unanswered += 1;
+        let counts_as_unanswered = progress.dismissed_at.is_none_or(|at| at.elapsed() < SHUTDOWN_GRACE);
+        progress.unanswered += u32::from(counts_as_unanswered);
         progress.awaiting = Awaiting::NextRequest;
         let mut over_limit = self.over_limit;
         // Each further HTTP/2 stream counts as a connection, because it needs one of its own to a backend.
@@ -104,7 +106,7 @@ impl ConnectionState {
             let count_before = self.listener.connection_count.fetch_add(1, Relaxed);
             over_limit |= count_before >= self.settings.limits.connections;
         }
-        OpenRequest { connection: self.clone(), over_limit, is_answered: false }
+        OpenRequest { connection: self.clone(), over_limit, counts_as_unanswered }
     }
 
     /// Records that bytes came over HTTP/1. With no request open, they begin the next one's head.
@@ -169,7 +171,6 @@ impl ConnectionState {
         if let Some(dismissed_at) = progress.dismissed_at
             && !progress.is_keyed
         {
-            // A request that is still unanswered may have a valid key.
             let since = if progress.unanswered == 0 { dismissed_at } else { now };
             next = next.min(since + SHUTDOWN_GRACE);
         }
@@ -184,9 +185,8 @@ impl ConnectionState {
 impl OpenRequest {
     /// Records the reply's head, and returns whether it is the reason to close the connection.
     pub fn on_reply(&mut self, status: http::StatusCode, after_keyless: Option<AfterKeyless>) -> bool {
-        self.is_answered = true;
         let mut progress = self.connection.progress();
-        progress.unanswered -= 1;
+        progress.unanswered -= u32::from(std::mem::take(&mut self.counts_as_unanswered));
         progress.last_reply_was_error = status.as_u16() >= 400;
         progress.is_keyed |= after_keyless.is_none();
         let closes = match after_keyless {
@@ -206,7 +206,7 @@ impl Drop for OpenRequest {
     fn drop(&mut self) {
         let mut progress = self.connection.progress();
         progress.open_requests -= 1;
-        progress.unanswered -= u32::from(!self.is_answered);
+        progress.unanswered -= u32::from(self.counts_as_unanswered);
         progress.awaiting_since = Instant::now();
         if progress.open_requests > 0 {
             self.connection.listener.connection_count.fetch_sub(1, Relaxed);

@@ -84,6 +84,22 @@ fn an_http2_client_that_ignores_the_goaway_and_takes_no_reply_is_closed() {
 }
 
 #[test]
+fn an_http2_flood_that_ignores_the_goaway_is_closed() {
+    let (engine, _more) = engine();
+    let gateway = start(&pooled(KEYED, &engine.url), FILES);
+    let mut socket = connect(&gateway.url);
+    socket.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
+    let head_of_root =
+        |id: u32| [&b"\0\0\x0b\x01\x05"[..], &id.to_be_bytes(), b"\x02\x04HEAD\x86\x84\x01\x01a"].concat();
+    let mut requests = (1..).step_by(2).map(head_of_root);
+    eventually(|| {
+        socket.write_all(&requests.by_ref().take(20).flatten().collect::<Vec<_>>()).unwrap();
+        (socket.read(&mut [0; 1 << 16]).unwrap() == 0).then_some(())
+    });
+    assert_eq!(gateway.records(20)[19]["status"], 401);
+}
+
+#[test]
 fn a_request_that_is_only_counted_has_no_span_and_no_log_line() {
     let exported = Arc::<Mutex<Vec<u8>>>::default();
     let kept = exported.clone();
