@@ -40,7 +40,10 @@ def check_log(faults: Faults, metrics: Metrics, seconds: float) -> dict[str, boo
         [rig.binary, "audit", "verify", "--dir", "audit"], cwd=rig.folder, capture_output=True
     )
     reloads = Counter("error" in entry for entry in entries if entry["type"] == "reload")
-    asked = faults.counts["good reloads"], faults.counts["bad reloads"]
+    asked = (
+        faults.counts["good reloads"],
+        faults.counts["bad reloads"] + faults.counts["reloads that met a frozen backend"],
+    )
     counted = sum(entry["requests"] for entry in entries if entry["type"] == "keyless")
     return {
         **check_outcomes(faults, records),

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import signal
 import time
@@ -60,6 +61,8 @@ class Faults:
     periods: defaultdict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
     drain_statuses: Counter[int] = field(default_factory=Counter)
     keyless_statuses: Counter[int] = field(default_factory=Counter)
+    # When the last frozen backend thawed or was killed. It is infinite while one is frozen.
+    thawed: float = 0
     # A full disk holds this, so that only the records of requests with a key are lost on it.
     disk: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -98,7 +101,9 @@ class Faults:
             mock = mocks[index]
             if fault.startswith("frozen"):
                 mock.signal(signal.SIGSTOP)
+                self.thawed = math.inf
                 await self.pause(1, 22)
+                self.thawed = time.monotonic()
             if fault == "frozen":
                 mock.signal(signal.SIGCONT)
                 continue
@@ -134,12 +139,22 @@ class Faults:
             is_bad = version % 3 == 0
             async with self.disk:
                 self.rig.config.write_text(self.fleet.config(version) + ("no such = line" if is_bad else ""))
-                self.gateway.signal(signal.SIGHUP)
-                self.counts["bad reloads" if is_bad else "good reloads"] += 1
-                # A reload waits for a frozen backend, and signals that pile up meanwhile count as one.
-                async with asyncio.timeout(TIMEOUT_SECONDS):
-                    while self.gateway.stderr.read_text().count("reloaded ") < self.counts["good reloads"]:
-                        await asyncio.sleep(0.2)
+                if is_bad:
+                    self.gateway.signal(signal.SIGHUP)
+                    self.counts["bad reloads"] += 1
+                    # The refusal must be on the disk before it fills.
+                    await asyncio.sleep(0.5)
+                else:
+                    await self.reload_good_file()
+
+    async def reload_good_file(self) -> None:
+        """Uses the API, whose answer tells when the reload has ended, and why it was refused."""
+        began = time.monotonic()
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            reply = await ask(self.gateway.ports[1], path="/api/reload", method="POST")
+        # A reload must read the backends that are up, and one that has just frozen still is.
+        is_held_up = b"cannot be read" in reply.body and self.thawed > began
+        self.counts["reloads that met a frozen backend" if is_held_up else "good reloads"] += 1
 
     async def overload(self) -> None:
         while await self.pause(15, 40):
