@@ -92,13 +92,15 @@ async def steady(
         samples = await watch(gateway, engines, backlog.sequences_each, backlog.seconds)
         is_sending = False
         if joiner:
-            before = await finished(joiner)
             last = await sample(gateway, engines, backlog.sequences_each)
             rig.config.write_text(config([*engines, joiner], settings))
             gateway.signal(signal.SIGHUP)
             async with asyncio.timeout(300):
                 await asyncio.wait(clients)
-            share = (await finished(joiner) - before) / max(1, last.held + last.waiting)
+            # The joiner's own counter would include the gateway's probes. The log is a moment behind.
+            await asyncio.sleep(0.5)
+            served = sum(e["type"] == "request" and e.get("backend") == joiner.url for e in rig.entries())
+            share = served * backlog.sequences_each / max(1, last.held + last.waiting)
         for task in clients:
             task.cancel()
     gateway.kill()
@@ -110,10 +112,6 @@ async def steady(
         statistics.linear_regression([s.at for s in samples], [s.tokens for s in samples]).slope,
         share,
     )
-
-
-async def finished(engine: Server) -> float:
-    return (await engine.scrape()).total("vllm:request_success_total")
 
 
 def table(title: str) -> Table:
