@@ -122,7 +122,8 @@ def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     print(f"\n{engine.name}, stream={stream}, n={n}: {held} held, {waiting} waiting, {busy} running")
     assert {record["outcome"] for record in records} == {"ok"}
     assert busy == PLACES
-    assert waiting <= PLACES
+    # A few wait in the engine so that it never runs dry, and a request is sent whole.
+    assert waiting <= PLACES * n
     assert held >= 2 * PLACES
 
 
