@@ -38,6 +38,12 @@ fn overload(seed: u64) -> String {
         ("40 sessions, 32 sequences", SESSIONS, BY_SEQUENCES, 20.0),
         ("50 + 20 tokens, 32 sequences", Shape { output: 20, ..LONG_REPLIES }, BY_SEQUENCES, 1500.0),
         ("4,000 + 30 tokens", Shape { prompt: 4000, output: 30, ..LONG_REPLIES }, H100, 60.0),
+        (
+            "1,000 + 30 tokens, 4 times as fast",
+            Shape { prompt: 1000, output: 30, ..LONG_REPLIES },
+            H100.slowed(0.25),
+            800.0,
+        ),
         ("1,000 + 100 tokens", Shape { prompt: 1000, output: 100, ..LONG_REPLIES }, H100, 200.0),
     ];
     let mut table = "Overload of 4 backends, under the default order and `off`. The last backend joins once half the requests \

@@ -9,6 +9,7 @@ use crate::core::wire::exposition::samples;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct EngineLoad {
     pub running: u64,
+    /// Those that wait for room or for their prefill.
     pub waiting: u64,
     /// The tokens generated since the engine started, if it counts them step by step.
     pub generated: Option<u64>,
@@ -18,6 +19,8 @@ struct GaugeNames {
     running: &'static [&'static str],
     waiting: &'static [&'static str],
     generated: &'static [&'static str],
+    /// The gauge that splits the waiting by reason, if there is one.
+    waiting_by_reason: &'static [&'static str],
     rank_label: &'static str,
 }
 
@@ -27,6 +30,7 @@ fn gauge_names(family: EngineFamily) -> GaugeNames {
             running: &["vllm:num_requests_running"],
             waiting: &["vllm:num_requests_waiting"],
             generated: &["vllm:generation_tokens_total"],
+            waiting_by_reason: &["vllm:num_requests_waiting_by_reason"],
             rank_label: "engine",
         },
         // SGLang 1.0.1 sets its gauges only at every 40th decode step, so they cannot be set against a count of tokens.
@@ -34,6 +38,7 @@ fn gauge_names(family: EngineFamily) -> GaugeNames {
             running: &["sglang:num_running_reqs", "sglang_num_running_reqs"],
             waiting: &["sglang:num_queue_reqs", "sglang_num_queue_reqs"],
             generated: &[],
+            waiting_by_reason: &[],
             rank_label: "dp_rank",
         },
         // llama.cpp counts a request's tokens when it ends.
@@ -41,9 +46,12 @@ fn gauge_names(family: EngineFamily) -> GaugeNames {
             running: &["llamacpp:requests_processing"],
             waiting: &["llamacpp:requests_deferred"],
             generated: &[],
+            waiting_by_reason: &[],
             rank_label: "",
         },
-        EngineFamily::Openai => GaugeNames { running: &[], waiting: &[], generated: &[], rank_label: "" },
+        EngineFamily::Openai => {
+            GaugeNames { running: &[], waiting: &[], generated: &[], waiting_by_reason: &[], rank_label: "" }
+        }
     }
 }
 
@@ -53,11 +61,13 @@ impl EngineLoad {
     pub fn read(scrape: &str, family: EngineFamily) -> Vec<Self> {
         let gauges = gauge_names(family);
         let [running, waiting, generated] = [gauges.running, gauges.waiting, gauges.generated]
-            .map(|names| by_rank(scrape, names, gauges.rank_label));
+            .map(|names| by_rank(scrape, names, gauges.rank_label, None));
+        // A deferred request waits for a grammar, an adapter or remote KV, and leaves room for others.
+        let deferred = by_rank(scrape, gauges.waiting_by_reason, gauges.rank_label, Some("deferred"));
         let of_rank = |rank| {
             Some(Self {
                 running: *running.get(&rank)?,
-                waiting: *waiting.get(&rank)?,
+                waiting: waiting.get(&rank)?.saturating_sub(deferred.get(&rank).copied().unwrap_or(0)),
                 generated: generated.get(&rank).copied(),
             })
         };
@@ -65,9 +75,10 @@ impl EngineLoad {
     }
 }
 
-fn by_rank(scrape: &str, names: &[&str], rank_label: &str) -> BTreeMap<usize, u64> {
+fn by_rank(scrape: &str, names: &[&str], rank_label: &str, reason: Option<&str>) -> BTreeMap<usize, u64> {
     let mut ranks = BTreeMap::new();
-    for sample in names.iter().flat_map(|name| samples(scrape, name)) {
+    let all = names.iter().flat_map(|name| samples(scrape, name));
+    for sample in all.filter(|sample| reason.is_none() || sample.label("reason") == reason) {
         // Tensor-parallel workers repeat a rank's count, and priorities divide it, so the largest is the whole.
         let rank = sample.label(rank_label).and_then(|rank| rank.parse().ok()).unwrap_or(0);
         let most = ranks.entry(rank).or_insert(0);
@@ -81,12 +92,14 @@ mod tests {
     use super::*;
 
     fn vllm(ranks: &[u64]) -> Vec<EngineLoad> {
-        let lines = |rank| {
+        let lines = |rank: &u64| {
             format!(
-                "vllm:num_requests_waiting{{engine=\"{rank}\"}} {rank}.0\n\
-                 vllm:num_requests_waiting_by_reason{{engine=\"{rank}\"}} 9.0\n\
+                "vllm:num_requests_waiting{{engine=\"{rank}\"}} {}.0\n\
+                 vllm:num_requests_waiting_by_reason{{engine=\"{rank}\",reason=\"capacity\"}} {rank}.0\n\
+                 vllm:num_requests_waiting_by_reason{{engine=\"{rank}\",reason=\"deferred\"}} 9.0\n\
                  vllm:num_requests_running{{engine=\"{rank}\"}} 4.0\n\
-                 vllm:generation_tokens_total{{engine=\"{rank}\"}} 1e3\n"
+                 vllm:generation_tokens_total{{engine=\"{rank}\"}} 1e3\n",
+                rank + 9
             )
         };
         EngineLoad::read(&ranks.iter().map(lines).collect::<String>(), EngineFamily::Vllm)

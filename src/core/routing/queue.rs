@@ -1,5 +1,5 @@
 //! The requests that wait, and their order: highest response ratio next (HRRN). A request's ratio is
-//! the prefill that its backends have done since it arrived, over its own uncached tokens.
+//! the work that its backends have done since it arrived, over its own. Work is counted in tokens of prefill.
 //!
 //! Ratios change all the time, so nothing is kept sorted by them. Requests of nearly one size form a
 //! *size class*, which is kept by age, so that its oldest request bounds the ratio of all the rest.
@@ -58,7 +58,7 @@ struct RatioTerms {
 
 /// The requests that wait for one set of backends.
 struct Lane {
-    /// The tokens that those backends have prefilled, which is the lane's measure of time.
+    /// The work that those backends have done, which is the lane's measure of time.
     clock: u64,
     /// The work of all its requests.
     work: u64,
@@ -205,7 +205,7 @@ impl Queue {
         later.chain(&self.entries).map(|(ticket, _)| ticket)
     }
 
-    /// Advances the clock of every lane that includes `backend` by the `tokens` that it has prefilled.
+    /// Advances the clock of every lane that includes `backend` by the `tokens` of work that it has done.
     pub fn advance_clocks(&mut self, backend: BackendId, tokens: u64) {
         if tokens == 0 {
             return;

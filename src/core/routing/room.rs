@@ -32,7 +32,7 @@ pub struct Room {
     open: u64,
     /// The open requests that have shown output. The engine has taken at least so many sequences.
     started: u64,
-    /// How many of the open sequences the engine had taken at the last reading.
+    /// How many of the open sequences the engine had taken into its batch at the last reading.
     taken: u64,
     /// The most that it has ever run at once.
     most_running: u64,
@@ -44,7 +44,13 @@ pub struct Room {
     /// The sequences that have ended since the last reading, and those of them that were served.
     ended_since_reading: u64,
     served_since_reading: u64,
-    /// The time of the last reading that was of use.
+    /// The sequences that the gauges last showed afresh, and those that have been sent since.
+    shown: u64,
+    sent_since_shown: u64,
+    /// Since when readings have failed, or shown other clients' queue.
+    blind_since: Option<Duration>,
+    has_been_full: bool,
+    /// The time of the last reading.
     read_at: Option<Duration>,
     served: EventRate,
 }
@@ -72,6 +78,10 @@ impl Room {
             last_sent_at: now,
             ended_since_reading: 0,
             served_since_reading: 0,
+            shown: 0,
+            sent_since_shown: 0,
+            blind_since: None,
+            has_been_full: false,
             read_at: None,
             served: EventRate::new(now),
         }
@@ -101,8 +111,13 @@ impl Room {
     }
 
     /// Returns whether there is no space only until the next reading says more.
-    pub fn is_probing(&self) -> bool {
+    fn is_probing(&self) -> bool {
         self.state == RoomState::Spare && !self.has_space()
+    }
+
+    /// Returns whether the engine has no space so far, and has never yet shown where its room ends.
+    pub fn is_unexplored(&self) -> bool {
+        self.is_probing() && !self.has_been_full
     }
 
     /// Returns the seconds until a request could start there, with so many sequences `ahead` of it at the gateway.
@@ -112,10 +127,14 @@ impl Room {
     }
 
     pub fn sent(&mut self, now: Duration, sequences: u64) {
+        if sequences == 0 {
+            return;
+        }
         if self.open == 0 {
             self.busy_since = now;
         }
         self.open += sequences;
+        self.sent_since_shown += sequences;
         self.last_sent_at = now;
     }
 
@@ -131,6 +150,10 @@ impl Room {
             self.served.add(now, sequences);
             self.served_since_reading += sequences;
         }
+        if self.open == 0 && self.state == RoomState::Full {
+            self.state = RoomState::Spare;
+            self.taken = self.most_running;
+        }
     }
 
     /// Forgets what was learnt, since a restarted engine may have other limits.
@@ -144,38 +167,54 @@ impl Room {
             return Some(last_read_at + PROBING_INTERVAL);
         }
         let interval = if self.open > self.started { WATCHING_INTERVAL } else { RESTING_INTERVAL };
-        (self.open > 0).then(|| last_read_at.max(self.busy_since) + interval)
+        let since = if self.has_space() { last_read_at.max(self.busy_since) } else { last_read_at };
+        (self.open > 0).then(|| since + interval)
     }
 
-    /// Returns whether a reading is about our requests. If more wait than we sent, the queue is other clients'.
-    pub fn is_ours(&self, load: EngineLoad) -> bool {
-        load.waiting <= self.open + self.ended_since_reading
+    /// Returns whether a reading shows more waiting than we have sent. That queue is other clients'.
+    pub fn is_others_queue(&self, load: EngineLoad) -> bool {
+        load.waiting > self.open + self.ended_since_reading
     }
 
-    /// Learns from a reading of the gauges, which is `None` if it says nothing about our requests.
-    pub fn report(&mut self, now: Duration, load: Option<EngineLoad>) {
+    pub fn report_no_gauges(&mut self) {
+        self.state = RoomState::Unknown;
+    }
+
+    pub fn report_failure(&mut self, now: Duration) {
+        if now >= *self.blind_since.get_or_insert(now) + BLIND_TIME {
+            self.state = RoomState::Unknown;
+        }
+    }
+
+    pub fn report(&mut self, now: Duration, load: EngineLoad) {
+        let is_others_queue = self.is_others_queue(load);
+        let is_lagging = self.gauges_lag_our_sends(now, load);
         self.ended_since_reading = 0;
         let served = std::mem::take(&mut self.served_since_reading);
-        let Some(EngineLoad { running, waiting, .. }) = load else {
-            if self.read_at.is_none_or(|read_at| now >= read_at + BLIND_TIME) {
-                self.state = RoomState::Unknown;
-            }
-            return;
-        };
         let since_reading = now.saturating_sub(self.read_at.replace(now).unwrap_or(self.busy_since));
+        if is_others_queue {
+            // Waiting for that queue to empty would starve our requests, so we wait only for a while.
+            self.state = RoomState::Full;
+            return self.report_failure(now);
+        }
+        self.blind_since = None;
+        let EngineLoad { running, waiting, .. } = load;
         let was_at_limit = self.open >= self.limit();
-        let is_behind = running.saturating_add(waiting) < self.open
-            && self.started < self.open
-            && served == 0
-            && now < self.last_sent_at + GAUGE_LAG;
-        let taken = if is_behind { running } else { self.open.saturating_sub(waiting) };
-        self.most_running = self.most_running.max(running);
+        self.most_running = self.most_running.max(running.min(self.open));
+        let taken = if is_lagging {
+            self.taken.max(running).min(self.open.saturating_sub(waiting))
+        } else {
+            self.shown = running.saturating_add(waiting);
+            self.sent_since_shown = 0;
+            self.open.saturating_sub(waiting)
+        };
         // The moving rate is slow to rise after a quiet time.
         let latest_rate = served as f64 / since_reading.max(WATCHING_INTERVAL).as_secs_f64();
         let rate = self.served.per_second(now).max(latest_rate);
         let least_margin = MIN_MARGIN + (rate * REFILL_TIME.as_secs_f64()) as u64;
         if waiting > 0 {
             self.state = RoomState::Full;
+            self.has_been_full = true;
             self.taken = taken;
             self.margin = least_margin;
             return;
@@ -184,11 +223,22 @@ impl Room {
         if !was_at_limit && taken + self.margin < self.taken {
             // Demand has fallen, so the next burst may have what the engine has taken before.
             self.taken = self.most_running;
-        } else if was_at_limit && !is_behind {
+        } else if was_at_limit && !is_lagging {
             self.margin = (2 * self.margin).min(2 * taken + INITIAL_MARGIN);
         }
         self.taken = self.taken.max(taken);
         self.margin = self.margin.max(least_margin);
+    }
+
+    /// Returns whether the sequences that we sent last may be in the engine, and in neither gauge yet. Others that are
+    /// missing from the gauges have ended, while their requests stay open for other sequences or for a slow client.
+    fn gauges_lag_our_sends(&self, now: Duration, load: EngineLoad) -> bool {
+        let shown = load.running.saturating_add(load.waiting);
+        self.sent_since_shown > 0
+            && now < self.last_sent_at + GAUGE_LAG
+            && self.served_since_reading == 0
+            && shown.max(self.started) < self.open
+            && (shown == self.shown || shown < self.sent_since_shown)
     }
 
     fn limit(&self) -> u64 {

@@ -73,7 +73,7 @@ const MAX_OUTPUT_TOKENS: f64 = 1e5;
 /// |---|---|
 /// | [`Send`](SchedulerAction::Send) | Send the request. Call `first_token` when a stream yields output, and not for an error event. Call `finish` however the request ends: until then it counts as load, and its blocks stay pinned. |
 /// | [`Shed`](SchedulerAction::Shed) | Refuse the request. The scheduler has already forgotten the ticket. |
-/// | [`ReadLoad`](SchedulerAction::ReadLoad) | Read the engine's gauges, and call `report_load`, with an empty list if that fails. The backend is not asked again until then. |
+/// | [`ReadLoad`](SchedulerAction::ReadLoad) | Read the engine's gauges, and call `report_load`, also if that fails. The backend is not asked again until then. |
 ///
 /// A ticket from `adopt` gets no action, and is treated as one that has been sent. `first_token` and
 /// `finish` do nothing for a ticket that has ended, and are safe after its backend has been removed.
@@ -90,7 +90,7 @@ pub struct Scheduler {
     densities: LruCache<u64, TokenDensity>,
     /// A moving average of the tokens in a reply.
     mean_output_tokens: f64,
-    /// The newest requests, which took the queue past its bounds while an engine's room was not yet known.
+    /// The newest requests, which are past the queue's bounds until a reading shows whether an engine has room for them.
     overflow: Vec<Ticket>,
     /// Whether something has happened that may let a request leave the queue.
     dirty: bool,
@@ -198,10 +198,9 @@ struct Assignment {
     /// The target's generation when the request was sent.
     generation: u64,
     placement: Placement,
-    has_first_token: bool,
-    /// Since when the engine has surely been working, on this request or on those before it. It is `None` if the
-    /// request's times say nothing of the engine's speed.
-    busy_since: Option<Progress>,
+    /// The target's state when the request was sent, unless the request's times say nothing of the engine's speed.
+    at_sending: Option<Progress>,
+    at_first_token: Option<Progress>,
 }
 
 impl Scheduler {
@@ -247,11 +246,8 @@ impl Scheduler {
 
     /// Returns the number of requests in this scheduler's queue, and their bytes.
     pub fn waiting(&self) -> (usize, u64) {
-        let waiting = (self.queue.len(), self.queue.bytes());
-        if self.overflow.is_empty() {
-            return waiting;
-        }
-        (waiting.0.min(self.options.max_requests), waiting.1.min(self.options.max_bytes))
+        let most = if self.overflow.is_empty() { usize::MAX } else { self.options.max_requests };
+        (self.queue.len().min(most), self.queue.bytes())
     }
 
     /// Returns the backends that any request waits for. One may come more than once.

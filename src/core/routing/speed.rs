@@ -72,9 +72,25 @@ impl Speed {
         self.decode.filter(|pace| pace.is_known(now))
     }
 
+    /// Learns from the moments of one reply: its sending if that is of use, a stream's first token, and its end.
+    pub fn measure_reply(
+        &mut self,
+        sent: Option<Progress>,
+        first_token: Option<Progress>,
+        end: Progress,
+        tokens: u64,
+    ) {
+        if let (Some(sent), Some(first_token)) = (sent, first_token) {
+            self.measure(sent, first_token, 1.0);
+        }
+        if let Some(from) = first_token.or(sent) {
+            self.measure(from, end, tokens as f64);
+        }
+    }
+
     /// Learns from a stretch in which the engine was busy throughout, and made so many `steps`. Returns whether that
     /// was a sample. It is none if the work is too little, or too uncertain because prefills straddle its ends.
-    pub fn measure(&mut self, from: Progress, to: Progress, steps: f64) -> bool {
+    fn measure(&mut self, from: Progress, to: Progress, steps: f64) -> bool {
         let done_by = |progress: Progress| progress.sent_work - progress.pending_work;
         let most = (to.sent_work - done_by(from)) / TOKENS_PER_STEP;
         let least = (done_by(to) - from.sent_work).max(0.0) / TOKENS_PER_STEP;
@@ -143,7 +159,7 @@ impl Pace {
             seconds: self.seconds * surprise.powf(weight),
             burden: self.burden + weight * (sample.burden - self.burden),
             samples,
-            sampled_at: sample.sampled_at,
+            sampled_at: self.sampled_at.max(sample.sampled_at),
         }
     }
 }

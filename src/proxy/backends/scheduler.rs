@@ -9,7 +9,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::BackendRegistry;
-use crate::core::engine::EngineLoad;
+use crate::core::engine::{EngineFamily, EngineLoad};
 use crate::core::routing::{
     Arrival, BackendId, Placement, ReplicaId, RequestEnd, Scheduler, SchedulerAction, SchedulerOptions,
     ShedReason, Ticket,
@@ -228,19 +228,22 @@ async fn run_timer(handle: Weak<SchedulerHandle>, registry: Arc<BackendRegistry>
 }
 
 async fn report_load(handle: Arc<SchedulerHandle>, registry: Arc<BackendRegistry>, id: BackendId) {
-    let loads = read_load(&registry, id).await.unwrap_or_default();
-    handle.with_scheduler(|scheduler, now| scheduler.report_load(now, id, &loads));
+    let loads = read_load(&registry, id).await;
+    handle.with_scheduler(|scheduler, now| scheduler.report_load(now, id, loads.as_deref()));
 }
 
-/// Returns the load of each of the backend's ranks.
+/// Returns the load of each of the backend's ranks, or `None` if its gauges could not be read this time.
 async fn read_load(registry: &BackendRegistry, id: BackendId) -> Option<Vec<EngineLoad>> {
     let backend = registry.snapshot().backend(id)?.clone();
     let state = backend.state();
     // Others' requests wait in a shared backend too, and holding ours back for them would starve ours.
-    if state.pool.shared {
+    let family = state.info()?.running.family;
+    if state.pool.shared || family == EngineFamily::Openai {
+        return Some(Vec::new());
+    }
+    let scrape = backend.client(&registry.services, &state.pool).get("/metrics").await.ok()?;
+    if scrape.status.is_server_error() {
         return None;
     }
-    let family = state.info()?.running.family;
-    let scrape = backend.client(&registry.services, &state.pool).get("/metrics").await.ok()?;
     Some(EngineLoad::read(&String::from_utf8_lossy(&scrape.body), family))
 }

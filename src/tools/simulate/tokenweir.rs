@@ -104,7 +104,7 @@ impl Router for SchedulerRouter {
 
     fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<RouterAction> {
         while let Some((_, id, load)) = self.reports.pop_front_if(|report| report.0 <= now) {
-            self.scheduler.report_load(now, id, &[load]);
+            self.scheduler.report_load(now, id, Some(&[load]));
         }
         loop {
             match self.scheduler.poll(now)? {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::core::engine::EngineLoad;
 use crate::core::routing::density::TokenDensity;
-use crate::core::routing::gate::Opening;
+use crate::core::routing::gate::{Opening, SHORT_PREFILL};
 use crate::core::routing::load::{PREFILL_BUDGET, Sender};
 use crate::core::routing::policy::{Candidates, Selection};
 use crate::core::routing::queue::Waiter;
@@ -106,19 +106,15 @@ impl Scheduler {
             return;
         };
         let Some(target) = self.targets.get(sent.target) else { return };
-        if target.generation != sent.generation || sent.has_first_token {
+        if target.generation != sent.generation || sent.at_first_token.is_some() {
             return;
         }
-        sent.has_first_token = true;
         target.prefix_index.confirm(&arrival.prompt);
         if arrival.sequences > 0 {
             target.room.request_started();
         }
         target.load.prefilled(now, ticket);
-        let progress = target.progress(now);
-        if let Some(since) = sent.busy_since.replace(progress) {
-            target.speed.measure(since, progress, 1.0);
-        }
+        sent.at_first_token = Some(target.progress(now));
         let backend = sent.target.backend;
         self.on_load_change(now, backend);
     }
@@ -141,18 +137,21 @@ impl Scheduler {
         if let RequestEnd::Served { prompt: Some(tokens), cached: Some(cached), .. } = end {
             target.prefix_index.correct(prompt, sent.placement.predicted(Some(tokens)), cached);
         }
-        if let RequestEnd::Served { output: Some(tokens), .. } = end
+        if let RequestEnd::Served { prompt, cached, output: Some(tokens) } = end
             && arrival.sequences == 1
         {
-            if let Some(since) = sent.busy_since {
-                target.speed.measure(since, target.progress(now), tokens as f64);
+            if let Some(at_sending) = sent.at_sending {
+                // A cache hit that we did not foresee would look like speed, and a miss like slowness.
+                let error = cached.map_or(0, |cached| cached.abs_diff(sent.placement.predicted(prompt)));
+                let from = (error <= SHORT_PREFILL).then_some(at_sending);
+                target.speed.measure_reply(from, sent.at_first_token, target.progress(now), tokens);
             }
             self.mean_output_tokens +=
                 OUTPUT_WEIGHT * ((tokens as f64).min(MAX_OUTPUT_TOKENS) - self.mean_output_tokens);
         }
         target.load.ended(now, ticket, arrival.streams);
         target.context -= sent.placement.tokens;
-        let has_started = arrival.sequences > 0 && sent.has_first_token;
+        let has_started = arrival.sequences > 0 && sent.at_first_token.is_some();
         target.room.ended(now, arrival.sequences, has_started, end != RequestEnd::Unserved);
         self.on_load_change(now, sent.target.backend);
         if let RequestEnd::Served { prompt: Some(tokens), .. } = end
@@ -163,23 +162,30 @@ impl Scheduler {
     }
 
     /// Answers [`SchedulerAction::ReadLoad`]. `loads` has one item for each of the backend's ranks, and is empty if
-    /// the engine does not say.
-    pub fn report_load(&mut self, now: Duration, id: BackendId, loads: &[EngineLoad]) {
+    /// the engine has no gauges. It is `None` if they could not be read this time.
+    pub fn report_load(&mut self, now: Duration, id: BackendId, loads: Option<&[EngineLoad]>) {
         let has_waiters = self.queue.is_waiting_for(id);
         let Some(backend) = self.targets.backend(id) else { return };
         if !backend.is_reading_load {
             // The backend has been removed and added again since it was asked.
             return;
         }
-        let covers_all_ranks = loads.len() == backend.ranks.len();
+        let ranks = backend.ranks.len();
         for (rank, target) in backend.ranks.iter_mut().enumerate() {
-            let load = covers_all_ranks.then(|| loads[rank]);
-            if let Some(load) = load {
-                target.speed.report(target.progress(now), load);
+            let mut waiting = None;
+            match loads {
+                Some(loads) if loads.len() == ranks => {
+                    let load = loads[rank];
+                    waiting = (!target.room.is_others_queue(load)).then_some(load.waiting);
+                    target.speed.report(target.progress(now), load);
+                    target.room.report(now, load);
+                }
+                Some(_) => target.room.report_no_gauges(),
+                None => target.room.report_failure(now),
             }
-            let load = load.filter(|&load| target.room.is_ours(load));
-            target.room.report(now, load);
-            target.load.report(now, backend.load_read_at, load.map(|load| load.waiting), has_waiters);
+            if waiting.is_some() || target.room.is_unknown() {
+                target.load.report(now, backend.load_read_at, waiting, has_waiters);
+            }
         }
         backend.is_reading_load = false;
         // An engine that is slow to answer is asked less often.

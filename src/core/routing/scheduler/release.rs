@@ -13,6 +13,8 @@ use crate::core::routing::targets::Reservation;
 
 /// Once a pass has left this many requests waiting, it tries only a sample of the rest.
 const MAX_HELD: usize = 64;
+/// The most requests past `max_requests` that may wait to hear whether an engine has room for them.
+const MAX_OVERFLOW: usize = 1024;
 /// How many waiting requests are compared with the caches again after each event.
 const REFRESHES_PER_EVENT: usize = 2;
 
@@ -35,30 +37,32 @@ impl Scheduler {
         self.shed_overflow();
     }
 
-    /// Sheds the newest requests while the queue is past its bounds. That is put off while one of their targets may
-    /// still turn out to have room, which the next reading of its gauges shows.
+    /// Sheds the newest requests while the queue is past its bounds. For the bound on their number, that is put off
+    /// while a target has yet to show where its room ends, or a first burst would be refused before idle engines.
     fn shed_overflow(&mut self) {
-        while let Some(&ticket) = self.overflow.last()
-            && self.is_over_bounds()
-        {
-            let eligible = self.requests.get(&ticket).map_or(&[][..], |request| &request.arrival.eligible);
-            if self
-                .targets
-                .available(eligible)
-                .any(|target| target.room.is_probing() && target.load.is_open())
-            {
-                return;
+        let (requests_elsewhere, bytes_elsewhere) = self.waiting_elsewhere;
+        for position in (0..self.overflow.len()).rev() {
+            let excess =
+                self.queue.len().saturating_add(requests_elsewhere).saturating_sub(self.options.max_requests);
+            let is_too_large = self.queue.bytes().saturating_add(bytes_elsewhere) > self.options.max_bytes;
+            if excess == 0 && !is_too_large {
+                return self.overflow.clear();
             }
-            self.overflow.pop();
-            self.shed(ticket, ShedReason::Full);
+            let ticket = self.overflow[position];
+            if is_too_large || excess > MAX_OVERFLOW || !self.may_find_room(ticket) {
+                self.overflow.remove(position);
+                self.shed(ticket, ShedReason::Full);
+            }
         }
-        self.overflow.clear();
     }
 
-    fn is_over_bounds(&self) -> bool {
-        let (requests_elsewhere, bytes_elsewhere) = self.waiting_elsewhere;
-        self.queue.len().saturating_add(requests_elsewhere) > self.options.max_requests
-            || self.queue.bytes().saturating_add(bytes_elsewhere) > self.options.max_bytes
+    fn may_find_room(&self, ticket: Ticket) -> bool {
+        let Some(request) = self.requests.get(&ticket).filter(|request| request.sent.is_none()) else {
+            return false;
+        };
+        self.targets
+            .available(&request.arrival.eligible)
+            .any(|target| target.room.is_unexplored() && target.load.is_open())
     }
 
     /// Sheds the requests of which no backend is up or paused.
@@ -205,13 +209,16 @@ impl Scheduler {
             target: id,
             generation: target.generation,
             placement,
-            has_first_token: false,
-            busy_since: is_timed.then(|| target.progress(now)),
+            at_first_token: None,
+            at_sending: is_timed.then(|| target.progress(now)),
         });
         target.load.sent(now, ticket, new);
         target.context += placement.tokens;
         target.room.sent(now, sequences);
-        target.gate.sent_by(replica);
+        // A short request beside a prefill fills no place that replicas take turns at.
+        if sequences > 0 && (uncached > SHORT_PREFILL || !target.room.has_space()) {
+            target.gate.sent_by(replica);
+        }
         self.targets.update(now, id.backend);
         Some(placement)
     }

@@ -55,7 +55,8 @@ async fn an_idle_engine_that_pauses_gets_no_requests_and_is_not_called_down() {
 #[tokio::test(start_paused = true)]
 async fn requests_leave_an_engine_that_has_just_paused_though_the_retry_budget_is_spent() {
     for (setup, how) in PAUSES {
-        let (engines, test) = start(&[("a", setup), ("b", setup)], TWO).await;
+        let (engines, test) =
+            start(&[("a", setup), ("b", setup)], &format!("{TWO}\n[queue]\norder = 'off'")).await;
         // With connections ready, all are sent before the first refusal is back.
         burst(&test, 500).await;
         while test.gateway.retry_budget.withdraw() {}

@@ -50,7 +50,7 @@ fn holding_for_sequences_or_memory_costs_no_throughput_and_the_bound_on_waiting_
 #[test]
 fn unstreamed_prompts_of_one_size_are_served_at_the_engines_rate() {
     for (factor, tokens) in [(1.0, 4000), (0.25, 1000), (0.25, 2000), (3.0, 4000)] {
-        let trace = flow(600, 500.0, false, |nth| (nth, tokens, 30));
+        let trace = flow(3000, 500.0, false, |nth| (nth, tokens, 30));
         let ratio = throughput_over_off(H100.slowed(factor), &trace);
         assert!(ratio > 0.97, "{ratio} for {tokens} tokens");
     }

@@ -182,7 +182,7 @@ fn a_backend_that_has_come_back_is_used_at_once_and_not_flooded() {
     }
     harness.scheduler.set_up(harness.now, harness.ids[3], true);
     // Without gauges, nothing waits for room.
-    harness.scheduler.targets.ranks_mut(harness.ids[3])[0].room.report(harness.now, None);
+    harness.scheduler.targets.ranks_mut(harness.ids[3])[0].room.report_no_gauges();
     let mut shares = Vec::new();
     for second in 0..12 {
         let open: Vec<_> = (0..100).map(|n| harness.stream(&[(100 * second + n, 10)])).collect();

@@ -60,7 +60,7 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
                             generated: Some(random.u64(..)),
                         })
                         .collect();
-                    harness.call(|scheduler, now| scheduler.report_load(now, backend, &loads));
+                    harness.call(|scheduler, now| scheduler.report_load(now, backend, Some(&loads)));
                 }
             }
             (37, _) => harness.call(|scheduler, _| {

@@ -36,11 +36,10 @@ impl Fleet {
             for id in std::mem::take(&mut self.harness.load_reads) {
                 let open = self.harness.scheduler.targets.ranks_mut(id)[0].room.open();
                 let running = open.min(self.capacity);
-                let mut loads = vec![EngineLoad { running, waiting: open - running, generated: None }];
-                if self.unreadable.is_some_and(|backend| self.harness.ids[backend] == id) {
-                    loads.clear();
-                }
-                self.harness.call(|scheduler, now| scheduler.report_load(now, id, &loads));
+                let loads = [EngineLoad { running, waiting: open - running, generated: None }];
+                let is_readable = self.unreadable.is_none_or(|backend| self.harness.ids[backend] != id);
+                self.harness
+                    .call(|scheduler, now| scheduler.report_load(now, id, is_readable.then_some(&loads)));
             }
         }
     }
@@ -102,7 +101,7 @@ fn gauges_that_have_yet_to_show_a_burst_let_no_more_go() {
     for _ in 0..50 {
         harness.advance(20 * MILLISECOND);
         for id in std::mem::take(&mut harness.load_reads) {
-            harness.call(|scheduler, now| scheduler.report_load(now, id, &[EngineLoad::default()]));
+            harness.call(|scheduler, now| scheduler.report_load(now, id, Some(&[EngineLoad::default()])));
         }
     }
     assert_eq!(harness.sent.len(), 8);
@@ -111,14 +110,47 @@ fn gauges_that_have_yet_to_show_a_burst_let_no_more_go() {
 #[test]
 fn nothing_is_held_for_room_without_gauges_or_behind_other_clients() {
     let crowded = EngineLoad { running: 4, waiting: 500, generated: None };
-    for loads in [&[][..], &[crowded]] {
+    for (loads, sent) in [(&[][..], [100, 100]), (&[crowded], [8, 100])] {
         let mut fleet = Fleet::new(1, 4, 10_000);
         fleet.burst(100, 1);
-        fleet.harness.advance(20 * MILLISECOND);
-        let id = fleet.harness.load_reads[0];
-        fleet.harness.call(|scheduler, now| scheduler.report_load(now, id, loads));
-        assert_eq!(fleet.harness.sent.len(), 100);
+        let after = [20, 5000].map(|milliseconds| {
+            fleet.harness.advance(milliseconds * MILLISECOND);
+            let id = fleet.harness.load_reads[0];
+            fleet.harness.call(|scheduler, now| scheduler.report_load(now, id, Some(loads)));
+            fleet.harness.sent.len()
+        });
+        assert_eq!(after, sent);
     }
+}
+
+#[test]
+fn batches_that_each_fill_the_engine_and_end_soon_come_to_run_side_by_side() {
+    let mut fleet = Fleet::new(1, 8, 10_000);
+    fleet.burst(100, 32);
+    fleet.run(100);
+    fleet.capacity = 100;
+    fleet.serve(0..20);
+    assert!(fleet.open(0) > 100, "{}", fleet.open(0));
+}
+
+#[test]
+fn sequences_that_have_ended_leave_room_though_their_requests_are_open() {
+    let mut fleet = Fleet::new(1, 32, 10_000);
+    fleet.burst(100, 8);
+    fleet.run(500);
+    let Fleet { harness, .. } = &mut fleet;
+    let before = harness.sent.len();
+    harness.advance(250 * MILLISECOND);
+    let (id, emptier) = (harness.ids[0], EngineLoad { running: 20, waiting: 0, generated: None });
+    harness.call(|scheduler, now| scheduler.report_load(now, id, Some(&[emptier])));
+    assert!(harness.sent.len() > before);
+}
+
+#[test]
+fn a_first_burst_has_a_bound_too() {
+    let mut fleet = Fleet::new(1, 5000, 10);
+    fleet.burst(1100, 1);
+    assert_eq!(fleet.harness.shed.len(), 1100 - 8 - 10 - 1024);
 }
 
 #[test]
@@ -138,6 +170,7 @@ fn a_backend_without_gauges_does_not_draw_the_backlog_of_the_others() {
     for policy in [BalancePolicy::Prefix, BalancePolicy::LeastRequests] {
         let mut fleet = Fleet { unreadable: Some(2), ..Fleet::new(3, 20, 10_000) };
         fleet.harness.scheduler.set_options(SchedulerOptions { policy, ..SchedulerOptions::default() });
+        fleet.harness.scheduler.targets.ranks_mut(fleet.harness.ids[2])[0].room.report_no_gauges();
         fleet.burst(500, 1);
         fleet.run(1000);
         let open = [0, 1, 2].map(|backend| fleet.open(backend));
@@ -206,6 +239,8 @@ fn a_free_place_goes_to_the_next_replica_that_waits_and_to_us_if_it_passes() {
         let running = harness.call(|scheduler, now| scheduler.adopt(now, arrival, 0, ReplicaId(sender)));
         harness.call(|scheduler, now| scheduler.set_rival(now, ReplicaId(rival), &ids));
         let ours = harness.stream(&[(2, 9000)]);
+        // A short request takes no turn.
+        harness.stream(&[(3, 50)]);
         harness.first_token(running.unwrap());
         assert_eq!(harness.backend(ours).is_none(), yields, "after {sender}, against {rival}");
         harness.advance(30 * MILLISECOND);

@@ -24,7 +24,7 @@ fn report(harness: &mut Harness, waiting: &[u64]) {
         let open = harness.sent.len() as u64;
         let load = |&waiting| EngineLoad { running: open - waiting, waiting, generated: None };
         harness.call(|scheduler, now| {
-            scheduler.report_load(now, backend, &Vec::from_iter(waiting.iter().map(load)))
+            scheduler.report_load(now, backend, Some(&Vec::from_iter(waiting.iter().map(load))))
         });
     }
 }
@@ -321,7 +321,8 @@ fn an_answer_that_was_not_asked_for_puts_off_no_question() {
         let backend = harness.ids[0];
         harness.advance(3600 * SECOND);
         if has_unasked_answer {
-            harness.call(|scheduler, now| scheduler.report_load(now, backend, &[EngineLoad::default()]));
+            harness
+                .call(|scheduler, now| scheduler.report_load(now, backend, Some(&[EngineLoad::default()])));
         }
         for name in 0..3 {
             unstreamed(&mut harness, name, 50_000);
