@@ -67,7 +67,7 @@ fn overload(seed: u64) -> String {
             table,
             "| {name} | {} | {:.3} | {:.0} | {:.0} | {:.0} | {share:.0}% | {share_off:.0}% |",
             replies(streams),
-            Figures::of(&off).span / Figures::of(&ours).span,
+            backlog_end(&off).div_duration_f64(backlog_end(&ours)),
             watched.mean(watched.in_queue),
             watched.mean(watched.in_engines),
             watched_off.mean(watched_off.in_engines),
@@ -75,6 +75,11 @@ fn overload(seed: u64) -> String {
         .ok();
     }
     table
+}
+
+/// Returns when the last request began its reply. After that, time passes only for the longest replies.
+fn backlog_end(run: &SimulationRun) -> Duration {
+    run.outcomes.iter().map(|outcome| outcome.first_token).max().unwrap_or_default()
 }
 
 /// Returns the last backend's percentage of the requests that began after it had joined.

@@ -14,6 +14,9 @@ use super::{ReplicaId, Ticket};
 
 /// The pending tokens that keep an engine busy until the next request reaches it. Above this, requests wait.
 pub const PREFILL_BUDGET: u64 = 4096;
+/// An engine that prefills more than that in this many seconds is allowed so much, up to one usual step's worth.
+const BUDGET_SECONDS: f64 = 0.08;
+const MAX_BUDGET: u64 = 8192;
 /// The context length at which attention costs a token as much as all else does, in dense models of 8B to 32B.
 const ATTENTION_PARITY: f64 = 24_000.0;
 /// The prefill rate, in work a second, before any is learnt: about 0.6 of the peak of an 8B model on one H100.
@@ -105,7 +108,11 @@ impl TargetLoad {
     pub fn is_open(&self) -> bool {
         let presumed_tokens =
             if self.no_queue_gauge { 0 } else { self.unstreamed_tokens + self.overrun_tokens };
-        self.streamed_tokens + presumed_tokens <= PREFILL_BUDGET
+        self.streamed_tokens + presumed_tokens <= self.budget()
+    }
+
+    fn budget(&self) -> u64 {
+        ((self.rate() * BUDGET_SECONDS) as u64).clamp(PREFILL_BUDGET, MAX_BUDGET)
     }
 
     pub fn sent(&mut self, now: Duration, ticket: Ticket, request: NewRequest) {
@@ -139,7 +146,7 @@ impl TargetLoad {
     pub fn prefilled(&mut self, now: Duration, ticket: Ticket) {
         let Some(position) = self.position(ticket) else { return };
         let Prefill { tokens, work, streams, sender, sent_at, .. } = self.prefills[position];
-        if sender == Sender::Local && tokens > PREFILL_BUDGET / 2 {
+        if sender == Sender::Local && tokens > if streams { SHORT_PREFILL } else { PREFILL_BUDGET / 2 } {
             let rate_since = |start: Duration| work / now.saturating_sub(start).as_secs_f64().max(1e-6);
             if !streams {
                 // The whole reply took less time than we allowed for its prefill. The rate at most doubles,
@@ -209,7 +216,7 @@ impl TargetLoad {
     /// `waiting` is the engine's answer to the question asked at `asked_at`. `has_waiters` says whether
     /// requests wait for this backend at the gateway.
     pub fn report(&mut self, now: Duration, asked_at: Duration, waiting: Option<u64>, has_waiters: bool) {
-        let held_on_presumption = has_waiters && self.unstreamed_tokens > PREFILL_BUDGET;
+        let held_on_presumption = has_waiters && self.unstreamed_tokens > self.budget();
         self.no_queue_gauge = waiting.is_none();
         self.overrun_tokens = 0;
         let Some(waiting) = waiting else { return };
@@ -243,7 +250,7 @@ impl TargetLoad {
             }
             self.unconfirmed_tokens = self.unstreamed_tokens;
         } else if wrongly_presumed > 0
-            && (self.overrun_tokens <= PREFILL_BUDGET || !self.prefills.is_empty())
+            && (self.overrun_tokens <= self.budget() || !self.prefills.is_empty())
             && !self.rate_was_lowered
         {
             self.rate_was_lowered = true;

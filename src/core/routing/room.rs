@@ -50,6 +50,8 @@ pub struct Room {
     /// Since when readings have failed, or shown other clients' queue.
     blind_since: Option<Duration>,
     has_been_full: bool,
+    /// The readings in a row that have shown sequences waiting.
+    full_readings: u32,
     /// The time of the last reading.
     read_at: Option<Duration>,
     served: EventRate,
@@ -81,7 +83,7 @@ impl Room {
             shown: 0,
             sent_since_shown: 0,
             blind_since: None,
-            has_been_full: false,
+            has_been_full: false, full_readings: 0,
             read_at: None,
             served: EventRate::new(now),
         }
@@ -110,14 +112,9 @@ impl Room {
         self.state == RoomState::Full
     }
 
-    /// Returns whether there is no space only until the next reading says more.
-    fn is_probing(&self) -> bool {
-        self.state == RoomState::Spare && !self.has_space()
-    }
-
     /// Returns whether the engine has no space so far, and has never yet shown where its room ends.
     pub fn is_unexplored(&self) -> bool {
-        self.is_probing() && !self.has_been_full
+        self.state == RoomState::Spare && !self.has_space() && !self.has_been_full
     }
 
     /// Returns the seconds until a request could start there, with so many sequences `ahead` of it at the gateway.
@@ -152,6 +149,7 @@ impl Room {
         }
         if self.open == 0 && self.state == RoomState::Full {
             self.state = RoomState::Spare;
+            self.full_readings = 0;
             self.taken = self.most_running;
         }
     }
@@ -163,12 +161,13 @@ impl Room {
 
     /// Returns when the gauges are next worth reading, if at all. A lone request that ends soon needs no reading.
     pub fn next_reading(&self, last_read_at: Duration) -> Option<Duration> {
-        if self.is_probing() {
-            return Some(last_read_at + PROBING_INTERVAL);
+        if !self.has_space() {
+            // Sequences that wait at one reading may only have arrived in the middle of a step.
+            let interval = PROBING_INTERVAL * 2_u32.pow(self.full_readings.min(4));
+            return Some(last_read_at + interval.min(WATCHING_INTERVAL));
         }
         let interval = if self.open > self.started { WATCHING_INTERVAL } else { RESTING_INTERVAL };
-        let since = if self.has_space() { last_read_at.max(self.busy_since) } else { last_read_at };
-        (self.open > 0).then(|| since + interval)
+        (self.open > 0).then(|| last_read_at.max(self.busy_since) + interval)
     }
 
     /// Returns whether a reading shows more waiting than we have sent. That queue is other clients'.
@@ -192,6 +191,7 @@ impl Room {
         self.ended_since_reading = 0;
         let served = std::mem::take(&mut self.served_since_reading);
         let since_reading = now.saturating_sub(self.read_at.replace(now).unwrap_or(self.busy_since));
+        self.full_readings = if load.waiting > 0 { self.full_readings.saturating_add(1) } else { 0 };
         if is_others_queue {
             // Waiting for that queue to empty would starve our requests, so we wait only for a while.
             self.state = RoomState::Full;
