@@ -259,7 +259,8 @@ impl<'a> Candidates<'a> {
             let pending = (target.load.pending() + reserved.tokens) as f64;
             let leaving = if depth < self.deepest { LEAVING_COST } else { 0.0 };
             score.cost = pending + uncached * cost_per_token + COST_PER_REQUEST * score.in_flight + leaving;
-            if score.is_full {
+            // Sequences also wait behind a long prefill, and `pending` is the price of that.
+            if score.is_full && target.load.is_open() {
                 score.cost += target.room.expected_wait(context.now, reserved.sequences) * target.load.rate();
             }
             let slowdown = |pace: Option<Pace>, fastest| Some(pace?.slowdown(fastest?));
