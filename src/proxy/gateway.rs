@@ -286,8 +286,11 @@ impl Gateway {
         // Captured content adds lines, which belong before the stop.
         audit.flush();
         audit.write(LogEntry::Stop { time: Time(Timestamp::now()) });
-        audit.flush();
-        if let Shortfall { count, why: Some(why) } = audit.lost() {
+        let unsynced = audit.flush();
+        if unsynced > 0 {
+            tracing::warn!("the disk does not answer, so the log's last {unsynced} lines may be lost");
+        }
+        if let Shortfall { count: count @ 1.., why: Some(why) } = audit.lost() {
             tracing::warn!("the log ends without its last lines, and this run lost {count} in all: {why}");
         }
         for copy in audit.copies_behind() {

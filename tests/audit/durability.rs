@@ -114,6 +114,28 @@ fn a_required_log_that_fails_lets_no_reply_end_well_and_then_recovers() {
 }
 
 #[test]
+fn a_disk_that_hangs_counts_as_failing_until_it_answers() {
+    let rig = Rig::new("required = true");
+    let gateway = rig.serve();
+    let key = rig.path("audit/audit.key");
+    fs::copy(&key, rig.path("saved")).unwrap();
+    // The writer reads the key each second, and reading a FIFO blocks as a hung disk does.
+    assert!(std::process::Command::new("mkfifo").arg(rig.path("fifo")).status().unwrap().success());
+    fs::rename(rig.path("fifo"), &key).unwrap();
+    let mut fifo = fs::File::options().read(true).write(true).open(&key).unwrap();
+    gateway.await_finding("audit_failing", "has not answered");
+    assert!(gateway.admin("/readyz").contains("audit log"));
+    fs::rename(rig.path("saved"), &key).unwrap();
+    std::io::Write::write_all(&mut fifo, &fs::read(&key).unwrap()).unwrap();
+    drop(fifo);
+    wait_until(|| gateway.finding("audit_failing").is_none());
+    gateway.serves(1);
+    gateway.stop();
+    let verified = rig.intact();
+    assert_eq!([&verified["requests"], &verified["lost"]], [1, 0]);
+}
+
+#[test]
 fn a_write_that_stops_half_way_leaves_no_torn_line() {
     let rig = Rig::new("required = true");
     let mut limited = std::process::Command::new("sh");

@@ -85,6 +85,48 @@ fn after_copytruncate_no_later_record_is_lost_and_the_gap_counts_the_earlier_lin
 }
 
 #[test]
+fn a_compressed_copy_of_the_open_segment_hides_no_later_record() {
+    let rig = Rig::new("required = true");
+    let gateway = rig.serve();
+    gateway.serves(1);
+    let open = rig.segments().remove(0);
+    let compressed = zstd::encode_all(fs::File::open(&open).unwrap(), 0).unwrap();
+    fs::write(open.with_added_extension("zst"), compressed).unwrap();
+    delete(&open);
+    gateway.serves(2);
+    gateway.stop();
+    assert_eq!(rig.intact()["requests"], 3);
+    assert!(open.with_extension("zst.replaced").exists());
+}
+
+#[test]
+fn a_deleted_folder_is_made_again_with_its_key_and_its_open_segment() {
+    let rig = Rig::new("required = true");
+    let gateway = rig.serve();
+    gateway.serves(2);
+    // In its place, the writer could put a file back before the folder is gone.
+    fs::rename(rig.path("audit"), rig.path("away")).unwrap();
+    fs::remove_dir_all(rig.path("away")).unwrap();
+    wait_until(|| gateway.chat(json!({})).is_some_and(|reply| reply.status == 200));
+    gateway.await_finding("audit_key_changed", "written again");
+    gateway.stop();
+    rig.intact();
+    assert_eq!(rig.lines("request").iter().filter(|line| line["status"] == 200).count(), 3);
+}
+
+#[test]
+fn only_audit_key_itself_has_to_be_a_key() {
+    let rig = Rig::new("");
+    rig.record(1);
+    fs::write(rig.path("audit/audit-tls.key"), "not a key of ours").unwrap();
+    fs::create_dir(rig.path("audit/audit-folder.key")).unwrap();
+    assert_eq!(rig.intact()["requests"], 1);
+    fs::write(rig.path("audit/audit.key"), "not a key either").unwrap();
+    let output = rig.audit("verify");
+    assert!(output.code == 2 && output.err.contains("audit.key"), "{}", output.err);
+}
+
+#[test]
 fn a_key_that_is_removed_while_in_use_is_written_again() {
     let rig = Rig::new("");
     let gateway = rig.serve();

@@ -14,11 +14,13 @@ fn total(rig: &Rig) -> u64 {
 fn max_total_deletes_the_oldest_of_all_replicas_and_the_rest_verifies() {
     let rig = Rig::new("max_total = '32KiB'");
     let idle = rig.serve();
+    let idle_segment = rig.segments().remove(0);
     rig.record(60);
     let gateway = rig.serve();
     gateway.serves(150);
     let last = gateway.chat(serde_json::json!({})).unwrap().id;
-    wait_until(|| rig.audit(&format!("show {last}")).code == 0 && total(&rig) <= MAX_TOTAL);
+    let bound = MAX_TOTAL + fs::metadata(idle_segment).unwrap().len();
+    wait_until(|| rig.audit(&format!("show {last}")).code == 0 && total(&rig) <= bound);
     // The idle replica's segment was the oldest of all, but it is open.
     idle.serves(1);
     assert_eq!(idle.finding("audit_segment_altered"), None);

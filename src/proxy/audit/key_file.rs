@@ -35,11 +35,15 @@ pub enum Saved {
 
 /// Returns the keys in `dir`: that of `audit.key`, and any that it has displaced.
 pub fn load_all(dir: &Path) -> io::Result<Vec<blake3::Hash>> {
-    let is_key = |name: &str| name == FILE || name.starts_with(SPARE_PREFIX) && name.ends_with(SPARE_SUFFIX);
+    let is_spare = |name: &str| name.starts_with(SPARE_PREFIX) && name.ends_with(SPARE_SUFFIX);
     let mut keys = Vec::new();
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        if entry.file_name().to_str().is_some_and(is_key) {
-            keys.extend(read(&entry.path())?);
+        let (name, path) = (entry.file_name(), entry.path());
+        if name == FILE {
+            keys.extend(read(&path)?);
+        } else if name.to_str().is_some_and(is_spare) && path.is_file() {
+            // It may be another program's file. If a segment needs it, `verify` reports that key as unknown.
+            keys.extend(read(&path).ok().flatten());
         }
     }
     Ok(keys)

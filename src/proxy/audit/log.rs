@@ -13,7 +13,7 @@ use super::content::{Capture, ContentStore};
 use super::error::{IoContext, is_lack_of_room};
 use super::key_file::KeyFile;
 use super::queue::{ItemKind, QueueItem, SYNC_TIMEOUT, WriteQueue};
-use super::retention::Retention;
+use super::retention::{HeldSegments, Retention};
 use super::sink::LogSink;
 use super::upkeep::Upkeep;
 use super::writer::LogWriter;
@@ -87,7 +87,10 @@ impl AuditLog {
             LogWriter::new(config.clone(), chain, key_file, &recovered, state.clone(), close, sinks);
         let mut upkeep = Upkeep {
             retention: Retention::new(config.clone(), instance.to_string(), queue.clone()),
-            uncompressed: recovered.into_iter().map(|recovered| recovered.segment).collect(),
+            held: HeldSegments {
+                recovered: recovered.into_iter().map(|recovered| recovered.segment).collect(),
+                failed: Vec::new(),
+            },
         };
         let mut begun = writer.begin();
         if begun.as_ref().is_err_and(is_lack_of_room) {
@@ -164,13 +167,13 @@ impl AuditLog {
 
     /// Returns whether the log is `required` and failing, so that no request may run.
     pub fn bars_service(&self) -> bool {
-        self.required && self.queue.state.write_error.load().is_some()
+        self.required && self.queue.state.failure().is_some()
     }
 
     /// Returns the entries that are not on disk.
     pub fn lost(&self) -> Shortfall {
         let state = &self.queue.state;
-        Shortfall { why: state.write_error.load_full(), count: state.lost.load(Relaxed) }
+        Shortfall { why: state.failure(), count: state.lost.load(Relaxed) }
     }
 
     /// Returns what another program has lately done to the open segment.
@@ -208,23 +211,25 @@ impl AuditLog {
         self.content.as_ref().map(ContentStore::shortfall).unwrap_or_default()
     }
 
-    /// Returns the names of the copies for which lines still wait.
+    /// Returns the names of the copies that lack the last lines, because these still wait or were not taken.
     pub fn copies_behind(&self) -> impl Iterator<Item = &'static str> {
         [("the collector", &self.export), ("standard output", &self.stdout)]
             .into_iter()
-            .filter(|(_, sink)| sink.as_ref().is_some_and(LogSink::is_behind))
+            .filter(|(_, sink)| sink.as_ref().is_some_and(|sink| sink.is_behind() || sink.error().is_some()))
             .map(|(name, _)| name)
     }
 
-    /// Returns once all that was written is on disk, or the disk has failed.
-    pub fn flush(&self) {
+    /// Waits until all that was written is on disk, or the disk has failed or hangs.
+    /// Returns the number of entries that then still wait for it, which [`Self::lost`] does not count.
+    pub fn flush(&self) -> u64 {
         if let Some(content) = &self.content {
             content.flush();
         }
-        self.queue.sync(None);
+        let unsynced = if self.queue.sync(None) { 0 } else { self.queue.state.unsynced.load(Relaxed) };
         for sink in self.stdout.iter().chain(&self.export) {
             sink.flush();
         }
+        unsynced
     }
 }
 

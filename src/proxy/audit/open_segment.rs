@@ -23,6 +23,8 @@ pub struct OpenSegment {
     pub created: Timestamp,
     /// When its first entry was synced.
     pub first_entry: Option<Instant>,
+    /// Whether another host has removed the file from a network file system, so that nothing can read or write it.
+    is_stale: bool,
 }
 
 /// What another program has done to the file.
@@ -31,7 +33,7 @@ pub enum Alteration {
     Displaced,
     /// It added bytes, which have been cut off again.
     Extended,
-    /// It truncated the file, or removed it from a disk that has no room for a copy. The segment cannot go on.
+    /// It truncated the file, or removed it where no copy can be made. The segment cannot go on.
     Destroyed { lost_lines: u64 },
 }
 
@@ -39,18 +41,30 @@ impl OpenSegment {
     pub fn create(path: PathBuf, start: &[u8], created: Timestamp) -> io::Result<Self> {
         let segment = SegmentFile::create(path, start)?;
         let (size, lines) = (start.len() as u64, count_lines(start));
-        Ok(Self { segment, size, lines, unsynced: 0, created, first_entry: None })
+        Ok(Self { segment, size, lines, unsynced: 0, created, first_entry: None, is_stale: false })
     }
 
     /// Writes what is new in `batch`, which is all the text since the last sync.
     pub fn write(&mut self, batch: &[u8]) -> io::Result<()> {
-        self.segment.file.write_all(&batch[self.unsynced..])?;
+        let written = self.segment.file.write_all(&batch[self.unsynced..]);
+        self.note_stale(written)?;
         self.unsynced = batch.len();
         Ok(())
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.segment.file.sync_data()
+    pub fn sync(&mut self) -> io::Result<()> {
+        self.note_stale(self.segment.file.sync_data())
+    }
+
+    /// A stale handle is no failure of the disk, so it is left for [`Self::mend`] to report.
+    fn note_stale<T: Default>(&mut self, result: io::Result<T>) -> io::Result<T> {
+        match result {
+            Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {
+                self.is_stale = true;
+                Ok(T::default())
+            }
+            result => result,
+        }
     }
 
     /// Takes `batch` as part of the segment, once it is synced and [`Self::mend`] has found nothing.
@@ -62,6 +76,11 @@ impl OpenSegment {
 
     /// Goes back to the last synced line.
     pub fn roll_back(&mut self) -> io::Result<()> {
+        let cut = self.cut_unsynced();
+        self.note_stale(cut)
+    }
+
+    fn cut_unsynced(&mut self) -> io::Result<()> {
         self.unsynced = 0;
         // A file that was truncated must not grow again, by zeros.
         if self.segment.file.metadata()?.len() > self.size {
@@ -73,16 +92,27 @@ impl OpenSegment {
     /// Checks that the file is in its place with all that was written, and mends what it can.
     /// After an alteration, `batch` has to be written and synced again.
     pub fn mend(&mut self, batch: &[u8]) -> io::Result<Option<Alteration>> {
+        if !self.is_stale {
+            let mended = self.mend_file(batch);
+            let alteration = self.note_stale(mended)?;
+            if !self.is_stale {
+                return Ok(alteration);
+            }
+        }
+        Ok(Some(Alteration::Destroyed { lost_lines: self.lines }))
+    }
+
+    fn mend_file(&mut self, batch: &[u8]) -> io::Result<Option<Alteration>> {
         let length = self.segment.file.metadata()?.len();
         match length.cmp(&(self.size + self.unsynced as u64)) {
             Ordering::Less => {
                 let kept_lines = self.close_truncated(length, &batch[..self.unsynced])?;
                 Ok(Some(Alteration::Destroyed { lost_lines: self.lines.saturating_sub(kept_lines) }))
             }
-            Ordering::Greater => self.roll_back().map(|()| Some(Alteration::Extended)),
+            Ordering::Greater => self.cut_unsynced().map(|()| Some(Alteration::Extended)),
             Ordering::Equal if self.segment.is_in_place()? => Ok(None),
             Ordering::Equal => {
-                self.roll_back()?;
+                self.cut_unsynced()?;
                 match self.segment.put_back() {
                     Ok(()) => Ok(Some(Alteration::Displaced)),
                     // Somebody may have deleted it to make room, which closing it gives them.
@@ -145,5 +175,15 @@ mod tests {
             assert!(matches!(found, Some(Alteration::Destroyed { lost_lines }) if lost_lines == lost));
             assert_eq!(fs::read(&path).ok(), (kept > 0).then(|| SYNCED[..kept.min(SYNCED.len())].to_vec()));
         }
+    }
+
+    #[test]
+    fn a_stale_handle_destroys_the_segment_and_other_errors_do_not() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut open = OpenSegment::create(dir.path().join("a.jsonl"), SYNCED, Timestamp::now()).unwrap();
+        assert!(open.note_stale::<()>(Err(io::ErrorKind::StorageFull.into())).is_err());
+        assert!(open.mend(b"").unwrap().is_none());
+        open.note_stale::<()>(Err(io::ErrorKind::StaleNetworkFileHandle.into())).unwrap();
+        assert!(matches!(open.mend(b"").unwrap(), Some(Alteration::Destroyed { lost_lines: 2 })));
     }
 }

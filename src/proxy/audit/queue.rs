@@ -27,6 +27,10 @@ pub struct WriteQueue {
 pub struct WriterState {
     /// The bytes in the queue.
     pub backlog: AtomicUsize,
+    /// The number of entries that are queued or written, and neither synced nor lost yet.
+    pub unsynced: AtomicU64,
+    /// When the writer began its present work on the disk. It is empty while the writer waits for entries.
+    pub busy_since: ArcSwapOption<Instant>,
     /// The number of entries that never reached the disk.
     pub lost: AtomicU64,
     /// Why the open segment, which still works, could not be followed by the next.
@@ -82,6 +86,8 @@ impl WriteQueue {
     /// Queues an item, or counts it as lost. It never waits.
     pub fn push(&self, item: QueueItem) {
         let size = item.size();
+        let entries = item.body.is_some().into();
+        self.state.unsynced.fetch_add(entries, Relaxed);
         let is_full = self.state.backlog.fetch_add(size, Relaxed) + size > MAX_BACKLOG;
         let may_be_dropped = size > 0 && matches!(item.kind, ItemKind::Other);
         if is_full && may_be_dropped {
@@ -92,6 +98,7 @@ impl WriteQueue {
             return;
         }
         self.state.backlog.fetch_sub(size, Relaxed);
+        self.state.unsynced.fetch_sub(entries, Relaxed);
     }
 
     /// Queues `body`, blocks until it and all before it are synced, and returns whether they were.
@@ -104,6 +111,15 @@ impl WriteQueue {
 }
 
 impl WriterState {
+    /// Returns why entries do not reach the disk. A writer that hangs in a system call cannot say so itself.
+    pub fn failure(&self) -> Option<Arc<String>> {
+        self.write_error.load_full().or_else(|| {
+            let hangs = self.busy_since.load().as_ref().is_some_and(|since| since.elapsed() > SYNC_TIMEOUT);
+            hangs
+                .then(|| Arc::new(format!("the disk has not answered for over {} s", SYNC_TIMEOUT.as_secs())))
+        })
+    }
+
     fn count_lost(&self, why: &str) {
         if self.write_error.load().is_none() {
             self.write_error.store(Some(Arc::new(why.to_owned())));
@@ -143,6 +159,7 @@ mod tests {
         let kept: Vec<_> = receiver.try_iter().map(|item| item.size()).collect();
         assert!(kept.iter().sum::<usize>() <= MAX_BACKLOG && !kept.is_empty());
         assert_eq!(queue.state.lost.load(Relaxed), 100 - kept.len() as u64);
+        assert_eq!(queue.state.unsynced.load(Relaxed), kept.len() as u64);
         assert!(queue.state.write_error.load().is_some());
     }
 }

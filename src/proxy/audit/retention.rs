@@ -44,6 +44,15 @@ struct StoredSegment {
     is_plain: bool,
 }
 
+/// The closed, plain segments whose locks this process has.
+#[derive(Default)]
+pub struct HeldSegments {
+    /// Ended processes left these, and they are compressed as soon as the log has begun.
+    pub recovered: Vec<SegmentFile>,
+    /// Compression has failed for these.
+    pub failed: Vec<SegmentFile>,
+}
+
 /// The segments to delete.
 #[derive(Default)]
 struct Selection {
@@ -67,8 +76,7 @@ impl Retention {
     }
 
     /// Deletes stale partial files and the segments that are no longer kept. Returns whether there were such segments.
-    /// `held` are the closed segments whose locks this process has.
-    pub fn sweep(&mut self, held: &[SegmentFile]) -> io::Result<bool> {
+    pub fn sweep(&mut self, held: &HeldSegments) -> io::Result<bool> {
         let files = segment::files(&self.config.dir)?;
         let now = SystemTime::now();
         for path in &files {
@@ -80,12 +88,14 @@ impl Retention {
         if self.config.retain.is_none() && !self.bounds_size() {
             return Ok(false);
         }
+        let stored = stored_segments(&files);
+        let latest_cutoff = self.latest_adopted_cutoff(&stored, now);
         for path in &files {
             if let Some((name, cutoff)) = segment::name_of(path, TOMBSTONE).zip(modified(path)) {
-                self.unlogged.entry(name.to_owned()).or_insert(cutoff.min(now));
+                self.unlogged.entry(name.to_owned()).or_insert(cutoff.min(latest_cutoff));
             }
         }
-        let selection = self.select(stored_segments(&files), held, now);
+        let selection = self.select(stored, held, now);
         let mut removed = Ok(());
         for segments in selection.segments.chunks(NAMES_PER_LINE) {
             let is_logged = self.log(segments);
@@ -101,9 +111,34 @@ impl Retention {
         removed.map(|()| !selection.segments.is_empty())
     }
 
+    /// A tombstone's time proves nothing, so it may excuse no more than retention could have deleted by now.
+    fn latest_adopted_cutoff(&self, stored: &[StoredSegment], now: SystemTime) -> SystemTime {
+        let limit = match self.config.retain {
+            Some(retain) if !self.bounds_size() => now.checked_sub(retain).unwrap_or(SystemTime::UNIX_EPOCH),
+            _ => now,
+        };
+        stored.iter().map(|segment| segment.modified).fold(limit, SystemTime::min)
+    }
+
+    /// Returns whether a plain segment is closed and will not be compressed soon. Only then does its size count.
+    fn stays_plain(&self, name: &str, is_last: bool, held: &HeldSegments) -> bool {
+        let path = self.path(name, PLAIN);
+        // A process's last segment is open, or waits for the next start, which must not find it locked by this check.
+        contains(&held.failed, &path) || !is_last && SegmentFile::claim(path).is_some()
+    }
+
     /// Chooses from the oldest on, and passes over the segments that a living process writes or compresses.
-    fn select(&self, mut stored: Vec<StoredSegment>, held: &[SegmentFile], now: SystemTime) -> Selection {
-        let is_held = |path: &Path| held.iter().any(|segment| segment.path == path);
+    fn select(&self, mut stored: Vec<StoredSegment>, held: &HeldSegments, now: SystemTime) -> Selection {
+        let is_held = |path: &Path| contains(&held.recovered, path) || contains(&held.failed, path);
+        let mut next_instance = None;
+        for segment in stored.iter_mut().rev().filter(|_| self.bounds_size()) {
+            let instance = segment.name.split_once('-').map(|(instance, _)| instance.to_owned());
+            let is_last = instance != next_instance;
+            next_instance = instance;
+            if segment.is_plain && !self.stays_plain(&segment.name, is_last, held) {
+                segment.size = 0;
+            }
+        }
         // The open segment counts as full, so that the folder stays within its bound until the next rotation.
         let own_last = stored.iter().rposition(|segment| segment.name.starts_with(&self.instance));
         let open_size = own_last.map_or(0, |index| stored.remove(index).size).max(self.config.rotate_size);
@@ -206,6 +241,10 @@ fn stored_segments(files: &[PathBuf]) -> Vec<StoredSegment> {
     stored
 }
 
+fn contains(segments: &[SegmentFile], path: &Path) -> bool {
+    segments.iter().any(|segment| segment.path == path)
+}
+
 fn is_partial(path: &Path) -> bool {
     [PLAIN, COMPRESSED].iter().any(|suffix| segment::name_of(path, &format!("{suffix}{PARTIAL}")).is_some())
 }
@@ -213,3 +252,6 @@ fn is_partial(path: &Path) -> bool {
 fn modified(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).and_then(|metadata| metadata.modified()).ok()
 }
+
+#[cfg(test)]
+mod tests;

@@ -44,6 +44,11 @@ impl SegmentFile {
         }
     }
 
+    /// Returns whether the file still has a name, wherever that is.
+    pub fn is_linked(&self) -> bool {
+        self.file.metadata().is_ok_and(|file| file.nlink() > 0)
+    }
+
     /// Copies the file back to its path, and goes on with the copy. Another file there is set aside, unless it is empty.
     pub fn put_back(&mut self) -> io::Result<()> {
         if fs::metadata(&self.path).is_ok_and(|other| other.len() > 0) {
@@ -54,6 +59,12 @@ impl SegmentFile {
             copy.try_lock()?;
             io::copy(&mut &self.file, copy).map(drop)
         })?;
+        // Readers would prefer the compressed copy that `zstd --rm` leaves, though it lacks all later lines.
+        fs::rename(
+            self.path.with_added_extension("zst"),
+            self.path.with_extension(format!("zst.{REPLACED}")),
+        )
+        .ok();
         Ok(())
     }
 }

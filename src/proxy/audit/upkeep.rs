@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::queue::WriterState;
-use super::retention::Retention;
+use super::retention::{HeldSegments, Retention};
 use super::segment::{self, SegmentFile};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
@@ -21,8 +21,7 @@ const ZSTD_LEVEL: i32 = 3;
 
 pub struct Upkeep {
     pub retention: Retention,
-    /// The closed segments that are still plain. This process holds their locks.
-    pub uncompressed: Vec<SegmentFile>,
+    pub held: HeldSegments,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -36,9 +35,11 @@ enum UpkeepError {
 impl Upkeep {
     /// Deletes what retention no longer keeps, and returns whether there was any.
     pub fn sweep(&mut self) -> io::Result<bool> {
-        let swept = self.retention.sweep(&self.uncompressed);
+        let swept = self.retention.sweep(&self.held);
         // A deleted file takes up its room until it is closed.
-        self.uncompressed.retain(|segment| segment.path.exists());
+        for segments in [&mut self.held.recovered, &mut self.held.failed] {
+            segments.retain(|segment| segment.path.exists());
+        }
         swept
     }
 
@@ -61,10 +62,11 @@ impl Upkeep {
             if should_retry && state.has_begun.load(Relaxed) {
                 should_retry = false;
                 compressed = Ok(());
-                newly_closed.append(&mut self.uncompressed);
+                newly_closed.append(&mut self.held.recovered);
+                newly_closed.append(&mut self.held.failed);
             }
             for segment in newly_closed.drain(..) {
-                compressed = compressed.and(compress_or_keep(segment, &mut self.uncompressed));
+                compressed = compressed.and(compress_or_keep(segment, &mut self.held.failed));
             }
             let lacks_room = state.write_error.load().is_some();
             if is_due

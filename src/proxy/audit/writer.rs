@@ -2,22 +2,25 @@
 //! goes back to the last synced line, because what a failed write or sync left on disk is unknown.
 
 mod batch;
+mod folder;
+mod mend;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
-use std::{fs, io, mem};
+use std::{io, mem};
 
 use jiff::Timestamp;
 
 use self::batch::PendingBatch;
+use self::folder::Folder;
 use super::chain::{ChainLink, EntryJson, HashChain, InternalEntry};
 use super::key_file::KeyFile;
 use super::keyless::SUMMARY_EVERY;
-use super::open_segment::{Alteration, OpenSegment};
-use super::queue::{Incident, ItemKind, QueueItem, WriterState};
+use super::open_segment::OpenSegment;
+use super::queue::{ItemKind, QueueItem, WriterState};
 use super::recovery::RecoveredSegment;
 use super::segment::{self, PLAIN, SegmentFile};
 use super::sink::LogSink;
@@ -42,6 +45,8 @@ pub struct LogWriter {
     /// Hands closed segments to the upkeep thread.
     closed: Sender<SegmentFile>,
     sinks: Vec<LogSink>,
+    /// It is `None` until the folder has been made.
+    folder: Option<Folder>,
     /// It is `None` where the key comes from `secret`.
     key_file: Option<KeyFile>,
     next_key_check: Instant,
@@ -89,6 +94,7 @@ impl LogWriter {
         );
         Self {
             next_key_check: Instant::now(),
+            folder: None,
             segments: 0,
             open: None,
             batch: PendingBatch::after(&chain),
@@ -120,10 +126,12 @@ impl LogWriter {
             }
             let wait =
                 self.batch.began.map_or(RETRY_INTERVAL, |began| SYNC_AFTER.saturating_sub(began.elapsed()));
+            self.state.busy_since.store(None);
             let first = match queue.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) if self.batch.began.is_none() => return,
                 received => received.ok(),
             };
+            self.state.busy_since.store(Some(Arc::new(Instant::now())));
             if self.failed {
                 self.attempt_new_segment();
             }
@@ -160,12 +168,15 @@ impl LogWriter {
         match (item.kind, &item.body) {
             (ItemKind::Experiment(name), Some(body)) => drop(self.experiments.insert(name, body.clone())),
             (ItemKind::ExperimentsEnd, _) => self.experiments.clear(),
-            (ItemKind::Start, Some(body)) if self.failed => return self.carried.push(body.clone()),
+            (ItemKind::Start, Some(body)) if self.failed => {
+                self.state.unsynced.fetch_sub(1, Relaxed);
+                return self.carried.push(body.clone());
+            }
             (ItemKind::Stop, _) => self.prepare_to_stop(),
             _ => {}
         }
         if self.failed {
-            self.state.lost.fetch_add(item.body.is_some().into(), Relaxed);
+            self.count_lost(item.body.is_some().into());
             return;
         }
         if let Some(body) = item.body {
@@ -248,6 +259,7 @@ impl LogWriter {
 
     fn accept_batch(&mut self) {
         self.chain = self.batch.chain.clone();
+        self.state.unsynced.fetch_sub(self.batch.entries.len() as u64, Relaxed);
         let PendingBatch { mut text, gap, waiters, began, .. } =
             mem::replace(&mut self.batch, PendingBatch::after(&self.chain));
         if let Some(open) = &mut self.open {
@@ -265,45 +277,15 @@ impl LogWriter {
         }
     }
 
-    /// Returns whether the open segment had been altered.
-    fn mend_or_replace_segment(&mut self) -> io::Result<bool> {
-        let was_altered = self.mend_segment()?;
-        if self.open.is_none() {
-            self.new_segment()?;
-        }
-        Ok(was_altered)
-    }
-
-    /// Returns whether the open segment had been altered. One that is beyond mending is closed, and gets a gap line.
-    fn mend_segment(&mut self) -> io::Result<bool> {
-        let Some(open) = &mut self.open else { return Ok(false) };
-        let Some(alteration) = open.mend(&self.batch.text)? else { return Ok(false) };
-        let path = open.segment.path.display();
-        let message = match alteration {
-            Alteration::Displaced => {
-                format!("another program moved, deleted or replaced {path}; it has been put back whole")
-            }
-            Alteration::Extended => format!("another program wrote to {path}; its bytes have been cut off"),
-            Alteration::Destroyed { lost_lines: lost } => {
-                let reason =
-                    format!("another program truncated or removed {path}, and took {lost} lines with it");
-                let (time, since) = (Time(Timestamp::now()), Time(open.created));
-                self.carried.push(EntryJson::new(&InternalEntry::Gap { time, since, lost, reason: &reason }));
-                self.state.lost.fetch_add(lost, Relaxed);
-                self.lost_reported += lost;
-                // What is left of it stays as it is, for `verify` to report.
-                self.open = None;
-                reason
-            }
-        };
-        self.state.alteration.store(Some(Arc::new(Incident::new(message))));
-        Ok(true)
+    fn count_lost(&self, entries: u64) {
+        self.state.lost.fetch_add(entries, Relaxed);
+        self.state.unsynced.fetch_sub(entries, Relaxed);
     }
 
     fn fail(&mut self, error: &io::Error) {
         self.state.write_error.store(Some(Arc::new(format!("{}: {error}", self.config.dir.display()))));
         let batch = mem::replace(&mut self.batch, PendingBatch::after(&self.chain));
-        self.state.lost.fetch_add(batch.entries.len() as u64, Relaxed);
+        self.count_lost(batch.entries.len() as u64);
         for summary in batch.summaries.into_iter().rev() {
             self.state.keyless.put_back(summary);
         }
@@ -343,9 +325,12 @@ impl LogWriter {
 
     /// Makes the next segment, to which any pending batch moves.
     fn new_segment(&mut self) -> io::Result<()> {
+        if self.segments > 0 && self.open.is_none() {
+            self.restore_folder()?;
+        }
         let previous = if self.segments == 0 {
             // A full disk may have had no room for either of these at the start.
-            fs::create_dir_all(&self.config.dir)?;
+            self.folder = Some(Folder::create(&self.config.dir)?);
             self.key_file.as_ref().map(KeyFile::save).transpose()?;
             &self.predecessors[..]
         } else {

@@ -117,3 +117,40 @@ fn entries_that_are_not_requests_fit_the_schema() {
         schemas.validate(line, schema).unwrap();
     }
 }
+
+#[test]
+fn a_flush_that_is_not_confirmed_counts_the_entries_that_still_wait() {
+    let (queue, items) = WriteQueue::new();
+    let log = AuditLog { queue, ..AuditLog::in_memory().0 };
+    // Dropping a request for a sync ends its wait as the timeout would.
+    thread::spawn(move || items.into_iter().for_each(drop));
+    log.write(feedback());
+    log.write(feedback());
+    assert_eq!(log.flush(), 2);
+}
+
+#[test]
+fn entries_that_are_synced_or_lost_no_longer_wait() {
+    let home = tempfile::tempdir().unwrap();
+    let log = open(&home.path().join("audit"));
+    log.write(feedback());
+    assert_eq!((log.flush(), log.queue.state.unsynced.load(Relaxed)), (0, 0));
+    fs::rename(home.path().join("audit"), home.path().join("away")).unwrap();
+    for lost in 1..=2 {
+        log.write(feedback());
+        assert_eq!((log.flush(), log.lost().count), (0, lost));
+    }
+}
+
+#[test]
+fn a_copy_that_refused_the_last_lines_is_behind() {
+    let refuse = |_: &[u8], state: &crate::proxy::audit::sink::SinkState| {
+        state.error.store(Some(Arc::new("Broken pipe".into())))
+    };
+    let sink = LogSink::start("closed", refuse).unwrap();
+    let log = AuditLog { stdout: Some(sink.clone()), ..AuditLog::in_memory().0 };
+    assert_eq!(log.copies_behind().count(), 0);
+    sink.send(b"{}\n");
+    sink.flush();
+    assert_eq!(log.copies_behind().collect::<Vec<_>>(), ["standard output"]);
+}
