@@ -21,7 +21,9 @@ mod targets;
 pub use fingerprint::Fingerprint;
 pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};
 pub use policy::RouteReason;
-pub use scheduler::{Arrival, BackendCache, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason};
+pub use scheduler::{
+    Arrival, BackendCache, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason, TargetState,
+};
 pub use targets::BackendId;
 
 /// Identifies one request in one scheduler, from its arrival to its end. Tickets sort by arrival.

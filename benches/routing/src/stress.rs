@@ -36,7 +36,12 @@ fn overload(seed: u64) -> String {
         ("varied, 512 sequences", VARIED, H100, 200.0),
         ("2,000 + 500 tokens, 32 sequences", Shape { prompt: 2000, ..VARIED }, BY_SEQUENCES, 50.0),
         ("40 sessions, 32 sequences", SESSIONS, BY_SEQUENCES, 20.0),
-        ("about 50 + 20 tokens, 32 sequences", Shape { output: 20, spread: 0.3, ..LONG_REPLIES }, BY_SEQUENCES, 1500.0),
+        (
+            "about 50 + 20 tokens, 32 sequences",
+            Shape { output: 20, spread: 0.3, ..LONG_REPLIES },
+            BY_SEQUENCES,
+            1500.0,
+        ),
         ("4,000 + 30 tokens", Shape { prompt: 4000, output: 30, ..LONG_REPLIES }, H100, 60.0),
         (
             "1,000 + 30 tokens, 4 times as fast",
@@ -55,7 +60,12 @@ fn overload(seed: u64) -> String {
         let trace = TraceGenerator::new(seed).steady(shape, rate, 6000.max(30 * rate as u64), streams);
         let fleet = fleet(hardware, &trace);
         let play = |order, joins_at| {
-            let options = SchedulerOptions { order, max_requests: usize::MAX, max_wait: Duration::MAX, ..SchedulerOptions::default() };
+            let options = SchedulerOptions {
+                order,
+                max_requests: usize::MAX,
+                max_wait: Duration::MAX,
+                ..SchedulerOptions::default()
+            };
             let mut router = Watched::new(SchedulerRouter::new(options, &fleet, seed), joins_at);
             (fleet.run(&mut open_loop(&trace), &mut router, false), router)
         };

@@ -14,7 +14,7 @@ use serde::Serialize;
 use strum::IntoStaticStr;
 
 use super::gate::Opening;
-use super::speed::{Pace, TOKENS_PER_STEP};
+use super::speed::{Fastest, Slowdown, TOKENS_PER_STEP};
 use super::targets::{Target, TargetId, Targets};
 use super::{Arrival, BalancePolicy};
 
@@ -47,7 +47,7 @@ pub enum RouteReason {
     Prefix,
     /// Many conversations share the prompt's start, so they are spread over the backends.
     Spread,
-    /// Another backend holds more of the prompt, and is too busy.
+    /// Another backend holds more of the prompt, and is too busy or too slow.
     Load,
     /// No backend holds any of the prompt.
     Cold,
@@ -225,12 +225,6 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    /// Returns the best `pace` of the targets that are not full. A slow one is no loss where the fast ones have no room.
-    fn fastest(&self, pace: impl Fn(&Target) -> Option<Pace>) -> Option<Pace> {
-        let with_room = self.scores.iter().filter(|score| !score.is_full);
-        with_room.filter_map(|score| pace(score.target)).reduce(Pace::faster)
-    }
-
     fn compute_costs(&mut self, context: &ScoringContext, ring_home: Option<TargetId>) {
         let prompt = &self.arrival.prompt;
         // A cache with room loses nothing, as if the block that it would evict were older than any other.
@@ -239,8 +233,9 @@ impl<'a> Candidates<'a> {
             |score: &TargetScore| score.target.prefix_index.eviction_age(context.now).unwrap_or(uptime);
         let oldest_age = self.scores.iter().map(eviction_age).fold(1e-3, f64::max);
         let weight_of_others = if context.is_overdue { OVERDUE_DISCOUNT } else { 1.0 };
-        let fastest_prefill = self.fastest(|target| target.speed.prefill(context.now));
-        let fastest_decode = self.fastest(|target| target.speed.decode(context.now));
+        // A slow target is no loss where the fast ones have no room.
+        let with_room = self.scores.iter().filter(|score| !score.is_full);
+        let fastest = Fastest::of(context.now, with_room.map(|score| &score.target.speed));
         for score in &mut self.scores {
             let target = score.target;
             // A shared prefix is worth having everywhere, so it counts as cached everywhere.
@@ -263,11 +258,7 @@ impl<'a> Candidates<'a> {
             if score.is_full && target.load.is_open() {
                 score.cost += target.room.expected_wait(context.now, reserved.sequences) * target.load.rate();
             }
-            let slowdown = |pace: Option<Pace>, fastest| Some(pace?.slowdown(fastest?));
-            let decode = slowdown(target.speed.decode(context.now), fastest_decode);
-            let prefill = slowdown(target.speed.prefill(context.now), fastest_prefill);
-            // An engine that is slow at one is mostly slow at both.
-            let [decode, prefill] = [decode.or(prefill), prefill.or(decode)].map(|it| it.unwrap_or(1.0));
+            let Slowdown { prefill, decode } = target.speed.slowdown(context.now, fastest);
             score.cost += (prefill - 1.0) * (pending + uncached)
                 + (decode - 1.0) * context.output_tokens * TOKENS_PER_STEP;
         }

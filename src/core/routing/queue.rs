@@ -147,14 +147,19 @@ impl Queue {
     }
 
     /// Returns how long the requests that wait for any of these backends will take to leave, at the recent rate.
-    /// Where none has left yet, it is as long as the first has waited.
-    pub fn expected_wait(&self, now: Duration, backends: &[BackendId]) -> Duration {
+    /// Where none has left yet, those `in_flight` take at least as long as the first has waited, and so does each
+    /// such round of the lane.
+    pub fn expected_wait(&self, now: Duration, backends: &[BackendId], in_flight: u64) -> Duration {
         let lanes = self.lanes.iter().filter(|(eligible, _)| eligible.iter().any(|id| backends.contains(id)));
         let wait = |lane: &Lane| {
             let by_rate = lane.by_overdue_at.len() as f64 / lane.departures.per_second(now);
             Duration::try_from_secs_f64(by_rate).unwrap_or_else(|_| {
                 let first = lane.by_overdue_at.first();
-                first.map_or(Duration::ZERO, |(_, ticket)| now - self.entries[ticket].arrived_at)
+                let waited =
+                    first.map_or(Duration::ZERO, |(_, ticket)| now - self.entries[ticket].arrived_at);
+                let rounds =
+                    if in_flight == 0 { 1 } else { (lane.by_overdue_at.len() as u64).div_ceil(in_flight) };
+                waited.mul_f64(rounds as f64)
             })
         };
         lanes.map(|(_, lane)| wait(lane)).max().unwrap_or_default()

@@ -83,7 +83,8 @@ impl Room {
             shown: 0,
             sent_since_shown: 0,
             blind_since: None,
-            has_been_full: false, full_readings: 0,
+            has_been_full: false,
+            full_readings: 0,
             read_at: None,
             served: EventRate::new(now),
         }
@@ -101,6 +102,11 @@ impl Room {
     /// Returns whether there is no space, and the engine itself has shown that.
     pub fn is_full(&self) -> bool {
         self.state == RoomState::Full && !self.has_space()
+    }
+
+    /// Returns the most sequences that we keep open there, if there is such a limit.
+    pub fn known_limit(&self) -> Option<u64> {
+        (!self.is_unknown()).then(|| self.limit())
     }
 
     pub fn is_unknown(&self) -> bool {

@@ -11,14 +11,15 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use lru::LruCache;
+use serde::Serialize;
 
 use super::density::TokenDensity;
 use super::policy::Selection;
 use super::prefix_index::PrefixIndex;
 use super::queue::Queue;
 use super::shared_prefixes::SharedPrefixes;
-use super::speed::Progress;
-use super::targets::{TargetId, Targets};
+use super::speed::{Fastest, Progress, Slowdown};
+use super::targets::{Target, TargetId, Targets};
 use super::{BackendId, Fingerprint, RouteReason, SchedulerOptions, Ticket};
 
 /// The most models whose token density is remembered. The least recently used is dropped.
@@ -52,7 +53,7 @@ const MAX_OUTPUT_TOKENS: f64 = 1e5;
 /// - **Polling** returns what to do, and when to ask again: [`poll`](Self::poll) and
 ///   [`deadline`](Self::deadline).
 /// - **Queries** change nothing: [`waiting`](Self::waiting), [`awaited_backends`](Self::awaited_backends),
-///   [`expected_wait`](Self::expected_wait) and [`pending`](Self::pending).
+///   [`expected_wait`](Self::expected_wait), [`target_states`](Self::target_states) and [`pending`](Self::pending).
 ///
 /// # Calling order
 ///
@@ -176,6 +177,18 @@ impl RequestEnd {
     pub const SERVED_WITHOUT_USAGE: Self = Self::Served { prompt: None, cached: None, output: None };
 }
 
+/// What is believed of one data-parallel rank's room and speed, for operators.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct TargetState {
+    /// The sequences that are open there.
+    pub sequences: u64,
+    /// The number of sequences from which requests are held, if any are held for room.
+    pub room: Option<u64>,
+    /// Whether the engine has shown that it has no room for more.
+    pub full: bool,
+    pub slowdown: Slowdown,
+}
+
 /// What is believed of one backend's prefix cache, on its way from one scheduler to another.
 pub struct BackendCache {
     /// One index for each data-parallel rank.
@@ -257,7 +270,20 @@ impl Scheduler {
 
     /// Returns how long a request for these backends would wait, if it came now.
     pub fn expected_wait(&self, now: Duration, backends: &[BackendId]) -> Duration {
-        self.queue.expected_wait(now, backends)
+        let in_flight = self.targets.available(backends).map(|target| target.load.in_flight).sum();
+        self.queue.expected_wait(now, backends, in_flight)
+    }
+
+    /// Returns the state of each of a backend's ranks. Its speed is set against the fastest of `peers`.
+    pub fn target_states(&self, now: Duration, backend: BackendId, peers: &[BackendId]) -> Vec<TargetState> {
+        let fastest = Fastest::of(now, self.targets.available(peers).map(|target| &target.speed));
+        let state = |target: &Target| TargetState {
+            sequences: target.room.open(),
+            room: target.room.known_limit(),
+            full: target.room.is_full(),
+            slowdown: target.speed.slowdown(now, fastest),
+        };
+        self.targets.ranks(backend).iter().map(state).collect()
     }
 
     /// Returns the estimated tokens that the backend has yet to prefill.

@@ -5,13 +5,21 @@
 
 use std::time::Duration;
 
+use serde::Serialize;
+
 use crate::core::engine::EngineLoad;
 
 /// One step of decoding takes about as long as the prefill of this many tokens, on any hardware.
 pub const TOKENS_PER_STEP: f64 = 250.0;
-/// A target counts as slower than another only beyond this factor, which equal engines reach by chance.
+/// A target counts as slower than another only beyond this factor, which equal engines reach by chance. With few
+/// samples they reach more: the second number, over the samples.
 const TOLERANCE: f64 = 1.5;
-/// A pace is forgotten after this long without a sample, so that a target that is avoided gets another try.
+const TOLERANCE_OF_ONE_SAMPLE: f64 = 6.0;
+/// Up to this much of a sample's time may be the network's or our own, and is not held against a target.
+const JITTER: Duration = Duration::from_millis(50);
+/// A target that is avoided gives no samples. It is tried again after this long times its slowdown, or when its pace
+/// is forgotten.
+const RETRY_AFTER: Duration = Duration::from_secs(3);
 const MEMORY: Duration = Duration::from_secs(30);
 /// A pace is known from so many samples on.
 const MIN_SAMPLES: u32 = 3;
@@ -49,10 +57,26 @@ pub struct Progress {
     pub context: u64,
 }
 
+/// The best paces among some targets.
+#[derive(Clone, Copy)]
+pub struct Fastest {
+    prefill: Option<Pace>,
+    decode: Option<Pace>,
+}
+
+/// How many times slower than the fastest a target surely is. Each is at least 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Slowdown {
+    pub prefill: f64,
+    pub decode: f64,
+}
+
 /// A moving estimate of the time for one step's worth of work.
 #[derive(Clone, Copy)]
-pub struct Pace {
+struct Pace {
     seconds: f64,
+    /// The share of that time which is surely the engine's.
+    certain_share: f64,
     /// The factor by which the batch may have slowed the samples.
     burden: f64,
     samples: u32,
@@ -64,12 +88,14 @@ impl Speed {
         Self { since: now, prefill: None, decode: None, last_reading: None, stretch: None }
     }
 
-    pub fn prefill(&self, now: Duration) -> Option<Pace> {
-        self.prefill.filter(|pace| pace.is_known(now))
-    }
-
-    pub fn decode(&self, now: Duration) -> Option<Pace> {
-        self.decode.filter(|pace| pace.is_known(now))
+    pub fn slowdown(&self, now: Duration, fastest: Fastest) -> Slowdown {
+        let slowdown = |pace: Option<Pace>, fastest: Option<Pace>| {
+            Some(pace.filter(|pace| pace.is_known(now))?.slowdown(now, fastest?))
+        };
+        let prefill = slowdown(self.prefill, fastest.prefill);
+        let decode = slowdown(self.decode, fastest.decode);
+        // An engine that is slow at one is mostly slow at both.
+        Slowdown { prefill: prefill.or(decode).unwrap_or(1.0), decode: decode.or(prefill).unwrap_or(1.0) }
     }
 
     /// Learns from the moments of one reply: its sending if that is of use, a stream's first token, and its end.
@@ -98,8 +124,10 @@ impl Speed {
             return false;
         }
         let prefill = least.midpoint(most);
+        let time = to.at.saturating_sub(from.at).max(Duration::from_micros(1));
         let sample = Pace {
-            seconds: (to.at.saturating_sub(from.at).as_secs_f64() / (steps + prefill)).max(1e-9),
+            seconds: time.as_secs_f64() / (steps + prefill),
+            certain_share: time.saturating_sub(JITTER).div_duration_f64(time),
             burden: from.burden().max(to.burden()),
             samples: 1,
             sampled_at: to.at,
@@ -125,6 +153,21 @@ impl Speed {
     }
 }
 
+impl Fastest {
+    pub fn of<'s>(now: Duration, speeds: impl Iterator<Item = &'s Speed>) -> Self {
+        let faster = |best: Option<Pace>, pace: Option<Pace>| match pace {
+            Some(pace) if pace.is_known(now) && best.is_none_or(|best| pace.seconds < best.seconds) => {
+                Some(pace)
+            }
+            _ => best,
+        };
+        speeds.fold(Self { prefill: None, decode: None }, |best, speed| Self {
+            prefill: faster(best.prefill, speed.prefill),
+            decode: faster(best.decode, speed.decode),
+        })
+    }
+}
+
 impl Progress {
     fn burden(self) -> f64 {
         1.0 + self.batch as f64 / DOUBLING_BATCH + self.context as f64 / DOUBLING_CONTEXT
@@ -132,14 +175,14 @@ impl Progress {
 }
 
 impl Pace {
-    pub fn faster(self, other: Self) -> Self {
-        if other.seconds < self.seconds { other } else { self }
-    }
-
     /// Returns how many times slower than `fastest` this is, beyond chance and beyond what a larger batch explains.
-    pub fn slowdown(self, fastest: Self) -> f64 {
-        let ratio = self.seconds / fastest.seconds / (self.burden / fastest.burden).max(1.0);
-        (ratio - (TOLERANCE - 1.0)).max(1.0)
+    fn slowdown(self, now: Duration, fastest: Self) -> f64 {
+        let ratio =
+            self.seconds * self.certain_share / fastest.seconds / (self.burden / fastest.burden).max(1.0);
+        let tolerance = TOLERANCE + TOLERANCE_OF_ONE_SAMPLE / f64::from(self.samples.min(fastest.samples));
+        let slowdown = ratio - (tolerance - 1.0);
+        let is_due = now.saturating_sub(self.sampled_at).div_duration_f64(RETRY_AFTER) > slowdown;
+        if is_due { 1.0 } else { slowdown.max(1.0) }
     }
 
     fn is_known(self, now: Duration) -> bool {
@@ -157,9 +200,48 @@ impl Pace {
         let surprise = (sample.seconds / self.seconds).clamp(1.0 / most, most);
         Self {
             seconds: self.seconds * surprise.powf(weight),
+            certain_share: self.certain_share + weight * (sample.certain_share - self.certain_share),
             burden: self.burden + weight * (sample.burden - self.burden),
             samples,
             sampled_at: self.sampled_at.max(sample.sampled_at),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns a target that has just given so many replies of 20 tokens, in so many milliseconds each.
+    fn after(replies: u64, milliseconds: u64) -> Speed {
+        let at = |at| Progress { at, sent_work: 0.0, pending_work: 0.0, batch: 1, context: 0 };
+        let mut speed = Speed::new(Duration::ZERO);
+        for _ in 0..replies {
+            speed.measure_reply(Some(at(NOW - Duration::from_millis(milliseconds))), None, at(NOW), 20);
+        }
+        speed
+    }
+
+    const NOW: Duration = Duration::from_secs(100);
+
+    fn slowdown(slow: &Speed, fast: &Speed, seconds_later: u64) -> f64 {
+        let now = NOW + Duration::from_secs(seconds_later);
+        slow.slowdown(now, Fastest::of(now, [slow, fast].into_iter())).decode
+    }
+
+    #[test]
+    fn neither_jitter_nor_a_few_bad_samples_make_a_target_slow() {
+        assert_eq!(slowdown(&after(100, 40), &after(100, 2), 0), 1.0);
+        assert_eq!(slowdown(&after(3, 600), &after(3, 200), 0), 1.0);
+        assert!(slowdown(&after(100, 600), &after(100, 200), 0) > 2.0);
+        assert!(slowdown(&after(3, 2000), &after(3, 200), 0) > 5.0);
+    }
+
+    #[test]
+    fn a_target_is_tried_again_the_sooner_the_less_slow_it_was() {
+        let is_avoided =
+            |milliseconds, later| slowdown(&after(100, milliseconds), &after(100, 200), later) > 1.0;
+        assert_eq!([is_avoided(600, 5), is_avoided(600, 10)], [true, false]);
+        assert_eq!([is_avoided(9000, 29), is_avoided(9000, 31)], [true, false]);
     }
 }

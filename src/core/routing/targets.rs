@@ -229,6 +229,10 @@ impl Targets {
     }
 
     /// Returns a backend's targets. An unknown backend has none.
+    pub fn ranks(&self, id: BackendId) -> &[Target] {
+        self.backends.get(&id).map_or(&[], |backend| &backend.ranks)
+    }
+
     pub fn ranks_mut(&mut self, id: BackendId) -> &mut [Target] {
         match self.backends.get_mut(&id) {
             Some(backend) => &mut backend.ranks,

@@ -19,6 +19,8 @@ pub fn full_state(registry: &BackendRegistry) -> Value {
         let info = view.info.as_deref();
         let mut state = backend_summary(registry, &snapshot, backend, &view);
         state["url"] = backend.url.as_str().into();
+        state["suspect"] = registry.outliers().is_avoided(backend.id).into();
+        state["ranks"] = json!(snapshot.target_states(backend));
         state["settings"] = info.map(|info| observed_settings(&info.running)).into();
         state["bypass"] = if registry.can_see_bypass(backend) { "observed" } else { NOT_OBSERVABLE }.into();
         state["confirms"] = info.map(|info| info.renders).into();

@@ -32,6 +32,9 @@ fn clients_that_hang_up_leave_no_load_behind() {
     assert!(gateway.records(600).iter().all(|record| record["outcome"] == "client_closed"));
     let state = gateway.get("/api/state").json();
     assert!(state["backends"].as_array().unwrap().iter().all(|backend| backend["pending_tokens"] == 0));
+    assert!(
+        state["backends"].as_array().unwrap().iter().all(|backend| backend["ranks"][0]["sequences"] == 0)
+    );
 }
 
 #[test]

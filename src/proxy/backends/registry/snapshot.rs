@@ -10,7 +10,7 @@ use super::Backend;
 use crate::core::config::Config;
 use crate::core::fleet::{ActiveConfig, FleetView};
 use crate::core::health::Liveness;
-use crate::core::routing::BackendId;
+use crate::core::routing::{BackendId, TargetState};
 use crate::proxy::backends::discovery::DiscoverySource;
 use crate::proxy::backends::scheduler::SchedulerHandle;
 
@@ -62,6 +62,14 @@ impl FleetSnapshot {
             return 0;
         }
         self.scheduler_of(backend).with_scheduler(|scheduler, _| scheduler.pending(backend.id))
+    }
+
+    /// Returns the room of each of the backend's ranks, and its speed against the fastest of its pool.
+    pub fn target_states(&self, backend: &Backend) -> Vec<TargetState> {
+        let pool =
+            Vec::from_iter(self.backends().iter().filter(|it| it.pool == backend.pool).map(|it| it.id));
+        self.scheduler_of(backend)
+            .with_scheduler(|scheduler, now| scheduler.target_states(now, backend.id, &pool))
     }
 
     /// Returns how long a request for these backends of `pool_set` would wait in the queue.

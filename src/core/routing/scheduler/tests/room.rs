@@ -211,7 +211,7 @@ fn the_expected_wait_is_the_queue_over_the_rate_at_which_it_empties() {
     fleet.run(3000);
     let expected =
         |harness: &Harness| harness.scheduler.expected_wait(harness.now, &harness.ids).as_secs_f64();
-    assert_eq!(expected(&fleet.harness), 3.0);
+    assert_eq!(expected(&fleet.harness), 3.0 * 62.0, "492 wait, for 8 places");
     fleet.serve(0..300);
     let left = fleet.harness.scheduler.waiting().0 as f64;
     assert!((expected(&fleet.harness) / (left / 10.0) - 1.0).abs() < 0.1, "{}", expected(&fleet.harness));
