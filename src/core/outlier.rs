@@ -92,6 +92,8 @@ struct BackendRecord {
     /// A prefix whose failures do not count, and until when.
     excused: Option<(u64, Duration)>,
     last_answer: Duration,
+    /// When an attempt last said that it has had no answer.
+    last_unanswered: Option<Duration>,
     /// While the backend seems to answer nothing, this is how long a request waits for it.
     patience: Option<Duration>,
 }
@@ -107,6 +109,7 @@ impl OutlierDetector {
             last_failed_scope: None,
             excused: None,
             last_answer: now,
+            last_unanswered: None,
             patience: None,
         };
         self.backends.insert(backend, record);
@@ -189,9 +192,9 @@ impl OutlierDetector {
             return false;
         }
         // One scope's failures count only once in a row against the whole, and not at all once they are known.
-        let is_news = !record.scope_mut(scope).is_avoided()
-            && !(record.whole.has_episode() && record.last_failed_scope.as_ref() == Some(scope));
-        if is_news || record.whole.is_avoided() {
+        let is_repeat = record.scope_mut(scope).is_avoided()
+            || record.whole.has_episode() && record.last_failed_scope.as_ref() == Some(scope);
+        if !is_repeat || record.whole.is_avoided() {
             record.whole.on_failure(now, *prefix, attempt, failure);
             record.last_failed_scope = Some(scope.clone());
         }
@@ -236,7 +239,9 @@ impl OutlierDetector {
     pub fn overdue(&self, now: Duration, backend: BackendId, busy_since: Duration) -> Option<Duration> {
         let record = self.backends.get(&backend).filter(|record| record.patience.is_none())?;
         let silence = now.saturating_sub(busy_since.max(record.last_answer));
-        if silence < LEAST_PATIENCE {
+        // A stream that has begun may be quiet because its client reads slowly.
+        let is_awaited = record.last_unanswered.is_some_and(|at| now <= at + 2 * LONGEST_TICK);
+        if silence < LEAST_PATIENCE || !is_awaited {
             return None;
         }
         let peers = self.backends.iter().filter(|(id, peer)| **id != backend && peer.pool == record.pool);
@@ -265,10 +270,11 @@ impl OutlierDetector {
         }
     }
 
-    /// Returns whether an attempt that has had no answer should move to another backend. A long generation looks like
+    /// An attempt still has no answer. Returns whether it should move to another backend. A long generation looks like
     /// silence, so only trials move until one of those has shown that the backend is at fault.
-    pub fn should_leave(&self, now: Duration, attempt: Attempt) -> bool {
-        let Some(record) = self.backends.get(&attempt.backend) else { return false };
+    pub fn on_unanswered(&mut self, now: Duration, attempt: Attempt) -> bool {
+        let Some(record) = self.backends.get_mut(&attempt.backend) else { return false };
+        record.last_unanswered = Some(now);
         // An attempt asks once a tick, and leaves at the nearest.
         record.patience.is_some_and(|patience| now + LONGEST_TICK / 2 >= attempt.began + patience)
             && (attempt.is_trial || record.whole.is_set_aside())

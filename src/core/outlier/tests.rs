@@ -200,15 +200,19 @@ fn silence_moves_only_a_trial_and_any_sign_of_work_ends_the_suspicion() {
     let mut bench = Bench::new();
     let (silent, long) = (bench.ids[0], bench.attempt(0, false));
     bench.wait(5 * SECOND);
+    bench.detector.on_unanswered(bench.now, long);
     assert_eq!(bench.detector.overdue(bench.now, silent, SECOND), None, "no peer has answered either");
     bench.serve(1, false);
+    bench.wait(3 * SECOND);
+    assert_eq!(bench.detector.overdue(bench.now, silent, SECOND), None, "no request waits for an answer");
+    bench.detector.on_unanswered(bench.now, long);
     assert_eq!(bench.detector.overdue(bench.now, silent, SECOND), Some(SECOND));
     bench.detector.on_silence(bench.now, silent, SECOND);
     let trial = bench.attempt(0, true);
     bench.wait(SECOND);
-    assert_eq!([long, trial].map(|attempt| bench.detector.should_leave(bench.now, attempt)), [false, true]);
+    assert_eq!([long, trial].map(|attempt| bench.detector.on_unanswered(bench.now, attempt)), [false, true]);
     bench.detector.on_sign_of_work(bench.now, silent);
-    assert_eq!((bench.avoided(), bench.detector.should_leave(bench.now, trial)), (0, false));
+    assert_eq!((bench.avoided(), bench.detector.on_unanswered(bench.now, trial)), (0, false));
 }
 
 #[test]

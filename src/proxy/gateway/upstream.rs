@@ -102,7 +102,7 @@ impl ReplyWatch {
             }
             // A request leaves a paused or silent engine as it does one that has stopped: only if it can go elsewhere.
             let status = backend.status();
-            let is_ignored = |attempt| registry.outliers().should_leave(registry.services.uptime(), attempt);
+            let is_ignored = |attempt| registry.outliers().on_unanswered(registry.services.uptime(), attempt);
             let liveness = if status.is_paused {
                 Liveness::Stopped
             } else if unanswered.is_some_and(is_ignored) {
