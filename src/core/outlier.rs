@@ -79,6 +79,8 @@ pub struct AttemptFailure {
     pub kind: FailureKind,
     /// Whether the client has seen some of the reply, so that no other backend can show whose fault it was.
     pub was_relayed: bool,
+    /// Whether another backend could have taken the request. If none could, nothing can show whose fault it was.
+    pub had_alternative: bool,
 }
 
 struct BackendRecord {
@@ -96,6 +98,8 @@ struct BackendRecord {
     last_unanswered: Option<Duration>,
     /// While the backend seems to answer nothing, this is how long a request waits for it.
     patience: Option<Duration>,
+    /// The breakers that were avoided at the last [`OutlierDetector::take_recovery`], and those that have come to be since.
+    suspicions: usize,
 }
 
 impl OutlierDetector {
@@ -111,6 +115,7 @@ impl OutlierDetector {
             last_answer: now,
             last_unanswered: None,
             patience: None,
+            suspicions: self.backends.get(&backend).map_or(0, |old| old.suspicions),
         };
         self.backends.insert(backend, record);
         self.troubled.remove(&backend);
@@ -186,19 +191,25 @@ impl OutlierDetector {
             && !record.breakers(scope).any(Breaker::is_doubted);
         let had_failed = record.whole.recent.last_failed(now)
             || record.breakers(scope).any(|breaker| breaker.has_episode() || breaker.recent.last_failed(now));
-        record.whole.recent.push_failure(now, failure.kind);
+        if failure.had_alternative {
+            record.whole.recent.push_failure(now, failure.kind);
+        }
         record.scope_mut(scope).recent.push_failure(now, failure.kind);
         if is_excused {
             return false;
         }
         // One scope's failures count only once in a row against the whole, and not at all once they are known.
-        let is_repeat = record.scope_mut(scope).is_avoided()
-            || record.whole.has_episode() && record.last_failed_scope.as_ref() == Some(scope);
-        if !is_repeat || record.whole.is_avoided() {
+        let is_known = record.scope_mut(scope).is_avoided();
+        let is_repeat = record.whole.has_episode() && record.last_failed_scope.as_ref() == Some(scope);
+        let counts_against_whole =
+            if record.whole.is_avoided() { !is_known || attempt.is_trial } else { !is_known && !is_repeat };
+        let avoided_before = record.avoided_breakers();
+        if counts_against_whole && failure.had_alternative {
             record.whole.on_failure(now, *prefix, attempt, failure);
             record.last_failed_scope = Some(scope.clone());
         }
         record.scope_mut(scope).on_failure(now, *prefix, attempt, failure);
+        record.suspicions += record.avoided_breakers() - avoided_before;
         self.troubled.insert(attempt.backend);
         had_failed
     }
@@ -255,6 +266,7 @@ impl OutlierDetector {
     pub fn on_silence(&mut self, now: Duration, backend: BackendId, patience: Duration) {
         if let Some(record) = self.backends.get_mut(&backend) {
             record.patience = Some(patience);
+            record.suspicions += usize::from(!record.whole.is_avoided());
             record.whole.on_silence(now);
             self.troubled.insert(backend);
         }
@@ -306,12 +318,11 @@ impl OutlierDetector {
         self.backends.insert(backend, record);
     }
 
-    /// Returns whether some requests avoid the backend.
-    pub fn is_avoided(&self, backend: BackendId) -> bool {
-        self.troubled.contains(&backend) && {
-            let record = &self.backends[&backend];
-            record.whole.is_avoided() || record.scopes.iter().any(|(_, breaker)| breaker.is_avoided())
-        }
+    /// Returns whether any requests have ceased to avoid the backend since the last call, however briefly they did.
+    pub fn take_recovery(&mut self, backend: BackendId) -> bool {
+        let Some(record) = self.backends.get_mut(&backend) else { return false };
+        let avoided = record.avoided_breakers();
+        avoided < std::mem::replace(&mut record.suspicions, avoided)
     }
 
     /// Returns the message of the finding `backend_failing`, if the backend is set aside for any requests.
@@ -341,6 +352,11 @@ impl OutlierDetector {
 }
 
 impl BackendRecord {
+    fn avoided_breakers(&self) -> usize {
+        let scopes = self.scopes.iter().map(|(_, breaker)| breaker);
+        scopes.chain([&self.whole]).filter(|breaker| breaker.is_avoided()).count()
+    }
+
     /// Returns the breakers that a request of this scope depends on.
     fn breakers(&self, scope: &Scope) -> impl Iterator<Item = &Breaker> {
         std::iter::once(&self.whole).chain(self.scopes.peek(scope))

@@ -21,6 +21,7 @@ mod targets;
 pub use fingerprint::Fingerprint;
 pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};
 pub use policy::RouteReason;
+pub use queue::Precedence;
 pub use scheduler::{Arrival, BackendCache, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason};
 pub use targets::BackendId;
 

@@ -55,6 +55,7 @@ fn run_cachery() -> Result<String, String> {
             eligible: eligible.clone(),
             sequences: 1,
             is_pinned: false,
+            precedence: Default::default(),
             ignores_pause: false,
             model: 0,
             streams: true,

@@ -188,6 +188,10 @@ impl Breaker {
     pub fn on_proof(&mut self) {
         let Some(episode) = &mut self.episode else { return };
         episode.has_proof = true;
+        // One failure makes no suspect, even if it was surely the backend's.
+        if matches!(episode.stage, Stage::Watched) {
+            return;
+        }
         // A silence has already taken seconds to show, and all that waits on the backend waits for the verdict.
         episode.raise(if episode.kind() == FailureKind::NoAnswer { 2 * PROOF } else { PROOF }, MAX_SCORE);
     }

@@ -33,7 +33,8 @@ impl Bench {
     }
 
     fn fail(&mut self, backend: usize, is_trial: bool) -> bool {
-        let failure = AttemptFailure { kind: FailureKind::ServerError, was_relayed: false };
+        let failure =
+            AttemptFailure { kind: FailureKind::ServerError, was_relayed: false, had_alternative: true };
         self.detector.on_failure(self.now, &self.request, self.attempt(backend, is_trial), failure)
     }
 
@@ -128,7 +129,7 @@ fn a_backend_whose_peers_fail_nearly_as_often_is_not_set_aside() {
 #[test]
 fn two_backends_that_fail_in_mid_stream_do_not_excuse_each_other() {
     let mut bench = Bench::new();
-    let failure = AttemptFailure { kind: FailureKind::Broken, was_relayed: true };
+    let failure = AttemptFailure { kind: FailureKind::Broken, was_relayed: true, had_alternative: true };
     for number in 0..40 {
         let attempt = bench.attempt(number % 2, number >= 36);
         bench.detector.on_failure(bench.now, &bench.request, attempt, failure);
@@ -190,7 +191,7 @@ fn attempts_from_before_a_reset_do_not_count() {
     let mut bench = Bench::with_ejection();
     let old = Attempt { began: SECOND, ..bench.attempt(0, false) };
     bench.detector.reset(bench.now, bench.ids[0], "p".into());
-    let failure = AttemptFailure { kind: FailureKind::Broken, was_relayed: true };
+    let failure = AttemptFailure { kind: FailureKind::Broken, was_relayed: true, had_alternative: true };
     bench.detector.on_failure(bench.now, &bench.request, old, failure);
     assert!(bench.detector.is_calm());
 }
@@ -223,4 +224,59 @@ fn a_backends_scopes_are_bounded() {
         bench.serve(0, false);
     }
     assert_eq!(bench.detector.backends[&bench.ids[0]].scopes.len(), MAX_SCOPES.get());
+}
+
+#[test]
+fn one_failure_makes_no_suspect_though_another_backend_serves_the_request() {
+    let mut bench = Bench::new();
+    bench.fail_and_be_served_elsewhere(false);
+    assert_eq!(bench.avoided(), 0);
+    bench.fail(0, false);
+    assert_eq!(bench.avoided(), 1);
+}
+
+#[test]
+fn a_short_suspicion_is_a_recovery_even_while_another_scope_stays_avoided() {
+    let mut bench = Bench::with_ejection();
+    assert!(!bench.detector.take_recovery(bench.ids[0]));
+    bench.request.scope.streams = true;
+    (0..4).for_each(|_| bench.serve(0, false));
+    bench.fail(0, false);
+    bench.fail(0, false);
+    assert_eq!(bench.avoided(), 1);
+    (0..4).for_each(|_| bench.serve(0, false));
+    assert_eq!((bench.avoided(), bench.finding().is_some()), (0, true));
+    assert_eq!([(); 2].map(|()| bench.detector.take_recovery(bench.ids[0])), [true, false]);
+    bench.detector.reset(bench.now, bench.ids[0], "p".into());
+    assert!(bench.detector.take_recovery(bench.ids[0]));
+}
+
+#[test]
+fn failures_that_had_no_other_backend_cost_no_other_scope() {
+    let mut bench = Bench::new();
+    let failure = AttemptFailure { kind: FailureKind::Rejected, was_relayed: false, had_alternative: false };
+    for streams in [true, false, true, false] {
+        let scope = Scope { model: "adapter".into(), streams, ..bench.request.scope };
+        let request = RequestClass { scope, prefix: 1 };
+        bench.detector.on_failure(bench.now, &request, bench.attempt(0, false), failure);
+    }
+    assert_eq!(bench.avoided(), 0);
+}
+
+#[test]
+fn an_avoided_scope_does_not_keep_the_whole_backend_suspect() {
+    let mut bench = Bench::new();
+    let fail_adapter = |bench: &mut Bench, streams| {
+        let scope = Scope { model: "adapter".into(), streams, ..bench.request.scope };
+        let own = std::mem::replace(&mut bench.request.scope, scope);
+        bench.fail(0, false);
+        bench.request.scope = own;
+    };
+    [true, false, true, false].into_iter().for_each(|streams| fail_adapter(&mut bench, streams));
+    assert_eq!(bench.avoided(), 1);
+    for _ in 0..4 {
+        fail_adapter(&mut bench, true);
+        bench.serve(0, true);
+    }
+    assert_eq!(bench.avoided(), 0);
 }

@@ -23,8 +23,21 @@ const OVERDUE_FACTOR: u64 = 2;
 pub const SEQUENCE_TOKENS: u64 = 50;
 /// The sizes in one class share this many leading bits.
 const CLASS_BITS: u32 = 4;
+/// A lane's clock starts here, so that both a retry and a requeued request can be overdue in a new lane.
+const FIRST_CLOCK: u64 = 2;
 
 pub type BackendSet = Arc<[BackendId]>;
+
+/// Whether a request has been admitted before. One that has is overdue at once, and is never shed for a full queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Precedence {
+    #[default]
+    New,
+    /// It has waited for other backends, as a whole backlog may have.
+    Requeued,
+    /// It has had its turn on a backend, and goes before all others.
+    Retry,
+}
 
 /// The waiting requests, in one lane for each set of eligible backends.
 #[derive(Default)]
@@ -75,6 +88,7 @@ struct Lane {
 /// A request that is about to join the queue.
 pub struct Waiter {
     pub ticket: Ticket,
+    pub precedence: Precedence,
     pub eligible: BackendSet,
     pub arrived_at: Duration,
     pub bytes: u64,
@@ -106,11 +120,18 @@ impl Queue {
     }
 
     pub fn push(&mut self, waiter: Waiter, order: QueueOrder) {
-        let Waiter { ticket, eligible, arrived_at, bytes, tokens, sequences, pending, queues } = waiter;
-        let lane =
-            self.lanes.entry(eligible.clone()).or_insert_with(|| Lane::new(0, EventRate::new(arrived_at)));
+        let Waiter { ticket, precedence, eligible, arrived_at, bytes, tokens, sequences, pending, queues } =
+            waiter;
+        let lane = self
+            .lanes
+            .entry(eligible.clone())
+            .or_insert_with(|| Lane::new(FIRST_CLOCK, EventRate::new(arrived_at)));
         let work = work(tokens, sequences);
-        let overdue_at = lane.clock + pending + OVERDUE_FACTOR * (queues * lane.work + work);
+        let overdue_at = match precedence {
+            Precedence::New => lane.clock + pending + OVERDUE_FACTOR * (queues * lane.work + work),
+            Precedence::Requeued => lane.clock - 1,
+            Precedence::Retry => 0,
+        };
         let terms = RatioTerms { arrival_clock: lane.clock, size: ranking_size(work, order) };
         let entry = QueueEntry { eligible, arrived_at, bytes, tokens, sequences, terms, overdue_at };
         lane.add(ticket, &entry);
@@ -243,15 +264,15 @@ impl Queue {
         lanes.iter().filter_map(largest).chain(newest).chain(self.tickets_from_cursor().take(count)).copied()
     }
 
-    /// Returns the requests of these lanes in the order in which they should leave: the overdue ones, and
-    /// then the rest by ratio.
+    /// Returns the requests of these lanes in the order in which they should leave: retries, the other overdue
+    /// ones, and then the rest by ratio.
     pub fn ranking<'q>(&'q self, lanes: &'q [BackendSet]) -> impl Iterator<Item = Ticket> {
         let mut overdue_by_lane = Vec::new();
         let mut by_ratio = RatioMerge::default();
         for eligible in lanes {
             let Some(lane) = self.lanes.get(eligible) else { continue };
             let overdue = lane.by_overdue_at.iter().take_while(move |(at, _)| *at < lane.clock);
-            overdue_by_lane.push(overdue.map(|&(_, ticket)| ticket).peekable());
+            overdue_by_lane.push(overdue.map(|&(at, ticket)| (at > 0, ticket)).peekable());
             for (&least_size, members) in &lane.classes {
                 by_ratio.add(ClassCursor {
                     clock: lane.clock,
@@ -264,8 +285,8 @@ impl Queue {
         }
         let overdue = std::iter::from_fn(move || {
             let heads = overdue_by_lane.iter_mut().filter_map(|lane| Some((*lane.peek()?, lane)));
-            let (_, lane_with_oldest) = heads.min_by_key(|(ticket, _)| *ticket)?;
-            lane_with_oldest.next()
+            let (_, lane_with_oldest) = heads.min_by_key(|(head, _)| *head)?;
+            lane_with_oldest.next().map(|(_, ticket)| ticket)
         });
         overdue.chain(by_ratio.filter(|&ticket| !self.is_overdue(ticket)))
     }
@@ -400,6 +421,7 @@ mod tests {
             let tokens = random.u64(..200_000) >> random.u32(..12);
             let waiter = Waiter {
                 ticket,
+                precedence: Precedence::New,
                 eligible: eligible.clone(),
                 arrived_at: Duration::ZERO,
                 bytes: 1,

@@ -15,7 +15,7 @@ use lru::LruCache;
 use super::density::TokenDensity;
 use super::policy::Selection;
 use super::prefix_index::PrefixIndex;
-use super::queue::Queue;
+use super::queue::{Precedence, Queue};
 use super::shared_prefixes::SharedPrefixes;
 use super::speed::Progress;
 use super::targets::{TargetId, Targets};
@@ -112,6 +112,7 @@ pub struct Arrival {
     pub eligible: Arc<[BackendId]>,
     /// Whether it must go to exactly these backends, so that [`Scheduler::widen`] adds no other.
     pub is_pinned: bool,
+    pub precedence: Precedence,
     /// Whether a paused backend may take it too. Such a request has no prompt, and so never waits.
     pub ignores_pause: bool,
     /// Any number that identifies the model's tokenizer.

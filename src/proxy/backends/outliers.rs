@@ -7,10 +7,9 @@ use tokio::time::sleep;
 
 use super::registry::Stage;
 use super::{Backend, BackendRegistry};
-use crate::core::engine::EngineFamily;
+use crate::core::engine::{EngineFamily, EngineLoad};
 use crate::core::health::Liveness;
 use crate::core::record::FindingCode;
-use crate::core::wire::exposition::samples;
 
 const REVIEW_EVERY: Duration = Duration::from_millis(250);
 
@@ -24,19 +23,18 @@ struct SilenceWatch {
 }
 
 pub async fn review_failures(registry: &BackendRegistry, backend: &Backend) -> Infallible {
-    let mut was_avoided = false;
     let mut was_failing = false;
     loop {
         sleep(REVIEW_EVERY).await;
-        let (is_avoided, finding) = {
+        let (has_recovered, finding) = {
             let mut outliers = registry.outliers();
             outliers.review(registry.services.uptime(), backend.id);
-            (outliers.is_avoided(backend.id), outliers.finding(backend.id))
+            (outliers.take_recovery(backend.id), outliers.finding(backend.id))
         };
         if std::mem::replace(&mut was_failing, finding.is_some()) || was_failing {
             registry.set_findings(backend, [(FindingCode::BackendFailing, finding)]);
         }
-        if std::mem::replace(&mut was_avoided, is_avoided) && !is_avoided {
+        if has_recovered {
             registry.if_installed(backend, || registry.snapshot().offer_to_the_queue(backend));
         }
     }
@@ -83,16 +81,16 @@ fn seems_healthy(backend: &Backend) -> bool {
     backend.stage() == Stage::Installed && status.takes_requests() && status.liveness == Liveness::Responsive
 }
 
-/// Returns whether the engine says that it runs requests, or is of a kind that may run only one at a time.
+/// Returns whether the engine says that it runs requests, does not say, or is of a kind that may run only one at a time.
 async fn may_be_at_work(registry: &BackendRegistry, backend: &Backend) -> bool {
     let state = backend.state();
-    let gauge = match state.info().map(|info| info.running.family) {
-        Some(EngineFamily::Vllm) => "vllm:num_requests_running",
-        Some(EngineFamily::Sglang) => "sglang:num_running_reqs",
+    let family = match state.info().map(|info| info.running.family) {
+        Some(family @ (EngineFamily::Vllm | EngineFamily::Sglang)) => family,
         Some(EngineFamily::LlamaCpp | EngineFamily::Openai) | None => return true,
     };
     let Ok(scrape) = backend.client(&registry.services, &state.pool).get("/metrics").await else {
         return true;
     };
-    samples(&String::from_utf8_lossy(&scrape.body), gauge).any(|sample| sample.value > 0.0)
+    let ranks = EngineLoad::read(&String::from_utf8_lossy(&scrape.body), family);
+    ranks.is_empty() || ranks.iter().any(|load| load.running > 0)
 }

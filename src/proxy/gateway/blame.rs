@@ -23,6 +23,8 @@ pub struct Blame {
     surface: Surface,
     /// The attempt that is under way.
     attempt: Option<Attempt>,
+    /// Whether another backend could have taken that attempt.
+    has_alternative: bool,
     /// The failed attempts whose fault is still open.
     unsettled: Vec<FailedAttempt>,
 }
@@ -58,6 +60,7 @@ impl Blame {
             class: RequestClass { scope, prefix },
             surface: request.endpoint.surface,
             attempt: None,
+            has_alternative: false,
             unsettled: Vec::new(),
         }))
     }
@@ -67,29 +70,31 @@ impl Blame {
         if self.registry.outliers().is_calm() {
             return Vec::new();
         }
-        let candidates = candidates(plan);
+        let candidates = Vec::from_iter(candidates(plan));
         self.registry.outliers().avoided(&self.class.scope, &candidates)
     }
 
     /// Returns the plan's backends whose last request failed.
     pub fn last_failed(&self, plan: &RoutePlan) -> Vec<BackendId> {
-        let candidates = candidates(plan);
+        let candidates = Vec::from_iter(candidates(plan));
         self.registry.outliers().last_failed(self.now(), &self.class.scope, &candidates)
     }
 
-    /// Returns whether the request is to try this avoided backend.
-    pub fn claim_trial(&self, backend: BackendId) -> bool {
-        self.registry.outliers().claim_trial(self.now(), backend, &self.class)
+    /// Returns whether the request is to try this avoided backend. One that has no other goes there as no trial.
+    pub fn claim_trial(&self, backend: BackendId, plan: &RoutePlan) -> bool {
+        candidates(plan).any(|id| id != backend)
+            && self.registry.outliers().claim_trial(self.now(), backend, &self.class)
     }
 
     /// Returns the attempt as the detector knows it.
-    pub fn attempt_started(&mut self, backend: BackendId, is_trial: bool) -> Attempt {
+    pub fn attempt_started(&mut self, backend: BackendId, is_trial: bool, plan: &RoutePlan) -> Attempt {
+        self.has_alternative = candidates(plan).any(|id| id != backend);
         *self.attempt.insert(Attempt { backend, began: self.now(), is_trial })
     }
 
     /// The client has seen nothing of the failure. Returns whether the backend has been failing other requests too.
     pub fn attempt_failed(&mut self, backend: &Backend, kind: FailureKind) -> bool {
-        self.on_failure(backend, AttemptFailure { kind, was_relayed: false })
+        self.on_failure(backend, kind, false)
     }
 
     /// Returns how long the current attempt must go without a failure to put the earlier ones down to their backends.
@@ -109,10 +114,24 @@ impl Blame {
     }
 
     /// The reply that went to the client has ended. `arrived_for` is the time since the request's arrival.
-    pub fn reply_ended(&mut self, backend: &Backend, reply: &ResponseTracker, arrived_for: Duration) {
+    pub fn reply_ended(
+        mut self: Box<Self>,
+        backend: &Arc<Backend>,
+        reply: &ResponseTracker,
+        arrived_for: Duration,
+    ) {
         if let Some(kind) = FailureKind::of_reply(reply, self.surface) {
-            self.on_failure(backend, AttemptFailure { kind, was_relayed: true });
-            return self.gave_up();
+            if !is_only_aborted(reply, kind) {
+                return self.relayed_failure(backend, kind);
+            }
+            // The client must not wait while the engine is asked whether a pause was the cause.
+            let backend = backend.clone();
+            tokio::spawn(async move {
+                if !backend.recheck_is_paused().await {
+                    self.relayed_failure(&backend, kind);
+                }
+            });
+            return;
         }
         let Some(attempt) = self.attempt.take() else { return };
         if reply.failure().is_some() || !reply.meant_status().is_success() || reply.observer.error.is_some() {
@@ -137,7 +156,12 @@ impl Blame {
         }
     }
 
-    fn on_failure(&mut self, backend: &Backend, failure: AttemptFailure) -> bool {
+    fn relayed_failure(&mut self, backend: &Backend, kind: FailureKind) {
+        self.on_failure(backend, kind, true);
+        self.gave_up();
+    }
+
+    fn on_failure(&mut self, backend: &Backend, kind: FailureKind, was_relayed: bool) -> bool {
         let Some(attempt) = self.attempt.take() else { return false };
         // What a backend does while it is down or paused is not held against it.
         let status = backend.status();
@@ -145,8 +169,9 @@ impl Blame {
             return false;
         }
         let now = self.now();
-        self.registry.count_failure(backend, failure.kind);
-        self.unsettled.push(FailedAttempt { attempt, kind: failure.kind, took: now - attempt.began });
+        self.registry.count_failure(backend, kind);
+        self.unsettled.push(FailedAttempt { attempt, kind, took: now - attempt.began });
+        let failure = AttemptFailure { kind, was_relayed, had_alternative: self.has_alternative };
         self.registry.outliers().on_failure(now, &self.class, attempt, failure)
     }
 
@@ -165,7 +190,12 @@ impl Blame {
     }
 }
 
-fn candidates(plan: &RoutePlan) -> Vec<BackendId> {
+/// Returns whether a reply that has failed in this way shows nothing but an abort, which a pause may have caused.
+pub fn is_only_aborted(reply: &ResponseTracker, kind: FailureKind) -> bool {
+    kind == FailureKind::ErrorInReply && reply.observer.error.is_none()
+}
+
+fn candidates(plan: &RoutePlan) -> impl Iterator<Item = BackendId> {
     let members = plan.groups().flat_map(|(group, _)| &group.members);
-    members.filter(|backend| backend.status.takes_requests()).map(|backend| backend.id).collect()
+    members.filter(|backend| backend.status.takes_requests()).map(|backend| backend.id)
 }

@@ -1,6 +1,8 @@
 //! The retry loop. Each round plans the request on the latest fleet, waits for a backend, and makes one attempt.
 //! [`RetryState`] decides whether there is another round.
 
+mod steering;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -8,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout_at};
 use tower::retry::budget::Budget;
 
+use self::steering::MAX_TRIAL_WAIT;
 use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
 use super::blame::Blame;
@@ -24,7 +27,7 @@ use crate::core::record::AttemptCause;
 use crate::core::request::ParsedRequest;
 use crate::core::response::TimeoutKind;
 use crate::core::retry::{RetryState, RetryTarget};
-use crate::core::routing::{Arrival, BackendId, RouteReason, ShedReason};
+use crate::core::routing::{Arrival, BackendId, Precedence, RequestEnd, RouteReason, ShedReason};
 use crate::proxy::backends::{Backend, FleetSnapshot, Lease, refresh_models};
 use crate::proxy::services::run_blocking_if_large;
 
@@ -45,6 +48,9 @@ struct RetryLoop<'a> {
     retry: RetryState,
     /// When the wait for the next attempt's backend began. A new plan does not start that wait anew.
     queued_since: Option<Instant>,
+    precedence: Precedence,
+    /// The engine's reply to the last attempt, which the client gets if no other attempt follows.
+    last_reply: Option<Box<UpstreamResponse>>,
     /// The plan whose arms the client has been told in an early head.
     announced: Option<Arc<PlanSummary>>,
     /// It is `None` before the first plan, and for a request that outlier detection leaves alone.
@@ -67,11 +73,13 @@ pub async fn forward(
         guard,
         retry,
         queued_since: None,
+        precedence: Precedence::New,
+        last_reply: None,
         announced: None,
         blame: None,
         trial: None,
     };
-    retry_loop.run().await.map_err(|failure| retry_loop.retry.final_failure(failure))
+    retry_loop.run().await.or_else(|failure| retry_loop.give_up(failure))
 }
 
 impl RetryLoop<'_> {
@@ -85,17 +93,19 @@ impl RetryLoop<'_> {
             let lease = match kept_lease.take() {
                 Some(lease) => lease,
                 None => match self.wait_for_backend(&route).await {
-                    Ok(lease) if self.has_turned_suspect(&lease, &mut route) => continue,
+                    Ok(lease) if self.steer_after_wait(&lease, &mut route) => continue,
                     Ok(lease) => lease,
                     Err(ShedReason::NoHealthyBackend) => {
                         route = self.replan()?;
                         continue;
                     }
+                    Err(_) if self.abandon_trial(&mut route) => continue,
                     Err(reason) => return Err(self.shed(reason, &route)),
                 },
             };
+            self.last_reply = None;
             let (mut failed, kind) = match self.attempt(lease, &route.plan).await {
-                AttemptResult::Reply(response) => match self.failure_in(&response) {
+                AttemptResult::Reply(mut response) => match self.failure_unless_paused(&mut response).await {
                     None => return Ok(self.accept(response, &route.plan)),
                     kind => (FailedAttempt::of_suspect_reply(response), kind),
                 },
@@ -115,26 +125,40 @@ impl RetryLoop<'_> {
                 }
             };
             let is_suspect = kind.is_some_and(|kind| self.blames_backend(&failed.backend, kind, &route.plan));
-            match self.route_after(&mut failed, is_suspect).await {
-                Ok(new_route) => route = new_route,
-                Err(failure) => {
-                    if let Some(blame) = &mut self.blame {
-                        blame.gave_up();
-                    }
-                    let mut reply = failed.reply.ok_or(failure)?;
-                    if self.retry.is_lethal() {
-                        forbid_retry(&mut reply.headers);
-                    }
-                    return Ok(reply);
-                }
+            let next_route = self.route_after(&mut failed, is_suspect).await;
+            // A refusal for a pause, or of a limit that is ours, says less than that the retry was shed.
+            let is_answer = !matches!(failed.error.cause, AttemptCause::Paused | AttemptCause::LimitTooLarge);
+            self.last_reply = failed.reply.filter(|_| is_answer || next_route.is_err());
+            route = next_route?;
+            if let Some(reply) = &mut self.last_reply {
+                reply.release_lease(RequestEnd::Unserved);
             }
         }
+    }
+
+    /// Returns the engine's last reply if there is one, and else what the client is told of `failure`.
+    fn give_up(&mut self, failure: Failure) -> Result<Box<UpstreamResponse>, Failure> {
+        if let Some(blame) = &mut self.blame {
+            blame.gave_up();
+        }
+        let mut reply = self.last_reply.take().ok_or_else(|| self.retry.final_failure(failure))?;
+        if self.retry.is_lethal() {
+            forbid_retry(&mut reply.headers);
+        }
+        Ok(reply)
+    }
+
+    /// The request has been given a backend, so its next wait is a new one, at the head of the queue.
+    fn had_its_turn(&mut self) {
+        self.queued_since = None;
+        self.precedence = Precedence::Retry;
     }
 
     async fn attempt(&mut self, lease: Lease, plan: &RoutePlan) -> AttemptResult {
         let Self { gateway, request, guard, retry, blame, trial, .. } = self;
         let backend = lease.backend.id;
-        let attempt = blame.as_mut().map(|blame| blame.attempt_started(backend, *trial == Some(backend)));
+        let attempt =
+            blame.as_mut().map(|blame| blame.attempt_started(backend, *trial == Some(backend), plan));
         let settle_earlier_attempts = async {
             if let Some(blame) = blame
                 && let Some(time) = blame.time_to_acceptance()
@@ -150,67 +174,6 @@ impl RetryLoop<'_> {
             result = attempt::run(context, lease, guard) => result,
             never = settle_earlier_attempts => never,
         }
-    }
-
-    /// Keeps a new request from the backends that are avoided, unless it is to be the trial of one.
-    fn steer(&mut self, route: &mut PlannedRoute) {
-        let Some(blame) = &self.blame else { return };
-        let avoided = blame.avoided(&route.plan);
-        if avoided.is_empty() {
-            return;
-        }
-        // The selection has only the backends that would honour the most of the request.
-        let mut eligible = avoided.iter().copied().filter(|id| route.selection.eligible.contains(id));
-        self.trial = eligible.find(|&id| blame.claim_trial(id));
-        let selection = match self.trial {
-            Some(backend) => self.select(&route.plan, &[], Some(backend)),
-            None => self.select(&route.plan, &avoided, None),
-        };
-        if let Some(selection) = selection {
-            route.selection = selection;
-        }
-    }
-
-    /// Returns whether the leased backend has come to be avoided while the request waited. If so, `route` now has others.
-    /// A backend that fails fast is always free, and would else fail the whole queue.
-    fn has_turned_suspect(&mut self, lease: &Lease, route: &mut PlannedRoute) -> bool {
-        let backend = lease.backend.id;
-        if lease.placement.waited.is_zero()
-            || self.trial == Some(backend)
-            || !self.avoided(&route.plan).contains(&backend)
-        {
-            return false;
-        }
-        match self.select_next(&route.plan) {
-            Some(selection) if !selection.eligible.contains(&backend) && self.retry.on_stale_plan() => {
-                route.selection = selection;
-                true
-            }
-            _ => false,
-        }
-    }
-
-    fn avoided(&self, plan: &RoutePlan) -> Vec<BackendId> {
-        self.blame.as_ref().map(|blame| blame.avoided(plan)).unwrap_or_default()
-    }
-
-    fn failure_in(&self, response: &UpstreamResponse) -> Option<FailureKind> {
-        self.blame.as_ref()?;
-        FailureKind::of_reply(response.tracker(), self.request.endpoint.surface)
-    }
-
-    /// Reports a failure. Returns whether it is likely to be the backend's, which is if that has been failing other
-    /// requests while another has not.
-    fn blames_backend(&mut self, backend: &Backend, kind: FailureKind, plan: &RoutePlan) -> bool {
-        // Only some engines serve a name that none lists, so a 404 is then the answer.
-        if kind == FailureKind::NotFound && plan.has_unlisted_model() {
-            return false;
-        }
-        if !self.blame.as_mut().is_some_and(|blame| blame.attempt_failed(backend, kind)) {
-            return false;
-        }
-        // A deadline is the request's and not one attempt's, unless it was we who chose a doubtful backend.
-        self.trial == Some(backend.id) || kind != FailureKind::NoAnswer && self.select_witness(plan).is_some()
     }
 
     /// If no backend that is up is known to have the request's model, this has them list their models and plans again.
@@ -250,6 +213,7 @@ impl RetryLoop<'_> {
             return Err(no_backend());
         }
         self.trial = None;
+        self.precedence = self.precedence.max(Precedence::Requeued);
         tracing::debug!(record_id = %self.guard.journal.id, "the backends have changed, so the request is planned again");
         self.route(self.gateway.registry.settled_snapshot()).map_err(|rejection| self.reject(*rejection))
     }
@@ -278,29 +242,6 @@ impl RetryLoop<'_> {
         Ok(plan)
     }
 
-    /// Selects among the backends that the attempts so far have left open.
-    fn select_next(&self, plan: &RoutePlan) -> Option<Selection> {
-        let tried = self.retry.tried();
-        if !tried.is_empty()
-            && let Some(selection) = self.select_witness(plan)
-        {
-            return Some(selection);
-        }
-        let avoided = self.avoided(plan);
-        if !avoided.is_empty()
-            && let Some(selection) = self.select(plan, &[tried, &avoided].concat(), None)
-        {
-            return Some(selection);
-        }
-        self.select(plan, tried, None).or_else(|| self.select(plan, &[], Some(self.retry.fallback()?)))
-    }
-
-    /// Selects among the backends that have not been failing, where a retry shows whose fault a failure was.
-    fn select_witness(&self, plan: &RoutePlan) -> Option<Selection> {
-        let last_failed = self.blame.as_ref()?.last_failed(plan);
-        self.select(plan, &[self.retry.tried(), &self.avoided(plan), &last_failed].concat(), None)
-    }
-
     fn select(&self, plan: &RoutePlan, avoid: &[BackendId], only: Option<BackendId>) -> Option<Selection> {
         let round_robin = if self.request.is_opaque() {
             self.gateway.round_robin.fetch_add(1, Ordering::Relaxed)
@@ -321,6 +262,7 @@ impl RetryLoop<'_> {
             prompt: plan.fingerprint.clone(),
             eligible: selection.eligible.clone(),
             is_pinned: plan.stored_on.is_some() || self.retry.is_retry() || self.trial.is_some(),
+            precedence: self.precedence,
             ignores_pause: plan.summary.ignores_pause,
             model: plan.model_hash,
             streams: plan.summary.streams,
@@ -331,6 +273,8 @@ impl RetryLoop<'_> {
         let entered = Instant::now();
         self.guard.journal.entered_queue(entered - self.guard.arrived, selection.pool.clone());
         let deadline = self.queued_since.and_then(|since| since.checked_add(route.max_wait()));
+        let trial_deadline = self.trial.map(|_| entered + MAX_TRIAL_WAIT);
+        let deadline = deadline.into_iter().chain(trial_deadline).min();
         self.queued_since.get_or_insert(entered);
         let registry = &self.gateway.registry;
         let acquire = async {
@@ -477,7 +421,7 @@ impl RetryLoop<'_> {
         if cause == AttemptCause::SuspectReply {
             self.guard.attempt_failed(&failed.backend, &failed.error);
         }
-        self.queued_since = None;
+        self.had_its_turn();
         Ok(PlannedRoute { snapshot, plan, selection })
     }
 

@@ -156,13 +156,12 @@ impl UpstreamResponse {
 
     /// Tells the outlier detector what the reply has shown so far.
     pub fn update_blame(&mut self) {
-        let Some(blame) = &mut self.blame else { return };
         let ReplyWatch { lease, tracker, arrived, .. } = &self.watch;
         // Clients hang up at an error event, before the stream has ended.
-        if tracker.outcome().is_some() || tracker.observer.error.is_some() {
+        let has_ended = |_: &mut _| tracker.outcome().is_some() || tracker.observer.error.is_some();
+        if let Some(blame) = self.blame.take_if(has_ended) {
             blame.reply_ended(&lease.backend, tracker, arrived.elapsed());
-            self.blame = None;
-        } else {
+        } else if let Some(blame) = &mut self.blame {
             blame.attempt_continues();
         }
     }

@@ -73,6 +73,7 @@ impl SchedulerRouter {
             streams: request.streams,
             sequences: 1,
             is_pinned: false,
+            precedence: Default::default(),
             ignores_pause: false,
             session: Some(link(0, request.session)),
             bytes: bytes(tokens),

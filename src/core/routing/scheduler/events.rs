@@ -11,7 +11,7 @@ use crate::core::routing::density::TokenDensity;
 use crate::core::routing::gate::Opening;
 use crate::core::routing::load::{PREFILL_BUDGET, Sender};
 use crate::core::routing::policy::{Candidates, Selection};
-use crate::core::routing::queue::Waiter;
+use crate::core::routing::queue::{Precedence, Waiter};
 use crate::core::routing::targets::TargetId;
 use crate::core::routing::{QueueOrder, ReplicaId};
 
@@ -60,8 +60,10 @@ impl Scheduler {
     /// `deepest` is the most blocks of the prompt that any target holds.
     fn enqueue(&mut self, now: Duration, ticket: Ticket, request: OpenRequest, deepest: usize) {
         let eligible = request.arrival.eligible.clone();
+        let precedence = request.arrival.precedence;
         let waiter = Waiter {
             ticket,
+            precedence,
             arrived_at: now,
             bytes: request.arrival.bytes,
             tokens: request.tokens_after(deepest),
@@ -73,7 +75,9 @@ impl Scheduler {
         self.queue.push(waiter, self.options.order);
         self.requests.insert(ticket, request);
         // The bounds are checked after a release, so that only a request that really has to wait is shed.
-        self.overflow.push(ticket);
+        if precedence == Precedence::New {
+            self.overflow.push(ticket);
+        }
         self.dirty = true;
         self.release(now);
     }

@@ -74,6 +74,7 @@ impl Harness {
             prompt: prompt(parts),
             eligible: self.ids.clone(),
             is_pinned: false,
+            precedence: Default::default(),
             ignores_pause: false,
             model: 0,
             streams: true,

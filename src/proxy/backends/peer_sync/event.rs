@@ -94,6 +94,7 @@ impl SentRequest {
             prompt,
             eligible: [backend].into(),
             is_pinned: true,
+            precedence: Default::default(),
             ignores_pause: false,
             model,
             streams,

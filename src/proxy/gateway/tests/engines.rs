@@ -111,6 +111,8 @@ struct Process {
     adapters: Mutex<Vec<&'static str>>,
     frozen_until: Mutex<Instant>,
     prefilling: AtomicU64,
+    /// Whether its gauges count requests as running. Otherwise they count them as waiting, and lack that gauge.
+    reports_running: AtomicBool,
 }
 
 struct MemoryConnection {
@@ -137,6 +139,7 @@ impl Engines {
             adapters: Mutex::default(),
             frozen_until: Mutex::new(Instant::now()),
             prefilling: AtomicU64::new(0),
+            reports_running: AtomicBool::new(false),
         };
         network.hosts.entry(host.into()).or_default().process = Some(Arc::new(process));
     }
@@ -172,6 +175,10 @@ impl Engines {
 
     pub fn load_adapter(&self, host: &str, name: &'static str) {
         self.on(host, |host| host.process.as_ref().unwrap().adapters.lock().unwrap().push(name));
+    }
+
+    pub fn report_running(&self, host: &str) {
+        self.on(host, |host| host.process.as_ref().unwrap().reports_running.store(true, SeqCst));
     }
 
     pub fn override_route(&self, host: &str, path: &'static str, status: u16) {
@@ -462,6 +469,11 @@ impl Process {
                 let adapters = adapters.iter().map(|id| json!({"id": id, "parent": self.setup.model}));
                 json!({"data": cards.chain(adapters).collect::<Vec<_>>()}).to_string()
             }
+            "/metrics" if self.reports_running.load(SeqCst) => format!(
+                "process_start_time_seconds {}\nvllm:num_requests_waiting 0\nvllm:num_requests_running {}\n",
+                self.start_marker,
+                self.prefilling.load(SeqCst)
+            ),
             "/metrics" => format!(
                 "process_start_time_seconds {}\nvllm:num_requests_waiting{{engine=\"0\"}} {}\n\
                  vllm:engine_sleep_state{{sleep_state=\"awake\"}} {}\n",

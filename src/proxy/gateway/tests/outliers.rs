@@ -13,6 +13,7 @@ use crate::core::record::FindingCode;
 
 const ERROR: &str = r#"{"error":{"message":"CUDA error","code":500}}"#;
 const ABORT: &str = r#"{"choices":[{"index":0,"delta":{},"finish_reason":"abort"}]}"#;
+const ROUND_ROBIN: &str = "[routing]\npolicy = 'round_robin'\n[pools.p]\nbackends = ['a', 'b']";
 /// The faults that a client need not see, each with the words that the finding has for it.
 const EARLY_FAULTS: [(Fault, &str); 16] = [
     (Fault::Status(500), "server error"),
@@ -69,6 +70,10 @@ impl Pool {
     }
 
     fn break_host(&self, host: &str, fault: Fault) {
+        // Only an engine that says that it runs nothing can be taken for silent.
+        if fault == Fault::NeverAnswers {
+            self.engines.report_running(host);
+        }
         self.engines.fail_requests(host, move |_, _| Some(fault));
     }
 
@@ -116,6 +121,10 @@ impl LoadResult {
 
 fn whole(number: u32) -> Call {
     Call { streams: false, ..stream(number) }
+}
+
+fn long(number: u32) -> Call {
+    Call { prompt_bytes: LONG_PROMPT, ..stream(number) }
 }
 
 fn stream(number: u32) -> Call {
@@ -321,7 +330,6 @@ async fn a_reload_keeps_a_backend_aside_and_its_restart_or_removal_ends_that() {
 #[tokio::test(start_paused = true)]
 async fn a_backend_that_breaks_under_a_long_queue_does_not_fail_the_queue() {
     let pool = Pool::start(2, SECOND / 5, "").await;
-    let long = |number| Call { prompt_bytes: LONG_PROMPT, ..stream(number) };
     let calls = Vec::from_iter((0..200).map(|number| pool.test.spawn(long(number))));
     sleep(SECOND).await;
     assert!(pool.test.queued() > 150);
@@ -331,4 +339,101 @@ async fn a_backend_that_breaks_under_a_long_queue_does_not_fail_the_queue() {
     assert!(statuses.iter().filter(|body| body.contains("error")).count() <= 2);
     let failed_there = pool.engines.take_deliveries().into_iter().filter(|delivery| delivery.host == "h0");
     assert!(BTreeSet::from_iter(failed_there.map(|delivery| delivery.request_id)).len() < 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_delays_neither_retries_nor_the_finding_nor_a_backends_return() {
+    for size in [2, 3] {
+        let pool = Pool::start(size, SECOND / 5, "").await;
+        let calls = Vec::from_iter((0..250).map(|number| pool.test.spawn(long(number))));
+        sleep(SECOND).await;
+        let broken = &pool.hosts[1..];
+        broken.iter().for_each(|host| pool.break_host(host, Fault::Status(500)));
+        sleep(5 * SECOND).await;
+        assert_eq!(pool.test.outages().len(), broken.len());
+        broken.iter().for_each(|host| pool.engines.mend(host));
+        pool.take_bodies("h1");
+        let views = join_all(calls).await;
+        assert!(views.iter().filter(|view| view.as_ref().unwrap().status != Some(200)).count() < 8);
+        let served = pool.take_bodies("h1").len();
+        assert!(served > 30 && pool.message().is_none(), "{served} of {size}");
+        let records = pool.test.take_entries();
+        let retries =
+            records.iter().filter_map(|record| record["attempts"].as_array()).flat_map(|all| all.windows(2));
+        let start = |attempt: &Value| attempt["start_ms"].as_f64().unwrap();
+        let longest_wait = retries.map(|pair| start(&pair[1]) - start(&pair[0])).reduce(f64::max).unwrap();
+        assert!(longest_wait < 2000.0, "{longest_wait} ms with {size}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_backend_without_gauges_is_not_taken_for_silent() {
+    for status in [404, 200] {
+        let (engines, test) = start(&[("a", SLOW), ("b", QUICK)], ROUND_ROBIN).await;
+        engines.override_route("a", "/metrics", status);
+        let mut calls = Vec::new();
+        for number in 0..30 {
+            calls.push(test.spawn(whole(number)));
+            sleep(SECOND / 4).await;
+            assert!(test.gateway.registry.outliers().is_calm(), "{status}");
+        }
+        join_all(calls).await;
+        assert_eq!(engines.take_deliveries().len(), 30);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bad_requests_for_a_model_that_one_backend_has_cost_it_no_other_model() {
+    let with_n = EngineSetup { second_model: Some("n"), ..QUICK };
+    let (engines, test) = start(&[("a", with_n), ("b", QUICK)], ROUND_ROBIN).await;
+    engines.fail_requests("a", |id, _| (id == "bad").then_some(Fault::Status(400)));
+    for streams in [true, false, true, false] {
+        test.spawn(Call { model: "n", streams, ..Call::new("bad") }).await.unwrap();
+    }
+    engines.take_deliveries();
+    join_all((0..8).map(|number| test.spawn(stream(number)))).await;
+    assert_eq!(engines.take_deliveries().iter().filter(|delivery| delivery.host == "a").count(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trial_leaves_a_backend_that_has_no_room() {
+    let with_n = EngineSetup { second_model: Some("n"), ..SLOW };
+    let (engines, test) = start(&[("a", with_n), ("b", QUICK)], ROUND_ROBIN).await;
+    engines.fail_requests("a", |_, body| (body["model"] == "m").then_some(Fault::Status(500)));
+    join_all((0..4).map(|number| test.spawn(stream(number)))).await;
+    test.spawn(Call { model: "n", ..long(4) });
+    sleep(SECOND).await;
+    let record = test.record_for(Call::new("trial")).await;
+    assert_eq!((&record["backend"], &record["route"]["attempts"]), (&"http://b".into(), &1.into()));
+    assert!((1000.0..1100.0).contains(&record["route"]["queue_ms"].as_f64().unwrap()), "{record}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_a_pause_aborts_are_no_failures_and_do_not_run_again() {
+    let aborted = r#"{"choices":[{"index":0,"message":{"content":"a"},"finish_reason":"abort"}]}"#;
+    for (fault, streams) in [(Fault::Body(aborted), false), (Fault::EventAfterOutput(ABORT), true)] {
+        let pool = Pool::start(2, SECOND / 2, "[routing]\npolicy = 'round_robin'").await;
+        pool.break_host("h0", fault);
+        pool.engines.pause("h0", Pause::Holds);
+        let views = join_all((0..6).map(|number| pool.test.spawn(Call { streams, ..stream(number) }))).await;
+        sleep(2 * SECOND).await;
+        assert_eq!(views.iter().filter(|view| view.as_ref().unwrap().body.contains("abort")).count(), 3);
+        assert_eq!(pool.engines.take_deliveries().len(), 6);
+        assert!(!pool.test.gateway.services.metrics.render().contains("backend_failures_total"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_whose_retry_is_shed_gets_the_engines_reply() {
+    let pool = Pool::start(2, 10 * SECOND, "[queue]\nmax_wait = '2s'").await;
+    for host in &pool.hosts {
+        pool.engines.fail_requests(host, |id, _| (id == "bad").then_some(Fault::Status(400)));
+    }
+    pool.test.spawn(long(0));
+    sleep(SECOND / 2).await;
+    for waits in [false, true] {
+        let record = pool.test.record_for(Call::new("bad")).await;
+        assert_eq!(record["status"], 400, "{record}");
+        assert_eq!(record["duration_ms"].as_f64().unwrap() >= 2000.0, waits, "{record}");
+    }
 }

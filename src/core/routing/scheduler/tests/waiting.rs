@@ -213,6 +213,20 @@ fn the_queue_is_bounded_in_count_bytes_and_time() {
 }
 
 #[test]
+fn retries_leave_first_and_then_requeued_requests_and_a_full_queue_sheds_neither() {
+    let mut harness =
+        Harness::on_port(1, 0, SchedulerOptions { max_requests: 1, ..SchedulerOptions::default() });
+    let running = harness.stream(&[(0, 9000)]);
+    let [new, requeued, retry] = [(1, Precedence::New), (2, Precedence::Requeued), (3, Precedence::Retry)]
+        .map(|(name, precedence)| harness.arrive(Arrival { precedence, ..harness.arrival(&[(name, 9000)]) }));
+    for (ends, next) in [(running, retry), (retry, requeued), (requeued, new)] {
+        assert_eq!(harness.backend(next), None);
+        harness.finish(ends);
+        assert_eq!(harness.backend(next), Some(0));
+    }
+}
+
+#[test]
 fn those_that_wait_for_a_backend_that_goes_are_told_or_go_elsewhere() {
     let mut harness = Harness::new(2, DEFAULTS);
     let running = [harness.stream_on(0, &[(0, 9000)]), harness.stream_on(1, &[(1, 9000)])];
