@@ -133,16 +133,20 @@ impl OutlierDetector {
 
     /// Returns those of `candidates` that the request should go to only if it has no other.
     pub fn avoided(&self, scope: &Scope, candidates: &[BackendId]) -> Vec<BackendId> {
-        let any_breaker = |id: &BackendId, holds: fn(&Breaker) -> bool| {
-            self.troubled.contains(id) && self.backends[id].breakers(scope).any(holds)
-        };
-        let mut avoided = Vec::from(candidates);
-        avoided.retain(|id| any_breaker(id, Breaker::is_avoided));
+        let mut avoided = self.suspects(scope, candidates);
         // This is Envoy's panic threshold. If most backends are suspect, the cause is the requests or the load.
         if 2 * avoided.len() > candidates.len() {
-            avoided.retain(|id| any_breaker(id, Breaker::is_known_to_fail));
+            avoided.retain(|id| self.backends[id].breakers(scope).any(Breaker::is_known_to_fail));
         }
         avoided
+    }
+
+    /// Returns those of `candidates` that are suspect or set aside, however many they are.
+    pub fn suspects(&self, scope: &Scope, candidates: &[BackendId]) -> Vec<BackendId> {
+        let is_suspect = |id: &BackendId| {
+            self.troubled.contains(id) && self.backends[id].breakers(scope).any(Breaker::is_avoided)
+        };
+        candidates.iter().copied().filter(is_suspect).collect()
     }
 
     /// Returns those of `candidates` whose last request failed. A failure there would not show whose fault one is.

@@ -74,6 +74,15 @@ impl Blame {
         self.registry.outliers().avoided(&self.class.scope, &candidates)
     }
 
+    /// Returns the plan's backends that are suspect or set aside, however many they are.
+    pub fn suspects(&self, plan: &RoutePlan) -> Vec<BackendId> {
+        if self.registry.outliers().is_calm() {
+            return Vec::new();
+        }
+        let candidates = Vec::from_iter(candidates(plan));
+        self.registry.outliers().suspects(&self.class.scope, &candidates)
+    }
+
     /// Returns the plan's backends whose last request failed.
     pub fn last_failed(&self, plan: &RoutePlan) -> Vec<BackendId> {
         let candidates = Vec::from_iter(candidates(plan));

@@ -30,17 +30,20 @@ impl RetryLoop<'_> {
         if lease.placement.waited.is_zero() || self.trial.is_some() {
             return false;
         }
+        // A backend that fails fast is always free, and would fail a whole backlog before any proof came. So what has
+        // waited keeps from suspects even where they are the most.
+        let suspects = self.blame.as_ref().map(|blame| blame.suspects(&route.plan)).unwrap_or_default();
+        if suspects.is_empty() {
+            return false;
+        }
         let backend = lease.backend.id;
-        let avoided = self.avoided(&route.plan);
         // Behind a backlog there may be no new request to try a backend with.
-        if !avoided.is_empty() && self.precedence != Precedence::Retry && self.claim_trial(&avoided, route) {
+        if self.precedence != Precedence::Retry && self.claim_trial(&suspects, route) {
             self.had_its_turn();
             return self.trial != Some(backend);
         }
-        // A backend that fails fast is always free, and would else fail the whole queue.
-        if avoided.contains(&backend)
-            && let Some(selection) = self.select_next(&route.plan)
-            && !selection.eligible.contains(&backend)
+        if suspects.contains(&backend)
+            && let Some(selection) = self.select(&route.plan, &[self.retry.tried(), &suspects].concat(), None)
         {
             // This needs no count, since each time follows a wait, and `max_wait` bounds them all together.
             self.precedence = self.precedence.max(Precedence::Requeued);

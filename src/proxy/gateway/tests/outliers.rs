@@ -354,7 +354,8 @@ async fn a_backlog_delays_neither_retries_nor_the_finding_nor_a_backends_return(
         broken.iter().for_each(|host| pool.engines.mend(host));
         pool.take_bodies("h1");
         let views = join_all(calls).await;
-        assert!(views.iter().filter(|view| view.as_ref().unwrap().status != Some(200)).count() < 8);
+        let failed = views.iter().filter(|view| !view.as_ref().unwrap().body.contains("stop")).count();
+        assert!(failed <= 2 * broken.len(), "{failed} failed with {size}");
         let served = pool.take_bodies("h1").len();
         assert!(served > 30 && pool.message().is_none(), "{served} of {size}");
         let records = pool.test.take_entries();
