@@ -382,6 +382,7 @@ fn tally<'d>(
         let own = breaker.recent.tally(kind, since);
         let is_broken = breaker.is_set_aside()
             || peer.whole.is_set_aside()
+            || breaker.serves_nothing()
             || breaker.has_evidence() && own.failed == own.ended;
         if !is_broken {
             sum.failed += own.failed;

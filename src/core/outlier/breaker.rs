@@ -55,6 +55,8 @@ struct Episode {
     score: u32,
     failures: [u32; FailureKind::COUNT],
     successes: u32,
+    /// Whether it has served a request that was sent in this episode. Earlier ones may end well though it has broken.
+    has_served: bool,
     /// Whether another backend has served a request that this one failed.
     has_proof: bool,
     last_failure: Duration,
@@ -93,6 +95,11 @@ impl Breaker {
     /// Returns whether a retry elsewhere or failed trials speak against the backend.
     pub fn has_evidence(&self) -> bool {
         self.episode.as_ref().is_some_and(|episode| episode.has_proof || episode.score >= EJECTABLE)
+    }
+
+    /// Returns whether it has ample evidence against it, and has served nothing that was sent since it began to fail.
+    pub fn serves_nothing(&self) -> bool {
+        self.episode.as_ref().is_some_and(|episode| episode.score >= EJECTABLE && !episode.has_served)
     }
 
     pub fn is_avoided(&self) -> bool {
@@ -144,6 +151,7 @@ impl Breaker {
         self.recent.push_success(now, Some(answered_in));
         let Some(episode) = &mut self.episode else { return };
         episode.successes = episode.successes.saturating_add(1);
+        episode.has_served |= attempt.began >= episode.began;
         episode.score = episode.score.saturating_sub(1);
         match &mut episode.stage {
             Stage::SetAside { ejection, .. } if attempt.began < ejection.at => {}
@@ -261,6 +269,7 @@ impl Episode {
             score: 0,
             failures: [0; FailureKind::COUNT],
             successes: 0,
+            has_served: false,
             has_proof: false,
             last_failure: now,
             failed_prefix: None,
