@@ -79,6 +79,8 @@ pub struct AttemptFailure {
     pub kind: FailureKind,
     /// Whether the client has seen some of the reply, so that no other backend can show whose fault it was.
     pub was_relayed: bool,
+    /// Whether another backend could have taken the request. If none could, nothing can show whose fault it was.
+    pub had_alternative: bool,
 }
 
 struct BackendRecord {
@@ -92,8 +94,12 @@ struct BackendRecord {
     /// A prefix whose failures do not count, and until when.
     excused: Option<(u64, Duration)>,
     last_answer: Duration,
+    /// When an attempt last said that it has had no answer.
+    last_unanswered: Option<Duration>,
     /// While the backend seems to answer nothing, this is how long a request waits for it.
     patience: Option<Duration>,
+    /// The breakers that were avoided at the last [`OutlierDetector::take_recovery`], and those that have come to be since.
+    suspicions: usize,
 }
 
 impl OutlierDetector {
@@ -107,7 +113,9 @@ impl OutlierDetector {
             last_failed_scope: None,
             excused: None,
             last_answer: now,
+            last_unanswered: None,
             patience: None,
+            suspicions: self.backends.get(&backend).map_or(0, |old| old.suspicions),
         };
         self.backends.insert(backend, record);
         self.troubled.remove(&backend);
@@ -125,16 +133,20 @@ impl OutlierDetector {
 
     /// Returns those of `candidates` that the request should go to only if it has no other.
     pub fn avoided(&self, scope: &Scope, candidates: &[BackendId]) -> Vec<BackendId> {
-        let any_breaker = |id: &BackendId, holds: fn(&Breaker) -> bool| {
-            self.troubled.contains(id) && self.backends[id].breakers(scope).any(holds)
-        };
-        let mut avoided = Vec::from(candidates);
-        avoided.retain(|id| any_breaker(id, Breaker::is_avoided));
+        let mut avoided = self.suspects(scope, candidates);
         // This is Envoy's panic threshold. If most backends are suspect, the cause is the requests or the load.
         if 2 * avoided.len() > candidates.len() {
-            avoided.retain(|id| any_breaker(id, Breaker::is_known_to_fail));
+            avoided.retain(|id| self.backends[id].breakers(scope).any(Breaker::is_known_to_fail));
         }
         avoided
+    }
+
+    /// Returns those of `candidates` that are suspect or set aside, however many they are.
+    pub fn suspects(&self, scope: &Scope, candidates: &[BackendId]) -> Vec<BackendId> {
+        let is_suspect = |id: &BackendId| {
+            self.troubled.contains(id) && self.backends[id].breakers(scope).any(Breaker::is_avoided)
+        };
+        candidates.iter().copied().filter(is_suspect).collect()
     }
 
     /// Returns those of `candidates` whose last request failed. A failure there would not show whose fault one is.
@@ -183,19 +195,25 @@ impl OutlierDetector {
             && !record.breakers(scope).any(Breaker::is_doubted);
         let had_failed = record.whole.recent.last_failed(now)
             || record.breakers(scope).any(|breaker| breaker.has_episode() || breaker.recent.last_failed(now));
-        record.whole.recent.push_failure(now, failure.kind);
+        if failure.had_alternative {
+            record.whole.recent.push_failure(now, failure.kind);
+        }
         record.scope_mut(scope).recent.push_failure(now, failure.kind);
         if is_excused {
             return false;
         }
         // One scope's failures count only once in a row against the whole, and not at all once they are known.
-        let is_news = !record.scope_mut(scope).is_avoided()
-            && !(record.whole.has_episode() && record.last_failed_scope.as_ref() == Some(scope));
-        if is_news || record.whole.is_avoided() {
+        let is_known = record.scope_mut(scope).is_avoided();
+        let is_repeat = record.whole.has_episode() && record.last_failed_scope.as_ref() == Some(scope);
+        let counts_against_whole =
+            if record.whole.is_avoided() { !is_known || attempt.is_trial } else { !is_known && !is_repeat };
+        let avoided_before = record.avoided_breakers();
+        if counts_against_whole && failure.had_alternative {
             record.whole.on_failure(now, *prefix, attempt, failure);
             record.last_failed_scope = Some(scope.clone());
         }
         record.scope_mut(scope).on_failure(now, *prefix, attempt, failure);
+        record.suspicions += record.avoided_breakers() - avoided_before;
         self.troubled.insert(attempt.backend);
         had_failed
     }
@@ -236,7 +254,9 @@ impl OutlierDetector {
     pub fn overdue(&self, now: Duration, backend: BackendId, busy_since: Duration) -> Option<Duration> {
         let record = self.backends.get(&backend).filter(|record| record.patience.is_none())?;
         let silence = now.saturating_sub(busy_since.max(record.last_answer));
-        if silence < LEAST_PATIENCE {
+        // A stream that has begun may be quiet because its client reads slowly.
+        let is_awaited = record.last_unanswered.is_some_and(|at| now <= at + 2 * LONGEST_TICK);
+        if silence < LEAST_PATIENCE || !is_awaited {
             return None;
         }
         let peers = self.backends.iter().filter(|(id, peer)| **id != backend && peer.pool == record.pool);
@@ -250,6 +270,7 @@ impl OutlierDetector {
     pub fn on_silence(&mut self, now: Duration, backend: BackendId, patience: Duration) {
         if let Some(record) = self.backends.get_mut(&backend) {
             record.patience = Some(patience);
+            record.suspicions += usize::from(!record.whole.is_avoided());
             record.whole.on_silence(now);
             self.troubled.insert(backend);
         }
@@ -265,10 +286,11 @@ impl OutlierDetector {
         }
     }
 
-    /// Returns whether an attempt that has had no answer should move to another backend. A long generation looks like
+    /// An attempt still has no answer. Returns whether it should move to another backend. A long generation looks like
     /// silence, so only trials move until one of those has shown that the backend is at fault.
-    pub fn should_leave(&self, now: Duration, attempt: Attempt) -> bool {
-        let Some(record) = self.backends.get(&attempt.backend) else { return false };
+    pub fn on_unanswered(&mut self, now: Duration, attempt: Attempt) -> bool {
+        let Some(record) = self.backends.get_mut(&attempt.backend) else { return false };
+        record.last_unanswered = Some(now);
         // An attempt asks once a tick, and leaves at the nearest.
         record.patience.is_some_and(|patience| now + LONGEST_TICK / 2 >= attempt.began + patience)
             && (attempt.is_trial || record.whole.is_set_aside())
@@ -300,12 +322,11 @@ impl OutlierDetector {
         self.backends.insert(backend, record);
     }
 
-    /// Returns whether some requests avoid the backend.
-    pub fn is_avoided(&self, backend: BackendId) -> bool {
-        self.troubled.contains(&backend) && {
-            let record = &self.backends[&backend];
-            record.whole.is_avoided() || record.scopes.iter().any(|(_, breaker)| breaker.is_avoided())
-        }
+    /// Returns whether any requests have ceased to avoid the backend since the last call, however briefly they did.
+    pub fn take_recovery(&mut self, backend: BackendId) -> bool {
+        let Some(record) = self.backends.get_mut(&backend) else { return false };
+        let avoided = record.avoided_breakers();
+        avoided < std::mem::replace(&mut record.suspicions, avoided)
     }
 
     /// Returns the message of the finding `backend_failing`, if the backend is set aside for any requests.
@@ -335,6 +356,11 @@ impl OutlierDetector {
 }
 
 impl BackendRecord {
+    fn avoided_breakers(&self) -> usize {
+        let scopes = self.scopes.iter().map(|(_, breaker)| breaker);
+        scopes.chain([&self.whole]).filter(|breaker| breaker.is_avoided()).count()
+    }
+
     /// Returns the breakers that a request of this scope depends on.
     fn breakers(&self, scope: &Scope) -> impl Iterator<Item = &Breaker> {
         std::iter::once(&self.whole).chain(self.scopes.peek(scope))
@@ -356,6 +382,7 @@ fn tally<'d>(
         let own = breaker.recent.tally(kind, since);
         let is_broken = breaker.is_set_aside()
             || peer.whole.is_set_aside()
+            || breaker.serves_nothing()
             || breaker.has_evidence() && own.failed == own.ended;
         if !is_broken {
             sum.failed += own.failed;

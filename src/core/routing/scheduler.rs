@@ -16,7 +16,7 @@ use serde::Serialize;
 use super::density::TokenDensity;
 use super::policy::Selection;
 use super::prefix_index::PrefixIndex;
-use super::queue::Queue;
+use super::queue::{Precedence, Queue};
 use super::shared_prefixes::SharedPrefixes;
 use super::speed::{Fastest, Progress, Slowdown};
 use super::targets::{Target, TargetId, Targets};
@@ -113,6 +113,7 @@ pub struct Arrival {
     pub eligible: Arc<[BackendId]>,
     /// Whether it must go to exactly these backends, so that [`Scheduler::widen`] adds no other.
     pub is_pinned: bool,
+    pub precedence: Precedence,
     /// Whether a paused backend may take it too. Such a request has no prompt, and so never waits.
     pub ignores_pause: bool,
     /// Any number that identifies the model's tokenizer.

@@ -102,7 +102,7 @@ impl ReplyWatch {
             }
             // A request leaves a paused or silent engine as it does one that has stopped: only if it can go elsewhere.
             let status = backend.status();
-            let is_ignored = |attempt| registry.outliers().should_leave(registry.services.uptime(), attempt);
+            let is_ignored = |attempt| registry.outliers().on_unanswered(registry.services.uptime(), attempt);
             let liveness = if status.is_paused {
                 Liveness::Stopped
             } else if unanswered.is_some_and(is_ignored) {
@@ -156,13 +156,12 @@ impl UpstreamResponse {
 
     /// Tells the outlier detector what the reply has shown so far.
     pub fn update_blame(&mut self) {
-        let Some(blame) = &mut self.blame else { return };
         let ReplyWatch { lease, tracker, arrived, .. } = &self.watch;
         // Clients hang up at an error event, before the stream has ended.
-        if tracker.outcome().is_some() || tracker.observer.error.is_some() {
+        let has_ended = |_: &mut _| tracker.outcome().is_some() || tracker.observer.error.is_some();
+        if let Some(blame) = self.blame.take_if(has_ended) {
             blame.reply_ended(&lease.backend, tracker, arrived.elapsed());
-            self.blame = None;
-        } else {
+        } else if let Some(blame) = &mut self.blame {
             blame.attempt_continues();
         }
     }
