@@ -329,6 +329,13 @@ impl OutlierDetector {
         avoided < std::mem::replace(&mut record.suspicions, avoided)
     }
 
+    /// Returns whether some requests avoid the backend.
+    pub fn is_avoided(&self, backend: BackendId) -> bool {
+        self.backends.get(&backend).is_some_and(|record| {
+            record.whole.is_avoided() || record.scopes.iter().any(|(_, breaker)| breaker.is_avoided())
+        })
+    }
+
     /// Returns the message of the finding `backend_failing`, if the backend is set aside for any requests.
     pub fn finding(&self, backend: BackendId) -> Option<String> {
         let record = &self.backends[self.troubled.get(&backend)?];
