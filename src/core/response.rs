@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
+use serde::de::IgnoredAny;
 
 use self::hidden_usage::UsageFilter;
 pub use self::observer::ReplyObserver;
@@ -17,7 +18,7 @@ use self::timeouts::StreamActivity;
 pub use self::timeouts::{LONGEST_TICK, ResponseTimeouts, TimeoutKind};
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Route, Surface};
-use crate::core::wire::json::Json;
+use crate::core::wire::json::{Json, Kind};
 use crate::core::wire::sse::{self, Splitter};
 
 /// Turns the bytes of one reply into whole events, or a whole body, and knows whether that is all of it.
@@ -50,6 +51,9 @@ pub struct ResponseTracker {
     received: usize,
     /// Whether a reply that is not a stream is too large to hold, and so passes unread.
     passes_unread: bool,
+    /// Whether a reply that is not a stream has `"choices": []`.
+    has_empty_choices: bool,
+    has_malformed_event: bool,
     has_prefilled: bool,
     first_output: Option<Duration>,
     end: Option<ResponseEnd>,
@@ -106,6 +110,8 @@ impl ResponseTracker {
             splitter: None,
             received: 0,
             passes_unread: false,
+            has_empty_choices: false,
+            has_malformed_event: false,
             has_prefilled: false,
             first_output: None,
             end: None,
@@ -257,7 +263,12 @@ impl ResponseTracker {
         let looks_like_json = |body: &[u8]| body.trim_ascii_start().starts_with(b"{\"");
         let may_hold_one = self.passes_unread
             || self.observer.has_unread_parts() && self.whole_body().is_some_and(looks_like_json);
-        !may_hold_one && !self.observer.has_seen_generation()
+        self.has_empty_choices || !may_hold_one && !self.observer.has_seen_generation()
+    }
+
+    /// Returns whether a stream has had an event, other than a ping, whose data is not JSON.
+    pub fn has_malformed_event(&self) -> bool {
+        self.has_malformed_event
     }
 
     /// Returns whether there is anything of use to a client. Half a reply is not, unless it has a stream's output or
@@ -353,6 +364,10 @@ impl ResponseTracker {
             self.observer.fail(event);
         }
         if data.is_some() && name != Some(b"ping") {
+            // A stream that the observer could read in full is not parsed twice.
+            if self.observer.has_unread_parts() && !self.observer.closed && !self.has_malformed_event {
+                self.has_malformed_event = data.as_deref().is_some_and(is_malformed);
+            }
             // Output of a shape that we do not know must not run into the deadline for the first token.
             self.timeouts.note_activity(StreamActivity::Bytes);
             self.has_prefilled = self.has_prefilled || self.follows_prefill(name);
@@ -426,8 +441,21 @@ impl ResponseTracker {
             self.end = Some(ResponseEnd::Broken);
             return Progress::default();
         }
+        self.has_empty_choices = surface.generates() && self.observer.outputs == 0 && has_empty_choices(body);
         Progress { model_answered: true, ..Progress::default() }
     }
+}
+
+fn has_empty_choices(body: &[u8]) -> bool {
+    let choices = Json::parse(body).ok().and_then(|reply| reply.at("choices"));
+    choices.is_some_and(|choices| choices.kind() == Kind::Array && choices.items().next().is_none())
+}
+
+/// A healthy engine in Python may write a logprob as `NaN` or `-Infinity`, so those pass for numbers.
+fn is_malformed(data: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(data) else { return true };
+    let text = text.replace("NaN", "0").replace("Infinity", "0");
+    !text.trim().is_empty() && serde_json::from_str::<IgnoredAny>(&text).is_err()
 }
 
 pub fn broken_reply() -> Failure {

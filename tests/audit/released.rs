@@ -49,6 +49,19 @@ fn check(rig: &Rig, name: &str) -> Value {
     json!({"config": said["config"], "status": output.status.code()})
 }
 
+/// The release's words, and those that stand in their place. All else must be printed as it was.
+const REWORDED: [(&str, &str); 3] = [
+    (
+        "entries that a failing disk lost:",
+        "lines that the gateway could not write, or that were removed from its open segment:",
+    ),
+    (
+        "Records that a failing disk lost, of any type or experiment:",
+        "Lines of any kind that the gateway could not write, or that were removed from its open segment:",
+    ),
+    ("segments that retention deleted:", "segments that retention deleted, at least:"),
+];
+
 #[test]
 fn commands_print_what_the_release_printed() {
     let rig = released();
@@ -58,8 +71,9 @@ fn commands_print_what_the_release_printed() {
         let args = command["args"].as_str().unwrap();
         let output = rig.command(args).output().unwrap();
         let printed = fs::read_to_string(rig.path("printed").join(command["printed"].as_str().unwrap()));
+        let printed = REWORDED.iter().fold(printed.unwrap(), |text, (old, new)| text.replace(old, new));
         assert_eq!(String::from_utf8(output.stderr).unwrap(), "", "{args}");
-        assert_eq!(String::from_utf8(output.stdout).unwrap(), printed.unwrap(), "{args}");
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), printed, "{args}");
         assert_eq!(json!(output.status.code()), command["status"], "{args}");
     }
 }

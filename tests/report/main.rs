@@ -258,7 +258,7 @@ fn damaged_lines_are_named_and_the_rest_is_read() {
         ],
         [40, 13, 1, 1, 7]
     );
-    assert!(logs.run(&[]).stdout.contains("a failing disk lost, of any type or experiment: 7."));
+    assert!(logs.run(&[]).stdout.contains("were removed from its open segment: 7."));
     assert_eq!(output.status, 0);
 }
 

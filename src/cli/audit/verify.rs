@@ -192,9 +192,9 @@ fn describe(report: &VerifyReport) -> String {
         (report.checkpoints, "checkpoints that the log reaches"),
         (report.content_files, "captured exchanges that match their digests"),
         (report.keyless, "requests without a valid key that are only counted"),
-        (report.lost, "entries that a failing disk lost"),
+        (report.lost, "lines that the gateway could not write, or that were removed from its open segment"),
         (report.unclean_stops, "unclean stops"),
-        (report.deleted_segments as u64, "segments that retention deleted"),
+        (report.deleted_segments as u64, "segments that retention deleted, at least"),
     ];
     text.extend(
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{what}: {count}")),

@@ -144,15 +144,16 @@ fn size(text: &str) -> Result<u64, BadQuantity> {
 }
 
 fn total_size(text: &str, rotate_size: Option<u64>) -> Result<u64, String> {
-    let total = size(text).map_err(|error| error.to_string())?;
+    // With less, each segment would be deleted as soon as it closes.
     let least = rotate_size.unwrap_or(MIN_SIZE).saturating_mul(2);
-    if total < least {
-        return Err(format!(
-            "each segment would be deleted as soon as it closes; give at least {}, which is twice rotate_size",
-            quantity::Size(least)
-        ));
-    }
-    Ok(total)
+    quantity::size(text, least, u64::MAX).map_err(|_| {
+        format!(
+            "write a size of at least {} (twice {}){}, or leave max_total out for no limit",
+            quantity::Size(least),
+            if rotate_size.is_some() { "rotate_size" } else { "the smallest rotate_size" },
+            quantity::comma_hint(text)
+        )
+    })
 }
 
 fn time(text: &str) -> Result<Duration, String> {
@@ -180,6 +181,17 @@ mod tests {
         assert!(total_size("1MiB", Some(1 << 20)).unwrap_err().contains("at least 2 MiB"));
         for vague in ["6m", "6 M", "1.5m", "6 months", "30", "0s", "-1d"] {
             assert!(time(vague).is_err(), "{vague}");
+        }
+    }
+
+    #[test]
+    fn every_refused_max_total_names_the_least_size_that_is_accepted() {
+        for (rotate_size, least) in [(None, "2 KiB"), (Some(1 << 30), "2 GiB")] {
+            for text in ["0", "off", "1KiB"] {
+                let error = total_size(text, rotate_size).unwrap_err();
+                assert!(error.contains(&format!("at least {least}")), "{error}");
+            }
+            assert!(total_size(least, rotate_size).is_ok());
         }
     }
 }

@@ -79,7 +79,7 @@ fn normalize(text: &str) -> Option<String> {
     Some(text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase())
 }
 
-fn comma_hint(text: &str) -> &'static str {
+pub(super) fn comma_hint(text: &str) -> &'static str {
     if text.contains(',') { " and no comma" } else { "" }
 }
 

@@ -47,8 +47,8 @@ impl FailureKind {
         }
         // Some routes may answer in text or in bytes, but none in HTML.
         let is_html = reply.whole_body().is_some_and(|body| body.trim_ascii_start().starts_with(b"<"));
-        let lacks_answer = surface.generates() && reply.lacks_answer();
-        (lacks_answer || surface.pools() && is_html).then_some(Self::InvalidReply)
+        let is_invalid = surface.generates() && (reply.lacks_answer() || reply.has_malformed_event());
+        (is_invalid || surface.pools() && is_html).then_some(Self::InvalidReply)
     }
 
     /// Returns `None` for what is no failure of the backend's, and for what its health checks judge.
@@ -85,7 +85,7 @@ impl FailureKind {
             Self::Rejected => "a refusal (400, 422 or another 4xx)",
             Self::Redirect => "a redirect",
             Self::ErrorInReply => "an error or an abort inside a stream or a 200",
-            Self::InvalidReply => "a reply that holds no answer or is not valid HTTP",
+            Self::InvalidReply => "a reply that holds no answer, or is not valid HTTP or JSON",
             Self::Broken => "a closed connection or a reply that broke off",
             Self::NoAnswer => "no answer in time",
         }

@@ -4,6 +4,7 @@ use super::*;
 use crate::core::config::tests::parse;
 use crate::core::engine::Dialect;
 use crate::core::health::Liveness;
+use crate::core::outlier::FailureKind;
 
 const CHAT: &str = "/v1/chat/completions";
 const OUTPUT: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"a\"}}]}\n\n";
@@ -224,5 +225,36 @@ fn a_batch_on_llama_cpp_is_whole_only_when_each_answer_has_stopped() {
         assert_eq!(tracker.outcome(), None);
         tracker.on_end(Duration::ZERO);
         assert_eq!(tracker.outcome(), Some(outcome), "{events:?}");
+    }
+}
+
+#[test]
+fn a_whole_reply_with_empty_choices_is_invalid_whatever_its_usage() {
+    let invalid = Some(FailureKind::InvalidReply);
+    let empty_answer = r#"[{"message":{"content":""},"finish_reason":"stop"}]"#;
+    for (choices, kind) in [("[]", invalid), ("[ ]", invalid), (empty_answer, None)] {
+        let mut tracker = tracker(Surface::Chat, StatusCode::OK, "application/json");
+        feed(&mut tracker, &format!(r#"{{"choices":{choices},"usage":{{"prompt_tokens":3}}}}"#));
+        tracker.on_end(Duration::ZERO);
+        assert_eq!(FailureKind::of_reply(&tracker, Surface::Chat), kind, "{choices}");
+        tracker.ready.clear();
+        assert_eq!(FailureKind::of_reply(&tracker, Surface::Chat), kind, "{choices}, passed on");
+    }
+}
+
+#[test]
+fn a_stream_with_an_event_that_is_not_json_is_invalid() {
+    let large = format!("data: {}\n\n", "x".repeat(MAX_EVENT));
+    for (event, kind) in [
+        ("data: {\"id\":garb\n\n", Some(FailureKind::InvalidReply)),
+        ("data: {\"logprobs\":[-Infinity,NaN]}\n\n", None),
+        ("event: ping\ndata: alive\n\n", None),
+        ("data: [DONE]\n\ndata: bye\n\n", None),
+        ("data:\n\n", None),
+        (&large, None),
+    ] {
+        let mut tracker = stream(Surface::Chat);
+        feed(&mut tracker, &[OUTPUT, event, LAST_OUTPUT, USAGE, DONE].concat());
+        assert_eq!(FailureKind::of_reply(&tracker, Surface::Chat), kind, "{event}");
     }
 }

@@ -5,7 +5,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::AdminError;
-use crate::proxy::backends::BackendRegistry;
+use crate::proxy::backends::{BackendRegistry, Stage};
 
 /// Returns the name in the path, still encoded, if the path is this route's.
 pub fn name_in(path: &str) -> Option<&str> {
@@ -25,12 +25,19 @@ pub fn answer(registry: &BackendRegistry, method: &Method, name: &str) -> Result
         let message = "no backend has this name; use `backend` or `url` from /api/state, percent-encoded";
         return Err(AdminError::new(StatusCode::NOT_FOUND, message));
     };
+    let installed = Vec::from_iter(backends.iter().filter(|backend| backend.stage() == Stage::Installed));
+    if installed.is_empty() && !is_draining {
+        let message =
+            "this backend has been removed, and only finishes its open requests; add it again to use it";
+        return Err(AdminError::new(StatusCode::CONFLICT, message));
+    }
     let view = &registry.snapshot().view;
-    let mut pools_left_empty = Vec::from_iter(backends.iter().map(|backend| &backend.pool));
+    let mut pools_left_empty = Vec::from_iter(installed.iter().map(|backend| &backend.pool));
     pools_left_empty.retain(|pool| !view.pool_is_in_service(pool));
     Ok(json!({
         "backend": first.name,
         "draining": is_draining,
+        "removed": installed.is_empty(),
         "in_flight": backends.iter().map(|backend| backend.in_flight()).sum::<usize>(),
         "pools_without_backend": pools_left_empty,
     }))

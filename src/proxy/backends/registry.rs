@@ -20,7 +20,7 @@ use super::inspect::Inspection;
 use super::model_refresh::LastListing;
 use super::peer_sync::PeerSync;
 use super::scheduler::QueueTotals;
-use crate::core::config::{Config, Pool};
+use crate::core::config::{BaseUrl, Config, Pool};
 use crate::core::engine::Setting;
 use crate::core::fleet::{ActiveConfig, BackendInfo, FindingUpdate, ModelList};
 use crate::core::health::{HealthAction, HealthEvent, PauseState};
@@ -126,12 +126,19 @@ impl BackendRegistry {
         });
     }
 
-    /// Starts or ends the drain of the backends that have this name or URL, and returns them.
+    /// Starts or ends the drain of the backends that have this name or URL, and returns them. Those that have left the
+    /// fleet with requests open are returned too, unchanged.
     pub fn set_draining(&self, name: &str, is_draining: bool) -> Vec<Arc<Backend>> {
         let state = lock(&self.state);
-        let mut named = state.members.backends.clone();
-        named.retain(|backend| *backend.name == *name || backend.url.as_str() == name);
-        for backend in &named {
+        let known = || state.members.backends.iter().chain(&state.removed);
+        let mut named: Vec<_> = known().filter(|backend| *backend.name == *name).cloned().collect();
+        // A pod's name would parse as a host, so names come first.
+        if named.is_empty()
+            && let Ok(url) = name.parse::<BaseUrl>()
+        {
+            named.extend(known().filter(|backend| backend.url == url).cloned());
+        }
+        for backend in named.iter().filter(|backend| backend.stage() == Stage::Installed) {
             if self.apply_event(backend, HealthEvent::Draining(is_draining), None) {
                 self.show_drain(backend);
                 state.members.tell_scheduler(backend);

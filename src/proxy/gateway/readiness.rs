@@ -10,6 +10,7 @@ use http_body_util::Full;
 use super::Gateway;
 use crate::core::config::Config;
 use crate::core::engine::Endpoint;
+use crate::core::fleet::FleetView;
 use crate::core::request::Caller;
 use crate::proxy::net::OverLimit;
 
@@ -20,10 +21,8 @@ impl Gateway {
             Some("starting or stopping")
         } else if self.services.audit.bars_service() {
             Some("the audit log is required, and failing")
-        } else if !self.registry.snapshot().view.backends().any(|backend| backend.status.is_in_service()) {
-            Some("no backend is up")
         } else {
-            None
+            why_none_serves(&self.registry.snapshot().view)
         }
     }
 
@@ -36,6 +35,19 @@ impl Gateway {
             reply.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
         }
         reply
+    }
+}
+
+fn why_none_serves(fleet: &FleetView) -> Option<&'static str> {
+    let statuses = || fleet.backends().map(|backend| backend.status);
+    if statuses().any(|status| status.is_in_service()) {
+        None
+    } else if !statuses().any(|status| status.is_up && status.is_draining) {
+        Some("no backend is up")
+    } else if statuses().all(|status| status.is_draining) {
+        Some("every backend is draining")
+    } else {
+        Some("every backend is draining, down or excluded")
     }
 }
 

@@ -62,8 +62,14 @@ impl ReadStats {
     }
 
     pub fn notes(&self) -> impl Iterator<Item = ReportNote> {
+        // Lines that were removed from the open segment show both in a gap line and in `seq`.
+        let missing = if self.lost > 0 {
+            "Lines missing from the log, which `tokenweir audit verify` names (overlaps with the lines removed from the open segment)"
+        } else {
+            "Lines missing from the log, which `tokenweir audit verify` names"
+        };
         [
-            ("gaps", self.lost, "Records that a failing disk lost, of any type or experiment"),
+            ("gaps", self.lost, "Lines of any kind that the gateway could not write, or that were removed from its open segment"),
             ("keyless", self.keyless, "Requests without a valid key, counted but in no experiment"),
             (
                 "counted_twice",
@@ -73,7 +79,7 @@ impl ReadStats {
             (
                 "missing_lines",
                 self.missing_lines,
-                "Lines missing from the log, which `tokenweir audit verify` names",
+                missing,
             ),
             ("expired_lines", self.expired_lines, "Older lines that retention has deleted, at least"),
             (
@@ -124,5 +130,19 @@ impl From<LineError> for IngestError {
 impl From<io::Error> for IngestError {
     fn from(error: io::Error) -> Self {
         Self::TempFile(error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn missing_lines_are_said_to_overlap_only_where_there_is_a_gap() {
+        for (lost, overlaps) in [(13, true), (0, false)] {
+            let stats = ReadStats { lost, missing_lines: 13, ..ReadStats::default() };
+            let notes = serde_json::to_string(&Vec::from_iter(stats.notes())).unwrap();
+            assert_eq!(notes.contains("overlaps"), overlaps, "{notes}");
+        }
     }
 }

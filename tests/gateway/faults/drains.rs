@@ -72,7 +72,23 @@ fn a_removed_backend_is_shown_until_its_last_request_ends() {
     assert_eq!((&state["removed"], &state["in_flight"]), (&json!(true), &json!(1)));
     assert_eq!(gateway.get("/api/console/replica").json()["backends"][1]["removed"], true);
     assert_eq!(gateway.metric("requests_in_flight", &[&old.url]), Some(1.0));
+    let answer = drain(&gateway, "POST", &old.url, &[]).json();
+    assert_eq!((&answer["removed"], &answer["in_flight"]), (&json!(true), &json!(1)));
+    assert_eq!(answer["pools_without_backend"], json!([]));
+    assert_eq!(gateway.finding("backend_draining"), None);
+    assert_eq!(drain(&gateway, "DELETE", &old.url, &[]).status, 409);
     barrier.wait();
     read_until(&mut open, DONE);
     eventually(|| state_of(&gateway, &old).is_none().then_some(()));
+    assert_eq!(drain(&gateway, "POST", &old.url, &[]).status, 404);
+}
+
+#[test]
+fn a_drain_takes_a_url_as_the_configuration_spells_it() {
+    let rig = Rig::one("", serve);
+    let url = &rig.backends[0].url;
+    let address = url.trim_start_matches("http://");
+    for name in [address, &format!("{address}/v1"), &format!("{url}/v1/")] {
+        assert_eq!(drain(&rig.gateway, "POST", name, &[]).json()["backend"], **url, "{name}");
+    }
 }

@@ -27,6 +27,7 @@ pub struct VerifyReport {
     /// The number of entries that gap lines count.
     pub lost: u64,
     pub unclean_stops: u64,
+    /// A lower bound, since retention also deletes the lines that name its earlier deletions.
     pub deleted_segments: usize,
     /// The number of captured exchanges that are still there, and unchanged.
     pub content_files: u64,

@@ -181,13 +181,18 @@ impl StagedFleet {
             }
         }
         let view = self.view();
+        // A drain follows a backend into another pool and ends when it leaves, so only the running fleet knows of it.
+        let is_draining = |id| current.backend(id).is_some_and(|backend| backend.status().is_draining);
         for pool in self.active.config.pools.keys() {
-            if current.view.pool_is_in_service(pool)
-                && !view.backends_in(pool).any(|backend| backend.status.is_up)
-            {
+            let up = || view.backends_in(pool).filter(|backend| backend.status.is_up);
+            if current.view.pool_is_in_service(pool) && up().all(|backend| is_draining(backend.id)) {
                 let is_empty = view.backends_in(pool).next().is_none();
                 let why = match self.sources.get(pool).and_then(|source| source.problem(is_empty)) {
                     Some(problem) => problem.message,
+                    None if up().next().is_some() => {
+                        "one that is draining does not count; end its drain first, or keep one that serves"
+                            .into()
+                    }
                     None => {
                         "none of its new ones answers; add them first, and remove the old ones once they do"
                             .into()

@@ -47,8 +47,26 @@ async fn the_last_backend_can_be_drained_and_the_gateway_is_then_unavailable() {
     let waiting = test.queue(Call::new("waiting")).await;
     test.gateway.registry.set_draining(A, true);
     assert_eq!(waiting.await.unwrap().status, Some(503));
-    assert!(test.gateway.why_not_ready().is_some());
+    assert_eq!(test.gateway.why_not_ready(), Some("every backend is draining"));
     test.gateway.registry.set_draining(A, false);
     assert_eq!(test.record_for(Call::new("later")).await["outcome"], "ok");
     assert_eq!(test.gateway.why_not_ready(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_may_not_leave_a_serving_pool_with_only_draining_backends() {
+    let config = "[pools.p]\nbackends = ['a', 'b']\n[pools.q]\nbackends = ['c']";
+    let (_engines, test) = start(&[("a", QUICK), ("b", QUICK), ("c", QUICK)], config).await;
+    test.gateway.registry.set_draining(A, true);
+    let without_b = config.replace(", 'b'", "");
+    let moved = "[pools.p]\nbackends = ['b', 'c']\n[pools.q]\nbackends = ['a']";
+    for changed in [&without_b, moved] {
+        let error = reload(&test.gateway, changed).await.unwrap_err().to_string();
+        assert!(error.contains("end its drain first"), "{error}");
+    }
+    assert_eq!(test.record_for(Call::new("r0")).await["outcome"], "ok");
+
+    // A pool that already serves nothing has nothing to lose.
+    test.gateway.registry.set_draining("http://b", true);
+    reload(&test.gateway, &without_b).await.unwrap();
 }
