@@ -43,7 +43,7 @@ async def trial(
 
     await until_idle(engine)
     with options.rig() as rig:
-        load = backlog.Backlog(CLIENTS, 1, body, warm_up=6, seconds=10)
+        load = backlog.Backlog(CLIENTS, 1, body, warm_up=4, seconds=12)
         return await backlog.steady(rig, [engine], load, settings, joiner)
 
 

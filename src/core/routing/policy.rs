@@ -92,6 +92,7 @@ pub struct ScoringContext {
     /// The key on the ring for a prompt that has no uncached block to hash.
     pub tie_breaker: u64,
     pub is_overdue: bool,
+    pub has_queue: bool,
     pub peers_unsynced: bool,
 }
 
@@ -131,10 +132,6 @@ impl<'a> Candidates<'a> {
                 score.in_flight += score.target.slow_start_left(now) * mean_in_flight;
             }
         }
-        // A target without gauges never shows that it is full, and would draw the others' whole backlog.
-        if scores.iter().any(|score| score.target.room.is_unknown()) {
-            scores.iter_mut().for_each(|score| score.is_full = false);
-        }
         let deepest = scores.iter().map(|score| score.depth).max()?;
         Some(Self { targets, arrival, scores, deepest })
     }
@@ -149,6 +146,10 @@ impl<'a> Candidates<'a> {
     }
 
     pub fn select(mut self, policy: BalancePolicy, context: &ScoringContext) -> Selection {
+        // Without a queue, all fill up. A target without gauges never shows it, and would draw the others' whole backlog.
+        if !context.has_queue || self.scores.iter().any(|score| score.target.room.is_unknown()) {
+            self.scores.iter_mut().for_each(|score| score.is_full = false);
+        }
         let (score, reason) = match (policy, self.arrival.session) {
             _ if self.scores.len() == 1 => (self.scores[0], RouteReason::Only),
             (BalancePolicy::Prefix, _) => self.cheapest(context),

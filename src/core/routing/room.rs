@@ -30,6 +30,8 @@ const RESTING_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Room {
     /// The sequences that we and the other replicas have open there.
     open: u64,
+    /// The open requests that have more than one sequence.
+    batches: u64,
     /// The open requests that have shown output. The engine has taken at least so many sequences.
     started: u64,
     /// How many of the open sequences the engine had taken into its batch at the last reading.
@@ -50,8 +52,8 @@ pub struct Room {
     /// Since when readings have failed, or shown other clients' queue.
     blind_since: Option<Duration>,
     has_been_full: bool,
-    /// The readings in a row that have shown sequences waiting.
-    full_readings: u32,
+    /// The time to the next reading while there is no space. Each costs the engine some milliseconds of CPU.
+    backoff: Duration,
     /// The time of the last reading.
     read_at: Option<Duration>,
     served: EventRate,
@@ -71,6 +73,7 @@ impl Room {
     pub fn new(now: Duration) -> Self {
         Self {
             open: 0,
+            batches: 0,
             started: 0,
             taken: 0,
             most_running: 0,
@@ -84,7 +87,7 @@ impl Room {
             sent_since_shown: 0,
             blind_since: None,
             has_been_full: false,
-            full_readings: 0,
+            backoff: PROBING_INTERVAL,
             read_at: None,
             served: EventRate::new(now),
         }
@@ -137,6 +140,7 @@ impl Room {
             self.busy_since = now;
         }
         self.open += sequences;
+        self.batches += u64::from(sequences > 1);
         self.sent_since_shown += sequences;
         self.last_sent_at = now;
     }
@@ -147,6 +151,7 @@ impl Room {
 
     pub fn ended(&mut self, now: Duration, sequences: u64, has_started: bool, was_served: bool) {
         self.open -= sequences;
+        self.batches -= u64::from(sequences > 1);
         self.started -= u64::from(has_started);
         self.ended_since_reading += sequences;
         if was_served {
@@ -155,22 +160,20 @@ impl Room {
         }
         if self.open == 0 && self.state == RoomState::Full {
             self.state = RoomState::Spare;
-            self.full_readings = 0;
+            self.backoff = PROBING_INTERVAL;
             self.taken = self.most_running;
         }
     }
 
     /// Forgets what was learnt, since a restarted engine may have other limits.
     pub fn forget(&mut self, now: Duration) {
-        *self = Self { open: self.open, started: self.started, ..Self::new(now) };
+        *self = Self { open: self.open, batches: self.batches, started: self.started, ..Self::new(now) };
     }
 
     /// Returns when the gauges are next worth reading, if at all. A lone request that ends soon needs no reading.
     pub fn next_reading(&self, last_read_at: Duration) -> Option<Duration> {
         if !self.has_space() {
-            // Sequences that wait at one reading may only have arrived in the middle of a step.
-            let interval = PROBING_INTERVAL * 2_u32.pow(self.full_readings.min(4));
-            return Some(last_read_at + interval.min(WATCHING_INTERVAL));
+            return Some(last_read_at + self.backoff);
         }
         let interval = if self.open > self.started { WATCHING_INTERVAL } else { RESTING_INTERVAL };
         (self.open > 0).then(|| last_read_at.max(self.busy_since) + interval)
@@ -197,7 +200,7 @@ impl Room {
         self.ended_since_reading = 0;
         let served = std::mem::take(&mut self.served_since_reading);
         let since_reading = now.saturating_sub(self.read_at.replace(now).unwrap_or(self.busy_since));
-        self.full_readings = if load.waiting > 0 { self.full_readings.saturating_add(1) } else { 0 };
+        self.backoff = self.backoff_after(load, is_lagging);
         if is_others_queue {
             // Waiting for that queue to empty would starve our requests, so we wait only for a while.
             self.state = RoomState::Full;
@@ -245,6 +248,19 @@ impl Room {
             && self.served_since_reading == 0
             && shown.max(self.started) < self.open
             && (shown == self.shown || shown < self.sent_since_shown)
+    }
+
+    fn backoff_after(&self, load: EngineLoad, is_lagging: bool) -> Duration {
+        if load.waiting == 0 && !is_lagging {
+            return PROBING_INTERVAL;
+        }
+        // At its limit on sequences, an engine has room only when a request ends, which we see without a reading.
+        let is_at_limit = self.has_been_full
+            && self.batches == 0
+            && load.waiting > 0
+            && load.running.abs_diff(self.most_running) <= 1;
+        // Otherwise, those that wait may only have arrived in the middle of a step.
+        if is_at_limit { RESTING_INTERVAL } else { (2 * self.backoff).min(WATCHING_INTERVAL) }
     }
 
     fn limit(&self) -> u64 {

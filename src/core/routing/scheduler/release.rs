@@ -162,6 +162,7 @@ impl Scheduler {
             shared_depth,
             tie_breaker: self.placement_count,
             is_overdue: false,
+            has_queue: self.options.order != QueueOrder::Off,
             peers_unsynced: self.peers_unsynced,
         }
     }

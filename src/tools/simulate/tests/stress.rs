@@ -48,6 +48,15 @@ fn holding_for_sequences_or_memory_costs_no_throughput_and_the_bound_on_waiting_
 }
 
 #[test]
+fn without_the_queue_an_overload_is_spread_evenly() {
+    let trace = flow(1200, 30.0, false, |nth| (nth, 50, 2000));
+    let options = SchedulerOptions { order: QueueOrder::Off, ..SchedulerOptions::default() };
+    let Figures { imbalance, .. } =
+        Figures::of(&play_on(&[Hardware { batch: 32, ..H100 }; 4], &trace, options));
+    assert!(imbalance < 1.1, "{imbalance}");
+}
+
+#[test]
 fn unstreamed_prompts_of_one_size_are_served_at_the_engines_rate() {
     for (factor, tokens) in [(1.0, 4000), (0.25, 1000), (0.25, 2000), (3.0, 4000)] {
         let trace = flow(3000, 500.0, false, |nth| (nth, tokens, 30));
