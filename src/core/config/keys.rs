@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::error::BuildError;
+use super::located::Located;
 use super::raw::{Named, RawKey, Text};
 use super::read::{model_names, parse_list};
 use super::secret::hash_secret;
@@ -21,6 +22,10 @@ pub struct Key {
     /// Its requests run exactly the values that they sent, or are refused.
     pub exact: bool,
     pub quota: Quota,
+    /// Keys with a higher priority are served first.
+    pub priority: i32,
+    /// Its share of the tokens served, beside other keys of its priority.
+    pub weight: f64,
     /// Keys with the same id give every request the same plan.
     pub rule_set: RuleSetId,
 }
@@ -56,10 +61,28 @@ impl RawKey {
             strict: self.strict,
             exact: self.exact,
             quota: Quota::build(self)?,
+            priority: priority(self.priority.as_ref())?,
+            weight: weight(self.weight.as_ref())?,
             rule_set: RuleSetId::default(),
         };
         key.rule_set = RuleSetId::of_key(&key);
         Ok(key)
+    }
+}
+
+fn priority(raw: Option<&Located<i64>>) -> Result<i32, BuildError> {
+    let Some(raw) = raw else { return Ok(0) };
+    match *raw.get_ref() {
+        priority @ -1000..=1000 => Ok(priority as i32),
+        _ => Err(BuildError::at(raw, "a priority is a whole number from -1000 to 1000")),
+    }
+}
+
+fn weight(raw: Option<&Located<f64>>) -> Result<f64, BuildError> {
+    let Some(raw) = raw else { return Ok(1.0) };
+    match *raw.get_ref() {
+        weight @ 0.001..=1e6 => Ok(weight),
+        _ => Err(BuildError::at(raw, "a weight is a number from 0.001 to 1000000")),
     }
 }
 

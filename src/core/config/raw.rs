@@ -214,6 +214,12 @@ with_verbs! {
         /// The most requests that may arrive together. By default it is the number in rate.
         #[cfg_attr(test, schemars(range(min = 1)))]
         pub burst: Option<Located<i64>>,
+        /// Keys with a higher priority are served first.
+        #[cfg_attr(test, schemars(range(min = -1000, max = 1000), extend("default" = 0)))]
+        pub priority: Option<Located<i64>>,
+        /// The key's share of the tokens, beside other keys of its priority.
+        #[cfg_attr(test, schemars(range(min = 0.001, max = 1_000_000), extend("default" = 1)))]
+        pub weight: Option<Located<f64>>,
     }
 }
 

@@ -44,7 +44,17 @@ impl RuleSetId {
     }
 
     pub(super) fn of_key(key: &Key) -> Self {
-        let Key { rules, strict, exact, secrets: _, models: _, quota: _, rule_set: _ } = key;
+        let Key {
+            rules,
+            strict,
+            exact,
+            secrets: _,
+            models: _,
+            quota: _,
+            priority: _,
+            weight: _,
+            rule_set: _,
+        } = key;
         if rules.is_empty() && !strict && !exact {
             return Self::default();
         }
