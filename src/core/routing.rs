@@ -3,10 +3,13 @@
 //! A prompt is hashed into a [`Fingerprint`], and the [`Scheduler`] queues and places it. Nothing
 //! here has a socket or a clock, so the gateway and the simulator run the same code.
 
+mod accounts;
 mod density;
+mod displacement;
 mod event_rate;
 mod fingerprint;
 mod gate;
+mod headroom;
 mod load;
 mod options;
 mod policy;
@@ -17,15 +20,19 @@ mod scheduler;
 mod shared_prefixes;
 mod speed;
 mod targets;
+mod tenant;
 
+pub use displacement::Holdings;
 pub use fingerprint::Fingerprint;
+pub use headroom::Capacity;
 pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};
 pub use policy::RouteReason;
-pub use queue::Precedence;
+pub use queue::{Holding, Precedence};
 pub use scheduler::{
     Arrival, BackendCache, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason, TargetState,
 };
 pub use targets::BackendId;
+pub use tenant::{KeyId, Tenant};
 
 /// Identifies one request in one scheduler, from its arrival to its end. Tickets sort by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

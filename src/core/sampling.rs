@@ -161,6 +161,14 @@ impl SamplingPlan {
         n.map_or(Some(1.0), Value::number)
     }
 
+    /// Returns the most tokens that each sequence may generate, if a limit is known.
+    pub fn max_output(&self) -> Option<u64> {
+        let limit = self.params.get(Param::MaxTokens)?;
+        let tokens = limit.effective.as_ref().or(limit.sent.as_ref())?.number()?;
+        // To llama.cpp, a negative limit is none.
+        (tokens >= 0.0).then_some(tokens as u64)
+    }
+
     /// Plans a request for a backend with these settings. A request that does not generate gets no rules.
     pub fn new(request: &RequestBody, rules: &RuleContext, settings: &EngineSettings) -> Self {
         if settings.dialect.route(request.endpoint).is_some_and(|route| route.lists_per_prompt)

@@ -73,13 +73,27 @@ impl TraceGenerator {
         let requests = (0..requests).map(|nth| {
             at += self.exponential(1.0 / rate);
             let prompt = self.tokens(shape.prompt.into(), shape.spread, 40_000);
-            let output = self.tokens(shape.output.into(), shape.spread, 8000);
+            let output = self.tokens(shape.output.into(), shape.spread, shape.output.max(8000));
             let session = nth.checked_rem(shape.documents).unwrap_or(nth);
             let document = documents.get(session as usize).map_or(&[][..], Vec::as_slice);
             let blocks = self.extend(document, prompt / BLOCK_SIZE);
             Request { streams, ..request(at, session, &blocks, prompt, output) }
         });
         in_order(requests.collect(), BLOCK_SIZE)
+    }
+
+    /// Generates the turns of one conversation. Each adds the last reply and 500 tokens to the prompt.
+    pub fn conversation(&mut self, shape: Shape, turns: u32, session: u64) -> Vec<Request> {
+        let mut prompt = self.tokens(shape.prompt.into(), shape.spread, 40_000);
+        let mut blocks = Vec::new();
+        let turn = |_| {
+            let output = self.tokens(shape.output.into(), shape.spread, 8000);
+            blocks = self.extend(&blocks, prompt / BLOCK_SIZE);
+            let request = request(0.0, session, &blocks, prompt, output);
+            prompt += output + 500;
+            request
+        };
+        (0..turns).map(turn).collect()
     }
 
     /// Adds about as many tool calls as `trace` has requests, behind two hot prefixes. It imitates

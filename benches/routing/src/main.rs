@@ -3,6 +3,7 @@
 
 mod case;
 mod contest;
+mod fairness;
 mod generate;
 mod memo;
 mod peers;
@@ -59,6 +60,9 @@ struct Args {
     /// Simulate full engines, a slow engine and replicas instead, with the traffic of --draw
     #[arg(long)]
     stress: bool,
+    /// Simulate keys that share a fleet instead, with the traffic of --draw
+    #[arg(long)]
+    fairness: bool,
 }
 
 fn main() -> ExitCode {
@@ -78,6 +82,10 @@ fn run(args: &Args) -> Result<(), String> {
     }
     if args.stress {
         println!("{}", stress::render(args.draw));
+        return Ok(());
+    }
+    if args.fairness {
+        println!("{}", fairness::render(args.draw));
         return Ok(());
     }
     let kinds = if args.others.is_empty() { or_all(&args.workloads) } else { &args.workloads };

@@ -30,7 +30,6 @@ pub enum PeerRule {
 pub struct Peer {
     rule: PeerRule,
     block_size: u32,
-    cache_blocks: u64,
     backends: Vec<BackendView>,
     scraped: Option<Duration>,
     arrived: VecDeque<(JobId, Request)>,
@@ -79,7 +78,6 @@ impl Peer {
         Self {
             rule,
             block_size: fleet.block_size,
-            cache_blocks: fleet.hardware.cache_tokens / u64::from(fleet.block_size),
             backends: (0..fleet.backends).map(idle).collect(),
             scraped: None,
             arrived: VecDeque::new(),
@@ -93,7 +91,7 @@ impl Peer {
             self.scraped = Some(now);
             for (backend, engine) in self.backends.iter_mut().zip(engines) {
                 backend.scraped_waiting = engine.waiting() as f64;
-                backend.scraped_usage = usage(engine, self.cache_blocks);
+                backend.scraped_usage = engine.memory_usage();
             }
         }
     }
@@ -107,7 +105,7 @@ impl Peer {
             let depth = engine.cache().depth(&request.blocks).max(on_the_way);
             let cached = (depth as f64 * block).min(prompt - 1.0);
             let active = (backend.active.held() + request.blocks.len() - on_the_way) as f64 * block;
-            let usage = usage(engine, self.cache_blocks);
+            let usage = engine.memory_usage();
             PeerCandidate { backend, usage, share: cached / prompt, uncached: prompt - cached, active }
         }));
         let costs = match self.rule {
@@ -224,11 +222,6 @@ fn llmd_sticky(candidates: &[PeerCandidate]) -> Vec<f64> {
         .iter()
         .map(|candidate| if sticks && !warm(candidate) { f64::INFINITY } else { candidate.prefill() })
         .collect()
-}
-
-/// Returns what `vllm:kv_cache_usage_perc` would show.
-fn usage(engine: &Engine, blocks: u64) -> f64 {
-    (engine.cache().held() as f64 / blocks as f64).min(1.0)
 }
 
 fn least(values: impl Iterator<Item = f64>) -> f64 {

@@ -51,6 +51,8 @@ fn run_cachery() -> Result<String, String> {
         let prompt =
             Arc::new(Fingerprint::from_blocks((1..=4).map(|block| (link(nth, block), 1024 * block))));
         let arrival = Arrival {
+            tenant: Default::default(),
+            max_output: None,
             prompt,
             eligible: eligible.clone(),
             sequences: 1,

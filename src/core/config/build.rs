@@ -93,6 +93,8 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         return Err(BuildError::without_position(message));
     }
     let limits = raw.limits.build()?;
+    let routing = raw.routing.build(&raw.queue, &limits)?;
+    keys::refuse_idle_weights(&raw.keys, &routing)?;
     let root_path = parse_optional(&raw.root_path, root_path)?.flatten();
     Ok(Config {
         digest: super::digest::config_digest(text, pools.values()),
@@ -108,7 +110,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         root_path,
         pass_headers: parse_list(&raw.pass_headers, header_name)?,
         pass_fields: parse_list(&raw.pass_fields, pass_field)?,
-        routing: raw.routing.build(&raw.queue, &limits)?,
+        routing,
         limits,
         deadlines: raw.deadlines.build()?,
         shutdown: raw.shutdown.build()?,

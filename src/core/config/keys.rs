@@ -7,7 +7,8 @@ use super::located::Located;
 use super::raw::{Named, RawKey, Text};
 use super::read::{model_names, parse_list};
 use super::secret::hash_secret;
-use super::{ANY_MODEL, Model, Outside, Quota, RuleSetId, Rules, base_of};
+use super::{ANY_MODEL, Model, Outside, Quota, Routing, RuleSetId, Rules, base_of};
+use crate::core::routing::QueueOrder;
 
 /// One entry of `[keys]`: a caller, what it may use, and the rules over its requests.
 #[derive(Debug)]
@@ -83,6 +84,16 @@ fn weight(raw: Option<&Located<f64>>) -> Result<f64, BuildError> {
     match *raw.get_ref() {
         weight @ 0.001..=1e6 => Ok(weight),
         _ => Err(BuildError::at(raw, "a weight is a number from 0.001 to 1000000")),
+    }
+}
+
+/// Only the queue shares by weight, so without one a weight would silently do nothing.
+pub(super) fn refuse_idle_weights(raw: &Named<RawKey>, routing: &Routing) -> Result<(), BuildError> {
+    match raw.values().find_map(|key| key.weight.as_ref()) {
+        Some(weight) if routing.options.order == QueueOrder::Off => {
+            Err(BuildError::at(weight, "a weight needs the queue, and queue.order is \"off\""))
+        }
+        _ => Ok(()),
     }
 }
 

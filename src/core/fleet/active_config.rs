@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::standings::Standings;
 use crate::core::config::{Config, base_of};
 use crate::core::sampling::PlanCache;
 
@@ -14,6 +15,7 @@ pub struct ActiveConfig {
     /// The pools, parted into the smallest sets such that no model and no arm has pools in two of them. Each set has
     /// a scheduler of its own.
     pub pool_sets: Vec<BTreeSet<String>>,
+    pub standings: Standings,
     /// The names of the entries in `[models]`, by the name that each has at the engine.
     entries_by_served_name: HashMap<String, Vec<String>>,
 }
@@ -25,9 +27,11 @@ impl ActiveConfig {
             let served = model.served_as.as_ref().unwrap_or(entry);
             entries_by_served_name.entry(served.clone()).or_default().push(entry.clone());
         }
+        let pool_sets = pool_sets(&config);
         Arc::new(Self {
             plans: PlanCache::default(),
-            pool_sets: pool_sets(&config),
+            standings: Standings::new(&config, &pool_sets),
+            pool_sets,
             entries_by_served_name,
             config,
         })

@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::core::config::Pool;
 use crate::core::drift::RunningSettings;
 use crate::core::engine::{EngineSettings, Setting};
+use crate::core::routing::Capacity;
 
 #[derive(Clone, PartialEq)]
 pub struct BackendInfo {
@@ -17,6 +18,8 @@ pub struct BackendInfo {
     pub renders: bool,
     /// The size of its prefix cache over all ranks, if it says.
     pub cache_tokens: Option<u64>,
+    /// The most sequences that each rank runs at once, if it says.
+    pub max_sequences: Option<u64>,
     /// The number of data-parallel ranks that a request can choose among.
     pub ranks: usize,
     /// Whether it runs with the flag that reports cached tokens, if it says.
@@ -51,6 +54,7 @@ impl BackendInfo {
             profile: BackendProfile { settings: Arc::new(settings), models: None },
             renders: false,
             cache_tokens: None,
+            max_sequences: None,
             ranks: 1,
             reports_cached: None,
         }
@@ -68,6 +72,11 @@ impl BackendInfo {
     /// Returns whether the backend has drifted, and its pool sends nothing to such a backend.
     pub fn is_excluded_from(&self, pool: &Pool) -> bool {
         pool.exclude_drifted && self.running.against_expect(&pool.expect).is_some()
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        let kv_tokens = self.cache_tokens.map(|tokens| tokens / self.ranks.max(1) as u64);
+        Capacity { sequences: self.max_sequences, kv_tokens }
     }
 
     pub fn block_size(&self) -> Option<u64> {

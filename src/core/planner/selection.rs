@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
 use super::{Candidate, Rejection, RoutePlan, no_backend, requested_values};
 use crate::core::engine::Cause;
 use crate::core::fleet::{BackendGroup, BackendView, FleetView};
 use crate::core::health::{HealthStatus, Liveness};
 use crate::core::request::ParsedRequest;
-use crate::core::routing::BackendId;
+use crate::core::routing::{BackendId, Tenant};
 use crate::core::sampling::SamplingPlan;
 
 /// What earlier attempts mean for the next one.
@@ -32,6 +34,7 @@ pub struct Selection {
     pub pool: Arc<str>,
     /// The plan for that backend.
     pub sampling: Arc<SamplingPlan>,
+    pub tenant: Tenant,
 }
 
 /// A backend on which the request would not be refused.
@@ -78,7 +81,17 @@ impl RoutePlan {
             pool_set,
             pool: first.group.pool.clone(),
             sampling: first.sampling.clone(),
+            tenant: self.tenant_in(first.group),
         })
+    }
+
+    /// Keys contend for the engines of one pool and base model, whichever of its adapters they ask for.
+    fn tenant_in(&self, group: &BackendGroup) -> Tenant {
+        let models = group.profile.as_ref().and_then(|profile| profile.models.as_deref());
+        let base = models.and_then(|models| models.names().first()).map_or("", String::as_str);
+        let scope = xxh3_64_with_seed(base.as_bytes(), xxh3_64(group.pool.as_bytes()));
+        let active = &self.fleet.active;
+        active.standings.tenant(&active.config, self.summary.key.as_deref(), group.pool_set, scope)
     }
 
     /// Says why [`Self::select`] has found no backend.

@@ -14,6 +14,7 @@ use serde::Serialize;
 use strum::IntoStaticStr;
 
 use super::gate::Opening;
+use super::headroom::{Footprint, Restraint};
 use super::speed::{Fastest, Slowdown, TOKENS_PER_STEP};
 use super::targets::{Target, TargetId, Targets};
 use super::{Arrival, BalancePolicy};
@@ -76,6 +77,8 @@ struct TargetScore<'a> {
     in_flight: f64,
     /// Whether the target has no room, and that tells it from the others.
     is_full: bool,
+    /// Whether the request would leave as much of it free as it must.
+    has_headroom: bool,
     cost: f64,
 }
 
@@ -92,6 +95,9 @@ pub struct ScoringContext {
     /// The key on the ring for a prompt that has no uncached block to hash.
     pub tie_breaker: u64,
     pub is_overdue: bool,
+    pub restraint: Restraint,
+    /// The tokens that all the request's sequences are expected to generate.
+    pub own_output: u64,
     pub has_queue: bool,
     pub peers_unsynced: bool,
 }
@@ -107,6 +113,7 @@ pub struct Selection {
     pub deepest: usize,
     /// Which requests the target can take now.
     pub opening: Opening,
+    pub has_headroom: bool,
 }
 
 impl<'a> Candidates<'a> {
@@ -124,7 +131,8 @@ impl<'a> Candidates<'a> {
             let weight = 1.0 - target.slow_start_left(now);
             warm_requests += weight * in_flight;
             warm_targets += weight;
-            scores.push(TargetScore { target, depth, in_flight, is_full: target.room.is_full(), cost: 0.0 });
+            let is_full = target.room.is_full();
+            scores.push(TargetScore { target, depth, in_flight, is_full, has_headroom: true, cost: 0.0 });
         }
         if warm_targets < scores.len() as f64 {
             let mean_in_flight = warm_requests / warm_targets.max(1.0);
@@ -150,6 +158,9 @@ impl<'a> Candidates<'a> {
         if !context.has_queue || self.scores.iter().any(|score| score.target.room.is_unknown()) {
             self.scores.iter_mut().for_each(|score| score.is_full = false);
         }
+        if context.has_queue && context.restraint.level > 0 {
+            self.mark_headroom(context);
+        }
         let (score, reason) = match (policy, self.arrival.session) {
             _ if self.scores.len() == 1 => (self.scores[0], RouteReason::Only),
             (BalancePolicy::Prefix, _) => self.cheapest(context),
@@ -166,7 +177,21 @@ impl<'a> Candidates<'a> {
             reason,
             depth: score.depth,
             deepest: self.deepest,
-            opening: score.target.opening_in(context.pass),
+            opening: score.target.opening_for(context.pass, self.arrival.tenant.id()),
+            has_headroom: score.has_headroom,
+        }
+    }
+
+    /// A target without headroom for the request is as good as full.
+    fn mark_headroom(&mut self, context: &ScoringContext) {
+        let Arrival { prompt, sequences, .. } = self.arrival;
+        for score in &mut self.scores {
+            let uncached_bytes = prompt.bytes(prompt.blocks.len()) - prompt.bytes(score.depth);
+            let prompt = (uncached_bytes as f64 * context.tokens_per_byte) as u64;
+            let request = Footprint { sequences: *sequences, prompt, output: context.own_output };
+            score.has_headroom =
+                score.target.has_headroom(context.now, context.pass, request, context.restraint);
+            score.is_full |= !score.has_headroom;
         }
     }
 

@@ -165,6 +165,11 @@ impl PrefixIndex {
         ((self.total_tokens - self.idle_tokens) as f64 / self.reported_tokens.max(1) as f64).min(1.0)
     }
 
+    /// Returns the tokens of the open requests' prompts, each block once, unless the engine shares no blocks.
+    pub fn pinned_tokens(&self) -> Option<u64> {
+        (self.reported_tokens > 0).then(|| self.total_tokens - self.idle_tokens)
+    }
+
     /// Protects the prompt's blocks from eviction, and adds the missing ones as provisional.
     pub fn pin(&mut self, prompt: &Fingerprint, tokens_per_byte: f64) {
         let mut start = 0;

@@ -1,93 +1,90 @@
-//! The requests that wait, and their order: highest response ratio next (HRRN). A request's ratio is
-//! the work that its backends have done since it arrived, over its own. Work is counted in tokens of prefill.
-//!
-//! Ratios change all the time, so nothing is kept sorted by them. Requests of nearly one size form a
-//! *size class*, which is kept by age, so that its oldest request bounds the ratio of all the rest.
-//! That yields the exact order after reading only a few requests, however many wait.
+//! The requests that wait: a lane for each set of eligible backends, and in it a backlog for each tenant.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, btree_map};
+mod backlog;
+
+use std::collections::{BTreeMap, BTreeSet, btree_map};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::backlog::{Backlog, Position, RatioTerms};
 use super::event_rate::EventRate;
 use super::gate::SHORT_PREFILL;
+use super::tenant::{KeyId, TenantId};
 use super::{BackendId, QueueOrder, Ticket};
 
-/// A request is overdue, and goes before all others, once its backends have done what they had pending when
-/// it arrived, and this many times the queue that it joined. So at worst it waits about this many times as
+/// A request is overdue, and goes before its tenant's others, once its backends have done what they had pending when
+/// it arrived, and this many times the backlog that it joined. So at worst it waits about this many times as
 /// long as under first come, first served.
 const OVERDUE_FACTOR: u64 = 2;
 /// A place in the batch counts as this many tokens, so that time passes for the queue even if all is cached.
 pub const SEQUENCE_TOKENS: u64 = 50;
-/// The sizes in one class share this many leading bits.
-const CLASS_BITS: u32 = 4;
-/// A lane's clock starts here, so that both a retry and a requeued request can be overdue in a new lane.
+/// A backlog's clock starts here, so that both a retry and a requeued request can be overdue in a new one.
 const FIRST_CLOCK: u64 = 2;
 
 pub type BackendSet = Arc<[BackendId]>;
 
-/// Whether a request has been admitted before. One that has is overdue at once, and is never shed for a full queue.
+/// Whether a request has been admitted before. Only a new one is shed for a full queue on its arrival.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Precedence {
     #[default]
     New,
-    /// It has waited for other backends, as a whole backlog may have.
+    /// It is new, and another key's request has been displaced to make room for it.
+    Displacing,
+    /// It has waited for other backends, as a whole backlog may have. It is overdue at once.
     Requeued,
-    /// It has had its turn on a backend, and goes before all others.
+    /// It has had its turn on a backend, and goes before its tenant's others.
     Retry,
 }
 
-/// The waiting requests, in one lane for each set of eligible backends.
 #[derive(Default)]
 pub struct Queue {
     entries: BTreeMap<Ticket, QueueEntry>,
     /// Lanes keep a busy pool from hiding the requests for another. No lane is empty.
     lanes: BTreeMap<BackendSet, Lane>,
+    holders: BTreeMap<KeyId, Holder>,
     bytes: u64,
     /// The request that [`Self::next_round_robin`] returned last.
     cursor: Option<Ticket>,
 }
 
 struct QueueEntry {
+    tenant: TenantId,
     eligible: BackendSet,
     arrived_at: Duration,
     bytes: u64,
     tokens: u64,
     sequences: u64,
-    terms: RatioTerms,
-    /// The reading of the lane's clock after which the request is overdue.
-    overdue_at: u64,
-}
-
-/// What a request's response ratio is computed from.
-#[derive(Clone, Copy)]
-struct RatioTerms {
-    /// The lane's clock when the request arrived.
-    arrival_clock: u64,
-    size: u64,
+    position: Position,
+    may_be_displaced: bool,
 }
 
 /// The requests that wait for one set of backends.
 struct Lane {
-    /// The work that those backends have done, which is the lane's measure of time.
-    clock: u64,
-    /// The work of all its requests.
-    work: u64,
-    /// How many of them are short.
+    /// No backlog is empty.
+    backlogs: BTreeMap<TenantId, Backlog>,
     short_requests: usize,
     /// Its requests that have been sent.
     departures: EventRate,
-    /// The size classes, by the least size in each.
-    classes: BTreeMap<u64, BTreeMap<Ticket, RatioTerms>>,
-    /// All its requests, by when they are overdue.
-    by_overdue_at: BTreeSet<(u64, Ticket)>,
+}
+
+/// What one key has in the queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Holding {
+    pub requests: usize,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+struct Holder {
+    holding: Holding,
+    displaceable: BTreeSet<Ticket>,
 }
 
 /// A request that is about to join the queue.
 pub struct Waiter {
     pub ticket: Ticket,
+    pub tenant: TenantId,
     pub precedence: Precedence,
     pub eligible: BackendSet,
     pub arrived_at: Duration,
@@ -119,38 +116,49 @@ impl Queue {
         self.lanes.keys()
     }
 
+    pub fn holdings(&self) -> impl Iterator<Item = (KeyId, Holding)> {
+        self.holders.iter().map(|(&key, holder)| (key, holder.holding))
+    }
+
+    /// Returns the key's newest request of those that have never been admitted before, and its bytes.
+    pub fn newest_displaceable(&self, key: KeyId) -> Option<(Ticket, u64)> {
+        let ticket = self.holders.get(&key)?.displaceable.last()?;
+        Some((*ticket, self.entries[ticket].bytes))
+    }
+
     pub fn push(&mut self, waiter: Waiter, order: QueueOrder) {
-        let Waiter { ticket, precedence, eligible, arrived_at, bytes, tokens, sequences, pending, queues } =
+        let Waiter { ticket, tenant, precedence, eligible, arrived_at, bytes, tokens, sequences, .. } =
             waiter;
-        let lane = self
-            .lanes
-            .entry(eligible.clone())
-            .or_insert_with(|| Lane::new(FIRST_CLOCK, EventRate::new(arrived_at)));
+        let backlog = self.backlog(&eligible, tenant);
+        let (clock, work_ahead) = backlog.map_or((FIRST_CLOCK, 0), |backlog| (backlog.clock, backlog.work));
         let work = work(tokens, sequences);
         let overdue_at = match precedence {
-            Precedence::New => lane.clock + pending + OVERDUE_FACTOR * (queues * lane.work + work),
-            Precedence::Requeued => lane.clock - 1,
+            Precedence::New | Precedence::Displacing => {
+                clock + waiter.pending + OVERDUE_FACTOR * (waiter.queues * work_ahead + work)
+            }
+            Precedence::Requeued => clock - 1,
             Precedence::Retry => 0,
         };
-        let terms = RatioTerms { arrival_clock: lane.clock, size: ranking_size(work, order) };
-        let entry = QueueEntry { eligible, arrived_at, bytes, tokens, sequences, terms, overdue_at };
-        lane.add(ticket, &entry);
-        self.bytes += bytes;
-        self.entries.insert(ticket, entry);
+        let terms = RatioTerms { arrival_clock: clock, size: ranking_size(work, order) };
+        let position = Position { work, terms, overdue_at };
+        let may_be_displaced = precedence < Precedence::Requeued;
+        let entry =
+            QueueEntry { tenant, eligible, arrived_at, bytes, tokens, sequences, position, may_be_displaced };
+        self.insert(ticket, entry, clock, EventRate::new(arrived_at));
     }
 
     /// Moves a request to another lane, with credit for the time that it has waited.
     pub fn transfer(&mut self, ticket: Ticket, eligible: BackendSet) {
         let Some(entry) = self.entries.get(&ticket) else { return };
-        let Lane { clock: old_clock, departures, .. } = self.lanes[&entry.eligible];
+        let old_lane = &self.lanes[&entry.eligible];
+        let (old_clock, departures) = (old_lane.backlogs[&entry.tenant].clock, old_lane.departures);
         let Some(mut entry) = self.take(ticket) else { return };
-        let lane = self.lanes.entry(eligible.clone()).or_insert_with(|| Lane::new(old_clock, departures));
-        entry.terms.arrival_clock = lane.clock.saturating_sub(old_clock - entry.terms.arrival_clock);
-        entry.overdue_at = (entry.overdue_at + lane.clock).saturating_sub(old_clock);
+        let clock = self.backlog(&eligible, entry.tenant).map_or(old_clock, |backlog| backlog.clock);
+        let Position { terms, overdue_at, .. } = &mut entry.position;
+        terms.arrival_clock = clock.saturating_sub(old_clock - terms.arrival_clock);
+        *overdue_at = (*overdue_at + clock).saturating_sub(old_clock);
         entry.eligible = eligible;
-        lane.add(ticket, &entry);
-        self.bytes += entry.bytes;
-        self.entries.insert(ticket, entry);
+        self.insert(ticket, entry, clock, departures);
     }
 
     /// Removes a request, and returns whether it was in the queue.
@@ -160,10 +168,26 @@ impl Queue {
 
     /// Removes a request that has been sent.
     pub fn depart(&mut self, now: Duration, ticket: Ticket) {
-        if let Some(entry) = self.take(ticket)
-            && let Some(lane) = self.lanes.get_mut(&entry.eligible)
+        let Some(entry) = self.take(ticket) else { return };
+        let Some(lane) = self.lanes.get_mut(&entry.eligible) else { return };
+        lane.departures.add(now, 1);
+        // Where tenants take turns, time passes for each only by its own requests.
+        if lane.backlogs.len() > 1
+            && let Some(backlog) = lane.backlogs.get_mut(&entry.tenant)
         {
-            lane.departures.add(now, 1);
+            backlog.clock += entry.position.work;
+        }
+    }
+
+    /// Advances the clock of each backlog that has `backend` to itself by the `tokens` of work that it has done.
+    pub fn advance_clocks(&mut self, backend: BackendId, tokens: u64) {
+        if tokens == 0 {
+            return;
+        }
+        for (eligible, lane) in &mut self.lanes {
+            if lane.backlogs.len() == 1 && eligible.contains(&backend) {
+                lane.backlogs.values_mut().for_each(|backlog| backlog.clock += tokens);
+            }
         }
     }
 
@@ -173,43 +197,35 @@ impl Queue {
     pub fn expected_wait(&self, now: Duration, backends: &[BackendId], in_flight: u64) -> Duration {
         let lanes = self.lanes.iter().filter(|(eligible, _)| eligible.iter().any(|id| backends.contains(id)));
         let wait = |lane: &Lane| {
-            let by_rate = lane.by_overdue_at.len() as f64 / lane.departures.per_second(now);
+            let requests = lane.backlogs.values().map(Backlog::len).sum::<usize>() as u64;
+            let by_rate = requests as f64 / lane.departures.per_second(now);
             Duration::try_from_secs_f64(by_rate).unwrap_or_else(|_| {
-                let first = lane.by_overdue_at.first();
-                let waited =
-                    first.map_or(Duration::ZERO, |(_, ticket)| now - self.entries[ticket].arrived_at);
-                let rounds =
-                    if in_flight == 0 { 1 } else { (lane.by_overdue_at.len() as u64).div_ceil(in_flight) };
+                let first = lane.backlogs.values().filter_map(|backlog| backlog.tickets().next()).min();
+                let waited = first.map_or(Duration::ZERO, |ticket| now - self.entries[&ticket].arrived_at);
+                let rounds = if in_flight == 0 { 1 } else { requests.div_ceil(in_flight) };
                 waited.mul_f64(rounds as f64)
             })
         };
         lanes.map(|(_, lane)| wait(lane)).max().unwrap_or_default()
     }
 
-    fn take(&mut self, ticket: Ticket) -> Option<QueueEntry> {
-        let entry = self.entries.remove(&ticket)?;
-        self.bytes -= entry.bytes;
-        if let btree_map::Entry::Occupied(mut lane) = self.lanes.entry(entry.eligible.clone()) {
-            lane.get_mut().remove(ticket, &entry);
-            if lane.get().classes.is_empty() {
-                lane.remove();
-            }
-        }
-        Some(entry)
-    }
-
     /// Updates a request's uncached tokens and its size, after the caches or the order have changed.
     pub fn resize(&mut self, ticket: Ticket, tokens: u64, order: QueueOrder) {
         let Some(entry) = self.entries.get_mut(&ticket) else { return };
-        let size = ranking_size(work(tokens, entry.sequences), order);
-        if entry.tokens == tokens && entry.terms.size == size {
+        let work = work(tokens, entry.sequences);
+        let size = ranking_size(work, order);
+        if entry.tokens == tokens && entry.position.terms.size == size {
             return;
         }
         let Some(lane) = self.lanes.get_mut(&entry.eligible) else { return };
-        lane.remove(ticket, entry);
+        let Some(backlog) = lane.backlogs.get_mut(&entry.tenant) else { return };
+        backlog.remove(ticket, entry.position);
+        lane.short_requests -= usize::from(entry.is_short());
         entry.tokens = tokens;
-        entry.terms.size = size;
-        lane.add(ticket, entry);
+        entry.position.work = work;
+        entry.position.terms.size = size;
+        backlog.add(ticket, entry.position);
+        lane.short_requests += usize::from(entry.is_short());
     }
 
     pub fn reorder(&mut self, order: QueueOrder) {
@@ -226,30 +242,21 @@ impl Queue {
         next
     }
 
-    fn tickets_from_cursor(&self) -> impl Iterator<Item = &Ticket> {
-        let later = self.entries.range((self.cursor.map_or(Unbounded, Excluded), Unbounded));
-        later.chain(&self.entries).map(|(ticket, _)| ticket)
-    }
-
-    /// Advances the clock of every lane that includes `backend` by the `tokens` of work that it has done.
-    pub fn advance_clocks(&mut self, backend: BackendId, tokens: u64) {
-        if tokens == 0 {
-            return;
-        }
-        for (eligible, lane) in &mut self.lanes {
-            if eligible.contains(&backend) {
-                lane.clock += tokens;
-            }
-        }
-    }
-
     pub fn is_overdue(&self, ticket: Ticket) -> bool {
-        self.entries.get(&ticket).is_some_and(|entry| entry.overdue_at < self.lanes[&entry.eligible].clock)
+        self.entries.get(&ticket).is_some_and(|entry| {
+            entry.position.overdue_at < self.lanes[&entry.eligible].backlogs[&entry.tenant].clock
+        })
     }
 
     /// Returns whether any waiting request could go to `backend`.
     pub fn is_waiting_for(&self, backend: BackendId) -> bool {
         self.lanes().any(|eligible| eligible.contains(&backend))
+    }
+
+    /// Returns whether a waiting request of any tenant but this one could go to `backend`.
+    pub fn is_other_waiting_for(&self, backend: BackendId, tenant: TenantId) -> bool {
+        let has_other = |lane: &Lane| lane.backlogs.keys().any(|&other| other != tenant);
+        self.lanes.iter().any(|(eligible, lane)| has_other(lane) && eligible.contains(&backend))
     }
 
     pub fn has_short_request(&self, lane: &BackendSet) -> bool {
@@ -258,72 +265,98 @@ impl Queue {
 
     /// Returns the requests of one of the [lanes](Self::lanes).
     pub fn tickets_in(&self, lane: &BackendSet) -> impl Iterator<Item = Ticket> {
-        self.lanes[lane].by_overdue_at.iter().map(|&(_, ticket)| ticket)
+        self.lanes[lane].backlogs.values().flat_map(Backlog::tickets)
     }
 
-    /// Returns a few requests from anywhere in the order: each lane's largest, which gains least from any cache,
-    /// the newest of all, and the next `count` in round-robin order.
-    pub fn sample<'q>(&'q self, lanes: &'q [BackendSet], count: usize) -> impl Iterator<Item = Ticket> {
-        let largest = |eligible| self.lanes.get(eligible)?.classes.values().next_back()?.keys().next();
+    /// Returns the tenants that have requests in these lanes, each once.
+    pub fn tenants_in(&self, lanes: &[BackendSet]) -> Vec<TenantId> {
+        let mut tenants =
+            Vec::from_iter(lanes.iter().flat_map(|lane| self.lanes[lane].backlogs.keys().copied()));
+        tenants.sort();
+        tenants.dedup();
+        tenants
+    }
+
+    /// Returns a few of a tenant's requests from anywhere in the order: each lane's largest, which gains least from any
+    /// cache, the newest of all, and the next `count` in round-robin order.
+    pub fn sample<'q>(
+        &'q self,
+        lanes: &'q [BackendSet],
+        tenant: TenantId,
+        count: usize,
+    ) -> impl Iterator<Item = Ticket> {
+        let largest = lanes.iter().filter_map(move |eligible| self.backlog(eligible, tenant)?.largest());
         let newest = self.entries.keys().next_back();
-        lanes.iter().filter_map(largest).chain(newest).chain(self.tickets_from_cursor().take(count)).copied()
+        let others = newest.into_iter().chain(self.tickets_from_cursor().take(count));
+        largest.chain(others.filter(move |ticket| self.entries[ticket].tenant == tenant).copied())
     }
 
-    /// Returns the requests of these lanes in the order in which they should leave: retries, the other overdue
-    /// ones, and then the rest by ratio.
-    pub fn ranking<'q>(&'q self, lanes: &'q [BackendSet]) -> impl Iterator<Item = Ticket> {
-        let mut overdue_by_lane = Vec::new();
-        let mut by_ratio = RatioMerge::default();
-        for eligible in lanes {
-            let Some(lane) = self.lanes.get(eligible) else { continue };
-            let overdue = lane.by_overdue_at.iter().take_while(move |(at, _)| *at < lane.clock);
-            overdue_by_lane.push(overdue.map(|&(at, ticket)| (at > 0, ticket)).peekable());
-            for (&least_size, members) in &lane.classes {
-                by_ratio.add(ClassCursor {
-                    clock: lane.clock,
-                    backends: eligible.len(),
-                    least_size,
-                    head: None,
-                    rest: members.iter(),
-                });
+    /// Returns a tenant's requests in these lanes, in the order in which they should leave.
+    pub fn ranking<'q>(&'q self, lanes: &'q [BackendSet], tenant: TenantId) -> impl Iterator<Item = Ticket> {
+        let backlogs = lanes.iter().filter_map(move |lane| Some((self.backlog(lane, tenant)?, lane.len())));
+        backlog::ranking(backlogs, |ticket| self.is_overdue(ticket))
+    }
+
+    fn backlog(&self, eligible: &BackendSet, tenant: TenantId) -> Option<&Backlog> {
+        self.lanes.get(eligible)?.backlogs.get(&tenant)
+    }
+
+    fn tickets_from_cursor(&self) -> impl Iterator<Item = &Ticket> {
+        let later = self.entries.range((self.cursor.map_or(Unbounded, Excluded), Unbounded));
+        later.chain(&self.entries).map(|(ticket, _)| ticket)
+    }
+
+    /// A new backlog starts at `clock`, and a new lane with these `departures`.
+    fn insert(&mut self, ticket: Ticket, entry: QueueEntry, clock: u64, departures: EventRate) {
+        let new_lane = || Lane { backlogs: BTreeMap::new(), short_requests: 0, departures };
+        let lane = self.lanes.entry(entry.eligible.clone()).or_insert_with(new_lane);
+        lane.backlogs.entry(entry.tenant).or_insert_with(|| Backlog::new(clock)).add(ticket, entry.position);
+        lane.short_requests += usize::from(entry.is_short());
+        let holder = self.holders.entry(entry.tenant.key).or_default();
+        holder.holding.requests += 1;
+        holder.holding.bytes += entry.bytes;
+        if entry.may_be_displaced {
+            holder.displaceable.insert(ticket);
+        }
+        self.bytes += entry.bytes;
+        self.entries.insert(ticket, entry);
+    }
+
+    fn take(&mut self, ticket: Ticket) -> Option<QueueEntry> {
+        let entry = self.entries.remove(&ticket)?;
+        self.bytes -= entry.bytes;
+        if let btree_map::Entry::Occupied(mut lane) = self.lanes.entry(entry.eligible.clone()) {
+            lane.get_mut().remove(ticket, &entry);
+            if lane.get().backlogs.is_empty() {
+                lane.remove();
             }
         }
-        let overdue = std::iter::from_fn(move || {
-            let heads = overdue_by_lane.iter_mut().filter_map(|lane| Some((*lane.peek()?, lane)));
-            let (_, lane_with_oldest) = heads.min_by_key(|(head, _)| *head)?;
-            lane_with_oldest.next().map(|(_, ticket)| ticket)
-        });
-        overdue.chain(by_ratio.filter(|&ticket| !self.is_overdue(ticket)))
+        if let btree_map::Entry::Occupied(mut holder) = self.holders.entry(entry.tenant.key) {
+            let Holder { holding, displaceable } = holder.get_mut();
+            holding.requests -= 1;
+            holding.bytes -= entry.bytes;
+            displaceable.remove(&ticket);
+            if holding.requests == 0 {
+                holder.remove();
+            }
+        }
+        Some(entry)
+    }
+}
+
+impl QueueEntry {
+    fn is_short(&self) -> bool {
+        self.tokens <= SHORT_PREFILL
     }
 }
 
 impl Lane {
-    fn new(clock: u64, departures: EventRate) -> Self {
-        Self {
-            clock,
-            work: 0,
-            short_requests: 0,
-            departures,
-            classes: BTreeMap::new(),
-            by_overdue_at: BTreeSet::new(),
-        }
-    }
-
-    fn add(&mut self, ticket: Ticket, entry: &QueueEntry) {
-        self.work += work(entry.tokens, entry.sequences);
-        self.short_requests += usize::from(entry.tokens <= SHORT_PREFILL);
-        self.classes.entry(size_class(entry.terms.size)).or_default().insert(ticket, entry.terms);
-        self.by_overdue_at.insert((entry.overdue_at, ticket));
-    }
-
     fn remove(&mut self, ticket: Ticket, entry: &QueueEntry) {
-        self.work -= work(entry.tokens, entry.sequences);
-        self.short_requests -= usize::from(entry.tokens <= SHORT_PREFILL);
-        self.by_overdue_at.remove(&(entry.overdue_at, ticket));
-        if let btree_map::Entry::Occupied(mut class) = self.classes.entry(size_class(entry.terms.size)) {
-            class.get_mut().remove(&ticket);
-            if class.get().is_empty() {
-                class.remove();
+        self.short_requests -= usize::from(entry.is_short());
+        if let btree_map::Entry::Occupied(mut backlog) = self.backlogs.entry(entry.tenant) {
+            backlog.get_mut().remove(ticket, entry.position);
+            if backlog.get().len() == 0 {
+                backlog.remove();
             }
         }
     }
@@ -338,79 +371,6 @@ fn ranking_size(work: u64, order: QueueOrder) -> u64 {
     if order == QueueOrder::Hrrn { work } else { 1 }
 }
 
-/// Returns the least size in the class of `size`.
-fn size_class(size: u64) -> u64 {
-    let dropped_bits = (u64::BITS - size.leading_zeros()).saturating_sub(CLASS_BITS);
-    size >> dropped_bits << dropped_bits
-}
-
-/// A lazy merge of size classes, which yields their requests by falling ratio.
-///
-/// The heap holds requests with their exact ratios, and for each class an upper bound on the ratios of
-/// the requests that it has yet to give. A request is yielded once no bound is above it.
-#[derive(Default)]
-struct RatioMerge<'q> {
-    classes: Vec<ClassCursor<'q>>,
-    /// Each item has the bits of a ratio, which sort as the ratio does, a ticket, and the position of a class if
-    /// it is that class's bound.
-    heap: BinaryHeap<(u64, Reverse<Ticket>, Option<usize>)>,
-}
-
-/// A position in one size class, which is read from its oldest request on.
-struct ClassCursor<'q> {
-    /// The clock of the class's lane.
-    clock: u64,
-    /// The number of that lane's backends.
-    backends: usize,
-    least_size: u64,
-    /// The request that the class's bound in the heap was made from.
-    head: Option<RatioTerms>,
-    rest: btree_map::Iter<'q, Ticket, RatioTerms>,
-}
-
-impl<'q> RatioMerge<'q> {
-    fn add(&mut self, class: ClassCursor<'q>) {
-        self.classes.push(class);
-        self.push_next_bound(self.classes.len() - 1);
-    }
-
-    fn push_next_bound(&mut self, position: usize) {
-        let class = &mut self.classes[position];
-        if let Some((&ticket, &terms)) = class.rest.next() {
-            class.head = Some(terms);
-            let bound = class.ratio_bits(RatioTerms { size: class.least_size, ..terms });
-            self.heap.push((bound, Reverse(ticket), Some(position)));
-        }
-    }
-}
-
-impl Iterator for RatioMerge<'_> {
-    type Item = Ticket;
-
-    fn next(&mut self) -> Option<Ticket> {
-        loop {
-            let (_, Reverse(ticket), bound_of) = self.heap.pop()?;
-            let Some(position) = bound_of else { return Some(ticket) };
-            let class = &self.classes[position];
-            if let Some(head) = class.head {
-                self.heap.push((class.ratio_bits(head), Reverse(ticket), None));
-            }
-            self.push_next_bound(position);
-        }
-    }
-}
-
-impl ClassCursor<'_> {
-    /// Returns the bits of a request's ratio. It is divided by the number of backends, so that lanes compare.
-    fn ratio_bits(&self, terms: RatioTerms) -> u64 {
-        if terms.size == 0 {
-            return f64::INFINITY.to_bits();
-        }
-        let waited = (self.clock - terms.arrival_clock) as f64;
-        (waited / (terms.size as f64 * self.backends as f64)).to_bits()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -418,6 +378,7 @@ mod tests {
     #[test]
     fn the_order_of_ten_thousand_is_that_of_a_full_sort() {
         let eligible: BackendSet = [BackendId::of("a")].into();
+        let tenant = crate::core::routing::Tenant::default().id();
         let mut queue = Queue::default();
         let mut all = Vec::new();
         let mut clock = 0;
@@ -426,6 +387,7 @@ mod tests {
             let tokens = random.u64(..200_000) >> random.u32(..12);
             let waiter = Waiter {
                 ticket,
+                tenant,
                 precedence: Precedence::New,
                 eligible: eligible.clone(),
                 arrived_at: Duration::ZERO,
@@ -446,6 +408,6 @@ mod tests {
             _ => (clock - came) as f64 / tokens as f64,
         };
         all.sort_by(|a, b| ratio(b).total_cmp(&ratio(a)));
-        assert!(all[0].2 == 0 && queue.ranking(&[eligible]).eq(all.iter().map(|entry| entry.0)));
+        assert!(all[0].2 == 0 && queue.ranking(&[eligible], tenant).eq(all.iter().map(|entry| entry.0)));
     }
 }

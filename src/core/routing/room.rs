@@ -21,6 +21,9 @@ const GAUGE_LAG: Duration = Duration::from_secs(2);
 /// The last room stands for this long while readings fail, or one bad reading would send the whole queue there.
 const BLIND_TIME: Duration = Duration::from_secs(5);
 
+/// How long a call to [`Room::be_cautious`] holds.
+const CAUTIOUS_TIME: Duration = Duration::from_secs(10);
+
 /// The time between readings of the gauges: while a reading may let requests go, while sequences may be waiting in
 /// the engine, and otherwise.
 const PROBING_INTERVAL: Duration = Duration::from_millis(20);
@@ -52,6 +55,8 @@ pub struct Room {
     /// Since when readings have failed, or shown other clients' queue.
     blind_since: Option<Duration>,
     has_been_full: bool,
+    /// Until when the margin grows by small steps.
+    cautious_until: Duration,
     /// The time to the next reading while there is no space. Each costs the engine some milliseconds of CPU.
     backoff: Duration,
     /// The time of the last reading.
@@ -87,6 +92,7 @@ impl Room {
             sent_since_shown: 0,
             blind_since: None,
             has_been_full: false,
+            cautious_until: Duration::ZERO,
             backoff: PROBING_INTERVAL,
             read_at: None,
             served: EventRate::new(now),
@@ -145,6 +151,12 @@ impl Room {
         self.last_sent_at = now;
     }
 
+    /// Seeks the engine's limit by small steps for a while, because what is sent past it will wait there ahead of
+    /// requests that should go first.
+    pub fn be_cautious(&mut self, now: Duration) {
+        self.cautious_until = now + CAUTIOUS_TIME;
+    }
+
     pub fn request_started(&mut self) {
         self.started += 1;
     }
@@ -200,7 +212,7 @@ impl Room {
         self.ended_since_reading = 0;
         let served = std::mem::take(&mut self.served_since_reading);
         let since_reading = now.saturating_sub(self.read_at.replace(now).unwrap_or(self.busy_since));
-        self.backoff = self.backoff_after(load, is_lagging);
+        self.backoff = self.backoff_after(now, load, is_lagging);
         if is_others_queue {
             // Waiting for that queue to empty would starve our requests, so we wait only for a while.
             self.state = RoomState::Full;
@@ -233,7 +245,12 @@ impl Room {
             // Demand has fallen, so the next burst may have what the engine has taken before.
             self.taken = self.most_running;
         } else if was_at_limit && !is_lagging {
-            self.margin = (2 * self.margin).min(2 * taken + INITIAL_MARGIN);
+            let most = if now < self.cautious_until {
+                INITIAL_MARGIN.max(taken / 4)
+            } else {
+                2 * taken + INITIAL_MARGIN
+            };
+            self.margin = (2 * self.margin).min(most);
         }
         self.taken = self.taken.max(taken);
         self.margin = self.margin.max(least_margin);
@@ -250,12 +267,13 @@ impl Room {
             && (shown == self.shown || shown < self.sent_since_shown)
     }
 
-    fn backoff_after(&self, load: EngineLoad, is_lagging: bool) -> Duration {
+    fn backoff_after(&self, now: Duration, load: EngineLoad, is_lagging: bool) -> Duration {
         if load.waiting == 0 && !is_lagging {
             return PROBING_INTERVAL;
         }
         // At its limit on sequences, an engine has room only when a request ends, which we see without a reading.
         let is_at_limit = self.has_been_full
+            && now >= self.cautious_until
             && self.batches == 0
             && load.waiting > 0
             && load.running.abs_diff(self.most_running) <= 1;

@@ -2,6 +2,7 @@
 
 mod backends;
 mod events;
+mod pass;
 mod release;
 
 use std::collections::VecDeque;
@@ -13,14 +14,16 @@ use foldhash::HashMap;
 use lru::LruCache;
 use serde::Serialize;
 
+use super::accounts::{Accounts, Charge};
 use super::density::TokenDensity;
+use super::headroom::Booking;
 use super::policy::Selection;
 use super::prefix_index::PrefixIndex;
-use super::queue::{Precedence, Queue};
+use super::queue::{Holding, Precedence, Queue};
 use super::shared_prefixes::SharedPrefixes;
 use super::speed::{Fastest, Progress, Slowdown};
 use super::targets::{Target, TargetId, Targets};
-use super::{BackendId, Fingerprint, RouteReason, SchedulerOptions, Ticket};
+use super::{BackendId, Fingerprint, KeyId, RouteReason, SchedulerOptions, Tenant, Ticket};
 
 /// The most models whose token density is remembered. The least recently used is dropped.
 const MAX_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -41,18 +44,20 @@ const MAX_OUTPUT_TOKENS: f64 = 1e5;
 ///
 /// - **Configuration** describes the fleet and the options: [`set_options`](Self::set_options),
 ///   [`set_backends`](Self::set_backends), [`set_up`](Self::set_up), [`set_paused`](Self::set_paused),
-///   [`set_degraded`](Self::set_degraded), [`observed`](Self::observed), [`widen`](Self::widen),
+///   [`set_degraded`](Self::set_degraded), [`observed`](Self::observed),
+///   [`set_capacity`](Self::set_capacity), [`widen`](Self::widen),
 ///   [`set_replica`](Self::set_replica), [`set_rival`](Self::set_rival), [`set_peers_unsynced`](Self::set_peers_unsynced),
 ///   [`set_waiting_elsewhere`](Self::set_waiting_elsewhere),
 ///   [`take_prefix_indexes`](Self::take_prefix_indexes) and
 ///   [`restore_prefix_indexes`](Self::restore_prefix_indexes). A backend must be named in
 ///   `set_backends` first. Calls about any other backend do nothing.
 /// - **Events** report what happened to a request or in an engine: [`arrive`](Self::arrive),
-///   [`adopt`](Self::adopt), [`first_token`](Self::first_token), [`finish`](Self::finish) and
-///   [`report_load`](Self::report_load).
+///   [`adopt`](Self::adopt), [`first_token`](Self::first_token), [`finish`](Self::finish),
+///   [`displace`](Self::displace) and [`report_load`](Self::report_load).
 /// - **Polling** returns what to do, and when to ask again: [`poll`](Self::poll) and
 ///   [`deadline`](Self::deadline).
-/// - **Queries** change nothing: [`waiting`](Self::waiting), [`awaited_backends`](Self::awaited_backends),
+/// - **Queries** change nothing: [`waiting`](Self::waiting), [`holdings`](Self::holdings),
+///   [`awaited_backends`](Self::awaited_backends),
 ///   [`expected_wait`](Self::expected_wait), [`target_states`](Self::target_states) and [`pending`](Self::pending).
 ///
 /// # Calling order
@@ -82,6 +87,7 @@ pub struct Scheduler {
     options: SchedulerOptions,
     targets: Targets,
     queue: Queue,
+    accounts: Accounts,
     /// Every open request, whether it waits or has been sent.
     requests: HashMap<Ticket, OpenRequest>,
     /// The actions that `poll` has yet to return.
@@ -107,7 +113,9 @@ pub struct Scheduler {
 }
 
 /// What the scheduler needs to know of a new request.
+#[derive(Clone)]
 pub struct Arrival {
+    pub tenant: Tenant,
     pub prompt: Arc<Fingerprint>,
     /// The backends that may take the request.
     pub eligible: Arc<[BackendId]>,
@@ -122,6 +130,8 @@ pub struct Arrival {
     pub streams: bool,
     /// The places that it takes in the engine's batch: its prompts times its samples. With none, it never waits.
     pub sequences: u64,
+    /// The most tokens that each sequence may generate, if that is known.
+    pub max_output: Option<u64>,
     /// A hash of the session's name.
     pub session: Option<u64>,
     /// The memory that the request holds while it waits.
@@ -144,6 +154,8 @@ pub enum SchedulerAction {
 pub enum ShedReason {
     /// The request had to wait, and the queue was at `max_requests` or `max_bytes`.
     Full,
+    /// The queue was full, and a key that held less of it needed the place.
+    Displaced,
     /// The request has waited for `max_wait`.
     Expired,
     /// None of the request's backends is up or paused.
@@ -185,6 +197,8 @@ pub struct TargetState {
     pub sequences: u64,
     /// The number of sequences from which requests are held, if any are held for room.
     pub room: Option<u64>,
+    /// The most sequences that the engine runs at once, if it has said or shown that.
+    pub places: Option<u64>,
     /// Whether the engine has shown that it has no room for more.
     pub full: bool,
     pub slowdown: Slowdown,
@@ -215,6 +229,9 @@ struct Assignment {
     /// The target's state when the request was sent, unless the request's times say nothing of the engine's speed.
     at_sending: Option<Progress>,
     at_first_token: Option<Progress>,
+    booking: Booking,
+    /// It is `None` for another replica's request.
+    charge: Option<Charge>,
 }
 
 impl Scheduler {
@@ -224,6 +241,7 @@ impl Scheduler {
             options,
             targets: Targets::new(),
             queue: Queue::default(),
+            accounts: Accounts::default(),
             requests: HashMap::default(),
             actions: VecDeque::new(),
             shared_prefixes: SharedPrefixes::default(),
@@ -264,6 +282,15 @@ impl Scheduler {
         (self.queue.len().min(most), self.queue.bytes())
     }
 
+    pub fn options(&self) -> SchedulerOptions {
+        self.options
+    }
+
+    /// Returns what each key has in this scheduler's queue.
+    pub fn holdings(&self) -> impl Iterator<Item = (KeyId, Holding)> {
+        self.queue.holdings()
+    }
+
     /// Returns the backends that any request waits for. One may come more than once.
     pub fn awaited_backends(&self) -> impl Iterator<Item = BackendId> {
         self.queue.lanes().flat_map(|lane| lane.iter().copied())
@@ -281,6 +308,7 @@ impl Scheduler {
         let state = |target: &Target| TargetState {
             sequences: target.room.open(),
             room: target.room.known_limit(),
+            places: target.headroom.places(now),
             full: target.room.is_full(),
             slowdown: target.speed.slowdown(now, fastest),
         };
@@ -296,7 +324,8 @@ impl Scheduler {
 impl OpenRequest {
     /// Returns whether the selected target can take the request now.
     fn fits(&self, selection: Selection) -> bool {
-        self.arrival.sequences == 0 || selection.opening.admits(self.tokens_after(selection.depth))
+        self.arrival.sequences == 0
+            || selection.has_headroom && selection.opening.admits(self.tokens_after(selection.depth))
     }
 
     /// Returns the estimated tokens of the prompt after its first `depth` blocks.

@@ -13,10 +13,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::ReplicaId;
 use super::gate::{Gate, Opening};
+use super::headroom::{Footprint, Headroom, Occupancy, Restraint};
 use super::load::TargetLoad;
 use super::prefix_index::PrefixIndex;
 use super::room::Room;
 use super::speed::{Progress, Speed};
+use super::tenant::TenantId;
 
 const MAX_RANKS: usize = 256;
 /// The points that ketama gives each target. Its iterator never ends, so this bounds a walk round the ring.
@@ -75,6 +77,7 @@ pub struct Target {
     pub prefix_index: PrefixIndex,
     pub load: TargetLoad,
     pub room: Room,
+    pub headroom: Headroom,
     pub speed: Speed,
     pub gate: Gate,
     /// The tokens of the open requests' prompts.
@@ -93,6 +96,10 @@ pub struct Target {
 pub struct Reservation {
     pub tokens: u64,
     pub sequences: u64,
+    /// The first tenant that waits for the target's gate. Tenants behind it may send nothing there.
+    pub claimed_by: Option<TenantId>,
+    /// The least level of restraint of a request that waits for headroom. Only a lower level may pass that request.
+    pub kept_from: Option<u8>,
 }
 
 impl BackendId {
@@ -167,6 +174,7 @@ impl Targets {
                 prefix_index: PrefixIndex::new(),
                 load: TargetLoad::default(),
                 room: Room::new(now),
+                headroom: Headroom::default(),
                 speed: Speed::new(now),
                 gate: Gate::new(),
                 context: 0,
@@ -319,9 +327,14 @@ impl Target {
 
     /// Notes that a request waits for this target, until `pass` ends.
     pub fn reserve(&mut self, pass: u64, request: Reservation) {
-        let Reservation { tokens, sequences } = self.reserved_in(pass);
-        self.reservation =
-            (pass, Reservation { tokens: tokens + request.tokens, sequences: sequences + request.sequences });
+        let earlier = self.reserved_in(pass);
+        let all = Reservation {
+            tokens: earlier.tokens + request.tokens,
+            sequences: earlier.sequences + request.sequences,
+            claimed_by: earlier.claimed_by.or(request.claimed_by),
+            kept_from: earlier.kept_from.into_iter().chain(request.kept_from).min(),
+        };
+        self.reservation = (pass, all);
     }
 
     pub fn reserved_in(&self, pass: u64) -> Reservation {
@@ -331,8 +344,32 @@ impl Target {
 
     /// Returns which requests may go here now. Only a short one may overtake one that waits for this target.
     pub fn opening_in(&self, pass: u64) -> Opening {
-        let most = if self.reserved_in(pass).sequences == 0 { Opening::Open } else { Opening::Short };
+        let most = if self.reserved_in(pass).claimed_by.is_none() { Opening::Open } else { Opening::Short };
         self.gate.opening().min(most)
+    }
+
+    /// As [`Self::opening_in`], for one tenant's requests.
+    pub fn opening_for(&self, pass: u64, tenant: TenantId) -> Opening {
+        let is_claimed = self.reserved_in(pass).claimed_by.is_some_and(|first| first != tenant);
+        if is_claimed { Opening::Closed } else { self.opening_in(pass) }
+    }
+
+    /// Returns whether a request would leave as much free as its restraint asks. Where nothing is held for room,
+    /// others may be using the engine, and nothing is held for this either.
+    pub fn has_headroom(&self, now: Duration, pass: u64, request: Footprint, restraint: Restraint) -> bool {
+        restraint.level == 0
+            || self.room.is_unknown()
+            || self.reserved_in(pass).kept_from.is_none_or(|level| restraint.level < level)
+                && self.headroom.admits(now, self.occupancy(), request, restraint)
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        let prefill_seconds = self.load.pending_work.max(0.0) / self.load.rate();
+        Occupancy {
+            sequences: self.room.open(),
+            prompts: self.prefix_index.pinned_tokens().unwrap_or(self.context),
+            prefill_time: Duration::from_secs_f64(prefill_seconds),
+        }
     }
 
     pub fn progress(&self, now: Duration) -> Progress {

@@ -11,8 +11,8 @@ use tokio::time::{Instant, timeout_at};
 use super::BackendRegistry;
 use crate::core::engine::{EngineFamily, EngineLoad};
 use crate::core::routing::{
-    Arrival, BackendId, Placement, ReplicaId, RequestEnd, Scheduler, SchedulerAction, SchedulerOptions,
-    ShedReason, Ticket,
+    Arrival, BackendId, Holdings, KeyId, Placement, Precedence, ReplicaId, RequestEnd, Scheduler,
+    SchedulerAction, SchedulerOptions, ShedReason, Ticket,
 };
 use crate::core::sync::lock;
 use crate::proxy::telemetry::Metrics;
@@ -48,6 +48,7 @@ struct SchedulerState {
 pub struct QueueTotals {
     requests: IntGauge,
     bytes: IntGauge,
+    schedulers: Mutex<Vec<Weak<SchedulerHandle>>>,
 }
 
 /// A request's ticket, which is given back when this is dropped.
@@ -73,26 +74,54 @@ impl SchedulerHandle {
         };
         let started = registry.services.started;
         let handle = Arc::new(Self { state: Mutex::new(state), started, wake_timer: Arc::default(), totals });
+        handle.totals.add_scheduler(&handle);
         tokio::spawn(run_timer(Arc::downgrade(&handle), registry.clone()));
         handle
     }
 
-    /// Waits for as long as the queue holds the request, and calls `on_queued` if it does.
+    /// Waits for as long as the queue holds the request, and calls `on_queued` if it does. In a full queue, it takes
+    /// the place of a request of a key that holds more.
     pub async fn admit(
         self: &Arc<Self>,
-        arrival: Arrival,
-        on_queued: impl FnOnce(),
+        mut arrival: Arrival,
+        on_queued: impl Fn(),
     ) -> Result<(TicketGuard, Placement), ShedReason> {
-        let (ticket, admission) = self.arrive(arrival);
-        let guard = TicketGuard { handle: self.clone(), ticket: Some(ticket) };
-        let admission = match admission {
-            Ok(at_once) => at_once,
-            Err(later) => {
-                on_queued();
-                later.await.unwrap_or(Err(ShedReason::NoHealthyBackend))
+        loop {
+            let (ticket, admission) = self.arrive(arrival.clone());
+            let guard = TicketGuard { handle: self.clone(), ticket: Some(ticket) };
+            let admission = match admission {
+                Ok(at_once) => at_once,
+                Err(later) => {
+                    on_queued();
+                    later.await.unwrap_or(Err(ShedReason::NoHealthyBackend))
+                }
+            };
+            // Only a new request is shed as `Full`, so there is at most one more round.
+            if admission != Err(ShedReason::Full) || !self.make_room(arrival.tenant.key, arrival.bytes) {
+                return Ok((guard, admission?));
             }
-        };
-        Ok((guard, admission?))
+            arrival.precedence = Precedence::Displacing;
+        }
+    }
+
+    /// Displaces requests of larger holders, from any scheduler's queue, until one of so many `bytes` fits.
+    fn make_room(&self, key: KeyId, bytes: u64) -> bool {
+        let options = lock(&self.state).scheduler.options();
+        let handles = Vec::from_iter(lock(&self.totals.schedulers).iter().filter_map(Weak::upgrade));
+        let mut holdings = Holdings::default();
+        for handle in &handles {
+            lock(&handle.state).scheduler.holdings().for_each(|(key, holding)| holdings.add(key, holding));
+        }
+        while let Some(larger) = holdings.larger_than(key, bytes, &options) {
+            let displace =
+                |handle: &Arc<Self>| handle.with_scheduler(|scheduler, _| scheduler.displace(larger));
+            let Some(freed) = handles.iter().find_map(displace) else { break };
+            holdings.remove(larger, freed);
+            if holdings.has_bytes_for(bytes, &options) {
+                return true;
+            }
+        }
+        false
     }
 
     /// Counts the load of a request that another replica has sent.
@@ -175,7 +204,17 @@ impl SchedulerHandle {
 
 impl QueueTotals {
     pub fn new(metrics: &Metrics) -> Self {
-        Self { requests: metrics.queue_requests.clone(), bytes: metrics.queue_bytes.clone() }
+        Self {
+            requests: metrics.queue_requests.clone(),
+            bytes: metrics.queue_bytes.clone(),
+            schedulers: Mutex::default(),
+        }
+    }
+
+    fn add_scheduler(&self, handle: &Arc<SchedulerHandle>) {
+        let mut schedulers = lock(&self.schedulers);
+        schedulers.retain(|other| other.strong_count() > 0);
+        schedulers.push(Arc::downgrade(handle));
     }
 
     fn without(&self, (requests, bytes): (usize, u64)) -> (usize, u64) {

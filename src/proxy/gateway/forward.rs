@@ -259,6 +259,12 @@ impl RetryLoop<'_> {
     async fn wait_for_backend(&mut self, route: &PlannedRoute) -> Result<Lease, ShedReason> {
         let PlannedRoute { snapshot, plan, selection } = route;
         let arrival = Arrival {
+            tenant: selection.tenant,
+            max_output: if self.request.endpoint.generates() {
+                selection.sampling.max_output()
+            } else {
+                Some(0)
+            },
             prompt: plan.fingerprint.clone(),
             eligible: selection.eligible.clone(),
             is_pinned: plan.stored_on.is_some() || self.retry.is_retry() || self.trial.is_some(),
@@ -341,6 +347,13 @@ impl RetryLoop<'_> {
             ShedReason::Full => Failure::new(
                 Cause::QueueFull,
                 format!("the backends are {state} and the queue is full; try again"),
+            )
+            .retry_after(wait),
+            ShedReason::Displaced => Failure::new(
+                Cause::QueueFull,
+                format!(
+                    "the backends are {state}, the queue is full, and this key held the most of it; try again"
+                ),
             )
             .retry_after(wait),
             ShedReason::Expired => {

@@ -164,6 +164,12 @@ impl Engine {
         self.generated + self.decoding.len() as u64 * self.step_run.map_or(0, |step_run| step_run.done(now))
     }
 
+    /// Returns what `vllm:kv_cache_usage_perc` would show.
+    pub fn memory_usage(&self) -> f64 {
+        let blocks = self.hardware.cache_tokens / u64::from(self.block_size);
+        (self.cache.held() as f64 / blocks as f64).min(1.0)
+    }
+
     pub fn cache(&self) -> &BlockCache {
         &self.cache
     }

@@ -10,17 +10,22 @@ use super::engine::{Engine, JobId};
 use super::trace::{Request, fraction, link};
 use crate::core::engine::EngineLoad;
 use crate::core::routing::{
-    Arrival, BackendId, Fingerprint, RequestEnd, Scheduler, SchedulerAction, SchedulerOptions, Ticket,
+    Arrival, BackendId, Capacity, Fingerprint, RequestEnd, Scheduler, SchedulerAction, SchedulerOptions,
+    Tenant, Ticket,
 };
 
 /// Each session's text has this many bytes to the token, times or divided by up to `e^TOKEN_ERROR`.
 const BYTES_PER_TOKEN: f64 = 4.0;
 const TOKEN_ERROR: f64 = 0.25;
 
+/// Gives a request's tenant, and the limit that it sets on its output.
+pub type Identify = Box<dyn Fn(&Request) -> (Tenant, Option<u64>)>;
+
 pub struct SchedulerRouter {
     pub scheduler: Scheduler,
     /// The backends, in the order of their engines.
     pub backends: Arc<[BackendId]>,
+    pub identify: Identify,
     fleet: SimulatedFleet,
     seed: u64,
     /// The number of each backend's engine.
@@ -42,11 +47,15 @@ impl SchedulerRouter {
         scheduler.set_backends(Duration::ZERO, &backends);
         for &id in backends.iter() {
             scheduler.observed(id, 1, Some(fleet.hardware.cache_tokens), false);
+            // As vLLM does, the engines state their memory and not their limit on sequences.
+            scheduler
+                .set_capacity(id, Capacity { sequences: None, kv_tokens: Some(fleet.hardware.cache_tokens) });
         }
         Self {
             scheduler,
             engine_numbers: backends.iter().copied().zip(0..).collect(),
             backends,
+            identify: Box::new(|_| (Tenant::default(), None)),
             fleet: *fleet,
             seed,
             tickets: BTreeMap::new(),
@@ -66,7 +75,10 @@ impl SchedulerRouter {
         let last = request.blocks.last().map_or(request.session, |hash| *hash);
         let rest = (request.blocks.len() as u64 * size < tokens).then(|| link(last, tokens));
         let hashes = request.blocks.iter().copied().chain(rest);
+        let (tenant, max_output) = (self.identify)(request);
         Arrival {
+            tenant,
+            max_output,
             prompt: Arc::new(Fingerprint::from_blocks(hashes.zip((1..).map(|nth| bytes(nth * size))))),
             eligible: self.backends.clone(),
             model: 0,
@@ -124,6 +136,7 @@ impl Router for SchedulerRouter {
                         running: engine.running() as u64,
                         waiting: engine.waiting() as u64,
                         generated: Some(engine.generated(now)),
+                        memory: Some(engine.memory_usage()),
                     };
                     self.reports.push_back((now + self.fleet.hardware.arrival_delay(0), id, load));
                 }

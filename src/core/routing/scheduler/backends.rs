@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::{BackendCache, BackendId, OpenRequest, Scheduler, SchedulerOptions, Ticket};
-use crate::core::routing::ReplicaId;
 use crate::core::routing::prefix_index::PrefixIndex;
 use crate::core::routing::queue::BackendSet;
 use crate::core::routing::speed::Speed;
+use crate::core::routing::{Capacity, ReplicaId};
 
 impl Scheduler {
     /// Replaces the options. Waiting requests follow the new order and the new `max_wait`.
@@ -98,10 +98,19 @@ impl Scheduler {
             if restarted {
                 target.prefix_index.clear();
                 target.room.forget(self.now);
+                target.headroom.forget();
                 target.speed = Speed::new(self.now);
             }
         }
         self.targets.update(self.now, id);
+        self.dirty = true;
+    }
+
+    /// Sets the limits that the backend states for each of the ranks that it was last [observed](Self::observed) to have.
+    pub fn set_capacity(&mut self, id: BackendId, capacity: Capacity) {
+        for target in self.targets.ranks_mut(id) {
+            target.headroom.set_capacity(capacity);
+        }
         self.dirty = true;
     }
 

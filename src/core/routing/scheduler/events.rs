@@ -3,17 +3,21 @@
 use std::time::Duration;
 
 use super::{
-    Arrival, BackendId, MAX_OUTPUT_TOKENS, OUTPUT_WEIGHT, OpenRequest, RequestEnd, RouteReason, Scheduler,
-    SchedulerAction, ShedReason, Ticket,
+    Arrival, Assignment, BackendId, MAX_OUTPUT_TOKENS, OUTPUT_WEIGHT, OpenRequest, RequestEnd, RouteReason,
+    Scheduler, SchedulerAction, ShedReason, Ticket,
 };
 use crate::core::engine::EngineLoad;
+use crate::core::routing::accounts::Passage;
 use crate::core::routing::density::TokenDensity;
 use crate::core::routing::gate::{Opening, SHORT_PREFILL};
 use crate::core::routing::load::{PREFILL_BUDGET, Sender};
 use crate::core::routing::policy::{Candidates, Selection};
 use crate::core::routing::queue::{Precedence, Waiter};
 use crate::core::routing::targets::TargetId;
-use crate::core::routing::{QueueOrder, ReplicaId};
+use crate::core::routing::{KeyId, QueueOrder, ReplicaId};
+
+/// A request that ends unserved within this time has cost its engine next to nothing.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
 
 impl Scheduler {
     /// Takes in a new request. Its ticket gets one [`SchedulerAction`], unless it is finished first.
@@ -21,12 +25,15 @@ impl Scheduler {
         self.fire_timers(now);
         let ticket = self.next_ticket();
         let tokens_per_byte = self.tokens_per_byte(arrival.model);
+        let tenant = arrival.tenant.id();
+        self.accounts.arrived(now, arrival.tenant, arrival.sequences);
         let Some(candidates) = Candidates::new(&self.targets, &arrival, now) else {
             if self.targets.any_is_paused(&arrival.eligible) {
                 let request =
                     OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
                 self.enqueue(now, ticket, request, 0);
             } else {
+                self.accounts.withdrawn(tenant, arrival.sequences);
                 self.actions.push_back(SchedulerAction::Shed(ticket, ShedReason::NoHealthyBackend));
             }
             return ticket;
@@ -39,18 +46,17 @@ impl Scheduler {
         // Another copy of a long prefix is expensive, and gains nothing while a backend that has it is idle.
         let is_long = arrival.prompt.bytes(deepest) as f64 * tokens_per_byte > PREFILL_BUDGET as f64;
         let shared_depth = if is_shared && !(is_long && candidates.has_idle_holder()) { deepest } else { 0 };
-        let context = self.scoring_context(now, tokens_per_byte, shared_depth);
+        let restraint = self.accounts.restraint(now, tenant);
+        let context = self.scoring_context(now, &arrival, tokens_per_byte, shared_depth, restraint);
         let selection = candidates.select(self.options.policy, &context);
 
         let request = OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth, sent: None };
-        // Those that already wait for the backend go first, and only a short request may pass them.
-        let most =
-            if self.queue.is_waiting_for(selection.target.backend) { Opening::Short } else { Opening::Open };
+        let most = self.opening_past_queue(selection.target.backend, tenant, restraint);
         let skips_queue = self.options.order == QueueOrder::Off
             || request.fits(Selection { opening: selection.opening.min(most), ..selection });
         if skips_queue {
             self.requests.insert(ticket, request);
-            self.send(now, ticket, selection);
+            self.send(now, ticket, selection, Passage::Alone);
         } else {
             self.enqueue(now, ticket, request, deepest);
         }
@@ -63,6 +69,7 @@ impl Scheduler {
         let precedence = request.arrival.precedence;
         let waiter = Waiter {
             ticket,
+            tenant: request.arrival.tenant.id(),
             precedence,
             arrived_at: now,
             bytes: request.arrival.bytes,
@@ -98,8 +105,8 @@ impl Scheduler {
         let tokens_per_byte = self.tokens_per_byte(arrival.model);
         let request = OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
         self.requests.insert(ticket, request);
-        let selection =
-            Selection { target, reason: RouteReason::Only, depth, deepest: depth, opening: Opening::Open };
+        let (reason, opening) = (RouteReason::Only, Opening::Open);
+        let selection = Selection { target, reason, depth, deepest: depth, opening, has_headroom: true };
         self.assign(now, ticket, selection, Sender::Peer(replica));
         Some(ticket)
     }
@@ -125,9 +132,12 @@ impl Scheduler {
 
     /// Ends a request, whether it was sent or still waits. A second call does nothing.
     pub fn finish(&mut self, now: Duration, ticket: Ticket, end: RequestEnd) {
-        let Some(OpenRequest { arrival, sent, .. }) = self.requests.remove(&ticket) else { return };
+        let Some(OpenRequest { arrival, arrived_at, sent, .. }) = self.requests.remove(&ticket) else {
+            return;
+        };
         self.dirty |= self.queue.remove(ticket);
-        let Some(sent) = sent else { return };
+        let Some(sent) = sent else { return self.accounts.withdrawn(arrival.tenant.id(), arrival.sequences) };
+        self.settle(now, &arrival, arrived_at, &sent, end);
         let Some(target) = self.targets.get(sent.target) else { return };
         if target.generation != sent.generation {
             return;
@@ -155,6 +165,7 @@ impl Scheduler {
         }
         target.load.ended(now, ticket, arrival.streams);
         target.context -= sent.placement.tokens;
+        target.headroom.ended(sent.booking);
         let has_started = arrival.sequences > 0 && sent.at_first_token.is_some();
         target.room.ended(now, arrival.sequences, has_started, end != RequestEnd::Unserved);
         self.on_load_change(now, sent.target.backend);
@@ -163,6 +174,41 @@ impl Scheduler {
         {
             self.densities.get_or_insert_mut(arrival.model, || TokenDensity::INITIAL).add(sample);
         }
+    }
+
+    /// Corrects what a request's tenant was charged. A request that was cut short keeps its estimate, or a tenant could
+    /// get more than its share by hanging up.
+    fn settle(
+        &mut self,
+        now: Duration,
+        arrival: &Arrival,
+        arrived_at: Duration,
+        sent: &Assignment,
+        end: RequestEnd,
+    ) {
+        let Some(charge) = sent.charge else { return };
+        let tenant = arrival.tenant.id();
+        let served = match end {
+            RequestEnd::Served { prompt: Some(prompt), cached, output } => {
+                let output = output.unwrap_or(0);
+                let for_each = output as f64 / arrival.sequences.max(1) as f64;
+                self.accounts.measure_output(tenant, arrival.max_output, for_each);
+                let cached = cached.unwrap_or_else(|| sent.placement.predicted(Some(prompt)));
+                Some(prompt.saturating_sub(cached).saturating_add(output))
+            }
+            RequestEnd::Served { prompt: None, .. } => None,
+            RequestEnd::Unserved => (now < arrived_at + sent.placement.waited + REFUSAL_TIME).then_some(0),
+        };
+        self.accounts.ended(now, tenant, arrival.sequences, charge, served);
+    }
+
+    /// Sheds the newest waiting request of a key to make room for another key's, and returns its bytes. Returns `None`
+    /// if the key has none here that has not been admitted before.
+    pub fn displace(&mut self, key: KeyId) -> Option<u64> {
+        let (ticket, bytes) = self.queue.newest_displaceable(key)?;
+        self.overflow.retain(|&other| other != ticket);
+        self.shed(ticket, ShedReason::Displaced);
+        Some(bytes)
     }
 
     /// Answers [`SchedulerAction::ReadLoad`]. `loads` has one item for each of the backend's ranks, and is empty if
@@ -183,6 +229,7 @@ impl Scheduler {
                     waiting = (!target.room.is_others_queue(load)).then_some(load.waiting);
                     target.speed.report(target.progress(now), load);
                     target.room.report(now, load);
+                    target.headroom.report(now, target.occupancy(), load);
                 }
                 Some(_) => target.room.report_no_gauges(),
                 None => target.room.report_failure(now),

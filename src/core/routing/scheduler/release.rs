@@ -3,20 +3,19 @@
 
 use std::time::Duration;
 
-use super::{Arrival, Assignment, Placement, Scheduler, SchedulerAction, ShedReason, Ticket};
+use super::{Arrival, Assignment, BackendId, Placement, Scheduler, SchedulerAction, ShedReason, Ticket};
 use crate::core::routing::QueueOrder;
+use crate::core::routing::accounts::{Charge, Passage};
 use crate::core::routing::gate::{Opening, SHORT_PREFILL};
+use crate::core::routing::headroom::{Footprint, Restraint};
 use crate::core::routing::load::{NewRequest, Sender};
 use crate::core::routing::policy::{Candidates, ScoringContext, Selection};
-use crate::core::routing::queue::{BackendSet, Queue};
-use crate::core::routing::targets::Reservation;
+use crate::core::routing::tenant::TenantId;
 
-/// Once a pass has left this many requests waiting, it tries only a sample of the rest.
-const MAX_HELD: usize = 64;
 /// The most requests past `max_requests` that may wait to hear whether an engine has room for them.
 const MAX_OVERFLOW: usize = 1024;
 /// How many waiting requests are compared with the caches again after each event.
-const REFRESHES_PER_EVENT: usize = 2;
+pub(super) const REFRESHES_PER_EVENT: usize = 2;
 
 impl Scheduler {
     /// Sends or sheds every waiting request that can leave now.
@@ -78,81 +77,62 @@ impl Scheduler {
         }
     }
 
-    /// Goes through the queue in order while any target is open.
-    ///
-    /// A request whose best target is not open reserves it for this pass, so that those behind it
-    /// neither overtake it nor count on that target.
-    fn pass_over_queue(&mut self, now: Duration) {
-        let lanes: Vec<_> =
-            self.queue.lanes().filter(|lane| self.can_serve(&self.queue, lane)).cloned().collect();
-        if lanes.is_empty() {
-            return;
-        }
-        // The ranking borrows the queue while `send` changes the rest of the scheduler.
-        let mut queue = std::mem::take(&mut self.queue);
-        let mut ranking = queue.ranking(&lanes);
-        // If the first requests all wait for warm targets, an idle target can still take one of the sample.
-        let mut sample = queue.sample(&lanes, REFRESHES_PER_EVENT);
-        let mut sent = Vec::new();
-        let mut held = Vec::new();
-        while lanes.iter().any(|lane| self.can_serve(&queue, lane)) {
-            let next = if held.len() < MAX_HELD {
-                ranking.next()
-            } else {
-                sample.find(|ticket| !held.contains(ticket))
-            };
-            let Some(ticket) = next else { break };
-            let Some(selection) = self.select(now, ticket, queue.is_overdue(ticket)) else { continue };
-            let request = &self.requests[&ticket];
-            if request.fits(selection) {
-                self.send(now, ticket, selection);
-                sent.push(ticket);
-            } else if let Some(target) = self.targets.get(selection.target) {
-                let tokens = request.tokens_after(selection.depth);
-                target.reserve(self.pass, Reservation { tokens, sequences: request.arrival.sequences });
-                held.push(ticket);
-            }
-        }
-        drop((ranking, sample));
-        for ticket in sent {
-            queue.depart(now, ticket);
-        }
-        self.queue = queue;
-        self.pass += 1;
-    }
-
     /// Measures one waiting request against the caches again, and sends it if it has become short.
     fn refresh_next(&mut self, now: Duration) {
         let Some(ticket) = self.queue.next_round_robin() else { return };
-        let Some(selection) = self.select(now, ticket, false) else { return };
+        let tenant = self.requests[&ticket].arrival.tenant.id();
+        let restraint = self.accounts.restraint(now, tenant);
+        let Some(selection) = self.select(now, ticket, false, restraint) else { return };
         let request = &self.requests[&ticket];
         self.queue.resize(ticket, request.tokens_after(selection.deepest), self.options.order);
-        let is_short = request.tokens_after(selection.depth) <= SHORT_PREFILL;
-        if is_short && request.fits(selection) || self.options.order == QueueOrder::Off {
+        let may_pass = request.tokens_after(selection.depth) <= SHORT_PREFILL
+            && self.opening_past_queue(selection.target.backend, tenant, restraint) > Opening::Closed;
+        if may_pass && request.fits(selection) || self.options.order == QueueOrder::Off {
             self.queue.depart(now, ticket);
-            self.send(now, ticket, selection);
+            self.send(now, ticket, selection, Passage::Alone);
         }
     }
 
-    /// Returns whether any of a lane's targets is open to some of its requests.
-    fn can_serve(&self, queue: &Queue, lane: &BackendSet) -> bool {
-        let needed = if queue.has_short_request(lane) { Opening::Short } else { Opening::Open };
-        self.targets.available(lane).any(|target| target.opening_in(self.pass) >= needed)
+    /// Returns which of a tenant's requests may go to `backend` without taking their turn in a pass. Short ones may
+    /// overtake its own, unless those may be waiting for headroom, which the short ones would keep taking.
+    pub(super) fn opening_past_queue(
+        &self,
+        backend: BackendId,
+        tenant: TenantId,
+        restraint: Restraint,
+    ) -> Opening {
+        if !self.queue.is_waiting_for(backend) {
+            Opening::Open
+        } else if restraint.level > 0 || self.queue.is_other_waiting_for(backend, tenant) {
+            Opening::Closed
+        } else {
+            Opening::Short
+        }
     }
 
     /// Returns the best target for a waiting request, or `None` if it has been sent or has no backend up.
-    fn select(&self, now: Duration, ticket: Ticket, is_overdue: bool) -> Option<Selection> {
+    pub(super) fn select(
+        &self,
+        now: Duration,
+        ticket: Ticket,
+        is_overdue: bool,
+        restraint: Restraint,
+    ) -> Option<Selection> {
         let request = self.requests.get(&ticket).filter(|request| request.sent.is_none())?;
-        let mut context = self.scoring_context(now, request.tokens_per_byte, request.shared_depth);
+        let arrival = &request.arrival;
+        let mut context =
+            self.scoring_context(now, arrival, request.tokens_per_byte, request.shared_depth, restraint);
         context.is_overdue = is_overdue;
-        Some(Candidates::new(&self.targets, &request.arrival, now)?.select(self.options.policy, &context))
+        Some(Candidates::new(&self.targets, arrival, now)?.select(self.options.policy, &context))
     }
 
     pub(super) fn scoring_context(
         &self,
         now: Duration,
+        arrival: &Arrival,
         tokens_per_byte: f64,
         shared_depth: usize,
+        restraint: Restraint,
     ) -> ScoringContext {
         ScoringContext {
             now,
@@ -162,15 +142,36 @@ impl Scheduler {
             shared_depth,
             tie_breaker: self.placement_count,
             is_overdue: false,
+            restraint,
+            own_output: if restraint.level > 0 { self.expected_output(arrival) } else { 0 },
             has_queue: self.options.order != QueueOrder::Off,
             peers_unsynced: self.peers_unsynced,
         }
     }
 
-    pub(super) fn send(&mut self, now: Duration, ticket: Ticket, selection: Selection) {
-        if let Some(placement) = self.assign(now, ticket, selection, Sender::Local) {
-            self.actions.push_back(SchedulerAction::Send(ticket, placement));
+    /// Returns the tokens that all of a request's sequences are expected to generate.
+    fn expected_output(&self, arrival: &Arrival) -> u64 {
+        let for_each = self.accounts.expected_output(arrival.tenant.id(), arrival.max_output);
+        for_each.unwrap_or(self.mean_output_tokens) as u64 * arrival.sequences
+    }
+
+    /// Sends a waiting request, and charges its tenant.
+    pub(super) fn send(&mut self, now: Duration, ticket: Ticket, selection: Selection, passage: Passage) {
+        let Some((placement, footprint)) = self.assign(now, ticket, selection, Sender::Local) else { return };
+        let Some(request) = self.requests.get_mut(&ticket) else { return };
+        let tenant = request.arrival.tenant.id();
+        let charge = Charge { tokens: footprint.prompt + footprint.output, passage };
+        if let Some(sent) = &mut request.sent {
+            sent.charge = Some(charge);
         }
+        self.accounts.sent(now, tenant, footprint.sequences, charge);
+        if let Some(target) = self.targets.get(selection.target)
+            && target.headroom.places(now).is_none()
+            && self.accounts.restraint(now, tenant).level > 0
+        {
+            target.room.be_cautious(now);
+        }
+        self.actions.push_back(SchedulerAction::Send(ticket, placement));
     }
 
     /// Counts a request as load on the selected target, and pins its prompt in that target's index.
@@ -180,10 +181,11 @@ impl Scheduler {
         ticket: Ticket,
         selection: Selection,
         sender: Sender,
-    ) -> Option<Placement> {
+    ) -> Option<(Placement, Footprint)> {
         let Selection { target: id, reason, depth, .. } = selection;
         let replica = if let Sender::Peer(replica) = sender { replica } else { self.targets.replica };
         let ranks = self.targets.ranks_mut(id.backend).len();
+        let output = self.expected_output(&self.requests.get(&ticket)?.arrival);
         let request = self.requests.get_mut(&ticket)?;
         let target = self.targets.get(id)?;
         let prompt = &request.arrival.prompt;
@@ -206,10 +208,13 @@ impl Scheduler {
         // Of the others we hear too late, and a wait for room or for other sequences is no slowness.
         let is_timed = sender == Sender::Local && sequences == 1 && !target.room.has_backlog();
         let new = NewRequest { cached: placement.tokens - uncached, uncached, sequences, streams, sender };
+        let footprint = Footprint { sequences, prompt: uncached, output };
         request.sent = Some(Assignment {
             target: id,
             generation: target.generation,
             placement,
+            booking: target.headroom.sent(footprint),
+            charge: None,
             at_first_token: None,
             at_sending: is_timed.then(|| target.progress(now)),
         });
@@ -221,13 +226,15 @@ impl Scheduler {
             target.gate.sent_by(replica);
         }
         self.targets.update(now, id.backend);
-        Some(placement)
+        Some((placement, footprint))
     }
 
     /// Sheds a waiting request. It does nothing to one that has left the queue.
     pub(super) fn shed(&mut self, ticket: Ticket, reason: ShedReason) {
-        if self.queue.remove(ticket) {
-            self.requests.remove(&ticket);
+        if self.queue.remove(ticket)
+            && let Some(request) = self.requests.remove(&ticket)
+        {
+            self.accounts.withdrawn(request.arrival.tenant.id(), request.arrival.sequences);
             self.actions.push_back(SchedulerAction::Shed(ticket, reason));
             self.dirty = true;
         }

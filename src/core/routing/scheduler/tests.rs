@@ -4,13 +4,14 @@ mod caches;
 mod placing;
 mod properties;
 mod room;
+mod tenants;
 mod waiting;
 
 use std::collections::BTreeMap;
 
 use super::*;
 use crate::core::engine::EngineLoad;
-use crate::core::routing::{BalancePolicy, QueueOrder, ReplicaId};
+use crate::core::routing::{BalancePolicy, Capacity, QueueOrder, ReplicaId};
 
 struct Harness {
     scheduler: Scheduler,
@@ -71,6 +72,8 @@ impl Harness {
 
     fn arrival(&self, parts: &[(u64, u64)]) -> Arrival {
         Arrival {
+            tenant: Tenant::default(),
+            max_output: None,
             prompt: prompt(parts),
             eligible: self.ids.clone(),
             is_pinned: false,
@@ -125,6 +128,8 @@ impl Harness {
         let mut loads = self.scheduler.targets.available(&self.ids).map(|target| &target.load);
         loads.all(|load| (load.in_flight, load.pending()) == (0, 0))
             && self.scheduler.requests.is_empty()
+            && self.scheduler.accounts.is_idle()
+            && self.scheduler.holdings().next().is_none()
             && (self.scheduler.waiting(), self.scheduler.deadline()) == ((0, 0), None)
             && self.scheduler.queue.lanes().next().is_none()
     }

@@ -22,6 +22,7 @@ pub struct ServerInfo {
     pub flags: Vec<Flag>,
     pub context: Option<u64>,
     pub cache_tokens: Option<u64>,
+    pub max_sequences: Option<u64>,
     /// The number of data-parallel ranks that a request can choose among.
     pub ranks: usize,
     pub reports_cached: Option<bool>,
@@ -175,6 +176,7 @@ async fn sglang(
         flags: flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).collect(),
         context: number("max_req_len"),
         cache_tokens: number("max_total_num_tokens").map(|tokens| tokens.saturating_mul(ranks)),
+        max_sequences: sglang_max_sequences(info, ranks),
         ranks: ranks as usize,
         reports_cached: switch("enable_cache_report"),
         start_marker,
@@ -190,6 +192,13 @@ async fn sglang(
             (Setting::SchedulingPolicy, label(info, "schedule_policy")),
         ],
     })
+}
+
+/// The scheduler's own figure may be below the flag's, which is for all ranks together.
+fn sglang_max_sequences(server: Json, ranks: u64) -> Option<u64> {
+    let scheduler = server.at("internal_states").into_iter().flat_map(Json::items).next();
+    let own = scheduler.and_then(|state| state.at("effective_max_running_requests_per_dp")?.u64());
+    own.or_else(|| server.at("max_running_requests")?.u64()?.checked_div(ranks))
 }
 
 /// Also returns whether the model's route has yet to answer.
@@ -232,6 +241,7 @@ async fn llama_cpp(
         numbered_adapters,
         is_incomplete: numbered_adapters.is_none(),
         context: props.at("default_generation_settings.n_ctx").and_then(Json::u64),
+        max_sequences: props.at("total_slots").and_then(Json::u64),
         start_marker,
         model,
         ..ServerInfo::default()

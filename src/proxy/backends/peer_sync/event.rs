@@ -91,6 +91,8 @@ impl SentRequest {
     pub fn arrival_at(self, backend: BackendId) -> Arrival {
         let Self { model, streams, sequences, prompt } = self;
         Arrival {
+            tenant: Default::default(),
+            max_output: None,
             prompt,
             eligible: [backend].into(),
             is_pinned: true,

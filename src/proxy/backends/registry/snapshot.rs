@@ -140,11 +140,13 @@ impl Membership {
         });
     }
 
-    /// Tells the backend's scheduler its ranks and the size of its cache.
+    /// Tells the backend's scheduler its ranks, their limits and the size of its cache.
     pub fn tell_scheduler_of_cache(&self, backend: &Backend, cache_is_lost: bool) {
         let Some(info) = backend.view().info else { return };
         let tokens = if info.has_prefix_cache() { info.cache_tokens } else { Some(0) };
-        self.scheduler_of(backend)
-            .with_scheduler(|scheduler, _| scheduler.observed(backend.id, info.ranks, tokens, cache_is_lost));
+        self.scheduler_of(backend).with_scheduler(|scheduler, _| {
+            scheduler.observed(backend.id, info.ranks, tokens, cache_is_lost);
+            scheduler.set_capacity(backend.id, info.capacity());
+        });
     }
 }

@@ -16,13 +16,15 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
     for _ in 0..400 {
         let recent = tickets.iter().rev().nth(random.usize(..30)).copied();
         let (ids, backend) = (harness.ids.clone(), harness.ids[random.usize(..4)]);
-        match (random.u8(..40), recent) {
+        match (random.u8(..41), recent) {
             (0..14, _) => {
                 let parts: Vec<_> =
                     (0..random.u8(..4)).map(|_| random.u64(..4)).map(|n| (n, 100 << (2 * n))).collect();
                 let eligible = ids[random.usize(..2)..random.usize(1..=4)].into();
                 let (streams, session) = (random.bool(), random.bool().then(|| random.u64(..9)));
                 tickets.push(harness.arrive(Arrival {
+                    tenant: tenant(&mut random),
+                    max_output: [None, Some(0), Some(9000), Some(u64::MAX)][random.usize(..4)],
                     eligible,
                     streams,
                     session,
@@ -48,7 +50,9 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
             (30, _) => harness.call(|scheduler, now| scheduler.set_up(now, backend, random.u8(..3) > 0)),
             (31, _) => harness.call(|scheduler, now| scheduler.set_backends(now, &ids[random.usize(..2)..])),
             (32, _) => harness.call(|scheduler, _| {
-                scheduler.observed(backend, random.usize(..3), Some(random.u64(..40_000)), random.bool())
+                scheduler.observed(backend, random.usize(..3), Some(random.u64(..40_000)), random.bool());
+                let (sequences, kv_tokens) = (Some(random.u64(..9)), Some(random.u64(..40_000)));
+                scheduler.set_capacity(backend, Capacity { sequences, kv_tokens });
             }),
             (33, _) => harness.call(|scheduler, _| scheduler.set_options(options(&mut random))),
             (34..37, _) => {
@@ -58,6 +62,7 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
                             running: random.u64(..9),
                             waiting: random.u64(..4),
                             generated: Some(random.u64(..)),
+                            memory: random.bool().then(|| random.f64()),
                         })
                         .collect();
                     harness.call(|scheduler, now| scheduler.report_load(now, backend, Some(&loads)));
@@ -71,6 +76,9 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
             (38, _) => harness.call(|scheduler, now| {
                 scheduler.set_rival(now, ReplicaId(random.u128(1..4)), &ids[..random.usize(..4)])
             }),
+            (39, _) if random.bool() => {
+                harness.call(|scheduler, _| scheduler.displace(KeyId(random.u64(..4))));
+            }
             _ => harness.advance(Duration::from_millis(random.u64(..500))),
         }
         assert!(harness.scheduler.deadline().is_none_or(|deadline| deadline > harness.now));
@@ -90,6 +98,18 @@ fn play(seed: u64) -> (Harness, Vec<Ticket>, BTreeSet<Ticket>) {
         done += 1;
     }
     (harness, tickets, cancelled)
+}
+
+fn tenant(random: &mut Rng) -> Tenant {
+    let key = random.u64(..4);
+    Tenant {
+        key: KeyId(key),
+        scope: random.u64(..2),
+        priority: (key / 2) as i32,
+        weight: [0.001, 1.0, 1e6][random.usize(..3)],
+        outranked_by: (key < 2).into(),
+        has_equals: true,
+    }
 }
 
 fn options(random: &mut Rng) -> SchedulerOptions {

@@ -36,7 +36,7 @@ impl Fleet {
             for id in std::mem::take(&mut self.harness.load_reads) {
                 let open = self.harness.scheduler.targets.ranks_mut(id)[0].room.open();
                 let running = open.min(self.capacity);
-                let loads = [EngineLoad { running, waiting: open - running, generated: None }];
+                let loads = [EngineLoad { running, waiting: open - running, ..EngineLoad::default() }];
                 let is_readable = self.unreadable.is_none_or(|backend| self.harness.ids[backend] != id);
                 self.harness
                     .call(|scheduler, now| scheduler.report_load(now, id, is_readable.then_some(&loads)));
@@ -109,7 +109,7 @@ fn gauges_that_have_yet_to_show_a_burst_let_no_more_go() {
 
 #[test]
 fn nothing_is_held_for_room_without_gauges_or_behind_other_clients() {
-    let crowded = EngineLoad { running: 4, waiting: 500, generated: None };
+    let crowded = EngineLoad { running: 4, waiting: 500, ..EngineLoad::default() };
     for (loads, sent) in [(&[][..], [100, 100]), (&[crowded], [8, 100])] {
         let mut fleet = Fleet::new(1, 4, 10_000);
         fleet.burst(100, 1);
@@ -141,7 +141,7 @@ fn sequences_that_have_ended_leave_room_though_their_requests_are_open() {
     let Fleet { harness, .. } = &mut fleet;
     let before = harness.sent.len();
     harness.advance(250 * MILLISECOND);
-    let (id, emptier) = (harness.ids[0], EngineLoad { running: 20, waiting: 0, generated: None });
+    let (id, emptier) = (harness.ids[0], EngineLoad { running: 20, waiting: 0, ..EngineLoad::default() });
     harness.call(|scheduler, now| scheduler.report_load(now, id, Some(&[emptier])));
     assert!(harness.sent.len() > before);
 }

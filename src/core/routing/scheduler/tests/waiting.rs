@@ -22,7 +22,7 @@ fn unstreamed(harness: &mut Harness, name: u64, tokens: u64) -> Ticket {
 fn report(harness: &mut Harness, waiting: &[u64]) {
     for backend in std::mem::take(&mut harness.load_reads) {
         let open = harness.sent.len() as u64;
-        let load = |&waiting| EngineLoad { running: open - waiting, waiting, generated: None };
+        let load = |&waiting| EngineLoad { running: open - waiting, waiting, ..EngineLoad::default() };
         harness.call(|scheduler, now| {
             scheduler.report_load(now, backend, Some(&Vec::from_iter(waiting.iter().map(load))))
         });
