@@ -7,41 +7,32 @@ import asyncio
 import itertools
 import json
 import math
-import os
 import random
 import shutil
-import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import peer_routers
 from load import Table, cold_text, figure, open_loop, side_by_side, undisturbed
+from peer_routers import KEY
 from rig import (
-    CACHE,
-    CHAT,
-    ROOT,
     Reply,
     Rig,
     Server,
     ask,
     built_binary,
     chat,
-    free_port,
     parser_for,
     prepare_process,
     rig_for,
-    until_answered,
 )
 from saboteur import FAULTS, STREAM_FAULTS, Saboteur, sabotaged
 
 OURS = "tokenweir"
 FROM_PYPI = ["smg", "vllm-router", "sglang-router", "litellm"]
 FROM_PATH = ["nginx", "haproxy"]
-PEERS = ROOT / "benches/peers.sh"
-PEERS_DIR = os.environ.get("PEERS_DIR", str(CACHE / "peers"))
-# LiteLLM wants a key, and the others ignore it.
-KEY = "sk-local-test-only"
 # A mock takes about half a second for these.
 OUTPUT_TOKENS = 80
 # The phases of a trial, and a client's patience, in seconds.
@@ -90,13 +81,7 @@ class Clients:
 async def start_router(rig: Rig, name: str, urls: list[str]) -> Server:
     if name == OURS:
         return await rig.gateway(f"[pools.p]\nbackends = {urls}\n")
-    port = free_port()
-    env = {"PEERS_DIR": PEERS_DIR, "METRICS_PORT": str(free_port()), "PEER_MODEL": "mock"}
-    peer = rig.spawn([PEERS, "serve", name, str(port), *urls], port, env)
-    await until_answered(peer, CHAT, chat("Are you there?"), KEY)
-    # A router may answer before it has registered its last backend.
-    await asyncio.sleep(3)
-    return peer
+    return await peer_routers.start(rig, name, urls)
 
 
 async def seconds_to_finding(gateway: Server, url: str) -> float:
@@ -195,8 +180,7 @@ def main() -> None:
     if missing := [name for name in args.routers if name in FROM_PATH and not shutil.which(name)]:
         parser.error(f"not on PATH: {', '.join(missing)}")
     if from_pypi := [name for name in args.routers if name in FROM_PYPI]:
-        os.environ["PATH"] += f":{CACHE / 'tools/bin'}"
-        subprocess.run([PEERS, "install", PEERS_DIR, *from_pypi], check=True)
+        peer_routers.install(*from_pypi)
     args.binary = args.binary or built_binary()
     prepare_process()
     sys.exit(asyncio.run(measure(args)) > 0)

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import decode
+import peer_routers
 import replicas
 import slow
+import teams
 import unstreamed
 import vllm_overload
 from load import undisturbed
@@ -18,6 +20,8 @@ BENCHMARKS = {
     "unstreamed": unstreamed.run,
     "slow": slow.run,
     "replicas": replicas.run,
+    "floods": teams.floods,
+    "weights": teams.weights,
     "vllm": vllm_overload.run,
 }
 
@@ -38,8 +42,11 @@ def main() -> None:
         parser.error("give at least one job and one round")
     prepare_process()
     options = Options(args.binary or built_binary(), args.mock_binary, args.only, args.jobs, args.rounds)
+    names = args.names or [name for name in BENCHMARKS if name != "vllm"]
+    if {"floods", "weights"} & set(names):
+        peer_routers.install("smg")
     misses = disturbed = 0
-    for name in args.names or [name for name in BENCHMARKS if name != "vllm"]:
+    for name in names:
         tables, is_valid = asyncio.run(undisturbed(BENCHMARKS[name](options)))
         disturbed += not is_valid
         for table in tables:

@@ -171,3 +171,39 @@ def test_a_request_past_the_bound_in_time_is_shed(tokenweir: Path, engine: Engin
         text, record = weir.post(COMPLETIONS, body(2000, stream))
         assert (record["status"], record["outcome"]) == (503, "shed")
         assert json.loads(text)["error"]["code"] == "queue_timeout"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "llamacpp"], indirect=True)
+def test_a_low_priority_leaves_a_place_in_which_a_higher_one_starts_at_once(
+    tokenweir: Path, engine: Engine, tmp_path: Path
+) -> None:
+    keys = ""
+    for name, priority in {"batch": -1, "chat": 0}.items():
+        (tmp_path / name).write_text(f"local-test-only-{name}")
+        keys += f"[keys.{name}]\nsecrets = ['file:{tmp_path / name}']\npriority = {priority}\n"
+
+    def headers(name: str) -> dict[str, str]:
+        return {"content-type": "application/json", "authorization": f"Bearer local-test-only-{name}"}
+
+    with gateway(tokenweir, [engine], keys) as weir, contextlib.ExitStack() as stack:
+
+        def flood(requests: int) -> list[http.client.HTTPConnection]:
+            netloc = urllib.parse.urlsplit(weir.url).netloc
+            clients = [http.client.HTTPConnection(netloc, timeout=PATIENCE_SECONDS) for _ in range(requests)]
+            for client in clients:
+                stack.callback(client.close)
+                client.request("POST", COMPLETIONS, json.dumps(body(400, stream=True)), headers("batch"))
+            return clients
+
+        # llama.cpp states its places, and vLLM has to show them once.
+        first = flood(2 * PLACES)
+        eventually(lambda: f'"places":{PLACES}' in get(f"{weir.admin}/api/state"))
+        for client in first:
+            client.close()
+        eventually(lambda: sample(weir, engine) == Sample(0, 0, 0))
+
+        flood(64)
+        eventually(lambda: sample(weir, engine) == Sample(64 - (PLACES - 1), PLACES - 1, 0))
+        _, record = weir.post(COMPLETIONS, body(2, stream=True), headers("chat"))
+        served = [entry["key"] for entry in weir.entries("request") if entry["outcome"] == "ok"]
+        assert (record["outcome"], served) == ("ok", ["chat"])

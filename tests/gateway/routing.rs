@@ -2,6 +2,7 @@
 
 mod load;
 mod queue;
+mod teams;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;

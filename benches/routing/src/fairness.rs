@@ -50,14 +50,13 @@ pub struct Contest {
     turns: u32,
     /// For each key, the first turn of a conversation. Each later one adds its reply and 500 tokens.
     shapes: [Shape; 3],
-    hardware: Hardware,
+    pub hardware: Hardware,
 }
 
 pub struct ContestResult {
     /// Each key's share of the computed tokens, over the share that its weight gives it.
     pub shares: [f64; 3],
     pub hit_ratio: f64,
-    pub tokens: f64,
 }
 
 const fn shape(prompt: u32, output: u32, spread: f64) -> Shape {
@@ -143,23 +142,24 @@ fn floods(seed: u64) -> String {
 }
 
 fn contests(seed: u64) -> String {
-    let mut table = "Backlogged keys of weights 1, 2 and 4: each one's share of the computed tokens over its due, and the hit ratio \
-        and the tokens over those without keys.\n\n| Traffic | Backends | Shares | under SMG | Hit ratio | without keys | Tokens |\n|---|---|---|---|---|---|---|\n"
+    let mut table = "Backlogged keys of weights 1, 2 and 4: each one's share of the computed tokens over its due, and the hit ratio.\n\n\
+        | Traffic | Backends | Shares | under SMG | Hit ratio | with equal weights | without keys | under SMG |\n|---|---|---|---|---|---|---|---|\n"
         .to_owned();
     for (contest, backends) in CONTESTS.into_iter().flat_map(|contest| [(contest, 2), (contest, 20)]) {
         let fleet = fleet(backends, contest.hardware);
-        let ours = contest.play(&fleet, &mut weighted(&fleet, seed), seed);
-        let plain = contest.play(&fleet, &mut SchedulerRouter::new(options(), &fleet, seed), seed);
-        let smg = contest.play(&fleet, &mut Peer::new(PeerRule::Smg, &fleet, seed), seed);
-        let [shares, smg_shares] =
-            [&ours, &smg].map(|result| result.shares.map(|share| format!("{share:.2}")).join(", "));
+        let play = |router: &mut dyn Router| contest.play(&fleet, router, seed);
+        let ours = play(&mut weighted(&fleet, WEIGHTS, seed));
+        let equal = play(&mut weighted(&fleet, [1.0; 3], seed));
+        let plain = play(&mut SchedulerRouter::new(options(), &fleet, seed));
+        let smg = play(&mut Peer::new(PeerRule::Smg, &fleet, seed));
+        let shares = [&ours, &smg].map(|result| result.shares.map(|share| format!("{share:.2}")).join(", "));
+        let hit_ratios = [ours, equal, plain, smg].map(|result| format!("{:.3}", result.hit_ratio));
         writeln!(
             table,
-            "| {} | {backends} | {shares} | {smg_shares} | {:.3} | {:.3} | {:.2} |",
+            "| {} | {backends} | {} | {} |",
             contest.name,
-            ours.hit_ratio,
-            plain.hit_ratio,
-            ours.tokens / plain.tokens
+            shares.join(" | "),
+            hit_ratios.join(" | ")
         )
         .ok();
     }
@@ -256,18 +256,17 @@ impl Contest {
         ContestResult {
             shares: [0, 1, 2].map(|key| sum(key, computed) / due(key)),
             hit_ratio: of_all(|it| it.cached_tokens) / of_all(|it| it.request.prompt_tokens),
-            tokens: of_all(|it| it.request.prompt_tokens + it.request.output_tokens),
         }
     }
 }
 
-/// Returns our router, with a key of each of the [`WEIGHTS`].
-pub fn weighted(fleet: &SimulatedFleet, seed: u64) -> SchedulerRouter {
+/// Returns our router, with a key of each of these weights.
+pub fn weighted(fleet: &SimulatedFleet, weights: [f64; 3], seed: u64) -> SchedulerRouter {
     let mut router = SchedulerRouter::new(options(), fleet, seed);
-    router.identify = Box::new(|request| {
+    router.identify = Box::new(move |request| {
         let key = key_of(request);
         (
-            Tenant { key: KeyId(key), weight: WEIGHTS[key as usize], has_equals: true, ..Tenant::default() },
+            Tenant { key: KeyId(key), weight: weights[key as usize], has_equals: true, ..Tenant::default() },
             None,
         )
     });

@@ -4,6 +4,7 @@ use clap::ValueEnum;
 
 use crate::case::{Case, Contender};
 use crate::contest::{Comparison, OURS, peers};
+use crate::fairness;
 use crate::generate::TraceGenerator;
 use crate::memo::RunCache;
 use crate::peers::PeerRule;
@@ -92,4 +93,23 @@ fn the_peers_runs_are_kept_for_the_next_time_and_ours_are_not() {
     assert_ne!(run(peer, 0), run(peer, 1));
     assert_eq!(again(peer, 0), again(peer, 1));
     assert_ne!(again(OURS, 0), again(OURS, 1));
+}
+
+#[test]
+fn under_a_flood_a_higher_priority_starts_promptly_and_the_flood_keeps_its_throughput() {
+    // The others take too long without optimisation.
+    for flood in [0, 3, 5].map(|nth| fairness::FLOODS[nth]) {
+        let result = flood.play(2, Some(1), 0);
+        assert!(result.delay < 1.0 && result.throughput > 0.9, "{} s, {}", result.delay, result.throughput);
+    }
+}
+
+#[test]
+fn weights_hold_between_conversations_and_cost_few_cache_hits() {
+    let contest = fairness::CONTESTS[3];
+    let fleet = fairness::fleet(2, contest.hardware);
+    let [weighted, equal] = [fairness::WEIGHTS, [1.0; 3]]
+        .map(|weights| contest.play(&fleet, &mut fairness::weighted(&fleet, weights, 0), 0));
+    assert!(weighted.shares.iter().all(|share| (share - 1.0).abs() < 0.05), "{:?}", weighted.shares);
+    assert!(equal.hit_ratio > 0.5 && weighted.hit_ratio > 0.95 * equal.hit_ratio);
 }

@@ -12,7 +12,7 @@ const EVENTS: &str =
     "data: {\"choices\":[{\"delta\":{\"content\":\"a\"},\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";
 
 /// A backend that answers one stream for each message on the channel.
-fn held() -> (Scripted, mpsc::Sender<()>) {
+pub fn held() -> (Scripted, mpsc::Sender<()>) {
     let (go, went) = mpsc::channel();
     let went = Arc::new(Mutex::new(went));
     let backend = Scripted::vllm(move |_, socket| {
@@ -24,12 +24,12 @@ fn held() -> (Scripted, mpsc::Sender<()>) {
     (backend, go)
 }
 
-fn prompt(name: &str, tokens: usize) -> Value {
+pub fn prompt(name: &str, tokens: usize) -> Value {
     let content = name.repeat(4 * tokens);
     chat(json!({"user": name, "stream": true, "messages": [{"role": "user", "content": content}]}))
 }
 
-fn waiting(gateway: &Gateway, requests: usize) {
+pub fn waiting(gateway: &Gateway, requests: usize) {
     let line = format!("\ntokenweir_queue_requests {requests}\n");
     eventually(|| gateway.get("/metrics").text.contains(&line).then_some(()));
 }
