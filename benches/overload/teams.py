@@ -1,4 +1,4 @@
-"""Keys that share two timed mocks: a flood beside a key that must start promptly, and keys of different weights."""
+"""Keys that share two timed mocks: a flood beside a key that must start promptly, and weighted keys."""
 
 import asyncio
 import json
@@ -212,7 +212,7 @@ async def weights(options: Options) -> list[Table]:
         None,
     ]
     table = Table(
-        "Backlogged keys of weights 1, 2 and 4: each one's share of the computed tokens over its due, and the hit ratio",
+        "Backlogged keys of weights 1, 2 and 4: shares of the computed tokens over their due, and hit ratios",
         ["traffic", "shares", "under smg", "hit ratio", "with equal weights", "under smg"],
     )
     for name, contest in cases.items():

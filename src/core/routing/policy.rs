@@ -114,6 +114,8 @@ pub struct Selection {
     /// Which requests the target can take now.
     pub opening: Opening,
     pub has_headroom: bool,
+    /// Whether any candidate has headroom for the request.
+    pub any_has_headroom: bool,
 }
 
 impl<'a> Candidates<'a> {
@@ -161,6 +163,7 @@ impl<'a> Candidates<'a> {
         if context.has_queue && context.restraint.level > 0 {
             self.mark_headroom(context);
         }
+        let any_has_headroom = self.scores.iter().any(|score| score.has_headroom);
         let (score, reason) = match (policy, self.arrival.session) {
             _ if self.scores.len() == 1 => (self.scores[0], RouteReason::Only),
             (BalancePolicy::Prefix, _) => self.cheapest(context),
@@ -179,6 +182,7 @@ impl<'a> Candidates<'a> {
             deepest: self.deepest,
             opening: score.target.opening_for(context.pass, self.arrival.tenant.id()),
             has_headroom: score.has_headroom,
+            any_has_headroom,
         }
     }
 

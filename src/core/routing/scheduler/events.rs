@@ -105,8 +105,15 @@ impl Scheduler {
         let tokens_per_byte = self.tokens_per_byte(arrival.model);
         let request = OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
         self.requests.insert(ticket, request);
-        let (reason, opening) = (RouteReason::Only, Opening::Open);
-        let selection = Selection { target, reason, depth, deepest: depth, opening, has_headroom: true };
+        let selection = Selection {
+            target,
+            reason: RouteReason::Only,
+            depth,
+            deepest: depth,
+            opening: Opening::Open,
+            has_headroom: true,
+            any_has_headroom: true,
+        };
         self.assign(now, ticket, selection, Sender::Peer(replica));
         Some(ticket)
     }

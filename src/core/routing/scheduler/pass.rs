@@ -18,6 +18,8 @@ use crate::core::routing::tenant::TenantId;
 const MAX_HELD: usize = 64;
 /// The same, where several tenants wait.
 const MAX_HELD_EACH: usize = 16;
+/// A request for which no target has headroom counts as this many, since those behind it will hardly fare better.
+const HELD_WITHOUT_HEADROOM: usize = 32;
 /// After this many in all, it tries only the first request of each further tenant.
 const MAX_HELD_IN_ALL: usize = 128;
 /// A pass tries no further tenant after this many, unless that one has a lower level of restraint than all of them.
@@ -29,6 +31,8 @@ struct Cursor<R, S> {
     /// If the first requests all wait for warm targets, an idle target can still take one of these.
     sample: S,
     held: Vec<Ticket>,
+    /// What they count as against the limits above.
+    held_count: usize,
 }
 
 /// The requests that a pass has left waiting so far.
@@ -83,6 +87,7 @@ impl Scheduler {
                 ranking: queue.ranking(lanes, tenant),
                 sample: queue.sample(lanes, tenant, REFRESHES_PER_EVENT),
                 held: Vec::new(),
+                held_count: 0,
             });
             let Some(ticket) = cursor.next(held.most_for_each(is_alone)) else { continue };
             let mut next_turn = Some(turn);
@@ -102,6 +107,7 @@ impl Scheduler {
                     self.reserve(ticket, selection, restraint);
                     held.add(tenant, restraint);
                     cursor.held.push(ticket);
+                    cursor.held_count += if selection.any_has_headroom { 1 } else { HELD_WITHOUT_HEADROOM };
                 }
                 None => {}
             }
@@ -132,7 +138,7 @@ impl Scheduler {
 
 impl<R: Iterator<Item = Ticket>, S: Iterator<Item = Ticket>> Cursor<R, S> {
     fn next(&mut self, most_held: usize) -> Option<Ticket> {
-        if self.held.len() < most_held {
+        if self.held_count < most_held {
             self.ranking.next()
         } else {
             self.sample.find(|ticket| !self.held.contains(ticket))
