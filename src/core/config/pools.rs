@@ -8,7 +8,7 @@ use http::HeaderValue;
 
 use super::error::BuildError;
 use super::raw::{Named, RawPool, Text};
-use super::read::{build_each, parse_list, parse_optional};
+use super::read::{build_each, parse_list, parse_optional, positive_count};
 use super::secret::read_secret;
 use super::{BaseUrl, Discovery, Expect, Outside, Overrides, quantity};
 use crate::core::engine::{Defaults, Dialect, Engine, EngineFamily, EngineSettings};
@@ -32,6 +32,8 @@ pub struct Pool {
     pub expect: Expect,
     /// A backend that differs from `expect` gets no requests.
     pub exclude_drifted: bool,
+    /// The most sequences that each rank runs at once, for an engine that does not state it.
+    pub max_sequences: Option<u32>,
     /// Others send to these backends too, so a bypass cannot be detected.
     pub shared: bool,
 }
@@ -114,6 +116,7 @@ impl RawPool {
         Ok(Pool {
             expect,
             exclude_drifted: exclude_drifted.is_some(),
+            max_sequences: positive_count(&self.max_sequences)?,
             shared: self.shared,
             backends: parse_list(&self.backends, str::parse)?,
             discovery: match &self.kubernetes {

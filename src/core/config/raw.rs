@@ -165,6 +165,9 @@ pub(super) struct RawPool {
     /// Whether a backend that differs from expect gets no requests.
     #[cfg_attr(test, schemars(extend("default" = false)))]
     pub exclude_drifted: Option<Located<bool>>,
+    /// vLLM's `--max-num-seqs`, which it does not state. Without it, the gateway learns it when an engine is first full.
+    #[cfg_attr(test, schemars(range(min = 1)))]
+    pub max_sequences: Option<Located<i64>>,
     /// Whether others use these engines too, so that traffic which bypasses the gateway is no finding.
     pub shared: bool,
 }

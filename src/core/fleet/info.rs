@@ -18,7 +18,7 @@ pub struct BackendInfo {
     pub renders: bool,
     /// The size of its prefix cache over all ranks, if it says.
     pub cache_tokens: Option<u64>,
-    /// The most sequences that each rank runs at once, if it says.
+    /// The most sequences that each rank runs at once, if it or its pool says.
     pub max_sequences: Option<u64>,
     /// The number of data-parallel ranks that a request can choose among.
     pub ranks: usize,

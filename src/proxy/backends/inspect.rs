@@ -119,7 +119,7 @@ pub async fn inspect(
         profile: BackendProfile { settings: Arc::new(settings), models },
         renders: defaults.renders,
         cache_tokens: info.cache_tokens,
-        max_sequences: info.max_sequences,
+        max_sequences: info.max_sequences.or(client.pool.max_sequences.map(u64::from)),
         ranks: info.ranks,
         reports_cached: info.reports_cached,
     };

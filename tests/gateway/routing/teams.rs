@@ -121,8 +121,12 @@ fn a_key_that_fills_the_queue_for_one_pool_does_not_shut_another_pool() {
 }
 
 #[test]
-fn the_places_that_an_engine_states_are_shown() {
-    let mock = Mock::start(&["--engine", "sglang", "--speed", "1", "--max-num-seqs", "12"]);
-    let gateway = Gateway::before(&[&mock.url], "");
-    eventually(|| gateway.get("/api/state").text.contains(r#""places":12"#).then_some(()));
+fn the_places_are_those_that_the_engine_states_or_else_its_pool() {
+    for (engine, places) in [("sglang", 12), ("vllm", 20)] {
+        let mock = Mock::start(&["--engine", engine, "--speed", "1", "--max-num-seqs", "12"]);
+        let gateway = Gateway::before(&[&mock.url], "max_sequences = 20");
+        eventually(|| {
+            gateway.get("/api/state").text.contains(&format!(r#""places":{places}"#)).then_some(())
+        });
+    }
 }

@@ -32,7 +32,9 @@ struct Stall {
 
 impl Places {
     pub fn get(&self, now: Duration) -> Option<u64> {
-        self.stated.or(self.learnt.filter(|&(_, until)| now < until).map(|(places, _)| places))
+        // A stated limit may be the operator's, and out of date.
+        let stated = self.stated.filter(|&places| places >= self.most_running);
+        stated.or(self.learnt.filter(|&(_, until)| now < until).map(|(places, _)| places))
     }
 
     pub fn request_ended(&mut self) {
