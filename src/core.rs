@@ -9,6 +9,7 @@ pub mod explain;
 pub mod fleet;
 pub mod health;
 pub mod journal;
+pub mod metering;
 pub mod outlier;
 pub mod planner;
 pub mod record;

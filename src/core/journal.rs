@@ -1,5 +1,7 @@
 //! The facts of one request, noted as they happen, and the record that is built from them once it has ended.
 
+mod work;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +13,7 @@ use crate::core::config::Config;
 use crate::core::engine::{Endpoint, Failure, Outcome, Param, Surface, Value};
 use crate::core::experiment::Exposure;
 use crate::core::fleet::BackendInfo;
+use crate::core::metering::RequestSize;
 use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, AttemptRecord, Millis, RequestRecord, RouteRecord, Time, clip};
 use crate::core::request::surface_of;
@@ -69,6 +72,7 @@ pub struct AttemptTarget {
     pub backend: Arc<str>,
     pub info: Arc<BackendInfo>,
     pub placement: Placement,
+    pub size: RequestSize,
 }
 
 struct Attempt {

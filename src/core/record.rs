@@ -4,6 +4,7 @@ mod attempt;
 mod finding;
 #[cfg(test)]
 pub mod schema;
+mod usage;
 pub mod view;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,8 @@ use std::time::Duration;
 pub use attempt::{AttemptCause, AttemptRecord};
 pub use finding::{Finding, FindingCode};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
+pub use usage::{BackgroundEnd, Estimated, Usage, UsageRecord};
 
 use crate::core::config::Mode;
 use crate::core::engine::{Failure, Outcome, Surface};
@@ -72,13 +74,15 @@ pub enum LogEntry {
     Stop {
         time: Time,
     },
+    Usage(UsageRecord),
 }
 
 /// The line that every request leaves in the log, whether it was served, refused or abandoned.
 ///
 /// It says what the client asked for, what was sent, what ran and how that is known. A value that is not known is
-/// absent, and never a guess. It holds no prompt, reply, secret or text of the engine's. Its keys and values are public:
-/// they may be added to, and never renamed or removed. [`view::RequestView`] reads it back.
+/// absent, and never a guess; only `usage` may hold estimates, which it names. It holds no prompt, reply, secret or
+/// text of the engine's. Its keys and values are public: they may be added to, and never renamed or removed.
+/// [`view::RequestView`] reads it back.
 #[derive(Clone, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename = "request")]
@@ -163,18 +167,6 @@ pub struct RouteRecord {
     pub attempts: u32,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct Usage {
-    /// The count includes the cached tokens, on every surface.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prompt_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cached_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub completion_tokens: Option<u64>,
-}
-
 /// A time that is written as RFC 3339 in UTC, always with milliseconds, so that the text sorts.
 #[derive(Clone, Copy, Debug)]
 pub struct Time(pub Timestamp);
@@ -256,12 +248,6 @@ impl RequestRecord {
         self.error = Some(failure.clone());
         self.sampling = Sampling::Unknown;
         self.params.nothing_ran();
-    }
-}
-
-impl Usage {
-    fn is_empty(&self) -> bool {
-        *self == Self::default()
     }
 }
 

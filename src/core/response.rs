@@ -2,6 +2,7 @@
 
 mod hidden_usage;
 mod observer;
+mod stored;
 mod timeouts;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use serde::de::IgnoredAny;
 use self::hidden_usage::UsageFilter;
 pub use self::observer::ReplyObserver;
 use self::observer::{EventKind, ExpectedAnswers};
+pub use self::stored::{StoredStatus, read_stored_response};
 use self::timeouts::StreamActivity;
 pub use self::timeouts::{LONGEST_TICK, ResponseTimeouts, TimeoutKind};
 use crate::core::config::Size;

@@ -2,6 +2,7 @@
 
 mod aliases;
 mod attempt;
+mod background;
 mod blame;
 mod body_budget;
 mod capture;
@@ -14,6 +15,7 @@ mod inter_token;
 mod keep_alive;
 mod key_limiter;
 mod keyless;
+mod metering;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -23,7 +25,7 @@ mod upload;
 mod upstream;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
@@ -37,6 +39,7 @@ use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
 use self::aliases::Aliases;
+use self::background::BackgroundResponses;
 use self::body_budget::{BodyBudget, budget_is_full};
 use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
@@ -51,6 +54,7 @@ use self::upload::Upload;
 use self::upstream::UpstreamResponse;
 use crate::core::config::Config;
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
+use crate::core::metering::UsageEstimator;
 use crate::core::planner::answer_models;
 use crate::core::record::{LogEntry, Time};
 use crate::core::request::{
@@ -84,6 +88,8 @@ pub struct Gateway {
     retry_budget: TpsBudget,
     stored_responses: StoredResponses,
     confirmer: Confirmer,
+    estimator: Mutex<UsageEstimator>,
+    background: BackgroundResponses,
     aliases: Aliases,
     engine_cors: EnginePolicy,
     /// It spreads the requests that name no model over the sets of pools.
@@ -136,6 +142,8 @@ impl Gateway {
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             stored_responses: StoredResponses::new(),
             confirmer: Confirmer::new(),
+            estimator: Mutex::new(UsageEstimator::new()),
+            background: BackgroundResponses::default(),
             aliases: Aliases::new(),
             engine_cors: EnginePolicy::new(),
             round_robin: AtomicUsize::new(0),
@@ -283,6 +291,7 @@ impl Gateway {
     /// Finishes the log after the last request. It blocks until the log is on disk.
     pub fn close(&self) {
         let audit = &self.services.audit;
+        self.background.settle_all(self);
         // Captured content adds lines, which belong before the stop.
         audit.flush();
         audit.write(LogEntry::Stop { time: Time(Timestamp::now()) });

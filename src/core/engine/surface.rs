@@ -42,6 +42,11 @@ impl Surface {
     pub fn pools(self) -> bool {
         matches!(self, Self::Embeddings | Self::Rerank | Self::Score | Self::Classify)
     }
+
+    /// Returns whether a request is known to use no tokens, whatever its reply says.
+    pub fn runs_no_model(self) -> bool {
+        matches!(self, Self::Tokenize | Self::CountTokens | Self::Models | Self::StoredResponse | Self::Feedback)
+    }
 }
 
 /// One path that the gateway serves.

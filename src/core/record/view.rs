@@ -41,6 +41,7 @@ pub enum LineType {
     Keyless,
     Retention,
     Content,
+    Usage,
 }
 
 pub enum LineView<'a> {
@@ -197,6 +198,17 @@ pub struct ConfirmationView<'a> {
 pub struct MismatchView<'a> {
     #[serde(borrow)]
     pub param: Text<'a>,
+}
+
+/// A [`UsageRecord`](super::UsageRecord), read back.
+#[derive(Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+pub struct UsageView<'a> {
+    pub arrived: Timestamp,
+    pub key: Option<Text<'a>>,
+    pub model: Option<Text<'a>>,
+    pub served_model: Option<Text<'a>>,
+    pub usage: Usage,
 }
 
 #[derive(Deserialize)]

@@ -14,6 +14,7 @@ use self::template::{EventTemplate, OutputKind};
 use self::usage::UsageTally;
 use crate::core::engine::{Endpoint, Param, ReplyShape, Route};
 use crate::core::record::Usage;
+use crate::core::routing::BYTES_PER_TOKEN;
 use crate::core::wire::json::{Document, Json, Kind};
 
 /// Collects what a reply says about itself: its usage, finish reason, errors and echoed parameters.
@@ -37,7 +38,8 @@ pub struct ReplyObserver {
     finish_reason: Option<String>,
     /// Whether a part has come that has a finish reason, unless the generation was aborted.
     is_finish_due: bool,
-    is_background: bool,
+    /// The id of a response that the engine generates in the background. It is empty if the reply has none.
+    background_id: Option<Box<str>>,
     /// The running hash of the answer. It is `None` until there is any.
     answer: Option<Box<AnswerHash>>,
     /// Whether each event repeats the answer so far. It is `None` while that is open.
@@ -56,6 +58,8 @@ pub struct ReplyObserver {
     pub response_id: Option<String>,
     /// The number of pieces of answer or reasoning so far.
     pub outputs: u64,
+    /// The same, but text that is too long for one token counts by its length. Engines join tokens for a slow reader.
+    pub pieces: u64,
     /// Whether the stream's closing event has come.
     pub closed: bool,
 }
@@ -92,6 +96,8 @@ enum ThinkTag {
 const MAX_ERROR: usize = 2048;
 /// The longest finish reason or response id that is kept.
 const MAX_LABEL: usize = 128;
+/// Few tokens are longer than this as a JSON string.
+const LONGEST_TOKEN: usize = 24;
 
 impl ReplyObserver {
     pub fn new(endpoint: &Endpoint, route: Option<&Route>, expected: ExpectedAnswers) -> Self {
@@ -106,7 +112,7 @@ impl ReplyObserver {
             index: 0,
             finish_reason: None,
             is_finish_due: false,
-            is_background: false,
+            background_id: None,
             answer: None,
             is_cumulative: if endpoint.reply.cumulative_ids.is_some() { None } else { Some(false) },
             has_reasoning: false,
@@ -117,6 +123,7 @@ impl ReplyObserver {
             has_unread_parts: false,
             response_id: None,
             outputs: 0,
+            pieces: 0,
             closed: false,
         }
     }
@@ -182,7 +189,9 @@ impl ReplyObserver {
         }
         let is_finish = self.read_finish_reason(reply);
         if self.shape.wrapper.is_some() && reply.at("object").is_some() {
-            self.is_background |= reply.find(self.shape.background_signs).is_some();
+            if self.background_id.is_none() && reply.find(self.shape.background_signs).is_some() {
+                self.background_id = Some(reply.at("id").and_then(label).unwrap_or_default().into());
+            }
             if let Some(id) = reply.at("id").and_then(label) {
                 self.response_id = Some(id);
             }
@@ -248,8 +257,18 @@ impl ReplyObserver {
     pub fn has_seen_generation(&self) -> bool {
         self.outputs > 0
             || self.finish_reason.is_some()
-            || self.is_background
+            || self.background_id.is_some()
             || self.usage.first() != Usage::default()
+    }
+
+    /// Returns whether every answer that the reply has shown has ended.
+    pub fn has_finished_answers(&self) -> bool {
+        self.usage.is_finished()
+    }
+
+    /// Returns the id of a response that the engine goes on generating, whatever becomes of this reply.
+    pub fn running_in_background(&self) -> Option<&str> {
+        if self.finish_reason.is_some() || self.error.is_some() { None } else { self.background_id.as_deref() }
     }
 
     fn has_abort_reason(&self) -> bool {
@@ -321,6 +340,9 @@ impl ReplyObserver {
 
     fn add_output(&mut self, output: OutputKind, answer: Json) {
         self.outputs += 1;
+        let length = answer.raw().len();
+        let is_long_text = length > LONGEST_TOKEN && answer.kind() == Kind::String;
+        self.pieces += if is_long_text { length as u64 / BYTES_PER_TOKEN } else { 1 };
         if output == OutputKind::Reasoning {
             self.has_reasoning = true;
             return;
@@ -370,6 +392,7 @@ impl ReplyObserver {
                 .map(|tokens| others.iter().filter_map(&mut count).fold(tokens, u64::saturating_add)),
             cached_tokens: self.shape.cached_tokens.iter().find_map(&mut count),
             completion_tokens: self.shape.completion_tokens.iter().find_map(count),
+            ..Usage::default()
         };
         // llama.cpp puts several choices into the first one's reply. Build 9222 leaves its usage as it was, and later
         // ones add up the output alone. The timings stay the first choice's, which tells the two apart.

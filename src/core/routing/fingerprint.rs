@@ -75,6 +75,11 @@ impl Fingerprint {
         self.blocks.last().map(|block| block.hash)
     }
 
+    /// Returns the bytes of the whole prompt.
+    pub fn prompt_bytes(&self) -> u64 {
+        self.bytes(self.blocks.len())
+    }
+
     /// Returns the bytes in the first `depth` blocks.
     pub(super) fn bytes(&self, depth: usize) -> u64 {
         self.blocks[..depth].last().map_or(0, |block| block.end)

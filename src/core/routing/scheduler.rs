@@ -307,6 +307,10 @@ impl OpenRequest {
 }
 
 impl Placement {
+    pub fn cached_share(&self) -> f64 {
+        self.cached_share
+    }
+
     /// Returns the tokens that we expect to be cached, scaled to the prompt's true length if that is given.
     pub fn predicted(&self, prompt_tokens: Option<u64>) -> u64 {
         let tokens = prompt_tokens.unwrap_or(self.tokens);

@@ -12,6 +12,7 @@ use super::{Gateway, headers};
 use crate::core::engine::{Cause, Failure, Surface};
 use crate::core::health::PauseSign;
 use crate::core::journal::AttemptTarget;
+use crate::core::metering::RequestSize;
 use crate::core::outlier::Attempt;
 use crate::core::planner::{LimitFit, RANK_HEADER, RoutePlan};
 use crate::core::record::AttemptCause;
@@ -144,13 +145,19 @@ impl AttemptContext<'_> {
             return None;
         }
         let info = state.info()?;
+        let sampling = self.plan.sampling_for(&lease.backend.pool, &info.profile)?;
         Some(AttemptTarget {
             summary: self.plan.summary.clone(),
-            sampling: self.plan.sampling_for(&lease.backend.pool, &info.profile)?.clone(),
+            sampling: sampling.clone(),
             pool: lease.backend.pool.clone(),
             backend: lease.backend.name.clone(),
             info: info.clone(),
             placement: lease.placement,
+            size: RequestSize {
+                prompt_bytes: self.plan.fingerprint.prompt_bytes(),
+                sequences: self.request.sequences(sampling),
+                continues: self.request.stored_response_id().is_some(),
+            },
         })
     }
 

@@ -18,7 +18,7 @@ use super::capture::BudgetedCapture;
 use super::keep_alive::EarlyHead;
 use super::key_limiter::Permit;
 use super::keyless::Standing;
-use super::{Gateway, headers};
+use super::{Gateway, headers, metering};
 use crate::core::config::{BaseUrl, Config};
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
 use crate::core::journal::{FinishedRequest, ReplyFacts, RequestEnding, RequestJournal};
@@ -175,7 +175,8 @@ impl RecordGuard {
     }
 
     fn finish(&mut self, ending: &RequestEnding) -> RequestRecord {
-        let record = self.build_record(ending).record;
+        let mut record = self.build_record(ending).record;
+        metering::complete_usage(self, &mut record, None);
         self.write(&record);
         record
     }

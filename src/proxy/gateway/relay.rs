@@ -13,7 +13,7 @@ use hyper::body::{Body, Frame};
 
 use super::record_guard::RecordGuard;
 use super::upstream::UpstreamResponse;
-use super::{ClientReply, attempt, headers};
+use super::{ClientReply, attempt, headers, metering};
 use crate::core::engine::{Failure, Outcome};
 use crate::core::journal::{FinishedRequest, RelayedReply, RequestEnding};
 use crate::core::record::RequestRecord;
@@ -103,7 +103,7 @@ impl Relay {
             guard.journal.defaults_doubted();
         }
         let reply = RelayedReply { tracker: response.tracker(), outcome, reports_cached_tokens };
-        let FinishedRequest { record, mismatches } = guard.build_record(&RequestEnding::Relayed(reply));
+        let FinishedRequest { mut record, mismatches } = guard.build_record(&RequestEnding::Relayed(reply));
 
         guard.gateway.registry.report_mismatches(&backend, &record.id, &mismatches);
         if record.surface.generates() {
@@ -120,6 +120,8 @@ impl Relay {
             _ if response.tracker().has_read_prompt() => RequestEnd::SERVED_WITHOUT_USAGE,
             _ => RequestEnd::Unserved,
         });
+        // Those above must learn only from the engine's own counts, so the estimates come last.
+        metering::complete_usage(guard, &mut record, Some(response));
         guard.write(&record);
         if record.outcome == Outcome::Ok
             && let Some(confirmation) = response.confirmation.take()

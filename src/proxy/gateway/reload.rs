@@ -48,6 +48,7 @@ impl Gateway {
         }
         run_blocking(|| {
             self.experiments.announce(&config.experiments);
+            self.services.metrics.set_keys(&config.keys);
             staged.commit();
             self.key_limiter.retain_keys_of(&config);
         });

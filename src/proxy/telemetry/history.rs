@@ -1,12 +1,13 @@
 //! The recent history of the metrics, for the console's plots.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::metrics::{BackendCounts, GatewayTotals, MetricsSnapshot};
+use super::metrics::{BackendCounts, GatewayTotals, KeyCounts, MAX_KEYS, MetricsSnapshot, OTHER_KEYS};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
 /// The resolutions at which the history is kept, from the finest.
@@ -17,6 +18,8 @@ const TIERS: [HistoryTier; 3] = [
 ];
 /// The most backends that a step keeps apart. Further ones count only in its `all`.
 const MAX_BACKENDS: usize = 256;
+/// The points of a window have only this many keys: those with the most tokens in it.
+const PLOTTED_KEYS: usize = 6;
 /// A window has about this many points at most.
 const MAX_POINTS: u64 = 60;
 
@@ -48,6 +51,8 @@ pub struct HistoryStep {
     backends: BTreeMap<Arc<(String, String)>, BackendCounts>,
     /// Whether `backends` lacks any.
     more_backends: bool,
+    /// It has only the keys whose counters grew.
+    keys: BTreeMap<Arc<str>, KeyCounts>,
 }
 
 /// A stretch of the history, as one sum and as the points of a plot.
@@ -66,11 +71,11 @@ impl MetricsHistory {
         let shared = |name| self.last.backends.get_key_value(&name).map_or(name, |(known, _)| known.clone());
         snapshot.backends =
             snapshot.backends.into_iter().map(|(name, counts)| (shared(name), counts)).collect();
-        let MetricsSnapshot { totals, backends } = snapshot.since(&self.last);
+        let MetricsSnapshot { totals, backends, keys } = snapshot.since(&self.last);
         let all = backends.values().fold(BackendCounts::default(), BackendCounts::plus);
         let from = self.now.as_secs_f64();
         let to = now.as_secs_f64();
-        let growth = HistoryStep { from, to, totals, all, backends, more_backends: false };
+        let growth = HistoryStep { from, to, totals, all, backends, more_backends: false, keys };
         for (steps, tier) in self.tiers.iter_mut().zip(TIERS) {
             append(steps, &growth, tier.step_seconds);
             steps.retain(|step| step.to > to - tier.kept_seconds as f64);
@@ -104,6 +109,12 @@ impl MetricsHistory {
         for point in &points {
             whole.extend(point);
         }
+        let mut busiest = Vec::from_iter(whole.keys.keys());
+        busiest.sort_by_key(|key| Reverse(whole.keys[*key].all_tokens()));
+        busiest.truncate(PLOTTED_KEYS);
+        for point in &mut points {
+            point.keys.retain(|key, _| busiest.contains(&key));
+        }
         HistoryWindow { whole, points: points.into() }
     }
 }
@@ -130,6 +141,12 @@ impl HistoryStep {
             } else {
                 self.more_backends = true;
             }
+        }
+        for (key, counts) in &later.keys {
+            // Over several reloads there may be more keys than have series at one time.
+            let has_room = self.keys.len() < 2 * MAX_KEYS || self.keys.contains_key(key);
+            let key = if has_room { key.clone() } else { OTHER_KEYS.into() };
+            self.keys.entry(key).or_default().combine(counts, u64::saturating_add);
         }
     }
 }

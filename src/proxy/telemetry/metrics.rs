@@ -2,6 +2,7 @@
 
 mod cache_series;
 mod count;
+mod key_series;
 mod snapshot;
 
 use std::cell::RefCell;
@@ -15,6 +16,8 @@ use prometheus::{
 use strum::VariantArray;
 
 use self::cache_series::{CacheCounters, CacheSeries};
+use self::key_series::KeySeries;
+pub use self::key_series::{KeyCounts, MAX_KEYS, OTHER_KEYS};
 pub use self::snapshot::{BackendCounts, GatewayTotals, MetricsSnapshot};
 use crate::core::config::{Arm, Experiment};
 use crate::core::outlier::FailureKind;
@@ -35,7 +38,7 @@ const LATENCY_BOUNDS: [f64; 20] = [
 /// The gateway's Prometheus metrics.
 ///
 /// No client can add a series: the value of each label comes from the configuration, from a backend or from a fixed
-/// list. The series of a backend or an experiment are removed when it is.
+/// list. The series of a backend, a key or an experiment are removed when it is.
 pub struct Metrics {
     registry: Registry,
     /// Each metric's name, and whether it is a histogram.
@@ -45,6 +48,7 @@ pub struct Metrics {
     /// The arms of each running experiment. A request that outlives its arm must not bring the series back.
     arms: RwLock<BTreeMap<String, Vec<String>>>,
     cache: CacheSeries,
+    keys: KeySeries,
     engine_queries: IntCounterVec,
     engine_hits: IntCounterVec,
     arm_queries: IntCounterVec,
@@ -123,6 +127,14 @@ impl Metrics {
                     "The hits that the gateway expected among the queries.",
                 ),
             }),
+            keys: KeySeries::new(
+                counter(
+                    "key_tokens_total",
+                    &["key", "kind", "estimated"],
+                    "A key's input, cached and output tokens. The input includes the cached ones.",
+                ),
+                counter("key_requests_total", &["key", "outcome"], "A key's requests, when they end."),
+            ),
             engine_queries: counter(
                 "engine_prefix_cache_queries_total",
                 &cache[..2],
@@ -273,6 +285,11 @@ impl Metrics {
                 }
             }
         }
+    }
+
+    /// Starts the counters of these keys at 0, and removes the series of all others.
+    pub fn set_keys<K>(&self, keys: &BTreeMap<String, K>) {
+        self.keys.set_keys(keys);
     }
 
     /// Removes a backend's series.

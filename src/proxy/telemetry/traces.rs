@@ -181,9 +181,9 @@ fn operation_name(surface: Surface) -> &'static str {
 fn response_attributes(record: &RequestRecord, attempt_start: Duration) -> Vec<KeyValue> {
     let mut attributes = Vec::new();
     for (name, tokens) in [
-        ("gen_ai.usage.input_tokens", record.usage.prompt_tokens),
-        ("gen_ai.usage.cache_read.input_tokens", record.usage.cached_tokens),
-        ("gen_ai.usage.output_tokens", record.usage.completion_tokens),
+        ("gen_ai.usage.input_tokens", record.usage.reported().prompt_tokens),
+        ("gen_ai.usage.cache_read.input_tokens", record.usage.reported().cached_tokens),
+        ("gen_ai.usage.output_tokens", record.usage.reported().completion_tokens),
     ] {
         if let Some(tokens) = tokens.and_then(|tokens| i64::try_from(tokens).ok()) {
             attributes.push(KeyValue::new(name, tokens));

@@ -46,7 +46,7 @@ impl BuiltInMetric {
     /// Returns `None` where the request says nothing about this metric. A failure has no length or speed to compare.
     pub fn measure(self, request: &RequestView) -> Option<WeightedSum> {
         let outcome = request.outcome.known();
-        let usage = &request.usage;
+        let usage = request.usage.reported();
         let time = |ms: Option<f64>| ms.filter(|ms| (0.0..MAX_MAGNITUDE).contains(ms)).map(WeightedSum::one);
         match self {
             Self::Error => {

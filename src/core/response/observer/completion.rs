@@ -62,8 +62,8 @@ impl ReplyObserver {
 
     /// Warns if the record lacks something that a finished generation's would have, and says why.
     fn warn_about_gaps(&self, record: &mut RequestRecord) {
-        if self.is_background && self.finish_reason.is_none() && self.error.is_none() {
-            let message = "the engine goes on generating in the background, so the record lacks how that ends, and its usage";
+        if self.running_in_background().is_some() {
+            let message = "the engine goes on generating in the background, so a later `usage` line has its end and its tokens";
             record.warnings.push(WarningCode::Background, "background", message);
             return;
         }
@@ -77,7 +77,7 @@ impl ReplyObserver {
         } else if self.generates
             && (record.usage.prompt_tokens.is_none() || record.usage.completion_tokens.is_none())
         {
-            let message = "the tokens of the whole request could not be read from the reply, so the record lacks a count";
+            let message = "the tokens of the whole request could not be read from the reply, so its usage is an estimate";
             record.warnings.push(WarningCode::UsageUnknown, "usage", message);
         }
     }

@@ -36,6 +36,7 @@ impl UsageTally {
             prompt_tokens: usage.prompt_tokens.or(answer.usage.prompt_tokens),
             cached_tokens: usage.cached_tokens.or(answer.usage.cached_tokens),
             completion_tokens: usage.completion_tokens.or(answer.usage.completion_tokens),
+            ..Usage::default()
         };
     }
 
@@ -71,6 +72,7 @@ impl UsageTally {
             prompt_tokens: sum(samples, |usage| usage.prompt_tokens),
             cached_tokens: sum(samples, |usage| usage.cached_tokens),
             completion_tokens: sum(1, |usage| usage.completion_tokens),
+            ..Usage::default()
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 
 use super::Metrics;
 use crate::core::experiment::EnrolmentReason;
-use crate::core::record::RequestRecord;
+use crate::core::record::{RequestRecord, Usage};
 
 impl Metrics {
     /// Counts a request that has ended. `model` becomes its label if that value is allowed.
@@ -14,6 +14,7 @@ impl Metrics {
         for warning in record.warnings.iter() {
             self.warnings.with_label_values(&[model, warning.code.into()]).inc();
         }
+        self.keys.count(record.key.as_deref(), Some(record.outcome), &record.usage);
         self.count_params(record, model);
         self.count_arms(record);
         let Some(pool) = record.pool.as_deref() else { return };
@@ -23,6 +24,11 @@ impl Metrics {
             self.queue.with_label_values(&[pool, model]).observe(waited.as_secs_f64());
         }
         self.count_reply(record, pool, model);
+    }
+
+    /// Counts tokens that became known after their request had ended.
+    pub fn count_key_tokens(&self, key: Option<&str>, usage: &Usage) {
+        self.keys.count(key, None, usage);
     }
 
     fn count_params(&self, record: &RequestRecord, model: &str) {
@@ -50,8 +56,8 @@ impl Metrics {
             if exposure.reason != EnrolmentReason::Hashed || !arms.contains(arm) {
                 continue;
             }
-            let (prompt, cached) =
-                record.usage.prompt_tokens.zip(record.usage.cached_tokens).unwrap_or_default();
+            let usage = record.usage.reported();
+            let (prompt, cached) = usage.prompt_tokens.zip(usage.cached_tokens).unwrap_or_default();
             let labels = [experiment, arm];
             self.arm_requests.with_label_values(&labels).inc();
             self.arm_queries.with_label_values(&labels).inc_by(prompt);
@@ -66,10 +72,11 @@ impl Metrics {
         if let Some(ttft) = record.ttft {
             self.ttft.with_label_values(&[pool, model]).observe(ttft.0.as_secs_f64());
         }
-        if let Some(prompt) = record.usage.prompt_tokens
+        let usage = record.usage.reported();
+        if let Some(prompt) = usage.prompt_tokens
             && record.surface.generates()
         {
-            self.cache.with(pool, backend, model, |series| match record.usage.cached_tokens {
+            self.cache.with(pool, backend, model, |series| match usage.cached_tokens {
                 Some(cached) => {
                     series.queries.inc_by(prompt);
                     series.hits.inc_by(cached.min(prompt));

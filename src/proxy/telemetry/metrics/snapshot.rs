@@ -7,7 +7,7 @@ use prometheus::core::Collector;
 use prometheus::proto::Metric;
 use serde::{Serialize, Serializer};
 
-use super::{LATENCY_BOUNDS, Metrics};
+use super::{KeyCounts, LATENCY_BOUNDS, Metrics};
 
 /// The values of the counters since the start, or what they grew by in some time.
 #[derive(Clone, Default)]
@@ -15,6 +15,7 @@ pub struct MetricsSnapshot {
     pub totals: GatewayTotals,
     /// The backends are keyed by pool and name.
     pub backends: BTreeMap<Arc<(String, String)>, BackendCounts>,
+    pub keys: BTreeMap<Arc<str>, KeyCounts>,
 }
 
 /// The metrics that are not kept by backend.
@@ -47,7 +48,7 @@ pub struct LatencyBuckets([u64; LATENCY_BOUNDS.len() + 1]);
 
 impl Metrics {
     pub fn snapshot(&self) -> MetricsSnapshot {
-        let MetricsSnapshot { mut totals, mut backends } = MetricsSnapshot::default();
+        let MetricsSnapshot { mut totals, mut backends, .. } = MetricsSnapshot::default();
         let mut by_backend = |of: &dyn Collector, field: fn(&mut BackendCounts) -> &mut u64| {
             for_each_series(of, |series| {
                 let name = (label(series, "pool"), label(series, "backend"));
@@ -68,7 +69,7 @@ impl Metrics {
         for_each_series(&self.duration, |series| totals.duration.add(series));
         for_each_series(&self.queue, |series| totals.queue_time.add(series));
         totals.queued = self.queue_requests.get().max(0) as u64;
-        MetricsSnapshot { totals, backends }
+        MetricsSnapshot { totals, backends, keys: self.keys.read() }
     }
 }
 
@@ -95,6 +96,10 @@ impl MetricsSnapshot {
         for (name, counts) in &mut growth.backends {
             counts.combine(&before.backends.get(name).copied().unwrap_or_default(), SINCE);
         }
+        growth.keys.retain(|key, counts| {
+            counts.combine(&before.keys.get(key).copied().unwrap_or_default(), SINCE.counter);
+            *counts != KeyCounts::default()
+        });
         growth
     }
 }
