@@ -13,6 +13,8 @@ mod probe;
 mod report;
 mod serve;
 mod simulate;
+mod spreadsheet;
+mod usage;
 mod wrap;
 
 use std::io::{self, Write};
@@ -49,6 +51,8 @@ enum Command {
     Audit(audit::Args),
     /// Say whether an experiment is valid, and then what it found
     Report(report::Args),
+    /// Add up the tokens in the audit log, and their cost, by key, model or day
+    Usage(usage::Args),
     /// Replay a trace or an audit log through the real scheduler, to size a fleet
     Simulate(simulate::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
@@ -82,6 +86,7 @@ pub fn run() -> ExitCode {
         Command::Fields(args) => fields::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Report(args) => report::run(args),
+        Command::Usage(args) => usage::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::MockEngine(args) => mock_engine::run(args),
         Command::Probe(args) => probe::run(args),

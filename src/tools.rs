@@ -5,3 +5,4 @@ pub mod mock;
 pub mod probe;
 pub mod report;
 pub mod simulate;
+pub mod usage;

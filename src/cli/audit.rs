@@ -10,6 +10,7 @@ mod verify;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
+pub use self::filter::parse_time;
 use super::CommandResult;
 
 #[derive(clap::Args)]

@@ -159,7 +159,9 @@ impl UsageEstimator {
         let output = match extent {
             Extent::Streamed(pieces) => self.predict(work, |fits| fits.streamed, [pieces as f64, 0.0]),
             Extent::Answered(pieces) => pieces as f64 * work.sequences(),
-            Extent::Unseen { time, has_read_prompt } if has_read_prompt || output_in(time) >= work.first_step() => {
+            Extent::Unseen { time, has_read_prompt }
+                if has_read_prompt || output_in(time) >= work.first_step() =>
+            {
                 output_in(time).max(1.0) * work.sequences()
             }
             Extent::Continuing(time) => {
@@ -169,7 +171,8 @@ impl UsageEstimator {
             _ => 0.0,
         };
         if work.generates && usage.completion_tokens.is_none() {
-            let room = work.context.map(|context| context.saturating_sub(prompt / work.size.sequences.max(1)));
+            let room =
+                work.context.map(|context| context.saturating_sub(prompt / work.size.sequences.max(1)));
             let most = work.in_all_sequences(work.output_limit).min(work.in_all_sequences(room));
             usage.completion_tokens = Some((output.round() as u64).min(most));
             usage.estimated.completion = true;

@@ -9,8 +9,8 @@ use super::filter::RequestFilter;
 use super::scan::RequestScanner;
 use super::{LogDirs, out};
 use crate::cli::CommandResult;
+use crate::cli::spreadsheet::escape_cell;
 use crate::core::engine::Param;
-use crate::core::wire::is_control_or_bidi;
 use crate::proxy::audit::for_each_line;
 
 const SCALAR_KEYS: &str = "time id request_id instance seq config surface path model served_model mode key stream sampling
@@ -22,9 +22,6 @@ const PARAM_KEYS: [&str; 6] = ["requested", "sent", "effective", "source", "acti
 const LIST_COLUMNS: [&str; 4] = ["experiments", "warnings", "edits", "other_params"];
 /// A spreadsheet keeps 15 digits of a number.
 const MAX_DIGITS: usize = 15;
-/// With digits, these words or their first three letters make a number, a time or a date.
-const NUMERIC_WORDS: &str =
-    "e t am pm january february march april may june july august sept september october november december";
 
 /// Each column's name, and the JSON pointer to its value.
 static COLUMNS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
@@ -90,8 +87,17 @@ fn cells(record: &Value) -> impl Iterator<Item = String> {
         if others.is_empty() { String::new() } else { Value::from(others).to_string() },
     ];
     let experiments = EXPERIMENT_KEYS.map(|key| join(members("experiments").map(|(_, own)| word(&own[key]))));
-    let scalars = COLUMNS.iter().map(|(_, pointer)| record.pointer(pointer).map(cell).unwrap_or_default());
+    let scalars = COLUMNS.iter().map(|(_, pointer)| match record.pointer(pointer) {
+        Some(value) if !is_estimate(record, pointer) => cell(value),
+        _ => String::new(),
+    });
     scalars.chain(lists).chain(experiments)
+}
+
+/// No column could mark an estimate, so the cells have only the engine's own counts.
+fn is_estimate(record: &Value, pointer: &str) -> bool {
+    let mut estimated = record["usage"]["estimated"].as_array().into_iter().flatten();
+    pointer.strip_prefix("/usage/").is_some_and(|count| estimated.any(|name| name == count))
 }
 
 fn join(words: impl Iterator<Item = String>) -> String {
@@ -105,58 +111,5 @@ fn cell(value: &Value) -> String {
             format!("'{number}")
         }
         other => other.to_string(),
-    }
-}
-
-/// Puts an apostrophe before text that a spreadsheet would run as a formula, or turn into another value.
-fn escape_cell(text: &str) -> String {
-    let is_formula = |text: &str| {
-        text.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
-            .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
-    };
-    let text = text.replace(is_control_or_bidi, " ");
-    // Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon, quoted or not.
-    let parts = text.split(';').enumerate().map(|(at, part)| {
-        let marked = at == 0
-            && (text.starts_with(['\'', '#'])
-                || text.starts_with(char::is_whitespace)
-                || looks_like_value(&text));
-        if marked || is_formula(part) { format!("'{part}") } else { part.to_owned() }
-    });
-    parts.collect::<Vec<_>>().join(";")
-}
-
-/// Returns whether a spreadsheet would take the text for a number, a date or a truth value.
-fn looks_like_value(text: &str) -> bool {
-    let fits = |word: &str| {
-        let mut known = NUMERIC_WORDS.split(' ');
-        known.any(|known| {
-            word.eq_ignore_ascii_case(known)
-                || known.get(..3).is_some_and(|short| word.eq_ignore_ascii_case(short))
-        })
-    };
-    let mut words = text.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
-    text.contains(char::is_numeric) && words.all(fits)
-        || ["true", "false"].iter().any(|word| text.trim().eq_ignore_ascii_case(word))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::escape_cell;
-
-    #[test]
-    fn what_a_spreadsheet_would_run_or_convert_is_marked_and_nothing_else() {
-        let converted = [
-            "=1+1", " =1", "'a", "007", "51e3", "1/2", "SEPT2", "1-Mar", "3:30 PM", "$5", "(5)", "True",
-            "#N/A",
-        ];
-        for text in converted {
-            assert_eq!(escape_cell(text), format!("'{text}"));
-        }
-        for text in ["", "qwen3", "may", "a;b", "vllm@0.35.0", "2026-12-25T04:00:00.123Z", "模型7"] {
-            assert_eq!(escape_cell(text), text);
-        }
-        assert_eq!(escape_cell("a;=1+1;b"), "a;'=1+1;b");
-        assert_eq!(escape_cell("a\n\u{202e}b"), "a  b");
     }
 }

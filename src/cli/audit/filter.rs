@@ -134,7 +134,7 @@ fn parse_condition(text: &str) -> Result<ParamCondition, String> {
     Ok(ParamCondition { name: param.to_string(), operator, value: value.to_owned() })
 }
 
-fn parse_time(text: &str) -> Result<Timestamp, String> {
+pub fn parse_time(text: &str) -> Result<Timestamp, String> {
     let in_utc =
         |_| text.parse::<civil::DateTime>()?.to_zoned_datetime(TimeZone::UTC).map(|time| time.timestamp());
     let ago = |_| {

@@ -151,7 +151,7 @@ fn parse_timed(line: &[u8]) -> Result<Option<(RequestView<'_>, Timestamp)>, Unre
 
 /// Returns what a replay needs of a request, and counts in `log` what the request lacks.
 fn replayable(request: &RequestView, time: Timestamp, log: &mut LogCoverage) -> Option<Logged> {
-    let usage = &request.usage;
+    let usage = request.usage.reported();
     let tokens =
         |count: Option<u64>| u32::try_from(count?).ok().filter(|count| (1..=MAX_TOKENS).contains(count));
     let (Some(prompt_tokens), Some(output_tokens), Ok(at)) = (

@@ -45,7 +45,10 @@ impl Surface {
 
     /// Returns whether a request is known to use no tokens, whatever its reply says.
     pub fn runs_no_model(self) -> bool {
-        matches!(self, Self::Tokenize | Self::CountTokens | Self::Models | Self::StoredResponse | Self::Feedback)
+        matches!(
+            self,
+            Self::Tokenize | Self::CountTokens | Self::Models | Self::StoredResponse | Self::Feedback
+        )
     }
 }
 

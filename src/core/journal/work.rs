@@ -44,7 +44,8 @@ impl RequestJournal {
             && reply.is_stream()
             && record.outcome != Outcome::Ok
         {
-            let count = reported.completion_tokens.take().filter(|&count| count >= reply.observer.outputs.max(1));
+            let count =
+                reported.completion_tokens.take().filter(|&count| count >= reply.observer.outputs.max(1));
             if reply.observer.has_finished_answers() {
                 reported.completion_tokens = count;
             } else {

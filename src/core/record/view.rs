@@ -208,6 +208,7 @@ pub struct UsageView<'a> {
     pub key: Option<Text<'a>>,
     pub model: Option<Text<'a>>,
     pub served_model: Option<Text<'a>>,
+    pub surface: OpenEnum<'a, Surface>,
     pub usage: Usage,
 }
 

@@ -268,7 +268,11 @@ impl ReplyObserver {
 
     /// Returns the id of a response that the engine goes on generating, whatever becomes of this reply.
     pub fn running_in_background(&self) -> Option<&str> {
-        if self.finish_reason.is_some() || self.error.is_some() { None } else { self.background_id.as_deref() }
+        if self.finish_reason.is_some() || self.error.is_some() {
+            None
+        } else {
+            self.background_id.as_deref()
+        }
     }
 
     fn has_abort_reason(&self) -> bool {

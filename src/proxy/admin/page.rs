@@ -30,6 +30,7 @@ const FILES: &[StaticFile] = files![
     "explain.js",
     "findings.js",
     "format.js",
+    "keys.js",
     "load.js",
     "main.js",
     "overview.js",

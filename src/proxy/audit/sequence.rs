@@ -74,6 +74,13 @@ impl SequenceTracker {
         }
     }
 
+    /// Counts a line as [`Self::observe`] does, and returns false if it repeats one that was counted before.
+    pub fn is_new(&mut self, line: &[u8]) -> bool {
+        let repeated = self.repeated;
+        self.observe(line);
+        self.repeated == repeated
+    }
+
     pub fn gaps(&self) -> SequenceGaps {
         let mut all = SequenceGaps { repeated: self.repeated, ..SequenceGaps::default() };
         for lines in self.instances.values() {

@@ -80,7 +80,8 @@ impl BackgroundResponse {
         let mut followed = lock(&gateway.background.0);
         // The id is the engine's text, and must not lead to another route.
         let is_id = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-        if response_id.is_empty() || !response_id.bytes().all(is_id) || !followed.has_room_for(&self.line.key) {
+        if response_id.is_empty() || !response_id.bytes().all(is_id) || !followed.has_room_for(&self.line.key)
+        {
             return self.settle(gateway, Ending::unseen(BackgroundEnd::Unfollowed));
         }
         let (id, sent) = (self.line.id.clone(), self.sent);

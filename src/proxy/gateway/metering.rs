@@ -22,7 +22,8 @@ pub fn complete_usage(guard: &mut RecordGuard, record: &mut RequestRecord, reply
         && let Some(response_id) = reply.tracker().observer.running_in_background()
     {
         record.usage = Usage::default();
-        let response = BackgroundResponse::new(record, billed.work, billed.timing.duration, guard.permit.take());
+        let response =
+            BackgroundResponse::new(record, billed.work, billed.timing.duration, guard.permit.take());
         return response.follow(&guard.gateway, reply.backend(), response_id);
     }
     let mut estimator = lock(&guard.gateway.estimator);

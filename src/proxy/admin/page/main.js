@@ -9,13 +9,14 @@ import { badge, field, fill, form, h, note, submit } from "./dom.js";
 import { experiments } from "./experiments.js";
 import { explain } from "./explain.js";
 import { worstTone } from "./findings.js";
+import { keys } from "./keys.js";
 import { load } from "./load.js";
 import { overview } from "./overview.js";
 import { parameters } from "./parameters.js";
 import { request } from "./request.js";
 import { clock, count, plural } from "./format.js";
 
-const VIEWS = new Map(Object.entries({ overview, parameters, cache, load, experiments, request, explain }));
+const VIEWS = new Map(Object.entries({ overview, parameters, cache, load, keys, experiments, request, explain }));
 const REFRESH_INTERVAL_MS = 3000;
 /** After this long without a reply, what is shown is marked as stale. */
 const REFRESH_TIMEOUT_MS = 8000;

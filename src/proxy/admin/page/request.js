@@ -41,9 +41,11 @@ function searchResults({ lines, complete }) {
 }
 
 function requestCard(record, later) {
-  const { route, usage = {} } = record;
+  const { route } = record;
+  // A background response has its usage in a line of its own.
+  const usage = record.usage ?? later.find((line) => line.type === "usage")?.usage;
   const time = (milliseconds) => milliseconds !== undefined && duration(milliseconds / 1000);
-  const tokens = (number) => (number === undefined ? "not reported" : count(number));
+  const tokens = (name) => (usage?.[name] === undefined ? "not reported" : `${count(usage[name])}${usage.estimated?.includes(name) ? " (estimated)" : ""}`);
   const outcome = badge(`${spaced(record.outcome)}${record.status ? `, ${record.status}` : ""}`, TONES[record.outcome] ?? "bad");
   return card([record.id, " ", outcome],
     errorAndWarnings(record),
@@ -54,8 +56,8 @@ function requestCard(record, later) {
       ...plannedFacts(record),
       ["backend", record.backend && `${record.backend}, in pool ${record.pool}`],
       ["why there", route && `${ROUTE_REASONS[route.reason] ?? spaced(route.reason)}${route.attempts > 1 ? `; attempt ${route.attempts}` : ""}`],
-      ["tokens in, out", record.usage && `${tokens(usage.prompt_tokens)}, ${tokens(usage.completion_tokens)}`],
-      ["cached tokens", route && `${tokens(usage.cached_tokens)} (predicted ${count(route.predicted_cached_tokens)})`],
+      ["tokens in, out", usage && `${tokens("prompt_tokens")}, ${tokens("completion_tokens")}`],
+      ["cached tokens", route && `${tokens("cached_tokens")} (predicted ${count(route.predicted_cached_tokens)})`],
       ["waited", time(record.queue_ms ?? route?.queue_ms)],
       ["first token", time(record.ttft_ms)],
       ["took", time(record.duration_ms)],
@@ -83,6 +85,7 @@ function attemptsTable({ attempts = [] }) {
 function laterEntry(line) {
   if (line.type === "feedback") return h("p", `Feedback: ${line.metric} = ${line.value}`);
   if (line.type === "content") return h("p", `Its content is in ${line.file}`);
+  if (line.type === "usage") return h("p", `In the background: ${spaced(line.end)}, at ${line.time}`);
   if (line.type !== "confirmation") return h("p", `A line of type ${line.type}`);
   const wrong = line.mismatches.map(({ param, expected, reported }) => `${param} ran as ${value(param, reported)}, not ${value(param, expected)}`);
   const confirmed = Object.keys(line.params).filter((param) => line.params[param].evidence === "confirmed");

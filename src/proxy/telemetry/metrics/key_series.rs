@@ -87,8 +87,9 @@ impl KeySeries {
 
     fn start_series(&self, key: &str) -> KeyCounters<IntCounter> {
         KeyCounters {
-            tokens: KINDS
-                .map(|kind| ESTIMATED.map(|estimated| self.tokens.with_label_values(&[key, kind, estimated]))),
+            tokens: KINDS.map(|kind| {
+                ESTIMATED.map(|estimated| self.tokens.with_label_values(&[key, kind, estimated]))
+            }),
             outcomes: OUTCOMES.map(|outcome| self.requests.with_label_values(&[key, outcome.into()])),
         }
     }
@@ -123,7 +124,8 @@ impl KeyCounts {
 
 impl Serialize for KeyCounts {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let [input, cached, output] = self.tokens.map(|[reported, estimated]| reported.saturating_add(estimated));
+        let [input, cached, output] =
+            self.tokens.map(|[reported, estimated]| reported.saturating_add(estimated));
         let estimated = self.tokens[0][1].saturating_add(self.tokens[2][1]);
         let seen = OUTCOMES.into_iter().zip(self.outcomes).filter(|(_, requests)| *requests > 0);
         let outcomes: Map<_, _> =
