@@ -246,7 +246,10 @@ impl Gateway {
         let caller = Caller::authenticate(config, &head.headers)?;
         guard.journal.authenticated(caller.name);
         let endpoint = endpoint?;
-        guard.permit = self.key_limiter.acquire(caller)?;
+        // A background response holds a seat, and its key must still be able to read or cancel it.
+        let needs_seat =
+            endpoint.surface != Surface::StoredResponse || !self.background.has_any_of(caller.name);
+        guard.permit = self.key_limiter.acquire(caller, needs_seat)?;
         if endpoint.surface == Surface::Models
             && let Some(models) = run_blocking(|| answer_models(&snapshot.view, caller, head.uri.path()))?
         {

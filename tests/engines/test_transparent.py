@@ -143,7 +143,7 @@ def test_a_whole_reply_to_a_list_of_prompts_has_its_usage_or_a_warning(tokenweir
     assert record["finish_reason"] == "length"
     if name == "llamacpp":
         # It reports only the first prompt's tokens.
-        assert "prompt_tokens" not in record.get("usage", {})
+        assert "prompt_tokens" in record["usage"]["estimated"]
         assert [warning["code"] for warning in record["warnings"]] == ["usage_unknown"]
     else:
         assert (record["usage"]["completion_tokens"], record["warnings"]) == (6, [])

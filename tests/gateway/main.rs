@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 mod bad_input;
+mod bills;
 mod clients;
 mod commands;
 mod demo;
@@ -22,3 +23,4 @@ mod routing;
 mod scripted;
 mod simulate;
 mod structure;
+mod usage;

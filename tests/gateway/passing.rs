@@ -53,10 +53,8 @@ fn usage_is_asked_for_and_taken_out_again_wherever_the_stream_is_split() {
             backend.received().pop().unwrap().body.ends_with(br#""stream_options":{"include_usage":true}}"#)
         );
         let record = gateway.record(&reply);
-        assert_eq!(
-            (&record["usage"], &record["outcome"]),
-            (&json!({"prompt_tokens": 9, "cached_tokens": 4}), &json!("ok"))
-        );
+        let usage = json!({"prompt_tokens": 9, "cached_tokens": 4, "completion_tokens": 1, "estimated": ["completion_tokens"]});
+        assert_eq!((&record["usage"], &record["outcome"]), (&usage, &json!("ok")));
         assert_eq!(record["edits"] == json!([]), gets_usage);
     }
 }

@@ -98,7 +98,7 @@ impl BackgroundResponse {
         });
     }
 
-    /// Bills the response, and gives back what it held.
+    /// Bills the response, and gives back what it held. Each response comes here exactly once, however it ends.
     fn settle(self, gateway: &Gateway, Ending { end, reported, at }: Ending) {
         let time = at.saturating_duration_since(self.sent);
         let extent = match end {
@@ -118,6 +118,10 @@ impl BackgroundResponse {
 }
 
 impl BackgroundResponses {
+    pub fn has_any_of(&self, key: Option<&str>) -> bool {
+        lock(&self.0).count_by_key.contains_key(&key.map(str::to_owned))
+    }
+
     /// Writes an estimate for each response that still runs, because the gateway stops.
     pub fn settle_all(&self, gateway: &Gateway) {
         let mut followed = lock(&self.0);

@@ -29,8 +29,8 @@ struct KeyUsage {
 }
 
 impl KeyLimiter {
-    /// Returns no permit for a caller without limits.
-    pub fn acquire(&self, caller: Caller) -> Result<Option<Permit>, Failure> {
+    /// Returns no permit for a caller without limits. Unless it `needs_seat`, only its rate holds it back.
+    pub fn acquire(&self, caller: Caller, needs_seat: bool) -> Result<Option<Permit>, Failure> {
         let (Some(name), Some(key)) = (caller.name, caller.key) else { return Ok(None) };
         if key.quota == Quota::default() {
             return Ok(None);
@@ -41,7 +41,8 @@ impl KeyLimiter {
             Some(usage) => usage,
             None => keys.entry(name.to_owned()).or_insert(KeyUsage::new(now)),
         };
-        usage.acquire(&key.quota, now).map(Some)
+        let concurrency = if needs_seat { key.quota.concurrency } else { None };
+        usage.acquire(&Quota { concurrency, ..key.quota }, now).map(Some)
     }
 
     /// Forgets the keys that `config` does not have.

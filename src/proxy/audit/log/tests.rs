@@ -100,6 +100,17 @@ fn entries_that_are_not_requests_fit_the_schema() {
                 since: time,
             },
         },
+        LogEntry::Usage(crate::core::record::UsageRecord {
+            time,
+            id: "x".into(),
+            arrived: time,
+            surface: crate::core::engine::Surface::Responses,
+            key: Some("a".into()),
+            model: None,
+            served_model: None,
+            end: crate::core::record::BackgroundEnd::Lost,
+            usage: serde_json::from_str(r#"{"prompt_tokens": 3, "estimated": ["prompt_tokens"]}"#).unwrap(),
+        }),
         LogEntry::Stop { time },
     ];
     for entry in entries {

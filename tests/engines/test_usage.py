@@ -1,0 +1,151 @@
+"""`tokenweir usage` against the engines' own token counters. Run it with -s to see the ratios."""
+
+import http.client
+import json
+import random
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+
+from gateway import PATIENCE_SECONDS, counter, eventually, gateway, get
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+# The vLLM with extras is the fast one.
+ENGINES = ["vllm_with_extras", "sglang"]
+WORDS = """the a of river mill water stone bridge north winter harvest committee measured quickly under between 1848
+temperature government small old carries because several engineers, afterwards. reservoir downstream fish""".split()
+OUTPUT = 160
+
+
+def engine_tokens(engine):
+    """The input and output tokens that the engine has counted. SGLang has no series before its first request."""
+    lines = get(f"{engine.url}/metrics").splitlines()
+    names = [f"{engine.name}:{kind}_tokens_total{{" for kind in ("prompt", "generation")]
+    return [sum(float(line.split()[-1]) for line in lines if line.startswith(name)) for name in names]
+
+
+def engine_tokens_since(engine, before):
+    return [now - then for now, then in zip(engine_tokens(engine), before, strict=True)]
+
+
+def bill(tokenweir, weir, requests):
+    eventually(lambda: len(weir.entries("request")) >= requests)
+    command = [tokenweir, "usage", "--dir", weir.audit, "--by", "key,model,day", "--json"]
+    return json.loads(subprocess.run(command, check=True, capture_output=True, timeout=60).stdout)["total"]
+
+
+def ratios(what, engine, before, total):
+    """Returns our input and output tokens over the engine's."""
+    own, engines = [total["input_tokens"], total["output_tokens"]], engine_tokens_since(engine, before)
+    found = [ours / theirs for ours, theirs in zip(own, engines, strict=True)]
+    print(f"\n{engine.name}, {what}: {own} of {engines} tokens, input {found[0]:.4f}, output {found[1]:.4f}")
+    return found
+
+
+def body(path, seed, output, stream):
+    draw = random.Random(seed)
+    text = " ".join(draw.choices(WORDS, k=draw.randint(30, 200)))
+    fields = {
+        COMPLETIONS: {"prompt": text, "max_tokens": output, "ignore_eos": True},
+        CHAT: {"messages": [{"role": "user", "content": text}], "max_tokens": output, "ignore_eos": True},
+        MESSAGES: {"messages": [{"role": "user", "content": text}], "max_tokens": output},
+        RESPONSES: {"input": text, "max_output_tokens": output},
+    }
+    return {"model": "smollm2", "stream": stream, **fields[path]}
+
+
+def send(weir, path, fields):
+    connection = http.client.HTTPConnection(urlsplit(weir.url).netloc, timeout=PATIENCE_SECONDS)
+    connection.request("POST", path, json.dumps(fields), {"content-type": "application/json"})
+    return connection
+
+
+def wait_until_idle(engine):
+    """Returns once the engine's counters have taken in the requests that it has aborted."""
+    running = {"vllm": "vllm:num_requests_running", "sglang": "sglang:num_running_reqs"}[engine.name]
+    eventually(lambda: counter(engine.url, running) == 0)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_finished_requests_are_billed_as_the_engine_counts_them(tokenweir, request, name):
+    engine = request.getfixturevalue(name)
+    with gateway(tokenweir, [engine]) as weir:
+        before = engine_tokens(engine)
+        cases = [
+            (path, stream) for path in (CHAT, COMPLETIONS, MESSAGES, RESPONSES) for stream in (False, True)
+        ]
+        for seed, (path, stream) in enumerate(cases):
+            assert weir.post(path, body(path, seed, 8, stream))[1]["outcome"] == "ok", path
+        total = bill(tokenweir, weir, len(cases))
+        assert ratios("finished", engine, before, total) == [1, 1]
+        assert (total["estimated_requests"], total["requests_without_usage"]) == (0, 0)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_the_bill_is_within_2_percent_when_a_third_of_the_clients_hang_up(tokenweir, request, name):
+    engine, clients = request.getfixturevalue(name), 36
+    with gateway(tokenweir, [engine]) as weir:
+        before = engine_tokens(engine)
+
+        def client(number):
+            path, hangs_up = (CHAT, COMPLETIONS)[number % 2], number % 3 == 2
+            # One that hangs up asks for far more, so that it cannot have finished by then.
+            connection = send(weir, path, body(path, number, 1000 if hangs_up else OUTPUT, True))
+            with connection.getresponse() as reply:
+                assert reply.status == 200
+                last = random.Random(-number).randint(OUTPUT // 4, OUTPUT)
+                for count, _ in enumerate(line for line in reply if line.startswith(b"data:")):
+                    if hangs_up and count == last:
+                        break
+            connection.close()
+
+        # The first three run alone, since a gateway that has seen no request finish can only assume.
+        for number in range(3):
+            client(number)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(client, range(3, clients)))
+        total = bill(tokenweir, weir, clients)
+        wait_until_idle(engine)
+        assert (total["estimated_requests"], total["requests_without_usage"]) == (clients // 3, 0)
+        assert ratios("a third hang up", engine, before, total) == pytest.approx([1, 1], abs=0.02)
+
+
+def test_an_unstreamed_request_that_is_left_is_billed_for_the_time_that_it_ran(tokenweir, vllm_with_extras):
+    engine = vllm_with_extras
+    with gateway(tokenweir, [engine]) as weir:
+        before = engine_tokens(engine)
+        for number in range(6):
+            if number % 3 < 2:
+                weir.post(CHAT, body(CHAT, number, 40 + 20 * number, False))
+                continue
+            started = engine_tokens(engine)
+            connection = send(weir, CHAT, body(CHAT, number, 1000, False))
+            eventually(lambda started=started: engine_tokens_since(engine, started)[1] >= 50)
+            connection.close()
+            wait_until_idle(engine)
+        total = bill(tokenweir, weir, 6)
+        # The output follows from the machine's pace, so its ratio is shown and not judged.
+        assert ratios("a third leave unstreamed", engine, before, total)[0] == pytest.approx(1, abs=0.05)
+        assert total["estimated_requests"] == 2 and total["estimated_output_tokens"] > 0
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_background_response_is_billed_once_as_the_engine_counts_it(tokenweir, request, name):
+    engine = request.getfixturevalue(name)
+    with gateway(tokenweir, [engine]) as weir:
+        before = engine_tokens(engine)
+        text, record = weir.post(
+            RESPONSES, body(RESPONSES, 0, 16, False) | {"background": True, "store": True}
+        )
+        assert record["outcome"] == "ok" and "usage" not in record, text
+        [line] = eventually(lambda: weir.entries("usage"))
+        assert (line["id"], line["end"]) == (record["id"], "finished")
+        for _ in range(2):
+            stored = json.loads(get(f"{weir.url}{RESPONSES}/{json.loads(text)['id']}"))
+            assert stored["usage"]["output_tokens"] == line["usage"]["completion_tokens"]
+        total = bill(tokenweir, weir, 3)
+        assert ratios("background", engine, before, total) == [1, 1]
+        assert (total["requests"], total["requests_without_usage"]) == (1, 0)
