@@ -18,7 +18,7 @@ mod shared_prefixes;
 mod speed;
 mod targets;
 
-pub use fingerprint::Fingerprint;
+pub use fingerprint::{BYTES_PER_TOKEN, Fingerprint};
 pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};
 pub use policy::RouteReason;
 pub use queue::Precedence;

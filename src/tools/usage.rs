@@ -10,7 +10,7 @@ use std::ops::ControlFlow;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-pub use self::grouping::{Dimension, Grouping, MAX_MODELS, OTHER_MODELS};
+pub use self::grouping::{Grouping, MAX_MODELS, OTHER_MODELS};
 pub use self::prices::{ModelPrices, PriceList};
 use self::tally::{Charge, Entry};
 pub use self::tally::{Tally, TooManyRows, Totals};

@@ -25,7 +25,7 @@ def test_what_does_each_key_use_and_how_near_is_it_to_its_limits(console: Consol
         ["search", "2", "2 ok", str(2 * each), str(used[1]["cached_tokens"]), "8", "0"],
         ["constructor", "2", "1 ok 1 shed", str(each), "0", "4", "0"],
         ["(no valid key)", "1", "1 refused", "0", "0", "0", "0"],
-        ["idle", "0", "–", "0", "0", "0", "0"],
+        ["idle", "0", "\N{EN DASH}", "0", "0", "0", "0"],
     ]
     expect(console.tile("Active keys")).to_have_text("2 of 3")
     search, constructor, _ = console.rows("Limits by key")

@@ -9,22 +9,27 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gateway import PATIENCE_SECONDS, counter, eventually, gateway, get
+from gateway import PATIENCE_SECONDS, eventually, gateway, get
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 # The vLLM with extras is the fast one.
 ENGINES = ["vllm_with_extras", "sglang"]
-WORDS = """the a of river mill water stone bridge north winter harvest committee measured quickly under between 1848
-temperature government small old carries because several engineers, afterwards. reservoir downstream fish""".split()
+WORDS = (
+    "the a of river mill water stone bridge north winter harvest committee measured quickly under between "
+    "1848 temperature government small old carries because several engineers, afterwards. reservoir fish"
+)
 OUTPUT = 160
 
 
-def engine_tokens(engine):
-    """The input and output tokens that the engine has counted. SGLang has no series before its first request."""
+def engine_counter(engine, name):
+    """SGLang has no series before its first request."""
     lines = get(f"{engine.url}/metrics").splitlines()
-    names = [f"{engine.name}:{kind}_tokens_total{{" for kind in ("prompt", "generation")]
-    return [sum(float(line.split()[-1]) for line in lines if line.startswith(name)) for name in names]
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{engine.name}:{name}{{"))
+
+
+def engine_tokens(engine):
+    return [engine_counter(engine, f"{kind}_tokens_total") for kind in ("prompt", "generation")]
 
 
 def engine_tokens_since(engine, before):
@@ -47,7 +52,7 @@ def ratios(what, engine, before, total):
 
 def body(path, seed, output, stream):
     draw = random.Random(seed)
-    text = " ".join(draw.choices(WORDS, k=draw.randint(30, 200)))
+    text = " ".join(draw.choices(WORDS.split(), k=draw.randint(30, 200)))
     fields = {
         COMPLETIONS: {"prompt": text, "max_tokens": output, "ignore_eos": True},
         CHAT: {"messages": [{"role": "user", "content": text}], "max_tokens": output, "ignore_eos": True},
@@ -61,12 +66,6 @@ def send(weir, path, fields):
     connection = http.client.HTTPConnection(urlsplit(weir.url).netloc, timeout=PATIENCE_SECONDS)
     connection.request("POST", path, json.dumps(fields), {"content-type": "application/json"})
     return connection
-
-
-def wait_until_idle(engine):
-    """Returns once the engine's counters have taken in the requests that it has aborted."""
-    running = {"vllm": "vllm:num_requests_running", "sglang": "sglang:num_running_reqs"}[engine.name]
-    eventually(lambda: counter(engine.url, running) == 0)
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -88,7 +87,7 @@ def test_finished_requests_are_billed_as_the_engine_counts_them(tokenweir, reque
 def test_the_bill_is_within_2_percent_when_a_third_of_the_clients_hang_up(tokenweir, request, name):
     engine, clients = request.getfixturevalue(name), 36
     with gateway(tokenweir, [engine]) as weir:
-        before = engine_tokens(engine)
+        before, ended = engine_tokens(engine), engine_counter(engine, "num_requests_total")
 
         def client(number):
             path, hangs_up = (CHAT, COMPLETIONS)[number % 2], number % 3 == 2
@@ -108,7 +107,9 @@ def test_the_bill_is_within_2_percent_when_a_third_of_the_clients_hang_up(tokenw
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(client, range(3, clients)))
         total = bill(tokenweir, weir, clients)
-        wait_until_idle(engine)
+        if engine.name == "sglang":
+            # It counts a request's tokens only once the request has ended, or has been aborted.
+            eventually(lambda: engine_counter(engine, "num_requests_total") >= ended + clients)
         assert (total["estimated_requests"], total["requests_without_usage"]) == (clients // 3, 0)
         assert ratios("a third hang up", engine, before, total) == pytest.approx([1, 1], abs=0.02)
 
@@ -125,7 +126,6 @@ def test_an_unstreamed_request_that_is_left_is_billed_for_the_time_that_it_ran(t
             connection = send(weir, CHAT, body(CHAT, number, 1000, False))
             eventually(lambda started=started: engine_tokens_since(engine, started)[1] >= 50)
             connection.close()
-            wait_until_idle(engine)
         total = bill(tokenweir, weir, 6)
         # The output follows from the machine's pace, so its ratio is shown and not judged.
         assert ratios("a third leave unstreamed", engine, before, total)[0] == pytest.approx(1, abs=0.05)

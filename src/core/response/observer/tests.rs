@@ -80,7 +80,12 @@ fn usage_and_the_end_are_read_from_every_engines_real_replies() {
         let (record, observer) = captured(name);
         assert_eq!(
             observer.usage.first(),
-            Usage { prompt_tokens: Some(prompt), cached_tokens: cached, completion_tokens: Some(completion) },
+            Usage {
+                prompt_tokens: Some(prompt),
+                cached_tokens: cached,
+                completion_tokens: Some(completion),
+                ..Usage::default()
+            },
             "{name}"
         );
         assert_eq!(
