@@ -28,6 +28,8 @@ const PACE_SAMPLES: f64 = 24.0;
 /// How firmly a fit holds to what was assumed, in tokens and in steps.
 const TOKEN_STIFFNESS: f64 = 1.0;
 const PACE_STIFFNESS: f64 = 0.02;
+/// With these inputs, a fit is the mean of its samples, and 64 tokens until there are any.
+const MEAN: [f64; 2] = [64.0, 0.0];
 
 /// Learns from finished requests with [`Self::learn`], and fills in the counts of others with [`Self::complete`].
 pub struct UsageEstimator {
@@ -94,6 +96,10 @@ struct TokenFits {
     prompt: LinearFit,
     /// The cached tokens, from those predicted and the template.
     cached: LinearFit,
+    /// The tokens of a prompt that continues a stored conversation, and the cached ones among them. Its bytes are only
+    /// the last turn, so these are means.
+    continued: LinearFit,
+    continued_cached: LinearFit,
     /// A stream's tokens, from its pieces. They differ under speculative decoding, and where a parser holds text back.
     streamed: LinearFit,
     /// The tokens of an answer.
@@ -144,17 +150,25 @@ impl UsageEstimator {
         let pace = self.paces.peek(&work.backend).copied().unwrap_or_default();
         let mut usage = reported;
         if usage.prompt_tokens.is_none() {
-            let prompt = self.predict(work, |fits| fits.prompt, work.prompt_inputs()).max(1.0);
-            let prompt = (prompt.round() as u64).min(work.in_all_sequences(work.context));
-            usage.prompt_tokens = Some(prompt);
-            usage.estimated.prompt = true;
-            if pace.reports_cached && usage.cached_tokens.is_none() {
-                let cached = self.predict(work, |fits| fits.cached, work.cached_inputs(prompt as f64));
-                usage.cached_tokens = Some((cached.round() as u64).min(prompt.saturating_sub(1)));
-                usage.estimated.cached = true;
+            let mut prompt = self.predict(work, |fits| fits.prompt, work.prompt_inputs());
+            if work.size.continues {
+                prompt = prompt.max(self.predict(work, |fits| fits.continued, MEAN));
             }
+            usage.prompt_tokens =
+                Some((prompt.max(1.0).round() as u64).min(work.in_all_sequences(work.context)));
+            usage.estimated.prompt = true;
         }
         let prompt = usage.prompt_tokens.unwrap_or(0);
+        // A stream's running usage may lack the cached tokens, as that of llama.cpp's `/completion` does.
+        if pace.reports_cached && usage.cached_tokens.is_none() {
+            let cached = if work.size.continues {
+                self.predict(work, |fits| fits.continued_cached, MEAN)
+            } else {
+                self.predict(work, |fits| fits.cached, work.cached_inputs(prompt as f64))
+            };
+            usage.cached_tokens = Some((cached.round() as u64).min(prompt.saturating_sub(1)));
+            usage.estimated.cached = true;
+        }
         let output_in = |time| pace.steps_in(time, work.prefill_steps(prompt, usage.cached_tokens));
         let output = match extent {
             Extent::Streamed(pieces) => self.predict(work, |fits| fits.streamed, [pieces as f64, 0.0]),
@@ -165,7 +179,7 @@ impl UsageEstimator {
                 output_in(time).max(1.0) * work.sequences()
             }
             Extent::Continuing(time) => {
-                output_in(time).max(self.predict(work, |fits| fits.answer, [1.0, 0.0])) * work.sequences()
+                output_in(time).max(self.predict(work, |fits| fits.answer, MEAN)) * work.sequences()
             }
             _ if usage.estimated.prompt => return work.unstarted(),
             _ => 0.0,
@@ -225,14 +239,19 @@ impl Work {
 
 impl TokenFits {
     fn add(&mut self, work: &Work, prompt: f64, usage: Usage, timing: Timing) {
-        if !work.size.continues {
+        if work.size.continues {
+            self.continued.add(MEAN, prompt, TOKEN_SAMPLES);
+            if let Some(cached) = usage.cached_tokens {
+                self.continued_cached.add(MEAN, cached as f64, TOKEN_SAMPLES);
+            }
+        } else {
             self.prompt.add(work.prompt_inputs(), prompt, TOKEN_SAMPLES);
             if let Some(cached) = usage.cached_tokens {
                 self.cached.add(work.cached_inputs(prompt), cached as f64, TOKEN_SAMPLES);
             }
         }
         let Some(output) = usage.completion_tokens else { return };
-        self.answer.add([1.0, 0.0], output as f64 / work.sequences(), TOKEN_SAMPLES);
+        self.answer.add(MEAN, output as f64 / work.sequences(), TOKEN_SAMPLES);
         if let Some((_, pieces)) = timing.stream {
             // The token that ends an answer has no text, and a stream that is cut has no such token.
             let with_text = output.saturating_sub(work.size.sequences).max(pieces.min(output));

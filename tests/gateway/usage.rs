@@ -1,6 +1,6 @@
 //! Every request that reached an engine has usage, and the bill and the counters agree on it.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -126,9 +126,12 @@ fn closed_broken_and_silent_streams_have_their_events_and_a_prompt_like_finished
 fn an_unstreamed_call_that_times_out_is_billed_up_to_its_limit_and_a_refusal_is_free() {
     let backend = Scripted::vllm(|request, socket| match request.json()["user"] == "refused" {
         true => answer(socket, 400, r#"{"error":{"message":"no"}}"#),
-        false => stay_silent(socket),
+        false => {
+            write!(socket, "HTTP/1.1 200 \r\ncontent-length: 9\r\n\r\n{{").ok();
+            stay_silent(socket);
+        }
     });
-    let gateway = Gateway::before(&[&backend.url], "[deadlines]\nfirst_token = '1s'");
+    let gateway = Gateway::before(&[&backend.url], "[deadlines]\nsilence = '1s'");
     let refused = gateway.record(&gateway.chat(json!({"user": "refused"})));
     assert_eq!(refused["usage"], json!({"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0}));
     let record = gateway.record(&gateway.chat(json!({})));

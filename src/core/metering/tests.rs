@@ -63,12 +63,13 @@ fn prompts_of_one_size_do_not_mislead_about_another() {
 }
 
 #[test]
-fn a_stored_conversation_teaches_no_density() {
+fn a_stored_conversation_has_the_usual_length_and_teaches_no_density() {
     let mut estimator = UsageEstimator::new();
     let mut continued = work(1, 40);
     continued.size.continues = true;
     estimator.learn(&continued, usage(9000, 1), unstreamed(10));
     assert_eq!(estimate(&estimator, work(1, 40), Extent::Streamed(1))[0], 26);
+    assert_near(estimate(&estimator, continued, Extent::Streamed(1))[0], 9000, 0.01);
 }
 
 #[test]
@@ -105,8 +106,11 @@ fn what_the_engine_reported_stays_and_cached_tokens_are_estimated_only_where_it_
     estimator.learn(&warm, Usage { cached_tokens: Some(496), ..usage(1000, 1) }, unstreamed(10));
     assert_eq!(estimator.complete(&warm, Usage::default(), Extent::Streamed(3)).cached_tokens, Some(496));
 
-    let opened = Usage { prompt_tokens: Some(77), ..Usage::default() };
+    let opened = Usage { prompt_tokens: Some(1000), ..Usage::default() };
     let closed = estimator.complete(&warm, opened, Extent::Streamed(3));
-    assert_eq!((closed.reported(), closed.completion_tokens), (opened, Some(3)));
+    assert_eq!(
+        (closed.reported(), closed.cached_tokens, closed.completion_tokens),
+        (opened, Some(496), Some(3))
+    );
     assert_eq!(estimator.complete(&warm, opened, Extent::Refused), Usage::NOTHING);
 }

@@ -85,7 +85,7 @@ function limitsCard(states) {
     name,
     String(priority),
     String(weight),
-    concurrency ? meter(ratio(open, concurrency), `${count(open)} of ${count(concurrency)}`) : count(open),
+    openCell(open, concurrency),
     count(waiting),
     rate ?? NONE,
     budgets?.length ? budgets.map(budget) : NONE,
@@ -93,6 +93,12 @@ function limitsCard(states) {
   const columns = ["key", "priority", "weight", "open", "waiting", "rate", "token budgets"];
   return card("Limits now", table("Limits by key", columns, states.slice(0, MAX_ROWS).map(row)),
     h("p.quiet", "A budget's bar is what has been used. Its mark adds what open requests have reserved.", cutNote(states)));
+}
+
+/** The open requests of a key without limits are not counted. */
+function openCell(open, concurrency) {
+  if (open === null) return NONE;
+  return concurrency ? meter(ratio(open, concurrency), `${count(open)} of ${count(concurrency)}`) : count(open);
 }
 
 function budget({ limit, period, used, reserved, resets_at }) {
