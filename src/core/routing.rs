@@ -23,7 +23,7 @@ mod targets;
 mod tenant;
 
 pub use displacement::Holdings;
-pub use fingerprint::Fingerprint;
+pub use fingerprint::{BYTES_PER_TOKEN, Fingerprint};
 pub use headroom::Capacity;
 pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};
 pub use policy::RouteReason;
