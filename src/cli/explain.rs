@@ -14,7 +14,7 @@ use crate::core::explain::{Explanation, TrialRequest, explain};
 use crate::core::fleet::FleetView;
 use crate::core::record::{FORMAT, RequestRecord, Time};
 use crate::core::request::Credentials;
-use crate::core::sampling::{Action, ParamDecision, Rewrite};
+use crate::core::sampling::{Action, CacheIsolation, ParamDecision, Rewrite};
 use crate::proxy::audit;
 
 #[derive(clap::Args)]
@@ -110,6 +110,7 @@ fn describe(record: &RequestRecord, others: &[Explanation]) -> String {
     if let Some(served) = record.served_model.as_deref().filter(|served| base_of(served).is_some()) {
         lines.push(printable(&format!("the engine is asked for the weights {served}")));
     }
+    lines.extend(describe_isolation(record));
     if !record.edits.is_empty() {
         lines.push(format!("also edited: {}", record.edits.join(", ")));
     }
@@ -122,6 +123,25 @@ fn describe(record: &RequestRecord, others: &[Explanation]) -> String {
         )));
     }
     lines.join("\n")
+}
+
+fn describe_isolation(record: &RequestRecord) -> impl Iterator<Item = String> {
+    let cache = record.cache.as_ref().map(|cache| match (cache.isolation, &cache.group, &record.key) {
+        (CacheIsolation::Salted, Some(group), _) => format!("cache: salted for the group `{group}`"),
+        (CacheIsolation::Salted, None, Some(key)) => printable(&format!("cache: salted for the key `{key}`")),
+        (CacheIsolation::Salted, None, None) => "cache: salted for anonymous callers".into(),
+        (CacheIsolation::ReuseOff, ..) => "cache: reuse is switched off, as the engine has no salt".into(),
+        (CacheIsolation::Unsalted, ..) => {
+            "cache: shared with other keys, as the engine has no salt here".into()
+        }
+    });
+    let priority = record.priority.map(|priority| {
+        let asked =
+            priority.requested.map(|value| format!("; the client asked for {value}")).unwrap_or_default();
+        let sent = priority.sent.map_or("none".into(), |value| value.to_string());
+        format!("priority: the key has {}{asked}; the engine is sent {sent}", priority.key)
+    });
+    cache.into_iter().chain(priority)
 }
 
 fn row(param: Param, decision: &ParamDecision, is_sent: bool) -> Vec<String> {

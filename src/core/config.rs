@@ -4,6 +4,7 @@
 mod address;
 mod audit;
 mod build;
+mod caches;
 mod changes;
 mod digest;
 mod discovery;
@@ -40,6 +41,7 @@ use std::net::SocketAddr;
 pub use address::{BaseUrl, listen_address};
 pub use audit::{Audit, Content};
 pub use build::{NOT_UTF8, Outside, Overrides};
+pub use caches::{Cache, Caches};
 pub use discovery::{Discovery, Port, Service};
 pub use error::ConfigError;
 pub use expect::Expect;
@@ -104,6 +106,7 @@ pub struct Config {
     pub keys: BTreeMap<String, Key>,
     /// The name of the key that has each secret, by the secret's hash.
     key_names: HashMap<blake3::Hash, String>,
+    pub caches: Caches,
     /// The experiments, sorted by name.
     pub experiments: Vec<Experiment>,
     /// The file as it was written, from which a reload's changes are listed.

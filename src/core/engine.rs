@@ -18,6 +18,7 @@ mod setting;
 mod settings;
 pub mod structured;
 mod surface;
+mod tenancy;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -37,4 +38,5 @@ pub use reply_shape::ReplyShape;
 pub use setting::Setting;
 pub use settings::{Cap, Defaults, EngineSettings, Evidence, KnownValue};
 pub use surface::{Endpoint, Surface};
+pub use tenancy::Tenancy;
 pub use value::Value;

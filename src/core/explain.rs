@@ -102,7 +102,8 @@ fn plan_and_select(
     request: &ParsedRequest,
     digest: &dyn Fn(&[u8]) -> String,
 ) -> Result<(RoutePlan, Selection), Box<Rejection>> {
-    let plan = planner::plan(fleet, request, PlanInputs { digest, stored_on: None, limit_fit: None })?;
+    let plan =
+        planner::plan(fleet, request, PlanInputs { digest, stored_on: None, nonce: 0, limit_fit: None })?;
     match plan.select(Constraints::default()) {
         Some(selection) => Ok((plan, selection)),
         None => Err(plan.rejection(request)),

@@ -45,6 +45,8 @@ pub struct RequestJournal {
     attempts: Vec<Attempt>,
     /// Whether the client was sent a 200 while the request still waited.
     has_early_head: bool,
+    /// The id that the engine's reply gave its response.
+    response_id: Option<String>,
 }
 
 enum SummarySoFar {
@@ -140,6 +142,7 @@ impl RequestJournal {
             queue: None,
             attempts: Vec::new(),
             has_early_head: false,
+            response_id: None,
         }
     }
 
@@ -218,6 +221,10 @@ impl RequestJournal {
         }
     }
 
+    pub fn response_named(&mut self, id: String) {
+        self.response_id = Some(id);
+    }
+
     /// Returns the summary that the record follows, once the request has been planned.
     pub fn summary(&self) -> Option<&PlanSummary> {
         match (self.last_sent(), &self.summary) {
@@ -281,6 +288,7 @@ impl RequestJournal {
         record.request_id.clone_from(&self.request_id);
         record.governed = self.endpoint.is_none_or(|endpoint| endpoint.surface != Surface::Other);
         record.duration = Millis(now);
+        record.response_id.clone_from(&self.response_id);
         if let Some(summary) = self.summary() {
             summary.state_in(&mut record);
         }
@@ -340,7 +348,8 @@ impl RequestJournal {
         }
         if let Some(routing) = &mut record.route {
             let predicted = target.placement.predicted(record.usage.prompt_tokens);
-            routing.predicted_cached_tokens = target.info.cacheable(predicted);
+            routing.predicted_cached_tokens =
+                if target.sampling.is_reuse_off() { 0 } else { target.info.cacheable(predicted) };
         }
         if record.usage.prompt_tokens.is_some()
             && reply.reports_cached_tokens
@@ -403,6 +412,10 @@ impl PlanSummary {
         record.stream = self.streams;
         record.experiments.clone_from(&self.experiments);
         record.prompt_digest.clone_from(&self.prompt_digest);
+        match record.surface {
+            Surface::StoredResponse => record.response_id.clone_from(&self.named_response),
+            _ => record.previous_response_id.clone_from(&self.named_response),
+        }
     }
 }
 

@@ -3,9 +3,12 @@
 
 mod controls;
 mod experiments;
+mod isolation;
 mod model;
 mod model_list;
+mod response_id;
 mod selection;
+mod stored;
 mod unruled;
 mod weights;
 
@@ -16,8 +19,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::controls::RANK_HEADER;
 pub use self::experiments::{experiment_problems, failing_experiments};
+pub use self::isolation::RESPONSE_ID_FIELD;
+use self::isolation::Tenant;
 use self::model::ResolvedModel;
 pub use self::model_list::answer_models;
+pub use self::response_id::ResponseId;
 pub use self::selection::{Constraints, Selection};
 use self::weights::ChosenWeights;
 use crate::core::config::Config;
@@ -27,7 +33,7 @@ use crate::core::engine::{
 use crate::core::experiment::{self, ExperimentRequest, Exposure, Treatment};
 use crate::core::fleet::{BackendGroup, BackendProfile, FleetView};
 use crate::core::record::clip;
-use crate::core::request::{Caller, ParsedRequest};
+use crate::core::request::{Caller, ParsedRequest, is_response_id};
 use crate::core::routing::{BackendId, Fingerprint};
 use crate::core::sampling::{MaxTokensFit, RequestBody, RuleContext, SamplingPlan};
 
@@ -36,8 +42,10 @@ use crate::core::sampling::{MaxTokensFit, RequestBody, RuleContext, SamplingPlan
 pub struct PlanInputs<'a> {
     /// Gives the digest that stands for a unit or a prompt in the record.
     pub digest: &'a dyn Fn(&[u8]) -> String,
-    /// The backend that stored the response which the request names, if that is known.
+    /// The backend from which this replica saw the caller get the response that the request names.
     pub stored_on: Option<BackendId>,
+    /// A number that differs from one request to the next, and is the same in each plan of one.
+    pub nonce: u64,
     pub limit_fit: Option<&'a LimitFit>,
 }
 
@@ -89,6 +97,8 @@ pub struct PlanSummary {
     pub ignores_pause: bool,
     pub experiments: BTreeMap<String, Exposure>,
     pub prompt_digest: Option<String>,
+    /// The stored response that the request reads, cancels or continues.
+    pub named_response: Option<String>,
 }
 
 /// Why a request goes to no backend, with what had been decided by then.
@@ -110,6 +120,7 @@ pub fn plan(
         config_digest: fleet.config().digest.clone(),
         streams: request.streams(),
         is_batch: request.body().is_some_and(|body| body.prompts() != 1),
+        named_response: request.stored_response_id().filter(|id| is_response_id(id)).map(|id| clip(&id)),
         ..PlanSummary::default()
     };
     let resolved = match resolve(fleet, request, inputs, &mut summary) {
@@ -126,12 +137,18 @@ pub fn plan(
     let served_model = summary.served_model.as_deref().unwrap_or_default();
     let model_hash = xxh3_64(served_model.as_bytes());
     let mut fingerprint = Fingerprint::default();
+    let salt = resolved.rules.salt.as_deref().unwrap_or_default();
     if let Some(body) = request.body() {
-        let salt = resolved.rules.salt.as_deref().unwrap_or_default();
         fingerprint = fingerprint_of(body, served_model, salt);
     }
     summary.prompt_digest = fingerprint.hash().map(|hash| (inputs.digest)(&hash.to_le_bytes()));
-    let candidates = plan_groups(fleet, request, &resolved, inputs.limit_fit);
+    let tenant = Tenant::of(fleet.config(), request, resolved.caller, salt);
+    let candidates = plan_groups(fleet, request, &resolved, tenant.as_ref(), inputs.limit_fit);
+    if let Some(tenant) = &tenant {
+        let mut plans = candidates.iter().filter_map(|candidate| candidate.sampling.as_ref());
+        let reads_no_cache = plans.all(|plan| plan.is_reuse_off());
+        fingerprint = tenant.fingerprint(&fingerprint, reads_no_cache.then_some(inputs.nonce));
+    }
     Ok(RoutePlan {
         fleet: fleet.clone(),
         summary: summary.into(),
@@ -184,6 +201,7 @@ fn resolve<'f>(
     }
     let caller = Caller::identify(config, &request.credentials, headers)?;
     summary.key = caller.name.map(str::to_owned);
+    stored::check_owner(fleet, request, caller, inputs.stored_on)?;
     if let Some(body) = request.body() {
         controls::refuse_closed_fields(config, body)?;
     }
@@ -204,7 +222,7 @@ fn resolve<'f>(
         unruled::check(request, caller, &mut rules)?;
         summary.ignores_pause = true;
         let groups = fleet.groups_with(endpoint, &[]);
-        let stored_on = follow_stored_response(fleet, request, &groups, inputs.stored_on)?;
+        let stored_on = stored::find_backend(fleet, request, &groups, inputs.stored_on)?;
         return Ok(Resolved { caller, rules, groups, stored_on });
     }
 
@@ -241,7 +259,7 @@ fn resolve<'f>(
     }
     summary.served_model = model.served.as_deref().or(serving.label.as_deref()).map(clip);
     summary.metric_label = serving.label;
-    let stored_on = follow_stored_response(fleet, request, &serving.groups, inputs.stored_on)?;
+    let stored_on = stored::find_backend(fleet, request, &serving.groups, inputs.stored_on)?;
     Ok(Resolved { caller, rules, groups: serving.groups, stored_on })
 }
 
@@ -255,31 +273,12 @@ fn fingerprint_of(request: &RequestBody, model: &str, salt: &str) -> Fingerprint
     Fingerprint::of(&request.indexed(), &parts, model, salt)
 }
 
-/// Returns `stored_on` if that backend is in one of `groups`.
-fn follow_stored_response(
-    fleet: &FleetView,
-    request: &ParsedRequest,
-    groups: &[usize],
-    stored_on: Option<BackendId>,
-) -> Result<Option<BackendId>, Failure> {
-    let Some(id) = request.stored_response_id() else { return Ok(None) };
-    let backends = groups.iter().flat_map(|&group| &fleet.groups[group].members);
-    if backends.clone().any(|backend| Some(backend.id) == stored_on) {
-        return Ok(stored_on);
-    }
-    if request.endpoint.surface == Surface::StoredResponse && backends.count() > 1 {
-        let message =
-            "this gateway does not know which backend stored that response; it forgets when it restarts";
-        return Err(Failure::new(Cause::UnknownResponse, message).got(&id));
-    }
-    Ok(None)
-}
-
 /// Groups that differ only in their models, as backends with different adapters do, share one plan.
 fn plan_groups(
     fleet: &FleetView,
     request: &ParsedRequest,
     resolved: &Resolved,
+    tenant: Option<&Tenant>,
     limit_fit: Option<&LimitFit>,
 ) -> Vec<Candidate> {
     let mut candidates: Vec<Candidate> = Vec::with_capacity(resolved.groups.len());
@@ -291,7 +290,13 @@ fn plan_groups(
             };
             match candidates.iter().find(has_same_settings) {
                 Some(other) => other.sampling.clone(),
-                None => Some(plan_sampling(request, &resolved.rules, profile, limit_fit)),
+                None => {
+                    let plan = plan_sampling(request, &resolved.rules, profile, limit_fit);
+                    Some(match tenant {
+                        Some(tenant) => tenant.isolate(plan, &profile.settings),
+                        None => plan,
+                    })
+                }
             }
         });
         candidates.push(Candidate { group, sampling });

@@ -18,7 +18,9 @@ use crate::core::config::Mode;
 use crate::core::engine::{Failure, Outcome, Surface};
 use crate::core::experiment::Exposure;
 use crate::core::routing::RouteReason;
-use crate::core::sampling::{Mismatch, Params, Sampling, SamplingPlan, Warnings};
+use crate::core::sampling::{
+    CacheRecord, Mismatch, Params, PriorityRecord, Sampling, SamplingPlan, Warnings,
+};
 
 /// A line of the log other than a request's, without the keys that the writer adds to every line.
 #[derive(Clone, Serialize)]
@@ -46,6 +48,9 @@ pub enum LogEntry {
         value: f64,
         #[serde(skip_serializing_if = "Option::is_none")]
         key: Option<String>,
+        /// Whether that key may score other keys' requests.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        scores_others: bool,
     },
     /// An experiment as it is set from now on.
     Experiment {
@@ -110,6 +115,16 @@ pub struct RequestRecord {
     pub params: Params,
     pub edits: Vec<String>,
     pub warnings: Warnings,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheRecord>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<PriorityRecord>,
+    /// The response that it made, or that it read, cancelled or deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub response_id: Option<String>,
+    /// The stored response that it continued.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous_response_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -215,6 +230,10 @@ impl RequestRecord {
             params: Params::default(),
             edits: Vec::new(),
             warnings: Warnings::default(),
+            cache: None,
+            priority: None,
+            response_id: None,
+            previous_response_id: None,
             pool: None,
             backend: None,
             engine: None,
@@ -241,12 +260,18 @@ impl RequestRecord {
         self.params.clone_from(&plan.params);
         self.edits.clone_from(&plan.edited);
         self.warnings.clone_from(&plan.warnings);
+        self.cache = plan.isolation.as_ref().and_then(|isolation| isolation.cache.clone());
+        self.priority = plan.isolation.as_ref().and_then(|isolation| isolation.priority);
     }
 
     /// Takes back what the plan would have sent, because nothing was.
     pub fn nothing_sent(&mut self) {
         self.params.nothing_sent();
         self.edits.clear();
+        self.cache = None;
+        if let Some(priority) = &mut self.priority {
+            priority.sent = None;
+        }
     }
 
     /// Records that the gateway itself answered, with this failure.

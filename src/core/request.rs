@@ -17,7 +17,9 @@ pub use self::coding::ContentCoding;
 use self::form::Form;
 #[cfg(test)]
 pub use self::routes::find_endpoint;
-pub use self::routes::{endpoint_of, leaves_model_path, model_id, strip_root_path, surface_of};
+pub use self::routes::{
+    endpoint_of, is_response_id, leaves_model_path, model_id, strip_root_path, surface_of,
+};
 pub use self::sequences::MAX_SEQUENCES;
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
@@ -111,7 +113,9 @@ impl ParsedRequest {
     /// Returns the id of the stored response that the request reads, cancels or continues.
     pub fn stored_response_id(&self) -> Option<Cow<'_, str>> {
         match self.endpoint.surface {
-            Surface::Responses => self.body()?.body.at("previous_response_id").and_then(Json::str),
+            Surface::Responses | Surface::Other => {
+                self.body()?.body.at("previous_response_id").and_then(Json::str)
+            }
             Surface::StoredResponse => routes::stored_response_id(self.head.uri.path()).map(Cow::Borrowed),
             _ => None,
         }

@@ -11,6 +11,7 @@ mod delivery;
 mod echo;
 mod fit;
 mod header;
+mod isolation;
 mod mode;
 mod overrides;
 mod plan_cache;
@@ -29,6 +30,7 @@ pub use adapter::AdapterChoice;
 pub use decision::{Action, ParamDecision, Params, Rewrite, Sampling, Would};
 pub use echo::Mismatch;
 pub use fit::MaxTokensFit;
+pub use isolation::{CacheIsolation, CacheRecord, Isolation, PriorityRecord};
 pub use plan_cache::PlanCache;
 pub use request::RequestBody;
 pub use review::{PlanFn, RemarkCode, RuleRemark, minimal_bodies, review};
@@ -108,6 +110,8 @@ pub struct SamplingPlan {
     /// Whether we asked for a stream's usage and the client did not.
     pub hides_usage: bool,
     pub refusal: Option<Failure>,
+    /// It is `None` without `[keys]`, and in the plan cache.
+    pub isolation: Option<Box<Isolation>>,
     edits: Edits,
 }
 
@@ -228,19 +232,27 @@ impl SamplingPlan {
         self.warnings.iter().filter(|warning| warning.code.is_shortfall()).count()
     }
 
-    fn edit(&mut self, path: &str, json: impl Into<String>) {
-        self.edits.set(path, json);
-        self.edited.push(path.to_owned());
+    pub fn is_reuse_off(&self) -> bool {
+        self.isolation.as_ref().is_some_and(|isolation| isolation.is_reuse_off())
     }
 
-    fn remove(&mut self, path: &str) {
+    pub fn edit(&mut self, path: &str, json: impl Into<String>) {
+        self.edits.set(path, json);
+        self.note_edit(path);
+    }
+
+    pub fn remove(&mut self, path: &str) {
         self.edits.remove(path);
+        self.note_edit(path);
+    }
+
+    fn note_edit(&mut self, path: &str) {
         if !self.edited.iter().any(|edited| edited == path) {
             self.edited.push(path.to_owned());
         }
     }
 
-    fn refused(mut self, failure: Failure) -> Self {
+    pub fn refused(mut self, failure: Failure) -> Self {
         self.params.refuse(failure.param.as_deref().and_then(Param::spelt));
         Self {
             refusal: Some(failure),

@@ -252,9 +252,7 @@ impl Gateway {
         // A server that expects no body would take it for the next request, which no rule has seen.
         let bytes = if head.method.is_safe() { Bytes::new() } else { body.bytes.clone() };
         if endpoint.surface == Surface::Feedback {
-            self.services
-                .audit
-                .write(run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller.name))?);
+            self.services.audit.write(run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller))?);
             return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"recorded": true}))));
         }
         guard.capture = capture::start(&self.services.audit, &bytes, self.body_budget.reservation(config));

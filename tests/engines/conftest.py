@@ -61,11 +61,14 @@ def vllm_with_extras(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engin
         ]
         subprocess.run(make, check=True, timeout=120)
     args = ["--enable-lora", "--max-lora-rank", "8", "--lora-modules", f"a={folder}/a", f"b={folder}/b"]
+    args += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
+    args += ["--scheduler-cls", "vllm_torch_cpu.scheduler.RecordingScheduler"]
     args += ["--tokenizer", str(thinking_tokenizer(folder / "tokenizer")), "--reasoning-parser", "qwen3"]
     args += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"]
     args += ["--trust-request-chat-template", "--enable-prompt-token-ids", "--enable-trace-replay"]
     # Only dev mode has /server_info, which shows the parser.
-    with running("vllm", folder, args, {"ENGINE_FAST": "1", "VLLM_SERVER_DEV_MODE": "1"}) as engine:
+    env = {"ENGINE_FAST": "1", "VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with running("vllm", folder, args, env) as engine:
         yield engine
 
 
@@ -94,7 +97,8 @@ def thinking_tokenizer(folder: Path) -> Path:
 @pytest.fixture(scope="session")
 def sglang(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
     folder = tmp_path_factory.mktemp("sglang")
-    with running("sglang", folder, ["--enable-cache-report"], {"SGLANG_MODEL": "tuned"}) as engine:
+    args = ["--enable-cache-report", "--enable-response-store"]
+    with running("sglang", folder, args, {"SGLANG_MODEL": "tuned"}) as engine:
         yield engine
 
 

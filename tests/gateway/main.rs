@@ -11,6 +11,7 @@ mod experiments;
 mod faults;
 mod harness;
 mod init;
+mod isolation;
 mod learning;
 mod logging;
 mod parsers;

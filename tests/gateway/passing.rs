@@ -179,7 +179,7 @@ fn headers_pass_but_for_controls_and_keys() {
         "accept-encoding: identity",
         "x-custom: 1",
         "x-request-id: mine",
-        "x-vllm-priority: -9"
+        "x-vllm-priority: 0"
     ]));
     assert!(passed(&format!("{keyed}\napi_key = 'env:KEY_B'")).contains("authorization: Bearer secret-b"));
 }

@@ -150,6 +150,25 @@ fn no_difference_comes_with_what_could_have_been_shown() {
 }
 
 #[test]
+fn foreign_feedback_neither_replaces_nor_crowds_out_a_requests_own() {
+    let from_b = |metric: &str| {
+        let mut line = feedback(0, metric, 9.0);
+        line["key"] = json!("b");
+        line["time"] = json!("2026-12-25T09:00:00.000Z");
+        line
+    };
+    let mut lines = experiment(40, |_, _| {});
+    lines.extend((0..100).map(|number| from_b(&format!("junk {number}"))));
+    lines.extend([feedback(0, "stars", 2.0), from_b("stars")]);
+    let output = Logs::of(&lines).run(&["--json"]);
+    assert_eq!(output.metric("stars")[0]["mean"], 2.0);
+    assert_eq!(
+        [&output.json()["log"]["feedback_joined"], &output.json()["log"]["feedback_foreign"]],
+        [1, 101]
+    );
+}
+
+#[test]
 fn the_latest_feedback_counts_from_any_folder_in_any_order() {
     let mut latest = feedback(1, "stars", 5.0);
     latest["time"] = json!("2026-12-25T09:00:00.000Z");

@@ -17,7 +17,7 @@ const UNLISTED_KEYS: [&str; 6] = ["v", "type", "chain", "params", "attempts", "w
 // One folder a flag, so that the id may follow it.
 #[command(mut_arg("dirs", |dirs| dirs.num_args(1)))]
 pub struct Args {
-    /// The reply's x-tokenweir-id, or the client's own x-request-id
+    /// The reply's x-tokenweir-id, the client's own x-request-id, or a response's id
     id: String,
     #[command(flatten)]
     dirs: LogDirs,

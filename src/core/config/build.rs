@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use http::HeaderName;
 
 use super::address::{collector_url, host_name};
+use super::caches::Caches;
 use super::error::BuildError;
 use super::experiment::Tables;
 use super::paths::{pass_path, root_path};
@@ -94,6 +95,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
     }
     let limits = raw.limits.build()?;
     let root_path = parse_optional(&raw.root_path, root_path)?.flatten();
+    let audit = raw.audit.build(outside, flags)?;
     Ok(Config {
         digest: super::digest::config_digest(text, pools.values()),
         source: flags.remove_overridden(toml::from_str(text).map_err(from_toml)?),
@@ -112,7 +114,8 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         limits,
         deadlines: raw.deadlines.build()?,
         shutdown: raw.shutdown.build()?,
-        audit: raw.audit.build(outside, flags)?,
+        caches: Caches::build(&raw.keys, &keys, audit.key, raw.anonymous)?,
+        audit,
         traces: parse_optional(&raw.traces.endpoint, |text| collector_url(text, "/v1/traces"))?,
         share: raw.share.as_ref().map(|share| share.build(outside)).transpose()?,
         pools,

@@ -21,6 +21,8 @@ pub struct Key {
     pub strict: bool,
     /// Its requests run exactly the values that they sent, or are refused.
     pub exact: bool,
+    /// Its feedback counts for other keys' requests too.
+    pub scores_others: bool,
     pub quota: Quota,
     /// Keys with a higher priority are served first.
     pub priority: i32,
@@ -35,6 +37,11 @@ impl Key {
     pub fn may_use(&self, model: &str) -> bool {
         let allows = |name: &String| name == model || name == ANY_MODEL || base_of(model) == Some(name);
         self.models.as_ref().is_none_or(|models| models.iter().any(allows))
+    }
+
+    /// Returns the hash of its first secret, if it has any.
+    pub(super) fn first_secret(&self) -> Option<&[u8]> {
+        self.secrets.first().map(|hash| hash.as_bytes().as_slice())
     }
 }
 
@@ -60,6 +67,7 @@ impl RawKey {
             rules: Rules::build(verbs)?,
             strict: self.strict,
             exact: self.exact,
+            scores_others: self.scores_others,
             quota: Quota::build(self)?,
             priority: priority(self.priority.as_ref())?,
             weight: weight(self.weight.as_ref())?,

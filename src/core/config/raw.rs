@@ -206,6 +206,10 @@ with_verbs! {
         pub strict: bool,
         /// Whether a request runs exactly the values that it sent, or gets a 400.
         pub exact: bool,
+        /// The group of keys whose prefix cache this key shares. By default it has its own.
+        pub cache: Option<Text>,
+        /// Whether its feedback counts for other keys' requests too.
+        pub scores_others: bool,
         /// The most requests that may be open at once.
         #[cfg_attr(test, schemars(range(min = 1)))]
         pub concurrency: Option<Located<i64>>,

@@ -48,6 +48,7 @@ impl RuleSetId {
             rules,
             strict,
             exact,
+            scores_others: _,
             secrets: _,
             models: _,
             quota: _,

@@ -12,7 +12,9 @@ use toml::Table;
 
 use super::identity::Version;
 use super::layer::{LayerCondition, TESTED};
-use super::{AdapterForm, Endpoint, Engine, EngineFamily, Field, FieldClass, FieldClasses, Param, Surface};
+use super::{
+    AdapterForm, Endpoint, Engine, EngineFamily, Field, FieldClass, FieldClasses, Param, Surface, Tenancy,
+};
 
 /// What one engine, at one version and with its start-up flags, does with each field on each route.
 ///
@@ -37,6 +39,7 @@ pub struct Dialect {
     pub untested: Option<&'static Version>,
     routes: EnumMap<Surface, Option<Box<Route>>>,
     classes: EnumMap<Surface, FieldClasses>,
+    tenancy: EnumMap<Surface, Tenancy>,
 }
 
 /// What an engine does on one generating endpoint, apart from what it does with each field.
@@ -204,7 +207,7 @@ impl Dialect {
         engine.version = engine.version.or_else(|| file.newest.clone());
         let described = engine.version.as_ref().filter(|_| is_tested).or(file.newest());
         let numbers = described.map_or([0; 3], |version| version.numbers);
-        let routes = EnumMap::from_fn(|surface: Surface| {
+        let routes: EnumMap<Surface, Option<Box<Route>>> = EnumMap::from_fn(|surface: Surface| {
             if !surface.generates() {
                 return None;
             }
@@ -214,7 +217,10 @@ impl Dialect {
         });
         let classes =
             EnumMap::from_fn(|surface| FieldClasses::of(engine.family, surface, numbers, &engine.flags));
-        Self { untested: if is_tested { None } else { file.newest() }, engine, routes, classes }
+        let tenancy = EnumMap::from_fn(|surface| {
+            Tenancy::of(engine.family, surface, numbers, &engine.flags, routes[surface].as_deref())
+        });
+        Self { untested: if is_tested { None } else { file.newest() }, engine, routes, classes, tenancy }
     }
 
     /// Returns the dialect of a running engine that does not report its version, and so may be of any.
@@ -231,6 +237,10 @@ impl Dialect {
 
     pub fn classes(&self, endpoint: &Endpoint) -> &FieldClasses {
         &self.classes[endpoint.surface]
+    }
+
+    pub fn tenancy(&self, endpoint: &Endpoint) -> &Tenancy {
+        &self.tenancy[endpoint.surface]
     }
 
     /// Returns every field that is known on an endpoint with its classes, the spellings of parameters included.

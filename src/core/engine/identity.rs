@@ -42,6 +42,12 @@ pub enum Flag {
     AutoTruncate,
     /// A stream reports its usage unless the client declines it.
     UsageByDefault,
+    /// The engine schedules by a request's priority.
+    Priority,
+    /// It takes a lower priority first, against its habit.
+    LowPriorityFirst,
+    /// It has a cache that finds blocks by their tokens alone.
+    UnsaltedCache,
 }
 
 /// A release, as the engine spells it. Releases are ordered by `numbers`.
@@ -58,7 +64,7 @@ pub enum ParseEngineError {
     #[error("unknown engine `{0}`; write vllm, sglang, llama_cpp or openai, or the like of vllm@0.35.0")]
     Family(String),
     #[error(
-        "unknown engine flag `+{0}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser, +auto_truncate and +usage_by_default"
+        "unknown engine flag `+{0}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser, +auto_truncate, +usage_by_default, +priority, +low_priority_first and +unsalted_cache"
     )]
     Flag(String),
     #[error("a version looks like 0.35.0")]

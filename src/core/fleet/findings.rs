@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::BackendInfo;
 use crate::core::config::{ANY_MODEL, Config, Pool};
 use crate::core::drift::{ReplyStats, RunningSettings, join};
-use crate::core::engine::Param;
+use crate::core::engine::{Endpoint, Param};
 use crate::core::record::FindingCode;
 use crate::core::sampling::{RemarkCode, RuleRemark};
 
@@ -34,6 +34,7 @@ impl BackendInfo {
             (FindingCode::DiffersFromPool, self.running.against_pool(&comparable, &pool.expect)),
             (FindingCode::UntestedVersion, self.untested_version()),
             (FindingCode::SamplingOverridden, self.sampling_overridden()),
+            (FindingCode::CacheShared, self.cache_shared(config)),
             (FindingCode::EngineDiffers, self.engine_differs(pool)),
             (FindingCode::DefaultsDiffer, self.defaults_differ(pool)),
             (FindingCode::ModelsUnreadable, self.models_unreadable()),
@@ -73,6 +74,25 @@ impl BackendInfo {
                 setting.name
             )
         }))
+    }
+
+    fn cache_shared(&self, config: &Config) -> Option<String> {
+        if !config.caches.are_several || !self.has_prefix_cache() {
+            return None;
+        }
+        let dialect = &self.settings().dialect;
+        let is_shared = |endpoint: &&Endpoint| {
+            dialect.route(endpoint).is_some() && !dialect.tenancy(endpoint).isolates_cache()
+        };
+        let paths = Vec::from_iter(Endpoint::generating().filter(is_shared).map(|endpoint| endpoint.path));
+        (!paths.is_empty()).then(|| {
+            format!(
+                "{} is not known to keep caches apart on {}, so a key can test a guess at another's prompt there: \
+                 switch its prefix cache off, or give keys that trust each other one `cache`",
+                dialect.engine,
+                paths.join(", ")
+            )
+        })
     }
 
     fn engine_differs(&self, pool: &Pool) -> Option<String> {

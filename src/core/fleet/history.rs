@@ -8,11 +8,12 @@ use crate::core::config::Pool;
 use crate::core::drift::{BypassLedger, ReplySample, ReplyStats, RunningSettings};
 use crate::core::engine::{EngineCounters, Outcome, Surface};
 use crate::core::record::{FindingCode, RequestRecord};
-use crate::core::sampling::WarningCode;
+use crate::core::sampling::{CacheIsolation, WarningCode};
 
 /// `changed_at_restart` stands this long, unless a reload accepts the change or it is undone.
 const CHANGE_STANDS: Duration = Duration::from_secs(24 * 3600);
 const MISMATCH_STANDS: Duration = Duration::from_secs(600);
+const UNSALTED_STANDS: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct BackendHistory {
@@ -25,6 +26,8 @@ pub struct BackendHistory {
     /// What the engine ran with before its settings changed, and when they did.
     earlier_settings: Option<(RunningSettings, Duration)>,
     last_mismatch: Option<Duration>,
+    /// The time and the path of the last request that shared its cache with other keys, on a route that does not generate.
+    last_unsalted: Option<(Duration, String)>,
 }
 
 /// What adding an inspection to the history has shown.
@@ -88,6 +91,16 @@ impl BackendHistory {
         }
     }
 
+    /// Takes a request on a route that does not generate. Most backends have such routes and are never asked there, so
+    /// only traffic makes them a finding.
+    pub fn add_other_reply(&mut self, now: Duration, record: &RequestRecord) {
+        let is_unsalted =
+            record.cache.as_ref().is_some_and(|cache| cache.isolation == CacheIsolation::Unsalted);
+        if is_unsalted && record.outcome == Outcome::Ok {
+            self.last_unsalted = Some((now, record.path.clone()));
+        }
+    }
+
     pub fn add_mismatch(&mut self, now: Duration) {
         self.last_mismatch = Some(now);
     }
@@ -127,11 +140,22 @@ impl BackendHistory {
             (FindingCode::PredictionOff, self.replies.prediction_off(pool.shared)),
             (FindingCode::BlockTooLarge, self.replies.block_too_large(info.block_size())),
             (FindingCode::OtherModesProfile, self.replies.other_profile()),
+            (FindingCode::UnsaltedRequests, self.unsalted_requests(now, info)),
         ];
         if !self.has_mismatch_since(now.saturating_sub(MISMATCH_STANDS)) {
             updates.push((FindingCode::Mismatch, None));
         }
         updates
+    }
+
+    fn unsalted_requests(&self, now: Duration, info: &BackendInfo) -> Option<String> {
+        let (time, path) = self.last_unsalted.as_ref()?;
+        (now < *time + UNSALTED_STANDS && info.has_prefix_cache()).then(|| {
+            format!(
+                "it has served {path}, where it takes no salt, so a key may be able to test a guess at another's input: \
+                 switch its prefix cache off, or give keys that trust each other one `cache`"
+            )
+        })
     }
 
     fn changed_settings(&self, now: Duration, pool: &Pool) -> Option<String> {

@@ -71,6 +71,10 @@ pub enum FindingCode {
     DiffersFromPool,
     /// A setting of a backend overrides sampling parameters.
     SamplingOverridden,
+    /// A backend generates on a route where it cannot keep keys' caches apart.
+    CacheShared,
+    /// A backend has run requests on another such route.
+    UnsaltedRequests,
     /// A backend came back with other settings.
     ChangedAtRestart,
     /// A backend runs a release that is newer than any we have tested.

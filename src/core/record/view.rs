@@ -182,6 +182,9 @@ pub struct FeedbackView<'a> {
     pub id: Text<'a>,
     pub metric: Text<'a>,
     pub value: f64,
+    pub key: Option<Text<'a>>,
+    #[serde(default)]
+    pub scores_others: bool,
 }
 
 #[derive(Deserialize)]

@@ -103,9 +103,11 @@ pub(super) fn stored_response_id(path: &str) -> Option<&str> {
     let rest = path.strip_prefix(Endpoint::STORED_RESPONSE.path)?;
     let id = rest.strip_suffix("/cancel").unwrap_or(rest);
     // The engines keep other routes here too, such as `render`.
-    let is_id = id.starts_with("resp")
-        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-    is_id.then_some(id)
+    is_response_id(id).then_some(id)
+}
+
+pub fn is_response_id(text: &str) -> bool {
+    text.starts_with("resp") && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 fn unknown_path(path: &str) -> Failure {

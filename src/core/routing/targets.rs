@@ -99,6 +99,10 @@ impl BackendId {
     pub fn of(name: &str) -> Self {
         Self(xxh3_64(name.as_bytes()))
     }
+
+    pub fn to_bytes(self) -> [u8; 8] {
+        self.0.to_le_bytes()
+    }
 }
 
 impl TargetId {

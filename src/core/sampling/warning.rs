@@ -35,6 +35,7 @@ pub enum WarningCode {
     Rewritten,
     AboveUsualLimit,
     LimitLowered,
+    Replaced,
     // About the reply.
     ModeContradicted,
     EmptyAnswer,

@@ -1,4 +1,4 @@
-//! Finds what the log says about one request, by our id or by the client's.
+//! Finds what the log says about one request, by our id, the client's or that of its response.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -127,7 +127,7 @@ impl IdSearch<'_> {
         }
         let json: Value = serde_json::from_str(text).map_err(UnreadableLine::Json)?;
         let has_an_id = |key: &str| json[key].as_str().is_some_and(|id| self.ids.contains(id));
-        if !has_an_id("id") && !has_an_id("request_id") {
+        if !["id", "request_id", "response_id"].into_iter().any(has_an_id) {
             return Ok(());
         }
         let count = match LineType::deserialize(&json["type"]) {

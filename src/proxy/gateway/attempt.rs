@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::{Request, StatusCode};
 use tokio::time::{Instant, sleep};
+use ulid::Ulid;
 
 use super::record_guard::RecordGuard;
 use super::upstream::{ReplyWatch, UpstreamResponse};
@@ -13,12 +14,14 @@ use crate::core::engine::{Cause, Failure, Surface};
 use crate::core::health::PauseSign;
 use crate::core::journal::AttemptTarget;
 use crate::core::outlier::Attempt;
-use crate::core::planner::{LimitFit, RANK_HEADER, RoutePlan};
+use crate::core::planner::{LimitFit, RANK_HEADER, RESPONSE_ID_FIELD, ResponseId, RoutePlan};
 use crate::core::record::AttemptCause;
 use crate::core::request::ParsedRequest;
 use crate::core::response::{ResponseOptions, ResponseTimeouts, ResponseTracker};
 use crate::core::retry::{AttemptError, RetryState};
+use crate::core::routing::BackendId;
 use crate::core::sampling::{MaxTokensFit, RequestBody, Sampling, SamplingPlan};
+use crate::core::wire::json::quote;
 use crate::core::wire::pieces::Pieces;
 use crate::proxy::backends::{Backend, BackendState, Lease};
 use crate::proxy::net::NetError;
@@ -204,7 +207,7 @@ impl AttemptContext<'_> {
         if !state.is_inspected_since(backend.restart_signs.count()) {
             guard.journal.defaults_doubted();
         }
-        let mut request = self.engine_request(uri, target, &state, &guard.journal.id);
+        let mut request = self.engine_request(uri, target, backend.id, &state, &guard.journal.id);
         let confirmation =
             self.gateway.confirmer.draw(self.gateway, target, &state, self.request.endpoint, request.body());
         guard.attempt_sent(&backend.url, request.headers_mut());
@@ -269,19 +272,24 @@ impl AttemptContext<'_> {
         &self,
         uri: http::Uri,
         target: &AttemptTarget,
+        backend: BackendId,
         state: &BackendState,
         id: &str,
     ) -> Request<Pieces> {
         let client = self.request;
         let with_rank = self.plan_with_rank(target);
-        let body = client
-            .edited(with_rank.as_ref().unwrap_or(&target.sampling))
-            .unwrap_or_else(|| client.bytes().clone().into());
+        let plan = with_rank.as_ref().unwrap_or(&target.sampling);
+        let with_id = self.plan_with_response_id(plan, backend);
+        let body =
+            client.edited(with_id.as_ref().unwrap_or(plan)).unwrap_or_else(|| client.bytes().clone().into());
         let mut request = Request::new(body);
         *request.uri_mut() = uri;
         *request.method_mut() = client.head.method.clone();
         *request.headers_mut() =
             headers::towards_engine(&client.head.headers, self.plan.fleet.config(), &state.pool, id);
+        if let Some(isolation) = &plan.isolation {
+            headers::replace(request.headers_mut(), &isolation.headers);
+        }
         if let Some(rank) = target.placement.rank {
             // A client that may choose the rank has chosen already.
             request.headers_mut().entry(RANK_HEADER).or_insert(rank.into());
@@ -295,6 +303,15 @@ impl AttemptContext<'_> {
         let field = target.info.settings().dialect.route(self.request.endpoint)?.rank_field.as_ref()?;
         let is_unset = self.request.body()?.body.at(field).is_none();
         is_unset.then(|| target.sampling.with_field(field, rank.to_string()))
+    }
+
+    /// Returns the plan with a new id for the response, if the gateway chooses that.
+    fn plan_with_response_id(&self, plan: &SamplingPlan, backend: BackendId) -> Option<SamplingPlan> {
+        plan.isolation.as_ref()?.names_response.then(|| {
+            let key = self.plan.summary.key.as_deref();
+            let id = ResponseId::new(self.plan.fleet.config(), key, backend, &Ulid::generate().to_bytes());
+            plan.with_field(RESPONSE_ID_FIELD, quote(&id.to_string()))
+        })
     }
 
     /// Returns whether the request could leave `backend`, should that stop or pause, for one that is healthy.

@@ -1,13 +1,15 @@
-//! Reads scores for earlier requests. They go into the log as they are; `report` joins them to their requests.
+//! Reads scores for earlier requests. They go into the log as they are; `report` joins them to their requests,
+//! and leaves out those of a key that had no right to give them.
 
 use jiff::Timestamp;
 
 use crate::core::engine::{Cause, Endpoint, Failure};
 use crate::core::record::{LogEntry, MAX_MAGNITUDE, MAX_METRIC_NAME, Time};
+use crate::core::request::Caller;
 use crate::core::sampling::RequestBody;
 
-/// Checks a feedback body from the caller with this `key`, and returns its entry for the log.
-pub fn read(bytes: &[u8], key: Option<&str>) -> Result<LogEntry, Failure> {
+/// Checks a feedback body from `caller`, and returns its entry for the log.
+pub fn read(bytes: &[u8], caller: Caller) -> Result<LogEntry, Failure> {
     let body = RequestBody::read(&Endpoint::FEEDBACK, bytes)?.body;
     let invalid = |field: &str, requirement: &str| {
         Failure::about(Cause::InvalidValue, field, format!("{field} must be {requirement}"))
@@ -29,7 +31,8 @@ pub fn read(bytes: &[u8], key: Option<&str>) -> Result<LogEntry, Failure> {
         value: value
             .filter(|value| value.abs() <= MAX_MAGNITUDE)
             .ok_or_else(|| invalid("value", "a number within ±1e100, true or false"))?,
-        key: key.map(str::to_owned),
+        key: caller.name.map(str::to_owned),
+        scores_others: caller.key.is_some_and(|key| key.scores_others),
     })
 }
 

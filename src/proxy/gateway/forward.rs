@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 use tower::retry::budget::Budget;
+use xxhash_rust::xxh3::xxh3_64;
 
 use self::steering::MAX_TRIAL_WAIT;
 use super::Gateway;
@@ -24,7 +25,7 @@ use crate::core::planner::{
     self, Constraints, PlanInputs, PlanSummary, Rejection, RoutePlan, Selection, no_backend,
 };
 use crate::core::record::AttemptCause;
-use crate::core::request::ParsedRequest;
+use crate::core::request::{Caller, ParsedRequest};
 use crate::core::response::TimeoutKind;
 use crate::core::retry::{RetryState, RetryTarget};
 use crate::core::routing::{Arrival, BackendId, Precedence, RequestEnd, RouteReason, ShedReason};
@@ -221,10 +222,13 @@ impl RetryLoop<'_> {
     fn plan(&self, snapshot: &FleetSnapshot) -> Result<RoutePlan, Box<Rejection>> {
         let inputs = PlanInputs {
             digest: &|text| self.gateway.services.audit.digest(text),
-            stored_on: self
-                .request
-                .stored_response_id()
-                .and_then(|id| self.gateway.stored_responses.backend_of(&id)),
+            stored_on: self.request.stored_response_id().and_then(|id| {
+                let Self { request, gateway, .. } = self;
+                let caller =
+                    Caller::identify(snapshot.config(), &request.credentials, &request.head.headers).ok()?;
+                gateway.stored_responses.backend_of(caller.name, &id)
+            }),
+            nonce: xxh3_64(self.guard.journal.id.as_bytes()),
             limit_fit: self.retry.limit_fit(),
         };
         let plan = run_blocking_if_large(self.request.bytes().len(), || {

@@ -87,6 +87,15 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, pool: &Pool, id: &str
     headers
 }
 
+/// Sets each of these headers in turn, or removes it if it has no value.
+pub fn replace(headers: &mut HeaderMap, replacements: &[(String, Option<String>)]) {
+    for (name, value) in replacements {
+        if let Ok(name) = name.parse() {
+            set_or_remove(headers, name, value.as_deref().unwrap_or_default());
+        }
+    }
+}
+
 /// Removes the headers of a reply that must not reach the client, and adds the gateway's own.
 pub fn towards_client(headers: &mut HeaderMap, facts: &ReplyFacts, is_stream: bool) {
     let hop_by_hop: Vec<_> = headers.keys().filter(is_hop_by_hop(headers)).cloned().collect();

@@ -70,7 +70,9 @@ impl Relay {
     fn finish_if_certain(&mut self) -> Option<RequestRecord> {
         // A client may cancel a response while it streams, so its backend is noted as soon as its id is known.
         if let Some(id) = self.response.tracker_mut().observer.response_id.take() {
-            self.guard.gateway.stored_responses.insert(&id, self.response.backend().id);
+            let key = self.guard.journal.summary().and_then(|summary| summary.key.as_deref());
+            self.guard.gateway.stored_responses.insert(key, &id, self.response.backend().id);
+            self.guard.journal.response_named(id);
         }
         if self.stage != RelayStage::Open {
             return None;
@@ -108,6 +110,8 @@ impl Relay {
         guard.gateway.registry.report_mismatches(&backend, &record.id, &mismatches);
         if record.surface.generates() {
             backend.history().add_reply(&record, &response.info, response.has_mode);
+        } else {
+            backend.history().add_other_reply(guard.gateway.services.uptime(), &record);
         }
         let is_batch = guard.journal.summary().is_some_and(|summary| summary.is_batch);
         response.release_lease(match record.outcome {

@@ -224,7 +224,7 @@ impl ExperimentTotals {
                 arm.sketches[metric].get_or_insert_default().add(one.total);
             }
         }
-        join.add_request(&request.id, owner)?;
+        join.add_request(&request.id, request.key.as_deref(), owner)?;
         if request.outcome.is(Outcome::Ok) {
             arm.observed.add(request, params, &mut self.catalog);
             if let (Some(prompt), Some(answer)) = (&request.prompt_digest, &request.answer_digest) {
@@ -308,6 +308,7 @@ impl ExperimentTotals {
                 None => self.log.over_limits += 1,
             },
             JoinResult::Unmatched(scores) => self.log.feedback_unmatched += scores,
+            JoinResult::ForeignScores(scores) => self.log.feedback_foreign += scores,
             JoinResult::DuplicateRequest => self.log.counted_twice += 1,
             JoinResult::DroppedScore => self.log.over_limits += 1,
             JoinResult::Confirmation(owner, confirmed, id) => {

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
 
 use super::names::clipped;
@@ -37,6 +37,8 @@ pub enum JoinResult<'a> {
     DroppedScore,
     /// This many scores are for no request that was added.
     Unmatched(u64),
+    /// This many scores are from a key that may not score their request.
+    ForeignScores(u64),
     /// A request whose id came before.
     DuplicateRequest,
     /// A confirmation, with its request's id.
@@ -51,7 +53,11 @@ struct FollowUps {
     scores: Vec<Score>,
     confirmation: Option<(ConfirmedSettings, String)>,
     dropped: u64,
+    foreign: u64,
 }
+
+/// Stands for a key's name, or for having none.
+type KeyHash = [u8; 8];
 
 struct Score {
     metric: String,
@@ -60,8 +66,9 @@ struct Score {
 }
 
 impl DiskJoin {
-    pub fn add_request(&mut self, id: &str, owner: UnitArm) -> io::Result<()> {
-        self.requests.push(xxh3_128(id.as_bytes()), &[&owner.unit.to_le_bytes(), &owner.arm.to_le_bytes()])
+    pub fn add_request(&mut self, id: &str, key: Option<&str>, owner: UnitArm) -> io::Result<()> {
+        let fields: [&[u8]; _] = [&key_hash(key), &owner.unit.to_le_bytes(), &owner.arm.to_le_bytes()];
+        self.requests.push(xxh3_128(id.as_bytes()), &fields)
     }
 
     pub fn add_answer(
@@ -75,9 +82,15 @@ impl DiskJoin {
         self.answers.push(key, &[&unit.to_le_bytes(), &arm.to_le_bytes(), &answer])
     }
 
-    pub fn add_score(&mut self, FeedbackView { time, id, metric, value }: &FeedbackView) -> io::Result<()> {
-        let fields: [&[u8]; _] =
-            [&time.as_microsecond().to_le_bytes(), &value.to_le_bytes(), clipped(metric).as_bytes()];
+    pub fn add_score(&mut self, feedback: &FeedbackView) -> io::Result<()> {
+        let FeedbackView { time, id, metric, value, key, scores_others } = feedback;
+        let fields: [&[u8]; _] = [
+            &key_hash(key.as_deref()),
+            &[u8::from(*scores_others)],
+            &time.as_microsecond().to_le_bytes(),
+            &value.to_le_bytes(),
+            clipped(metric).as_bytes(),
+        ];
         self.scores.push(id_key(id), &fields)
     }
 
@@ -92,13 +105,19 @@ impl DiskJoin {
 
     pub fn run(self, mut visit: impl FnMut(JoinResult)) -> io::Result<()> {
         for partition in 0..PARTITIONS {
-            let mut waiting = self.follow_ups(partition)?;
-            let mut ids = HashSet::default();
+            let mut keys = HashMap::default();
             self.requests.for_each_row(partition, |id, mut row| {
-                if !ids.insert(id) {
-                    return visit(JoinResult::DuplicateRequest);
+                if keys.insert(id, row.take()).is_some() {
+                    visit(JoinResult::DuplicateRequest);
                 }
-                let Some(FollowUps { scores, confirmation, dropped }) = waiting.remove(&id) else { return };
+            })?;
+            let mut waiting = self.follow_ups(partition, &keys)?;
+            self.requests.for_each_row(partition, |id, mut row| {
+                let Some(FollowUps { scores, confirmation, dropped, foreign }) = waiting.remove(&id) else {
+                    return;
+                };
+                visit(JoinResult::ForeignScores(foreign));
+                let _key: KeyHash = row.take();
                 let owner = UnitArm::from_bytes(row.take(), row.take());
                 for score in &scores {
                     visit(JoinResult::Score(owner, &score.metric, score.value));
@@ -125,13 +144,23 @@ impl DiskJoin {
         Ok(())
     }
 
-    fn follow_ups(&self, partition: usize) -> io::Result<HashMap<u128, FollowUps>> {
+    /// `keys` has each request's key. A foreign score neither replaces another nor counts towards the limit.
+    fn follow_ups(
+        &self,
+        partition: usize,
+        keys: &HashMap<u128, KeyHash>,
+    ) -> io::Result<HashMap<u128, FollowUps>> {
         let mut waiting = HashMap::<_, FollowUps>::default();
         self.scores.for_each_row(partition, |id, mut row| {
+            let (key, [scores_others]): (KeyHash, _) = (row.take(), row.take());
             let time = i64::from_le_bytes(row.take());
             let value = f64::from_le_bytes(row.take());
             let metric = row.text();
-            let FollowUps { scores, dropped, .. } = waiting.entry(id).or_default();
+            let FollowUps { scores, dropped, foreign, .. } = waiting.entry(id).or_default();
+            if scores_others == 0 && keys.get(&id).is_some_and(|own| *own != key) {
+                *foreign += 1;
+                return;
+            }
             match scores.iter().position(|score| score.metric == metric) {
                 Some(at) if scores[at].time <= time => {
                     scores[at].time = time;
@@ -158,6 +187,10 @@ impl UnitArm {
     fn from_bytes(unit: [u8; 4], arm: [u8; 2]) -> Self {
         Self { unit: u32::from_le_bytes(unit), arm: u16::from_le_bytes(arm) }
     }
+}
+
+fn key_hash(name: Option<&str>) -> KeyHash {
+    name.map_or(0, |name| xxh3_64(name.as_bytes())).to_le_bytes()
 }
 
 /// Returns the key by which an id is joined. A ULID means the same in lower case, and a client may hand it back so.

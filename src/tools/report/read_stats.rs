@@ -36,6 +36,9 @@ pub struct ReadStats {
     pub feedback_joined: u64,
     /// The scores whose id is that of no enrolled request.
     pub feedback_unmatched: u64,
+    /// The scores from another key than their request's, which had no right to score others.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub feedback_foreign: u64,
     /// The entries that were left out because a table of names was full.
     pub over_limits: u64,
 }
@@ -87,6 +90,11 @@ impl ReadStats {
                 self.feedback_unmatched,
                 "Feedback left out, as its id is not the x-tokenweir-id of an enrolled request",
             ),
+            (
+                "feedback_foreign",
+                self.feedback_foreign,
+                "Feedback left out, as it came from another key than its request, and that key lacked scores_others",
+            ),
             ("damaged_lines", self.damaged_lines, "Damaged or foreign lines, left out"),
             (
                 "unfinished_lines",
@@ -103,6 +111,10 @@ impl ReadStats {
         .filter(|(_, count, _)| *count > 0)
         .map(|(code, count, what)| ReportNote::new(code, format!("{what}: {}.", format::count(count))))
     }
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl From<&str> for IngestError {

@@ -35,6 +35,8 @@ const KINDS = {
   audit_rotation_failing: ["warn", "The log cannot start its next segment", "Make room on the audit folder's disk, or mend its permissions."],
   not_observable: ["info", "An intended setting cannot be checked"],
   sampling_overridden: ["warn", "A server's setting overrides sampling"],
+  cache_shared: ["warn", "Keys share a backend's prefix cache"],
+  unsalted_requests: ["warn", "Keys share a cache on a route without a salt"],
   untested_version: ["info", "An engine's version is untested"],
   dead_setting: ["info", "A server's default has no effect"],
   clamp_unchecked: ["info", "A clamp depends on an unknown default"],

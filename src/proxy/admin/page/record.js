@@ -4,6 +4,10 @@ import { badge, h, note, table } from "./dom.js";
 import { EVIDENCE, NONE, describeSource, mode, spaced, value } from "./format.js";
 
 const CORE_PARAMS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens", "n", "seed"];
+const CACHE_ISOLATION = { salted: "salted", reuse_off: "reuse switched off", unsalted: "shared with other keys" };
+
+const describePriority = ({ key, requested, sent }) =>
+  `the key has ${key}${requested === undefined ? "" : `, the client asked for ${requested}`}, the engine gets ${sent ?? "none"}`;
 
 export function sortedParams(params) {
   const rank = ([param]) => (CORE_PARAMS.includes(param) ? CORE_PARAMS.indexOf(param) : CORE_PARAMS.length);
@@ -54,6 +58,10 @@ export function plannedFacts(record) {
     ["mode", !record.error && mode(record.mode)],
     ["sampling", !record.error && record.sampling],
     ["key", record.key],
+    ["cache", record.cache && `${CACHE_ISOLATION[record.cache.isolation] ?? spaced(record.cache.isolation)}${record.cache.group ? `, group ${record.cache.group}` : ""}`],
+    ["priority", record.priority && describePriority(record.priority)],
+    ["response", record.response_id],
+    ["continues", record.previous_response_id],
     ["experiments", experiments.length > 0 && experiments],
     ["engine", record.engine],
     ["other edits", record.edits?.join(", ")],

@@ -63,7 +63,7 @@ function requestCard(record, later) {
     ]),
     attemptsTable(record),
     parameterTable({ ...record, params: later.find((line) => line.mismatches?.length)?.params ?? record.params }, "ran with"),
-    later.length > 0 && [h("h3", "Afterwards"), later.slice(0, MAX_LATER_ENTRIES).map(laterEntry)],
+    later.length > 0 && [h("h3", "Afterwards"), later.slice(0, MAX_LATER_ENTRIES).map((line) => laterEntry(line, record))],
     collapsible("As the log has it", [record, ...later].map((line) => JSON.stringify(line, null, 2)).join("\n")));
 }
 
@@ -80,8 +80,15 @@ function attemptsTable({ attempts = [] }) {
   return table("Attempts", ["attempt", "backend", "began after", "took", "failure"], attempts.map(row));
 }
 
-function laterEntry(line) {
-  if (line.type === "feedback") return h("p", `Feedback: ${line.metric} = ${line.value}`);
+function feedbackEntry({ metric, value: score, key, scores_others }, record) {
+  const text = `Feedback: ${metric} = ${score}`;
+  if (key === record.key) return h("p", text);
+  const sender = key === undefined ? "a caller without a key" : `the key ${key}`;
+  return scores_others ? h("p", `${text}, from ${sender}`) : h("p.quiet", `${text}. It does not count: ${sender} did not make this request.`);
+}
+
+function laterEntry(line, record) {
+  if (line.type === "feedback") return feedbackEntry(line, record);
   if (line.type === "content") return h("p", `Its content is in ${line.file}`);
   if (line.type !== "confirmation") return h("p", `A line of type ${line.type}`);
   const wrong = line.mismatches.map(({ param, expected, reported }) => `${param} ran as ${value(param, reported)}, not ${value(param, expected)}`);

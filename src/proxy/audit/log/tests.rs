@@ -48,6 +48,7 @@ fn feedback() -> LogEntry {
         metric: "good".into(),
         value: 1.0,
         key: None,
+        scores_others: false,
     }
 }
 

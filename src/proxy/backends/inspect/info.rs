@@ -155,6 +155,13 @@ async fn sglang(
         (Flag::Nondeterministic, switch("enable_deterministic_inference") == Some(false)),
         (Flag::AutoTruncate, switch("allow_auto_truncate") == Some(true)),
         (Flag::UsageByDefault, switch("stream_response_default_include_usage") == Some(true)),
+        (Flag::Priority, switch("enable_priority_scheduling") == Some(true)),
+        (Flag::LowPriorityFirst, switch("schedule_low_priority_values_first") == Some(true)),
+        (
+            Flag::UnsaltedCache,
+            switch("enable_flexkv") == Some(true)
+                || label(info, "radix_cache_backend").as_deref() == Some("flexkv"),
+        ),
     ];
     let preferred = match info.at("preferred_sampling_params") {
         // Older releases give the flag's text, and not an object.
