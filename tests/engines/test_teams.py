@@ -163,7 +163,7 @@ def test_a_stored_response_is_its_keys_on_every_replica(request, replicas, name)
     assert json.loads(overwrite)["id"] != response
 
     status, stored = call(other, "a", "GET", path)
-    assert (status, stored["id"], stored["instructions"]) == (200, response, None)
+    assert (status, stored["id"], stored.get("instructions")) == (200, response, None)
     _, second = other.post(RESPONSES, ask | {"previous_response_id": response}, signed("a"))
     assert (second["status"], second["route"]["reason"]) == (200, "stored")
     assert second["usage"]["prompt_tokens"] > first["usage"]["prompt_tokens"]
