@@ -89,7 +89,8 @@ def cached(weir, key, path, prompt, **fields):
 
 def call(weir, key, method, path):
     data = b"" if method == "POST" else None
-    request = urllib.request.Request(weir.url + path, data, signed(key), method=method)
+    headers = signed(key) | {"content-type": "application/json"}
+    request = urllib.request.Request(weir.url + path, data, headers, method=method)
     try:
         reply = urllib.request.urlopen(request, timeout=PATIENCE_SECONDS)
     except urllib.error.HTTPError as error:
