@@ -61,6 +61,8 @@ def vllm_with_extras(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engin
         ]
         subprocess.run(make, check=True, timeout=120)
     args = ["--enable-lora", "--max-lora-rank", "8", "--lora-modules", f"a={folder}/a", f"b={folder}/b"]
+    args += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
+    args += ["--scheduler-cls", "vllm_torch_cpu.scheduler.RecordingScheduler"]
     args += ["--tokenizer", str(thinking_tokenizer(folder / "tokenizer")), "--reasoning-parser", "qwen3"]
     args += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"]
     args += ["--trust-request-chat-template", "--enable-prompt-token-ids", "--enable-trace-replay"]
