@@ -26,6 +26,10 @@ impl Standings {
 
     /// Returns the tenant that the key with this name is in `scope`, which lies in the set of pools `pool_set`.
     pub fn tenant(&self, config: &Config, name: Option<&str>, pool_set: usize, scope: u64) -> Tenant {
+        // Without keys, all requests are in one order, also where two models meet on an engine.
+        if config.keys.is_empty() {
+            return Tenant::default();
+        }
         let mut tenant = Tenant { scope, ..Tenant::default() };
         if let Some((name, key)) = name.and_then(|name| config.keys.get_key_value(name)) {
             tenant.key = KeyId(xxh3_64(name.as_bytes()));
@@ -47,4 +51,38 @@ fn may_reach(config: &Config, key: &Key, pools: &BTreeSet<String>) -> bool {
             || config.model(name).is_none_or(|(_, model)| model.pools.iter().any(|pool| pools.contains(pool)))
     };
     key.models.as_ref().is_none_or(|names| names.iter().any(is_served))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::config::tests::parse;
+
+    /// Returns the tenant of a key in scope 7 of pool `p`.
+    fn tenant(keys: &str, name: Option<&str>) -> Tenant {
+        let pools = "[pools.p]\nbackends = ['p:1']\n[pools.q]\nbackends = ['q:1']\n";
+        let config = parse(&format!("{pools}[models.other]\npools = ['q']\n{keys}")).unwrap();
+        Standings::new(&config, &[["p".to_owned()].into()]).tenant(&config, name, 0, 7)
+    }
+
+    #[test]
+    fn without_keys_every_request_has_the_same_tenant() {
+        assert_eq!(tenant("", None), Tenant::default());
+    }
+
+    #[test]
+    fn only_keys_that_may_use_the_pools_count() {
+        let key = |name, rest| format!("[keys.{name}]\nsecrets = ['env:THE_SECRET_OF_KEY_{name}']\n{rest}\n");
+        let keys = [
+            key("a", "priority = 2"),
+            key("b", "priority = 2"),
+            key("c", "priority = 1\nmodels = ['other']"),
+            key("d", ""),
+        ];
+        let standing = |name| {
+            let Tenant { scope, outranked_by, has_equals, .. } = tenant(&keys.concat(), Some(name));
+            (scope, outranked_by, has_equals)
+        };
+        assert_eq!(["a", "d"].map(standing), [(7, 0, true), (7, 1, false)]);
+    }
 }

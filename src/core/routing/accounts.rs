@@ -7,24 +7,31 @@
 mod output_estimate;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
 use self::output_estimate::OutputEstimate;
-use super::headroom::Restraint;
+use super::headroom::{Footprint, Restraint};
 use super::tenant::{BandId, Tenant, TenantId};
 
 /// A tenant that had nothing waiting may be this many tokens behind the clock, so its first requests go at once.
 const BURST_TOKENS: f64 = 8192.0;
 /// A tenant is never counted as further from the clock than this. Beyond it, one took what the others could not use.
 const MAX_LAG_TOKENS: f64 = 262_144.0;
+/// A request that claims more tokens counts as this many, or the clock would lose its precision.
+const MAX_SERVED: u64 = 1 << 32;
 /// An outranked tenant that has waited for so long with nothing running is *starved*, and may go first once.
 const STARVED_AFTER: Duration = Duration::from_secs(5);
 /// The most that such turns take of the tokens of a scope.
 const STARVED_SHARE: f64 = 0.05;
 /// A tenant that wants at most so many sequences is light, however little the others have.
 const LIGHT_SEQUENCES: f64 = 2.0;
+/// Once light tenants hold this share of a band's sequences, they may no longer keep a heavy one below its share.
+const CROWDING_SHARE: f64 = 0.25;
+/// The most bands whose sequences are added up to tell whether a tenant is light.
+const MAX_BANDS_COUNTED: usize = 16;
 /// A light tenant is expected back for this long.
 const LIGHT_MEMORY: Duration = Duration::from_secs(20);
 /// An idle tenant's account is dropped after this long, or twice as long at most.
@@ -34,9 +41,10 @@ const IDLE_TIME: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub struct Accounts {
     accounts: HashMap<TenantId, Account>,
-    bands: HashMap<BandId, Band>,
+    bands: BTreeMap<BandId, Band>,
     /// For each scope, the tokens that others must be sent before a starved tenant goes first again.
     relief_debts: HashMap<u64, f64>,
+    sent_count: u64,
     swept_at: Duration,
 }
 
@@ -54,7 +62,11 @@ struct Account {
 #[derive(Default)]
 struct Band {
     clock: f64,
+    /// The number of its last request among all that were sent.
+    last_sent: u64,
+    /// Its running sequences, and those of them that were sent for a light tenant.
     running: u64,
+    light_running: u64,
     /// The tenants that have open requests, and the sum of their weights.
     active_tenants: usize,
     active_weight: f64,
@@ -67,6 +79,8 @@ struct Band {
 pub struct Turn {
     is_starved: Reverse<bool>,
     priority: Reverse<i32>,
+    /// The clocks of two bands do not compare, so bands that meet on an engine take turns.
+    band_last_sent: u64,
     /// The bits of its service, which sort as that does, since it is never negative.
     service: u64,
     pub tenant: TenantId,
@@ -86,8 +100,10 @@ pub enum Passage {
 /// What a tenant was charged for a request that is open.
 #[derive(Clone, Copy)]
 pub struct Charge {
-    pub tokens: u64,
-    pub passage: Passage,
+    tokens: u64,
+    sequences: u64,
+    passage: Passage,
+    was_light: bool,
 }
 
 impl Turn {
@@ -103,6 +119,11 @@ impl Accounts {
         let id = tenant.id();
         let band = self.bands.entry(id.band).or_default();
         let account = self.accounts.entry(id).or_insert_with(|| Account::new(now, tenant));
+        if account.tenant.weight != tenant.weight {
+            // A reload has changed the weight. The tenant stays as many tokens from the clock as it was.
+            let lead = (account.service - band.clock) * account.tenant.weight;
+            account.service = (band.clock + lead / tenant.weight).max(0.0);
+        }
         if account.waiting == 0 {
             account.service = account.service.max(band.clock - BURST_TOKENS / tenant.weight);
             account.active_at = now;
@@ -111,7 +132,10 @@ impl Accounts {
             account.tenant = tenant;
             account.waiting += seats(sequences);
         });
-        if tenant.has_equals && band.is_light(account) {
+        if tenant.has_equals
+            && self.is_light(id)
+            && let Some(band) = self.bands.get_mut(&id.band)
+        {
             band.last_light = Some((id, now));
         }
     }
@@ -123,10 +147,27 @@ impl Accounts {
         }
     }
 
-    pub fn sent(&mut self, now: Duration, id: TenantId, sequences: u64, charge: Charge) {
-        let Some((account, band)) = self.get_mut(id) else { return };
+    /// Charges a request that was waiting. [`Self::ended`] must follow if there is a charge.
+    pub fn sent(
+        &mut self,
+        now: Duration,
+        id: TenantId,
+        request: Footprint,
+        passage: Passage,
+    ) -> Option<Charge> {
+        let sequences = request.sequences;
+        // A request that runs no model has not waited for its turn, so it must not move the clock.
+        if sequences == 0 {
+            self.withdrawn(id, sequences);
+            return None;
+        }
+        let was_light = self.is_light(id);
+        let charge = Charge { tokens: request.prompt + request.output, sequences, passage, was_light };
+        self.sent_count += 1;
+        let number = self.sent_count;
+        let (account, band) = self.get_mut(id)?;
         let (weight, tokens) = (account.tenant.weight, charge.tokens as f64);
-        match charge.passage {
+        match passage {
             Passage::Alone | Passage::InTurn => band.clock = band.clock.max(account.service),
             Passage::OutOfTurn | Passage::Starved => {
                 account.service = account.service.min(band.clock + MAX_LAG_TOKENS / weight);
@@ -135,33 +176,41 @@ impl Accounts {
         account.service += tokens / weight;
         account.active_at = now;
         band.change(account, |account| {
-            account.waiting -= seats(sequences);
-            account.running += seats(sequences);
+            account.waiting -= sequences;
+            account.running += sequences;
         });
-        if charge.passage == Passage::Starved {
-            self.relief_debts.insert(id.band.scope, tokens / STARVED_SHARE - tokens);
+        band.last_sent = number;
+        if was_light {
+            band.light_running += sequences;
+        }
+        if passage == Passage::Starved {
+            self.relief_debts.insert(id.band.scope, relief_debt(tokens));
         } else if let Some(debt) = self.relief_debts.get_mut(&id.band.scope) {
             *debt -= tokens;
         }
+        Some(charge)
     }
 
     /// Settles a request that was sent. `served` is what it really took, if that is known.
-    pub fn ended(
-        &mut self,
-        now: Duration,
-        id: TenantId,
-        sequences: u64,
-        charge: Charge,
-        served: Option<u64>,
-    ) {
+    pub fn ended(&mut self, now: Duration, id: TenantId, charge: Charge, served: Option<u64>) {
         let Some((account, band)) = self.get_mut(id) else { return };
-        // What a tenant takes while it is alone is neither held against it nor credited to it later.
-        if let Some(served) = served.filter(|_| charge.passage != Passage::Alone) {
-            let correction = (served as f64 - charge.tokens as f64) / account.tenant.weight;
-            account.service = (account.service + correction).max(0.0);
-        }
+        let correction = served.map_or(0.0, |served| served.min(MAX_SERVED) as f64 - charge.tokens as f64);
+        let corrected = (account.service + correction / account.tenant.weight).max(0.0);
+        account.service = match charge.passage {
+            // What a tenant takes while it is alone is neither held against it nor credited to it later.
+            Passage::Alone => corrected.max(band.clock).min(account.service),
+            _ => corrected,
+        };
         account.active_at = now;
-        band.change(account, |account| account.running -= seats(sequences));
+        band.change(account, |account| account.running -= charge.sequences);
+        if charge.was_light {
+            band.light_running -= charge.sequences;
+        }
+        if charge.passage == Passage::Starved
+            && let Some(debt) = self.relief_debts.get_mut(&id.band.scope)
+        {
+            *debt += relief_debt(correction);
+        }
     }
 
     /// Learns from the tokens that each sequence of a request has generated.
@@ -189,7 +238,13 @@ impl Accounts {
                 let longest = starved.entry(id.band.scope).or_insert(candidate);
                 *longest = candidate.min(*longest);
             }
-            turns.push(account.turn());
+            turns.push(Turn {
+                is_starved: Reverse(false),
+                priority: Reverse(id.band.priority),
+                band_last_sent: band.last_sent,
+                service: account.service.to_bits(),
+                tenant: id,
+            });
         }
         for (_, position) in starved.into_values() {
             turns[position].is_starved = Reverse(true);
@@ -197,8 +252,10 @@ impl Accounts {
         turns
     }
 
-    pub fn turn(&self, id: TenantId) -> Option<Turn> {
-        self.accounts.get(&id).map(Account::turn)
+    /// Returns a tenant's next turn in the same pass, after a request has been sent in this one.
+    pub fn turn_after(&self, turn: Turn) -> Option<Turn> {
+        let service = self.accounts.get(&turn.tenant)?.service.to_bits();
+        Some(Turn { is_starved: Reverse(false), service, ..turn })
     }
 
     /// Returns how much of an engine the tenant must leave to others: a level for each priority above its own, and one
@@ -208,7 +265,7 @@ impl Accounts {
             return Restraint::NONE;
         };
         let Tenant { outranked_by, has_equals, .. } = account.tenant;
-        let is_heavy = has_equals && !band.is_light(account);
+        let is_heavy = has_equals && !self.is_light(id) && !band.crowds_out(account);
         let expects_light = band.last_light.is_some_and(|(other, at)| other != id && now < at + LIGHT_MEMORY);
         Restraint::new(outranked_by.saturating_add(is_heavy.into()), outranked_by > 0 || expects_light)
     }
@@ -223,7 +280,18 @@ impl Accounts {
     #[cfg(test)]
     pub fn is_idle(&self) -> bool {
         self.accounts.values().all(|account| !account.is_active())
-            && self.bands.values().all(|band| (band.running, band.active_tenants) == (0, 0))
+            && self
+                .bands
+                .values()
+                .all(|band| (band.running, band.light_running, band.active_tenants) == (0, 0, 0))
+    }
+
+    /// Returns whether a tenant wants at most half its share of the sequences that run at its priority and below.
+    fn is_light(&self, id: TenantId) -> bool {
+        let Some((account, band)) = self.accounts.get(&id).zip(self.bands.get(&id.band)) else { return true };
+        let bands = self.bands.range(BandId { priority: i32::MIN, ..id.band }..=id.band).rev();
+        let running: u64 = bands.take(MAX_BANDS_COUNTED).map(|(_, band)| band.running).sum();
+        (account.waiting + account.running) as f64 <= LIGHT_SEQUENCES.max(band.share(account, running) / 2.0)
     }
 
     fn get_mut(&mut self, id: TenantId) -> Option<(&mut Account, &mut Band)> {
@@ -261,15 +329,6 @@ impl Account {
     fn is_starved(&self, now: Duration) -> bool {
         self.tenant.outranked_by > 0 && self.running == 0 && now >= self.active_at + STARVED_AFTER
     }
-
-    fn turn(&self) -> Turn {
-        Turn {
-            is_starved: Reverse(false),
-            priority: Reverse(self.tenant.priority),
-            service: self.service.to_bits(),
-            tenant: self.tenant.id(),
-        }
-    }
 }
 
 impl Band {
@@ -290,14 +349,25 @@ impl Band {
         }
     }
 
-    /// Returns whether a tenant wants at most half its share of the sequences that the band has running.
-    fn is_light(&self, account: &Account) -> bool {
-        let share = self.running as f64 * account.tenant.weight / self.active_weight;
-        (account.waiting + account.running) as f64 <= LIGHT_SEQUENCES.max(share / 2.0)
+    /// Returns the part of so many `sequences` that an active tenant's weight gives it.
+    fn share(&self, account: &Account, sequences: u64) -> f64 {
+        sequences as f64 * account.tenant.weight / self.active_weight
+    }
+
+    /// Returns whether light tenants keep this one below its share. Enough of them fill an engine, and then it would
+    /// wait for good if it had to leave room for them.
+    fn crowds_out(&self, account: &Account) -> bool {
+        self.light_running as f64 > CROWDING_SHARE * self.running as f64
+            && (account.running as f64) < self.share(account, self.running)
     }
 }
 
-/// A request that runs no sequence counts as one, so that its account stays while it is open.
+/// Returns the tokens that others are owed after a starved tenant has gone first with so many.
+fn relief_debt(tokens: f64) -> f64 {
+    tokens / STARVED_SHARE - tokens
+}
+
+/// A request that runs no sequence counts as one, so that its account stays while it waits.
 fn seats(sequences: u64) -> u64 {
     sequences.max(1)
 }

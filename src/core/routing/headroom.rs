@@ -19,7 +19,8 @@ const PLACES_PER_FREE_PLACE: u64 = 32;
 const FREE_MEMORY: f64 = 0.04;
 /// At most one place in so many is left free.
 const MIN_PLACES_PER_FREE_PLACE: u64 = 4;
-/// A reply of at most so many tokens gives its place back too soon to keep anybody waiting.
+/// A reply of at most so many tokens gives its place back too soon to keep anybody waiting. Only a limit can
+/// promise that: of a flood's replies the short ones end first, and would make the rest look brief too.
 const BRIEF_OUTPUT: u64 = 32;
 /// An engine that is at most this full takes any request, or one that is larger than the ceiling would never run.
 const NEARLY_EMPTY: f64 = 0.125;
@@ -39,6 +40,8 @@ pub struct Footprint {
     /// The uncached tokens of its prompt, and the expected output of all its sequences.
     pub prompt: u64,
     pub output: u64,
+    /// The most that each sequence may generate.
+    pub max_output: Option<u64>,
 }
 
 /// What is open on an engine.
@@ -90,7 +93,7 @@ impl Headroom {
 
     pub fn admits(&self, now: Duration, open: Occupancy, request: Footprint, restraint: Restraint) -> bool {
         let has_place = self.places(now).is_none_or(|places| {
-            request.output <= BRIEF_OUTPUT * request.sequences
+            request.max_output.is_some_and(|limit| limit <= BRIEF_OUTPUT)
                 || open.sequences + request.sequences <= places - restraint.free_places(places)
                 || request.sequences > 1 && open.sequences as f64 <= NEARLY_EMPTY * places as f64
         });

@@ -188,11 +188,11 @@ impl<'a> Candidates<'a> {
 
     /// A target without headroom for the request is as good as full.
     fn mark_headroom(&mut self, context: &ScoringContext) {
-        let Arrival { prompt, sequences, .. } = self.arrival;
+        let &Arrival { ref prompt, sequences, max_output, .. } = self.arrival;
         for score in &mut self.scores {
             let uncached_bytes = prompt.bytes(prompt.blocks.len()) - prompt.bytes(score.depth);
             let prompt = (uncached_bytes as f64 * context.tokens_per_byte) as u64;
-            let request = Footprint { sequences: *sequences, prompt, output: context.own_output };
+            let request = Footprint { sequences, prompt, output: context.own_output, max_output };
             score.has_headroom =
                 score.target.has_headroom(context.now, context.pass, request, context.restraint);
             score.is_full |= !score.has_headroom;

@@ -171,6 +171,8 @@ pub struct Placement {
     pub reason: RouteReason,
     /// The time that the request spent in the queue.
     pub waited: Duration,
+    /// The tokens that each of its sequences is expected to generate.
+    pub expected_output: u64,
     /// The share of the prompt that the target is believed to hold.
     cached_share: f64,
     /// The estimated length of the prompt.
@@ -184,6 +186,9 @@ pub enum RequestEnd {
     Unserved,
     /// The engine prefilled the prompt. The fields are its counts of tokens, if it gave them.
     Served { prompt: Option<u64>, cached: Option<u64>, output: Option<u64> },
+    /// The engine prefilled the prompt, and the counts are estimates or the sums of a batch. They only settle what the
+    /// request's tenant was charged.
+    Estimated { prompt: Option<u64>, cached: Option<u64>, output: Option<u64> },
 }
 
 impl RequestEnd {
@@ -230,7 +235,7 @@ struct Assignment {
     at_sending: Option<Progress>,
     at_first_token: Option<Progress>,
     booking: Booking,
-    /// It is `None` for another replica's request.
+    /// It is `None` for another replica's request, and for one that runs no model.
     charge: Option<Charge>,
 }
 
@@ -338,6 +343,11 @@ impl OpenRequest {
 impl Placement {
     pub fn cached_share(&self) -> f64 {
         self.cached_share
+    }
+
+    /// Returns the estimated tokens that the engine has to prefill.
+    fn uncached(&self) -> u64 {
+        self.tokens - self.predicted(None)
     }
 
     /// Returns the tokens that we expect to be cached, scaled to the prompt's true length if that is given.

@@ -80,6 +80,10 @@ pub struct Target {
     pub headroom: Headroom,
     pub speed: Speed,
     pub gate: Gate,
+    /// Replicas also take turns when headroom comes free, or each would fill it. This gate opens when there is headroom
+    /// for `first_held`, the request that was last seen to be the first in line for it.
+    pub headroom_gate: Gate,
+    pub first_held: Option<(Footprint, Restraint)>,
     /// The tokens of the open requests' prompts.
     pub context: u64,
     /// The number of the last placement here, by which targets take turns.
@@ -181,6 +185,8 @@ impl Targets {
                 headroom: Headroom::default(),
                 speed: Speed::new(now),
                 gate: Gate::new(),
+                headroom_gate: Gate::new(),
+                first_held: None,
                 context: 0,
                 last_placement: 0,
                 last_shared_placement: 0,
@@ -290,8 +296,15 @@ impl Targets {
         let Some(backend) = self.backends.get_mut(&id) else { return };
         for target in &mut backend.ranks {
             target.gate.update(now, target.opening_by_load(), self.replica, &backend.rivals);
+            target.headroom_gate.update(now, target.opening_by_headroom(now), self.replica, &backend.rivals);
         }
-        let due = |target: &Target| [target.load.presumed_prefill_end(), target.gate.yields_until()];
+        let due = |target: &Target| {
+            [
+                target.load.presumed_prefill_end(),
+                target.gate.yields_until(),
+                target.headroom_gate.yields_until(),
+            ]
+        };
         let timer = backend.ranks.iter().flat_map(due).chain([backend.next_load_read()]).flatten().min();
         if backend.timer == timer {
             return;
@@ -361,9 +374,12 @@ impl Target {
     /// Returns whether a request would leave as much free as its restraint asks. Where nothing is held for room,
     /// others may be using the engine, and nothing is held for this either.
     pub fn has_headroom(&self, now: Duration, pass: u64, request: Footprint, restraint: Restraint) -> bool {
+        let yields = self.headroom_gate.yields_until().is_some()
+            && self.first_held.is_some_and(|(_, first)| first.level <= restraint.level);
         restraint.level == 0
             || self.room.is_unknown()
-            || self.reserved_in(pass).kept_from.is_none_or(|level| restraint.level < level)
+            || !yields
+                && self.reserved_in(pass).kept_from.is_none_or(|level| restraint.level < level)
                 && self.headroom.admits(now, self.occupancy(), request, restraint)
     }
 
@@ -392,6 +408,12 @@ impl Target {
             (true, false) => Opening::Short,
             (true, true) => Opening::Open,
         }
+    }
+
+    fn opening_by_headroom(&self, now: Duration) -> Opening {
+        let is_admitted =
+            |(request, restraint)| self.headroom.admits(now, self.occupancy(), request, restraint);
+        if self.first_held.is_none_or(is_admitted) { Opening::Open } else { Opening::Closed }
     }
 
     fn next_load_read(&self, last_read_at: Duration) -> Option<Duration> {

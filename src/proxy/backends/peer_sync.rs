@@ -106,7 +106,8 @@ impl Outbox {
 
 impl PeerRequest {
     pub fn sent(&mut self, placement: &Placement, max_engine_requests: u64) {
-        if let Some(sent) = self.unsent.take() {
+        if let Some(mut sent) = self.unsent.take() {
+            sent.expected_output = placement.expected_output;
             self.outbox.push(PeerEvent::Sent {
                 request: self.request,
                 backend: placement.backend,

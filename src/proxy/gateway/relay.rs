@@ -114,18 +114,18 @@ impl Relay {
             backend.history().add_other_reply(guard.gateway.services.uptime(), &record);
         }
         let is_batch = guard.journal.summary().is_some_and(|summary| summary.is_batch);
-        response.release_lease(match record.outcome {
-            Outcome::Ok if !is_batch => RequestEnd::Served {
-                prompt: record.usage.prompt_tokens,
-                cached: record.usage.cached_tokens,
-                output: record.usage.completion_tokens,
-            },
-            Outcome::Ok => RequestEnd::SERVED_WITHOUT_USAGE,
-            _ if response.tracker().has_read_prompt() => RequestEnd::SERVED_WITHOUT_USAGE,
-            _ => RequestEnd::Unserved,
-        });
-        // Those above must learn only from the engine's own counts, so the estimates come last.
+        // Those above must learn only from the engine's own counts, so the estimates come after them.
         metering::complete_usage(guard, &mut record, Some(response));
+        let usage = record.usage;
+        let (prompt, cached, output) = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
+        let is_ok = record.outcome == Outcome::Ok;
+        response.release_lease(if is_ok && !is_batch && usage.estimated.is_empty() {
+            RequestEnd::Served { prompt, cached, output }
+        } else if is_ok || response.tracker().has_read_prompt() {
+            RequestEnd::Estimated { prompt, cached, output }
+        } else {
+            RequestEnd::Unserved
+        });
         guard.write(&record);
         if record.outcome == Outcome::Ok
             && let Some(confirmation) = response.confirmation.take()

@@ -2,7 +2,7 @@
 
 /// The estimates are means over about so many replies.
 const WINDOW: f64 = 16.0;
-/// A reply that claims more tokens counts as this many.
+/// A reply that claims more tokens counts as this many, and a higher limit is a way to say that there is none.
 const MAX_TOKENS: f64 = 1e6;
 
 /// Many clients set a limit far above what they use, and others always reach theirs. So a request with a limit is
@@ -22,7 +22,9 @@ struct Mean {
 
 impl OutputEstimate {
     pub fn add(&mut self, limit: Option<u64>, tokens: f64) {
-        match limit {
+        match real_limit(limit) {
+            // An embedding says nothing of how long replies are.
+            Some(0) => {}
             Some(limit) => {
                 self.limits.add(limit as f64);
                 self.within_limits.add(tokens.min(limit as f64));
@@ -32,10 +34,14 @@ impl OutputEstimate {
     }
 
     pub fn expected(&self, limit: Option<u64>) -> Option<f64> {
-        let Some(limit) = limit else { return self.without_limit.get() };
-        let used = self.within_limits.get().zip(self.limits.get()).map(|(used, all)| used / all.max(1.0));
-        Some((limit as f64).min(MAX_TOKENS) * used.unwrap_or(1.0))
+        let Some(limit) = real_limit(limit) else { return self.without_limit.get() };
+        let used = self.within_limits.get().zip(self.limits.get()).map(|(used, all)| used / all);
+        Some(limit as f64 * used.unwrap_or(1.0))
     }
+}
+
+fn real_limit(limit: Option<u64>) -> Option<u64> {
+    limit.filter(|&limit| (limit as f64) < MAX_TOKENS)
 }
 
 impl Mean {

@@ -10,8 +10,12 @@ use crate::core::engine::EngineLoad;
 const STALL_STEPS: u64 = 16;
 /// A stall must also outlast any prefill that could explain it: this time, and twice what those should take.
 const STALL_TIME: Duration = Duration::from_millis(200);
-/// Restrained requests cannot disprove a limit that is too low. So one that has been seen only once is tried again.
-const UNCONFIRMED_TIME: Duration = Duration::from_secs(1800);
+/// Restrained requests cannot disprove a limit that is too low. And a stall may have had another cause, such as a wait
+/// for an adapter's slot. So a limit is believed for this long for each place, as a wrong small one costs the most.
+const TIME_PER_PLACE: Duration = Duration::from_secs(60);
+const MAX_PLACES_COUNTED: u64 = 30;
+/// One that has been seen twice is believed this many times as long.
+const CONFIRMED_FACTOR: u32 = 16;
 
 #[derive(Default)]
 pub struct Places {
@@ -55,7 +59,8 @@ impl Places {
         let stall = self.stall.get_or_insert(Stall { running, generated, counts_from });
         if now >= stall.counts_from && generated.saturating_sub(stall.generated) / running >= STALL_STEPS {
             let is_confirmed = self.learnt.is_some_and(|(places, _)| places == running);
-            self.learnt = Some((running, if is_confirmed { Duration::MAX } else { now + UNCONFIRMED_TIME }));
+            let time = TIME_PER_PLACE * running.min(MAX_PLACES_COUNTED) as u32;
+            self.learnt = Some((running, now + if is_confirmed { CONFIRMED_FACTOR * time } else { time }));
         }
     }
 

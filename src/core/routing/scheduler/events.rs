@@ -16,8 +16,9 @@ use crate::core::routing::queue::{Precedence, Waiter};
 use crate::core::routing::targets::TargetId;
 use crate::core::routing::{KeyId, QueueOrder, ReplicaId};
 
-/// A request that ends unserved within this time has cost its engine next to nothing.
-const REFUSAL_TIME: Duration = Duration::from_secs(1);
+/// What each second costs a request that ends unserved: tokens of its prompt, and of each unstreamed reply.
+const UNSEEN_PREFILL_RATE: f64 = 25_000.0;
+const UNSEEN_OUTPUT_RATE: f64 = 100.0;
 
 impl Scheduler {
     /// Takes in a new request. Its ticket gets one [`SchedulerAction`], unless it is finished first.
@@ -90,7 +91,7 @@ impl Scheduler {
     }
 
     /// Counts a request that another `replica` has sent to `rank` of the one backend in `arrival.eligible`.
-    /// Returns `None` if this scheduler has no such target.
+    /// `arrival.max_output` is the output that it expects. Returns `None` if this scheduler has no such target.
     pub fn adopt(
         &mut self,
         now: Duration,
@@ -183,8 +184,8 @@ impl Scheduler {
         }
     }
 
-    /// Corrects what a request's tenant was charged. A request that was cut short keeps its estimate, or a tenant could
-    /// get more than its share by hanging up.
+    /// Corrects what a request's tenant was charged. A request that showed nothing pays for its time on the engine, so a
+    /// refusal costs next to nothing, and hanging up is not free.
     fn settle(
         &mut self,
         now: Duration,
@@ -196,17 +197,23 @@ impl Scheduler {
         let Some(charge) = sent.charge else { return };
         let tenant = arrival.tenant.id();
         let served = match end {
-            RequestEnd::Served { prompt: Some(prompt), cached, output } => {
+            RequestEnd::Served { prompt: Some(prompt), cached, output }
+            | RequestEnd::Estimated { prompt: Some(prompt @ 1..), cached, output } => {
                 let output = output.unwrap_or(0);
-                let for_each = output as f64 / arrival.sequences.max(1) as f64;
+                let for_each = output as f64 / arrival.sequences as f64;
                 self.accounts.measure_output(tenant, arrival.max_output, for_each);
                 let cached = cached.unwrap_or_else(|| sent.placement.predicted(Some(prompt)));
                 Some(prompt.saturating_sub(cached).saturating_add(output))
             }
-            RequestEnd::Served { prompt: None, .. } => None,
-            RequestEnd::Unserved => (now < arrived_at + sent.placement.waited + REFUSAL_TIME).then_some(0),
+            RequestEnd::Served { .. } | RequestEnd::Estimated { .. } => None,
+            RequestEnd::Unserved => {
+                let seconds = now.saturating_sub(arrived_at + sent.placement.waited).as_secs_f64();
+                let prompt = sent.placement.uncached().min((seconds * UNSEEN_PREFILL_RATE) as u64);
+                let most = if arrival.streams { 0 } else { arrival.max_output.unwrap_or(u64::MAX) };
+                Some(prompt + most.min((seconds * UNSEEN_OUTPUT_RATE) as u64) * arrival.sequences)
+            }
         };
-        self.accounts.ended(now, tenant, arrival.sequences, charge, served);
+        self.accounts.ended(now, tenant, charge, served);
     }
 
     /// Sheds the newest waiting request of a key to make room for another key's, and returns its bytes. Returns `None`

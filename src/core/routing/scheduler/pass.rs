@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
 use super::release::REFRESHES_PER_EVENT;
-use super::{Scheduler, Ticket};
+use super::{Arrival, Scheduler, Ticket};
 use crate::core::routing::accounts::Passage;
 use crate::core::routing::gate::Opening;
-use crate::core::routing::headroom::Restraint;
+use crate::core::routing::headroom::{Footprint, Restraint};
 use crate::core::routing::policy::Selection;
 use crate::core::routing::queue::{BackendSet, Queue};
 use crate::core::routing::targets::Reservation;
@@ -41,6 +41,8 @@ struct Held {
     requests: usize,
     tenants: Vec<TenantId>,
     least_level: Option<u8>,
+    /// The level of restraint from which every target is kept for them.
+    all_kept_from: Option<u8>,
 }
 
 impl Scheduler {
@@ -101,10 +103,13 @@ impl Scheduler {
                     };
                     self.send(now, ticket, selection, passage);
                     sent.push(ticket);
-                    next_turn = self.accounts.turn(tenant);
+                    next_turn = self.accounts.turn_after(turn);
                 }
                 Some(selection) => {
-                    self.reserve(ticket, selection, restraint);
+                    self.reserve(now, ticket, selection, restraint);
+                    if !selection.has_headroom {
+                        held.all_kept_from = self.all_kept_from(lanes);
+                    }
                     held.add(tenant, restraint);
                     cursor.held.push(ticket);
                     cursor.held_count += if selection.any_has_headroom { 1 } else { HELD_WITHOUT_HEADROOM };
@@ -116,17 +121,31 @@ impl Scheduler {
         sent
     }
 
-    fn reserve(&mut self, ticket: Ticket, selection: Selection, restraint: Restraint) {
+    fn reserve(&mut self, now: Duration, ticket: Ticket, selection: Selection, restraint: Restraint) {
         let request = &self.requests[&ticket];
+        let Arrival { sequences, max_output, .. } = request.arrival;
+        let tokens = request.tokens_after(selection.depth);
+        let output = self.expected_output(&request.arrival) * sequences;
         let reservation = Reservation {
-            tokens: request.tokens_after(selection.depth),
-            sequences: request.arrival.sequences,
+            tokens,
+            sequences,
             claimed_by: selection.has_headroom.then(|| request.arrival.tenant.id()),
             kept_from: (!selection.has_headroom).then_some(restraint.level),
         };
-        if let Some(target) = self.targets.get(selection.target) {
-            target.reserve(self.pass, reservation);
+        let Some(target) = self.targets.get(selection.target) else { return };
+        let is_first_held = !selection.has_headroom && target.reserved_in(self.pass).kept_from.is_none();
+        target.reserve(self.pass, reservation);
+        if is_first_held {
+            target.first_held =
+                Some((Footprint { sequences, prompt: tokens, output, max_output }, restraint));
+            self.targets.update(now, selection.target.backend);
         }
+    }
+
+    /// Returns the level of restraint from which no request of these lanes can be sent in the rest of this pass.
+    fn all_kept_from(&self, lanes: &[BackendSet]) -> Option<u8> {
+        let mut targets = lanes.iter().flat_map(|lane| self.targets.available(lane));
+        targets.try_fold(0, |most, target| Some(target.reserved_in(self.pass).kept_from?.max(most)))
     }
 
     /// Returns whether any of a lane's targets is open to some of its requests.
@@ -164,8 +183,8 @@ impl Held {
     }
 
     fn rules_out(&self, restraint: Restraint) -> bool {
-        self.tenants.len() >= MAX_HELD_TENANTS
-            && self.least_level.is_some_and(|level| level <= restraint.level)
+        let reaches = |level: Option<u8>| level.is_some_and(|level| level <= restraint.level);
+        reaches(self.all_kept_from) || self.tenants.len() >= MAX_HELD_TENANTS && reaches(self.least_level)
     }
 
     /// Returns whether another tenant of the same band has been left waiting.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Arrival, Assignment, BackendId, Placement, Scheduler, SchedulerAction, ShedReason, Ticket};
 use crate::core::routing::QueueOrder;
-use crate::core::routing::accounts::{Charge, Passage};
+use crate::core::routing::accounts::Passage;
 use crate::core::routing::gate::{Opening, SHORT_PREFILL};
 use crate::core::routing::headroom::{Footprint, Restraint};
 use crate::core::routing::load::{NewRequest, Sender};
@@ -143,16 +143,20 @@ impl Scheduler {
             tie_breaker: self.placement_count,
             is_overdue: false,
             restraint,
-            own_output: if restraint.level > 0 { self.expected_output(arrival) } else { 0 },
+            own_output: if restraint.level > 0 {
+                self.expected_output(arrival) * arrival.sequences
+            } else {
+                0
+            },
             has_queue: self.options.order != QueueOrder::Off,
             peers_unsynced: self.peers_unsynced,
         }
     }
 
-    /// Returns the tokens that all of a request's sequences are expected to generate.
-    fn expected_output(&self, arrival: &Arrival) -> u64 {
+    /// Returns the tokens that each of a request's sequences is expected to generate.
+    pub(super) fn expected_output(&self, arrival: &Arrival) -> u64 {
         let for_each = self.accounts.expected_output(arrival.tenant.id(), arrival.max_output);
-        for_each.unwrap_or(self.mean_output_tokens) as u64 * arrival.sequences
+        for_each.unwrap_or(self.mean_output_tokens) as u64
     }
 
     /// Sends a waiting request, and charges its tenant.
@@ -160,11 +164,10 @@ impl Scheduler {
         let Some((placement, footprint)) = self.assign(now, ticket, selection, Sender::Local) else { return };
         let Some(request) = self.requests.get_mut(&ticket) else { return };
         let tenant = request.arrival.tenant.id();
-        let charge = Charge { tokens: footprint.prompt + footprint.output, passage };
+        let charge = self.accounts.sent(now, tenant, footprint, passage);
         if let Some(sent) = &mut request.sent {
-            sent.charge = Some(charge);
+            sent.charge = charge;
         }
-        self.accounts.sent(now, tenant, footprint.sequences, charge);
         if let Some(target) = self.targets.get(selection.target)
             && target.headroom.places(now).is_none()
             && self.accounts.restraint(now, tenant).level > 0
@@ -185,7 +188,11 @@ impl Scheduler {
         let Selection { target: id, reason, depth, .. } = selection;
         let replica = if let Sender::Peer(replica) = sender { replica } else { self.targets.replica };
         let ranks = self.targets.ranks_mut(id.backend).len();
-        let output = self.expected_output(&self.requests.get(&ticket)?.arrival);
+        let arrival = &self.requests.get(&ticket)?.arrival;
+        let expected_output = match (sender, arrival.max_output) {
+            (Sender::Peer(_), Some(expected)) => expected.min(u32::MAX.into()),
+            _ => self.expected_output(arrival),
+        };
         let request = self.requests.get_mut(&ticket)?;
         let target = self.targets.get(id)?;
         let prompt = &request.arrival.prompt;
@@ -194,6 +201,7 @@ impl Scheduler {
             rank: (ranks > 1).then_some(id.rank),
             reason,
             waited: now.saturating_sub(request.arrived_at),
+            expected_output,
             cached_share: prompt.bytes(depth) as f64 / prompt.bytes(prompt.blocks.len()).max(1) as f64,
             tokens: request.tokens_after(0),
         };
@@ -204,11 +212,12 @@ impl Scheduler {
         }
         target.prefix_index.pin(prompt, request.tokens_per_byte);
         let uncached = request.tokens_after(depth);
-        let Arrival { streams, sequences, .. } = request.arrival;
+        let Arrival { streams, sequences, max_output, .. } = request.arrival;
         // Of the others we hear too late, and a wait for room or for other sequences is no slowness.
         let is_timed = sender == Sender::Local && sequences == 1 && !target.room.has_backlog();
         let new = NewRequest { cached: placement.tokens - uncached, uncached, sequences, streams, sender };
-        let footprint = Footprint { sequences, prompt: uncached, output };
+        let footprint =
+            Footprint { sequences, prompt: uncached, output: expected_output * sequences, max_output };
         request.sent = Some(Assignment {
             target: id,
             generation: target.generation,
@@ -221,6 +230,9 @@ impl Scheduler {
         target.load.sent(now, ticket, new);
         target.context += placement.tokens;
         target.room.sent(now, sequences);
+        if sequences > 0 {
+            target.headroom_gate.sent_by(replica);
+        }
         // A short request beside a prefill fills no place that replicas take turns at.
         if sequences > 0 && (uncached > SHORT_PREFILL || !target.room.has_space()) {
             target.gate.sent_by(replica);

@@ -58,6 +58,8 @@ pub struct SentRequest {
     model: u64,
     streams: bool,
     sequences: u64,
+    /// The tokens that each sequence is expected to generate. It is known once the request has been placed.
+    pub expected_output: u64,
     #[serde(serialize_with = "write_prompt", deserialize_with = "read_prompt")]
     prompt: Arc<Fingerprint>,
 }
@@ -84,15 +86,16 @@ impl SentRequest {
             model: arrival.model,
             streams: arrival.streams,
             sequences: arrival.sequences,
+            expected_output: 0,
             prompt: arrival.prompt.clone(),
         }
     }
 
     pub fn arrival_at(self, backend: BackendId) -> Arrival {
-        let Self { model, streams, sequences, prompt } = self;
+        let Self { model, streams, sequences, expected_output, prompt } = self;
         Arrival {
             tenant: Default::default(),
-            max_output: None,
+            max_output: Some(expected_output),
             prompt,
             eligible: [backend].into(),
             is_pinned: true,
@@ -131,14 +134,14 @@ mod tests {
     use super::*;
     use crate::core::wire::json::{Json, Object};
 
-    const BYTES: &str = "0102030401c1e2b39fb9e8c39909040007c1e2b39fb9e8c39909010205010601f67c110804d5945b10010702070103c1e2b39fb9e8c3990903";
+    const BYTES: &str = "0102030401c1e2b39fb9e8c39909040007c1e2b39fb9e8c3990901020501060801f67c110804d5945b10010702070103c1e2b39fb9e8c3990903";
 
     #[test]
     fn version_2_is_these_bytes_and_no_part_of_them_is_a_batch() {
         let body =
             Object::of(Json::parse(br#"{"messages":[{"role":"user","content":"Hi"}]}"#).unwrap()).unwrap();
         let prompt = Arc::new(Fingerprint::of(&body, &["messages"], "m", ""));
-        let sent = SentRequest { model: 5, streams: true, sequences: 6, prompt };
+        let sent = SentRequest { model: 5, streams: true, sequences: 6, expected_output: 8, prompt };
         let backend = BackendId::of("http://a");
         let events = vec![
             PeerEvent::Sent { request: 7, backend, rank: 1, max_engine_requests: 2, sent },

@@ -1,4 +1,7 @@
-//! Tests of priorities, weights and headroom.
+//! Tests of priorities and weights.
+
+mod charges;
+mod headroom;
 
 use super::*;
 use crate::core::routing::Holdings;
@@ -31,9 +34,18 @@ impl Teams {
         Self { harness, tenants: BTreeMap::new(), ended: 0 }
     }
 
-    fn ask(&mut self, tenant: Tenant, prompt: u64, max_output: u64) -> Ticket {
+    fn arrival(&self, tenant: Tenant, prompt: u64, max_output: u64) -> Arrival {
         let arrival = self.harness.arrival(&[(self.tenants.len() as u64, prompt)]);
-        let ticket = self.harness.arrive(Arrival { tenant, max_output: Some(max_output), ..arrival });
+        Arrival { tenant, max_output: Some(max_output), ..arrival }
+    }
+
+    fn ask(&mut self, tenant: Tenant, prompt: u64, max_output: u64) -> Ticket {
+        self.send(self.arrival(tenant, prompt, max_output))
+    }
+
+    fn send(&mut self, arrival: Arrival) -> Ticket {
+        let tenant = arrival.tenant;
+        let ticket = self.harness.arrive(arrival);
         self.tenants.insert(ticket, tenant);
         ticket
     }
@@ -46,15 +58,17 @@ impl Teams {
 
     /// Ends so many requests in the order of sending, one each 100 ms, and returns their keys.
     fn serve(&mut self, requests: usize) -> Vec<u64> {
-        let mut keys = Vec::new();
-        for _ in 0..requests {
-            let ticket = self.harness.sent[self.ended].0;
-            self.ended += 1;
-            self.harness.advance(SECOND / 10);
-            self.harness.finish(ticket);
-            keys.push(self.tenants[&ticket].key.0);
-        }
-        keys
+        (0..requests).map(|_| self.end_next(SECOND / 10, |_| SERVED)).collect()
+    }
+
+    /// Ends the next request in the order of sending, after so long, and returns its key.
+    fn end_next(&mut self, after: Duration, end: impl Fn(u64) -> RequestEnd) -> u64 {
+        let ticket = self.harness.sent[self.ended].0;
+        let key = self.tenants[&ticket].key.0;
+        self.ended += 1;
+        self.harness.advance(after);
+        self.harness.call(|scheduler, now| scheduler.finish(now, ticket, end(key)));
+        key
     }
 
     fn open(&self) -> u64 {
@@ -82,6 +96,10 @@ impl Teams {
     fn is_sent(&self, ticket: Ticket) -> bool {
         self.harness.placement(ticket).is_some()
     }
+}
+
+fn served(prompt: u64, output: u64) -> RequestEnd {
+    RequestEnd::Served { prompt: Some(prompt), cached: Some(0), output: Some(output) }
 }
 
 fn count(keys: &[u64], key: u64) -> usize {
@@ -135,99 +153,6 @@ fn a_starved_key_gets_a_twentieth_of_the_tokens() {
     assert_eq!(count(&teams.serve(45), 2), 0);
     // Each of its requests is as large as four of the others.
     assert_eq!(count(&teams.serve(77 * 8), 2), 8);
-}
-
-#[test]
-fn a_low_priority_leaves_a_stated_place_free_and_a_high_one_takes_it() {
-    let mut teams = Teams::new(Capacity { sequences: Some(32), kv_tokens: None });
-    teams.flood(low(), 100, 50, 2000);
-    teams.decode(2, 32, 0.1);
-    assert_eq!(teams.open(), 31);
-    let urgent = teams.ask(high(), 50, 2000);
-    assert!(teams.is_sent(urgent));
-    teams.serve(1);
-    assert_eq!(teams.open(), 31);
-}
-
-#[test]
-fn the_places_are_learnt_from_a_stall_that_memory_does_not_explain() {
-    for (memory, places) in [(0.1, Some(40)), (0.95, None)] {
-        let mut teams = Teams::new(Capacity::default());
-        teams.flood(low(), 200, 50, 2000);
-        teams.decode(3, 40, memory);
-        assert_eq!(teams.places(), places);
-        assert!(teams.open() <= 50, "{} were sent to 40 places", teams.open());
-    }
-}
-
-#[test]
-fn learnt_places_give_way_to_a_larger_batch_and_to_a_restart() {
-    let mut teams = Teams::new(Capacity::default());
-    teams.flood(Tenant::default(), 200, 50, 2000);
-    teams.decode(4, 40, 0.1);
-    assert_eq!(teams.places(), Some(40));
-    teams.decode(6, 64, 0.1);
-    assert_eq!(teams.places(), Some(64));
-    teams.harness.scheduler.observed(teams.harness.ids[0], 1, None, true);
-    assert_eq!(teams.places(), None);
-}
-
-#[test]
-fn long_outputs_are_held_before_they_have_grown_into_all_the_memory() {
-    for flooder in [low(), equal(2, 1.0)] {
-        let mut teams = Teams::new(Capacity { sequences: None, kv_tokens: Some(420_000) });
-        teams.flood(flooder, 64, 50, 30_000);
-        teams.decode(3, 512, 0.01);
-        assert_eq!(teams.open(), 13);
-        let other = teams.ask(if flooder.has_equals { equal(1, 1.0) } else { high() }, 2000, 4);
-        assert!(teams.is_sent(other));
-    }
-}
-
-#[test]
-fn a_key_whose_replies_stay_far_below_their_limit_is_not_held_by_it() {
-    let mut teams = Teams::new(Capacity { sequences: None, kv_tokens: Some(420_000) });
-    let first = teams.ask(low(), 50, 30_000);
-    let end = RequestEnd::Served { prompt: Some(50), cached: Some(0), output: Some(300) };
-    teams.harness.call(|scheduler, now| scheduler.finish(now, first, end));
-    teams.ended = 1;
-    teams.flood(low(), 64, 50, 30_000);
-    teams.decode(3, 512, 0.01);
-    assert_eq!(teams.open(), 64);
-}
-
-#[test]
-fn more_is_booked_once_replies_of_mixed_ages_have_shown_that_they_need_less() {
-    let mut teams = Teams::new(Capacity { sequences: None, kv_tokens: Some(420_000) });
-    teams.flood(low(), 200, 50, 30_000);
-    for _ in 0..40 {
-        let usage = teams.open() as f64 * 15_000.0 / 420_000.0;
-        teams.decode(2, 512, usage);
-        teams.serve(1);
-    }
-    assert!((24..=27).contains(&teams.open()), "{} are open", teams.open());
-}
-
-#[test]
-fn a_request_larger_than_the_ceiling_runs_alone() {
-    let mut teams = Teams::new(Capacity { sequences: Some(8), kv_tokens: Some(10_000) });
-    for _ in 0..2 {
-        let arrival = teams.harness.arrival(&[]);
-        let ticket =
-            teams.harness.arrive(Arrival { tenant: low(), sequences: 64, max_output: Some(999), ..arrival });
-        teams.tenants.insert(ticket, low());
-    }
-    assert_eq!((teams.open(), teams.serve(2).len()), (1, 2));
-}
-
-#[test]
-fn a_lone_key_fills_a_small_batch_until_a_light_one_has_been_seen() {
-    let mut teams = Teams::new(Capacity { sequences: Some(8), kv_tokens: None });
-    teams.flood(equal(1, 1.0), 100, 50, 2000);
-    assert_eq!(teams.open(), 8);
-    teams.ask(equal(2, 1.0), 50, 2000);
-    teams.serve(12);
-    assert_eq!(teams.open(), 7);
 }
 
 #[test]
