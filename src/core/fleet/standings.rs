@@ -61,7 +61,7 @@ mod tests {
     /// Returns the tenant of a key in scope 7 of pool `p`.
     fn tenant(keys: &str, name: Option<&str>) -> Tenant {
         let pools = "[pools.p]\nbackends = ['p:1']\n[pools.q]\nbackends = ['q:1']\n";
-        let config = parse(&format!("{pools}[models.other]\npools = ['q']\n{keys}")).unwrap();
+        let config = parse(&format!("{pools}[models.other]\npool = 'q'\n{keys}")).unwrap();
         Standings::new(&config, &[["p".to_owned()].into()]).tenant(&config, name, 0, 7)
     }
 
