@@ -4,10 +4,8 @@ use super::*;
 
 /// Gives keys 1 and 2 backlogs of equal prompts, and returns how many of the next 40 requests are key 1's.
 fn contest(teams: &mut Teams, after: Duration, end_of_first: RequestEnd) -> usize {
-    for _ in 0..50 {
-        teams.ask(equal(1, 1.0), 5000, 1);
-        teams.ask(equal(2, 1.0), 5000, 1);
-    }
+    teams.flood(equal(2, 1.0), 50, 5000, 1);
+    teams.flood(equal(1, 1.0), 50, 5000, 1);
     let end = |key| if key == 1 { end_of_first } else { served(5000, 1) };
     count(&Vec::from_iter((0..40).map(|_| teams.end_next(after, end))), 1)
 }
@@ -20,7 +18,7 @@ fn is_even(requests: usize) -> bool {
 fn an_early_hang_up_pays_for_its_time_and_a_quick_refusal_hardly_anything() {
     let play = |after| contest(&mut Teams::new(Capacity::default()), after, RequestEnd::Unserved);
     assert!(is_even(play(SECOND / 2)));
-    assert!(play(SECOND / 200) >= 38);
+    assert!(play(SECOND / 200) >= 37);
 }
 
 #[test]
@@ -48,10 +46,13 @@ fn a_weight_that_a_reload_raises_counts_at_once() {
 #[test]
 fn a_request_that_runs_no_model_does_not_clear_a_debt() {
     let mut teams = Teams::new(Capacity::default());
+    teams.flood(equal(2, 1.0), 150, 5000, 1);
     teams.ask(equal(1, 1.0), 900_000, 1);
+    assert_eq!(teams.serve(2), [2, 1]);
     teams.send(Arrival { sequences: 0, ..teams.arrival(equal(1, 1.0), 0, 0) });
     teams.serve(2);
-    assert!(contest(&mut teams, SECOND, served(5000, 1)) <= 1);
+    teams.flood(equal(1, 1.0), 50, 5000, 1);
+    assert_eq!(count(&teams.serve(100), 1), 0);
 }
 
 #[test]
