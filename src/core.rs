@@ -11,6 +11,7 @@ pub mod health;
 pub mod journal;
 pub mod outlier;
 pub mod planner;
+pub mod quota;
 pub mod record;
 pub mod request;
 pub mod response;

@@ -31,6 +31,7 @@ mod schema;
 mod secret;
 mod share;
 mod tls;
+mod token_limit;
 mod unit;
 mod verify;
 
@@ -54,12 +55,13 @@ pub use paths::below_root;
 pub use pools::Pool;
 pub use preset::Preset;
 pub use quantity::{Size, time};
-pub use quota::Quota;
+pub use quota::{Quota, Rate};
 pub use routing::Routing;
 pub use rule_set::{KeyIndex, RuleSetId};
 pub use rules::{Profile, Rules, Scopes, Source, Verb};
 pub use share::Share;
 pub use tls::Tls;
+pub use token_limit::{Period, TokenLimit};
 pub use unit::Unit;
 
 /// A valid configuration. It never changes: a reload builds a new one.

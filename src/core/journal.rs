@@ -42,6 +42,8 @@ pub struct RequestJournal {
     sampling: Option<Arc<SamplingPlan>>,
     /// The wait since the last attempt, if the request has been in the queue since then.
     queue: Option<QueueWait>,
+    /// When the wait for room under the key's `concurrency` began, and when it ended.
+    key_wait: Option<(Duration, Option<Duration>)>,
     attempts: Vec<Attempt>,
     /// Whether the client was sent a 200 while the request still waited.
     has_early_head: bool,
@@ -138,6 +140,7 @@ impl RequestJournal {
             summary: SummarySoFar::Arrived(config),
             sampling: None,
             queue: None,
+            key_wait: None,
             attempts: Vec::new(),
             has_early_head: false,
         }
@@ -151,6 +154,16 @@ impl RequestJournal {
     pub fn planned(&mut self, summary: Arc<PlanSummary>, sampling: Option<Arc<SamplingPlan>>) {
         self.summary = SummarySoFar::Planned(summary);
         self.sampling = sampling;
+    }
+
+    pub fn began_key_wait(&mut self, now: Duration) {
+        self.key_wait = Some((now, None));
+    }
+
+    pub fn ended_key_wait(&mut self, now: Duration) {
+        if let Some((_, end)) = &mut self.key_wait {
+            *end = Some(now);
+        }
     }
 
     pub fn entered_queue(&mut self, now: Duration, pool: Arc<str>) {
@@ -298,6 +311,7 @@ impl RequestJournal {
             record.pool = Some(queue.pool.to_string());
             record.queue = Some(Millis(self.queued_for(now)));
         }
+        record.key_wait = self.key_wait.map(|(start, end)| Millis(end.unwrap_or(now).saturating_sub(start)));
         self.add_attempts(&mut record, now);
         record
     }

@@ -124,6 +124,9 @@ pub struct RequestRecord {
     /// How long it had waited, if it ended in the queue.
     #[serde(rename = "queue_ms", skip_serializing_if = "Option::is_none")]
     pub queue: Option<Millis>,
+    /// How long it waited for room under its key's `concurrency`.
+    #[serde(rename = "key_wait_ms", skip_serializing_if = "Option::is_none")]
+    pub key_wait: Option<Millis>,
     /// The HTTP status. It is absent if the client left before there was one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
@@ -221,6 +224,7 @@ impl RequestRecord {
             route: None,
             attempts: Vec::new(),
             queue: None,
+            key_wait: None,
             status: None,
             late_status: None,
             outcome: Outcome::ClientClosed,

@@ -6,6 +6,7 @@ mod drain;
 mod experiments;
 mod explain;
 mod guard;
+mod key_state;
 mod page;
 mod parameters;
 mod requests;
@@ -99,7 +100,7 @@ impl Admin {
                 json_reply(StatusCode::OK, &json!(self.gateway.services.findings.list()))
             }
             (&Method::GET, "/api/state") => {
-                json_reply(StatusCode::OK, &run_blocking(|| state::full_state(&self.gateway.registry)))
+                json_reply(StatusCode::OK, &run_blocking(|| state::full_state(&self.gateway)))
             }
             // It runs as a task, so that a caller who hangs up does not leave it half done.
             (&Method::POST, "/api/reload") => {

@@ -20,7 +20,7 @@ pub use experiments::ExperimentMonitor;
 pub use inspect::{EngineClient, inspect_once, read_rendered_request};
 pub use lease::Lease;
 pub use model_refresh::refresh_models;
-pub use peer_sync::{check_share, sync_with_peers};
+pub use peer_sync::{check_share, connect_to_share, explain_share_error, sync_with_peers};
 pub use registry::{
     Backend, BackendRegistry, BackendState, FleetSnapshot, PrepareError, Stage, follow_discovery,
 };

@@ -42,6 +42,7 @@ use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
+pub use self::key_limiter::KeyStatus;
 use self::keyless::KeylessLimiter;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
@@ -78,7 +79,7 @@ pub struct Gateway {
     experiments: Arc<ExperimentMonitor>,
     traces: Option<TraceExporter>,
     body_budget: Arc<BodyBudget>,
-    key_limiter: KeyLimiter,
+    pub key_limiter: KeyLimiter,
     keyless_limiter: KeylessLimiter,
     /// It bounds the retries of attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retry_budget: TpsBudget,
@@ -108,7 +109,9 @@ impl Gateway {
         let traces = traces.transpose().map_err(io::Error::other)?.flatten();
         let services = Services::new(Arc::new(client), audit);
         tokio::spawn(watch_audit_log(services.clone()));
-        Ok(Self::new(config, services, traces))
+        let gateway = Self::new(config.clone(), services, traces);
+        gateway.key_limiter.keep_beside(&config.audit.dir);
+        Ok(gateway)
     }
 
     fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<TraceExporter>) -> Arc<Self> {
@@ -120,6 +123,7 @@ impl Gateway {
         let registry = BackendRegistry::new(config, services.clone());
         let experiments = ExperimentMonitor::new(services.clone());
         let reviewer = FleetReviewer::new(registry.clone(), experiments.clone());
+        let key_limiter = KeyLimiter::new(services.clone());
         tokio::spawn(follow_discovery(registry.clone()));
         tokio::spawn(reviewer.clone().follow());
         Arc::new(Self {
@@ -130,7 +134,7 @@ impl Gateway {
             experiments,
             traces,
             body_budget: Arc::default(),
-            key_limiter: KeyLimiter::default(),
+            key_limiter,
             keyless_limiter: KeylessLimiter::new(),
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
@@ -238,7 +242,10 @@ impl Gateway {
         let caller = Caller::authenticate(config, &head.headers)?;
         guard.journal.authenticated(caller.name);
         let endpoint = endpoint?;
-        guard.permit = self.key_limiter.acquire(caller)?;
+        guard.limited_key = self.key_limiter.key_of(caller);
+        if let Some(key) = &guard.limited_key {
+            guard.permit = Some(key.admit().await?);
+        }
         if endpoint.surface == Surface::Models
             && let Some(models) = run_blocking(|| answer_models(&snapshot.view, caller, head.uri.path()))?
         {
@@ -282,6 +289,7 @@ impl Gateway {
 
     /// Finishes the log after the last request. It blocks until the log is on disk.
     pub fn close(&self) {
+        self.key_limiter.close();
         let audit = &self.services.audit;
         // Captured content adds lines, which belong before the stop.
         audit.flush();

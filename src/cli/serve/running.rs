@@ -54,6 +54,9 @@ impl RunningGateway {
             return Err(error.into());
         }
         tokio::spawn(sync_with_peers(gateway.registry.clone()));
+        if let Some(share) = gateway.config().share.clone() {
+            gateway.key_limiter.share_through(share).await;
+        }
         gateway.serving.store(true, Ordering::Relaxed);
         Ok(Self { gateway, admin, address, admin_address, listener })
     }

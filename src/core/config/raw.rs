@@ -206,9 +206,17 @@ with_verbs! {
         pub strict: bool,
         /// Whether a request runs exactly the values that it sent, or gets a 400.
         pub exact: bool,
-        /// The most requests that may be open at once.
+        /// The most sequences that may be open at once on each replica. A request has its prompts times n.
         #[cfg_attr(test, schemars(range(min = 1)))]
         pub concurrency: Option<Located<i64>>,
+        /// How long a request over concurrency waits for room, such as 30s. By default it gets a 429 at once.
+        pub max_wait: Option<RawTime>,
+        /// The most requests that may wait for room. By default it is 256.
+        #[cfg_attr(test, schemars(range(min = 1)))]
+        pub max_waiting: Option<Located<i64>>,
+        /// The budget of prompt and output tokens, such as 2000000/day, or a list of budgets.
+        #[cfg_attr(test, schemars(schema_with = "schema::string_or_strings"))]
+        pub tokens: Option<Located<Value>>,
         /// The rate limit, such as 10/s or 600/min.
         pub rate: Option<Located<RawQuantity>>,
         /// The most requests that may arrive together. By default it is the number in rate.

@@ -106,6 +106,10 @@ pub fn pool_names(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": ["string", "array"], "items": {"type": "string"}})
 }
 
+pub fn string_or_strings(generator: &mut SchemaGenerator) -> Schema {
+    pool_names(generator)
+}
+
 pub fn string_or_integer(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": ["string", "integer"]})
 }

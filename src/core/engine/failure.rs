@@ -50,6 +50,8 @@ pub enum Cause {
     UnknownEncoding,
     KeyConcurrency,
     KeyRate,
+    KeyTokens,
+    OverKeyLimit,
     QueueFull,
     QueueTimeout,
     Overloaded,
@@ -102,6 +104,7 @@ impl Cause {
             | Self::InvalidValue
             | Self::AgainstRule
             | Self::Undeliverable
+            | Self::OverKeyLimit
             | Self::Strict
             | Self::NotExact => (S::BAD_REQUEST, Refused, "invalid_request_error"),
             Self::InvalidKey => (S::UNAUTHORIZED, Refused, "authentication_error"),
@@ -115,7 +118,7 @@ impl Cause {
             Self::BodyTooSlow => (S::REQUEST_TIMEOUT, Timeout, "timeout_error"),
             Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
             Self::UnknownEncoding => (S::UNSUPPORTED_MEDIA_TYPE, Refused, "invalid_request_error"),
-            Self::KeyConcurrency | Self::KeyRate | Self::QueueFull => {
+            Self::KeyConcurrency | Self::KeyRate | Self::KeyTokens | Self::QueueFull => {
                 (S::TOO_MANY_REQUESTS, Shed, "rate_limit_error")
             }
             Self::Overloaded | Self::QueueTimeout => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),

@@ -45,6 +45,10 @@ pub enum FindingCode {
     ArmsAlike,
     /// This replica cannot reach Valkey.
     ShareDown,
+    /// This replica cannot share keys' limits with the others, and keeps to its part of them.
+    LimitsUnshared,
+    /// The tokens that keys have used cannot be saved, or what was saved cannot be read.
+    BudgetStateFailing,
     /// Another replica has another audit key or configuration.
     ReplicaDiffers,
     /// A pool's list of backends cannot be refreshed.

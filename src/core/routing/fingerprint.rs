@@ -70,6 +70,11 @@ impl Fingerprint {
         self.blocks.iter().map(|block| (block.hash, block.end))
     }
 
+    /// Returns an estimate of the prompt's tokens that is the same for every model.
+    pub fn rough_tokens(&self) -> u64 {
+        self.bytes(self.blocks.len()).div_ceil(BYTES_PER_TOKEN)
+    }
+
     /// Returns the hash of the whole prompt, or `None` if it is empty.
     pub fn hash(&self) -> Option<u64> {
         self.blocks.last().map(|block| block.hash)

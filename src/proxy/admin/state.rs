@@ -4,14 +4,17 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
+use super::key_state;
 use crate::core::drift::RunningSettings;
 use crate::core::engine::{Endpoint, EngineSettings, Route, Setting};
 use crate::core::fleet::BackendView;
 use crate::proxy::backends::{Backend, BackendRegistry, FleetSnapshot, Stage};
+use crate::proxy::gateway::Gateway;
 
 const NOT_OBSERVABLE: &str = "not observable";
 
-pub fn full_state(registry: &BackendRegistry) -> Value {
+pub fn full_state(gateway: &Gateway) -> Value {
+    let registry = &*gateway.registry;
     let snapshot = registry.snapshot();
     let mut backends = Vec::new();
     for backend in &shown_backends(registry, &snapshot) {
@@ -32,6 +35,7 @@ pub fn full_state(registry: &BackendRegistry) -> Value {
         "config": snapshot.config().digest,
         "other_replicas": registry.peers.as_ref().and_then(|peers| peers.replicas()),
         "backends": backends,
+        "keys": key_state::all(gateway),
     })
 }
 

@@ -12,7 +12,9 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use self::event::{PeerEvent, SentRequest};
-pub use self::link::{check_share, sync_with_peers};
+pub use self::link::{
+    check_share, connect as connect_to_share, explain_error as explain_share_error, sync_with_peers,
+};
 use crate::core::config;
 use crate::core::routing::{Arrival, BackendId, Placement};
 use crate::core::sync::lock;

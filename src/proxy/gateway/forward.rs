@@ -1,6 +1,7 @@
 //! The retry loop. Each round plans the request on the latest fleet, waits for a backend, and makes one attempt.
 //! [`RetryState`] decides whether there is another round.
 
+mod key_limits;
 mod steering;
 
 use std::sync::Arc;
@@ -85,6 +86,9 @@ pub async fn forward(
 impl RetryLoop<'_> {
     async fn run(&mut self) -> Result<Box<UpstreamResponse>, Failure> {
         let mut route = self.first_route().await.map_err(|rejection| self.reject(*rejection))?;
+        if self.guard.permit.is_some() {
+            route = Box::pin(self.pass_key_limits(route)).await?;
+        }
         self.blame = Blame::new(&self.gateway.registry, self.request, &route.plan);
         self.steer(&mut route);
         let mut kept_lease = None;

@@ -1,127 +1,163 @@
-//! Holds each key to its concurrency and its rate. The counts go by the key's name, so they outlast a reload.
+//! Holds each key to its limits, as [`crate::core::quota`] decides. The counts go by the key's name, so they outlast a
+//! reload. A key without limits has no counts, and its requests take no lock here.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+mod headers;
+mod limited_key;
+mod link;
+mod store;
 
-use tokio::time::Instant;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::core::config::{Config, Quota};
-use crate::core::engine::{Cause, Failure};
+use jiff::Timestamp;
+
+pub use self::limited_key::{KeyStatus, LimitedKey, Permit, Reservation};
+use self::link::Outbox;
+use self::store::Saver;
+use crate::core::config::{Config, Quota, Share};
+use crate::core::quota::{Now, RunId};
 use crate::core::request::Caller;
 use crate::core::sync::lock;
+use crate::proxy::services::Services;
 
-#[derive(Default)]
-pub struct KeyLimiter(Mutex<HashMap<String, KeyUsage>>);
-
-/// It counts as one of a key's open requests until it is dropped.
-pub struct Permit {
-    open_requests: Arc<AtomicU32>,
+pub struct KeyLimiter {
+    table: Arc<KeyTable>,
+    /// The folder that keeps the use of tokens. Without one, it is only in memory.
+    folder: OnceLock<PathBuf>,
+    /// It starts with the first configuration that has a budget.
+    saver: OnceLock<Option<Saver>>,
 }
 
-/// A key's open requests, and a leaky bucket for its rate. Each request adds 1 to the bucket, which drains at the rate
-/// and holds at most the burst.
-struct KeyUsage {
-    open_requests: Arc<AtomicU32>,
-    bucket_level: f64,
-    measured_at: Instant,
+/// The keys that have limits, or have had them and still have use that counts.
+struct KeyTable {
+    context: Arc<Context>,
+    entries: Mutex<Entries>,
+}
+
+#[derive(Default)]
+struct Entries {
+    keys: BTreeMap<Arc<str>, Arc<LimitedKey>>,
+    /// The number of replicas that each take their part, while Valkey is out of reach.
+    split_between: Option<u32>,
+    /// The number of replicas that were last known to share the limits.
+    replicas: u32,
+}
+
+/// What every key needs beside its own counts.
+struct Context {
+    services: Arc<Services>,
+    run: RunId,
+    outbox: Outbox,
+    /// Whether the use of tokens has changed since it was last saved.
+    is_unsaved: AtomicBool,
 }
 
 impl KeyLimiter {
-    /// Returns no permit for a caller without limits.
-    pub fn acquire(&self, caller: Caller) -> Result<Option<Permit>, Failure> {
-        let (Some(name), Some(key)) = (caller.name, caller.key) else { return Ok(None) };
-        if key.quota == Quota::default() {
-            return Ok(None);
-        }
-        let mut keys = lock(&self.0);
-        let now = Instant::now();
-        let usage = match keys.get_mut(name) {
-            Some(usage) => usage,
-            None => keys.entry(name.to_owned()).or_insert(KeyUsage::new(now)),
-        };
-        usage.acquire(&key.quota, now).map(Some)
+    pub fn new(services: Arc<Services>) -> Self {
+        let run = services.audit.instance.to_string().into();
+        let context = Context { services, run, outbox: Outbox::default(), is_unsaved: false.into() };
+        let table = KeyTable { context: context.into(), entries: Mutex::default() };
+        Self { table: table.into(), folder: OnceLock::new(), saver: OnceLock::new() }
     }
 
-    /// Forgets the keys that `config` does not have.
-    pub fn retain_keys_of(&self, config: &Config) {
-        lock(&self.0).retain(|name, _| config.keys.contains_key(name));
-    }
-}
-
-impl KeyUsage {
-    fn new(now: Instant) -> Self {
-        Self { open_requests: Arc::default(), bucket_level: 0.0, measured_at: now }
+    /// Keeps the use of tokens beside the audit log. Call it before the first configuration.
+    pub fn keep_beside(&self, audit_dir: &std::path::Path) {
+        self.folder.get_or_init(|| audit_dir.join(store::FOLDER));
     }
 
-    /// A request that is refused costs nothing.
-    fn acquire(&mut self, quota: &Quota, now: Instant) -> Result<Permit, Failure> {
-        if let Some(limit) = quota.concurrency
-            && self.open_requests.load(Ordering::Relaxed) >= limit
-        {
-            let message =
-                format!("this key has reached its concurrency of {limit}; wait for a request to end");
-            return Err(Failure::new(Cause::KeyConcurrency, message));
-        }
-        if let Some(rate) = quota.rate {
-            let seconds_each = rate.per.as_secs_f64() / f64::from(rate.requests);
-            let burst = f64::from(rate.burst);
-            let drained = (now - self.measured_at).as_secs_f64() / seconds_each;
-            // A reload may have lowered the burst.
-            let level = (self.bucket_level.min(burst) - drained).max(0.0) + 1.0;
-            if level > burst {
-                let message = format!("this key has reached its rate of {} in {:?}", rate.requests, rate.per);
-                let wait = Duration::from_secs_f64((level - burst) * seconds_each);
-                return Err(Failure::new(Cause::KeyRate, message).retry_after(wait));
+    /// Takes up the keys' limits. The first budget makes it read what earlier runs have saved, so it may block.
+    pub fn configure(&self, config: &Config) {
+        let mut entries = lock(&self.table.entries);
+        for (name, key) in &entries.keys {
+            if !config.keys.contains_key(&**name) {
+                key.set_quota(Quota::default());
             }
-            self.bucket_level = level;
-            self.measured_at = now;
         }
-        self.open_requests.fetch_add(1, Ordering::Relaxed);
-        Ok(Permit { open_requests: self.open_requests.clone() })
+        for (name, key) in &config.keys {
+            if key.quota.is_limited() || entries.keys.contains_key(name.as_str()) {
+                entries.key(name, &self.table.context).set_quota(key.quota.clone());
+            }
+        }
+        entries.keys.retain(|_, key| !key.can_be_forgotten());
+        drop(entries);
+        if let Some(folder) = self.folder.get()
+            && config.keys.values().any(|key| !key.quota.tokens.is_empty())
+        {
+            self.saver.get_or_init(|| Saver::start(folder.clone(), self.table.clone()));
+        }
+    }
+
+    /// Shares rates and budgets with the other replicas from now on. It returns once Valkey has answered or failed, so
+    /// that a new replica does not take a spent budget for a whole one.
+    pub async fn share_through(&self, share: Share) {
+        link::start(share, self.table.clone()).await;
+    }
+
+    /// Returns `None` for a caller without limits.
+    pub fn key_of(&self, caller: Caller) -> Option<Arc<LimitedKey>> {
+        if caller.key?.quota.is_limited() { self.table.get(caller.name?) } else { None }
+    }
+
+    /// Returns `None` for a key without limits, of which nothing is counted.
+    pub fn status(&self, name: &str) -> Option<KeyStatus> {
+        self.table.get(name)?.status()
+    }
+
+    /// Saves the use of tokens after the last request. It blocks until that is on disk.
+    pub fn close(&self) {
+        if let Some(Some(saver)) = self.saver.get() {
+            saver.flush();
+        }
     }
 }
 
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.open_requests.fetch_sub(1, Ordering::Relaxed);
+impl KeyTable {
+    fn get(&self, name: &str) -> Option<Arc<LimitedKey>> {
+        lock(&self.entries).keys.get(name).cloned()
+    }
+
+    fn all(&self) -> Vec<Arc<LimitedKey>> {
+        lock(&self.entries).keys.values().cloned().collect()
+    }
+
+    /// Has each key take its part of its limits. Returns between how many replicas they are split.
+    fn split(&self) -> u32 {
+        let mut entries = lock(&self.entries);
+        let known = entries.replicas.max(1);
+        let replicas = *entries.split_between.get_or_insert(known);
+        for key in entries.keys.values() {
+            key.with_account(|account, quota, now| account.split(quota, replicas, now.time));
+        }
+        replicas
+    }
+
+    fn rejoin(&self) {
+        let mut entries = lock(&self.entries);
+        if entries.split_between.take().is_some() {
+            for key in entries.keys.values() {
+                key.with_account(|account, _, _| account.rejoin());
+            }
+        }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::core::config::tests::parse;
-
-    fn quota(keys: &str) -> Quota {
-        parse(&format!("[keys.k]\nsecrets = ['env:K']\n{keys}")).unwrap().keys["k"].quota
+impl Entries {
+    /// Returns the key of this name, which is added without limits if it is new.
+    fn key(&mut self, name: &str, context: &Arc<Context>) -> &Arc<LimitedKey> {
+        self.keys.entry(name.into()).or_insert_with_key(|name| {
+            let key = LimitedKey::new(name.clone(), context.clone());
+            if let Some(replicas) = self.split_between {
+                key.with_account(|account, quota, now| account.split(quota, replicas, now.time));
+            }
+            key.into()
+        })
     }
+}
 
-    #[test]
-    fn a_burst_passes_and_then_the_rate_holds_and_the_wait_is_true() {
-        let (quota, start) = (quota("rate = '6/min'\nburst = 3"), Instant::now());
-        let mut usage = KeyUsage::new(start);
-        let mut wait = |second| {
-            let taken = usage.acquire(&quota, start + Duration::from_secs(second));
-            taken.err().and_then(|failure| failure.wait())
-        };
-        assert_eq!(
-            [0, 0, 0, 0, 5, 10, 10].map(&mut wait),
-            [None, None, None, Some(10), Some(5), None, Some(10)]
-        );
-        // A long pause earns no more than the burst.
-        assert_eq!([1000; 4].map(&mut wait), [None, None, None, Some(10)]);
-    }
-
-    #[test]
-    fn a_request_over_the_concurrency_uses_none_of_the_rate() {
-        let (quota, now) = (quota("rate = '2/h'\nconcurrency = 1"), Instant::now());
-        let mut usage = KeyUsage::new(now);
-        let permit = usage.acquire(&quota, now);
-        assert_eq!(usage.acquire(&quota, now).err().unwrap().cause, Cause::KeyConcurrency);
-        drop(permit);
-        assert!(usage.acquire(&quota, now).is_ok());
-        assert_eq!(usage.acquire(&quota, now).err().unwrap().cause, Cause::KeyRate);
+impl Context {
+    fn now(&self) -> Now {
+        Now { time: Timestamp::now(), uptime: self.services.uptime() }
     }
 }

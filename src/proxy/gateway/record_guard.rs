@@ -16,7 +16,7 @@ use ulid::Ulid;
 
 use super::capture::BudgetedCapture;
 use super::keep_alive::EarlyHead;
-use super::key_limiter::Permit;
+use super::key_limiter::{LimitedKey, Permit, Reservation};
 use super::keyless::Standing;
 use super::{Gateway, headers};
 use crate::core::config::{BaseUrl, Config};
@@ -37,6 +37,10 @@ pub struct RecordGuard {
     pub arrived: Instant,
     /// The key's permit is given up with the record, before the client has the end of its reply.
     pub permit: Option<Permit>,
+    /// The caller's key, if it has limits.
+    pub limited_key: Option<Arc<LimitedKey>>,
+    /// It is settled on the usage in the record, unless it has been taken to be settled later.
+    pub reservation: Option<Reservation>,
     pub capture: Option<Box<BudgetedCapture>>,
     /// It is `None` once it has been sent, or if the client cannot have one.
     pub early_head: Option<Box<EarlyHead>>,
@@ -67,6 +71,8 @@ impl RecordGuard {
             journal: Box::new(journal),
             arrived: Instant::now(),
             permit: None,
+            limited_key: None,
+            reservation: None,
             capture: None,
             early_head: None,
             receipt: None,
@@ -87,8 +93,16 @@ impl RecordGuard {
         };
         let mut own_headers = HeaderMap::new();
         headers::towards_client(&mut own_headers, &facts, true);
+        self.state_limits_in(&mut own_headers);
         early_head.send(own_headers, self.journal.surface, interval);
         self.journal.early_head_sent();
+    }
+
+    /// Tells the client how its key's limits stand, if it has any.
+    pub fn state_limits_in(&self, headers: &mut HeaderMap) {
+        if let Some(key) = &self.limited_key {
+            key.state_limits_in(headers);
+        }
     }
 
     /// The request is about to go to `url` with these headers, to which the trace adds its own.
@@ -145,6 +159,9 @@ impl RecordGuard {
     }
 
     pub fn write(&mut self, record: &RequestRecord) {
+        if let Some(reservation) = self.reservation.take() {
+            reservation.settle(&record.usage);
+        }
         self.is_written = true;
         self.permit = None;
         let services = &self.gateway.services;
@@ -180,7 +197,8 @@ impl RecordGuard {
         record
     }
 
-    async fn once_recorded(mut self, reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+    async fn once_recorded(mut self, mut reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+        self.state_limits_in(reply.headers_mut());
         match poll_fn(|cx| self.poll_recorded(cx)).await {
             Ok(()) => reply,
             Err(failure) => self.unrecorded_refusal(&failure),

@@ -52,6 +52,7 @@ impl Relay {
         } else if let Some(facts) = relay.guard.journal.reply_facts() {
             headers::towards_client(&mut reply_headers, &facts, is_stream);
         }
+        relay.guard.state_limits_in(&mut reply_headers);
         if let Err(failure) = poll_fn(|cx| relay.guard.poll_recorded(cx)).await {
             return relay.guard.unrecorded_refusal(&failure).map(Either::Left);
         }

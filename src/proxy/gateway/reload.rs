@@ -48,8 +48,9 @@ impl Gateway {
         }
         run_blocking(|| {
             self.experiments.announce(&config.experiments);
+            // This comes first, so that a request of a new key finds its counts.
+            self.key_limiter.configure(&config);
             staged.commit();
-            self.key_limiter.retain_keys_of(&config);
         });
         self.reviewer.review().await;
         Ok(())

@@ -24,6 +24,8 @@ const KINDS = {
   reload_failed: ["warn", "The last reload failed", "Mend the file, try it with tokenweir check, then reload."],
   discovery_failing: ["warn", "Backends cannot be discovered", "Check the Service or name, its port, and the gateway's right to read it."],
   share_down: ["warn", "Replicas share no routing state", "Check that Valkey runs, and the url and password under [share]."],
+  limits_unshared: ["warn", "Each replica keeps to its part of the keys' limits"],
+  budget_state_failing: ["warn", "Keys' use of tokens is not being kept", "Make room on the audit folder's disk or mend its permissions, and delete a damaged file."],
   replica_differs: ["warn", "Replicas are not set alike", "Give all replicas one configuration and one audit secret."],
   settings_stale: ["warn", "A backend's settings cannot be read"],
   audit_content_failing: ["warn", "Content is not being captured", "Make room on the content folder's disk, or mend its permissions."],

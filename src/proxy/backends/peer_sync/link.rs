@@ -92,7 +92,7 @@ fn discard_waiting(events: &mut Receiver<PeerEvent>) {
     }
 }
 
-async fn connect(share: &config::Share) -> RedisResult<MultiplexedConnection> {
+pub async fn connect(share: &config::Share) -> RedisResult<MultiplexedConnection> {
     let mut info = share.url.as_str().into_connection_info()?;
     if let Some(password) = &share.password {
         let settings = info.redis_settings().clone().set_password(password);
@@ -105,11 +105,16 @@ async fn connect(share: &config::Share) -> RedisResult<MultiplexedConnection> {
     redis::Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
 }
 
-fn describe_error(share: &config::Share, error: &RedisError) -> String {
-    let why = match error.to_string() {
+/// Returns the cause in words that are safe to show.
+pub fn explain_error(error: &RedisError) -> String {
+    match error.to_string() {
         why if why.contains("Parse error") => "it does not answer as Valkey or Redis would".into(),
         why => why.replace(crate::core::wire::is_control_or_bidi, " "),
-    };
+    }
+}
+
+fn describe_error(share: &config::Share, error: &RedisError) -> String {
+    let why = explain_error(error);
     format!(
         "cannot use {} ({why:.200}), so this replica routes without the others' load and caches: check [share] and the server",
         share.url

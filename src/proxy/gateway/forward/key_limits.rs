@@ -1,0 +1,51 @@
+//! Holds a planned request to its key's limits, now that its sequences and its prompt are known.
+
+use std::future::pending;
+
+use super::{PlannedRoute, RetryLoop};
+use crate::core::engine::{Cause, Failure};
+use crate::core::quota::Demand;
+
+impl RetryLoop<'_> {
+    /// Takes the request's seats and reserves its tokens, once for all its attempts. Returns the route to go on with.
+    pub(super) async fn pass_key_limits(&mut self, route: PlannedRoute) -> Result<PlannedRoute, Failure> {
+        let passed = self.claim_and_reserve(route).await;
+        if let Err(failure) = &passed
+            && matches!(failure.cause, Cause::KeyConcurrency | Cause::KeyTokens | Cause::OverKeyLimit)
+            && let Some(permit) = self.guard.permit.take()
+        {
+            permit.refund();
+        }
+        passed
+    }
+
+    async fn claim_and_reserve(&mut self, mut route: PlannedRoute) -> Result<PlannedRoute, Failure> {
+        self.guard.journal.planned(route.plan.summary.clone(), Some(route.selection.sampling.clone()));
+        let Some(permit) = &self.guard.permit else { return Ok(route) };
+        if let Some(turn) = permit.claim(self.demand(&route))? {
+            self.guard.journal.began_key_wait(self.guard.arrived.elapsed());
+            let keep_alive = async {
+                self.while_queued(&route).await;
+                pending().await
+            };
+            let seated = tokio::select! {
+                biased;
+                seated = turn.wait() => seated,
+                never = keep_alive => never,
+            };
+            self.guard.journal.ended_key_wait(self.guard.arrived.elapsed());
+            seated?;
+            // The fleet, the rules or the key itself may have changed during the wait.
+            route = self.first_route().await.map_err(|rejection| self.reject(*rejection))?;
+        }
+        let demand = self.demand(&route);
+        if let Some(permit) = &self.guard.permit {
+            self.guard.reservation = permit.reserve(demand).await?;
+        }
+        Ok(route)
+    }
+
+    fn demand(&self, route: &PlannedRoute) -> Demand {
+        Demand::of(self.request, &route.plan.fingerprint, &route.selection.sampling)
+    }
+}
