@@ -2,6 +2,7 @@
 
 mod admin;
 mod bodies;
+mod budgets;
 mod http2;
 mod keyless;
 mod keys;

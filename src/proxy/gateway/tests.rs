@@ -5,6 +5,7 @@ mod drains;
 mod engines;
 mod harness;
 mod keep_alive;
+mod key_limits;
 mod oracle;
 mod outliers;
 mod pauses;

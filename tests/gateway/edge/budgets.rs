@@ -1,0 +1,153 @@
+//! A key's budget of tokens, and its sequences under `concurrency`.
+
+use super::*;
+
+/// No test runs into the end of this window.
+const BUDGET: &str = "tokens = '1000/366d'";
+
+fn config(limits: &str, backend: &str) -> String {
+    pooled(
+        &format!("[keys.a]\nsecrets = ['env:KEY_A']\n{limits}\n[keys.b]\nsecrets = ['env:KEY_B']"),
+        backend,
+    )
+}
+
+fn ask_for(gateway: &Gateway, fields: Value) -> Reply {
+    gateway.send("POST", CHAT, &[KEY_A], &chat(fields).to_string())
+}
+
+fn billed(gateway: &Gateway, reply: &Reply) -> u64 {
+    let usage = &gateway.record(reply)["usage"];
+    usage["prompt_tokens"].as_u64().unwrap() + usage["completion_tokens"].as_u64().unwrap()
+}
+
+fn budget(gateway: &Gateway) -> Value {
+    gateway.get("/api/state").json()["keys"][0]["tokens"][0].take()
+}
+
+/// Starts another gateway on the audit folder of `other`.
+fn beside(other: &Gateway) -> Gateway {
+    let path = |name| other.process.dir.path().join(name).display().to_string();
+    Gateway::start(
+        &["--config", &path("gateway.toml"), "--audit-dir", &path("audit")],
+        TempDir::new().unwrap(),
+    )
+}
+
+fn saved_files(gateway: &Gateway) -> Vec<std::path::PathBuf> {
+    let entries = std::fs::read_dir(gateway.process.dir.path().join("audit/budgets")).into_iter().flatten();
+    entries.map(|entry| entry.unwrap().path()).filter(|path| path.extension().unwrap() != "part").collect()
+}
+
+fn stop(gateway: &mut Gateway, signal: &str) {
+    gateway.process.signal(signal);
+    gateway.process.child.wait().unwrap();
+}
+
+#[test]
+fn a_budget_is_charged_what_the_records_bill_until_it_refuses() {
+    let mock = Mock::start(&[]);
+    let gateway = start(&config(&format!("{BUDGET}\nrate = '500/366d'"), &mock.url), &[]);
+    let (mut used, mut served) = (0, 0);
+    let refused = loop {
+        let reply = ask_for(
+            &gateway,
+            json!({"max_tokens": 50, "ignore_eos": true, "n": 2, "stream": served % 2 == 1}),
+        );
+        if reply.status != 200 {
+            break reply;
+        }
+        (used, served) = (used + billed(&gateway, &reply), served + 1);
+        assert_eq!(reply.header("x-ratelimit-limit-tokens"), "1000");
+        assert_eq!(reply.header("x-ratelimit-remaining-requests"), (500 - served).to_string());
+        assert_eq!(reload(&gateway).status, 200);
+    };
+    assert!((880..=1020).contains(&used), "{used}");
+    assert_eq!([&budget(&gateway)["used"], &budget(&gateway)["reserved"]], [used, 0]);
+    assert_eq!(refused.header("x-ratelimit-remaining-tokens"), 1000_u64.saturating_sub(used).to_string());
+    assert_eq!(refused.header("x-ratelimit-remaining-requests"), (500 - served).to_string());
+    assert!(refused.header("retry-after").parse::<u32>().unwrap() > 1);
+    assert!(refusal((refused.status, refused.text)).starts_with("429 key_tokens: this request needs about"));
+
+    let other = ask(&gateway, &[("x-api-key", "secret-b")]);
+    assert_eq!((other.status, other.header("x-ratelimit-limit-tokens")), (200, ""));
+    let unlimited = json!({
+        "name": "b", "priority": 0, "weight": 1.0, "open": null, "waiting": 0, "concurrency": null, "rate": null, "tokens": [],
+    });
+    assert_eq!(gateway.get("/api/state").json()["keys"][1], unlimited);
+}
+
+#[test]
+fn a_stream_that_outgrows_the_budget_is_not_cut() {
+    let mock = Mock::start(&["--default", "max_new_tokens=1500"]);
+    let gateway = start(&config(BUDGET, &mock.url), &[]);
+    let reply = ask_for(&gateway, json!({"max_tokens": null, "ignore_eos": true, "stream": true}));
+    assert!(!reply.cut && reply.text.ends_with("[DONE]\n\n") && billed(&gateway, &reply) > 1500);
+    assert_eq!(ask(&gateway, &[KEY_A]).status, 429);
+    let count = gateway.send("POST", "/tokenize", &[KEY_A], r#"{"model":"mock","prompt":"Hi"}"#);
+    assert_eq!(count.status, 200, "what runs no model needs no tokens");
+}
+
+#[test]
+fn a_request_that_reaches_no_engine_costs_nothing() {
+    let mock = Mock::start(&[]);
+    let gateway = start(&config(&format!("{BUDGET}\nconcurrency = 4"), &mock.url), &[]);
+    let batch = json!({"model": "mock", "prompt": vec!["Hi"; 48], "max_tokens": 1}).to_string();
+    for (reply, says) in [
+        (ask_for(&gateway, json!({"max_tokens": 1000})), "whole budget of 1000/366 days"),
+        (ask_for(&gateway, json!({"max_tokens": 1, "n": 48})), "runs 48 sequences"),
+        (gateway.send("POST", "/v1/completions", &[KEY_A], &batch), "runs 48 sequences"),
+    ] {
+        let refusal = refusal((reply.status, reply.text));
+        assert!(refusal.starts_with("400 over_key_limit") && refusal.contains(says), "{refusal}");
+    }
+    drop(mock);
+    assert!(ask(&gateway, &[KEY_A]).status >= 500);
+    assert_eq!([&budget(&gateway)["used"], &budget(&gateway)["reserved"]], [0, 0]);
+}
+
+#[test]
+fn use_survives_a_crash_and_a_restart_that_overlaps_its_predecessor() {
+    let mock = Mock::start(&[]);
+    let mut first = start(&config(BUDGET, &mock.url), &[]);
+    let each = billed(&first, &ask_for(&first, json!({"max_tokens": 9, "ignore_eos": true})));
+    eventually(|| saved_files(&first).pop());
+    stop(&mut first, "KILL");
+
+    let mut second = beside(&first);
+    assert_eq!(budget(&second)["used"], each);
+    let third = beside(&first);
+    assert_eq!(ask_for(&second, json!({"max_tokens": 9, "ignore_eos": true})).status, 200);
+    stop(&mut second, "TERM");
+    eventually(|| (budget(&third)["used"] == 2 * each && saved_files(&first).len() == 1).then_some(()));
+}
+
+#[test]
+fn a_deleted_file_is_written_again_and_a_damaged_one_is_named_until_it_is_deleted() {
+    let mock = Mock::start(&[]);
+    let mut first = start(&config(BUDGET, &mock.url), &[]);
+    assert_eq!(ask(&first, &[KEY_A]).status, 200);
+    std::fs::remove_file(eventually(|| saved_files(&first).pop())).unwrap();
+    let file = eventually(|| saved_files(&first).pop());
+    stop(&mut first, "TERM");
+    std::fs::write(&file, "{\"replicas\":0,\"ke").unwrap();
+
+    let second = beside(&first);
+    let damaged = format!("{}.damaged", file.display());
+    assert!(second.finding("budget_state_failing").unwrap()["message"].as_str().unwrap().contains(&damaged));
+    assert_eq!(ask(&second, &[KEY_A]).status, 200);
+    std::fs::remove_file(damaged).unwrap();
+    eventually(|| second.finding("budget_state_failing").is_none().then_some(()));
+}
+
+#[test]
+fn a_valkey_that_never_answers_is_a_finding_and_the_budget_still_holds() {
+    let (mock, silent) = (Mock::start(&[]), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let share = format!("share.url = '{}'\n", silent.local_addr().unwrap());
+    let gateway = start(&(share + &config(BUDGET, &mock.url)), &[]);
+    assert!(
+        gateway.finding("limits_unshared").unwrap()["message"].as_str().unwrap().contains("1/1 of each rate")
+    );
+    let statuses = [(); 2].map(|()| ask_for(&gateway, json!({"max_tokens": 600, "ignore_eos": true})).status);
+    assert_eq!(statuses, [200, 429]);
+}
