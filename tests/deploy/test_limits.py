@@ -1,4 +1,4 @@
-"""Keys' budgets and rates over three replicas and a real Valkey. With -s, the tests print what they measure."""
+"""Keys' budgets and rates over three replicas and a real Valkey. With -s, they print their figures."""
 
 import contextlib
 import itertools
@@ -26,7 +26,9 @@ def fleet(tokenweir, tmp_path):
 
 
 def start(fleet, url, limits=f"tokens = '{BUDGET}/366d'", count=3):
-    replicas = [fleet.replica(url, f"[keys.k]\nsecrets = ['env:K']\n{limits}", K="word") for _ in range(count)]
+    replicas = [
+        fleet.replica(url, f"[keys.k]\nsecrets = ['env:K']\n{limits}", K="word") for _ in range(count)
+    ]
     eventually(lambda: not any("limits_unshared" in one.findings() for one in replicas))
     return replicas
 
@@ -153,7 +155,9 @@ def test_a_dead_replicas_reservation_expires(fleet):
     doomed, other = start(fleet, fleet.valkey().url, count=2)
     hear([doomed, other], 1)
     body = json.dumps({**BODY, "max_tokens": BUDGET - 100, "stream": True})
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: word\r\ncontent-length: {len(body)}"
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: word\r\ncontent-length: {len(body)}"
+    )
     with socket.create_connection(("127.0.0.1", doomed.port)) as client:
         client.sendall(f"{head}\r\ncontent-type: application/json\r\n\r\n{body}".encode())
         eventually(lambda: budget(other)[1] >= BUDGET - 100)
