@@ -12,6 +12,7 @@ pub mod journal;
 pub mod metering;
 pub mod outlier;
 pub mod planner;
+pub mod quota;
 pub mod record;
 pub mod request;
 pub mod response;

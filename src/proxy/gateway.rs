@@ -45,6 +45,7 @@ use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
+pub use self::key_limiter::KeyStatus;
 use self::keyless::KeylessLimiter;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
@@ -82,7 +83,7 @@ pub struct Gateway {
     experiments: Arc<ExperimentMonitor>,
     traces: Option<TraceExporter>,
     body_budget: Arc<BodyBudget>,
-    key_limiter: KeyLimiter,
+    pub key_limiter: KeyLimiter,
     keyless_limiter: KeylessLimiter,
     /// It bounds the retries of attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retry_budget: TpsBudget,
@@ -114,7 +115,9 @@ impl Gateway {
         let traces = traces.transpose().map_err(io::Error::other)?.flatten();
         let services = Services::new(Arc::new(client), audit);
         tokio::spawn(watch_audit_log(services.clone()));
-        Ok(Self::new(config, services, traces))
+        let gateway = Self::new(config.clone(), services, traces);
+        gateway.key_limiter.keep_beside(&config.audit.dir);
+        Ok(gateway)
     }
 
     fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<TraceExporter>) -> Arc<Self> {
@@ -126,6 +129,7 @@ impl Gateway {
         let registry = BackendRegistry::new(config, services.clone());
         let experiments = ExperimentMonitor::new(services.clone());
         let reviewer = FleetReviewer::new(registry.clone(), experiments.clone());
+        let key_limiter = KeyLimiter::new(services.clone());
         tokio::spawn(follow_discovery(registry.clone()));
         tokio::spawn(reviewer.clone().follow());
         Arc::new(Self {
@@ -136,7 +140,7 @@ impl Gateway {
             experiments,
             traces,
             body_budget: Arc::default(),
-            key_limiter: KeyLimiter::default(),
+            key_limiter,
             keyless_limiter: KeylessLimiter::new(),
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
@@ -246,10 +250,15 @@ impl Gateway {
         let caller = Caller::authenticate(config, &head.headers)?;
         guard.journal.authenticated(caller.name);
         let endpoint = endpoint?;
-        // A background response holds a seat, and its key must still be able to read or cancel it.
-        let needs_seat =
-            endpoint.surface != Surface::StoredResponse || !self.background.has_any_of(caller.name);
-        guard.permit = self.key_limiter.acquire(caller, needs_seat)?;
+        guard.limited_key = self.key_limiter.key_of(caller);
+        if let Some(key) = &guard.limited_key {
+            // A background response holds a seat, and its key must still be able to read or cancel it.
+            if endpoint.surface == Surface::StoredResponse && self.background.has_any_of(caller.name) {
+                key.count_against_rate().await?;
+            } else {
+                guard.permit = Some(key.admit().await?);
+            }
+        }
         if endpoint.surface == Surface::Models
             && let Some(models) = run_blocking(|| answer_models(&snapshot.view, caller, head.uri.path()))?
         {
@@ -291,8 +300,9 @@ impl Gateway {
 
     /// Finishes the log after the last request. It blocks until the log is on disk.
     pub fn close(&self) {
-        let audit = &self.services.audit;
         self.background.settle_all(self);
+        self.key_limiter.close();
+        let audit = &self.services.audit;
         // Captured content adds lines, which belong before the stop.
         audit.flush();
         audit.write(LogEntry::Stop { time: Time(Timestamp::now()) });

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use super::Gateway;
-use super::key_limiter::Permit;
+use super::key_limiter::{Permit, Reservation};
 use crate::core::engine::Endpoint;
 use crate::core::metering::{Extent, Timing, Work};
 use crate::core::record::{BackgroundEnd, LogEntry, RequestRecord, Time, Usage, UsageRecord};
@@ -45,7 +45,8 @@ pub struct BackgroundResponse {
     line: UsageRecord,
     work: Work,
     sent: Instant,
-    _permit: Option<Permit>,
+    pub permit: Option<Permit>,
+    pub reservation: Option<Reservation>,
 }
 
 /// How a response ended, as far as its backend has shown.
@@ -57,7 +58,7 @@ struct Ending {
 
 impl BackgroundResponse {
     /// The engine has had the request for `age`.
-    pub fn new(record: &RequestRecord, work: Work, age: Duration, permit: Option<Permit>) -> Self {
+    pub fn new(record: &RequestRecord, work: Work, age: Duration) -> Self {
         let line = UsageRecord {
             time: record.time,
             id: record.id.clone(),
@@ -69,7 +70,7 @@ impl BackgroundResponse {
             end: BackgroundEnd::Unfollowed,
             usage: Usage::default(),
         };
-        Self { line, work, sent: Instant::now() - age, _permit: permit }
+        Self { line, work, sent: Instant::now() - age, permit: None, reservation: None }
     }
 
     /// Starts a task that asks `backend` about the response until it ends. Without room for that, it is settled now.
@@ -111,6 +112,9 @@ impl BackgroundResponse {
         }
         let usage = estimator.complete(&self.work, reported, extent);
         drop(estimator);
+        if let Some(reservation) = self.reservation {
+            reservation.settle(&usage);
+        }
         gateway.services.metrics.count_key_tokens(self.line.key.as_deref(), &usage);
         let line = UsageRecord { time: Time(Timestamp::now()), end, usage, ..self.line };
         gateway.services.audit.write(LogEntry::Usage(line));
@@ -209,7 +213,7 @@ mod tests {
             let mut record =
                 RequestRecord::new(id.to_string(), Time(Timestamp::UNIX_EPOCH), "", Surface::Responses, "");
             record.key.clone_from(&flood);
-            followed.insert(BackgroundResponse::new(&record, work, Duration::ZERO, None));
+            followed.insert(BackgroundResponse::new(&record, work, Duration::ZERO));
         }
         assert!(!followed.has_room_for(&flood) && followed.has_room_for(&Some("other".into())));
         assert!(followed.remove("7").is_some() && followed.remove("7").is_none());

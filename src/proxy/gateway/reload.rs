@@ -49,8 +49,9 @@ impl Gateway {
         run_blocking(|| {
             self.experiments.announce(&config.experiments);
             self.services.metrics.set_keys(&config.keys);
+            // This comes first, so that a request of a new key finds its counts.
+            self.key_limiter.configure(&config);
             staged.commit();
-            self.key_limiter.retain_keys_of(&config);
         });
         self.reviewer.review().await;
         Ok(())
