@@ -8,6 +8,7 @@ pub mod experiment;
 pub mod explain;
 pub mod fleet;
 pub mod health;
+pub mod holdings;
 pub mod journal;
 pub mod outlier;
 pub mod planner;

@@ -85,6 +85,13 @@ impl ParsedRequest {
         Some(form.with_model(&Json::parse(&fields).ok()?.at("model")?.str()?))
     }
 
+    /// Returns the memory that parsing has added to the client's bytes.
+    pub fn index_size(&self) -> usize {
+        // A form's names are kept in its parts, and again in the JSON of its fields.
+        let fields = if self.is_form() { 2 * self.body.borrow_owner().len() } else { 0 };
+        fields + self.body().map_or(0, RequestBody::heap_size)
+    }
+
     pub fn is_form(&self) -> bool {
         self.form.is_some()
     }

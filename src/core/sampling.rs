@@ -223,6 +223,15 @@ impl SamplingPlan {
         plan
     }
 
+    /// Returns the bytes that the plan's copies of lists, objects and edited values take.
+    pub fn heap_size(&self) -> usize {
+        let values = self.params.iter().flat_map(|(_, it)| [&it.requested, &it.sent, &it.effective]);
+        let mut texts: Vec<&str> = values.flatten().filter_map(Value::compound_text).collect();
+        // One parameter's values mostly share their text.
+        texts.dedup_by_key(|text| text.as_ptr());
+        texts.iter().map(|text| text.len()).sum::<usize>() + self.edits.heap_size()
+    }
+
     /// Returns how many of the values that the client or a rule asked for this backend would not run.
     pub fn shortfall(&self) -> usize {
         self.warnings.iter().filter(|warning| warning.code.is_shortfall()).count()

@@ -4,9 +4,11 @@ mod aliases;
 mod attempt;
 mod blame;
 mod body_budget;
+mod bounds;
 mod capture;
 mod confirm;
 mod cors;
+mod delivery;
 mod feedback;
 mod forward;
 mod headers;
@@ -14,6 +16,8 @@ mod inter_token;
 mod keep_alive;
 mod key_limiter;
 mod keyless;
+mod per_key;
+mod plan_memory;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -36,13 +40,14 @@ use jiff::Timestamp;
 use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
-use self::aliases::Aliases;
-use self::body_budget::{BodyBudget, budget_is_full};
+use self::body_budget::BodyBudget;
 use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
+use self::delivery::{OwnBody, recorded};
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
 use self::keyless::KeylessLimiter;
+use self::per_key::PerKey;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
 pub use self::reload::{FleetError, ReloadError};
@@ -50,7 +55,7 @@ use self::stored_responses::StoredResponses;
 use self::upload::Upload;
 use self::upstream::UpstreamResponse;
 use crate::core::config::Config;
-use crate::core::engine::{Cause, Endpoint, Failure, Surface};
+use crate::core::engine::{Endpoint, Failure, Surface};
 use crate::core::planner::answer_models;
 use crate::core::record::{LogEntry, Time};
 use crate::core::request::{
@@ -61,7 +66,7 @@ use crate::proxy::audit::{AuditLog, Shortfall};
 use crate::proxy::backends::{
     BackendRegistry, ExperimentMonitor, FleetReviewer, FleetSnapshot, follow_discovery,
 };
-use crate::proxy::net::{HttpClient, OverLimit, json_reply};
+use crate::proxy::net::{BoundKind, HttpClient, SharedBound, json_reply};
 use crate::proxy::services::{Services, run_blocking, run_blocking_if_large, watch_audit_log};
 use crate::proxy::telemetry::TraceExporter;
 
@@ -74,6 +79,8 @@ pub struct Gateway {
     pub registry: Arc<BackendRegistry>,
     /// It is true from the first inspection of the backends until SIGTERM.
     pub serving: AtomicBool,
+    /// Who holds the places in `limits.connections`. The server on the clients' port counts them.
+    pub connections: Arc<SharedBound>,
     reviewer: Arc<FleetReviewer>,
     experiments: Arc<ExperimentMonitor>,
     traces: Option<TraceExporter>,
@@ -84,14 +91,15 @@ pub struct Gateway {
     retry_budget: TpsBudget,
     stored_responses: StoredResponses,
     confirmer: Confirmer,
-    aliases: Aliases,
+    per_key: PerKey,
     engine_cors: EnginePolicy,
     /// It spreads the requests that name no model over the sets of pools.
     round_robin: AtomicUsize,
     reload_lock: tokio::sync::Mutex<()>,
 }
 
-pub type ClientReply = Response<Either<Full<Bytes>, Box<Relay>>>;
+pub type ClientBody = Either<OwnBody, Box<Relay>>;
+pub type ClientReply = Response<ClientBody>;
 
 /// What a request that was not refused is answered with.
 enum Answer {
@@ -108,7 +116,9 @@ impl Gateway {
         let traces = traces.transpose().map_err(io::Error::other)?.flatten();
         let services = Services::new(Arc::new(client), audit);
         tokio::spawn(watch_audit_log(services.clone()));
-        Ok(Self::new(config, services, traces))
+        let gateway = Self::new(config, services, traces);
+        tokio::spawn(bounds::watch_bounds(gateway.clone()));
+        Ok(gateway)
     }
 
     fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<TraceExporter>) -> Arc<Self> {
@@ -126,17 +136,18 @@ impl Gateway {
             services,
             registry,
             serving: AtomicBool::new(false),
+            connections: SharedBound::new(BoundKind::Connections),
             reviewer,
             experiments,
             traces,
-            body_budget: Arc::default(),
+            body_budget: BodyBudget::new(),
             key_limiter: KeyLimiter::default(),
             keyless_limiter: KeylessLimiter::new(),
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
             stored_responses: StoredResponses::new(),
             confirmer: Confirmer::new(),
-            aliases: Aliases::new(),
+            per_key: PerKey::new(),
             engine_cors: EnginePolicy::new(),
             round_robin: AtomicUsize::new(0),
             reload_lock: tokio::sync::Mutex::default(),
@@ -173,12 +184,18 @@ impl Gateway {
         let early_cors = page.clone().map(|page| (page, self.clone()));
         let request = Box::pin(async move {
             let mut reply = match guard {
-                None => self.health_reply(&head).map(Either::Left),
+                None => self.health_reply(&head).map(recorded),
                 Some(mut guard) => {
-                    match self.serve(snapshot, head, endpoint, &mut upload, &mut guard).await {
+                    let exchange = guard.exchange.clone();
+                    let served = tokio::select! {
+                        biased;
+                        failure = bounds::pushed_out(&exchange) => Err(failure),
+                        served = self.serve(snapshot, head, endpoint, &mut upload, &mut guard) => served,
+                    };
+                    match bounds::unless_pushed_out(&exchange, served) {
                         Ok(Answer::Upstream(response)) => Relay::start(response, guard).await,
-                        Ok(Answer::Own(reply)) => guard.answer(reply).await.map(Either::Left),
-                        Err(failure) => guard.refuse(&failure).await.map(Either::Left),
+                        Ok(Answer::Own(reply)) => Box::pin(guard.deliver(reply)).await.map(Either::Left),
+                        Err(failure) => guard.refuse(&failure).await.map(recorded),
                     }
                 }
             };
@@ -227,16 +244,13 @@ impl Gateway {
         guard: &mut RecordGuard,
     ) -> Result<Answer, Failure> {
         self.check_audit_log()?;
-        if head.extensions.get::<OverLimit>().is_some() {
-            let message = "the gateway has all the connections that it can take; try again";
-            return Err(Failure::new(Cause::Overloaded, message));
-        }
         let config = snapshot.config();
         if cors::is_preflight(config, &head) {
             return Ok(Answer::Own(cors::preflight_reply(&head)));
         }
         let caller = Caller::authenticate(config, &head.headers)?;
         guard.journal.authenticated(caller.name);
+        bounds::hold_as(guard, config, caller.name)?;
         let endpoint = endpoint?;
         guard.permit = self.key_limiter.acquire(caller)?;
         if endpoint.surface == Surface::Models
@@ -248,7 +262,7 @@ impl Gateway {
         headers::join_cookies(&mut head);
         headers::add_via(&mut head);
         let coding = ContentCoding::take_from(&mut head.headers, endpoint)?;
-        let body = upload.read(coding, config, &self.body_budget).await?;
+        let body = upload.read(coding, config, &guard.memory).await?;
         // A server that expects no body would take it for the next request, which no rule has seen.
         let bytes = if head.method.is_safe() { Bytes::new() } else { body.bytes.clone() };
         if endpoint.surface == Surface::Feedback {
@@ -257,15 +271,16 @@ impl Gateway {
                 .write(run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller.name))?);
             return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"recorded": true}))));
         }
-        guard.capture = capture::start(&self.services.audit, &bytes, self.body_budget.reservation(config));
+        guard.capture = capture::start(&self.services.audit, &bytes, guard.memory.reservation());
         // Reading a form takes a second copy of it.
-        let mut copy = self.body_budget.reservation(config);
+        let mut copy = guard.memory.reservation();
         if is_form(&head, endpoint) && !copy.charge(bytes.len()) {
-            return Err(budget_is_full());
+            return Err(copy.refusal());
         }
         let parse = || ParsedRequest::parse(head, endpoint, Credentials::InHeaders, bytes);
         let request = run_blocking_if_large(body.bytes.len(), parse)?;
         drop((copy, snapshot));
+        let _index = guard.memory.overhead(request.index_size())?;
         forward::forward(self, &request, guard).await.map(Answer::Upstream)
     }
 

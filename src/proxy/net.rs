@@ -2,7 +2,9 @@
 
 pub mod client;
 mod connection;
+mod exchange;
 mod server;
+mod shared_bound;
 mod socket;
 mod state;
 mod stream_executor;
@@ -11,11 +13,13 @@ mod trust;
 
 use bytes::Bytes;
 pub use client::{HttpClient, NetError, root_cause};
+pub use exchange::Exchange;
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::Full;
 pub use server::{
     AfterKeyless, ConnectionSettings, OverLimit, bind, room_for_connections, serve, serve_until,
 };
+pub use shared_bound::{BoundKind, PushOut, SharedBound, Stake};
 #[cfg(test)]
 pub use transport::Connection;
 pub use transport::{FetchedReply, ReplyBody, RestartSigns, Transport, fetch, json_request};

@@ -17,7 +17,7 @@ use crate::proxy::net::Transport;
 use crate::proxy::telemetry::Metrics;
 
 /// Parsing a larger text takes over a millisecond, which other streams must not wait for.
-const LARGE_TEXT: usize = 1 << 20;
+pub const LARGE_TEXT: usize = 1 << 20;
 
 pub struct Services {
     pub transport: Arc<dyn Transport>,

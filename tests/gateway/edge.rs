@@ -2,12 +2,14 @@
 
 mod admin;
 mod bodies;
+mod delivery;
 mod http2;
 mod keyless;
 mod keys;
 mod limits;
 mod reload;
 mod secrets;
+mod shared_bounds;
 mod shutdown;
 mod tls;
 

@@ -93,12 +93,18 @@ impl RunningGateway {
         let settings = || {
             let config = gateway.config();
             let limits = Limits { connections: config.limits.connections.min(room), ..config.limits };
-            ConnectionSettings { limits, deadlines: config.deadlines, tls: config.tls.server.clone() }
+            let has_keys = !config.keys.is_empty();
+            ConnectionSettings {
+                limits,
+                deadlines: config.deadlines,
+                tls: config.tls.server.clone(),
+                has_keys,
+            }
         };
         let answering = gateway.clone();
         let answer = move |request| answering.clone().answer(request);
         tokio::select! {
-            () = net::serve_until(listener, settings, answer, stop_accepting, cut_off) => {}
+            () = net::serve_until(listener, gateway.connections.clone(), settings, answer, stop_accepting, cut_off) => {}
             () = shut_down => {}
         }
         run_blocking(|| gateway.close());
@@ -113,8 +119,17 @@ async fn serve_admin(admin: Arc<Admin>, listener: TcpListener) {
             limits: Limits { connections: ADMIN_CONNECTIONS, ..Limits::default() },
             deadlines: config.deadlines,
             tls: if config.tls.admin { config.tls.server.clone() } else { None },
+            has_keys: false,
         }
     };
-    net::serve_until(listener, settings, move |request| admin.clone().answer(request), pending(), pending())
-        .await;
+    let places = net::SharedBound::new(net::BoundKind::Connections);
+    net::serve_until(
+        listener,
+        places,
+        settings,
+        move |request| admin.clone().answer(request),
+        pending(),
+        pending(),
+    )
+    .await;
 }

@@ -105,7 +105,7 @@ impl Field {
 
     /// Returns the other field and its JSON text, if this value has to be said there.
     pub fn said_elsewhere(&self, value: &Value) -> Option<&(String, String)> {
-        self.none_as.as_ref().filter(|_| value.json() == quote("none"))
+        self.none_as.as_ref().filter(|_| value.compound_text() == Some(r#""none""#))
     }
 
     pub fn has_builtin(&self) -> bool {

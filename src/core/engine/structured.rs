@@ -46,12 +46,9 @@ fn form(place: &str) -> ConstraintForm {
 
 /// Reads the constraint in the field `place`.
 pub fn read(place: &str, json: Json) -> ParamReading {
-    let one = |kind: &str, text: String| {
-        ParamReading::Plain(Value::compound(format!("{{\"{kind}\":{text}}}"), true))
-    };
     match form(place) {
         ConstraintForm::Bare(_) if json.raw() == "\"\"" => ParamReading::Doubtful,
-        ConstraintForm::Bare(kind) => one(kind, json.compact()),
+        ConstraintForm::Bare(kind) => of_kind(kind, json),
         _ if json.kind() != Kind::Object => ParamReading::Wrong,
         ConstraintForm::Keyed => {
             match KINDS.iter().filter_map(|kind| Some((kind, json.at(kind)?))).collect::<Vec<_>>()[..] {
@@ -63,26 +60,39 @@ pub fn read(place: &str, json: Json) -> ParamReading {
         ConstraintForm::Typed(schema) => {
             match (json.at("type").and_then(Json::str).as_deref(), json.at(schema)) {
                 (Some("text"), _) => ParamReading::Plain(Value::Off),
-                (Some("json_object"), _) if json.at("schema").is_none() => one("json_object", "true".into()),
-                (Some("json_schema"), Some(schema)) => one("json", schema.compact()),
-                (Some("structural_tag"), _) => one("structural_tag", quote(&json.compact())),
+                (Some("json_object"), _) if json.at("schema").is_none() => {
+                    ParamReading::Plain(Value::compound(r#"{"json_object":true}"#.into(), true))
+                }
+                (Some("json_schema"), Some(schema)) => of_kind("json", schema),
+                (Some("structural_tag"), _) => {
+                    let tag = quote(&json.compact());
+                    ParamReading::Plain(Value::compound([r#"{"structural_tag":"#, &tag, "}"].concat(), true))
+                }
                 _ => ParamReading::Doubtful,
             }
         }
     }
 }
 
+/// Returns the constraint `{KIND: value}`. It is written in place, because a schema may be as large as a body.
+fn of_kind(kind: &str, value: Json) -> ParamReading {
+    let mut text = String::with_capacity(kind.len() + value.raw().len() + r#"{"":}"#.len());
+    text.extend(["{\"", kind, "\":"]);
+    value.compact_into(&mut text);
+    text.push('}');
+    ParamReading::Plain(Value::compound(text, true))
+}
+
 /// Returns the kind of a constraint, such as `regex`.
 pub fn kind(constraint: &Value) -> Option<&'static str> {
-    let text = constraint.json();
-    let json = Json::parse(text.as_bytes()).ok()?;
+    let json = Json::parse(constraint.compound_text()?.as_bytes()).ok()?;
     KINDS.into_iter().find(|kind| json.at(kind).is_some())
 }
 
 /// Returns the JSON text for the field `place`, or `None` if that field cannot hold this kind of constraint.
 pub fn write(place: &str, constraint: &Value, schema_as_text: bool) -> Option<String> {
     let kind = kind(constraint)?;
-    let text = constraint.json();
+    let text = constraint.compound_text()?;
     let given = Json::parse(text.as_bytes()).ok()?.at(kind)?;
     // vLLM takes a schema or a tag as an object or as a string that holds one.
     let object = || match given.str() {
@@ -95,7 +105,7 @@ pub fn write(place: &str, constraint: &Value, schema_as_text: bool) -> Option<St
         _ => None,
     };
     match (form(place), place) {
-        (ConstraintForm::Keyed, _) => Some(text.clone()),
+        (ConstraintForm::Keyed, _) => Some(text.to_owned()),
         (ConstraintForm::Bare("json"), _) => {
             schema().map(|schema| if schema_as_text { quote(&schema) } else { schema })
         }

@@ -24,7 +24,8 @@ pub enum Value {
 
 #[derive(Clone, Debug)]
 pub struct Compound {
-    json: Arc<str>,
+    /// An `Arc<str>` could only be made by a second copy, and this may be as large as a body.
+    json: Arc<Box<str>>,
     count: usize,
     /// Whether the value may hold users' text, and so is serialized as its count and digest.
     private: bool,
@@ -46,7 +47,7 @@ impl Value {
         // Readers of the log refuse a line with the like of 1e999.
         let private =
             private || json.len() > MAX_SHOWN || serde_json::from_str::<serde_json::Value>(&json).is_err();
-        Self::Compound(Compound { json: json.into(), count, private, digest: None })
+        Self::Compound(Compound { json: Arc::new(json.into()), count, private, digest: None })
     }
 
     pub fn number(&self) -> Option<f64> {
@@ -61,6 +62,14 @@ impl Value {
     pub fn count(&self) -> Option<usize> {
         match self {
             Self::Compound(compound) => Some(compound.count),
+            _ => None,
+        }
+    }
+
+    /// Returns the JSON text of a compound value, without a copy.
+    pub fn compound_text(&self) -> Option<&str> {
+        match self {
+            Self::Compound(compound) => Some(&compound.json),
             _ => None,
         }
     }

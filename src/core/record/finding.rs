@@ -39,6 +39,10 @@ pub enum FindingCode {
     AuditRotationFailing,
     /// Closed audit segments are not being compressed or deleted.
     AuditUpkeepFailing,
+    /// The memory for bodies has run short, and its largest holders are refused.
+    BodiesFull,
+    /// The connections have run short, and their largest holders are refused.
+    ConnectionsFull,
     /// The last reload was refused, so the old configuration still runs.
     ReloadFailed,
     /// An experiment's arms run alike, or one of them cannot run.

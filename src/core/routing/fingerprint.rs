@@ -70,6 +70,11 @@ impl Fingerprint {
         self.blocks.iter().map(|block| (block.hash, block.end))
     }
 
+    /// Returns the bytes that the blocks take.
+    pub fn heap_size(&self) -> usize {
+        self.blocks.capacity() * size_of::<Block>()
+    }
+
     /// Returns the hash of the whole prompt, or `None` if it is empty.
     pub fn hash(&self) -> Option<u64> {
         self.blocks.last().map(|block| block.hash)

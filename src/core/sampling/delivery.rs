@@ -298,10 +298,10 @@ impl PlanBuilder<'_> {
         if !field.range.contains(sent) && !unchecked {
             return invalid(format!("{name} {sent} is out of range: on {engine} it must be {}", field.range));
         }
-        let has_empty = |text: String| {
+        let has_empty = |text: &str| {
             Json::parse(text.as_bytes()).is_ok_and(|list| list.items().any(|item| item.raw() == "\"\""))
         };
-        if field.no_empty_string && has_empty(sent.json()) {
+        if field.no_empty_string && sent.compound_text().is_some_and(has_empty) {
             return invalid(format!("{name} holds an empty string; leave that out"));
         }
         let size = sent.number().or(sent.count().map(|count| count as f64));

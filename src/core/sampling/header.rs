@@ -40,6 +40,9 @@ impl Warnings {
 /// Returns a value as an RFC 8941 item. A number with more digits than that allows becomes a string, and is
 /// never rounded.
 fn item(value: &Value) -> Option<String> {
+    if value.compound_text().is_some() {
+        return None;
+    }
     let text = value.json();
     let (whole, fraction) = text.trim_start_matches('-').split_once('.').unwrap_or((&text, ""));
     let fits = !text.contains('e')

@@ -7,7 +7,7 @@ use super::prompt_signs::{self, PromptSigns};
 use super::warning::short_key;
 use super::{skeleton, think_tag};
 use crate::core::config::Mode;
-use crate::core::engine::{Cause, Endpoint, Failure, LastTurn};
+use crate::core::engine::{Cause, Endpoint, Failure, LastTurn, Param};
 use crate::core::wire::json::{Document, Json, Object};
 
 /// A request's body, validated as one JSON object, with its top-level members listed.
@@ -71,6 +71,23 @@ impl<'a> RequestBody<'a> {
     /// Returns the body's members, with the index that saves scanning what lies below them.
     pub fn indexed(&self) -> Object<'_> {
         Object::of(self.document.json()).unwrap_or_default()
+    }
+
+    /// Returns the bytes that the index and the lists of members take.
+    pub fn heap_size(&self) -> usize {
+        self.document.heap_size() + self.body.heap_size() + self.nested.heap_size()
+    }
+
+    /// Returns the size of the values that a plan may copy. It is 0 for a body whose plan is small enough to be cached.
+    pub fn parameter_bytes(&self) -> usize {
+        if !self.endpoint.generates() || self.skeleton().is_some() {
+            return 0;
+        }
+        let size = |name: &str| self.body.at(name).map_or(0, |value| value.raw().len());
+        match self.endpoint.nest {
+            Some(nest) => size(nest),
+            None => Param::ALL.iter().flat_map(|param| param.spellings()).map(size).sum(),
+        }
     }
 
     /// Returns the model's name, or `None` if it is absent or empty, which engines take as their only model.

@@ -170,16 +170,21 @@ impl PlanBuilder<'_> {
     fn rewrite_bias(&mut self) {
         let Some(limit) = self.route.bias_limit else { return };
         let Some(bias) = self.plan.params.effective(Param::LogitBias) else { return };
-        let text = bias.json();
+        let Some(text) = bias.compound_text() else { return };
         let Ok(bias) = Json::parse(text.as_bytes()) else { return };
         let beyond = |value: Json| value.f64().filter(|value| value.abs() > limit);
         if bias.members().any(|member| beyond(member.value).is_some()) {
-            let entries = bias.members().map(|member| match beyond(member.value) {
-                Some(value) => format!("{}:{}", member.key.raw(), limit.copysign(value)),
-                None => format!("{}:{}", member.key.raw(), member.value.raw()),
-            });
+            let mut clamped = String::with_capacity(text.len());
+            for member in bias.members() {
+                clamped.extend([if clamped.is_empty() { "{" } else { "," }, member.key.raw(), ":"]);
+                match beyond(member.value) {
+                    Some(value) => clamped += &limit.copysign(value).to_string(),
+                    None => clamped += member.value.raw(),
+                }
+            }
+            clamped.push('}');
             let private = bias.members().any(|member| member.name.parse::<i64>().is_err());
-            let clamped = Value::compound(format!("{{{}}}", entries.collect::<Vec<_>>().join(",")), private);
+            let clamped = Value::compound(clamped, private);
             self.rewrite(Param::LogitBias, clamped, Rewrite::BiasLimit, "the engine allows no larger bias");
         }
     }

@@ -57,6 +57,11 @@ impl Edits {
         Json::parse(edit.value.as_ref()?.as_bytes()).ok()?.non_null()
     }
 
+    /// Returns the bytes that the new values take.
+    pub fn heap_size(&self) -> usize {
+        self.0.iter().filter_map(|edit| edit.value.as_ref()).map(String::capacity).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

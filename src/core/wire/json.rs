@@ -144,8 +144,13 @@ impl<'a> Json<'a> {
     /// Returns the value's text without white space between tokens.
     pub fn compact(self) -> String {
         let mut out = String::with_capacity(self.text.len());
-        self.compact_runs(|run, _| out.push_str(run));
+        self.compact_into(&mut out);
         out
+    }
+
+    /// Appends what [`Self::compact`] returns.
+    pub fn compact_into(self, out: &mut String) {
+        self.compact_runs(|run, _| out.push_str(run));
     }
 
     /// Writes the value's canonical spelling, in pieces: it is compact, and has no `\u` or `\/`. Other escapes

@@ -4,6 +4,9 @@ use std::borrow::Cow;
 
 use bytes::{Bytes, BytesMut};
 
+/// The buffer of a larger event is let go with the event, or the stream would keep it to its end.
+const MAX_REUSED: usize = 64 << 10;
+
 /// Cuts a stream at the ends of events. It holds the start of an event until its end arrives.
 #[derive(Default)]
 pub struct Splitter {
@@ -20,7 +23,11 @@ impl Splitter {
         }
         let seen = self.partial.len();
         self.partial.extend_from_slice(&chunk);
-        self.partial.split_to(last_end(&self.partial, seen)).freeze()
+        let whole = self.partial.split_to(last_end(&self.partial, seen)).freeze();
+        if whole.len() > MAX_REUSED {
+            self.partial = BytesMut::from(&self.partial[..]);
+        }
+        whole
     }
 
     /// Returns the bytes of the unfinished event.

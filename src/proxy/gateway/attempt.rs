@@ -206,7 +206,7 @@ impl AttemptContext<'_> {
         }
         let mut request = self.engine_request(uri, target, &state, &guard.journal.id);
         let confirmation =
-            self.gateway.confirmer.draw(self.gateway, target, &state, self.request.endpoint, request.body());
+            self.gateway.confirmer.draw(guard, target, &state, self.request.endpoint, request.body());
         guard.attempt_sent(&backend.url, request.headers_mut());
         watch.lease.sending(max_engine_requests);
         let sent_at = self.gateway.services.uptime();
@@ -215,7 +215,7 @@ impl AttemptContext<'_> {
             Err(error) => return fail(error, true),
         };
 
-        let reservation = self.gateway.body_budget.reservation(self.plan.fleet.config());
+        let reservation = guard.memory.reservation();
         let mut response =
             Box::new(UpstreamResponse::new(watch, reply, target, sent_at, reservation, confirmation));
         response.read_until_ready_to_relay(&can_move).await;

@@ -5,25 +5,26 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use jiff::Timestamp;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Gateway;
+use super::bounds::is_shared;
+use super::record_guard::RecordGuard;
 use crate::core::engine::{Endpoint, EngineSettings, Param};
+use crate::core::holdings::{Admission, Bound, Rank};
 use crate::core::journal::AttemptTarget;
 use crate::core::record::{LogEntry, RequestRecord, Time};
 use crate::core::sampling::{Mismatch, Params, Sampling};
 use crate::core::wire::pieces::Pieces;
 use crate::proxy::backends::{Backend, BackendRegistry, BackendState, EngineClient, read_rendered_request};
-use crate::proxy::net::RestartSigns;
+use crate::proxy::net::{BoundKind, RestartSigns, SharedBound, Stake};
 
 const RENDER_DEADLINE: Duration = Duration::from_secs(30);
 /// A body is kept until its request has ended, so larger ones are skipped.
 const MAX_BODY: usize = 1 << 20;
-/// While this many are kept or under way, others are skipped.
+/// While this many are kept or under way, others are skipped. The last eighth is for keys that have few.
 const MAX_OPEN: usize = 64;
 
 pub struct Confirmer {
-    open: Arc<Semaphore>,
+    open: Arc<SharedBound>,
 }
 
 /// A request that was drawn for a confirmation.
@@ -31,18 +32,25 @@ pub struct Confirmation {
     settings: Arc<EngineSettings>,
     endpoint: &'static Endpoint,
     body: Bytes,
-    _permit: OwnedSemaphorePermit,
+    _stake: Stake,
+}
+
+/// A confirmation whose request has ended well, with what the request's record states.
+pub struct DueConfirmation {
+    confirmation: Box<Confirmation>,
+    id: String,
+    params: Params,
 }
 
 impl Confirmer {
     pub fn new() -> Self {
-        Self { open: Arc::new(Semaphore::new(MAX_OPEN)) }
+        Self { open: SharedBound::new(BoundKind::Confirmations) }
     }
 
     /// Draws the pool's share of the requests that this backend can confirm.
     pub fn draw(
         &self,
-        gateway: &Gateway,
+        guard: &RecordGuard,
         target: &AttemptTarget,
         backend: &BackendState,
         endpoint: &'static Endpoint,
@@ -53,38 +61,30 @@ impl Confirmer {
         if !can_confirm || fastrand::f64() >= backend.pool.confirm {
             return None;
         }
-        match self.open.clone().try_acquire_owned() {
-            Ok(permit) if body.remaining() <= MAX_BODY => Some(Box::new(Confirmation {
-                settings: settings.clone(),
-                endpoint,
-                body: body.joined(),
-                _permit: permit,
-            })),
-            _ => {
-                gateway.services.metrics.count_confirmation(&target.pool, "skipped");
-                None
-            }
+        let bound = Bound::new(MAX_OPEN, 1, is_shared(&guard.gateway.config()));
+        let mut stake = self.open.stake(guard.holder.clone(), Rank::Running, None);
+        if body.remaining() > MAX_BODY
+            || !stake.grow_if(1, |open, claim| open.admission(&claim.holder, 1, bound) == Admission::Fits)
+        {
+            guard.gateway.services.metrics.count_confirmation(&target.pool, "skipped");
+            return None;
         }
+        Some(Box::new(Confirmation {
+            settings: settings.clone(),
+            endpoint,
+            body: body.joined(),
+            _stake: stake,
+        }))
     }
 }
 
-impl Confirmation {
+impl DueConfirmation {
     /// Starts a task that asks the engine, and writes its answer to the log.
-    pub fn start(
-        self: Box<Self>,
-        registry: Arc<BackendRegistry>,
-        backend: Arc<Backend>,
-        record: &RequestRecord,
-    ) {
-        // The render route does not do beam search.
-        if record.sampling == Sampling::Beam {
-            return registry.services.metrics.count_confirmation(&backend.pool, "skipped");
-        }
-        let id = record.id.clone();
-        let mut params = record.params.clone();
+    pub fn start(self, registry: Arc<BackendRegistry>, backend: Arc<Backend>) {
+        let Self { confirmation, id, mut params } = self;
         tokio::spawn(async move {
             let services = &registry.services;
-            let Some(mismatches) = self.ask(&registry, &backend, &mut params).await else {
+            let Some(mismatches) = confirmation.ask(&registry, &backend, &mut params).await else {
                 return services.metrics.count_confirmation(&backend.pool, "failed");
             };
             services
@@ -98,6 +98,27 @@ impl Confirmation {
                 mismatches,
             });
         });
+    }
+}
+
+impl Confirmation {
+    /// Returns `None` if the engine cannot confirm the request of this record.
+    pub fn due_for(
+        self: Box<Self>,
+        guard: &RecordGuard,
+        backend: &Backend,
+        record: &RequestRecord,
+    ) -> Option<Box<DueConfirmation>> {
+        // The render route does not do beam search.
+        if record.sampling == Sampling::Beam {
+            guard.gateway.services.metrics.count_confirmation(&backend.pool, "skipped");
+            return None;
+        }
+        Some(Box::new(DueConfirmation {
+            confirmation: self,
+            id: record.id.clone(),
+            params: record.params.clone(),
+        }))
     }
 
     /// Confirms `params` by the engine's answer, and returns where that differs. It is `None` if there was no answer.

@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
-use tower::retry::budget::Budget;
 
 use self::steering::MAX_TRIAL_WAIT;
 use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
 use super::blame::Blame;
+use super::per_key::KeyTables;
 use super::record_guard::{RecordGuard, forbid_retry};
 use super::upstream::UpstreamResponse;
 use crate::core::config::{Config, base_of};
@@ -45,6 +45,7 @@ struct RetryLoop<'a> {
     gateway: &'a Gateway,
     request: &'a ParsedRequest,
     guard: &'a mut RecordGuard,
+    key_tables: Arc<KeyTables>,
     retry: RetryState,
     /// When the wait for the next attempt's backend began. A new plan does not start that wait anew.
     queued_since: Option<Instant>,
@@ -65,12 +66,14 @@ pub async fn forward(
     request: &ParsedRequest,
     guard: &mut RecordGuard,
 ) -> Result<Box<UpstreamResponse>, Failure> {
-    gateway.retry_budget.deposit();
+    let key_tables = gateway.per_key.of(&guard.holder);
+    key_tables.deposit(&gateway.retry_budget);
     let retry = RetryState::new(request.is_repeatable());
     let mut retry_loop = RetryLoop {
         gateway,
         request,
         guard,
+        key_tables,
         retry,
         queued_since: None,
         precedence: Precedence::New,
@@ -183,7 +186,7 @@ impl RetryLoop<'_> {
         let routed = self.route(snapshot.clone());
         let (summary, sampling) = match &routed {
             Ok(PlannedRoute { plan, selection, .. })
-                if plan.has_unlisted_model() && !self.gateway.aliases.contains(plan.model_hash) =>
+                if plan.has_unlisted_model() && !self.key_tables.aliases.contains(plan.model_hash) =>
             {
                 (&plan.summary, Some(&selection.sampling))
             }
@@ -228,7 +231,8 @@ impl RetryLoop<'_> {
             limit_fit: self.retry.limit_fit(),
         };
         let plan = run_blocking_if_large(self.request.bytes().len(), || {
-            planner::plan(&snapshot.view, self.request, inputs)
+            let plan = || planner::plan(&snapshot.view, self.request, inputs);
+            self.guard.plans.charge(&self.guard.memory, snapshot.config(), self.request, plan)
         })?;
         if self.announced.as_ref().is_some_and(|announced| !told_arms(announced).eq(told_arms(&plan.summary)))
         {
@@ -363,7 +367,7 @@ impl RetryLoop<'_> {
         let is_adapter = plan.summary.served_model.as_deref().and_then(base_of).is_some();
         let answers_any_name = family != EngineFamily::Vllm && !(family.splits_adapters() && is_adapter);
         if is_success && answers_any_name && plan.has_unlisted_model() {
-            self.gateway.aliases.insert(plan.model_hash);
+            self.key_tables.aliases.insert(plan.model_hash);
         }
         // This backend serves what others did not, so the fault was theirs and not the request's.
         if !self.retry.tried().is_empty() && is_success {
@@ -414,7 +418,7 @@ impl RetryLoop<'_> {
         if terms.only_if_backend_is_down && !failed.backend.recheck_is_down().await {
             return Err(failed.error.failure.clone());
         }
-        if terms.uses_budget && !is_beyond_budget && !self.gateway.retry_budget.withdraw() {
+        if terms.uses_budget && !is_beyond_budget && !self.key_tables.withdraw(&self.gateway.retry_budget) {
             return Err(failed.error.failure.clone());
         }
         // A reply that is passed on after all is the engine's answer, so this is noted only now.

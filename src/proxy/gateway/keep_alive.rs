@@ -15,14 +15,13 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Response, header};
-use http_body_util::{BodyExt, Either, Full, Limited};
+use http_body_util::{BodyExt, Either, Limited};
 use hyper::body::{Body, Frame};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::ClientReply;
 use super::record_guard::RecordGuard;
-use super::relay::Relay;
+use super::{ClientBody, ClientReply};
 use crate::core::engine::{Failure, Surface};
 use crate::core::response::{broken_reply, is_event_stream};
 
@@ -32,8 +31,6 @@ const LATE_HEADERS: [&str; 4] =
     ["x-tokenweir-params", "x-tokenweir-warnings", "retry-after", "x-should-retry"];
 /// The most of a reply that is no stream that is read, to be sent as one event.
 const MAX_WHOLE_REPLY: usize = 4 << 20;
-
-type ClientBody = Either<Full<Bytes>, Box<Relay>>;
 
 pub type KeptAliveReply = Response<Either<ClientBody, Box<KeptAliveBody>>>;
 

@@ -14,13 +14,17 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 use ulid::Ulid;
 
+use super::body_budget::RequestMemory;
 use super::capture::BudgetedCapture;
+use super::delivery::Undelivered;
 use super::keep_alive::EarlyHead;
 use super::key_limiter::Permit;
 use super::keyless::Standing;
+use super::plan_memory::PlanMemory;
 use super::{Gateway, headers};
 use crate::core::config::{BaseUrl, Config};
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
+use crate::core::holdings::{Holder, Rank};
 use crate::core::journal::{FinishedRequest, ReplyFacts, RequestEnding, RequestJournal};
 use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, RequestRecord, Time};
@@ -28,14 +32,21 @@ use crate::core::retry::AttemptError;
 use crate::core::sampling::{Params, Warnings};
 use crate::proxy::audit::Receipt;
 use crate::proxy::backends::Backend;
-use crate::proxy::net::json_reply;
+use crate::proxy::net::{Exchange, json_reply};
 use crate::proxy::telemetry::{OTHER_MODEL, RequestTrace};
 
 pub struct RecordGuard {
     pub gateway: Arc<Gateway>,
     pub journal: Box<RequestJournal>,
     pub arrived: Instant,
-    /// The key's permit is given up with the record, before the client has the end of its reply.
+    pub exchange: Arc<Exchange>,
+    /// Whose part of the shared bounds the request takes.
+    pub holder: Holder,
+    pub memory: Arc<RequestMemory>,
+    pub plans: PlanMemory,
+    /// The record of a reply that has ended, for as long as it waits for the client.
+    pub undelivered: Option<Box<Undelivered>>,
+    /// The key's permit is given up with the record, as the last bytes of the reply go to the socket.
     pub permit: Option<Permit>,
     pub capture: Option<Box<BudgetedCapture>>,
     /// It is `None` once it has been sent, or if the client cannot have one.
@@ -59,6 +70,8 @@ impl RecordGuard {
         let is_only_counted = standing == Standing::Counted;
         let traces = if is_only_counted { None } else { gateway.traces.as_ref() };
         let is_tls = config.tls.server.is_some();
+        let exchange = head.extensions.get::<Arc<Exchange>>().cloned().unwrap_or_default();
+        let memory = gateway.body_budget.open(&config, exchange.clone());
         let journal =
             RequestJournal::new(Ulid::generate().to_string(), Time(Timestamp::now()), config, head, endpoint);
         Self {
@@ -66,6 +79,11 @@ impl RecordGuard {
             gateway,
             journal: Box::new(journal),
             arrived: Instant::now(),
+            exchange,
+            holder: None,
+            memory,
+            plans: PlanMemory::default(),
+            undelivered: None,
             permit: None,
             capture: None,
             early_head: None,
@@ -94,6 +112,7 @@ impl RecordGuard {
     /// The request is about to go to `url` with these headers, to which the trace adds its own.
     pub fn attempt_sent(&mut self, url: &BaseUrl, headers: &mut HeaderMap) {
         self.journal.attempt_sent();
+        self.memory.rerank(Rank::Running);
         if let Some(trace) = &mut self.trace {
             let now = self.arrived.elapsed();
             trace.attempt(&self.journal.record_so_far(now), url, now, headers);
@@ -119,7 +138,13 @@ impl RecordGuard {
     }
 
     pub fn outcome_if_abandoned(&self) -> Outcome {
-        if self.gateway.services.is_cutting_off() { Outcome::Truncated } else { Outcome::ClientClosed }
+        if self.gateway.services.is_cutting_off() {
+            Outcome::Truncated
+        } else if self.exchange.pushed_out_of().is_some() {
+            Outcome::Shed
+        } else {
+            Outcome::ClientClosed
+        }
     }
 
     /// Records a reply of the gateway's own, and returns it with the gateway's headers.
@@ -190,8 +215,10 @@ impl RecordGuard {
 
 impl Drop for RecordGuard {
     fn drop(&mut self) {
+        self.write_undelivered();
         if !self.is_written {
-            self.finish(&RequestEnding::Abandoned(self.outcome_if_abandoned()));
+            let ending = RequestEnding::Abandoned(self.outcome_if_abandoned());
+            self.write_abandoned(self.build_record(&ending).record);
         }
         if let Some(capture) = self.capture.take() {
             capture.keep(&self.journal.id, self.journal.time);

@@ -11,6 +11,8 @@ use http::{Response, header};
 use http_body_util::Either;
 use hyper::body::{Body, Frame};
 
+use super::confirm::DueConfirmation;
+use super::delivery::recorded;
 use super::record_guard::RecordGuard;
 use super::upstream::UpstreamResponse;
 use super::{ClientReply, attempt, headers};
@@ -24,12 +26,13 @@ pub struct Relay {
     response: Box<UpstreamResponse>,
     guard: RecordGuard,
     stage: RelayStage,
+    confirmation: Option<Box<DueConfirmation>>,
 }
 
 /// A reply that fails gets an error event if it is a stream, and then a cut that no client can take for an end.
 #[derive(PartialEq)]
 enum RelayStage {
-    /// The outcome is not certain yet, so the record is not written.
+    /// The outcome is not certain yet, so there is no record.
     Open,
     Whole,
     Failed,
@@ -43,17 +46,19 @@ impl Relay {
                 guard.gateway.services.metrics.inter_token(&response.backend().pool, guard.metric_label());
             response.inter_token.count_in(histogram);
         }
+        guard.plans.release_dropped();
         let mut reply_headers = std::mem::take(&mut response.headers);
         let status = response.tracker().head_status();
         let is_stream = response.tracker().is_stream();
-        let mut relay = Box::new(Self { response, guard, stage: RelayStage::Open });
+        let mut relay = Box::new(Self { response, guard, stage: RelayStage::Open, confirmation: None });
         if let Some(record) = relay.finish_if_certain() {
             headers::towards_client(&mut reply_headers, &(&record).into(), is_stream);
+            relay.write_on_delivery(record);
         } else if let Some(facts) = relay.guard.journal.reply_facts() {
             headers::towards_client(&mut reply_headers, &facts, is_stream);
         }
         if let Err(failure) = poll_fn(|cx| relay.guard.poll_recorded(cx)).await {
-            return relay.guard.unrecorded_refusal(&failure).map(Either::Left);
+            return relay.guard.unrecorded_refusal(&failure).map(recorded);
         }
         if relay.stage == RelayStage::Open && relay.guard.gateway.services.audit.is_required() {
             // With a length, the client would have the end before the record is on disk.
@@ -65,8 +70,8 @@ impl Relay {
         reply
     }
 
-    /// Writes the record as soon as the outcome is certain, which is before the client has the last bytes. Returns the
-    /// record if this call wrote it.
+    /// Builds the record as soon as the engine's part is certain, which is before the client has the last bytes. Returns
+    /// the record if this call built it.
     fn finish_if_certain(&mut self) -> Option<RequestRecord> {
         // A client may cancel a response while it streams, so its backend is noted as soon as its id is known.
         if let Some(id) = self.response.tracker_mut().observer.response_id.take() {
@@ -120,13 +125,28 @@ impl Relay {
             _ if response.tracker().has_read_prompt() => RequestEnd::SERVED_WITHOUT_USAGE,
             _ => RequestEnd::Unserved,
         });
-        guard.write(&record);
-        if record.outcome == Outcome::Ok
-            && let Some(confirmation) = response.confirmation.take()
-        {
-            confirmation.start(guard.gateway.registry.clone(), backend, &record);
-        }
         record
+    }
+
+    fn write_on_delivery(&mut self, record: RequestRecord) {
+        let confirmation = self.response.confirmation.take();
+        if record.outcome == Outcome::Ok {
+            self.confirmation =
+                confirmation.and_then(|drawn| drawn.due_for(&self.guard, self.response.backend(), &record));
+        }
+        let tracker = self.response.tracker_mut();
+        let is_stream = tracker.is_stream();
+        self.guard.write_on_delivery(record, &mut tracker.ready, is_stream);
+        self.confirm_once_written();
+    }
+
+    /// A confirmation's line must follow its request's record in the log.
+    fn confirm_once_written(&mut self) {
+        if self.guard.undelivered.is_none()
+            && let Some(confirmation) = self.confirmation.take()
+        {
+            confirmation.start(self.guard.gateway.registry.clone(), self.response.backend().clone());
+        }
     }
 
     fn fail(&mut self, failure: &Failure) {
@@ -154,6 +174,13 @@ impl Body for Relay {
                 }
                 return Poll::Ready(Some(Ok(Frame::data(bytes))));
             }
+            if let Some(end) = ready!(self.guard.poll_delivered(cx)) {
+                self.confirm_once_written();
+                if !end.is_empty() {
+                    self.response.tracker_mut().ready.push_back(end);
+                }
+                continue;
+            }
             match self.stage {
                 RelayStage::Whole if self.response.tracker().end().is_some() => return Poll::Ready(None),
                 // After a stream's closing event we read on to the end, or its connection could not be used again.
@@ -163,7 +190,9 @@ impl Body for Relay {
                     {
                         return Poll::Pending;
                     }
-                    self.finish_if_certain();
+                    if let Some(record) = self.finish_if_certain() {
+                        self.write_on_delivery(record);
+                    }
                 }
                 RelayStage::Failed => {
                     // hyper writes out what it holds only when the body is pending.
@@ -180,7 +209,8 @@ impl Body for Relay {
 impl Drop for Relay {
     fn drop(&mut self) {
         if self.stage == RelayStage::Open {
-            self.finish(self.guard.outcome_if_abandoned());
+            let record = self.finish(self.guard.outcome_if_abandoned());
+            self.guard.write_abandoned(record);
         }
     }
 }

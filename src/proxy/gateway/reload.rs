@@ -49,6 +49,7 @@ impl Gateway {
         run_blocking(|| {
             self.experiments.announce(&config.experiments);
             staged.commit();
+            self.per_key.retain_keys_of(&config);
             self.key_limiter.retain_keys_of(&config);
         });
         self.reviewer.review().await;

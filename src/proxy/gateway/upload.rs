@@ -14,7 +14,7 @@ use hyper::body::Body;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::zstd_decoder::ZstdDecoder;
-use super::body_budget::{BodyBudget, BudgetedBytes, Reservation, budget_is_full};
+use super::body_budget::{BudgetedBytes, RequestMemory, Reservation};
 use crate::core::config::{Config, Size};
 use crate::core::engine::{Cause, Failure};
 use crate::core::request::{ContentCoding, body_too_large};
@@ -28,11 +28,13 @@ pub struct Upload<B> {
     expects_continue: bool,
 }
 
-/// Collects a body, and charges each piece to the budget.
+/// Collects a body, and charges the buffer's capacity to the budget.
 struct BodyBuffer {
     bytes: Vec<u8>,
     reservation: Reservation,
     limit: usize,
+    /// Whether the capacity is for a claimed length, and so is charged only as it is written to.
+    is_preallocated: bool,
     /// Why the last write failed, which `io::Write` cannot say.
     write_failure: Option<Failure>,
 }
@@ -52,27 +54,29 @@ const DISCARD_TIME: Duration = Duration::from_millis(50);
 const DISCARD_BYTES: u64 = 256 << 10;
 /// One call of the decoder takes so many bytes, and gives 32 KiB at most.
 const GZIP_STEP: usize = 16 << 10;
+/// The decoder's window and output buffer, of 32 KiB each, and its tables.
+const GZIP_STATE: usize = 80 << 10;
 
 impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
     pub fn new(body: B, headers: &HeaderMap) -> Self {
         Self { ended: body.is_end_stream(), expects_continue: headers.contains_key(header::EXPECT), body }
     }
 
-    /// Reads and decodes the body. Its bytes count against `budget` until they are dropped.
+    /// Reads and decodes the body. Its bytes count against `memory` until they are dropped.
     pub async fn read(
         &mut self,
         coding: ContentCoding,
         config: &Config,
-        budget: &Arc<BodyBudget>,
+        memory: &Arc<RequestMemory>,
     ) -> Result<BudgetedBytes, Failure> {
         let limits = config.limits;
         let claimed =
             self.body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
-        let mut reservation = budget.reservation(config);
+        let mut reservation = memory.reservation();
         // A body that cannot fit is refused before the client sends it.
         match claimed {
             Some(length) if length > limits.body => return Err(body_too_large(limits.body)),
-            Some(length) if !reservation.has_room(length) => return Err(budget_is_full()),
+            Some(length) if !reservation.has_room(length) => return Err(memory.refusal()),
             _ => {}
         }
         let mut progress = UploadProgress {
@@ -84,12 +88,13 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         match coding {
             ContentCoding::Identity => {}
             ContentCoding::Gzip => {
+                let _decoder = memory.overhead(GZIP_STATE)?;
                 return Box::pin(self.decode_gzip(progress, BodyBuffer::new(reservation, limits.body, None)))
                     .await;
             }
             ContentCoding::Zstd => {
                 let buffer = BodyBuffer::new(reservation, limits.body, None);
-                return Box::pin(self.decode_zstd(progress, buffer, budget.reservation(config))).await;
+                return Box::pin(self.decode_zstd(progress, buffer, memory.reservation())).await;
             }
         }
         let mut piece = self.next_piece(&mut progress).await?;
@@ -99,7 +104,7 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
             return if reservation.charge(bytes.len()) {
                 Ok(reservation.attach_to(bytes))
             } else {
-                Err(budget_is_full())
+                Err(memory.refusal())
             };
         }
         let mut buffer = BodyBuffer::new(reservation, limits.body, claimed);
@@ -234,18 +239,44 @@ impl BodyBuffer {
         {
             bytes.reserve_exact(length);
         }
-        Self { bytes, reservation, limit, write_failure: None }
+        let is_preallocated = bytes.capacity() > 0;
+        Self { bytes, reservation, limit: claimed.unwrap_or(limit), is_preallocated, write_failure: None }
     }
 
     fn push(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         if bytes.len() > self.limit - self.bytes.len() {
             return Err(body_too_large(self.limit));
         }
-        if !self.reservation.charge(bytes.len()) {
-            return Err(budget_is_full());
+        let is_charged = if self.is_preallocated {
+            self.reservation.charge(bytes.len())
+        } else {
+            self.grow_for(bytes.len())
+        };
+        if !is_charged {
+            return Err(self.reservation.refusal());
         }
         self.bytes.extend_from_slice(bytes);
         Ok(())
+    }
+
+    /// Doubles the capacity while there is memory to spare, and else adds an eighth. Returns whether the bytes fit.
+    fn grow_for(&mut self, bytes: usize) -> bool {
+        let capacity = self.bytes.capacity();
+        let needed = self.bytes.len() + bytes;
+        if needed <= capacity {
+            return true;
+        }
+        let [doubled, frugal] =
+            [2 * capacity, capacity + capacity / 8].map(|size| size.clamp(needed, self.limit));
+        let grown = if self.reservation.charge_if_spare(doubled - capacity) {
+            doubled
+        } else if self.reservation.charge(frugal - capacity) {
+            frugal
+        } else {
+            return false;
+        };
+        self.bytes.reserve_exact(grown - self.bytes.len());
+        true
     }
 
     fn finish(&mut self) -> BudgetedBytes {

@@ -12,7 +12,7 @@ use hyper::body::Body;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::blame::Blame;
-use super::body_budget::Reservation;
+use super::body_budget::{NEGLIGIBLE, Reservation};
 use super::confirm::Confirmation;
 use super::inter_token::InterTokenLatency;
 use crate::core::fleet::BackendInfo;
@@ -28,7 +28,7 @@ use crate::proxy::services::run_blocking_if_large;
 
 /// How long a stream's opening events are held back for a refusal that a lower output limit would mend.
 const MAX_WAIT_FOR_REFUSAL: Duration = Duration::from_secs(2);
-/// A reply of up to this size is part of what any connection may hold, and is not charged to `limits.bodies`.
+/// A reply or an event of up to this size is held and read however full `limits.bodies` is.
 const SMALL_REPLY: usize = 64 << 10;
 
 /// The lease, the tracker and the timer of one attempt, from before it connects.
@@ -52,6 +52,7 @@ pub struct UpstreamResponse {
     pub sent_at: Duration,
     /// Whether the request is in a thinking mode, or asks for one.
     pub has_mode: bool,
+    /// The memory of the reply, or of a stream's large event, until the client has it.
     reservation: Reservation,
     pub inter_token: InterTokenLatency,
     pub confirmation: Option<Box<Confirmation>>,
@@ -215,13 +216,27 @@ impl UpstreamResponse {
         if tracker.is_stream() {
             // Only a line's end can complete an event, and so have it parsed.
             let held = tracker.unparsed_bytes();
+            let in_hand = if held + bytes.len() >= SMALL_REPLY { held + bytes.len() } else { 0 };
+            // Events that are still ready were charged before, so their memory is not given back yet.
+            let is_charged = if tracker.ready.is_empty() {
+                self.reservation.resize(in_hand)
+            } else {
+                self.reservation.charge(bytes.len())
+            };
+            if !is_charged && in_hand > 0 {
+                self.reservation.give_up();
+            }
             let to_parse = if held > 0 && bytes.contains(&b'\n') { held } else { 0 };
             let progress = run_blocking_if_large(to_parse, || tracker.on_bytes(now, bytes));
             return self.on_progress(now, progress);
         }
-        let length = bytes.len();
+        // A reply that passes unread holds nothing more once its first bytes have been passed on.
+        if tracker.ready.is_empty() {
+            self.reservation.resize(0);
+        }
         tracker.on_bytes(now, bytes);
-        if tracker.unparsed_bytes() >= SMALL_REPLY && !self.reservation.charge(length) {
+        let held = tracker.unparsed_bytes();
+        if held >= SMALL_REPLY && !self.reservation.resize(held) {
             tracker.stop_holding();
         }
     }
@@ -230,13 +245,14 @@ impl UpstreamResponse {
         let now = self.watch.arrived.elapsed();
         let tracker = &mut self.watch.tracker;
         let held = tracker.unparsed_bytes();
+        let is_charged = !tracker.is_stream() && held >= NEGLIGIBLE;
+        if is_charged {
+            // Joining the reply's pieces takes a second copy for a moment.
+            self.reservation.resize_anyway(if held >= SMALL_REPLY { 2 * held } else { held });
+        }
         let progress = run_blocking_if_large(held, || tracker.on_end(now));
-        if !tracker.is_stream()
-            && held >= SMALL_REPLY
-            && let Some(whole) = tracker.ready.front_mut()
-        {
-            // The reply counts against the budget until the client has taken it.
-            *whole = Bytes::from_owner(self.reservation.attach_to(std::mem::take(whole)));
+        if is_charged {
+            self.reservation.resize_anyway(held);
         }
         self.on_progress(now, progress);
     }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::{HeaderValue, Request, Response, Version, header};
+use bytes::{Buf, Bytes};
+use http::{HeaderValue, Method, Request, Response, Version, header};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::server::conn::{http1, http2};
 use hyper::service::Service;
@@ -22,9 +22,10 @@ use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 
 use super::OverLimit;
+use super::exchange::OutgoingData;
 use super::socket::{ClientSocket, final_response};
 use super::state::{ConnectionState, OpenRequest, SHUTDOWN_GRACE};
-use super::stream_executor::{self, StreamExecutor};
+use super::stream_executor::StreamExecutor;
 
 /// A function from a request to its reply.
 pub trait RequestHandler: Clone + Send + Sync + Unpin + 'static {
@@ -89,7 +90,7 @@ async fn handshake(tcp: TcpStream, state: &ConnectionState) -> Option<ClientSock
 
 async fn serve_http2(mut socket: ClientSocket<'_>, service: HandlerService<impl RequestHandler>) {
     let state = service.state.clone();
-    let mut connection = http2::Builder::new(StreamExecutor { idle_timeout: state.settings.deadlines.idle })
+    let mut connection = http2::Builder::new(StreamExecutor(state.clone()))
         .max_concurrent_streams(state.settings.limits.streams)
         .max_header_list_size(state.settings.limits.headers.try_into().unwrap_or(u32::MAX))
         .initial_stream_window_size(HTTP2_WINDOW)
@@ -199,8 +200,9 @@ impl<H: RequestHandler> Service<Request<Incoming>> for HandlerService<H> {
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Infallible>> + Send>>;
 
     fn call(&self, mut request: Request<Incoming>) -> Self::Future {
-        let mut open_request = self.state.open_request();
         let http2 = request.version() == Version::HTTP_2;
+        let mut open_request = self.state.open_request(http2, request.method() == Method::HEAD);
+        request.extensions_mut().insert(open_request.exchange.clone());
         if open_request.over_limit {
             request.extensions_mut().insert(OverLimit);
         }
@@ -213,12 +215,7 @@ impl<H: RequestHandler> Service<Request<Incoming>> for HandlerService<H> {
             if closes && !http2 {
                 reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
-            Ok(reply.map(|body| OutgoingBody {
-                body,
-                http2,
-                delayed_error: None,
-                _open_request: open_request,
-            }))
+            Ok(reply.map(|body| OutgoingBody { body, rest: Bytes::new(), delayed_error: None, open_request }))
         })
     }
 }
@@ -226,43 +223,67 @@ impl<H: RequestHandler> Service<Request<Incoming>> for HandlerService<H> {
 /// A reply's body on its way to the client.
 struct OutgoingBody<B> {
     body: B,
-    http2: bool,
+    /// What is left of a frame that is over [`MAX_BUFFER`].
+    rest: Bytes,
     /// An error of the body that waits for [`DELAY_BEFORE_RESET`].
     delayed_error: Option<(BoxError, Pin<Box<Sleep>>)>,
     /// It is dropped after `body`, so a shutdown waits for the record that the body writes when it is dropped.
-    _open_request: OpenRequest,
+    open_request: OpenRequest,
+}
+
+impl<B> OutgoingBody<B> {
+    /// hyper gets a large frame in copied pieces, so that the frame's memory is free as soon as the body is dropped or
+    /// polled again, whatever hyper still holds.
+    fn next_piece(&mut self) -> OutgoingData {
+        let bytes = Bytes::copy_from_slice(&self.rest[..self.rest.len().min(MAX_BUFFER)]);
+        self.rest.advance(bytes.len());
+        if self.rest.is_empty() {
+            self.rest = Bytes::new();
+        }
+        OutgoingData { bytes, exchange: self.open_request.exchange.clone() }
+    }
+
+    fn on_data(&mut self, bytes: Bytes) -> OutgoingData {
+        self.open_request.exchange.on_given(bytes.len());
+        if bytes.len() <= MAX_BUFFER {
+            return OutgoingData { bytes, exchange: self.open_request.exchange.clone() };
+        }
+        self.rest = bytes;
+        self.next_piece()
+    }
 }
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for OutgoingBody<B> {
-    type Data = Bytes;
+    type Data = OutgoingData;
     type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    ) -> Poll<Option<Result<Frame<OutgoingData>, BoxError>>> {
         if let Some((_, delay)) = &mut self.delayed_error {
             ready!(delay.as_mut().poll(cx));
             return Poll::Ready(self.delayed_error.take().map(|(error, _)| Err(error)));
         }
-        let polled = Pin::new(&mut self.body).poll_frame(cx);
-        if self.http2 {
-            stream_executor::on_body_polled(polled.is_ready());
+        if !self.rest.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(self.next_piece()))));
         }
-        match ready!(polled) {
-            Some(Err(error)) if self.http2 => {
+        match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+            Some(Ok(frame)) => Poll::Ready(Some(Ok(frame.map_data(|bytes| self.on_data(bytes))))),
+            Some(Err(error)) if self.open_request.exchange.is_http2() => {
                 self.delayed_error = Some((error.into(), Box::pin(sleep(DELAY_BEFORE_RESET))));
                 self.poll_frame(cx)
             }
-            frame => Poll::Ready(frame.map(|frame| frame.map_err(Into::into))),
+            Some(Err(error)) => Poll::Ready(Some(Err(error.into()))),
+            None => Poll::Ready(None),
         }
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.rest.is_empty() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.body.size_hint() + SizeHint::with_exact(self.rest.len() as u64)
     }
 }

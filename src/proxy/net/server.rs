@@ -4,17 +4,18 @@ use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::connection::{self, RequestHandler};
+use super::shared_bound::{BoundKind, SharedBound};
 use super::state::ConnectionState;
 use crate::core::config::{Deadlines, Limits};
 
@@ -24,9 +25,12 @@ pub struct ConnectionSettings {
     pub limits: Limits,
     pub deadlines: Deadlines,
     pub tls: Option<Arc<ServerConfig>>,
+    /// Whether callers have keys, so that at the limit an idle connection without one gives way to a new one.
+    pub has_keys: bool,
 }
 
-/// A request extension that marks a request as over the limit on connections. The handler has to refuse it.
+/// A request extension that marks a request as over the limit on connections. The handler has to refuse it, unless
+/// [`Exchange::take_place`](super::Exchange::take_place) finds it a place.
 #[derive(Clone, Copy)]
 pub struct OverLimit;
 
@@ -42,7 +46,7 @@ pub enum AfterKeyless {
 /// The state that the connections of one listener share.
 pub(super) struct ListenerState {
     /// It counts one for each connection within the limit, and one for each further HTTP/2 stream open on any.
-    pub connection_count: AtomicUsize,
+    pub places: Arc<SharedBound>,
     pub stopping: AtomicBool,
     /// It is notified once, after `stopping` is set.
     pub stop_signal: Notify,
@@ -50,7 +54,8 @@ pub(super) struct ListenerState {
     _drain_guard: mpsc::Sender<()>,
 }
 
-/// The most connections over the limit that are being refused at once. Further ones wait in the kernel's backlog.
+/// The size of the lobby, where connections over the limit show their key or are refused. Further ones wait in the
+/// kernel's backlog.
 const MAX_OVER_LIMIT: usize = 128;
 /// The kernel lowers it to `somaxconn`.
 const BACKLOG: u32 = 8192;
@@ -81,13 +86,15 @@ pub fn room_for_connections() -> usize {
 /// Answers with `handler` until `stop`, then returns once the open requests have ended.
 pub async fn serve(listener: TcpListener, handler: impl RequestHandler, stop: impl Future<Output = ()>) {
     room_for_connections();
-    serve_until(listener, ConnectionSettings::default, handler, stop, std::future::pending()).await;
+    let places = SharedBound::new(BoundKind::Connections);
+    serve_until(listener, places, ConnectionSettings::default, handler, stop, std::future::pending()).await;
 }
 
 /// Works as [`serve`], but asks `settings` anew for each connection, and drops the requests that are still open
-/// once `cut_off` resolves. It polls `cut_off` only after `stop`.
+/// once `cut_off` resolves. It polls `cut_off` only after `stop`. The connections are counted in `places`.
 pub async fn serve_until(
     listener: TcpListener,
+    places: Arc<SharedBound>,
     settings: impl Fn() -> ConnectionSettings,
     handler: impl RequestHandler,
     stop: impl Future<Output = ()>,
@@ -95,27 +102,27 @@ pub async fn serve_until(
 ) {
     let (drain_guard, mut drained) = mpsc::channel(1);
     let shared = Arc::new(ListenerState {
-        connection_count: 0.into(),
+        places,
         stopping: false.into(),
         stop_signal: Notify::new(),
         _drain_guard: drain_guard,
     });
-    let mut admitted = JoinSet::new();
-    let mut over_limit = JoinSet::new();
-    let spawn = |socket: TcpStream, admitted: &mut JoinSet<()>, over_limit: &mut JoinSet<()>| {
+    let mut connections = JoinSet::new();
+    let lobby = Arc::new(Semaphore::new(MAX_OVER_LIMIT));
+    let accept = || async { (lobby.clone().acquire_owned().await.ok(), listener.accept().await) };
+    let spawn = |socket: TcpStream, turn, connections: &mut JoinSet<()>| {
         socket.set_nodelay(true).ok();
-        let state = ConnectionState::new(shared.clone(), settings());
-        let tasks = if state.is_over_limit() { over_limit } else { admitted };
-        tasks.spawn(connection::serve(socket, state, handler.clone()));
+        let state = ConnectionState::new(shared.clone(), settings(), turn);
+        state.task.set(connections.spawn(connection::serve(socket, state.clone(), handler.clone())));
     };
     let mut stop = pin!(stop);
     let mut accept_errors = AcceptErrorLog::default();
     loop {
         tokio::select! {
-            accepted = listener.accept(), if over_limit.len() < MAX_OVER_LIMIT => match accepted {
+            (turn, accepted) = accept() => match accepted {
                 Ok((socket, peer)) => {
                     tracing::debug!(%peer, "accepted a connection");
-                    spawn(socket, &mut admitted, &mut over_limit);
+                    spawn(socket, turn, &mut connections);
                 }
                 // The process is most likely out of file descriptors, so it waits for one instead of spinning.
                 Err(error) => {
@@ -124,8 +131,7 @@ pub async fn serve_until(
                 }
             },
             // How a connection ended needs no report here: each of its requests leaves its own record.
-            Some(_) = admitted.join_next() => {}
-            Some(_) = over_limit.join_next() => {}
+            Some(_) = connections.join_next() => {}
             () = &mut stop => break,
         }
     }
@@ -134,7 +140,7 @@ pub async fn serve_until(
         for _ in 0..BACKLOG {
             let accepted = listener.poll_accept(&mut Context::from_waker(Waker::noop()));
             let Poll::Ready(Ok((socket, _))) = accepted else { break };
-            spawn(socket, &mut admitted, &mut over_limit);
+            spawn(socket, None, &mut connections);
         }
     };
     tokio::task::unconstrained(accept_backlog).await;
@@ -146,7 +152,7 @@ pub async fn serve_until(
         _ = drained.recv() => {}
         () = cut_off => {}
     }
-    drop((admitted, over_limit));
+    drop(connections);
     // HTTP/2 requests are tasks of their own, which end a moment after their connection.
     drained.recv().await;
 }

@@ -1,14 +1,19 @@
 //! What a client's connection is doing, and so when it has timed out.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
+use super::exchange::{Exchange, TaskHandle};
 use super::server::{AfterKeyless, ConnectionSettings, ListenerState};
+use super::shared_bound::{BoundKind, PushOut, Stake};
+use crate::core::holdings::Rank;
+use crate::core::sync::lock;
 
-/// The longest wait for the request of a connection over the limit, which is accepted only to be refused.
+/// The longest wait for the request of a connection over the limit, which is accepted only to show its key.
 const OVER_LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
 /// The wait for a first request once we are stopping, and for an HTTP/2 client to take our GOAWAY.
 pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
@@ -20,12 +25,16 @@ const SHUTDOWN_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The socket and the requests only record what happened and when. The connection's one timer calls
 /// [`next_check`](Self::next_check) when it fires, so that neither a request nor an event has a timer to set.
 ///
-/// It holds the connection's share of `limits.connections` until it is dropped. A connection that came over the
-/// limit holds none.
+/// Each open request has a place in `limits.connections`, because it needs a connection of its own to a backend. The
+/// first takes over the connection's place, and the last hands its own back, which stays in the name of its key. A
+/// connection that came over the limit has none.
 pub struct ConnectionState {
     pub listener: Arc<ListenerState>,
     pub settings: ConnectionSettings,
+    pub(super) task: TaskHandle,
     over_limit: bool,
+    /// A connection over the limit holds this until one of its requests is given a place.
+    lobby_turn: Mutex<Option<OwnedSemaphorePermit>>,
     /// Whether the connection is closing because of a request without a valid key.
     dismissed: AtomicBool,
     progress: Mutex<ConnectionProgress>,
@@ -33,6 +42,10 @@ pub struct ConnectionState {
 
 struct ConnectionProgress {
     open_requests: u32,
+    /// The connection's place, while no request has it.
+    idle_place: Option<Stake>,
+    /// The HTTP/2 request whose task is about to be spawned.
+    newest_exchange: Weak<Exchange>,
     /// What the client has to send next. Its timeout runs only while no request is open.
     awaiting: Awaiting,
     awaiting_since: Instant,
@@ -57,29 +70,54 @@ enum Awaiting {
 /// A guard that counts a request as open, from its head to the last byte of its reply.
 pub struct OpenRequest {
     connection: Arc<ConnectionState>,
+    pub exchange: Arc<Exchange>,
     pub over_limit: bool,
     counts_as_unanswered: bool,
 }
 
 impl ConnectionState {
-    pub fn new(listener: Arc<ListenerState>, mut settings: ConnectionSettings) -> Arc<Self> {
-        let over_limit = listener.connection_count.load(Relaxed) >= settings.limits.connections;
-        if over_limit {
-            settings.deadlines.read = settings.deadlines.read.min(OVER_LIMIT_READ_TIMEOUT);
-        } else {
-            listener.connection_count.fetch_add(1, Relaxed);
+    /// The connection keeps `lobby_turn` only if it is over the limit.
+    pub fn new(
+        listener: Arc<ListenerState>,
+        mut settings: ConnectionSettings,
+        lobby_turn: Option<OwnedSemaphorePermit>,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let limit = settings.limits.connections;
+            let mut place = listener.places.stake(None, Rank::Idle, Some(this.clone()));
+            let over_limit = !place.grow_if(1, |places, _| {
+                places.total() < limit || settings.has_keys && places.push_out_keyless(limit)
+            });
+            if over_limit {
+                settings.deadlines.read = settings.deadlines.read.min(OVER_LIMIT_READ_TIMEOUT);
+            }
+            let progress = Mutex::new(ConnectionProgress {
+                open_requests: 0,
+                idle_place: Some(place),
+                newest_exchange: Weak::new(),
+                awaiting: Awaiting::FirstRequest,
+                awaiting_since: Instant::now(),
+                write_blocked_since: None,
+                last_reply_was_error: false,
+                unanswered: 0,
+                is_keyed: false,
+                dismissed_at: None,
+            });
+            let lobby_turn = Mutex::new(if over_limit { lobby_turn } else { None });
+            let task = TaskHandle::default();
+            Self { listener, settings, task, over_limit, lobby_turn, dismissed: false.into(), progress }
+        })
+    }
+
+    /// Lets the next connection over the limit be accepted, now that this one has a place.
+    pub fn leave_lobby(&self) {
+        if self.over_limit {
+            lock(&self.lobby_turn).take();
         }
-        let progress = Mutex::new(ConnectionProgress {
-            open_requests: 0,
-            awaiting: Awaiting::FirstRequest,
-            awaiting_since: Instant::now(),
-            write_blocked_since: None,
-            last_reply_was_error: false,
-            unanswered: 0,
-            is_keyed: false,
-            dismissed_at: None,
-        });
-        Arc::new(Self { listener, settings, over_limit, dismissed: false.into(), progress })
+    }
+
+    pub fn take_newest_exchange(&self) -> Option<Arc<Exchange>> {
+        std::mem::take(&mut self.progress().newest_exchange).upgrade()
     }
 
     pub fn is_over_limit(&self) -> bool {
@@ -94,19 +132,33 @@ impl ConnectionState {
         self.listener.stopping.load(Relaxed)
     }
 
-    pub fn open_request(self: &Arc<Self>) -> OpenRequest {
+    pub fn open_request(self: &Arc<Self>, is_http2: bool, is_head: bool) -> OpenRequest {
+        let exchange = Exchange::new(self.clone(), is_http2, is_head);
+        let owner: Weak<Exchange> = Arc::downgrade(&exchange);
         let mut progress = self.progress();
         progress.open_requests += 1;
         let counts_as_unanswered = progress.dismissed_at.is_none_or(|at| at.elapsed() < SHUTDOWN_GRACE);
         progress.unanswered += u32::from(counts_as_unanswered);
         progress.awaiting = Awaiting::NextRequest;
-        let mut over_limit = self.over_limit;
-        // Each further HTTP/2 stream counts as a connection, because it needs one of its own to a backend.
-        if progress.open_requests > 1 {
-            let count_before = self.listener.connection_count.fetch_add(1, Relaxed);
-            over_limit |= count_before >= self.settings.limits.connections;
+        if is_http2 {
+            progress.newest_exchange = owner.clone();
         }
-        OpenRequest { connection: self.clone(), over_limit, counts_as_unanswered }
+        let place = match progress.idle_place.take() {
+            Some(mut place) => {
+                place.reassign(Rank::Running, owner);
+                place
+            }
+            None => {
+                let mut place = self.listener.places.stake(None, Rank::Running, Some(owner));
+                place.grow_if(1, |places, _| {
+                    !self.over_limit && places.total() < self.settings.limits.connections
+                });
+                place
+            }
+        };
+        let over_limit = place.amount() == 0;
+        *lock(&exchange.place) = Some(place);
+        OpenRequest { connection: self.clone(), exchange, over_limit, counts_as_unanswered }
     }
 
     /// Records that bytes came over HTTP/1. With no request open, they begin the next one's head.
@@ -126,6 +178,10 @@ impl ConnectionState {
         if progress.awaiting == Awaiting::NextRequest {
             progress.awaiting_since = now;
         }
+    }
+
+    pub fn is_write_blocked(&self) -> bool {
+        self.progress().write_blocked_since.is_some()
     }
 
     pub fn is_reading_head(&self) -> bool {
@@ -178,7 +234,7 @@ impl ConnectionState {
     }
 
     fn progress(&self) -> MutexGuard<'_, ConnectionProgress> {
-        crate::core::sync::lock(&self.progress)
+        lock(&self.progress)
     }
 }
 
@@ -198,7 +254,14 @@ impl OpenRequest {
             progress.dismissed_at.get_or_insert_with(Instant::now);
             self.connection.dismissed.store(true, Relaxed);
         }
-        closes
+        drop(progress);
+        let has_lost_place = self.exchange.has_lost_place();
+        // The refusal may be left unread, so its place counts again, and can be pushed out once more.
+        if has_lost_place && let Some(place) = &mut *lock(&self.exchange.place) {
+            let owner: Weak<Exchange> = Arc::downgrade(&self.exchange);
+            place.reassign(Rank::Unread, owner);
+        }
+        closes || has_lost_place
     }
 }
 
@@ -208,16 +271,23 @@ impl Drop for OpenRequest {
         progress.open_requests -= 1;
         progress.unanswered -= u32::from(self.counts_as_unanswered);
         progress.awaiting_since = Instant::now();
-        if progress.open_requests > 0 {
-            self.connection.listener.connection_count.fetch_sub(1, Relaxed);
+        let place = lock(&self.exchange.place).take();
+        if progress.open_requests == 0
+            && let Some(mut place) = place
+        {
+            let owner: Weak<ConnectionState> = Arc::downgrade(&self.connection);
+            place.reassign(Rank::Idle, owner);
+            // A stream that came over the limit may outlast the one that had the connection's place.
+            if place.amount() == 0 && !self.connection.over_limit {
+                place.grow_if(1, |_, _| true);
+            }
+            progress.idle_place = Some(place);
         }
     }
 }
 
-impl Drop for ConnectionState {
-    fn drop(&mut self) {
-        if !self.over_limit {
-            self.listener.connection_count.fetch_sub(1, Relaxed);
-        }
+impl PushOut for ConnectionState {
+    fn push_out(&self, _: BoundKind) {
+        self.task.abort();
     }
 }

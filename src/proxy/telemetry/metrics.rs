@@ -67,6 +67,8 @@ pub struct Metrics {
     pub share_replicas: IntGauge,
     pub queue_requests: IntGauge,
     pub queue_bytes: IntGauge,
+    pub held_bytes: IntGaugeVec,
+    pub held_connections: IntGaugeVec,
     in_flight: IntGaugeVec,
     findings: IntGaugeVec,
     ttft: HistogramVec,
@@ -207,6 +209,12 @@ impl Metrics {
             queue_requests: gauge("queue_requests", &[], "Requests that wait at the gateway.")
                 .with_label_values(NO_LABELS),
             queue_bytes: gauge("queue_bytes", &[], "The bytes of their bodies.").with_label_values(NO_LABELS),
+            held_bytes: gauge("held_bytes", &["key"], "What the largest holders have of limits.bodies."),
+            held_connections: gauge(
+                "held_connections",
+                &["key"],
+                "What the largest holders have of limits.connections.",
+            ),
             in_flight: gauge(
                 "requests_in_flight",
                 &["pool", "backend"],

@@ -61,6 +61,11 @@ impl<'a> Document<'a> {
         }
     }
 
+    /// Returns the bytes that the index takes.
+    pub fn heap_size(&self) -> usize {
+        self.spans.capacity() * size_of::<Span>()
+    }
+
     /// Returns the whole value.
     pub fn json(&self) -> Json<'_> {
         Json { text: self.text, spans: &self.spans }

@@ -44,6 +44,15 @@ impl<'a> Object<'a> {
         &self.0
     }
 
+    /// Returns the bytes that the list takes, with the names that had to be decoded.
+    pub fn heap_size(&self) -> usize {
+        let decoded = |member: &Member| match &member.name {
+            Cow::Owned(name) => name.capacity(),
+            Cow::Borrowed(_) => 0,
+        };
+        self.0.capacity() * size_of::<Member>() + self.0.iter().map(decoded).sum::<usize>()
+    }
+
     /// Returns the last member of this name, even if it is `null`.
     pub fn get(&self, name: &str) -> Option<Json<'a>> {
         self.0.iter().rev().find(|member| member.name == name).map(|member| member.value)

@@ -33,6 +33,8 @@ const KINDS = {
   audit_key_changed: ["bad", "audit.key was removed or replaced", "Keep every key that segments were written with, or set secret under [audit]."],
   audit_upkeep_failing: ["warn", "Closed segments are not compressed or deleted", "Make room on the audit folder's disk, or mend its permissions."],
   audit_rotation_failing: ["warn", "The log cannot start its next segment", "Make room on the audit folder's disk, or mend its permissions."],
+  bodies_full: ["warn", "The memory for bodies has run short", "Give the largest holder a lower concurrency, or raise bodies under [limits]."],
+  connections_full: ["warn", "The connections have run short", "Give the largest holder a lower concurrency, or raise connections under [limits]."],
   not_observable: ["info", "An intended setting cannot be checked"],
   sampling_overridden: ["warn", "A server's setting overrides sampling"],
   untested_version: ["info", "An engine's version is untested"],

@@ -5,7 +5,7 @@ use zstd::zstd_safe::{self, DCtx, DParameter, InBuffer, OutBuffer};
 
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Failure};
-use crate::proxy::gateway::body_budget::{Reservation, budget_is_full};
+use crate::proxy::gateway::body_budget::Reservation;
 
 /// The sender chooses how much of the output the decoder keeps. RFC 9659 limits that to 8 MiB in HTTP.
 const MAX_WINDOW_LOG: u32 = 23;
@@ -24,7 +24,7 @@ pub struct ZstdDecoder {
 
 impl ZstdDecoder {
     pub fn new(reservation: Reservation) -> Result<Self, Failure> {
-        let mut context = DCtx::try_create().ok_or_else(budget_is_full)?;
+        let mut context = DCtx::try_create().ok_or_else(|| reservation.refusal())?;
         context.set_parameter(DParameter::WindowLogMax(MAX_WINDOW_LOG)).map_err(failure)?;
         let output = Vec::with_capacity(STEP);
         Ok(Self { context, output, is_between_frames: false, handled: 0, reservation, charged: 0 })
@@ -43,7 +43,7 @@ impl ZstdDecoder {
         self.handled += taken + self.output.len();
         let growth = self.context.sizeof().min(self.handled).saturating_sub(self.charged);
         self.charged += growth;
-        if self.reservation.charge(growth) { Ok(&self.output) } else { Err(budget_is_full()) }
+        if self.reservation.charge(growth) { Ok(&self.output) } else { Err(self.reservation.refusal()) }
     }
 
     /// Returns whether another step may give output without more input.
