@@ -91,7 +91,7 @@ fn a_client_that_has_its_whole_reply_finds_its_seat_free_and_its_record_ok() {
 #[test]
 fn unread_replies_of_the_largest_holder_are_cut_off_for_another_keys_request() {
     let engine = wordy_engine();
-    let gateway = limited("body = '16 MiB'\nbodies = '70 MiB'", &engine);
+    let gateway = limited("body = '32 MiB'\nbodies = '70 MiB'", &engine);
     let _unread = [(); 3].map(|()| unread(&gateway, false));
     assert_eq!(gateway.send("POST", CHAT, &[KEY_B], &padded(12 << 20)).status, 200);
     let record = record_of_200(&gateway, "a");

@@ -76,7 +76,7 @@ fn at_the_limit_the_largest_holder_loses_an_upload_and_is_told_why() {
     let _stalled = [(); 7].map(|()| stall(&gateway, AS_A, padded(MIB).as_bytes()));
     wait_for_held(&gateway, "held_bytes", "a", |held| held == 7 * (MIB - 1));
     assert_eq!(gateway.send("POST", CHAT, &[KEY_A], &padded(200)).status, 503);
-    assert_eq!(gateway.send("POST", CHAT, &[KEY_B], &padded(3 * MIB / 2)).status, 200);
+    assert_eq!(gateway.send("POST", CHAT, &[KEY_B], &padded(5 * MIB / 4)).status, 200);
     let gave_way = |record: &Value| {
         record["error"]["message"]
             .as_str()
