@@ -83,7 +83,7 @@ pub async fn watch_bounds(gateway: Arc<Gateway>) {
                 holders.map(|holders| format!("{limit} has run short; the largest holders: {holders}"));
             services.findings.set(&Subject::Gateway, code, message);
         };
-        set(FindingCode::BodiesFull, "limits.bodies", bodies.sample(|bytes| Size(bytes as u64).to_string()));
+        set(FindingCode::BodiesFull, "limits.bodies", bodies.sample(rounded_size));
         set(
             FindingCode::ConnectionsFull,
             "limits.connections",
@@ -91,6 +91,13 @@ pub async fn watch_bounds(gateway: Arc<Gateway>) {
         );
         sleep(SAMPLE_EVERY).await;
     }
+}
+
+/// Returns a size in words, rounded down to whole MiB if it has any.
+fn rounded_size(bytes: usize) -> String {
+    const MIB: usize = 1 << 20;
+    let rounded = if bytes < MIB { bytes } else { bytes / MIB * MIB };
+    Size(rounded as u64).to_string()
 }
 
 impl BoundWatch {
