@@ -5,9 +5,11 @@ mod attempt;
 mod background;
 mod blame;
 mod body_budget;
+mod bounds;
 mod capture;
 mod confirm;
 mod cors;
+mod delivery;
 mod feedback;
 mod forward;
 mod headers;
@@ -16,6 +18,8 @@ mod keep_alive;
 mod key_limiter;
 mod keyless;
 mod metering;
+mod per_key;
+mod plan_memory;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -38,15 +42,16 @@ use jiff::Timestamp;
 use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
-use self::aliases::Aliases;
 use self::background::BackgroundResponses;
-use self::body_budget::{BodyBudget, budget_is_full};
+use self::body_budget::BodyBudget;
 use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
+use self::delivery::{OwnBody, recorded};
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
 pub use self::key_limiter::KeyStatus;
 use self::keyless::KeylessLimiter;
+use self::per_key::PerKey;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
 pub use self::reload::{FleetError, ReloadError};
@@ -54,7 +59,7 @@ use self::stored_responses::StoredResponses;
 use self::upload::Upload;
 use self::upstream::UpstreamResponse;
 use crate::core::config::Config;
-use crate::core::engine::{Cause, Endpoint, Failure, Surface};
+use crate::core::engine::{Endpoint, Failure, Surface};
 use crate::core::metering::UsageEstimator;
 use crate::core::planner::answer_models;
 use crate::core::record::{LogEntry, Time};
@@ -66,7 +71,7 @@ use crate::proxy::audit::{AuditLog, Shortfall};
 use crate::proxy::backends::{
     BackendRegistry, ExperimentMonitor, FleetReviewer, FleetSnapshot, follow_discovery,
 };
-use crate::proxy::net::{HttpClient, OverLimit, json_reply};
+use crate::proxy::net::{BoundKind, HttpClient, SharedBound, json_reply};
 use crate::proxy::services::{Services, run_blocking, run_blocking_if_large, watch_audit_log};
 use crate::proxy::telemetry::TraceExporter;
 
@@ -79,6 +84,8 @@ pub struct Gateway {
     pub registry: Arc<BackendRegistry>,
     /// It is true from the first inspection of the backends until SIGTERM.
     pub serving: AtomicBool,
+    /// Who holds the places in `limits.connections`. The server on the clients' port counts them.
+    pub connections: Arc<SharedBound>,
     reviewer: Arc<FleetReviewer>,
     experiments: Arc<ExperimentMonitor>,
     traces: Option<TraceExporter>,
@@ -91,14 +98,15 @@ pub struct Gateway {
     confirmer: Confirmer,
     estimator: Mutex<UsageEstimator>,
     background: BackgroundResponses,
-    aliases: Aliases,
+    per_key: PerKey,
     engine_cors: EnginePolicy,
     /// It spreads the requests that name no model over the sets of pools.
     round_robin: AtomicUsize,
     reload_lock: tokio::sync::Mutex<()>,
 }
 
-pub type ClientReply = Response<Either<Full<Bytes>, Box<Relay>>>;
+pub type ClientBody = Either<OwnBody, Box<Relay>>;
+pub type ClientReply = Response<ClientBody>;
 
 /// What a request that was not refused is answered with.
 enum Answer {
@@ -117,6 +125,7 @@ impl Gateway {
         tokio::spawn(watch_audit_log(services.clone()));
         let gateway = Self::new(config.clone(), services, traces);
         gateway.key_limiter.keep_beside(&config.audit.dir);
+        tokio::spawn(bounds::watch_bounds(gateway.clone()));
         Ok(gateway)
     }
 
@@ -136,10 +145,11 @@ impl Gateway {
             services,
             registry,
             serving: AtomicBool::new(false),
+            connections: SharedBound::new(BoundKind::Connections),
             reviewer,
             experiments,
             traces,
-            body_budget: Arc::default(),
+            body_budget: BodyBudget::new(),
             key_limiter,
             keyless_limiter: KeylessLimiter::new(),
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
@@ -148,7 +158,7 @@ impl Gateway {
             confirmer: Confirmer::new(),
             estimator: Mutex::new(UsageEstimator::new()),
             background: BackgroundResponses::default(),
-            aliases: Aliases::new(),
+            per_key: PerKey::new(),
             engine_cors: EnginePolicy::new(),
             round_robin: AtomicUsize::new(0),
             reload_lock: tokio::sync::Mutex::default(),
@@ -185,12 +195,18 @@ impl Gateway {
         let early_cors = page.clone().map(|page| (page, self.clone()));
         let request = Box::pin(async move {
             let mut reply = match guard {
-                None => self.health_reply(&head).map(Either::Left),
+                None => self.health_reply(&head).map(recorded),
                 Some(mut guard) => {
-                    match self.serve(snapshot, head, endpoint, &mut upload, &mut guard).await {
+                    let exchange = guard.exchange.clone();
+                    let served = tokio::select! {
+                        biased;
+                        failure = bounds::pushed_out(&exchange) => Err(failure),
+                        served = self.serve(snapshot, head, endpoint, &mut upload, &mut guard) => served,
+                    };
+                    match bounds::unless_pushed_out(&exchange, served) {
                         Ok(Answer::Upstream(response)) => Relay::start(response, guard).await,
-                        Ok(Answer::Own(reply)) => guard.answer(reply).await.map(Either::Left),
-                        Err(failure) => guard.refuse(&failure).await.map(Either::Left),
+                        Ok(Answer::Own(reply)) => Box::pin(guard.deliver(reply)).await.map(Either::Left),
+                        Err(failure) => guard.refuse(&failure).await.map(recorded),
                     }
                 }
             };
@@ -239,16 +255,13 @@ impl Gateway {
         guard: &mut RecordGuard,
     ) -> Result<Answer, Failure> {
         self.check_audit_log()?;
-        if head.extensions.get::<OverLimit>().is_some() {
-            let message = "the gateway has all the connections that it can take; try again";
-            return Err(Failure::new(Cause::Overloaded, message));
-        }
         let config = snapshot.config();
         if cors::is_preflight(config, &head) {
             return Ok(Answer::Own(cors::preflight_reply(&head)));
         }
         let caller = Caller::authenticate(config, &head.headers)?;
         guard.journal.authenticated(caller.name);
+        bounds::hold_as(guard, config, caller.name)?;
         let endpoint = endpoint?;
         guard.limited_key = self.key_limiter.key_of(caller);
         if let Some(key) = &guard.limited_key {
@@ -268,22 +281,23 @@ impl Gateway {
         headers::join_cookies(&mut head);
         headers::add_via(&mut head);
         let coding = ContentCoding::take_from(&mut head.headers, endpoint)?;
-        let body = upload.read(coding, config, &self.body_budget).await?;
+        let body = upload.read(coding, config, &guard.memory).await?;
         // A server that expects no body would take it for the next request, which no rule has seen.
         let bytes = if head.method.is_safe() { Bytes::new() } else { body.bytes.clone() };
         if endpoint.surface == Surface::Feedback {
             self.services.audit.write(run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller))?);
             return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"recorded": true}))));
         }
-        guard.capture = capture::start(&self.services.audit, &bytes, self.body_budget.reservation(config));
+        guard.capture = capture::start(&self.services.audit, &bytes, guard.memory.reservation());
         // Reading a form takes a second copy of it.
-        let mut copy = self.body_budget.reservation(config);
+        let mut copy = guard.memory.reservation();
         if is_form(&head, endpoint) && !copy.charge(bytes.len()) {
-            return Err(budget_is_full());
+            return Err(copy.refusal());
         }
         let parse = || ParsedRequest::parse(head, endpoint, Credentials::InHeaders, bytes);
         let request = run_blocking_if_large(body.bytes.len(), parse)?;
         drop((copy, snapshot));
+        let _index = guard.memory.overhead(request.index_size())?;
         forward::forward(self, &request, guard).await.map(Answer::Upstream)
     }
 

@@ -3,12 +3,14 @@
 mod admin;
 mod bodies;
 mod budgets;
+mod delivery;
 mod http2;
 mod keyless;
 mod keys;
 mod limits;
 mod reload;
 mod secrets;
+mod shared_bounds;
 mod shutdown;
 mod tls;
 

@@ -52,6 +52,7 @@ impl Gateway {
             // This comes first, so that a request of a new key finds its counts.
             self.key_limiter.configure(&config);
             staged.commit();
+            self.per_key.retain_keys_of(&config);
         });
         self.reviewer.review().await;
         Ok(())
