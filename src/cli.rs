@@ -7,6 +7,7 @@ mod explain;
 mod fields;
 mod files;
 mod init;
+mod key;
 mod lint;
 mod mock_engine;
 mod probe;
@@ -41,6 +42,8 @@ enum Command {
     Serve(serve::Args),
     /// Validate a configuration, and say where its rules cannot be delivered
     Check(check::Args),
+    /// Make a secret for a key, or the hash of one
+    Key(key::Args),
     /// Show what would happen to a request, offline
     Explain(explain::Args),
     /// List the fields that an engine reads, each with its class
@@ -78,6 +81,7 @@ pub fn run() -> ExitCode {
         Command::Init(args) => init::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
+        Command::Key(args) => key::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Fields(args) => fields::run(args),
         Command::Audit(args) => audit::run(args),

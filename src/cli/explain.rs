@@ -34,6 +34,9 @@ pub struct Args {
     /// A header of the request; repeat it for more
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(HeaderName, HeaderValue)>,
+    /// The name of the key that sends it, in place of a secret or token in a header
+    #[arg(long, value_name = "NAME")]
+    key: Option<String>,
     /// Print the request's record, with the body that would be sent
     #[arg(long)]
     json: bool,
@@ -70,7 +73,7 @@ pub fn run(args: Args) -> CommandResult {
     head.headers.extend(args.headers);
     let trial = TrialRequest {
         head,
-        credentials: Credentials::InHeaders,
+        credentials: args.key.map_or(Credentials::InHeaders, Credentials::KeyName),
         body: text.clone().into(),
         time: Time(Timestamp::now()),
         admission: Ok(()),

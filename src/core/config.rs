@@ -1,6 +1,7 @@
 //! The configuration. TOML text is read into raw types that keep positions, and those are validated into a
 //! [`Config`]. This module does no I/O: the caller supplies files and variables through [`Outside`].
 
+mod access;
 mod address;
 mod audit;
 mod build;
@@ -10,7 +11,10 @@ mod discovery;
 mod error;
 mod expect;
 mod experiment;
+mod expiry;
 mod hints;
+mod jwks;
+mod jwt;
 mod keys;
 mod limits;
 mod located;
@@ -37,6 +41,7 @@ mod verify;
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
+pub use access::ANY_ORIGIN;
 pub use address::{BaseUrl, listen_address};
 pub use audit::{Audit, Content};
 pub use build::{NOT_UTF8, Outside, Overrides};
@@ -45,6 +50,8 @@ pub use error::ConfigError;
 pub use expect::Expect;
 pub use experiment::{Arm, Experiment};
 use http::HeaderName;
+pub use jwks::{JwksError, KeySet};
+pub use jwt::{Jwks, Jwt};
 pub use keys::Key;
 pub use limits::{Deadlines, Limits, Shutdown};
 pub use mode::{Mode, Switch};
@@ -58,6 +65,7 @@ pub use quota::Quota;
 pub use routing::Routing;
 pub use rule_set::{KeyIndex, RuleSetId};
 pub use rules::{Profile, Rules, Scopes, Source, Verb};
+pub use secret::SecretHash;
 pub use share::Share;
 pub use tls::Tls;
 pub use unit::Unit;
@@ -73,15 +81,19 @@ pub struct Config {
     pub digest: String,
     pub listen: SocketAddr,
     pub admin: SocketAddr,
-    /// The hash of the admin token, which compares in constant time.
-    pub admin_token: Option<blake3::Hash>,
+    pub admin_token: Option<SecretHash>,
     /// The host names that the admin port answers to, besides `localhost` and IP addresses.
     pub admin_hosts: Vec<String>,
     pub tls: Tls,
     /// A warning about what the client sent becomes a refusal.
     pub strict: bool,
-    /// A request without a key passes even though keys are defined.
+    /// A request without a key passes even though keys are defined, or an engine's key is lent to the network.
     pub anonymous: bool,
+    /// The names under which callers without a key may reach the clients' port. One that starts with a dot is a suffix.
+    pub hosts: Vec<String>,
+    /// The origins whose pages may use the clients' port without a key.
+    pub origins: Vec<String>,
+    pub jwt: Option<Jwt>,
     /// A prefix under which every path is served too. It starts with a slash, and does not end with one.
     pub root_path: Option<String>,
     /// More paths to forward, under no rule.
@@ -103,7 +115,7 @@ pub struct Config {
     pub models: BTreeMap<String, Model>,
     pub keys: BTreeMap<String, Key>,
     /// The name of the key that has each secret, by the secret's hash.
-    key_names: HashMap<blake3::Hash, String>,
+    key_names: HashMap<SecretHash, String>,
     /// The experiments, sorted by name.
     pub experiments: Vec<Experiment>,
     /// The file as it was written, from which a reload's changes are listed.
@@ -132,7 +144,7 @@ impl Config {
 
     /// Returns the key that has this secret, and its name. Only hashes are compared, so timing reveals no secret.
     pub fn key(&self, secret: &[u8]) -> Option<(&str, &Key)> {
-        let name = self.key_names.get(&blake3::hash(secret))?;
+        let name = self.key_names.get(&SecretHash::of(secret))?;
         Some((name, self.keys.get(name)?))
     }
 }

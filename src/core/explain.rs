@@ -13,7 +13,8 @@ use crate::core::journal::{RequestEnding, RequestJournal};
 use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection};
 use crate::core::record::{RequestRecord, Time};
 use crate::core::request::{
-    Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, endpoint_of, strip_root_path,
+    Admission, Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, check_page, endpoint_of,
+    presented_token, strip_root_path,
 };
 
 /// A request that is only asked about.
@@ -80,7 +81,18 @@ fn admit(
 ) -> Result<ParsedRequest, Failure> {
     trial.admission?;
     let config = fleet.config();
-    journal.authenticated(Caller::identify(config, &trial.credentials, &trial.head.headers)?.name);
+    if matches!(trial.credentials, Credentials::InHeaders)
+        && config.jwt.is_some()
+        && presented_token(config, &trial.head.headers).is_some()
+    {
+        return Err(Failure::new(
+            Cause::InvalidToken,
+            "`explain` verifies no token; give the key's name instead",
+        ));
+    }
+    let page_refusal = check_page(config, &trial.head).err().map(Box::new);
+    trial.head.extensions.insert(Admission { time: trial.time.0, token: None, page_refusal });
+    journal.authenticated(Caller::identify(config, &trial.credentials, &trial.head)?.name);
     let endpoint = endpoint?;
     if ContentCoding::take_from(&mut trial.head.headers, endpoint)? != ContentCoding::Identity {
         return Err(Failure::new(

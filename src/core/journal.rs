@@ -13,7 +13,7 @@ use crate::core::experiment::Exposure;
 use crate::core::fleet::BackendInfo;
 use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, AttemptRecord, Millis, RequestRecord, RouteRecord, Time, clip};
-use crate::core::request::surface_of;
+use crate::core::request::{Admission, surface_of};
 use crate::core::response::ResponseTracker;
 use crate::core::retry::AttemptError;
 use crate::core::routing::Placement;
@@ -36,6 +36,7 @@ pub struct RequestJournal {
     endpoint: Option<&'static Endpoint>,
     /// The caller's key at arrival, which a later configuration may lack.
     key: Option<String>,
+    subject: Option<String>,
     /// The latest plan, or what is known before there is one.
     summary: SummarySoFar,
     /// The latest plan's values, on a backend that the request would go to.
@@ -135,6 +136,7 @@ impl RequestJournal {
             path: clip(path),
             endpoint,
             key: None,
+            subject: Admission::subject(head).map(str::to_owned),
             summary: SummarySoFar::Arrived(config),
             sampling: None,
             queue: None,
@@ -279,6 +281,7 @@ impl RequestJournal {
         let mut record =
             RequestRecord::new(self.id.clone(), self.time, config_digest, self.surface, &self.path);
         record.request_id.clone_from(&self.request_id);
+        record.subject.clone_from(&self.subject);
         record.governed = self.endpoint.is_none_or(|endpoint| endpoint.surface != Surface::Other);
         record.duration = Millis(now);
         if let Some(summary) = self.summary() {

@@ -182,7 +182,7 @@ fn resolve<'f>(
     if let Ok(Some(name)) = &name {
         summary.model = Some(clip(name));
     }
-    let caller = Caller::identify(config, &request.credentials, headers)?;
+    let caller = Caller::identify(config, &request.credentials, &request.head)?;
     summary.key = caller.name.map(str::to_owned);
     if let Some(body) = request.body() {
         controls::refuse_closed_fields(config, body)?;

@@ -103,6 +103,9 @@ pub struct RequestRecord {
     pub mode: Option<Mode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// Who the identity provider says called, if the request had a token with its signature.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
     pub stream: bool,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub experiments: BTreeMap<String, Exposure>,
@@ -209,6 +212,7 @@ impl RequestRecord {
             served_model: None,
             mode: None,
             key: None,
+            subject: None,
             stream: false,
             experiments: BTreeMap::new(),
             sampling: Sampling::Unknown,

@@ -1,24 +1,30 @@
 //! A request that has arrived whole, parsed once. It owns its bytes, so it can wait in a queue, be planned again or
 //! move to another task.
 
+mod browser;
 mod caller;
 mod coding;
 mod form;
 mod routes;
 mod sequences;
+mod token;
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
 use http::request::Parts;
 
-pub use self::caller::{Caller, Credentials, bearer};
+pub use self::browser::{check_page, is_from_browser, is_origin_of, is_own_host, requested_host};
+pub use self::caller::{Admission, Caller, Credentials, bearer, presented_token};
 pub use self::coding::ContentCoding;
 use self::form::Form;
 #[cfg(test)]
 pub use self::routes::find_endpoint;
 pub use self::routes::{endpoint_of, leaves_model_path, model_id, strip_root_path, surface_of};
 pub use self::sequences::MAX_SEQUENCES;
+#[cfg(test)]
+pub use self::token::tests::TestProvider;
+pub use self::token::{TokenError, VerifiedToken};
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
 use crate::core::sampling::{RequestBody, SamplingPlan};

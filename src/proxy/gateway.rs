@@ -1,4 +1,5 @@
-//! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
+//! A request's path through the gateway. [`Gateway::answer`] identifies its sender, and from
+//! [`Gateway::answer_identified`] on this file reads in the order of the work.
 
 mod aliases;
 mod attempt;
@@ -10,10 +11,12 @@ mod cors;
 mod feedback;
 mod forward;
 mod headers;
+mod identity;
 mod inter_token;
 mod keep_alive;
 mod key_limiter;
 mod keyless;
+mod provider;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -29,7 +32,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderValue, Request, Response, StatusCode, Version, header};
+use http::{HeaderValue, Response, StatusCode, Version, header};
 use http_body_util::{Either, Full};
 use hyper::body::Body;
 use jiff::Timestamp;
@@ -40,9 +43,12 @@ use self::aliases::Aliases;
 use self::body_budget::{BodyBudget, budget_is_full};
 use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
+use self::identity::watch_identity;
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
 use self::keyless::KeylessLimiter;
+use self::provider::IdentityProvider;
+pub use self::provider::{fetch_jwks, jwks_url};
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
 pub use self::reload::{FleetError, ReloadError};
@@ -86,6 +92,7 @@ pub struct Gateway {
     confirmer: Confirmer,
     aliases: Aliases,
     engine_cors: EnginePolicy,
+    provider: Arc<IdentityProvider>,
     /// It spreads the requests that name no model over the sets of pools.
     round_robin: AtomicUsize,
     reload_lock: tokio::sync::Mutex<()>,
@@ -108,7 +115,9 @@ impl Gateway {
         let traces = traces.transpose().map_err(io::Error::other)?.flatten();
         let services = Services::new(Arc::new(client), audit);
         tokio::spawn(watch_audit_log(services.clone()));
-        Ok(Self::new(config, services, traces))
+        let gateway = Self::new(config, services, traces);
+        tokio::spawn(watch_identity(Arc::downgrade(&gateway)));
+        Ok(gateway)
     }
 
     fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<TraceExporter>) -> Arc<Self> {
@@ -123,6 +132,7 @@ impl Gateway {
         tokio::spawn(follow_discovery(registry.clone()));
         tokio::spawn(reviewer.clone().follow());
         Arc::new(Self {
+            provider: IdentityProvider::new(services.transport.clone()),
             services,
             registry,
             serving: AtomicBool::new(false),
@@ -148,12 +158,15 @@ impl Gateway {
     }
 
     /// Dropping the future records that the client left, even if it was never polled.
-    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = KeptAliveReply>
+    fn answer_identified<B>(
+        self: Arc<Self>,
+        snapshot: Arc<FleetSnapshot>,
+        mut head: Parts,
+        body: B,
+    ) -> impl Future<Output = KeptAliveReply>
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
-        let (mut head, body) = request.into_parts();
-        let snapshot = self.registry.snapshot();
         let config = snapshot.config();
         let root_path = if strip_root_path(config, &mut head) { config.root_path.clone() } else { None };
         let endpoint = endpoint_of(config, &head);
@@ -235,7 +248,7 @@ impl Gateway {
         if cors::is_preflight(config, &head) {
             return Ok(Answer::Own(cors::preflight_reply(&head)));
         }
-        let caller = Caller::authenticate(config, &head.headers)?;
+        let caller = Caller::authenticate(config, &head)?;
         guard.journal.authenticated(caller.name);
         let endpoint = endpoint?;
         guard.permit = self.key_limiter.acquire(caller)?;

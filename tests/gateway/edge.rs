@@ -3,13 +3,16 @@
 mod admin;
 mod bodies;
 mod http2;
+mod issued_keys;
 mod keyless;
 mod keys;
 mod limits;
+mod pages;
 mod reload;
 mod secrets;
 mod shutdown;
 mod tls;
+mod tokens;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

@@ -19,6 +19,7 @@ use crate::core::record::{FindingCode, Time};
 use crate::core::request::Credentials;
 use crate::core::sampling::{RemarkCode, review};
 use crate::proxy::backends::{PoolMember, check_share, discover, find_side_door, inspect_once};
+use crate::proxy::gateway::{fetch_jwks, jwks_url};
 use crate::proxy::net::HttpClient;
 
 /// The lines that `check` prints. Findings make the exit status 1, and notes do not.
@@ -39,6 +40,7 @@ pub struct CheckLine {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CheckCode {
+    Anonymous,
     BackendUp,
     CertificateExpired,
     ExperimentRefused,
@@ -83,6 +85,11 @@ impl CheckReport {
         {
             report.add_finding("share", CheckCode::Finding(FindingCode::ShareDown), why);
         }
+        if let Some(url) = jwks_url(config)
+            && let Err(error) = fetch_jwks(&HttpClient::under(config), url).await
+        {
+            report.add_finding("jwt", CheckCode::Finding(FindingCode::JwksFailing), error.to_string());
+        }
         let fleet = Arc::new(report.inspect_backends(config).await);
         for pool in config.pools.keys() {
             report.check_live_pool(&fleet, pool);
@@ -111,6 +118,18 @@ impl CheckReport {
         if config.share.is_some() && config.audit.key.is_none() {
             let message = "replicas' digests match only with one audit.secret, or one audit folder";
             self.add_note("share", CheckCode::NoAuditSecret, message);
+        }
+        // These are notes, so that a file's exit status does not change with the date.
+        for message in config.expiring_keys(Timestamp::now()) {
+            self.add_note("keys", CheckCode::Finding(FindingCode::KeyExpiry), message);
+        }
+        if config.anonymous {
+            let message = format!(
+                "anyone who can reach {} is served without a key, under no key's limits, and recorded in full; \
+                 audit.max_total bounds the log",
+                config.listen
+            );
+            self.add_note("anonymous", CheckCode::Anonymous, message);
         }
         for path in &config.pass_paths {
             self.add_note(path, CheckCode::Ungoverned, "no rule applies on this path");

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use http::HeaderName;
 
+use super::access::{host_pattern, origin, refuse_lent_key};
 use super::address::{collector_url, host_name};
 use super::error::BuildError;
 use super::experiment::Tables;
 use super::paths::{pass_path, root_path};
 use super::raw::{RawConfig, Text};
 use super::read::{build_each, parse_list, parse_optional};
-use super::secret::hash_secret;
+use super::secret::SecretHash;
 use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Model, keys, listen_address, models, pools, verify};
 use crate::core::engine::ClosedField;
 
@@ -77,6 +78,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         // This entry acts like no [models] at all, and can hold the switch that an arm may need.
         models.insert(ANY_MODEL.into(), Model { pools: pools.keys().cloned().collect(), ..Model::default() });
     }
+    keys::refuse_unreachable(&raw.keys, raw.jwt.is_some())?;
     let keys = build_each(&raw.keys, |name, key| key.build(name, &models, outside))?;
     let key_names = keys::names_by_secret(&raw.keys, &keys)?;
     let tables = Tables { pools: &pools, models: &models, keys: &keys };
@@ -94,16 +96,19 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
     }
     let limits = raw.limits.build()?;
     let root_path = parse_optional(&raw.root_path, root_path)?.flatten();
-    Ok(Config {
+    let config = Config {
         digest: super::digest::config_digest(text, pools.values()),
         source: flags.remove_overridden(toml::from_str(text).map_err(from_toml)?),
         listen,
         admin,
-        admin_token: parse_optional(&raw.admin_token, |reference| hash_secret(reference, outside))?,
+        admin_token: parse_optional(&raw.admin_token, |reference| SecretHash::read(reference, outside))?,
         admin_hosts: parse_list(&raw.admin_hosts, host_name)?,
         tls: raw.tls.build(outside)?,
         strict: raw.strict,
         anonymous: raw.anonymous,
+        hosts: parse_list(&raw.hosts, host_pattern)?,
+        origins: parse_list(&raw.origins, origin)?,
+        jwt: raw.jwt.as_ref().map(|jwt| jwt.build(&raw.keys, outside)).transpose()?,
         pass_paths: parse_list(&raw.pass_paths, |path| pass_path(path, root_path.as_deref()))?,
         root_path,
         pass_headers: parse_list(&raw.pass_headers, header_name)?,
@@ -120,7 +125,9 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         keys,
         key_names,
         experiments,
-    })
+    };
+    refuse_lent_key(&config, &raw)?;
+    Ok(config)
 }
 
 /// Returns the flag's address, or the file's, or loopback. The file's must be valid even if a flag overrides it.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use toml::{Table, Value};
 
-use super::Config;
+use super::{Config, Jwks, SecretHash};
 
 const MAX_CHANGES: usize = 100;
 const MAX_VALUE_BYTES: usize = 200;
@@ -30,6 +30,11 @@ impl Config {
             if old.keys.get(name).is_some_and(|old| old.secrets != key.secrets) {
                 changes.push(format!("keys.{name}.secrets: other secrets"));
             }
+        }
+        if let Some((new, old)) = self.jwt.as_ref().zip(old.jwt.as_ref())
+            && matches!((&new.jwks, &old.jwks), (Jwks::File(new), Jwks::File(old)) if new != old)
+        {
+            changes.push("jwt.jwks: other keys".into());
         }
         if self.tls.chain != old.tls.chain {
             changes.push("tls.certificate: another certificate".into());
@@ -82,5 +87,9 @@ fn diff_tables(prefix: &str, old: &Table, new: &Table, changes: &mut Vec<String>
 
 fn show(value: Option<&Value>) -> String {
     let text = value.map_or("(none)".into(), Value::to_string);
+    // A weak secret can be found from its hash, so hashes stay out of the log.
+    if text.contains(SecretHash::PREFIX) {
+        return "(hashed)".into();
+    }
     text[..text.floor_char_boundary(MAX_VALUE_BYTES)].to_owned()
 }

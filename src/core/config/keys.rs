@@ -2,18 +2,23 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use jiff::Timestamp;
+
 use super::error::BuildError;
+use super::expiry::expires;
 use super::located::Located;
 use super::raw::{Named, RawKey, Text};
 use super::read::{model_names, parse_list};
-use super::secret::hash_secret;
+use super::secret::SecretHash;
 use super::{ANY_MODEL, Model, Outside, Quota, RuleSetId, Rules, base_of};
 
 /// One entry of `[keys]`: a caller, what it may use, and the rules over its requests.
 #[derive(Debug)]
 pub struct Key {
-    /// The hashes of its secrets, which compare in constant time.
-    pub(super) secrets: Vec<blake3::Hash>,
+    /// It may have none, if tokens can name it.
+    pub(super) secrets: Vec<SecretHash>,
+    /// Requests that arrive from this moment on are refused.
+    pub expires: Option<Timestamp>,
     /// The models that it may use, or `None` for all.
     pub models: Option<Vec<String>>,
     pub rules: Rules,
@@ -45,17 +50,14 @@ impl RawKey {
         models: &BTreeMap<String, Model>,
         outside: &Outside,
     ) -> Result<Key, BuildError> {
-        if self.secrets.is_empty() {
-            let message = format!("key `{name}` needs secrets = [\"env:NAME\"] or [\"file:PATH\"]");
-            return Err(BuildError::at(name, message));
-        }
         let verbs = self.verbs();
         if self.exact && !(verbs.default.is_empty() && verbs.force.is_empty()) {
             let message = "an exact key runs only what it sends, so it takes no default or force";
             return Err(BuildError::at(name, message));
         }
         let mut key = Key {
-            secrets: parse_list(&self.secrets, |reference| hash_secret(reference, outside))?,
+            secrets: parse_list(&self.secrets, |reference| SecretHash::read(reference, outside))?,
+            expires: self.expires.as_ref().map(expires).transpose()?,
             models: model_names(&self.models, models)?,
             rules: Rules::build(verbs)?,
             strict: self.strict,
@@ -86,11 +88,31 @@ fn weight(raw: Option<&Located<f64>>) -> Result<f64, BuildError> {
     }
 }
 
+/// Refuses a key that nobody could use, and one that expects tokens where there is no `[jwt]`.
+pub(super) fn refuse_unreachable(raw: &Named<RawKey>, has_jwt: bool) -> Result<(), BuildError> {
+    for (name, key) in raw {
+        if !has_jwt && key.claim_values.is_some() {
+            return Err(BuildError::at(
+                name,
+                format!("key `{name}` has claim_values, which need a [jwt] table"),
+            ));
+        }
+        let takes_tokens = has_jwt && key.claim_values.as_ref().is_none_or(|values| !values.is_empty());
+        if key.secrets.is_empty() && !takes_tokens {
+            let message = format!(
+                "key `{name}` needs secrets = [\"env:NAME\"], [\"file:PATH\"] or a hash, unless tokens of [jwt] name it"
+            );
+            return Err(BuildError::at(name, message));
+        }
+    }
+    Ok(())
+}
+
 /// Maps the hash of each secret to its key's name, and refuses a secret that two keys share.
 pub(super) fn names_by_secret(
     raw: &Named<RawKey>,
     keys: &BTreeMap<String, Key>,
-) -> Result<HashMap<blake3::Hash, String>, BuildError> {
+) -> Result<HashMap<SecretHash, String>, BuildError> {
     let mut names = HashMap::new();
     for (name, key) in raw.keys().zip(keys.values()) {
         for secret in &key.secrets {

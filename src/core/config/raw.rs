@@ -12,6 +12,7 @@ use super::audit::RawAudit;
 use super::discovery::RawService;
 use super::expect::RawExpect;
 use super::experiment::RawExperiment;
+use super::jwt::RawJwt;
 use super::limits::{RawDeadlines, RawLimits, RawShutdown};
 use super::located::Located;
 use super::quantity::{RawQuantity, RawTime};
@@ -83,8 +84,8 @@ pub(super) struct RawConfig {
     /// The address for metrics, health checks and the console.
     #[cfg_attr(test, schemars(extend("default" = "127.0.0.1:8081")))]
     pub admin: Option<Text>,
-    /// The token that all admin routes but metrics and health require, as env:NAME or file:PATH.
-    #[cfg_attr(test, schemars(schema_with = "schema::secret"))]
+    /// The token that all admin routes but metrics and health require, as env:NAME, file:PATH or a hash.
+    #[cfg_attr(test, schemars(schema_with = "schema::secret_or_hash"))]
     pub admin_token: Option<Text>,
     /// The host names that the admin port answers to, besides localhost and IP addresses.
     pub admin_hosts: Vec<Text>,
@@ -92,8 +93,14 @@ pub(super) struct RawConfig {
     pub tls: RawTls,
     /// Whether a warning about what the client sent becomes a 400.
     pub strict: bool,
-    /// Whether a request without a key passes even though keys are defined.
+    /// Whether a request without a key passes even though keys are defined, or a pool has an api_key beyond loopback.
     pub anonymous: bool,
+    /// The names under which callers without a key may reach the clients' port, besides localhost and IP addresses.
+    pub hosts: Vec<Text>,
+    /// The origins whose pages may use the clients' port without a key, besides local ones. * allows all.
+    pub origins: Vec<Text>,
+    /// The identity provider whose tokens stand for keys.
+    pub jwt: Option<RawJwt>,
     /// A prefix, such as /llm, that a load balancer leaves on the path. Paths without it are served too.
     pub root_path: Option<Text>,
     /// More paths to forward. No rule applies on them.
@@ -195,11 +202,15 @@ with_verbs! {
 }
 
 with_verbs! {
-    #[cfg_attr(test, schemars(extend("required" = ["secrets"])))]
     struct RawKey {
-        /// The key's secrets, each as env:NAME or file:PATH. Several allow rotation.
+        /// The key's secrets, each as env:NAME, file:PATH or a hash. Several allow rotation.
         #[cfg_attr(test, schemars(schema_with = "schema::secrets"))]
         pub secrets: Vec<Text>,
+        /// The values of a token's claim that name this key. By default its own name does.
+        pub claim_values: Option<Vec<Text>>,
+        /// When the key stops working: a date, which starts in UTC, or a time with its offset.
+        #[cfg_attr(test, schemars(with = "Option<Text>"))]
+        pub expires: Option<Located<Value>>,
         /// The models that the key may use. By default it may use all.
         pub models: Option<Vec<Text>>,
         /// Whether a warning about what the client sent becomes a 400.

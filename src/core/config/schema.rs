@@ -98,8 +98,12 @@ pub fn secret(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "string", "pattern": "^(env|file):"})
 }
 
+pub fn secret_or_hash(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "string", "pattern": "^(env:|file:|sha256:[0-9a-fA-F]{64}$)"})
+}
+
 pub fn secrets(generator: &mut SchemaGenerator) -> Schema {
-    json_schema!({"type": "array", "items": secret(generator)})
+    json_schema!({"type": "array", "items": secret_or_hash(generator)})
 }
 
 pub fn pool_names(_: &mut SchemaGenerator) -> Schema {

@@ -1,7 +1,15 @@
 //! Resolves the references (`env:NAME`, `file:PATH`) by which the file names secrets.
 
+use std::fmt;
+
+use sha2::{Digest, Sha256};
+
 use super::Outside;
 use super::hints::may_be_secret;
+
+/// The SHA-256 of a secret that callers present. Only hashes are kept and compared, so timing reveals no secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SecretHash([u8; 32]);
 
 /// The reason why a reference gives no secret. A template may have put the secret itself in the place of the
 /// variable's name or the file's path, so no message repeats one that looks like a secret.
@@ -22,6 +30,38 @@ pub enum SecretError {
     Empty(String),
     #[error("{0} has several lines, or control characters; give each secret its own")]
     ControlCharacters(String),
+    #[error("a hash is sha256: and 64 hexadecimal digits, as `tokenweir key hash` prints it")]
+    MalformedHash,
+    #[error("this is the hash of an empty secret; make it again with `tokenweir key hash`")]
+    HashOfNothing,
+}
+
+impl SecretHash {
+    pub const PREFIX: &str = "sha256:";
+
+    pub fn of(secret: &[u8]) -> Self {
+        Self(Sha256::digest(secret).into())
+    }
+
+    /// Reads a hash, or a reference to a secret or to a hash.
+    pub(super) fn read(entry: &str, outside: &Outside) -> Result<Self, SecretError> {
+        let text =
+            if entry.starts_with(Self::PREFIX) { entry.to_owned() } else { read_line(entry, outside)? };
+        let Some(digits) = text.strip_prefix(Self::PREFIX) else { return Ok(Self::of(text.as_bytes())) };
+        let mut hash = Self([0; 32]);
+        hex::decode_to_slice(digits, &mut hash.0).map_err(|_| SecretError::MalformedHash)?;
+        // A script with an unset variable makes these, and an empty header would match the first.
+        if hash == Self::of(b"") || hash == Self::of(b"\n") {
+            return Err(SecretError::HashOfNothing);
+        }
+        Ok(hash)
+    }
+}
+
+impl fmt::Display for SecretHash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", Self::PREFIX, hex::encode(self.0))
+    }
 }
 
 /// Returns the secret that `reference` names, without the white space around it.
@@ -45,11 +85,11 @@ pub fn read_secret(reference: &str, outside: &Outside) -> Result<String, SecretE
     }
 }
 
-/// Returns the hash of a secret that callers present in a header.
-pub fn hash_secret(reference: &str, outside: &Outside) -> Result<blake3::Hash, SecretError> {
+/// Returns a secret that callers can present in a header.
+fn read_line(reference: &str, outside: &Outside) -> Result<String, SecretError> {
     let secret = read_secret(reference, outside)?;
     if secret.contains(char::is_control) {
         return Err(SecretError::ControlCharacters(reference.into()));
     }
-    Ok(blake3::hash(secret.as_bytes()))
+    Ok(secret)
 }

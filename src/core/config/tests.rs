@@ -3,6 +3,7 @@ use std::path::Path;
 use super::*;
 
 pub mod generated;
+mod identity;
 
 /// Parses `text` where every variable holds its own name and every file its own path, so that
 /// `generation_config` can be inline JSON.

@@ -38,6 +38,12 @@ pub enum Cause {
     Strict,
     NotExact,
     InvalidKey,
+    KeyExpired,
+    InvalidToken,
+    TokenExpired,
+    JwksUnavailable,
+    HostForbidden,
+    OriginForbidden,
     ModelForbidden,
     UnknownModel,
     UnknownPath,
@@ -104,8 +110,13 @@ impl Cause {
             | Self::Undeliverable
             | Self::Strict
             | Self::NotExact => (S::BAD_REQUEST, Refused, "invalid_request_error"),
-            Self::InvalidKey => (S::UNAUTHORIZED, Refused, "authentication_error"),
-            Self::ModelForbidden => (S::FORBIDDEN, Refused, "permission_error"),
+            Self::InvalidKey | Self::KeyExpired | Self::InvalidToken | Self::TokenExpired => {
+                (S::UNAUTHORIZED, Refused, "authentication_error")
+            }
+            Self::JwksUnavailable => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
+            Self::ModelForbidden | Self::HostForbidden | Self::OriginForbidden => {
+                (S::FORBIDDEN, Refused, "permission_error")
+            }
             Self::UnknownModel | Self::UnknownPath | Self::UnknownResponse => {
                 (S::NOT_FOUND, Refused, "not_found_error")
             }

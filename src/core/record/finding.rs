@@ -41,6 +41,10 @@ pub enum FindingCode {
     AuditUpkeepFailing,
     /// The last reload was refused, so the old configuration still runs.
     ReloadFailed,
+    /// A key has expired, or soon will.
+    KeyExpiry,
+    /// The identity provider's keys cannot be fetched.
+    JwksFailing,
     /// An experiment's arms run alike, or one of them cannot run.
     ArmsAlike,
     /// This replica cannot reach Valkey.

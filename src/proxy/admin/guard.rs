@@ -1,14 +1,11 @@
 //! Decides who may use the admin port.
 
-use std::net::IpAddr;
-
 use http::request::Parts;
-use http::uri::Authority;
 use http::{Method, StatusCode};
 
 use super::AdminError;
-use crate::core::config::Config;
-use crate::core::request::bearer;
+use crate::core::config::{Config, SecretHash};
+use crate::core::request::{bearer, is_from_browser, is_origin_of, is_own_host, requested_host};
 use crate::proxy::net::OverLimit;
 
 pub const NO_TOKEN: &str =
@@ -24,7 +21,7 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), AdminError> {
     if head.extensions.get::<OverLimit>().is_some() {
         return Err(AdminError::new(StatusCode::SERVICE_UNAVAILABLE, "too many connections"));
     }
-    let host = head.uri.authority().map(|host| host.as_str().as_bytes()).or_else(|| header(head, "host"));
+    let host = requested_host(head);
     if is_cross_origin(head, host) {
         return Err(AdminError::new(
             StatusCode::FORBIDDEN,
@@ -33,8 +30,7 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), AdminError> {
     }
     let token = config.admin_token;
     let loopback = config.admin_is_loopback();
-    // Hashes compare in constant time.
-    if token.is_some() && token == bearer(&head.headers).map(blake3::hash) {
+    if token.is_some() && token == bearer(&head.headers).map(SecretHash::of) {
         return Ok(());
     }
     // The console's files hold no data, and it is they that ask for the token.
@@ -43,8 +39,8 @@ pub fn admit(config: &Config, head: &Parts) -> Result<(), AdminError> {
     }
     // This stops DNS rebinding: a page can point a name of its own at this address, and is then of the same origin.
     // Scrapers on other machines are exempt, because they use names that we cannot know.
-    let is_browser = header(head, "user-agent").is_some_and(|agent| agent.starts_with(b"Mozilla/"));
-    let has_foreign_host = (loopback || is_browser) && host.is_some_and(|host| !is_own_host(config, host));
+    let has_foreign_host = (loopback || is_from_browser(head))
+        && host.is_some_and(|host| !is_own_host(&config.admin_hosts, host));
     match token {
         Some(_) if path != "/metrics" => Err(AdminError::new(
             StatusCode::UNAUTHORIZED,
@@ -66,24 +62,11 @@ fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a [u8]> {
 /// Returns whether a page of another origin made the request. Browsers set the headers that say so, and no page can
 /// change them.
 fn is_cross_origin(head: &Parts, host: Option<&[u8]>) -> bool {
-    let is_own_origin = |origin: &[u8]| {
-        let origin = origin.strip_prefix(b"http://").or_else(|| origin.strip_prefix(b"https://"));
-        origin.zip(host).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host))
-    };
     // The page that a link is on cannot read where it leads.
     let follows_link = head.method == Method::GET && header(head, "sec-fetch-dest") == Some(b"document");
-    header(head, "origin").is_some_and(|origin| !is_own_origin(origin))
+    header(head, "origin").is_some_and(|origin| !is_origin_of(origin, host))
         || header(head, "sec-fetch-site")
             .is_some_and(|site| !matches!(site, b"same-origin" | b"none") && !follows_link)
-}
-
-fn is_own_host(config: &Config, host: &[u8]) -> bool {
-    Authority::try_from(host).is_ok_and(|authority| {
-        let name = authority.host().trim_end_matches('.');
-        name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-            || name.eq_ignore_ascii_case("localhost")
-            || config.admin_hosts.iter().any(|ours| ours.eq_ignore_ascii_case(name))
-    })
 }
 
 #[cfg(test)]

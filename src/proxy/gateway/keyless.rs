@@ -39,7 +39,7 @@ impl KeylessLimiter {
 
     /// A request that leaves no record anyway, which is a health check, uses none of the rate.
     pub fn judge(&self, config: &Config, head: &Parts, leaves_record: bool) -> Standing {
-        if Caller::authenticate(config, &head.headers).is_ok() {
+        if Caller::authenticate(config, head).is_ok() {
             Standing::Admitted
         } else if !leaves_record || self.admits(Instant::now()) {
             Standing::Keyless

@@ -57,5 +57,5 @@ pub fn is_health_check(config: &Config, head: &Parts) -> bool {
     let path = Endpoint::HEALTH.path;
     head.uri.path() == path
         && matches!(head.method, Method::GET | Method::HEAD)
-        && !(config.passes(path) && Caller::authenticate(config, &head.headers).is_ok())
+        && !(config.passes(path) && Caller::authenticate(config, head).is_ok())
 }

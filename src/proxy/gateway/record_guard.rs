@@ -201,7 +201,7 @@ impl Drop for RecordGuard {
 
 fn refusal(failure: &Failure, record: &RequestRecord) -> Response<Full<Bytes>> {
     let mut reply = json_reply(failure.cause.status(), &failure.body(record.surface));
-    if failure.cause == Cause::InvalidKey {
+    if reply.status() == http::StatusCode::UNAUTHORIZED {
         reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
     if let Some(seconds) = failure.wait() {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::Gateway;
+use super::provider::FetchError;
 use crate::core::config::Config;
 use crate::core::experiment::ExperimentProblem;
 use crate::core::record::{FindingCode, LogEntry, Time};
@@ -30,18 +31,21 @@ pub enum ReloadError {
     Panicked(#[from] tokio::task::JoinError),
 }
 
-/// Why a valid configuration cannot run on the backends as they are.
+/// Why a valid configuration cannot run with the backends or the identity provider as they are.
 #[derive(Debug, thiserror::Error)]
 pub enum FleetError {
     #[error(transparent)]
     Backends(#[from] PrepareError),
     #[error("{0}")]
     Experiment(ExperimentProblem),
+    #[error(transparent)]
+    Provider(#[from] FetchError),
 }
 
 impl Gateway {
     /// Runs under `config` once its new backends have been inspected. It returns when the findings are up to date.
     pub async fn configure(&self, config: Arc<Config>) -> Result<(), FleetError> {
+        self.provider.prepare(&config, &self.config()).await?;
         let staged = self.registry.prepare(config.clone()).await?;
         if let Some(problem) = self.reviewer.newly_failing_experiment(&staged.view()).await {
             return Err(FleetError::Experiment(problem));
@@ -51,6 +55,7 @@ impl Gateway {
             staged.commit();
             self.key_limiter.retain_keys_of(&config);
         });
+        self.review_identity();
         self.reviewer.review().await;
         Ok(())
     }

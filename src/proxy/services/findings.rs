@@ -12,12 +12,13 @@ use crate::proxy::telemetry::Metrics;
 
 /// The messages of these hold settings or a cause, so a new message is announced again. Other messages count things,
 /// and change all the time.
-const ANNOUNCED_ON_CHANGE: [FindingCode; 6] = [
+const ANNOUNCED_ON_CHANGE: [FindingCode; 7] = [
     FindingCode::AuditKeyChanged,
     FindingCode::AuditSegmentAltered,
     FindingCode::Drift,
     FindingCode::DiffersFromPool,
     FindingCode::ChangedAtRestart,
+    FindingCode::KeyExpiry,
     FindingCode::ReloadFailed,
 ];
 

@@ -49,6 +49,11 @@ impl Engine {
         });
         Self { scripted, state }
     }
+
+    /// The gateway lets every page through, so that the engine's policy alone decides what it may read.
+    fn config(&self) -> String {
+        format!("origins = ['*']\n{}", pool("p", &self.scripted))
+    }
 }
 
 fn list(gateway: &Gateway, origin: &str) -> Reply {
@@ -62,7 +67,7 @@ fn post(gateway: &Gateway, origin: &str, fields: Value) -> Reply {
 #[test]
 fn the_gateways_own_replies_follow_the_engines_policy_and_a_change_of_it() {
     let engine = Engine::allowing(FRIEND);
-    let config = pool("p", &engine.scripted);
+    let config = engine.config();
     let gateway = Gateway::with(&config);
     for (origin, allowed, credentials) in [(FRIEND, FRIEND, "true"), (STRANGER, "", "")] {
         let get = |path| gateway.send("GET", path, &[("origin", origin)], "");
@@ -97,7 +102,7 @@ fn one_pool_that_allows_a_page_is_enough_though_its_engine_wants_a_key() {
 #[test]
 fn a_page_that_has_chatted_can_read_that_no_backend_is_up() {
     let engine = Engine::allowing(FRIEND);
-    let gateway = Gateway::with(&pool("p", &engine.scripted));
+    let gateway = Gateway::with(&engine.config());
     assert_eq!(post(&gateway, FRIEND, json!({})).status, 200);
     engine.state.lock().unwrap().is_failing = true;
     eventually(|| (gateway.get("/readyz").status == 503).then_some(()));
@@ -110,7 +115,7 @@ fn a_page_that_has_chatted_can_read_that_no_backend_is_up() {
 #[test]
 fn only_so_many_origins_are_remembered() {
     let engine = Engine::allowing("*");
-    let gateway = Gateway::with(&pool("p", &engine.scripted));
+    let gateway = Gateway::with(&engine.config());
     let allowed =
         |index: usize| list(&gateway, &format!("https://{index}.test")).header(ALLOW_ORIGIN).to_owned();
     assert!((0..=256).all(|index| allowed(index) == "*"));

@@ -18,6 +18,7 @@ pools.x.backends = ['a:1']
 share.url = 'a'
 models.x.switch.keys = ['thinking']
 keys.x.secrets = ['env:K']
+jwt = { issuer = 'i', audience = 'a', jwks = 'https://i.test/keys', claim = 'c' }
 experiments.x = { unit = ['key'], arms.x.force.top_k = 1, arms.y.force.top_k = 2 }";
 
 /// Returns each key that the schema describes, as a dotted path, with its own schema.
@@ -165,7 +166,8 @@ fn it_refuses_the_mistakes_that_the_parser_does() {
         "models.m.shadow.forbid = ['topk']",
         "models.m.preset = 'qwen-3'",
         "models.m.mode = 'fast'",
-        "keys.k.strict = true",
+        "jwt.issuer = 'a'",
+        "keys.k.secrets = ['sha256:abc']",
         "keys.k.secrets = ['pasted']",
         "experiments.e.arms = { a = {}, b = {} }",
         "experiments.e = { unit = ['key'], surfaces = ['embeddings'], arms = { a = {}, b = {} } }",

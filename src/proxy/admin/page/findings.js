@@ -22,6 +22,8 @@ const KINDS = {
   arms_alike: ["warn", "An experiment's arms run alike", "Make the arms force values that differ on these backends, then reload."],
   other_modes_profile: ["warn", "Requests run on the other mode's values"],
   reload_failed: ["warn", "The last reload failed", "Mend the file, try it with tokenweir check, then reload."],
+  key_expiry: ["warn", "A key has expired, or soon will", "Move its expires, or remove the key, then reload."],
+  jwks_failing: ["warn", "The identity provider's keys cannot be fetched", "Check that the provider runs, and jwks under [jwt]."],
   discovery_failing: ["warn", "Backends cannot be discovered", "Check the Service or name, its port, and the gateway's right to read it."],
   share_down: ["warn", "Replicas share no routing state", "Check that Valkey runs, and the url and password under [share]."],
   replica_differs: ["warn", "Replicas are not set alike", "Give all replicas one configuration and one audit secret."],

@@ -158,7 +158,7 @@ async fn a_page_may_read_an_early_head_as_it_may_the_gateways_other_replies() {
     let with_keys = format!("{POOL}\n[keys.first]\nsecrets = ['env:first']");
     let (view, _) = wait_and(&with_keys, page.clone(), async |_, _| {}).await;
     assert!(view.body.starts_with(COMMENT) && view.header("access-control-allow-origin").is_some());
-    let (view, _) = wait_and(POOL, page, async |_, _| {}).await;
+    let (view, _) = wait_and(&format!("origins = ['*']\n{POOL}"), page, async |_, _| {}).await;
     assert!(view.body.starts_with(COMMENT) && view.body.contains("[DONE]"), "{view:?}");
     assert_eq!((view.header("access-control-allow-origin"), view.header("vary")), (None, Some("Origin")));
 }
