@@ -142,6 +142,8 @@ def test_pods_roll_for_other_authorities_but_not_for_other_files():
         ({"config": POOL + '[audit]\ncontent = { dir = "content" }'}, "must be on the writable volume"),
         ({"config": POOL + 'api_key = "env:KEY"'}, "env:KEY, which the pod does not have"),
         ({"config": POOL + '[keys.a]\nsecrets = ["file:/secrets/keys/a"]'}, "listed in secrets"),
+        ({"config": POOL + 'api_key = "file:/key"'}, "put anonymous = true at the top"),
+        ({"config": POOL + '[jwt]\njwks = "jwks.json"'}, "the file jwks.json, which the pod does not have"),
         ({"config": POOL + 'generation_config = "g.json"'}, "add it to files"),
         ({"config": POOL + TLS, "secrets": ["tls"], **MONITORING}, "serviceMonitor.tlsConfig must say"),
         ({"files": {"gateway.toml": ""}}, "files cannot have a gateway.toml"),

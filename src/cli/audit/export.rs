@@ -55,7 +55,9 @@ pub fn run(args: Args) -> CommandResult {
     }
     let mut csv = csv::Writer::from_writer(out);
     let names = COLUMNS.iter().map(|(name, _)| name.clone()).chain(LIST_COLUMNS.map(str::to_owned));
-    csv.write_record(names.chain(EXPERIMENT_KEYS.map(|key| format!("experiment_{key}"))))?;
+    csv.write_record(
+        names.chain(EXPERIMENT_KEYS.map(|key| format!("experiment_{key}"))).chain(["subject".into()]),
+    )?;
     for_each_line(&args.dirs.dirs, |location, raw_line| {
         let mut is_unreadable = false;
         let flow = scanner.scan(location, raw_line, |line, _, _| {
@@ -91,7 +93,7 @@ fn cells(record: &Value) -> impl Iterator<Item = String> {
     ];
     let experiments = EXPERIMENT_KEYS.map(|key| join(members("experiments").map(|(_, own)| word(&own[key]))));
     let scalars = COLUMNS.iter().map(|(_, pointer)| record.pointer(pointer).map(cell).unwrap_or_default());
-    scalars.chain(lists).chain(experiments)
+    scalars.chain(lists).chain(experiments).chain([record.get("subject").map(cell).unwrap_or_default()])
 }
 
 fn join(words: impl Iterator<Item = String>) -> String {

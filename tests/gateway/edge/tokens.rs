@@ -80,6 +80,9 @@ fn a_token_runs_as_its_key_and_only_its_subject_is_kept() {
         assert!(!request.head.contains(signature) && request.json()["top_k"] == 7, "{}", request.head);
     }
     assert!(!gateway.process.stderr().contains(signature));
+    let export = tokenweir(&["audit", "export", "--dir", "audit"]).current_dir(&gateway.process.dir).output();
+    let csv = String::from_utf8(export.unwrap().stdout).unwrap();
+    assert!(csv.lines().map(|row| row.rsplit(',').next().unwrap()).eq(["subject", "ada", "ada"]), "{csv}");
     assert_eq!(gateway.record(&ask(&gateway, &[("x-api-key", "secret-b")])).get("subject"), None);
 
     save(&gateway, "jwks.json", "{}");

@@ -28,6 +28,11 @@
 {{- fail "config: write the audit log's keys under a line [audit], so that the chart can add its secret there" -}}
 {{- end -}}
 {{- include "tokenweir.checkReferences" (dict "config" $config "values" .Values) -}}
+{{- range $name, $pool := $config.pools -}}
+{{- if and $pool.api_key (not (get $config "keys")) (not $config.anonymous) -}}
+{{- fail (printf "config: anyone in the cluster could use the api_key of pools.%s; add [keys.NAME], or put anonymous = true at the top if that is meant" $name) -}}
+{{- end -}}
+{{- end -}}
 {{- if and .Values.serviceMonitor.enabled (dig "tls" "admin" false $config) (not .Values.serviceMonitor.tlsConfig) -}}
 {{- fail "config has tls.admin, so serviceMonitor.tlsConfig must say how Prometheus checks the certificate" -}}
 {{- end -}}
@@ -35,7 +40,7 @@
 
 {{/* The other templates rely on these shapes. */}}
 {{- define "tokenweir.checkTables" -}}
-{{- range $key := list "pools" "audit" "tls" "deadlines" -}}
+{{- range $key := list "pools" "audit" "tls" "deadlines" "jwt" -}}
 {{- if and (hasKey $ $key) (not (kindIs "map" (get $ $key))) -}}
 {{- fail (printf "config: %s must be a table" $key) -}}
 {{- end -}}
@@ -79,6 +84,11 @@
 {{- define "tokenweir.checkReferences" -}}
 {{- $references := list -}}
 {{- $paths := pick (.config.tls | default dict) "certificate" "key" "trust" | values -}}
+{{- with (.config.jwt | default dict).jwks -}}
+{{- if not (contains "://" (toString .)) -}}
+{{- $paths = append $paths (trimPrefix "file:" (toString .)) -}}
+{{- end -}}
+{{- end -}}
 {{- range .config.pools -}}
 {{- $references = append $references .api_key -}}
 {{- $paths = append $paths .generation_config -}}

@@ -54,6 +54,7 @@ export function plannedFacts(record) {
     ["mode", !record.error && mode(record.mode)],
     ["sampling", !record.error && record.sampling],
     ["key", record.key],
+    ["subject", record.subject],
     ["experiments", experiments.length > 0 && experiments],
     ["engine", record.engine],
     ["other edits", record.edits?.join(", ")],
