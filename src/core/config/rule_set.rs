@@ -49,6 +49,7 @@ impl RuleSetId {
             strict,
             exact,
             secrets: _,
+            expires: _,
             models: _,
             quota: _,
             priority: _,
