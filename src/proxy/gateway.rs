@@ -1,4 +1,5 @@
-//! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
+//! A request's path through the gateway. [`Gateway::answer`] identifies its sender, and from
+//! [`Gateway::answer_identified`] on this file reads in the order of the work.
 
 mod aliases;
 mod attempt;
@@ -13,6 +14,7 @@ mod delivery;
 mod feedback;
 mod forward;
 mod headers;
+mod identity;
 mod inter_token;
 mod keep_alive;
 mod key_limiter;
@@ -20,6 +22,7 @@ mod keyless;
 mod metering;
 mod per_key;
 mod plan_memory;
+mod provider;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -35,7 +38,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderValue, Request, Response, StatusCode, Version, header};
+use http::{HeaderValue, Response, StatusCode, Version, header};
 use http_body_util::{Either, Full};
 use hyper::body::Body;
 use jiff::Timestamp;
@@ -47,11 +50,14 @@ use self::body_budget::BodyBudget;
 use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
 use self::delivery::{OwnBody, recorded};
+use self::identity::watch_identity;
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
 pub use self::key_limiter::KeyStatus;
 use self::keyless::KeylessLimiter;
 use self::per_key::PerKey;
+use self::provider::IdentityProvider;
+pub use self::provider::{fetch_jwks, jwks_url};
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
 pub use self::reload::{FleetError, ReloadError};
@@ -100,6 +106,7 @@ pub struct Gateway {
     background: BackgroundResponses,
     per_key: PerKey,
     engine_cors: EnginePolicy,
+    provider: Arc<IdentityProvider>,
     /// It spreads the requests that name no model over the sets of pools.
     round_robin: AtomicUsize,
     reload_lock: tokio::sync::Mutex<()>,
@@ -126,6 +133,7 @@ impl Gateway {
         let gateway = Self::new(config.clone(), services, traces);
         gateway.key_limiter.keep_beside(&config.audit.dir);
         tokio::spawn(bounds::watch_bounds(gateway.clone()));
+        tokio::spawn(watch_identity(Arc::downgrade(&gateway)));
         Ok(gateway)
     }
 
@@ -142,6 +150,7 @@ impl Gateway {
         tokio::spawn(follow_discovery(registry.clone()));
         tokio::spawn(reviewer.clone().follow());
         Arc::new(Self {
+            provider: IdentityProvider::new(services.transport.clone()),
             services,
             registry,
             serving: AtomicBool::new(false),
@@ -170,12 +179,15 @@ impl Gateway {
     }
 
     /// Dropping the future records that the client left, even if it was never polled.
-    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = KeptAliveReply>
+    fn answer_identified<B>(
+        self: Arc<Self>,
+        snapshot: Arc<FleetSnapshot>,
+        mut head: Parts,
+        body: B,
+    ) -> impl Future<Output = KeptAliveReply>
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
-        let (mut head, body) = request.into_parts();
-        let snapshot = self.registry.snapshot();
         let config = snapshot.config();
         let root_path = if strip_root_path(config, &mut head) { config.root_path.clone() } else { None };
         let endpoint = endpoint_of(config, &head);
@@ -259,7 +271,7 @@ impl Gateway {
         if cors::is_preflight(config, &head) {
             return Ok(Answer::Own(cors::preflight_reply(&head)));
         }
-        let caller = Caller::authenticate(config, &head.headers)?;
+        let caller = Caller::authenticate(config, &head)?;
         guard.journal.authenticated(caller.name);
         bounds::hold_as(guard, config, caller.name)?;
         let endpoint = endpoint?;

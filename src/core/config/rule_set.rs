@@ -50,6 +50,7 @@ impl RuleSetId {
             exact,
             scores_others: _,
             secrets: _,
+            expires: _,
             models: _,
             quota: _,
             priority: _,

@@ -231,8 +231,7 @@ impl RetryLoop<'_> {
             digest: &|text| self.gateway.services.audit.digest(text),
             stored_on: self.request.stored_response_id().and_then(|id| {
                 let Self { request, gateway, .. } = self;
-                let caller =
-                    Caller::identify(snapshot.config(), &request.credentials, &request.head.headers).ok()?;
+                let caller = Caller::identify(snapshot.config(), &request.credentials, &request.head).ok()?;
                 gateway.stored_responses.backend_of(caller.name, &id)
             }),
             nonce: xxh3_64(self.guard.journal.id.as_bytes()),

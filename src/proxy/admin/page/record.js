@@ -62,6 +62,7 @@ export function plannedFacts(record) {
     ["priority", record.priority && describePriority(record.priority)],
     ["response", record.response_id],
     ["continues", record.previous_response_id],
+    ["subject", record.subject],
     ["experiments", experiments.length > 0 && experiments],
     ["engine", record.engine],
     ["other edits", record.edits?.join(", ")],
