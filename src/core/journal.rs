@@ -16,7 +16,7 @@ use crate::core::fleet::BackendInfo;
 use crate::core::metering::RequestSize;
 use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, AttemptRecord, Millis, RequestRecord, RouteRecord, Time, clip};
-use crate::core::request::surface_of;
+use crate::core::request::{Admission, surface_of};
 use crate::core::response::ResponseTracker;
 use crate::core::retry::AttemptError;
 use crate::core::routing::Placement;
@@ -39,12 +39,15 @@ pub struct RequestJournal {
     endpoint: Option<&'static Endpoint>,
     /// The caller's key at arrival, which a later configuration may lack.
     key: Option<String>,
+    subject: Option<String>,
     /// The latest plan, or what is known before there is one.
     summary: SummarySoFar,
     /// The latest plan's values, on a backend that the request would go to.
     sampling: Option<Arc<SamplingPlan>>,
     /// The wait since the last attempt, if the request has been in the queue since then.
     queue: Option<QueueWait>,
+    /// When the wait for room under the key's `concurrency` began, and when it ended.
+    key_wait: Option<(Duration, Option<Duration>)>,
     attempts: Vec<Attempt>,
     /// Whether the client was sent a 200 while the request still waited.
     has_early_head: bool,
@@ -141,9 +144,11 @@ impl RequestJournal {
             path: clip(path),
             endpoint,
             key: None,
+            subject: Admission::subject(head).map(str::to_owned),
             summary: SummarySoFar::Arrived(config),
             sampling: None,
             queue: None,
+            key_wait: None,
             attempts: Vec::new(),
             has_early_head: false,
             response_id: None,
@@ -158,6 +163,16 @@ impl RequestJournal {
     pub fn planned(&mut self, summary: Arc<PlanSummary>, sampling: Option<Arc<SamplingPlan>>) {
         self.summary = SummarySoFar::Planned(summary);
         self.sampling = sampling;
+    }
+
+    pub fn began_key_wait(&mut self, now: Duration) {
+        self.key_wait = Some((now, None));
+    }
+
+    pub fn ended_key_wait(&mut self, now: Duration) {
+        if let Some((_, end)) = &mut self.key_wait {
+            *end = Some(now);
+        }
     }
 
     pub fn entered_queue(&mut self, now: Duration, pool: Arc<str>) {
@@ -290,6 +305,7 @@ impl RequestJournal {
         let mut record =
             RequestRecord::new(self.id.clone(), self.time, config_digest, self.surface, &self.path);
         record.request_id.clone_from(&self.request_id);
+        record.subject.clone_from(&self.subject);
         record.governed = self.endpoint.is_none_or(|endpoint| endpoint.surface != Surface::Other);
         record.duration = Millis(now);
         record.response_id.clone_from(&self.response_id);
@@ -310,6 +326,7 @@ impl RequestJournal {
             record.pool = Some(queue.pool.to_string());
             record.queue = Some(Millis(self.queued_for(now)));
         }
+        record.key_wait = self.key_wait.map(|(start, end)| Millis(end.unwrap_or(now).saturating_sub(start)));
         self.add_attempts(&mut record, now);
         record
     }

@@ -199,7 +199,7 @@ fn resolve<'f>(
     if let Ok(Some(name)) = &name {
         summary.model = Some(clip(name));
     }
-    let caller = Caller::identify(config, &request.credentials, headers)?;
+    let caller = Caller::identify(config, &request.credentials, &request.head)?;
     summary.key = caller.name.map(str::to_owned);
     stored::check_owner(fleet, request, caller, inputs.stored_on)?;
     if let Some(body) = request.body() {

@@ -112,6 +112,9 @@ pub struct RequestRecord {
     pub mode: Option<Mode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// Who the identity provider says called, if the request had a token with its signature.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
     pub stream: bool,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub experiments: BTreeMap<String, Exposure>,
@@ -143,6 +146,9 @@ pub struct RequestRecord {
     /// How long it had waited, if it ended in the queue.
     #[serde(rename = "queue_ms", skip_serializing_if = "Option::is_none")]
     pub queue: Option<Millis>,
+    /// How long it waited for room under its key's `concurrency`.
+    #[serde(rename = "key_wait_ms", skip_serializing_if = "Option::is_none")]
+    pub key_wait: Option<Millis>,
     /// The HTTP status. It is absent if the client left before there was one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
@@ -216,6 +222,7 @@ impl RequestRecord {
             served_model: None,
             mode: None,
             key: None,
+            subject: None,
             stream: false,
             experiments: BTreeMap::new(),
             sampling: Sampling::Unknown,
@@ -232,6 +239,7 @@ impl RequestRecord {
             route: None,
             attempts: Vec::new(),
             queue: None,
+            key_wait: None,
             status: None,
             late_status: None,
             outcome: Outcome::ClientClosed,

@@ -1,18 +1,21 @@
 //! A request that has arrived whole, parsed once. It owns its bytes, so it can wait in a queue, be planned again or
 //! move to another task.
 
+mod browser;
 mod caller;
 mod coding;
 mod form;
 mod routes;
 mod sequences;
+mod token;
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
 use http::request::Parts;
 
-pub use self::caller::{Caller, Credentials, bearer};
+pub use self::browser::{check_page, is_from_browser, is_origin_of, is_own_host, requested_host};
+pub use self::caller::{Admission, Caller, Credentials, bearer, presented_token};
 pub use self::coding::ContentCoding;
 use self::form::Form;
 #[cfg(test)]
@@ -21,6 +24,9 @@ pub use self::routes::{
     endpoint_of, is_response_id, leaves_model_path, model_id, strip_root_path, surface_of,
 };
 pub use self::sequences::MAX_SEQUENCES;
+#[cfg(test)]
+pub use self::token::tests::TestProvider;
+pub use self::token::{TokenError, VerifiedToken};
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
 use crate::core::sampling::{RequestBody, SamplingPlan};
@@ -85,6 +91,13 @@ impl ParsedRequest {
         // No sampling rule applies to a form, so a plan changes only its model.
         let fields = edited.into_vec();
         Some(form.with_model(&Json::parse(&fields).ok()?.at("model")?.str()?))
+    }
+
+    /// Returns the memory that parsing has added to the client's bytes.
+    pub fn index_size(&self) -> usize {
+        // A form's names are kept in its parts, and again in the JSON of its fields.
+        let fields = if self.is_form() { 2 * self.body.borrow_owner().len() } else { 0 };
+        fields + self.body().map_or(0, RequestBody::heap_size)
     }
 
     pub fn is_form(&self) -> bool {

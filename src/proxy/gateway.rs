@@ -1,21 +1,28 @@
-//! A request's path through the gateway. [`Gateway::answer`] reads in the order of the work.
+//! A request's path through the gateway. [`Gateway::answer`] identifies its sender, and from
+//! [`Gateway::answer_identified`] on this file reads in the order of the work.
 
 mod aliases;
 mod attempt;
 mod background;
 mod blame;
 mod body_budget;
+mod bounds;
 mod capture;
 mod confirm;
 mod cors;
+mod delivery;
 mod feedback;
 mod forward;
 mod headers;
+mod identity;
 mod inter_token;
 mod keep_alive;
 mod key_limiter;
 mod keyless;
 mod metering;
+mod per_key;
+mod plan_memory;
+mod provider;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -31,21 +38,26 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderValue, Request, Response, StatusCode, Version, header};
+use http::{HeaderValue, Response, StatusCode, Version, header};
 use http_body_util::{Either, Full};
 use hyper::body::Body;
 use jiff::Timestamp;
 use serde_json::json;
 use tower::retry::budget::TpsBudget;
 
-use self::aliases::Aliases;
 use self::background::BackgroundResponses;
-use self::body_budget::{BodyBudget, budget_is_full};
+use self::body_budget::BodyBudget;
 use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
+use self::delivery::{OwnBody, recorded};
+use self::identity::watch_identity;
 use self::keep_alive::{KeepAlive, KeptAliveReply};
 use self::key_limiter::KeyLimiter;
+pub use self::key_limiter::KeyStatus;
 use self::keyless::KeylessLimiter;
+use self::per_key::PerKey;
+use self::provider::IdentityProvider;
+pub use self::provider::{fetch_jwks, jwks_url};
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
 pub use self::reload::{FleetError, ReloadError};
@@ -53,7 +65,7 @@ use self::stored_responses::StoredResponses;
 use self::upload::Upload;
 use self::upstream::UpstreamResponse;
 use crate::core::config::Config;
-use crate::core::engine::{Cause, Endpoint, Failure, Surface};
+use crate::core::engine::{Endpoint, Failure, Surface};
 use crate::core::metering::UsageEstimator;
 use crate::core::planner::answer_models;
 use crate::core::record::{LogEntry, Time};
@@ -65,7 +77,7 @@ use crate::proxy::audit::{AuditLog, Shortfall};
 use crate::proxy::backends::{
     BackendRegistry, ExperimentMonitor, FleetReviewer, FleetSnapshot, follow_discovery,
 };
-use crate::proxy::net::{HttpClient, OverLimit, json_reply};
+use crate::proxy::net::{BoundKind, HttpClient, SharedBound, json_reply};
 use crate::proxy::services::{Services, run_blocking, run_blocking_if_large, watch_audit_log};
 use crate::proxy::telemetry::TraceExporter;
 
@@ -78,11 +90,13 @@ pub struct Gateway {
     pub registry: Arc<BackendRegistry>,
     /// It is true from the first inspection of the backends until SIGTERM.
     pub serving: AtomicBool,
+    /// Who holds the places in `limits.connections`. The server on the clients' port counts them.
+    pub connections: Arc<SharedBound>,
     reviewer: Arc<FleetReviewer>,
     experiments: Arc<ExperimentMonitor>,
     traces: Option<TraceExporter>,
     body_budget: Arc<BodyBudget>,
-    key_limiter: KeyLimiter,
+    pub key_limiter: KeyLimiter,
     keyless_limiter: KeylessLimiter,
     /// It bounds the retries of attempts that may have reached an engine: 10 a second, and a fifth of the traffic.
     retry_budget: TpsBudget,
@@ -90,14 +104,16 @@ pub struct Gateway {
     confirmer: Confirmer,
     estimator: Mutex<UsageEstimator>,
     background: BackgroundResponses,
-    aliases: Aliases,
+    per_key: PerKey,
     engine_cors: EnginePolicy,
+    provider: Arc<IdentityProvider>,
     /// It spreads the requests that name no model over the sets of pools.
     round_robin: AtomicUsize,
     reload_lock: tokio::sync::Mutex<()>,
 }
 
-pub type ClientReply = Response<Either<Full<Bytes>, Box<Relay>>>;
+pub type ClientBody = Either<OwnBody, Box<Relay>>;
+pub type ClientReply = Response<ClientBody>;
 
 /// What a request that was not refused is answered with.
 enum Answer {
@@ -114,7 +130,11 @@ impl Gateway {
         let traces = traces.transpose().map_err(io::Error::other)?.flatten();
         let services = Services::new(Arc::new(client), audit);
         tokio::spawn(watch_audit_log(services.clone()));
-        Ok(Self::new(config, services, traces))
+        let gateway = Self::new(config.clone(), services, traces);
+        gateway.key_limiter.keep_beside(&config.audit.dir);
+        tokio::spawn(bounds::watch_bounds(gateway.clone()));
+        tokio::spawn(watch_identity(Arc::downgrade(&gateway)));
+        Ok(gateway)
     }
 
     fn new(config: Arc<Config>, services: Arc<Services>, traces: Option<TraceExporter>) -> Arc<Self> {
@@ -126,17 +146,20 @@ impl Gateway {
         let registry = BackendRegistry::new(config, services.clone());
         let experiments = ExperimentMonitor::new(services.clone());
         let reviewer = FleetReviewer::new(registry.clone(), experiments.clone());
+        let key_limiter = KeyLimiter::new(services.clone());
         tokio::spawn(follow_discovery(registry.clone()));
         tokio::spawn(reviewer.clone().follow());
         Arc::new(Self {
+            provider: IdentityProvider::new(services.transport.clone()),
             services,
             registry,
             serving: AtomicBool::new(false),
+            connections: SharedBound::new(BoundKind::Connections),
             reviewer,
             experiments,
             traces,
-            body_budget: Arc::default(),
-            key_limiter: KeyLimiter::default(),
+            body_budget: BodyBudget::new(),
+            key_limiter,
             keyless_limiter: KeylessLimiter::new(),
             // tower 0.5 moves two of its ten slots on each second, so this forgets after 5 s.
             retry_budget: TpsBudget::new(Duration::from_secs(10), 10, 0.2),
@@ -144,7 +167,7 @@ impl Gateway {
             confirmer: Confirmer::new(),
             estimator: Mutex::new(UsageEstimator::new()),
             background: BackgroundResponses::default(),
-            aliases: Aliases::new(),
+            per_key: PerKey::new(),
             engine_cors: EnginePolicy::new(),
             round_robin: AtomicUsize::new(0),
             reload_lock: tokio::sync::Mutex::default(),
@@ -156,12 +179,15 @@ impl Gateway {
     }
 
     /// Dropping the future records that the client left, even if it was never polled.
-    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = KeptAliveReply>
+    fn answer_identified<B>(
+        self: Arc<Self>,
+        snapshot: Arc<FleetSnapshot>,
+        mut head: Parts,
+        body: B,
+    ) -> impl Future<Output = KeptAliveReply>
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
-        let (mut head, body) = request.into_parts();
-        let snapshot = self.registry.snapshot();
         let config = snapshot.config();
         let root_path = if strip_root_path(config, &mut head) { config.root_path.clone() } else { None };
         let endpoint = endpoint_of(config, &head);
@@ -181,12 +207,18 @@ impl Gateway {
         let early_cors = page.clone().map(|page| (page, self.clone()));
         let request = Box::pin(async move {
             let mut reply = match guard {
-                None => self.health_reply(&head).map(Either::Left),
+                None => self.health_reply(&head).map(recorded),
                 Some(mut guard) => {
-                    match self.serve(snapshot, head, endpoint, &mut upload, &mut guard).await {
+                    let exchange = guard.exchange.clone();
+                    let served = tokio::select! {
+                        biased;
+                        failure = bounds::pushed_out(&exchange) => Err(failure),
+                        served = self.serve(snapshot, head, endpoint, &mut upload, &mut guard) => served,
+                    };
+                    match bounds::unless_pushed_out(&exchange, served) {
                         Ok(Answer::Upstream(response)) => Relay::start(response, guard).await,
-                        Ok(Answer::Own(reply)) => guard.answer(reply).await.map(Either::Left),
-                        Err(failure) => guard.refuse(&failure).await.map(Either::Left),
+                        Ok(Answer::Own(reply)) => Box::pin(guard.deliver(reply)).await.map(Either::Left),
+                        Err(failure) => guard.refuse(&failure).await.map(recorded),
                     }
                 }
             };
@@ -235,21 +267,23 @@ impl Gateway {
         guard: &mut RecordGuard,
     ) -> Result<Answer, Failure> {
         self.check_audit_log()?;
-        if head.extensions.get::<OverLimit>().is_some() {
-            let message = "the gateway has all the connections that it can take; try again";
-            return Err(Failure::new(Cause::Overloaded, message));
-        }
         let config = snapshot.config();
         if cors::is_preflight(config, &head) {
             return Ok(Answer::Own(cors::preflight_reply(&head)));
         }
-        let caller = Caller::authenticate(config, &head.headers)?;
+        let caller = Caller::authenticate(config, &head)?;
         guard.journal.authenticated(caller.name);
+        bounds::hold_as(guard, config, caller.name)?;
         let endpoint = endpoint?;
-        // A background response holds a seat, and its key must still be able to read or cancel it.
-        let needs_seat =
-            endpoint.surface != Surface::StoredResponse || !self.background.has_any_of(caller.name);
-        guard.permit = self.key_limiter.acquire(caller, needs_seat)?;
+        guard.limited_key = self.key_limiter.key_of(caller);
+        if let Some(key) = &guard.limited_key {
+            // A background response holds a seat, and its key must still be able to read or cancel it.
+            if endpoint.surface == Surface::StoredResponse && self.background.has_any_of(caller.name) {
+                key.count_against_rate().await?;
+            } else {
+                guard.permit = Some(key.admit().await?);
+            }
+        }
         if endpoint.surface == Surface::Models
             && let Some(models) = run_blocking(|| answer_models(&snapshot.view, caller, head.uri.path()))?
         {
@@ -259,22 +293,23 @@ impl Gateway {
         headers::join_cookies(&mut head);
         headers::add_via(&mut head);
         let coding = ContentCoding::take_from(&mut head.headers, endpoint)?;
-        let body = upload.read(coding, config, &self.body_budget).await?;
+        let body = upload.read(coding, config, &guard.memory).await?;
         // A server that expects no body would take it for the next request, which no rule has seen.
         let bytes = if head.method.is_safe() { Bytes::new() } else { body.bytes.clone() };
         if endpoint.surface == Surface::Feedback {
             self.services.audit.write(run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller))?);
             return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"recorded": true}))));
         }
-        guard.capture = capture::start(&self.services.audit, &bytes, self.body_budget.reservation(config));
+        guard.capture = capture::start(&self.services.audit, &bytes, guard.memory.reservation());
         // Reading a form takes a second copy of it.
-        let mut copy = self.body_budget.reservation(config);
+        let mut copy = guard.memory.reservation();
         if is_form(&head, endpoint) && !copy.charge(bytes.len()) {
-            return Err(budget_is_full());
+            return Err(copy.refusal());
         }
         let parse = || ParsedRequest::parse(head, endpoint, Credentials::InHeaders, bytes);
         let request = run_blocking_if_large(body.bytes.len(), parse)?;
         drop((copy, snapshot));
+        let _index = guard.memory.overhead(request.index_size())?;
         forward::forward(self, &request, guard).await.map(Answer::Upstream)
     }
 
@@ -291,8 +326,9 @@ impl Gateway {
 
     /// Finishes the log after the last request. It blocks until the log is on disk.
     pub fn close(&self) {
-        let audit = &self.services.audit;
         self.background.settle_all(self);
+        self.key_limiter.close();
+        let audit = &self.services.audit;
         // Captured content adds lines, which belong before the stop.
         audit.flush();
         audit.write(LogEntry::Stop { time: Time(Timestamp::now()) });

@@ -2,14 +2,20 @@
 
 mod admin;
 mod bodies;
+mod budgets;
+mod delivery;
 mod http2;
+mod issued_keys;
 mod keyless;
 mod keys;
 mod limits;
+mod pages;
 mod reload;
 mod secrets;
+mod shared_bounds;
 mod shutdown;
 mod tls;
+mod tokens;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

@@ -52,7 +52,9 @@ pub fn run(args: Args) -> CommandResult {
     }
     let mut csv = csv::Writer::from_writer(out);
     let names = COLUMNS.iter().map(|(name, _)| name.clone()).chain(LIST_COLUMNS.map(str::to_owned));
-    csv.write_record(names.chain(EXPERIMENT_KEYS.map(|key| format!("experiment_{key}"))))?;
+    csv.write_record(
+        names.chain(EXPERIMENT_KEYS.map(|key| format!("experiment_{key}"))).chain(["subject".into()]),
+    )?;
     for_each_line(&args.dirs.dirs, |location, raw_line| {
         let mut is_unreadable = false;
         let flow = scanner.scan(location, raw_line, |line, _, _| {
@@ -91,7 +93,7 @@ fn cells(record: &Value) -> impl Iterator<Item = String> {
         Some(value) if !is_estimate(record, pointer) => cell(value),
         _ => String::new(),
     });
-    scalars.chain(lists).chain(experiments)
+    scalars.chain(lists).chain(experiments).chain([record.get("subject").map(cell).unwrap_or_default()])
 }
 
 /// No column could mark an estimate, so the cells have only the engine's own counts.

@@ -98,12 +98,20 @@ pub fn secret(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "string", "pattern": "^(env|file):"})
 }
 
+pub fn secret_or_hash(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "string", "pattern": "^(env:|file:|sha256:[0-9a-fA-F]{64}$)"})
+}
+
 pub fn secrets(generator: &mut SchemaGenerator) -> Schema {
-    json_schema!({"type": "array", "items": secret(generator)})
+    json_schema!({"type": "array", "items": secret_or_hash(generator)})
 }
 
 pub fn pool_names(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": ["string", "array"], "items": {"type": "string"}})
+}
+
+pub fn string_or_strings(generator: &mut SchemaGenerator) -> Schema {
+    pool_names(generator)
 }
 
 pub fn string_or_integer(_: &mut SchemaGenerator) -> Schema {

@@ -38,6 +38,12 @@ pub enum Cause {
     Strict,
     NotExact,
     InvalidKey,
+    KeyExpired,
+    InvalidToken,
+    TokenExpired,
+    JwksUnavailable,
+    HostForbidden,
+    OriginForbidden,
     ModelForbidden,
     UnknownModel,
     UnknownPath,
@@ -50,6 +56,8 @@ pub enum Cause {
     UnknownEncoding,
     KeyConcurrency,
     KeyRate,
+    KeyTokens,
+    OverKeyLimit,
     QueueFull,
     QueueTimeout,
     Overloaded,
@@ -102,10 +110,16 @@ impl Cause {
             | Self::InvalidValue
             | Self::AgainstRule
             | Self::Undeliverable
+            | Self::OverKeyLimit
             | Self::Strict
             | Self::NotExact => (S::BAD_REQUEST, Refused, "invalid_request_error"),
-            Self::InvalidKey => (S::UNAUTHORIZED, Refused, "authentication_error"),
-            Self::ModelForbidden => (S::FORBIDDEN, Refused, "permission_error"),
+            Self::InvalidKey | Self::KeyExpired | Self::InvalidToken | Self::TokenExpired => {
+                (S::UNAUTHORIZED, Refused, "authentication_error")
+            }
+            Self::JwksUnavailable => (S::SERVICE_UNAVAILABLE, Unavailable, "api_error"),
+            Self::ModelForbidden | Self::HostForbidden | Self::OriginForbidden => {
+                (S::FORBIDDEN, Refused, "permission_error")
+            }
             Self::UnknownModel | Self::UnknownPath | Self::UnknownResponse => {
                 (S::NOT_FOUND, Refused, "not_found_error")
             }
@@ -115,7 +129,7 @@ impl Cause {
             Self::BodyTooSlow => (S::REQUEST_TIMEOUT, Timeout, "timeout_error"),
             Self::BodyBroken => (S::BAD_REQUEST, ClientClosed, "invalid_request_error"),
             Self::UnknownEncoding => (S::UNSUPPORTED_MEDIA_TYPE, Refused, "invalid_request_error"),
-            Self::KeyConcurrency | Self::KeyRate | Self::QueueFull => {
+            Self::KeyConcurrency | Self::KeyRate | Self::KeyTokens | Self::QueueFull => {
                 (S::TOO_MANY_REQUESTS, Shed, "rate_limit_error")
             }
             Self::Overloaded | Self::QueueTimeout => (S::SERVICE_UNAVAILABLE, Shed, "overloaded_error"),

@@ -39,12 +39,24 @@ pub enum FindingCode {
     AuditRotationFailing,
     /// Closed audit segments are not being compressed or deleted.
     AuditUpkeepFailing,
+    /// The memory for bodies has run short, and its largest holders are refused.
+    BodiesFull,
+    /// The connections have run short, and their largest holders are refused.
+    ConnectionsFull,
     /// The last reload was refused, so the old configuration still runs.
     ReloadFailed,
+    /// A key has expired, or soon will.
+    KeyExpiry,
+    /// The identity provider's keys cannot be fetched.
+    JwksFailing,
     /// An experiment's arms run alike, or one of them cannot run.
     ArmsAlike,
     /// This replica cannot reach Valkey.
     ShareDown,
+    /// This replica cannot share keys' limits with the others, and keeps to its part of them.
+    LimitsUnshared,
+    /// The tokens that keys have used cannot be saved, or what was saved cannot be read.
+    BudgetStateFailing,
     /// Another replica has another audit key or configuration.
     ReplicaDiffers,
     /// A pool's list of backends cannot be refreshed.

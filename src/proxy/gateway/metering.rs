@@ -9,7 +9,7 @@ use crate::core::sync::lock;
 
 /// Fills in the counts that `record` lacks, and marks them as estimates. `reply` is the one that went to the client.
 ///
-/// A background response gets no usage here. It takes the guard's permit, and has a line of its own when it ends.
+/// A background response gets no usage here. It takes the guard's permit and reservation, and has a line of its own when it ends.
 pub fn complete_usage(guard: &mut RecordGuard, record: &mut RequestRecord, reply: Option<&UpstreamResponse>) {
     if record.surface.runs_no_model() {
         // A stored response shows the usage of the request that made it, which has been billed.
@@ -22,8 +22,9 @@ pub fn complete_usage(guard: &mut RecordGuard, record: &mut RequestRecord, reply
         && let Some(response_id) = reply.tracker().observer.running_in_background()
     {
         record.usage = Usage::default();
-        let response =
-            BackgroundResponse::new(record, billed.work, billed.timing.duration, guard.permit.take());
+        let mut response = BackgroundResponse::new(record, billed.work, billed.timing.duration);
+        response.permit = guard.permit.take();
+        response.reservation = guard.reservation.take();
         return response.follow(&guard.gateway, reply.backend(), response_id);
     }
     let mut estimator = lock(&guard.gateway.estimator);

@@ -14,13 +14,17 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 use ulid::Ulid;
 
+use super::body_budget::RequestMemory;
 use super::capture::BudgetedCapture;
+use super::delivery::Undelivered;
 use super::keep_alive::EarlyHead;
-use super::key_limiter::Permit;
+use super::key_limiter::{LimitedKey, Permit, Reservation};
 use super::keyless::Standing;
+use super::plan_memory::PlanMemory;
 use super::{Gateway, headers, metering};
 use crate::core::config::{BaseUrl, Config};
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
+use crate::core::holdings::{Holder, Rank};
 use crate::core::journal::{FinishedRequest, ReplyFacts, RequestEnding, RequestJournal};
 use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, RequestRecord, Time};
@@ -28,15 +32,26 @@ use crate::core::retry::AttemptError;
 use crate::core::sampling::{Params, Warnings};
 use crate::proxy::audit::Receipt;
 use crate::proxy::backends::Backend;
-use crate::proxy::net::json_reply;
+use crate::proxy::net::{Exchange, json_reply};
 use crate::proxy::telemetry::{OTHER_MODEL, RequestTrace};
 
 pub struct RecordGuard {
     pub gateway: Arc<Gateway>,
     pub journal: Box<RequestJournal>,
     pub arrived: Instant,
-    /// The key's permit is given up with the record, before the client has the end of its reply.
+    pub exchange: Arc<Exchange>,
+    /// Whose part of the shared bounds the request takes.
+    pub holder: Holder,
+    pub memory: Arc<RequestMemory>,
+    pub plans: PlanMemory,
+    /// The record of a reply that has ended, for as long as it waits for the client.
+    pub undelivered: Option<Box<Undelivered>>,
+    /// The key's permit is given up with the record, as the last bytes of the reply go to the socket.
     pub permit: Option<Permit>,
+    /// The caller's key, if it has limits.
+    pub limited_key: Option<Arc<LimitedKey>>,
+    /// It is settled on the usage in the record, unless it has been taken to be settled later.
+    pub reservation: Option<Reservation>,
     pub capture: Option<Box<BudgetedCapture>>,
     /// It is `None` once it has been sent, or if the client cannot have one.
     pub early_head: Option<Box<EarlyHead>>,
@@ -59,6 +74,8 @@ impl RecordGuard {
         let is_only_counted = standing == Standing::Counted;
         let traces = if is_only_counted { None } else { gateway.traces.as_ref() };
         let is_tls = config.tls.server.is_some();
+        let exchange = head.extensions.get::<Arc<Exchange>>().cloned().unwrap_or_default();
+        let memory = gateway.body_budget.open(&config, exchange.clone());
         let journal =
             RequestJournal::new(Ulid::generate().to_string(), Time(Timestamp::now()), config, head, endpoint);
         Self {
@@ -66,7 +83,14 @@ impl RecordGuard {
             gateway,
             journal: Box::new(journal),
             arrived: Instant::now(),
+            exchange,
+            holder: None,
+            memory,
+            plans: PlanMemory::default(),
+            undelivered: None,
             permit: None,
+            limited_key: None,
+            reservation: None,
             capture: None,
             early_head: None,
             receipt: None,
@@ -87,13 +111,22 @@ impl RecordGuard {
         };
         let mut own_headers = HeaderMap::new();
         headers::towards_client(&mut own_headers, &facts, true);
+        self.state_limits_in(&mut own_headers);
         early_head.send(own_headers, self.journal.surface, interval);
         self.journal.early_head_sent();
+    }
+
+    /// Tells the client how its key's limits stand, if it has any.
+    pub fn state_limits_in(&self, headers: &mut HeaderMap) {
+        if let Some(key) = &self.limited_key {
+            key.state_limits_in(headers);
+        }
     }
 
     /// The request is about to go to `url` with these headers, to which the trace adds its own.
     pub fn attempt_sent(&mut self, url: &BaseUrl, headers: &mut HeaderMap) {
         self.journal.attempt_sent();
+        self.memory.rerank(Rank::Running);
         if let Some(trace) = &mut self.trace {
             let now = self.arrived.elapsed();
             trace.attempt(&self.journal.record_so_far(now), url, now, headers);
@@ -119,7 +152,13 @@ impl RecordGuard {
     }
 
     pub fn outcome_if_abandoned(&self) -> Outcome {
-        if self.gateway.services.is_cutting_off() { Outcome::Truncated } else { Outcome::ClientClosed }
+        if self.gateway.services.is_cutting_off() {
+            Outcome::Truncated
+        } else if self.exchange.pushed_out_of().is_some() {
+            Outcome::Shed
+        } else {
+            Outcome::ClientClosed
+        }
     }
 
     /// Records a reply of the gateway's own, and returns it with the gateway's headers.
@@ -145,6 +184,9 @@ impl RecordGuard {
     }
 
     pub fn write(&mut self, record: &RequestRecord) {
+        if let Some(reservation) = self.reservation.take() {
+            reservation.settle(&record.usage);
+        }
         self.is_written = true;
         self.permit = None;
         let services = &self.gateway.services;
@@ -181,7 +223,8 @@ impl RecordGuard {
         record
     }
 
-    async fn once_recorded(mut self, reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+    async fn once_recorded(mut self, mut reply: Response<Full<Bytes>>) -> Response<Full<Bytes>> {
+        self.state_limits_in(reply.headers_mut());
         match poll_fn(|cx| self.poll_recorded(cx)).await {
             Ok(()) => reply,
             Err(failure) => self.unrecorded_refusal(&failure),
@@ -191,8 +234,12 @@ impl RecordGuard {
 
 impl Drop for RecordGuard {
     fn drop(&mut self) {
+        self.write_undelivered();
         if !self.is_written {
-            self.finish(&RequestEnding::Abandoned(self.outcome_if_abandoned()));
+            let ending = RequestEnding::Abandoned(self.outcome_if_abandoned());
+            let mut record = self.build_record(&ending).record;
+            metering::complete_usage(self, &mut record, None);
+            self.write_abandoned(record);
         }
         if let Some(capture) = self.capture.take() {
             capture.keep(&self.journal.id, self.journal.time);
@@ -202,7 +249,7 @@ impl Drop for RecordGuard {
 
 fn refusal(failure: &Failure, record: &RequestRecord) -> Response<Full<Bytes>> {
     let mut reply = json_reply(failure.cause.status(), &failure.body(record.surface));
-    if failure.cause == Cause::InvalidKey {
+    if reply.status() == http::StatusCode::UNAUTHORIZED {
         reply.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
     if let Some(seconds) = failure.wait() {
