@@ -35,13 +35,13 @@ pub(super) struct Tally {
 
 impl RunShare {
     pub(super) fn used(&self, period: Period, now: Timestamp) -> u64 {
-        let tally = self.tallies.iter().find(|tally| tally.period == period && tally.is_current(now));
-        tally.map_or(0, |tally| tally.tokens)
+        let current = self.tallies.iter().filter(|tally| tally.counts_in(period, now));
+        current.map(|tally| tally.tokens).fold(0, u64::saturating_add)
     }
 
     pub(super) fn add(&mut self, period: Period, tokens: u64, now: Timestamp) {
-        self.tallies.retain(|tally| tally.is_current(now));
-        match self.tallies.iter_mut().find(|tally| tally.period == period) {
+        self.tallies.retain(|tally| now < tally.end);
+        match self.tallies.iter_mut().find(|tally| tally.counts_in(period, now)) {
             Some(tally) => tally.tokens = tally.tokens.saturating_add(tokens),
             None => self.tallies.push(Tally { period, end: period.end_after(now), tokens }),
         }
@@ -49,7 +49,7 @@ impl RunShare {
 
     /// Returns the end of the last window in which its tokens count, unless all are over.
     pub(super) fn counts_until(&self, now: Timestamp) -> Option<Timestamp> {
-        self.tallies.iter().filter(|tally| tally.is_current(now)).map(|tally| tally.end).max()
+        self.tallies.iter().map(|tally| tally.end).filter(|&end| now < end).max()
     }
 
     pub(super) fn largest_tally(&self) -> u64 {
@@ -58,8 +58,9 @@ impl RunShare {
 }
 
 impl Tally {
-    /// A clock may be a little ahead of ours, so the next window counts too. One beyond that is from a wrong clock.
-    fn is_current(&self, now: Timestamp) -> bool {
-        now < self.end && self.end <= self.period.end_after(self.period.end_after(now))
+    /// A clock may be a little ahead of ours, so the next window counts too. One beyond that does not count yet, but is
+    /// kept, since the wrong clock may be ours.
+    fn counts_in(&self, period: Period, now: Timestamp) -> bool {
+        self.period == period && now < self.end && self.end <= period.end_after(period.end_after(now))
     }
 }

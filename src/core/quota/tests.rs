@@ -127,3 +127,14 @@ fn a_clock_that_is_set_back_a_little_frees_nothing_and_one_that_was_far_ahead_bl
     spend(&mut account, &quota, 100, 601).unwrap();
     assert_eq!([599, 0].map(|second| used(&account, &quota, second)[0]), [100, 0]);
 }
+
+#[test]
+fn a_start_under_a_clock_that_is_far_behind_loses_no_use() {
+    let (quota, mut first) = (quota("tokens = '100/day'"), Account::new("a".into()));
+    let today = 9 * DAY;
+    spend(&mut first, &quota, 60, today).unwrap();
+    spend(&mut first, &quota, 1, 0).unwrap();
+    let mut second = Account::new("b".into());
+    second.adopt(&quota, first.to_save(at(0).time), at(0).time);
+    assert_eq!([0, today].map(|time| used(&second, &quota, time)[0]), [1, 60]);
+}
