@@ -219,11 +219,12 @@ impl Account {
         self.forget_old_runs(quota, now.time);
     }
 
-    /// A dead run cannot fill a store that has come back empty, so whoever knows its share does.
+    /// A dead run cannot fill a store that has come back empty, so whoever knows its share does. That waits for a read,
+    /// since the store may have a later version than ours.
     pub fn writes(&self, now: Timestamp) -> Writes {
         let stored =
             |run: &RunId| self.stored.as_ref().and_then(|stored| stored.get(run)).map_or(0, |it| *it);
-        let dead = self.others.iter().filter(|(_, other)| !other.is_alive);
+        let dead = self.others.iter().filter(|(_, other)| self.stored.is_some() && !other.is_alive);
         let ours_to_write = dead.map(|(run, other)| (run, &other.share)).chain([(&self.run, &self.own)]);
         let put = ours_to_write.filter(|(run, share)| share.version > stored(run));
         let in_store = self.stored.iter().flat_map(BTreeMap::keys);

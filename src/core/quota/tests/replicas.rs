@@ -121,6 +121,35 @@ fn a_dead_replicas_reservations_expire_and_its_use_is_kept_until_its_window_ends
 }
 
 #[test]
+fn an_old_file_does_not_overwrite_the_later_use_in_the_store() {
+    let mut fleet = Fleet::new("tokens = '900/day'");
+    spend(&mut fleet.replicas[0], &fleet.quota, 100, 0).unwrap();
+    let file = fleet.replicas[0].to_save(at(0).time);
+    spend(&mut fleet.replicas[0], &fleet.quota, 500, 0).unwrap();
+    fleet.exchange(0, 0);
+    fleet.dead = "0";
+    fleet.replicas[1] = Account::new("successor".into());
+    fleet.replicas[1].adopt(&fleet.quota, file, at(9).time);
+    fleet.exchange(1, 9);
+    assert_eq!(used(&fleet.replicas[1], &fleet.quota, 9), [600]);
+}
+
+#[test]
+fn replicas_with_different_budgets_each_hold_their_own_and_erase_nothing() {
+    let mut fleet = Fleet::new("tokens = '900/day'");
+    spend(&mut fleet.replicas[0], &fleet.quota, 600, 0).unwrap();
+    fleet.exchange(0, 0);
+    fleet.dead = "0";
+    for (limits, expected) in [("tokens = '10/min'", 0), ("tokens = '500/day'", 600)] {
+        fleet.quota = quota(limits);
+        fleet.exchange(1, 100);
+        fleet.exchange(1, 100);
+        assert_eq!(used(&fleet.replicas[1], &fleet.quota, 100), [expected]);
+    }
+    assert!(spend(&mut fleet.replicas[1], &fleet.quota, 1, 100).is_err());
+}
+
+#[test]
 fn a_replica_is_dead_once_its_heartbeat_stands_still_while_we_could_hear_it() {
     let mut roster = Roster::default();
     let beats = |beat: u64| [("a".to_owned(), beat.to_string()), ("b".to_owned(), "1".to_owned())];
