@@ -175,7 +175,10 @@ impl Permit {
         if demand.needed == 0 || lock(&key.counts).quota.tokens.is_empty() {
             return Ok(None);
         }
-        key.context.outbox.refresh(key).await;
+        // A request that was counted against the rate has read the others' use already.
+        if self.rate_cost == 0 {
+            key.context.outbox.refresh(key).await;
+        }
         let reserved = key.with_account(|account, quota, now| account.reserve(quota, demand, now.time))?;
         key.context.outbox.publish(key);
         Ok(Some(Reservation { key: key.clone(), reserved, used: 0 }))
