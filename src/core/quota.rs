@@ -12,7 +12,7 @@ mod seats;
 mod share;
 
 pub use self::account::{Account, Balance, Headroom, Now, Writes};
-pub use self::demand::Demand;
+pub use self::demand::{Demand, UsualAnswer};
 pub use self::roster::{Roster, SILENCE};
 pub use self::seats::{Claim, SeatId, Seats};
 pub use self::share::{RunId, RunShare};

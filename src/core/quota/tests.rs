@@ -25,7 +25,7 @@ fn at(second: u64) -> Now {
 }
 
 fn exactly(tokens: u64) -> Demand {
-    Demand { seats: 1, needed: tokens, reserved: tokens }
+    Demand { seats: 1, needed: tokens, reserved: tokens, is_open_ended: false }
 }
 
 /// Runs a request that uses just what it reserves. If it is refused, this returns its `Retry-After`.
@@ -76,24 +76,40 @@ fn a_reservation_holds_in_every_window_until_its_real_use_replaces_it() {
 }
 
 #[test]
-fn only_a_length_that_the_client_asked_for_must_fit() {
-    let tokens = |max_tokens, is_asked| {
-        let demand = Demand::generating(10, 3, max_tokens, is_asked);
+fn a_modest_limit_must_fit_whole_and_a_huge_or_missing_one_gets_an_allowance() {
+    let tokens = |sequences, limit, is_asked| {
+        let demand = Demand::generating(10, sequences, limit, is_asked, UsualAnswer::default());
         (demand.needed, demand.reserved)
     };
-    assert_eq!(tokens(Some(5000), true), (15_010, 15_010));
+    assert_eq!(tokens(3, Some(2000), true), (6010, 6010));
+    assert_eq!([32_000, u64::MAX].map(|limit| tokens(1, Some(limit), true)), [(4106, 4106); 2]);
+    assert_eq!(tokens(1, None, false), (11, 1034));
     assert_eq!(
-        [Some(5000), None, Some(16)].map(|max| tokens(max, false)),
-        [(13, 3082), (13, 3082), (13, 58)]
+        [Some(5000), None, Some(16)].map(|limit| tokens(3, limit, false)),
+        [(2059, 3082), (2059, 3082), (43, 58)]
     );
-    assert_eq!(tokens(Some(u64::MAX), true), (u64::MAX, u64::MAX));
+}
+
+#[test]
+fn a_key_with_long_answers_reserves_as_much_and_short_limits_do_not_hide_that() {
+    let demand = |limit: Option<u64>, usual| Demand::generating(0, 2, limit, limit.is_some(), usual);
+    let mut usual = UsualAnswer::default();
+    for _ in 0..64 {
+        usual.learn(demand(None, usual), 20_000);
+        usual.learn(demand(Some(5), usual), 10);
+        usual.learn(demand(None, usual), 0);
+    }
+    let reserved = [None, Some(32_000), Some(6000), Some(5)].map(|limit| demand(limit, usual).reserved);
+    assert_eq!(reserved, [20_000, 20_000, 12_000, 10]);
+    assert_eq!(demand(None, usual).needed, 1025);
 }
 
 #[test]
 fn a_request_that_can_never_fit_is_no_429() {
     let quota = quota("concurrency = 4\ntokens = ['9000/day', '100/min']");
-    let refusal =
-        |sequences, max_tokens| Demand::generating(20, sequences, Some(max_tokens), true).check_size(&quota);
+    let refusal = |sequences, max_tokens| {
+        Demand::generating(20, sequences, Some(max_tokens), true, UsualAnswer::default()).check_size(&quota)
+    };
     assert!(refusal(4, 20).is_ok());
     for (failure, says) in [(refusal(5, 1), "runs 5 sequences"), (refusal(4, 21), "whole budget of 100/min")]
     {

@@ -4,6 +4,12 @@ use super::*;
 
 /// No test runs into the end of this window.
 const BUDGET: &str = "tokens = '1000/366d'";
+const KEY_LINE: &str = "x-api-key: secret-a\r\n";
+
+fn whole_with_usage(prompt: u64, output: u64) -> String {
+    let choice = json!({"message": {"content": "a"}, "finish_reason": "stop"});
+    json!({"choices": [choice], "usage": {"prompt_tokens": prompt, "completion_tokens": output}}).to_string()
+}
 
 fn config(limits: &str, backend: &str) -> String {
     pooled(
@@ -86,6 +92,29 @@ fn a_stream_that_outgrows_the_budget_is_not_cut() {
     assert_eq!(ask(&gateway, &[KEY_A]).status, 429);
     let count = gateway.send("POST", "/tokenize", &[KEY_A], r#"{"model":"mock","prompt":"Hi"}"#);
     assert_eq!(count.status, 200, "what runs no model needs no tokens");
+}
+
+#[test]
+fn a_huge_max_tokens_reserves_an_allowance_which_grows_with_the_keys_answers() {
+    let (held, release) = mpsc::channel::<()>();
+    let release = Mutex::new(release);
+    let engine = Scripted::vllm(move |request, socket| {
+        if request.json()["stream"] == true {
+            begin_stream(socket);
+            chunk(socket, TOKEN);
+            release.lock().unwrap().recv().ok();
+        } else {
+            answer(socket, 200, &whole_with_usage(10, 24_000));
+        }
+    });
+    let gateway = start(&config("tokens = '30k/366d'", &engine.url), &[]);
+    assert_eq!(ask_for(&gateway, json!({"max_tokens": 32_000})).status, 200);
+    let mut socket = connect(&gateway.url);
+    post(&mut socket, KEY_LINE, chat(json!({"max_tokens": 32_000, "stream": true})).to_string());
+    read_until(&mut socket, TOKEN);
+    let reserved = budget(&gateway)["reserved"].as_u64().unwrap();
+    assert!((6000..6100).contains(&reserved), "{reserved}");
+    drop(held);
 }
 
 #[test]

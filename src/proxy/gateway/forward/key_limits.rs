@@ -5,6 +5,7 @@ use std::future::pending;
 use super::{PlannedRoute, RetryLoop};
 use crate::core::engine::{Cause, Failure};
 use crate::core::quota::Demand;
+use crate::proxy::gateway::key_limiter::Permit;
 
 impl RetryLoop<'_> {
     /// Takes the request's seats and reserves its tokens, once for all its attempts. Returns the route to go on with.
@@ -22,7 +23,7 @@ impl RetryLoop<'_> {
     async fn claim_and_reserve(&mut self, mut route: PlannedRoute) -> Result<PlannedRoute, Failure> {
         self.guard.journal.planned(route.plan.summary.clone(), Some(route.selection.sampling.clone()));
         let Some(permit) = &self.guard.permit else { return Ok(route) };
-        if let Some(turn) = permit.claim(self.demand(&route))? {
+        if let Some(turn) = permit.claim(self.demand(permit, &route))? {
             self.guard.journal.began_key_wait(self.guard.arrived.elapsed());
             let keep_alive = async {
                 self.while_queued(&route).await;
@@ -38,14 +39,14 @@ impl RetryLoop<'_> {
             // The fleet, the rules or the key itself may have changed during the wait.
             route = self.first_route().await.map_err(|rejection| self.reject(*rejection))?;
         }
-        let demand = self.demand(&route);
         if let Some(permit) = &self.guard.permit {
+            let demand = self.demand(permit, &route);
             self.guard.reservation = permit.reserve(demand).await?;
         }
         Ok(route)
     }
 
-    fn demand(&self, route: &PlannedRoute) -> Demand {
-        Demand::of(self.request, &route.plan.fingerprint, &route.selection.sampling)
+    fn demand(&self, permit: &Permit, route: &PlannedRoute) -> Demand {
+        Demand::of(self.request, &route.plan.fingerprint, &route.selection.sampling, permit.usual_answer())
     }
 }

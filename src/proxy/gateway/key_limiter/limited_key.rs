@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::{Context, headers};
 use crate::core::config::Quota;
 use crate::core::engine::{Cause, Failure};
-use crate::core::quota::{Account, Balance, Claim, Demand, Now, SeatId, Seats};
+use crate::core::quota::{Account, Balance, Claim, Demand, Now, SeatId, Seats, UsualAnswer};
 use crate::core::record::Usage;
 use crate::core::sync::lock;
 
@@ -30,6 +30,7 @@ struct Counts {
     /// Wakes each request in the line.
     turns: HashMap<SeatId, oneshot::Sender<()>>,
     account: Account,
+    usual_answer: UsualAnswer,
 }
 
 /// A request's seats under its key's `concurrency`, or its place in the line. They are given up when it is dropped.
@@ -50,6 +51,7 @@ pub struct Turn {
 /// the background does. If it is dropped without [`Self::settle`], the request has cost nothing.
 pub struct Reservation {
     key: Arc<LimitedKey>,
+    demand: Demand,
     reserved: u64,
     used: u64,
 }
@@ -64,8 +66,13 @@ pub struct KeyStatus {
 impl LimitedKey {
     pub(super) fn new(name: Arc<str>, context: Arc<Context>) -> Self {
         let account = Account::new(context.run.clone());
-        let counts =
-            Counts { quota: Quota::default(), seats: Seats::default(), turns: HashMap::new(), account };
+        let counts = Counts {
+            quota: Quota::default(),
+            seats: Seats::default(),
+            turns: HashMap::new(),
+            account,
+            usual_answer: UsualAnswer::default(),
+        };
         Self { name, context, counts: Mutex::new(counts) }
     }
 
@@ -146,6 +153,10 @@ impl Counts {
 }
 
 impl Permit {
+    pub fn usual_answer(&self) -> UsualAnswer {
+        lock(&self.key.counts).usual_answer
+    }
+
     /// Takes a seat for each of the request's sequences. Returns its turn if it has to wait for them.
     pub fn claim(&self, demand: Demand) -> Result<Option<Turn>, Failure> {
         let counts = &mut *lock(&self.key.counts);
@@ -181,7 +192,7 @@ impl Permit {
         }
         let reserved = key.with_account(|account, quota, now| account.reserve(quota, demand, now.time))?;
         key.context.outbox.publish(key);
-        Ok(Some(Reservation { key: key.clone(), reserved, used: 0 }))
+        Ok(Some(Reservation { key: key.clone(), demand, reserved, used: 0 }))
     }
 
     /// Gives up the permit of a request that one of the key's limits has refused, which then uses none of the rate.
@@ -217,13 +228,15 @@ impl Turn {
 impl Reservation {
     /// Charges the key for what a record bills, in place of what was held.
     pub fn settle(mut self, usage: &Usage) {
-        self.used = usage.prompt_tokens.unwrap_or(0).saturating_add(usage.completion_tokens.unwrap_or(0));
+        let output = usage.completion_tokens.unwrap_or(0);
+        self.used = usage.prompt_tokens.unwrap_or(0).saturating_add(output);
+        lock(&self.key.counts).usual_answer.learn(self.demand, output);
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let Self { key, reserved, used } = &*self;
+        let Self { key, reserved, used, .. } = &*self;
         key.with_account(|account, quota, now| account.settle(quota, *reserved, *used, now.time));
         if *used > 0 {
             key.context.is_unsaved.store(true, Ordering::SeqCst);
