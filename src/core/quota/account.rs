@@ -134,9 +134,19 @@ impl Account {
             demand.needed,
             self.part_note(),
         );
-        let wait = wait_for(&balance);
-        let failure = Failure::new(Cause::KeyTokens, message).retry_after(wait);
-        Err(if wait > LONGEST_HEEDED_WAIT { failure.without_retry() } else { failure })
+        Err(lacks_tokens(message, wait_for(&balance)))
+    }
+
+    /// Refuses a request that has its reservation, if others have outgrown theirs and spent a whole budget since.
+    pub fn check_unspent(&self, quota: &Quota, now: Timestamp) -> Result<(), Failure> {
+        let spent = self.balances(quota, now).filter(|balance| balance.used >= balance.limit.tokens);
+        let Some(Balance { limit, resets_at, .. }) = spent.max_by_key(|balance| balance.resets_at) else {
+            return Ok(());
+        };
+        let message = format!(
+            "this key spent its {limit} while this request was queued; the budget resets at {resets_at}"
+        );
+        Err(lacks_tokens(message, time_until(resets_at, now)))
     }
 
     /// Holds tokens for a request, and returns how many, for [`Self::settle`].
@@ -336,6 +346,11 @@ impl Account {
             replicas => format!(" (this replica's part, as {replicas} replicas cannot reach each other)"),
         }
     }
+}
+
+fn lacks_tokens(message: String, wait: Duration) -> Failure {
+    let failure = Failure::new(Cause::KeyTokens, message).retry_after(wait);
+    if wait > LONGEST_HEEDED_WAIT { failure.without_retry() } else { failure }
 }
 
 /// It is zero if `end` is past.

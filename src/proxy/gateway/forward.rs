@@ -108,6 +108,7 @@ impl RetryLoop<'_> {
                     Err(reason) => return Err(self.shed(reason, &route)),
                 },
             };
+            self.check_budgets_after_queue()?;
             self.last_reply = None;
             let (mut failed, kind) = match self.attempt(lease, &route.plan).await {
                 AttemptResult::Reply(mut response) => match self.failure_unless_paused(&mut response).await {

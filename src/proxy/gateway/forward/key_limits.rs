@@ -11,13 +11,24 @@ impl RetryLoop<'_> {
     /// Takes the request's seats and reserves its tokens, once for all its attempts. Returns the route to go on with.
     pub(super) async fn pass_key_limits(&mut self, route: PlannedRoute) -> Result<PlannedRoute, Failure> {
         let passed = self.claim_and_reserve(route).await;
-        if let Err(failure) = &passed
-            && matches!(failure.cause, Cause::KeyConcurrency | Cause::KeyTokens | Cause::OverKeyLimit)
+        passed.inspect_err(|failure| self.refund_if_limited(failure))
+    }
+
+    /// Keeps what is queued from running on a spent budget. A retry has been let through before.
+    pub(super) fn check_budgets_after_queue(&mut self) -> Result<(), Failure> {
+        let checked = match &self.guard.reservation {
+            Some(reservation) if !self.retry.is_retry() => reservation.check_unspent(),
+            _ => Ok(()),
+        };
+        checked.inspect_err(|failure| self.refund_if_limited(failure))
+    }
+
+    fn refund_if_limited(&mut self, failure: &Failure) {
+        if matches!(failure.cause, Cause::KeyConcurrency | Cause::KeyTokens | Cause::OverKeyLimit)
             && let Some(permit) = self.guard.permit.take()
         {
             permit.refund();
         }
-        passed
     }
 
     async fn claim_and_reserve(&mut self, mut route: PlannedRoute) -> Result<PlannedRoute, Failure> {

@@ -226,6 +226,10 @@ impl Turn {
 }
 
 impl Reservation {
+    pub fn check_unspent(&self) -> Result<(), Failure> {
+        self.key.with_account(|account, quota, now| account.check_unspent(quota, now.time))
+    }
+
     /// Charges the key for what a record bills, in place of what was held.
     pub fn settle(mut self, usage: &Usage) {
         let output = usage.completion_tokens.unwrap_or(0);

@@ -76,3 +76,18 @@ async fn a_stream_in_the_line_is_kept_alive_and_its_early_head_states_the_limits
     assert!(view.body.starts_with(": keep-alive") && view.body.ends_with("[DONE]\n\n"), "{}", view.body);
     assert_eq!(view.header("x-ratelimit-remaining-requests"), Some("4"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_queued_request_does_not_run_once_the_budget_is_spent() {
+    let (_engines, test) = start(&[("a", SLOW)], &config("tokens = '1M/366d'")).await;
+    call("spends").send(test.gateway.clone()).await;
+    test.take_entries();
+    let filler = Call { prompt_bytes: LONG_PROMPT, ..call("running") };
+    let sent = send_all(&test, [filler, call("queued")]).await;
+    assert_eq!(test.queued(), 1);
+    reload(&test.gateway, &config("tokens = '1/366d'")).await.unwrap();
+    let mut endings = endings(&test, sent).await;
+    endings.sort();
+    assert_eq!(endings, ["queued key_tokens -", "running ok -"]);
+    assert_eq!(test.gateway.key_limiter.status("k").unwrap().budgets[0].reserved, 0);
+}
