@@ -35,14 +35,14 @@ fn stay_silent(socket: &mut TcpStream) {
 }
 
 /// An engine whose one background response runs until `has_ended`, and then is `ended`.
-struct BackgroundEngine {
-    backend: Scripted,
+pub struct BackgroundEngine {
+    pub backend: Scripted,
     has_ended: Arc<AtomicBool>,
     readings: Arc<AtomicUsize>,
 }
 
 impl BackgroundEngine {
-    fn start(status: u16, ended: Value) -> Self {
+    pub fn start(status: u16, ended: Value) -> Self {
         let (has_ended, readings) = (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
         let (is_over, count) = (has_ended.clone(), readings.clone());
         let backend = Scripted::new(move |request, socket| {
@@ -64,14 +64,14 @@ impl BackgroundEngine {
     }
 
     /// Returns the reply to the request once the gateway has seen its response run.
-    fn begin(&self, gateway: &Gateway) -> Reply {
+    pub fn begin(&self, gateway: &Gateway) -> Reply {
         let reply = post_as(gateway, "secret-a", RESPONSES, &background_request());
         assert_eq!(reply.status, 200, "{}", reply.text);
         eventually(|| (self.readings.load(Ordering::SeqCst) > 0).then_some(()));
         reply
     }
 
-    fn end(&self, gateway: &Gateway) -> Value {
+    pub fn end(&self, gateway: &Gateway) -> Value {
         self.has_ended.store(true, Ordering::SeqCst);
         eventually(|| gateway.entries("usage").pop())
     }

@@ -1,6 +1,10 @@
 //! A key's budget of tokens, and its sequences under `concurrency`.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use super::*;
+use crate::usage::BackgroundEngine;
 
 /// No test runs into the end of this window.
 const BUDGET: &str = "tokens = '1000/366d'";
@@ -133,6 +137,92 @@ fn a_request_that_reaches_no_engine_costs_nothing() {
     drop(mock);
     assert!(ask(&gateway, &[KEY_A]).status >= 500);
     assert_eq!([&budget(&gateway)["used"], &budget(&gateway)["reserved"]], [0, 0]);
+}
+
+#[test]
+fn a_closed_stream_is_charged_its_estimate() {
+    let (engine, _more) = engine();
+    let gateway = start(&config(BUDGET, &engine.url), &[]);
+    drop(streaming(&gateway, KEY_LINE));
+    let record = gateway.records(1).remove(0);
+    let usage = &record["usage"];
+    assert_eq!((&record["outcome"], &usage["completion_tokens"]), (&json!("client_closed"), &json!(1)));
+    let prompt = usage["prompt_tokens"].as_u64().unwrap();
+    assert!(prompt > 0 && usage["estimated"].is_array(), "{usage}");
+    assert_eq!([&budget(&gateway)["used"], &budget(&gateway)["reserved"]], [prompt + 1, 0]);
+}
+
+#[test]
+fn a_background_response_holds_its_reservation_and_is_charged_once() {
+    let usage = json!({"input_tokens": 30, "output_tokens": 7});
+    let ended = json!({"object": "response", "id": "resp_1", "status": "completed", "usage": usage});
+    let engine = BackgroundEngine::start(200, ended);
+    let gateway = start(&config(BUDGET, &engine.backend.url), &[]);
+    let path = format!("/v1/responses/{}", engine.begin(&gateway).json()["id"].as_str().unwrap());
+    let running = budget(&gateway);
+    assert!(running["used"] == 0 && running["reserved"].as_u64().unwrap() > 50, "{running}");
+    engine.end(&gateway);
+    let reading = gateway.send("GET", &path, &[KEY_A], "");
+    assert_eq!(reading.json()["usage"]["output_tokens"], 7);
+    gateway.record(&reading);
+    assert_eq!([&budget(&gateway)["used"], &budget(&gateway)["reserved"]], [37, 0]);
+}
+
+#[test]
+fn a_stop_charges_a_background_response_its_estimate_and_the_next_start_knows() {
+    let engine = BackgroundEngine::start(200, json!({}));
+    let mut first = start(&config(BUDGET, &engine.backend.url), &[]);
+    engine.begin(&first);
+    stop(&mut first, "TERM");
+    let usage = first.entries("usage").remove(0)["usage"].take();
+    let billed = usage["prompt_tokens"].as_u64().unwrap() + usage["completion_tokens"].as_u64().unwrap();
+    let after = budget(&beside(&first));
+    assert!(billed > 0 && after["used"] == billed && after["reserved"] == 0, "{usage} {after}");
+}
+
+#[test]
+fn a_retried_request_is_charged_its_last_attempt_alone() {
+    let has_failed = Arc::<AtomicBool>::default();
+    let engines = [has_failed.clone(), has_failed].map(|has_failed| {
+        Scripted::vllm(move |_, socket| {
+            if has_failed.swap(true, Ordering::SeqCst) {
+                answer(socket, 200, &whole_with_usage(30, 7));
+            } else {
+                answer(socket, 502, "<html>");
+            }
+        })
+    });
+    // The budget has no room for a second reservation.
+    let key = format!("[keys.a]\nsecrets = ['env:KEY_A']\n{BUDGET}");
+    let gateway = Gateway::before(&[&engines[0].url, &engines[1].url], &key);
+    let reply = ask_for(&gateway, json!({"max_tokens": 900}));
+    assert_eq!((reply.status, &gateway.record(&reply)["route"]["attempts"]), (200, &json!(2)));
+    assert_eq!([&budget(&gateway)["used"], &budget(&gateway)["reserved"]], [37, 0]);
+}
+
+#[test]
+fn a_folder_that_cannot_be_written_is_a_finding_and_loses_nothing_once_it_can() {
+    let (mock, dir) = (Mock::start(&[]), TempDir::new().unwrap());
+    // Unlike a folder's permissions, a file in its place stops root too.
+    let obstacle = dir.path().join("audit/budgets");
+    std::fs::create_dir(dir.path().join("audit")).unwrap();
+    std::fs::write(&obstacle, "").unwrap();
+    std::fs::write(dir.path().join("gateway.toml"), config(BUDGET, &mock.url)).unwrap();
+    let mut first = Gateway::start(&["--config", "gateway.toml"], dir);
+    let long = || ask_for(&first, json!({"max_tokens": 600, "ignore_eos": true}));
+    let used = billed(&first, &long());
+    assert_eq!(long().status, 429);
+    let message = || first.finding("budget_state_failing").map(|finding| finding["message"].to_string());
+    eventually(|| message().filter(|message| message.contains("cannot write")));
+
+    std::fs::remove_file(obstacle).unwrap();
+    eventually(|| message().is_none().then_some(()));
+    stop(&mut first, "TERM");
+    for command in [&["audit", "verify"][..], &["usage"]] {
+        let (status, output) = ran(tokenweir(command).current_dir(&first.process.dir).output().unwrap());
+        assert!(status == 0 && !output.contains("budgets"), "{output}");
+    }
+    assert_eq!(budget(&beside(&first))["used"], used);
 }
 
 #[test]
