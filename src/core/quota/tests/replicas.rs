@@ -54,7 +54,7 @@ impl Fleet {
     /// Has each replica spend all that it can by itself, and returns how much that was.
     fn drain(&mut self, second: u64) -> [usize; 3] {
         let Self { replicas, quota, .. } = self;
-        replicas.each_mut().map(|it| (0..5000).filter(|_| spend(it, quota, 1, second).is_ok()).count())
+        replicas.each_mut().map(|it| (0..5000).take_while(|_| spend(it, quota, 1, second).is_ok()).count())
     }
 }
 
