@@ -154,7 +154,7 @@ def test_a_dead_replicas_reservation_expires(fleet):
     fleet.start(1, "--token-ms", "1000")
     doomed, other = start(fleet, fleet.valkey().url, count=2)
     hear([doomed, other], 1)
-    body = json.dumps({**BODY, "max_tokens": BUDGET - 100, "stream": True})
+    body = json.dumps({**BODY, "n": 10, "max_tokens": BUDGET // 10 - 10, "stream": True})
     head = (
         f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: word\r\ncontent-length: {len(body)}"
     )
