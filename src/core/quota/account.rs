@@ -134,9 +134,19 @@ impl Account {
             demand.needed,
             self.part_note(),
         );
-        let wait = wait_for(&balance);
-        let failure = Failure::new(Cause::KeyTokens, message).retry_after(wait);
-        Err(if wait > LONGEST_HEEDED_WAIT { failure.without_retry() } else { failure })
+        Err(lacks_tokens(message, wait_for(&balance)))
+    }
+
+    /// Refuses a request that has its reservation, if others have outgrown theirs and spent a whole budget since.
+    pub fn check_unspent(&self, quota: &Quota, now: Timestamp) -> Result<(), Failure> {
+        let spent = self.balances(quota, now).filter(|balance| balance.used >= balance.limit.tokens);
+        let Some(Balance { limit, resets_at, .. }) = spent.max_by_key(|balance| balance.resets_at) else {
+            return Ok(());
+        };
+        let message = format!(
+            "this key spent its {limit} while this request was queued; the budget resets at {resets_at}"
+        );
+        Err(lacks_tokens(message, time_until(resets_at, now)))
     }
 
     /// Holds tokens for a request, and returns how many, for [`Self::settle`].
@@ -219,11 +229,12 @@ impl Account {
         self.forget_old_runs(quota, now.time);
     }
 
-    /// A dead run cannot fill a store that has come back empty, so whoever knows its share does.
+    /// A dead run cannot fill a store that has come back empty, so whoever knows its share does. That waits for a read,
+    /// since the store may have a later version than ours.
     pub fn writes(&self, now: Timestamp) -> Writes {
         let stored =
             |run: &RunId| self.stored.as_ref().and_then(|stored| stored.get(run)).map_or(0, |it| *it);
-        let dead = self.others.iter().filter(|(_, other)| !other.is_alive);
+        let dead = self.others.iter().filter(|(_, other)| self.stored.is_some() && !other.is_alive);
         let ours_to_write = dead.map(|(run, other)| (run, &other.share)).chain([(&self.run, &self.own)]);
         let put = ours_to_write.filter(|(run, share)| share.version > stored(run));
         let in_store = self.stored.iter().flat_map(BTreeMap::keys);
@@ -335,6 +346,11 @@ impl Account {
             replicas => format!(" (this replica's part, as {replicas} replicas cannot reach each other)"),
         }
     }
+}
+
+fn lacks_tokens(message: String, wait: Duration) -> Failure {
+    let failure = Failure::new(Cause::KeyTokens, message).retry_after(wait);
+    if wait > LONGEST_HEEDED_WAIT { failure.without_retry() } else { failure }
 }
 
 /// It is zero if `end` is past.
