@@ -38,6 +38,7 @@ pub struct RetryState {
     is_repeatable: bool,
     tried: Vec<BackendId>,
     fallback: Option<BackendId>,
+    was_last_refused: bool,
     sent: u8,
     breaks: u8,
     /// The breaks in which the engine died or stopped, as against those in which a deadline passed.
@@ -73,6 +74,7 @@ impl RetryState {
             is_repeatable,
             tried: Vec::new(),
             fallback: None,
+            was_last_refused: false,
             sent: 0,
             breaks: 0,
             engines_lost: 0,
@@ -94,6 +96,7 @@ impl RetryState {
             self.pauses += 1;
         } else {
             self.tried.push(backend);
+            self.was_last_refused = cause == AttemptCause::ConnectRefused;
             self.fallback = (cause == AttemptCause::NoReply).then_some(backend);
             if was_sent {
                 self.sent += 1;
@@ -175,6 +178,11 @@ impl RetryState {
     /// Returns the backend that has been tried and will still do if there is no other, as in [`RetryTarget::AnotherOrSame`].
     pub fn fallback(&self) -> Option<BackendId> {
         self.fallback
+    }
+
+    /// Returns whether the last backend that failed the request refused its connection, and so left no answer to pass on.
+    pub fn was_last_refused(&self) -> bool {
+        self.was_last_refused
     }
 
     pub fn limit_fit(&self) -> Option<&LimitFit> {

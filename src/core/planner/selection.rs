@@ -94,6 +94,17 @@ impl RoutePlan {
         active.standings.tenant(&active.config, self.summary.key.as_deref(), group.pool_set, scope)
     }
 
+    /// Selects a paused backend that is not in `avoid`, and would honour as much of the request as any other.
+    pub fn select_paused(&self, avoid: &[BackendId]) -> Option<Selection> {
+        let mut in_service =
+            self.accepting_backends(self.stored_on).filter(|accepting| accepting.status().is_in_service());
+        let best = in_service.clone().map(|accepting| accepting.rank()).min()?;
+        let paused = in_service.find(|accepting| {
+            accepting.status().is_paused && accepting.rank() == best && !avoid.contains(&accepting.backend.id)
+        })?;
+        self.select(Constraints { only: Some(paused.backend.id), ..Constraints::default() })
+    }
+
     /// Says why [`Self::select`] has found no backend.
     pub fn rejection(&self, request: &ParsedRequest) -> Box<Rejection> {
         let is_allowed = |candidate: &&Candidate| {

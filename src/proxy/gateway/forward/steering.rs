@@ -89,7 +89,12 @@ impl RetryLoop<'_> {
         {
             return Some(selection);
         }
-        self.select(plan, tried, None).or_else(|| self.select(plan, &[], Some(self.retry.fallback()?)))
+        let selection = self.select(plan, tried, None);
+        // The client would be told that no backend is up, which is untrue while one is only paused.
+        if selection.is_none() && self.retry.was_last_refused() {
+            return plan.select_paused(tried);
+        }
+        selection.or_else(|| self.select(plan, &[], Some(self.retry.fallback()?)))
     }
 
     /// Selects among the backends that have not been failing, where a retry shows whose fault a failure was.

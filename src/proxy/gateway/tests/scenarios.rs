@@ -238,3 +238,30 @@ async fn a_request_that_two_engines_went_down_under_tells_its_client_not_to_retr
         assert_eq!((view.status, view.header("x-should-retry")), (Some(status), should_retry), "{faults:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_one_backend_declines_and_another_refuses_waits_for_a_paused_third() {
+    let hosts = [("a", QUICK), ("b", QUICK), ("c", QUICK)];
+    let (engines, test) = start(&hosts, "[pools.p]\nbackends = ['a', 'b', 'c']").await;
+    engines.pause("c", super::engines::Pause::Refuses);
+    sleep(10 * SECOND).await;
+    assert_eq!(test.outages(), ["backend_paused http://c"]);
+    // The first backend to get the request declines it, and the other dies at that moment.
+    for (host, other) in [("a", "b"), ("b", "a")] {
+        let shared = engines.clone();
+        engines.fail_requests(host, move |_, _| {
+            let engines = shared.clone();
+            tokio::spawn(async move { engines.kill(other) });
+            Some(Fault::Status(429))
+        });
+    }
+    let waiting = test.spawn(Call::new("r"));
+    sleep(SECOND).await;
+    engines.resume("c");
+    assert_eq!(waiting.await.unwrap().status, Some(200));
+    let record = test.record("r");
+    assert!(
+        record["backend"] == "http://c" && record["attempts"][1]["error"] == "connect_refused",
+        "{record}"
+    );
+}
