@@ -142,12 +142,12 @@ pub fn plan(
         fingerprint = fingerprint_of(body, served_model, salt);
     }
     summary.prompt_digest = fingerprint.hash().map(|hash| (inputs.digest)(&hash.to_le_bytes()));
-    let tenant = Tenant::of(fleet.config(), request, resolved.caller, salt);
+    let tenant = Tenant::of(fleet.config(), request, resolved.caller, salt, inputs.nonce);
     let candidates = plan_groups(fleet, request, &resolved, tenant.as_ref(), inputs.limit_fit);
     if let Some(tenant) = &tenant {
         let mut plans = candidates.iter().filter_map(|candidate| candidate.sampling.as_ref());
         let reads_no_cache = plans.all(|plan| plan.is_reuse_off());
-        fingerprint = tenant.fingerprint(&fingerprint, reads_no_cache.then_some(inputs.nonce));
+        fingerprint = tenant.fingerprint(&fingerprint, reads_no_cache);
     }
     Ok(RoutePlan {
         fleet: fleet.clone(),

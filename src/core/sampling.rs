@@ -39,7 +39,7 @@ pub use warning::{Warning, WarningCode, Warnings};
 use self::prompt_signs::PromptSigns;
 use crate::core::config::{Key, Mode, Model, Rules, Scopes, Size, Source};
 use crate::core::engine::{Cause, EngineSettings, Failure, FieldClasses, Param, Route, Value};
-use crate::core::wire::edit::{Edited, Edits};
+use crate::core::wire::edit::{Edited, Edits, Prefixes};
 use crate::core::wire::json::{Json, Kind, quote};
 
 /// The rules and options that apply to one request.
@@ -223,9 +223,12 @@ impl SamplingPlan {
 
     /// Returns the bytes to send, or `None` if they are the client's own.
     ///
-    /// `request` must be the one that was planned, or one with the same skeleton.
+    /// `request` must be the one that was planned. Without `isolation`, one with the same skeleton will do.
     pub fn body<'r>(&self, request: &'r RequestBody) -> Option<Edited<'r>> {
-        (!self.edits.is_empty()).then(|| self.edits.apply(request.bytes, request.document.json()))
+        let none = Prefixes::default();
+        let prefixes = self.isolation.as_ref().map_or(&none, |isolation| &isolation.prefixes);
+        let is_edited = !self.edits.is_empty() || !prefixes.is_empty();
+        is_edited.then(|| self.edits.apply_with(prefixes, request.bytes, request.document.json()))
     }
 
     /// Returns this plan with a field that holds for one attempt only, and that the record shows elsewhere.
@@ -254,7 +257,7 @@ impl SamplingPlan {
         self.note_edit(path);
     }
 
-    fn note_edit(&mut self, path: &str) {
+    pub fn note_edit(&mut self, path: &str) {
         if !self.edited.iter().any(|edited| edited == path) {
             self.edited.push(path.to_owned());
         }
@@ -389,22 +392,20 @@ impl PlanBuilder<'_> {
         }
     }
 
-    /// Sets `cache_salt` to a hash of our salt and the client's, so that the client's still keeps its cache apart.
+    /// Sets the engine's salt to a hash of ours and the client's, so that the client's still keeps its cache apart.
     fn salt_cache(&mut self) -> Result<(), Failure> {
         let Some(salt) = &self.rules.salt else { return Ok(()) };
-        let client_salt = self.request.body.at("cache_salt").map_or(Some([].as_slice().into()), Json::bytes);
+        let field = self.settings.dialect.tenancy(self.request.endpoint).salt_field();
+        let client_salt = self.request.body.at(field).map_or(Some([].as_slice().into()), Json::bytes);
         let (Some(client_salt), true) = (client_salt, self.route.salts) else {
             let message = format!(
-                "{} takes no cache_salt of ours on {}",
+                "{} takes no {field} of ours on {}",
                 self.settings.dialect.engine, self.request.endpoint.path
             );
-            return Err(Failure::about(Cause::Undeliverable, "cache_salt", message));
+            return Err(Failure::about(Cause::Undeliverable, field, message));
         };
         // The salt is hex, because vLLM refuses some of base64's characters.
-        self.plan.edit(
-            "cache_salt",
-            quote(&blake3::hash(&[salt.as_bytes(), &client_salt].concat()).to_hex()[..32]),
-        );
+        self.plan.edit(field, quote(&blake3::hash(&[salt.as_bytes(), &client_salt].concat()).to_hex()[..32]));
         Ok(())
     }
 

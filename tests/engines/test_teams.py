@@ -35,7 +35,8 @@ def replica(tokenweir, tmp_path_factory):
     for key, settings in KEYS.items():
         (folder / key).write_text(f"the-secret-of-the-key-{key}")
         config += f'[keys.{key}]\nsecrets = ["file:{folder / key}"]\n{settings}\n'
-    return lambda *engines: gateway(tokenweir, engines, config, 'pass_headers = ["x-vllm-priority"]')
+    top = 'pass_headers = ["x-vllm-priority"]\npass_paths = ["/open_session", "/close_session"]'
+    return lambda *engines: gateway(tokenweir, engines, config, top)
 
 
 @pytest.fixture(scope="module")
@@ -133,11 +134,31 @@ def test_the_salt_of_another_key_is_of_no_use(replicas, sglang):
     sglang.sampled()
 
 
+@pytest.mark.parametrize("name", [{}, {"session_id": "chat"}], ids=["unnamed", "named"])
+def test_a_session_is_continued_and_closed_only_by_its_key(replicas, sglang, name):
+    weir, _ = replicas(sglang)
+    reply, _ = weir.post("/open_session", {"capacity_of_str_len": 1000} | name, signed("a"))
+    session = json.loads(reply)
+
+    def turn(key, **params):
+        ask = body(SGLANG_NATIVE, WORDS) | {"session_params": {"id": session, **params}}
+        return weir.post(SGLANG_NATIVE, ask, signed(key))[0]
+
+    first = json.loads(turn("a"))["meta_info"]
+    assert "does not exist" in turn("b", rid=first["id"])
+    weir.post("/close_session", {"session_id": session}, signed("b"))
+    assert json.loads(turn("a", rid=first["id"]))["meta_info"]["prompt_tokens"] > first["prompt_tokens"]
+    weir.post("/close_session", {"session_id": session}, signed("a"))
+    assert "does not exist" in turn("a", rid=first["id"])
+    sglang.sampled()
+
+
 def test_llamacpp_reuses_nothing_and_is_a_finding_where_it_would(replica, llamacpp):
     with replica(llamacpp) as weir:
         for path in (CHAT, COMPLETIONS, RESPONSES, LLAMA_NATIVE):
             secret = words(path)
-            assert [cached(weir, key, path, secret, cache_prompt=True) for key in "ab"] == [0, 0], path
+            same_slot = {"cache_prompt": True, "id_slot": 0}
+            assert [cached(weir, key, path, secret, **same_slot) for key in "ab"] == [0, 0], path
         cached(weir, "a", MESSAGES, secret)
         assert cached(weir, "b", MESSAGES, secret) >= SECRET_WORDS // 2
         assert "cache_shared" in weir.findings()

@@ -83,6 +83,12 @@ impl Cache {
         hasher.finalize().to_hex()[..32].to_owned()
     }
 
+    /// Returns the text that goes before a client's id for an image or other media.
+    pub fn media_prefix(&self) -> String {
+        // The salt of arms ends in a comma, so no request has this one.
+        format!("{}-", &self.salt("media", b"")[..16])
+    }
+
     /// Returns bytes that differ from one cache to the next. They must not be shown, since they key the salts.
     pub fn identity(&self) -> &[u8] {
         self.salt_key.as_bytes()

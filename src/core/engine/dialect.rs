@@ -109,7 +109,7 @@ pub struct Route {
     /// Whether a reply leaves out a count of 0 cached tokens, so that a miss looks as if reports were off.
     pub omits_zero_cached: bool,
     pub switch: SwitchForm,
-    /// Whether requests with different `cache_salt` share no cache.
+    /// Whether requests with different salts share no cache. [`Tenancy::salt_field`] says where the salt goes.
     pub salts: bool,
     /// The object in which a reply reports the resolved values. `""` is the reply itself.
     pub echo_at: Option<String>,

@@ -35,6 +35,12 @@ pub struct Tenancy {
     pub takes_response_id: bool,
     /// Whether requests with the same `x-request-id` or `request_id` can abort each other.
     pub trusts_request_id: bool,
+    /// The paths of the ids under which the engine caches media, whatever the salt. A path goes through lists.
+    pub media_ids: Vec<String>,
+    /// The paths of the ids of sessions, whose earlier turns the engine keeps.
+    pub session_ids: Vec<String>,
+    /// The route that opens a session under the body's `session_id`.
+    pub opens_session: Option<String>,
     /// Whether a request may reach stored text by `conversation`, or by an item's id.
     pub may_store_items: bool,
 }

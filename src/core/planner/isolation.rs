@@ -3,28 +3,27 @@
 //! This changes a copy of the plan that the rules gave. So the plan cache and the reviews of rules, which go by sets of
 //! rules, do not grow with the number of keys.
 
+mod ids;
+
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::response_id::id_prefix;
 use crate::core::config::{Cache, Config, Size};
 use crate::core::engine::{Cause, EngineSettings, Failure, FieldClasses, Surface, Tenancy};
 use crate::core::request::{Caller, Credentials, ParsedRequest};
 use crate::core::routing::Fingerprint;
 use crate::core::sampling::{
-    CacheIsolation, CacheRecord, Isolation, PriorityRecord, SamplingPlan, WarningCode,
+    CacheIsolation, CacheRecord, Isolation, PriorityRecord, RequestBody, SamplingPlan, WarningCode,
 };
 use crate::core::wire::json::{Json, Kind, quote};
 
 /// The field that becomes a response's id.
 pub const RESPONSE_ID_FIELD: &str = "request_id";
-/// What a plan has in that field. The id names the backend, so each attempt puts in its own.
-const ID_TO_COME: &str = "resp_CHOSEN_WHEN_SENT";
 const PRIORITY: &str = "priority";
 const PRIORITY_HEADERS: [&str; 2] = ["x-vllm-priority", "x-override-priority"];
-/// A longer salt or id, or list of them, is refused, because we write it anew.
-const MAX_REWRITTEN: usize = 128 << 10;
+/// A longer salt, or list of them, is refused, because we write it anew.
+const MAX_SALTS: usize = 128 << 10;
 /// A body on a path in `pass_paths` that has one of these is taken to run a model.
 const PROMPT_FIELDS: [&str; 5] = ["messages", "prompt", "input", "text", "query"];
 
@@ -36,6 +35,8 @@ pub(super) struct Tenant<'a> {
     cache: &'a Cache,
     /// The salt of the request's arms, which may be empty.
     arms: &'a str,
+    /// A number that differs from one request to the next.
+    nonce: u64,
 }
 
 /// One plan while it is made to fit its tenant.
@@ -54,11 +55,12 @@ impl<'a> Tenant<'a> {
         request: &'a ParsedRequest,
         caller: Caller<'a>,
         arms: &'a str,
+        nonce: u64,
     ) -> Option<Self> {
         if matches!(request.credentials, Credentials::Gateway) {
             return None;
         }
-        Some(Self { config, request, caller, cache: config.caches.of(caller.name)?, arms })
+        Some(Self { config, request, caller, cache: config.caches.of(caller.name)?, arms, nonce })
     }
 
     pub fn isolate(&self, plan: Arc<SamplingPlan>, settings: &EngineSettings) -> Arc<SamplingPlan> {
@@ -85,16 +87,21 @@ impl<'a> Tenant<'a> {
         Arc::new(plan)
     }
 
-    /// Returns a fingerprint that shares blocks only with those of the same cache. With a `nonce` it shares none.
-    pub fn fingerprint(&self, prompt: &Fingerprint, nonce: Option<u64>) -> Fingerprint {
-        let seed = nonce.unwrap_or_else(|| xxh3_64(self.cache.identity()));
+    /// Returns a fingerprint that shares blocks only with those of the same cache, or with none if it reads no cache.
+    pub fn fingerprint(&self, prompt: &Fingerprint, reads_no_cache: bool) -> Fingerprint {
+        let seed = if reads_no_cache { self.nonce } else { xxh3_64(self.cache.identity()) };
         let salted = |(hash, end): (u64, u64)| (xxh3_64_with_seed(&hash.to_le_bytes(), seed), end);
         Fingerprint::from_blocks(prompt.to_blocks().map(salted))
+    }
+
+    fn has_neighbours(&self) -> bool {
+        self.config.keys.len() + usize::from(self.config.anonymous) > 1
     }
 }
 
 impl<'a> Isolator<'a> {
     fn run(&mut self) -> Result<(), Failure> {
+        self.refuse_unreadable_json()?;
         self.refuse_stored_items()?;
         self.isolate_cache()?;
         self.isolate_ids()?;
@@ -102,11 +109,23 @@ impl<'a> Isolator<'a> {
         Ok(())
     }
 
+    /// A path in `pass_paths` takes any body. But Python reads objects that we do not, such as one with `NaN` or in
+    /// UTF-16, and its ids, salt and priority would then be the client's own.
+    fn refuse_unreadable_json(&self) -> Result<(), Failure> {
+        let request = self.tenant.request;
+        if request.body().is_some() || !self.tenant.has_neighbours() {
+            return Ok(());
+        }
+        let is_padding = |byte: &u8| b" \t\r\n\0\xEF\xBB\xBF\xFE\xFF".contains(byte);
+        match request.bytes().iter().find(|byte| !is_padding(byte)) {
+            Some(b'{') => RequestBody::read(request.endpoint, request.bytes()).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     /// These ids are the engine's own, and nothing says whose they are.
     fn refuse_stored_items(&self) -> Result<(), Failure> {
-        if !self.tenancy.may_store_items
-            || self.tenant.config.keys.len() + usize::from(self.tenant.config.anonymous) < 2
-        {
+        if !self.tenancy.may_store_items || !self.tenant.has_neighbours() {
             return Ok(());
         }
         let is_reference = |item: Json| match item.at("type") {
@@ -167,46 +186,6 @@ impl<'a> Isolator<'a> {
         }
     }
 
-    fn isolate_ids(&mut self) -> Result<(), Failure> {
-        let is_responses = self.tenant.request.endpoint.surface == Surface::Responses;
-        if is_responses && (self.tenancy.takes_response_id || self.has(RESPONSE_ID_FIELD)) {
-            if self.value(RESPONSE_ID_FIELD).is_some() {
-                let message = format!("{RESPONSE_ID_FIELD} is replaced: the gateway chooses a response's id");
-                self.warn(RESPONSE_ID_FIELD, message);
-            }
-            self.plan.edit(RESPONSE_ID_FIELD, quote(ID_TO_COME));
-            self.isolation.names_response = true;
-        } else if self.tenancy.trusts_request_id {
-            self.prefix_field("request_id")?;
-            self.prefix_header("x-request-id");
-        }
-        // SGLang refuses a second request with an id, and at a hang-up aborts all whose ids begin with it.
-        self.prefix_field("rid")?;
-        if self.passes_header("x-override-rid") {
-            self.prefix_header("x-override-rid");
-        }
-        Ok(())
-    }
-
-    fn prefix_field(&mut self, field: &str) -> Result<(), Failure> {
-        let key = self.tenant.caller.name;
-        let prefixed = |id: &[u8]| quote(&(id_prefix(key) + &String::from_utf8_lossy(id)));
-        match self.rewritten(field, prefixed)? {
-            Some(sent) => self.plan.edit(field, sent),
-            // A null may be the last of two members.
-            None if self.has(field) => self.plan.remove(field),
-            None => {}
-        }
-        Ok(())
-    }
-
-    fn prefix_header(&mut self, name: &str) {
-        if let Some(id) = self.tenant.request.head.headers.get(name) {
-            let sent = id_prefix(self.tenant.caller.name) + &String::from_utf8_lossy(id.as_bytes());
-            self.isolation.headers.push((name.into(), Some(sent)));
-        }
-    }
-
     /// A client's value is in the engine's own order, as it would be without the gateway.
     fn set_priority(&mut self) {
         let tenancy = self.tenancy;
@@ -264,13 +243,13 @@ impl<'a> Isolator<'a> {
     fn rewritten(&self, field: &str, rewrite: impl Fn(&[u8]) -> String) -> Result<Option<String>, Failure> {
         let Some(given) = self.value(field) else { return Ok(None) };
         let invalid = || {
-            let limit = Size(MAX_REWRITTEN as u64);
+            let limit = Size(MAX_SALTS as u64);
             let message = format!("{field} must be a string, or a list of strings, of at most {limit}");
             Failure::about(Cause::InvalidValue, field, message)
         };
         let one = |value: Json| value.bytes().map(|text| rewrite(&text)).ok_or_else(invalid);
         match given.kind() {
-            _ if given.raw().len() > MAX_REWRITTEN => Err(invalid()),
+            _ if given.raw().len() > MAX_SALTS => Err(invalid()),
             // SGLang 0.5.15 takes an empty list for no salt at all.
             Kind::Array if given.items().next().is_none() => Ok(None),
             Kind::Array => {

@@ -96,6 +96,9 @@ mod tests {
         );
         assert_eq!([here, there].map(|backend| id.is_on(&config, backend)), [true, false]);
         assert!(!id.is_on(&parse("").unwrap(), here));
+        // An id that is edited to pass for another key is another id, under which the engine has nothing.
+        let edited = ResponseId { owner: owner_tag(&id.nonce, Some("b")), ..id };
+        assert!(edited.belongs_to(Some("b")) && !edited.to_string().eq_ignore_ascii_case(&text));
         for other in [&text[..60], &text[1..], &format!("{text}0"), "resp_0123456789abcdef0123456789abcdef"] {
             assert!(ResponseId::parse(other).is_none(), "{other}");
         }

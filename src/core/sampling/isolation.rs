@@ -2,12 +2,16 @@
 
 use serde::Serialize;
 
+use crate::core::wire::edit::Prefixes;
+
 #[derive(Clone, Default)]
 pub struct Isolation {
     pub cache: Option<CacheRecord>,
     pub priority: Option<PriorityRecord>,
     /// The headers that take the place of the client's. `None` removes one.
     pub headers: Vec<(String, Option<String>)>,
+    /// What goes before the ids in the body.
+    pub prefixes: Prefixes,
     /// Whether each attempt must put a new response id into `request_id`.
     pub names_response: bool,
 }

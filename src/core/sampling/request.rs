@@ -68,6 +68,11 @@ impl<'a> RequestBody<'a> {
         })
     }
 
+    /// Returns the whole body, with its index.
+    pub fn json(&self) -> Json<'_> {
+        self.document.json()
+    }
+
     /// Returns the body's members, with the index that saves scanning what lies below them.
     pub fn indexed(&self) -> Object<'_> {
         Object::of(self.document.json()).unwrap_or_default()

@@ -16,11 +16,17 @@ struct Edit {
     value: Option<String>,
 }
 
+/// Texts that go at the start of some strings in one body, each with the offsets of its places.
+#[derive(Clone, Debug, Default)]
+pub struct Prefixes(Vec<(String, Vec<usize>)>);
+
 /// A body after its edits. Long runs of the client's bytes stay where they are.
 pub struct Edited<'a> {
     copied: Vec<u8>,
     /// The runs that are not copied, each with the offset in `copied` at which it belongs.
     kept: Vec<(usize, &'a [u8])>,
+    /// The prefixes that are still to be written, each with its address in the client's bytes. The next one is last.
+    prefixes: Vec<(usize, String)>,
 }
 
 /// A shorter run costs less to copy than to write by itself.
@@ -63,14 +69,40 @@ impl Edits {
 
     /// Returns the edited body. `object` must have been parsed from `body` itself.
     pub fn apply<'a>(&self, body: &'a [u8], object: Json<'a>) -> Edited<'a> {
+        self.apply_with(&Prefixes::default(), body, object)
+    }
+
+    /// Returns the edited body with its `prefixes`. A value that an edit replaces gets none.
+    pub fn apply_with<'a>(&self, prefixes: &Prefixes, body: &'a [u8], object: Json<'a>) -> Edited<'a> {
         let start = offset(body, object);
         let room = body.len().min(MIN_SHARED_RUN) + 64 * self.0.len();
-        let mut out = Edited { copied: Vec::with_capacity(room), kept: Vec::new() };
+        let mut out =
+            Edited { copied: Vec::with_capacity(room), kept: Vec::new(), prefixes: prefixes.places_in(body) };
         out.keep(&body[..start]);
         let pending: Vec<_> = self.0.iter().map(|edit| (&*edit.path, edit.value.as_deref())).collect();
         write_object(Some(object), &pending, &mut out);
         out.keep(&body[start + object.raw().len()..]);
         out
+    }
+}
+
+impl Prefixes {
+    /// `strings` must have been parsed from `body` itself, and `text` must need no escapes.
+    pub fn add(&mut self, body: &[u8], strings: &[Json], text: &str) {
+        self.0.push((text.to_owned(), strings.iter().map(|string| offset(body, *string) + 1).collect()));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn places_in(&self, body: &[u8]) -> Vec<(usize, String)> {
+        let mut places = Vec::new();
+        for (text, offsets) in &self.0 {
+            places.extend(offsets.iter().map(|offset| (body.as_ptr().addr() + offset, text.clone())));
+        }
+        places.sort_unstable_by(|a, b| b.cmp(a));
+        places
     }
 }
 
@@ -103,8 +135,21 @@ impl<'a> Edited<'a> {
         out
     }
 
-    /// Appends some of the client's bytes.
-    fn keep(&mut self, bytes: &'a [u8]) {
+    /// Appends some of the client's bytes, with the prefixes that belong among them.
+    fn keep(&mut self, mut bytes: &'a [u8]) {
+        let start = bytes.as_ptr().addr();
+        let first = self.prefixes.partition_point(|(at, _)| *at >= start + bytes.len());
+        let end = self.prefixes.partition_point(|(at, _)| *at >= start);
+        for (at, prefix) in Vec::from_iter(self.prefixes.drain(first..end).rev()) {
+            let (before, rest) = bytes.split_at(at - bytes.as_ptr().addr());
+            self.keep_run(before);
+            self.add(&prefix);
+            bytes = rest;
+        }
+        self.keep_run(bytes);
+    }
+
+    fn keep_run(&mut self, bytes: &'a [u8]) {
         if bytes.len() >= MIN_SHARED_RUN {
             self.kept.push((self.copied.len(), bytes));
         } else {
@@ -237,6 +282,25 @@ mod tests {
         assert!(
             body.as_ptr_range().contains(&pieces.chunk().as_ptr()) && pieces.chunk().len() > prompt.len()
         );
+    }
+
+    #[test]
+    fn prefixes_go_into_their_strings_beside_other_edits() {
+        let long = "x".repeat(MIN_SHARED_RUN);
+        let body = format!(r#"{{"a":"1","b":["","\u0032","{long}"],"c":"3","d":{{"e":"4"}}}}"#);
+        let object = Json::parse(body.as_bytes()).unwrap();
+        let mut prefixes = Prefixes::default();
+        for (paths, text) in [(["d.e", "b.0", "a"], "p-"), (["b.1", "b.2", "c"], "q-")] {
+            prefixes.add(body.as_bytes(), &paths.map(|path| object.at(path).unwrap()), text);
+        }
+        let mut edits = Edits::default();
+        edits.remove("a");
+        edits.set("c", "5");
+        edits.set("d.f.g", "6");
+        let sent = edits.apply_with(&prefixes, body.as_bytes(), object).into_vec();
+        let expected =
+            format!(r#"{{"b":["p-","q-\u0032","q-{long}"],"c":5,"d":{{"e":"p-4","f":{{"g":6}}}}}}"#);
+        assert_eq!(String::from_utf8(sent).unwrap(), expected);
     }
 
     #[test]

@@ -12,7 +12,7 @@ const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 const KEYS: &str = "anonymous = true
 pass_headers = ['x-vllm-priority', 'x-override-priority', 'x-override-rid']
-pass_paths = ['/invocations', '/abort_request', '/v1/decisions']
+pass_paths = ['/invocations', '/abort_request', '/v1/decisions', '/open_session', '/close_session']
 keys.a = { secrets = ['env:a'], priority = 5 }
 keys.b = { secrets = ['env:b'], priority = -3 }
 keys.c = { secrets = ['env:c'], cache = 'g' }
@@ -60,7 +60,7 @@ impl Ask<'_> {
         let sampling =
             plan.select(Constraints::default()).ok_or_else(|| plan.rejection(&request).failure)?.sampling;
         let bytes = request.edited(&sampling).map_or(request.bytes().clone(), |edited| edited.joined());
-        Ok(Sent { body: serde_json::from_slice(&bytes).unwrap(), plan, sampling })
+        Ok(Sent { body: serde_json::from_slice(&bytes).unwrap_or_default(), plan, sampling })
     }
 
     fn send(self, body: Tree) -> Sent {
@@ -189,6 +189,99 @@ fn isolated_arms_divide_each_keys_cache() {
 }
 
 #[test]
+fn without_keys_an_isolated_arm_is_salted_in_the_field_that_the_engine_reads() {
+    let config = "[experiments.e]\nunit = ['body:user']\nisolate_cache = true\narms.x.force.top_k = 1\narms.y.force.top_k = 2";
+    for (engine, field) in [("sglang", "cache_salt"), ("sglang@0.5.15", "extra_key")] {
+        let ask = Ask { config, engine, path: "/generate", ..ASK };
+        let sent = (0..16).map(|user| ask.send(json!({"model": "m", "user": user.to_string()})));
+        let salts = BTreeSet::from_iter(sent.map(|sent| sent.body[field].as_str().unwrap().to_owned()));
+        assert_eq!(salts.len(), 2, "{engine}");
+    }
+}
+
+#[test]
+fn a_media_id_names_nothing_in_another_cache() {
+    let part = json!({"type": "image_url", "image_url": null, "uuid": "cat"});
+    let item = json!({"role": "user", "content": [{"type": "text", "text": "Hi"}, part]});
+    for (engine, path, body, pointer) in [
+        ("vllm", CHAT, json!({"messages": [item]}), "/messages/0/content/1/uuid"),
+        ("vllm", "/invocations", json!({"messages": [[item]]}), "/messages/0/0/content/1/uuid"),
+        ("vllm", RESPONSES, json!({"input": [item]}), "/input/0/content/1/uuid"),
+        ("vllm", RESPONSES, json!({"input": [{"output": [part]}]}), "/input/0/output/0/uuid"),
+        ("vllm", "/v1/embeddings", json!({"messages": [item]}), "/messages/0/content/1/uuid"),
+        ("vllm", "/classify", json!({"messages": [item]}), "/messages/0/content/1/uuid"),
+        ("vllm", "/rerank", json!({"query": item}), "/query/content/1/uuid"),
+        ("vllm", "/v1/score", json!({"text_2": [item]}), "/text_2/0/content/1/uuid"),
+        ("vllm", "/inference/v1/generate", json!({"content_parts": [part]}), "/content_parts/0/uuid"),
+        (
+            "vllm",
+            "/inference/v1/generate",
+            json!({"features": {"mm_hashes": {"image": ["cat"]}}}),
+            "/features/mm_hashes/image/0",
+        ),
+        ("sglang@0.5.15", "/generate", json!({"mm_hashes": ["cat"]}), "/mm_hashes/0"),
+    ] {
+        let ask = Ask { engine, path, ..ASK };
+        let id = |ask: Ask, body: &Tree| ask.send(body.clone()).body.pointer(pointer).unwrap().clone();
+        let ids = ["a", "b", "c", "d", ""].map(|key| id(Ask { key, ..ask }, &body));
+        let distinct = BTreeSet::from_iter(ids.iter().map(|id| id.as_str().unwrap()));
+        assert!(distinct.len() == 4 && ids[2] == ids[3], "{path} {ids:?}");
+        assert!(distinct.iter().all(|id| id.ends_with("-cat")), "{path} {ids:?}");
+
+        let mut as_shown = body.clone();
+        *as_shown.pointer_mut(pointer).unwrap() = ids[0].clone();
+        assert_eq!(id(ask, &as_shown), ids[0]);
+        assert_ne!(id(Ask { key: "b", ..ask }, &as_shown), ids[0]);
+        for config in ["", "keys.a.secrets = ['env:a']"] {
+            assert_eq!(id(Ask { config, ..ask }, &body), "cat");
+        }
+    }
+}
+
+#[test]
+fn every_media_id_is_found_or_refused_and_other_data_stays() {
+    let chat = |parts: &str| format!(r#"{{"messages": [{{"role": "user", "content": [{parts}]}}]}}"#);
+    let sent = ASK.try_send(&chat(r#"{"uuid": null, "uui\u0064": ""}"#)).unwrap();
+    assert_eq!(sent.body["messages"][0]["content"][0]["uuid"].as_str().unwrap().len(), 17);
+    assert!(sent.sampling.edited.iter().any(|path| path == "messages.content.uuid"));
+    for parts in [r#"{"uuid": 7}"#, r#"{"uuid": 7, "uuid": null}"#, &[r#"{"uuid": "x"}"#; 4097].join(",")] {
+        assert_eq!(ASK.refusal(&chat(parts)), Cause::InvalidValue);
+    }
+    let data = json!([{"role": "user", "uuid": "u", "content": [{"input": {"content": [{"uuid": "u"}]}}]}]);
+    assert_eq!(ASK.send(json!({"messages": data})).body["messages"], data);
+}
+
+#[test]
+fn a_session_is_reached_only_by_the_key_that_opened_it() {
+    let sglang = Ask { engine: "sglang", path: "/open_session", ..ASK };
+    let opened = |ask: Ask, body| ask.send(body).body["session_id"].as_str().unwrap().to_owned();
+    let (named, unnamed) = (opened(sglang, json!({"session_id": "s"})), opened(sglang, json!({})));
+    assert_ne!(unnamed, opened(Ask { nonce: 1, ..sglang }, json!({"session_id": null})));
+    for (given, id) in [("s", &named), (&named, &named), (&unnamed, &unnamed)] {
+        for key in ["a", "b", ""] {
+            let turn =
+                Ask { key, path: "/generate", ..sglang }.send(json!({"session_params": {"id": given}}));
+            let close = Ask { key, path: "/close_session", ..sglang }.send(json!({"session_id": given}));
+            let reaches =
+                [&turn.body["session_params"]["id"], &close.body["session_id"]].map(|sent| sent == id);
+            assert_eq!(reaches, [key == "a"; 2], "{key} {given}");
+        }
+    }
+}
+
+#[test]
+fn json_that_only_the_engine_could_read_does_not_pass_between_keys() {
+    let passed = Ask { path: "/invocations", ..ASK };
+    for text in [r#" {"priority": -999, "x": NaN}"#, "\u{feff}{}", "\0{\0}"] {
+        assert_eq!(passed.refusal(text), Cause::MalformedBody, "{text}");
+        assert!(Ask { config: "pass_paths = ['/invocations']", ..passed }.try_send(text).is_ok());
+    }
+    for text in ["", "plain text", "[1]"] {
+        assert!(passed.try_send(text).is_ok(), "{text}");
+    }
+}
+
+#[test]
 fn reuse_is_off_whatever_the_client_says_unless_all_callers_share_one_cache() {
     let llama = Ask { engine: "llama_cpp", path: RESPONSES, ..ASK };
     let body = json!({"input": "Hi", "cache_prompt": true, "extra_params": {"cache_prompt": true}});
@@ -262,7 +355,8 @@ fn a_clients_id_cannot_begin_the_id_of_another_keys_request() {
     assert!(prefix.len() == 17 && prefix.ends_with('-') && b.body["rid"] != prefix);
     assert_eq!(a.header("x-override-rid"), Some(prefix));
     for path in ["/generate", "/abort_request"] {
-        let sent = Ask { path, ..sglang }.send(json!({"rid": ["x", "y"]}));
+        // The second id is as a reply shows it.
+        let sent = Ask { path, ..sglang }.send(json!({"rid": ["x", format!("{prefix}y")]}));
         assert_eq!(sent.body["rid"], json!([format!("{prefix}x"), format!("{prefix}y")]));
     }
     for (engine, expected) in [("vllm", None), ("vllm@0.11.2", Some(format!("{prefix}x")))] {
