@@ -220,7 +220,7 @@ def test_vllm_gets_the_keys_priority_with_the_lower_first(replicas, vllm_with_ex
     vllm_with_extras.sampled()
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, SGLANG_NATIVE])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, SGLANG_NATIVE])
 def test_sglang_gets_the_keys_priority_with_the_higher_first(replicas, sglang_with_priority, path):
     weir, _ = replicas(sglang_with_priority)
     cases = [
@@ -234,6 +234,18 @@ def test_sglang_gets_the_keys_priority_with_the_higher_first(replicas, sglang_wi
         _, record = weir.post(path, body(path, WORDS) | fields, signed(key))
         [ran] = sglang_with_priority.sampled()
         assert ran["priority"] == record["priority"]["sent"] == expected, (key, fields)
+
+
+def test_sglang_drops_the_priority_of_a_response_and_the_record_claims_none(replicas, sglang_with_priority):
+    ask = body(RESPONSES, WORDS) | {"priority": 2}
+    direct = urllib.request.Request(
+        sglang_with_priority.url + RESPONSES, json.dumps(ask).encode(), {"content-type": "application/json"}
+    )
+    weir, _ = replicas(sglang_with_priority)
+    urllib.request.urlopen(direct, timeout=PATIENCE_SECONDS).close()
+    _, record = weir.post(RESPONSES, ask, signed("a"))
+    assert [ran["priority"] for ran in sglang_with_priority.sampled()] == [None, None]
+    assert record["priority"] == {"key": 5, "requested": 2}
 
 
 def test_sglang_without_priority_scheduling_gets_none(replicas, sglang):

@@ -257,7 +257,7 @@ fn a_session_is_reached_only_by_the_key_that_opened_it() {
     let opened = |ask: Ask, body| ask.send(body).body["session_id"].as_str().unwrap().to_owned();
     let (named, unnamed) = (opened(sglang, json!({"session_id": "s"})), opened(sglang, json!({})));
     assert_ne!(unnamed, opened(Ask { nonce: 1, ..sglang }, json!({"session_id": null})));
-    for (given, id) in [("s", &named), (&named, &named), (&unnamed, &unnamed)] {
+    for (given, id) in [("s", &named), (named.as_str(), &named), (unnamed.as_str(), &unnamed)] {
         for key in ["a", "b", ""] {
             let turn =
                 Ask { key, path: "/generate", ..sglang }.send(json!({"session_params": {"id": given}}));
@@ -326,6 +326,8 @@ fn the_engine_gets_the_keys_priority_in_its_own_order_or_a_later_one() {
             "{engine} {key} {asked}"
         );
     }
+    let unheard = Ask { engine: "sglang+priority", path: RESPONSES, ..ASK }.send(json!({"priority": 2}));
+    assert!(unheard.is_told_of("priority") && unheard.isolation().priority.unwrap().sent.is_none());
     let twice = ASK.try_send(r#"{"priority": -999, "priority": null}"#).unwrap();
     assert_eq!(twice.body["priority"], -5);
     for path in ["/v1/embeddings", "/invocations"] {
