@@ -135,8 +135,8 @@ def test_the_salt_of_another_key_is_of_no_use(replicas, sglang):
 
 
 @pytest.mark.parametrize("name", [{}, {"session_id": "chat"}], ids=["unnamed", "named"])
-def test_a_session_is_continued_and_closed_only_by_its_key(replicas, sglang, name):
-    weir, _ = replicas(sglang)
+def test_a_session_is_continued_and_closed_only_by_its_key(replicas, sglang_with_priority, name):
+    weir, _ = replicas(sglang_with_priority)
     reply, _ = weir.post("/open_session", {"capacity_of_str_len": 1000} | name, signed("a"))
     session = json.loads(reply)
 
@@ -150,7 +150,7 @@ def test_a_session_is_continued_and_closed_only_by_its_key(replicas, sglang, nam
     assert json.loads(turn("a", rid=first["id"]))["meta_info"]["prompt_tokens"] > first["prompt_tokens"]
     weir.post("/close_session", {"session_id": session}, signed("a"))
     assert "does not exist" in turn("a", rid=first["id"])
-    sglang.sampled()
+    sglang_with_priority.sampled()
 
 
 def test_llamacpp_reuses_nothing_and_is_a_finding_where_it_would(replica, llamacpp):
