@@ -232,7 +232,8 @@ fn a_media_id_names_nothing_in_another_cache() {
         *as_shown.pointer_mut(pointer).unwrap() = ids[0].clone();
         assert_eq!(id(ask, &as_shown), ids[0]);
         assert_ne!(id(Ask { key: "b", ..ask }, &as_shown), ids[0]);
-        for config in ["", "keys.a.secrets = ['env:a']"] {
+        for keys in ["", "keys.a.secrets = ['env:a']"] {
+            let config = &format!("pass_paths = ['/invocations']\n{keys}");
             assert_eq!(id(Ask { config, ..ask }, &body), "cat");
         }
     }
