@@ -44,6 +44,10 @@ impl RequestJournal {
             && reply.is_stream()
             && record.outcome != Outcome::Ok
         {
+            // No prompt is empty, so a stream that opens with such a count has left the true one for its end.
+            if reported.prompt_tokens == Some(0) {
+                reported = Usage { completion_tokens: reported.completion_tokens, ..Usage::default() };
+            }
             let count =
                 reported.completion_tokens.take().filter(|&count| count >= reply.observer.outputs.max(1));
             if reply.observer.has_finished_answers() {
