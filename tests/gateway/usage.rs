@@ -182,6 +182,55 @@ fn a_background_response_without_counts_at_its_end_gets_an_estimate() {
 }
 
 #[test]
+fn a_background_response_that_fails_is_free_like_any_other_unstreamed_one() {
+    let engine = BackgroundEngine::start(200, json!({"status": "failed"}));
+    let gateway = Gateway::before(&[&engine.backend.url], KEYS);
+    engine.begin(&gateway);
+    assert_eq!(figures(&engine.end(&gateway)["usage"], ESTIMATES), [0, 0]);
+}
+
+#[test]
+fn a_background_response_that_ends_with_its_stream_is_billed_for_its_events() {
+    let backend = Scripted::new(|request, socket| match request.path() {
+        RESPONSES if request.is_clients() => {
+            let response = json!({"object": "response", "id": "resp_1", "background": true});
+            let delta = json!({"type": "response.output_text.delta", "delta": "a"});
+            begin_stream(socket);
+            chunk(socket, format!("data: {}\n\n", json!({"type": "response.created", "response": response})));
+            chunk(socket, format!("data: {delta}\n\n").repeat(37) + "data: {\"last\":1}\n\n");
+            stay_silent(socket);
+        }
+        "/v1/responses/resp_1" => answer(socket, 404, "{}"),
+        _ => look_like_vllm(request, socket),
+    });
+    let gateway = Gateway::before(&[&backend.url], "");
+    let mut request = background_request();
+    request["stream"] = true.into();
+    read_until(&mut gateway.open_at(RESPONSES, &request), "\"last\"");
+    let [prompt, output] = figures(&eventually(|| gateway.entries("usage").pop())["usage"], ESTIMATES);
+    assert!(prompt > 0 && output == 37, "{prompt} {output}");
+}
+
+#[test]
+fn a_stream_that_opens_with_a_count_of_zero_is_not_free_to_leave() {
+    let backend = Scripted::new(|request, socket| {
+        if request.path() != "/v1/messages" || !request.is_clients() {
+            return look_like_vllm(request, socket);
+        }
+        let message = json!({"usage": {"input_tokens": 0, "output_tokens": 0}});
+        begin_stream(socket);
+        chunk(socket, format!("data: {}\n\n", json!({"type": "message_start", "message": message})));
+        chunk(socket, "data: {\"type\":\"content_block_delta\",\"delta\":{\"text\":\"last\"}}\n\n");
+        stay_silent(socket);
+    });
+    let gateway = Gateway::before(&[&backend.url], "");
+    read_until(&mut gateway.open_at("/v1/messages", &chat(json!({"stream": true}))), "\"last\"");
+    let usage = &gateway.records(1)[0]["usage"];
+    let [prompt, output] = figures(usage, ESTIMATES);
+    assert!(prompt > 0 && output == 1 && usage["estimated"] == json!(ESTIMATES), "{usage}");
+}
+
+#[test]
 fn a_stop_bills_a_background_response_by_estimate() {
     let engine = BackgroundEngine::start(200, json!({}));
     let mut gateway = Gateway::before(&[&engine.backend.url], KEYS);

@@ -45,6 +45,8 @@ pub struct BackgroundResponse {
     line: UsageRecord,
     work: Work,
     sent: Instant,
+    /// How far its stream had got when that was cut, if it had one.
+    pub streamed: Option<Extent>,
     pub permit: Option<Permit>,
     pub reservation: Option<Reservation>,
 }
@@ -54,6 +56,7 @@ struct Ending {
     end: BackgroundEnd,
     reported: Usage,
     at: Instant,
+    was_seen_running: bool,
 }
 
 impl BackgroundResponse {
@@ -70,7 +73,7 @@ impl BackgroundResponse {
             end: BackgroundEnd::Unfollowed,
             usage: Usage::default(),
         };
-        Self { line, work, sent: Instant::now() - age, permit: None, reservation: None }
+        Self { line, work, sent: Instant::now() - age, streamed: None, permit: None, reservation: None }
     }
 
     /// Starts a task that asks `backend` about the response until it ends. Without room for that, it is settled now.
@@ -100,11 +103,15 @@ impl BackgroundResponse {
     }
 
     /// Bills the response, and gives back what it held. Each response comes here exactly once, however it ends.
-    fn settle(self, gateway: &Gateway, Ending { end, reported, at }: Ending) {
+    fn settle(self, gateway: &Gateway, Ending { end, reported, at, was_seen_running }: Ending) {
         let time = at.saturating_duration_since(self.sent);
-        let extent = match end {
-            BackgroundEnd::Unfollowed | BackgroundEnd::ShuttingDown => Extent::Continuing(time),
-            _ => Extent::Unseen { time, has_read_prompt: end == BackgroundEnd::Finished },
+        let extent = match (end, self.streamed) {
+            (BackgroundEnd::Unfollowed | BackgroundEnd::ShuttingDown, _) => Extent::Continuing(time),
+            (BackgroundEnd::Finished, _) => Extent::Unseen { time, has_read_prompt: true },
+            (BackgroundEnd::Failed, streamed) => streamed.unwrap_or(Extent::Unstarted),
+            // It ended with its stream, as it always does on SGLang.
+            (_, Some(streamed)) if !was_seen_running => streamed,
+            _ => Extent::Unseen { time, has_read_prompt: false },
         };
         let mut estimator = lock(&gateway.estimator);
         if end == BackgroundEnd::Finished {
@@ -157,17 +164,18 @@ impl Followed {
 
 impl Ending {
     fn unseen(end: BackgroundEnd) -> Self {
-        Self { end, reported: Usage::default(), at: Instant::now() }
+        Self { end, reported: Usage::default(), at: Instant::now(), was_seen_running: false }
     }
 }
 
 async fn poll_until_end(gateway: &Gateway, backend: &Backend, path: &str, sent: Instant) -> Ending {
     let mut seen_running = Instant::now();
+    let mut was_seen_running = false;
     while sent.elapsed() < MAX_TIME {
         sleep((sent.elapsed() / POLLS_PER_AGE).clamp(MIN_INTERVAL, MAX_INTERVAL)).await;
         let pool = backend.state().pool;
         let reply = backend.client(&gateway.services, &pool).fetch(path, None, POLL_DEADLINE).await;
-        let lost = Ending { at: seen_running, ..Ending::unseen(BackgroundEnd::Lost) };
+        let lost = Ending { at: seen_running, was_seen_running, ..Ending::unseen(BackgroundEnd::Lost) };
         let status = match reply {
             Ok(reply) if reply.status.is_success() => {
                 run_blocking_if_large(reply.body.len(), || read_stored_response(&reply.body))
@@ -177,9 +185,17 @@ async fn poll_until_end(gateway: &Gateway, backend: &Backend, path: &str, sent: 
             _ => None,
         };
         match status {
-            Some(StoredStatus::Running) => seen_running = Instant::now(),
+            Some(StoredStatus::Running) => {
+                seen_running = Instant::now();
+                was_seen_running = true;
+            }
             Some(StoredStatus::Ended(end, reported)) => {
-                return Ending { end, reported, at: seen_running + seen_running.elapsed() / 2 };
+                return Ending {
+                    end,
+                    reported,
+                    at: seen_running + seen_running.elapsed() / 2,
+                    was_seen_running,
+                };
             }
             None if seen_running.elapsed() >= MAX_SILENCE => return lost,
             None => {}

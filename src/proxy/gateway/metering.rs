@@ -23,6 +23,7 @@ pub fn complete_usage(guard: &mut RecordGuard, record: &mut RequestRecord, reply
     {
         record.usage = Usage::default();
         let mut response = BackgroundResponse::new(record, billed.work, billed.timing.duration);
+        response.streamed = reply.tracker().is_stream().then_some(billed.extent);
         response.permit = guard.permit.take();
         response.reservation = guard.reservation.take();
         return response.follow(&guard.gateway, reply.backend(), response_id);
