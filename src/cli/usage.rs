@@ -96,7 +96,6 @@ fn print_warnings(tally: &Tally, coverage: &Coverage) {
             coverage.lost_lines,
             "lines that the gateway could not write, or that were removed from its open segment",
         ),
-        (coverage.expired_lines, "older lines that retention has deleted, at least"),
         (coverage.crashes, "crashes, whose open requests have no record"),
         (coverage.repeated_lines, "lines that are in this log twice, and count once"),
         (tally.total().without_usage(), "requests without usage, which add no tokens and no cost"),
@@ -104,6 +103,9 @@ fn print_warnings(tally: &Tally, coverage: &Coverage) {
         if count > 0 {
             warn(format_args!("{what}: {count}"));
         }
+    }
+    if let Some(time) = coverage.deleted_before {
+        warn(format_args!("retention has deleted lines from before {time}, which the sums lack"));
     }
     for model in tally.prices.unpriced() {
         warn(format_args!("the model {model} has no price, so the cost of its rows is not known"));

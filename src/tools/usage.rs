@@ -51,7 +51,11 @@ pub struct Coverage {
     pub damaged_lines: u64,
     /// The lines that `seq` shows to be absent, without those that retention explains.
     pub missing_lines: u64,
-    pub expired_lines: u64,
+    /// Retention has deleted lines from before this time, which the selection reaches back beyond.
+    pub deleted_before: Option<Timestamp>,
+    /// Whether the selection's own start is before that, so that a period was asked for which the log no longer covers.
+    #[serde(skip)]
+    starts_too_early: bool,
     /// The lines that a gateway could not write, at times that overlap the selection.
     pub lost_lines: u64,
     /// The lines that were read again from a copy, and left out.
@@ -68,10 +72,17 @@ struct Interruption {
     lost: u64,
 }
 
+/// The line of a [`LineType::Retention`].
+#[derive(Deserialize)]
+struct Deletion {
+    before: Timestamp,
+}
+
 enum BilledLine<'a> {
     Entry(Entry<'a>),
     Gap(Interruption),
     Crash(Interruption),
+    Deletion(Deletion),
     Other,
 }
 
@@ -118,13 +129,8 @@ impl UsageReader {
         if let Some(error) = self.failure {
             return Err(error);
         }
-        let SequenceGaps { missing, expired, repeated } = self.sequence.gaps();
-        let coverage = Coverage {
-            missing_lines: missing,
-            expired_lines: expired,
-            repeated_lines: repeated,
-            ..self.coverage
-        };
+        let SequenceGaps { missing, repeated, .. } = self.sequence.gaps();
+        let coverage = Coverage { missing_lines: missing, repeated_lines: repeated, ..self.coverage };
         Ok((self.tally, coverage))
     }
 
@@ -137,6 +143,10 @@ impl UsageReader {
                 self.coverage.lost_lines = self.coverage.lost_lines.saturating_add(gap.lost);
             }
             BilledLine::Crash(crash) if self.selection.overlaps(&crash) => self.coverage.crashes += 1,
+            BilledLine::Deletion(Deletion { before }) if self.selection.since < Some(before) => {
+                self.coverage.deleted_before = self.coverage.deleted_before.max(Some(before));
+                self.coverage.starts_too_early = self.selection.since.is_some();
+            }
             _ => {}
         }
     }
@@ -161,7 +171,7 @@ impl Selection {
 impl Coverage {
     /// Returns whether lines that should be there are not.
     pub fn has_holes(&self) -> bool {
-        self.damaged_lines > 0 || self.missing_lines > 0 || self.lost_lines > 0
+        self.damaged_lines > 0 || self.missing_lines > 0 || self.lost_lines > 0 || self.starts_too_early
     }
 }
 
@@ -208,6 +218,9 @@ impl<'a> BilledLine<'a> {
             }
             Some(LineType::Gap) => Self::Gap(interruption()?),
             Some(LineType::UncleanStop) => Self::Crash(interruption()?),
+            Some(LineType::Retention) => {
+                Self::Deletion(serde_json::from_str(line).map_err(UnreadableLine::Json)?)
+            }
             _ => Self::Other,
         })
     }

@@ -142,6 +142,20 @@ fn damage_and_holes_are_told_and_the_rest_still_counts() {
 }
 
 #[test]
+fn a_period_that_retention_has_cut_into_is_not_complete() {
+    let retention = json!({"type": "retention", "before": "2026-11-10T00:00:00.000Z", "deleted": ["x"]});
+    let text = log(FIRST, &[retention, json!({})]);
+    let told = |flags| {
+        let (status, _, warnings) = bill(flags, &[("1.jsonl", &text)]);
+        (status, warnings.contains("deleted lines from before 2026-11-10T00:00:00Z"))
+    };
+    assert_eq!(
+        ["--since 2026-11-01", "--since 2026-11-10", ""].map(told),
+        [(1, true), (0, false), (0, true)]
+    );
+}
+
+#[test]
 fn bad_flags_name_their_cause() {
     let text = log(FIRST, &[json!({})]);
     for (flags, cause) in [
