@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -15,11 +16,9 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 # The vLLM with extras is the fast one.
 ENGINES = ["vllm_with_extras", "sglang"]
-WORDS = (
-    "the a of river mill water stone bridge north winter harvest committee measured quickly under between "
-    "1848 temperature government small old carries because several engineers, afterwards. reservoir fish"
-)
-OUTPUT = 160
+# The prompts are passages of real prose, whose tokens to a byte vary.
+WORDS = (Path(__file__).parents[2] / "LICENSE").read_text().split()
+OUTPUT = 96
 
 
 def engine_counter(engine, name):
@@ -52,7 +51,8 @@ def ratios(what, engine, before, total):
 
 def body(path, seed, output, stream):
     draw = random.Random(seed)
-    text = " ".join(draw.choices(WORDS.split(), k=draw.randint(30, 200)))
+    length = draw.randint(30, 120)
+    text = " ".join(WORDS[draw.randrange(len(WORDS) - length) :][:length])
     fields = {
         COMPLETIONS: {"prompt": text, "max_tokens": output, "ignore_eos": True},
         CHAT: {"messages": [{"role": "user", "content": text}], "max_tokens": output, "ignore_eos": True},
@@ -104,7 +104,7 @@ def test_the_bill_is_within_2_percent_when_a_third_of_the_clients_hang_up(tokenw
         # The first three run alone, since a gateway that has seen no request finish can only assume.
         for number in range(3):
             client(number)
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(12) as pool:
             list(pool.map(client, range(3, clients)))
         total = bill(tokenweir, weir, clients)
         if engine.name == "sglang":
