@@ -10,15 +10,24 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from engine import running
 from gateway import PATIENCE_SECONDS, eventually, gateway, get
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
-# The vLLM with extras is the fast one.
-ENGINES = ["vllm_with_extras", "sglang"]
+# Both have one layer of random weights, since the tests need thousands of tokens.
+ENGINES = ["vllm_with_extras", "fast_sglang"]
 # The prompts are passages of real prose, whose tokens to a byte vary.
 WORDS = (Path(__file__).parents[2] / "LICENSE").read_text().split()
 OUTPUT = 96
+
+
+@pytest.fixture(scope="module")
+def fast_sglang(tmp_path_factory):
+    args = ["--load-format", "dummy", "--json-model-override-args", '{"num_hidden_layers": 1}']
+    args += ["--enable-cache-report", "--enable-response-store"]
+    with running("sglang", tmp_path_factory.mktemp("sglang"), args) as engine:
+        yield engine
 
 
 def engine_counter(engine, name):
@@ -85,12 +94,12 @@ def test_finished_requests_are_billed_as_the_engine_counts_them(tokenweir, reque
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_the_bill_is_within_2_percent_when_a_third_of_the_clients_hang_up(tokenweir, request, name):
-    engine, clients = request.getfixturevalue(name), 36
+    engine, clients, first = request.getfixturevalue(name), 36, 12
     with gateway(tokenweir, [engine]) as weir:
         before, ended = engine_tokens(engine), engine_counter(engine, "num_requests_total")
 
         def client(number):
-            path, hangs_up = (CHAT, COMPLETIONS)[number % 2], number % 3 == 2
+            path, hangs_up = (CHAT, COMPLETIONS)[number % 2], number >= first and number % 4 >= 2
             # One that hangs up asks for far more, so that it cannot have finished by then.
             connection = send(weir, path, body(path, number, 1000 if hangs_up else OUTPUT, True))
             with connection.getresponse() as reply:
@@ -101,11 +110,10 @@ def test_the_bill_is_within_2_percent_when_a_third_of_the_clients_hang_up(tokenw
                         break
             connection.close()
 
-        # The first three run alone, since a gateway that has seen no request finish can only assume.
-        for number in range(3):
-            client(number)
-        with ThreadPoolExecutor(12) as pool:
-            list(pool.map(client, range(3, clients)))
+        # The first third finish before any hangs up, so that no estimate rests on which request was fastest.
+        with ThreadPoolExecutor(first) as pool:
+            list(pool.map(client, range(first)))
+            list(pool.map(client, range(first, clients)))
         total = bill(tokenweir, weir, clients)
         if engine.name == "sglang":
             # It counts a request's tokens only once the request has ended, or has been aborted.
