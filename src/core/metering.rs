@@ -2,7 +2,7 @@
 //!
 //! The engines could report running counts in every event, or count a prompt afterwards. The first would have each
 //! event parsed and rewritten, and the second would keep each prompt in memory until its stream ends. So the gateway
-//! learns from the requests that do finish, which costs an open stream one counter.
+//! learns from the requests that do finish, which costs an open stream two counters.
 
 mod fit;
 
@@ -13,6 +13,7 @@ use lru::LruCache;
 
 use self::fit::LinearFit;
 use crate::core::record::{Estimated, Usage};
+use crate::core::response::OutputSize;
 
 /// The most entries in each table. The least recently used one is forgotten.
 const MAX_ENTRIES: NonZeroUsize = NonZeroUsize::new(1 << 14).unwrap();
@@ -72,12 +73,14 @@ pub enum Extent {
     Refused,
     /// It gave no first token. Engines count a prompt only with that.
     Unstarted,
-    /// A stream had so many [pieces](crate::core::response::ReplyObserver::pieces) of output.
-    Streamed(u64),
-    /// The first answer of a whole reply was as long as so many pieces.
-    Answered(u64),
+    Streamed(OutputSize),
+    /// The first answer of a whole reply was this long.
+    Answered(OutputSize),
     /// The engine worked for this long, and showed none of its output.
-    Unseen { time: Duration, has_read_prompt: bool },
+    Unseen {
+        time: Duration,
+        has_read_prompt: bool,
+    },
     /// It has worked for this long, and goes on to an end that the gateway will not see.
     Continuing(Duration),
 }
@@ -86,8 +89,8 @@ pub enum Extent {
 #[derive(Clone, Copy)]
 pub struct Timing {
     pub duration: Duration,
-    /// The time of a stream's first output, and its pieces in all.
-    pub stream: Option<(Duration, u64)>,
+    /// The time of a stream's first output, and its output in all.
+    pub stream: Option<(Duration, OutputSize)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -100,7 +103,8 @@ struct TokenFits {
     /// the last turn, so these are means.
     continued: LinearFit,
     continued_cached: LinearFit,
-    /// A stream's tokens, from its pieces. They differ under speculative decoding, and where a parser holds text back.
+    /// A stream's tokens, from its short and its long pieces. A short one has several under speculative decoding, and
+    /// where a parser holds text back.
     streamed: LinearFit,
     /// The tokens of an answer.
     answer: LinearFit,
@@ -171,8 +175,8 @@ impl UsageEstimator {
         }
         let output_in = |time| pace.steps_in(time, work.prefill_steps(prompt, usage.cached_tokens));
         let output = match extent {
-            Extent::Streamed(pieces) => self.predict(work, |fits| fits.streamed, [pieces as f64, 0.0]),
-            Extent::Answered(pieces) => pieces as f64 * work.sequences(),
+            Extent::Streamed(size) => self.predict(work, |fits| fits.streamed, output_inputs(size)),
+            Extent::Answered(size) => output_inputs(size).iter().sum::<f64>() * work.sequences(),
             Extent::Unseen { time, has_read_prompt }
                 if has_read_prompt || output_in(time) >= work.first_step() =>
             {
@@ -252,10 +256,10 @@ impl TokenFits {
         }
         let Some(output) = usage.completion_tokens else { return };
         self.answer.add(MEAN, output as f64 / work.sequences(), TOKEN_SAMPLES);
-        if let Some((_, pieces)) = timing.stream {
+        if let Some((_, size)) = timing.stream {
             // The token that ends an answer has no text, and a stream that is cut has no such token.
-            let with_text = output.saturating_sub(work.size.sequences).max(pieces.min(output));
-            self.streamed.add([pieces as f64, 0.0], with_text as f64, TOKEN_SAMPLES);
+            let with_text = output.saturating_sub(work.size.sequences).max(size.short_pieces.min(output));
+            self.streamed.add(output_inputs(size), with_text as f64, TOKEN_SAMPLES);
         }
     }
 }
@@ -267,6 +271,10 @@ impl Pace {
         let [prefill, decode] = self.seconds.solve([mean; 2], PACE_STIFFNESS);
         (time.as_secs_f64() - prefill * prefill_steps) / if decode > 0.0 { decode } else { mean.max(1e-6) }
     }
+}
+
+fn output_inputs(size: OutputSize) -> [f64; 2] {
+    [size.short_pieces as f64, size.long_bytes as f64 / BYTES_PER_TOKEN]
 }
 
 #[cfg(test)]

@@ -13,8 +13,8 @@ use http::{HeaderMap, StatusCode, header};
 use serde::de::IgnoredAny;
 
 use self::hidden_usage::UsageFilter;
-pub use self::observer::ReplyObserver;
 use self::observer::{EventKind, ExpectedAnswers};
+pub use self::observer::{OutputSize, ReplyObserver};
 pub use self::stored::{StoredStatus, read_stored_response};
 use self::timeouts::StreamActivity;
 pub use self::timeouts::{LONGEST_TICK, ResponseTimeouts, TimeoutKind};

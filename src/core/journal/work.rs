@@ -8,7 +8,7 @@ use super::{Attempt, RequestJournal};
 use crate::core::engine::{Outcome, Param, Value};
 use crate::core::metering::{Extent, Timing, Work};
 use crate::core::record::{AttemptCause, RequestRecord, Usage};
-use crate::core::response::ResponseTracker;
+use crate::core::response::{OutputSize, ResponseTracker};
 
 /// The attempt that a request is billed for: the last that was sent. Those before it were failures of a backend.
 pub struct BilledAttempt {
@@ -36,7 +36,7 @@ impl RequestJournal {
         let end = attempt.failed.as_ref().map_or(record.duration.0, |(end, ..)| *end);
         let duration = end.saturating_sub(attempt.start);
         let stream = reply.and_then(|reply| {
-            Some((reply.first_output()?.saturating_sub(attempt.start), reply.observer.pieces))
+            Some((reply.first_output()?.saturating_sub(attempt.start), reply.observer.output_size))
         });
         let mut reported = record.usage;
         let mut running_output = None;
@@ -93,8 +93,8 @@ impl Attempt {
     fn extent_of_reply(&self, reply: &ResponseTracker, outcome: Outcome, time: Duration) -> Extent {
         let observer = &reply.observer;
         if observer.outputs > 0 {
-            let pieces = observer.pieces;
-            return if reply.is_stream() { Extent::Streamed(pieces) } else { Extent::Answered(pieces) };
+            let size = observer.output_size;
+            return if reply.is_stream() { Extent::Streamed(size) } else { Extent::Answered(size) };
         }
         let status = reply.meant_status();
         if status.is_client_error() || status.is_redirection() {
@@ -107,7 +107,9 @@ impl Attempt {
         match (reply.is_stream(), has_read_prompt) {
             (true, false) => Extent::Unstarted,
             // A stream that has fallen silent or broken is not known to have generated meanwhile.
-            (true, true) if self.failed.is_some() => Extent::Streamed(1),
+            (true, true) if self.failed.is_some() => {
+                Extent::Streamed(OutputSize { short_pieces: 1, long_bytes: 0 })
+            }
             // A parser may hold a stream's output back, and a whole reply may be too large to read.
             _ => Extent::Unseen { time, has_read_prompt },
         }

@@ -14,8 +14,15 @@ use self::template::{EventTemplate, OutputKind};
 use self::usage::UsageTally;
 use crate::core::engine::{Endpoint, Param, ReplyShape, Route};
 use crate::core::record::Usage;
-use crate::core::routing::BYTES_PER_TOKEN;
 use crate::core::wire::json::{Document, Json, Kind};
+
+/// How much output a reply has had. A piece is mostly one token, but an engine joins tokens when it or its reader lags.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct OutputSize {
+    pub short_pieces: u64,
+    /// The length of the pieces that are too long for one token.
+    pub long_bytes: u64,
+}
 
 /// Collects what a reply says about itself: its usage, finish reason, errors and echoed parameters.
 ///
@@ -58,8 +65,7 @@ pub struct ReplyObserver {
     pub response_id: Option<String>,
     /// The number of pieces of answer or reasoning so far.
     pub outputs: u64,
-    /// The same, but text that is too long for one token counts by its length. Engines join tokens for a slow reader.
-    pub pieces: u64,
+    pub output_size: OutputSize,
     /// Whether the stream's closing event has come.
     pub closed: bool,
 }
@@ -123,7 +129,7 @@ impl ReplyObserver {
             has_unread_parts: false,
             response_id: None,
             outputs: 0,
-            pieces: 0,
+            output_size: OutputSize::default(),
             closed: false,
         }
     }
@@ -345,8 +351,11 @@ impl ReplyObserver {
     fn add_output(&mut self, output: OutputKind, answer: Json) {
         self.outputs += 1;
         let length = answer.raw().len();
-        let is_long_text = length > LONGEST_TOKEN && answer.kind() == Kind::String;
-        self.pieces += if is_long_text { length as u64 / BYTES_PER_TOKEN } else { 1 };
+        if length > LONGEST_TOKEN && answer.kind() == Kind::String {
+            self.output_size.long_bytes += length as u64;
+        } else {
+            self.output_size.short_pieces += 1;
+        }
         if output == OutputKind::Reasoning {
             self.has_reasoning = true;
             return;
