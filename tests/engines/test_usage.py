@@ -19,7 +19,7 @@ MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 ENGINES = ["vllm_with_extras", "fast_sglang"]
 # The prompts are passages of real prose, whose tokens to a byte vary.
 WORDS = (Path(__file__).parents[2] / "LICENSE").read_text().split()
-OUTPUT = 96
+OUTPUT = 128
 
 
 @pytest.fixture(scope="module")
