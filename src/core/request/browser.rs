@@ -18,10 +18,6 @@ const PRIVATE_SUFFIXES: [&str; 3] = [".internal", ".local", ".home.arpa"];
 
 /// Returns why a request without a key must be refused, if a foreign page may have sent it.
 pub fn check_page(config: &Config, head: &Parts) -> Result<(), Failure> {
-    // A preflight does nothing, and the request that follows may have a key.
-    if head.method == Method::OPTIONS && head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD) {
-        return Ok(());
-    }
     let host = requested_host(head);
     if let Some(host) = host
         && may_be_rebound(config, head, host)
@@ -199,7 +195,7 @@ mod tests {
         let proxied = ["host: 127.0.0.1:8080", "origin: https://app.test", "sec-fetch-site: same-origin"];
         assert_eq!(refusal("", "POST", &proxied), None);
         let preflight = ["origin: https://app.test", "access-control-request-method: POST"];
-        assert_eq!([refusal("", "OPTIONS", &preflight), refusal("", "POST", &preflight)], [None, ORIGIN]);
+        assert_eq!(["", OPEN].map(|config| refusal(config, "OPTIONS", &preflight)), [ORIGIN, None]);
     }
 
     #[test]

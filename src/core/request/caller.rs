@@ -53,12 +53,11 @@ impl<'c> Caller<'c> {
 
     pub fn authenticate(config: &'c Config, head: &Parts) -> Result<Self, Failure> {
         let headers = &head.headers;
-        let admission = head.extensions.get::<Admission>();
         // A mistyped key must not pass as anonymous, and so escape its rules.
         let sent_no_key =
             || !headers.contains_key("x-api-key") && !headers.contains_key(header::AUTHORIZATION);
         if config.keys.is_empty() || (config.anonymous && sent_no_key()) {
-            return match admission.and_then(|admission| admission.page_refusal.as_deref()) {
+            return match Admission::page_refusal(head) {
                 Some(refusal) => Err(refusal.clone()),
                 None => Ok(Self::default()),
             };
@@ -67,7 +66,7 @@ impl<'c> Caller<'c> {
             return Self::unless_expired(name, key, head);
         }
         if let Some(jwt) = &config.jwt
-            && let Some(Admission { time, token: Some(token), .. }) = admission
+            && let Some(Admission { time, token: Some(token), .. }) = head.extensions.get()
         {
             let token = token.as_ref().map_err(TokenError::clone)?;
             token.check_time(*time)?;
@@ -103,6 +102,10 @@ impl<'c> Caller<'c> {
 }
 
 impl Admission {
+    pub fn page_refusal(head: &Parts) -> Option<&Failure> {
+        head.extensions.get::<Self>()?.page_refusal.as_deref()
+    }
+
     /// Returns who the provider says sent the request, even if the token has expired or names no key.
     pub fn subject(head: &Parts) -> Option<&str> {
         Some(&head.extensions.get::<Self>()?.token.as_ref()?.as_ref().ok()?.subject)

@@ -3,7 +3,8 @@
 //! Where keys are required, any page may read them. A preflight cannot carry a key, so it must not reach an engine, and
 //! the gateway answers it. That gives a page nothing: its real request still needs a key.
 //!
-//! Where they are not, the engines' policy is all that guards against other sites' pages, so the gateway follows it.
+//! Where they are not, the engines' policy says who may read them. The gateway still answers the preflight of a page that
+//! it would refuse without a key, so that such a page reaches no engine and cannot fill the log.
 
 mod engine_policy;
 
@@ -15,6 +16,7 @@ use http_body_util::Full;
 pub use self::engine_policy::EnginePolicy;
 use super::Gateway;
 use crate::core::config::Config;
+use crate::core::request::Admission;
 
 /// The page in a browser that sent a request.
 #[derive(Clone)]
@@ -57,7 +59,7 @@ impl Page {
 /// Returns whether the request is a preflight that the gateway has to answer.
 pub fn is_preflight(config: &Config, head: &Parts) -> bool {
     head.method == Method::OPTIONS
-        && config.requires_key()
+        && (config.requires_key() || Admission::page_refusal(head).is_some())
         && head.headers.contains_key(header::ORIGIN)
         && head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
 }

@@ -100,6 +100,25 @@ fn one_pool_that_allows_a_page_is_enough_though_its_engine_wants_a_key() {
 }
 
 #[test]
+fn a_page_that_needs_a_key_passes_its_preflight_only_if_the_engine_allows_it() {
+    let engine = Engine::allowing(FRIEND);
+    let gateway =
+        Gateway::with(&format!("anonymous = true\n{}{}", pool("p", &engine.scripted), keys(&["mock"])));
+    for (origin, allowed) in [(FRIEND, FRIEND), (STRANGER, "")] {
+        let reply = gateway.send(
+            "OPTIONS",
+            CHAT,
+            &[("origin", origin), ("access-control-request-method", "POST")],
+            "",
+        );
+        assert_eq!((reply.status, reply.header(ALLOW_ORIGIN)), (204, allowed));
+    }
+    assert_eq!(engine.scripted.received().len(), 0);
+    let keyed = gateway.send("POST", CHAT, &[("origin", FRIEND), KEY_A], &chat(json!({})).to_string());
+    assert_eq!([keyed.status, post(&gateway, FRIEND, json!({})).status], [200, 403]);
+}
+
+#[test]
 fn a_page_that_has_chatted_can_read_that_no_backend_is_up() {
     let engine = Engine::allowing(FRIEND);
     let gateway = Gateway::with(&engine.config());

@@ -7,6 +7,8 @@ const FORM: &str = "host: 127.0.0.1\r\norigin: https://page.test\r\nsec-fetch-si
     sec-fetch-mode: no-cors\r\ncontent-type: text/plain;charset=UTF-8\r\n";
 const REBOUND: &str =
     "host: page.test:8080\r\norigin: http://page.test:8080\r\ncontent-type: application/json\r\n";
+const PREFLIGHT: &str =
+    "host: 127.0.0.1\r\norigin: https://page.test\r\naccess-control-request-method: POST\r\n";
 const FEEDBACK: &str = r#"{"id":"01ARZ3NDEKTSV4RRFFQ69G5FAV","metric":"x","value":1}"#;
 
 fn exchange(gateway: &Gateway, request: &str, headers: &str, body: &str) -> (u16, String) {
@@ -56,10 +58,13 @@ fn a_valid_key_or_the_setting_lets_them_through() {
 #[test]
 fn a_page_cannot_fill_the_log() {
     let (engine, _more) = engine();
-    let gateway = start(&pooled("", &engine.url), &[]);
-    assert!((0..200).all(|_| chat_from(&gateway, FORM).0 == 403));
-    gateway.record(&ask(&gateway, &[]));
-    assert!(gateway.entries("request").len() < 150);
+    for (method, headers, status) in [("POST", FORM, 403), ("OPTIONS", PREFLIGHT, 204)] {
+        let gateway = start(&pooled("", &engine.url), &[]);
+        assert!((0..200).all(|_| exchange(&gateway, &format!("{method} {CHAT}"), headers, "").0 == status));
+        gateway.record(&ask(&gateway, &[]));
+        assert!(gateway.entries("request").len() < 150, "{method}");
+    }
+    assert_eq!(engine.received().len(), 2);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
