@@ -27,6 +27,8 @@ pub fn check_page(config: &Config, head: &Parts) -> Result<(), Failure> {
     }
     let origin = value(head, "origin");
     let is_foreign = match value(head, "sec-fetch-site") {
+        // A page's CORS request to another origin always has an `Origin`, so this is a desktop program's.
+        Some(_) if origin.is_none() && value(head, "sec-fetch-mode") == Some(b"cors") => false,
         // This holds even behind a proxy that changes `Host`.
         Some(site) => !matches!(site, b"same-origin" | b"none"),
         None => origin.is_some_and(|origin| !is_origin_of(origin, host)),
@@ -190,7 +192,14 @@ mod tests {
                 assert_eq!(refusal("origins = ['*']", "POST", &headers), None);
             }
         }
-        assert_eq!(refusal("", "GET", &["sec-fetch-site: cross-site"]), ORIGIN);
+        for (mode, expected) in [("no-cors", ORIGIN), ("navigate", ORIGIN), ("cors", None)] {
+            let without_origin = ["sec-fetch-site: cross-site", &format!("sec-fetch-mode: {mode}")];
+            assert_eq!(
+                ["GET", "POST"].map(|method| refusal("", method, &without_origin)),
+                [expected; 2],
+                "{mode}"
+            );
+        }
         assert_eq!(refusal("", "GET", &["sec-fetch-site: none"]), None);
         let proxied = ["host: 127.0.0.1:8080", "origin: https://app.test", "sec-fetch-site: same-origin"];
         assert_eq!(refusal("", "POST", &proxied), None);
