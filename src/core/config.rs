@@ -95,8 +95,8 @@ pub struct Config {
     pub anonymous: bool,
     /// The names under which callers without a key may reach the clients' port. One that starts with a dot is a suffix.
     pub hosts: Vec<String>,
-    /// The origins whose pages may use the clients' port without a key.
-    pub origins: Vec<String>,
+    /// The origins whose pages may use the clients' port without a key. An empty list allows only local pages.
+    pub origins: Option<Vec<String>>,
     pub jwt: Option<Jwt>,
     /// A prefix under which every path is served too. It starts with a slash, and does not end with one.
     pub root_path: Option<String>,

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,10 @@ def test_it_is_valid_mounts_what_exists_and_publishes_only_on_loopback(tokenweir
     }
     build = every["gateway"]["build"]
     assert Path(build["context"], build["dockerfile"]) == ROOT / "docker/Dockerfile"
-    output(tokenweir, "check", "--config", binds(every["gateway"])["/etc/tokenweir"] / "gateway.toml")
+    config = binds(every["gateway"])["/etc/tokenweir"] / "gateway.toml"
+    output(tokenweir, "check", "--config", config)
+    # The gateway cannot see that its port is published on loopback, where any web page could reach it.
+    assert tomllib.loads(config.read_text())["origins"] == []
 
 
 def test_grafana_is_given_the_dashboard_and_prometheus():

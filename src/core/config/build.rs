@@ -111,7 +111,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         strict: raw.strict,
         anonymous: raw.anonymous,
         hosts: parse_list(&raw.hosts, host_pattern)?,
-        origins: parse_list(&raw.origins, origin)?,
+        origins: raw.origins.as_ref().map(|origins| parse_list(origins, origin)).transpose()?,
         jwt: raw.jwt.as_ref().map(|jwt| jwt.build(&raw.keys, outside)).transpose()?,
         pass_paths: parse_list(&raw.pass_paths, |path| pass_path(path, root_path.as_deref()))?,
         root_path,

@@ -98,7 +98,7 @@ pub(super) struct RawConfig {
     /// The names under which callers without a key may reach the clients' port, besides localhost and IP addresses.
     pub hosts: Vec<Text>,
     /// The origins whose pages may use the clients' port without a key, besides local ones. * allows all.
-    pub origins: Vec<Text>,
+    pub origins: Option<Vec<Text>>,
     /// The identity provider whose tokens stand for keys.
     pub jwt: Option<RawJwt>,
     /// A prefix, such as /llm, that a load balancer leaves on the path. Paths without it are served too.

@@ -37,7 +37,7 @@ pub fn check_page(config: &Config, head: &Parts) -> Result<(), Failure> {
         return Ok(());
     }
     // Engines allow every origin by default, so their CORS policy cannot guard a port that is meant to be private.
-    if config.listens_on_loopback() || !config.origins.is_empty() || is_form_post(head) {
+    if config.listens_on_loopback() || config.origins.is_some() || is_form_post(head) {
         let message = "a page of another origin cannot use the gateway without a key; add it to `origins`";
         let origin = String::from_utf8_lossy(origin.unwrap_or(b"no origin"));
         return Err(Failure::new(Cause::OriginForbidden, message).got(&origin));
@@ -92,7 +92,7 @@ fn is_allowed_origin(config: &Config, origin: Option<&[u8]>) -> bool {
         // Any site can make a page whose origin is `null`.
         None => origin.windows(3).any(|part| part == b"://"),
     };
-    config.origins.iter().any(is_listed) || origin.is_some_and(is_local)
+    config.origins.iter().flatten().any(is_listed) || origin.is_some_and(is_local)
 }
 
 /// Returns whether a browser would send this POST without first asking the engines by a preflight.
@@ -219,10 +219,9 @@ mod tests {
         ] {
             let headers = ["origin: https://page.test", other];
             assert_eq!(refusal(OPEN, "POST", &headers), expected, "{other}");
-            assert_eq!(
-                refusal(&format!("{OPEN}\norigins = ['https://chat.test']"), "POST", &headers),
-                ORIGIN
-            );
+            for origins in ["[]", "['https://chat.test']"] {
+                assert_eq!(refusal(&format!("{OPEN}\norigins = {origins}"), "POST", &headers), ORIGIN);
+            }
         }
     }
 }
