@@ -11,7 +11,7 @@ const MAX_GROUP_NAME: usize = 64;
 /// The cache of every caller.
 ///
 /// Salts follow from the configuration alone, so they are the same on every replica and after a restart. They are keyed
-/// by the audit secret. Without one, each is keyed by the first secret of the first key that uses it, if that has any.
+/// by the audit secret. Without one, each is keyed by the first secret among the keys that use it, if they have any.
 #[derive(Debug)]
 pub struct Caches {
     by_key: BTreeMap<String, Cache>,
@@ -39,21 +39,25 @@ impl Caches {
             .map(|(name, key)| (name.get_ref(), key.cache.as_ref().map(|group| group.get_ref())))
             .collect();
         let audit_secret = audit_key.as_ref().map(|key| key.as_bytes().as_slice());
-        let mut group_keys = HashMap::new();
+        let mut group_secrets = HashMap::new();
+        for (raw_key, key) in raw.values().zip(keys.values()) {
+            if let Some((group, secret)) = raw_key.cache.as_ref().zip(key.first_secret()) {
+                group_secrets.entry(group.get_ref()).or_insert(secret);
+            }
+        }
         let mut by_key = BTreeMap::new();
         for (raw_key, (name, key)) in raw.values().zip(keys) {
-            let secret = audit_secret.or(key.first_secret());
             let cache = match &raw_key.cache {
                 Some(text) => {
                     check_group(text, name, &groups)?;
                     let group = text.get_ref();
-                    let derive = || salt_key("group", group, secret);
-                    Cache {
-                        group: Some(group.clone()),
-                        salt_key: *group_keys.entry(group).or_insert_with(derive),
-                    }
+                    let secret = audit_secret.or(group_secrets.get(group).copied());
+                    Cache { group: Some(group.clone()), salt_key: salt_key("group", group, secret) }
                 }
-                None => Cache { group: None, salt_key: salt_key("key", name, secret) },
+                None => Cache {
+                    group: None,
+                    salt_key: salt_key("key", name, audit_secret.or(key.first_secret())),
+                },
             };
             by_key.insert(name.clone(), cache);
         }
@@ -153,6 +157,18 @@ mod tests {
         let (one, two) = ("audit.secret = 'env:ONE'", "audit.secret = 'env:TWO'");
         assert_eq!(salt(one, "['env:OLD']"), salt(one, "['env:NEW']"));
         assert_ne!(salt(one, "['env:OLD']"), salt(two, "['env:OLD']"));
+    }
+
+    #[test]
+    fn keys_without_secrets_have_salts_of_their_own_and_leave_a_groups_salt_keyed() {
+        let jwt = "jwt = { issuer = 'i', audience = 'a', jwks = 'https://i.test/keys', claim = 'c' }";
+        let apart = format!("{jwt}\n[keys.a]\n[keys.b]");
+        assert_ne!(salt(&apart, Some("a")), salt(&apart, Some("b")));
+        let [one, two] = ["ONE", "TWO"].map(|name| {
+            format!("{jwt}\nkeys.a.cache = 'g'\nkeys.b = {{ cache = 'g', secrets = ['env:{name}'] }}")
+        });
+        assert_eq!(salt(&one, Some("a")), salt(&one, Some("b")));
+        assert_ne!(salt(&one, Some("a")), salt(&two, Some("a")));
     }
 
     #[test]
