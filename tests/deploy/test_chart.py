@@ -142,6 +142,7 @@ def test_pods_roll_for_other_authorities_but_not_for_other_files():
         ({"config": POOL + '[audit]\ncontent = { dir = "content" }'}, "must be on the writable volume"),
         ({"config": POOL + 'api_key = "env:KEY"'}, "env:KEY, which the pod does not have"),
         ({"config": POOL + '[keys.a]\nsecrets = ["file:/secrets/keys/a"]'}, "listed in secrets"),
+        ({"config": POOL + '[share]\npassword = "env:WORD"'}, "env:WORD, which the pod does not have"),
         ({"config": POOL + 'api_key = "file:/key"'}, "put anonymous = true at the top"),
         ({"config": POOL + '[jwt]\njwks = "jwks.json"'}, "the file jwks.json, which the pod does not have"),
         ({"config": POOL + 'generation_config = "g.json"'}, "add it to files"),
@@ -158,6 +159,11 @@ def test_bad_values_are_refused_with_the_reason(values, message):
     ran = helm("template", NAME, CHART, **values)
     assert ran.returncode == 1
     assert message in ran.stderr
+
+
+def test_a_claim_value_is_not_taken_for_a_reference():
+    jwt = '[jwt]\njwks = "https://idp.test/keys"\n[keys.a]\nclaim_values = ["env:prod"]\n'
+    assert jwt in config_text(config=POOL + jwt)
 
 
 def test_the_manuals_values_render():

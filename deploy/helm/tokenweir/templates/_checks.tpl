@@ -93,7 +93,8 @@
 {{- $references = append $references .api_key -}}
 {{- $paths = append $paths .generation_config -}}
 {{- end -}}
-{{- range regexFindAll `"(env|file):[^"]+` (pick .config "keys" "share" | toJson) -1 -}}
+{{- $secrets := regexFindAll `"secrets":\[[^]]*|"password":"[^"]*` (pick .config "keys" "share" | toJson) -1 | join `"` -}}
+{{- range regexFindAll `"(env|file):[^"]+` $secrets -1 -}}
 {{- $references = append $references (trimPrefix `"` .) -}}
 {{- end -}}
 
