@@ -1,4 +1,4 @@
-//! Lists what a reload changed, key by key. The file holds only references to secrets, so values are shown.
+//! Lists what a reload changed, key by key. The file holds no secret itself, so all values but hashes are shown.
 
 use std::collections::BTreeSet;
 
