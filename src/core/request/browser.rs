@@ -18,10 +18,6 @@ const PRIVATE_SUFFIXES: [&str; 3] = [".internal", ".local", ".home.arpa"];
 
 /// Returns why a request without a key must be refused, if a foreign page may have sent it.
 pub fn check_page(config: &Config, head: &Parts) -> Result<(), Failure> {
-    // A preflight does nothing, and the request that follows may have a key.
-    if head.method == Method::OPTIONS && head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD) {
-        return Ok(());
-    }
     let host = requested_host(head);
     if let Some(host) = host
         && may_be_rebound(config, head, host)
@@ -31,6 +27,8 @@ pub fn check_page(config: &Config, head: &Parts) -> Result<(), Failure> {
     }
     let origin = value(head, "origin");
     let is_foreign = match value(head, "sec-fetch-site") {
+        // A page's CORS request to another origin always has an `Origin`, so this is a desktop program's.
+        Some(_) if origin.is_none() && value(head, "sec-fetch-mode") == Some(b"cors") => false,
         // This holds even behind a proxy that changes `Host`.
         Some(site) => !matches!(site, b"same-origin" | b"none"),
         None => origin.is_some_and(|origin| !is_origin_of(origin, host)),
@@ -39,7 +37,7 @@ pub fn check_page(config: &Config, head: &Parts) -> Result<(), Failure> {
         return Ok(());
     }
     // Engines allow every origin by default, so their CORS policy cannot guard a port that is meant to be private.
-    if config.listens_on_loopback() || !config.origins.is_empty() || is_form_post(head) {
+    if config.listens_on_loopback() || config.origins.is_some() || is_form_post(head) {
         let message = "a page of another origin cannot use the gateway without a key; add it to `origins`";
         let origin = String::from_utf8_lossy(origin.unwrap_or(b"no origin"));
         return Err(Failure::new(Cause::OriginForbidden, message).got(&origin));
@@ -94,7 +92,7 @@ fn is_allowed_origin(config: &Config, origin: Option<&[u8]>) -> bool {
         // Any site can make a page whose origin is `null`.
         None => origin.windows(3).any(|part| part == b"://"),
     };
-    config.origins.iter().any(is_listed) || origin.is_some_and(is_local)
+    config.origins.iter().flatten().any(is_listed) || origin.is_some_and(is_local)
 }
 
 /// Returns whether a browser would send this POST without first asking the engines by a preflight.
@@ -194,12 +192,19 @@ mod tests {
                 assert_eq!(refusal("origins = ['*']", "POST", &headers), None);
             }
         }
-        assert_eq!(refusal("", "GET", &["sec-fetch-site: cross-site"]), ORIGIN);
+        for (mode, expected) in [("no-cors", ORIGIN), ("navigate", ORIGIN), ("cors", None)] {
+            let without_origin = ["sec-fetch-site: cross-site", &format!("sec-fetch-mode: {mode}")];
+            assert_eq!(
+                ["GET", "POST"].map(|method| refusal("", method, &without_origin)),
+                [expected; 2],
+                "{mode}"
+            );
+        }
         assert_eq!(refusal("", "GET", &["sec-fetch-site: none"]), None);
         let proxied = ["host: 127.0.0.1:8080", "origin: https://app.test", "sec-fetch-site: same-origin"];
         assert_eq!(refusal("", "POST", &proxied), None);
         let preflight = ["origin: https://app.test", "access-control-request-method: POST"];
-        assert_eq!([refusal("", "OPTIONS", &preflight), refusal("", "POST", &preflight)], [None, ORIGIN]);
+        assert_eq!(["", OPEN].map(|config| refusal(config, "OPTIONS", &preflight)), [ORIGIN, None]);
     }
 
     #[test]
@@ -214,10 +219,9 @@ mod tests {
         ] {
             let headers = ["origin: https://page.test", other];
             assert_eq!(refusal(OPEN, "POST", &headers), expected, "{other}");
-            assert_eq!(
-                refusal(&format!("{OPEN}\norigins = ['https://chat.test']"), "POST", &headers),
-                ORIGIN
-            );
+            for origins in ["[]", "['https://chat.test']"] {
+                assert_eq!(refusal(&format!("{OPEN}\norigins = {origins}"), "POST", &headers), ORIGIN);
+            }
         }
     }
 }
