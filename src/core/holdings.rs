@@ -24,6 +24,8 @@ pub struct Holdings<V> {
     claims_made: u64,
     shortages: u64,
     pushed_out: Vec<V>,
+    /// The last holding that was emptied. Using it again spares most requests an allocation.
+    spare: Option<Holding<V>>,
 }
 
 struct Holding<V> {
@@ -95,7 +97,14 @@ impl Claim {
 
 impl<V> Default for Holdings<V> {
     fn default() -> Self {
-        Self { holders: HashMap::default(), total: 0, claims_made: 0, shortages: 0, pushed_out: Vec::new() }
+        Self {
+            holders: HashMap::default(),
+            total: 0,
+            claims_made: 0,
+            shortages: 0,
+            pushed_out: Vec::new(),
+            spare: None,
+        }
     }
 }
 
@@ -171,7 +180,7 @@ impl<V: Clone> Holdings<V> {
         if claim.amount == 0 {
             self.claims_made += 1;
             claim.order = if claim.rank == Rank::Idle { self.claims_made } else { !self.claims_made };
-            let empty = || Holding { held: 0, claims: BTreeMap::new() };
+            let empty = || self.spare.take().unwrap_or(Holding { held: 0, claims: BTreeMap::new() });
             let holding = self.holders.entry(claim.holder.clone()).or_insert_with(empty);
             holding.claims.insert(claim.key(), (amount, owner.clone()));
             holding.held += amount;
@@ -256,7 +265,7 @@ impl<V: Clone> Holdings<V> {
         holding.held -= amount;
         self.total -= amount;
         if holding.held == 0 {
-            self.holders.remove(holder);
+            self.spare = self.holders.remove(holder);
         }
     }
 

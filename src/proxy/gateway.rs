@@ -23,6 +23,7 @@ mod metering;
 mod per_key;
 mod plan_memory;
 mod provider;
+mod read_ahead;
 mod readiness;
 mod record_guard;
 mod relay;
@@ -51,13 +52,14 @@ use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
 use self::delivery::{OwnBody, recorded};
 use self::identity::watch_identity;
-use self::keep_alive::{KeepAlive, KeptAliveReply};
+use self::keep_alive::{KeepAlive, KeptAlive};
 use self::key_limiter::KeyLimiter;
 pub use self::key_limiter::KeyStatus;
 use self::keyless::KeylessLimiter;
 use self::per_key::PerKey;
 use self::provider::IdentityProvider;
 pub use self::provider::{fetch_jwks, jwks_url};
+use self::read_ahead::ReadAhead;
 use self::record_guard::RecordGuard;
 use self::relay::Relay;
 pub use self::reload::{FleetError, ReloadError};
@@ -114,6 +116,8 @@ pub struct Gateway {
 
 pub type ClientBody = Either<OwnBody, Box<Relay>>;
 pub type ClientReply = Response<ClientBody>;
+/// A reply as the server gets it.
+pub type ServedReply = Response<Either<KeptAlive, ReadAhead<KeptAlive>>>;
 
 /// What a request that was not refused is answered with.
 enum Answer {
@@ -184,7 +188,7 @@ impl Gateway {
         snapshot: Arc<FleetSnapshot>,
         mut head: Parts,
         body: B,
-    ) -> impl Future<Output = KeptAliveReply>
+    ) -> impl Future<Output = ServedReply>
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
@@ -204,6 +208,7 @@ impl Gateway {
         let is_http2 = head.version == Version::HTTP_2;
         let read_deadline = config.deadlines.read;
         let keep_alive = KeepAlive::new(guard.as_mut());
+        let shared_memory = guard.as_ref().map(|guard| &guard.memory).filter(|it| it.is_shared).cloned();
         let early_cors = page.clone().map(|page| (page, self.clone()));
         let request = Box::pin(async move {
             let mut reply = match guard {
@@ -253,7 +258,7 @@ impl Gateway {
             if is_early && let Some((page, gateway)) = early_cors {
                 page.allow_reading(&gateway, reply.headers_mut()).await;
             }
-            reply
+            read_ahead::if_stream(reply, shared_memory)
         }
     }
 

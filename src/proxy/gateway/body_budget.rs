@@ -28,13 +28,13 @@ pub struct BodyBudget {
 pub struct RequestMemory {
     budget: Arc<BodyBudget>,
     bound: Bound,
-    is_shared: bool,
-    exchange: Arc<Exchange>,
+    pub is_shared: bool,
+    pub exchange: Arc<Exchange>,
     stake: Mutex<Stake>,
 }
 
 /// One buffer's part of a request's memory, which is given back when this is dropped.
-pub struct Reservation {
+pub struct MemoryReservation {
     memory: Arc<RequestMemory>,
     charged: usize,
     preallocated: usize,
@@ -43,7 +43,7 @@ pub struct Reservation {
 /// A body that counts against the budget for as long as it lives.
 pub struct BudgetedBytes {
     pub bytes: Bytes,
-    _reservation: Reservation,
+    _reservation: MemoryReservation,
 }
 
 impl BodyBudget {
@@ -68,7 +68,9 @@ impl BodyBudget {
 impl RequestMemory {
     /// This must be called before anything is charged.
     pub fn set_holder(&self, holder: Holder) {
-        lock(&self.stake).set_holder(holder);
+        if holder.is_some() {
+            lock(&self.stake).set_holder(holder);
+        }
     }
 
     /// Notes how far the request has come, which decides how soon it would be pushed out.
@@ -79,13 +81,13 @@ impl RequestMemory {
     }
 
     /// Returns a reservation that holds nothing yet.
-    pub fn reservation(self: &Arc<Self>) -> Reservation {
-        Reservation { memory: self.clone(), charged: 0, preallocated: 0 }
+    pub fn reservation(self: &Arc<Self>) -> MemoryReservation {
+        MemoryReservation { memory: self.clone(), charged: 0, preallocated: 0 }
     }
 
     /// Returns a reservation for memory that the gateway needs beside a body. A request that has the budget to itself
     /// always gets it, so that a body of the largest size can be served under any limit.
-    pub fn overhead(self: &Arc<Self>, bytes: usize) -> Result<Reservation, Failure> {
+    pub fn overhead(self: &Arc<Self>, bytes: usize) -> Result<MemoryReservation, Failure> {
         let mut reservation = self.reservation();
         if bytes < NEGLIGIBLE {
             return Ok(reservation);
@@ -108,7 +110,7 @@ impl RequestMemory {
     }
 }
 
-impl Reservation {
+impl MemoryReservation {
     /// Returns whether this many more bytes would be granted as things are.
     pub fn has_room(&self, bytes: usize) -> bool {
         let RequestMemory { budget, bound, stake, .. } = &*self.memory;
@@ -144,9 +146,16 @@ impl Reservation {
         if bytes >= self.charged {
             return self.charge(bytes - self.charged);
         }
-        lock(&self.memory.stake).shrink(self.charged - bytes);
-        self.charged = bytes;
+        self.shrink_to(bytes);
         true
+    }
+
+    /// Gives back what it holds beyond `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        if bytes < self.charged {
+            lock(&self.memory.stake).shrink(self.charged - bytes);
+            self.charged = bytes;
+        }
     }
 
     /// As [`Self::resize`], for memory that is in use already, and so has to count even beyond the limit.
@@ -191,9 +200,9 @@ impl Reservation {
     }
 }
 
-impl Drop for Reservation {
+impl Drop for MemoryReservation {
     fn drop(&mut self) {
-        self.resize(0);
+        self.shrink_to(0);
         if self.preallocated > 0 {
             self.memory.budget.preallocated.fetch_sub(self.preallocated, Relaxed);
         }

@@ -1,16 +1,20 @@
 //! Holds captured content to `limits.bodies`. It takes only room that requests can spare, and is cut where there is none.
 
-use super::body_budget::Reservation;
+use super::body_budget::MemoryReservation;
 use crate::core::record::Time;
 use crate::proxy::audit::{AuditLog, Capture};
 
 pub struct BudgetedCapture {
     capture: Capture,
-    reservation: Reservation,
+    reservation: MemoryReservation,
 }
 
 /// Returns `None` unless content is captured.
-pub fn start(audit: &AuditLog, request: &[u8], mut reservation: Reservation) -> Option<Box<BudgetedCapture>> {
+pub fn start(
+    audit: &AuditLog,
+    request: &[u8],
+    mut reservation: MemoryReservation,
+) -> Option<Box<BudgetedCapture>> {
     let capture = audit.capture(request, |bytes| reservation.charge_if_spare(bytes))?;
     Some(Box::new(BudgetedCapture { capture, reservation }))
 }

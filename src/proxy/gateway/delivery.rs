@@ -14,7 +14,7 @@ use http::Response;
 use http_body_util::{BodyExt, Either, Full};
 use hyper::body::{Body, Frame, SizeHint};
 
-use super::body_budget::Reservation;
+use super::body_budget::MemoryReservation;
 use super::record_guard::RecordGuard;
 use super::{ClientBody, bounds, headers};
 use crate::core::engine::Outcome;
@@ -44,7 +44,7 @@ pub struct UndeliveredBody {
     ready: VecDeque<Bytes>,
     remaining: usize,
     guard: RecordGuard,
-    _reservation: Reservation,
+    _reservation: MemoryReservation,
 }
 
 impl RecordGuard {
@@ -108,6 +108,7 @@ impl RecordGuard {
         let mut ready = VecDeque::from([body.to_bytes()]);
         let record = self.build_record(&RequestEnding::Answered(head.status)).record;
         headers::towards_client(&mut head.headers, &(&record).into(), false);
+        self.state_limits_in(&mut head.headers);
         self.write_on_delivery(record, &mut ready, false);
         let body = UndeliveredBody { ready, remaining: length, guard: self, _reservation: reservation };
         Response::from_parts(head, Either::Right(Box::new(body)))

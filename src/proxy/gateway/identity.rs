@@ -12,9 +12,8 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Gateway;
-use super::keep_alive::KeptAliveReply;
 use super::provider::{FETCH_DEADLINE, jwks_url};
+use super::{Gateway, ServedReply};
 use crate::core::record::FindingCode;
 use crate::core::request::{Admission, check_page, presented_token};
 use crate::proxy::backends::FleetSnapshot;
@@ -31,7 +30,7 @@ struct AwaitingKeys<B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static>
 
 impl Gateway {
     /// Dropping the future records that the client left, even if it was never polled.
-    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = KeptAliveReply>
+    pub fn answer<B>(self: Arc<Self>, request: Request<B>) -> impl Future<Output = ServedReply>
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
@@ -78,7 +77,7 @@ impl Gateway {
 }
 
 impl<B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static> AwaitingKeys<B> {
-    async fn answer_after(mut self, mut fetch_ended: watch::Receiver<()>) -> KeptAliveReply {
+    async fn answer_after(mut self, mut fetch_ended: watch::Receiver<()>) -> ServedReply {
         timeout(FETCH_DEADLINE, fetch_ended.changed()).await.ok();
         let (mut head, body) = self.request.take().expect("only this and `drop` take the request");
         let snapshot = self.gateway.registry.snapshot();

@@ -32,7 +32,8 @@ const LATE_HEADERS: [&str; 4] =
 /// The most of a reply that is no stream that is read, to be sent as one event.
 const MAX_WHOLE_REPLY: usize = 4 << 20;
 
-pub type KeptAliveReply = Response<Either<ClientBody, Box<KeptAliveBody>>>;
+pub type KeptAlive = Either<ClientBody, Box<KeptAliveBody>>;
+type KeptAliveReply = Response<KeptAlive>;
 
 /// A request's means to send its head before it has a reply.
 pub struct EarlyHead(oneshot::Sender<Opening>);

@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::body_budget::{NEGLIGIBLE, RequestMemory, Reservation};
+use super::body_budget::{MemoryReservation, NEGLIGIBLE, RequestMemory};
 use crate::core::config::Config;
 use crate::core::planner::{PlanSummary, Rejection, RoutePlan};
 use crate::core::request::ParsedRequest;
@@ -16,7 +16,7 @@ const WORKING_COPIES: usize = 4;
 
 /// The large parts of one request's plans, each with what it is charged. The journal keeps some to the request's end.
 #[derive(Default)]
-pub struct PlanMemory(Mutex<Vec<(Weak<dyn Any + Send + Sync>, Reservation)>>);
+pub struct PlanMemory(Mutex<Vec<(Weak<dyn Any + Send + Sync>, MemoryReservation)>>);
 
 impl PlanMemory {
     /// Runs `plan` if there is memory for its work, and charges what the result keeps.

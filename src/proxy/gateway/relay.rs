@@ -1,5 +1,5 @@
 //! The body of the reply that the client gets. It owns the lease and the record, and has no task or channel of its own,
-//! so a slow reader slows the engine and a hang-up reaches it.
+//! so a hang-up reaches the engine. So does a slow reader's pace, unless [`super::read_ahead`] takes it up.
 
 use std::future::poll_fn;
 use std::io;

@@ -14,7 +14,7 @@ use hyper::body::Body;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::zstd_decoder::ZstdDecoder;
-use super::body_budget::{BudgetedBytes, RequestMemory, Reservation};
+use super::body_budget::{BudgetedBytes, MemoryReservation, RequestMemory};
 use crate::core::config::{Config, Size};
 use crate::core::engine::{Cause, Failure};
 use crate::core::request::{ContentCoding, body_too_large};
@@ -31,7 +31,7 @@ pub struct Upload<B> {
 /// Collects a body, and charges the buffer's capacity to the budget.
 struct BodyBuffer {
     bytes: Vec<u8>,
-    reservation: Reservation,
+    reservation: MemoryReservation,
     limit: usize,
     /// Whether the capacity is for a claimed length, and so is charged only as it is written to.
     is_preallocated: bool,
@@ -150,7 +150,7 @@ impl<B: Body<Data = Bytes, Error: Send> + Unpin> Upload<B> {
         &mut self,
         mut progress: UploadProgress,
         mut buffer: BodyBuffer,
-        window: Reservation,
+        window: MemoryReservation,
     ) -> Result<BudgetedBytes, Failure> {
         let mut decoder = ZstdDecoder::new(window)?;
         while let Some(mut piece) = self.next_piece(&mut progress).await? {
@@ -232,7 +232,7 @@ impl UploadProgress {
 
 impl BodyBuffer {
     /// Allocates the `claimed` length at once if the budget has room. Otherwise the buffer grows as the bytes come.
-    fn new(mut reservation: Reservation, limit: usize, claimed: Option<usize>) -> Self {
+    fn new(mut reservation: MemoryReservation, limit: usize, claimed: Option<usize>) -> Self {
         let mut bytes = Vec::new();
         if let Some(length) = claimed
             && reservation.preallocate(length)

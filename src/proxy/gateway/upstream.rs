@@ -12,7 +12,7 @@ use hyper::body::Body;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::blame::Blame;
-use super::body_budget::{NEGLIGIBLE, Reservation};
+use super::body_budget::{MemoryReservation, NEGLIGIBLE};
 use super::confirm::Confirmation;
 use super::inter_token::InterTokenLatency;
 use crate::core::fleet::BackendInfo;
@@ -29,7 +29,7 @@ use crate::proxy::services::run_blocking_if_large;
 /// How long a stream's opening events are held back for a refusal that a lower output limit would mend.
 const MAX_WAIT_FOR_REFUSAL: Duration = Duration::from_secs(2);
 /// A reply or an event of up to this size is held and read however full `limits.bodies` is.
-const SMALL_REPLY: usize = 64 << 10;
+pub const SMALL_REPLY: usize = 64 << 10;
 
 /// The lease, the tracker and the timer of one attempt, from before it connects.
 pub struct ReplyWatch {
@@ -53,7 +53,7 @@ pub struct UpstreamResponse {
     /// Whether the request is in a thinking mode, or asks for one.
     pub has_mode: bool,
     /// The memory of the reply, or of a stream's large event, until the client has it.
-    reservation: Reservation,
+    reservation: MemoryReservation,
     pub inter_token: InterTokenLatency,
     pub confirmation: Option<Box<Confirmation>>,
     /// It is `None` if the reply's result has been reported already, or says nothing of the backend.
@@ -124,7 +124,7 @@ impl UpstreamResponse {
         reply: Response<ReplyBody>,
         target: &AttemptTarget,
         sent_at: Duration,
-        reservation: Reservation,
+        reservation: MemoryReservation,
         confirmation: Option<Box<Confirmation>>,
     ) -> Self {
         let (head, body) = reply.into_parts();

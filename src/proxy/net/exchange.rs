@@ -31,7 +31,7 @@ pub struct Exchange {
     when_sent: AtomicWaker,
     /// The request's place in `limits.connections`. It holds nothing if the request came over the limit.
     pub(super) place: Mutex<Option<Stake>>,
-    was_refused_a_place: AtomicBool,
+    has_lost_place: AtomicBool,
     watch: Mutex<PushOutWatch>,
 }
 
@@ -89,7 +89,7 @@ impl Exchange {
         if is_granted {
             connection.leave_lobby();
         } else {
-            self.was_refused_a_place.store(true, SeqCst);
+            self.has_lost_place.store(true, SeqCst);
         }
         is_granted
     }
@@ -136,7 +136,7 @@ impl Exchange {
 
     /// Returns whether the request was refused a place among the connections, or lost the one that it had.
     pub(super) fn has_lost_place(&self) -> bool {
-        self.was_refused_a_place.load(SeqCst) || self.pushed_out_of() == Some(BoundKind::Connections)
+        self.has_lost_place.load(SeqCst)
     }
 
     pub(super) fn is_http2(&self) -> bool {
@@ -144,13 +144,20 @@ impl Exchange {
     }
 
     /// The reply's body has given this many more bytes.
-    pub(super) fn on_given(&self, length: usize) {
+    pub fn on_given(&self, length: usize) {
         if let Some(stream) = &self.stream
             && self.is_sent()
         {
             *lock(&stream.progressed_at) = Instant::now();
         }
         self.unsent.fetch_add(length, SeqCst);
+    }
+
+    /// Undoes [`Self::on_given`] for bytes that waited within the body, and that the server has since counted itself.
+    pub fn take_back(&self, length: usize) {
+        if length > 0 {
+            self.unsent.fetch_sub(length, SeqCst);
+        }
     }
 
     /// Returns since when an HTTP/2 client has taken none of the bytes that wait for it, if any do.
@@ -170,6 +177,7 @@ impl Exchange {
 
 impl PushOut for Exchange {
     fn push_out(&self, bound: BoundKind) {
+        self.has_lost_place.fetch_or(bound == BoundKind::Connections, SeqCst);
         let mut watch = lock(&self.watch);
         watch.pushed_out_of = Some(bound);
         let watcher = watch.watcher.clone();

@@ -84,7 +84,9 @@ impl ConnectionState {
     ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let limit = settings.limits.connections;
-            let mut place = listener.places.stake(None, Rank::Idle, Some(this.clone()));
+            // Without keys, nothing tracks whether the connection is idle.
+            let rank = if settings.has_keys { Rank::Idle } else { Rank::Running };
+            let mut place = listener.places.stake(None, rank, Some(this.clone()));
             let over_limit = !place.grow_if(1, |places, _| {
                 places.total() < limit || settings.has_keys && places.push_out_keyless(limit)
             });
@@ -144,6 +146,7 @@ impl ConnectionState {
             progress.newest_exchange = owner.clone();
         }
         let place = match progress.idle_place.take() {
+            Some(place) if self.stays_with_connection(&place, is_http2) => place,
             Some(mut place) => {
                 place.reassign(Rank::Running, owner);
                 place
@@ -159,6 +162,11 @@ impl ConnectionState {
         let over_limit = place.amount() == 0;
         *lock(&exchange.place) = Some(place);
         OpenRequest { connection: self.clone(), exchange, over_limit, counts_as_unanswered }
+    }
+
+    /// Without keys nothing is pushed out, so a request over HTTP/1 need not take the lock that all connections share.
+    fn stays_with_connection(&self, place: &Stake, is_http2: bool) -> bool {
+        !self.settings.has_keys && !is_http2 && place.holder().is_none()
     }
 
     /// Records that bytes came over HTTP/1. With no request open, they begin the next one's head.
@@ -275,8 +283,10 @@ impl Drop for OpenRequest {
         if progress.open_requests == 0
             && let Some(mut place) = place
         {
-            let owner: Weak<ConnectionState> = Arc::downgrade(&self.connection);
-            place.reassign(Rank::Idle, owner);
+            if !self.connection.stays_with_connection(&place, self.exchange.is_http2()) {
+                let owner: Weak<ConnectionState> = Arc::downgrade(&self.connection);
+                place.reassign(Rank::Idle, owner);
+            }
             // A stream that came over the limit may outlast the one that had the connection's place.
             if place.amount() == 0 && !self.connection.over_limit {
                 place.grow_if(1, |_, _| true);

@@ -50,6 +50,16 @@ async fn narrow_client(gateway: &Gateway) -> SendRequest<Bytes> {
     client
 }
 
+async fn take_all(mut body: h2::RecvStream) -> Vec<u8> {
+    let mut text = Vec::new();
+    while let Some(piece) = body.data().await {
+        let piece = piece.unwrap();
+        body.flow_control().release_capacity(piece.len()).unwrap();
+        text.extend(piece);
+    }
+    text
+}
+
 fn record_of_200(gateway: &Gateway, key: &str) -> Value {
     let is_wanted = |record: &Value| record["status"] == 200 && record["key"] == key;
     eventually(|| gateway.entries("request").into_iter().find(is_wanted))
@@ -125,17 +135,68 @@ async fn over_http2_a_reply_that_is_taken_is_ok_and_one_that_is_not_ends_at_the_
     let engine = wordy_engine();
     let gateway = with_one_seat("[deadlines]\nidle = '2s'", &engine);
     let client = narrow_client(&gateway).await;
-    let mut taken = call(&client, &[KEY_B], asking_for(1, false)).await.into_body();
-    let mut text = Vec::new();
-    while let Some(piece) = taken.data().await {
-        let piece = piece.unwrap();
-        taken.flow_control().release_capacity(piece.len()).unwrap();
-        text.extend(piece);
-    }
-    assert_eq!(text, WHOLE.replacen('{', USAGE, 1).as_bytes());
+    let taken = call(&client, &[KEY_B], asking_for(1, false)).await.into_body();
+    assert_eq!(take_all(taken).await, WHOLE.replacen('{', USAGE, 1).as_bytes());
     assert_eq!(record_of_200(&gateway, "b")["outcome"], "ok");
 
     let left = call(&client, &[KEY_A], asking_for(1 << 20, false)).await.into_body();
     assert_eq!(record_of_200(&gateway, "a")["outcome"], "client_closed");
     assert!(!drain(left).await.1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn an_unread_stream_gives_up_its_backend_with_the_engines_end_and_is_billed_whole() {
+    let last = TOKEN.replacen('{', USAGE, 1);
+    let events = [vec![TOKEN; 20], vec![last.as_str(), END]].concat();
+    let sent = Vec::from_iter(events.iter().map(|event| event.to_string()));
+    let engine = Scripted::vllm(move |_, socket| {
+        begin_stream(socket);
+        for event in &sent {
+            chunk(socket, event.as_str());
+        }
+        chunk(socket, "");
+    });
+    for is_taken in [true, false] {
+        let gateway = with_one_seat("", &engine);
+        let client = narrow_client(&gateway).await;
+        let body = chat(json!({"stream": true, "stream_options": {"include_usage": true}})).to_string();
+        let reply = call(&client, &[KEY_A], body).await.into_body();
+        eventually(|| (gateway.metric("requests_in_flight", &[]) == Some(0.0)).then_some(()));
+        assert_eq!(ask(&gateway, &[KEY_A]).status, 429);
+        if is_taken {
+            assert_eq!(take_all(reply).await, events.concat().as_bytes());
+        } else {
+            drop(reply);
+        }
+        let record = record_of_200(&gateway, "a");
+        assert_eq!(record["outcome"], if is_taken { "ok" } else { "client_closed" });
+        assert_eq!(record["usage"]["completion_tokens"], 5);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn an_unread_stream_that_outgrows_its_keys_memory_is_cut_off() {
+    let engine = Scripted::vllm(|_, socket| {
+        begin_stream(socket);
+        let event = TOKEN.replace("\"a\"", &format!("\"{}\"", "a".repeat(10_000)));
+        for _ in 0..300 {
+            chunk(socket, event.as_str());
+        }
+    });
+    let gateway = limited("body = '1 MiB'\nbodies = '2 MiB'", &engine);
+    let client = narrow_client(&gateway).await;
+    let _unread = call(&client, &[KEY_A], asking_for(1, true)).await;
+    let record = record_of_200(&gateway, "a");
+    assert_eq!([&record["outcome"], &record["error"]["code"]], ["shed", "overloaded"]);
+    wait_for_held(&gateway, "held_bytes", "a", |held| held == 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn an_own_reply_that_waits_for_its_client_states_the_keys_limits() {
+    let engine = wordy_engine();
+    let gateway = with_one_seat("rate = '60/min'", &engine);
+    let mut client = narrow_client(&gateway).await;
+    let models = http::Request::get("http://a/v1/models").header(KEY_A.0, KEY_A.1);
+    let reply = client.send_request(models.body(()).unwrap(), true).unwrap().0.await.unwrap();
+    assert!(reply.headers().contains_key("x-ratelimit-remaining-requests"), "{reply:?}");
 }

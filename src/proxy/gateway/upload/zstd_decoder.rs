@@ -5,7 +5,7 @@ use zstd::zstd_safe::{self, DCtx, DParameter, InBuffer, OutBuffer};
 
 use crate::core::config::Size;
 use crate::core::engine::{Cause, Failure};
-use crate::proxy::gateway::body_budget::Reservation;
+use crate::proxy::gateway::body_budget::MemoryReservation;
 
 /// The sender chooses how much of the output the decoder keeps. RFC 9659 limits that to 8 MiB in HTTP.
 const MAX_WINDOW_LOG: u32 = 23;
@@ -18,12 +18,12 @@ pub struct ZstdDecoder {
     is_between_frames: bool,
     /// The bytes that have gone in and come out. The decoder has written no more than that to its buffers.
     handled: usize,
-    reservation: Reservation,
+    reservation: MemoryReservation,
     charged: usize,
 }
 
 impl ZstdDecoder {
-    pub fn new(reservation: Reservation) -> Result<Self, Failure> {
+    pub fn new(reservation: MemoryReservation) -> Result<Self, Failure> {
         let mut context = DCtx::try_create().ok_or_else(|| reservation.refusal())?;
         context.set_parameter(DParameter::WindowLogMax(MAX_WINDOW_LOG)).map_err(failure)?;
         let output = Vec::with_capacity(STEP);
