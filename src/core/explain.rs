@@ -11,6 +11,7 @@ use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Surface};
 use crate::core::fleet::{BackendGroup, FleetView};
 use crate::core::journal::{RequestEnding, RequestJournal};
 use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection};
+use crate::core::quota::{Demand, UsualAnswer};
 use crate::core::record::{RequestRecord, Time};
 use crate::core::request::{
     Admission, Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, check_page, endpoint_of,
@@ -117,9 +118,20 @@ fn plan_and_select(
     let plan =
         planner::plan(fleet, request, PlanInputs { digest, stored_on: None, nonce: 0, limit_fit: None })?;
     match plan.select(Constraints::default()) {
-        Some(selection) => Ok((plan, selection)),
+        Some(selection) => match check_key_limits(request, &plan, &selection) {
+            Ok(()) => Ok((plan, selection)),
+            Err(failure) => Err(Box::new(Rejection { failure, ..*plan.rejection(request) })),
+        },
         None => Err(plan.rejection(request)),
     }
+}
+
+/// Refuses a request that is larger than a whole limit of its key, which depends on no count.
+fn check_key_limits(request: &ParsedRequest, plan: &RoutePlan, selection: &Selection) -> Result<(), Failure> {
+    let Some(key) = plan.summary.key.as_ref().and_then(|name| plan.fleet.config().keys.get(name)) else {
+        return Ok(());
+    };
+    Demand::of(request, &plan.fingerprint, &selection.sampling, UsualAnswer::default()).check_size(&key.quota)
 }
 
 fn name_group(record: &mut RequestRecord, group: &BackendGroup) {

@@ -62,6 +62,16 @@ const REWORDED: [(&str, &str); 3] = [
     ("segments that retention deleted:", "segments that retention deleted, at least:"),
 ];
 
+/// Adds the one column that an export has gained since the release.
+fn with_subject_column(export: &str) -> String {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    let mut reader = csv::ReaderBuilder::new().has_headers(false).from_reader(export.as_bytes());
+    for (nth, row) in reader.records().enumerate() {
+        writer.write_record(row.unwrap().iter().chain([if nth == 0 { "subject" } else { "" }])).unwrap();
+    }
+    String::from_utf8(writer.into_inner().unwrap()).unwrap()
+}
+
 #[test]
 fn commands_print_what_the_release_printed() {
     let rig = released();
@@ -72,6 +82,7 @@ fn commands_print_what_the_release_printed() {
         let output = rig.command(args).output().unwrap();
         let printed = fs::read_to_string(rig.path("printed").join(command["printed"].as_str().unwrap()));
         let printed = REWORDED.iter().fold(printed.unwrap(), |text, (old, new)| text.replace(old, new));
+        let printed = if args.starts_with("audit export") { with_subject_column(&printed) } else { printed };
         assert_eq!(String::from_utf8(output.stderr).unwrap(), "", "{args}");
         assert_eq!(String::from_utf8(output.stdout).unwrap(), printed, "{args}");
         assert_eq!(json!(output.status.code()), command["status"], "{args}");

@@ -164,3 +164,15 @@ def test_a_dead_replicas_reservation_expires(fleet):
         assert complete(other) == "key_tokens"
         doomed.kill()
         agree([other], [])
+
+
+def test_a_replica_that_has_stopped_keeps_no_part_from_its_successor(fleet):
+    fleet.start(1)
+    valkey = fleet.valkey()
+    [old] = start(fleet, valkey.url, count=1)
+    complete(old)
+    old.process.terminate()
+    old.process.wait()
+    [new] = start(fleet, valkey.url, count=1)
+    valkey.kill()
+    assert "1/1" in eventually(lambda: new.findings().get("limits_unshared"))["message"]

@@ -7,6 +7,9 @@ use super::error::BuildError;
 use super::raw::{Named, RawKey, Text};
 
 const MAX_GROUP_NAME: usize = 64;
+/// Keys that all said one of these would share a cache, where their author meant the opposite.
+const MISLEADING_NAMES: [&str; 11] =
+    ["off", "no", "none", "false", "disabled", "default", "own", "self", "private", "isolated", "separate"];
 
 /// The cache of every caller.
 ///
@@ -118,6 +121,13 @@ fn check_group(text: &Text, key: &str, groups: &HashMap<&String, Option<&String>
         );
         return Err(BuildError::at(text, message));
     }
+    if MISLEADING_NAMES.iter().any(|name| name.eq_ignore_ascii_case(group)) {
+        let message = format!(
+            "the cache group `{group}` of key `{key}` reads as a setting, but keys with the same group share a cache; \
+             leave `cache` out to give the key its own, or choose another name"
+        );
+        return Err(BuildError::at(text, message));
+    }
     // Naming another key reads as joining its cache, which takes that key's consent.
     if groups.get(group).is_some_and(|its_group| *its_group != Some(group)) {
         let message = format!(
@@ -186,9 +196,12 @@ mod tests {
 
     #[test]
     fn a_bad_group_is_an_error_that_names_it() {
-        for (group, says) in
-            [("", r#"group "" of key `a`"#), ("x y", r#""x y""#), ("b", "group `b` of key `a`")]
-        {
+        for (group, says) in [
+            ("", r#"group "" of key `a`"#),
+            ("x y", r#""x y""#),
+            ("b", "group `b` of key `a`"),
+            ("Off", "leave `cache` out"),
+        ] {
             let error = parse(&format!("{KEYS}keys.a.cache = '{group}'")).unwrap_err();
             assert!(error.message.contains(says) && error.line == Some(4), "{error}");
         }

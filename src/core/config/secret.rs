@@ -32,6 +32,8 @@ pub enum SecretError {
     ControlCharacters(String),
     #[error("a hash is sha256: and 64 hexadecimal digits, as `tokenweir key hash` prints it")]
     MalformedHash,
+    #[error("if this is a hash, begin it with sha256:; a secret does not belong in this file")]
+    SecretOrBareHash,
     #[error("this is the hash of an empty secret; make it again with `tokenweir key hash`")]
     HashOfNothing,
 }
@@ -49,6 +51,11 @@ impl SecretHash {
 
     /// Reads a hash, or a reference to a secret or to a hash.
     pub(super) fn read(entry: &str, outside: &Outside) -> Result<Self, SecretError> {
+        let digits = entry.rsplit(':').next().unwrap_or_default();
+        let looks_like_hash = hex::decode_to_slice(digits, &mut [0; 32]).is_ok();
+        if looks_like_hash && !["env:", "file:", Self::PREFIX].iter().any(|it| entry.starts_with(it)) {
+            return Err(SecretError::SecretOrBareHash);
+        }
         let text =
             if entry.starts_with(Self::PREFIX) { entry.to_owned() } else { read_line(entry, outside)? };
         let Some(digits) = text.strip_prefix(Self::PREFIX) else { return Ok(Self::of(text.as_bytes())) };

@@ -63,7 +63,9 @@ impl TokenLimit {
     fn parse(text: &str) -> Result<Self, String> {
         let hint = || {
             let comma = comma_hint(text);
-            format!("write a whole number{comma}, and a period, like \"2000000/day\" or \"50k/min\"")
+            format!(
+                "write a whole number{comma}, and a period, like \"2000000/day\", \"50k/min\" or \"1500k/day\""
+            )
         };
         let (tokens, period) = text.split_once('/').or_else(|| text.split_once(" per ")).ok_or_else(hint)?;
         Ok(Self { tokens: count(tokens).ok_or_else(hint)?, period: Period::parse(period)? })

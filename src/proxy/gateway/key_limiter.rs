@@ -67,26 +67,31 @@ impl KeyLimiter {
         self.folder.get_or_init(|| audit_dir.join(store::FOLDER));
     }
 
-    /// Takes up the keys' limits. The first budget makes it read what earlier runs have saved, so it may block.
-    pub fn configure(&self, config: &Config) {
+    /// Gives counts to the keys that had no limits, so that their first requests under `config` find them. The first
+    /// budget makes it read what earlier runs have saved, so it may block. [`Self::configure`] must follow.
+    pub fn prepare(&self, config: &Config) {
         let mut entries = lock(&self.table.entries);
-        for (name, key) in &entries.keys {
-            if !config.keys.contains_key(&**name) {
-                key.set_quota(Quota::default());
+        for (name, key) in config.keys.iter().filter(|(_, key)| key.quota.is_limited()) {
+            let counts = entries.key(name, &self.table.context);
+            if counts.status().is_none() {
+                counts.set_quota(key.quota.clone());
             }
         }
-        for (name, key) in &config.keys {
-            if key.quota.is_limited() || entries.keys.contains_key(name.as_str()) {
-                entries.key(name, &self.table.context).set_quota(key.quota.clone());
-            }
-        }
-        entries.keys.retain(|_, key| !key.can_be_forgotten());
         drop(entries);
         if let Some(folder) = self.folder.get()
             && config.keys.values().any(|key| !key.quota.tokens.is_empty())
         {
             self.saver.get_or_init(|| Saver::start(folder.clone(), self.table.clone()));
         }
+    }
+
+    /// Takes up all keys' limits, once `config` is the one that requests see.
+    pub fn configure(&self, config: &Config) {
+        let mut entries = lock(&self.table.entries);
+        for (name, counts) in &entries.keys {
+            counts.set_quota(config.keys.get(&**name).map(|key| key.quota.clone()).unwrap_or_default());
+        }
+        entries.keys.retain(|_, key| !key.can_be_forgotten());
     }
 
     /// Shares rates and budgets with the other replicas from now on. It returns once Valkey has answered or failed, so
@@ -107,6 +112,7 @@ impl KeyLimiter {
 
     /// Saves the use of tokens after the last request. It blocks until that is on disk.
     pub fn close(&self) {
+        self.table.context.outbox.leave();
         if let Some(Some(saver)) = self.saver.get() {
             saver.flush();
         }

@@ -53,9 +53,10 @@ impl Gateway {
         run_blocking(|| {
             self.experiments.announce(&config.experiments);
             self.services.metrics.set_keys(&config.keys);
-            // This comes first, so that a request of a new key finds its counts.
-            self.key_limiter.configure(&config);
+            self.key_limiter.prepare(&config);
             staged.commit();
+            // New limits may wake requests that wait, and those must find the new keys and rules.
+            self.key_limiter.configure(&config);
             self.per_key.retain_keys_of(&config);
         });
         self.review_identity();

@@ -270,3 +270,38 @@ fn a_valkey_that_never_answers_is_a_finding_and_the_budget_still_holds() {
     let statuses = [(); 2].map(|()| ask_for(&gateway, json!({"max_tokens": 600, "ignore_eos": true})).status);
     assert_eq!(statuses, [200, 429]);
 }
+
+#[test]
+fn requests_that_wait_do_not_run_once_a_reload_has_removed_their_key() {
+    let mock = Mock::start(&["--token-ms", "1000"]);
+    let gateway = Gateway::with(&config("concurrency = 1\nmax_wait = '60s'", &mock.url));
+    let state = |name: &str| gateway.get("/api/state").json()["keys"][0][name].take();
+    let url = format!("{}{CHAT}", gateway.url);
+    let ask = |tokens| {
+        send("POST", &url, &[KEY_A], &chat(json!({"max_tokens": tokens, "ignore_eos": true})).to_string())
+            .status
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| ask(6));
+        eventually(|| (state("open") == 1).then_some(()));
+        let waiters = [1; 16].map(|tokens| scope.spawn(move || ask(tokens)));
+        eventually(|| (state("waiting") == 16).then_some(()));
+        let without_a = pooled("[keys.b]\nsecrets = ['env:KEY_B']", &mock.url);
+        std::fs::write(gateway.process.dir.path().join("gateway.toml"), without_a).unwrap();
+        gateway.process.signal("HUP");
+        assert_eq!(waiters.map(|waiter| waiter.join().unwrap()), [401; 16]);
+    });
+}
+
+#[test]
+fn explain_refuses_what_is_larger_than_a_whole_limit() {
+    let dir = TempDir::new().unwrap();
+    std::fs::write(dir.path().join("c.toml"), config("concurrency = 2\ntokens = '100/min'", "a:1")).unwrap();
+    for (n, max_tokens, status) in [(2, 5, 0), (3, 5, 1), (1, 500, 1)] {
+        std::fs::write(dir.path().join("body"), chat(json!({"n": n, "max_tokens": max_tokens})).to_string())
+            .unwrap();
+        let mut explain = tokenweir(&["explain", "--config", "c.toml", "--key", "a", "--json", "body"]);
+        let (code, text) = ran(explain.current_dir(dir.path()).output().unwrap());
+        assert_eq!((code, text.contains("over_key_limit")), (status, status == 1), "{text}");
+    }
+}

@@ -35,6 +35,7 @@ fn each_mistake_is_named() {
         (key("expires = '30.06.2030'"), "expires takes a date"),
         (key("expires = 2030-06-30T12:00:00"), "with its offset"),
         (key("expires = 1900000000"), "expires takes a date"),
+        (format!("keys.a.secrets = ['{}']", &ABC[7..]), "begin it with sha256:"),
         ("keys.a.secrets = ['sha256:abc']".into(), "64 hexadecimal digits"),
         (format!("keys.a.secrets = ['{nothing}']"), "an empty secret"),
         (format!("keys.a.secrets = ['{ABC}']\nkeys.b.secrets = ['env:abc']"), "share a secret"),

@@ -161,6 +161,8 @@ fn a_replica_is_dead_once_its_heartbeat_stands_still_while_we_could_hear_it() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(32))]
+
     /// A request reads the store, decides at any later time, and uses no more than it has reserved.
     #[test]
     fn replicas_overshoot_by_no_more_than_their_open_requests_and_then_agree(

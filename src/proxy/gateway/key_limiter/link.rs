@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -40,6 +41,7 @@ pub struct Outbox {
     /// It is `None` while there is no link.
     pending: Mutex<Option<Pending>>,
     has_work: Notify,
+    has_left: AtomicBool,
 }
 
 #[derive(Default)]
@@ -78,6 +80,12 @@ impl Outbox {
         };
         self.has_work.notify_one();
         done.await.ok();
+    }
+
+    /// Withdraws this run's heartbeat, so that its successor does not set a part of each limit aside for it.
+    pub fn leave(&self) {
+        self.has_left.store(true, Ordering::SeqCst);
+        self.has_work.notify_one();
     }
 
     /// Has the key's share written soon.
@@ -176,7 +184,11 @@ impl Link {
         let mut pipeline = redis::pipe();
         let replicas = format!("{}:replicas", self.share.name);
         self.beat += 1;
-        pipeline.cmd("HSET").arg((&replicas, &*context.run, self.beat)).ignore();
+        if context.outbox.has_left.load(Ordering::SeqCst) {
+            self.silent.push(context.run.clone());
+        } else {
+            pipeline.cmd("HSET").arg((&replicas, &*context.run, self.beat)).ignore();
+        }
         for run in self.silent.drain(..) {
             pipeline.cmd("HDEL").arg((&replicas, &*run)).ignore();
         }
