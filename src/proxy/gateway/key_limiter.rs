@@ -16,7 +16,7 @@ use jiff::Timestamp;
 pub use self::limited_key::{KeyStatus, LimitedKey, Permit, Reservation};
 use self::link::Outbox;
 use self::store::Saver;
-use crate::core::config::{Config, Quota, Share};
+use crate::core::config::{Config, Share};
 use crate::core::quota::{Now, RunId};
 use crate::core::request::Caller;
 use crate::core::sync::lock;
