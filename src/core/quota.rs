@@ -1,6 +1,6 @@
 //! Holds a key to its `concurrency`, its `rate` and its `tokens`.
 //!
-//! [`Seats`] count the sequences that a key has open on this replica, and keep the line of requests that wait for one.
+//! [`Seats`] count the requests that a key has open on this replica, and keep the line of requests that wait for one.
 //! An [`Account`] counts its requests and tokens, here and on the other replicas. [`Demand`] says what a request needs
 //! of both.
 

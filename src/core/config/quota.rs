@@ -14,7 +14,7 @@ const DEFAULT_MAX_WAITING: u32 = 256;
 /// A key's limits. `None` is no limit.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Quota {
-    /// The most sequences that may be open at once.
+    /// The most requests that may be open at once.
     pub concurrency: Option<u32>,
     /// Without it, a request over `concurrency` is refused at once.
     pub wait: Option<Wait>,

@@ -224,7 +224,7 @@ with_verbs! {
         pub cache: Option<Text>,
         /// Whether its feedback counts for other keys' requests too.
         pub scores_others: bool,
-        /// The most sequences that may be open at once on each replica. A request has its prompts times n.
+        /// The most requests that may be open at once on each replica.
         #[cfg_attr(test, schemars(range(min = 1)))]
         pub concurrency: Option<Located<i64>>,
         /// How long a request over concurrency waits for room, such as 30s. By default it gets a 429 at once.

@@ -13,8 +13,8 @@ const ASKED_ALLOWANCE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Demand {
-    /// The places that it takes under `concurrency`.
-    pub seats: u64,
+    /// The answers that it generates.
+    pub sequences: u64,
     /// The tokens that a budget must have left for it. It is 0 for a request that runs no model.
     pub needed: u64,
     /// The tokens that are held for it until its usage is known.
@@ -38,8 +38,7 @@ impl Demand {
         // A spent budget must not keep a key from cancelling a response.
         let prompt = if surface.runs_no_model() { 0 } else { prompt.rough_tokens().max(1) };
         if !surface.generates() {
-            // The inputs of an embedding are read once, as a long prompt is, and keep no place in the batch.
-            return Self { seats: 1, needed: prompt, reserved: prompt, is_open_ended: false };
+            return Self { sequences: 1, needed: prompt, reserved: prompt, is_open_ended: false };
         }
         let asked =
             sampling.params.get(Param::MaxTokens).and_then(|limit| limit.requested.as_ref()?.number());
@@ -60,7 +59,7 @@ impl Demand {
         let last_answer = if is_asked { allowance } else { 1 };
         let each = usual.0.clamp(allowance, limit);
         Self {
-            seats: sequences,
+            sequences,
             needed: prompt + (sequences - 1) * allowance + last_answer,
             reserved: each.saturating_mul(sequences).saturating_add(prompt),
             is_open_ended: limit > allowance,
@@ -69,20 +68,12 @@ impl Demand {
 
     /// Refuses a request that no wait would make room for. A 429 would have clients send it for ever.
     pub fn check_size(&self, quota: &Quota) -> Result<(), Failure> {
-        let Self { seats, needed, .. } = *self;
-        let message = if let Some(limit) = quota.concurrency.filter(|&limit| seats > u64::from(limit)) {
-            format!(
-                "this request runs {seats} sequences (its prompts times n), and this key's concurrency is {limit}; \
-                 split it into smaller requests"
-            )
-        } else if let Some(limit) = quota.tokens.iter().find(|limit| needed > limit.tokens) {
-            format!(
-                "this request needs about {needed} tokens (its prompt, and room for each answer), which is more \
-                 than this key's whole budget of {limit}; shorten the prompt, or set a lower max_tokens or n"
-            )
-        } else {
-            return Ok(());
-        };
+        let needed = self.needed;
+        let Some(limit) = quota.tokens.iter().find(|limit| needed > limit.tokens) else { return Ok(()) };
+        let message = format!(
+            "this request needs about {needed} tokens (its prompt, and room for each answer), which is more \
+             than this key's whole budget of {limit}; shorten the prompt, or set a lower max_tokens or n"
+        );
         Err(Failure::new(Cause::OverKeyLimit, message))
     }
 }
@@ -91,7 +82,7 @@ impl UsualAnswer {
     /// Learns from a request that has generated `output` tokens in all.
     pub fn learn(&mut self, demand: Demand, output: u64) {
         if demand.is_open_ended && output > 0 {
-            self.0 = self.0 - self.0 / 4 + output / demand.seats / 4;
+            self.0 = self.0 - self.0 / 4 + output / demand.sequences / 4;
         }
     }
 }

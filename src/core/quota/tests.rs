@@ -25,7 +25,7 @@ fn at(second: u64) -> Now {
 }
 
 fn exactly(tokens: u64) -> Demand {
-    Demand { seats: 1, needed: tokens, reserved: tokens, is_open_ended: false }
+    Demand { sequences: 1, needed: tokens, reserved: tokens, is_open_ended: false }
 }
 
 /// Runs a request that uses just what it reserves. If it is refused, this returns its `Retry-After`.
@@ -111,7 +111,7 @@ fn a_request_that_can_never_fit_is_no_429() {
         Demand::generating(20, sequences, Some(max_tokens), true, UsualAnswer::default()).check_size(&quota)
     };
     assert!(refusal(4, 20).is_ok());
-    for (failure, says) in [(refusal(5, 1), "runs 5 sequences"), (refusal(4, 21), "whole budget of 100/min")]
+    for (failure, says) in [(refusal(48, 2), "about 116 tokens"), (refusal(4, 21), "whole budget of 100/min")]
     {
         let failure = failure.unwrap_err();
         assert!(failure.cause == Cause::OverKeyLimit && failure.message.contains(says), "{failure:?}");

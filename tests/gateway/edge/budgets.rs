@@ -125,11 +125,11 @@ fn a_huge_max_tokens_reserves_an_allowance_which_grows_with_the_keys_answers() {
 fn a_request_that_reaches_no_engine_costs_nothing() {
     let mock = Mock::start(&[]);
     let gateway = start(&config(&format!("{BUDGET}\nconcurrency = 4"), &mock.url), &[]);
-    let batch = json!({"model": "mock", "prompt": vec!["Hi"; 48], "max_tokens": 1}).to_string();
+    let batch = json!({"model": "mock", "prompt": vec!["Hi"; 48], "max_tokens": 30}).to_string();
     for (reply, says) in [
         (ask_for(&gateway, json!({"max_tokens": 1000})), "whole budget of 1000/366 days"),
-        (ask_for(&gateway, json!({"max_tokens": 1, "n": 48})), "runs 48 sequences"),
-        (gateway.send("POST", "/v1/completions", &[KEY_A], &batch), "runs 48 sequences"),
+        (ask_for(&gateway, json!({"max_tokens": 4000, "n": 128})), "lower max_tokens or n"),
+        (gateway.send("POST", "/v1/completions", &[KEY_A], &batch), "whole budget"),
     ] {
         let refusal = refusal((reply.status, reply.text));
         assert!(refusal.starts_with("400 over_key_limit") && refusal.contains(says), "{refusal}");
@@ -297,11 +297,18 @@ fn requests_that_wait_do_not_run_once_a_reload_has_removed_their_key() {
 fn explain_refuses_what_is_larger_than_a_whole_limit() {
     let dir = TempDir::new().unwrap();
     std::fs::write(dir.path().join("c.toml"), config("concurrency = 2\ntokens = '100/min'", "a:1")).unwrap();
-    for (n, max_tokens, status) in [(2, 5, 0), (3, 5, 1), (1, 500, 1)] {
+    for (n, max_tokens, status) in [(2, 5, 0), (30, 5, 1), (1, 500, 1)] {
         std::fs::write(dir.path().join("body"), chat(json!({"n": n, "max_tokens": max_tokens})).to_string())
             .unwrap();
         let mut explain = tokenweir(&["explain", "--config", "c.toml", "--key", "a", "--json", "body"]);
         let (code, text) = ran(explain.current_dir(dir.path()).output().unwrap());
         assert_eq!((code, text.contains("over_key_limit")), (status, status == 1), "{text}");
     }
+}
+
+#[test]
+fn a_request_counts_once_against_concurrency_whatever_its_n() {
+    let mock = Mock::start(&[]);
+    let gateway = start(&config("concurrency = 1", &mock.url), &[]);
+    assert_eq!(ask_for(&gateway, json!({"n": 8})).status, 200);
 }

@@ -8,7 +8,7 @@ use crate::core::quota::Demand;
 use crate::proxy::gateway::key_limiter::Permit;
 
 impl RetryLoop<'_> {
-    /// Takes the request's seats and reserves its tokens, once for all its attempts. Returns the route to go on with.
+    /// Takes the request's seat and reserves its tokens, once for all its attempts. Returns the route to go on with.
     pub(super) async fn pass_key_limits(&mut self, route: PlannedRoute) -> Result<PlannedRoute, Failure> {
         let passed = self.claim_and_reserve(route).await;
         passed.inspect_err(|failure| self.refund_if_limited(failure))

@@ -33,7 +33,7 @@ struct Counts {
     usual_answer: UsualAnswer,
 }
 
-/// A request's seats under its key's `concurrency`, or its place in the line. They are given up when it is dropped.
+/// A request's seat under its key's `concurrency`, or its place in the line. It is given up when it is dropped.
 pub struct Permit {
     key: Arc<LimitedKey>,
     id: SeatId,
@@ -41,7 +41,7 @@ pub struct Permit {
     rate_cost: u32,
 }
 
-/// A request's wait for its seats.
+/// A request's wait for its seat.
 pub struct Turn {
     seated: oneshot::Receiver<()>,
     max_wait: Duration,
@@ -57,7 +57,7 @@ pub struct Reservation {
 }
 
 pub struct KeyStatus {
-    /// The sequences that it has open on this replica.
+    /// The requests that it has open on this replica.
     pub open: u64,
     pub waiting: usize,
     pub budgets: Vec<Balance>,
@@ -145,7 +145,7 @@ impl Counts {
     fn promote(&mut self) {
         while let Some(id) = self.seats.promote(&self.quota) {
             if let Some(turn) = self.turns.remove(&id) {
-                // If the request has just given up, its permit returns the seats.
+                // If the request has just given up, its permit returns the seat.
                 turn.send(()).ok();
             }
         }
@@ -157,19 +157,17 @@ impl Permit {
         lock(&self.key.counts).usual_answer
     }
 
-    /// Takes a seat for each of the request's sequences. Returns its turn if it has to wait for them.
+    /// Takes the request's seat. Returns its turn if it has to wait for one.
     pub fn claim(&self, demand: Demand) -> Result<Option<Turn>, Failure> {
         let counts = &mut *lock(&self.key.counts);
         demand.check_size(&counts.quota)?;
-        let claim = counts.seats.claim(&counts.quota, self.id, demand.seats);
+        let claim = counts.seats.claim(&counts.quota, self.id)?;
         let mut turn = None;
-        if let (Ok(Claim::Waiting), Some(wait)) = (&claim, counts.quota.wait) {
+        if let (Claim::Waiting, Some(wait)) = (claim, counts.quota.wait) {
             let (sender, seated) = oneshot::channel();
             counts.turns.insert(self.id, sender);
             turn = Some(Turn { seated, max_wait: wait.max_time });
         }
-        counts.promote();
-        claim?;
         if turn.is_some()
             && let Err(failure) = counts.account.check(&counts.quota, demand, self.key.context.now().time)
             && !failure.may_be_retried()
