@@ -61,7 +61,7 @@ class Contest:
 
 
 CONTESTS = {
-    "cold, 2,000 + 30": Contest(200, 1, 2000, 30, 512),
+    "cold, 2,000 + 30": Contest(300, 1, 2000, 30, 512),
     "cold, 300 + 500, 32 places": Contest(60, 1, 300, 500, 32),
     "conversations, 8 places": Contest(16, 8, 4000, 200, 8),
 }
