@@ -170,7 +170,8 @@ impl Accounts {
         match passage {
             Passage::Alone | Passage::InTurn => band.clock = band.clock.max(account.service),
             Passage::OutOfTurn | Passage::Starved => {
-                account.service = account.service.min(band.clock + MAX_LAG_TOKENS / weight);
+                // Moving the clock, and not the tenant, keeps the order among all who pass one that cannot use its turn.
+                band.clock = band.clock.max(account.service - MAX_LAG_TOKENS / weight);
             }
         }
         account.service += tokens / weight;
