@@ -372,3 +372,27 @@ fn relief_debt(tokens: f64) -> f64 {
 fn seats(sequences: u64) -> u64 {
     sequences.max(1)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::routing::KeyId;
+
+    #[test]
+    fn tenants_that_keep_passing_a_held_one_still_share_by_weight() {
+        let tenants = [1, 2].map(|key| Tenant { key: KeyId(key), weight: key as f64, ..Tenant::default() });
+        let request = Footprint { sequences: 1, prompt: 10_000, output: 0, max_output: None };
+        let mut accounts = Accounts::default();
+        for tenant in tenants {
+            accounts.arrived(Duration::ZERO, tenant, 1000);
+        }
+        let mut sent = [0; 2];
+        for _ in 0..900 {
+            let turns = accounts.turns(Duration::ZERO, tenants.iter().map(Tenant::id));
+            let next = turns.into_iter().min().unwrap().tenant;
+            accounts.sent(Duration::ZERO, next, request, Passage::OutOfTurn);
+            sent[next.key.0 as usize - 1] += 1;
+        }
+        assert_eq!(sent, [300, 600]);
+    }
+}

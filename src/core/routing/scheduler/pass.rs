@@ -16,8 +16,6 @@ use crate::core::routing::tenant::TenantId;
 
 /// Once a pass has left this many of a tenant's requests waiting, it tries only a sample of the rest.
 const MAX_HELD: usize = 64;
-/// The same, where several tenants wait.
-const MAX_HELD_EACH: usize = 16;
 /// A request for which no target has headroom counts as this many, since those behind it will hardly fare better.
 const HELD_WITHOUT_HEADROOM: usize = 32;
 /// After this many in all, it tries only the first request of each further tenant.
@@ -91,7 +89,7 @@ impl Scheduler {
                 held: Vec::new(),
                 held_count: 0,
             });
-            let Some(ticket) = cursor.next(held.most_for_each(is_alone)) else { continue };
+            let Some(ticket) = cursor.next(held.most_for_each()) else { continue };
             let mut next_turn = Some(turn);
             match self.select(now, ticket, queue.is_overdue(ticket), restraint) {
                 Some(selection) if self.requests[&ticket].fits(selection) => {
@@ -174,12 +172,8 @@ impl Held {
         self.least_level = self.least_level.into_iter().chain([restraint.level]).min();
     }
 
-    fn most_for_each(&self, is_alone: bool) -> usize {
-        match self.requests {
-            _ if is_alone => MAX_HELD,
-            ..MAX_HELD_IN_ALL => MAX_HELD_EACH,
-            _ => 1,
-        }
+    fn most_for_each(&self) -> usize {
+        if self.requests < MAX_HELD_IN_ALL { MAX_HELD } else { 1 }
     }
 
     fn rules_out(&self, restraint: Restraint) -> bool {
