@@ -76,6 +76,10 @@ unit = ["body:user"]
 arms.cool.force = {{ temperature = 0.2 }}
 arms.warm.force = {{ temperature = 0.9 }}
 
+# Series by key exist only with keys.
+[keys.team]
+secrets = ["sha256:6e60e2d2bb03c56fe8a40b4278c2041fbbb478f889136cdb0b567eda317516c5"]
+
 [audit]
 rotate_every = "1s"
 """
@@ -174,7 +178,8 @@ def troubled(tokenweir, tmp_path_factory):
                 sound=sound.url,
                 generation_config=generation_config,
             )
-            weir = lasting.enter_context(gateway(tokenweir, [restarting, steady, sglang], config))
+            engines = [restarting, steady, sglang]
+            weir = lasting.enter_context(gateway(tokenweir, engines, config, top="anonymous = true"))
         other = ["--default", "temperature=0.8", "--default", "top_k=40"]
         lasting.enter_context(mock(tokenweir, folder, *other, port=port))
         # The next segment finds a file where its folder was.
