@@ -10,6 +10,7 @@ pub mod fleet;
 pub mod health;
 pub mod holdings;
 pub mod journal;
+pub mod measure;
 pub mod metering;
 pub mod outlier;
 pub mod planner;

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod finding;
+mod measurement;
 #[cfg(test)]
 pub mod schema;
 mod usage;
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use attempt::{AttemptCause, AttemptRecord};
 pub use finding::{Finding, FindingCode};
 use jiff::Timestamp;
+pub use measurement::{MeasuredArm, MeasurementRecord};
 use serde::{Serialize, Serializer};
 pub use usage::{BackgroundEnd, Estimated, Usage, UsageRecord};
 
@@ -63,6 +65,7 @@ pub enum LogEntry {
         #[cfg_attr(test, schemars(with = "schema::ExperimentKeys"))]
         design: serde_json::Value,
     },
+    Measurement(Box<MeasurementRecord>),
     /// A reload. With `error`, it was refused and the old configuration stays.
     Reload {
         time: Time,

@@ -1,0 +1,4 @@
+//! Finds out from an engine's output what really ran. `docs/measuring.md` has the methods and their limits.
+
+pub mod logprobs;
+pub mod sampler;
