@@ -145,7 +145,8 @@ class Rig:
         return self.servers[-1]
 
     async def start(self, binary: Path, *args: str) -> Server:
-        server = self.spawn([binary, *args])
+        # Measurements would count as the engines' load. A benchmark of them says `measure = true`.
+        server = self.spawn([binary, *args], env={"TOKENWEIR_MEASURE": "false"})
         stderr = server.stderr
         async with asyncio.timeout(30):
             while not (line := re.search(r"listening on .*\n", stderr.read_text())):

@@ -61,8 +61,7 @@ async def used_again(rig: Rig) -> str:
         mocks[1] = await rig.mock("--log", log.name, port=mocks[1].port)
         began = time.monotonic()
         async with asyncio.timeout(90):
-            # The gateway's own probes have no request id.
-            while '"request_id":"' not in log.read_text():
+            while not re.search(r'"request_id":"(?!tokenweir-)', log.read_text()):
                 await timed_chat(gateway, next(numbers))
                 await asyncio.sleep(0.01)
         waits.append(time.monotonic() - began)

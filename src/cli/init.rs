@@ -21,8 +21,8 @@ use super::{CommandResult, Exit, block_on, files, print, print_note};
 use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
 use crate::core::fleet::BackendInfo;
 use crate::core::sampling::review;
-use crate::proxy::backends::inspect_once;
-use crate::proxy::net::HttpClient;
+use crate::proxy::backends::{EngineClient, inspect_once};
+use crate::proxy::net::{HttpClient, RestartSigns};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -106,7 +106,8 @@ pub fn run(args: Args) -> CommandResult {
 /// Inspects one backend. The error says why it is left out: it does not answer, or it lists no model.
 async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<BackendInfo, String> {
     let key = pool.authorization.as_ref();
-    let listing = client.fetch(&url.join("/v1/models"), None, key, REPLY_TIMEOUT).await;
+    let engine = EngineClient { transport: client, url, pool, restart_signs: &RestartSigns::default() };
+    let listing = engine.fetch("/v1/models", None, REPLY_TIMEOUT).await;
     let status = listing.map_err(|error| error.to_string())?.status;
     if !status.is_success() {
         let hint = match (status, key) {

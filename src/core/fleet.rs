@@ -4,6 +4,7 @@ mod active_config;
 mod findings;
 mod history;
 mod info;
+mod own_queries;
 mod standings;
 
 use std::sync::Arc;

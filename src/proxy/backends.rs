@@ -6,6 +6,7 @@ mod experiments;
 mod health_check;
 mod inspect;
 mod lease;
+mod measure;
 mod model_refresh;
 mod monitor;
 mod outliers;
@@ -19,6 +20,7 @@ pub use discovery::{PoolMember, discover};
 pub use experiments::ExperimentMonitor;
 pub use inspect::{EngineClient, inspect_once, read_rendered_request};
 pub use lease::Lease;
+pub use measure::{MeasuringClient, NoCompletion};
 pub use model_refresh::refresh_models;
 pub use peer_sync::{check_share, connect_to_share, explain_share_error, sync_with_peers};
 pub use registry::{

@@ -22,7 +22,9 @@ pub use server::{
 pub use shared_bound::{BoundKind, PushOut, SharedBound, Stake};
 #[cfg(test)]
 pub use transport::Connection;
-pub use transport::{FetchedReply, ReplyBody, RestartSigns, Transport, fetch, json_request};
+pub use transport::{
+    FetchedReply, OWN_ID_PREFIX, ReplyBody, RestartSigns, Transport, fetch, own_request, own_request_id,
+};
 
 pub fn json_reply(status: StatusCode, body: &serde_json::Value) -> Response<Full<Bytes>> {
     let mut reply = Response::new(Full::from(body.to_string()));

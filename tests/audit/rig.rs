@@ -54,7 +54,7 @@ impl Rig {
     pub fn before(engine: &str, audit: &str) -> Self {
         let rig = Self::empty();
         let config = format!(
-            "listen = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\n[pools.a]\nbackends = ['{engine}']\nconfirm = 1.0\n[audit]\n{audit}"
+            "listen = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\n[pools.a]\nbackends = ['{engine}']\nconfirm = 1.0\nmeasure = false\n[audit]\n{audit}"
         );
         fs::write(rig.path("t.toml"), config).unwrap();
         rig
@@ -243,5 +243,8 @@ fn agent() -> ureq::Agent {
 }
 
 fn command() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_tokenweir"))
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tokenweir"));
+    // These tests count the log's lines, to which measurements would add.
+    command.env("TOKENWEIR_MEASURE", "false");
+    command
 }

@@ -60,3 +60,11 @@ def console(browser: Browser) -> Iterator[Console]:
         assert [fault for fault in faults if not fault.startswith("Failed to load resource")] == []
         assert hosts == {urlsplit(page.url).netloc}
         assert page.locator("main img, main script").count() == 0
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_measurements() -> Iterator[None]:
+    """Most tests count what an engine gets. Those about measuring say `measure = true`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENWEIR_MEASURE", "false")
+        yield

@@ -51,3 +51,11 @@ def cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
 def namespace(cluster: Cluster) -> str:
     """A new one, at the pod security level `restricted`."""
     return cluster.namespace(f"test-{secrets.token_hex(4)}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_measurements() -> Iterator[None]:
+    """Most tests count what an engine gets. Those about measuring say `measure = true`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENWEIR_MEASURE", "false")
+        yield

@@ -106,3 +106,11 @@ def sglang(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
 def llamacpp(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
     with running("llamacpp", tmp_path_factory.mktemp("llamacpp"), env={"LLAMACPP_MODEL": "tuned"}) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_measurements() -> Iterator[None]:
+    """Most tests count what an engine gets. Those about measuring say `measure = true`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENWEIR_MEASURE", "false")
+        yield

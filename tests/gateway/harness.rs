@@ -16,7 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn tokenweir(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tokenweir"));
     command.args(args).env("KEY_A", "secret-a").env("KEY_B", "secret-b").stdin(Stdio::null());
-    command.env_remove("RUST_LOG");
+    // Most tests count what an engine gets. Those about measuring say `measure = true`.
+    command.env_remove("RUST_LOG").env("TOKENWEIR_MEASURE", "false");
     command
 }
 
@@ -98,11 +99,11 @@ impl Mock {
         Self { url: process.urls[0].clone(), process }
     }
 
-    /// What it generated for, less the gateway's own probes, which carry no request id.
+    /// What it generated for, less the gateway's own requests.
     pub fn log(&self) -> Vec<Value> {
         lines(vec![self.process.dir.path().join("log.jsonl")])
             .into_iter()
-            .filter(|line| !line["request_id"].is_null())
+            .filter(|line| line["request_id"].as_str().is_some_and(|id| !id.starts_with("tokenweir-")))
             .collect()
     }
 }

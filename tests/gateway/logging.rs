@@ -239,7 +239,7 @@ fn failures_to_accept_are_logged_at_a_bounded_rate() {
     let engine = Mock::start(&[]);
     let mut limited = Command::new("sh");
     limited.args(["-c", "ulimit -n 48 && exec \"$0\" \"$@\"", env!("CARGO_BIN_EXE_tokenweir")]);
-    limited.env_remove("RUST_LOG").stdin(Stdio::null());
+    limited.env_remove("RUST_LOG").env("TOKENWEIR_MEASURE", "false").stdin(Stdio::null());
     let mut gateway = PipedGateway::start(limited, &engine.url);
     let started = Instant::now();
     let connect = |_| TcpStream::connect(gateway.url.trim_start_matches("http://")).unwrap();

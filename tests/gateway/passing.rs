@@ -1,6 +1,7 @@
 //! What goes through, and what it leaves behind.
 
-use std::sync::{Mutex, mpsc};
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, mpsc};
 
 use serde_json::json;
 
@@ -11,6 +12,27 @@ const TOKEN: &str =
     "data: {\"choices\":[{\"delta\":{\"content\":\"é\"},\"finish_reason\":\"stop\"}],\"usage\":null}\n\n";
 const USAGE: &str = "data: {\"choices\": [], \"usage\": {\"prompt_tokens\":9,\"prompt_tokens_details\":{\"cached_tokens\":4}}}\n\n";
 const DONE: &str = "data: [DONE]\n\n";
+
+#[test]
+fn only_the_gateways_own_requests_have_ids_that_start_with_its_name_and_no_two_are_alike() {
+    let heads = Arc::<Mutex<Vec<String>>>::default();
+    let seen = heads.clone();
+    let backend = Scripted::new(move |request, socket| {
+        seen.lock().unwrap().push(request.head.clone());
+        if request.path() == CHAT { answer(socket, 200, "{}") } else { look_like_vllm(request, socket) }
+    });
+    let gateway = Gateway::before(&[&backend.url], "");
+    let posing = [("x-request-id", "tokenweir-mine")];
+    let reply = gateway.send("POST", CHAT, &posing, &chat(json!({})).to_string());
+    assert_eq!(reply.header("x-request-id"), "tokenweir-mine");
+
+    let heads = heads.lock().unwrap().clone();
+    let ids = heads.iter().map(|head| head.lines().find_map(|line| line.strip_prefix("x-request-id: ")));
+    let ids: BTreeSet<_> = ids.map(Option::unwrap).collect();
+    assert!(ids.len() == heads.len() && ids.len() > 4, "{heads:?}");
+    let others: Vec<_> = ids.into_iter().filter(|id| !id.starts_with("tokenweir-")).collect();
+    assert_eq!(others, [reply.header("x-tokenweir-id")]);
+}
 
 #[test]
 fn with_no_rules_a_request_and_its_reply_pass_byte_for_byte() {

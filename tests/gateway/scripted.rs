@@ -64,9 +64,8 @@ impl Received {
         serde_json::from_slice(&self.body).unwrap()
     }
 
-    /// The gateway's own looks carry no request id.
     pub fn is_clients(&self) -> bool {
-        self.head.contains("x-request-id")
+        self.head.contains("x-request-id") && !self.head.contains("x-request-id: tokenweir-")
     }
 }
 

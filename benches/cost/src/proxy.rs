@@ -65,6 +65,8 @@ impl Proxy {
                     format!("--admin=127.0.0.1:{metrics_port}"),
                 ]);
                 command.args(urls.map(|url| format!("--backend={url}")));
+                // The backends give one canned reply, and have nothing to measure.
+                command.env("TOKENWEIR_MEASURE", "false");
                 command.arg("--audit-dir").arg(dir.path().join("audit")).env("TOKIO_WORKER_THREADS", THREADS);
             }
         }

@@ -35,6 +35,8 @@ impl Server {
         let mut command = Command::new(tokenweir);
         command.args(["serve", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]).args(args);
         command.args(backends.iter().map(|backend| format!("--backend={}", backend.url)));
+        // Measurements would count among the engines' cache queries.
+        command.env("TOKENWEIR_MEASURE", "false");
         let mut process = Process::spawn(command.env("TOKIO_WORKER_THREADS", THREADS), log)?;
         let url = logged_address(&mut process, "listening on ").await?;
         Ok(Self { url, admin: logged_address(&mut process, "admin on ").await?, process })

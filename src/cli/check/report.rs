@@ -291,9 +291,8 @@ impl CheckReport {
 
     /// Plans a chat request for each model as `serve` would, and notes those that no backend in any pool could take.
     fn check_models(&mut self, fleet: &Arc<FleetView>) {
-        let Some(chat) = Endpoint::generating().next() else { return };
         for name in fleet.config().models.keys().filter(|name| *name != ANY_MODEL) {
-            let Ok(request) = Request::post(chat.path).body(()) else { continue };
+            let Ok(request) = Request::post(Endpoint::CHAT.path).body(()) else { continue };
             let trial = TrialRequest {
                 head: request.into_parts().0,
                 credentials: Credentials::Gateway,

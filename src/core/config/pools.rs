@@ -36,6 +36,10 @@ pub struct Pool {
     pub max_sequences: Option<u32>,
     /// Others send to these backends too, so a bypass cannot be detected.
     pub shared: bool,
+    /// The gateway sends prompts of its own, to measure what the backends really run.
+    pub measure: bool,
+    /// The time after which a sampler is measured again, where the budget allows.
+    pub measure_every: Duration,
 }
 
 /// The pool whose backends `--backend` sets.
@@ -43,6 +47,10 @@ const FLAG_POOL: &str = "default";
 const DEFAULT_CHECK_EVERY: Duration = Duration::from_secs(5);
 const MIN_CHECK_EVERY: Duration = Duration::from_millis(50);
 const DEFAULT_CONFIRM: f64 = 0.01;
+const DEFAULT_MEASURE_EVERY: Duration = Duration::from_secs(120);
+const MIN_MEASURE_EVERY: Duration = Duration::from_secs(1);
+/// It sets `measure` for the pools that do not, such as the one that `--backend` makes without a file.
+pub(super) const MEASURE_VARIABLE: &str = "TOKENWEIR_MEASURE";
 
 impl Pool {
     /// The engines that offline checks try for a pool that does not name its own.
@@ -118,6 +126,11 @@ impl RawPool {
             exclude_drifted: exclude_drifted.is_some(),
             max_sequences: positive_count(&self.max_sequences)?,
             shared: self.shared,
+            measure: self.measure.map_or_else(|| measures_by_default(outside), Ok)?,
+            measure_every: parse_optional(&self.measure_every, |text| {
+                quantity::time(text, MIN_MEASURE_EVERY)
+            })?
+            .unwrap_or(DEFAULT_MEASURE_EVERY),
             backends: parse_list(&self.backends, str::parse)?,
             discovery: match &self.kubernetes {
                 Some(service) => Some(service.build()?),
@@ -130,6 +143,16 @@ impl RawPool {
             check_every: parse_optional(&self.check_every, |text| quantity::time(text, MIN_CHECK_EVERY))?
                 .unwrap_or(DEFAULT_CHECK_EVERY),
         })
+    }
+}
+
+fn measures_by_default(outside: &Outside) -> Result<bool, BuildError> {
+    match (outside.variable)(MEASURE_VARIABLE).as_deref() {
+        None | Some("" | "true") => Ok(true),
+        Some("false") => Ok(false),
+        Some(other) => Err(BuildError::without_position(format!(
+            "the variable {MEASURE_VARIABLE} is {other:?}; set it to true or false"
+        ))),
     }
 }
 

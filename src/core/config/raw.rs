@@ -177,6 +177,12 @@ pub(super) struct RawPool {
     pub max_sequences: Option<Located<i64>>,
     /// Whether others use these engines too, so that traffic which bypasses the gateway is no finding.
     pub shared: bool,
+    /// Whether the gateway sends prompts of its own, to measure what the backends really run.
+    #[cfg_attr(test, schemars(extend("default" = true)))]
+    pub measure: Option<bool>,
+    /// How often a sampler is measured again, where the budget allows.
+    #[cfg_attr(test, schemars(extend("default" = "2m")))]
+    pub measure_every: Option<RawTime>,
 }
 
 with_verbs! {

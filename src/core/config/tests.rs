@@ -11,7 +11,7 @@ pub fn parse(text: &str) -> Result<Config, ConfigError> {
     let outside = Outside {
         folder: Path::new(""),
         file: &|path| Ok(path.display().to_string()),
-        variable: &|name| (name != "UNSET").then(|| name.to_owned()),
+        variable: &|name| (name != "UNSET" && name != pools::MEASURE_VARIABLE).then(|| name.to_owned()),
     };
     Config::parse("gateway.toml", text, &outside, &Overrides::default())
 }

@@ -176,6 +176,7 @@ impl Endpoint {
         passthrough("/v1/messages/count_tokens", Surface::CountTokens),
         Self::FEEDBACK,
     ];
+    pub const CHAT: &Self = &Self::ALL[0];
     pub const MODELS: Self = passthrough("/v1/models", Surface::Models);
     pub const MODEL: Self = passthrough("/v1/models/", Surface::Models);
     pub const HEALTH: Self = passthrough("/health", Surface::Other);

@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
+use super::own_queries::OwnQueries;
 use super::{BackendInfo, FindingUpdate};
 use crate::core::config::Pool;
 use crate::core::drift::{BypassLedger, ReplySample, ReplyStats, RunningSettings};
 use crate::core::engine::{EngineCounters, Outcome, Surface};
-use crate::core::record::{FindingCode, RequestRecord};
+use crate::core::record::{FindingCode, MeasurementRecord, RequestRecord};
 use crate::core::sampling::{CacheIsolation, WarningCode};
 
 /// `changed_at_restart` stands this long, unless a reload accepts the change or it is undone.
@@ -18,6 +19,9 @@ const UNSALTED_STANDS: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub struct BackendHistory {
     pub ledger: BypassLedger,
+    /// The latest measurement of each set of sampling values.
+    pub sampler_measurements: Vec<MeasurementRecord>,
+    own_queries: OwnQueries,
     replies: ReplyStats,
     /// The last value that was read of the marker that tells one start of the engine from the next.
     start_marker: Option<u64>,
@@ -33,7 +37,7 @@ pub struct BackendHistory {
 /// What adding an inspection to the history has shown.
 pub struct InspectionResult {
     pub has_restarted: bool,
-    /// The tokens by which the engine's own counters of cache queries and hits have grown.
+    /// The tokens by which the engine's own counters of cache queries and hits have grown, less those of measurements.
     pub cache_growth: Option<(u64, u64)>,
 }
 
@@ -56,10 +60,26 @@ impl BackendHistory {
             self.earlier_settings = Some((latest.clone(), now));
         }
         latest.update(running);
-        InspectionResult {
-            has_restarted,
-            cache_growth: self.ledger.add_reading(now, counters, running.family, has_restarted),
-        }
+        let growth = self.ledger.add_reading(now, counters, running.family, has_restarted);
+        let cache_growth = growth.map(|(queries, hits)| (self.own_queries.of_others(queries), hits));
+        InspectionResult { has_restarted, cache_growth }
+    }
+
+    /// Returns the latest measurements of all kinds.
+    pub fn measurements(&self) -> Vec<MeasurementRecord> {
+        self.sampler_measurements.clone()
+    }
+
+    /// Notes that a request of a measurement is about to be sent.
+    pub fn measurement_sent(&mut self) {
+        self.ledger.sent(1);
+        self.own_queries.sent();
+    }
+
+    /// Notes its end, with the length of its prompt if there was a reply.
+    pub fn measurement_ended(&mut self, prompt_tokens: Option<u64>) {
+        self.ledger.ended(1);
+        self.own_queries.ended(prompt_tokens);
     }
 
     /// Accounts for requests that the engine has already finished, so that they are not taken for a bypass.

@@ -83,6 +83,8 @@ pub enum FindingCode {
     DiffersFromPool,
     /// A setting of a backend overrides sampling parameters.
     SamplingOverridden,
+    /// A backend's output shows that it samples with other values than its records state.
+    SamplerDiffers,
     /// A backend generates on a route where it cannot keep keys' caches apart.
     CacheShared,
     /// A backend has run requests on another such route.

@@ -28,6 +28,8 @@ pub fn full_state(gateway: &Gateway) -> Value {
         state["bypass"] = if registry.can_see_bypass(backend) { "observed" } else { NOT_OBSERVABLE }.into();
         state["confirms"] = info.map(|info| info.renders).into();
         state["defaults"] = info.map(|info| defaults(info.settings())).into();
+        let measurements = backend.history().measurements();
+        state["measurements"] = json!(measurements);
         backends.push(state);
     }
     json!({

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::client::{EngineClient, INFO_DEADLINE};
+pub use self::client::{EngineClient, INFO_DEADLINE, is_transient};
 use self::defaults::ProbedDefaults;
 pub use self::defaults::{MAX_PROBE_REQUESTS, read_rendered_request};
 pub use self::listing::ModelListing;

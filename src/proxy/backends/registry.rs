@@ -175,6 +175,7 @@ impl BackendRegistry {
             return;
         }
         if resumes {
+            backend.change_state(|state| state.epoch += 1);
             // By default, both engines clear their prefix cache for new weights and for sleep.
             state.members.tell_scheduler_of_cache(backend, true);
         } else if backend.in_flight() > 0 {
@@ -424,7 +425,13 @@ impl BackendRegistry {
         };
         // The end of a pause counts as a sign of a restart, so after a sign the pause may be over.
         let is_paused = inspection.is_paused && !(was_up && was_interrupted);
+        let may_have_restarted =
+            has_restarted || inspection.is_from_scratch && inspection.start_marker.is_none();
+        let runs_as_before = before.info().is_some_and(|known| {
+            known.running == info.running && known.profile.has_settings(info.settings())
+        });
         backend.change_state(|state| {
+            state.epoch += u64::from(may_have_restarted || !was_up || !runs_as_before);
             state.inspection = Some(Arc::new(inspection));
             state.health.apply(event);
             if is_paused {
@@ -453,7 +460,7 @@ impl BackendRegistry {
     }
 
     /// The gateway's own requests to an engine must not be taken for a bypass, here or on another replica.
-    fn account_for_probes(&self, backend: &Backend, requests: u64) {
+    pub(super) fn account_for_probes(&self, backend: &Backend, requests: u64) {
         backend.history().add_finished_requests(requests);
         if let Some(peers) = &self.peers {
             peers.probed(backend.id, requests);

@@ -6,6 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Version, header};
 use crate::core::config::{Config, Pool};
 use crate::core::experiment::ARM_HEADER;
 use crate::core::journal::{REQUEST_ID_HEADER, ReplyFacts};
+use crate::proxy::net::OWN_ID_PREFIX;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static(REQUEST_ID_HEADER);
 /// Anthropic's SDK looks for the request's id under this name.
@@ -81,7 +82,9 @@ pub fn towards_engine(client: &HeaderMap, config: &Config, pool: &Pool, id: &str
     if let Some(key) = authorization {
         headers.insert(header::AUTHORIZATION, key.clone());
     }
-    if !headers.contains_key(REQUEST_ID) {
+    // A client's request must not pass for one of the gateway's own in the engine's log.
+    let looks_like_ours = |sent: &HeaderValue| sent.as_bytes().starts_with(OWN_ID_PREFIX.as_bytes());
+    if !headers.contains_key(REQUEST_ID) || headers.get_all(REQUEST_ID).iter().any(looks_like_ours) {
         set_or_remove(&mut headers, REQUEST_ID, id);
     }
     headers

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use crate::core::config::{Config, Jwks, JwksError, Jwt, KeySet};
 use crate::core::request::{TokenError, VerifiedToken};
 use crate::core::sync::lock;
-use crate::proxy::net::{NetError, RestartSigns, Transport, fetch, json_request};
+use crate::proxy::net::{NetError, RestartSigns, Transport, fetch, own_request, own_request_id};
 
 pub const FETCH_DEADLINE: Duration = Duration::from_secs(5);
 /// Anyone can make up a `kid`, so tokens cause at most one fetch in this time.
@@ -200,7 +200,7 @@ pub fn jwks_url(config: &Config) -> Option<&str> {
 /// Fetches a JWKS. A redirect is an error, since it could lead away from `https`.
 pub async fn fetch_jwks(transport: &dyn Transport, url: &str) -> Result<KeySet, FetchError> {
     let exchange = async {
-        let mut request = json_request(url, None, None)?;
+        let mut request = own_request(&own_request_id(), url, None, None)?;
         // The firewalls before some providers refuse a client without a name.
         request.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static("tokenweir"));
         let reply = fetch(transport, request, &RestartSigns::default(), FETCH_DEADLINE).await?;

@@ -11,11 +11,15 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
+use ulid::Ulid;
 
 use super::client::{NetError, root_cause};
+use crate::core::journal::REQUEST_ID_HEADER;
 use crate::core::wire::pieces::Pieces;
 
 pub(super) const MAX_FETCHED: usize = 32 << 20;
+/// The `x-request-id` of every request that the gateway makes by itself starts with this, and no other does.
+pub const OWN_ID_PREFIX: &str = "tokenweir-";
 
 /// The body of a reply. Dropping it before its end closes the connection.
 pub type ReplyBody = UnsyncBoxBody<Bytes, io::Error>;
@@ -71,8 +75,26 @@ impl RestartSigns {
     }
 }
 
+/// Returns a new id for a request of the gateway's own. vLLM takes it for the request's id, so no two may be alike.
+pub fn own_request_id() -> String {
+    format!("{OWN_ID_PREFIX}{}", Ulid::generate())
+}
+
+/// Returns a request of the gateway's own with this id. It POSTs `json`, or GETs without it.
+pub fn own_request(
+    id: &str,
+    url: &str,
+    json: Option<Bytes>,
+    authorization: Option<&HeaderValue>,
+) -> Result<Request<Bytes>, NetError> {
+    let mut request = json_request(url, json, authorization)?;
+    let id = HeaderValue::try_from(id).map_err(|error| NetError::Connect(error.to_string()))?;
+    request.headers_mut().insert(REQUEST_ID_HEADER, id);
+    Ok(request)
+}
+
 /// Returns a request that POSTs `json`, or a GET without it.
-pub fn json_request(
+pub(super) fn json_request(
     url: &str,
     json: Option<Bytes>,
     authorization: Option<&HeaderValue>,

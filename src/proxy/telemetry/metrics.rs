@@ -63,6 +63,8 @@ pub struct Metrics {
     displaced: IntCounterVec,
     warnings: IntCounterVec,
     confirmations: IntCounterVec,
+    measurements: IntCounterVec,
+    measurement_tokens: IntCounterVec,
     pub audit_lost: prometheus::IntCounter,
     pub audit_unexported: prometheus::IntCounter,
     pub audit_uncaptured: prometheus::IntCounter,
@@ -194,6 +196,16 @@ impl Metrics {
                 "confirmations_total",
                 &["pool", "result"],
                 "Checks against an engine's render route.",
+            ),
+            measurements: counter(
+                "measurements_total",
+                &["pool", "of", "verdict"],
+                "Measurements of what backends really run, when they end.",
+            ),
+            measurement_tokens: counter(
+                "measurement_tokens_total",
+                &["pool", "kind"],
+                "The input and output tokens of the requests that measurements have made.",
             ),
             audit_lost: counter("audit_lost_total", &[], "Audit entries that did not reach the disk.")
                 .with_label_values(NO_LABELS),
@@ -344,6 +356,16 @@ impl Metrics {
 
     pub fn count_confirmation(&self, pool: &str, result: &str) {
         self.confirmations.with_label_values(&[pool, result]).inc();
+    }
+
+    /// `of` says what was measured, such as `sampler`.
+    pub fn count_measurement(&self, pool: &str, of: &'static str, verdict: &'static str) {
+        self.measurements.with_label_values(&[pool, of, verdict]).inc();
+    }
+
+    pub fn count_measurement_tokens(&self, pool: &str, input: u64, output: u64) {
+        self.measurement_tokens.with_label_values(&[pool, "input"]).inc_by(input);
+        self.measurement_tokens.with_label_values(&[pool, "output"]).inc_by(output);
     }
 
     /// Returns `model` if the label may have that value, and otherwise [`OTHER_MODEL`].

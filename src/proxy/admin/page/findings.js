@@ -13,6 +13,7 @@ const KINDS = {
   backend_paused: ["info", "A backend is asleep or paused", "If that is not meant, call /wake_up or /resume on vLLM, or /continue_generation on SGLang."],
   pool_empty: ["bad", "A pool has no backend", "Its requests get 503 until its Service or name has a ready endpoint of its own."],
   mismatch: ["bad", "The engine ran another value than we stated"],
+  sampler_differs: ["bad", "A sampler runs other values than we stated"],
   drift: ["warn", "A backend is not on its intended settings"],
   changed_at_restart: ["warn", "A backend came back with other settings"],
   differs_from_pool: ["warn", "A backend differs from the rest of its pool"],

@@ -9,7 +9,9 @@ use crate::core::config::{BaseUrl, Pool};
 use crate::core::engine::EngineFamily;
 use crate::core::health::{PauseSign, PauseState};
 use crate::core::wire::json::Json;
-use crate::proxy::net::{FetchedReply, NetError, RestartSigns, Transport, fetch, json_request};
+use crate::proxy::net::{
+    FetchedReply, NetError, RestartSigns, Transport, fetch, own_request, own_request_id,
+};
 
 /// How long an info route may take.
 pub const INFO_DEADLINE: Duration = Duration::from_secs(3);
@@ -29,7 +31,18 @@ impl EngineClient<'_> {
         json: Option<Bytes>,
         deadline: Duration,
     ) -> Result<FetchedReply, NetError> {
-        let request = json_request(&self.url.join(path), json, self.pool.authorization.as_ref())?;
+        self.fetch_as(&own_request_id(), path, json, deadline).await
+    }
+
+    /// As [`Self::fetch`], with this `x-request-id`.
+    pub async fn fetch_as(
+        &self,
+        id: &str,
+        path: &str,
+        json: Option<Bytes>,
+        deadline: Duration,
+    ) -> Result<FetchedReply, NetError> {
+        let request = own_request(id, &self.url.join(path), json, self.pool.authorization.as_ref())?;
         fetch(self.transport, request, self.restart_signs, deadline).await
     }
 
@@ -81,7 +94,7 @@ impl EngineClient<'_> {
 }
 
 /// Returns whether a route that gave this status may well answer the next time.
-pub(super) fn is_transient(status: StatusCode) -> bool {
+pub fn is_transient(status: StatusCode) -> bool {
     status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED
         || status == StatusCode::TOO_MANY_REQUESTS
 }

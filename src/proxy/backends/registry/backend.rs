@@ -50,6 +50,8 @@ pub struct Backend {
     pub(in crate::proxy::backends) listing_wanted: Notify,
     /// A reload inspects the backend too, and the engine must not count its probes before the history has them.
     pub(in crate::proxy::backends) inspection_lock: tokio::sync::Mutex<()>,
+    /// A measurement holds it while it sends, so that a backend gets one such request at a time.
+    pub(in crate::proxy::backends) measurement_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Clone)]
@@ -60,6 +62,9 @@ pub struct BackendState {
     pub health: HealthState,
     /// The last inspection that succeeded.
     pub inspection: Option<Arc<Inspection>>,
+    /// It grows when the engine comes up, may have restarted, wakes or changes its settings. What was measured of the
+    /// engine holds only for one epoch.
+    pub epoch: u64,
     /// How many signs of a restart had been counted when the last inspection that failed began.
     pub failed_inspection_signs: u64,
     /// When the backend was last taken out.
@@ -95,6 +100,7 @@ impl Backend {
             pool,
             health: HealthState::default(),
             inspection: None,
+            epoch: 0,
             failed_inspection_signs: 0,
             went_down: None,
             last_check: None,
@@ -120,6 +126,7 @@ impl Backend {
             inspection_wanted: Notify::new(),
             listing_wanted: Notify::new(),
             inspection_lock: tokio::sync::Mutex::default(),
+            measurement_lock: tokio::sync::Mutex::default(),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::core::config::Config;
 use crate::core::engine::Endpoint;
 use crate::core::sync::lock;
 use crate::proxy::backends::{Backend, BackendRegistry};
-use crate::proxy::net::{FetchedReply, fetch, json_request};
+use crate::proxy::net::{FetchedReply, fetch, own_request, own_request_id};
 
 /// Beyond this many origins, the least recently used one is forgotten.
 const MAX_ORIGINS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -146,7 +146,8 @@ async fn ask(
     registry: &BackendRegistry,
 ) -> Option<FetchedReply> {
     let url = backend.url.join(Endpoint::MODELS.path);
-    let mut request = json_request(&url, None, backend.state().pool.authorization.as_ref()).ok()?;
+    let mut request =
+        own_request(&own_request_id(), &url, None, backend.state().pool.authorization.as_ref()).ok()?;
     request.headers_mut().insert(header::ORIGIN, origin.clone());
     if method == Method::OPTIONS {
         request.headers_mut().insert(header::ACCESS_CONTROL_REQUEST_METHOD, HeaderValue::from_static("GET"));

@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::engines::{EngineSetup, Engines};
-use crate::core::config::tests::parse;
+use crate::core::config::{self, Config, ConfigError};
 use crate::proxy::audit::AuditLog;
 use crate::proxy::gateway::{Gateway, ReloadError};
 use crate::proxy::services::Services;
@@ -125,6 +125,13 @@ impl TestGateway {
 
 pub async fn reload(gateway: &Gateway, config: &str) -> Result<Vec<String>, ReloadError> {
     gateway.reload(|| Ok(Arc::new(parse(config).map_err(|error| error.to_string())?))).await
+}
+
+/// Tests count what the engines get, so the gateway measures only if the configuration speaks of that.
+fn parse(text: &str) -> Result<Config, ConfigError> {
+    let mut config = config::tests::parse(text)?;
+    config.pools.values_mut().for_each(|pool| pool.measure &= text.contains("measure"));
+    Ok(config)
 }
 
 impl Call {
