@@ -2,3 +2,7 @@
 
 pub mod logprobs;
 pub mod sampler;
+mod short_id;
+pub mod weights;
+
+pub use self::short_id::ShortId;

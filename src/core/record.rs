@@ -21,6 +21,7 @@ pub use usage::{BackgroundEnd, Estimated, Usage, UsageRecord};
 use crate::core::config::Mode;
 use crate::core::engine::{Failure, Outcome, Surface};
 use crate::core::experiment::Exposure;
+use crate::core::measure::ShortId;
 use crate::core::routing::RouteReason;
 use crate::core::sampling::{
     CacheRecord, Mismatch, Params, PriorityRecord, Sampling, SamplingPlan, Warnings,
@@ -73,6 +74,15 @@ pub enum LogEntry {
         changes: Vec<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         error: Option<String>,
+    },
+    /// What an id in requests' `settings` stands for. Each backend repeats its own every hour.
+    Settings {
+        time: Time,
+        id: ShortId,
+        pool: String,
+        backend: String,
+        /// The value of each setting that can be read, by its key in `expect`.
+        values: BTreeMap<String, String>,
     },
     Start {
         time: Time,
@@ -141,6 +151,12 @@ pub struct RequestRecord {
     pub backend: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
+    /// The backend's settings when the request was sent. A `settings` line with this id has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<ShortId>,
+    /// The backend's weights when the request was sent, as `measurement` lines name them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<ShortId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub route: Option<RouteRecord>,
     /// Each time that it was given to a backend, in order.
@@ -239,6 +255,8 @@ impl RequestRecord {
             pool: None,
             backend: None,
             engine: None,
+            settings: None,
+            weights: None,
             route: None,
             attempts: Vec::new(),
             queue: None,

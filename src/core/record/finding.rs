@@ -81,6 +81,8 @@ pub enum FindingCode {
     NotObservable,
     /// A backend's settings differ from those of the others in its pool.
     DiffersFromPool,
+    /// A backend's weights differ from its pool's `expect`, from the others in its pool, or from its own earlier ones.
+    WeightsDiffer,
     /// A setting of a backend overrides sampling parameters.
     SamplingOverridden,
     /// A backend's output shows that it samples with other values than its records state.

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Time;
 use crate::core::config::Mode;
 use crate::core::measure::sampler::SamplerResult;
+use crate::core::measure::weights::WeightsResult;
 
 /// What a backend's output showed of its sampler or its weights.
 #[derive(Clone, Serialize)]
@@ -25,6 +26,8 @@ pub struct MeasurementRecord {
     pub arms: Vec<MeasuredArm>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sampler: Option<SamplerResult>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<WeightsResult>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -17,6 +17,7 @@ const KINDS = {
   drift: ["warn", "A backend is not on its intended settings"],
   changed_at_restart: ["warn", "A backend came back with other settings"],
   differs_from_pool: ["warn", "A backend differs from the rest of its pool"],
+  weights_differ: ["warn", "A backend runs other weights"],
   engine_differs: ["warn", "A backend runs another engine than declared"],
   defaults_differ: ["warn", "A backend has other defaults than declared"],
   bypass: ["warn", "Requests reach a backend past the gateway"],
