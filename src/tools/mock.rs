@@ -5,6 +5,7 @@
 //! what an engine would run. A request goes `routes` → `job` → `generation` → `reply`.
 
 mod cache;
+mod faults;
 mod fields;
 mod generation;
 mod info;
@@ -18,6 +19,7 @@ mod rank;
 mod refusal;
 mod reply;
 mod routes;
+mod sampler;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -33,6 +35,7 @@ use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+pub use faults::MockFaults;
 pub use options::{MockKind, MockOptions};
 
 use crate::proxy::net;

@@ -1,5 +1,7 @@
 //! A request's fields as one engine reads them on one route: some dropped, the rest coerced.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::MockKind::{self, Sglang, Vllm};
@@ -41,6 +43,15 @@ impl RequestFields<'_> {
         Ok(self.read(name, "Input should be a valid string", strings)?.unwrap_or_default())
     }
 
+    /// Reads an object of numbers by token id.
+    pub fn by_token(&self, name: &str) -> Result<BTreeMap<i64, f64>, MockRefusal> {
+        let entry = |(id, value): (&String, &Value)| Some((id.parse().ok()?, number(value)?));
+        let entries = |value: &Value| value.as_object()?.iter().map(entry).collect();
+        Ok(self
+            .read(name, "Input should be a dictionary of numbers by token id", entries)?
+            .unwrap_or_default())
+    }
+
     fn read<T>(
         &self,
         name: &str,
@@ -61,6 +72,7 @@ impl RequestFields<'_> {
     fn drops(&self, name: &str) -> bool {
         match (self.engine, self.route) {
             (_, Chat | Completions) => false,
+            _ if matches!(name, "logit_bias" | "logprobs" | "top_logprobs") => true,
             (Vllm, Responses) => matches!(name, "n" | "min_tokens"),
             (Sglang, Responses) => matches!(name, "n" | "min_tokens" | "seed" | "ignore_eos"),
             (Sglang, Messages) if name == "min_tokens" => true,
@@ -74,7 +86,7 @@ impl RequestFields<'_> {
     fn refuses_null(&self, name: &str) -> bool {
         match (self.engine, self.route, name) {
             (_, _, "min_tokens" | "ignore_eos") | (Vllm, Completions, "n") => true,
-            (Sglang, Completions, _) => !matches!(name, "seed" | "stop"),
+            (Sglang, Completions, _) => !matches!(name, "seed" | "stop" | "logit_bias" | "logprobs"),
             (Sglang, _, "presence_penalty" | "frequency_penalty" | "n") => true,
             _ => false,
         }

@@ -8,6 +8,7 @@ use timed::TimedGeneration;
 
 use super::MockEngine;
 use super::job::MockJob;
+use super::model::TokenLogprobs;
 
 pub enum Generation<'a> {
     Sampled(SampledGeneration<'a>),
@@ -33,6 +34,7 @@ pub struct GenerationOutput {
 pub struct Choice {
     pub reasoning: Option<String>,
     pub text: String,
+    pub logprobs: Vec<TokenLogprobs>,
     pub finish: Option<FinishReason>,
 }
 
@@ -41,6 +43,7 @@ pub struct OutputDelta {
     pub index: usize,
     pub text: String,
     pub is_reasoning: bool,
+    pub logprobs: Option<TokenLogprobs>,
     pub finish: Option<FinishReason>,
 }
 

@@ -32,7 +32,11 @@ pub struct MockJob {
     pub more_prompts: Vec<Vec<Token>>,
     /// Jobs share cache blocks only if this is equal.
     pub salt: String,
+    /// The values that the engine reports.
     pub params: SamplerParams,
+    /// The values that its sampler runs, which differ only by a fault.
+    pub sampled_with: SamplerParams,
+    pub config_hash: String,
     pub rank: usize,
     pub stream: bool,
     pub is_thinking: bool,
@@ -84,7 +88,9 @@ impl MockJob {
             prompt,
             more_prompts,
             salt: salt(engine, &body)?,
+            sampled_with: params.clone(),
             params,
+            config_hash: mock.options.config_hash.clone(),
             rank: 0,
             stream,
             is_thinking: route == MockRoute::Chat && body["chat_template_kwargs"]["enable_thinking"] == true,
@@ -100,6 +106,7 @@ impl MockJob {
         if (1 + self.more_prompts.len()) * self.params.n as usize > MAX_SEQUENCES {
             return Err(MockRefusal::Range(format!("prompts times n must be at most {MAX_SEQUENCES}.")));
         }
+        self.sampled_with = mock.options.faults.applied_to(&self.params);
         Ok(())
     }
 

@@ -1,10 +1,15 @@
-//! A toy language model behind a real sampler. Its words mean nothing, but every sampling
-//! parameter acts on them as it would on a real model's.
+//! A toy language model. Its words mean nothing, but their logits are spread as a real model's are, and depend
+//! on the context and on the weights.
+
+use std::borrow::Cow;
 
 use fastrand::Rng;
 
+use super::MockOptions;
 use super::cache::hash;
+use super::faults::MockFaults;
 use super::params::SamplerParams;
+use super::sampler::{self, Draw, NextToken};
 use super::tokens::{self, Token};
 
 /// The vocabulary. Each word is exactly one token, so an answer that is sent back in the next turn hits the
@@ -19,89 +24,111 @@ const WORDS: [&str; 40] = [
 const CONTEXT_WINDOW: usize = 32;
 /// The end token is impossible before this many words, and ever more likely afterwards.
 const MIN_WORDS: usize = 16;
+/// The logit of every other token. It is so low that such a token is left out unless a request biases it.
+const RARE_LOGIT: f64 = -12.0;
+const END_TEXT: &str = "<|im_end|>";
+/// JSON has no infinity, so vLLM 0.35 reports nothing below this.
+const LOWEST_LOGPROB: f64 = -9999.0;
 
 /// One answer while it is being generated.
-pub struct Sequence {
+pub struct Sequence<'a> {
+    options: &'a MockOptions,
+    params: &'a SamplerParams,
     /// The prompt, then the output.
     pub tokens: Vec<Token>,
     pub generated: usize,
-    words: Vec<VocabularyEntry>,
+    text_len: usize,
+    /// The words, then the rare tokens that are biased, then the end token.
+    candidates: Vec<NextToken>,
     rng: Rng,
 }
 
-struct VocabularyEntry {
-    text: &'static str,
-    token: Token,
-    in_prompt: bool,
-    uses: u32,
+pub struct GeneratedToken {
+    /// It is `None` for the end token.
+    pub text: Option<Cow<'static, str>>,
+    pub logprobs: Option<TokenLogprobs>,
 }
 
-impl Sequence {
-    pub fn new(prompt: &[Token], rng: Rng) -> Self {
-        let word = |text, token| VocabularyEntry { text, token, in_prompt: prompt.contains(&token), uses: 0 };
-        let words = WORDS.iter().flat_map(|text| tokens::encode(text).map(|token| word(text, token)));
-        Self { tokens: prompt.to_vec(), generated: 0, words: words.collect(), rng }
-    }
+/// The logprobs at one position of an output.
+#[derive(Clone)]
+pub struct TokenLogprobs {
+    pub sampled: ScoredToken,
+    /// The most likely tokens, in falling order.
+    pub top: Vec<ScoredToken>,
+    pub text_offset: usize,
+}
 
-    /// Adds a token and returns its text, or `None` for the end token.
-    pub fn advance(&mut self, params: &SamplerParams) -> Option<&'static str> {
-        let drawn = sample(self.logits(params), params, &mut self.rng);
-        self.generated += 1;
-        let Some(word) = self.words.get_mut(drawn) else {
-            self.tokens.push(tokens::END);
-            return None;
+#[derive(Clone)]
+pub struct ScoredToken {
+    pub text: Cow<'static, str>,
+    pub logprob: f32,
+}
+
+impl<'a> Sequence<'a> {
+    pub fn new(options: &'a MockOptions, params: &'a SamplerParams, prompt: &[Token], rng: Rng) -> Self {
+        let words = Vec::from_iter(WORDS.into_iter().flat_map(tokens::encode));
+        let is_rare = |token: &&Token| **token != tokens::END && !words.contains(token);
+        let all = words.iter().chain(params.logit_bias.keys().filter(is_rare)).chain([&tokens::END]);
+        let candidate = |token: &Token| NextToken {
+            token: *token,
+            logit: RARE_LOGIT,
+            in_prompt: prompt.contains(token),
+            uses: 0,
         };
-        word.uses += 1;
-        self.tokens.push(word.token);
-        Some(word.text)
+        let candidates = all.map(candidate).collect();
+        Self { options, params, tokens: prompt.to_vec(), generated: 0, text_len: 0, candidates, rng }
     }
 
-    /// Returns a logit for each word, then one for the end token where it is allowed.
-    fn logits(&self, params: &SamplerParams) -> Vec<f64> {
-        let mut context =
-            Rng::with_seed(hash(0, &self.tokens[self.tokens.len().saturating_sub(CONTEXT_WINDOW)..]));
-        let logit = |word: &VocabularyEntry| {
+    /// Adds a token.
+    pub fn advance(&mut self) -> GeneratedToken {
+        let allowed = self.update_logits();
+        let draw =
+            sampler::draw(self.options.engine, &self.candidates[..allowed], self.params, &mut self.rng);
+        let logprobs = self.params.top_logprobs.map(|count| self.logprobs(&draw, count));
+        let text = self.text(draw.drawn);
+        let drawn = &mut self.candidates[draw.drawn];
+        drawn.uses += 1;
+        self.generated += 1;
+        self.text_len += text.len();
+        self.tokens.push(drawn.token);
+        GeneratedToken { text: (drawn.token != tokens::END).then_some(text), logprobs }
+    }
+
+    /// Sets the logits for the next position, and returns how many of the candidates are allowed there.
+    fn update_logits(&mut self) -> usize {
+        let MockFaults { weights, weights_error, .. } = self.options.faults;
+        let context = hash(weights, &self.tokens[self.tokens.len().saturating_sub(CONTEXT_WINDOW)..]);
+        let (mut logits, mut errors) = (Rng::with_seed(context), Rng::with_seed(!context));
+        for word in &mut self.candidates[..WORDS.len()] {
             // The logits are exponentially distributed, so a few words are likely and the rest form a long
             // tail.
-            let mut logit = -1.5 * (1.0 - context.f64()).ln();
-            if word.in_prompt || word.uses > 0 {
-                logit /= params.repetition_penalty;
-            }
-            logit
-                - params.frequency_penalty * f64::from(word.uses)
-                - params.presence_penalty * f64::from(word.uses.min(1))
+            word.logit = -1.5 * (1.0 - logits.f64()).ln();
+            word.logit += weights_error.map_or(0.0, |size| size * (2.0 * errors.f64() - 1.0));
+        }
+        let end = self.candidates.len() - 1;
+        if self.params.ignore_eos || self.generated < MIN_WORDS.max(self.params.min_tokens as usize) {
+            return end;
+        }
+        self.candidates[end].logit = (self.generated - MIN_WORDS) as f64 / 3.0;
+        end + 1
+    }
+
+    fn logprobs(&self, Draw { drawn, logprobs }: &Draw, count: usize) -> TokenLogprobs {
+        let scored = |index: usize| ScoredToken {
+            text: self.text(index),
+            logprob: logprobs[index].max(LOWEST_LOGPROB) as f32,
         };
-        let may_end = !params.ignore_eos && self.generated >= MIN_WORDS.max(params.min_tokens as usize);
-        let end = may_end.then(|| (self.generated - MIN_WORDS) as f64 / 3.0);
-        self.words.iter().map(logit).chain(end).collect()
+        let mut ranked = Vec::from_iter(0..logprobs.len());
+        ranked.sort_by(|&a, &b| logprobs[b].total_cmp(&logprobs[a]));
+        let top = ranked.into_iter().take(count).map(scored).collect();
+        TokenLogprobs { sampled: scored(*drawn), top, text_offset: self.text_len }
     }
-}
 
-/// Draws an index, filtering in vLLM 0.35's order: temperature, min_p, top_k, top_p.
-fn sample(logits: Vec<f64>, params: &SamplerParams, rng: &mut Rng) -> usize {
-    let mut ranked: Vec<_> = logits.into_iter().enumerate().collect();
-    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let (best, highest) = ranked[0];
-    if params.temperature == 0.0 {
-        return best;
+    fn text(&self, candidate: usize) -> Cow<'static, str> {
+        match (WORDS.get(candidate), self.candidates[candidate].token) {
+            (Some(&word), _) => word.into(),
+            (None, tokens::END) => END_TEXT.into(),
+            (None, rare) => format!(" t{rare}").into(),
+        }
     }
-    let mut weights: Vec<f64> = ranked
-        .iter()
-        .map(|(_, logit)| ((logit - highest) / params.temperature).exp())
-        .take_while(|&weight| weight >= params.min_p)
-        .take(if params.top_k > 0 { params.top_k as usize } else { usize::MAX })
-        .collect();
-    let nucleus = params.top_p * weights.iter().sum::<f64>();
-    weights.truncate(index_at_mass(&weights, nucleus) + 1);
-    ranked[index_at_mass(&weights, rng.f64() * weights.iter().sum::<f64>())].0
-}
-
-/// Returns the first index at which the running sum of `weights` reaches `mass`.
-fn index_at_mass(weights: &[f64], mass: f64) -> usize {
-    let mut sum = 0.0;
-    let reached = weights.iter().position(|weight| {
-        sum += weight;
-        sum >= mass
-    });
-    reached.unwrap_or(0)
 }

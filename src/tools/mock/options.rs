@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use clap::value_parser;
 use serde_json::{Map, Value, json};
 
+use super::MockFaults;
 use crate::tools::simulate::hardware::Hardware;
 use crate::tools::simulate::trace::MAX_TOKENS;
 
@@ -72,6 +73,11 @@ pub struct MockOptions {
     /// Append a JSON line for each generation: the request, its headers and what the sampler ran
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
+    /// As vLLM: what ends the system_fingerprint, in place of a hash of the configuration
+    #[arg(long, value_name = "TEXT", default_value = MODEL)]
+    pub config_hash: String,
+    #[command(flatten)]
+    pub faults: MockFaults,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -99,6 +105,8 @@ impl Default for MockOptions {
             no_cache_report: false,
             no_render: false,
             log: None,
+            config_hash: MODEL.into(),
+            faults: MockFaults::default(),
         }
     }
 }

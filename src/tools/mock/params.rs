@@ -1,20 +1,27 @@
 //! Works out what the sampler runs for a request: defaults, range checks and the silent rewrites of
 //! vLLM 0.35 and SGLang 1.0.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::MockKind::{self, Sglang, Vllm};
 use super::fields::RequestFields;
 use super::job::MockRoute::{Chat, Completions, Messages, Responses};
 use super::refusal::MockRefusal;
+use super::tokens::{self, Token};
 
 /// The largest `n`. The engines allow more, but this bounds the memory that one reply takes.
 const MAX_CHOICES: i64 = 128;
+/// vLLM's default for `--max-logprobs`.
+const MAX_LOGPROBS: i64 = 20;
+/// The most biased tokens, which bounds the work for each output token.
+const MAX_BIASED: usize = 1024;
 /// SGLang's scheduler spells "no top_k" this way.
 const WHOLE_VOCABULARY: i64 = 1 << 30;
 
 /// The values that the sampler runs with. They serialize to the `params` of a log line.
-#[derive(serde::Serialize)]
+#[derive(Clone, serde::Serialize)]
 pub struct SamplerParams {
     pub temperature: f64,
     pub top_p: f64,
@@ -32,6 +39,11 @@ pub struct SamplerParams {
     pub stop: Vec<String>,
     #[serde(skip)]
     pub ignore_eos: bool,
+    #[serde(skip)]
+    pub logit_bias: BTreeMap<Token, f64>,
+    /// How many of the most likely tokens are listed at each position, if the request wants logprobs.
+    #[serde(skip)]
+    pub top_logprobs: Option<usize>,
     /// The field that set `max_tokens`, if the request did.
     #[serde(skip)]
     limit_field: Option<&'static str>,
@@ -73,6 +85,8 @@ impl SamplerParams {
             min_tokens: fields.integer("min_tokens")?.unwrap_or(0),
             stop: fields.strings(if route == Messages { "stop_sequences" } else { "stop" })?,
             ignore_eos: fields.flag("ignore_eos")?,
+            logit_bias: logit_bias(fields)?,
+            top_logprobs: top_logprobs(fields)?,
             limit_field,
         })
     }
@@ -209,4 +223,39 @@ fn limit(fields: &RequestFields) -> Result<Option<(&'static str, i64)>, MockRefu
         }
     }
     Ok(None)
+}
+
+fn logit_bias(fields: &RequestFields) -> Result<BTreeMap<Token, f64>, MockRefusal> {
+    let sent = fields.by_token("logit_bias")?;
+    if sent.len() > MAX_BIASED {
+        return Err(MockRefusal::Range(format!("logit_bias must have at most {MAX_BIASED} tokens.")));
+    }
+    // vLLM 0.35 silently clamps a bias.
+    let limit = fields.engine.pick(100.0, 1e30);
+    let entry = |(id, bias): (i64, f64)| match Token::try_from(id) {
+        Ok(token) if token <= tokens::LAST => Ok((token, bias.clamp(-limit, limit))),
+        _ => {
+            Err(MockRefusal::Range(format!("logit_bias must have keys in [0, {}], got {id}.", tokens::LAST)))
+        }
+    };
+    sent.into_iter().map(entry).collect()
+}
+
+fn top_logprobs(fields: &RequestFields) -> Result<Option<usize>, MockRefusal> {
+    let count = if fields.route == Completions {
+        fields.integer("logprobs")?
+    } else {
+        let (is_wanted, count) = (fields.flag("logprobs")?, fields.integer("top_logprobs")?.unwrap_or(0));
+        if fields.engine == Vllm && !is_wanted && count != 0 {
+            return Err(MockRefusal::field("top_logprobs", "`logprobs` must be set to true"));
+        }
+        is_wanted.then_some(count)
+    };
+    let most = fields.engine.pick(MAX_LOGPROBS, tokens::LAST.into());
+    match count {
+        Some(count) if !(0..=most).contains(&count) => Err(MockRefusal::Range(format!(
+            "Requested sample logprobs of {count}, which is not in [0, {most}]."
+        ))),
+        _ => Ok(count.map(|count| count as usize)),
+    }
 }

@@ -1,6 +1,7 @@
 //! Runs a job into a reply, whole or as server-sent events. The shapes are in `reply/`.
 
 mod completions;
+mod logprobs;
 mod messages;
 mod responses;
 

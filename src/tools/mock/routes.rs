@@ -85,7 +85,7 @@ async fn generate(
         let headers = head.headers.iter().map(|(name, value)| (name.as_str(), value.to_str().ok()));
         let line = json!({
             "path": head.uri.path(), "request_id": request_id, "body": String::from_utf8_lossy(body),
-            "headers": Value::from_iter(headers), "params": job.params, "rank": job.rank,
+            "headers": Value::from_iter(headers), "params": job.sampled_with, "rank": job.rank,
         });
         // The line is a single write, so that several mocks can share a file.
         log.write_all(format!("{line}\n").as_bytes())?;

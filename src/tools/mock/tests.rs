@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod load;
+mod logprobs;
 mod sampling;
 mod shapes;
 
@@ -15,7 +16,7 @@ use tempfile::NamedTempFile;
 use tokio::runtime::{Builder, Runtime};
 
 use super::reply::merged;
-use super::{MockKind, MockOptions};
+use super::{MockFaults, MockKind, MockOptions};
 use crate::proxy::net;
 
 const CHAT: &str = "/v1/chat/completions";

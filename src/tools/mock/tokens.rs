@@ -8,6 +8,7 @@ pub type Token = u32;
 const START: Token = 1;
 pub const END: Token = 2;
 const VOCABULARY: u64 = 150_000;
+pub const LAST: Token = END + VOCABULARY as Token;
 
 pub fn encode(text: &str) -> impl Iterator<Item = Token> {
     text.as_bytes().chunks(4).map(|piece| END + 1 + (xxh3_64(piece) % VOCABULARY) as Token)

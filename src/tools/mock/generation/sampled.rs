@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::{Choice, FinishReason, GenerationOutput, OutputDelta};
 use crate::tools::mock::job::MockJob;
-use crate::tools::mock::model::Sequence;
+use crate::tools::mock::model::{GeneratedToken, Sequence};
 use crate::tools::mock::rank::Rank;
 use crate::tools::mock::{MockEngine, MockKind};
 
@@ -20,7 +20,7 @@ pub struct SampledGeneration<'a> {
     is_waiting: bool,
     pub output: GenerationOutput,
     /// The choice that is being generated, or `None` between two choices.
-    sequence: Option<Sequence>,
+    sequence: Option<Sequence<'a>>,
     /// How many bytes of that choice's text have been sent.
     sent_len: usize,
 }
@@ -88,22 +88,29 @@ impl<'a> SampledGeneration<'a> {
         Some(step)
     }
 
-    fn next_choice(&mut self) -> Option<Sequence> {
+    fn next_choice(&mut self) -> Option<Sequence<'a>> {
         let index = self.output.choices.len() as i64;
         if index == self.job.params.n {
             return None;
         }
         self.output.choices.push(Choice::default());
         self.sent_len = 0;
-        let seed = self.job.params.seed.map(|seed| seed.wrapping_add(index) as u64);
-        Some(Sequence::new(&self.job.prompt, seed.map_or_else(Rng::new, Rng::with_seed)))
+        let params = &self.job.sampled_with;
+        let seed = params.seed.map(|seed| seed.wrapping_add(index) as u64);
+        Some(Sequence::new(
+            &self.mock.options,
+            params,
+            &self.job.prompt,
+            seed.map_or_else(Rng::new, Rng::with_seed),
+        ))
     }
 
     fn advance(&mut self, sequence: &mut Sequence) -> OutputDelta {
         let params = &self.job.params;
         let index = self.output.choices.len() - 1;
-        let word = sequence.advance(params);
+        let GeneratedToken { text: word, logprobs } = sequence.advance();
         let choice = &mut self.output.choices[index];
+        choice.logprobs.extend(logprobs.clone());
         let count = sequence.generated as i64;
         self.output.generated += 1;
         choice.finish = match word {
@@ -114,15 +121,16 @@ impl<'a> SampledGeneration<'a> {
         let word = word.unwrap_or_default();
         if self.job.is_thinking && sequence.generated <= REASONING_TOKENS {
             self.output.reasoning_tokens += 1;
-            choice.reasoning.get_or_insert_default().push_str(word);
+            choice.reasoning.get_or_insert_default().push_str(&word);
             return OutputDelta {
                 index,
                 text: word.into(),
                 is_reasoning: true,
+                logprobs,
                 finish: choice.finish.clone(),
             };
         }
-        choice.text.push_str(word);
+        choice.text.push_str(&word);
         let stops = if count > params.min_tokens { params.stop.as_slice() } else { &[] };
         let (length, stop) = sendable_len(&choice.text[self.sent_len..], stops, choice.finish.is_some());
         let text = choice.text[self.sent_len..][..length].to_owned();
@@ -131,7 +139,7 @@ impl<'a> SampledGeneration<'a> {
             choice.text.truncate(self.sent_len);
             choice.finish = Some(FinishReason::StopString(stop.clone()));
         }
-        OutputDelta { index, text, is_reasoning: false, finish: choice.finish.clone() }
+        OutputDelta { index, text, is_reasoning: false, logprobs, finish: choice.finish.clone() }
     }
 }
 

@@ -63,7 +63,7 @@ impl<'a> TimedGeneration<'a> {
         let choice = &mut choices[index];
         choice.text += &text;
         choice.finish = (choice.text.len() == self.length * WORD.len()).then(|| self.finish.clone());
-        Some(OutputDelta { index, text, is_reasoning: false, finish: choice.finish.clone() })
+        Some(OutputDelta { index, text, is_reasoning: false, logprobs: None, finish: choice.finish.clone() })
     }
 
     /// Counts what the first choice of each prompt found in the cache. The others are not in a reply's usage.

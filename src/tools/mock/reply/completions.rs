@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{ReplyFormat, merged, with_nulls};
+use super::{ReplyFormat, logprobs, merged, with_nulls};
 use crate::tools::mock::MockKind::{Sglang, Vllm};
 use crate::tools::mock::generation::{Choice, FinishReason, GenerationOutput, OutputDelta};
 use crate::tools::mock::job::{MockJob, MockRoute};
@@ -41,6 +41,8 @@ impl ReplyFormat for Completions {
         let field = if step.is_reasoning { reasoning_field(job) } else { "content" };
         let content_fields =
             if is_chat(job) { delta(job, json!({field: step.text})) } else { json!({"text": step.text}) };
+        let content_fields =
+            merged(content_fields, json!({"logprobs": logprobs::format(job, step.logprobs.as_slice())}));
         let finish = step.finish.as_ref();
         let chunk = |content_fields, finish, null_fields| {
             envelope(job, vec![with_nulls(choice(job, step.index, content_fields, finish), null_fields)])
@@ -96,7 +98,7 @@ fn envelope(job: &MockJob, choices: Vec<Value>) -> Value {
     json!({"id": job.id, "object": object, "created": job.created, "model": job.model, "choices": choices})
 }
 
-fn whole_choice(job: &MockJob, index: usize, Choice { reasoning, text, finish }: &Choice) -> Value {
+fn whole_choice(job: &MockJob, index: usize, Choice { reasoning, text, logprobs, finish }: &Choice) -> Value {
     let (content_fields, null_fields) = if is_chat(job) {
         let content = (reasoning.is_none() || !text.is_empty()).then_some(text);
         let message = json!({"role": "assistant", "content": content, reasoning_field(job): reasoning});
@@ -104,6 +106,7 @@ fn whole_choice(job: &MockJob, index: usize, Choice { reasoning, text, finish }:
     } else {
         (json!({"text": text}), job.engine.pick("prompt_logprobs prompt_token_ids", ""))
     };
+    let content_fields = merged(content_fields, json!({"logprobs": logprobs::format(job, logprobs)}));
     let choice = with_nulls(choice(job, index, content_fields, finish.as_ref()), null_fields);
     with_nulls(choice, job.engine.pick("token_ids routed_experts weight_versions", ""))
 }
@@ -116,8 +119,8 @@ fn choice(job: &MockJob, index: usize, content_fields: Value, finish: Option<&Fi
         Some(FinishReason::StopString(stop)) => (Some("stop"), json!(stop)),
     };
     let mut choice = merged(
-        merged(json!({"index": index}), content_fields),
-        json!({"logprobs": null, "finish_reason": reason}),
+        with_nulls(merged(json!({"index": index}), content_fields), "logprobs"),
+        json!({"finish_reason": reason}),
     );
     if job.engine == Sglang || finish.is_some() {
         choice[job.engine.pick("stop_reason", "matched_stop")] = matched;
@@ -156,7 +159,7 @@ fn usage(job: &MockJob, output: &GenerationOutput) -> Value {
 }
 
 fn with_fingerprint(job: &MockJob, reply: Value) -> Value {
-    let fingerprint = json!({"system_fingerprint": format!("vllm-{}-mock", Vllm.version())});
+    let fingerprint = json!({"system_fingerprint": format!("vllm-{}-{}", Vllm.version(), job.config_hash)});
     merged(reply, job.engine.pick(fingerprint, Value::Null))
 }
 
