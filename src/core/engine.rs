@@ -36,7 +36,7 @@ pub use overrider::{Effect, Overrider, ServerOverride};
 pub use param::{Param, ParamKind, ParamReading};
 pub use reply_shape::ReplyShape;
 pub use setting::Setting;
-pub use settings::{Cap, Defaults, EngineSettings, Evidence, KnownValue};
+pub use settings::{Cap, Defaults, DefaultsLayer, EngineSettings, Evidence, KnownValue};
 pub use surface::{Endpoint, Surface};
 pub use tenancy::Tenancy;
 pub use value::Value;

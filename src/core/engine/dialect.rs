@@ -117,6 +117,8 @@ pub struct Route {
     pub echoes: Vec<String>,
     /// Whether `PATH/render` resolves a request without running it, if the server allows.
     pub renders: bool,
+    /// Whether logprobs come after the penalties and the temperature, and so give away the model's defaults for them.
+    pub logprobs_show_defaults: bool,
 }
 
 /// What an engine does with a value of the wrong JSON type.

@@ -18,6 +18,8 @@ pub struct EngineSettings {
     pub dialect: Arc<Dialect>,
     /// The model's defaults, after the server's flags.
     pub model: Defaults,
+    /// The parameters that the model was seen to leave neutral, where nothing shows whether it sets them so or not at all.
+    pub neutral_in_model: Vec<Param>,
     /// SGLang's `--preferred-sampling-params`.
     pub preferred: Defaults,
     pub cap: Cap,
@@ -107,7 +109,7 @@ impl EngineSettings {
         let preferred = declared.map(|_| Defaults::unset(Evidence::Declared)).unwrap_or_default();
         let limit = model.value(Param::MaxTokens).and_then(Value::number).filter(|&limit| limit > 0.0);
         let cap = limit.map_or(Cap::None, |limit| Cap::Perhaps(limit as u64));
-        Self { dialect, model, preferred, cap, context: None, overrides: Vec::new(), numbered_adapters: None }
+        Self { dialect, model, neutral_in_model: Vec::new(), preferred, cap, context: None, overrides: Vec::new(), numbered_adapters: None }
     }
 
     /// Returns the chat route, by which a backend's defaults are compared and reported.
@@ -115,15 +117,36 @@ impl EngineSettings {
         self.dialect.route(Endpoint::generating().next()?)
     }
 
+    /// Notes that the model's default is neutral or unset, and forgets a declared one that is neither.
+    pub fn learn_neutral_default(&mut self, param: Param) {
+        self.neutral_in_model.push(param);
+        if self.model.value(param).is_some_and(|declared| declared.number() != param.neutral().number()) {
+            self.model.0[param] = None;
+        }
+    }
+
     /// Returns the value that runs when a request leaves the field out or has `null` there, if that is known.
     pub fn default(&self, param: Param, field: &Field, null: bool) -> Option<KnownValue> {
+        // Whether the model sets the neutral value makes no difference if what follows it is neutral too.
+        if self.neutral_in_model.contains(&param)
+            && field.default_layers(null).first() == Some(&DefaultsLayer::Model)
+            && let Some(next) = self.default_after(1, param, field, null)
+            && next.value.number() == param.neutral().number()
+        {
+            return Some(next);
+        }
+        self.default_after(0, param, field, null)
+    }
+
+    /// Looks for a default as if the first `skipped` layers were known to be unset.
+    fn default_after(&self, skipped: usize, param: Param, field: &Field, null: bool) -> Option<KnownValue> {
         let layers = field.default_layers(null);
         let builtin = match field.null {
             Null::Neutral | Null::Model if null => Some(param.neutral()),
             _ => field.builtin(param),
         };
         let mut evidence = if layers.is_empty() { Evidence::Declared } else { Evidence::Probed };
-        for layer in layers {
+        for layer in &layers[skipped..] {
             let defaults = if *layer == DefaultsLayer::Model { &self.model } else { &self.preferred };
             let known = defaults.0[param].as_ref()?;
             evidence = evidence.min(known.evidence);
@@ -145,13 +168,14 @@ impl EngineSettings {
 
 impl PartialEq for EngineSettings {
     fn eq(&self, other: &Self) -> bool {
-        let Self { dialect, model, preferred, cap, context, overrides, numbered_adapters } = self;
+        let Self { dialect, model, neutral_in_model, preferred, cap, context, overrides, numbered_adapters } = self;
         // A dialect follows from its engine.
         dialect.engine == other.dialect.engine
             && dialect.untested == other.dialect.untested
             && *overrides == other.overrides
             && *numbered_adapters == other.numbered_adapters
             && *model == other.model
+            && *neutral_in_model == other.neutral_in_model
             && *preferred == other.preferred
             && *cap == other.cap
             && *context == other.context

@@ -107,8 +107,9 @@ impl BackendInfo {
         let declared = pool.declared.as_ref()?;
         let mut differences = Vec::new();
         for param in Param::core().filter(|param| *param < Param::Seed) {
+            let neutral = self.settings().neutral_in_model.contains(&param).then(|| param.neutral());
             if let Some(in_file) = declared.value(param)
-                && let Some(live) = self.settings().model.value(param)
+                && let Some(live) = self.settings().model.value(param).or(neutral.as_ref())
                 && !in_file.is_close_to(live)
             {
                 differences.push(format!(

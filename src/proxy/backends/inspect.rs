@@ -2,6 +2,7 @@
 
 mod client;
 mod defaults;
+mod hidden_defaults;
 mod info;
 mod listing;
 
@@ -13,7 +14,8 @@ use tokio::time::Instant;
 
 pub use self::client::{EngineClient, INFO_DEADLINE, is_transient};
 use self::defaults::ProbedDefaults;
-pub use self::defaults::{MAX_PROBE_REQUESTS, read_rendered_request};
+pub use self::defaults::read_rendered_request;
+use self::hidden_defaults::{HiddenDefaults, RecoveryTarget};
 pub use self::listing::ModelListing;
 use crate::core::config::{BaseUrl, Pool};
 use crate::core::drift::RunningSettings;
@@ -25,6 +27,10 @@ use crate::core::health::{PauseSign, PauseState};
 use crate::core::sync::lock;
 use crate::proxy::net::{FetchedReply, NetError, RestartSigns, Transport};
 
+/// The most requests that one inspection has the engine run.
+pub const MAX_PROBE_REQUESTS: u64 = defaults::MAX_ECHO_REQUESTS + hidden_defaults::MAX_RECOVERY_REQUESTS;
+/// A command that does not keep running inspects again this often, while that may reveal a default.
+const MAX_REPEATS: usize = 2;
 /// A fleet runs few releases at a time, so this many dialects are kept.
 const MAX_DIALECTS: usize = 16;
 /// A paused scheduler answers at once, and an inspection does not wait long for one that is at work.
@@ -46,6 +52,7 @@ pub struct Inspection {
     /// Whether a route that is asked once for each start of the engine has yet to answer.
     is_incomplete: bool,
     defaults: ProbedDefaults,
+    hidden_defaults: HiddenDefaults,
 }
 
 /// Inspects a backend for a command that does not keep running.
@@ -55,13 +62,22 @@ pub async fn inspect_once(
     pool: &Pool,
 ) -> Result<Inspection, NetError> {
     let client = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
-    inspect(&client, None).await
+    let mut inspection = inspect(&client, None, None).await?;
+    for _ in 0..MAX_REPEATS {
+        if inspection.hidden_defaults.is_unfinished {
+            inspection = inspect(&client, Some(&inspection), None).await?;
+        }
+    }
+    Ok(inspection)
 }
 
 /// What is costly to find out is taken over from `previous`, unless the engine shows that it has restarted since.
+/// `last` is an inspection that is not trusted so far. It passes on only its hidden defaults, which a busy engine does
+/// not show again, and only if the engine shows that it has not restarted.
 pub async fn inspect(
     client: &EngineClient<'_>,
     previous: Option<&Inspection>,
+    last: Option<&Inspection>,
 ) -> Result<Inspection, NetError> {
     let began = Instant::now();
     let restart_signs = client.restart_signs.count();
@@ -102,6 +118,11 @@ pub async fn inspect(
     )
     .await;
     defaults.apply_to(&mut settings);
+    let same_start = last.filter(|last| last.start_marker.is_some() && last.start_marker == info.start_marker);
+    let target = RecoveryTarget { client, model: first_model, settings: &settings, ranks: info.ranks, is_paused };
+    let earlier = previous.or(same_start).map(|earlier| &earlier.hidden_defaults);
+    let hidden_defaults = HiddenDefaults::recover(&target, earlier).await;
+    hidden_defaults.apply_to(&mut settings);
 
     // What the pool declares is a claim and not an observation, so drift is not judged by it.
     let engine = &settings.dialect.engine;
@@ -134,13 +155,14 @@ pub async fn inspect(
         is_paused,
         is_incomplete: info.is_incomplete,
         defaults,
+        hidden_defaults,
     })
 }
 
 impl Inspection {
     /// Returns how many requests the inspection may have had the engine run.
     pub fn probe_requests(&self) -> u64 {
-        self.defaults.requests
+        self.defaults.requests + self.hidden_defaults.requests
     }
 }
 

@@ -71,7 +71,8 @@ async fn keep_inspecting(registry: &BackendRegistry, backend: &Backend) -> Infal
             || !state.is_inspected_since(restart_signs)
                 && state.inspection.as_ref().is_none_or(|inspection| inspection.start_marker.is_none());
         let previous = if was_up && !is_doubted { state.inspection.as_deref() } else { None };
-        match inspect(&backend.client(&registry.services, &state.pool), previous).await {
+        let client = backend.client(&registry.services, &state.pool);
+        match inspect(&client, previous, state.inspection.as_deref()).await {
             Ok(inspection) => {
                 last.failures = 0;
                 mismatches_seen_until = uptime;

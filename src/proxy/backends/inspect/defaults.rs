@@ -13,8 +13,8 @@ use crate::core::engine::{
 use crate::core::wire::json::Json;
 use crate::proxy::net::FetchedReply;
 
-/// The most requests that one inspection has the engine run.
-pub const MAX_PROBE_REQUESTS: u64 = 2;
+/// The most requests that asking for an echo has the engine run.
+pub const MAX_ECHO_REQUESTS: u64 = 2;
 /// An echo needs a turn in the engine's queue.
 const PROBE_DEADLINE: Duration = Duration::from_secs(8);
 /// An echo costs a few tokens, so a busy engine is not asked for ever.
@@ -101,7 +101,7 @@ pub async fn probe(
             Err(ProbeError::Busy) => (ProbedDefaults::default(), previous.tries + 1),
             Err(ProbeError::Closed) => (ProbedDefaults::default(), MAX_TRIES),
         };
-    ProbedDefaults { requests: MAX_PROBE_REQUESTS, tries, ..defaults }
+    ProbedDefaults { requests: MAX_ECHO_REQUESTS, tries, ..defaults }
 }
 
 /// Returns `None` for a reply that only repeats the request, as that of vLLM's Rust front end does.

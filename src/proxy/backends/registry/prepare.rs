@@ -243,9 +243,10 @@ impl StagedBackend {
             pool: &self.pool,
             restart_signs: &self.restart_signs,
         };
-        let Some(backend) = &self.existing else { return inspect(&client, None).await };
+        let Some(backend) = &self.existing else { return inspect(&client, None, None).await };
         let _guard = backend.inspection_lock.lock().await;
-        let inspection = inspect(&client, None).await?;
+        let last = backend.state().inspection.clone();
+        let inspection = inspect(&client, None, last.as_deref()).await?;
         // The engine has run the probes, whether or not the change goes ahead.
         registry.account_for_probes(backend, inspection.probe_requests());
         Ok(inspection)

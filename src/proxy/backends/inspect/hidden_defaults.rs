@@ -1,0 +1,168 @@
+//! Sends the requests by which logprobs give away the defaults that no route of an engine reports.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value as Json};
+use tokio::time::Instant;
+
+use super::client::{EngineClient, is_transient};
+use crate::core::engine::{
+    DefaultsLayer, EngineSettings, Evidence, Param, Route, Support, Value,
+};
+use crate::core::measure::defaults::{DefaultRecovery, Recovered};
+use crate::core::measure::logprobs::Completion;
+
+/// The most requests that one inspection has the engine run. The first only fills the cache.
+pub const MAX_RECOVERY_REQUESTS: u64 = 1 + DefaultRecovery::PARAMS.len() as u64 * DefaultRecovery::MAX_REQUESTS;
+/// A backend that returns waits for its inspection, so what is not done by then is left to the next one.
+const TIME_BUDGET: Duration = Duration::from_secs(4);
+/// An engine that is never alone with our requests is not asked for ever.
+const MAX_TRIES: u32 = 5;
+
+/// What has been learnt since the engine started.
+#[derive(Clone, Default)]
+pub struct HiddenDefaults {
+    /// How many requests this inspection may have had the engine run.
+    pub requests: u64,
+    /// Whether a later inspection may learn more.
+    pub is_unfinished: bool,
+    searches: Vec<Search>,
+}
+
+#[derive(Clone)]
+struct Search {
+    recovery: DefaultRecovery,
+    tries: u32,
+    result: Option<Recovered>,
+}
+
+/// What a recovery needs to know of a backend.
+pub struct RecoveryTarget<'a> {
+    pub client: &'a EngineClient<'a>,
+    pub model: Option<&'a str>,
+    pub settings: &'a EngineSettings,
+    pub ranks: usize,
+    pub is_paused: bool,
+}
+
+enum RecoveryError {
+    Refused,
+    /// The engine may answer next time.
+    Busy,
+}
+
+struct RecoverySession<'a> {
+    target: &'a RecoveryTarget<'a>,
+    route: &'a Route,
+    deadline: Instant,
+    requests: u64,
+}
+
+impl HiddenDefaults {
+    /// Goes on from `earlier`, which is what was learnt of this start of the engine.
+    pub async fn recover(target: &RecoveryTarget<'_>, earlier: Option<&Self>) -> Self {
+        let route = target.settings.chat().filter(|route| route.logprobs_show_defaults);
+        let Some(route) = route.filter(|_| target.client.pool.measure) else { return Self::default() };
+        let mut session = RecoverySession { target, route, deadline: Instant::now() + TIME_BUDGET, requests: 0 };
+        let mut searches = Vec::new();
+        let mut is_busy = target.is_paused;
+        for param in DefaultRecovery::PARAMS.into_iter().filter(|&param| session.is_hidden(param)) {
+            let mut earlier = earlier.into_iter().flat_map(|earlier| &earlier.searches);
+            let earlier = earlier.find(|search| search.recovery.param == param).cloned();
+            let mut search =
+                earlier.unwrap_or(Search { recovery: DefaultRecovery::new(param, 0), tries: 0, result: None });
+            if search.result.is_none() && !is_busy {
+                match session.finish(&mut search.recovery).await {
+                    Ok(result) => search.end_try(result),
+                    Err(RecoveryError::Refused) => search.end_try(Recovered::NotObservable),
+                    Err(RecoveryError::Busy) => {
+                        is_busy = true;
+                        search.count_try();
+                    }
+                }
+            }
+            searches.push(search);
+        }
+        let is_unfinished = !target.is_paused && searches.iter().any(|search| search.result.is_none());
+        Self { requests: session.requests, is_unfinished, searches }
+    }
+
+    pub fn apply_to(&self, settings: &mut EngineSettings) {
+        for Search { recovery: DefaultRecovery { param, .. }, result, .. } in &self.searches {
+            match result {
+                Some(Recovered::Value(value)) => settings.model.set(*param, Value::Number(*value), Evidence::Probed),
+                Some(Recovered::Neutral) => settings.learn_neutral_default(*param),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Search {
+    fn end_try(&mut self, result: Recovered) {
+        if result == Recovered::Inexact {
+            self.count_try();
+            self.recovery = DefaultRecovery::new(self.recovery.param, self.tries);
+        } else {
+            self.result = Some(result);
+        }
+    }
+
+    fn count_try(&mut self) {
+        self.tries += 1;
+        if self.tries == MAX_TRIES {
+            self.result = Some(Recovered::Inexact);
+        }
+    }
+}
+
+impl RecoverySession<'_> {
+    /// Returns whether chat takes this default from the model, and no route has shown it.
+    fn is_hidden(&self, param: Param) -> bool {
+        let settings = self.target.settings;
+        let field = &self.route.fields[param];
+        field.support == Support::Honoured
+            && field.default == [DefaultsLayer::Model]
+            && settings.model.0[param].as_ref().is_none_or(|known| known.evidence < Evidence::Probed)
+            && !settings.overrides.iter().any(|setting| setting.effect.params().contains(&param))
+    }
+
+    async fn finish(&mut self, recovery: &mut DefaultRecovery) -> Result<Recovered, RecoveryError> {
+        // A cache hit gives other logits than a miss, so the prompt is cached before any reply counts.
+        if self.requests == 0 {
+            self.send(recovery.next_request()).await?;
+        }
+        loop {
+            let reply = self.send(recovery.next_request()).await?;
+            if let Some(result) = recovery.add_reply(reply) {
+                return Ok(result);
+            }
+        }
+    }
+
+    async fn send(&mut self, mut body: Map<String, Json>) -> Result<Completion, RecoveryError> {
+        let RecoveryTarget { client, model, ranks, .. } = self.target;
+        if let Some(model) = *model {
+            body.insert("model".into(), model.into());
+        }
+        // Each rank has a cache of its own, so there every request is made to miss.
+        if *ranks > 1 && self.route.salts {
+            body.insert("cache_salt".into(), format!("tokenweir-{:016x}", fastrand::u64(..)).into());
+        }
+        let time_left = self.deadline.saturating_duration_since(Instant::now());
+        if time_left.is_zero() {
+            return Err(RecoveryError::Busy);
+        }
+        self.requests += 1;
+        let body = Json::from(body).to_string().into();
+        let reply = client.fetch("/v1/chat/completions", Some(body), time_left).await;
+        match reply {
+            Ok(reply) if reply.status.is_success() => {
+                let completion = Completion::parse(&reply.body).ok();
+                completion.filter(|completion| !completion.steps.is_empty()).ok_or(RecoveryError::Refused)
+            }
+            Ok(reply) if !is_transient(reply.status) => Err(RecoveryError::Refused),
+            _ => Err(RecoveryError::Busy),
+        }
+    }
+}
