@@ -1,6 +1,7 @@
 //! The audit log: one JSON object a line, chained by a keyed hash, in segments that are compressed
 //! once closed. `docs/audit.md` describes the format.
 
+mod backend_context;
 mod chain;
 mod content;
 mod error;
@@ -30,6 +31,7 @@ mod upkeep;
 mod verify;
 mod writer;
 
+pub use backend_context::{BackendContext, FoundMeasurement, Neighbours};
 pub use chain::ChainLink;
 pub use content::Capture;
 pub use follow::LogFollower;

@@ -12,11 +12,14 @@ mod join;
 mod metric;
 mod names;
 mod observed;
+mod placement;
 mod read_stats;
 mod results;
+mod samplers;
 mod spill;
 mod stats;
 mod validity;
+mod weights;
 
 use std::collections::BTreeMap;
 use std::io;

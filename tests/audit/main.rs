@@ -6,6 +6,7 @@ mod durability;
 #[cfg(target_os = "linux")]
 mod full_disk;
 mod keyless;
+mod measurements;
 mod other_programs;
 mod privacy;
 mod reading;

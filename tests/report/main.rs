@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod measurements;
 mod records;
 mod validity;
 

@@ -6,7 +6,7 @@ use crate::records::{design, id, request};
 use crate::{Logs, arm_of, experiment};
 
 /// The exit status, the verdict and the problems' codes.
-fn verdict(lines: &[Value]) -> String {
+pub fn verdict(lines: &[Value]) -> String {
     let output = Logs::of(lines).run(&["--json"]);
     let validity = &output.json()["validity"];
     let codes =

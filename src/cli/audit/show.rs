@@ -1,23 +1,30 @@
 //! `tokenweir audit show`.
 
-use serde_json::Value;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
 
 use super::LogDirs;
 use crate::cli::{CommandResult, Exit, print, printable, table};
 use crate::core::record::clip;
-use crate::proxy::audit::{LookupResult, MAX_REQUESTS, SkippedLines, for_each_line, look_up};
+use crate::core::record::view::MeasurementView;
+use crate::proxy::audit::{
+    BackendContext, FoundMeasurement, LookupResult, MAX_REQUESTS, Neighbours, SkippedLines, for_each_line,
+    look_up,
+};
 
 const PARAM_KEYS: [&str; 9] =
     ["requested", "sent", "effective", "source", "action", "evidence", "rewrite", "default", "would"];
 const ATTEMPT_KEYS: [&str; 6] = ["pool", "backend", "start_ms", "duration_ms", "error", "detail"];
 /// These keys are shown in tables of their own, or are of no use to a person.
 const UNLISTED_KEYS: [&str; 6] = ["v", "type", "chain", "params", "attempts", "warnings"];
+/// A measurement has its result under one of these keys.
+const RESULT_KEYS: [&str; 2] = ["sampler", "weights"];
 
 #[derive(clap::Args)]
 // One folder a flag, so that the id may follow it.
 #[command(mut_arg("dirs", |dirs| dirs.num_args(1)))]
 pub struct Args {
-    /// The reply's x-tokenweir-id, the client's own x-request-id, or a response's id
+    /// The reply's x-tokenweir-id, the client's own x-request-id, a response's id, or a measurement's
     id: String,
     #[command(flatten)]
     dirs: LogDirs,
@@ -28,17 +35,25 @@ pub struct Args {
 
 pub fn run(Args { id, dirs, json }: Args) -> CommandResult {
     let found = look_up(&id, Some(SkippedLines::default()), |visit| for_each_line(&dirs.dirs, visit))?;
-    let LookupResult { lines, more_requests, more_lines } = &found;
+    let LookupResult { lines, more_requests, more_lines, contexts, .. } = &found;
     if *more_requests {
         eprintln!("more than {MAX_REQUESTS} requests have this id; these are the first");
     }
     if *more_lines > 0 {
         eprintln!("{more_lines} more lines with this id are not shown");
     }
-    for line in lines {
-        print(if json { line.text.clone() } else { describe(&line.json) })?;
+    for own in lines.chunk_by(|a, b| a.json["id"] == b.json["id"]) {
+        for line in own {
+            print(if json { line.text.clone() } else { describe(&line.json) })?;
+        }
+        let Some(context) = contexts.iter().find(|context| own[0].json["id"] == context.id) else { continue };
+        if json {
+            context.measurements().try_for_each(|measurement| print(&measurement.text))?;
+        } else {
+            print(describe_backend(context))?;
+        }
     }
-    if found.has_request() {
+    if found.has_request() || found.describes_a_backend() {
         return Ok(Exit::Fine);
     }
     let id = printable(&clip(id.trim()));
@@ -52,8 +67,13 @@ pub fn run(Args { id, dirs, json }: Args) -> CommandResult {
 fn describe(line: &Value) -> String {
     let fields =
         line.as_object().into_iter().flatten().filter(|(key, _)| !UNLISTED_KEYS.contains(&key.as_str()));
-    let fields =
-        fields.map(|(key, value)| vec![format!("  {key}"), as_words(value)]).filter(|row| !row[1].is_empty());
+    let rows = |(key, value): (&String, &Value)| match value.as_object() {
+        Some(result) if line["type"] == "measurement" && RESULT_KEYS.contains(&key.as_str()) => {
+            result.iter().map(|(part, value)| vec![format!("  {key} {part}"), as_words(value)]).collect()
+        }
+        _ => vec![vec![format!("  {key}"), as_words(value)]],
+    };
+    let fields = fields.flat_map(rows).filter(|row| !row[1].is_empty());
     let mut text = table(&[&printable(&as_words(&line["type"])), ""], fields);
     if let Some(params) = line["params"].as_object() {
         let used = |key: &&str| *key == "effective" || params.values().any(|param| param.get(key).is_some());
@@ -73,6 +93,42 @@ fn describe(line: &Value) -> String {
         text += &format!("\n  {}\n", printable(&warning));
     }
     text
+}
+
+fn describe_backend(context: &BackendContext) -> String {
+    let settings = match (&context.settings_id, &context.settings) {
+        (None, _) => "not known when it was sent".to_owned(),
+        (Some(id), None) => format!("{id}, whose line is not in this log"),
+        (Some(_), Some(values)) => as_words(&json!(values)),
+    };
+    let weights = context.weights_id.as_deref().unwrap_or("not known when it was sent");
+    let mut sentences = vec![format!("settings: {settings}"), format!("weights: {weights}")];
+    let mut add = |subject: &str, both: &Neighbours, summary: fn(&MeasurementView) -> Option<String>| {
+        for (side, found) in [("before", &both.before), ("after", &both.after)] {
+            sentences.push(match found {
+                Some(FoundMeasurement { view, .. }) => {
+                    let apart = time_apart(view.time, context.time);
+                    format!(
+                        "{subject}, {apart} {side} it ({}), {}",
+                        view.id,
+                        summary(view).unwrap_or_default()
+                    )
+                }
+                None => format!("{subject}, {side} it: not measured"),
+            });
+        }
+    };
+    if context.has_values() {
+        add("the sampler with its values", &context.sampler, |view| Some(view.sampler.as_ref()?.summary()));
+    }
+    add("the weights", &context.weights, |view| Some(view.weights.as_ref()?.summary()));
+    sentences
+        .iter()
+        .fold("its backend\n".to_owned(), |text, sentence| format!("{text}  {}\n", printable(sentence)))
+}
+
+fn time_apart(a: Timestamp, b: Timestamp) -> String {
+    format!("{:#}", SignedDuration::from_secs(a.duration_since(b).as_secs().abs()))
 }
 
 fn attempts_table(attempts: &[Value]) -> String {
@@ -101,8 +157,6 @@ fn as_words(value: &Value) -> String {
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
-
-    use serde_json::json;
 
     use super::*;
     use crate::core::record::{AttemptCause, AttemptRecord, Millis};

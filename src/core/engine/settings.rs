@@ -109,7 +109,16 @@ impl EngineSettings {
         let preferred = declared.map(|_| Defaults::unset(Evidence::Declared)).unwrap_or_default();
         let limit = model.value(Param::MaxTokens).and_then(Value::number).filter(|&limit| limit > 0.0);
         let cap = limit.map_or(Cap::None, |limit| Cap::Perhaps(limit as u64));
-        Self { dialect, model, neutral_in_model: Vec::new(), preferred, cap, context: None, overrides: Vec::new(), numbered_adapters: None }
+        Self {
+            dialect,
+            model,
+            neutral_in_model: Vec::new(),
+            preferred,
+            cap,
+            context: None,
+            overrides: Vec::new(),
+            numbered_adapters: None,
+        }
     }
 
     /// Returns the chat route, by which a backend's defaults are compared and reported.
@@ -168,7 +177,8 @@ impl EngineSettings {
 
 impl PartialEq for EngineSettings {
     fn eq(&self, other: &Self) -> bool {
-        let Self { dialect, model, neutral_in_model, preferred, cap, context, overrides, numbered_adapters } = self;
+        let Self { dialect, model, neutral_in_model, preferred, cap, context, overrides, numbered_adapters } =
+            self;
         // A dialect follows from its engine.
         dialect.engine == other.dialect.engine
             && dialect.untested == other.dialect.untested

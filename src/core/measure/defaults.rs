@@ -182,7 +182,10 @@ fn agree(original: &[f64], changed: &[f64], undo: impl Fn(f64) -> f64) -> bool {
     let compared = &original[..original.len().min(changed.len())];
     let distinct = compared.windows(2).filter(|pair| pair[1] - pair[0] > TOLERANCE).count();
     distinct >= MIN_GAPS
-        && compared.iter().zip(changed).all(|(original, &changed)| (original - undo(changed)).abs() <= TOLERANCE)
+        && compared
+            .iter()
+            .zip(changed)
+            .all(|(original, &changed)| (original - undo(changed)).abs() <= TOLERANCE)
 }
 
 /// Rounds an estimate, if the rounded value fits and its neighbours do not.

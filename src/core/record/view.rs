@@ -5,6 +5,7 @@
 //! of an unknown type is [`LineView::Other`].
 
 mod borrowed;
+mod measurement;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::sync::LazyLock;
 
 pub use borrowed::{Members, OpenEnum, Text};
 use jiff::Timestamp;
+pub use measurement::{MeasurementView, SamplerView, SettingsView, WeightsView};
 use memchr::memmem::Finder;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -54,6 +56,8 @@ pub enum LineView<'a> {
     Gap(GapView),
     Keyless(KeylessView),
     Segment(SegmentView),
+    Measurement(Box<MeasurementView>),
+    Settings(SettingsView),
     /// A line of a type that has no view, or that this release does not know.
     Other,
 }
@@ -275,6 +279,8 @@ impl<'a> LineView<'a> {
             Some(LineType::Gap) => Self::Gap(serde_json::from_str(line)?),
             Some(LineType::Keyless) => Self::Keyless(serde_json::from_str(line)?),
             Some(LineType::Segment) => Self::Segment(serde_json::from_str(line)?),
+            Some(LineType::Measurement) => Self::Measurement(serde_json::from_str(line)?),
+            Some(LineType::Settings) => Self::Settings(serde_json::from_str(line)?),
             _ => Self::Other,
         })
     }

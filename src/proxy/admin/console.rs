@@ -61,6 +61,7 @@ impl Console {
         let window = requested_window(head);
         Some(match (&head.method, path.strip_prefix("/api/console/")?) {
             (&Method::GET, "replica") => Ok(run_blocking(|| self.replica())),
+            (&Method::GET, "measurements") => Ok(run_blocking(|| self.measurements())),
             (&Method::GET, "history") => self.history_jobs.run(move |_| Ok(console.plots(window?))).await,
             (&Method::GET, "parameters") => {
                 self.parameter_jobs.run(move |_| parameters::summarise(&console.gateway, window?)).await
@@ -107,6 +108,14 @@ impl Console {
             "experiments": experiments.collect::<Vec<_>>(),
             "paths": Endpoint::generating().map(|endpoint| endpoint.path).collect::<Vec<_>>(),
         })
+    }
+
+    /// Returns a list of the latest measurements for each backend of the fleet.
+    fn measurements(&self) -> Value {
+        let snapshot = self.gateway.registry.snapshot();
+        let latest =
+            Vec::from_iter(snapshot.backends().iter().map(|backend| backend.history().measurements()));
+        json!(latest)
     }
 
     /// Returns the last `window` of the metrics. The times in the result are seconds after `started`.

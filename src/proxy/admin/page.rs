@@ -33,6 +33,7 @@ const FILES: &[StaticFile] = files![
     "keys.js",
     "load.js",
     "main.js",
+    "measurements.js",
     "overview.js",
     "parameters.js",
     "plot.js",

@@ -4,14 +4,14 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use http::StatusCode;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::AdminError;
 use super::blocking::JobBudget;
-use crate::proxy::audit::{for_each_line_newest_first, look_up};
+use crate::proxy::audit::{BackendContext, for_each_line_newest_first, look_up};
 use crate::proxy::gateway::Gateway;
 
-/// The time limit of each of up to two passes over the log.
+/// The time limit of each of up to three passes over the log.
 const MAX_SEARCH: Duration = Duration::from_secs(10);
 
 pub fn find(gateway: &Gateway, id: &str, budget: &JobBudget) -> Result<Value, AdminError> {
@@ -39,6 +39,12 @@ pub fn find(gateway: &Gateway, id: &str, budget: &JobBudget) -> Result<Value, Ad
         return Err(AdminError::new(StatusCode::NOT_FOUND, advice));
     }
     let complete = complete && !found.more_requests && found.more_lines == 0;
+    let of_request = |context: &BackendContext| {
+        let lines =
+            context.measurements().filter_map(|found| serde_json::from_str::<Value>(&found.text).ok());
+        (context.id.clone(), json!({"settings": context.settings, "measurements": Value::from_iter(lines)}))
+    };
+    let backends = Map::from_iter(found.contexts.iter().map(of_request));
     let lines: Vec<_> = found.lines.into_iter().map(|line| line.json).collect();
-    Ok(json!({"lines": lines, "complete": complete}))
+    Ok(json!({"lines": lines, "backends": backends, "complete": complete}))
 }

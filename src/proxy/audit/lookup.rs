@@ -1,16 +1,18 @@
-//! Finds what the log says about one request, by our id, the client's or that of its response.
+//! Finds what the log says about one request, by our id, the client's or that of its response. A measurement
+//! is found by its id too.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::ops::ControlFlow;
+use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{LineLocation, RawLine, SkippedLines, UnreadableLine, parse_request};
+use super::{BackendContext, LineLocation, RawLine, SkippedLines, UnreadableLine, parse_request};
 use crate::core::record::clip;
-use crate::core::record::view::LineType;
+use crate::core::record::view::{LineType, LineView};
 
 /// The most requests in a result, since a client may use one id for all of its requests.
 pub const MAX_REQUESTS: usize = 20;
@@ -25,6 +27,9 @@ pub struct LookupResult {
     pub more_requests: bool,
     /// The number of lines with the id that were left out.
     pub more_lines: u64,
+    /// There is one for each request that a backend took, unless the log describes no backend at all.
+    pub contexts: Vec<BackendContext>,
+    log_describes_backends: bool,
 }
 
 pub struct FoundLine {
@@ -48,7 +53,7 @@ struct IdSearch<'a> {
     others: usize,
 }
 
-/// `read` goes through the log, and is called once or twice. Any damaged line may have had the id, so all of them
+/// `read` goes through the log, and is called up to three times. Any damaged line may have had the id, so all of them
 /// are reported to `skipped`.
 pub fn look_up(
     id: &str,
@@ -76,6 +81,10 @@ pub fn look_up(
     found.lines.sort_by_cached_key(|line| {
         (line.json["id"].to_string(), !line.is_request, line.json["time"].to_string())
     });
+    if found.log_describes_backends {
+        found.contexts = found.lines.iter().filter_map(|line| BackendContext::of(&line.text)).collect();
+        fill_contexts(&mut found.contexts, &mut read)?;
+    }
     Ok(LookupResult { more_requests, ..found })
 }
 
@@ -83,6 +92,44 @@ impl LookupResult {
     pub fn has_request(&self) -> bool {
         self.lines.iter().any(|line| line.is_request)
     }
+
+    /// Returns whether the id is that of a measurement, or of a backend's settings.
+    pub fn describes_a_backend(&self) -> bool {
+        let mut types = self.lines.iter().map(|line| LineType::deserialize(&line.json["type"]));
+        types.any(|line_type| matches!(line_type, Ok(LineType::Measurement | LineType::Settings)))
+    }
+}
+
+fn fill_contexts(
+    contexts: &mut [BackendContext],
+    read: &mut impl FnMut(LineVisitor) -> io::Result<()>,
+) -> io::Result<()> {
+    if contexts.is_empty() {
+        return Ok(());
+    }
+    read(&mut |_, raw_line| {
+        if let RawLine::Complete(line) = raw_line
+            && may_describe_a_backend(line)
+            && let Ok(text) = str::from_utf8(line)
+            && let Ok(view) = LineView::parse(text)
+        {
+            for context in &mut *contexts {
+                match &view {
+                    LineView::Measurement(measurement) => context.add_measurement(text, measurement),
+                    LineView::Settings(settings) => context.add_settings(settings),
+                    _ => {}
+                }
+            }
+        }
+        ControlFlow::Continue(())
+    })
+}
+
+fn may_describe_a_backend(line: &[u8]) -> bool {
+    // A request has the key `settings`, but never `values`.
+    static SIGNS: LazyLock<[Finder; 2]> =
+        LazyLock::new(|| [r#""measurement""#, r#""values""#].map(Finder::new));
+    SIGNS.iter().any(|sign| sign.find(line).is_some())
 }
 
 fn search(
@@ -116,6 +163,7 @@ fn search(
 
 impl IdSearch<'_> {
     fn visit(&mut self, line: &[u8]) -> Result<(), UnreadableLine> {
+        self.found.log_describes_backends = self.found.log_describes_backends || may_describe_a_backend(line);
         let mentions_an_id = self.finders.iter().any(|finder| finder.find(line).is_some());
         if !mentions_an_id && !self.checks_every_line {
             return Ok(());

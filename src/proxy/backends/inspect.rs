@@ -118,8 +118,10 @@ pub async fn inspect(
     )
     .await;
     defaults.apply_to(&mut settings);
-    let same_start = last.filter(|last| last.start_marker.is_some() && last.start_marker == info.start_marker);
-    let target = RecoveryTarget { client, model: first_model, settings: &settings, ranks: info.ranks, is_paused };
+    let same_start =
+        last.filter(|last| last.start_marker.is_some() && last.start_marker == info.start_marker);
+    let target =
+        RecoveryTarget { client, model: first_model, settings: &settings, ranks: info.ranks, is_paused };
     let earlier = previous.or(same_start).map(|earlier| &earlier.hidden_defaults);
     let hidden_defaults = HiddenDefaults::recover(&target, earlier).await;
     hidden_defaults.apply_to(&mut settings);

@@ -14,12 +14,16 @@ use super::ReportError;
 use super::join::{DiskJoin, JoinResult, UnitArm};
 use super::metric::{BuiltInMetric, MetricScale, WeightedSum};
 use super::names::{NameTable, clipped};
-use super::observed::{ObservedParam, ObservedSettings, SettingCatalog};
+use super::observed::{ObservedParams, ObservedSettings, SettingCatalog};
+use super::placement::{Placement, PlacementNames};
 use super::read_stats::{IngestError, ReadStats};
+use super::samplers::SamplerLog;
+use super::weights::WeightsLog;
 use crate::core::engine::Outcome;
 use crate::core::experiment::EnrolmentReason;
 use crate::core::record::view::{
-    ExperimentView, ExposureView, GapView, LineView, ParamsSplitter, RequestView, SegmentView,
+    ExperimentView, ExposureView, GapView, LineView, MeasurementView, ParamsSplitter, RequestView,
+    SegmentView,
 };
 use crate::core::record::{MAX_MAGNITUDE, MAX_METRIC_NAME};
 use crate::proxy::audit::{LineLocation, RawLine, SequenceGaps, SequenceTracker};
@@ -56,6 +60,11 @@ pub struct ExperimentTotals {
     pub metrics: NameTable,
     /// The feedback, by the numbers of its metric and its unit.
     pub scores: HashMap<(usize, u32), WeightedSum>,
+    /// Whether a release that measures wrote any of the log. Reports on older logs stay as they were.
+    pub knows_of_measuring: bool,
+    pub names: PlacementNames,
+    pub samplers: SamplerLog,
+    pub weights: WeightsLog,
     pub log: ReadStats,
     key_ids: NameTable,
     /// The audit key of the segment being read, as a bit.
@@ -82,6 +91,7 @@ pub struct ArmTotals {
     pub name: String,
     pub requests: u64,
     pub observed: ObservedSettings,
+    pub placement: Placement,
     pub sketches: EnumMap<BuiltInMetric, Option<DDSketch>>,
 }
 
@@ -140,6 +150,7 @@ impl LogAggregator {
         let SequenceGaps { missing, expired, .. } = self.sequence.gaps();
         totals.log.missing_lines = missing;
         totals.log.expired_lines = expired;
+        totals.samplers.finish();
         self.join.run(|joined| totals.add_joined(joined))?;
         Ok(totals)
     }
@@ -186,6 +197,8 @@ impl LogAggregator {
                 totals.current_key =
                     totals.key_ids.number(&key_id, u64::BITS as usize).map_or(0, |key| 1 << key);
             }
+            LineView::Measurement(measurement) => totals.add_measurement(*measurement),
+            LineView::Settings(_) => totals.knows_of_measuring = true,
             LineView::Other => {}
         }
         Ok(())
@@ -206,7 +219,7 @@ impl ExperimentTotals {
     fn add_request(
         &mut self,
         request: &RequestView,
-        params: &[ObservedParam],
+        params: &ObservedParams,
         join: &mut DiskJoin,
     ) -> Result<(), IngestError> {
         if let Some(key) = missing_key(request) {
@@ -226,7 +239,8 @@ impl ExperimentTotals {
         }
         join.add_request(&request.id, request.key.as_deref(), owner)?;
         if request.outcome.is(Outcome::Ok) {
-            arm.observed.add(request, params, &mut self.catalog);
+            arm.observed.add(request, &params.each, &mut self.catalog);
+            arm.placement.add(request, params.values, &mut self.names);
             if let (Some(prompt), Some(answer)) = (&request.prompt_digest, &request.answer_digest) {
                 join.add_answer(prompt, answer, owner)?;
             }
@@ -296,6 +310,14 @@ impl ExperimentTotals {
             *known = Some(design);
         }
         Ok(())
+    }
+
+    fn add_measurement(&mut self, measurement: MeasurementView) {
+        self.knows_of_measuring = true;
+        let weights = measurement.weights.as_ref();
+        let is_kept = weights.is_none_or(|weights| self.weights.add(weights, &mut self.names))
+            & self.samplers.add(measurement, &self.experiment, &mut self.names);
+        self.log.over_limits += u64::from(!is_kept);
     }
 
     fn add_joined(&mut self, joined: JoinResult) {

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::comparison::SettingSummary;
 use super::metric::MetricScale;
 use super::results::{ArmEstimate, Difference, Significance};
+use super::samplers::{ArmMeasurement, ArmSampler};
 use super::stats::{ConfidenceInterval, MIN_UNITS, NoInterval};
 use super::{ExperimentReport, MetricResult, PhaseSummary, Validity, ValidityVerdict};
 
@@ -15,7 +16,10 @@ pub const RESULT_COLUMNS: [&str; 5] = ["arm", "units", "mean", "difference", "fi
 pub const METHOD: &str = "Each unit counts once. The 95% intervals hold however often you look.";
 
 /// These notes put every figure in doubt, and so are shown beside the verdict.
-const CAUTIONS: [&str; 8] = [
+const CAUTIONS: [&str; 11] = [
+    "weights_differ",
+    "weights_changed",
+    "weights_mixed",
     "mostly_left_out",
     "mostly_unanswered",
     "several_keys",
@@ -49,7 +53,6 @@ pub fn verdict_reasons(report: &ExperimentReport) -> impl Iterator<Item = String
 
 pub fn phase(PhaseSummary { id, first, last, units, requests }: &PhaseSummary) -> String {
     let (Some(first), Some(last)) = (first, last) else { return format!("phase {id}: no enrolled request") };
-    let minute = |time: &str| time.get(..16).unwrap_or(time).replace('T', " ");
     let units = count(*units as u64);
     let requests = count(*requests);
     format!("phase {id}: {units} units, {requests} requests, {} to {} UTC", minute(first), minute(last))
@@ -94,7 +97,31 @@ pub fn checks(report: &ExperimentReport) -> Vec<String> {
     if !report.excluded.is_empty() {
         lines.push(format!("Requests outside the statistics: {}.", reasons(&report.excluded)));
     }
+    let arms = || report.validity.arms.iter().filter(|arm| arm.answered > 0);
+    lines.extend(arms().filter_map(|arm| Some(sampler_line(&arm.name, arm.sampler.as_ref()?))));
+    for arm in arms().filter(|arm| !arm.weights.is_empty()) {
+        let used = arm.weights.iter().map(|used| format!("{} ({})", used.id, percent(used.share)));
+        lines.push(format!("Weights of {}: {}.", arm.name, list(used)));
+    }
     lines
+}
+
+fn sampler_line(name: &str, sampler: &ArmSampler) -> String {
+    let ArmSampler { backends, measured_backends, latest } = sampler;
+    let Some(ArmMeasurement { time, backend, result, .. }) = latest else {
+        return format!("Sampler of {name}: never measured.");
+    };
+    let time = minute(&time.0.to_string());
+    let mut line = format!("Sampler of {name}, last on {backend} at {time} UTC, {}.", result.summary());
+    if *backends > 1 {
+        line += &format!(" Backends with a result: {measured_backends} of {backends}.");
+    }
+    line
+}
+
+/// Cuts a time in RFC 3339 to its minute.
+pub fn minute(time: &str) -> String {
+    time.get(..16).unwrap_or(time).replace('T', " ")
 }
 
 pub fn result_row(result: &MetricResult, estimate: &ArmEstimate) -> Vec<String> {

@@ -6,6 +6,7 @@ use enum_map::EnumMap;
 use foldhash::HashMap;
 
 use super::names::{NameTable, clipped};
+use super::placement::ValuesKey;
 use crate::core::config::Source;
 use crate::core::engine::Evidence;
 use crate::core::record::UNKNOWN_MODE;
@@ -33,8 +34,14 @@ pub const OTHER: usize = 0;
 pub struct SettingCatalog {
     pub settings: NameTable,
     values: Vec<NameTable>,
-    cache: HashMap<Box<str>, Rc<[ObservedParam]>>,
+    cache: HashMap<Box<str>, Rc<ObservedParams>>,
     cached_bytes: usize,
+}
+
+/// The `params` of a request.
+pub struct ObservedParams {
+    pub each: Vec<ObservedParam>,
+    pub values: ValuesKey,
 }
 
 /// One parameter of a request, in the catalog's numbers.
@@ -73,12 +80,13 @@ pub struct SettingCounts {
 }
 
 impl SettingCatalog {
-    pub fn params(&mut self, text: &str) -> serde_json::Result<Rc<[ObservedParam]>> {
+    pub fn params(&mut self, text: &str) -> serde_json::Result<Rc<ObservedParams>> {
         if let Some(known) = self.cache.get(text) {
             return Ok(known.clone());
         }
         let params: ParamsView = serde_json::from_str(text)?;
-        let observed: Rc<[_]> = params.iter().filter_map(|(name, param)| self.observe(name, param)).collect();
+        let each = params.iter().filter_map(|(name, param)| self.observe(name, param)).collect();
+        let observed = Rc::new(ObservedParams { each, values: ValuesKey::of(&params.claim()) });
         self.cached_bytes += text.len();
         if self.cached_bytes > MAX_CACHED {
             self.cache.clear();

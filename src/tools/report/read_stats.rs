@@ -104,7 +104,7 @@ impl ReadStats {
             (
                 "over_limits",
                 self.over_limits,
-                "Entries left out for too many phases, arms, reasons or metrics",
+                "Entries left out for too many phases, arms, reasons, metrics or measurements",
             ),
         ]
         .into_iter()

@@ -6,7 +6,9 @@ use super::ReportNote;
 use super::aggregate::{ArmTotals, ExperimentTotals, PhaseTotals};
 use super::comparison::{ArmComparison, ArmPair, SettingSummary};
 use super::format::{count, percent, reasons};
+use super::samplers::ArmSampler;
 use super::stats::{RATIO_ALARM, ratio_p_value};
+use super::weights::{WeightsShare, most_used};
 
 /// These problems are a lack of proof, and not proof of a fault.
 const UNPROVEN_CODES: [&str; 3] = ["unproven", "nothing_ran", "no_design"];
@@ -41,6 +43,10 @@ pub struct ArmSummary {
     pub requests: u64,
     pub answered: u64,
     pub settings: Vec<SettingSummary>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sampler: Option<ArmSampler>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub weights: Vec<WeightsShare>,
 }
 
 #[derive(Serialize)]
@@ -60,6 +66,7 @@ pub fn assess(
     let pairs = comparison.pairs();
     let units = || phase.units.values().map(|&unit| &totals.units[unit as usize]);
     let units_in_two_arms = units().filter(|unit| unit.in_two_arms).count() as u64;
+    let mut measured_notes = totals.weights.notes(design, arms, &totals.names);
     let summary = |arm: &&ArmTotals| {
         let own = units().filter(|unit| unit.arm == arm.number && !unit.in_two_arms).count() as u64;
         let planned_share = design.map(|design| {
@@ -76,6 +83,10 @@ pub fn assess(
             requests: arm.requests,
             answered: arm.observed.requests,
             settings: comparison.settings(arm),
+            sampler: totals.knows_of_measuring.then(|| {
+                totals.samplers.assess(&phase.id, arm, &mut comparison.problems, &mut measured_notes)
+            }),
+            weights: most_used(arm, &totals.names),
         }
     };
     let arms: Vec<_> = arms.iter().map(summary).collect();
@@ -91,7 +102,8 @@ pub fn assess(
         units_in_two_arms,
     };
     validity.conclude();
-    let notes = caveats(phase, &validity.arms).into_iter().chain(comparison.notes).collect();
+    let notes =
+        caveats(phase, &validity.arms).into_iter().chain(comparison.notes).chain(measured_notes).collect();
     (validity, notes)
 }
 

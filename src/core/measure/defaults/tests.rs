@@ -24,7 +24,15 @@ impl Engine {
         let offset = rng.f32() * 30.0 - 20.0;
         let bf16 = |logit: f32| f32::from_bits(logit.to_bits() & 0xffff_0000);
         let logits = (0..VOCABULARY).map(|_| bf16(offset - 1.5 * (1.0 - rng.f32()).ln())).collect();
-        Self { logits, temperature, repetition_penalty, reports_raw_logprobs: false, noise: 0.0, hop: |_| {}, rng }
+        Self {
+            logits,
+            temperature,
+            repetition_penalty,
+            reports_raw_logprobs: false,
+            noise: 0.0,
+            hop: |_| {},
+            rng,
+        }
     }
 
     fn recover(&mut self, param: Param) -> Recovered {

@@ -11,12 +11,13 @@ import { explain } from "./explain.js";
 import { worstTone } from "./findings.js";
 import { keys } from "./keys.js";
 import { load } from "./load.js";
+import { measurements } from "./measurements.js";
 import { overview } from "./overview.js";
 import { parameters } from "./parameters.js";
 import { request } from "./request.js";
 import { clock, count, plural } from "./format.js";
 
-const VIEWS = new Map(Object.entries({ overview, parameters, cache, load, keys, experiments, request, explain }));
+const VIEWS = new Map(Object.entries({ overview, parameters, measurements, cache, load, keys, experiments, request, explain }));
 const REFRESH_INTERVAL_MS = 3000;
 /** After this long without a reply, what is shown is marked as stale. */
 const REFRESH_TIMEOUT_MS = 8000;

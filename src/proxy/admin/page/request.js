@@ -2,6 +2,7 @@
 
 import { answerPanel } from "./api.js";
 import { badge, card, empty, facts, field, form, h, note, submit, table } from "./dom.js";
+import { backendContext } from "./measurements.js";
 import { collapsible, errorAndWarnings, parameterTable, plannedFacts } from "./record.js";
 import { NONE, count, duration, plural, spaced, value } from "./format.js";
 
@@ -31,16 +32,16 @@ function open(page, { subject, viewSignal }) {
   else answer.node.append(empty("Paste an id", "A reply's x-tokenweir-id, or the x-request-id that the client sent."));
 }
 
-function searchResults({ lines, complete }) {
+function searchResults({ lines, backends, complete }) {
   const records = lines.filter((line) => line.type === "request");
   return [
     !complete && note("info", "There may be more under this id than is shown. tokenweir audit show reads the whole log."),
     records.length > 1 && note("info", `${plural(records.length, "request")} have this id.`),
-    records.map((record) => requestCard(record, lines.filter((line) => line.id === record.id && line !== record))),
+    records.map((record) => requestCard(record, lines.filter((line) => line.id === record.id && line !== record), backends[record.id])),
   ];
 }
 
-function requestCard(record, later) {
+function requestCard(record, later, backend) {
   const { route } = record;
   // A background response has its usage in a line of its own.
   const usage = record.usage ?? later.find((line) => line.type === "usage")?.usage;
@@ -55,6 +56,8 @@ function requestCard(record, later) {
       ["path", `${record.path}${record.stream ? ", streamed" : ""}`],
       ...plannedFacts(record),
       ["backend", record.backend && `${record.backend}, in pool ${record.pool}`],
+      ["its settings", record.settings],
+      ["its weights", record.weights],
       ["why there", route && `${ROUTE_REASONS[route.reason] ?? spaced(route.reason)}${route.attempts > 1 ? `; attempt ${route.attempts}` : ""}`],
       ["tokens in, out", usage && `${tokens("prompt_tokens")}, ${tokens("completion_tokens")}`],
       ["cached tokens", route && `${tokens("cached_tokens")} (predicted ${count(route.predicted_cached_tokens)})`],
@@ -65,6 +68,7 @@ function requestCard(record, later) {
     ]),
     attemptsTable(record),
     parameterTable({ ...record, params: later.find((line) => line.mismatches?.length)?.params ?? record.params }, "ran with"),
+    backendContext(record, backend),
     later.length > 0 && [h("h3", "Afterwards"), later.slice(0, MAX_LATER_ENTRIES).map((line) => laterEntry(line, record))],
     collapsible("As the log has it", [record, ...later].map((line) => JSON.stringify(line, null, 2)).join("\n")));
 }

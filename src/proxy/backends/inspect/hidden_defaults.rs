@@ -6,14 +6,13 @@ use serde_json::{Map, Value as Json};
 use tokio::time::Instant;
 
 use super::client::{EngineClient, is_transient};
-use crate::core::engine::{
-    DefaultsLayer, EngineSettings, Evidence, Param, Route, Support, Value,
-};
+use crate::core::engine::{DefaultsLayer, EngineSettings, Evidence, Param, Route, Support, Value};
 use crate::core::measure::defaults::{DefaultRecovery, Recovered};
 use crate::core::measure::logprobs::Completion;
 
 /// The most requests that one inspection has the engine run. The first only fills the cache.
-pub const MAX_RECOVERY_REQUESTS: u64 = 1 + DefaultRecovery::PARAMS.len() as u64 * DefaultRecovery::MAX_REQUESTS;
+pub const MAX_RECOVERY_REQUESTS: u64 =
+    1 + DefaultRecovery::PARAMS.len() as u64 * DefaultRecovery::MAX_REQUESTS;
 /// A backend that returns waits for its inspection, so what is not done by then is left to the next one.
 const TIME_BUDGET: Duration = Duration::from_secs(4);
 /// An engine that is never alone with our requests is not asked for ever.
@@ -63,14 +62,18 @@ impl HiddenDefaults {
     pub async fn recover(target: &RecoveryTarget<'_>, earlier: Option<&Self>) -> Self {
         let route = target.settings.chat().filter(|route| route.logprobs_show_defaults);
         let Some(route) = route.filter(|_| target.client.pool.measure) else { return Self::default() };
-        let mut session = RecoverySession { target, route, deadline: Instant::now() + TIME_BUDGET, requests: 0 };
+        let mut session =
+            RecoverySession { target, route, deadline: Instant::now() + TIME_BUDGET, requests: 0 };
         let mut searches = Vec::new();
         let mut is_busy = target.is_paused;
         for param in DefaultRecovery::PARAMS.into_iter().filter(|&param| session.is_hidden(param)) {
             let mut earlier = earlier.into_iter().flat_map(|earlier| &earlier.searches);
             let earlier = earlier.find(|search| search.recovery.param == param).cloned();
-            let mut search =
-                earlier.unwrap_or(Search { recovery: DefaultRecovery::new(param, 0), tries: 0, result: None });
+            let mut search = earlier.unwrap_or(Search {
+                recovery: DefaultRecovery::new(param, 0),
+                tries: 0,
+                result: None,
+            });
             if search.result.is_none() && !is_busy {
                 match session.finish(&mut search.recovery).await {
                     Ok(result) => search.end_try(result),
@@ -90,7 +93,9 @@ impl HiddenDefaults {
     pub fn apply_to(&self, settings: &mut EngineSettings) {
         for Search { recovery: DefaultRecovery { param, .. }, result, .. } in &self.searches {
             match result {
-                Some(Recovered::Value(value)) => settings.model.set(*param, Value::Number(*value), Evidence::Probed),
+                Some(Recovered::Value(value)) => {
+                    settings.model.set(*param, Value::Number(*value), Evidence::Probed)
+                }
                 Some(Recovered::Neutral) => settings.learn_neutral_default(*param),
                 _ => {}
             }
