@@ -49,7 +49,7 @@ def test_a_hop_that_drops_the_values_leaves_them_unknown(tokenweir, sglang):
 
 def test_init_expects_the_recovered_defaults(tokenweir, sglang, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENWEIR_MEASURE", "true")
-    subprocess.run([tokenweir, "init", sglang.url], cwd=tmp_path, check=True, timeout=300)
+    subprocess.run([tokenweir, "init", "--backend", sglang.url], cwd=tmp_path, check=True, timeout=300)
     written = (tmp_path / "gateway.toml").read_text().splitlines()
     for param, value in RECOVERED.items():
         assert f"defaults.{param} = {value}" in written

@@ -83,7 +83,8 @@ impl DefaultRecovery {
         if self.param == Param::RepetitionPenalty {
             // The second token repeats the first, and so is the only one that is penalised.
             body["max_tokens"] = 2.into();
-            body["logit_bias"] = force(self.earlier_tries..self.earlier_tries + 1).into();
+            let token = self.earlier_tries % OPEN_CHOICE;
+            body["logit_bias"] = force(token..token + 1).into();
         }
         let value = match (self.param, sent) {
             (_, 0) => body[self.param.name()].as_f64(),

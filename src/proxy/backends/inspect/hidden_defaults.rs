@@ -15,8 +15,9 @@ pub const MAX_RECOVERY_REQUESTS: u64 =
     1 + DefaultRecovery::PARAMS.len() as u64 * DefaultRecovery::MAX_REQUESTS;
 /// A backend that returns waits for its inspection, so what is not done by then is left to the next one.
 const TIME_BUDGET: Duration = Duration::from_secs(4);
-/// An engine that is never alone with our requests is not asked for ever.
-const MAX_TRIES: u32 = 5;
+/// So many tries are made at one inspection after another. A busy engine may fail them all, so more follow slowly.
+const QUICK_TRIES: u32 = 5;
+const SLOW_TRIES_EVERY: Duration = Duration::from_secs(600);
 
 /// What has been learnt since the engine started.
 #[derive(Clone, Default)]
@@ -32,6 +33,7 @@ pub struct HiddenDefaults {
 struct Search {
     recovery: DefaultRecovery,
     tries: u32,
+    next_try: Instant,
     result: Option<Recovered>,
 }
 
@@ -66,15 +68,13 @@ impl HiddenDefaults {
             RecoverySession { target, route, deadline: Instant::now() + TIME_BUDGET, requests: 0 };
         let mut searches = Vec::new();
         let mut is_busy = target.is_paused;
-        for param in DefaultRecovery::PARAMS.into_iter().filter(|&param| session.is_hidden(param)) {
+        for param in
+            DefaultRecovery::PARAMS.into_iter().filter(|&param| is_hidden(param, route, target.settings))
+        {
             let mut earlier = earlier.into_iter().flat_map(|earlier| &earlier.searches);
             let earlier = earlier.find(|search| search.recovery.param == param).cloned();
-            let mut search = earlier.unwrap_or(Search {
-                recovery: DefaultRecovery::new(param, 0),
-                tries: 0,
-                result: None,
-            });
-            if search.result.is_none() && !is_busy {
+            let mut search = earlier.unwrap_or_else(|| Search::new(param));
+            if search.result.is_none() && search.next_try <= Instant::now() && !is_busy {
                 match session.finish(&mut search.recovery).await {
                     Ok(result) => search.end_try(result),
                     Err(RecoveryError::Refused) => search.end_try(Recovered::NotObservable),
@@ -104,6 +104,10 @@ impl HiddenDefaults {
 }
 
 impl Search {
+    fn new(param: Param) -> Self {
+        Self { recovery: DefaultRecovery::new(param, 0), tries: 0, next_try: Instant::now(), result: None }
+    }
+
     fn end_try(&mut self, result: Recovered) {
         if result == Recovered::Inexact {
             self.count_try();
@@ -114,24 +118,14 @@ impl Search {
     }
 
     fn count_try(&mut self) {
-        self.tries += 1;
-        if self.tries == MAX_TRIES {
-            self.result = Some(Recovered::Inexact);
+        self.tries = self.tries.saturating_add(1);
+        if self.tries >= QUICK_TRIES {
+            self.next_try = Instant::now() + SLOW_TRIES_EVERY;
         }
     }
 }
 
 impl RecoverySession<'_> {
-    /// Returns whether chat takes this default from the model, and no route has shown it.
-    fn is_hidden(&self, param: Param) -> bool {
-        let settings = self.target.settings;
-        let field = &self.route.fields[param];
-        field.support == Support::Honoured
-            && field.default == [DefaultsLayer::Model]
-            && settings.model.0[param].as_ref().is_none_or(|known| known.evidence < Evidence::Probed)
-            && !settings.overrides.iter().any(|setting| setting.effect.params().contains(&param))
-    }
-
     async fn finish(&mut self, recovery: &mut DefaultRecovery) -> Result<Recovered, RecoveryError> {
         // A cache hit gives other logits than a miss, so the prompt is cached before any reply counts.
         if self.requests == 0 {
@@ -170,4 +164,13 @@ impl RecoverySession<'_> {
             _ => Err(RecoveryError::Busy),
         }
     }
+}
+
+/// Returns whether chat takes this default from the model, and no route has shown it.
+fn is_hidden(param: Param, chat: &Route, settings: &EngineSettings) -> bool {
+    let field = &chat.fields[param];
+    field.support == Support::Honoured
+        && field.default == [DefaultsLayer::Model]
+        && settings.model.0[param].as_ref().is_none_or(|known| known.evidence < Evidence::Probed)
+        && !settings.overrides.iter().any(|setting| setting.effect.params().contains(&param))
 }
