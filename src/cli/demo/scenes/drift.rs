@@ -19,7 +19,7 @@ const CHANGED_DEFAULT: (&str, f64) = ("repetition_penalty", 1.3);
 pub async fn play(stack: &mut DemoStack) -> DemoResult {
     let (param, value) = CHANGED_DEFAULT;
     let before = send_questions(stack).await?;
-    // SGLang does not reveal its defaults.
+    // vLLM reports its defaults at every inspection.
     let vllm_engines =
         (0..before.len()).filter(|&index| stack.engines[index].options.engine == mock::MockKind::Vllm);
     let busiest = vllm_engines.filter(|&index| before[index] > 0).max_by_key(|&index| before[index]);
