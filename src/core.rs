@@ -11,6 +11,7 @@ pub mod health;
 pub mod holdings;
 pub mod journal;
 pub mod measure;
+pub mod measuring;
 pub mod metering;
 pub mod outlier;
 pub mod planner;

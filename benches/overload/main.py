@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import decode
+import measuring
 import peer_routers
 import replicas
 import slow
@@ -23,18 +24,22 @@ BENCHMARKS = {
     "floods": teams.floods,
     "weights": teams.weights,
     "vllm": vllm_overload.run,
+    "measuring": measuring.run,
 }
+NEED_REAL_ENGINES = ("vllm", "measuring")
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)} (default: all but vllm)")
+    parser.add_argument(
+        "names", nargs="*", help=f"of {', '.join(BENCHMARKS)} (default: those on mocks alone)"
+    )
     parser.add_argument(
         "--mock-binary", type=Path, help="the tokenweir that runs the mocks (default: the same)"
     )
     parser.add_argument("--only", nargs="+", default=[], help="the cases with all these words in their name")
     parser.add_argument("--jobs", type=int, default=2, help="cases that run side by side (default: 2)")
-    parser.add_argument("--rounds", type=int, default=2, help="of replicas and vllm (default: 2)")
+    parser.add_argument("--rounds", type=int, default=2, help="of replicas, vllm and measuring (default: 2)")
     args = parser.parse_args()
     if unknown := set(args.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is called {', '.join(unknown)}")
@@ -42,7 +47,7 @@ def main() -> None:
         parser.error("give at least one job and one round")
     prepare_process()
     options = Options(args.binary or built_binary(), args.mock_binary, args.only, args.jobs, args.rounds)
-    names = args.names or [name for name in BENCHMARKS if name != "vllm"]
+    names = args.names or [name for name in BENCHMARKS if name not in NEED_REAL_ENGINES]
     if {"floods", "weights"} & set(names):
         peer_routers.install("smg")
     misses = disturbed = 0

@@ -270,6 +270,8 @@ class Gateway:
         command = [binary.resolve(), "serve", "--config", config]
         command += ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
         environment = {name: value for name, value in os.environ.items() if name != "RUST_LOG"}
+        # The backends give one canned reply, and have nothing to measure.
+        environment["TOKENWEIR_MEASURE"] = "false"
         self.started = time.monotonic()
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(command, cwd=config.parent, env=environment, stderr=log)

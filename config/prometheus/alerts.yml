@@ -22,7 +22,7 @@ groups:
       - alert: TokenweirDrift
         expr: |
           max by (pool, backend, code) (
-            tokenweir_findings{code=~"drift|changed_at_restart|differs_from_pool|weights_differ|engine_differs|defaults_differ"}
+            tokenweir_findings{code=~"drift|changed_at_restart|differs_from_pool|sampler_differs|weights_differ|engine_differs|defaults_differ"}
           )
         for: 10m
         labels:
@@ -78,7 +78,7 @@ groups:
           max by (pool, backend, code) (
             tokenweir_findings{
               code!~"backend_down|backend_failing|bypass|arms_alike|audit_failing",
-              code!~"drift|changed_at_restart|differs_from_pool|weights_differ|engine_differs|defaults_differ"
+              code!~"drift|changed_at_restart|differs_from_pool|sampler_differs|weights_differ|engine_differs|defaults_differ"
             }
           )
         for: 5m

@@ -1,6 +1,7 @@
 //! `tokenweir check`.
 
 mod report;
+mod samplers;
 
 use std::path::PathBuf;
 use std::sync::Arc;

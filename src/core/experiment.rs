@@ -88,6 +88,11 @@ pub struct Exposure {
     pub blind: bool,
 }
 
+/// The arms under which the gateway plans a request of its own, each after its experiment's name. It travels in the
+/// extensions of the request's head, where no client can put it.
+#[derive(Clone)]
+pub struct ChosenArms(pub Vec<(String, String)>);
+
 /// The arms that one request runs under: at most one from each experiment.
 #[derive(Clone, Default)]
 pub struct Treatment<'c> {
@@ -163,6 +168,18 @@ fn arm_named<'c>(experiment: &'c Experiment, name: &str) -> Result<&'c Arm, Fail
         let message = format!("the arms of {} are {}", experiment.name, names.join(", "));
         Failure::about(Cause::InvalidValue, ARM_HEADER, message).got(name)
     })
+}
+
+impl ChosenArms {
+    /// Returns an enrolment for each of the arms that exists, whichever requests its experiment covers.
+    pub fn enrolments<'c>(&self, config: &'c Config) -> Vec<Enrolment<'c>> {
+        let enrolment = |experiment: &'c Experiment| {
+            let (_, name) = self.0.iter().find(|(name, _)| *name == experiment.name)?;
+            let arm = Some(arm_named(experiment, name).ok()?);
+            Some(Enrolment { experiment, arm, reason: EnrolmentReason::Pinned, unit: None })
+        };
+        config.experiments.iter().filter_map(enrolment).collect()
+    }
 }
 
 impl ExperimentRequest<'_> {

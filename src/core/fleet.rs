@@ -6,6 +6,7 @@ mod history;
 mod info;
 mod own_queries;
 mod standings;
+mod traffic;
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ pub use self::active_config::ActiveConfig;
 pub use self::findings::FindingUpdate;
 pub use self::history::BackendHistory;
 pub use self::info::{BackendInfo, BackendProfile, ModelList};
+pub use self::traffic::SamplingChoice;
 use crate::core::config::{Config, Pool};
 use crate::core::engine::{Defaults, Dialect, Endpoint, Engine, EngineFamily, EngineSettings};
 use crate::core::health::HealthStatus;

@@ -30,7 +30,7 @@ use crate::core::config::Config;
 use crate::core::engine::{
     AnyEngineFields, Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Surface,
 };
-use crate::core::experiment::{self, ExperimentRequest, Exposure, Treatment};
+use crate::core::experiment::{self, ChosenArms, ExperimentRequest, Exposure, Treatment};
 use crate::core::fleet::{BackendGroup, BackendProfile, FleetView};
 use crate::core::record::clip;
 use crate::core::request::{Caller, ParsedRequest, is_response_id};
@@ -244,8 +244,10 @@ fn resolve<'f>(
         let names = model.names(name_with_weights.as_deref().or(name));
         let subject =
             ExperimentRequest { request: body, headers, model: &names, key: caller.name, rules: &rules };
-        let enrolments =
-            experiment::enrol(config, &subject, |arms| model.under(arms).classes(fleet, endpoint))?;
+        let enrolments = match request.head.extensions.get::<ChosenArms>() {
+            Some(chosen) => chosen.enrolments(config),
+            None => experiment::enrol(config, &subject, |arms| model.under(arms).classes(fleet, endpoint))?,
+        };
         summary.experiments = experiment::apply(&enrolments, headers, &mut rules, inputs.digest);
         model = model.under(&Treatment::of(&enrolments));
     }

@@ -29,7 +29,8 @@ pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};
 pub use policy::RouteReason;
 pub use queue::{Holding, Precedence};
 pub use scheduler::{
-    Arrival, BackendCache, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason, TargetState,
+    Arrival, BackendCache, BackendLoad, Placement, RequestEnd, Scheduler, SchedulerAction, ShedReason,
+    TargetState,
 };
 pub use targets::BackendId;
 pub use tenant::{KeyId, Tenant};

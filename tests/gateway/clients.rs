@@ -44,7 +44,7 @@ fn keys(models: &[&str]) -> String {
     format!("[keys.a]\nsecrets = ['env:KEY_A']\nmodels = {models:?}\n[keys.b]\nsecrets = ['env:KEY_B']\n")
 }
 
-fn reload(gateway: &Gateway, config: &str) {
+pub fn reload(gateway: &Gateway, config: &str) {
     std::fs::write(gateway.process.dir.path().join("gateway.toml"), config).unwrap();
     let reply = send("POST", &format!("{}/api/reload", gateway.admin), &[], "");
     assert_eq!(reply.status, 200, "{}", reply.text);

@@ -15,6 +15,7 @@ mod init;
 mod isolation;
 mod learning;
 mod logging;
+mod measuring;
 mod parsers;
 mod passing;
 mod readme;

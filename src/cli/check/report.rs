@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::core::config::{ANY_MODEL, Config, Model, Pool, Switch, base_of};
+use crate::core::config::{ANY_MODEL, BaseUrl, Config, Model, Pool, Switch, base_of};
 use crate::core::engine::{Cause, Endpoint};
 use crate::core::experiment::{ExperimentProblem, verify_offline};
 use crate::core::explain::{TrialRequest, explain};
@@ -17,6 +17,7 @@ use crate::core::health::HealthStatus;
 use crate::core::planner::experiment_problems;
 use crate::core::record::{FindingCode, Time};
 use crate::core::request::Credentials;
+use crate::core::routing::BackendId;
 use crate::core::sampling::{RemarkCode, review};
 use crate::proxy::backends::{PoolMember, check_share, discover, find_side_door, inspect_once};
 use crate::proxy::gateway::{fetch_jwks, jwks_url};
@@ -52,6 +53,9 @@ pub enum CheckCode {
     OwnEntry,
     Preset,
     ReachableUnruled,
+    SamplerConsistent,
+    SamplerNotObservable,
+    SamplerUnmeasured,
     SideDoor,
     SwitchAssumed,
     Ungoverned,
@@ -90,21 +94,28 @@ impl CheckReport {
         {
             report.add_finding("jwt", CheckCode::Finding(FindingCode::JwksFailing), error.to_string());
         }
-        let fleet = Arc::new(report.inspect_backends(config).await);
+        let (fleet, urls) = report.inspect_backends(config).await;
+        let fleet = Arc::new(fleet);
         for pool in config.pools.keys() {
             report.check_live_pool(&fleet, pool);
         }
         report.check_models(&fleet);
         report.check_models_of_experiments(&fleet);
         report.add_experiment_problems(experiment_problems(&fleet));
+        report.check_samplers(&fleet, &urls).await;
         report
     }
 
-    fn add_note(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
+    pub(super) fn add_note(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
         self.notes.insert(CheckLine { about: about.into(), code, message: message.into() });
     }
 
-    fn add_finding(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
+    pub(super) fn add_finding(
+        &mut self,
+        about: impl Into<String>,
+        code: CheckCode,
+        message: impl Into<String>,
+    ) {
         self.findings.insert(CheckLine { about: about.into(), code, message: message.into() });
     }
 
@@ -183,8 +194,9 @@ impl CheckReport {
         }
     }
 
-    /// Returns the fleet as a gateway would have it that started now.
-    async fn inspect_backends(&mut self, config: &Arc<Config>) -> FleetView {
+    /// Returns the fleet as a gateway would have it that started now, and its backends' addresses.
+    async fn inspect_backends(&mut self, config: &Arc<Config>) -> (FleetView, Vec<(BackendId, BaseUrl)>) {
+        let mut urls = Vec::new();
         let client = HttpClient::under(config);
         let mut backends = Vec::new();
         for (pool_name, pool) in &config.pools {
@@ -237,6 +249,7 @@ impl CheckReport {
                     }
                 };
                 let pool = pool_name.as_str().into();
+                urls.push((member.id(), member.url.clone()));
                 backends.push(BackendView {
                     id: member.id(),
                     pool,
@@ -246,7 +259,7 @@ impl CheckReport {
                 });
             }
         }
-        FleetView::new(ActiveConfig::new(config.clone()), backends)
+        (FleetView::new(ActiveConfig::new(config.clone()), backends), urls)
     }
 
     fn check_live_pool(&mut self, fleet: &FleetView, pool: &str) {

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::own_queries::OwnQueries;
+use super::traffic::RecentTraffic;
 use super::{BackendInfo, FindingUpdate};
 use crate::core::config::Pool;
 use crate::core::drift::{BypassLedger, ReplySample, ReplyStats, RunningSettings};
@@ -22,6 +23,7 @@ pub struct BackendHistory {
     /// The latest measurement of each set of sampling values.
     pub sampler_measurements: Vec<MeasurementRecord>,
     own_queries: OwnQueries,
+    traffic: RecentTraffic,
     replies: ReplyStats,
     /// The last value that was read of the marker that tells one start of the engine from the next.
     start_marker: Option<u64>,
@@ -65,6 +67,11 @@ impl BackendHistory {
         InspectionResult { has_restarted, cache_growth }
     }
 
+    /// Returns what the requests since the last call have sampled with.
+    pub fn take_traffic(&mut self) -> RecentTraffic {
+        std::mem::take(&mut self.traffic)
+    }
+
     /// Returns the latest measurements of all kinds.
     pub fn measurements(&self) -> Vec<MeasurementRecord> {
         self.sampler_measurements.clone()
@@ -90,6 +97,7 @@ impl BackendHistory {
 
     /// `has_mode` says whether the request is in a thinking mode, or asks for one.
     pub fn add_reply(&mut self, record: &RequestRecord, info: &BackendInfo, has_mode: bool) {
+        self.traffic.add(record);
         if record.outcome == Outcome::Ok {
             self.ledger.answered();
         }

@@ -1,9 +1,12 @@
 //! The line that each measurement of a backend leaves in the log.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::Time;
 use crate::core::config::Mode;
+use crate::core::experiment::Exposure;
 use crate::core::measure::sampler::SamplerResult;
 use crate::core::measure::weights::WeightsResult;
 
@@ -36,4 +39,18 @@ pub struct MeasuredArm {
     pub experiment: String,
     pub phase: String,
     pub arm: String,
+}
+
+impl MeasuredArm {
+    /// Returns the arms that a request with these exposures runs under.
+    pub fn all_in(exposures: &BTreeMap<String, Exposure>) -> Vec<Self> {
+        let arm_of = |(experiment, exposure): (&String, &Exposure)| {
+            Some(Self {
+                experiment: experiment.clone(),
+                phase: exposure.phase.clone(),
+                arm: exposure.arm.clone()?,
+            })
+        };
+        exposures.iter().filter_map(arm_of).collect()
+    }
 }

@@ -209,6 +209,17 @@ pub struct TargetState {
     pub slowdown: Slowdown,
 }
 
+/// How full a backend is with real requests, over all its ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct BackendLoad {
+    /// The sequences that we and the other replicas have open there.
+    pub sequences: u64,
+    /// The most sequences that the engine runs at once, if it has said or shown that.
+    pub places: Option<u64>,
+    /// Whether a request waits for it: in our queue, in another replica's, or in the engine's.
+    pub has_waiters: bool,
+}
+
 /// What is believed of one backend's prefix cache, on its way from one scheduler to another.
 pub struct BackendCache {
     /// One index for each data-parallel rank.
@@ -318,6 +329,17 @@ impl Scheduler {
             slowdown: target.speed.slowdown(now, fastest),
         };
         self.targets.ranks(backend).iter().map(state).collect()
+    }
+
+    pub fn load_of(&self, now: Duration, backend: BackendId) -> BackendLoad {
+        let ranks = self.targets.ranks(backend);
+        BackendLoad {
+            sequences: ranks.iter().map(|target| target.room.open()).sum(),
+            places: ranks.iter().map(|target| target.headroom.places(now)).sum(),
+            has_waiters: self.queue.is_waiting_for(backend)
+                || self.targets.most_rivals(&[backend]) > 0
+                || ranks.iter().any(|target| target.room.has_backlog()),
+        }
     }
 
     /// Returns the estimated tokens that the backend has yet to prefill.

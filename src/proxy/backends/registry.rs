@@ -425,8 +425,9 @@ impl BackendRegistry {
         };
         // The end of a pause counts as a sign of a restart, so after a sign the pause may be over.
         let is_paused = inspection.is_paused && !(was_up && was_interrupted);
-        let may_have_restarted =
-            has_restarted || inspection.is_from_scratch && inspection.start_marker.is_none();
+        let shows_no_start = inspection.start_marker.is_none();
+        let may_have_restarted = has_restarted
+            || shows_no_start && inspection.is_from_scratch && before.health.heeds_restart_signs();
         let runs_as_before = before.info().is_some_and(|known| {
             known.running == info.running && known.profile.has_settings(info.settings())
         });

@@ -10,7 +10,6 @@ use serde_json::Value;
 
 use crate::core::engine::{Endpoint, EngineFamily, EngineSettings, Tenancy};
 use crate::core::measure::logprobs::Completion;
-use crate::core::record::clip;
 use crate::core::wire::json::Json;
 use crate::proxy::backends::inspect::is_transient;
 use crate::proxy::backends::{Backend, BackendRegistry, BackendState, EngineClient};
@@ -145,13 +144,8 @@ fn keep_out_of_the_cache(body: &mut Value, tenancy: &Tenancy, id: &str) {
 impl NoCompletion {
     fn of(reply: &FetchedReply) -> Self {
         let status = reply.status;
-        let json = Json::parse(&reply.body).ok();
-        let message =
-            ["error.message", "message", "error"].into_iter().find_map(|path| json?.at(path)?.str());
-        let reason = match message {
-            Some(message) => format!("it answers {}: {}", status.as_u16(), clip(&message)),
-            None => format!("it answers {}", status.as_u16()),
-        };
+        // An engine's own words stay out of the log, since they may repeat a header with its key.
+        let reason = format!("it answers {}", status.as_u16());
         if is_transient(status) || status == StatusCode::REQUEST_TIMEOUT {
             Self::TryLater(reason)
         } else {

@@ -10,7 +10,7 @@ use super::Backend;
 use crate::core::config::Config;
 use crate::core::fleet::{ActiveConfig, FleetView};
 use crate::core::health::Liveness;
-use crate::core::routing::{BackendId, TargetState};
+use crate::core::routing::{BackendId, BackendLoad, TargetState};
 use crate::proxy::backends::discovery::DiscoverySource;
 use crate::proxy::backends::scheduler::SchedulerHandle;
 
@@ -70,6 +70,14 @@ impl FleetSnapshot {
             Vec::from_iter(self.backends().iter().filter(|it| it.pool == backend.pool).map(|it| it.id));
         self.scheduler_of(backend)
             .with_scheduler(|scheduler, now| scheduler.target_states(now, backend.id, &pool))
+    }
+
+    /// A backend that is not in the fleet has no places.
+    pub fn load_of(&self, backend: &Backend) -> BackendLoad {
+        if self.backend(backend.id).is_none_or(|member| member.pool != backend.pool) {
+            return BackendLoad { places: Some(0), ..BackendLoad::default() };
+        }
+        self.scheduler_of(backend).with_scheduler(|scheduler, now| scheduler.load_of(now, backend.id))
     }
 
     /// Returns how long a request for these backends of `pool_set` would wait in the queue.
