@@ -64,6 +64,7 @@ def test_empty_views_and_a_lost_gateway_say_what_to_do(console: Console, rig: Ri
     gateway, server = rig.gateway(f"pools.p.backends = ['{rig.engine().url}']")
     for view, advice in {
         "parameters": "Send one, choose a longer window",
+        "measurements": "unless its pool has measure = false",
         "cache": "Send requests, or choose a longer window",
         "experiments": "Add an [experiments.NAME] table",
         "request": "Paste an id",

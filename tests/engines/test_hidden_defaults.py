@@ -41,9 +41,11 @@ def test_records_state_the_recovered_defaults_that_run(tokenweir, sglang):
 
 
 def test_a_hop_that_drops_the_values_leaves_them_unknown(tokenweir, sglang):
-    with dropping(sglang.url, *RECOVERED) as hop:
-        with gateway(tokenweir, [dataclasses.replace(sglang, url=hop.url)], "measure = true") as weir:
-            assert not RECOVERED.keys() & chat_defaults(weir).keys()
+    with (
+        dropping(sglang.url, *RECOVERED) as hop,
+        gateway(tokenweir, [dataclasses.replace(sglang, url=hop.url)], "measure = true") as weir,
+    ):
+        assert not RECOVERED.keys() & chat_defaults(weir).keys()
     sglang.sampled()
 
 

@@ -1,6 +1,7 @@
 //! The drift watch: what the gateway notices about its backends over time.
 
 mod counters;
+mod hidden_defaults;
 mod replies;
 mod settings;
 mod traces;
