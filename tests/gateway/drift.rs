@@ -22,19 +22,23 @@ struct Puppet {
     url: String,
     routes: Arc<Mutex<BTreeMap<String, (u16, String)>>>,
     looks: Arc<AtomicUsize>,
+    chats: Arc<AtomicUsize>,
 }
 
 impl Puppet {
     fn new(owner: &str) -> Self {
         let (routes, looks) = (Arc::<Mutex<BTreeMap<String, (u16, String)>>>::default(), Arc::default());
         let (answers, counted): (_, Arc<AtomicUsize>) = (routes.clone(), Arc::clone(&looks));
+        let chats = Arc::<AtomicUsize>::default();
+        let counted_chats = chats.clone();
         let backend = Scripted::new(move |request, socket| {
+            counted_chats.fetch_add(usize::from(request.path() == CHAT), Ordering::SeqCst);
             counted.fetch_add(usize::from(request.path() == "/v1/models"), Ordering::SeqCst);
             let known = answers.lock().unwrap().get(request.path()).cloned();
             let (status, body) = known.unwrap_or((404, "{}".into()));
             answer(socket, status, &body);
         });
-        let puppet = Self { url: backend.url, routes, looks };
+        let puppet = Self { url: backend.url, routes, looks, chats };
         puppet.set("/v1/models", 200, VLLM_MODELS.replace("vllm", owner));
         puppet.set("/version", 200, r#"{"version":"0.35.0"}"#);
         puppet.set("/v1/messages", 400, "{}");

@@ -78,7 +78,9 @@ impl DefaultRecovery {
         });
         let sent = self.replies.len();
         let force = |tokens: std::ops::Range<u32>| -> Map<String, Value> {
-            tokens.map(|token| ((FIRST_FORCED_TOKEN + token).to_string(), FORCING_BIAS.into())).collect()
+            // Tokens that were never trained may have equal logits, so their biases differ a little.
+            let bias = |token| FORCING_BIAS + f64::from(token) / f64::from(OPEN_CHOICE);
+            tokens.map(|token| ((FIRST_FORCED_TOKEN + token).to_string(), bias(token).into())).collect()
         };
         if self.param == Param::RepetitionPenalty {
             // The second token repeats the first, and so is the only one that is penalised.

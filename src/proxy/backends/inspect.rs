@@ -64,7 +64,7 @@ pub async fn inspect_once(
     let client = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
     let mut inspection = inspect(&client, None, None).await?;
     for _ in 0..MAX_REPEATS {
-        if inspection.hidden_defaults.is_unfinished {
+        if inspection.is_recovering_defaults() {
             inspection = inspect(&client, Some(&inspection), None).await?;
         }
     }
@@ -162,6 +162,11 @@ pub async fn inspect(
 }
 
 impl Inspection {
+    /// Returns whether the next inspection may still reveal a default. That ends after a few.
+    pub fn is_recovering_defaults(&self) -> bool {
+        self.hidden_defaults.is_unfinished
+    }
+
     /// Returns how many requests the inspection may have had the engine run.
     pub fn probe_requests(&self) -> u64 {
         self.defaults.requests + self.hidden_defaults.requests

@@ -1,5 +1,7 @@
 //! What measurements show of the samplers that an arm's requests ran on.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
@@ -202,6 +204,7 @@ fn newest<'m>(measurements: impl Iterator<Item = &'m ArmMeasurement>) -> Option<
 fn cite(differences: &[&ArmMeasurement]) -> Option<String> {
     let ArmMeasurement { time, id, backend, result } = newest(differences.iter().copied())?;
     let time = minute(&time.0.to_string());
-    let all = count(differences.len() as u64);
+    // A measurement writes a line when a difference is certain, and another when it ends.
+    let all = count(BTreeSet::from_iter(differences.iter().map(|difference| &difference.id)).len() as u64);
     Some(format!("on {backend}, at {time} UTC: {} (measurements: {all}, such as {id}).", result.message))
 }

@@ -1,9 +1,11 @@
 //! The defaults that SGLang shows only in its logprobs.
 
+use std::sync::atomic::Ordering;
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::OFTEN;
+use super::{OFTEN, Puppet};
 use crate::harness::*;
 
 const MEASURED: &str = "measure = true\n";
@@ -69,6 +71,17 @@ fn a_neutral_default_contradicts_a_declared_one_and_says_nothing_of_responses() 
     assert!(finding["message"].as_str().unwrap().contains("temperature 0.6, and the engine runs with 1"));
     assert_eq!(known(&gateway, CHAT), json!([1.0, 1.0]));
     assert_eq!(known(&gateway, "/v1/responses"), json!([null, 1.0]));
+}
+
+#[test]
+fn an_embedding_model_is_not_asked_to_generate() {
+    let backend = Puppet::new("sglang");
+    backend.set("/server_info", 200, json!({"version": "1.0.1", "startup_time": 1}));
+    backend.set("/model_info", 200, json!({"is_generation": false}));
+    let gateway = Gateway::before(&[&backend.url], &format!("{OFTEN}{MEASURED}"));
+    backend.show("/ready", 200, "{}");
+    assert_eq!(gateway.get("/api/state").json()["backends"][0]["engine"], "sglang@1.0.1");
+    assert_eq!(backend.chats.load(Ordering::SeqCst), 0);
 }
 
 #[test]

@@ -16,6 +16,7 @@ use crate::proxy::net::{
 /// How long an info route may take.
 pub const INFO_DEADLINE: Duration = Duration::from_secs(3);
 
+#[derive(Clone, Copy)]
 pub struct EngineClient<'a> {
     pub transport: &'a dyn Transport,
     pub url: &'a BaseUrl,

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use serde_json::{Map, Value as Json};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::client::{EngineClient, is_transient};
 use crate::core::engine::{DefaultsLayer, EngineSettings, Evidence, Param, Route, Support, Value};
 use crate::core::measure::defaults::{DefaultRecovery, Recovered};
 use crate::core::measure::logprobs::Completion;
+use crate::proxy::backends::measure::MeasuringClient;
 
 /// The most requests that one inspection has the engine run. The first only fills the cache.
 pub const MAX_RECOVERY_REQUESTS: u64 =
@@ -24,7 +25,7 @@ const SLOW_TRIES_EVERY: Duration = Duration::from_secs(600);
 pub struct HiddenDefaults {
     /// How many requests this inspection may have had the engine run.
     pub requests: u64,
-    /// Whether a later inspection may learn more.
+    /// Whether the next inspection will try to learn more.
     pub is_unfinished: bool,
     searches: Vec<Search>,
 }
@@ -86,7 +87,8 @@ impl HiddenDefaults {
             }
             searches.push(search);
         }
-        let is_unfinished = !target.is_paused && searches.iter().any(|search| search.result.is_none());
+        let is_open = |search: &Search| search.result.is_none() && search.tries < QUICK_TRIES;
+        let is_unfinished = !target.is_paused && searches.iter().any(is_open);
         Self { requests: session.requests, is_unfinished, searches }
     }
 
@@ -127,8 +129,9 @@ impl Search {
 
 impl RecoverySession<'_> {
     async fn finish(&mut self, recovery: &mut DefaultRecovery) -> Result<Recovered, RecoveryError> {
-        // A cache hit gives other logits than a miss, so the prompt is cached before any reply counts.
         if self.requests == 0 {
+            self.ensure_it_generates().await?;
+            // A cache hit gives other logits than a miss, so the prompt is cached before any reply counts.
             self.send(recovery.next_request()).await?;
         }
         loop {
@@ -136,6 +139,15 @@ impl RecoverySession<'_> {
             if let Some(result) = recovery.add_reply(reply) {
                 return Ok(result);
             }
+        }
+    }
+
+    async fn ensure_it_generates(&self) -> Result<(), RecoveryError> {
+        let client = MeasuringClient::standalone(*self.target.client, self.target.settings);
+        match timeout_at(self.deadline, client.may_generate()).await {
+            Ok(Ok(true)) => Ok(()),
+            Ok(Ok(false)) => Err(RecoveryError::Refused),
+            _ => Err(RecoveryError::Busy),
         }
     }
 

@@ -138,7 +138,9 @@ impl<'a> SamplerMeasurer<'a> {
         let state = backend.state();
         let Some(client) = MeasuringClient::of(registry, backend, &state) else { return RESTING_INTERVAL };
         observe_load(&mut self.budget, registry, backend);
-        if !is_ready(backend, &state) {
+        // A measurement would share its batches with the recovery of a default, and its values may be about to change.
+        let awaits_defaults = state.inspection.as_ref().is_some_and(|last| last.is_recovering_defaults());
+        if awaits_defaults || !is_ready(backend, &state) {
             return RESTING_INTERVAL;
         }
         if self.epoch != state.epoch {
