@@ -100,7 +100,11 @@ fn one_that_does_not_name_the_arm_counts_by_its_backend_its_values_and_its_time(
         (vec![alike("07:50", "differs"), alike("08:05", "consistent")], VALID),
         (vec![alike("12:00", "differs")], VALID),
         (vec![with(during(), "/sampler/claimed/top_p", json!(0.9))], VALID),
-        (vec![with(during(), "/served_model", json!("adapter"))], VALID),
+        (vec![with(during(), "/served_model", json!("its listed name"))], INVALID),
+        (
+            vec![alike("07:50", "differs"), with(alike("07:55", "consistent"), "/served_model", json!("b"))],
+            INVALID,
+        ),
         (vec![with(during(), "/backend", json!("http://gpu-2:8000"))], VALID),
         (vec![of_another("/arms/0/phase", "0ld0"), of_another("/arms/0/experiment", "other")], VALID),
     ] {

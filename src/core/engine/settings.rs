@@ -129,6 +129,8 @@ impl EngineSettings {
     /// Notes that the model's default is neutral or unset, and forgets a declared one that is neither.
     pub fn learn_neutral_default(&mut self, param: Param) {
         self.neutral_in_model.push(param);
+        // Settings are compared, so the order of learning must not show.
+        self.neutral_in_model.sort();
         if self.model.value(param).is_some_and(|declared| declared.number() != param.neutral().number()) {
             self.model.0[param] = None;
         }

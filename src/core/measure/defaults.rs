@@ -42,7 +42,7 @@ const OPEN_CHOICE_STEPS: u64 = 6;
 pub struct DefaultRecovery {
     pub param: Param,
     /// It varies the token whose logit is read, since a logit near 0 shows no penalty.
-    earlier_tries: u32,
+    pub earlier_tries: u32,
     replies: Vec<Completion>,
 }
 

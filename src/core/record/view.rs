@@ -142,6 +142,7 @@ pub struct DecisionView<'a> {
     /// The value that ran, or `None` if it is not known. `null` is a value here: no seed, no limit.
     #[serde(default, deserialize_with = "keep_null")]
     pub effective: Option<&'a RawValue>,
+    pub sent: Option<&'a RawValue>,
     #[serde(default)]
     pub source: OpenEnum<'a, Source>,
     #[serde(default)]

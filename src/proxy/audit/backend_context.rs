@@ -64,12 +64,16 @@ impl BackendContext {
         if view.backend != self.backend {
             return;
         }
+        let time_apart = |view: &MeasurementView| view.time.duration_since(self.time).abs();
         let has_its_values = view.sampler.as_ref().is_some_and(|sampler| sampler.claimed == self.claim);
-        if has_its_values && view.served_model == self.served_model {
-            self.sampler.offer(self.time, text, view);
+        if has_its_values {
+            // An engine may answer to a name that it does not list, and a measurement has the listed one.
+            let distance =
+                |view: &MeasurementView| (view.served_model != self.served_model, time_apart(view));
+            self.sampler.offer(self.time, text, view, distance);
         }
         if view.weights.is_some() {
-            self.weights.offer(self.time, text, view);
+            self.weights.offer(self.time, text, view, time_apart);
         }
     }
 
@@ -84,9 +88,14 @@ impl BackendContext {
 }
 
 impl Neighbours {
-    fn offer(&mut self, request_time: Timestamp, text: &str, view: &MeasurementView) {
+    fn offer<D: Ord>(
+        &mut self,
+        request_time: Timestamp,
+        text: &str,
+        view: &MeasurementView,
+        distance: impl Fn(&MeasurementView) -> D,
+    ) {
         let side = if view.time <= request_time { &mut self.before } else { &mut self.after };
-        let distance = |view: &MeasurementView| view.time.duration_since(request_time).abs();
         if side.as_ref().is_none_or(|known| distance(view) < distance(&known.view)) {
             *side = Some(FoundMeasurement { text: text.to_owned(), view: view.clone() });
         }

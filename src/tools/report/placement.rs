@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use jiff::Timestamp;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::names::NameTable;
 use crate::core::measure::sampler::Claim;
@@ -20,7 +20,7 @@ pub struct PlacementNames {
     pub weights: NameTable,
 }
 
-/// A hash of a model's name and its sampling values.
+/// A hash of sampling values. The model is no part of it, since an engine may answer to names that it does not list.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ValuesKey(u64);
 
@@ -47,10 +47,6 @@ impl ValuesKey {
             Claim::PARAMS.map(|param| (claim.value(param).unwrap_or(f64::INFINITY) + 0.0).to_le_bytes());
         Self(xxh3_64(bytes.as_flattened()))
     }
-
-    pub fn on_model(self, served_model: Option<&str>) -> Self {
-        Self(xxh3_64_with_seed(served_model.unwrap_or_default().as_bytes(), self.0))
-    }
 }
 
 impl Placement {
@@ -60,7 +56,7 @@ impl Placement {
         let (Some(backend), Ok(time)) = (backend, request.time.parse()) else { return };
         let alone = Period { first: time, last: time };
         self.by_backend.entry(backend).or_insert(alone).include(time);
-        let key = (backend, values.on_model(request.served_model.as_deref()));
+        let key = (backend, values);
         if self.by_values.len() < MAX_ENTRIES || self.by_values.contains_key(&key) {
             self.by_values.entry(key).or_insert(alone).include(time);
         }

@@ -26,8 +26,8 @@ const MIN_DIFFERENCES: usize = 2;
 /// The log's measurements of samplers.
 #[derive(Default)]
 pub struct SamplerLog {
-    /// By the number of their backend, and by what they claimed.
-    series: HashMap<(usize, ValuesKey), Series>,
+    /// By the number of their backend, what they claimed, and their model.
+    series: HashMap<(usize, ValuesKey, Option<String>), Series>,
     groups: usize,
     consistent: usize,
     differences: usize,
@@ -76,7 +76,8 @@ impl SamplerLog {
         let MeasurementView { time, id, backend, served_model, mut arms, sampler, .. } = measurement;
         let Some(mut result) = sampler else { return true };
         let Some(number) = names.backends.number(&backend, MAX_NAMES) else { return false };
-        let key = (number, ValuesKey::of(&result.claimed).on_model(served_model.as_deref()));
+        let model = served_model.map(|name| clipped(&name).to_owned());
+        let key = (number, ValuesKey::of(&result.claimed), model);
         arms.retain(|arm| arm.experiment == experiment);
         let groups = self.series.get(&key).map_or(&[][..], |series| &series.groups);
         let known = groups.iter().position(|group| group.arms == arms);
@@ -132,12 +133,13 @@ impl SamplerLog {
         let mut measured = Vec::new();
         let mut met = Vec::new();
         let mut not_met = Vec::new();
-        for (key @ (backend, _), series) in &self.series {
+        for ((backend, values, _), series) in &self.series {
             for group in &series.groups {
                 let is_named = group.arms.iter().any(|named| named.phase == phase && named.arm == arm.name);
-                let period = match is_named {
-                    true => arm.placement.by_backend.get(backend),
-                    false => arm.placement.by_values.get(key),
+                let period = if is_named {
+                    arm.placement.by_backend.get(backend)
+                } else {
+                    arm.placement.by_values.get(&(*backend, *values))
                 };
                 let Some(&period) = period else {
                     not_met.extend(group.differences.iter().filter(|_| is_named));

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::ParamsView;
+use crate::core::engine::Param;
 use crate::core::measure::sampler::{Claim, SamplerVerdict, TemperatureEstimate};
 use crate::core::record::MeasuredArm;
 
@@ -76,7 +77,14 @@ impl WeightsView {
 impl ParamsView<'_> {
     /// Returns the values that a measurement of this request's sampler would have claimed.
     pub fn claim(&self) -> Claim {
-        Claim::of(|param| self.get(param.name())?.effective?.get().parse().ok())
+        let effective = |param: Param| self.get(param.name())?.effective;
+        // Beside an unknown temperature a record states no filter, and a measurement claims the one that was sent.
+        let is_claimed_as_sent = effective(Param::Temperature).is_none();
+        Claim::of(|param| {
+            let sent = || if is_claimed_as_sent { self.get(param.name())?.sent } else { None };
+            let value: f64 = effective(param).or_else(sent)?.get().parse().ok()?;
+            Some(if param == Param::TopK { value.max(0.0) } else { value })
+        })
     }
 }
 

@@ -54,6 +54,18 @@ fn keys_values_and_types_of_a_later_release_are_read() {
 }
 
 #[test]
+fn a_filter_is_claimed_as_it_was_sent_only_beside_an_unknown_temperature() {
+    let claim = |temperature: Value| {
+        let params =
+            json!({"temperature": temperature, "top_p": {"sent": 0.8}, "top_k": {"sent": -1}}).to_string();
+        let claim = serde_json::from_str::<ParamsView>(&params).unwrap().claim();
+        [claim.temperature, claim.top_p, claim.top_k]
+    };
+    assert_eq!(claim(json!({})), [None, Some(0.8), Some(0.0)]);
+    assert_eq!(claim(json!({"effective": 1})), [Some(1.0), None, None]);
+}
+
+#[test]
 fn the_splitter_takes_the_records_own_params_and_no_others() {
     let params = r#"{"n":{"effective":1}}"#;
     let own = format!(r#"{ENVELOPE},"params":{params},"edits":[],"pool":"b"}}"#);

@@ -67,25 +67,27 @@ impl HiddenDefaults {
         let Some(route) = route.filter(|_| target.client.pool.measure) else { return Self::default() };
         let mut session =
             RecoverySession { target, route, deadline: Instant::now() + TIME_BUDGET, requests: 0 };
-        let mut searches = Vec::new();
-        let mut is_busy = target.is_paused;
-        for param in
-            DefaultRecovery::PARAMS.into_iter().filter(|&param| is_hidden(param, route, target.settings))
-        {
+        let search_for = |param| {
             let mut earlier = earlier.into_iter().flat_map(|earlier| &earlier.searches);
-            let earlier = earlier.find(|search| search.recovery.param == param).cloned();
-            let mut search = earlier.unwrap_or_else(|| Search::new(param));
-            if search.result.is_none() && search.next_try <= Instant::now() && !is_busy {
-                match session.finish(&mut search.recovery).await {
-                    Ok(result) => search.end_try(result),
-                    Err(RecoveryError::Refused) => search.end_try(Recovered::NotObservable),
-                    Err(RecoveryError::Busy) => {
-                        is_busy = true;
-                        search.count_try();
-                    }
-                }
+            earlier
+                .find(|search| search.recovery.param == param)
+                .cloned()
+                .unwrap_or_else(|| Search::new(param))
+        };
+        let hidden =
+            DefaultRecovery::PARAMS.into_iter().filter(|&param| is_hidden(param, route, target.settings));
+        let mut searches = Vec::from_iter(hidden.map(search_for));
+        // On a slow engine, one that starts over and over must not take all the time.
+        searches.sort_by_key(|search| search.recovery.earlier_tries);
+        for search in &mut searches {
+            if target.is_paused || search.result.is_some() || search.next_try > Instant::now() {
+                continue;
             }
-            searches.push(search);
+            match session.finish(&mut search.recovery).await {
+                Ok(result) => search.end_try(result),
+                Err(RecoveryError::Refused) => search.end_try(Recovered::NotObservable),
+                Err(RecoveryError::Busy) => search.count_try(),
+            }
         }
         let is_open = |search: &Search| search.result.is_none() && search.tries < QUICK_TRIES;
         let is_unfinished = !target.is_paused && searches.iter().any(is_open);
