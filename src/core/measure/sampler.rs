@@ -1,77 +1,281 @@
-//! Measures a sampler from its output.
+//! Measures a sampler from its output: did it run with the values that are claimed for it?
+//!
+//! A measurement has three stages. A few one-token requests show what the engine's logprobs mean (`calibration`).
+//! Sampled text then tests the temperature and the filters (`draws`), with the penalties switched off. Greedy text
+//! tests the penalties last (`penalties`).
 
+mod calibration;
 mod claim;
+mod draw;
+mod draws;
+mod engines;
+mod evidence;
+mod filters;
+mod penalties;
+mod request;
 mod result;
+mod temperature;
+#[cfg(test)]
+mod tests;
+mod verdict;
 
 use std::ops::RangeInclusive;
 
+use calibration::{CalibrationState, Calibrator};
 pub use claim::Claim;
+use draw::Draw;
+use draws::Draws;
+use engines::SamplerFacts;
+use penalties::{CHECK_TOKENS, PENALTIES, PenaltyCheck};
+pub use request::SamplerRequest;
+use request::Variation;
 pub use result::{
     ALARM_LOG10_ODDS, LogprobsKind, Progress, RankShare, SamplerResult, SamplerVerdict, TemperatureEstimate,
 };
-use serde_json::{Map, Value};
+use verdict::Observations;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::logprobs::Completion;
-use crate::core::engine::{EngineFamily, Route};
+use super::logprobs::{Completion, Step};
+use crate::core::engine::EngineFamily;
 
 /// The gateway's own measurements read this many output tokens: more than the least only while in doubt.
 pub const USUAL_TOKENS: RangeInclusive<u64> = 500..=1500;
+/// The lengths of list to ask for, in order. vLLM and the OpenAI API give 20 at most, and some servers fewer.
+const TOP_LOGPROBS: [usize; 2] = [20, 5];
+/// The first requests are short, so that a gross difference is reported soon.
+const FIRST_REQUEST_TOKENS: u64 = 30;
+const FIRST_TOKENS: u64 = 90;
+const REQUEST_TOKENS: u64 = 64;
+/// The draws end after this many replies that had no usable token.
+const MAX_EMPTY_REPLIES: u32 = 3;
+/// A reply counts as at least this long against the limit, which bounds the requests to a model that stops early.
+const LEAST_REPLY_TOKENS: u64 = 8;
+/// Each stage takes its prompts from a range of its own.
+const DRAW_PROMPTS: u64 = 100;
+const PENALTY_PROMPTS: u64 = 10;
 
 /// One measurement. Its owner sends [`Self::next_request`] and gives the reply to [`Self::add_reply`], until there
 /// is no next request. A request that failed or was given up is simply asked for again.
 pub struct SamplerMeasurement {
     claim: Claim,
+    facts: SamplerFacts,
+    limits: RangeInclusive<u64>,
+    nonce: u64,
+    /// The index in [`TOP_LOGPROBS`].
+    list_length: usize,
+    stage: Stage,
+    replies: u64,
+    tokens: u64,
+    found_after: Option<u64>,
+    progress: Vec<Progress>,
 }
 
-/// One chat completion that a measurement needs.
-pub struct SamplerRequest {
-    pub max_tokens: u64,
+enum Stage {
+    Calibrating(Box<Calibrator>),
+    Sampling(Box<Sampling>),
+    /// It ended before any draw, for this reason.
+    Ended(SamplerVerdict, &'static str),
+}
+
+struct Sampling {
+    draws: Draws,
+    penalties: Vec<PenaltyCheck>,
+    /// The tokens that count against the limits.
+    spent: u64,
+    empty_replies: u32,
+    is_drawing: bool,
 }
 
 impl SamplerMeasurement {
-    /// It ends within `tokens`: sooner only if a difference is certain and sized, or nothing can be observed.
-    /// `nonce` varies the prompts and seeds.
-    pub fn new(claim: Claim, _family: EngineFamily, _tokens: RangeInclusive<u64>, _nonce: u64) -> Self {
-        Self { claim }
+    /// It samples at least the first number of `tokens`, and while in doubt goes on to the last. Claimed penalties
+    /// take up to 480 more, within that range if it has room. `nonce` varies the prompts and seeds.
+    pub fn new(claim: Claim, family: EngineFamily, tokens: RangeInclusive<u64>, nonce: u64) -> Self {
+        let facts = SamplerFacts::of(family);
+        Self {
+            claim,
+            facts,
+            limits: tokens,
+            nonce,
+            list_length: 0,
+            stage: Stage::Calibrating(Box::new(Calibrator::new(claim, facts))),
+            replies: 0,
+            tokens: 0,
+            found_after: None,
+            progress: Vec::new(),
+        }
     }
 
     pub fn next_request(&self) -> Option<SamplerRequest> {
-        None
+        let Variation { max_tokens, prompt_number, overrides, bias } = self.next_variation()?;
+        let unknown: Vec<_> =
+            Claim::PARAMS.into_iter().filter(|&it| self.claim.value(it).is_none()).collect();
+        Some(SamplerRequest {
+            max_tokens,
+            prompt: request::prompt(self.nonce.wrapping_add(prompt_number)),
+            top_logprobs: TOP_LOGPROBS[self.list_length],
+            overrides: [request::switched_off(&unknown), overrides].concat(),
+            bias,
+            // Every engine takes a seed below 2^31.
+            seed: (xxh3_64_with_seed(&self.replies.to_le_bytes(), self.nonce) >> 33) as u32,
+            needs_seed: self.facts.may_fix_seed,
+        })
     }
 
-    pub fn add_reply(&mut self, _reply: Completion) {}
+    pub fn add_reply(&mut self, reply: Completion) {
+        let Some(request) = self.next_request() else { return };
+        let mut output = reply.steps;
+        output.truncate(request.max_tokens as usize);
+        self.replies += 1;
+        match std::mem::replace(&mut self.stage, Stage::Ended(SamplerVerdict::TooLittleEvidence, "")) {
+            Stage::Calibrating(calibrator) => {
+                self.tokens += output.len() as u64;
+                self.stage = self.calibrate(*calibrator, output.into_iter().next());
+            }
+            Stage::Sampling(mut sampling) => {
+                if sampling.is_drawing {
+                    self.add_draws(&mut sampling, &output, request.top_logprobs);
+                } else if let Some(check) = sampling.penalties.iter_mut().find(|it| it.variation().is_some())
+                {
+                    self.tokens += output.len() as u64;
+                    check.add(&request.prompt, output);
+                }
+                self.stage = Stage::Sampling(sampling);
+            }
+            ended @ Stage::Ended(..) => self.stage = ended,
+        }
+        self.note_progress();
+    }
 
     /// Notes that the engine found fault with the request, as with a 400.
-    pub fn add_refusal(&mut self) {}
+    pub fn add_refusal(&mut self) {
+        self.add_reply(Completion::default());
+    }
 
     /// It may be read at any time.
     pub fn result(&self) -> SamplerResult {
-        SamplerResult {
+        let counted = SamplerResult {
             verdict: SamplerVerdict::TooLittleEvidence,
             claimed: self.claim,
-            tokens: 0,
-            found_after: None,
+            tokens: self.tokens,
+            found_after: self.found_after,
             logprobs: None,
             temperature: None,
             differing: Vec::new(),
             held: Vec::new(),
-            message: String::new(),
+            message: "no token has been sampled yet".into(),
+        };
+        match &self.stage {
+            Stage::Calibrating(_) => counted,
+            Stage::Sampling(sampling) => sampling.observations(&self.claim).judge(counted),
+            Stage::Ended(verdict, reason) => {
+                SamplerResult { verdict: *verdict, message: (*reason).into(), ..counted }
+            }
         }
     }
 
     pub fn progress(&self) -> &[Progress] {
-        &[]
+        &self.progress
     }
 
     pub fn rank_shares(&self) -> Vec<RankShare> {
-        Vec::new()
+        match &self.stage {
+            Stage::Sampling(sampling) => sampling.draws.shares().to_vec(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn next_variation(&self) -> Option<Variation> {
+        let no_penalties = request::without(&self.claim, &PENALTIES);
+        match &self.stage {
+            Stage::Calibrating(calibrator) => {
+                let variation = calibrator.variation();
+                Some(Variation { overrides: [no_penalties, variation.overrides].concat(), ..variation })
+            }
+            Stage::Sampling(sampling) if sampling.is_drawing => {
+                let usual = if sampling.spent < FIRST_TOKENS { FIRST_REQUEST_TOKENS } else { REQUEST_TOKENS };
+                let least = *self.limits.start();
+                let end = if sampling.spent < least { least } else { self.last_draw(sampling) };
+                Some(Variation {
+                    max_tokens: usual.min(end.saturating_sub(sampling.spent)).max(1),
+                    prompt_number: DRAW_PROMPTS + self.replies,
+                    overrides: no_penalties,
+                    bias: None,
+                })
+            }
+            // Greedy text says nothing of the penalties if the temperature or the filters are not obeyed.
+            Stage::Sampling(sampling) if !sampling.draws.test.is_refuted() => {
+                let variation = sampling.penalties.iter().find_map(PenaltyCheck::variation)?;
+                Some(Variation { prompt_number: PENALTY_PROMPTS + variation.prompt_number, ..variation })
+            }
+            Stage::Sampling(_) | Stage::Ended(..) => None,
+        }
+    }
+
+    fn last_draw(&self, sampling: &Sampling) -> u64 {
+        let reserved = sampling.penalties.len() as u64 * CHECK_TOKENS;
+        self.limits.end().saturating_sub(reserved).max(*self.limits.start())
+    }
+
+    fn calibrate(&mut self, calibrator: Calibrator, first_token: Option<Step>) -> Stage {
+        match calibrator.answer(first_token) {
+            CalibrationState::Open(calibrator) => Stage::Calibrating(calibrator),
+            CalibrationState::Done(calibration) => Stage::Sampling(Box::new(Sampling {
+                penalties: PenaltyCheck::all_of(&self.claim, calibration.kind),
+                draws: Draws::new(&self.claim, calibration, self.facts.filter_order),
+                spent: self.tokens,
+                empty_replies: 0,
+                is_drawing: true,
+            })),
+            CalibrationState::NoLogprobs if self.list_length + 1 < TOP_LOGPROBS.len() => {
+                self.list_length += 1;
+                Stage::Calibrating(Box::new(Calibrator::new(self.claim, self.facts)))
+            }
+            CalibrationState::NoLogprobs => {
+                Stage::Ended(SamplerVerdict::NotObservable, "the engine gives no top logprobs")
+            }
+            CalibrationState::Unclear => Stage::Ended(
+                SamplerVerdict::TooLittleEvidence,
+                "it is unclear whether the engine's logprobs come before or after the temperature",
+            ),
+        }
+    }
+
+    fn add_draws(&mut self, sampling: &mut Sampling, output: &[Step], top_logprobs: usize) {
+        for end in 1..=output.len() {
+            self.tokens += 1;
+            if let Some(draw) = Draw::last_of(&output[..end], top_logprobs) {
+                sampling.draws.add(draw);
+            }
+            if sampling.draws.test.is_refuted() {
+                self.found_after.get_or_insert(self.tokens);
+            }
+        }
+        sampling.spent += LEAST_REPLY_TOKENS.max(output.len() as u64);
+        sampling.empty_replies += u32::from(output.is_empty());
+        let is_enough =
+            sampling.spent >= *self.limits.start() && sampling.observations(&self.claim).are_conclusive();
+        sampling.is_drawing = !is_enough
+            && sampling.spent < self.last_draw(sampling)
+            && sampling.empty_replies < MAX_EMPTY_REPLIES;
+    }
+
+    fn note_progress(&mut self) {
+        let Stage::Sampling(sampling) = &self.stage else { return };
+        let mut log10_odds = sampling.draws.test.log10_odds();
+        if sampling.observations(&self.claim).differs() {
+            self.found_after.get_or_insert(self.tokens);
+            log10_odds = log10_odds.max(ALARM_LOG10_ODDS);
+        }
+        self.progress.push(Progress {
+            tokens: self.tokens,
+            temperature: sampling.draws.estimate(),
+            log10_odds,
+        });
     }
 }
 
-impl SamplerRequest {
-    /// Returns the body to send. `planned` is a chat request with the model and the claimed values, as the engine
-    /// would get it from a client. This replaces its messages, its limit and whatever the measurement must vary.
-    pub fn body(&self, planned: &Map<String, Value>, _route: &Route) -> Value {
-        planned.clone().into()
+impl Sampling {
+    fn observations<'m>(&'m self, claim: &'m Claim) -> Observations<'m> {
+        Observations { claim, draws: &self.draws, penalties: &self.penalties }
     }
 }

@@ -62,7 +62,14 @@ impl Claim {
 
     /// Returns the value that a measurement expects to run.
     pub(super) fn expected(&self, param: Param) -> f64 {
-        self.value(param).unwrap_or_else(|| neutral(param))
+        // Some engines spell a `top_k` that is off as -1.
+        self.value(param)
+            .filter(|&value| param != Param::TopK || value > 0.0)
+            .unwrap_or_else(|| neutral(param))
+    }
+
+    pub(super) fn is_greedy(&self) -> bool {
+        self.expected(Param::Temperature) == 0.0 || self.expected(Param::TopK) == 1.0
     }
 
     /// Returns whether the parameter is claimed to do something.

@@ -1,5 +1,7 @@
 //! What a measurement of a sampler has found.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
@@ -90,3 +92,19 @@ pub struct RankShare {
 
 /// An honest sampler reaches these odds in at most one measurement of 100,000.
 pub const ALARM_LOG10_ODDS: f64 = 5.0;
+
+impl TemperatureEstimate {
+    pub fn holds(&self, temperature: f64) -> bool {
+        self.low <= temperature && self.high.is_none_or(|high| temperature <= high)
+    }
+}
+
+/// It displays as `0.98 (0.88 to 1.10)`.
+impl fmt::Display for TemperatureEstimate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.high {
+            Some(high) => write!(f, "{:.2} ({:.2} to {high:.2})", self.measured, self.low),
+            None => write!(f, "{:.2} (at least {:.2})", self.measured, self.low),
+        }
+    }
+}

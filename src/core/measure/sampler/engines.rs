@@ -1,0 +1,26 @@
+//! What a measurement has to assume of each engine's sampler. It finds out the rest by behaviour.
+
+use super::filters::FilterOrder;
+use crate::core::engine::EngineFamily;
+
+#[derive(Clone, Copy)]
+pub(super) struct SamplerFacts {
+    pub filter_order: FilterOrder,
+    /// Whether its logprobs come after the temperature, unless a flag says otherwise.
+    pub usually_scales: bool,
+    /// Whether a flag can give all chat requests one seed.
+    pub may_fix_seed: bool,
+}
+
+impl SamplerFacts {
+    /// These were measured on vLLM 0.35, SGLang 1.0.1 and llama.cpp 9222.
+    pub fn of(family: EngineFamily) -> Self {
+        let (filter_order, usually_scales, may_fix_seed) = match family {
+            EngineFamily::Vllm => (FilterOrder::AfterTemperature, false, false),
+            EngineFamily::Sglang => (FilterOrder::AfterTemperature, true, false),
+            EngineFamily::LlamaCpp => (FilterOrder::BeforeTemperature, false, true),
+            EngineFamily::Openai => (FilterOrder::Unknown, false, false),
+        };
+        Self { filter_order, usually_scales, may_fix_seed }
+    }
+}
