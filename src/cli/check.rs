@@ -2,6 +2,7 @@
 
 mod report;
 mod samplers;
+mod weights;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -5,6 +5,7 @@ mod expect;
 mod pools;
 mod presets;
 mod text;
+mod weights;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -17,6 +18,7 @@ use http::StatusCode;
 use self::draft::ConfigDraft;
 use self::pools::BackendGroup;
 use self::text::{escape_invisible, quoted};
+use self::weights::{NoReference, Reference, take_reference};
 use super::{CommandResult, Exit, block_on, files, print, print_note};
 use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
 use crate::core::fleet::BackendInfo;
@@ -38,7 +40,10 @@ pub struct Args {
     /// The file to write, or - for standard output
     #[arg(long, value_name = "FILE", default_value = "gateway.toml")]
     output: PathBuf,
-    /// Replace that file if it exists
+    /// Write only a fingerprint of the backends' weights, for a pool's expect.weights
+    #[arg(long, requires = "output")]
+    weights_only: bool,
+    /// Replace the files if they exist
     #[arg(long)]
     force: bool,
 }
@@ -63,9 +68,13 @@ pub fn run(args: Args) -> CommandResult {
         let client = HttpClient::new();
         let mut reachable = Vec::new();
         let mut left_out = Vec::new();
+        let mut paused = Vec::new();
         for url in urls {
             match read(&client, &url, &pool).await {
-                Ok(info) => reachable.push((url, info)),
+                Ok((info, is_paused)) => {
+                    paused.extend(is_paused.then(|| url.clone()));
+                    reachable.push((url, info));
+                }
                 Err(why) => left_out.push(format!("{url} is left out: {why}")),
             }
         }
@@ -75,17 +84,46 @@ pub fn run(args: Args) -> CommandResult {
         if reachable.is_empty() {
             return Err("no backend could be read, so nothing was written".into());
         }
-        let groups = BackendGroup::all(reachable);
+        let mut exit = if left_out.is_empty() { Exit::Fine } else { Exit::Findings };
+        if args.weights_only {
+            let text = take_reference(&client, &pool, &reachable, &paused).await;
+            let text =
+                text.map_err(|why| format!("{}; nothing was written", escape_invisible(&why.to_string())))?;
+            write_or_print(file, &text, args.force)?;
+            if let Some(path) = file {
+                print(format_args!("wrote {}", path.display()))?;
+            }
+            return Ok(exit);
+        }
+        let mut groups = BackendGroup::all(reachable);
+        // A device such as /dev/stdout has no folder of the user's around it.
+        let regular_file = file.filter(|path| !path.starts_with("/dev") && !path.starts_with("/proc"));
+        for group in &mut groups {
+            group.reference = match regular_file {
+                _ if !pool.measure => Err(NoReference::NotTaken("measuring is off")),
+                None => Err(NoReference::NotTaken("the output is not a file")),
+                Some(path) => (take_reference(&client, &pool, &group.backends, &paused).await)
+                    .map(|text| Reference::beside(path, &group.name, text, args.force)),
+            };
+        }
+        let references = Vec::from_iter(groups.iter().filter_map(|group| group.reference.as_ref().ok()));
         let draft = ConfigDraft::new(&groups, &left_out, api_key.as_deref());
-        let config = parse(&draft.text).map_err(|why| {
+        let config = parse(&draft.text, &references).map_err(|why| {
             format!("what the backends report makes no valid configuration: {}", escape_invisible(&why))
         })?;
-        match file {
-            Some(path) => write(path, &draft.text, args.force)
-                .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
-            None => print(draft.text.trim_end())?,
+        for reference in &references {
+            let path = reference.path(&args.output);
+            write_or_print(Some(&path), &reference.text, args.force)?;
+            print_note(format_args!(
+                "note: {} has a fingerprint of the weights; keep it beside the configuration.",
+                path.display()
+            ));
         }
+        write_or_print(file, &draft.text, args.force)?;
         let findings = findings(&config, &groups);
+        if !findings.is_empty() {
+            exit = Exit::Findings;
+        }
         for note in &draft.notes {
             print_note(format_args!("note: {}", escape_invisible(note)));
         }
@@ -99,12 +137,12 @@ pub fn run(args: Args) -> CommandResult {
                 config.models.len()
             ))?;
         }
-        Ok(if left_out.is_empty() && findings.is_empty() { Exit::Fine } else { Exit::Findings })
+        Ok(exit)
     })
 }
 
-/// Inspects one backend. The error says why it is left out: it does not answer, or it lists no model.
-async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<BackendInfo, String> {
+/// Inspects one backend, and also returns whether it is paused. The error says why it is left out: it does not answer, or it lists no model.
+async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<(BackendInfo, bool), String> {
     let key = pool.authorization.as_ref();
     let engine = EngineClient { transport: client, url, pool, restart_signs: &RestartSigns::default() };
     let listing = engine.fetch("/v1/models", None, REPLY_TIMEOUT).await;
@@ -121,17 +159,20 @@ async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<Backend
         };
         return Err(format!("/v1/models answers {status}{hint}"));
     }
-    let info = inspect_once(client, url, pool).await.map_err(|error| error.to_string())?.info;
-    if info.model_names().is_empty() {
+    let inspection = inspect_once(client, url, pool).await.map_err(|error| error.to_string())?;
+    if inspection.info.model_names().is_empty() {
         return Err("/v1/models lists no model".into());
     }
-    Ok(BackendInfo::clone(&info))
+    Ok((BackendInfo::clone(&inspection.info), inspection.is_paused))
 }
 
 /// Returns the findings that `check --live` will report, whatever the configuration says.
 fn findings(config: &Config, groups: &[BackendGroup]) -> Vec<String> {
     let mut all = Vec::new();
     for group in groups {
+        if let Err(why @ NoReference::Differ { .. }) = &group.reference {
+            all.push(why.to_string());
+        }
         for (url, info) in &group.backends {
             // The backends of a group are alike, so none needs its peers.
             let found = info
@@ -143,6 +184,15 @@ fn findings(config: &Config, groups: &[BackendGroup]) -> Vec<String> {
     all
 }
 
+fn write_or_print(file: Option<&Path>, text: &str, replace: bool) -> Result<(), String> {
+    match file {
+        Some(path) => {
+            write(path, text, replace).map_err(|error| format!("cannot write {}: {error}", path.display()))
+        }
+        None => print(text.trim_end()).map_err(|error| error.to_string()),
+    }
+}
+
 fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
     // The file may have appeared while the backends were inspected.
     let mut file = if replace { File::create(path)? } else { File::create_new(path)? };
@@ -151,12 +201,16 @@ fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
 
 /// Parses `lines` as the only settings of a pool, whose one backend is never contacted.
 fn parse_pool(lines: &str) -> Result<Pool, String> {
-    let mut config = parse(&format!("[pools.p]\nbackends = [\"unused\"]\n{lines}"))?;
+    let mut config = parse(&format!("[pools.p]\nbackends = [\"unused\"]\n{lines}"), &[])?;
     config.pools.remove("p").ok_or_else(|| "there is no pool".into())
 }
 
-fn parse(text: &str) -> Result<Config, String> {
-    let outside =
-        Outside { folder: Path::new(""), file: &files::text, variable: &|name| std::env::var(name).ok() };
+/// The configuration may name `references`, which are written only once it has proved valid.
+fn parse(text: &str, references: &[&Reference]) -> Result<Config, String> {
+    let file = |path: &Path| match references.iter().find(|reference| path == Path::new(&reference.name)) {
+        Some(reference) => Ok(reference.text.clone()),
+        None => files::text(path),
+    };
+    let outside = Outside { folder: Path::new(""), file: &file, variable: &|name| std::env::var(name).ok() };
     Config::parse("", text, &outside, &Overrides::default()).map_err(|error| error.message)
 }

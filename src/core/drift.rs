@@ -11,6 +11,7 @@ pub use replies::{ReplySample, ReplyStats};
 
 use crate::core::config::Expect;
 use crate::core::engine::{EngineFamily, Setting};
+use crate::core::measure::ShortId;
 
 /// The settings that one backend was seen to run with. One that is absent is not observable, and neither matches
 /// nor differs from anything.
@@ -24,6 +25,12 @@ pub struct RunningSettings {
 const MAX_PARTS: usize = 12;
 
 impl RunningSettings {
+    /// Returns the id by which records name these settings. It is the same on every backend and replica.
+    pub fn id(&self) -> ShortId {
+        let lines = self.settings.iter().map(|(setting, value)| format!("{setting}={value}\n"));
+        ShortId::of(&String::from_iter(lines))
+    }
+
     /// Describes the settings that differ from the pool's `expect`.
     pub fn against_expect(&self, expect: &Expect) -> Option<String> {
         join(expect.iter().filter_map(|(&setting, intended)| {

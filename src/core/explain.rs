@@ -170,7 +170,7 @@ fn explain_groups(
         }
         let explanation = &mut explanations[index];
         for backend in &group.members {
-            let is_ready = backend.status.is_in_service() && backend.status.is_paused == selection.is_paused;
+            let is_ready = backend.status.is_in_service() && backend.status.is_held() == selection.is_paused;
             if is_ready && selection.eligible.contains(&backend.id) {
                 explanation.chosen.push(backend.name.to_string());
             } else {

@@ -7,6 +7,7 @@ mod info;
 mod own_queries;
 mod standings;
 mod traffic;
+mod weights;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ pub use self::findings::FindingUpdate;
 pub use self::history::BackendHistory;
 pub use self::info::{BackendInfo, BackendProfile, ModelList};
 pub use self::traffic::SamplingChoice;
+pub use self::weights::{Freshness, PoolWeights, TooNoisy, WeightsSample, WeightsState};
 use crate::core::config::{Config, Pool};
 use crate::core::engine::{Defaults, Dialect, Endpoint, Engine, EngineFamily, EngineSettings};
 use crate::core::health::HealthStatus;

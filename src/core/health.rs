@@ -28,6 +28,9 @@ const MAX_FALSE_ALARMS: u8 = 3;
 pub struct HealthState {
     is_up: bool,
     is_excluded: bool,
+    /// Its weights, and not its settings, exclude it.
+    has_other_weights: bool,
+    awaits_comparison: bool,
     is_paused: bool,
     is_draining: bool,
     /// How promptly the health route answers.
@@ -49,6 +52,8 @@ pub struct HealthStatus {
     pub is_excluded: bool,
     /// The engine is asleep or paused. A backend that is down is never paused.
     pub is_paused: bool,
+    /// The backend is up, and gets no requests until its weights have been compared with `expect`.
+    pub awaits_comparison: bool,
     /// An operator has taken the backend out of service. Only its open requests go on.
     pub is_draining: bool,
     pub liveness: Liveness,
@@ -72,6 +77,8 @@ pub enum HealthEvent {
     /// The backend's settings were read. `false_alarm` is set if nothing had changed, and signs of a restart either
     /// forced a full inspection or went on during it. Merely reading the engine's start marker is no false alarm.
     Inspected { is_excluded: bool, false_alarm: bool },
+    /// What is known of the weights has changed, or what the pool expects of them.
+    WeightsJudged { is_excluded: bool, awaits_comparison: bool },
     /// An inspection could not connect, or failed in any way while the backend was down.
     InspectionFailed,
     /// A request's connection was refused, which no request can cause.
@@ -118,6 +125,10 @@ impl HealthState {
                 self.is_excluded = is_excluded;
                 self.false_alarms = if false_alarm { self.false_alarms.saturating_add(1) } else { 0 };
             }
+            HealthEvent::WeightsJudged { is_excluded, awaits_comparison } => {
+                self.has_other_weights = is_excluded;
+                self.awaits_comparison = awaits_comparison;
+            }
             HealthEvent::InspectionFailed => return self.take_out(),
             // The inspection that follows at once either brings the backend back or reports it.
             HealthEvent::ConnectionRefused => {
@@ -143,7 +154,8 @@ impl HealthState {
         let liveness = self.health_route.max(self.engine_scheduler);
         HealthStatus {
             is_up: self.is_up,
-            is_excluded: self.is_excluded,
+            is_excluded: self.is_excluded || self.has_other_weights,
+            awaits_comparison: self.awaits_comparison && self.is_up,
             is_paused: self.is_paused,
             is_draining: self.is_draining,
             liveness,
@@ -186,15 +198,21 @@ impl HealthStatus {
         is_up: true,
         is_excluded: false,
         is_paused: false,
+        awaits_comparison: false,
         is_draining: false,
         liveness: Liveness::Responsive,
     };
 
     pub fn takes_requests(self) -> bool {
-        self.is_in_service() && !self.is_paused
+        self.is_in_service() && !self.is_held()
     }
 
-    /// Returns whether the backend takes requests, or will once its pause ends.
+    /// Returns whether the backend takes no requests for the moment, so that those with no other backend wait for it.
+    pub fn is_held(self) -> bool {
+        self.is_paused || self.awaits_comparison
+    }
+
+    /// Returns whether the backend takes requests, or will once it is no longer held.
     pub fn is_in_service(self) -> bool {
         self.is_up && !self.is_excluded && !self.is_draining
     }

@@ -13,6 +13,7 @@ use crate::core::config::Config;
 use crate::core::engine::{Endpoint, Failure, Outcome, Param, Surface, Value};
 use crate::core::experiment::Exposure;
 use crate::core::fleet::BackendInfo;
+use crate::core::measure::ShortId;
 use crate::core::metering::RequestSize;
 use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, AttemptRecord, Millis, RequestRecord, RouteRecord, Time, clip};
@@ -80,6 +81,13 @@ pub struct AttemptTarget {
     pub size: RequestSize,
 }
 
+/// What a backend was known to run when a request was sent to it.
+#[derive(Clone, Copy, Default)]
+pub struct BackendIds {
+    pub settings: Option<ShortId>,
+    pub weights: Option<ShortId>,
+}
+
 struct Attempt {
     target: AttemptTarget,
     queued: Duration,
@@ -87,6 +95,7 @@ struct Attempt {
     was_sent: bool,
     /// Whether the backend is known to have the defaults that the plan took it to have.
     has_known_defaults: bool,
+    ids: BackendIds,
     /// When and why it failed.
     failed: Option<(Duration, AttemptCause, Option<String>)>,
 }
@@ -203,6 +212,7 @@ impl RequestJournal {
             start: now,
             was_sent: false,
             has_known_defaults: true,
+            ids: BackendIds::default(),
             failed: None,
         });
     }
@@ -220,10 +230,19 @@ impl RequestJournal {
         }
     }
 
-    /// The last attempt's backend may have restarted since its defaults were read, so the record must not state them.
+    /// The last attempt is about to be sent to a backend that is known to run these.
+    pub fn backend_identified(&mut self, ids: BackendIds) {
+        if let Some(attempt) = self.attempts.last_mut() {
+            attempt.ids = ids;
+        }
+    }
+
+    /// The last attempt's backend may have restarted since it was inspected, so the record must not state its defaults,
+    /// its settings or its weights.
     pub fn defaults_doubted(&mut self) {
         if let Some(attempt) = self.attempts.last_mut() {
             attempt.has_known_defaults = false;
+            attempt.ids = BackendIds::default();
         }
     }
 
@@ -332,7 +351,8 @@ impl RequestJournal {
     }
 
     fn add_attempts(&self, record: &mut RequestRecord, now: Duration) {
-        let Some(Attempt { target, .. }) = self.last_sent().or(self.attempts.last()) else { return };
+        let Some(Attempt { target, ids, .. }) = self.last_sent().or(self.attempts.last()) else { return };
+        (record.settings, record.weights) = (ids.settings, ids.weights);
         record.pool = Some(target.pool.to_string());
         record.backend = Some(target.backend.to_string());
         record.engine = Some(target.info.settings().dialect.engine.to_string());

@@ -20,7 +20,7 @@ pub use discovery::{PoolMember, discover};
 pub use experiments::ExperimentMonitor;
 pub use inspect::{EngineClient, inspect_once, read_rendered_request};
 pub use lease::Lease;
-pub use measure::{MeasuringClient, measure_samplers_once};
+pub use measure::{MeasuringClient, NoFingerprint, fingerprint_once, measure_samplers_once};
 pub use model_refresh::refresh_models;
 pub use peer_sync::{check_share, connect_to_share, explain_share_error, sync_with_peers};
 pub use registry::{

@@ -146,6 +146,7 @@ def test_pods_roll_for_other_authorities_but_not_for_other_files():
         ({"config": POOL + 'api_key = "file:/key"'}, "put anonymous = true at the top"),
         ({"config": POOL + '[jwt]\njwks = "jwks.json"'}, "the file jwks.json, which the pod does not have"),
         ({"config": POOL + 'generation_config = "g.json"'}, "add it to files"),
+        ({"config": POOL + 'expect.weights = "w.json"'}, "the file w.json, which the pod does not have"),
         ({"config": POOL + TLS, "secrets": ["tls"], **MONITORING}, "serviceMonitor.tlsConfig must say"),
         ({"files": {"gateway.toml": ""}}, "files cannot have a gateway.toml"),
         ({"audit": {"storage": {"existingClaim": "logs"}}}, "set audit.storage.enabled too"),

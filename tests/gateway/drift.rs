@@ -5,6 +5,7 @@ mod hidden_defaults;
 mod replies;
 mod settings;
 mod traces;
+mod weights;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};

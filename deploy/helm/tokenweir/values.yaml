@@ -13,7 +13,7 @@ replicas: 2
 # The chart sets listen, admin, admin_token, audit.dir, audit.secret and [shutdown].
 config: ""
 
-# Files beside the configuration, by name, such as a pool's generation_config.
+# Files beside the configuration, by name, such as a pool's generation_config or expect.weights.
 files: {}
 
 # Names of Secrets. Their keys appear as /secrets/NAME/KEY, and a changed one is reloaded.

@@ -59,6 +59,7 @@ pub enum CheckCode {
     SideDoor,
     SwitchAssumed,
     Ungoverned,
+    Weights,
     /// A running gateway would raise this finding.
     #[serde(untagged)]
     Finding(FindingCode),
@@ -102,6 +103,7 @@ impl CheckReport {
         report.check_models(&fleet);
         report.check_models_of_experiments(&fleet);
         report.add_experiment_problems(experiment_problems(&fleet));
+        report.check_weights(&fleet, &urls).await;
         report.check_samplers(&fleet, &urls).await;
         report
     }

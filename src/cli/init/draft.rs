@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::pools::BackendGroup;
 use super::text::{comment, list, quoted};
+use super::weights::NoReference;
 use super::{expect, presets};
 use crate::core::config::{ANY_MODEL, Preset, base_of};
 use crate::core::engine::{EngineFamily, Setting};
@@ -114,12 +115,31 @@ impl ConfigDraft {
             for line in &lines {
                 self.line(line);
             }
+            self.write_weights(group);
         }
         if !others.is_empty() {
             self.note(format!(
                 "pool `{name}`: could not learn {}.",
                 names_with_flags(&others, running.family)
             ));
+        }
+    }
+
+    fn write_weights(&mut self, group: &BackendGroup) {
+        let command = "`tokenweir init --weights-only`";
+        let why = match &group.reference {
+            Ok(reference) => {
+                return self.line(&format!("weights = {}   # {command} renews it", quoted(&reference.name)));
+            }
+            Err(why) => why,
+        };
+        let text =
+            format!("pool `{}` has no reference for its weights: {why}. {command} saves one.", group.name);
+        if matches!(why, NoReference::NotObservable { .. }) && group.running().family != EngineFamily::Openai
+        {
+            self.note(text);
+        } else {
+            self.comment(&text);
         }
     }
 

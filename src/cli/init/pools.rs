@@ -1,5 +1,6 @@
 //! Groups backends with equal settings into pools, so that one `expect` table holds for a whole pool.
 
+use super::weights::{NoReference, Reference};
 use crate::core::config::BaseUrl;
 use crate::core::drift::RunningSettings;
 use crate::core::engine::Setting;
@@ -13,6 +14,7 @@ pub struct BackendGroup {
     pub name: String,
     /// The members. There is at least one.
     pub backends: Vec<(BaseUrl, BackendInfo)>,
+    pub reference: Result<Reference, NoReference>,
 }
 
 impl BackendGroup {
@@ -31,7 +33,8 @@ impl BackendGroup {
                 number += 1;
                 name = format!("{stem}-{number}");
             }
-            groups.push(Self { name, backends: vec![(url, info)] });
+            let reference = Err(NoReference::NotTaken("the pool has only just been formed"));
+            groups.push(Self { name, backends: vec![(url, info)], reference });
         }
         groups
     }

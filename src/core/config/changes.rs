@@ -19,6 +19,11 @@ impl Config {
             if old.declared != pool.declared {
                 changes.push(format!("pools.{name}.generation_config: other defaults"));
             }
+            if let Some((before, after)) = old.expected_weights.as_ref().zip(pool.expected_weights.as_ref())
+                && before != after
+            {
+                changes.push(format!("pools.{name}.expect.weights: {} -> {}", before.id(), after.id()));
+            }
             if let Some(before) = &old.authorization
                 && let Some(after) = &pool.authorization
                 && before != after

@@ -4,11 +4,12 @@
 use super::Pool;
 use crate::core::engine::{Defaults, KnownValue};
 
-/// Returns the digest of the file's text, and of each pool's listed backends and declared defaults.
+/// Returns the digest of the file's text, and of each pool's listed backends, declared defaults and expected weights.
 pub(super) fn config_digest<'p>(text: &str, pools: impl Iterator<Item = &'p Pool>) -> String {
     let pools = join(pools.map(|pool| {
         let backends = join(pool.backends.iter().map(|url| format!("BaseUrl({:?})", url.as_str())));
-        format!("([{backends}], {})", pool.declared.as_ref().map_or("None".into(), defaults_text))
+        let weights = pool.expected_weights.as_ref().map_or(String::new(), |it| format!(", {}", it.id()));
+        format!("([{backends}], {}{weights})", pool.declared.as_ref().map_or("None".into(), defaults_text))
     }));
     blake3::hash(format!("{text}[{pools}]").as_bytes()).to_hex()[..16].to_owned()
 }

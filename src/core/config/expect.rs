@@ -24,6 +24,8 @@ pub(super) struct RawExpect {
     version: Option<Text>,
     /// The model that the engine has loaded.
     model: Option<String>,
+    /// A file with a fingerprint of the weights, which tokenweir init saves.
+    pub weights: Option<Text>,
     /// The context length, in tokens.
     #[cfg_attr(test, schemars(range(min = 1)))]
     context_length: Option<u64>,

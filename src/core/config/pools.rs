@@ -12,6 +12,7 @@ use super::read::{build_each, parse_list, parse_optional, positive_count};
 use super::secret::read_secret;
 use super::{BaseUrl, Discovery, Expect, Outside, Overrides, quantity};
 use crate::core::engine::{Defaults, Dialect, Engine, EngineFamily, EngineSettings};
+use crate::core::measure::weights::Fingerprint;
 
 /// One entry of `[pools]`: a group of backends that are meant to run alike.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +31,10 @@ pub struct Pool {
     /// The time between two inspections of a backend.
     pub check_every: Duration,
     pub expect: Expect,
+    /// The fingerprint in the file that `expect.weights` names.
+    pub expected_weights: Option<Arc<Fingerprint>>,
+    /// The weights change on purpose, so a difference is no finding.
+    pub weights_change: bool,
     /// A backend that differs from `expect` gets no requests.
     pub exclude_drifted: bool,
     /// The most sequences that each rank runs at once, for an engine that does not state it.
@@ -114,15 +119,27 @@ impl RawPool {
             return Err(BuildError::at(share, "confirm is a share of requests, from 0 to 1"));
         }
         let expect = self.expect.build()?;
+        let expected_weights = parse_optional(&self.expect.weights, |path| read_weights(path, outside))?;
+        let weights_change = self.weights_change.as_ref().filter(|change| *change.get_ref());
+        if let Some(change) = weights_change
+            && expected_weights.is_some()
+        {
+            let message =
+                "weights_change lets the weights change, and expect.weights does not; take one of them out";
+            return Err(BuildError::at(change, message));
+        }
         let exclude_drifted = self.exclude_drifted.as_ref().filter(|exclude| *exclude.get_ref());
         if let Some(exclude) = exclude_drifted
             && expect.is_empty()
+            && expected_weights.is_none()
         {
             let message = "exclude_drifted goes by the pool's expect table, and there is none";
             return Err(BuildError::at(exclude, message));
         }
         Ok(Pool {
             expect,
+            expected_weights,
+            weights_change: weights_change.is_some(),
             exclude_drifted: exclude_drifted.is_some(),
             max_sequences: positive_count(&self.max_sequences)?,
             shared: self.shared,
@@ -159,6 +176,14 @@ fn measures_by_default(outside: &Outside) -> Result<bool, BuildError> {
 fn read_defaults(path: &str, outside: &Outside) -> Result<Defaults, String> {
     let text = (outside.file)(&outside.folder.join(path))?;
     Defaults::declared(&text).map_err(|why| format!("{path}: {why}"))
+}
+
+fn read_weights(path: &str, outside: &Outside) -> Result<Arc<Fingerprint>, String> {
+    let text = (outside.file)(&outside.folder.join(path));
+    let fingerprint =
+        text.and_then(|text| Fingerprint::from_reference(&text).map_err(|why| format!("{path}: {why}")));
+    let fix = "`tokenweir init --weights-only --backend URL --output FILE` saves one";
+    fingerprint.map(Arc::new).map_err(|why| format!("{why}; {fix}"))
 }
 
 fn bearer_header(reference: &str, outside: &Outside) -> Result<HeaderValue, String> {

@@ -183,6 +183,9 @@ pub(super) struct RawPool {
     /// How often a sampler is measured again, where the budget allows.
     #[cfg_attr(test, schemars(extend("default" = "2m")))]
     pub measure_every: Option<RawTime>,
+    /// Whether the weights change on purpose, as in RL training, so that other weights are recorded and are no finding.
+    #[cfg_attr(test, schemars(extend("default" = false)))]
+    pub weights_change: Option<Located<bool>>,
 }
 
 with_verbs! {

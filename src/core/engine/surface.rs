@@ -177,6 +177,7 @@ impl Endpoint {
         Self::FEEDBACK,
     ];
     pub const CHAT: &Self = &Self::ALL[0];
+    pub const COMPLETIONS: &Self = &Self::ALL[1];
     pub const MODELS: Self = passthrough("/v1/models", Surface::Models);
     pub const MODEL: Self = passthrough("/v1/models/", Surface::Models);
     pub const HEALTH: Self = passthrough("/health", Surface::Other);

@@ -9,12 +9,15 @@ use super::{BackendInfo, FindingUpdate};
 use crate::core::config::Pool;
 use crate::core::drift::{BypassLedger, ReplySample, ReplyStats, RunningSettings};
 use crate::core::engine::{EngineCounters, Outcome, Surface};
+use crate::core::measure::ShortId;
 use crate::core::record::{FindingCode, MeasurementRecord, RequestRecord};
 use crate::core::sampling::{CacheIsolation, WarningCode};
 
 /// `changed_at_restart` stands this long, unless a reload accepts the change or it is undone.
-const CHANGE_STANDS: Duration = Duration::from_secs(24 * 3600);
+pub(super) const CHANGE_STANDS: Duration = Duration::from_secs(24 * 3600);
 const MISMATCH_STANDS: Duration = Duration::from_secs(600);
+/// A `settings` line is repeated this often, so that it outlives the deletion of old segments.
+const SETTINGS_LINE_EVERY: Duration = Duration::from_secs(3600);
 const UNSALTED_STANDS: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
@@ -22,6 +25,11 @@ pub struct BackendHistory {
     pub ledger: BypassLedger,
     /// The latest measurement of each set of sampling values.
     pub sampler_measurements: Vec<MeasurementRecord>,
+    pub weights_measurement: Option<MeasurementRecord>,
+    /// The id in the last `settings` line, and when that was written.
+    logged_settings: Option<(ShortId, Duration)>,
+    /// The last that a reply to a measurement of the sampler gave.
+    pub system_fingerprint: Option<String>,
     own_queries: OwnQueries,
     traffic: RecentTraffic,
     replies: ReplyStats,
@@ -74,7 +82,17 @@ impl BackendHistory {
 
     /// Returns the latest measurements of all kinds.
     pub fn measurements(&self) -> Vec<MeasurementRecord> {
-        self.sampler_measurements.clone()
+        self.sampler_measurements.iter().chain(&self.weights_measurement).cloned().collect()
+    }
+
+    /// Returns whether the log needs a line for the settings with this id, and takes it to be written.
+    pub fn settings_are_due(&mut self, now: Duration, id: ShortId) -> bool {
+        let is_due =
+            self.logged_settings.is_none_or(|(last, at)| last != id || now >= at + SETTINGS_LINE_EVERY);
+        if is_due {
+            self.logged_settings = Some((id, now));
+        }
+        is_due
     }
 
     /// Notes that a request of a measurement is about to be sent.

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 /// Engines write a number like -9999 for a token that cannot be drawn, since JSON has no infinity.
-const IMPOSSIBLE: f64 = -9000.0;
+pub(super) const IMPOSSIBLE: f64 = -9000.0;
 
 /// A token that the engine could have put at one position.
 #[derive(Clone, Debug, PartialEq)]

@@ -26,7 +26,7 @@ pub struct Constraints<'a> {
 pub struct Selection {
     /// At least one of these is up. The others may be back before the request leaves the queue.
     pub eligible: Arc<[BackendId]>,
-    /// Whether those that are up are all paused, so that the request has to wait for one to wake.
+    /// Whether those that are up are all paused or otherwise held, so that the request has to wait for one.
     pub is_paused: bool,
     /// The index of the set of pools, and so of the scheduler, that they belong to.
     pub pool_set: usize,
@@ -58,7 +58,7 @@ impl RoutePlan {
         let is_paused =
             !ignores_pause && !accepting.clone().any(|accepting| accepting.status().takes_requests());
         let is_up = |accepting: &AcceptingBackend| {
-            accepting.status().is_in_service() && (ignores_pause || accepting.status().is_paused == is_paused)
+            accepting.status().is_in_service() && (ignores_pause || accepting.status().is_held() == is_paused)
         };
         let best = accepting.clone().filter(is_up).map(|accepting| accepting.rank()).min()?;
         let equals = accepting.filter(|accepting| {

@@ -64,6 +64,7 @@ pub fn backend_summary(
         "up": view.status.is_up,
         "excluded": view.status.is_excluded,
         "paused": view.status.is_paused,
+        "awaits_comparison": view.status.awaits_comparison,
         "failing": is_failing,
         "draining": view.status.is_draining,
         "removed": backend.stage() != Stage::Installed,

@@ -24,6 +24,7 @@ use crate::core::engine::{
 };
 use crate::core::fleet::{BackendInfo, BackendProfile};
 use crate::core::health::{PauseSign, PauseState};
+use crate::core::measure::ShortId;
 use crate::core::sync::lock;
 use crate::proxy::net::{FetchedReply, NetError, RestartSigns, Transport};
 
@@ -42,6 +43,7 @@ pub struct Inspection {
     pub counters: EngineCounters,
     /// A value that changes when the engine restarts, if the engine shows one.
     pub start_marker: Option<u64>,
+    pub settings_id: ShortId,
     pub began: Instant,
     /// How many signs of a restart the backend had given when the inspection began.
     pub restart_signs: u64,
@@ -148,6 +150,7 @@ pub async fn inspect(
     };
     let start_marker = info.start_marker;
     Ok(Inspection {
+        settings_id: backend_info.running.id(),
         info: Arc::new(backend_info),
         counters,
         start_marker,
@@ -165,6 +168,13 @@ impl Inspection {
     /// Returns whether the next inspection may still reveal a default. That ends after a few.
     pub fn is_recovering_defaults(&self) -> bool {
         self.hidden_defaults.is_unfinished
+    }
+
+    /// Returns whether the engine names another model or path than it did in `earlier`. SGLang 1.0.1 does that when
+    /// it has loaded weights from disk.
+    pub fn names_other_weights_than(&self, earlier: &Self) -> bool {
+        let [now, then] = [self, earlier].map(|it| it.info.running.settings.get(&Setting::Model));
+        now != then
     }
 
     /// Returns how many requests the inspection may have had the engine run.

@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::health_check::{check_health_route, probe_engine_scheduler};
 use super::inspect::inspect;
+use super::measure::keep_fingerprinting;
 use super::measure::keep_measuring_samplers;
 use super::model_refresh::list_when_asked;
 use super::outliers::{review_failures, watch_for_silence};
@@ -33,6 +34,7 @@ pub async fn monitor(registry: Arc<BackendRegistry>, backend: Arc<Backend>) {
         _ = check_health_route(&registry, &backend) => {}
         _ = probe_engine_scheduler(&registry, &backend) => {}
         _ = keep_inspecting(&registry, &backend) => {}
+        _ = keep_fingerprinting(&registry, &backend) => {}
         _ = list_when_asked(&registry, &backend) => {}
         _ = review_failures(&registry, &backend) => {}
         _ = watch_for_silence(&registry, &backend) => {}

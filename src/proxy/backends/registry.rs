@@ -4,6 +4,7 @@ mod backend;
 mod commit;
 mod prepare;
 mod snapshot;
+mod weights;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -22,7 +23,7 @@ use super::peer_sync::PeerSync;
 use super::scheduler::QueueTotals;
 use crate::core::config::{BaseUrl, Config, Pool};
 use crate::core::engine::Setting;
-use crate::core::fleet::{ActiveConfig, BackendInfo, FindingUpdate, ModelList};
+use crate::core::fleet::{ActiveConfig, BackendInfo, FindingUpdate, ModelList, WeightsState};
 use crate::core::health::{HealthAction, HealthEvent, PauseState};
 use crate::core::outlier::{FailureKind, OutlierDetector};
 use crate::core::record::FindingCode;
@@ -40,7 +41,8 @@ const MAX_LOGGED_MODELS: usize = 8;
 ///
 /// - [`Self::report`] and [`Self::report_pause`] apply a health event, from a monitor or from a request that failed.
 ///   [`Self::set_draining`] applies an operator's.
-/// - [`Self::inspected`] and [`Self::adapters_changed`] take in what a monitor has read from its engine.
+/// - [`Self::inspected`] and [`Self::adapters_changed`] take in what a monitor has read from its engine, and
+///   [`Self::fingerprinted`] what it has measured of the weights.
 /// - [`prepare::StagedFleet::commit`] replaces the configuration or the set of backends. All that can fail or take time happens
 ///   before that, in [`Self::prepare`], which changes nothing.
 ///
@@ -286,13 +288,15 @@ impl BackendRegistry {
         }
     }
 
-    /// Accepts the settings and the models that the backends run with now as the intended ones.
+    /// Accepts the settings, the models and the weights that the backends run with now as the intended ones.
     pub fn accept_changes(&self) {
         let state = lock(&self.state);
         for backend in &state.members.backends {
             backend.history().accept_changes();
+            backend.change_state(|state| state.accept_weights());
             self.write_findings(backend, [(FindingCode::ChangedAtRestart, None)]);
         }
+        self.review_wanted.notify_one();
         self.snapshot.store(Arc::new(FleetSnapshot::of(state.members.clone(), None)));
     }
 
@@ -335,7 +339,15 @@ impl BackendRegistry {
     /// Returns whether the backend's status has changed.
     fn apply_event(&self, backend: &Backend, event: HealthEvent, error: Option<&NetError>) -> bool {
         let before = backend.status();
-        let action = backend.change_state(|state| state.health.apply(event));
+        let action = backend.change_state(|state| {
+            let action = state.health.apply(event);
+            let after = state.health.status();
+            // Outages and pauses are when weights are changed.
+            if (before.is_up, before.is_paused) != (after.is_up, after.is_paused) {
+                state.change_weights(WeightsState::forget);
+            }
+            action
+        });
         let after = backend.status();
         if before.is_up && !after.is_up {
             backend.change_state(|state| state.went_down = Some(Instant::now()));
@@ -431,7 +443,9 @@ impl BackendRegistry {
         let runs_as_before = before.info().is_some_and(|known| {
             known.running == info.running && known.profile.has_settings(info.settings())
         });
+        self.log_settings(backend, &inspection);
         backend.change_state(|state| {
+            state.review_weights(&inspection, has_restarted);
             state.epoch += u64::from(may_have_restarted || !was_up || !runs_as_before);
             state.inspection = Some(Arc::new(inspection));
             state.health.apply(event);

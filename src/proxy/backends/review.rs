@@ -8,7 +8,9 @@ use super::{BackendRegistry, ExperimentMonitor, FleetSnapshot};
 use crate::core::config::{ANY_MODEL, Config};
 use crate::core::engine::EngineSettings;
 use crate::core::experiment::ExperimentProblem;
-use crate::core::fleet::{ActiveConfig, BackendInfo, BackendProfile, BackendView, FindingUpdate, FleetView};
+use crate::core::fleet::{
+    ActiveConfig, BackendInfo, BackendProfile, BackendView, FindingUpdate, FleetView, PoolWeights,
+};
 use crate::core::planner::failing_experiments;
 use crate::core::sampling::{RuleRemark, review};
 use crate::proxy::services::run_blocking;
@@ -96,6 +98,10 @@ impl FleetReviewer {
         let config = snapshot.config();
         let up = snapshot.view.backends_in(pool).filter(|backend| backend.status.is_up);
         let up: Vec<_> = up.filter_map(|backend| Some((&*backend.name, backend.info.as_deref()?))).collect();
+        let in_pool = snapshot.backends().iter().filter(|backend| *backend.pool == *pool);
+        let weights: Vec<_> = in_pool.map(|backend| (&*backend.name, backend.state().weights)).collect();
+        let pool_weights: PoolWeights = weights.iter().map(|(name, weights)| (*name, &**weights)).collect();
+        let now = self.registry.services.uptime();
         // Each backend is compared with all the others, and most are alike.
         let mut reviewed: Vec<(&BackendInfo, bool, Vec<FindingUpdate>)> = Vec::new();
         for view in snapshot.view.backends_in(pool) {
@@ -115,7 +121,10 @@ impl FleetReviewer {
                     info.findings(config, pool, if is_up { &up } else { &[] }, remarks),
                 ));
             }
-            self.registry.set_findings(backend, reviewed[index].2.clone());
+            let mut updates = reviewed[index].2.clone();
+            let state = backend.state();
+            state.weights.add_findings(now, &backend.name, &state.pool, &pool_weights, &mut updates);
+            self.registry.set_findings(backend, updates);
         }
     }
 

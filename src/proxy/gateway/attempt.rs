@@ -211,7 +211,9 @@ impl AttemptContext<'_> {
         if !is_still_as_planned(&state, target) {
             return AttemptResult::StalePlan(watch.into_lease());
         }
-        if !state.is_inspected_since(backend.restart_signs.count()) {
+        if state.is_inspected_since(backend.restart_signs.count()) {
+            guard.journal.backend_identified(state.ids());
+        } else {
             guard.journal.defaults_doubted();
         }
         let mut request = self.engine_request(uri, target, backend.id, &state, &guard.journal.id);

@@ -475,7 +475,7 @@ impl PlannedRoute {
     fn is_held_in(&self, latest: &FleetSnapshot) -> bool {
         let backends = self.selection.eligible.iter().filter_map(|&id| latest.backend(id));
         let mut statuses = backends.map(|backend| backend.status());
-        !statuses.clone().any(|status| status.takes_requests()) && statuses.any(|status| status.is_paused)
+        !statuses.clone().any(|status| status.takes_requests()) && statuses.any(|status| status.is_held())
     }
 
     /// Returns whether a lease that was acquired for `old` is one that this route could have been given.

@@ -92,6 +92,7 @@
 {{- range .config.pools -}}
 {{- $references = append $references .api_key -}}
 {{- $paths = append $paths .generation_config -}}
+{{- $paths = append $paths (.expect | default dict).weights -}}
 {{- end -}}
 {{- $secrets := regexFindAll `"secrets":\[[^]]*|"password":"[^"]*` (pick .config "keys" "share" | toJson) -1 | join `"` -}}
 {{- range regexFindAll `"(env|file):[^"]+` $secrets -1 -}}

@@ -1,5 +1,7 @@
 //! What a fingerprint of a backend's weights has shown.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
@@ -34,9 +36,9 @@ pub enum WeightsVerdict {
     /// No difference above the noise showed.
     Consistent,
     Differs,
-    /// The weights are other than before, in a pool that has `weights_change`.
+    /// The weights are other than before, and that is no fault: the pool has `weights_change`, or they are right again.
     Changed,
-    /// The two readings were too far apart to make a fingerprint.
+    /// The two readings were too far apart to make a fingerprint, or the requests failed.
     TooLittleEvidence,
     /// The engine gives no top logprobs on `/v1/completions`.
     NotObservable,
@@ -72,5 +74,25 @@ pub enum Baseline {
 impl WeightsComparison {
     pub fn differs(&self) -> bool {
         self.distance > self.limit
+    }
+
+    /// Describes the comparisons that differ, or all if none does.
+    pub fn summary(all: &[Self]) -> String {
+        let any_differs = all.iter().any(Self::differs);
+        let told = Vec::from_iter(all.iter().filter(|it| it.differs() == any_differs).map(Self::to_string));
+        if told.is_empty() { "there are no other weights to compare with".into() } else { told.join("; ") }
+    }
+}
+
+impl fmt::Display for WeightsComparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { against, id, backend, distance, limit } = self;
+        write!(f, "its weights are {distance:.2} nats from ")?;
+        match against {
+            Baseline::Expect => f.write_str("those in expect.weights")?,
+            Baseline::Pool => write!(f, "those of {}", backend.as_deref().unwrap_or("its pool"))?,
+            Baseline::Past => f.write_str("its earlier ones")?,
+        }
+        write!(f, " ({id}), where noise explains {limit:.2}")
     }
 }

@@ -73,6 +73,11 @@ impl<'a> MeasuringClient<'a> {
         Self { engine, settings, running: None }
     }
 
+    /// Returns whether the backend is known to be at work on real requests.
+    pub fn is_busy(&self) -> bool {
+        self.running.is_some_and(|(_, backend)| backend.in_flight() > 0)
+    }
+
     /// Returns whether the engine may be asked to generate. Ask once for each of a backend's epochs, before any request.
     pub async fn may_generate(&self) -> Result<bool, NoCompletion> {
         match self.settings.dialect.engine.family {
@@ -102,10 +107,14 @@ impl<'a> MeasuringClient<'a> {
     /// Sends a chat request, and reads its logprobs.
     pub async fn complete(&self, measurement_id: &str, body: Value) -> Result<Completion, NoCompletion> {
         let reply = self.send(measurement_id, Endpoint::CHAT, body).await?;
-        Completion::parse(&reply.body).map_err(|_| NoCompletion::Refused {
+        let completion = Completion::parse(&reply.body).map_err(|_| NoCompletion::Refused {
             status: reply.status,
             reason: "its reply is not a chat completion".into(),
-        })
+        })?;
+        if let Some(((registry, backend), seen)) = self.running.zip(completion.system_fingerprint.as_ref()) {
+            registry.saw_system_fingerprint(backend, seen);
+        }
+        Ok(completion)
     }
 
     /// Sends `body`, an object that asks for one answer and no stream, and returns the reply if that is a success.

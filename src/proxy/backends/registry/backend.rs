@@ -9,8 +9,9 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::core::config::{BaseUrl, Pool};
-use crate::core::fleet::{BackendHistory, BackendInfo, BackendView};
+use crate::core::fleet::{BackendHistory, BackendInfo, BackendView, WeightsState};
 use crate::core::health::{HealthState, HealthStatus, PauseSign};
+use crate::core::journal::BackendIds;
 use crate::core::routing::{BackendId, Placement};
 use crate::core::sync::lock;
 use crate::proxy::backends::inspect::Inspection;
@@ -65,6 +66,7 @@ pub struct BackendState {
     /// It grows when the engine comes up, may have restarted, wakes or changes its settings. What was measured of the
     /// engine holds only for one epoch.
     pub epoch: u64,
+    pub weights: Arc<WeightsState>,
     /// How many signs of a restart had been counted when the last inspection that failed began.
     pub failed_inspection_signs: u64,
     /// When the backend was last taken out.
@@ -100,6 +102,7 @@ impl Backend {
             pool,
             health: HealthState::default(),
             inspection: None,
+            weights: Arc::default(),
             epoch: 0,
             failed_inspection_signs: 0,
             went_down: None,
@@ -280,6 +283,11 @@ impl Backend {
 impl BackendState {
     pub fn info(&self) -> Option<&Arc<BackendInfo>> {
         self.inspection.as_ref().map(|inspection| &inspection.info)
+    }
+
+    /// Returns the ids of the settings and the weights, as far as they are known.
+    pub fn ids(&self) -> BackendIds {
+        BackendIds { settings: self.inspection.as_ref().map(|it| it.settings_id), weights: self.weights.id() }
     }
 
     pub fn takes_requests(&self) -> bool {

@@ -74,16 +74,18 @@ fn install(
     });
     // A drain follows a backend into another pool, and ends when the backend leaves the fleet.
     let is_draining = old.backend(backend.id).is_some_and(|before| before.status().is_draining);
+    let status_before = backend.status();
     backend.change_state(|state| {
         state.stage = Stage::Installed;
         state.health.apply(HealthEvent::Draining(is_draining));
         if state.pool != pool {
-            state.pool = pool;
+            state.set_pool(pool);
         }
     });
     if has_changed {
         registry.forget_failures(&backend);
     }
+    has_changed |= backend.status() != status_before;
     registry.show_drain(&backend);
     let mut cache_is_lost = false;
     match inspected {

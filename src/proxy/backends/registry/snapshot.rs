@@ -143,7 +143,7 @@ impl Membership {
         let status = backend.status();
         self.scheduler_of(backend).with_scheduler(|scheduler, now| {
             scheduler.set_up(now, backend.id, status.takes_requests());
-            scheduler.set_paused(backend.id, status.is_paused && status.is_in_service());
+            scheduler.set_paused(backend.id, status.is_held() && status.is_in_service());
             scheduler.set_degraded(backend.id, status.liveness > Liveness::Responsive);
         });
     }

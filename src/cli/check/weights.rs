@@ -1,0 +1,79 @@
+//! The part of `check --live` that fingerprints the backends' weights.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::report::{CheckCode, CheckReport};
+use crate::core::config::{BaseUrl, Pool};
+use crate::core::engine::EngineFamily;
+use crate::core::fleet::{BackendView, FleetView, PoolWeights, WeightsState};
+use crate::core::measure::weights::WeightsComparison;
+use crate::core::routing::BackendId;
+use crate::proxy::backends::{NoFingerprint, fingerprint_once};
+use crate::proxy::net::HttpClient;
+
+impl CheckReport {
+    /// `urls` has the address of each of the fleet's backends.
+    pub(super) async fn check_weights(&mut self, fleet: &FleetView, urls: &[(BackendId, BaseUrl)]) {
+        let client = HttpClient::under(fleet.config());
+        let url_of = |backend: &BackendView| Some(&urls.iter().find(|(id, _)| *id == backend.id)?.1);
+        for (name, pool) in &fleet.config().pools {
+            let backends = fleet.backends_in(name).filter_map(|backend| Some((url_of(backend)?, backend)));
+            self.check_weights_of_pool(&client, pool, &Vec::from_iter(backends)).await;
+        }
+    }
+
+    /// Compares the backends' weights with each other, or with the pool's `expect`.
+    async fn check_weights_of_pool(
+        &mut self,
+        client: &HttpClient,
+        pool: &Pool,
+        backends: &[(&BaseUrl, &BackendView)],
+    ) {
+        let take = async |&(url, backend): &(&BaseUrl, &BackendView)| {
+            let info = backend.info.as_ref().filter(|_| pool.measure)?;
+            Some(if backend.status.is_paused {
+                Err(NoFingerprint::NotObservable("it is asleep or paused".into()))
+            } else {
+                fingerprint_once(client, url, pool, info).await
+            })
+        };
+        let results = join_all(backends.iter().map(take)).await;
+        let mut named = Vec::new();
+        let mut states = Vec::new();
+        for ((_, backend), result) in backends.iter().zip(results) {
+            let Some(info) = &backend.info else { continue };
+            let mut state = WeightsState::default();
+            let added = result.map(|result| {
+                let sample = result.map_err(|why| why.to_string())?;
+                state.add(Duration::ZERO, sample, pool, &named).map_err(|why| why.to_string())
+            });
+            if let Some(Err(why)) = added {
+                if pool.expected_weights.is_none() && info.running.family != EngineFamily::Openai {
+                    let message = format!("its weights are not observable, because {why}");
+                    self.add_note(&*backend.name, CheckCode::Weights, message);
+                }
+                state.set_unobservable(why);
+            }
+            named.extend(state.named_by().filter(|it| !named.contains(it)).map(Arc::clone));
+            states.push((&*backend.name, state));
+        }
+        let peers: PoolWeights = states.iter().map(|(name, state)| (*name, state)).collect();
+        for (name, state) in &states {
+            let mut findings = Vec::new();
+            state.add_findings(Duration::ZERO, name, pool, &peers, &mut findings);
+            for (code, message) in findings {
+                if let Some(message) = message {
+                    self.add_finding(*name, CheckCode::Finding(code), message);
+                }
+            }
+            let comparisons = state.comparisons(Duration::ZERO, name, pool, &peers);
+            if let Some(id) = state.id().filter(|_| !comparisons.iter().any(WeightsComparison::differs)) {
+                let message = format!("weights {id}: {}", WeightsComparison::summary(&comparisons));
+                self.add_note(*name, CheckCode::Weights, message);
+            }
+        }
+    }
+}
