@@ -12,7 +12,7 @@ use crate::scripted::*;
 
 const FINDING: &str = "sampler_differs";
 const ARMS: &str = "[experiments.e]\nunit = ['header:x-user']\n\
-    arms.narrow.force = { temperature = 1.0, top_p = 0.5 }\narms.wide.force = { temperature = 1.0, top_p = 1.0 }";
+    arms.narrow.force = { temperature = 1.0, top_p = 0.8 }\narms.wide.force = { temperature = 1.0, top_p = 1.0 }";
 
 type Fault = fn(&mut Value);
 
@@ -150,13 +150,26 @@ fn a_fault_that_comes_and_goes_without_a_restart_is_found_and_cleared() {
     let mock = Mock::start(&[]);
     let hop = Hop::before(&mock, no_fault);
     let gateway = Gateway::with(
-        &hop.config("measure_every = '1s'\n[models.mock]\nforce = { temperature = 1.0, top_p = 0.5 }"),
+        &hop.config("measure_every = '1s'\n[models.mock]\nforce = { temperature = 1.0, top_p = 0.8 }"),
     );
     assert_eq!(line_with(&gateway, |_| true)["sampler"]["verdict"], "consistent");
     *hop.fault.lock().unwrap() = drops_top_p;
     eventually(|| gateway.finding(FINDING));
     *hop.fault.lock().unwrap() = no_fault;
     eventually(|| gateway.finding(FINDING).is_none().then_some(()));
+}
+
+#[test]
+fn a_difference_clears_under_a_filter_that_is_too_narrow_to_confirm_the_temperature() {
+    let mock = Mock::start(&[]);
+    let hop = Hop::before(&mock, drops_top_p);
+    let gateway = Gateway::with(
+        &hop.config("measure_every = '1s'\n[models.mock]\nforce = { temperature = 1.0, top_p = 0.1 }"),
+    );
+    eventually(|| gateway.finding(FINDING));
+    *hop.fault.lock().unwrap() = no_fault;
+    eventually(|| gateway.finding(FINDING).is_none().then_some(()));
+    line_with(&gateway, |line| line["sampler"]["verdict"] == "too_little_evidence");
 }
 
 #[test]

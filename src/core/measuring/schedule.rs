@@ -28,6 +28,8 @@ const REPEAT_DELAY: Duration = Duration::from_secs(600);
 const UNUSED_DELAY: Duration = Duration::from_secs(120);
 const TURN_DELAY: Duration = Duration::from_secs(30);
 const TOKENS_PER_TURN: u64 = 256;
+/// A difference is gone if it has not shown in this many times the tokens that it took to show.
+const TIMES_TO_DISPROVE: u64 = 10;
 /// The most profiles that the finding names.
 const MAX_NAMED: usize = 3;
 
@@ -50,7 +52,7 @@ pub struct ScheduledProfile {
     failures: u32,
     retry_at: Duration,
     open: Option<OpenMeasurement>,
-    /// The result that showed a difference. Only a consistent one takes it away.
+    /// The result that showed a difference. It stands until another disproves it.
     difference: Option<SamplerResult>,
 }
 
@@ -268,8 +270,8 @@ impl ScheduledProfile {
             // It was cut short of the tokens that would have cleared a difference.
             result.verdict = SamplerVerdict::TooLittleEvidence;
             result.message = format!("its requests failed after {} tokens", result.tokens);
-        } else if has_ended && result.verdict == SamplerVerdict::Consistent {
-            self.difference = None;
+        } else if has_ended {
+            self.difference.take_if(|difference| disproves(&result, difference));
         }
         if let Some(reason) = trouble
             && !differs
@@ -334,5 +336,17 @@ impl ScheduledProfile {
         self.traffic.as_ref().map_or(0.0, |used| {
             used.requests * 0.5_f64.powf(now.saturating_sub(used.last_at).div_duration_f64(USE_HALF_LIFE))
         })
+    }
+}
+
+/// Narrow filters leave too few choices to confirm a temperature, so such values never measure as consistent. That one
+/// of the filters is dropped still shows within a few tokens.
+fn disproves(result: &SamplerResult, difference: &SamplerResult) -> bool {
+    let would_have_shown =
+        |tokens: u64| result.tokens >= (TIMES_TO_DISPROVE * tokens).max(*USUAL_TOKENS.start());
+    match result.verdict {
+        SamplerVerdict::Consistent => true,
+        SamplerVerdict::TooLittleEvidence => difference.found_after.is_some_and(would_have_shown),
+        SamplerVerdict::Differs | SamplerVerdict::NotObservable => false,
     }
 }
