@@ -19,6 +19,7 @@ mod usage;
 mod wrap;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -60,7 +61,7 @@ enum Command {
     Simulate(simulate::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
-    /// Test by behaviour which parameters reach the sampler behind a URL
+    /// Test by behaviour which parameters reach the sampler behind a URL, and what temperature really runs
     Probe(probe::Args),
     /// Find metric names that would return nothing, in dashboards, rules, manifests and Markdown
     Lint(lint::Args),
@@ -122,6 +123,14 @@ fn completions(shell: clap_complete::Shell) -> CommandResult {
 
 fn block_on(command: impl Future<Output = CommandResult>) -> CommandResult {
     tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(command)
+}
+
+/// Checks the path of a file that a command will write at its end.
+fn in_existing_folder(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+        return Err("its folder does not exist");
+    }
+    Ok(path)
 }
 
 /// Writes a result. A reader that has seen enough, such as `head`, is no error.

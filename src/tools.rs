@@ -2,6 +2,8 @@
 
 pub mod lint;
 pub mod mock;
+mod page;
+pub mod plot;
 pub mod probe;
 pub mod report;
 pub mod simulate;

@@ -221,10 +221,7 @@ fn svg_file(text: &str) -> Result<PathBuf, &'static str> {
     if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("svg")) {
         return Err("write a name that ends in .svg");
     }
-    if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
-        return Err("its folder does not exist");
-    }
-    Ok(path)
+    super::in_existing_folder(path)
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

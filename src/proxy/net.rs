@@ -1,5 +1,6 @@
 //! HTTP on sockets: the one client and the one accept loop that everything else uses.
 
+pub mod backoff;
 pub mod client;
 mod connection;
 mod exchange;

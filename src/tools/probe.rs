@@ -1,4 +1,4 @@
-//! Finds out by behaviour alone which parameters reach the sampler behind a URL.
+//! Finds out by behaviour alone which parameters reach the sampler behind a URL, and at what values.
 //!
 //! Nothing that a server says about its parameters is believed. Every verdict rests on a control,
 //! and a control that fails gives `inconclusive` rather than a guess. Only `endpoint` does I/O.
@@ -7,11 +7,13 @@ mod determinism;
 mod endpoint;
 #[cfg(test)]
 mod fake_engine;
+mod html;
 mod length;
 mod output_controls;
 mod penalty;
 mod reply;
 mod report;
+mod sampler;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -19,10 +21,14 @@ mod tests;
 use serde_json::json;
 
 pub use endpoint::ProbeTarget;
+pub use html::page;
 use reply::RequestFailure;
 pub use report::{ProbeFinding, ProbeReport};
 use report::{ProbeVerdict, TestResult};
+pub use sampler::SamplerPlan;
 use session::{ChatTransport, LIMIT_FIELDS, ProbeSession};
+
+use crate::core::measure::sampler::SamplerResult;
 
 /// A test of one parameter. It is given the name of the request field.
 type ParameterTest = fn(&mut ProbeSession, &'static str) -> Result<TestResult, RequestFailure>;
@@ -49,6 +55,21 @@ const TESTS: [(&str, ParameterTest); 17] = [
     ("structured_outputs", output_controls::structured_outputs),
 ];
 
+pub struct ProbePlan<'a> {
+    pub model: &'a str,
+    pub parameters: Vec<&'static str>,
+    /// The measurement that follows the tests, if there is one.
+    pub sampler: Option<SamplerPlan>,
+}
+
+/// A step of a run, for showing its progress.
+pub enum ProbeEvent<'a> {
+    /// A test has ended. The report does not have its finding yet.
+    Tested(&'a ProbeFinding, &'a ProbeReport),
+    /// The measurement has read one more reply.
+    Measuring(&'a SamplerResult),
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
     #[error("cannot list the models ({0}); if the server has no such list, name one with --model")]
@@ -64,19 +85,16 @@ pub fn parameters() -> impl Iterator<Item = &'static str> {
     TESTS.iter().map(|(field, _)| *field)
 }
 
-/// Tests the parameters in `only`, or all if it is empty. `progress` is called with each finding, the report
-/// so far and the number of findings that there will be.
+/// Tests the plan's parameters, and then measures the sampler.
 pub fn run(
     transport: ChatTransport,
-    model: &str,
-    only: &[String],
+    plan: &ProbePlan,
     rng: fastrand::Rng,
-    mut progress: impl FnMut(&ProbeFinding, &ProbeReport, usize),
+    mut on_event: impl FnMut(ProbeEvent),
 ) -> Result<ProbeReport, ProbeError> {
-    let wanted = |field: &str| only.is_empty() || only.iter().any(|name| name == field);
-    let total = parameters().filter(|field| wanted(field)).count();
-    let mut session = ProbeSession::open(transport, model, rng).map_err(ProbeError::PlainRequest)?;
-    let mut report = ProbeReport::new(model);
+    let wanted = |field: &str| plan.parameters.contains(&field);
+    let mut session = ProbeSession::open(transport, plan.model, rng).map_err(ProbeError::PlainRequest)?;
+    let mut report = ProbeReport::new(plan.model);
     let mut has_limit = false;
     for (field, test) in TESTS {
         let is_limit = LIMIT_FIELDS.contains(&field);
@@ -95,10 +113,16 @@ pub fn run(
         report.usage = session.usage;
         if wanted(field) {
             let finding = ProbeFinding { parameter: field, result };
-            progress(&finding, &report, total);
+            on_event(ProbeEvent::Tested(&finding, &report));
             report.findings.push(finding);
         }
     }
+    report.sampler = match &plan.sampler {
+        Some(plan) if has_limit => Some(sampler::measure(&mut session, plan, &mut on_event)?),
+        Some(plan) => Some(plan.not_measured("no token limit was seen to work")),
+        None => None,
+    };
+    report.usage = session.usage;
     Ok(report)
 }
 

@@ -40,7 +40,7 @@ def probe(tokenweir: Path, *args: str, **env: str) -> subprocess.CompletedProces
 def check_verdicts(tokenweir: Path, url: str, ignored: Collection[str], decided: Collection[str]) -> None:
     """Just the parameters in `ignored` are ignored. Those not in `decided` may be inconclusive."""
     start = time.monotonic()
-    done = probe(tokenweir, url, "--json")
+    done = probe(tokenweir, url, "--json", "--tokens", "0")
     assert done.returncode in (0, 1), done.stderr
     report = json.loads(done.stdout)
     verdicts = {finding["parameter"]: finding["verdict"] for finding in report["findings"]}
@@ -78,6 +78,18 @@ def test_a_proxy_that_drops_temperature_is_caught(tokenweir: Path, llamacpp: Eng
             tokenweir, proxy.url, ignored={"temperature", *LLAMACPP_IGNORES}, decided={"temperature"}
         )
     assert {round(entry["params"]["temperature"], 3) for entry in llamacpp.sampled()} == {0.6}
+
+
+@repeated
+@pytest.mark.parametrize(("dropped", "verdict"), [((), "consistent"), (("temperature",), "differs")])
+def test_the_temperature_that_ran_is_measured(tokenweir, llamacpp, dropped, verdict, run):
+    with dropping(llamacpp.url, *dropped) as proxy:
+        done = probe(tokenweir, proxy.url, "--only", "sampler", "--temperature", "1", "--json")
+    report = json.loads(done.stdout)
+    print(json.dumps(report))
+    assert (done.returncode, report["sampler"]["verdict"]) == (len(dropped), verdict)
+    # The model's default is 0.6.
+    assert report["sampler"]["temperature"]["measured"] == pytest.approx(0.6 if dropped else 1, abs=0.2)
 
 
 def test_a_key_is_sent_only_when_it_is_named(tokenweir: Path, llamacpp: Engine) -> None:

@@ -18,6 +18,7 @@ mod logging;
 mod measuring;
 mod parsers;
 mod passing;
+mod probe;
 mod readme;
 mod replicas;
 mod replies;

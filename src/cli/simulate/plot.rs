@@ -8,6 +8,7 @@ use maud::{Markup, html};
 use super::SimulationResults;
 use super::output::seconds;
 use crate::core::routing::{BalancePolicy, QueueOrder};
+use crate::tools::plot::{Axis, min_max};
 use crate::tools::simulate::figures::Figures;
 
 // The size of a panel with its labels, and then the edges of the frame inside it.
@@ -28,15 +29,6 @@ struct Panel {
     figure: fn(&Figures) -> f64,
     is_time: bool,
     objective: Option<Duration>,
-}
-
-/// Maps the values from `low` to `high` onto the coordinates from `from` to `to`.
-struct Axis {
-    low: f64,
-    high: f64,
-    from: f64,
-    to: f64,
-    is_logarithmic: bool,
 }
 
 impl SimulationResults<'_> {
@@ -137,14 +129,6 @@ impl SimulationResults<'_> {
     }
 }
 
-impl Axis {
-    fn coordinate(&self, value: f64) -> f64 {
-        let scale = |value: f64| if self.is_logarithmic { value.ln() } else { value };
-        let share = (scale(value.max(self.low)) - scale(self.low)) / (scale(self.high) - scale(self.low));
-        (10.0 * (self.from + share * (self.to - self.from))).round() / 10.0
-    }
-}
-
 /// Returns powers of ten around the values, with steps between if they are few.
 fn time_ticks(values: impl Iterator<Item = f64>) -> Vec<f64> {
     let (low, high) = min_max(values.map(|value| value.max(1e-3)));
@@ -161,10 +145,6 @@ fn share_ticks(values: impl Iterator<Item = f64>) -> Vec<f64> {
     let high = min_max(values).1;
     let step = [0.01, 0.02, 0.05, 0.1].into_iter().find(|step| high <= 6.0 * step).unwrap_or(0.2);
     (0..=(high / step).ceil().max(1.0) as u32).map(|nth| f64::from(nth) * step).collect()
-}
-
-fn min_max(values: impl Iterator<Item = f64>) -> (f64, f64) {
-    values.fold((f64::INFINITY, 0.0), |(low, high), value| (low.min(value), high.max(value)))
 }
 
 /// Returns a colour of the Okabe-Ito palette, whose colours the colour-blind can tell apart.

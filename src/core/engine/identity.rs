@@ -95,6 +95,11 @@ impl Version {
 }
 
 impl EngineFamily {
+    /// Reads the `owned_by` of a model's card. vLLM's Rust front end says `vllm-frontend-rs`.
+    pub fn of_owner(owner: &str) -> Option<Self> {
+        owner.split('-').next()?.parse().ok()
+    }
+
     /// Returns the family's name as it is written in a sentence.
     pub fn title(self) -> &'static str {
         match self {

@@ -1,8 +1,6 @@
 //! Sends the log's lines to an OTLP collector, each unchanged as a record's body, so that the chain verifies from any store.
 //! The SDK's exporter would drop records without a count.
 
-mod backoff;
-
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,6 +19,7 @@ use tokio::runtime::Handle;
 use super::sink::{LogSink, SinkState};
 use crate::core::wire::json::{Json, Object};
 use crate::proxy::net::HttpClient;
+use crate::proxy::net::backoff;
 use crate::proxy::otel;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -223,9 +223,7 @@ fn detect_family(
     scrape: &str,
 ) -> (EngineFamily, bool) {
     let declared = pool.engine.as_ref().map(|engine| engine.family);
-    // vLLM's Rust front end says `vllm-frontend-rs`.
-    let owner =
-        listing.first_card().and_then(|card| card.at("owned_by")?.str()?.split('-').next()?.parse().ok());
+    let owner = listing.first_card().and_then(|card| EngineFamily::of_owner(&card.at("owned_by")?.str()?));
     let server = reply.headers.get("server").and_then(|server| server.to_str().ok()?.parse().ok());
     if let Some(named) = owner.or(server)
         && named != EngineFamily::Openai

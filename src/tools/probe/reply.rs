@@ -3,6 +3,7 @@
 use http::StatusCode;
 use serde_json::Value;
 
+use crate::core::measure::logprobs::Completion;
 use crate::proxy::net::NetError;
 
 const MAX_EXPLANATION_CHARS: usize = 200;
@@ -19,6 +20,8 @@ pub struct ProbeReply {
     pub prompt_tokens: Option<u64>,
     pub output_tokens: Option<u64>,
     pub reasoning_tokens: u64,
+    /// It has no steps if the reply has no top logprobs, or has them in a form that is not OpenAI's.
+    pub logprobs: Completion,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +34,7 @@ pub enum RequestFailure {
     Failed(String),
     #[error("{url}: {source}")]
     NoReply { url: String, source: NetError },
-    #[error("the server gave an earlier reply again, with its id, so a cache is answering")]
+    #[error("the server gave an earlier reply again, so a cache is answering")]
     Replayed,
 }
 
@@ -70,6 +73,7 @@ impl ProbeReply {
             // Some proxies fill in zeros for what they did not count.
             output_tokens: usage["completion_tokens"].as_u64().filter(|&tokens| tokens > 0),
             reasoning_tokens: usage["completion_tokens_details"]["reasoning_tokens"].as_u64().unwrap_or(0),
+            logprobs: Completion::parse(body).unwrap_or_default(),
         })
     }
 

@@ -5,11 +5,14 @@ use std::fmt;
 use serde::Serialize;
 
 use super::reply::{ProbeReply, quote};
+use super::sampler::SamplerReport;
 
 #[derive(Debug, Serialize)]
 pub struct ProbeReport {
     pub model: String,
     pub findings: Vec<ProbeFinding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sampler: Option<SamplerReport>,
     pub usage: ProbeUsage,
 }
 
@@ -48,12 +51,13 @@ pub struct ProbeUsage {
 
 impl ProbeReport {
     pub fn new(model: &str) -> Self {
-        Self { model: model.to_owned(), findings: Vec::new(), usage: ProbeUsage::default() }
+        Self { model: model.to_owned(), findings: Vec::new(), sampler: None, usage: ProbeUsage::default() }
     }
 
     /// Returns whether something that was sent is known not to have run.
     pub fn has_faults(&self) -> bool {
         self.count(ProbeVerdict::Ignored) + self.count(ProbeVerdict::Refused) > 0
+            || self.sampler.as_ref().is_some_and(SamplerReport::differs)
     }
 
     fn count(&self, verdict: ProbeVerdict) -> usize {
@@ -96,6 +100,20 @@ impl fmt::Display for ProbeReport {
         for ProbeFinding { parameter, result } in &self.findings {
             writeln!(f, "{parameter:width$}  {:12}  {}", result.verdict, result.evidence)?;
         }
+        if !self.findings.is_empty() {
+            writeln!(f)?;
+        }
+        if let Some(sampler) = &self.sampler {
+            let result = &sampler.result;
+            writeln!(
+                f,
+                "The sampler, sent {}: {} after {} tokens.",
+                result.claimed,
+                sampler.verdict(),
+                result.tokens
+            )?;
+            writeln!(f, "  {}\n", result.message)?;
+        }
         let counts = [
             ProbeVerdict::Honoured,
             ProbeVerdict::Ignored,
@@ -103,7 +121,11 @@ impl fmt::Display for ProbeReport {
             ProbeVerdict::Inconclusive,
         ]
         .map(|verdict| format!("{} {verdict}", self.count(verdict)));
-        write!(f, "\nModel {}: {}.\nUsed {}.", quote(&self.model), counts.join(", "), self.usage)
+        write!(f, "Model {}", quote(&self.model))?;
+        if !self.findings.is_empty() {
+            write!(f, ": {}", counts.join(", "))?;
+        }
+        write!(f, ".\nUsed {}.", self.usage)
     }
 }
 

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::determinism::ControlCache;
 use super::reply::{ProbeReply, RequestFailure};
 use super::report::{ProbeUsage, TestResult};
+use crate::core::measure::logprobs::Completion;
 
 /// A function that sends one chat request. An error means that no HTTP reply came.
 pub type ChatTransport<'a> = &'a mut dyn FnMut(&Value) -> Result<(StatusCode, Bytes), RequestFailure>;
@@ -107,6 +108,20 @@ impl<'a> ProbeSession<'a> {
         Ok(reply)
     }
 
+    /// Sends a request of the sampler's measurement, with its limit in the field that is known to work.
+    pub fn send_measuring(&mut self, mut body: Value) -> Result<Completion, RequestFailure> {
+        for field in LIMIT_FIELDS {
+            if let Some(limit) = body.as_object_mut().and_then(|fields| fields.remove(field)) {
+                body[self.limit_field] = limit;
+            }
+        }
+        if self.defeats_caches()? {
+            body["stop"] = self.unique_stop();
+        }
+        // The body's own messages take the place of this prompt.
+        Ok(self.send_plain("", body)?.logprobs)
+    }
+
     /// Sends a greedy request with the fields of each run, and returns whether each gives that run's text
     /// again.
     pub fn reproduces(
@@ -198,13 +213,17 @@ impl<'a> ProbeSession<'a> {
             SamplingMode::Hot => json!({"temperature": 2, "top_k": -1, "top_p": 1, "min_p": 0}),
             SamplingMode::Greedy => json!({"temperature": 0, "top_k": 1, "top_p": 0.0001, "min_p": 0}),
         };
-        // A stop string that never comes up changes nothing, and yet a cache must key on it.
-        all["stop"] = json!([format!("~{:08x}", self.rng.u32(..))]);
+        all["stop"] = self.unique_stop();
         Value::Object(baseline_fields.iter().map(|&field| (field.to_owned(), all[field].take())).collect())
     }
 
+    /// A stop string that never comes up changes nothing, and yet a cache must key on it.
+    fn unique_stop(&mut self) -> Value {
+        json!([format!("~{:08x}", self.rng.u32(..))])
+    }
+
     /// Sends a short request with `fields`, and returns the server's message if it is refused.
-    fn refusal(&mut self, fields: Value) -> Result<Option<String>, RequestFailure> {
+    pub fn refusal(&mut self, fields: Value) -> Result<Option<String>, RequestFailure> {
         match self.exchange(GREETING, fields) {
             Ok(_) => Ok(None),
             Err(RequestFailure::Refused(why)) => Ok(Some(why)),
@@ -225,7 +244,7 @@ impl<'a> ProbeSession<'a> {
     }
 }
 
-fn merged(mut base: Value, fields: &Value) -> Value {
+pub fn merged(mut base: Value, fields: &Value) -> Value {
     for (field, value) in fields.as_object().into_iter().flatten() {
         base[field] = value.clone();
     }

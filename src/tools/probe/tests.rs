@@ -36,8 +36,12 @@ impl DecidedCounts {
 }
 
 fn probe(engine: &mut FakeEngine, only: &[&str], seed: u64) -> Result<ProbeReport, ProbeError> {
-    let only: Vec<_> = only.iter().map(|field| field.to_string()).collect();
-    run(&mut |body| Ok(engine.send(body)), "toy", &only, fastrand::Rng::with_seed(seed), |_, _, _| {})
+    run(&mut |body| Ok(engine.send(body)), &plan(only), fastrand::Rng::with_seed(seed), |_| {})
+}
+
+fn plan(only: &[&str]) -> ProbePlan<'static> {
+    let parameters = parameters().filter(|field| only.is_empty() || only.contains(field)).collect();
+    ProbePlan { model: "toy", parameters, sampler: None }
 }
 
 /// Probes an engine with these faults once for each seed, and panics on a false verdict.
@@ -226,7 +230,7 @@ fn a_server_that_stops_answering_ends_the_run() {
     assert!(error.contains("503"), "{error}");
 
     let mut locked = |_: &_| Ok((StatusCode::UNAUTHORIZED, "no".into()));
-    let error = run(&mut locked, "toy", &[], fastrand::Rng::with_seed(0), |_, _, _| {}).unwrap_err();
+    let error = run(&mut locked, &plan(&[]), fastrand::Rng::with_seed(0), |_| {}).unwrap_err();
     assert!(error.to_string().contains("--api-key-env"), "{error}");
 }
 
@@ -239,7 +243,6 @@ fn a_reply_that_ends_before_the_limit_is_asked_for_again() {
         Some(early) => Ok((StatusCode::OK, early.into())),
         None => Ok(engine.send(body)),
     };
-    let report =
-        run(&mut send, "toy", &["max_tokens".into()], fastrand::Rng::with_seed(0), |_, _, _| {}).unwrap();
+    let report = run(&mut send, &plan(&["max_tokens"]), fastrand::Rng::with_seed(0), |_| {}).unwrap();
     assert_eq!((report.findings[0].result.verdict, report.usage.requests), (ProbeVerdict::Honoured, 4));
 }

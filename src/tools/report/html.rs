@@ -1,9 +1,10 @@
-//! The report as one file that loads nothing and runs nothing. maud escapes all text from the log.
+//! The report as a page. maud escapes all text from the log.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
 use super::results::{ArmEstimate, Significance};
 use super::{ExperimentReport, MetricResult, ValidityVerdict, format};
+use crate::tools::page::document;
 
 // These are a plot's dimensions, in pixels.
 const WIDTH: f64 = 260.0;
@@ -24,50 +25,38 @@ pub fn page(report: &ExperimentReport) -> String {
         ValidityVerdict::Unproven => "unproven",
         ValidityVerdict::Invalid => "invalid",
     };
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (report.experiment) " · tokenweir report" }
-                style { (PreEscaped(include_str!("page.css"))) }
+    let body = html! {
+        h1 { (report.experiment) }
+        p.quiet { (format::phase(&report.phase)) }
+        section.verdict.(verdict) {
+            strong { (format::verdict(validity)) }
+            @for line in format::verdict_reasons(report) { p { (line) } }
+        }
+        h2 { "What ran" }
+        div.scroll { table {
+            tr { @for column in format::ARM_COLUMNS { th { (column) } } }
+            @for row in format::arm_rows(validity) { tr { @for cell in row { td { (cell) } } } }
+        } }
+        @for line in format::checks(report) { p { (line) } }
+        h2 { "Results against " (report.baseline) }
+        p.quiet {
+            (format::METHOD)
+            " In the plots, a dot is a mean, a bar its interval, and the dashed line the baseline."
+        }
+        div.scroll { table {
+            tr { @for column in format::RESULT_COLUMNS { th { (column) } } th {} }
+            @for result in report.metrics.iter().filter(|result| result.has_data()) {
+                (rows(result, &report.baseline))
             }
-            body {
-                h1 { (report.experiment) }
-                p.quiet { (format::phase(&report.phase)) }
-                section.verdict.(verdict) {
-                    strong { (format::verdict(validity)) }
-                    @for line in format::verdict_reasons(report) { p { (line) } }
-                }
-                h2 { "What ran" }
-                div.scroll { table {
-                    tr { @for column in format::ARM_COLUMNS { th { (column) } } }
-                    @for row in format::arm_rows(validity) { tr { @for cell in row { td { (cell) } } } }
-                } }
-                @for line in format::checks(report) { p { (line) } }
-                h2 { "Results against " (report.baseline) }
-                p.quiet {
-                    (format::METHOD)
-                    " In the plots, a dot is a mean, a bar its interval, and the dashed line the baseline."
-                }
-                div.scroll { table {
-                    tr { @for column in format::RESULT_COLUMNS { th { (column) } } th {} }
-                    @for result in report.metrics.iter().filter(|result| result.has_data()) {
-                        (rows(result, &report.baseline))
-                    }
-                } }
-                h2 { "Notes" }
-                ul {
-                    @for line in format::footnotes(report) { li { (line) } }
-                    @for damage in &report.log.damaged { li { (damage.place) ": " (damage.why) } }
-                    li { "Lines read: " (format::count(report.log.lines)) "." }
-                }
-            }
+        } }
+        h2 { "Notes" }
+        ul {
+            @for line in format::footnotes(report) { li { (line) } }
+            @for damage in &report.log.damaged { li { (damage.place) ": " (damage.why) } }
+            li { "Lines read: " (format::count(report.log.lines)) "." }
         }
     };
-    page.into_string()
+    document(&format!("{} · tokenweir report", report.experiment), &body)
 }
 
 fn rows(result: &MetricResult, baseline: &str) -> Markup {

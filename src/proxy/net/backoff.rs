@@ -1,4 +1,4 @@
-//! How long to wait before an export is tried again: exponential backoff with jitter, as OTLP asks.
+//! How long to wait before a request is tried again: exponential backoff with jitter, as OTLP asks.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use jiff::fmt::rfc2822::DateTimeParser;
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 const MAX_DELAY: Duration = Duration::from_secs(30);
-/// A collector's mistake must not stop the export for days.
+/// A server's mistake must not stop its client for days.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
 
 /// Returns the wait after `retries` retries have failed too. `random` is between 0 and 1.
@@ -33,7 +33,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_wait_doubles_up_to_a_bound_and_is_never_shorter_than_the_collector_asks() {
+    fn the_wait_doubles_up_to_a_bound_and_is_never_shorter_than_the_server_asks() {
         for (retries, asked, shortest, longest) in [
             (0, None, 0.5, 1.0),
             (3, None, 4.0, 8.0),
