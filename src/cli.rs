@@ -37,7 +37,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show what the gateway is for, in five scenes on built-in mock engines
+    /// Show what the gateway is for, in six scenes on built-in mock engines
     Demo(demo::Args),
     /// Write a first configuration from what the backends report
     Init(init::Args),

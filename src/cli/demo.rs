@@ -1,4 +1,4 @@
-//! `tokenweir demo`: the gateway, mock engines and their clients in one process, as five scenes.
+//! `tokenweir demo`: the gateway, mock engines and their clients in one process, as six scenes.
 
 mod chat;
 mod engine;
@@ -82,9 +82,9 @@ async fn play_all(stack: &mut DemoStack, requests: Option<u32>) -> DemoResult {
     let opening = format!(
         "tokenweir runs at {} in front of {} MOCK engines, which answer as vLLM and SGLang do. Their words are \
          nonsense, but their defaults, samplers and prefix caches work. What follows is read from their own logs \
-         and counters, and from the gateway's records.",
+         and replies, and from the gateway's records.",
         stack.url,
-        stack.engines.len()
+        stack.all_engines().count()
     );
     print(format_args!("\n{}", wrap("", "", &opening)))?;
     for port in &stack.busy_ports {

@@ -76,6 +76,8 @@ fn the_scenes_tell_what_the_log_holds() {
         "all run at 0.2",
         "prompt tokens cached",
         "repetition_penalty is meant to be 1.0 and runs as 1.3",
+        "the engine says temperature 0.7, as it was sent its sampler runs temperature 1.05",
+        "the finding `sampler_differs`",
     ] {
         assert!(said.contains(told), "{told} is not in {said}");
     }
@@ -96,7 +98,7 @@ fn it_sends_just_the_requests_that_it_is_given_and_names_the_scenes_that_need_mo
 }
 
 #[test]
-fn beside_busy_ports_it_stays_up_with_traffic_a_finding_and_a_curl_line_that_works() {
+fn beside_busy_ports_it_stays_up_with_traffic_findings_and_a_curl_line_that_works() {
     let held = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let [listen, admin] = held.each_ref().map(|listener| listener.local_addr().unwrap());
     let dir = TempDir::new().unwrap();
@@ -109,7 +111,9 @@ fn beside_busy_ports_it_stays_up_with_traffic_a_finding_and_a_curl_line_that_wor
     let get = |path: &str| send("GET", &format!("{console}{path}"), &[], "");
     assert_eq!(get("").status, 200);
     let findings = get("api/findings").json();
-    assert_eq!(Vec::from_iter(findings.as_array().unwrap().iter().map(|found| &found["code"])), ["drift"]);
+    let mut codes = Vec::from_iter(findings.as_array().unwrap().iter().map(|found| found["code"].as_str()));
+    codes.sort();
+    assert_eq!(codes, [Some("drift"), Some("sampler_differs")], "{findings}");
     let requests = || {
         let scrape = get("metrics").text;
         Vec::from_iter(

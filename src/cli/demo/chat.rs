@@ -51,6 +51,11 @@ impl ChatReply {
         self.header("x-tokenweir-id")
     }
 
+    /// Returns the engine's own count of the tokens, from a reply that was not streamed.
+    pub fn usage(&self) -> DemoResult<Value> {
+        Ok(serde_json::from_slice::<Value>(&self.0.body)?["usage"].take())
+    }
+
     /// Returns the generated text, whether or not the reply was streamed.
     fn text(&self) -> String {
         let body = String::from_utf8_lossy(&self.0.body);

@@ -1,4 +1,4 @@
-//! The demo's mock engines. Their own logs and counters say what ran, independently of the gateway.
+//! The demo's mock engines. Their own logs say what ran, independently of the gateway.
 
 use std::{fs, io};
 
@@ -8,14 +8,12 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::chat::{self, ChatReply, REPLY_TIMEOUT};
+use super::chat::{self, ChatReply};
 use super::{ANY_PORT, DemoResult};
-use crate::core::wire::exposition::samples;
 use crate::proxy::net;
 use crate::proxy::net::HttpClient;
 use crate::tools::mock;
 
-const MODEL: &str = "Qwen/Qwen3-32B";
 pub const GENERATION_CONFIG: &str = include_str!("../../../config/generation_config.json");
 
 /// A running mock engine, which stops when it is dropped.
@@ -28,15 +26,8 @@ pub struct DemoEngine {
     serving: Option<(oneshot::Sender<()>, JoinHandle<io::Result<()>>)>,
 }
 
-/// How many prompt tokens the engines received, and how many of them were cached.
-#[derive(Clone, Copy, Default)]
-pub struct PromptTokens {
-    pub all: f64,
-    pub cached: f64,
-}
-
 impl DemoEngine {
-    pub async fn start(engine: mock::MockKind, token_ms: u64) -> DemoResult<Self> {
+    pub async fn start(engine: mock::MockKind, model: &str, token_ms: u64) -> DemoResult<Self> {
         let socket = net::bind(ANY_PORT).await?.into_std()?;
         let log = NamedTempFile::new().map_err(|error| {
             format!("cannot use a temporary file; set TMPDIR to a folder with room: {error}")
@@ -45,7 +36,7 @@ impl DemoEngine {
         let options = mock::MockOptions {
             engine,
             token_ms,
-            models: vec![MODEL.into()],
+            models: vec![model.into()],
             defaults: generation_config
                 .into_iter()
                 .filter_map(|(name, value)| Some((name, value.as_f64()?)))
@@ -62,7 +53,7 @@ impl DemoEngine {
     /// Starts an engine of the same kind that the gateway does not know. The scenes send their direct
     /// requests there, since the gateway would report one to its own backend as a bypass.
     pub async fn start_standalone(&self) -> DemoResult<Self> {
-        Self::start(self.options.engine, self.options.token_ms).await
+        Self::start(self.options.engine, &self.options.models[0], self.options.token_ms).await
     }
 
     /// Restarts the engine with its current options, an empty cache and an empty log.
@@ -81,7 +72,7 @@ impl DemoEngine {
     }
 
     pub async fn send(&self, client: &HttpClient, body: Value) -> DemoResult<ChatReply> {
-        chat::post(client, &self.url, MODEL, body).await?.error_for_status()
+        chat::post(client, &self.url, &self.options.models[0], body).await?.error_for_status()
     }
 
     /// Returns one entry for each generation, with its `request_id` and the `params` that the sampler ran.
@@ -95,21 +86,4 @@ impl DemoEngine {
     pub fn clear_log(&self) -> io::Result<()> {
         self.log.as_file().set_len(0)
     }
-}
-
-/// Sums the prompt token counters in the engines' own `/metrics`.
-pub async fn prompt_tokens(client: &HttpClient, engines: &[DemoEngine]) -> DemoResult<PromptTokens> {
-    let mut tokens = PromptTokens::default();
-    for engine in engines {
-        let scrape = client.fetch(&format!("{}/metrics", engine.url), None, None, REPLY_TIMEOUT).await?.body;
-        let scrape = String::from_utf8_lossy(&scrape);
-        let [all, cached] = match engine.options.engine {
-            mock::MockKind::Vllm => ["vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"],
-            mock::MockKind::Sglang => ["sglang:prompt_tokens_total", "sglang:cached_tokens_total"],
-        }
-        .map(|name| samples(&scrape, name).map(|sample| sample.value).sum::<f64>());
-        tokens.all += all;
-        tokens.cached += cached;
-    }
-    Ok(tokens)
 }

@@ -1,9 +1,10 @@
-//! The five scenes. Each sends requests, checks what happened, and prints its claim only if that holds.
+//! The six scenes. Each sends requests, checks what happened, and prints its claim only if that holds.
 
 mod cache;
 mod drift;
 mod experiment;
 mod parameters;
+mod sampler;
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -22,6 +23,7 @@ pub enum Scene {
     Experiment,
     Cache,
     Drift,
+    Sampler,
 }
 
 /// Plays the scenes in order, and leaves out any that would exceed `requests` to the gateway.
@@ -50,6 +52,7 @@ impl Scene {
             Self::Experiment => "An experiment that can prove what it ran",
             Self::Cache => "Conversations that find their cache",
             Self::Drift => "A backend comes back changed",
+            Self::Sampler => "A sampler that does not do as it says",
         }
     }
 
@@ -60,6 +63,7 @@ impl Scene {
             Self::Experiment => experiment::USERS,
             Self::Cache => cache::REQUESTS,
             Self::Drift => 2 * drift::QUESTIONS,
+            Self::Sampler => 1,
         }
     }
 
@@ -70,6 +74,7 @@ impl Scene {
             Self::Experiment => experiment::play(stack).await,
             Self::Cache => cache::play(stack).await,
             Self::Drift => drift::play(stack).await,
+            Self::Sampler => sampler::play(stack).await,
         }
     }
 }

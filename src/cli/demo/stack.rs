@@ -27,7 +27,10 @@ use crate::tools::mock::MockKind::{Sglang, Vllm};
 /// Each backend in the configuration, and the kind of mock engine that replaces it.
 const BACKENDS: [(&str, mock::MockKind); 4] =
     [("gpu-1:8000", Vllm), ("gpu-2:8000", Vllm), ("gpu-3:8000", Vllm), ("gpu-4:8000", Sglang)];
+/// The backend with a model of its own, and that model. A fault there touches no experiment.
+const LLAMA: (&str, &str) = ("gpu-5:8000", "meta-llama/Llama-3.1-8B-Instruct");
 const MODEL: &str = "qwen3";
+const QWEN: &str = "Qwen/Qwen3-32B";
 const POLL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The running gateway and engines that the scenes send their requests to.
@@ -37,7 +40,9 @@ pub struct DemoStack {
     /// The requested ports that were in use, and were replaced by free ones.
     pub busy_ports: Vec<u16>,
     pub dir: PathBuf,
+    /// The engines that serve [`MODEL`].
     pub engines: Vec<DemoEngine>,
+    pub llama: DemoEngine,
     pub client: HttpClient,
     pub services: Arc<Services>,
     /// How many requests the demo has sent to the gateway.
@@ -56,10 +61,12 @@ impl DemoStack {
         let mut text = config.to_owned();
         let mut engines = Vec::new();
         for (backend, kind) in BACKENDS {
-            let engine = DemoEngine::start(kind, token_ms).await?;
+            let engine = DemoEngine::start(kind, QWEN, token_ms).await?;
             text = text.replace(backend, &engine.url);
             engines.push(engine);
         }
+        let llama = DemoEngine::start(Vllm, LLAMA.1, token_ms).await?;
+        text = text.replace(LLAMA.0, &llama.url);
         let flags = Overrides { listen, admin, audit_dir: Some(dir.clone()), ..Overrides::default() };
         let outside =
             Outside { folder: Path::new(""), file: &|_| Ok(GENERATION_CONFIG.into()), variable: &|_| None };
@@ -77,6 +84,7 @@ impl DemoStack {
             busy_ports,
             dir,
             engines,
+            llama,
             client: HttpClient::new(),
             services: running.gateway.services.clone(),
             sent: 0,
@@ -89,6 +97,10 @@ impl DemoStack {
     pub async fn shut_down(self) -> DemoResult {
         drop(self.stop);
         Ok(self.serving.await?)
+    }
+
+    pub fn all_engines(&self) -> impl Iterator<Item = &DemoEngine> {
+        self.engines.iter().chain([&self.llama])
     }
 
     pub async fn send(&mut self, body: Value) -> DemoResult<ChatReply> {
@@ -111,24 +123,25 @@ impl DemoStack {
     /// Waits until the reply's record is in the audit log on disk, and returns it.
     pub async fn record(&self, reply: &ChatReply) -> DemoResult<Value> {
         let id = reply.id().ok_or("a reply has no x-tokenweir-id")?;
-        let read = || {
-            let mut found = None;
-            block_in_place(|| {
-                self.services.audit.flush();
-                for_each_line(std::slice::from_ref(&self.dir), |_, raw_line| {
-                    let line = raw_line
-                        .bytes()
-                        .ok()
-                        .filter(|line| memchr::memmem::find(line, id.as_bytes()).is_some());
-                    found = line
-                        .and_then(|line| serde_json::from_slice::<Value>(line).ok())
-                        .filter(|entry| entry["type"] == "request" && entry["id"] == id);
-                    if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-                })
-            })?;
-            Ok(found)
-        };
-        poll_until("a request has no record", read).await
+        let pick = |entry: Value| (entry["type"] == "request" && entry["id"] == id).then_some(entry);
+        poll_until("a request has no record", || self.find_in_log(id, pick)).await
+    }
+
+    /// Returns the first result of `pick` among the lines of the audit log that contain `text`.
+    pub fn find_in_log<T>(&self, text: &str, pick: impl Fn(Value) -> Option<T>) -> DemoResult<Option<T>> {
+        let mut found = None;
+        block_in_place(|| {
+            self.services.audit.flush();
+            for_each_line(std::slice::from_ref(&self.dir), |_, raw_line| {
+                let line = raw_line
+                    .bytes()
+                    .ok()
+                    .filter(|line| memchr::memmem::find(line, text.as_bytes()).is_some());
+                found = line.and_then(|line| serde_json::from_slice(line).ok()).and_then(&pick);
+                if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })
+        })?;
+        Ok(found)
     }
 }
 

@@ -27,6 +27,7 @@ fn a_scene_that_does_not_come_out_as_told_fails() {
         (Scene::Experiment, "temperature = 1.0", "top_p = 0.5", "cooler=control at a temperature of its own"),
         (Scene::Cache, "[pools.vllm]", round_robin, "and round robin's"),
         (Scene::Drift, "exclude_drifted = true", "[routing]\npolicy = 'round_robin'", "still ran 4 requests"),
+        (Scene::Sampler, "temperature = 0.7", "temperature = 0", "reports the temperature 0 that it runs"),
     ] {
         let error = failure(scene, from, to);
         assert!(error.contains(why), "{error}");

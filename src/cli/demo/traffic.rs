@@ -25,7 +25,7 @@ pub async fn send(stack: &mut DemoStack, requests: u32, pause: Duration) -> Demo
             tokio::time::sleep(pause).await;
         }
         // Nobody reads the engines' logs any more.
-        for engine in &stack.engines {
+        for engine in stack.all_engines() {
             engine.clear_log()?;
         }
         if rng.u32(..MISTAKE_EVERY) == 0 {

@@ -4,8 +4,7 @@ use serde_json::json;
 
 use super::{ensure, narrate, print_table};
 use crate::cli::demo::DemoResult;
-use crate::cli::demo::chat::Conversation;
-use crate::cli::demo::engine::{PromptTokens, prompt_tokens};
+use crate::cli::demo::chat::{ChatReply, Conversation};
 use crate::cli::demo::stack::DemoStack;
 use crate::tools::report::format::{count, percent};
 
@@ -15,6 +14,14 @@ pub const REQUESTS: u32 = CONVERSATIONS * TURNS;
 /// The scene fails if the gateway raises the hit ratio by less than this.
 const MIN_GAIN: f64 = 0.1;
 const BAR_WIDTH: usize = 20;
+
+/// How many prompt tokens the engines received, and how many of them were cached. They are summed from the replies,
+/// since the engines' counters also have the prompts with which the gateway measures.
+#[derive(Clone, Copy, Default)]
+struct PromptTokens {
+    all: f64,
+    cached: f64,
+}
 
 pub async fn play(stack: &mut DemoStack) -> DemoResult {
     let engines = stack.engines.len();
@@ -32,18 +39,18 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     // Each side goes on from its own engines' answers, which only they have cached.
     let mut round_robin: Vec<_> = (0..CONVERSATIONS).map(Conversation::about).collect();
     let mut routed: Vec<_> = (0..CONVERSATIONS).map(Conversation::about).collect();
-    let before = prompt_tokens(&stack.client, &stack.engines).await?;
+    let [mut round_robin_tokens, mut routed_tokens] = [PromptTokens::default(); 2];
     // No answer ends by itself so soon, so both sides have prompts of one length.
     let fields = || json!({"max_tokens": 16, "chat_template_kwargs": {"enable_thinking": false}});
     for (&number, engine) in order.iter().zip(standalone_engines.iter().cycle()) {
         let reply = engine.send(&stack.client, round_robin[number].next_request(fields())).await?;
         round_robin[number].add_reply(&reply);
+        round_robin_tokens.add(&reply)?;
         let reply = stack.send(routed[number].next_request(fields())).await?.error_for_status()?;
         routed[number].add_reply(&reply);
+        routed_tokens.add(&reply)?;
     }
-    let round_robin = prompt_tokens(&stack.client, &standalone_engines).await?;
-    let after = prompt_tokens(&stack.client, &stack.engines).await?;
-    let routed = PromptTokens { all: after.all - before.all, cached: after.cached - before.cached };
+    let (round_robin, routed) = (round_robin_tokens, routed_tokens);
     ensure(
         hit_ratio(routed) >= hit_ratio(round_robin) + MIN_GAIN,
         format_args!(
@@ -59,6 +66,15 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
         computed(routed),
         computed(round_robin)
     ))
+}
+
+impl PromptTokens {
+    fn add(&mut self, reply: &ChatReply) -> DemoResult {
+        let usage = reply.usage()?;
+        self.all += usage["prompt_tokens"].as_f64().ok_or("a reply has no usage")?;
+        self.cached += usage["prompt_tokens_details"]["cached_tokens"].as_f64().unwrap_or(0.0);
+        Ok(())
+    }
 }
 
 fn hit_ratio(tokens: PromptTokens) -> f64 {
