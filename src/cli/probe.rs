@@ -58,17 +58,22 @@ struct SamplerArgs {
     /// The temperature to send, and to check the output against
     #[arg(long, value_name = "X", default_value_t = 0.7, value_parser = number_in(0.0..=2.0))]
     temperature: f64,
-    /// Likewise. This and the values below are switched off unless they are given
+    /// The top_p to send and check [default: off]
     #[arg(long, value_name = "X", value_parser = number_in(0.0001..=1.0))]
     top_p: Option<f64>,
+    /// The top_k to send and check [default: off]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     top_k: Option<u32>,
+    /// The min_p to send and check [default: off]
     #[arg(long, value_name = "X", value_parser = number_in(0.0..=1.0))]
     min_p: Option<f64>,
+    /// The presence_penalty to send and check [default: off]
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = number_in(-2.0..=2.0))]
     presence_penalty: Option<f64>,
+    /// The frequency_penalty to send and check [default: off]
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = number_in(-2.0..=2.0))]
     frequency_penalty: Option<f64>,
+    /// The repetition_penalty to send and check [default: off]
     #[arg(long, value_name = "X", value_parser = number_in(0.01..=2.0))]
     repetition_penalty: Option<f64>,
     /// The engine behind the URL: vllm, sglang, llama_cpp or openai [default: what /v1/models shows, else openai]

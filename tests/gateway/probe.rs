@@ -95,7 +95,7 @@ fn a_hosted_endpoints_own_defaults_and_rate_limit_are_no_difference() {
         }
     });
     let (status, said) = ran(tokenweir(&["probe", &endpoint.url, "--only", "sampler"]).output().unwrap());
-    assert!(status == 0 && said.contains("sent temperature 0.7: consistent after"), "{said}");
+    assert!(status == 0 && said.contains("The sampler: consistent."), "{said}");
     assert!(said.contains("answered 429; waiting") && said.contains("500 to 1500 output tokens"), "{said}");
 }
 
@@ -129,7 +129,7 @@ fn the_page_has_three_plots_and_the_servers_text_stays_text() {
     let dir = TempDir::new().unwrap();
     let args = ["probe", &mock.url, "--only", "n,sampler", "--html", "probe.html"];
     let (status, said) = ran(tokenweir(&args).current_dir(&dir).output().unwrap());
-    assert!(status == 1 && said.contains("1 honoured") && said.contains("differs after"), "{said}");
+    assert!(status == 1 && said.contains("1 honoured") && said.contains("made it certain"), "{said}");
     let page = std::fs::read_to_string(dir.path().join("probe.html")).unwrap();
     assert_eq!(page.matches("<svg").count(), 3);
     assert!(page.contains("The sampler: differs") && page.contains("&lt;script&gt;"), "{page}");

@@ -86,6 +86,12 @@ pub fn merged(mut object: Value, more: Value) -> Value {
     object
 }
 
+/// Returns `object` with one more field. It moves the value, where `json!` would copy all of a reply's logprobs.
+fn with_field(mut object: Value, name: &str, value: Value) -> Value {
+    object[name] = value;
+    object
+}
+
 /// Returns `object` with a null for each of the space-separated `names` that it lacks.
 fn with_nulls(mut object: Value, names: &str) -> Value {
     for name in names.split_whitespace() {

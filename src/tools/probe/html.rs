@@ -55,7 +55,7 @@ fn measurement(sampler: &SamplerReport) -> Markup {
     html! {
         section.verdict.(tone) {
             strong { "The sampler: " (sampler.verdict()) }
-            p { "The probe sent " (result.claimed) ", and read " (count(result.tokens)) " output tokens." }
+            p { (sampler.effort()) }
             p { "Result: " (result.message) "." }
         }
         @if !progress.is_empty() {
@@ -119,7 +119,7 @@ fn rank_chart(shares: &[RankShare]) -> Markup {
                 title { (format!("{} drawn, {:.1} expected", share.observed, share.expected)) }
                 rect.expected x=(middle - width) y=(expected) width=(width) height=(BOTTOM - expected) {}
                 rect x=(middle) y=(drawn) width=(width) height=(BOTTOM - drawn) {}
-                text x=(middle + width / 2.0) y=(drawn - 3.0) text-anchor="middle" { (share.observed) }
+                text x=(middle + 1.0) y=(drawn - 3.0) { (share.observed) }
                 text x=(middle) y=(BOTTOM + 15.0) text-anchor="middle" { (ranks(share)) }
             }
         }

@@ -104,15 +104,8 @@ impl fmt::Display for ProbeReport {
             writeln!(f)?;
         }
         if let Some(sampler) = &self.sampler {
-            let result = &sampler.result;
-            writeln!(
-                f,
-                "The sampler, sent {}: {} after {} tokens.",
-                result.claimed,
-                sampler.verdict(),
-                result.tokens
-            )?;
-            writeln!(f, "  {}\n", result.message)?;
+            writeln!(f, "The sampler: {}. {}", sampler.verdict(), sampler.effort())?;
+            writeln!(f, "Result: {}.\n", sampler.result.message)?;
         }
         let counts = [
             ProbeVerdict::Honoured,

@@ -15,6 +15,7 @@ use crate::core::measure::logprobs::{Completion, Step};
 use crate::core::measure::sampler::{
     Claim, Progress, RankShare, SamplerMeasurement, SamplerResult, SamplerVerdict,
 };
+use crate::tools::report::format::count;
 
 /// The measurement gives up after this many failed requests in a row.
 const MAX_FAILURES: u32 = 4;
@@ -135,6 +136,13 @@ impl SamplerReport {
     /// Returns the verdict in words.
     pub fn verdict(&self) -> String {
         self.result.verdict.to_string().replace('_', " ")
+    }
+
+    /// Returns a sentence on what was sent and how much was read.
+    pub fn effort(&self) -> String {
+        let SamplerResult { claimed, tokens, found_after, .. } = self.result;
+        let certain = found_after.map(|tokens| format!(", of which {} made it certain", count(tokens)));
+        format!("The probe sent {claimed} and read {} tokens{}.", count(tokens), certain.unwrap_or_default())
     }
 }
 

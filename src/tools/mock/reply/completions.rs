@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{ReplyFormat, logprobs, merged, with_nulls};
+use super::{ReplyFormat, logprobs, merged, with_field, with_nulls};
 use crate::tools::mock::MockKind::{Sglang, Vllm};
 use crate::tools::mock::generation::{Choice, FinishReason, GenerationOutput, OutputDelta};
 use crate::tools::mock::job::{MockJob, MockRoute};
@@ -42,7 +42,7 @@ impl ReplyFormat for Completions {
         let content_fields =
             if is_chat(job) { delta(job, json!({field: step.text})) } else { json!({"text": step.text}) };
         let content_fields =
-            merged(content_fields, json!({"logprobs": logprobs::format(job, step.logprobs.as_slice())}));
+            with_field(content_fields, "logprobs", logprobs::format(job, step.logprobs.as_slice()));
         let finish = step.finish.as_ref();
         let chunk = |content_fields, finish, null_fields| {
             envelope(job, vec![with_nulls(choice(job, step.index, content_fields, finish), null_fields)])
@@ -95,7 +95,8 @@ fn envelope(job: &MockJob, choices: Vec<Value>) -> Value {
         (true, false) => "chat.completion",
         (false, _) => "text_completion",
     };
-    json!({"id": job.id, "object": object, "created": job.created, "model": job.model, "choices": choices})
+    let head = json!({"id": job.id, "object": object, "created": job.created, "model": job.model});
+    with_field(head, "choices", choices.into())
 }
 
 fn whole_choice(job: &MockJob, index: usize, Choice { reasoning, text, logprobs, finish }: &Choice) -> Value {
@@ -106,7 +107,7 @@ fn whole_choice(job: &MockJob, index: usize, Choice { reasoning, text, logprobs,
     } else {
         (json!({"text": text}), job.engine.pick("prompt_logprobs prompt_token_ids", ""))
     };
-    let content_fields = merged(content_fields, json!({"logprobs": logprobs::format(job, logprobs)}));
+    let content_fields = with_field(content_fields, "logprobs", logprobs::format(job, logprobs));
     let choice = with_nulls(choice(job, index, content_fields, finish.as_ref()), null_fields);
     with_nulls(choice, job.engine.pick("token_ids routed_experts weight_versions", ""))
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::merged;
+use super::with_field;
 use crate::tools::mock::MockKind::{Sglang, Vllm};
 use crate::tools::mock::job::{MockJob, MockRoute};
 use crate::tools::mock::model::{ScoredToken, TokenLogprobs};
@@ -15,9 +15,9 @@ pub fn format(job: &MockJob, positions: &[TokenLogprobs]) -> Value {
     if job.route == MockRoute::Chat {
         let entry = |at: &TokenLogprobs| {
             let top = Value::from_iter(listed(job, at).into_iter().map(chat_token));
-            merged(chat_token(&at.sampled), json!({"top_logprobs": top}))
+            with_field(chat_token(&at.sampled), "top_logprobs", top)
         };
-        return json!({"content": Value::from_iter(positions.iter().map(entry))});
+        return with_field(json!({}), "content", positions.iter().map(entry).collect());
     }
     let column = |cell: &dyn Fn(&TokenLogprobs) -> Value| Value::from_iter(positions.iter().map(cell));
     let by_text = |at: &TokenLogprobs| {
