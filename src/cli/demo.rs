@@ -62,12 +62,10 @@ pub fn run(args: Args) -> CommandResult {
                 format!("{} is not empty, and its records would mix with the demo's", dir.display()).into()
             );
         }
-        // Engines that take a little time give the console latencies to show.
-        let token_ms = if args.requests.is_some() { 0 } else { 1 };
         // A script has no use for the usual ports, and a real gateway may want them.
         let default_address = if args.requests.is_some() { Some(ANY_PORT) } else { None };
         let addresses = [args.listen.or(default_address), args.admin.or(default_address)];
-        let mut stack = DemoStack::start(CONFIG, dir, addresses, token_ms).await?;
+        let mut stack = DemoStack::start(CONFIG, dir, addresses, args.requests.is_none()).await?;
         let result = tokio::select! {
         result = play_all(&mut stack, args.requests) => result,
         () = stop => Ok(()),

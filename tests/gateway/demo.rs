@@ -89,7 +89,7 @@ fn the_scenes_tell_what_the_log_holds() {
 
 #[test]
 fn it_sends_just_the_requests_that_it_is_given_and_names_the_scenes_that_need_more() {
-    for (requests, left_out) in [(1, 5), (44, 2)] {
+    for (requests, left_out) in [(1, 6), (44, 2)] {
         let dir = TempDir::new().unwrap();
         let said = within(&dir, &format!("demo --requests {requests} --audit-dir audit"));
         assert_eq!(said.matches("Left out").count(), left_out, "{said}");

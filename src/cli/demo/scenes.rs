@@ -59,11 +59,10 @@ impl Scene {
     /// Returns how many requests the scene sends to the gateway.
     fn requests(self) -> u32 {
         match self {
-            Self::Misplaced | Self::Modes => 2,
+            Self::Misplaced | Self::Modes | Self::Sampler => 2,
             Self::Experiment => experiment::USERS,
             Self::Cache => cache::REQUESTS,
             Self::Drift => 2 * drift::QUESTIONS,
-            Self::Sampler => 1,
         }
     }
 

@@ -56,8 +56,11 @@ impl DemoStack {
         config: &str,
         dir: PathBuf,
         [listen, admin]: [Option<SocketAddr>; 2],
-        token_ms: u64,
+        is_watched: bool,
     ) -> DemoResult<Self> {
+        // Engines that take a little time, and are all measured, give the console more to show. A script has no use for that.
+        let token_ms = u64::from(is_watched);
+        let variable = |name: &str| (name == "TOKENWEIR_MEASURE").then(|| is_watched.to_string());
         let mut text = config.to_owned();
         let mut engines = Vec::new();
         for (backend, kind) in BACKENDS {
@@ -69,7 +72,7 @@ impl DemoStack {
         text = text.replace(LLAMA.0, &llama.url);
         let flags = Overrides { listen, admin, audit_dir: Some(dir.clone()), ..Overrides::default() };
         let outside =
-            Outside { folder: Path::new(""), file: &|_| Ok(GENERATION_CONFIG.into()), variable: &|_| None };
+            Outside { folder: Path::new(""), file: &|_| Ok(GENERATION_CONFIG.into()), variable: &variable };
         let config =
             Config::parse("demo.toml", &text, &outside, &flags).map_err(|error| error.to_string())?;
         let mut busy_ports = Vec::new();

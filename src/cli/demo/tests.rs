@@ -11,7 +11,9 @@ async fn failure(scene: Scene, from: &str, to: &str) -> String {
     assert!(CONFIG.contains(from), "{from}");
     let dir = tempfile::tempdir().unwrap();
     let mut stack =
-        DemoStack::start(&CONFIG.replace(from, to), dir.path().into(), [Some(ANY_PORT); 2], 0).await.unwrap();
+        DemoStack::start(&CONFIG.replace(from, to), dir.path().into(), [Some(ANY_PORT); 2], false)
+            .await
+            .unwrap();
     let result = scene.play(&mut stack).await;
     stack.shut_down().await.unwrap();
     result.unwrap_err().to_string()

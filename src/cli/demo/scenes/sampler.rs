@@ -21,18 +21,14 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
         "The engine at {url} serves `{MODEL}`. It restarts with a fault that multiplies every temperature by \
          {TEMPERATURE_SCALE}. Nothing that it says about itself changes."
     ))?;
+    let (_, earlier) = send_question(stack).await?;
     let before = finished_measurement(stack, SamplerVerdict::Consistent).await?;
     stack.llama.options.faults.scale_temperature = Some(TEMPERATURE_SCALE);
     stack.llama.restart().await?;
     let restarted = Instant::now();
 
-    stack.sent += 1;
-    let body = question("How deep is the pool below the weir?", json!({}));
-    let reply = chat::post(&stack.client, &stack.url, MODEL, body).await?.error_for_status()?;
-    let logged = stack.llama.log()?.into_iter().find(|line| line["request_id"].as_str() == reply.id());
-    let logged = logged.ok_or("the engine did not log the request")?;
-    let really = logged["params"]["temperature"].as_f64().ok_or("the engine logged no temperature")?;
-    let reported = rendered_temperature(&url, logged["body"].as_str().unwrap_or_default()).await?;
+    let (body, really) = send_question(stack).await?;
+    let reported = rendered_temperature(&url, body).await?;
     ensure(reported != really, format_args!("the engine reports the temperature {really} that it runs"))?;
 
     let after = finished_measurement(stack, SamplerVerdict::Differs).await?;
@@ -47,7 +43,7 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     print_table(&[
         ("before the restart", before.message),
         ("the engine says", format!("temperature {reported}, as it was sent")),
-        ("its sampler runs", format!("temperature {really:.2}")),
+        ("its sampler runs", format!("temperature {really:.2}, where it ran {earlier} before")),
         ("with tokenweir", format!("the finding `{}` within {took:.1} s: {}", finding.code, after.message)),
     ])?;
     narrate(format_args!(
@@ -55,6 +51,17 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
          probe URL`.",
         after.tokens
     ))
+}
+
+/// Sends a request through the gateway. Returns the body that the engine got, and the temperature that it sampled at.
+async fn send_question(stack: &mut DemoStack) -> DemoResult<(String, f64)> {
+    stack.sent += 1;
+    let body = question("How deep is the pool below the weir?", json!({}));
+    let reply = chat::post(&stack.client, &stack.url, MODEL, body).await?.error_for_status()?;
+    let logged = stack.llama.log()?.into_iter().find(|line| line["request_id"].as_str() == reply.id());
+    let read =
+        |line: Value| Some((line["body"].as_str()?.to_owned(), line["params"]["temperature"].as_f64()?));
+    Ok(logged.and_then(read).ok_or("the engine did not log the request")?)
 }
 
 /// Waits until the audit log has a whole measurement of the engine's sampler with this verdict.
@@ -70,10 +77,10 @@ async fn finished_measurement(stack: &DemoStack, verdict: SamplerVerdict) -> Dem
 }
 
 /// Returns the temperature that the engine's dry run reports for a request.
-async fn rendered_temperature(url: &str, body: &str) -> DemoResult<f64> {
+async fn rendered_temperature(url: &str, body: String) -> DemoResult<f64> {
     let url = format!("{url}/v1/chat/completions/render");
     // A connection from before the restart may not yet look closed.
-    let reply = HttpClient::new().fetch(&url, Some(body.to_owned().into()), None, REPLY_TIMEOUT).await?;
+    let reply = HttpClient::new().fetch(&url, Some(body.into()), None, REPLY_TIMEOUT).await?;
     let rendered: Value = serde_json::from_slice(&reply.body)?;
     Ok(rendered["sampling_params"]["temperature"].as_f64().ok_or("the engine reports no temperature")?)
 }
