@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::rig::{Rig, parse};
+use crate::rig::{Rig, Server, parse, wait_until};
 
 const BACKEND: &str = "http://gpu-1:8000";
 
@@ -62,6 +62,28 @@ fn a_request_is_shown_with_its_backends_settings_and_nearest_measurements() {
     assert!(shown.code == 0 && !shown.out.contains('\u{1b}'));
     let ids = Vec::from_iter(parse(&rig.audit("show r1 --json").out).iter().map(|line| line["id"].clone()));
     assert_eq!(ids, ["r1", "before", "after", "fingerprint"]);
+}
+
+#[test]
+fn a_gateways_own_measurements_fit_the_schema_and_the_chain() {
+    let rig = Rig::empty();
+    let engine = Server::start(&mut rig.command("mock-engine --listen 127.0.0.1:0"));
+    let config = format!(
+        "listen = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\n[pools.a]\nbackends = ['{}']\nmeasure = true",
+        engine.url
+    );
+    fs::write(rig.path("t.toml"), config).unwrap();
+    let gateway = rig.serve();
+    wait_until(|| {
+        let state: Value = serde_json::from_str(&gateway.admin("/api/state")).unwrap();
+        let latest = state["backends"][0]["measurements"].as_array().unwrap();
+        ["sampler", "weights"].iter().all(|kind| latest.iter().any(|line| line.get(kind).is_some()))
+    });
+    let reply = gateway.chat(json!({})).unwrap();
+    gateway.stop();
+    assert_eq!(rig.intact()["requests"], 1);
+    let shown = rig.audit(&format!("show {}", reply.id)).out;
+    assert!(shown.contains("context_length") && !shown.contains("before it: not measured"), "{shown}");
 }
 
 #[test]

@@ -54,7 +54,7 @@ class Engine:
     log: Path
     # What reached the sampler since the last call, in the engine's own words.
     sampled: Callable[[], list[Entry]]
-    # The model's generation_config.json, on SGLang, which does not report its defaults.
+    # The model's generation_config.json, on SGLang, which reports none of its defaults on any route.
     generation_config: Path | None
 
 

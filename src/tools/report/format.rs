@@ -101,7 +101,9 @@ pub fn checks(report: &ExperimentReport) -> Vec<String> {
     lines.extend(arms().filter_map(|arm| Some(sampler_line(&arm.name, arm.sampler.as_ref()?))));
     for arm in arms().filter(|arm| !arm.weights.is_empty()) {
         let used = arm.weights.iter().map(|used| format!("{} ({})", used.id, percent(used.share)));
-        lines.push(format!("Weights of {}: {}.", arm.name, list(used)));
+        let rest = 1.0 - arm.weights.iter().map(|used| used.share).sum::<f64>();
+        let rest = (rest > 1e-9).then(|| format!("unknown or others ({})", percent(rest)));
+        lines.push(format!("Weights of {}: {}.", arm.name, list(used.chain(rest))));
     }
     lines
 }

@@ -25,7 +25,7 @@ function open(page, { viewSignal }) {
       ? card("The latest of each backend",
         latestTable(byBackend.flat(), replica),
         unmeasured > 0 && h("p.quiet", `Backends without a measurement: ${count(unmeasured)}.`),
-        h("p.quiet", "A temperature here is an estimate, with its 95% interval. A difference below the noise does not show."))
+        h("p.quiet", "A measured temperature is an estimate. A difference below the noise does not show."))
       : empty("Nothing has been measured yet", "The gateway measures a backend when it has room, unless its pool has measure = false."));
   };
 }
