@@ -224,8 +224,8 @@ def test_what_happened_to_this_request(console: Console, world: World) -> None:
     for request_id in [confirmed, HOSTILE_ID]:
         command = [TOKENWEIR, "audit", "show", "--json", "--dir", world.gateway.audit, request_id]
         lines = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
-        answer = get(f"{world.gateway.admin}/api/requests/{quote(request_id, safe='')}")
-        assert json.loads(answer) == {"lines": lines, "complete": True}
+        answer = json.loads(get(f"{world.gateway.admin}/api/requests/{quote(request_id, safe='')}"))
+        assert (answer["lines"], answer["complete"]) == (lines, True)
 
     find("nobody's")
     expect(main).to_contain_text("a record is written when its request ends")

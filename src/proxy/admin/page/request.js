@@ -32,7 +32,7 @@ function open(page, { subject, viewSignal }) {
   else answer.node.append(empty("Paste an id", "A reply's x-tokenweir-id, or the x-request-id that the client sent."));
 }
 
-function searchResults({ lines, backends, complete }) {
+function searchResults({ lines, backends = {}, complete }) {
   const records = lines.filter((line) => line.type === "request");
   return [
     !complete && note("info", "There may be more under this id than is shown. tokenweir audit show reads the whole log."),
