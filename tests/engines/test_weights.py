@@ -1,6 +1,6 @@
 """Real engines that come back with other weights under the same name.
 
-Each engine is started up to five times, so only llama.cpp is by default. For the table in docs/measuring.md:
+Each engine is started up to five times, so only llama.cpp is by default. For all of them:
 
     WEIGHTS_ENGINES="llamacpp vllm sglang" tests/engines/run tests/engines/test_weights.py -s
 """
