@@ -14,7 +14,8 @@ from options import Options, config
 from rig import CACHE, CHAT, ROOT, Rig, Server, ask, chat, free_port, until_answered
 
 SEQUENCES = vllm_overload.SEQUENCES
-SECONDS = 30
+# A run has the fingerprint of the weights at its start, and ends before the next is due.
+SECONDS = 200
 MOST_COST = 0.01
 
 
