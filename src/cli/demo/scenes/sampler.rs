@@ -22,7 +22,7 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
          {TEMPERATURE_SCALE}. Nothing that it says about itself changes."
     ))?;
     let (_, earlier) = send_question(stack).await?;
-    let before = finished_measurement(stack, SamplerVerdict::Consistent).await?;
+    let before = finished_measurement(stack, false).await?;
     stack.llama.options.faults.scale_temperature = Some(TEMPERATURE_SCALE);
     stack.llama.restart().await?;
     let restarted = Instant::now();
@@ -31,7 +31,7 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     let reported = rendered_temperature(&url, body).await?;
     ensure(reported != really, format_args!("the engine reports the temperature {really} that it runs"))?;
 
-    let after = finished_measurement(stack, SamplerVerdict::Differs).await?;
+    let after = finished_measurement(stack, true).await?;
     let find = || {
         let mut findings = stack.services.findings.list().into_iter();
         Ok(findings.find(|finding| finding.code == FindingCode::SamplerDiffers && finding.backend == url))
@@ -64,16 +64,17 @@ async fn send_question(stack: &mut DemoStack) -> DemoResult<(String, f64)> {
     Ok(logged.and_then(read).ok_or("the engine did not log the request")?)
 }
 
-/// Waits until the audit log has a whole measurement of the engine's sampler with this verdict.
-async fn finished_measurement(stack: &DemoStack, verdict: SamplerVerdict) -> DemoResult<SamplerResult> {
+/// Waits until the audit log has a whole measurement of the engine's sampler that `differs`, or one that does not.
+async fn finished_measurement(stack: &DemoStack, differs: bool) -> DemoResult<SamplerResult> {
     // A difference gets a first line as soon as it is certain, when the estimate is still rough.
     let pick = |mut entry: Value| {
         let result: SamplerResult = serde_json::from_value(entry["sampler"].take()).ok()?;
         let is_whole = result.tokens >= *USUAL_TOKENS.start();
-        (entry["backend"] == stack.llama.url && result.verdict == verdict && is_whole).then_some(result)
+        let fits = (result.verdict == SamplerVerdict::Differs) == differs;
+        (entry["backend"] == stack.llama.url && fits && is_whole).then_some(result)
     };
-    let otherwise = format!("no measurement has the verdict `{verdict}`");
-    poll_until(&otherwise, || stack.find_in_log(&stack.llama.url, pick)).await
+    let otherwise = if differs { "no measurement differs" } else { "the sound engine has no measurement" };
+    poll_until(otherwise, || stack.find_in_log(&stack.llama.url, pick)).await
 }
 
 /// Returns the temperature that the engine's dry run reports for a request.
