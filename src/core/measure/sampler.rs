@@ -24,7 +24,7 @@ use std::ops::RangeInclusive;
 use calibration::{CalibrationState, Calibrator};
 pub use claim::Claim;
 use draw::Draw;
-use draws::Draws;
+use draws::{Draws, HOT};
 use engines::SamplerFacts;
 use penalties::{CHECK_TOKENS, PENALTIES, PenaltyCheck};
 pub use request::SamplerRequest;
@@ -36,7 +36,7 @@ use verdict::Observations;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::logprobs::{Completion, Step};
-use crate::core::engine::EngineFamily;
+use crate::core::engine::{EngineFamily, Param};
 
 /// The gateway's own measurements read this many output tokens: more than the least only while in doubt.
 pub const USUAL_TOKENS: RangeInclusive<u64> = 500..=1500;
@@ -46,6 +46,9 @@ const TOP_LOGPROBS: [usize; 2] = [20, 5];
 const FIRST_REQUEST_TOKENS: u64 = 30;
 const FIRST_TOKENS: u64 = 90;
 const REQUEST_TOKENS: u64 = 64;
+/// Hot text soon turns into noise, of which no list says enough, so these requests are very short.
+const HOT_REQUESTS: u32 = 4;
+const HOT_REQUEST_TOKENS: u64 = 8;
 /// The draws end after this many replies that had no usable token.
 const MAX_EMPTY_REPLIES: u32 = 3;
 /// A reply counts as at least this long against the limit, which bounds the requests to a model that stops early.
@@ -82,6 +85,7 @@ struct Sampling {
     penalties: Vec<PenaltyCheck>,
     /// The tokens that count against the limits.
     spent: u64,
+    hot_requests_left: u32,
     empty_replies: u32,
     is_drawing: bool,
 }
@@ -191,6 +195,14 @@ impl SamplerMeasurement {
                 let variation = calibrator.variation();
                 Some(Variation { overrides: [no_penalties, variation.overrides].concat(), ..variation })
             }
+            Stage::Sampling(sampling) if sampling.hot_requests_left > 0 && sampling.is_drawing => {
+                Some(Variation {
+                    max_tokens: HOT_REQUEST_TOKENS,
+                    prompt_number: DRAW_PROMPTS + self.replies,
+                    overrides: [no_penalties, vec![(Param::Temperature, HOT)]].concat(),
+                    bias: None,
+                })
+            }
             Stage::Sampling(sampling) if sampling.is_drawing => {
                 let usual = if sampling.spent < FIRST_TOKENS { FIRST_REQUEST_TOKENS } else { REQUEST_TOKENS };
                 let least = *self.limits.start();
@@ -219,13 +231,18 @@ impl SamplerMeasurement {
     fn calibrate(&mut self, calibrator: Calibrator, first_token: Option<Step>) -> Stage {
         match calibrator.answer(first_token) {
             CalibrationState::Open(calibrator) => Stage::Calibrating(calibrator),
-            CalibrationState::Done(calibration) => Stage::Sampling(Box::new(Sampling {
-                penalties: PenaltyCheck::all_of(&self.claim, calibration.kind),
-                draws: Draws::new(&self.claim, calibration, self.facts.filter_order),
-                spent: self.tokens,
-                empty_replies: 0,
-                is_drawing: true,
-            })),
+            CalibrationState::Done(calibration) => {
+                let penalties = PenaltyCheck::all_of(&self.claim, calibration.kind);
+                let draws = Draws::new(&self.claim, calibration, self.facts.filter_order);
+                Stage::Sampling(Box::new(Sampling {
+                    hot_requests_left: if draws.can_heat() { HOT_REQUESTS } else { 0 },
+                    draws,
+                    penalties,
+                    spent: self.tokens,
+                    empty_replies: 0,
+                    is_drawing: true,
+                }))
+            }
             CalibrationState::NoLogprobs if self.list_length + 1 < TOP_LOGPROBS.len() => {
                 self.list_length += 1;
                 Stage::Calibrating(Box::new(Calibrator::new(self.claim, self.facts)))
@@ -243,13 +260,16 @@ impl SamplerMeasurement {
     fn add_draws(&mut self, sampling: &mut Sampling, output: &[Step], top_logprobs: usize) {
         for end in 1..=output.len() {
             self.tokens += 1;
-            if let Some(draw) = Draw::last_of(&output[..end], top_logprobs) {
-                sampling.draws.add(draw);
+            match Draw::last_of(&output[..end], top_logprobs) {
+                Some(draw) if sampling.hot_requests_left > 0 => sampling.draws.add_hot(draw),
+                Some(draw) => sampling.draws.add(draw),
+                None => {}
             }
             if sampling.draws.test.is_refuted() {
                 self.found_after.get_or_insert(self.tokens);
             }
         }
+        sampling.hot_requests_left = sampling.hot_requests_left.saturating_sub(1);
         sampling.spent += LEAST_REPLY_TOKENS.max(output.len() as u64);
         sampling.empty_replies += u32::from(output.is_empty());
         let is_enough =

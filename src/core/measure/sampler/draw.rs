@@ -6,6 +6,8 @@ use crate::core::measure::logprobs::Step;
 pub(super) const ROUNDING: f64 = 0.02;
 /// Rounding can move the sum of the listed probabilities by this much.
 const MASS_ROUNDING: f64 = 0.005;
+/// A typical unlisted token is this far below the last listed one.
+const TAIL_DEPTH: f64 = 1.5;
 /// No vocabulary in use is larger.
 const MAX_VOCABULARY: f64 = 300_000.0;
 
@@ -86,6 +88,12 @@ impl Draw {
             sums.push(sum);
         }
         Weights { temperature, sums }
+    }
+
+    /// Guesses what the unlisted tokens weigh together. Only bets use it, and a poor guess only makes a poor bet.
+    pub fn likely_tail_weight(&self, temperature: f64) -> f64 {
+        let typical = self.last().logprob - TAIL_DEPTH;
+        self.tail_mass.unwrap_or_default() * (-typical + (typical - self.best()) / temperature).exp()
     }
 
     /// Returns the least and the most that the unlisted tokens can weigh together.

@@ -3,14 +3,14 @@
 use super::calibration::Calibration;
 use super::draw::Draw;
 use super::evidence::{Alternative, Evidence};
-use super::filters::{FILTERS, FilterInput, FilterOrder, Filters};
+use super::filters::{FILTERS, FilterInput, FilterOrder, Filters, PROVING_CUTS};
 use super::temperature::TemperatureEstimator;
 use super::{ALARM_LOG10_ODDS, Claim, LogprobsKind, RankShare, TemperatureEstimate};
 use crate::core::engine::Param;
 
-/// One token that the claim cuts would be proof, but a kernel's rare slip is not a wrong setting.
-pub(super) const PROVING_CUTS: usize = 2;
-/// So many of those tokens are kept, to ask later whether another temperature explains them.
+/// A low temperature after the filters seldom picks what they should have cut, and this one soon does.
+pub(super) const HOT: f64 = 1.5;
+/// So many cut tokens are kept, to ask later whether another temperature explains them.
 const MAX_KEPT_CUTS: usize = 64;
 /// A filter has held if this many cut tokens were due without it. Fewer than two then come once in 140 times.
 const TESTING_CUTS: f64 = 7.0;
@@ -62,7 +62,16 @@ impl ClaimTest {
         let (listed, tempered) = (&draw.weights(1.0), &draw.weights(self.temperature));
         let input = FilterInput { draw: &draw, listed, tempered };
         self.evidence.add(input, &self.filters);
-        if !self.filters.surely_cutting(input, &draw.sampled).is_empty() {
+        self.check_filters(draw);
+    }
+
+    fn check_filters(&mut self, draw: Draw) {
+        let (listed, tempered) = (&draw.weights(1.0), &draw.weights(self.temperature));
+        if !self
+            .filters
+            .surely_cutting(FilterInput { draw: &draw, listed, tempered }, &draw.sampled)
+            .is_empty()
+        {
             self.cut_count += 1;
             if self.cut_draws.len() < MAX_KEPT_CUTS {
                 self.cut_draws.push(draw);
@@ -131,6 +140,22 @@ impl Draws {
         self.test.add(draw);
     }
 
+    /// Returns whether the filters can be tested at [`HOT`], because the temperature does not change what they keep.
+    pub fn can_heat(&self) -> bool {
+        let filters = &self.test.filters;
+        filters.order == FilterOrder::BeforeTemperature && !filters.are_off() && filters.top_k > 1
+    }
+
+    /// Takes a token that was sampled at [`HOT`].
+    pub fn add_hot(&mut self, draw: Draw) {
+        self.add_cuts_due(FilterInput {
+            draw: &draw,
+            listed: &draw.weights(1.0),
+            tempered: &draw.weights(HOT),
+        });
+        self.test.check_filters(draw);
+    }
+
     pub fn calibration(&self) -> &Calibration {
         &self.calibration
     }
@@ -141,7 +166,7 @@ impl Draws {
 
     pub fn estimate(&self) -> Option<TemperatureEstimate> {
         let Calibration { kind, scale, is_scale_wrong, .. } = self.calibration;
-        let drawn = self.estimator.estimate().map(|relative| TemperatureEstimate {
+        let drawn = self.estimator.estimate(self.test.cut_count == 0).map(|relative| TemperatureEstimate {
             measured: relative.measured * scale,
             low: relative.low * scale,
             high: relative.high.map(|high| high * scale),
@@ -171,7 +196,10 @@ impl Draws {
     /// Returns those of them that no temperature in the estimate's interval excuses.
     pub fn broken_filters(&self) -> Vec<Param> {
         const HOTTEST: f64 = 100.0;
-        let hottest = self.estimate().and_then(|estimate| estimate.high).unwrap_or(HOTTEST);
+        let hottest = match self.estimate() {
+            Some(estimate) if estimate.measured == self.calibration.scale => estimate.measured,
+            estimate => estimate.and_then(|estimate| estimate.high).unwrap_or(HOTTEST),
+        };
         let broken = self.test.broken_filters(hottest / self.calibration.scale);
         self.suspect_filters().into_iter().filter(|filter| broken.contains(filter)).collect()
     }

@@ -60,8 +60,8 @@ const ALTERNATIVES: [(Alternative, f64); 26] = [
 const CUT_WEIGHT: f64 = 0.03;
 /// A token this far below the last listed one is deep in the tail.
 const DEEP: f64 = 1.0;
-/// A `top_k` may keep this many more tokens than it says, because they tie with its last.
-const TIES: usize = 3;
+/// A `top_k` also keeps the tokens that tie with its last. This allows for them.
+const TIES: usize = 1;
 /// Alternatives within these odds of the leading one, as a power of ten, explain the draws about as well.
 const RIVAL_LOG10_ODDS: f64 = 1.5;
 
@@ -120,15 +120,14 @@ fn likelihood_ratio(
     let FilterInput { draw, tempered, .. } = input;
     let sampled = draw.choices[..kept].get(draw.index?).filter(|sampled| sampled.is_shown)?;
     let filtered = filters.views(input).next()?;
+    let total = filtered.total() + draw.likely_tail_weight(filtered.temperature);
     let unless_cut = |is_cut| if is_cut { CUT_WEIGHT } else { 1.0 };
     // This is the factor by which the alternative changes a token's weight.
     let tilt = |choice: &Choice| match alternative {
         Alternative::Temperature(ratio) => {
             draw.weight(choice.logprob, tempered.temperature * ratio / (1.0 - ratio))
         }
-        Alternative::TopP(top_p) => {
-            unless_cut(filtered.of_first(choice.surely_above) > top_p * filtered.total())
-        }
+        Alternative::TopP(top_p) => unless_cut(filtered.of_first(choice.surely_above) > top_p * total),
         Alternative::TopK(top_k) => unless_cut(choice.surely_above >= top_k),
         Alternative::MinP(min_p) => unless_cut(draw.weight(choice.logprob, filtered.temperature) < min_p),
         Alternative::Penalty(penalty) if choice.is_repeat => (-penalty / tempered.temperature).exp(),
@@ -149,19 +148,12 @@ fn deep_tail_payoff(input: FilterInput, filters: &Filters, kept: usize) -> Optio
     let unlisted = filters.top_k.checked_sub(draw.choices.len())?.checked_add(TIES)?;
     let edge = draw.last().logprob - DEEP;
     let at_most = unlisted as f64 * draw.weight(edge, tempered.temperature) / tempered.of_first(kept);
-    let expected = deep_tail_share(input);
+    let tail = draw.likely_tail_weight(tempered.temperature);
+    // About half of a tail's weight is deep.
+    let expected = tail / 2.0 / (tail + tempered.total());
     let is_deep = draw.sampled.logprob < edge;
     (expected > at_most)
         .then(|| if is_deep { expected / at_most } else { (1.0 - expected) / (1.0 - at_most) })
-}
-
-/// Guesses how often a sampler without filters draws from deep in the tail. A poor guess only makes a poor bet.
-fn deep_tail_share(input: FilterInput) -> f64 {
-    let FilterInput { draw, tempered, .. } = input;
-    let typical = draw.last().logprob - 2.0 * DEEP;
-    let count = draw.tail_weight(1.0).0 * (draw.best() - typical).exp();
-    let weight = count * draw.weight(typical, tempered.temperature) / 2.0;
-    weight / (weight + tempered.total())
 }
 
 /// Bets against the tail, if the claim cuts none of it.

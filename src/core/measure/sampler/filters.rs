@@ -8,6 +8,8 @@ use super::draw::{Choice, Draw, ROUNDING, Weights};
 use crate::core::engine::Param;
 
 pub(super) const FILTERS: [Param; 3] = [Param::TopP, Param::TopK, Param::MinP];
+/// One token that the claim cuts would be proof, but a kernel's rare slip is not a wrong setting.
+pub(super) const PROVING_CUTS: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Filters {

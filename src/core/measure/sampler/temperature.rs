@@ -1,11 +1,12 @@
 //! Estimates the temperature of the draws, with a confidence sequence: an interval that holds however often it is read.
 //!
 //! Each temperature on a grid is tested like a claim of its own, by bets on its neighbours. The interval holds those
-//! that have not been refuted. A cut token refutes none, so the estimate stays right if a filter is missing.
+//! that have not been refuted. A lower temperature also makes the filters cut more, but cut tokens refute it only while
+//! the filters are trusted, so that the estimate stays right if one is missing.
 
 use super::TemperatureEstimate;
 use super::draw::{Draw, Weights};
-use super::filters::{FilterInput, Filters};
+use super::filters::{FilterInput, Filters, PROVING_CUTS};
 
 const LOWEST: f64 = 0.01;
 /// The ratio of one temperature on the grid to the one before.
@@ -23,11 +24,13 @@ pub(super) struct TemperatureEstimator {
     filters: Filters,
     /// For each point, the logarithm of each neighbour's likelihood ratio.
     log_ratios: Vec<[f64; NEIGHBOURS.len()]>,
+    /// For each point, the number of drawn tokens that the filters would have cut, as far as it matters.
+    cuts: Vec<usize>,
 }
 
 impl TemperatureEstimator {
     pub fn new(filters: Filters) -> Self {
-        Self { filters, log_ratios: vec![[0.0; NEIGHBOURS.len()]; POINTS] }
+        Self { filters, log_ratios: vec![[0.0; NEIGHBOURS.len()]; POINTS], cuts: vec![0; POINTS] }
     }
 
     pub fn add(&mut self, draw: &Draw) {
@@ -38,7 +41,12 @@ impl TemperatureEstimator {
             (0..POINTS).map(|point| draw.weights(temperature_at(point as f64))).collect();
         let gap = draw.sampled.logprob - draw.best();
         for (point, (tempered, log_ratios)) in grid.iter().zip(&mut self.log_ratios).enumerate() {
-            let kept = self.filters.surely_kept(FilterInput { draw, listed, tempered }).min(shown);
+            let input = FilterInput { draw, listed, tempered };
+            let kept = self.filters.surely_kept(input).min(shown);
+            if index >= kept && self.cuts[point] < PROVING_CUTS {
+                self.cuts[point] +=
+                    usize::from(!self.filters.surely_cutting(input, &draw.sampled).is_empty());
+            }
             if index >= kept || kept == 1 {
                 continue;
             }
@@ -51,7 +59,7 @@ impl TemperatureEstimator {
     }
 
     /// Returns `None` while no draw has had a choice.
-    pub fn estimate(&self) -> Option<TemperatureEstimate> {
+    pub fn estimate(&self, trusts_filters: bool) -> Option<TemperatureEstimate> {
         if self.log_ratios.iter().flatten().all(|&log_ratio| log_ratio == 0.0) {
             return None;
         }
@@ -62,7 +70,9 @@ impl TemperatureEstimator {
             temperature_at(point as f64 + pull(point) / (pull(point) - pull(point + 1).min(0.0)))
         });
         let first_above = below.map_or(0, |point| point + 1);
-        let low = (0..first_above).rev().find(|&point| self.is_refuted(point));
+        let is_too_low =
+            |point: usize| self.is_refuted(point) || trusts_filters && self.cuts[point] >= PROVING_CUTS;
+        let low = (0..first_above).rev().find(|&point| is_too_low(point));
         let high = (first_above..POINTS).find(|&point| self.is_refuted(point));
         Some(TemperatureEstimate {
             measured,
