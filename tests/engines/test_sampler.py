@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from dropping_proxy import multiplying, rewriting
+from engine import running
 from gateway import eventually, gateway
 
 # This switches off the defaults of the engines' tuned models.
@@ -73,3 +74,12 @@ def test_an_arms_lost_top_p_is_found_within_100_tokens_and_invalidates_its_repor
         assert validity["verdict"] == "invalid"
         assert "sampler_differs" in json.dumps(validity["problems"])
     engine.sampled()
+
+
+def test_llamacpp_with_the_temperature_before_its_filters_raises_no_alarm(tokenweir, tmp_path):
+    with (
+        running("llamacpp", tmp_path, ["--samplers", "penalties;temperature;top_k;top_p;min_p"]) as engine,
+        gateway(tokenweir, [engine], MEASURED.replace("top_p = 1", "top_p = 0.8")) as weir,
+    ):
+        assert first_measurement(weir)["verdict"] != "differs"
+        assert weir.post("/v1/chat/completions", ASK)[1]["engine"].endswith("+temperature_first")

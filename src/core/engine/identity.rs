@@ -48,6 +48,8 @@ pub enum Flag {
     LowPriorityFirst,
     /// It has a cache that finds blocks by their tokens alone.
     UnsaltedCache,
+    /// Its chain of samplers has the temperature before a filter, against its habit.
+    TemperatureFirst,
 }
 
 /// A release, as the engine spells it. Releases are ordered by `numbers`.
@@ -64,7 +66,7 @@ pub enum ParseEngineError {
     #[error("unknown engine `{0}`; write vllm, sglang, llama_cpp or openai, or the like of vllm@0.35.0")]
     Family(String),
     #[error(
-        "unknown engine flag `+{0}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser, +auto_truncate, +usage_by_default, +priority, +low_priority_first and +unsalted_cache"
+        "unknown engine flag `+{0}`; there are +rust, +speculative, +deterministic, +nondeterministic, +reasoning_parser, +auto_truncate, +usage_by_default, +priority, +low_priority_first, +unsalted_cache and +temperature_first"
     )]
     Flag(String),
     #[error("a version looks like 0.35.0")]

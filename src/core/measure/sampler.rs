@@ -36,7 +36,7 @@ use verdict::Observations;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::logprobs::{Completion, Step};
-use crate::core::engine::{EngineFamily, Param};
+use crate::core::engine::{Engine, Param};
 
 /// The gateway's own measurements read this many output tokens: more than the least only while in doubt.
 pub const USUAL_TOKENS: RangeInclusive<u64> = 500..=1500;
@@ -58,7 +58,7 @@ const DRAW_PROMPTS: u64 = 100;
 const PENALTY_PROMPTS: u64 = 10;
 
 /// One measurement. Its owner sends [`Self::next_request`] and gives the reply to [`Self::add_reply`], until there
-/// is no next request. A request that failed or was given up is simply asked for again.
+/// is no next request. A request that was given up is simply asked for again.
 pub struct SamplerMeasurement {
     claim: Claim,
     facts: SamplerFacts,
@@ -67,6 +67,7 @@ pub struct SamplerMeasurement {
     /// The index in [`TOP_LOGPROBS`].
     list_length: usize,
     stage: Stage,
+    /// The number of requests that have had an answer of any kind.
     replies: u64,
     tokens: u64,
     found_after: Option<u64>,
@@ -93,8 +94,8 @@ struct Sampling {
 impl SamplerMeasurement {
     /// It samples at least the first number of `tokens`, and while in doubt goes on to the last. Claimed penalties
     /// take up to 480 more, within that range if it has room. `nonce` varies the prompts and seeds.
-    pub fn new(claim: Claim, family: EngineFamily, tokens: RangeInclusive<u64>, nonce: u64) -> Self {
-        let facts = SamplerFacts::of(family);
+    pub fn new(claim: Claim, engine: &Engine, tokens: RangeInclusive<u64>, nonce: u64) -> Self {
+        let facts = SamplerFacts::of(engine);
         Self {
             claim,
             facts,
@@ -153,6 +154,12 @@ impl SamplerMeasurement {
     /// Notes that the engine found fault with the request, as with a 400.
     pub fn add_refusal(&mut self) {
         self.add_reply(Completion::default());
+    }
+
+    /// Notes that the request failed. The next has another seed, since llama.cpp 9222 fails on an output that ends in
+    /// half a character, and would do so again.
+    pub fn add_failure(&mut self) {
+        self.replies += 1;
     }
 
     /// It may be read at any time.

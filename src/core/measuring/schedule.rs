@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::SamplerProfile;
 use crate::core::drift::join;
-use crate::core::engine::EngineFamily;
+use crate::core::engine::Engine;
 use crate::core::fleet::SamplingChoice;
 use crate::core::measure::logprobs::Completion;
 use crate::core::measure::sampler::{SamplerMeasurement, SamplerResult, SamplerVerdict, USUAL_TOKENS};
@@ -218,7 +218,7 @@ impl ScheduledProfile {
     /// Returns the measurement that is under way, and its id. If there is none, `start` gives the id and the nonce for one.
     pub fn measurement(
         &mut self,
-        family: EngineFamily,
+        engine: &Engine,
         start: impl FnOnce() -> (String, u64),
     ) -> (&str, &SamplerMeasurement) {
         let open = self.open.get_or_insert_with(|| {
@@ -227,7 +227,7 @@ impl ScheduledProfile {
             let (least, most) = USUAL_TOKENS.into_inner();
             let tokens = (2 * found_after).clamp(least, most)..=most;
             let (id, nonce) = start();
-            let measurement = SamplerMeasurement::new(self.profile.claim, family, tokens, nonce);
+            let measurement = SamplerMeasurement::new(self.profile.claim, engine, tokens, nonce);
             OpenMeasurement { id, measurement, tokens: 0, has_raised: false }
         });
         (&open.id, &open.measurement)
@@ -250,6 +250,7 @@ impl ScheduledProfile {
                 trouble = Some(reason);
             }
             Turn::Failed(reason) => {
+                open.measurement.add_failure();
                 self.retry_at = now + Duration::from_secs(1 << self.failures.min(12)).min(LONGEST_PAUSE);
                 trouble = Some(reason);
             }

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::*;
 use crate::core::config::tests::parse;
-use crate::core::engine::{Defaults, Dialect, EngineFamily, EngineSettings, Param, Value};
+use crate::core::engine::{Defaults, Dialect, Engine, EngineFamily, EngineSettings, Param, Value};
 use crate::core::fleet::{ActiveConfig, BackendInfo, BackendView, FleetView, ModelList, SamplingChoice};
 use crate::core::health::HealthStatus;
 use crate::core::measure::logprobs::Completion;
@@ -109,7 +109,7 @@ fn next_temperature(schedule: &mut SamplerSchedule, now: u64) -> Option<f64> {
 /// Answers the profile whose turn it is until its measurement ends, and returns the verdict.
 fn answer(schedule: &mut SamplerSchedule, now: u64, turn: fn() -> Turn) -> SamplerVerdict {
     let scheduled = schedule.next_due(seconds(now), EVERY).unwrap();
-    scheduled.measurement(EngineFamily::Vllm, || (String::new(), 1));
+    scheduled.measurement(&Engine::new(EngineFamily::Vllm), || (String::new(), 1));
     (0..20).find_map(|_| scheduled.add(seconds(now), turn())).unwrap().1.verdict
 }
 

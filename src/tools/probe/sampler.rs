@@ -61,11 +61,7 @@ pub fn measure(
     let mut failures = 0;
     let mut last_refusal = None;
     while let Some(request) = measurement.next_request() {
-        let mut body = merged(switched_off.clone().into(), &request.body(&planned, route));
-        // llama.cpp 9222 fails on an output that has half a character, and the same seed would give that again.
-        if failures > 0 && body.get("seed").is_some() {
-            body["seed"] = session.fresh_seed().into();
-        }
+        let body = merged(switched_off.clone().into(), &request.body(&planned, route));
         match session.send_measuring(body.clone()).and_then(|reply| seen.admit(&body["messages"], reply)) {
             Ok(reply) => {
                 (failures, last_refusal) = (0, None);
@@ -84,7 +80,10 @@ pub fn measure(
                     format!("it ended early, since {MAX_FAILURES} requests in a row failed: {failure}");
                 return Ok(SamplerReport::of(&measurement, Some(note)));
             }
-            Err(_) => failures += 1,
+            Err(_) => {
+                failures += 1;
+                measurement.add_failure();
+            }
         }
     }
     Ok(SamplerReport::of(&measurement, last_refusal.map(|why| format!("the server said {why}"))))
@@ -106,7 +105,7 @@ impl SamplerPlan {
     }
 
     fn start(&self, nonce: u64) -> SamplerMeasurement {
-        SamplerMeasurement::new(self.claim, self.engine.family, self.tokens.clone(), nonce)
+        SamplerMeasurement::new(self.claim, &self.engine, self.tokens.clone(), nonce)
     }
 
     /// Returns the claimed values under the engine's names.

@@ -1,7 +1,7 @@
 //! What a measurement has to assume of each engine's sampler. It finds out the rest by behaviour.
 
 use super::filters::FilterOrder;
-use crate::core::engine::EngineFamily;
+use crate::core::engine::{Engine, EngineFamily, Flag};
 
 #[derive(Clone, Copy)]
 pub(super) struct SamplerFacts {
@@ -14,10 +14,13 @@ pub(super) struct SamplerFacts {
 
 impl SamplerFacts {
     /// These were measured on vLLM 0.35, SGLang 1.0.1 and llama.cpp 9222.
-    pub fn of(family: EngineFamily) -> Self {
-        let (filter_order, usually_scales, may_fix_seed) = match family {
+    pub fn of(engine: &Engine) -> Self {
+        let (filter_order, usually_scales, may_fix_seed) = match engine.family {
             EngineFamily::Vllm => (FilterOrder::AfterTemperature, false, false),
             EngineFamily::Sglang => (FilterOrder::AfterTemperature, true, false),
+            EngineFamily::LlamaCpp if engine.flags.contains(&Flag::TemperatureFirst) => {
+                (FilterOrder::Unknown, false, true)
+            }
             EngineFamily::LlamaCpp => (FilterOrder::BeforeTemperature, false, true),
             EngineFamily::Openai => (FilterOrder::Unknown, false, false),
         };

@@ -9,7 +9,7 @@ use engine::Engine;
 use serde_json::{Map, Value as Json, json};
 
 use super::*;
-use crate::core::engine::{Dialect, Endpoint, Param};
+use crate::core::engine::{Dialect, Endpoint, EngineFamily, Param};
 
 const FAMILIES: [EngineFamily; 3] = [EngineFamily::Vllm, EngineFamily::Sglang, EngineFamily::LlamaCpp];
 
@@ -33,7 +33,7 @@ fn measure_within(engine: &Engine, claim: Claim, tokens: RangeInclusive<u64>, no
     let planned: Map<_, _> = used
         .filter_map(|param| Some((route.fields[param].written_as().into(), claim.value(param)?.into())))
         .collect();
-    let mut measurement = SamplerMeasurement::new(claim, engine.family, tokens, nonce);
+    let mut measurement = SamplerMeasurement::new(claim, &dialect.engine, tokens, nonce);
     let mut random = fastrand::Rng::with_seed(nonce);
     while let Some(request) = measurement.next_request() {
         match engine.answer(request.body(&planned, route), &mut random) {
@@ -232,7 +232,7 @@ fn a_request_has_a_fresh_seed_where_one_is_fixed_and_no_field_that_a_hosted_endp
     let bodies = |family, planned: Json| {
         let dialect = dialect(family);
         let route = dialect.route(Endpoint::generating().next().unwrap()).unwrap();
-        let mut measurement = SamplerMeasurement::new(Claim::default(), family, USUAL_TOKENS, 1);
+        let mut measurement = SamplerMeasurement::new(Claim::default(), &dialect.engine, USUAL_TOKENS, 1);
         [(); 2].map(|()| {
             let body = measurement.next_request().unwrap().body(planned.as_object().unwrap(), route);
             measurement.add_refusal();

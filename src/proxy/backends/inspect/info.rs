@@ -244,6 +244,7 @@ async fn llama_cpp(
     };
     Ok(ServerInfo {
         version: label(props, "build_info"),
+        flags: filters_after_temperature(params).then_some(Flag::TemperatureFirst).into_iter().collect(),
         overrides: ServerOverride::shown_by(EngineFamily::LlamaCpp, |path| props.at(path)),
         numbered_adapters,
         is_incomplete: numbered_adapters.is_none(),
@@ -253,6 +254,12 @@ async fn llama_cpp(
         model,
         ..ServerInfo::default()
     })
+}
+
+fn filters_after_temperature(params: Option<Json>) -> bool {
+    let chain = params.and_then(|params| params.at("samplers")).into_iter().flat_map(Json::items);
+    let mut later = chain.filter_map(Json::str).skip_while(|name| name != "temperature");
+    later.any(|name| ["top_p", "min_p"].contains(&&*name))
 }
 
 async fn llama_cpp_adapters(client: &EngineClient<'_>) -> Option<NumberedAdapters> {

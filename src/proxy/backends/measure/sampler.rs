@@ -231,8 +231,8 @@ impl NextRequest {
     fn of(scheduled: &mut ScheduledProfile, settings: &EngineSettings) -> Option<Self> {
         let route = settings.chat()?;
         let planned = scheduled.profile.planned.clone();
-        let family = settings.dialect.engine.family;
-        let (id, measurement) = scheduled.measurement(family, || (own_request_id(), fastrand::u64(..)));
+        let (id, measurement) =
+            scheduled.measurement(&settings.dialect.engine, || (own_request_id(), fastrand::u64(..)));
         let request = measurement.next_request()?;
         Some(Self {
             measurement_id: id.into(),

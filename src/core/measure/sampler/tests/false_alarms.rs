@@ -1,14 +1,14 @@
 //! Counts the alarms that honest samplers raise. `TOKENWEIR_MEASUREMENTS` sets the number of measurements.
 
 use super::engine::{Engine, Position};
-use super::{FAMILIES, claim};
+use super::{FAMILIES, claim, dialect};
 use crate::core::engine::{EngineFamily, Param};
 use crate::core::measure::logprobs::Step;
 use crate::core::measure::sampler::calibration::Calibration;
 use crate::core::measure::sampler::draw::Draw;
 use crate::core::measure::sampler::draws::ClaimTest;
 use crate::core::measure::sampler::engines::SamplerFacts;
-use crate::core::measure::sampler::{Claim, LogprobsKind, USUAL_TOKENS};
+use crate::core::measure::sampler::{ALARM_LOG10_ODDS, Claim, LogprobsKind, USUAL_TOKENS};
 
 const CLAIMS: [&str; 7] = [
     "temperature 0.7",
@@ -23,7 +23,7 @@ const CLAIMS: [&str; 7] = [
 const DECIMALS: [i32; 2] = [9, 2];
 const REQUEST_TOKENS: usize = 64;
 
-/// Returns whether the alarm was raised, and the highest odds that were reached.
+/// Returns whether the alarm was raised or even one token looked cut, and the highest odds that were reached.
 fn measure(
     engine: &Engine,
     claim: &Claim,
@@ -33,7 +33,8 @@ fn measure(
     let scale = if engine.kind == LogprobsKind::Raw { 1.0 } else { claim.expected(Param::Temperature) };
     let calibration =
         Calibration { kind: engine.kind, scale, is_scale_wrong: false, wrong_filters: Vec::new() };
-    let mut test = ClaimTest::new(claim, &calibration, SamplerFacts::of(engine.family).filter_order);
+    let mut test =
+        ClaimTest::new(claim, &calibration, SamplerFacts::of(&dialect(engine.family).engine).filter_order);
     let mut output = Vec::new();
     let mut highest = 0f64;
     for _ in 0..*USUAL_TOKENS.end() {
@@ -45,7 +46,7 @@ fn measure(
         test.add(Draw::last_of(&output, 20).unwrap());
         highest = highest.max(test.log10_odds());
     }
-    (test.is_refuted() || test.cut_count() > 0, highest)
+    (test.cut_count() > 0 || highest >= ALARM_LOG10_ODDS, highest)
 }
 
 #[test]
@@ -62,11 +63,11 @@ fn honest_samplers_raise_no_alarm() {
                 let positions: Vec<_> =
                     contexts.map(|context| engine.position(context, &claim, 0.0, &[], 20)).collect();
                 for _ in 0..wanted.div_ceil(cases) {
-                    let (is_refuted, highest) = measure(&engine, &claim, &positions, &mut random);
-                    if is_refuted || highest >= 5.0 {
+                    let (is_alarm, highest) = measure(&engine, &claim, &positions, &mut random);
+                    if is_alarm {
                         println!("an alarm on {family} with {decimals} decimals at {claim}");
                     }
-                    results.push((is_refuted || highest >= 5.0, highest));
+                    results.push((is_alarm, highest));
                 }
             }
         }
