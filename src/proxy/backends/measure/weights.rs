@@ -17,6 +17,9 @@ use crate::proxy::backends::{Backend, BackendRegistry, BackendState, Stage};
 const ROUNDS_BETWEEN_CHECKS: f64 = 2.5;
 /// Doubts can come all the time, so a fingerprint for one waits this share of `measure_every` after the last.
 const ROUNDS_AFTER_DOUBT: f64 = 0.25;
+/// Under load, a check without a reason waits this many times as long as the last took, so that it costs a slow engine
+/// no larger share of its time than a fast one.
+const PAUSE_PER_DURATION: u32 = 300;
 /// The pause after an attempt that came to nothing. It doubles each time, up to [`LONGEST_PAUSE`].
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -27,6 +30,7 @@ const ATTEMPTS_UNTIL_LASTING: u32 = 3;
 /// Runs for as long as the backend's monitor does.
 pub async fn keep_fingerprinting(registry: &Arc<BackendRegistry>, backend: &Arc<Backend>) -> Infallible {
     let mut last_ended = Instant::now();
+    let mut last_duration = Duration::ZERO;
     let mut epoch = 0;
     let mut failures: u32 = 0;
     loop {
@@ -43,16 +47,29 @@ pub async fn keep_fingerprinting(registry: &Arc<BackendRegistry>, backend: &Arc<
         if timeout_at(due, backend.wait_until(has_news)).await.is_ok() {
             continue;
         }
+        if freshness == Freshness::Current && failures == 0 {
+            let affordable = last_ended + last_duration * PAUSE_PER_DURATION;
+            let is_nearly_idle = |load: BackendLoad| !load.has_waiters && load.sequences <= 1;
+            tokio::select! {
+                biased;
+                () = backend.wait_until(has_news) => continue,
+                _ = timeout_at(affordable, wait_for_load(registry, backend, is_nearly_idle)) => {}
+            }
+        }
         let attempt = async {
             // Weights that are not known cannot wait, because requests may be waiting for them.
             if freshness != Freshness::Unknown {
-                timeout(state.pool.measure_every, wait_for_room(registry, backend)).await.ok();
+                let has_room = |load: BackendLoad| {
+                    !load.has_waiters && load.places.is_none_or(|places| load.sequences < places)
+                };
+                timeout(state.pool.measure_every, wait_for_load(registry, backend, has_room)).await.ok();
             }
             let (client, info) = (MeasuringClient::of(registry, backend, &state)?, state.info()?);
+            let began = Instant::now();
             tokio::select! {
                 biased;
                 never = keep_other_measurements_off(backend) => match never {},
-                attempt = fingerprint(&client, info) => Some(attempt),
+                attempt = fingerprint(&client, info) => Some((attempt, began.elapsed())),
             }
         };
         let attempt = tokio::select! {
@@ -61,7 +78,8 @@ pub async fn keep_fingerprinting(registry: &Arc<BackendRegistry>, backend: &Arc<
             attempt = attempt => attempt,
         };
         last_ended = Instant::now();
-        let Some(attempt) = attempt else { continue };
+        let Some((attempt, duration)) = attempt else { continue };
+        last_duration = duration;
         let has_failed = matches!(attempt.result, Err(NoFingerprint::Failed(_)));
         let is_last_try = failures.saturating_add(1) >= ATTEMPTS_UNTIL_LASTING;
         let was_taken_in = registry.fingerprinted(backend, epoch, attempt, is_last_try);
@@ -99,10 +117,8 @@ fn pause(state: &BackendState, failures: u32) -> Duration {
     }
 }
 
-async fn wait_for_room(registry: &BackendRegistry, backend: &Backend) {
-    let is_full =
-        |load: BackendLoad| load.has_waiters || load.places.is_some_and(|places| load.sequences >= places);
-    while is_full(registry.snapshot().load_of(backend)) {
+async fn wait_for_load(registry: &BackendRegistry, backend: &Backend, suits: fn(BackendLoad) -> bool) {
+    while !suits(registry.snapshot().load_of(backend)) {
         sleep(LOOK_FOR_ROOM_EVERY).await;
     }
 }
