@@ -27,13 +27,21 @@ pub struct Step {
 pub struct Completion {
     /// It is empty if the reply has no top logprobs.
     pub steps: Vec<Step>,
+    /// What its `usage` says.
+    pub output_tokens: Option<u64>,
     pub system_fingerprint: Option<String>,
 }
 
 #[derive(Deserialize)]
 struct ChatCompletion {
     choices: Vec<Choice>,
+    usage: Option<Usage>,
     system_fingerprint: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Usage {
+    completion_tokens: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -59,7 +67,13 @@ impl Completion {
         let reply: ChatCompletion = serde_json::from_slice(body)?;
         let tokens = reply.choices.into_iter().next().and_then(|choice| choice.logprobs?.content);
         let steps = tokens.into_iter().flatten().map_while(TokenLogprob::into_step).collect();
-        Ok(Self { steps, system_fingerprint: reply.system_fingerprint })
+        let output_tokens = reply.usage.and_then(|usage| usage.completion_tokens);
+        Ok(Self { steps, output_tokens, system_fingerprint: reply.system_fingerprint })
+    }
+
+    /// Returns the number of tokens that the engine generated. Under speculative decoding, few may have logprobs.
+    pub fn generated(&self) -> u64 {
+        self.output_tokens.unwrap_or_default().max(self.steps.len() as u64)
     }
 }
 

@@ -29,6 +29,7 @@ use engines::SamplerFacts;
 use penalties::{CHECK_TOKENS, PENALTIES, PenaltyCheck};
 pub use request::SamplerRequest;
 use request::Variation;
+use result::REPEAT_ALARM_LOG10_ODDS;
 pub use result::{
     ALARM_LOG10_ODDS, LogprobsKind, Progress, RankShare, SamplerResult, SamplerVerdict, TemperatureEstimate,
 };
@@ -64,6 +65,8 @@ pub struct SamplerMeasurement {
     facts: SamplerFacts,
     limits: RangeInclusive<u64>,
     nonce: u64,
+    /// The odds that refute the claim, as a power of ten.
+    alarm: f64,
     /// The index in [`TOP_LOGPROBS`].
     list_length: usize,
     stage: Stage,
@@ -101,6 +104,7 @@ impl SamplerMeasurement {
             facts,
             limits: tokens,
             nonce,
+            alarm: ALARM_LOG10_ODDS,
             list_length: 0,
             stage: Stage::Calibrating(Box::new(Calibrator::new(claim, facts))),
             replies: 0,
@@ -110,24 +114,31 @@ impl SamplerMeasurement {
         }
     }
 
+    /// Asks for higher odds before it finds a difference, as befits values that are measured again and again.
+    pub fn repeated(self) -> Self {
+        Self { alarm: REPEAT_ALARM_LOG10_ODDS, ..self }
+    }
+
     pub fn next_request(&self) -> Option<SamplerRequest> {
         let Variation { max_tokens, prompt_number, overrides, bias } = self.next_variation()?;
-        let unknown: Vec<_> =
-            Claim::PARAMS.into_iter().filter(|&it| self.claim.value(it).is_none()).collect();
+        let unknown = Claim::PARAMS.into_iter().filter(|&param| self.claim.value(param).is_none());
+        let stand_ins = unknown.map(|param| (param, self.claim.expected(param)));
         Some(SamplerRequest {
             max_tokens,
             prompt: request::prompt(self.nonce.wrapping_add(prompt_number)),
             top_logprobs: TOP_LOGPROBS[self.list_length],
-            overrides: [request::switched_off(&unknown), overrides].concat(),
+            overrides: stand_ins.chain(overrides).collect(),
             bias,
             // Every engine takes a seed below 2^31.
             seed: (xxh3_64_with_seed(&self.replies.to_le_bytes(), self.nonce) >> 33) as u32,
             needs_seed: self.facts.may_fix_seed,
+            other_samplers: self.facts.other_samplers,
         })
     }
 
     pub fn add_reply(&mut self, reply: Completion) {
         let Some(request) = self.next_request() else { return };
+        let generated = reply.generated().min(request.max_tokens);
         let mut output = reply.steps;
         output.truncate(request.max_tokens as usize);
         self.replies += 1;
@@ -138,6 +149,7 @@ impl SamplerMeasurement {
             }
             Stage::Sampling(mut sampling) => {
                 if sampling.is_drawing {
+                    sampling.spent += LEAST_REPLY_TOKENS.max(generated);
                     self.add_draws(&mut sampling, &output, request.top_logprobs);
                 } else if let Some(check) = sampling.penalties.iter_mut().find(|it| it.variation().is_some())
                 {
@@ -173,11 +185,18 @@ impl SamplerMeasurement {
             temperature: None,
             differing: Vec::new(),
             held: Vec::new(),
+            clears: false,
             message: "no token has been sampled yet".into(),
         };
         match &self.stage {
             Stage::Calibrating(_) => counted,
-            Stage::Sampling(sampling) => sampling.observations(&self.claim).judge(counted),
+            Stage::Sampling(sampling) => {
+                let mut result = sampling.observations(&self.claim).judge(counted);
+                if self.claim.temperature.is_none() {
+                    result.message += "; that temperature was sent only for the measurement, since the engine's own is unknown";
+                }
+                result
+            }
             Stage::Ended(verdict, reason) => {
                 SamplerResult { verdict: *verdict, message: (*reason).into(), ..counted }
             }
@@ -240,7 +259,8 @@ impl SamplerMeasurement {
             CalibrationState::Open(calibrator) => Stage::Calibrating(calibrator),
             CalibrationState::Done(calibration) => {
                 let penalties = PenaltyCheck::all_of(&self.claim, calibration.kind);
-                let draws = Draws::new(&self.claim, calibration, self.facts.filter_order);
+                let mut draws = Draws::new(&self.claim, calibration, self.facts.filter_order);
+                draws.test.alarm = self.alarm;
                 Stage::Sampling(Box::new(Sampling {
                     hot_requests_left: if draws.can_heat() { HOT_REQUESTS } else { 0 },
                     draws,
@@ -277,7 +297,6 @@ impl SamplerMeasurement {
             }
         }
         sampling.hot_requests_left = sampling.hot_requests_left.saturating_sub(1);
-        sampling.spent += LEAST_REPLY_TOKENS.max(output.len() as u64);
         sampling.empty_replies += u32::from(output.is_empty());
         let is_enough =
             sampling.spent >= *self.limits.start() && sampling.observations(&self.claim).are_conclusive();

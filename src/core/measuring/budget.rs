@@ -7,6 +7,9 @@ use crate::core::routing::BackendLoad;
 /// The tokens that a nearly idle backend may spend at once, and for each second after that.
 const IDLE_BURST: f64 = 6000.0;
 const IDLE_RATE: f64 = 10.0;
+/// That rate is for this `measure_every`. A shorter one raises it in proportion, up to this many times.
+const USUAL_INTERVAL: Duration = Duration::from_secs(120);
+const MAX_SPEEDUP: f64 = 24.0;
 /// Repeats leave this much of the burst for new values and for a restart.
 const IDLE_RESERVE: f64 = 2000.0;
 /// The share of the output that a backend serves which it may spend on top, and the most that can be saved of it.
@@ -26,6 +29,7 @@ const LONGEST_BRIEF_WAIT: Duration = Duration::from_millis(500);
 /// tokens that the backend serves, and pays wherever there is room.
 pub struct TokenBudget {
     idle: f64,
+    idle_rate: f64,
     earned: f64,
     now: Duration,
     load: BackendLoad,
@@ -45,6 +49,7 @@ impl TokenBudget {
     pub fn new(now: Duration) -> Self {
         Self {
             idle: IDLE_BURST,
+            idle_rate: IDLE_RATE,
             earned: 0.0,
             now,
             load: BackendLoad::default(),
@@ -56,11 +61,15 @@ impl TokenBudget {
 
     /// The other methods decide by the last load that this was given.
     pub fn observe(&mut self, now: Duration, load: BackendLoad) {
-        self.idle = (self.idle + IDLE_RATE * now.saturating_sub(self.now).as_secs_f64()).min(IDLE_BURST);
+        self.idle = (self.idle + self.idle_rate * now.saturating_sub(self.now).as_secs_f64()).min(IDLE_BURST);
         self.now = now;
         self.load = load;
         self.idle_since = self.is_nearly_idle().then(|| self.idle_since.unwrap_or(now));
         self.waiting_since = load.has_waiters.then(|| self.waiting_since.unwrap_or(now));
+    }
+
+    pub fn follow_interval(&mut self, measure_every: Duration) {
+        self.idle_rate = IDLE_RATE * USUAL_INTERVAL.div_duration_f64(measure_every).clamp(1.0, MAX_SPEEDUP);
     }
 
     pub fn add_served(&mut self, output_tokens: u64) {

@@ -22,8 +22,8 @@ const UNUSED_FOR: Duration = Duration::from_secs(3600);
 /// The pause after an engine has shown that it cannot be measured, and the longest after failures.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const FAILURES_PER_MEASUREMENT: u32 = 5;
-/// How much later than its due time a profile takes its turn: if it is a repeat, if no arm or request is known to use
-/// it, and for each so many tokens that its first measurement has had.
+/// How much later than its due time a profile takes its turn: if it is a repeat (half as much while it differs), if
+/// no arm or request is known to use it, and for each so many tokens that its first measurement has had.
 const REPEAT_DELAY: Duration = Duration::from_secs(600);
 const UNUSED_DELAY: Duration = Duration::from_secs(120);
 const TURN_DELAY: Duration = Duration::from_secs(30);
@@ -221,6 +221,7 @@ impl ScheduledProfile {
         engine: &Engine,
         start: impl FnOnce() -> (String, u64),
     ) -> (&str, &SamplerMeasurement) {
+        let is_routine = self.is_repeat() && self.difference.is_none();
         let open = self.open.get_or_insert_with(|| {
             // A small difference took many tokens to show, and fewer would clear it by missing it.
             let found_after = self.difference.as_ref().and_then(|result| result.found_after).unwrap_or(0);
@@ -228,6 +229,7 @@ impl ScheduledProfile {
             let tokens = (2 * found_after).clamp(least, most)..=most;
             let (id, nonce) = start();
             let measurement = SamplerMeasurement::new(self.profile.claim, engine, tokens, nonce);
+            let measurement = if is_routine { measurement.repeated() } else { measurement };
             OpenMeasurement { id, measurement, tokens: 0, has_raised: false }
         });
         (&open.id, &open.measurement)
@@ -272,7 +274,8 @@ impl ScheduledProfile {
             result.verdict = SamplerVerdict::TooLittleEvidence;
             result.message = format!("its requests failed after {} tokens", result.tokens);
         } else if has_ended {
-            self.difference.take_if(|difference| disproves(&result, difference));
+            let ended = self.difference.take_if(|difference| disproves(&result, difference));
+            result.clears = ended.is_some() && result.verdict != SamplerVerdict::Consistent;
         }
         if let Some(reason) = trouble
             && !differs
@@ -327,7 +330,7 @@ impl ScheduledProfile {
         let is_used = !self.profile.arms.is_empty() || self.recent_requests(now) > 0.0;
         let unused = if is_used { Duration::ZERO } else { UNUSED_DELAY };
         if self.is_repeat() {
-            return unused + REPEAT_DELAY;
+            return unused + if self.difference.is_some() { REPEAT_DELAY / 2 } else { REPEAT_DELAY };
         }
         let turns = self.open.as_ref().map_or(0, |open| open.tokens / TOKENS_PER_TURN);
         unused + TURN_DELAY * turns as u32

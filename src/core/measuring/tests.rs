@@ -55,6 +55,22 @@ fn seconds(seconds: u64) -> Duration {
 }
 
 #[test]
+fn a_shorter_interval_refills_the_idle_budget_faster() {
+    let requests_in_40_seconds = |every: u64| {
+        let mut budget = TokenBudget::new(Duration::ZERO);
+        budget.follow_interval(Duration::from_secs(every));
+        let mut funded_at = |second: u64| {
+            budget.observe(Duration::from_secs(second), IDLE);
+            std::iter::from_fn(|| budget.fund(64, false)).count()
+        };
+        funded_at(0);
+        funded_at(1);
+        funded_at(41)
+    };
+    assert_eq!([3600, 120, 12].map(requests_in_40_seconds), [5, 5, 50]);
+}
+
+#[test]
 fn a_default_is_claimed_and_left_out_of_the_request() {
     assert_eq!(configured("vllm", "", "p"), [r#"model `m`: temperature 0.6; {"model":"m"}"#]);
 }

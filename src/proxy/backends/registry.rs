@@ -342,8 +342,9 @@ impl BackendRegistry {
         let action = backend.change_state(|state| {
             let action = state.health.apply(event);
             let after = state.health.status();
-            // Outages and pauses are when weights are changed.
-            if (before.is_up, before.is_paused) != (after.is_up, after.is_paused) {
+            // Outages, pauses and drains are when weights are changed.
+            let has_drain_ended = before.is_draining && !after.is_draining;
+            if (before.is_up, before.is_paused) != (after.is_up, after.is_paused) || has_drain_ended {
                 state.change_weights(WeightsState::forget);
             }
             action

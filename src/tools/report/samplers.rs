@@ -103,7 +103,7 @@ impl SamplerLog {
             }
             self.differences += 1;
             group.differences.push(measurement);
-        } else if measurement.result.is(SamplerVerdict::Consistent) {
+        } else if measurement.result.is(SamplerVerdict::Consistent) || measurement.result.clears {
             if self.consistent == MAX_CONSISTENT {
                 return false;
             }

@@ -18,6 +18,8 @@ const BIASES: [f64; 4] = [35.0, 25.0, 15.0, 45.0];
 const LEAST_LOGPROB: f64 = -80.0;
 /// Two requests with one prompt can differ by a batch's noise, so a scale within this ratio is the claimed one.
 const SCALE_TOLERANCE: f64 = 1.05;
+/// A scale this near to 1 may be none at all.
+const UNSCALED_TOLERANCE: f64 = 1.015;
 /// A comparison with a greedy request is noisier, and shows scaling only beyond this ratio.
 const SLOPE_TOLERANCE: f64 = 1.1;
 /// A scale counts as wrong only if it is so on this many prompts.
@@ -29,7 +31,7 @@ const EDGE_TOLERANCE: usize = 2;
 #[derive(Clone, Debug)]
 pub(super) struct Calibration {
     pub kind: LogprobsKind,
-    /// The temperature by which the logprobs have been divided. It is 1 for raw ones.
+    /// The temperature by which the logprobs have been divided. It is 1 if they have not.
     pub scale: f64,
     /// Whether they were divided by another temperature than the claimed one.
     pub is_scale_wrong: bool,
@@ -83,9 +85,8 @@ impl Calibrator {
             Question::Plain => {}
             Question::Biased { index, .. } => bias = Some(BIASES[*index]),
             Question::Greedy { .. } => overrides.push((Param::Temperature, 0.0)),
-            Question::TightFilters(_) => {
-                overrides = vec![(Param::TopP, 0.1), (Param::TopK, 2.0), (Param::MinP, 0.9)]
-            }
+            // A `min_p` would crash SGLang before 1.0.1 under deterministic inference.
+            Question::TightFilters(_) => overrides.extend([(Param::TopP, 0.1), (Param::TopK, 2.0)]),
             Question::ClaimedFilters(_) => overrides.clear(),
         }
         Variation { max_tokens: 1, prompt_number: self.round, overrides, bias }
@@ -111,8 +112,12 @@ impl Calibrator {
             Question::Greedy { has_bias_shown } => self.read_slope(&plain, step, has_bias_shown),
             Question::TightFilters(calibration) => match step {
                 Some(step) if possible(&step) < possible(&plain).div_ceil(2) => {
+                    // Logprobs that come after the filters come after the temperature too, which then was 1.
+                    let is_scale_wrong =
+                        calibration.is_scale_wrong || calibration.kind == LogprobsKind::AfterPenalties;
                     self.ask(Question::ClaimedFilters(Calibration {
                         kind: LogprobsKind::AfterFilters,
+                        is_scale_wrong,
                         ..calibration
                     }))
                 }
@@ -168,18 +173,24 @@ impl Calibrator {
             Some(slope) if self.facts.usually_scales && is_near(slope, claimed, SCALE_TOLERANCE) => {
                 self.found_scale(slope)
             }
-            Some(_) if !has_bias_shown => CalibrationState::Done(Calibration {
-                kind: LogprobsKind::Raw,
-                scale: 1.0,
-                is_scale_wrong: false,
-                wrong_filters: Vec::new(),
-            }),
+            Some(_) if !has_bias_shown => {
+                let kind =
+                    if self.facts.usually_scales { LogprobsKind::AfterPenalties } else { LogprobsKind::Raw };
+                CalibrationState::Done(Calibration::unscaled(kind))
+            }
             _ => self.next_round(),
         }
     }
 
     fn found_scale(mut self, mut scale: f64) -> CalibrationState {
         let claimed = self.claim.expected(Param::Temperature);
+        // Either the logprobs come before the temperature, or a temperature of 1 ran. The draws will tell.
+        if !self.claim.is_greedy()
+            && is_near(scale, 1.0, UNSCALED_TOLERANCE)
+            && !is_near(claimed, 1.0, UNSCALED_TOLERANCE)
+        {
+            return self.ask(Question::TightFilters(Calibration::unscaled(LogprobsKind::AfterPenalties)));
+        }
         // Under greedy decoding the draws alone decide.
         let is_scale_wrong = !self.claim.is_greedy() && !is_near(scale, claimed, SCALE_TOLERANCE);
         if is_scale_wrong {
@@ -228,6 +239,15 @@ impl Calibrator {
 }
 
 impl Calibration {
+    fn unscaled(kind: LogprobsKind) -> Self {
+        Self { kind, scale: 1.0, is_scale_wrong: false, wrong_filters: Vec::new() }
+    }
+
+    /// Returns whether the logprobs come after the temperature.
+    pub fn is_scaled(&self) -> bool {
+        matches!(self.kind, LogprobsKind::AfterTemperature | LogprobsKind::AfterFilters)
+    }
+
     /// Returns the least and the most that a wrong scale may really be.
     pub fn scale_bounds(&self) -> (f64, f64) {
         (self.scale / SCALE_TOLERANCE, self.scale * SCALE_TOLERANCE)

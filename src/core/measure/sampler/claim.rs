@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::core::engine::Param;
 
+/// This is sent in place of a temperature that is not known. With 1, an engine that ignores the field would pass.
+const STAND_IN_TEMPERATURE: f64 = 0.8;
+
 /// The values that a sampler is said to run with. A value that is not known is `None`: a measurement then sends
-/// the neutral value in its place, where the engine reads the field.
+/// one of its own in its place, where the engine reads the field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Claim {
@@ -63,9 +66,9 @@ impl Claim {
     /// Returns the value that a measurement expects to run.
     pub(super) fn expected(&self, param: Param) -> f64 {
         // Some engines spell a `top_k` that is off as -1.
-        self.value(param)
-            .filter(|&value| param != Param::TopK || value > 0.0)
-            .unwrap_or_else(|| neutral(param))
+        self.value(param).filter(|&value| param != Param::TopK || value > 0.0).unwrap_or_else(|| {
+            if param == Param::Temperature { STAND_IN_TEMPERATURE } else { neutral(param) }
+        })
     }
 
     pub(super) fn is_greedy(&self) -> bool {
@@ -85,7 +88,10 @@ pub(super) fn neutral(param: Param) -> f64 {
 /// It names the temperature and the other values that do something: `temperature 0.7, top_p 0.8`.
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "temperature {}", self.expected(Param::Temperature))?;
+        match self.temperature {
+            Some(temperature) => write!(f, "temperature {temperature}")?,
+            None => write!(f, "temperature {STAND_IN_TEMPERATURE} in place of an unknown one")?,
+        }
         for param in Self::PARAMS.into_iter().skip(1).filter(|&param| self.uses(param)) {
             write!(f, ", {param} {}", self.expected(param))?;
         }

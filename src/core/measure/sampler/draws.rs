@@ -26,6 +26,8 @@ pub(super) struct ClaimTest {
     cut_count: usize,
     /// Whether the logprobs leave out what the engine's filters have cut.
     is_filtered: bool,
+    /// The odds that refute the claim, as a power of ten.
+    pub alarm: f64,
 }
 
 pub(super) struct Draws {
@@ -44,7 +46,7 @@ impl ClaimTest {
         let (temperature, filters) = if claim.is_greedy() {
             (1.0, Filters { top_k: 1, ..Filters::none(order) })
         } else {
-            let is_as_listed = calibration.kind != LogprobsKind::Raw && !calibration.is_scale_wrong;
+            let is_as_listed = calibration.is_scaled() && !calibration.is_scale_wrong;
             let filters = if is_filtered { Filters::none(order) } else { Filters::of(claim, order) };
             (if is_as_listed { 1.0 } else { claimed / calibration.scale }, filters)
         };
@@ -54,6 +56,7 @@ impl ClaimTest {
             evidence: Evidence::new(),
             cut_draws: Vec::new(),
             cut_count: 0,
+            alarm: ALARM_LOG10_ODDS,
             is_filtered,
         }
     }
@@ -80,7 +83,7 @@ impl ClaimTest {
     }
 
     pub fn is_refuted(&self) -> bool {
-        self.cut_count >= PROVING_CUTS || self.log10_odds() >= ALARM_LOG10_ODDS
+        self.cut_count >= PROVING_CUTS || self.log10_odds() >= self.alarm
     }
 
     pub fn log10_odds(&self) -> f64 {
@@ -93,7 +96,7 @@ impl ClaimTest {
 
     /// Returns the alternatives that explain the draws best, if the odds alone refute the claim.
     pub fn explanations(&self) -> Vec<Alternative> {
-        if self.log10_odds() >= ALARM_LOG10_ODDS { self.evidence.leaders() } else { Vec::new() }
+        if self.log10_odds() >= self.alarm { self.evidence.leaders() } else { Vec::new() }
     }
 
     /// Returns the filters that would have cut some drawn tokens, had this relative temperature run.
@@ -165,13 +168,13 @@ impl Draws {
     }
 
     pub fn estimate(&self) -> Option<TemperatureEstimate> {
-        let Calibration { kind, scale, is_scale_wrong, .. } = self.calibration;
+        let Calibration { scale, is_scale_wrong, .. } = self.calibration;
         let drawn = self.estimator.estimate(self.test.cut_count == 0).map(|relative| TemperatureEstimate {
             measured: relative.measured * scale,
             low: relative.low * scale,
             high: relative.high.map(|high| high * scale),
         });
-        if kind == LogprobsKind::Raw
+        if !self.calibration.is_scaled()
             || drawn.is_some_and(|drawn| drawn.measured == 0.0 || !drawn.holds(scale))
         {
             return drawn;

@@ -10,6 +10,8 @@ pub(super) struct SamplerFacts {
     pub usually_scales: bool,
     /// Whether a flag can give all chat requests one seed.
     pub may_fix_seed: bool,
+    /// The fields that switch off its further samplers, whose effect would be blamed on the claimed values.
+    pub other_samplers: &'static [(&'static str, f64)],
 }
 
 impl SamplerFacts {
@@ -24,6 +26,15 @@ impl SamplerFacts {
             EngineFamily::LlamaCpp => (FilterOrder::BeforeTemperature, false, true),
             EngineFamily::Openai => (FilterOrder::Unknown, false, false),
         };
-        Self { filter_order, usually_scales, may_fix_seed }
+        let other_samplers: &[_] = match engine.family {
+            EngineFamily::LlamaCpp => &[
+                ("dry_multiplier", 0.0),
+                ("typical_p", 1.0),
+                ("top_n_sigma", -1.0),
+                ("xtc_probability", 0.0),
+            ],
+            _ => &[],
+        };
+        Self { filter_order, usually_scales, may_fix_seed, other_samplers }
     }
 }

@@ -28,7 +28,7 @@ pub(super) enum Alternative {
 }
 
 /// Each alternative, with its share of the stake.
-const ALTERNATIVES: [(Alternative, f64); 26] = [
+const ALTERNATIVES: [(Alternative, f64); 29] = [
     (Alternative::Temperature(0.2), 1.0),
     (Alternative::Temperature(0.5), 2.0),
     (Alternative::Temperature(0.7), 8.0),
@@ -39,6 +39,7 @@ const ALTERNATIVES: [(Alternative, f64); 26] = [
     (Alternative::Temperature(1.4), 16.0),
     (Alternative::Temperature(2.0), 2.0),
     (Alternative::Temperature(4.0), 1.0),
+    (Alternative::TopP(0.3), 1.0),
     (Alternative::TopP(0.5), 1.0),
     (Alternative::TopP(0.7), 1.0),
     (Alternative::TopP(0.8), 1.0),
@@ -50,6 +51,8 @@ const ALTERNATIVES: [(Alternative, f64); 26] = [
     (Alternative::MinP(0.02), 1.0),
     (Alternative::MinP(0.05), 1.0),
     (Alternative::MinP(0.1), 1.0),
+    (Alternative::MinP(0.2), 1.0),
+    (Alternative::MinP(0.35), 1.0),
     (Alternative::Penalty(-0.6), 1.0),
     (Alternative::Penalty(0.5), 1.0),
     (Alternative::Penalty(1.5), 1.0),

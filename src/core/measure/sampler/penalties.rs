@@ -37,7 +37,11 @@ pub(super) struct PenaltyCheck {
     control: Option<Vec<Step>>,
     /// The times that a penalty has made another token win.
     upsets: usize,
-    /// The words that won or lost against the claim.
+    /// The times that another token has won than the claim says.
+    misses: usize,
+    /// The tokens that should have won then, as far as the prompt cannot be the reason.
+    overdue: BTreeSet<String>,
+    /// Those of them where both the winner and the loser were words.
     misplaced: BTreeSet<String>,
     /// What was taken from a logit: by the claim, and in fact.
     shifts: Vec<(f64, f64)>,
@@ -64,6 +68,8 @@ impl PenaltyCheck {
             requests: 0,
             control: None,
             upsets: 0,
+            misses: 0,
+            overdue: BTreeSet::new(),
             misplaced: BTreeSet::new(),
             shifts: Vec::new(),
         };
@@ -112,11 +118,11 @@ impl PenaltyCheck {
             return self.judge_shifts();
         }
         let misplaced = self.misplaced.len();
-        if misplaced >= ENOUGH && self.upsets == 0 {
+        if self.overdue.len() >= ENOUGH && self.upsets == 0 {
             PenaltyVerdict::Missing
         } else if misplaced >= ENOUGH && misplaced > self.upsets && !self.is_repetition() {
             PenaltyVerdict::WrongSize
-        } else if self.upsets >= ENOUGH && (self.is_repetition() || misplaced * 4 < self.upsets) {
+        } else if self.upsets >= ENOUGH && (self.is_repetition() || self.misses * 4 < self.upsets) {
             PenaltyVerdict::Held
         } else {
             PenaltyVerdict::Untested
@@ -169,7 +175,13 @@ impl PenaltyCheck {
         };
         if score(sampled) + ROUNDING >= score(due) || self.is_repetition() && is_upset {
             self.upsets += usize::from(is_upset);
-        } else if is_fresh(sampled) && is_fresh(due) {
+            return;
+        }
+        self.misses += 1;
+        if !prompt.contains(due.token.trim()) {
+            self.overdue.insert(due.token.clone());
+        }
+        if is_fresh(sampled) && is_fresh(due) {
             // A word of the template would lose every time, and so must count only once.
             self.misplaced.insert(due.token.clone());
         }

@@ -36,6 +36,7 @@ pub struct SamplerRequest {
     pub(super) seed: u32,
     /// Whether to send the seed even if the planned request has none.
     pub(super) needs_seed: bool,
+    pub(super) other_samplers: &'static [(&'static str, f64)],
 }
 
 /// What one stage of a measurement asks of its next request.
@@ -71,6 +72,7 @@ impl SamplerRequest {
             };
             set(&mut body, route, param, value);
         }
+        body.extend(self.other_samplers.iter().map(|&(name, off)| (name.into(), off.into())));
         if let Some(bias) = self.bias {
             set(&mut body, route, Param::LogitBias, Some(json!({BIASED_TOKEN.to_string(): bias})));
         }

@@ -29,6 +29,9 @@ pub struct SamplerResult {
     /// The parameters whose absence would have shown, and did not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held: Vec<String>,
+    /// Whether it has ended an earlier difference, although it is not `consistent`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub clears: bool,
     /// The verdict's reason, as a clause for people: "temperature 0.7 was claimed, and 0.98 ran (0.88 to 1.10)".
     pub message: String,
 }
@@ -54,7 +57,9 @@ pub enum SamplerVerdict {
 pub enum LogprobsKind {
     /// They are the model's own.
     Raw,
-    /// They come after penalties and the temperature.
+    /// They come after biases and penalties, and show no temperature.
+    AfterPenalties,
+    /// They come after the temperature too.
     AfterTemperature,
     /// They come after the filters too.
     AfterFilters,
@@ -92,6 +97,8 @@ pub struct RankShare {
 
 /// An honest sampler reaches these odds in at most one measurement of 100,000.
 pub const ALARM_LOG10_ODDS: f64 = 5.0;
+/// A large fleet repeats 100,000 measurements in a day, so a repeat needs these.
+pub(super) const REPEAT_ALARM_LOG10_ODDS: f64 = 7.0;
 
 impl TemperatureEstimate {
     pub fn holds(&self, temperature: f64) -> bool {

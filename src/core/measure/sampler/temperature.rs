@@ -66,10 +66,14 @@ impl TemperatureEstimator {
         // This is positive where the draws favour a higher temperature, and the estimate is where that ends.
         let pull = |point: usize| self.log_ratios[point][NEXT_HIGHER] - self.log_ratios[point][NEXT_LOWER];
         let below = (0..POINTS - 1).rev().find(|&point| pull(point) > 0.0);
-        let measured = below.map_or(0.0, |point| {
+        let mut measured = below.map_or(0.0, |point| {
             temperature_at(point as f64 + pull(point) / (pull(point) - pull(point + 1).min(0.0)))
         });
-        let first_above = below.map_or(0, |point| point + 1);
+        let mut first_above = below.map_or(0, |point| point + 1);
+        let least_uncut = self.cuts.partition_point(|&cuts| cuts >= PROVING_CUTS).min(POINTS - 1);
+        if trusts_filters && least_uncut > first_above && !self.is_refuted(least_uncut) {
+            (measured, first_above) = (temperature_at(least_uncut as f64), least_uncut);
+        }
         let is_too_low =
             |point: usize| self.is_refuted(point) || trusts_filters && self.cuts[point] >= PROVING_CUTS;
         let low = (0..first_above).rev().find(|&point| is_too_low(point));

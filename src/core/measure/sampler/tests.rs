@@ -27,14 +27,18 @@ fn dialect(family: EngineFamily) -> Dialect {
 }
 
 fn measure_within(engine: &Engine, claim: Claim, tokens: RangeInclusive<u64>, nonce: u64) -> SamplerResult {
+    run(engine, SamplerMeasurement::new(claim, &dialect(engine.family).engine, tokens, nonce), nonce)
+}
+
+fn run(engine: &Engine, mut measurement: SamplerMeasurement, seed: u64) -> SamplerResult {
+    let claim = measurement.claim;
     let dialect = dialect(engine.family);
     let route = dialect.route(Endpoint::generating().next().unwrap()).unwrap();
     let used = Claim::PARAMS.into_iter().filter(|&param| claim.uses(param) || param == Param::Temperature);
     let planned: Map<_, _> = used
         .filter_map(|param| Some((route.fields[param].written_as().into(), claim.value(param)?.into())))
         .collect();
-    let mut measurement = SamplerMeasurement::new(claim, &dialect.engine, tokens, nonce);
-    let mut random = fastrand::Rng::with_seed(nonce);
+    let mut random = fastrand::Rng::with_seed(seed);
     while let Some(request) = measurement.next_request() {
         match engine.answer(request.body(&planned, route), &mut random) {
             Some(reply) => measurement.add_reply(reply),
@@ -170,12 +174,12 @@ fn a_penalty_that_nobody_asked_for_is_found_in_raw_logprobs() {
 
 #[test]
 fn the_meaning_of_logprobs_is_found_by_behaviour() {
-    use LogprobsKind::{AfterFilters, AfterTemperature, Raw};
+    use LogprobsKind::{AfterFilters, AfterPenalties, AfterTemperature};
     let claimed = "temperature 0.7, top_p 0.8";
     let hops: [fn(&mut Json); 2] = [|_| {}, |body| drop_fields(body, &["logit_bias"])];
     for (family, kind) in [
         (EngineFamily::Vllm, AfterFilters),
-        (EngineFamily::Sglang, Raw),
+        (EngineFamily::Sglang, AfterPenalties),
         (EngineFamily::Openai, AfterTemperature),
     ] {
         for hop in hops {
@@ -189,6 +193,33 @@ fn the_meaning_of_logprobs_is_found_by_behaviour() {
         let engine = Engine { kind, ..behind(family, |body| drop_fields(body, &["top_p"])) };
         assert_differs(&measure(&engine, claimed), "top_p", 100);
     }
+}
+
+#[test]
+fn penalties_hold_on_sglang_where_its_logprobs_show_no_temperature() {
+    let original = Engine { kind: LogprobsKind::AfterPenalties, ..Engine::new(EngineFamily::Sglang) };
+    let unbiased = behind(EngineFamily::Sglang, |body| drop_fields(body, &["logit_bias"]));
+    for (engine, temperature) in [(original, 0.7), (unbiased, 0.0)] {
+        let result = measure(&engine, &format!("temperature {temperature}, presence_penalty 1.5"));
+        assert_eq!(result.held, ["temperature", "presence_penalty"], "{result:?}");
+    }
+}
+
+#[test]
+fn an_ignored_temperature_is_found_although_the_default_is_unknown() {
+    let engine = behind(EngineFamily::Sglang, |body| body["temperature"] = json!(1));
+    let result = measure_within(&engine, Claim::default(), USUAL_TOKENS, 1);
+    assert_differs(&result, "temperature", 1500);
+    assert!(result.message.contains("sent only for the measurement"), "{result:?}");
+}
+
+#[test]
+fn a_repeat_needs_higher_odds() {
+    let engine = behind(EngineFamily::Vllm, |body| multiply(body, "temperature", 1.4));
+    let new =
+        || SamplerMeasurement::new(claim("temperature 0.7"), &dialect(engine.family).engine, 700..=700, 1);
+    let [first, repeat] = [new(), new().repeated()].map(|it| run(&engine, it, 1).found_after.unwrap());
+    assert!(first < repeat && repeat <= 500, "{first} {repeat}");
 }
 
 #[test]

@@ -133,8 +133,13 @@ impl Observations<'_> {
             |param: &Param| self.claim.uses(*param) && !(self.claim.is_greedy() && FILTERS.contains(param));
         let (tested, untested): (Vec<_>, Vec<_>) =
             FILTERS.into_iter().chain(PENALTIES).filter(matters).partition(|param| held.contains(param));
+        let (repetition, tested): (Vec<_>, Vec<_>) =
+            tested.into_iter().partition(|&param| param == Param::RepetitionPenalty);
         if !tested.is_empty() {
             message += &format!("; {} held", self.claimed(&tested, " and "));
+        }
+        if !repetition.is_empty() {
+            message += "; a repetition penalty acted, at a strength that cannot be seen";
         }
         if !untested.is_empty() {
             message += &format!("; the output says too little of {}", self.claimed(&untested, " and "));
@@ -198,7 +203,13 @@ impl Observations<'_> {
                 params: vec![Param::Temperature],
                 message: format!("temperature {} was claimed, and {estimate} ran", self.due_temperature()),
             };
-            if !calibration.is_scale_wrong && !explanations.iter().all(is_temperature) {
+            if calibration.is_scaled() && !calibration.is_scale_wrong {
+                difference.params.extend(FILTERS);
+                difference.message = format!(
+                    "the logprobs have temperature {}, but the tokens were drawn as at {estimate}, as under another filter",
+                    self.due_temperature()
+                );
+            } else if !calibration.is_scale_wrong && !explanations.iter().all(is_temperature) {
                 difference.params.extend(explanations.iter().flat_map(params_of));
                 difference.message += ", unless a filter or a penalty differs";
             }
@@ -240,7 +251,7 @@ impl Observations<'_> {
                 )
             }
             Alternative::Penalty(_) | Alternative::Temperature(_) => {
-                "a penalty on repeated tokens ran where none was asked for".into()
+                "a penalty on repeated tokens acted in requests that had none".into()
             }
         };
         Difference { params: explanations.iter().flat_map(params_of).collect(), message }
@@ -248,7 +259,7 @@ impl Observations<'_> {
 
     fn penalty_difference(&self, check: &PenaltyCheck) -> Option<Difference> {
         let what = match check.verdict() {
-            PenaltyVerdict::Missing => "had no effect",
+            PenaltyVerdict::Missing => "made no difference",
             PenaltyVerdict::WrongSize => "acted with another strength",
             PenaltyVerdict::Held | PenaltyVerdict::Untested => return None,
         };

@@ -31,6 +31,8 @@ pub struct SamplerView {
     pub tokens: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub temperature: Option<TemperatureEstimate>,
+    #[serde(default, skip_serializing)]
+    pub clears: bool,
     pub message: String,
 }
 

@@ -26,6 +26,9 @@ use crate::proxy::net::own_request_id;
 const RESTING_INTERVAL: Duration = Duration::from_secs(1);
 const WAITING_INTERVAL: Duration = Duration::from_millis(250);
 const WATCHING_INTERVAL: Duration = Duration::from_millis(25);
+/// `check --live` gives a profile up after this many failed requests in a row, and skips the pauses between them.
+const TRIES_IN_A_CHECK: u32 = 3;
+const RETRY_WITHIN: Duration = Duration::from_secs(10);
 
 struct SamplerMeasurer<'a> {
     registry: &'a Arc<BackendRegistry>,
@@ -77,10 +80,14 @@ pub async fn measure_samplers_once(
     schedule.replan(Duration::ZERO, profiles, |_| None);
     let mut results = Vec::new();
     let measure_all = async {
-        while let Some(scheduled) = schedule.next_due(started.elapsed(), Duration::MAX) {
+        let mut failures = 0;
+        // A profile whose request has failed is asked again at once, with another seed.
+        while let Some(scheduled) = schedule.next_due(started.elapsed() + RETRY_WITHIN, Duration::MAX) {
             let Some(request) = NextRequest::of(scheduled, settings) else { break };
-            let turn = match client.complete(&request.measurement_id, request.body).await {
-                Err(NoCompletion::TryLater(why)) => {
+            let reply = client.complete(&request.measurement_id, request.body).await;
+            failures = if matches!(reply, Err(NoCompletion::TryLater(_))) { failures + 1 } else { 0 };
+            let turn = match reply {
+                Err(NoCompletion::TryLater(why)) if failures >= TRIES_IN_A_CHECK => {
                     results.push((scheduled.profile.clone(), Err(why)));
                     Turn::Skipped
                 }
@@ -138,6 +145,7 @@ impl<'a> SamplerMeasurer<'a> {
         let state = backend.state();
         let Some(client) = MeasuringClient::of(registry, backend, &state) else { return RESTING_INTERVAL };
         observe_load(&mut self.budget, registry, backend);
+        self.budget.follow_interval(state.pool.measure_every);
         // A measurement would share its batches with the recovery of a default, and its values may be about to change.
         let awaits_defaults = state.inspection.as_ref().is_some_and(|last| last.is_recovering_defaults());
         if awaits_defaults || !is_ready(backend, &state) {
@@ -172,7 +180,13 @@ impl<'a> SamplerMeasurer<'a> {
             reply = client.complete(&request.measurement_id, request.body) => reply,
             () = wait_to_give_way(&mut self.budget, &mut funding, registry, backend) => return WAITING_INTERVAL,
         };
-        self.budget.settle(funding, reply.as_ref().map_or(0, |reply| reply.steps.len() as u64));
+        let generated = match &reply {
+            Ok(reply) => reply.generated(),
+            // It may have failed after its last token.
+            Err(NoCompletion::TryLater(_)) => request.max_tokens,
+            Err(_) => 0,
+        };
+        self.budget.settle(funding, generated);
         // An engine that has restarted meanwhile may have answered with other defaults than those that were claimed.
         if reply.is_ok() && (backend.state().epoch != state.epoch || backend.awaits_inspection()) {
             return WAITING_INTERVAL;
@@ -289,6 +303,9 @@ fn write_line(
 ) {
     if !scheduled.is_open() {
         registry.services.metrics.count_measurement(&backend.pool, "sampler", result.verdict.into());
+        if result.tokens == 0 {
+            tracing::warn!(backend = %backend.name, "its sampler cannot be measured: {}", result.message);
+        }
     }
     let SamplerProfile { served_model, mode, arms, .. } = scheduled.profile.clone();
     let record = MeasurementRecord {

@@ -5,6 +5,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::core::engine::{EngineFamily, Param};
 use crate::core::measure::logprobs::{Candidate, Completion, Step};
+use crate::core::measure::sampler::claim::neutral;
 use crate::core::measure::sampler::{Claim, LogprobsKind};
 
 /// A captured list has the likeliest tokens. The rest of its probability goes to this many more.
@@ -74,7 +75,7 @@ impl Engine {
             return None;
         }
         let sent = |param: Param| param.spellings().find_map(|name| body[name].as_f64());
-        let values = Claim::of(|param| sent(param).or(self.defaults.value(param)));
+        let values = Claim::of(|param| sent(param).or(self.defaults.value(param)).or(Some(neutral(param))));
         let bias =
             body["logit_bias"].as_object().map_or(0.0, |bias| bias.values().filter_map(Json::as_f64).sum());
         let mut context = xxh3_64(body["messages"].to_string().as_bytes());
@@ -133,9 +134,11 @@ impl Engine {
         };
         let shown =
             if self.kind == LogprobsKind::AfterFilters && !values.is_greedy() { kept } else { tokens.len() };
-        let total: f64 = weights[..shown].iter().sum();
+        let listed_weights =
+            if self.kind == LogprobsKind::AfterPenalties { weights_at(1.0) } else { weights.clone() };
+        let total: f64 = listed_weights[..shown].iter().sum();
         let reported =
-            tokens.into_iter().zip(&weights).enumerate().map(|(rank, ((token, raw, _), weight))| {
+            tokens.into_iter().zip(&listed_weights).enumerate().map(|(rank, ((token, raw, _), weight))| {
                 let logprob = match self.kind {
                     LogprobsKind::Raw => raw,
                     _ if rank >= shown => f64::NEG_INFINITY,
