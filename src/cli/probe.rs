@@ -17,6 +17,7 @@ use crate::tools::probe::{self, ProbeEvent, ProbeFinding, ProbePlan, ProbeReport
 
 /// The name of the measurement in `--only`.
 const SAMPLER: &str = "sampler";
+const DEFAULT_TEMPERATURE: f64 = 0.7;
 /// The least time between two lines on the measurement's progress.
 const PROGRESS_EVERY: Duration = Duration::from_secs(3);
 
@@ -55,9 +56,9 @@ struct SamplerArgs {
     /// How many output tokens to read; 0 leaves the measurement out [default: 500, and up to 1500 while in doubt]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=100_000))]
     tokens: Option<u64>,
-    /// The temperature to send, and to check the output against
-    #[arg(long, value_name = "X", default_value_t = 0.7, value_parser = number_in(0.0..=2.0))]
-    temperature: f64,
+    /// The temperature to send, and to check the output against [default: 0.7]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = number_in(0.0..=2.0))]
+    temperature: Option<f64>,
     /// The top_p to send and check [default: off]
     #[arg(long, value_name = "X", value_parser = number_in(0.0001..=1.0))]
     top_p: Option<f64>,
@@ -94,6 +95,11 @@ pub fn run(args: Args) -> CommandResult {
         let parameters = Vec::from_iter(probe::parameters().filter(|name| is_wanted(name)));
         if parameters.is_empty() && !measures {
             return Err("--only sampler with --tokens 0 leaves nothing to do".into());
+        }
+        if !measures && args.sampler.claim() != Claim::default() {
+            return Err(
+                "the values to check are for the measurement, which --only or --tokens 0 leaves out".into()
+            );
         }
         let (model, listed, engine) = match args.model {
             Some(model) if measures && args.sampler.engine.is_none() => {
@@ -136,16 +142,20 @@ pub fn run(args: Args) -> CommandResult {
 }
 
 impl SamplerArgs {
-    fn plan(self, listed_engine: Option<EngineFamily>) -> SamplerPlan {
-        let claim = Claim {
-            temperature: Some(self.temperature),
+    fn claim(&self) -> Claim {
+        Claim {
+            temperature: self.temperature,
             top_p: self.top_p,
             top_k: self.top_k.map(f64::from),
             min_p: self.min_p,
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
             repetition_penalty: self.repetition_penalty,
-        };
+        }
+    }
+
+    fn plan(self, listed_engine: Option<EngineFamily>) -> SamplerPlan {
+        let claim = Claim { temperature: self.temperature.or(Some(DEFAULT_TEMPERATURE)), ..self.claim() };
         let engine =
             self.engine.unwrap_or_else(|| Engine::new(listed_engine.unwrap_or(EngineFamily::Openai)));
         SamplerPlan { claim, engine, tokens: self.tokens.map_or(USUAL_TOKENS, |tokens| tokens..=tokens) }

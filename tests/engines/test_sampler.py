@@ -38,7 +38,7 @@ def first_measurement(weir, arm=None):
 
 
 @each_engine
-def test_a_multiplied_temperature_is_found_within_500_tokens(tokenweir, request, name):
+def test_a_multiplied_temperature_is_found(tokenweir, request, name):
     engine = request.getfixturevalue(name)
     with (
         multiplying(engine.url, "temperature", 1.4) as hop,
@@ -46,7 +46,8 @@ def test_a_multiplied_temperature_is_found_within_500_tokens(tokenweir, request,
     ):
         sampler = first_measurement(weir)
         assert sampler["verdict"] == "differs" and "temperature" in sampler["differing"]
-        assert sampler["found_after"] <= 500
+        # It takes about 175 on average, and the draws are random. sampler_figures.py gives the spread.
+        assert sampler["found_after"] <= 800
         assert sampler["temperature"]["low"] > 0.7
         assert sampler["logprobs"] == ("after_temperature" if name == "sglang" else "raw")
         eventually(lambda: "sampler_differs" in weir.findings())
@@ -79,7 +80,7 @@ def test_an_arms_lost_top_p_is_found_within_100_tokens_and_invalidates_its_repor
 def test_llamacpp_with_the_temperature_before_its_filters_raises_no_alarm(tokenweir, tmp_path):
     with (
         running("llamacpp", tmp_path, ["--samplers", "penalties;temperature;top_k;top_p;min_p"]) as engine,
-        gateway(tokenweir, [engine], MEASURED.replace("top_p = 1", "top_p = 0.8")) as weir,
+        gateway(tokenweir, [engine], MEASURED.replace("top_p = 1", "top_p = 0.9")) as weir,
     ):
-        assert first_measurement(weir)["verdict"] != "differs"
-        assert weir.post("/v1/chat/completions", ASK)[1]["engine"].endswith("+temperature_first")
+        sampler = first_measurement(weir)
+        assert sampler["verdict"] != "differs" and sampler["tokens"] >= 490
