@@ -21,12 +21,14 @@ from gateway import PATIENCE_SECONDS, Gateway, Json, eventually, gateway, get
 
 COMPLETIONS = "/v1/completions"
 PLACES = 4
+# A full engine is left a few requests, and as many more as it finishes in this time.
+REFILL_SECONDS = 0.2
 # Each engine's gauges of running and of waiting sequences.
 GAUGES = {
     "vllm": ("vllm:num_requests_running", "vllm:num_requests_waiting"),
     "llamacpp": ("llamacpp:requests_processing", "llamacpp:requests_deferred"),
 }
-OUTPUT_TOKENS = {"vllm": 16, "llamacpp": 8}
+OUTPUT_TOKENS = {"vllm": 16, "llamacpp": 16}
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,12 @@ def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     with gateway(tokenweir, [engine]) as weir, overload(weir, engine, clients, stream, n) as records:
         # The first requests may all reach the engine before the gateway has seen its limit.
         eventually(lambda: len(records) >= clients)
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        began, ended_before = time.monotonic(), len(records)
         while len(records) < clients + 2 * PLACES or len(samples) < 20:
-            assert time.monotonic() < deadline, f"only {len(records)} requests ended"
+            assert time.monotonic() < began + PATIENCE_SECONDS, f"only {len(records)} requests ended"
             samples.append(sample(weir, engine, n))
             time.sleep(0.05)
+        refill = REFILL_SECONDS * (len(records) - ended_before) / (time.monotonic() - began)
     held = statistics.median(sample.held for sample in samples)
     busy = statistics.median(sample.running for sample in samples)
     waiting = statistics.median(sample.waiting for sample in samples)
@@ -123,7 +126,7 @@ def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     assert {record["outcome"] for record in records} == {"ok"}
     assert busy == PLACES
     # A few wait in the engine so that it never runs dry, and a request is sent whole.
-    assert waiting <= PLACES * n
+    assert waiting <= (PLACES + refill) * n
     assert held >= 2 * PLACES
 
 
