@@ -53,6 +53,10 @@ backends = ["{asleep}"]
 [pools.half_broken]
 backends = ["{broken}", "{sound}"]
 
+[pools.measured]
+backends = ["{honest}", "{swapped}"]
+measure = true
+
 [models.mock]
 pool = "p"
 default = {{ max_tokens = 8 }}
@@ -68,6 +72,10 @@ served_as = "mock"
 
 [models.shaky]
 pool = "half_broken"
+served_as = "mock"
+
+[models.suspect]
+pool = "measured"
 served_as = "mock"
 
 [experiments.heat]
@@ -170,12 +178,17 @@ def troubled(tokenweir, tmp_path_factory):
             sleeper = lasting.enter_context(scripted(Asleep))
             broken = lasting.enter_context(scripted(Broken))
             sound = lasting.enter_context(mock(tokenweir, folder))
+            honest = lasting.enter_context(mock(tokenweir, folder))
+            faults = ["--weights", "1", "--scale-temperature", "2"]
+            swapped = lasting.enter_context(mock(tokenweir, folder, *faults))
             config = CONFIG.format(
                 misdeclared=odd.url,
                 dying=dying.url,
                 asleep=sleeper,
                 broken=broken,
                 sound=sound.url,
+                honest=honest.url,
+                swapped=swapped.url,
                 generation_config=generation_config,
             )
             engines = [restarting, steady, sglang]
