@@ -14,7 +14,8 @@ from options import Options, config
 from rig import CACHE, CHAT, ROOT, Rig, Server, ask, chat, free_port, until_answered
 
 SEQUENCES = vllm_overload.SEQUENCES
-# A run has the fingerprint of the weights at its start, and ends before the next is due.
+# The fingerprint at a gateway's start is paid once, so the count begins after it.
+WARM_UP_SECONDS = 30
 SECONDS = 200
 MOST_COST = 0.01
 
@@ -51,25 +52,38 @@ async def trial(options: Options, engine: Server, clients: int, measures: bool) 
     """The load begins with the gateway, so every measurement is due all the while."""
     texts = random.Random()
 
-    async def client(port: int, number: int, end: float) -> float:
-        """Returns its tokens a second, over whole requests."""
+    async def client(port: int, number: int, start: float) -> float:
+        """Returns its tokens a second, over the whole requests that it begins after `start`."""
         nonlocal served
-        lengths, began, tokens = random.Random(number), time.monotonic(), 0
-        while time.monotonic() < end:
-            reply = await ask(port, chat(cold_text(texts, 2), max_tokens=lengths.randrange(15, 45)))
-            tokens += json.loads(reply.body)["usage"]["completion_tokens"]
+        lengths = random.Random(number)
+
+        async def generate_until(end: float) -> int:
+            tokens = 0
+            while time.monotonic() < end:
+                reply = await ask(port, chat(cold_text(texts, 2), max_tokens=lengths.randrange(15, 45)))
+                tokens += json.loads(reply.body)["usage"]["completion_tokens"]
+            return tokens
+
+        await generate_until(start)
+        began = time.monotonic()
+        tokens = await generate_until(start + SECONDS)
         served += tokens
         return tokens / (time.monotonic() - began)
+
+    async def measured_so_far() -> float:
+        page = await gateway.scrape()
+        return sum(page.series('tokenweir_measurement_tokens_total{kind="output",pool="p"}'))
 
     served = 0
     with options.rig() as rig:
         gateway = await rig.gateway(config([engine], f"measure = {json.dumps(measures)}"))
         await until_answered(gateway, "/v1/models")
-        end = time.monotonic() + SECONDS
-        rates = await asyncio.gather(*(client(gateway.port, number, end) for number in range(clients)))
-        page = await gateway.scrape()
-    measured = page.series('tokenweir_measurement_tokens_total{kind="output",pool="p"}')
-    return Result(sum(rates), served, sum(measured))
+        start = time.monotonic() + WARM_UP_SECONDS
+        load = asyncio.gather(*(client(gateway.port, number, start) for number in range(clients)))
+        await asyncio.sleep(WARM_UP_SECONDS)
+        before = await measured_so_far()
+        rates = await load
+        return Result(sum(rates), served, await measured_so_far() - before)
 
 
 async def run(options: Options) -> list[Table]:
