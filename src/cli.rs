@@ -11,6 +11,7 @@ mod key;
 mod lint;
 mod mock_engine;
 mod probe;
+mod replay;
 mod report;
 mod serve;
 mod simulate;
@@ -53,8 +54,10 @@ enum Command {
     Fields(fields::Args),
     /// Read and verify the audit log
     Audit(audit::Args),
-    /// Say whether an experiment is valid, and then what it found
+    /// Say whether an experiment or a mirror is valid and what it found, or plan an experiment's size
     Report(report::Args),
+    /// Send captured requests again as they ran, and say whether the answers are the same
+    Replay(Box<replay::Args>),
     /// Add up the tokens in the audit log, and their cost, by key, model or day
     Usage(usage::Args),
     /// Replay a trace or an audit log through the real scheduler, to size a fleet
@@ -91,6 +94,7 @@ pub fn run() -> ExitCode {
         Command::Fields(args) => fields::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Report(args) => report::run(args),
+        Command::Replay(args) => replay::run(*args),
         Command::Usage(args) => usage::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::MockEngine(args) => mock_engine::run(args),

@@ -5,6 +5,7 @@ pub mod mock;
 mod page;
 pub mod plot;
 pub mod probe;
+pub mod replay;
 pub mod report;
 pub mod simulate;
 pub mod usage;

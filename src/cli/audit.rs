@@ -2,6 +2,7 @@
 
 mod export;
 mod filter;
+mod keys;
 mod list;
 mod scan;
 mod show;
@@ -10,7 +11,9 @@ mod verify;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-pub use self::filter::parse_time;
+pub use self::filter::{RequestFilter, parse_time};
+pub use self::keys::{Log, LogSources};
+pub use self::scan::RequestScanner;
 use super::CommandResult;
 
 #[derive(clap::Args)]

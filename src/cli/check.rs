@@ -1,5 +1,6 @@
 //! `tokenweir check`.
 
+mod experiments;
 mod report;
 mod samplers;
 mod weights;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use self::experiments::Running;
 use self::report::{CheckCode, CheckReport};
 use super::{CommandResult, Exit, block_on, files, print, printable};
 use crate::core::config::Overrides;
@@ -21,6 +23,12 @@ pub struct Args {
     /// Also compare the running backends with it
     #[arg(long)]
     live: bool,
+    /// The configuration that runs now, to say how many units the change would move [default: what the audit log shows]
+    #[arg(long, value_name = "FILE")]
+    against: Option<PathBuf>,
+    /// The audit folders to take that from, and to count the units in [default: the configuration's]
+    #[arg(long = "dir", value_name = "DIR", num_args = 1..)]
+    dirs: Vec<PathBuf>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -38,9 +46,17 @@ pub fn run(args: Args) -> CommandResult {
             return Ok(Exit::Findings);
         }
     };
+    let old = args.against.as_deref().map(|path| files::load(Some(path), &Overrides::default()));
+    let old = old.transpose()?.transpose().map_err(|error| error.brief())?;
+    if let Some(dir) = args.dirs.iter().find(|dir| !dir.exists()) {
+        return Err(format!("there is no audit folder {}", dir.display()).into());
+    }
+    let dirs = if args.dirs.is_empty() { vec![config.audit.dir.clone()] } else { args.dirs.clone() };
     block_on(async {
-        let CheckReport { findings, notes } =
+        let mut report =
             if args.live { CheckReport::live(&config).await } else { CheckReport::offline(&config) };
+        report.check_experiments(&config, &Running { config: old.as_ref(), dirs });
+        let CheckReport { findings, notes } = report;
         if args.json {
             let is_valid = findings.iter().all(|line| line.code != CheckCode::ExperimentRefused);
             print(json!({"valid": is_valid, "config": config.digest, "findings": findings, "notes": notes}))?;

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::{CommandResult, Exit, files, print, printable, table};
 use crate::core::config::{Overrides, Source, base_of};
 use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
+use crate::core::experiment::Stops;
 use crate::core::explain::{Explanation, TrialRequest, explain};
 use crate::core::fleet::FleetView;
 use crate::core::record::{FORMAT, RequestRecord, Time};
@@ -78,7 +79,8 @@ pub fn run(args: Args) -> CommandResult {
         time: Time(Timestamp::now()),
         admission: Ok(()),
     };
-    let mut explanations = explain(&Arc::new(fleet), trial, &|text| audit::digest(&digest_key, text));
+    let mut explanations =
+        explain(&Arc::new(fleet), trial, Stops::NONE, &|text| audit::digest(&digest_key, text));
     let Explanation { record, body, .. } = explanations.remove(0);
     let is_sent = record.error.is_none();
     if args.json {

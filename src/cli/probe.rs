@@ -164,7 +164,7 @@ impl SamplerArgs {
 
 /// Builds the `Authorization` header from a variable. The errors leave out the variable's name, in case
 /// the key itself was typed in its place.
-fn bearer(variable: &str) -> Result<HeaderValue, &'static str> {
+pub fn bearer(variable: &str) -> Result<HeaderValue, &'static str> {
     let key = std::env::var(variable).ok().filter(|key| !key.trim().is_empty());
     let key =
         key.ok_or("--api-key-env takes the name of an environment variable, and that one is not set")?;

@@ -13,12 +13,14 @@ mod error;
 mod expect;
 mod experiment;
 mod expiry;
+mod guard;
 mod hints;
 mod jwks;
 mod jwt;
 mod keys;
 mod limits;
 mod located;
+mod mirror;
 mod mode;
 mod models;
 mod paths;
@@ -45,18 +47,20 @@ use std::net::SocketAddr;
 
 pub use access::ANY_ORIGIN;
 pub use address::{BaseUrl, listen_address};
-pub use audit::{Audit, Content};
+pub use audit::{Audit, CaptureChoice, Content};
 pub use build::{NOT_UTF8, Outside, Overrides};
 pub use caches::{Cache, Caches};
 pub use discovery::{Discovery, Port, Service};
 pub use error::ConfigError;
 pub use expect::Expect;
 pub use experiment::{Arm, Experiment};
+pub use guard::{Direction, Guard, MAX_METRIC_NAME, is_metric_name};
 use http::HeaderName;
 pub use jwks::{JwksError, KeySet};
 pub use jwt::{Jwks, Jwt};
 pub use keys::Key;
 pub use limits::{Deadlines, Limits, Shutdown};
+pub use mirror::Mirror;
 pub use mode::{Mode, Switch};
 use models::model_entry;
 pub use models::{ANY_MODEL, Model, base_of};
@@ -65,9 +69,10 @@ pub use pools::Pool;
 pub use preset::Preset;
 pub use quantity::{Size, time};
 pub use quota::{Quota, Rate};
+pub use read::is_plain_name;
 pub use routing::Routing;
 pub use rule_set::{KeyIndex, RuleSetId};
-pub use rules::{Profile, Rules, Scopes, Source, Verb};
+pub use rules::{Profile, Rules, Scopes, Source, Verb, is_random_seed};
 pub use secret::SecretHash;
 pub use share::Share;
 pub use tls::Tls;
@@ -111,6 +116,8 @@ pub struct Config {
     pub deadlines: Deadlines,
     pub shutdown: Shutdown,
     pub audit: Audit,
+    /// Which requests `audit.content` keeps. Unlike the rest of `[audit]`, a reload can change it.
+    pub capture: CaptureChoice,
     /// The URL at which an OTLP collector takes spans.
     pub traces: Option<String>,
     pub share: Option<Share>,
@@ -123,6 +130,8 @@ pub struct Config {
     pub caches: Caches,
     /// The experiments, sorted by name.
     pub experiments: Vec<Experiment>,
+    /// The mirrors, sorted by name.
+    pub mirrors: Vec<Mirror>,
     /// The file as it was written, from which a reload's changes are listed.
     source: toml::Table,
 }
@@ -131,6 +140,14 @@ impl Config {
     /// Returns the entry of `[models]` that a client's name falls under, and the entry's name.
     pub fn model(&self, name: &str) -> Option<(&str, &Model)> {
         model_entry(&self.models, name)
+    }
+
+    pub fn experiment(&self, name: &str) -> Option<&Experiment> {
+        self.experiments.iter().find(|experiment| experiment.name == name)
+    }
+
+    pub fn mirror(&self, name: &str) -> Option<&Mirror> {
+        self.mirrors.iter().find(|mirror| mirror.name == name)
     }
 
     /// Returns whether `path` is in `pass_paths`.

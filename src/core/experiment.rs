@@ -8,6 +8,7 @@ mod classes;
 mod compare;
 mod offline;
 mod pool_index;
+mod stops;
 mod verify;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use http::HeaderMap;
 pub use offline::{fatal_problems_offline, verify_offline};
 pub use pool_index::KnownBackend;
 use serde::{Deserialize, Serialize};
+pub use stops::{ArmState, ArmStatus, Stops};
 use strum::IntoStaticStr;
 pub use verify::{ExperimentProblem, fatal_problems, verify};
 
@@ -46,8 +48,10 @@ pub struct ExperimentRequest<'a> {
 /// A request's place in one experiment.
 pub struct Enrolment<'c> {
     pub experiment: &'c Experiment,
-    /// The arm that it runs under. It has one only if it was hashed or pinned.
+    /// The arm that it runs under. It has one only if it was hashed, pinned or stopped.
     pub arm: Option<&'c Arm>,
+    /// The arm that its unit was drawn into, if that is retired or stopped.
+    assigned: Option<&'c Arm>,
     pub reason: EnrolmentReason,
     unit: Option<Vec<u8>>,
 }
@@ -71,6 +75,10 @@ pub enum EnrolmentReason {
     Undeliverable,
     /// Two arms would run the request alike.
     ArmsAlike,
+    /// The unit's arm is retired, so the request runs as if not enrolled.
+    Retired,
+    /// The unit's arm is stopped, so the request runs under the baseline.
+    Stopped,
 }
 
 /// An enrolment as the record has it.
@@ -79,6 +87,9 @@ pub enum EnrolmentReason {
 pub struct Exposure {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arm: Option<String>,
+    /// The arm that the unit was drawn into, if that is retired or stopped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assigned: Option<String>,
     pub phase: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unit: Option<String>,
@@ -109,29 +120,31 @@ pub struct Treatment<'c> {
 pub fn enrol<'c>(
     config: &'c Config,
     request: &ExperimentRequest,
+    stops: &Stops,
     backend_classes: impl Fn(&Treatment) -> Option<Vec<BackendClass>>,
 ) -> Result<Vec<Enrolment<'c>>, Failure> {
     let mut enrolments = Vec::new();
     for experiment in &config.experiments {
         if experiment.covers(request.model, request.key, request.request.endpoint.surface) {
-            enrolments.push(assign_arm(experiment, request)?);
+            enrolments.push(assign_arm(experiment, request, stops)?);
         }
     }
     // Whether another experiment keeps its arm may depend on this one's, so the arms must differ in both cases.
     let drawn = Treatment::of(&enrolments);
     let pinned =
         Treatment::of(enrolments.iter().filter(|enrolment| enrolment.reason == EnrolmentReason::Pinned));
-    let several_are_hashed = drawn.arms.len() > pinned.arms.len() + 1;
-    let cases = if several_are_hashed { &[pinned, drawn][..] } else { &[pinned] };
+    let several_are_drawn = enrolments.iter().filter(|enrolment| enrolment.was_drawn()).count() > 1;
+    let cases = if several_are_drawn { &[pinned, drawn][..] } else { &[pinned] };
     let mut classes = ClassCache::new(&backend_classes);
-    for enrolment in enrolments.iter_mut().filter(|enrolment| enrolment.reason == EnrolmentReason::Hashed) {
+    // Units of an arm that has ended are judged like the others, so that the split can still be checked.
+    for enrolment in enrolments.iter_mut().filter(|enrolment| enrolment.was_drawn()) {
         for others in cases {
             let compared = compare_arms(enrolment.experiment, others, &mut classes, |treatment, settings| {
                 let plan = treatment.applied_to(request.rules).plan(request.request, settings);
                 SamplingBehaviour::of(&plan, request.rules.model)
             });
             if let Err(obstacle) = compared {
-                enrolment.arm = None;
+                (enrolment.arm, enrolment.assigned) = (None, None);
                 enrolment.reason = obstacle.reason;
                 break;
             }
@@ -140,8 +153,15 @@ pub fn enrol<'c>(
     Ok(enrolments)
 }
 
-fn assign_arm<'c>(experiment: &'c Experiment, request: &ExperimentRequest) -> Result<Enrolment<'c>, Failure> {
+fn assign_arm<'c>(
+    experiment: &'c Experiment,
+    request: &ExperimentRequest,
+    stops: &Stops,
+) -> Result<Enrolment<'c>, Failure> {
     let unit = request.unit(&experiment.unit);
+    let Experiment { name, salt, all_arms, .. } = experiment;
+    let is_stopped = |arm: &Arm| stops.status(name, &arm.name) == ArmStatus::Stopped;
+    let mut assigned = None;
     let (arm, reason) = if request.rules.key.is_some_and(|key| key.exact) {
         (None, EnrolmentReason::ExactKey)
     } else if experiment.pin
@@ -151,23 +171,39 @@ fn assign_arm<'c>(experiment: &'c Experiment, request: &ExperimentRequest) -> Re
     } else {
         match &unit {
             None => (None, EnrolmentReason::NoUnit),
-            Some(unit) if assign::is_enrolled(&experiment.name, unit, experiment.enroll) => {
-                let weights = experiment.arms.iter().map(|arm| arm.weight);
-                let index = assign::arm(&experiment.name, unit, weights);
-                (Some(&experiment.arms[index]), EnrolmentReason::Hashed)
+            Some(unit) if assign::is_enrolled(name, salt.as_deref(), unit, experiment.enroll) => {
+                let weights = all_arms.iter().map(|arm| arm.weight);
+                let arm = &all_arms[assign::arm(name, salt.as_deref(), unit, weights)];
+                if arm.is_retired {
+                    assigned = Some(arm);
+                    (None, EnrolmentReason::Retired)
+                } else if is_stopped(arm) {
+                    assigned = Some(arm);
+                    let baseline = experiment.arm(&experiment.baseline).filter(|arm| !is_stopped(arm));
+                    (baseline, EnrolmentReason::Stopped)
+                } else {
+                    (Some(arm), EnrolmentReason::Hashed)
+                }
             }
             Some(_) => (None, EnrolmentReason::OutsideShare),
         }
     };
-    Ok(Enrolment { experiment, arm, reason, unit })
+    Ok(Enrolment { experiment, arm, assigned, reason, unit })
 }
 
 fn arm_named<'c>(experiment: &'c Experiment, name: &str) -> Result<&'c Arm, Failure> {
-    experiment.arms.iter().find(|arm| arm.name == name).ok_or_else(|| {
-        let names: Vec<_> = experiment.arms.iter().map(|arm| arm.name.as_str()).collect();
+    experiment.arm(name).ok_or_else(|| {
+        let names: Vec<_> = experiment.arms().map(|arm| arm.name.as_str()).collect();
         let message = format!("the arms of {} are {}", experiment.name, names.join(", "));
         Failure::about(Cause::InvalidValue, ARM_HEADER, message).got(name)
     })
+}
+
+impl Enrolment<'_> {
+    /// Returns whether the unit's hash chose an arm, whether or not that still runs.
+    fn was_drawn(&self) -> bool {
+        self.reason == EnrolmentReason::Hashed || self.assigned.is_some()
+    }
 }
 
 impl ChosenArms {
@@ -176,7 +212,7 @@ impl ChosenArms {
         let enrolment = |experiment: &'c Experiment| {
             let (_, name) = self.0.iter().find(|(name, _)| *name == experiment.name)?;
             let arm = Some(arm_named(experiment, name).ok()?);
-            Some(Enrolment { experiment, arm, reason: EnrolmentReason::Pinned, unit: None })
+            Some(Enrolment { experiment, arm, assigned: None, reason: EnrolmentReason::Pinned, unit: None })
         };
         config.experiments.iter().filter_map(enrolment).collect()
     }
@@ -229,8 +265,9 @@ pub fn apply<'c>(
             format!("{ARM_HEADER} names an experiment that this request may not pin"),
         );
     }
-    let exposure = |Enrolment { experiment, arm, reason, unit }: &Enrolment| Exposure {
+    let exposure = |Enrolment { experiment, arm, assigned, reason, unit }: &Enrolment| Exposure {
         arm: arm.map(|arm| arm.name.clone()),
+        assigned: assigned.map(|arm| arm.name.clone()),
         phase: experiment.phase.clone(),
         unit: unit.as_deref().map(&digest),
         reason: *reason,

@@ -8,6 +8,7 @@ use http::request::Parts;
 use serde::Serialize;
 
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Surface};
+use crate::core::experiment::Stops;
 use crate::core::fleet::{BackendGroup, FleetView};
 use crate::core::journal::{RequestEnding, RequestJournal};
 use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection};
@@ -44,6 +45,7 @@ pub struct Explanation {
 pub fn explain(
     fleet: &Arc<FleetView>,
     mut trial: TrialRequest,
+    stops: &Stops,
     digest: &dyn Fn(&[u8]) -> String,
 ) -> Vec<Explanation> {
     strip_root_path(fleet.config(), &mut trial.head);
@@ -53,17 +55,19 @@ pub fn explain(
         RequestJournal::new("explain".into(), trial.time, config, &trial.head, endpoint.clone().ok());
     let mut refused_on = None;
     let failure = match admit(fleet, trial, endpoint, &mut journal) {
-        Ok(request) => match plan_and_select(fleet, &request, digest) {
-            Ok((plan, selection)) => {
-                journal.planned(plan.summary.clone(), None);
-                return explain_groups(&plan, &selection, &request, &journal, digest);
+        Ok(request) => {
+            match plan_and_select(fleet, &request, PlanInputs { digest, stops, ..PlanInputs::default() }) {
+                Ok((plan, selection)) => {
+                    journal.planned(plan.summary.clone(), None);
+                    return explain_groups(&plan, &selection, &request, &journal, digest);
+                }
+                Err(rejection) => {
+                    journal.planned(rejection.summary, rejection.sampling);
+                    refused_on = rejection.group;
+                    rejection.failure
+                }
             }
-            Err(rejection) => {
-                journal.planned(rejection.summary, rejection.sampling);
-                refused_on = rejection.group;
-                rejection.failure
-            }
-        },
+        }
         Err(failure) => failure,
     };
     let mut record = journal.finish(Duration::ZERO, &RequestEnding::Failed(&failure), digest).record;
@@ -113,10 +117,9 @@ fn admit(
 fn plan_and_select(
     fleet: &Arc<FleetView>,
     request: &ParsedRequest,
-    digest: &dyn Fn(&[u8]) -> String,
+    inputs: PlanInputs,
 ) -> Result<(RoutePlan, Selection), Box<Rejection>> {
-    let plan =
-        planner::plan(fleet, request, PlanInputs { digest, stored_on: None, nonce: 0, limit_fit: None })?;
+    let plan = planner::plan(fleet, request, inputs)?;
     match plan.select(Constraints::default()) {
         Some(selection) => match check_key_limits(request, &plan, &selection) {
             Ok(()) => Ok((plan, selection)),

@@ -30,12 +30,13 @@ use crate::core::config::Config;
 use crate::core::engine::{
     AnyEngineFields, Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Surface,
 };
-use crate::core::experiment::{self, ChosenArms, ExperimentRequest, Exposure, Treatment};
+use crate::core::experiment::{self, ChosenArms, ExperimentRequest, Exposure, Stops, Treatment};
 use crate::core::fleet::{BackendGroup, BackendProfile, FleetView};
+use crate::core::mirror::{CopyOf, leave_no_trace};
 use crate::core::record::clip;
 use crate::core::request::{Caller, ParsedRequest, is_response_id};
 use crate::core::routing::{BackendId, Fingerprint};
-use crate::core::sampling::{MaxTokensFit, RequestBody, RuleContext, SamplingPlan};
+use crate::core::sampling::{MaxTokensFit, RandomSeed, RequestBody, RuleContext, SamplingPlan};
 
 /// What planning needs beside the fleet and the request.
 #[derive(Clone, Copy)]
@@ -44,9 +45,17 @@ pub struct PlanInputs<'a> {
     pub digest: &'a dyn Fn(&[u8]) -> String,
     /// The backend from which this replica saw the caller get the response that the request names.
     pub stored_on: Option<BackendId>,
-    /// A number that differs from one request to the next, and is the same in each plan of one.
+    /// A random number that is the same in each plan of one request, and of its copies.
     pub nonce: u64,
     pub limit_fit: Option<&'a LimitFit>,
+    pub stops: &'a Stops,
+}
+
+impl Default for PlanInputs<'_> {
+    /// These suit a request that is planned and never sent.
+    fn default() -> Self {
+        Self { digest: &|_| String::new(), stored_on: None, nonce: 0, limit_fit: None, stops: Stops::NONE }
+    }
 }
 
 /// An output limit that fits, after an engine with these settings refused the one that a rule had set.
@@ -246,11 +255,20 @@ fn resolve<'f>(
             ExperimentRequest { request: body, headers, model: &names, key: caller.name, rules: &rules };
         let enrolments = match request.head.extensions.get::<ChosenArms>() {
             Some(chosen) => chosen.enrolments(config),
-            None => experiment::enrol(config, &subject, |arms| model.under(arms).classes(fleet, endpoint))?,
+            None => experiment::enrol(config, &subject, inputs.stops, |arms| {
+                model.under(arms).classes(fleet, endpoint)
+            })?,
         };
         summary.experiments = experiment::apply(&enrolments, headers, &mut rules, inputs.digest);
         model = model.under(&Treatment::of(&enrolments));
     }
+    if let Some(copy) = request.head.extensions.get::<CopyOf>() {
+        let mirror = copy.mirror_in(config)?;
+        rules.mirror = Some(&mirror.rules);
+        model = model.mirrored(mirror);
+    }
+    // The arms have been compared without it, so that a draw of a seed sets none apart.
+    rules.seed = RandomSeed::from_bits(inputs.nonce);
 
     let serving = model.serving_groups(fleet, endpoint)?;
     rules.served_as = model.name_to_send(endpoint, name, weights.as_ref());
@@ -293,11 +311,17 @@ fn plan_groups(
             match candidates.iter().find(has_same_settings) {
                 Some(other) => other.sampling.clone(),
                 None => {
-                    let plan = plan_sampling(request, &resolved.rules, profile, limit_fit);
-                    Some(match tenant {
-                        Some(tenant) => tenant.isolate(plan, &profile.settings),
-                        None => plan,
-                    })
+                    let mut plan = plan_sampling(request, &resolved.rules, profile, limit_fit);
+                    if let Some(tenant) = tenant {
+                        plan = tenant.isolate(plan, &profile.settings);
+                    }
+                    if let Some(body) = request.body()
+                        && resolved.rules.mirror.is_some()
+                        && plan.refusal.is_none()
+                    {
+                        leave_no_trace(Arc::make_mut(&mut plan), body);
+                    }
+                    Some(plan)
                 }
             }
         });

@@ -3,6 +3,7 @@
 mod attempt;
 mod finding;
 mod measurement;
+mod mirror;
 #[cfg(test)]
 pub mod schema;
 mod usage;
@@ -15,6 +16,7 @@ pub use attempt::{AttemptCause, AttemptRecord};
 pub use finding::{Finding, FindingCode};
 use jiff::Timestamp;
 pub use measurement::{MeasuredArm, MeasurementRecord};
+pub use mirror::{DropReason, MirrorRecord, Pair, PairSide};
 use serde::{Serialize, Serializer};
 pub use usage::{BackgroundEnd, Estimated, Usage, UsageRecord};
 
@@ -110,6 +112,12 @@ pub struct RequestRecord {
     /// The client's `x-request-id`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
+    /// The id in the reply's body.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_id: Option<String>,
+    /// It is there if the request is a mirror's copy, which has no `key` and is in no experiment.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<Box<MirrorRecord>>,
     pub config: String,
     pub surface: Surface,
     pub path: String,
@@ -221,8 +229,6 @@ pub const FORMAT: u32 = 1;
 pub const UNKNOWN_MODE: &str = "unknown";
 /// The largest score or figure whose square a report can still add up.
 pub const MAX_MAGNITUDE: f64 = 1e100;
-/// The most characters in the name of a score's metric.
-pub const MAX_METRIC_NAME: usize = 64;
 /// The most bytes that a record keeps of a client's model name, path or request id.
 const MAX_TEXT: usize = 200;
 
@@ -233,6 +239,8 @@ impl RequestRecord {
             time,
             id,
             request_id: None,
+            reply_id: None,
+            mirror: None,
             config: config.to_owned(),
             surface,
             path: clip(path),
@@ -274,6 +282,11 @@ impl RequestRecord {
         }
     }
 
+    pub fn aliases(&self) -> Vec<String> {
+        let others = [&self.request_id, &self.reply_id, &self.response_id].map(Option::as_deref);
+        aliases(&self.id, Some(self.surface), others)
+    }
+
     /// Takes the mode, the parameters, the edits and the warnings from a plan.
     pub fn follow(&mut self, plan: &SamplingPlan) {
         self.mode = plan.mode;
@@ -313,8 +326,37 @@ impl Serialize for Time {
 
 impl Serialize for Millis {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_f64(self.0.as_micros() as f64 / 1000.0)
+        serializer.serialize_f64(self.number())
     }
+}
+
+impl Millis {
+    pub fn number(self) -> f64 {
+        self.0.as_micros() as f64 / 1000.0
+    }
+}
+
+/// Returns our own id of a request, if `text` is a spelling of one. vLLM makes a reply's id of ours, as `chatcmpl-ID`,
+/// and a ULID means the same in lower case.
+pub fn own_id_in(text: &str) -> Option<String> {
+    let bare = ["chatcmpl-", "cmpl-"].iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(text);
+    bare.parse::<ulid::Ulid>().is_ok().then(|| bare.to_ascii_uppercase())
+}
+
+/// Returns the text by which any id that a client has seen is matched.
+pub fn normal_id(text: &str) -> String {
+    let text = text.trim();
+    own_id_in(text).unwrap_or_else(|| clip(text))
+}
+
+/// Returns the other ids that a client may know a request by, each in its normal form. An id that only reads a stored
+/// response is the name of the request that made it.
+pub fn aliases(id: &str, surface: Option<Surface>, others: [Option<&str>; 3]) -> Vec<String> {
+    let [request_id, reply_id, response_id] = others;
+    let response_id =
+        response_id.filter(|_| surface != Some(Surface::StoredResponse) && response_id != reply_id);
+    let all = [request_id, reply_id, response_id].into_iter().flatten();
+    all.map(normal_id).filter(|alias| alias != id && !alias.is_empty()).collect()
 }
 
 /// Cuts a client's text to the length that a record keeps.

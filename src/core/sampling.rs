@@ -17,6 +17,7 @@ mod overrides;
 mod plan_cache;
 mod profile;
 mod prompt_signs;
+mod random_seed;
 mod request;
 mod review;
 mod rewrite;
@@ -32,6 +33,7 @@ pub use echo::Mismatch;
 pub use fit::MaxTokensFit;
 pub use isolation::{CacheIsolation, CacheRecord, Isolation, PriorityRecord};
 pub use plan_cache::PlanCache;
+pub use random_seed::RandomSeed;
 pub use request::RequestBody;
 pub use review::{PlanFn, RemarkCode, RuleRemark, minimal_bodies, review};
 pub use warning::{Warning, WarningCode, Warnings};
@@ -49,6 +51,9 @@ pub struct RuleContext<'a> {
     pub key: Option<&'a Key>,
     /// The rules of the experiment arms that the request is enrolled in.
     pub arms: Vec<&'a Rules>,
+    /// The rules of the mirror whose copy the request is.
+    pub mirror: Option<&'a Rules>,
+    pub seed: RandomSeed,
     /// The mode that an arm sets, which beats the model's.
     pub mode: Option<Mode>,
     /// The cache salt, which names the arms whose caches are kept apart.
@@ -112,6 +117,8 @@ pub struct SamplingPlan {
     pub refusal: Option<Failure>,
     /// It is `None` without `[keys]`, and in the plan cache.
     pub isolation: Option<Box<Isolation>>,
+    /// Whether a rule says `seed = "random"`, so that the plan holds for one request only.
+    draws_seed: bool,
     edits: Edits,
 }
 
@@ -137,7 +144,7 @@ enum EarlyExit {
 
 impl<'a> RuleContext<'a> {
     fn scopes(&self, mode: Option<Mode>) -> Scopes<'a> {
-        Scopes::new(self.key, self.model, mode).with_arms(&self.arms)
+        Scopes::new(self.key, self.model, mode).with_arms(&self.arms).with_mirror(self.mirror)
     }
 
     /// Returns what the prompt says about the mode, as far as this model reads it.
@@ -229,6 +236,10 @@ impl SamplingPlan {
         let prefixes = self.isolation.as_ref().map_or(&none, |isolation| &isolation.prefixes);
         let is_edited = !self.edits.is_empty() || !prefixes.is_empty();
         is_edited.then(|| self.edits.apply_with(prefixes, request.bytes, request.document.json()))
+    }
+
+    pub fn edits(&self) -> &Edits {
+        &self.edits
     }
 
     /// Returns this plan with a field that holds for one attempt only, and that the record shows elsewhere.

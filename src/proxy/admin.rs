@@ -11,6 +11,7 @@ mod page;
 mod parameters;
 mod requests;
 mod state;
+mod stops;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -48,7 +49,7 @@ struct AdminError {
     message: String,
 }
 
-const PATHS: [&str; 10] = [
+const PATHS: [&str; 12] = [
     "/",
     "/metrics",
     "/healthz",
@@ -59,6 +60,8 @@ const PATHS: [&str; 10] = [
     "POST /api/reload",
     "POST /api/backends/NAME/drain",
     "DELETE /api/backends/NAME/drain",
+    "POST /api/experiments/NAME/arms/ARM/stop",
+    "DELETE /api/experiments/NAME/arms/ARM/stop",
 ];
 
 impl Admin {
@@ -86,6 +89,12 @@ impl Admin {
         }
         if let Some(name) = drain::name_in(head.uri.path()) {
             return match drain::answer(&self.gateway.registry, &head.method, name) {
+                Ok(answer) => json_reply(StatusCode::OK, &answer),
+                Err(error) => error.reply(),
+            };
+        }
+        if let Some(names) = stops::names_in(head.uri.path()) {
+            return match stops::answer(&self.gateway, &head.method, names).await {
                 Ok(answer) => json_reply(StatusCode::OK, &answer),
                 Err(error) => error.reply(),
             };

@@ -33,9 +33,9 @@ mod writer;
 
 pub use backend_context::{BackendContext, FoundMeasurement, Neighbours};
 pub use chain::ChainLink;
-pub use content::Capture;
+pub use content::{Capture, content_file};
 pub use follow::LogFollower;
-pub use key::digest;
+pub use key::{digest, key_id};
 pub use key_file::load_all as read_keys;
 pub use log::{AuditLog, Receipt, Shortfall};
 pub use lookup::{LookupResult, MAX_REQUESTS, look_up};

@@ -13,6 +13,7 @@ mod cors;
 mod delivery;
 mod feedback;
 mod forward;
+mod guards;
 mod headers;
 mod identity;
 mod inter_token;
@@ -20,6 +21,7 @@ mod keep_alive;
 mod key_limiter;
 mod keyless;
 mod metering;
+mod mirrors;
 mod per_key;
 mod plan_memory;
 mod provider;
@@ -51,11 +53,13 @@ use self::body_budget::BodyBudget;
 use self::confirm::Confirmer;
 use self::cors::{EnginePolicy, Page};
 use self::delivery::{OwnBody, recorded};
+use self::guards::Guards;
 use self::identity::watch_identity;
 use self::keep_alive::{KeepAlive, KeptAlive};
 use self::key_limiter::KeyLimiter;
 pub use self::key_limiter::KeyStatus;
 use self::keyless::KeylessLimiter;
+use self::mirrors::Mirrors;
 use self::per_key::PerKey;
 use self::provider::IdentityProvider;
 pub use self::provider::{fetch_jwks, jwks_url};
@@ -68,6 +72,7 @@ use self::upload::Upload;
 use self::upstream::UpstreamResponse;
 use crate::core::config::Config;
 use crate::core::engine::{Endpoint, Failure, Surface};
+use crate::core::guard::Observation;
 use crate::core::metering::UsageEstimator;
 use crate::core::planner::answer_models;
 use crate::core::record::{LogEntry, Time};
@@ -96,6 +101,8 @@ pub struct Gateway {
     pub connections: Arc<SharedBound>,
     reviewer: Arc<FleetReviewer>,
     experiments: Arc<ExperimentMonitor>,
+    pub guards: Arc<Guards>,
+    pub mirrors: Mirrors,
     traces: Option<TraceExporter>,
     body_budget: Arc<BodyBudget>,
     pub key_limiter: KeyLimiter,
@@ -136,6 +143,7 @@ impl Gateway {
         tokio::spawn(watch_audit_log(services.clone()));
         let gateway = Self::new(config.clone(), services, traces);
         gateway.key_limiter.keep_beside(&config.audit.dir);
+        gateway.guards.keep_beside(&config.audit.dir)?;
         tokio::spawn(bounds::watch_bounds(gateway.clone()));
         tokio::spawn(watch_identity(Arc::downgrade(&gateway)));
         Ok(gateway)
@@ -155,6 +163,8 @@ impl Gateway {
         tokio::spawn(reviewer.clone().follow());
         Arc::new(Self {
             provider: IdentityProvider::new(services.transport.clone()),
+            guards: Guards::start(registry.clone()),
+            mirrors: Mirrors::new(),
             services,
             registry,
             serving: AtomicBool::new(false),
@@ -302,10 +312,16 @@ impl Gateway {
         // A server that expects no body would take it for the next request, which no rule has seen.
         let bytes = if head.method.is_safe() { Bytes::new() } else { body.bytes.clone() };
         if endpoint.surface == Surface::Feedback {
-            self.services.audit.write(run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller))?);
+            let score = run_blocking_if_large(bytes.len(), || feedback::read(&bytes, caller))?;
+            if !config.experiments.is_empty() {
+                self.guards.observe(Observation::of_entry(&score));
+            }
+            self.services.audit.write(score);
             return Ok(Answer::Own(json_reply(StatusCode::OK, &json!({"recorded": true}))));
         }
-        guard.capture = capture::start(&self.services.audit, &bytes, guard.memory.reservation());
+        if config.capture.takes(caller.name, fastrand::f64()) {
+            guard.capture = capture::start(&self.services.audit, &bytes, guard.memory.reservation());
+        }
         // Reading a form takes a second copy of it.
         let mut copy = guard.memory.reservation();
         if is_form(&head, endpoint) && !copy.charge(bytes.len()) {
@@ -315,7 +331,9 @@ impl Gateway {
         let request = run_blocking_if_large(body.bytes.len(), parse)?;
         drop((copy, snapshot));
         let _index = guard.memory.overhead(request.index_size())?;
-        forward::forward(self, &request, guard).await.map(Answer::Upstream)
+        let forwarded = forward::forward(self, &request, guard).await;
+        guard.copies = self.mirrors.draw(self.registry.snapshot().config(), &request, guard);
+        forwarded.map(Answer::Upstream)
     }
 
     /// Where the log is required, a request that is known to leave no record must not reach an engine.

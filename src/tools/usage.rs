@@ -192,7 +192,8 @@ impl<'a> BilledLine<'a> {
 
     fn of_request(request: RequestView<'a>) -> Result<Self, UnreadableLine> {
         // In logs of 0.1.0, each reading of a stored response repeats the usage of the request that made it.
-        if request.backend.is_none() || request.surface.known().is_some_and(Surface::runs_no_model) {
+        let runs_no_model = request.surface.known().is_some_and(Surface::runs_no_model);
+        if request.backend.is_none() || runs_no_model || request.mirror.is_some() {
             return Ok(Self::Other);
         }
         let charge = if request.usage != Usage::default() {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::filter::RequestFilter;
 use super::scan::RequestScanner;
-use super::{LogDirs, out};
+use super::{LogSources, out};
 use crate::cli::CommandResult;
 use crate::cli::spreadsheet::escape_cell;
 use crate::core::engine::Param;
@@ -20,6 +20,13 @@ const SCALAR_KEYS: &str = "time id request_id instance seq config surface path m
 const EXPERIMENT_KEYS: [&str; 4] = ["arm", "phase", "unit", "reason"];
 const PARAM_KEYS: [&str; 6] = ["requested", "sent", "effective", "source", "action", "evidence"];
 const LIST_COLUMNS: [&str; 4] = ["experiments", "warnings", "edits", "other_params"];
+/// These come last, so that the columns of release 0.1.0 keep their places.
+const LATER_COLUMNS: [(&str, &str); 4] = [
+    ("subject", "/subject"),
+    ("reply_id", "/reply_id"),
+    ("mirror", "/mirror/name"),
+    ("original", "/mirror/original"),
+];
 /// A spreadsheet keeps 15 digits of a number.
 const MAX_DIGITS: usize = 15;
 
@@ -36,16 +43,17 @@ static COLUMNS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    dirs: LogDirs,
-    #[command(flatten)]
-    filter: RequestFilter,
+    log: LogSources,
     /// Start with a byte-order mark, without which Excel misreads text that is not ASCII
     #[arg(long)]
     bom: bool,
+    #[command(flatten)]
+    filter: RequestFilter,
 }
 
 pub fn run(args: Args) -> CommandResult {
-    let mut scanner = RequestScanner::new(args.filter);
+    let log = args.log.open()?;
+    let mut scanner = RequestScanner::new(args.filter, &log)?;
     let mut out = out();
     if args.bom {
         out.write_all("\u{feff}".as_bytes())?;
@@ -53,9 +61,11 @@ pub fn run(args: Args) -> CommandResult {
     let mut csv = csv::Writer::from_writer(out);
     let names = COLUMNS.iter().map(|(name, _)| name.clone()).chain(LIST_COLUMNS.map(str::to_owned));
     csv.write_record(
-        names.chain(EXPERIMENT_KEYS.map(|key| format!("experiment_{key}"))).chain(["subject".into()]),
+        names
+            .chain(EXPERIMENT_KEYS.map(|key| format!("experiment_{key}")))
+            .chain(LATER_COLUMNS.map(|(name, _)| name.into())),
     )?;
-    for_each_line(&args.dirs.dirs, |location, raw_line| {
+    for_each_line(&log.dirs, |location, raw_line| {
         let mut is_unreadable = false;
         let flow = scanner.scan(location, raw_line, |line, _, _| {
             let Ok(record) = serde_json::from_str(line) else {
@@ -93,7 +103,10 @@ fn cells(record: &Value) -> impl Iterator<Item = String> {
         Some(value) if !is_estimate(record, pointer) => cell(value),
         _ => String::new(),
     });
-    scalars.chain(lists).chain(experiments).chain([record.get("subject").map(cell).unwrap_or_default()])
+    scalars
+        .chain(lists)
+        .chain(experiments)
+        .chain(LATER_COLUMNS.map(|(_, pointer)| record.pointer(pointer).map(cell).unwrap_or_default()))
 }
 
 /// No column could mark an estimate, so the cells have only the engine's own counts.

@@ -1,4 +1,4 @@
-//! Which requests `list` and `export` take. Different flags must all hold; a repeated one means "or".
+//! Which requests `list`, `export` and `replay` take. Different flags must all hold; a repeated one means "or".
 
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, civil};
@@ -9,6 +9,7 @@ use crate::core::record::view::{RequestView, Text};
 use crate::proxy::audit::UnreadableLine;
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
 pub struct RequestFilter {
     /// From this time on: 2026-12-25, 2026-12-25T09:30 (both UTC), a time with its offset, or an age like 2h
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
@@ -25,6 +26,15 @@ pub struct RequestFilter {
     /// The name of the caller's key
     #[arg(long, value_name = "NAME")]
     key: Vec<String>,
+    /// A user, by the value of an experiment's unit or by a token's subject; it needs the log's key
+    #[arg(long, value_name = "VALUE")]
+    pub(super) unit: Vec<String>,
+    /// What stands for those values in the log, under each of its keys.
+    #[arg(skip)]
+    pub(super) unit_digests: Vec<String>,
+    /// A copy for this mirror
+    #[arg(long, value_name = "NAME")]
+    mirror: Vec<String>,
     /// ok, refused, engine_error, truncated, client_closed, timeout, unavailable or shed
     #[arg(long)]
     pub outcome: Vec<String>,
@@ -50,6 +60,10 @@ struct ParamCondition {
 }
 
 impl RequestFilter {
+    pub fn names_a_mirror(&self) -> bool {
+        !self.mirror.is_empty()
+    }
+
     /// Returns whether a request passes every flag but `--param`.
     pub fn accepts(&self, request: &RequestView) -> Result<bool, UnreadableLine> {
         if self.since.is_some() || self.until.is_some() {
@@ -64,6 +78,11 @@ impl RequestFilter {
                 .arms()
                 .any(|(experiment, arm)| arm == wanted || wanted.split_once('=') == Some((experiment, arm)))
         };
+        let is_of_a_unit = || {
+            let mut units = request.experiments.iter().filter_map(|(_, exposure)| exposure.unit.as_deref());
+            units.any(|unit| self.unit_digests.iter().any(|digest| digest == unit))
+                || self.unit.iter().any(|unit| is(&request.subject, unit))
+        };
         let on_backend =
             |url: &str| request.backend.as_ref().is_some_and(|own| bare_url(own) == bare_url(url));
         // These flags are compared as text, so that they find a value that a later release wrote.
@@ -72,6 +91,8 @@ impl RequestFilter {
         Ok(one_of(&self.model, |model| is(&request.model, model) || is(&request.served_model, model))
             && one_of(&self.arm, in_arm)
             && one_of(&self.key, |key| is(&request.key, key))
+            && (self.unit.is_empty() || is_of_a_unit())
+            && one_of(&self.mirror, |name| request.mirror.as_ref().is_some_and(|mirror| mirror.name == name))
             && one_of(&self.outcome, |outcome| request.outcome.as_str() == outcome)
             && one_of(&self.surface, |surface| request.surface.as_str() == surface)
             && one_of(&self.backend, on_backend)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::filter::RequestFilter;
 use super::scan::{RequestScanner, ShownValues};
-use super::{LogDirs, out};
+use super::{LogSources, out};
 use crate::cli::{CommandResult, printable};
 use crate::core::record::view::{RequestView, Text};
 use crate::proxy::audit::{LineLocation, LogFollower, RawLine, for_each_line};
@@ -32,19 +32,21 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    dirs: LogDirs,
-    #[command(flatten)]
-    filter: RequestFilter,
+    log: LogSources,
     /// Go on listing requests as they end, until Ctrl-C
     #[arg(long, short)]
     follow: bool,
     /// Print each record's line as it is
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    filter: RequestFilter,
 }
 
-pub fn run(Args { dirs: LogDirs { dirs }, filter, follow, json }: Args) -> CommandResult {
-    let mut scanner = RequestScanner::new(filter);
+pub fn run(Args { log, filter, follow, json }: Args) -> CommandResult {
+    let log = log.open()?;
+    let mut scanner = RequestScanner::new(filter, &log)?;
+    let dirs = log.dirs;
     let mut out = out();
     let mut follower = LogFollower::default();
     let mut listed = 0_u64;
@@ -117,6 +119,9 @@ fn write_row(
     }
     for (experiment, arm) in request.arms() {
         cell(&[experiment, "=", arm], 0)?;
+    }
+    if let Some(mirror) = &request.mirror {
+        cell(&["copy for ", &mirror.name], 0)?;
     }
     for warning in &request.warnings {
         cell(&[warning.code.as_str()], 0)?;

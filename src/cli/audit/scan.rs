@@ -1,6 +1,7 @@
-//! Goes through a log for `list` and `export`, and finds the requests that pass a filter.
+//! Goes through a log for `list`, `export` and `replay`, and finds the requests that pass a filter.
 
 use std::collections::{BTreeSet, HashMap};
+use std::error::Error;
 use std::ops::ControlFlow;
 use std::{io, mem};
 
@@ -8,11 +9,13 @@ use serde_json::value::RawValue;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::filter::RequestFilter;
+use super::keys::{Log, NO_KEY};
 use crate::cli::{CommandResult, Exit, printable};
 use crate::core::record::clip;
 use crate::core::record::view::{LineView, ParamsSplitter, ParamsView, RequestView};
 use crate::proxy::audit::{
-    LineLocation, RawLine, SequenceGaps, SequenceTracker, SkippedLines, UnreadableLine, parse_request, warn,
+    LineLocation, RawLine, SequenceGaps, SequenceTracker, SkippedLines, UnreadableLine, digest, key_id,
+    parse_request, warn,
 };
 
 /// The most bytes of `params` texts in the cache. When it is reached, the cache is emptied.
@@ -30,6 +33,7 @@ pub struct RequestScanner {
     sequence: SequenceTracker,
     /// The requests that `keyless` lines count.
     keyless: u64,
+    units: UnitSearch,
     outcomes: ValuesSeen,
     surfaces: ValuesSeen,
     warnings: ValuesSeen,
@@ -41,14 +45,29 @@ pub struct RequestScanner {
     written: io::Result<()>,
 }
 
+/// What `--unit` has to know, to tell a user without requests from a search that could not have found any.
+#[derive(Default)]
+struct UnitSearch {
+    key_ids: Vec<String>,
+    /// Whether the segment being read has none of those keys.
+    lacks_key: bool,
+    /// The requests that name a user, and those of them whose key is not known.
+    named: u64,
+    unreadable: u64,
+}
+
 /// The values that the log has for one flag, to tell a typo from what never happened.
 #[derive(Default)]
 struct ValuesSeen(BTreeSet<String>);
 
 impl RequestScanner {
-    pub fn new(filter: RequestFilter) -> Self {
-        Self {
+    pub fn new(mut filter: RequestFilter, log: &Log) -> Result<Self, Box<dyn Error + Send + Sync>> {
+        let keys = if filter.unit.is_empty() { Vec::new() } else { log.keys()? };
+        let digests = |key| filter.unit.iter().map(move |unit| digest(key, unit.as_bytes()));
+        filter.unit_digests = keys.iter().flat_map(digests).collect();
+        Ok(Self {
             filter,
+            units: UnitSearch { key_ids: keys.iter().map(key_id).collect(), ..UnitSearch::default() },
             skipped: SkippedLines::default(),
             sequence: SequenceTracker::default(),
             keyless: 0,
@@ -59,7 +78,7 @@ impl RequestScanner {
             cache: HashMap::default(),
             cached_bytes: 0,
             written: Ok(()),
-        }
+        })
     }
 
     /// Calls `write` with a request that passes, and warns of a line that cannot be read. It breaks if `write` fails.
@@ -92,6 +111,13 @@ impl RequestScanner {
             Err(_) => {}
             Ok(()) => self.print_warnings(),
         }
+        if self.units.unreadable > 0 {
+            return Err(format!(
+                "--unit could not look at {} requests, because {NO_KEY}",
+                self.units.unreadable
+            )
+            .into());
+        }
         Ok(if self.skipped.damaged { Exit::Findings } else { Exit::Fine })
     }
 
@@ -104,6 +130,11 @@ impl RequestScanner {
         }
         if self.keyless > 0 {
             warn(format_args!("requests without a valid key that this log only counts: {}", self.keyless));
+        }
+        if !self.filter.unit.is_empty() && self.units.named == 0 {
+            warn(format_args!(
+                "no request in this log names a user: only an experiment's `unit` and a token's subject do"
+            ));
         }
         self.outcomes.warn_of_absent("outcome", &self.filter.outcome);
         self.surfaces.warn_of_absent("surface", &self.filter.surface);
@@ -123,8 +154,14 @@ impl RequestScanner {
             }
             _ => {
                 let Some(request) = parse_request(line)? else {
-                    if let Ok(LineView::Keyless(summary)) = LineView::parse(line) {
-                        self.keyless = self.keyless.saturating_add(summary.requests);
+                    match LineView::parse(line) {
+                        Ok(LineView::Keyless(summary)) => {
+                            self.keyless = self.keyless.saturating_add(summary.requests)
+                        }
+                        Ok(LineView::Segment(segment)) => {
+                            self.units.lacks_key = !self.units.key_ids.contains(&segment.key_id)
+                        }
+                        _ => {}
                     }
                     return Ok(());
                 };
@@ -143,6 +180,12 @@ impl RequestScanner {
     }
 
     fn note_values(&mut self, request: &RequestView) {
+        if !self.filter.unit.is_empty() {
+            let has_unit = request.experiments.iter().any(|(_, exposure)| exposure.unit.is_some());
+            self.units.named += u64::from(has_unit || request.subject.is_some());
+            self.units.unreadable +=
+                u64::from(has_unit && (self.units.lacks_key || self.units.key_ids.is_empty()));
+        }
         if !self.filter.outcome.is_empty() {
             self.outcomes.insert(request.outcome.as_str());
         }

@@ -24,7 +24,7 @@ const RESULT_KEYS: [&str; 2] = ["sampler", "weights"];
 // One folder a flag, so that the id may follow it.
 #[command(mut_arg("dirs", |dirs| dirs.num_args(1)))]
 pub struct Args {
-    /// The reply's x-tokenweir-id, the client's own x-request-id, a response's id, or a measurement's
+    /// The reply's x-tokenweir-id, the id in its body, the client's own x-request-id, or a measurement's id
     id: String,
     #[command(flatten)]
     dirs: LogDirs,
@@ -42,7 +42,7 @@ pub fn run(Args { id, dirs, json }: Args) -> CommandResult {
     if *more_lines > 0 {
         eprintln!("{more_lines} more lines with this id are not shown");
     }
-    for own in lines.chunk_by(|a, b| a.json["id"] == b.json["id"]) {
+    for own in lines.chunk_by(|a, b| a.owner == b.owner) {
         for line in own {
             print(if json { line.text.clone() } else { describe(&line.json) })?;
         }

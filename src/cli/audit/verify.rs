@@ -4,10 +4,10 @@ use std::error::Error;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::cli::{CommandResult, Exit, files, print, printable};
-use crate::core::config::{Audit, Outside, Overrides};
+use super::keys::{LogSources, NO_KEY};
+use crate::cli::{CommandResult, Exit, print, printable};
 use crate::proxy::audit::{
-    ChainLink, ChainVerifier, VerifyReport, describe_json_error, duplicate_files, for_each_line, read_keys,
+    ChainLink, ChainVerifier, VerifyReport, describe_json_error, duplicate_files, for_each_line,
 };
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -23,18 +23,8 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct VerifySources {
-    /// An audit folder; repeat it for several replicas [default: the configuration's, or audit]
-    #[arg(long = "dir", value_name = "DIR", num_args = 1..)]
-    dirs: Vec<PathBuf>,
-    /// The gateway's configuration, for its audit secret and folder
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The audit secret, as env:NAME or file:PATH; repeat it if it has changed [default: each folder's audit.key]
-    #[arg(long = "secret", value_name = "REFERENCE")]
-    secrets: Vec<String>,
-    /// A folder with an audit.key that is kept elsewhere, or that a secret has replaced; repeatable
-    #[arg(long = "key-dir", value_name = "DIR")]
-    key_dirs: Vec<PathBuf>,
+    #[command(flatten)]
+    log: LogSources,
     /// What `audit checkpoint` printed, or lines copied from the log; the log must reach them. Repeatable
     #[arg(long = "checkpoint", value_name = "FILE")]
     checkpoints: Vec<PathBuf>,
@@ -64,30 +54,22 @@ pub fn checkpoint(sources: &VerifySources) -> CommandResult {
 
 impl VerifySources {
     fn verify(&self) -> Result<VerifyReport, BoxError> {
-        let config = self.config.as_deref().map(|path| files::load(Some(path), &Overrides::default()));
-        let audit = config.transpose()?.transpose().map_err(|error| error.brief())?;
-        let audit = audit.map(|config| config.audit);
-        let dirs = match (self.dirs.is_empty(), &audit) {
-            (true, Some(audit)) => vec![audit.dir.clone()],
-            (true, None) => vec!["audit".into()],
-            (false, _) => self.dirs.clone(),
-        };
-        let key = audit.as_ref().and_then(|audit| audit.key);
-        let content = audit.and_then(|audit| audit.content);
+        let log = self.log.open()?;
+        let dirs = &log.dirs;
         // A mistyped folder would pass for one whose files were all erased.
         if let Some(dir) = self.content.as_ref().filter(|dir| !dir.is_dir()) {
             return Err(format!("there is no content folder {}", dir.display()).into());
         }
-        let content = self.content.clone().or(content.map(|content| content.dir));
+        let content = self.content.clone().or(log.content_dir());
         let read = content.map(|dir| Box::new(move |file: &str| std::fs::read(dir.join(file))) as _);
-        let keys = self.keys(key, &dirs)?;
+        let keys = log.keys()?;
         let mut verifier = ChainVerifier::new(&keys, read);
         for file in &self.checkpoints {
             add_checkpoints(&mut verifier, file)?;
         }
-        feed(&mut verifier, &dirs)?;
+        feed(&mut verifier, dirs)?;
         // Other tools read these too, so a sound copy must not hide a changed one.
-        for copy in duplicate_files(&dirs)? {
+        for copy in duplicate_files(dirs)? {
             let mut alone = ChainVerifier::new(&keys, None);
             match feed(&mut alone, std::slice::from_ref(&copy)) {
                 Ok(()) => verifier.merge(alone),
@@ -107,41 +89,9 @@ impl VerifySources {
                         .into(),
                 );
             }
-            return Err("the key of this log is not here: give the gateway's with --config FILE, \
-                --secret env:NAME, --secret file:PATH or --key-dir DIR"
-                .into());
+            return Err(NO_KEY.into());
         }
         Ok(report)
-    }
-
-    fn keys(
-        &self,
-        configured: Option<blake3::Hash>,
-        dirs: &[PathBuf],
-    ) -> Result<Vec<blake3::Hash>, BoxError> {
-        let outside =
-            Outside { folder: Path::new(""), file: &files::text, variable: &|name| std::env::var(name).ok() };
-        let mut keys = Vec::from_iter(configured);
-        for reference in &self.secrets {
-            if !reference.starts_with("env:") && !reference.starts_with("file:") {
-                return Err("--secret takes env:NAME or file:PATH, not the secret itself".into());
-            }
-            keys.push(Audit::key_of(reference, &outside).map_err(|error| error.to_string())?);
-        }
-        for dir in &self.key_dirs {
-            let found = read_keys(dir)?;
-            if found.is_empty() {
-                return Err(format!("there is no audit.key in {}", dir.display()).into());
-            }
-            keys.extend(found);
-        }
-        // Whoever can forge a folder can put a key in it, so one that is given stands alone.
-        if keys.is_empty() {
-            for dir in dirs {
-                keys.extend(read_keys(&if dir.is_dir() { dir.clone() } else { dir.with_file_name(".") })?);
-            }
-        }
-        Ok(keys)
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::core::config::{ANY_MODEL, BaseUrl, Config, Model, Pool, Switch, base_of};
 use crate::core::engine::{Cause, Endpoint};
-use crate::core::experiment::{ExperimentProblem, verify_offline};
+use crate::core::experiment::{ExperimentProblem, Stops, verify_offline};
 use crate::core::explain::{TrialRequest, explain};
 use crate::core::fleet::{ActiveConfig, BackendInfo, BackendView, FleetView};
 use crate::core::health::HealthStatus;
@@ -43,8 +43,11 @@ pub struct CheckLine {
 pub enum CheckCode {
     Anonymous,
     BackendUp,
+    CarryOver,
     CertificateExpired,
     ExperimentRefused,
+    Guard,
+    MirrorSharesPool,
     ModelNotListed,
     ModelRefused,
     NoAuditSecret,
@@ -59,6 +62,7 @@ pub enum CheckCode {
     SideDoor,
     SwitchAssumed,
     Ungoverned,
+    UnitsMove,
     Weights,
     /// A running gateway would raise this finding.
     #[serde(untagged)]
@@ -315,7 +319,7 @@ impl CheckReport {
                 time: Time(Timestamp::now()),
                 admission: Ok(()),
             };
-            if let Some(failure) = &explain(fleet, trial, &|_| String::new())[0].record.error
+            if let Some(failure) = &explain(fleet, trial, Stops::NONE, &|_| String::new())[0].record.error
                 && matches!(failure.cause, Cause::UnknownModel | Cause::Undeliverable)
             {
                 let message =
@@ -325,14 +329,28 @@ impl CheckReport {
         }
     }
 
-    /// Notes the names that only experiments use, and that no backend lists. An entry's own name is judged with its pool.
+    /// Notes the names that only experiments and mirrors use, and that no backend lists. An entry's own name is judged with its pool.
     fn check_models_of_experiments(&mut self, fleet: &FleetView) {
         let config = fleet.config();
+        for mirror in &config.mirrors {
+            let pools = mirror.pools.as_deref().unwrap_or_default();
+            let groups = fleet
+                .groups
+                .iter()
+                .filter(|group| pools.is_empty() || pools.iter().any(|pool| **pool == *group.pool));
+            let mut profiles = groups.filter_map(|group| group.profile.as_ref());
+            if let Some(name) =
+                mirror.served_as.as_ref().filter(|name| !profiles.any(|profile| profile.may_serve(name)))
+            {
+                let message = format!("none of its backends lists `{name}`; check its pool and served_as");
+                self.add_note(format!("mirror `{}`", mirror.name), CheckCode::ModelNotListed, message);
+            }
+        }
         for experiment in &config.experiments {
             let covered = experiment.models(&config.models).into_iter();
             let passed_on = covered
                 .filter(|(name, model)| !config.models.contains_key(*name) && model.served_as.is_none());
-            let of_arms = experiment.arms.iter().filter_map(|arm| arm.served_as.as_deref());
+            let of_arms = experiment.arms().filter_map(|arm| arm.served_as.as_deref());
             for name in passed_on.map(|(name, _)| name).chain(of_arms) {
                 let mut profiles = fleet.groups.iter().filter_map(|group| group.profile.as_ref());
                 if !profiles.any(|profile| profile.may_serve(name)) {

@@ -57,6 +57,7 @@ impl RunningGateway {
         if let Some(share) = gateway.config().share.clone() {
             gateway.key_limiter.share_through(share).await;
         }
+        gateway.guards.catch_up().await;
         gateway.serving.store(true, Ordering::Relaxed);
         Ok(Self { gateway, admin, address, admin_address, listener })
     }
@@ -110,6 +111,7 @@ impl RunningGateway {
             () = net::serve_until(listener, gateway.connections.clone(), settings, answer, stop_accepting, cut_off) => {}
             () = shut_down => {}
         }
+        gateway.mirrors.stop().await;
         run_blocking(|| gateway.close());
     }
 }

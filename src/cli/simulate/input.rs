@@ -145,6 +145,10 @@ fn parse_timed(line: &[u8]) -> Result<Option<(RequestView<'_>, Timestamp)>, Unre
     let Some(request) = RequestView::parse(str::from_utf8(line)?).map_err(UnreadableLine::Foreign)? else {
         return Ok(None);
     };
+    // A mirror's copies are no demand on the fleet, since they are dropped under load.
+    if request.mirror.is_some() {
+        return Ok(None);
+    }
     let time = request.time.parse().map_err(UnreadableLine::Time)?;
     Ok(Some((request, time)))
 }

@@ -1,5 +1,6 @@
 //! The `[audit]` table.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,11 +8,12 @@ use serde::Deserialize;
 
 use super::address::collector_url;
 use super::error::BuildError;
+use super::located::Located;
 use super::quantity::{self, BadQuantity, RawSize, RawTime};
 use super::raw::Text;
-use super::read::{parse_one, parse_optional};
+use super::read::{key_names, parse_one, parse_optional, share};
 use super::secret::{SecretError, read_secret};
-use super::{Outside, Overrides};
+use super::{Key, Outside, Overrides};
 
 /// The settings of the audit log. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +41,16 @@ pub struct Content {
     pub dir: PathBuf,
     pub max_body: u64,
     pub max_total: u64,
+    /// The age at which an exchange is deleted.
+    pub retain: Option<Duration>,
+}
+
+/// Which requests are captured, if any are.
+#[derive(Debug)]
+pub struct CaptureChoice {
+    /// The keys whose requests are captured, or `None` for all callers.
+    keys: Option<BTreeSet<String>>,
+    share: f64,
 }
 
 #[derive(Default, Deserialize)]
@@ -83,6 +95,13 @@ struct RawContent {
     /// The most that is kept in all.
     #[cfg_attr(test, schemars(extend("default" = "10GiB")))]
     max_total: Option<RawSize>,
+    /// The age at which an exchange is deleted. By default it is the log's retain.
+    retain: Option<RawTime>,
+    /// The keys whose requests are captured. By default all callers' are.
+    keys: Option<Vec<Text>>,
+    /// The share of those requests that is captured.
+    #[cfg_attr(test, schemars(range(min = 0, max = 1), extend("default" = 1)))]
+    share: Option<Located<f64>>,
 }
 
 const DEFAULT_ROTATE_SIZE: u64 = 64 << 20;
@@ -100,12 +119,28 @@ impl Audit {
     }
 }
 
+impl CaptureChoice {
+    /// `draw` is a random number from 0 up to 1.
+    pub fn takes(&self, key: Option<&str>, draw: f64) -> bool {
+        draw < self.share && self.keys.as_ref().is_none_or(|keys| key.is_some_and(|key| keys.contains(key)))
+    }
+}
+
 impl RawAudit {
+    pub fn capture_choice(&self, keys: &BTreeMap<String, Key>) -> Result<CaptureChoice, BuildError> {
+        let Some(content) = &self.content else { return Ok(CaptureChoice { keys: None, share: 0.0 }) };
+        Ok(CaptureChoice {
+            keys: key_names(&content.keys, keys)?,
+            share: share(&content.share, "share is a share of requests, from 0 to 1")?,
+        })
+    }
+
     pub fn build(&self, outside: &Outside, flags: &Overrides) -> Result<Audit, BuildError> {
         let dir = flags.audit_dir.clone().or(parse_optional(&self.dir, |dir| folder(dir, outside))?);
         let rotate_size = parse_optional(&self.rotate_size, size)?;
         let max_total = parse_optional(&self.max_total, |text| total_size(text, rotate_size))?;
         let share_of_total = max_total.map_or(u64::MAX, |total| total / SEGMENTS_IN_TOTAL);
+        let retain = parse_optional(&self.retain, time)?;
         Ok(Audit {
             dir: dir.unwrap_or_else(|| "audit".into()),
             key: parse_optional(&self.secret, |text| Audit::key_of(text, outside))?,
@@ -114,20 +149,21 @@ impl RawAudit {
             otlp: parse_optional(&self.otlp, |text| collector_url(text, "/v1/logs"))?,
             rotate_size: rotate_size.unwrap_or(share_of_total.clamp(MIN_SIZE, DEFAULT_ROTATE_SIZE)),
             rotate_every: parse_optional(&self.rotate_every, time)?.unwrap_or(DEFAULT_ROTATE_EVERY),
-            retain: parse_optional(&self.retain, time)?,
+            retain,
             max_total,
-            content: self.content.as_ref().map(|content| content.build(outside)).transpose()?,
+            content: self.content.as_ref().map(|content| content.build(outside, retain)).transpose()?,
         })
     }
 }
 
 impl RawContent {
-    fn build(&self, outside: &Outside) -> Result<Content, BuildError> {
+    fn build(&self, outside: &Outside, logs_retain: Option<Duration>) -> Result<Content, BuildError> {
         let body_size = |text: &str| quantity::size(text, 1024, 4 << 20);
         Ok(Content {
             dir: parse_one(&self.dir, |dir| folder(dir, outside))?,
             max_body: parse_optional(&self.max_body, body_size)?.unwrap_or(DEFAULT_MAX_BODY),
             max_total: parse_optional(&self.max_total, size)?.unwrap_or(DEFAULT_MAX_TOTAL),
+            retain: parse_optional(&self.retain, time)?.or(logs_retain),
         })
     }
 }

@@ -75,7 +75,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
 
     let pools = pools::build(&raw.pools, outside, flags)?;
     let mut models = build_each(&raw.models, |name, model| model.build(name, &pools))?;
-    if models.is_empty() && !raw.experiments.is_empty() {
+    if models.is_empty() && !(raw.experiments.is_empty() && raw.mirrors.is_empty()) {
         // This entry acts like no [models] at all, and can hold the switch that an arm may need.
         models.insert(ANY_MODEL.into(), Model { pools: pools.keys().cloned().collect(), ..Model::default() });
     }
@@ -86,6 +86,8 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
     let experiments = build_each(&raw.experiments, |name, experiment| experiment.build(name, &tables))?;
     let experiments: Vec<_> = experiments.into_values().collect();
     models::finish(&mut models, &experiments)?;
+    let tables = Tables { pools: &pools, models: &models, keys: &keys };
+    let mirrors = build_each(&raw.mirrors, |name, mirror| mirror.build(name, &tables, &experiments))?;
     verify::scopes(&models, &keys)?;
     verify::experiments(&experiments, &models, &keys)?;
 
@@ -123,6 +125,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         shutdown: raw.shutdown.build()?,
         caches: Caches::build(&raw.keys, &keys, audit.key, raw.anonymous)?,
         audit,
+        capture: raw.audit.capture_choice(&keys)?,
         traces: parse_optional(&raw.traces.endpoint, |text| collector_url(text, "/v1/traces"))?,
         share: raw.share.as_ref().map(|share| share.build(outside)).transpose()?,
         pools,
@@ -130,6 +133,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         keys,
         key_names,
         experiments,
+        mirrors: mirrors.into_values().collect(),
     };
     refuse_lent_key(&config, &raw)?;
     Ok(config)

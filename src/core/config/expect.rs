@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::Rules;
 use super::error::BuildError;
 use super::raw::{ParamTable, Text};
 use super::read::parse_optional;
+use super::{Rules, is_random_seed};
 use crate::core::engine::{Engine, Setting};
 
 /// The value that each setting is meant to have, as text.
@@ -59,6 +59,9 @@ impl RawExpect {
         let mut expect: Expect =
             settings.into_iter().filter_map(|(setting, value)| Some((setting, value?))).collect();
         for (param, value) in Rules::forcing(&self.defaults)?.force {
+            if is_random_seed(param, value.get_ref()) {
+                return Err(BuildError::at(&value, "an engine's default seed is a number, or -1 for none"));
+            }
             if Setting::all().all(|setting| setting != Setting::Default(param)) {
                 return Err(BuildError::at(&value, format!("no engine has a default for {param}")));
             }

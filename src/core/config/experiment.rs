@@ -9,15 +9,23 @@ use serde_json::json;
 pub(super) use self::raw::{RawExperiment, Tables};
 use super::error::BuildError;
 use super::raw::Text;
-use super::{Mode, Model, Rules, Unit, base_of, model_entry};
+use super::{Guard, Mode, Model, Rules, Unit, base_of, model_entry};
 use crate::core::engine::Surface;
 
 /// One entry of `[experiments]`. It covers a request whose model, key and surface all match its lists.
 #[derive(Debug)]
 pub struct Experiment {
     pub name: String,
-    /// A digest of the design. It changes with the arms, their weights and the unit, and not with `enroll`.
+    /// A digest of the design. It changes with the arms, their weights, the unit and the salt, and not with `enroll` or
+    /// when an arm is retired.
     pub phase: String,
+    /// It goes into the draw of each unit.
+    pub salt: Option<String>,
+    /// The name of the arm that the others are compared with, and that a stopped arm's units get.
+    pub baseline: String,
+    /// The metric that decides the experiment.
+    pub primary: Option<String>,
+    pub guards: Vec<Guard>,
     /// The models that it lists, or `None` for all.
     models: Option<Vec<String>>,
     /// The names whose adapters it covers too: its `models`, or else every entry of `[models]`.
@@ -28,6 +36,8 @@ pub struct Experiment {
     surfaces: Option<Vec<Surface>>,
     /// The places where a request may name its unit. The first that is present counts.
     pub unit: Vec<Unit>,
+    /// Those places as the file has them.
+    unit_names: Vec<String>,
     /// The share of units that take part.
     pub enroll: f64,
     /// Clients are told nothing of it.
@@ -38,8 +48,9 @@ pub struct Experiment {
     pub isolate_cache: bool,
     /// A header may choose the arm.
     pub pin: bool,
-    /// The arms, sorted by name, so that reordering them in the file reassigns no unit.
-    pub arms: Vec<Arm>,
+    /// The arms that units are drawn into, retired ones too. They are sorted by name, so that reordering them in the
+    /// file reassigns no unit.
+    pub all_arms: Vec<Arm>,
     /// Its name with its position in the file, for errors.
     pub(super) located_name: Text,
 }
@@ -55,11 +66,23 @@ pub struct Arm {
     pub pools: Option<Vec<String>>,
     pub served_as: Option<String>,
     pub mode: Option<Mode>,
+    /// It keeps its place in the draw, and runs no request.
+    pub is_retired: bool,
     /// The byte offset of its name in the file.
     position: usize,
 }
 
 impl Experiment {
+    /// Returns the arms that are not retired.
+    pub fn arms(&self) -> impl Iterator<Item = &Arm> + Clone {
+        self.all_arms.iter().filter(|arm| !arm.is_retired)
+    }
+
+    /// Returns the arm of this name, unless it is retired.
+    pub fn arm(&self, name: &str) -> Option<&Arm> {
+        self.arms().find(|arm| arm.name == name)
+    }
+
     /// Returns whether it covers a request. `names` are all those that the request's model goes by.
     pub fn covers(&self, names: &[&str], key: Option<&str>, surface: Surface) -> bool {
         self.covers_surface(surface)
@@ -111,11 +134,28 @@ impl Experiment {
 
     /// Returns the design that the audit log keeps for `report`, with the arms in the order of the file.
     pub fn design(&self) -> serde_json::Value {
-        let mut arms: Vec<_> = self.arms.iter().collect();
+        let mut arms: Vec<_> = self.all_arms.iter().collect();
         arms.sort_by_key(|arm| arm.position);
         let arms: serde_json::Map<_, _> =
             arms.into_iter().map(|arm| (arm.name.clone(), arm.design())).collect();
-        json!({"aa": self.aa, "enroll": self.enroll, "isolate_cache": self.isolate_cache, "arms": arms})
+        let mut design = json!({
+            "aa": self.aa,
+            "enroll": self.enroll,
+            "isolate_cache": self.isolate_cache,
+            "unit": self.unit_names,
+            "baseline": self.baseline,
+            "arms": arms,
+        });
+        if let Some(salt) = &self.salt {
+            design["salt"] = json!(salt);
+        }
+        if let Some(primary) = &self.primary {
+            design["primary"] = json!(primary);
+        }
+        if !self.guards.is_empty() {
+            design["guards"] = json!(self.guards);
+        }
+        design
     }
 
     /// Refuses two experiments that set one thing on the same traffic: one would silently undo the other.
@@ -154,7 +194,7 @@ impl Experiment {
     /// Returns the names of the parameters and other keys that any of its arms sets.
     fn varied_settings(&self) -> BTreeSet<&'static str> {
         let mut names = BTreeSet::new();
-        for arm in &self.arms {
+        for arm in self.arms() {
             names.extend(arm.rules.force.keys().map(|param| param.name()));
             if arm.pools.is_some() {
                 names.insert("pool");
@@ -183,6 +223,9 @@ impl Arm {
         }
         if let Some(mode) = self.mode {
             design["mode"] = json!(mode);
+        }
+        if self.is_retired {
+            design["retired"] = json!(true);
         }
         design
     }

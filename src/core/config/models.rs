@@ -105,7 +105,7 @@ pub(super) fn finish(
     experiments: &[Experiment],
 ) -> Result<(), BuildError> {
     for experiment in experiments {
-        for mode in experiment.arms.iter().filter_map(|arm| arm.mode) {
+        for mode in experiment.arms().filter_map(|arm| arm.mode) {
             require_switch(models, experiment, mode)?;
         }
     }

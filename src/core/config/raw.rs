@@ -15,6 +15,7 @@ use super::experiment::RawExperiment;
 use super::jwt::RawJwt;
 use super::limits::{RawDeadlines, RawLimits, RawShutdown};
 use super::located::Located;
+use super::mirror::RawMirror;
 use super::quantity::{RawQuantity, RawTime};
 use super::routing::{RawQueue, RawRouting};
 #[cfg(test)]
@@ -133,6 +134,8 @@ pub(super) struct RawConfig {
     pub keys: Named<RawKey>,
     /// A/B tests, by name.
     pub experiments: Named<RawExperiment>,
+    /// Copies of live requests whose replies nobody sees, by name.
+    pub mirrors: Named<RawMirror>,
 }
 
 #[derive(Default, Deserialize)]

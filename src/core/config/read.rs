@@ -1,6 +1,6 @@
 //! Helpers that turn raw values into valid ones, and report an error at the value's position.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use toml::Spanned;
@@ -8,7 +8,9 @@ use toml::Spanned;
 use super::error::BuildError;
 use super::located::Located;
 use super::raw::{Named, Text};
-use super::{ANY_MODEL, Model, Pool, model_entry};
+use super::{ANY_MODEL, Key, Model, Pool, model_entry};
+
+const MAX_NAME_BYTES: usize = 64;
 
 /// Builds each entry of a table whose keys the operator chooses.
 pub(super) fn build_each<R, T>(
@@ -65,6 +67,14 @@ pub(super) fn pool_names(
     raw: &Located<toml::Value>,
     pools: &BTreeMap<String, Pool>,
 ) -> Result<Vec<String>, BuildError> {
+    listed_pools(raw)?
+        .into_iter()
+        .map(|name| defined_name("pool", &Spanned::new(raw.span(), name), pools))
+        .collect()
+}
+
+/// As [`pool_names`], for pools that need not exist.
+pub(super) fn listed_pools(raw: &Located<toml::Value>) -> Result<Vec<String>, BuildError> {
     let values = match raw.get_ref() {
         toml::Value::Array(values) if !values.is_empty() => values.as_slice(),
         value => std::slice::from_ref(value),
@@ -74,7 +84,7 @@ pub(super) fn pool_names(
         let Some(name) = value.as_str() else {
             return Err(BuildError::at(raw, "write a pool's name, or a list of names"));
         };
-        names.push(defined_name("pool", &Spanned::new(raw.span(), name.to_owned()), pools)?);
+        names.push(name.to_owned());
     }
     Ok(names)
 }
@@ -94,4 +104,38 @@ pub(super) fn model_names(
         names.push(text.clone());
     }
     Ok(Some(names))
+}
+
+/// Reads a `keys` list.
+pub(super) fn key_names(
+    raw: &Option<Vec<Text>>,
+    keys: &BTreeMap<String, Key>,
+) -> Result<Option<BTreeSet<String>>, BuildError> {
+    raw.as_ref().map(|names| names.iter().map(|name| defined_name("key", name, keys)).collect()).transpose()
+}
+
+/// Reads a number from 0 to 1, which is 1 if it is left out.
+pub(super) fn share(raw: &Option<Located<f64>>, error: &str) -> Result<f64, BuildError> {
+    match raw {
+        Some(share) if !(0.0..=1.0).contains(share.get_ref()) => Err(BuildError::at(share, error)),
+        _ => Ok(raw.as_ref().map_or(1.0, |share| *share.get_ref())),
+    }
+}
+
+/// Returns whether this may name an experiment, an arm or a mirror. Such names go into headers, metric labels, paths and
+/// command lines.
+pub fn is_plain_name(text: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
+}
+
+pub(super) fn plain_name(name: &Text) -> Result<String, BuildError> {
+    let text = name.get_ref();
+    if !is_plain_name(text) {
+        return Err(BuildError::at(
+            name,
+            format!("a name has up to {MAX_NAME_BYTES} of a-z, A-Z, 0-9, _, - and ."),
+        ));
+    }
+    Ok(text.clone())
 }

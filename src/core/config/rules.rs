@@ -69,6 +69,7 @@ pub struct Profile {
 #[strum(serialize_all = "snake_case")]
 pub enum Source {
     Client,
+    Mirror,
     Arm,
     Key,
     Mode,
@@ -78,7 +79,7 @@ pub enum Source {
     Engine,
 }
 
-/// The tables of rules over one request, narrowest first: arms, key, the model's for the mode, the model's for both
+/// The tables of rules over one request, narrowest first: a mirror, arms, key, the model's for the mode, the model's for both
 /// modes, and then the same two of the preset.
 ///
 /// For `force` and for `default`, the narrowest table that has the parameter wins. The `clamp`, `allow` and `forbid`
@@ -106,9 +107,18 @@ impl<'a> Scopes<'a> {
         self
     }
 
+    pub fn with_mirror(mut self, mirror: Option<&'a Rules>) -> Self {
+        self.0.splice(..0, mirror.filter(|rules| !rules.is_empty()).map(|rules| (Source::Mirror, rules)));
+        self
+    }
+
     /// Returns these scopes with a model's shadow rules ahead of its own.
     pub fn with_shadow(&self, shadow: &'a Rules) -> Self {
-        let at = self.0.iter().take_while(|(source, _)| matches!(source, Source::Arm | Source::Key)).count();
+        let at = self
+            .0
+            .iter()
+            .take_while(|(source, _)| matches!(source, Source::Mirror | Source::Arm | Source::Key))
+            .count();
         let mut scopes = self.clone();
         scopes.0.insert(at, (Source::Model, shadow));
         scopes
@@ -159,7 +169,8 @@ impl<'a> Scopes<'a> {
                     }
                 }
                 if let Some((source, value)) = value
-                    && bounds.nearest(param, value.get_ref()).is_some()
+                    && (bounds.nearest(param, value.get_ref()).is_some()
+                        || is_random_seed(param, value.get_ref()))
                 {
                     let message = format!(
                         "{param} {} from the {source} is outside the {scope}'s clamp ({bounds}); change one of them, \
@@ -208,6 +219,13 @@ impl Bounds {
         };
         self.min.as_ref().filter(|min| value < min).or(self.max.as_ref().filter(|max| value > max))
     }
+}
+
+/// The JSON text of a rule's value that stands for a fresh seed for each request.
+const RANDOM_SEED: &str = "\"random\"";
+
+pub fn is_random_seed(param: Param, value: &Value) -> bool {
+    param == Param::Seed && value.compound_text() == Some(RANDOM_SEED)
 }
 
 /// Returns whether `min` lies above `max`, so that no value is between them.

@@ -53,6 +53,7 @@ fn definitions() -> Map<String, Value> {
         };
         types.insert(param.name().into(), json!({"type": kind}));
     }
+    types["seed"] = json!({"type": ["integer", "string"], "pattern": "^random$"});
     let parameter = reference("parameter");
     let bounds = reference("bounds");
     let definitions = json!({
@@ -136,6 +137,17 @@ pub fn surfaces(_: &mut SchemaGenerator) -> Schema {
         }
     }
     json_schema!({"type": "array", "items": {"type": "string", "enum": surfaces}})
+}
+
+pub fn guards(_: &mut SchemaGenerator) -> Schema {
+    let direction = json!({"type": "string", "enum": ["higher", "lower"]});
+    let table = json!({
+        "type": "object",
+        "additionalProperties": false,
+        "required": ["better"],
+        "properties": {"better": direction, "margin": {"type": "number", "minimum": 0}, "warn_only": {"type": "boolean"}},
+    });
+    json_schema!({"type": "object", "additionalProperties": {"anyOf": [direction, table]}})
 }
 
 pub fn variant<T: VariantNames>(_: &mut SchemaGenerator) -> Schema {

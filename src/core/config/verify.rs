@@ -55,7 +55,7 @@ pub fn experiments(
 }
 
 fn arms(experiment: &Experiment, key: Option<&Key>, model: &Model) -> Result<(), BuildError> {
-    for arm in &experiment.arms {
+    for arm in experiment.arms() {
         for mode in MODES {
             if arm.mode.is_none() || arm.mode == mode {
                 Scopes::new(key, Some(model), mode).with_arms(&[&arm.rules]).verify()?;

@@ -74,6 +74,8 @@ pub struct Route {
     pub min_temperature: f64,
     /// A temperature below this, or at most 0, is greedy.
     pub greedy_below: f64,
+    /// Whether all `n` samples of a seeded request get that one seed, and so come out equal.
+    pub samples_share_seed: bool,
     /// Whether `n` must be 1 at temperature 0.
     pub greedy_needs_single: bool,
     /// Whether `prompt_logprobs` is refused on a stream, and `logprob_token_ids` needs `logprobs` and replaces it.

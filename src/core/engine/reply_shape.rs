@@ -8,6 +8,8 @@
 pub struct ReplyShape {
     /// The member in which some events wrap a reply.
     pub wrapper: Option<&'static str>,
+    /// The id that the engine gives the reply.
+    pub id: &'static [&'static str],
     /// The counts that add up to the prompt's tokens. Anthropic's input count leaves out the cached tokens.
     pub prompt_tokens: &'static [&'static str],
     pub cached_tokens: &'static [&'static str],
@@ -31,6 +33,8 @@ pub struct ReplyShape {
 
 pub(super) const OPENAI: ReplyShape = ReplyShape {
     wrapper: None,
+    // vLLM's `/inference/v1/generate` has the second.
+    id: &["id", "request_id"],
     prompt_tokens: &["usage.prompt_tokens"],
     cached_tokens: &["usage.prompt_tokens_details.cached_tokens"],
     completion_tokens: &["usage.completion_tokens"],
@@ -102,6 +106,7 @@ pub(super) const MESSAGES: ReplyShape = ReplyShape {
     ..OPENAI
 };
 pub(super) const SGLANG_NATIVE: ReplyShape = ReplyShape {
+    id: &["meta_info.id"],
     prompt_tokens: &["meta_info.prompt_tokens"],
     cached_tokens: &["meta_info.cached_tokens"],
     completion_tokens: &["meta_info.completion_tokens"],

@@ -52,7 +52,7 @@ pub(super) fn compare_arms<'c>(
     mut outcome: impl FnMut(&Treatment<'c>, &Arc<EngineSettings>) -> ArmOutcome,
 ) -> Result<(), EnrolmentObstacle> {
     let mut earlier: Vec<ArmTrial> = Vec::new();
-    for arm in &experiment.arms {
+    for arm in experiment.arms() {
         let undeliverable = |why: &str| EnrolmentObstacle {
             reason: EnrolmentReason::Undeliverable,
             message: format!("arm `{}` cannot run: {why}", arm.name),
@@ -149,7 +149,7 @@ impl SamplingBehaviour {
     fn summary(&self, experiment: &Experiment) -> String {
         let mut parts = Vec::new();
         for param in Param::ALL {
-            if !experiment.arms.iter().any(|arm| arm.rules.force.contains_key(param)) {
+            if !experiment.arms().any(|arm| arm.rules.force.contains_key(param)) {
                 continue;
             }
             parts.push(match self.params.iter().find(|(effective, _)| effective == param) {

@@ -41,9 +41,10 @@ fn run(config: &str, path: &str, headers: &[(&'static str, &str)], body: &Tree) 
         RuleContext { model: config.models.get("m"), key: config.keys.get("k"), ..RuleContext::default() };
     let experiment_request =
         ExperimentRequest { request: &request, headers: &headers, model: &["m"], key: None, rules: &rules };
-    let enrolments =
-        enrol(&config, &experiment_request, |_| Some(vec![BackendClass::new("p", &settings, &[], None)]))
-            .unwrap();
+    let enrolments = enrol(&config, &experiment_request, Stops::NONE, |_| {
+        Some(vec![BackendClass::new("p", &settings, &[], None)])
+    })
+    .unwrap();
     let exposures = apply(&enrolments, &headers, &mut rules, |unit| String::from_utf8_lossy(unit).into());
     let sent = SamplingPlan::new(&request, &rules, &settings)
         .body(&request)
@@ -209,7 +210,7 @@ fn backends_are_looked_up_once_for_each_destination_of_the_arms() {
         let request =
             ExperimentRequest { request: &body, headers: &headers, model: &["m"], key: None, rules };
         let count = Cell::new(0);
-        let enrolments = enrol(&config, &request, |treatment| {
+        let enrolments = enrol(&config, &request, Stops::NONE, |treatment| {
             count.set(count.get() + 1);
             Some(vec![BackendClass::new(
                 "p",

@@ -249,12 +249,12 @@ impl CheckInputs {
         let mut other_treatments = vec![Treatment::default()];
         for other in overlapping.iter().map(|&other| &config.experiments[other]) {
             other_treatments
-                .extend(other.arms.iter().filter(redirects).map(|arm| Treatment::default().with(other, arm)));
+                .extend(other.arms().filter(redirects).map(|arm| Treatment::default().with(other, arm)));
         }
         let experiment = &config.experiments[index];
         for others in &other_treatments {
             classes.get(others);
-            for arm in experiment.arms.iter().filter(redirects) {
+            for arm in experiment.arms().filter(redirects) {
                 classes.get(&others.with(experiment, arm));
             }
         }
@@ -302,7 +302,7 @@ impl<'c> RouteCheck<'c, '_> {
                 blocks_all = false;
                 for index in inputs.overlapping.iter().filter(|index| caller.experiments.contains(index)) {
                     let other = &experiments[*index];
-                    for arm in &other.arms {
+                    for arm in other.arms() {
                         if let Err(EnrolmentObstacle { reason, message }) =
                             compare_beside(&Treatment::default().with(other, arm))
                         {

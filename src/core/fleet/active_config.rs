@@ -12,10 +12,12 @@ use crate::core::sampling::PlanCache;
 pub struct ActiveConfig {
     pub config: Arc<Config>,
     pub plans: PlanCache,
-    /// The pools, parted into the smallest sets such that no model and no arm has pools in two of them. Each set has
+    /// The pools, parted into the smallest sets such that no model, arm or mirror has pools in two of them. Each set has
     /// a scheduler of its own.
     pub pool_sets: Vec<BTreeSet<String>>,
     pub standings: Standings,
+    /// The pools that some model or arm has, and so not only mirrors.
+    users_pools: BTreeSet<String>,
     /// The names of the entries in `[models]`, by the name that each has at the engine.
     entries_by_served_name: HashMap<String, Vec<String>>,
 }
@@ -28,7 +30,9 @@ impl ActiveConfig {
             entries_by_served_name.entry(served.clone()).or_default().push(entry.clone());
         }
         let pool_sets = pool_sets(&config);
+        let users_pools = users_choices(&config).flatten().cloned().collect();
         Arc::new(Self {
+            users_pools,
             plans: PlanCache::default(),
             standings: Standings::new(&config, &pool_sets),
             pool_sets,
@@ -45,9 +49,20 @@ impl ActiveConfig {
         entries.filter(uses_pool).min().map(String::as_str)
     }
 
+    /// Returns whether requests other than mirrors' copies can go to this pool.
+    pub fn serves_users(&self, pool: &str) -> bool {
+        self.config.models.is_empty() || self.users_pools.contains(pool)
+    }
+
     pub fn pool_set_of(&self, pool: &str) -> usize {
         self.pool_sets.iter().position(|set| set.contains(pool)).unwrap_or_default()
     }
+}
+
+/// Returns the list of pools of each model, and of each arm that has one.
+fn users_choices(config: &Config) -> impl Iterator<Item = &Vec<String>> {
+    let arms = config.experiments.iter().flat_map(|experiment| experiment.arms());
+    config.models.values().map(|model| &model.pools).chain(arms.filter_map(|arm| arm.pools.as_ref()))
 }
 
 fn pool_sets(config: &Config) -> Vec<BTreeSet<String>> {
@@ -55,9 +70,8 @@ fn pool_sets(config: &Config) -> Vec<BTreeSet<String>> {
     if config.models.is_empty() {
         return vec![config.pools.keys().cloned().collect()];
     }
-    let of_models = config.models.values().map(|model| &model.pools);
-    let arms = config.experiments.iter().flat_map(|experiment| &experiment.arms);
-    let choices: BTreeSet<_> = of_models.chain(arms.filter_map(|arm| arm.pools.as_ref())).collect();
+    let of_mirrors = config.mirrors.iter().filter_map(|mirror| mirror.pools.as_ref());
+    let choices: BTreeSet<_> = users_choices(config).chain(of_mirrors).collect();
     let mut sets: Vec<_> = config.pools.keys().map(|pool| BTreeSet::from([pool.clone()])).collect();
     for pools in choices {
         let touched = sets.extract_if(.., |set| pools.iter().any(|pool| set.contains(pool)));

@@ -83,8 +83,7 @@ impl<'a> ProfilePlanner<'a> {
 
     /// Returns `None` if the backend would not get such a request, or has a setting that overrides one of its values.
     pub fn plan(&self, choice: &SamplingChoice) -> Option<SamplerProfile> {
-        let inputs = PlanInputs { digest: &|_| String::new(), stored_on: None, nonce: 0, limit_fit: None };
-        let plan = planner::plan(self.fleet, &self.request_for(choice)?, inputs).ok()?;
+        let plan = planner::plan(self.fleet, &self.request_for(choice)?, PlanInputs::default()).ok()?;
         let sampling = plan.sampling_for(self.pool, &self.info.profile)?;
         let params = &sampling.params;
         if Claim::PARAMS.into_iter().filter_map(|param| params.get(param)).any(|it| it.is_overridden) {
@@ -116,7 +115,7 @@ impl<'a> ProfilePlanner<'a> {
         let mut subjects = Vec::new();
         for experiment in &config.experiments {
             for (name, model) in experiment.models(&config.models) {
-                for arm in &experiment.arms {
+                for arm in experiment.arms() {
                     if has_pool(arm.pools.as_ref().unwrap_or(&model.pools)) {
                         let (experiment, phase) = (experiment.name.clone(), experiment.phase.clone());
                         subjects.push((name, Some(MeasuredArm { experiment, phase, arm: arm.name.clone() })));

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::core::config::{Cache, Config, Size};
 use crate::core::engine::{Cause, EngineSettings, Failure, FieldClasses, Surface, Tenancy};
+use crate::core::mirror::{COPY_PRIORITY, CopyOf};
 use crate::core::request::{Caller, Credentials, ParsedRequest};
 use crate::core::routing::Fingerprint;
 use crate::core::sampling::{
@@ -189,7 +190,8 @@ impl<'a> Isolator<'a> {
     /// A client's value is in the engine's own order, as it would be without the gateway.
     fn set_priority(&mut self) {
         let tenancy = self.tenancy;
-        let key = self.tenant.caller.key.map_or(0, |key| key.priority);
+        let is_copy = self.tenant.request.head.extensions.get::<CopyOf>().is_some();
+        let key = if is_copy { COPY_PRIORITY } else { self.tenant.caller.key.map_or(0, |key| key.priority) };
         let headers = &self.tenant.request.head.headers;
         let passed = PRIORITY_HEADERS.into_iter().filter(|&name| self.passes_header(name));
         let passed: Vec<_> = passed.filter_map(|name| Some((name, headers.get(name)?))).collect();

@@ -2,7 +2,7 @@
 
 use super::no_backend;
 use super::weights::ChosenWeights;
-use crate::core::config::{ANY_MODEL, Model, base_of};
+use crate::core::config::{ANY_MODEL, Mirror, Model, base_of};
 use crate::core::engine::{Cause, Endpoint, Failure, Surface};
 use crate::core::experiment::{BackendClass, Treatment};
 use crate::core::fleet::{BackendGroup, FleetView, ModelList};
@@ -91,6 +91,15 @@ impl<'c> ResolvedModel<'c> {
             pools: treatment.pools().unwrap_or(self.pools),
             adapter_name: self.adapter_name.clone(),
             adapter_is_moved: treatment.moves_adapter(&self.adapter_name),
+        }
+    }
+
+    /// Returns the model with the name and the pools that a mirror gives its copies.
+    pub fn mirrored(self, mirror: &'c Mirror) -> Self {
+        Self {
+            served: mirror.renamed(&self.adapter_name).or(self.served),
+            pools: mirror.pools.as_deref().unwrap_or(self.pools),
+            ..self
         }
     }
 

@@ -37,11 +37,7 @@ fn plan_chat(rules: &str, backends: Vec<BackendView>) -> (ParsedRequest, Result<
     let endpoint = find_endpoint(&config, &head.method, head.uri.path()).unwrap();
     let request = ParsedRequest::parse(head, endpoint, Credentials::InHeaders, CHAT.into()).unwrap();
     let fleet = Arc::new(FleetView::new(ActiveConfig::new(config), backends));
-    let planned = plan(
-        &fleet,
-        &request,
-        PlanInputs { digest: &|_| String::new(), stored_on: None, nonce: 0, limit_fit: None },
-    );
+    let planned = plan(&fleet, &request, PlanInputs::default());
     (request, planned)
 }
 

@@ -51,6 +51,12 @@ pub enum FindingCode {
     JwksFailing,
     /// An experiment's arms run alike, or one of them cannot run.
     ArmsAlike,
+    /// An arm is worse than the baseline by a guard, or an operator has stopped it.
+    ArmHarmful,
+    /// A guard's metric has never arrived, so the guard protects nobody.
+    GuardWithoutData,
+    /// Stops or the guards' evidence cannot be saved or shared.
+    GuardStateFailing,
     /// This replica cannot reach Valkey.
     ShareDown,
     /// This replica cannot share keys' limits with the others, and keeps to its part of them.

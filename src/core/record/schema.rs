@@ -6,12 +6,11 @@ use super::UNKNOWN_MODE;
 use super::view::ExperimentView;
 use crate::core::config::Mode;
 
-/// The keys of an `experiment` line: those that readers use, and two that none does.
+/// The keys of an `experiment` line: those that readers use, and one that none does.
 #[derive(JsonSchema)]
 #[expect(dead_code, reason = "only its schema is used")]
 pub struct ExperimentKeys {
     algorithm: u32,
-    enroll: f64,
     #[serde(flatten)]
     view: ExperimentView,
 }

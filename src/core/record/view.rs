@@ -5,6 +5,7 @@
 //! of an unknown type is [`LineView::Other`].
 
 mod borrowed;
+mod experiment;
 mod measurement;
 #[cfg(test)]
 mod tests;
@@ -12,13 +13,14 @@ mod tests;
 use std::sync::LazyLock;
 
 pub use borrowed::{Members, OpenEnum, Text};
+pub use experiment::{ArmView, ExperimentView};
 use jiff::Timestamp;
 pub use measurement::{MeasurementView, SamplerView, SettingsView, WeightsView};
 use memchr::memmem::Finder;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{FORMAT, Usage};
+use super::{FORMAT, MirrorRecord, Usage, aliases};
 use crate::core::config::{Mode, Source};
 use crate::core::engine::{Evidence, Outcome, Surface};
 use crate::core::experiment::EnrolmentReason;
@@ -58,6 +60,8 @@ pub enum LineView<'a> {
     Segment(SegmentView),
     Measurement(Box<MeasurementView>),
     Settings(SettingsView),
+    /// A `start` or a `reload`.
+    Configured(ConfiguredView),
     /// A line of a type that has no view, or that this release does not know.
     Other,
 }
@@ -84,20 +88,27 @@ pub struct RequestView<'a> {
     pub time: Text<'a>,
     pub id: Text<'a>,
     pub request_id: Option<Text<'a>>,
+    pub reply_id: Option<Text<'a>>,
+    pub response_id: Option<Text<'a>>,
+    pub mirror: Option<Box<MirrorRecord>>,
     pub surface: OpenEnum<'a, Surface>,
+    pub path: Option<Text<'a>>,
     pub model: Option<Text<'a>>,
     pub served_model: Option<Text<'a>>,
     /// [`UNKNOWN_MODE`](super::UNKNOWN_MODE) is no [`Mode`], so it reads as a value that is not known.
     pub mode: Option<OpenEnum<'a, Mode>>,
     pub key: Option<Text<'a>>,
+    pub subject: Option<Text<'a>>,
     pub stream: bool,
     pub experiments: Members<'a, ExposureView<'a>>,
     pub sampling: Option<OpenEnum<'a, Sampling>>,
     /// The text of a [`ParamsView`]. Most requests repeat an earlier one's, so readers parse each distinct text once.
     params: Option<&'a RawValue>,
+    edits: Option<&'a RawValue>,
     pub warnings: Vec<WarningView<'a>>,
     pub pool: Option<Text<'a>>,
     pub backend: Option<Text<'a>>,
+    pub engine: Option<Text<'a>>,
     pub settings: Option<Text<'a>>,
     pub weights: Option<Text<'a>>,
     pub route: Option<RouteView>,
@@ -115,6 +126,7 @@ pub struct RequestView<'a> {
 #[serde(bound(deserialize = "'de: 'a"))]
 pub struct ExposureView<'a> {
     pub arm: Option<Text<'a>>,
+    pub assigned: Option<Text<'a>>,
     pub phase: Option<Text<'a>>,
     pub unit: Option<Text<'a>>,
     pub reason: Option<OpenEnum<'a, EnrolmentReason>>,
@@ -153,36 +165,12 @@ pub struct DecisionView<'a> {
     pub rewrite: OpenEnum<'a, Rewrite>,
 }
 
-/// An `experiment` line. It owns its text, because a report keeps it to the end.
 #[derive(Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct ExperimentView {
+pub struct ConfiguredView {
+    #[serde(default)]
     pub time: String,
-    pub name: String,
-    pub phase: String,
     #[serde(default)]
-    pub aa: bool,
-    #[serde(default)]
-    pub isolate_cache: bool,
-    /// The arms by name, in the order of the configuration.
-    #[serde(deserialize_with = "in_order")]
-    #[cfg_attr(test, schemars(with = "std::collections::BTreeMap<String, ArmView>"))]
-    pub arms: Vec<(String, ArmView)>,
-}
-
-#[derive(Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct ArmView {
-    pub weight: f64,
-    #[serde(default)]
-    pub force: serde_json::Map<String, serde_json::Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pool: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub served_as: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(test, schemars(with = "Option<Mode>"))]
-    pub mode: Option<String>,
+    pub config: String,
 }
 
 #[derive(Deserialize)]
@@ -282,6 +270,7 @@ impl<'a> LineView<'a> {
             Some(LineType::Segment) => Self::Segment(serde_json::from_str(line)?),
             Some(LineType::Measurement) => Self::Measurement(serde_json::from_str(line)?),
             Some(LineType::Settings) => Self::Settings(serde_json::from_str(line)?),
+            Some(LineType::Start | LineType::Reload) => Self::Configured(serde_json::from_str(line)?),
             _ => Self::Other,
         })
     }
@@ -307,6 +296,16 @@ impl<'a> RequestView<'a> {
     /// Returns each experiment that gave the request an arm, with that arm.
     pub fn arms(&self) -> impl Iterator<Item = (&str, &str)> {
         self.experiments.iter().filter_map(|(name, exposure)| Some((name, exposure.arm.as_deref()?)))
+    }
+
+    /// Returns the paths of the gateway's changes to the body, other than those of parameters.
+    pub fn edits(&self) -> Vec<String> {
+        self.edits.and_then(|edits| serde_json::from_str(edits.get()).ok()).unwrap_or_default()
+    }
+
+    pub fn aliases(&self) -> Vec<String> {
+        let others = [&self.request_id, &self.reply_id, &self.response_id].map(Option::as_deref);
+        aliases(&self.id, self.surface.known(), others)
     }
 
     pub fn has_id_and_time(&self) -> bool {
@@ -342,8 +341,4 @@ impl ParamsSplitter {
 
 fn keep_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
     Deserialize::deserialize(deserializer).map(Some)
-}
-
-fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, ArmView)>, D::Error> {
-    Members::deserialize(deserializer).map(Members::into_owned)
 }

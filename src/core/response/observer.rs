@@ -13,7 +13,7 @@ use self::path_cache::PathCache;
 use self::template::{EventTemplate, OutputKind};
 use self::usage::UsageTally;
 use crate::core::engine::{Endpoint, Param, ReplyShape, Route};
-use crate::core::record::Usage;
+use crate::core::record::{Usage, clip};
 use crate::core::wire::json::{Document, Json, Kind};
 
 /// How much output a reply has had. A piece is mostly one token, but an engine joins tokens when it or its reader lags.
@@ -63,6 +63,8 @@ pub struct ReplyObserver {
     has_unread_parts: bool,
     /// The engine's id for a response that it may have stored.
     pub response_id: Option<String>,
+    /// The id in the reply's body.
+    reply_id: Option<String>,
     /// The number of pieces of answer or reasoning so far.
     pub outputs: u64,
     pub output_size: OutputSize,
@@ -128,6 +130,7 @@ impl ReplyObserver {
             error_status: None,
             has_unread_parts: false,
             response_id: None,
+            reply_id: None,
             outputs: 0,
             output_size: OutputSize::default(),
             closed: false,
@@ -201,6 +204,9 @@ impl ReplyObserver {
             if let Some(id) = reply.at("id").and_then(label) {
                 self.response_id = Some(id);
             }
+        }
+        if self.reply_id.is_none() {
+            self.reply_id = reply.find(self.shape.id).and_then(Json::str).map(|id| clip(&id));
         }
         self.read_echo(reply);
         let usage = self.usage_in(reply);

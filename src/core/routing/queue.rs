@@ -27,6 +27,8 @@ pub type BackendSet = Arc<[BackendId]>;
 /// Whether a request has been admitted before. Only a new one is shed for a full queue on its arrival.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Precedence {
+    /// It is a mirror's copy, which takes only room that nobody waits for, and never waits itself.
+    Spare,
     #[default]
     New,
     /// It is new, and another key's request has been displaced to make room for it.
@@ -133,7 +135,7 @@ impl Queue {
         let (clock, work_ahead) = backlog.map_or((FIRST_CLOCK, 0), |backlog| (backlog.clock, backlog.work));
         let work = work(tokens, sequences);
         let overdue_at = match precedence {
-            Precedence::New | Precedence::Displacing => {
+            Precedence::Spare | Precedence::New | Precedence::Displacing => {
                 clock + waiter.pending + OVERDUE_FACTOR * (waiter.queues * work_ahead + work)
             }
             Precedence::Requeued => clock - 1,

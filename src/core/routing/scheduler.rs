@@ -160,6 +160,8 @@ pub enum ShedReason {
     Expired,
     /// None of the request's backends is up or paused.
     NoHealthyBackend,
+    /// The request may take only spare room, and there is none.
+    NoSpareRoom,
 }
 
 /// Where a request goes, and why.

@@ -78,6 +78,7 @@ impl SamplingPlan {
     /// Adds the plan of another entry. Edits outside the parameters are those of the first.
     fn absorb(&mut self, other: Self) {
         self.params.keep_common(&other.params);
+        self.draws_seed |= other.draws_seed;
         for warning in other.warnings.iter() {
             self.warnings.push(warning.code, &warning.field, &warning.message);
         }

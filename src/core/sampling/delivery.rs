@@ -48,6 +48,7 @@ impl PlanBuilder<'_> {
         };
         let choice = inputs.choose(&self.scopes)?;
         decision.would = self.shadow_outcome(inputs, choice.as_ref());
+        let choice = self.draw_seed(param, choice, inputs.is_client_value_read)?;
         let for_mode = effort.map(|value| RuleValue {
             value: value.clone(),
             source: Source::Mode,

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use lru::LruCache;
 
 use super::prompt_signs::PromptSigns;
-use super::{AdapterChoice, RequestBody, RuleContext, SamplingPlan};
+use super::{AdapterChoice, RandomSeed, RequestBody, RuleContext, SamplingPlan};
 use crate::core::config::{Mode, RuleSetId};
 use crate::core::engine::EngineSettings;
 
@@ -37,6 +37,7 @@ struct PlanCacheKey {
     model: Option<RuleSetId>,
     key: RuleSetId,
     arms: Vec<RuleSetId>,
+    mirror: Option<RuleSetId>,
     mode: Option<Mode>,
     salt: Option<String>,
     served_as: Option<String>,
@@ -65,7 +66,7 @@ impl PlanCache {
         }
         let skeleton =
             RequestBody::read(request.endpoint, key.skeleton.as_bytes()).ok()?.with_signs(key.signs);
-        let plan = Arc::new(SamplingPlan::new(&skeleton, context, settings));
+        let plan = Arc::new(context.plan_with(RandomSeed::Placeholder, &skeleton, settings));
         drop(skeleton);
         // Binding the evicted entry drops it after the lock is released.
         let _evicted = self.lock().push(key, CachedPlan { plan: plan.clone(), _settings: settings.clone() });
@@ -81,7 +82,19 @@ impl RuleContext<'_> {
     /// Returns the same plan as [`SamplingPlan::new`], from the cache if this context has one.
     pub fn plan(&self, request: &RequestBody, settings: &Arc<EngineSettings>) -> Arc<SamplingPlan> {
         let cached = self.plans.and_then(|cache| cache.get_or_insert(request, self, settings));
-        cached.unwrap_or_else(|| Arc::new(SamplingPlan::new(request, self, settings)))
+        let plan =
+            cached.unwrap_or_else(|| Arc::new(self.plan_with(RandomSeed::Placeholder, request, settings)));
+        if !plan.draws_seed {
+            return plan;
+        }
+        match self.seed.for_request(&plan, request, settings) {
+            RandomSeed::Placeholder => plan,
+            seed => Arc::new(self.plan_with(seed, request, settings)),
+        }
+    }
+
+    fn plan_with(&self, seed: RandomSeed, request: &RequestBody, settings: &EngineSettings) -> SamplingPlan {
+        SamplingPlan::new(request, &Self { seed, ..self.clone() }, settings)
     }
 }
 
@@ -93,6 +106,9 @@ impl PlanCacheKey {
             model,
             key,
             arms,
+            mirror,
+            // A cached plan has only the placeholder.
+            seed: _,
             mode,
             salt,
             strict,
@@ -114,6 +130,7 @@ impl PlanCacheKey {
             model: model.map(|model| model.rule_set),
             key: RuleSetId::of_caller(*key),
             arms: arms.iter().map(|rules| rules.id).collect(),
+            mirror: mirror.map(|rules| rules.id),
             mode: *mode,
             salt: salt.clone(),
             served_as: served_as.clone(),

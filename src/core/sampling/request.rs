@@ -114,9 +114,14 @@ impl<'a> RequestBody<'a> {
 
     /// Returns how many prompts the request has. An engine adds up their usage.
     pub fn prompts(&self) -> usize {
+        self.prompt_list().map_or(1, |list| list.items().count())
+    }
+
+    /// Returns the prompts of a batch.
+    pub(super) fn prompt_list(&self) -> Option<Json<'_>> {
         let list = ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name));
         let is_batch = |list: &Json| list.items().next().is_some_and(|first| first.f64().is_none());
-        list.filter(is_batch).map_or(1, |list| list.items().count())
+        list.filter(is_batch)
     }
 
     /// Returns the mode that the last `/think` or `/no_think` in the prompt asks for.

@@ -50,6 +50,11 @@ impl Edits {
         self.0.push(edit);
     }
 
+    /// Returns each path with its new JSON text, or with `None` if the member is removed.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        self.0.iter().map(|edit| (&*edit.path, edit.value.as_deref()))
+    }
+
     /// Takes out the edits inside the member `name`, and returns them with paths from there.
     pub fn take_below(&mut self, name: &str) -> Self {
         let prefix = format!("{name}.");
@@ -84,7 +89,7 @@ impl Edits {
         let mut out =
             Edited { copied: Vec::with_capacity(room), kept: Vec::new(), prefixes: prefixes.places_in(body) };
         out.keep(&body[..start]);
-        let pending: Vec<_> = self.0.iter().map(|edit| (&*edit.path, edit.value.as_deref())).collect();
+        let pending: Vec<_> = self.iter().collect();
         write_object(Some(object), &pending, &mut out);
         out.keep(&body[start + object.raw().len()..]);
         out

@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::blocking::JobQueue;
-use super::{AdminError, experiments, explain, parameters, requests, state};
+use super::{AdminError, experiments, explain, parameters, requests, state, stops};
 use crate::core::config::ANY_MODEL;
 use crate::core::engine::Endpoint;
 use crate::proxy::gateway::Gateway;
@@ -86,10 +86,6 @@ impl Console {
         let Gateway { services, registry, .. } = &*self.gateway;
         let snapshot = registry.snapshot();
         let config = snapshot.config();
-        let experiments = config
-            .experiments
-            .iter()
-            .map(|experiment| json!({"name": experiment.name, "phase": experiment.phase}));
         let mut backends = Vec::new();
         for backend in &state::shown_backends(registry, &snapshot) {
             backends.push(state::backend_summary(registry, &snapshot, backend, &backend.view()));
@@ -105,7 +101,7 @@ impl Console {
             "queued_bytes": services.metrics.queue_bytes.get(),
             "models": config.models.keys().filter(|name| *name != ANY_MODEL).collect::<Vec<_>>(),
             "keys": config.keys.keys().collect::<Vec<_>>(),
-            "experiments": experiments.collect::<Vec<_>>(),
+            "experiments": stops::all(&self.gateway),
             "paths": Endpoint::generating().map(|endpoint| endpoint.path).collect::<Vec<_>>(),
         })
     }

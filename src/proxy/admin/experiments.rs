@@ -60,12 +60,13 @@ fn formatted(report: &ExperimentReport) -> Value {
     };
     json!({
         "phase": format::phase(&report.phase),
-        "verdict": format::verdict(&report.validity),
+        "verdict": format::headline(report),
+        "tone": format::tone(report),
         "grounds": format::verdict_reasons(report).collect::<Vec<_>>(),
         "arm_columns": format::ARM_COLUMNS,
         "arm_rows": format::arm_rows(&report.validity),
         "checks": format::checks(report),
-        "method": format::METHOD,
+        "method": format::method(&report.correction),
         "result_columns": format::RESULT_COLUMNS,
         "result_rows": report.metrics.iter().map(rows).collect::<Vec<_>>(),
         "footnotes": format::footnotes(report),

@@ -61,7 +61,8 @@ impl ExplainRequest {
         };
         // Digests under the log's key would let the caller test guesses against the log.
         let digest = |text: &[u8]| audit::digest(&blake3::hash(b""), text);
-        let mut explanations = explain(&gateway.registry.snapshot().view, trial, &digest);
+        let mut explanations =
+            explain(&gateway.registry.snapshot().view, trial, &gateway.guards.stops(), &digest);
         for explanation in &mut explanations {
             explanation.record.prompt_digest = None;
             for exposure in explanation.record.experiments.values_mut() {

@@ -99,7 +99,7 @@ impl ParameterSummary {
             if end_time(&request).is_some_and(|end| end < since) {
                 return ControlFlow::Break(());
             }
-            if request.surface.known().is_some_and(Surface::generates) {
+            if request.surface.known().is_some_and(Surface::generates) && request.mirror.is_none() {
                 self.add_request(&request);
             }
         } else if let Ok(LineView::Confirmation(confirmation)) = LineView::parse(line)

@@ -11,7 +11,7 @@ use super::blocking::JobBudget;
 use crate::proxy::audit::{BackendContext, for_each_line_newest_first, look_up};
 use crate::proxy::gateway::Gateway;
 
-/// The time limit of each of up to three passes over the log.
+/// The time limit of each of up to four passes over the log.
 const MAX_SEARCH: Duration = Duration::from_secs(10);
 
 pub fn find(gateway: &Gateway, id: &str, budget: &JobBudget) -> Result<Value, AdminError> {
@@ -45,6 +45,7 @@ pub fn find(gateway: &Gateway, id: &str, budget: &JobBudget) -> Result<Value, Ad
         (context.id.clone(), json!({"settings": context.settings, "measurements": Value::from_iter(lines)}))
     };
     let backends = Map::from_iter(found.contexts.iter().map(of_request));
-    let lines: Vec<_> = found.lines.into_iter().map(|line| line.json).collect();
-    Ok(json!({"lines": lines, "backends": backends, "complete": complete}))
+    let (lines, owners): (Vec<_>, Vec<_>) =
+        found.lines.into_iter().map(|line| (line.json, line.owner)).unzip();
+    Ok(json!({"lines": lines, "owners": owners, "backends": backends, "complete": complete}))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use super::key_state;
+use super::{key_state, stops};
 use crate::core::drift::RunningSettings;
 use crate::core::engine::{Endpoint, EngineSettings, Route, Setting};
 use crate::core::fleet::BackendView;
@@ -38,6 +38,7 @@ pub fn full_state(gateway: &Gateway) -> Value {
         "other_replicas": registry.peers.as_ref().and_then(|peers| peers.replicas()),
         "backends": backends,
         "keys": key_state::all(gateway),
+        "experiments": stops::all(gateway),
     })
 }
 

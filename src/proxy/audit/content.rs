@@ -1,18 +1,21 @@
 //! Captured requests and replies. Each exchange is a file of its own outside the log, which holds only
 //! its digest, so any of them can be erased.
 
+mod expiry;
+
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::chain::{EntryJson, InternalEntry};
 use super::error::{IoContext, is_lack_of_room};
@@ -24,7 +27,7 @@ use crate::core::record::Time;
 
 /// Beyond this many waiting bytes, exchanges are not captured.
 const MAX_BACKLOG: usize = 64 << 20;
-/// The folder is measured again this often, because erasure and other replicas change its size.
+/// Old files are deleted this often. The folder is measured again then, because erasure and other replicas change its size.
 const MEASURE_EVERY: Duration = Duration::from_secs(60);
 /// A file takes up whole disk blocks of this size.
 const BLOCK_SIZE: u64 = 4096;
@@ -51,6 +54,7 @@ struct StoreState {
 pub struct Capture {
     store: ContentStore,
     request: CapturedBody,
+    edits: Map<String, Value>,
     reply: CapturedBody,
 }
 
@@ -64,6 +68,7 @@ struct CapturedExchange {
     id: String,
     time: Time,
     request: CapturedBody,
+    edits: Map<String, Value>,
     reply: CapturedBody,
 }
 
@@ -78,6 +83,8 @@ struct ContentFolder {
     key: blake3::Hash,
     size: u64,
     measured_at: Instant,
+    /// Why old exchanges could not be deleted at the last try.
+    expiry_error: Option<Arc<String>>,
 }
 
 impl ContentStore {
@@ -95,7 +102,7 @@ impl ContentStore {
         let config = config.clone();
         thread::Builder::new().name("audit-content".into()).spawn(move || {
             let folder =
-                ContentFolder { size: disk_usage(&config.dir), measured_at: Instant::now(), config, key };
+                ContentFolder { size: 0, measured_at: Instant::now(), expiry_error: None, config, key };
             folder.run(jobs, &state, &queue);
         })?;
         Ok(store)
@@ -103,8 +110,12 @@ impl ContentStore {
 
     /// `reserve` is asked for the memory of the bytes to keep. If it refuses, the body is cut there.
     pub fn capture(&self, request: &[u8], reserve: impl FnOnce(usize) -> bool) -> Capture {
-        let mut capture =
-            Capture { store: self.clone(), request: CapturedBody::default(), reply: CapturedBody::default() };
+        let mut capture = Capture {
+            store: self.clone(),
+            request: CapturedBody::default(),
+            edits: Map::new(),
+            reply: CapturedBody::default(),
+        };
         capture.request.extend(request, self.max_body, reserve);
         capture
     }
@@ -128,6 +139,14 @@ impl StoreState {
 }
 
 impl Capture {
+    /// Sets the gateway's changes to the body. Where they cannot be kept, the request counts as cut.
+    pub fn set_edits(&mut self, edits: Map<String, Value>, reserve: impl FnOnce(usize) -> bool) {
+        let size = edits_size(&edits);
+        let fits = size <= self.store.max_body && reserve(size);
+        self.request.truncated |= !fits;
+        self.edits = if fits { edits } else { Map::new() };
+    }
+
     /// Appends the next bytes of the reply. `reserve` is as for [`ContentStore::capture`].
     pub fn reply(&mut self, bytes: &[u8], reserve: impl FnOnce(usize) -> bool) {
         self.reply.extend(bytes, self.store.max_body, reserve);
@@ -135,12 +154,12 @@ impl Capture {
 
     /// Queues the exchange for writing. It never waits.
     pub fn keep(self, id: &str, time: Time) {
-        let Self { store, request, reply } = self;
+        let Self { store, request, edits, reply } = self;
         if store.state.backlog.load(Relaxed) >= MAX_BACKLOG {
             store.state.count_missed("the disk does not keep up".into());
             return;
         }
-        let exchange = CapturedExchange { id: id.to_owned(), time, request, reply };
+        let exchange = CapturedExchange { id: id.to_owned(), time, request, edits, reply };
         store.state.backlog.fetch_add(exchange.backlog_size(), Relaxed);
         store.sender.send(ContentJob::Write(exchange)).ok();
     }
@@ -162,60 +181,85 @@ impl CapturedBody {
 impl CapturedExchange {
     /// An empty exchange counts as one block, so that their number is bounded too.
     fn backlog_size(&self) -> usize {
-        self.request.bytes.len() + self.reply.bytes.len() + BLOCK_SIZE as usize
+        self.request.bytes.len() + edits_size(&self.edits) + self.reply.bytes.len() + BLOCK_SIZE as usize
     }
 }
 
 impl ContentFolder {
     fn run(mut self, jobs: mpsc::Receiver<ContentJob>, state: &StoreState, queue: &WriteQueue) {
-        for job in jobs {
+        self.keep_up(state);
+        loop {
+            let job = jobs.recv_timeout(MEASURE_EVERY.saturating_sub(self.measured_at.elapsed()));
+            if self.measured_at.elapsed() >= MEASURE_EVERY {
+                self.keep_up(state);
+            }
             match job {
-                ContentJob::Write(exchange) => {
+                Ok(ContentJob::Write(exchange)) => {
                     let written = self.write(&exchange);
                     state.backlog.fetch_sub(exchange.backlog_size(), Relaxed);
                     match written {
                         Ok(body) => {
-                            state.error.store(None);
+                            state.error.store(self.expiry_error.clone());
                             queue.push(QueueItem { body: Some(body), ..QueueItem::default() });
                         }
                         Err(error) => state.count_missed(format!("{}: {error}", self.config.dir.display())),
                     }
                 }
-                ContentJob::Flush(done) => drop(done),
+                Ok(ContentJob::Flush(done)) => drop(done),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
+    fn keep_up(&mut self, state: &StoreState) {
+        let config::Content { dir, retain, .. } = &self.config;
+        let error = retain.and_then(|retain| expiry::delete_older(dir, retain).err());
+        let error = error
+            .map(|error| Arc::new(format!("old content in {} cannot be deleted: {error}", dir.display())));
+        if error.is_some() || self.expiry_error.is_some() {
+            state.error.store(error.clone());
+        }
+        self.expiry_error = error;
+        self.size = disk_usage(dir);
+        self.measured_at = Instant::now();
+    }
+
     /// Writes the exchange's file, and returns the log's line about it.
     fn write(&mut self, exchange: &CapturedExchange) -> io::Result<EntryJson> {
-        let CapturedExchange { id, time, request, reply } = exchange;
+        let CapturedExchange { id, time, request, edits, reply } = exchange;
         let text = json!({
             "id": id,
             "time": time,
             "request": String::from_utf8_lossy(&request.bytes),
             "request_cut": request.truncated,
+            "edits": edits,
             "reply": String::from_utf8_lossy(&reply.bytes),
             "reply_cut": reply.truncated,
         });
         let text = format!("{text}\n");
-        if self.measured_at.elapsed() >= MEASURE_EVERY {
-            self.size = disk_usage(&self.config.dir);
-            self.measured_at = Instant::now();
-        }
         let new_size = self.size + (text.len() as u64).next_multiple_of(BLOCK_SIZE);
         if new_size > self.config.max_total {
             return Err(io::Error::other("it has reached max_total; erase some of it, or raise that"));
         }
-        let day = time.0.strftime("%Y-%m-%d").to_string();
-        create_private_dir(&self.config.dir.join(&day))?;
-        let file = format!("{day}/{id}.json");
+        let file = content_file(id, time.0);
         let path = self.config.dir.join(&file);
+        path.parent().map(create_private_dir).transpose()?;
         let mut target = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?;
         target.write_all(text.as_bytes()).inspect_err(|_| drop(fs::remove_file(&path)))?;
         self.size = new_size;
         let digest = key::digest(&self.key, text.as_bytes());
         Ok(EntryJson::new(&InternalEntry::Content { time: Time(Timestamp::now()), id, file: &file, digest }))
     }
+}
+
+/// Returns the path of a request's file within the content folder.
+pub fn content_file(id: &str, arrived: Timestamp) -> String {
+    format!("{}/{id}.json", arrived.strftime("%Y-%m-%d"))
+}
+
+fn edits_size(edits: &Map<String, Value>) -> usize {
+    edits.iter().map(|(path, json)| path.len() + json.as_str().map_or(0, str::len)).sum()
 }
 
 fn create_private_dir(dir: &Path) -> io::Result<()> {

@@ -4,6 +4,11 @@ pub fn digest(key: &blake3::Hash, bytes: &[u8]) -> String {
     short_hex(blake3::keyed_hash(key.as_bytes(), bytes))
 }
 
+/// Returns the id by which a segment's first line names its key.
+pub fn key_id(key: &blake3::Hash) -> String {
+    super::chain::ChainKey::derive(key).id()
+}
+
 /// Returns the first half of a hash, in hex.
 pub fn short_hex(hash: blake3::Hash) -> String {
     let mut text = vec![0; blake3::OUT_LEN];

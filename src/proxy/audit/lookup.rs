@@ -1,5 +1,5 @@
-//! Finds what the log says about one request, by our id, the client's or that of its response. A measurement
-//! is found by its id too.
+//! Finds what the log says about one request, by any id that its client has seen, and about its mirrors' copies.
+//! A measurement is found by its id too.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -11,8 +11,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{BackendContext, LineLocation, RawLine, SkippedLines, UnreadableLine, parse_request};
-use crate::core::record::clip;
-use crate::core::record::view::{LineType, LineView};
+use crate::core::record::view::{LineType, LineView, RequestView};
+use crate::core::record::{clip, normal_id};
 
 /// The most requests in a result, since a client may use one id for all of its requests.
 pub const MAX_REQUESTS: usize = 20;
@@ -32,9 +32,12 @@ pub struct LookupResult {
     log_describes_backends: bool,
 }
 
+#[derive(Clone)]
 pub struct FoundLine {
     pub text: String,
     pub json: Value,
+    /// Our id of the request that it is about, or the id of a measurement.
+    pub owner: String,
     is_request: bool,
 }
 
@@ -53,34 +56,33 @@ struct IdSearch<'a> {
     others: usize,
 }
 
-/// `read` goes through the log, and is called up to three times. Any damaged line may have had the id, so all of them
+/// `read` goes through the log, and is called up to four times. Any damaged line may have had the id, so all of them
 /// are reported to `skipped`.
 pub fn look_up(
     id: &str,
     skipped: Option<SkippedLines>,
     mut read: impl FnMut(LineVisitor) -> io::Result<()>,
 ) -> io::Result<LookupResult> {
-    let id = clip(id.trim());
-    let mut spellings = BTreeSet::new();
-    // vLLM makes a reply's id of ours, as `chatcmpl-ID`. A ULID means the same in lower case.
-    let bare = ["chatcmpl-", "cmpl-"].iter().find_map(|prefix| id.strip_prefix(prefix)).unwrap_or(&id);
-    if bare.parse::<ulid::Ulid>().is_ok() {
-        spellings.insert(bare.to_ascii_uppercase());
-    }
-    spellings.insert(id);
+    let spellings = BTreeSet::from([normal_id(id), clip(id.trim())]);
     let mut found = search(&spellings, skipped, &mut read)?;
     let requests = found.lines.iter().filter(|line| line.is_request);
     let ids: BTreeSet<_> = requests.filter_map(|line| Some(line.json["id"].as_str()?.to_owned())).collect();
     let more_requests = ids.len() > MAX_REQUESTS;
     // Later lines name only our id, and another replica's file may come before the request's own.
     if !ids.is_subset(&spellings) {
-        let ids: BTreeSet<_> = ids.into_iter().take(MAX_REQUESTS).collect();
+        let ids: BTreeSet<_> = ids.iter().take(MAX_REQUESTS).cloned().collect();
         found = search(&ids, None, &mut read)?;
-        found.lines.retain(|line| line.json["id"].as_str().is_some_and(|own| ids.contains(own)));
+        let is_wanted = |id: &Value| id.as_str().is_some_and(|id| ids.contains(id));
+        found.lines.retain(|line| is_wanted(&line.json["id"]) || is_wanted(&line.json["mirror"]["original"]));
     }
-    found.lines.sort_by_cached_key(|line| {
-        (line.json["id"].to_string(), !line.is_request, line.json["time"].to_string())
-    });
+    if found.has_request() {
+        found.lines.retain(|line| line.is_request || ids.contains(&line.owner));
+        let by_alias = scores_by_alias(&found, &mut read)?;
+        found.lines.extend(by_alias);
+    }
+    found
+        .lines
+        .sort_by_cached_key(|line| (line.owner.clone(), !line.is_request, line.json["time"].to_string()));
     if found.log_describes_backends {
         found.contexts = found.lines.iter().filter_map(|line| BackendContext::of(&line.text)).collect();
         fill_contexts(&mut found.contexts, &mut read)?;
@@ -93,11 +95,46 @@ impl LookupResult {
         self.lines.iter().any(|line| line.is_request)
     }
 
+    pub fn requests(&self) -> impl Iterator<Item = RequestView<'_>> {
+        let lines = self.lines.iter().filter(|line| line.is_request);
+        lines.filter_map(|line| RequestView::parse(&line.text).ok().flatten())
+    }
+
     /// Returns whether the id is that of a measurement, or of a backend's settings.
     pub fn describes_a_backend(&self) -> bool {
         let mut types = self.lines.iter().map(|line| LineType::deserialize(&line.json["type"]));
         types.any(|line_type| matches!(line_type, Ok(LineType::Measurement | LineType::Settings)))
     }
+}
+
+/// Returns the scores that name one of the found requests by another id than ours. Where several requests have that id, a
+/// score is for the newest before it, and first for one of its own key, as in `report`.
+fn scores_by_alias(
+    found: &LookupResult,
+    read: &mut impl FnMut(LineVisitor) -> io::Result<()>,
+) -> io::Result<Vec<FoundLine>> {
+    let aliases = BTreeSet::from_iter(found.requests().flat_map(|request| request.aliases()));
+    if aliases.is_empty() {
+        return Ok(Vec::new());
+    }
+    let named = search(&aliases, None, read)?;
+    let requests =
+        Vec::from_iter(named.requests().chain(found.requests()).map(|request| (request.aliases(), request)));
+    let owner_of = |score: &FoundLine| {
+        let candidates = requests.iter().filter(|(aliases, _)| aliases.contains(&score.owner));
+        let (_, request) = candidates.max_by_key(|(_, request)| {
+            let is_before = Some(&*request.time) <= score.json["time"].as_str();
+            (
+                request.key.as_deref() == score.json["key"].as_str(),
+                is_before,
+                is_before.then_some(&*request.time),
+            )
+        })?;
+        found.requests().any(|own| *own.id == *request.id).then(|| request.id.to_string())
+    };
+    // Where too many requests share an id, the one that a score means may have been left out.
+    let scores = named.lines.iter().filter(|line| line.json["type"] == "feedback" && named.more_lines == 0);
+    Ok(scores.filter_map(|score| Some(FoundLine { owner: owner_of(score)?, ..score.clone() })).collect())
 }
 
 fn fill_contexts(
@@ -174,8 +211,10 @@ impl IdSearch<'_> {
             return Ok(());
         }
         let json: Value = serde_json::from_str(text).map_err(UnreadableLine::Json)?;
-        let has_an_id = |key: &str| json[key].as_str().is_some_and(|id| self.ids.contains(id));
-        if !["id", "request_id", "response_id"].into_iter().any(has_an_id) {
+        let has_an_id =
+            |path: &str| json.pointer(path).and_then(Value::as_str).is_some_and(|id| self.ids.contains(id));
+        if !["/id", "/request_id", "/reply_id", "/response_id", "/mirror/original"].into_iter().any(has_an_id)
+        {
             return Ok(());
         }
         let count = match LineType::deserialize(&json["type"]) {
@@ -185,7 +224,8 @@ impl IdSearch<'_> {
         };
         *count += 1;
         if *count <= MAX_LINES {
-            self.found.lines.push(FoundLine { text: text.to_owned(), json, is_request });
+            let owner = json["id"].as_str().unwrap_or_default().to_owned();
+            self.found.lines.push(FoundLine { text: text.to_owned(), json, owner, is_request });
         } else {
             self.found.more_lines += 1;
         }

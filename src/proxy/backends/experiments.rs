@@ -6,9 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 
-use crate::core::config::Experiment;
+use crate::core::config::{Config, Experiment};
 use crate::core::drift::join;
 use crate::core::experiment::{ALGORITHM, EnrolmentReason, ExperimentProblem, Exposure};
+use crate::core::moves::{Moves, UnitCounter};
+use crate::core::record::view::ExperimentView;
 use crate::core::record::{FindingCode, LogEntry, Time};
 use crate::core::sync::lock;
 use crate::proxy::services::{Services, Subject};
@@ -38,6 +40,8 @@ struct RecentRequests {
     /// There is one bit for each request, which is set if the arms would have run it alike.
     alike: u32,
     is_flagged: bool,
+    /// The units that have had an arm in this phase.
+    units: UnitCounter,
 }
 
 impl ExperimentMonitor {
@@ -45,20 +49,28 @@ impl ExperimentMonitor {
         Arc::new(Self { services, state: Mutex::default() })
     }
 
-    /// Makes these the running experiments. Their designs go into the log before any request that is enrolled in
+    /// Makes the configuration's experiments the running ones. Their designs go into the log before any request that is enrolled in
     /// them.
-    pub fn announce(&self, experiments: &[Experiment]) {
-        let empty_entry = |experiment: &Experiment| {
-            (
-                experiment.name.clone(),
-                RecentRequests { phase: experiment.phase.clone(), alike: 0, is_flagged: false },
-            )
-        };
-        lock(&self.state).recent = experiments.iter().map(empty_entry).collect();
-        self.services.metrics.set_experiments(experiments);
+    pub fn announce(&self, config: &Config) {
+        let mut state = lock(&self.state);
+        let mut before = std::mem::take(&mut state.recent);
+        for Experiment { name, phase, .. } in &config.experiments {
+            let units =
+                before.remove(name).filter(|recent| recent.phase == *phase).map(|recent| recent.units);
+            let recent = RecentRequests {
+                phase: phase.clone(),
+                alike: 0,
+                is_flagged: false,
+                units: units.unwrap_or_default(),
+            };
+            state.recent.insert(name.clone(), recent);
+        }
+        drop(state);
+        self.services.metrics.experiments.configure(config);
         self.services.audit.end_experiments();
-        for experiment in experiments {
+        for experiment in &config.experiments {
             let mut design = experiment.design();
+            design["config"] = config.digest.as_str().into();
             design["algorithm"] = ALGORITHM.into();
             self.services.audit.write(LogEntry::Experiment {
                 time: Time(Timestamp::now()),
@@ -67,6 +79,17 @@ impl ExperimentMonitor {
                 design,
             });
         }
+    }
+
+    /// Says what `new` would do to the units of the running experiments, which are those of `old`.
+    pub fn describe_moves(&self, old: &Config, new: &Config) -> Vec<String> {
+        let describe = |new: &Experiment| {
+            let designs = [old.experiment(&new.name)?, new].map(ExperimentView::of);
+            let [Ok(before), Ok(after)] = &designs else { return None };
+            let units = lock(&self.state).recent.get(&new.name).map(|recent| recent.units.count());
+            Some(Moves::between(before, after)?.describe(units))
+        };
+        new.experiments.iter().filter_map(describe).collect()
     }
 
     pub(super) fn set_problems(&self, problems: Vec<ExperimentProblem>) {
@@ -88,6 +111,9 @@ impl ExperimentMonitor {
                     state.recent.get_mut(name).filter(|recent| recent.phase == exposure.phase)
             {
                 has_changed |= recent.add(exposure.reason == EnrolmentReason::ArmsAlike);
+                if let Some(unit) = exposure.unit.as_ref().filter(|_| exposure.arm.is_some()) {
+                    recent.units.add(unit);
+                }
             }
         }
         if has_changed {

@@ -200,7 +200,7 @@ fn model_labels<'a>(config: &'a Config, backend: &'a BackendView) -> BTreeSet<&'
     let entries = config.models.iter().filter(|(_, model)| has_pool(&model.pools));
     let mut labels: BTreeSet<_> = entries.map(|(name, _)| name.as_str()).collect();
     for experiment in &config.experiments {
-        if experiment.arms.iter().any(|arm| arm.pools.as_deref().is_some_and(has_pool)) {
+        if experiment.arms().any(|arm| arm.pools.as_deref().is_some_and(has_pool)) {
             labels.extend(experiment.models(&config.models).into_iter().map(|(name, _)| name));
         }
     }

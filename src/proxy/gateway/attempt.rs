@@ -220,6 +220,9 @@ impl AttemptContext<'_> {
         let confirmation =
             self.gateway.confirmer.draw(guard, target, &state, self.request.endpoint, request.body());
         guard.attempt_sent(&backend.url, request.headers_mut());
+        if let Some(capture) = &mut guard.capture {
+            capture.sent_under(&target.sampling);
+        }
         watch.lease.sending(max_engine_requests);
         let sent_at = self.gateway.services.uptime();
         let reply = match watch.unless_timed_out(connection.send(request), &can_move).await {

@@ -53,11 +53,25 @@ impl BodyBudget {
 
     /// Returns the memory of a request that holds nothing yet, and has shown no key.
     pub fn open(self: &Arc<Self>, config: &Config, exchange: Arc<Exchange>) -> Arc<RequestMemory> {
-        let owner: Weak<Exchange> = Arc::downgrade(&exchange);
         let is_shared = is_shared(config);
+        self.open_within(Bound::new(config.limits.bodies, config.limits.body, is_shared), is_shared, exchange)
+    }
+
+    /// Returns the memory of a request that has no client, and whose key does not count.
+    pub fn open_aside(self: &Arc<Self>, limit: usize) -> Arc<RequestMemory> {
+        self.open_within(Bound::new(limit, limit, false), false, Arc::default())
+    }
+
+    fn open_within(
+        self: &Arc<Self>,
+        bound: Bound,
+        is_shared: bool,
+        exchange: Arc<Exchange>,
+    ) -> Arc<RequestMemory> {
+        let owner: Weak<Exchange> = Arc::downgrade(&exchange);
         Arc::new(RequestMemory {
             budget: self.clone(),
-            bound: Bound::new(config.limits.bodies, config.limits.body, is_shared),
+            bound,
             is_shared,
             exchange,
             stake: Mutex::new(self.charged.stake(None, Rank::Waiting, Some(owner))),

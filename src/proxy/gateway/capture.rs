@@ -2,6 +2,8 @@
 
 use super::body_budget::MemoryReservation;
 use crate::core::record::Time;
+use crate::core::replay::edits_to_keep;
+use crate::core::sampling::SamplingPlan;
 use crate::proxy::audit::{AuditLog, Capture};
 
 pub struct BudgetedCapture {
@@ -20,6 +22,11 @@ pub fn start(
 }
 
 impl BudgetedCapture {
+    /// Notes the edits of an attempt that is being sent, in place of any earlier one's.
+    pub fn sent_under(&mut self, plan: &SamplingPlan) {
+        self.capture.set_edits(edits_to_keep(plan), |bytes| self.reservation.charge_if_spare(bytes));
+    }
+
     pub fn add_reply(&mut self, bytes: &[u8]) {
         self.capture.reply(bytes, |bytes| self.reservation.charge_if_spare(bytes));
     }

@@ -58,7 +58,7 @@ impl Confirmer {
     ) -> Option<Box<Confirmation>> {
         let settings = target.info.settings();
         let can_confirm = target.info.renders && settings.dialect.route(endpoint)?.renders;
-        if !can_confirm || fastrand::f64() >= backend.pool.confirm {
+        if !can_confirm || guard.copy.is_some() || fastrand::f64() >= backend.pool.confirm {
             return None;
         }
         let bound = Bound::new(MAX_OPEN, 1, is_shared(&guard.gateway.config()));

@@ -3,10 +3,12 @@
 
 use jiff::Timestamp;
 
+use crate::core::config::{MAX_METRIC_NAME, is_metric_name};
 use crate::core::engine::{Cause, Endpoint, Failure};
-use crate::core::record::{LogEntry, MAX_MAGNITUDE, MAX_METRIC_NAME, Time};
+use crate::core::record::{LogEntry, MAX_MAGNITUDE, Time, normal_id};
 use crate::core::request::Caller;
 use crate::core::sampling::RequestBody;
+use crate::core::wire::is_control_or_bidi;
 
 /// Checks a feedback body from `caller`, and returns its entry for the log.
 pub fn read(bytes: &[u8], caller: Caller) -> Result<LogEntry, Failure> {
@@ -22,7 +24,7 @@ pub fn read(bytes: &[u8], caller: Caller) -> Result<LogEntry, Failure> {
     let value = body.at("value").and_then(|value| value.bool().map(f64::from).or(value.f64()));
     Ok(LogEntry::Feedback {
         time: Time(Timestamp::now()),
-        id: text_field("id", is_request_id, "the x-tokenweir-id of a reply")?,
+        id: normal_id(&text_field("id", is_request_id, "a reply's id, from its headers or its body")?),
         metric: text_field(
             "metric",
             is_metric_name,
@@ -37,10 +39,5 @@ pub fn read(bytes: &[u8], caller: Caller) -> Result<LogEntry, Failure> {
 }
 
 fn is_request_id(text: &str) -> bool {
-    ulid::Ulid::from_string(text).is_ok_and(|id| id.to_string() == text)
-}
-
-fn is_metric_name(text: &str) -> bool {
-    (1..=MAX_METRIC_NAME).contains(&text.chars().count())
-        && text.chars().all(|c| c.is_alphanumeric() || "_-.:/ ".contains(c))
+    !text.trim().is_empty() && !text.contains(is_control_or_bidi)
 }

@@ -2,16 +2,15 @@
 //! [`RetryState`] decides whether there is another round.
 
 mod key_limits;
+mod queueing;
 mod steering;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep};
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::steering::MAX_TRIAL_WAIT;
 use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
 use super::blame::Blame;
@@ -21,20 +20,17 @@ use super::upstream::UpstreamResponse;
 use crate::core::config::{Config, base_of};
 use crate::core::engine::{Cause, EngineFamily, Failure};
 use crate::core::health::HealthEvent;
+use crate::core::mirror::CopyOf;
 use crate::core::outlier::FailureKind;
 use crate::core::planner::{
     self, Constraints, PlanInputs, PlanSummary, Rejection, RoutePlan, Selection, no_backend,
 };
 use crate::core::record::AttemptCause;
 use crate::core::request::{Caller, ParsedRequest};
-use crate::core::response::TimeoutKind;
 use crate::core::retry::{RetryState, RetryTarget};
-use crate::core::routing::{Arrival, BackendId, Precedence, RequestEnd, RouteReason, ShedReason};
+use crate::core::routing::{BackendId, Precedence, RequestEnd, ShedReason};
 use crate::proxy::backends::{Backend, FleetSnapshot, Lease, refresh_models};
 use crate::proxy::services::run_blocking_if_large;
-
-/// The SDKs of OpenAI and Anthropic ignore a longer `Retry-After`, and come back within seconds.
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// A plan, the backends that it selects for the next attempt, and the snapshot that both were made on.
 struct PlannedRoute {
@@ -69,8 +65,11 @@ pub async fn forward(
     guard: &mut RecordGuard,
 ) -> Result<Box<UpstreamResponse>, Failure> {
     let key_tables = gateway.per_key.of(&guard.holder);
-    key_tables.deposit(&gateway.retry_budget);
-    let retry = RetryState::new(request.is_repeatable());
+    // A copy is never sent twice, and so has no part in the budget for retries.
+    if guard.copy.is_none() {
+        key_tables.deposit(&gateway.retry_budget);
+    }
+    let retry = RetryState::new(request.is_repeatable() && guard.copy.is_none());
     let mut retry_loop = RetryLoop {
         gateway,
         request,
@@ -93,7 +92,10 @@ impl RetryLoop<'_> {
         if self.guard.permit.is_some() {
             route = Box::pin(self.pass_key_limits(route)).await?;
         }
-        self.blame = Blame::new(&self.gateway.registry, self.request, &route.plan);
+        // A copy's failure must not set aside a backend that serves its original well.
+        if self.guard.copy.is_none() {
+            self.blame = Blame::new(&self.gateway.registry, self.request, &route.plan);
+        }
         self.steer(&mut route);
         let mut kept_lease = None;
         loop {
@@ -101,12 +103,17 @@ impl RetryLoop<'_> {
             let lease = match kept_lease.take() {
                 Some(lease) => lease,
                 None => match self.wait_for_backend(&route).await {
+                    Ok(lease) if self.arm_was_stopped_in_wait(&lease, &route) => {
+                        route = self.replan()?;
+                        continue;
+                    }
                     Ok(lease) if self.steer_after_wait(&lease, &mut route) => continue,
                     Ok(lease) => lease,
                     Err(ShedReason::NoHealthyBackend) => {
                         route = self.replan()?;
                         continue;
                     }
+                    Err(ShedReason::NoSpareRoom) if self.pause_for_spare_room().await => continue,
                     Err(_) if self.abandon_trial(&mut route) => continue,
                     Err(reason) => return Err(self.shed(reason, &route)),
                 },
@@ -228,6 +235,8 @@ impl RetryLoop<'_> {
     }
 
     fn plan(&self, snapshot: &FleetSnapshot) -> Result<RoutePlan, Box<Rejection>> {
+        // A copy draws the seed that its original had.
+        let copy = self.request.head.extensions.get::<CopyOf>();
         let inputs = PlanInputs {
             digest: &|text| self.gateway.services.audit.digest(text),
             stored_on: self.request.stored_response_id().and_then(|id| {
@@ -235,8 +244,9 @@ impl RetryLoop<'_> {
                 let caller = Caller::identify(snapshot.config(), &request.credentials, &request.head).ok()?;
                 gateway.stored_responses.backend_of(caller.name, &id)
             }),
-            nonce: xxh3_64(self.guard.journal.id.as_bytes()),
+            nonce: xxh3_64(copy.map_or(&self.guard.journal.id, |copy| &copy.original).as_bytes()),
             limit_fit: self.retry.limit_fit(),
+            stops: &self.gateway.guards.stops(),
         };
         let plan = run_blocking_if_large(self.request.bytes().len(), || {
             let plan = || planner::plan(&snapshot.view, self.request, inputs);
@@ -266,117 +276,6 @@ impl RetryLoop<'_> {
     fn reject(&mut self, rejection: Rejection) -> Failure {
         self.guard.journal.planned(rejection.summary, rejection.sampling);
         rejection.failure
-    }
-
-    async fn wait_for_backend(&mut self, route: &PlannedRoute) -> Result<Lease, ShedReason> {
-        let PlannedRoute { snapshot, plan, selection } = route;
-        let arrival = Arrival {
-            tenant: selection.tenant,
-            max_output: if self.request.endpoint.generates() {
-                selection.sampling.max_output()
-            } else {
-                Some(0)
-            },
-            prompt: plan.fingerprint.clone(),
-            eligible: selection.eligible.clone(),
-            is_pinned: plan.stored_on.is_some() || self.retry.is_retry() || self.trial.is_some(),
-            precedence: self.precedence,
-            ignores_pause: plan.summary.ignores_pause,
-            model: plan.model_hash,
-            streams: plan.summary.streams,
-            sequences: self.request.sequences(&selection.sampling),
-            session: plan.session_hash,
-            bytes: self.request.bytes().len() as u64,
-        };
-        let entered = Instant::now();
-        self.guard.journal.entered_queue(entered - self.guard.arrived, selection.pool.clone());
-        let deadline = self.queued_since.and_then(|since| since.checked_add(route.max_wait()));
-        let trial_deadline = self.trial.map(|_| entered + MAX_TRIAL_WAIT);
-        let deadline = deadline.into_iter().chain(trial_deadline).min();
-        self.queued_since.get_or_insert(entered);
-        let registry = &self.gateway.registry;
-        let acquire = async {
-            tokio::select! {
-                biased;
-                lease = Lease::acquire(registry, snapshot, selection.pool_set, arrival) => lease,
-                () = self.while_queued(route) => Err(ShedReason::NoHealthyBackend),
-            }
-        };
-        let mut lease = match deadline {
-            Some(deadline) => {
-                Box::pin(timeout_at(deadline, acquire)).await.unwrap_or(Err(ShedReason::Expired))?
-            }
-            // The scheduler itself holds the first wait to `max_wait`.
-            None => acquire.await?,
-        };
-        self.guard.journal.left_queue(lease.placement.waited);
-        if plan.stored_on.is_some() {
-            lease.placement.reason = RouteReason::Stored;
-        }
-        Ok(lease)
-    }
-
-    /// Sends a stream's head once that is due. Returns when the request waits for paused backends while one that it
-    /// was not planned for is awake.
-    async fn while_queued(&mut self, route: &PlannedRoute) {
-        let registry = &self.gateway.registry;
-        loop {
-            let next_snapshot = registry.next_snapshot();
-            let latest = registry.snapshot();
-            let interval = latest.config().routing.keep_alive;
-            if !Arc::ptr_eq(&latest, &route.snapshot)
-                && route.is_held_in(&latest)
-                && self.route(latest).is_ok_and(|other| !other.selection.is_paused)
-            {
-                return;
-            }
-            let is_event_stream = route.plan.summary.streams && self.request.endpoint.generates();
-            // Should this wait end badly, the record has the arms of the last attempt, and the head must not name others.
-            let recorded = self.guard.journal.summary();
-            let has_recorded_arms =
-                recorded.is_none_or(|it| told_arms(it).eq(told_arms(&route.plan.summary)));
-            match interval {
-                Some(interval) if is_event_stream && has_recorded_arms && self.guard.early_head.is_some() => {
-                    if timeout_at(self.guard.arrived + interval, next_snapshot).await.is_err() {
-                        let summary = &route.plan.summary;
-                        self.guard.send_early_head(summary, &route.selection.sampling.warnings, interval);
-                        self.announced = Some(summary.clone());
-                    }
-                }
-                _ => next_snapshot.await,
-            }
-        }
-    }
-
-    fn shed(&self, reason: ShedReason, route: &PlannedRoute) -> Failure {
-        if self.gateway.services.is_cutting_off() {
-            return TimeoutKind::ShuttingDown.failure();
-        }
-        let state = if route.is_held_in(&self.gateway.registry.snapshot()) { "paused" } else { "busy" };
-        let Selection { pool_set, eligible, .. } = &route.selection;
-        let wait = route.snapshot.expected_wait(*pool_set, eligible).min(MAX_RETRY_AFTER);
-        match reason {
-            ShedReason::Full => Failure::new(
-                Cause::QueueFull,
-                format!("the backends are {state} and the queue is full; try again"),
-            )
-            .retry_after(wait),
-            ShedReason::Displaced => Failure::new(
-                Cause::QueueFull,
-                format!(
-                    "the backends are {state}, the queue is full, and this key held the most of it; try again"
-                ),
-            )
-            .retry_after(wait),
-            ShedReason::Expired => {
-                let message = format!(
-                    "the backends were still {state} after {:?} in the queue; try again",
-                    self.gateway.config().routing.options.max_wait
-                );
-                Failure::new(Cause::QueueTimeout, message).retry_after(wait)
-            }
-            ShedReason::NoHealthyBackend => no_backend(),
-        }
     }
 
     fn accept(&mut self, mut response: Box<UpstreamResponse>, plan: &RoutePlan) -> Box<UpstreamResponse> {
@@ -467,17 +366,6 @@ impl RetryLoop<'_> {
 }
 
 impl PlannedRoute {
-    fn max_wait(&self) -> Duration {
-        self.snapshot.config().routing.options.max_wait
-    }
-
-    /// Returns whether some of the selected backends are paused in `latest`, and none of them takes requests.
-    fn is_held_in(&self, latest: &FleetSnapshot) -> bool {
-        let backends = self.selection.eligible.iter().filter_map(|&id| latest.backend(id));
-        let mut statuses = backends.map(|backend| backend.status());
-        !statuses.clone().any(|status| status.takes_requests()) && statuses.any(|status| status.is_held())
-    }
-
     /// Returns whether a lease that was acquired for `old` is one that this route could have been given.
     fn can_use(&self, lease: &Lease, old: &Self) -> bool {
         let backend = &lease.backend;

@@ -20,16 +20,19 @@ use super::delivery::Undelivered;
 use super::keep_alive::EarlyHead;
 use super::key_limiter::{LimitedKey, Permit, Reservation};
 use super::keyless::Standing;
+use super::mirrors::{OpenCopy, PendingCopies};
 use super::plan_memory::PlanMemory;
 use super::{Gateway, headers, metering};
 use crate::core::config::{BaseUrl, Config};
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome};
+use crate::core::guard::Observation;
 use crate::core::holdings::{Holder, Rank};
 use crate::core::journal::{FinishedRequest, ReplyFacts, RequestEnding, RequestJournal};
 use crate::core::planner::PlanSummary;
 use crate::core::record::{AttemptCause, RequestRecord, Time};
 use crate::core::retry::AttemptError;
 use crate::core::sampling::{Params, Warnings};
+use crate::core::sync::lock;
 use crate::proxy::audit::Receipt;
 use crate::proxy::backends::Backend;
 use crate::proxy::net::{Exchange, json_reply};
@@ -53,6 +56,10 @@ pub struct RecordGuard {
     /// It is settled on the usage in the record, unless it has been taken to be settled later.
     pub reservation: Option<Reservation>,
     pub capture: Option<Box<BudgetedCapture>>,
+    /// The mirrors' copies of this request, which start when the guard is dropped.
+    pub copies: Option<Box<PendingCopies>>,
+    /// It is there if the request is itself a copy. The record then goes to it, and into no metric of requests.
+    pub copy: Option<Arc<OpenCopy>>,
     /// It is `None` once it has been sent, or if the client cannot have one.
     pub early_head: Option<Box<EarlyHead>>,
     trace: Option<Box<RequestTrace>>,
@@ -72,18 +79,45 @@ impl RecordGuard {
         standing: Standing,
     ) -> Self {
         let is_only_counted = standing == Standing::Counted;
-        let traces = if is_only_counted { None } else { gateway.traces.as_ref() };
         let is_tls = config.tls.server.is_some();
         let exchange = head.extensions.get::<Arc<Exchange>>().cloned().unwrap_or_default();
-        let memory = gateway.body_budget.open(&config, exchange.clone());
+        let memory = gateway.body_budget.open(&config, exchange);
+        let mut guard = Self::new(gateway, config, head, endpoint, memory);
+        guard.is_only_counted = is_only_counted;
+        if let Some(traces) = guard.gateway.traces.as_ref().filter(|_| !is_only_counted) {
+            guard.trace = Some(Box::new(traces.start(guard.journal.surface, head, is_tls)));
+        }
+        guard
+    }
+
+    pub fn for_copy(
+        gateway: Arc<Gateway>,
+        config: Arc<Config>,
+        head: &Parts,
+        endpoint: &'static Endpoint,
+        copy: Arc<OpenCopy>,
+    ) -> Self {
+        let memory = gateway.mirrors.memory_under(&config);
+        let mut guard = Self::new(gateway, config, head, Some(endpoint), memory);
+        guard.copy = Some(copy);
+        guard
+    }
+
+    fn new(
+        gateway: Arc<Gateway>,
+        config: Arc<Config>,
+        head: &Parts,
+        endpoint: Option<&'static Endpoint>,
+        memory: Arc<RequestMemory>,
+    ) -> Self {
         let journal =
             RequestJournal::new(Ulid::generate().to_string(), Time(Timestamp::now()), config, head, endpoint);
         Self {
-            trace: traces.map(|traces| Box::new(traces.start(journal.surface, head, is_tls))),
+            trace: None,
             gateway,
             journal: Box::new(journal),
             arrived: Instant::now(),
-            exchange,
+            exchange: memory.exchange.clone(),
             holder: None,
             memory,
             plans: PlanMemory::default(),
@@ -92,10 +126,12 @@ impl RecordGuard {
             limited_key: None,
             reservation: None,
             capture: None,
+            copies: None,
+            copy: None,
             early_head: None,
             receipt: None,
             is_written: false,
-            is_only_counted,
+            is_only_counted: false,
         }
     }
 
@@ -147,6 +183,16 @@ impl RecordGuard {
         }
     }
 
+    /// Keeps the next bytes of the reply for those who want them: the content's capture, and the request's copies.
+    pub fn relayed(&mut self, bytes: &[u8]) {
+        if let Some(capture) = &mut self.capture {
+            capture.add_reply(bytes);
+        }
+        if let Some(copies) = &mut self.copies {
+            copies.reply.add(bytes);
+        }
+    }
+
     pub fn metric_label(&self) -> &str {
         self.journal.summary().and_then(|summary| summary.metric_label.as_deref()).unwrap_or(OTHER_MODEL)
     }
@@ -189,12 +235,20 @@ impl RecordGuard {
         }
         self.is_written = true;
         self.permit = None;
+        if let Some(copy) = &self.copy {
+            *lock(&copy.record) = Some(record.clone());
+            return;
+        }
+        if let Some(copies) = &mut self.copies {
+            copies.record = Some(record.clone());
+        }
         let services = &self.gateway.services;
         services.metrics.count_request(record, self.metric_label());
         if self.is_only_counted {
             return services.audit.count_keyless(record);
         }
         self.gateway.experiments.observe(&record.experiments);
+        self.gateway.guards.observe(Observation::of_record(record));
         if let Some(trace) = self.trace.take() {
             trace.end(record);
         }
@@ -243,6 +297,9 @@ impl Drop for RecordGuard {
         }
         if let Some(capture) = self.capture.take() {
             capture.keep(&self.journal.id, self.journal.time);
+        }
+        if let Some(copies) = self.copies.take() {
+            copies.start(&self.gateway);
         }
     }
 }

@@ -41,7 +41,7 @@ enum RelayStage {
 
 impl Relay {
     pub async fn start(mut response: Box<UpstreamResponse>, guard: RecordGuard) -> ClientReply {
-        if response.tracker().is_stream() {
+        if response.tracker().is_stream() && guard.copy.is_none() {
             let histogram =
                 guard.gateway.services.metrics.inter_token(&response.backend().pool, guard.metric_label());
             response.inter_token.count_in(histogram);
@@ -75,7 +75,9 @@ impl Relay {
     /// the record if this call built it.
     fn finish_if_certain(&mut self) -> Option<RequestRecord> {
         // A client may cancel a response while it streams, so its backend is noted as soon as its id is known.
-        if let Some(id) = self.response.tracker_mut().observer.response_id.take() {
+        if let Some(id) =
+            self.response.tracker_mut().observer.response_id.take().filter(|_| self.guard.copy.is_none())
+        {
             let key = self.guard.journal.summary().and_then(|summary| summary.key.as_deref());
             self.guard.gateway.stored_responses.insert(key, &id, self.response.backend().id);
             self.guard.journal.response_named(id);
@@ -176,9 +178,7 @@ impl Body for Relay {
                 self.fail(&failure);
             }
             if let Some(bytes) = self.response.tracker_mut().ready.pop_front() {
-                if let Some(capture) = &mut self.guard.capture {
-                    capture.add_reply(&bytes);
-                }
+                self.guard.relayed(&bytes);
                 return Poll::Ready(Some(Ok(Frame::data(bytes))));
             }
             if let Some(end) = ready!(self.guard.poll_delivered(cx)) {

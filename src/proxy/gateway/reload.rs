@@ -51,7 +51,7 @@ impl Gateway {
             return Err(FleetError::Experiment(problem));
         }
         run_blocking(|| {
-            self.experiments.announce(&config.experiments);
+            self.experiments.announce(&config);
             self.services.metrics.set_keys(&config.keys);
             self.key_limiter.prepare(&config);
             staged.commit();
@@ -95,8 +95,9 @@ impl Gateway {
         if let Some(setting) = new.needs_restart(&old) {
             return Err(ReloadError::NeedsRestart(setting));
         }
+        let moves = self.experiments.describe_moves(&old, &new);
         self.configure(new.clone()).await?;
         // Freeing a large configuration takes as long as comparing it, so that happens here too.
-        Ok(run_blocking(move || new.changes_since(&old)))
+        Ok(run_blocking(move || [new.changes_since(&old), moves].concat()))
     }
 }

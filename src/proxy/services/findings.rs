@@ -12,7 +12,8 @@ use crate::proxy::telemetry::Metrics;
 
 /// The messages of these hold settings or a cause, so a new message is announced again. Other messages count things,
 /// and change all the time.
-const ANNOUNCED_ON_CHANGE: [FindingCode; 7] = [
+const ANNOUNCED_ON_CHANGE: [FindingCode; 8] = [
+    FindingCode::ArmHarmful,
     FindingCode::AuditKeyChanged,
     FindingCode::AuditSegmentAltered,
     FindingCode::Drift,

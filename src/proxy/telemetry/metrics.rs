@@ -2,6 +2,7 @@
 
 mod cache_series;
 mod count;
+mod experiment_series;
 mod key_series;
 mod snapshot;
 
@@ -11,15 +12,16 @@ use std::sync::{PoisonError, RwLock};
 
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+    CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
 };
 use strum::VariantArray;
 
 use self::cache_series::{CacheCounters, CacheSeries};
+use self::experiment_series::ExperimentSeries;
 use self::key_series::KeySeries;
 pub use self::key_series::{KeyCounts, MAX_KEYS, OTHER_KEYS};
 pub use self::snapshot::{BackendCounts, GatewayTotals, MetricsSnapshot};
-use crate::core::config::{Arm, Experiment};
 use crate::core::outlier::FailureKind;
 use crate::core::record::Finding;
 
@@ -38,23 +40,18 @@ const LATENCY_BOUNDS: [f64; 20] = [
 /// The gateway's Prometheus metrics.
 ///
 /// No client can add a series: the value of each label comes from the configuration, from a backend or from a fixed
-/// list. The series of a backend, a key or an experiment are removed when it is.
+/// list, but for a few names of feedback in each experiment. The series of a backend, a key or an experiment are removed when it is.
 pub struct Metrics {
     registry: Registry,
     /// Each metric's name, and whether it is a histogram.
     names: Vec<(String, bool)>,
     /// The values that the label `model` may have.
     models: RwLock<HashSet<String>>,
-    /// The arms of each running experiment. A request that outlives its arm must not bring the series back.
-    arms: RwLock<BTreeMap<String, Vec<String>>>,
+    pub experiments: ExperimentSeries,
     cache: CacheSeries,
     keys: KeySeries,
     engine_queries: IntCounterVec,
     engine_hits: IntCounterVec,
-    arm_queries: IntCounterVec,
-    arm_hits: IntCounterVec,
-    arm_requests: IntCounterVec,
-    enrolments: IntCounterVec,
     requests: IntCounterVec,
     routes: IntCounterVec,
     backend_failures: IntCounterVec,
@@ -149,22 +146,55 @@ impl Metrics {
                 &cache[..2],
                 "The engine's own count of tokens found, across its restarts.",
             ),
-            arm_queries: counter(
-                "arm_prefix_cache_queries_total",
-                &arm,
-                "Prompt tokens of an arm's replies that report cached tokens.",
-            ),
-            arm_hits: counter("arm_prefix_cache_hits_total", &arm, "Those of them that were cached."),
-            arm_requests: counter(
-                "arm_requests_total",
-                &arm,
-                "Requests hashed into an arm, however they ended.",
-            ),
-            enrolments: counter(
-                "enrolments_total",
-                &["experiment", "reason"],
-                "Requests that an experiment covers, by why they are in or out.",
-            ),
+            experiments: ExperimentSeries {
+                queries: counter(
+                    "arm_prefix_cache_queries_total",
+                    &arm,
+                    "Prompt tokens of an arm's replies that report cached tokens.",
+                ),
+                hits: counter("arm_prefix_cache_hits_total", &arm, "Those of them that were cached."),
+                requests: counter(
+                    "arm_requests_total",
+                    &arm,
+                    "Requests hashed into an arm, however they ended.",
+                ),
+                outcomes: counter(
+                    "arm_outcomes_total",
+                    &["experiment", "arm", "outcome"],
+                    "Requests hashed into an arm, by how they ended.",
+                ),
+                scores: counter(
+                    "arm_feedback_total",
+                    &["experiment", "arm", "metric"],
+                    "Scores for an arm's recent requests.",
+                ),
+                score_values: register(
+                    &registry,
+                    CounterVec::new(
+                        Opts::new(
+                            named("arm_feedback_value_total", false),
+                            "The sum of those scores, by their sign.",
+                        ),
+                        &["experiment", "arm", "metric", "sign"],
+                    ),
+                ),
+                harmful: gauge(
+                    "arm_harmful",
+                    &["experiment", "arm", "status"],
+                    "1 while an arm is stopped or warned of.",
+                ),
+                enrolments: counter(
+                    "enrolments_total",
+                    &["experiment", "reason"],
+                    "Requests that an experiment covers, by why they are in or out.",
+                ),
+                copies: counter(
+                    "mirror_copies_total",
+                    &["mirror", "outcome"],
+                    "A mirror's copies, when they end or are dropped.",
+                ),
+                running: RwLock::default(),
+            },
             requests: counter("requests_total", &["model", "surface", "outcome"], "Requests, when they end."),
             routes: counter(
                 "routes_total",
@@ -253,7 +283,6 @@ impl Metrics {
             duration: seconds("request_duration_seconds", "From arrival to the reply's end."),
             queue: seconds("queue_time_seconds", "Waited at the gateway for a backend."),
             models: RwLock::default(),
-            arms: RwLock::default(),
             names: names.take(),
             registry,
         }
@@ -285,25 +314,6 @@ impl Metrics {
     pub fn start_cache_counters(&self, pool: &str, backend: &str, models: &BTreeSet<&str>) {
         for model in models {
             self.cache.with(pool, backend, self.model_label(model), |_| ());
-        }
-    }
-
-    /// Starts the counters of these experiments' arms at 0, and removes the series of experiments and arms that have ended.
-    pub fn set_experiments(&self, experiments: &[Experiment]) {
-        let mut running = self.arms.write().unwrap_or_else(PoisonError::into_inner);
-        let names = |arms: &[Arm]| arms.iter().map(|arm| arm.name.clone()).collect();
-        *running =
-            experiments.iter().map(|experiment| (experiment.name.clone(), names(&experiment.arms))).collect();
-        retain(&self.enrolments, ["experiment", "reason"], |[name, _]| running.contains_key(name));
-        for counter in [&self.arm_queries, &self.arm_hits, &self.arm_requests] {
-            retain(counter, ["experiment", "arm"], |[name, arm]| {
-                running.get(name).is_some_and(|arms| arms.iter().any(|own| own == arm))
-            });
-            for (name, arms) in running.iter() {
-                for arm in arms {
-                    counter.with_label_values(&[name, arm]);
-                }
-            }
         }
     }
 
@@ -374,19 +384,6 @@ impl Metrics {
             model
         } else {
             OTHER_MODEL
-        }
-    }
-}
-
-/// Removes the series for which `keep` is false. `labels` are all of the counter's, in their order.
-fn retain(counter: &IntCounterVec, labels: [&str; 2], keep: impl Fn([&str; 2]) -> bool) {
-    for series in counter.collect().iter().flat_map(|family| family.get_metric()) {
-        let value = |name| {
-            series.get_label().iter().find(|label| label.name() == name).map_or("", |label| label.value())
-        };
-        let values = labels.map(value);
-        if !keep(values) {
-            counter.remove_label_values(&values).ok();
         }
     }
 }

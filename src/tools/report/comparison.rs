@@ -9,16 +9,16 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::ReportNote;
-use super::aggregate::ArmTotals;
-use super::format::{count, percent};
 use super::names::clipped;
 use super::observed::{
     BACKEND, MODE, OTHER, ObservedSettings, POOL, SAMPLING, SERVED_MODEL, SettingCatalog, SettingCounts,
     normalize_number,
 };
+use super::totals::ArmTotals;
 use crate::core::config::base_of;
 use crate::core::engine::Evidence;
 use crate::core::record::view::{ArmView, ExperimentView};
+use crate::core::words::{count, percent};
 
 /// Two arms differ if at least this share of their requests is known to.
 const MIN_DISTANCE: f64 = 0.5;

@@ -4,19 +4,25 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::comparison::SettingSummary;
-use super::metric::MetricScale;
-use super::results::{ArmEstimate, Difference, Significance};
+use super::results::{ArmEstimate, Correction, Difference, Significance};
 use super::samplers::{ArmMeasurement, ArmSampler};
-use super::stats::{ConfidenceInterval, MIN_UNITS, NoInterval};
+use super::validity::ArmSummary;
 use super::{ExperimentReport, MetricResult, PhaseSummary, Validity, ValidityVerdict};
+use crate::core::experiment::EnrolmentReason;
+use crate::core::metric::MetricScale;
+use crate::core::stats::{ConfidenceInterval, MIN_UNITS, NoInterval};
+use crate::core::words::rounded;
+pub use crate::core::words::{count, percent};
 
 pub const ARM_COLUMNS: [&str; 8] =
     ["arm", "units", "share", "planned", "requests", "answered", "ran with", "evidence"];
 pub const RESULT_COLUMNS: [&str; 5] = ["arm", "units", "mean", "difference", "finding"];
-pub const METHOD: &str = "Each unit counts once. The 95% intervals hold however often you look.";
 
 /// These notes put every figure in doubt, and so are shown beside the verdict.
-const CAUTIONS: [&str; 11] = [
+const CAUTIONS: [&str; 14] = [
+    "phase_ended",
+    "interrupted",
+    "arm_stopped",
     "weights_differ",
     "weights_changed",
     "weights_mixed",
@@ -30,28 +36,96 @@ const CAUTIONS: [&str; 11] = [
     "damaged_lines",
 ];
 
-pub fn verdict(validity: &Validity) -> String {
-    match validity.verdict {
-        ValidityVerdict::Invalid => "INVALID: do not act on these results.".into(),
-        ValidityVerdict::Unproven => "UNPROVEN: the log does not show that this experiment is valid.".into(),
-        ValidityVerdict::Valid if validity.aa => {
-            "VALID: an A/A test, whose arms are meant to run alike.".into()
+/// Returns the report's first line. A reader who stops there must not take a sound test for a good arm.
+pub fn headline(report: &ExperimentReport) -> String {
+    let validity = &report.validity;
+    let harm = running_harms(report).next();
+    match (validity.verdict, harm) {
+        (ValidityVerdict::Invalid, _) => "INVALID: do not act on these results.".into(),
+        (ValidityVerdict::Unproven, _) => {
+            "UNPROVEN: the log does not show that this experiment is valid.".into()
         }
-        ValidityVerdict::Valid => {
+        (ValidityVerdict::Valid, Some(harm)) => {
+            format!("HARM SHOWN: {harm}. The comparison itself is sound.")
+        }
+        (ValidityVerdict::Valid, None) if validity.aa => {
+            "VALID A/A TEST: the arms ran alike, as they were meant to.".into()
+        }
+        (ValidityVerdict::Valid, None) => {
             let settings: BTreeSet<_> = validity.pairs.iter().flat_map(|pair| &pair.differ_in).collect();
-            format!("VALID: the arms differed in {}.", list(settings.into_iter().cloned()))
+            let settings = list(settings.into_iter().cloned());
+            format!(
+                "VALID COMPARISON: the arms differed in {settings}. This does not say that any arm is safe to ship."
+            )
         }
     }
 }
 
-/// Returns the lines that follow the verdict: its problems, then the cautions.
-pub fn verdict_reasons(report: &ExperimentReport) -> impl Iterator<Item = String> {
-    let cautions = report.notes.iter().filter(|note| CAUTIONS.contains(&note.code));
-    let problems = report.validity.problems.iter().map(|problem| problem.message.clone());
-    problems.chain(cautions.map(|note| format!("Caution. {}", note.message)))
+/// Returns the word by which a page colours the headline.
+pub fn tone(report: &ExperimentReport) -> &'static str {
+    match report.validity.verdict {
+        ValidityVerdict::Invalid => "invalid",
+        ValidityVerdict::Unproven => "unproven",
+        ValidityVerdict::Valid if running_harms(report).next().is_some() => "harm",
+        ValidityVerdict::Valid => "valid",
+    }
 }
 
-pub fn phase(PhaseSummary { id, first, last, units, requests }: &PhaseSummary) -> String {
+/// Returns the lines that follow the headline: its problems, any further harm, the primary metric, then the cautions.
+pub fn verdict_reasons(report: &ExperimentReport) -> impl Iterator<Item = String> {
+    let is_valid = report.validity.verdict == ValidityVerdict::Valid;
+    let problems = report.validity.problems.iter().map(|problem| problem.message.clone());
+    let harms = running_harms(report).skip(is_valid.into()).map(|harm| format!("Harm: {harm}."));
+    let cautions = report.notes.iter().filter(|note| CAUTIONS.contains(&note.code));
+    let primary = primary_lines(report).into_iter().filter(move |_| is_valid);
+    problems.chain(harms).chain(primary).chain(cautions.map(|note| format!("Caution. {}", note.message)))
+}
+
+/// Says what the intervals promise.
+pub fn method(Correction { primary, arms, metrics }: &Correction) -> String {
+    let others = count((arms * metrics) as u64);
+    let together = match primary {
+        Some(primary) => {
+            format!("The differences in {primary} hold together, and so do the {others} others.")
+        }
+        None => format!("All {others} differences hold together."),
+    };
+    format!("Each unit counts once. The 95% intervals hold however often you look. {together}")
+}
+
+/// Describes the harm of each arm but those that are retired, whose fate has been decided.
+fn running_harms(report: &ExperimentReport) -> impl Iterator<Item = String> {
+    let is_retired =
+        |arm: &&ArmSummary| arm.ended.as_ref().is_some_and(|end| end.reason == EnrolmentReason::Retired);
+    report.validity.arms.iter().filter(move |arm| !is_retired(arm)).filter_map(|arm| {
+        let metrics =
+            list(report.harms.iter().filter(|harm| harm.arm == arm.name).map(|harm| harm.metric.clone()));
+        if !metrics.is_empty() {
+            Some(format!("{} is worse than {} in {metrics}", arm.name, report.baseline))
+        } else if arm.is_mostly_unanswered() {
+            Some(format!("most requests of {} were not answered", arm.name))
+        } else {
+            arm.ended.as_ref().map(|_| format!("{} was stopped", arm.name))
+        }
+    })
+}
+
+fn primary_lines(report: &ExperimentReport) -> Vec<String> {
+    let Some(name) = &report.correction.primary else { return Vec::new() };
+    let Some(result) = report.metrics.iter().find(|result| result.primary && result.has_data()) else {
+        return vec![format!("The primary metric, {name}, has no data.")];
+    };
+    let line = |estimate: &ArmEstimate| {
+        let (amount, finding) = difference(estimate.difference.as_ref()?, result.scale);
+        Some(format!(
+            "Primary metric {name}, {} against {}: {amount}, {finding}.",
+            estimate.arm, report.baseline
+        ))
+    };
+    result.arms.iter().filter_map(line).collect()
+}
+
+pub fn phase(PhaseSummary { id, first, last, units, requests, .. }: &PhaseSummary) -> String {
     let (Some(first), Some(last)) = (first, last) else { return format!("phase {id}: no enrolled request") };
     let units = count(*units as u64);
     let requests = count(*requests);
@@ -93,6 +167,10 @@ pub fn checks(report: &ExperimentReport) -> Vec<String> {
         let p = if ratio.p_value < 0.001 { "< 0.001".into() } else { format!("= {:.3}", ratio.p_value) };
         let mixed = count(report.validity.units_in_two_arms);
         lines.push(format!("Sample ratio, in units: {split} (p {p}). Units in two arms: {mixed}."));
+    }
+    if let Some(carry_over) = report.validity.carry_over.as_ref().filter(|test| test.note().is_none()) {
+        let (units, phase) = (count(carry_over.units), &carry_over.phase);
+        lines.push(format!("Carry-over: none shown. {units} units were in phase {phase} too."));
     }
     if !report.excluded.is_empty() {
         lines.push(format!("Requests outside the statistics: {}.", reasons(&report.excluded)));
@@ -165,22 +243,6 @@ pub fn amount(value: f64, scale: MetricScale) -> String {
     number(value, scale) + unit
 }
 
-pub fn count(number: u64) -> String {
-    match number {
-        ..1000 => number.to_string(),
-        _ => format!("{},{:03}", count(number / 1000), number % 1000),
-    }
-}
-
-/// Formats a share. It never rounds to all or to none.
-pub fn percent(share: f64) -> String {
-    match share * 100.0 {
-        percent if percent > 1e-9 && percent < 0.1 => "<0.1%".into(),
-        percent if percent > 99.9 && percent < 100.0 - 1e-9 => ">99.9%".into(),
-        percent => format!("{}%", format!("{percent:.1}").trim_end_matches(".0")),
-    }
-}
-
 fn setting_cells(SettingSummary { name, values, evidence, mismatches }: &SettingSummary) -> [String; 2] {
     let values = match &values[..] {
         [] => "unknown".into(),
@@ -201,7 +263,7 @@ fn setting_cells(SettingSummary { name, values, evidence, mismatches }: &Setting
     [format!("{name} {values}"), list(shares.chain(contradicted))]
 }
 
-fn difference(difference: &Difference, scale: MetricScale) -> (String, String) {
+pub(super) fn difference(difference: &Difference, scale: MetricScale) -> (String, String) {
     let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, number(value, scale));
     let unit = match scale {
         MetricScale::Share => " pt",
@@ -226,16 +288,11 @@ fn difference(difference: &Difference, scale: MetricScale) -> (String, String) {
     (format!("{}{unit}{}", signed(difference.estimate), range.unwrap_or_default()), finding)
 }
 
-/// Formats a number without its unit, to three significant digits or as a whole number.
-fn number(value: f64, scale: MetricScale) -> String {
-    let value = if scale == MetricScale::Share { value * 100.0 } else { value };
-    match value.abs() {
-        0.0 => "0".into(),
-        size if !(1e-4..1e9).contains(&size) => format!("{value:.2e}"),
-        size => format!("{value:.*}", (2.0 - size.log10().floor()).max(0.0) as usize),
-    }
+/// Formats a number without its unit.
+pub(super) fn number(value: f64, scale: MetricScale) -> String {
+    rounded(if scale == MetricScale::Share { value * 100.0 } else { value })
 }
 
-fn list(items: impl Iterator<Item = String>) -> String {
+pub(super) fn list(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(", ")
 }

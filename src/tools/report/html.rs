@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::results::{ArmEstimate, Significance};
-use super::{ExperimentReport, MetricResult, ValidityVerdict, format};
+use super::{ExperimentReport, MetricResult, format};
 use crate::tools::page::document;
 
 // These are a plot's dimensions, in pixels.
@@ -20,16 +20,11 @@ struct PlotAxis {
 
 pub fn page(report: &ExperimentReport) -> String {
     let validity = &report.validity;
-    let verdict = match validity.verdict {
-        ValidityVerdict::Valid => "valid",
-        ValidityVerdict::Unproven => "unproven",
-        ValidityVerdict::Invalid => "invalid",
-    };
     let body = html! {
         h1 { (report.experiment) }
         p.quiet { (format::phase(&report.phase)) }
-        section.verdict.(verdict) {
-            strong { (format::verdict(validity)) }
+        section.verdict.(format::tone(report)) {
+            strong { (format::headline(report)) }
             @for line in format::verdict_reasons(report) { p { (line) } }
         }
         h2 { "What ran" }
@@ -40,7 +35,7 @@ pub fn page(report: &ExperimentReport) -> String {
         @for line in format::checks(report) { p { (line) } }
         h2 { "Results against " (report.baseline) }
         p.quiet {
-            (format::METHOD)
+            (format::method(&report.correction))
             " In the plots, a dot is a mean, a bar its interval, and the dashed line the baseline."
         }
         div.scroll { table {

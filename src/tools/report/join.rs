@@ -3,13 +3,16 @@
 
 use std::io;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use jiff::Timestamp;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
 
+use super::aliases::{AliasTable, KeyHash};
 use super::names::clipped;
 use super::observed::ConfirmedSettings;
 use super::spill::{PARTITIONS, SpillFile};
-use crate::core::record::view::FeedbackView;
+use crate::core::record::normal_id;
+use crate::core::record::view::{FeedbackView, RequestView};
 
 /// Scores of more metrics than this for one request are dropped.
 const MAX_PER_REQUEST: usize = 64;
@@ -18,6 +21,7 @@ const MAX_PER_REQUEST: usize = 64;
 #[derive(Default)]
 pub struct DiskJoin {
     requests: SpillFile,
+    aliases: AliasTable,
     scores: SpillFile,
     confirmations: SpillFile,
     answers: SpillFile,
@@ -56,9 +60,6 @@ struct FollowUps {
     foreign: u64,
 }
 
-/// Stands for a key's name, or for having none.
-type KeyHash = [u8; 8];
-
 struct Score {
     metric: String,
     time: i64,
@@ -66,9 +67,12 @@ struct Score {
 }
 
 impl DiskJoin {
-    pub fn add_request(&mut self, id: &str, key: Option<&str>, owner: UnitArm) -> io::Result<()> {
-        let fields: [&[u8]; _] = [&key_hash(key), &owner.unit.to_le_bytes(), &owner.arm.to_le_bytes()];
-        self.requests.push(xxh3_128(id.as_bytes()), &fields)
+    pub fn add_request(&mut self, request: &RequestView, time: Timestamp, owner: UnitArm) -> io::Result<()> {
+        let (id, key) = (xxh3_128(request.id.as_bytes()), key_hash(request.key.as_deref()));
+        for alias in request.aliases() {
+            self.aliases.add(xxh3_128(alias.as_bytes()), key, time.as_microsecond(), id)?;
+        }
+        self.requests.push(id, &[&key, &owner.unit.to_le_bytes(), &owner.arm.to_le_bytes()])
     }
 
     pub fn add_answer(
@@ -103,7 +107,8 @@ impl DiskJoin {
             .push(id_key(id), &[&confirmed.to_le_bytes(), &mismatched.to_le_bytes(), clipped(id).as_bytes()])
     }
 
-    pub fn run(self, mut visit: impl FnMut(JoinResult)) -> io::Result<()> {
+    pub fn run(mut self, mut visit: impl FnMut(JoinResult)) -> io::Result<()> {
+        self.scores = self.scores_by_own_id()?;
         for partition in 0..PARTITIONS {
             let mut keys = HashMap::default();
             self.requests.for_each_row(partition, |id, mut row| {
@@ -142,6 +147,32 @@ impl DiskJoin {
             })?;
         }
         Ok(())
+    }
+
+    /// Returns the scores, each under our own id of its request.
+    fn scores_by_own_id(&self) -> io::Result<SpillFile> {
+        let mut resolved = SpillFile::default();
+        for partition in 0..PARTITIONS {
+            let mut unknown = HashSet::default();
+            self.scores.for_each_row(partition, |id, _| _ = unknown.insert(id))?;
+            if unknown.is_empty() {
+                continue;
+            }
+            // Our own id wins, so that no client can draw another request's scores by taking its id.
+            self.requests.for_each_row(partition, |id, _| _ = unknown.remove(&id))?;
+            let index = self.aliases.index(partition, &unknown)?;
+            let mut pushed = Ok(());
+            self.scores.for_each_row(partition, |id, mut row| {
+                let fields = row.bytes();
+                let (key, _scores_others, time): (_, [u8; 1], _) = (row.take(), row.take(), row.take());
+                if pushed.is_ok() {
+                    pushed = resolved
+                        .push(index.request(id, key, i64::from_le_bytes(time)).unwrap_or(id), &[fields]);
+                }
+            })?;
+            pushed?;
+        }
+        Ok(resolved)
     }
 
     /// `keys` has each request's key. A foreign score neither replaces another nor counts towards the limit.
@@ -193,7 +224,7 @@ fn key_hash(name: Option<&str>) -> KeyHash {
     name.map_or(0, |name| xxh3_64(name.as_bytes())).to_le_bytes()
 }
 
-/// Returns the key by which an id is joined. A ULID means the same in lower case, and a client may hand it back so.
+/// Returns the key by which an id is joined.
 fn id_key(id: &str) -> u128 {
-    xxh3_128(id.trim().to_ascii_uppercase().as_bytes())
+    xxh3_128(normal_id(id).as_bytes())
 }

@@ -88,7 +88,7 @@ impl ReadStats {
             (
                 "feedback_unmatched",
                 self.feedback_unmatched,
-                "Feedback left out, as its id is not the x-tokenweir-id of an enrolled request",
+                "Feedback left out, as its id is not that of an enrolled request",
             ),
             (
                 "feedback_foreign",

@@ -8,9 +8,9 @@ use sketches_ddsketch::DDSketch;
 use strum::IntoEnumIterator;
 
 use super::ReportNote;
-use super::aggregate::{ArmTotals, ExperimentTotals, UnitTotals};
-use super::metric::{BuiltInMetric, MetricScale, WeightedSum};
-use super::stats::{ConfidenceInterval, MetricShape, NoInterval, RunningStats};
+use super::totals::{ArmTotals, ExperimentTotals, UnitTotals};
+use crate::core::metric::{BuiltInMetric, MetricScale, WeightedSum};
+use crate::core::stats::{Confidence, ConfidenceInterval, Contrast, MetricShape, NoInterval, RunningStats};
 
 /// The report shows this many feedback metrics: those that the most units gave.
 const MAX_FEEDBACK_SHOWN: usize = 32;
@@ -19,6 +19,8 @@ const MAX_FEEDBACK_SHOWN: usize = 32;
 pub struct MetricResult {
     pub name: String,
     pub feedback: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub primary: bool,
     pub label: String,
     pub scale: MetricScale,
     pub arms: Vec<ArmEstimate>,
@@ -70,12 +72,33 @@ struct ArmSample {
     pooled: WeightedSum,
 }
 
-pub fn metric_results(
+/// One metric's figures in each arm.
+pub struct MetricSamples {
+    pub name: String,
+    /// It is `None` for feedback.
+    pub built_in: Option<BuiltInMetric>,
+    pub shape: MetricShape,
+    arms: Vec<ArmSample>,
+}
+
+/// How the chance of a false difference is shared out between the comparisons.
+#[derive(Serialize)]
+pub struct Correction {
+    /// The metric that has 5% to itself.
+    pub primary: Option<String>,
+    /// The arms that are compared with the baseline.
+    pub arms: usize,
+    /// The other metrics that have data, which share 5%.
+    pub metrics: usize,
+}
+
+/// Returns every metric's figures, with those of feedback first.
+pub fn metric_samples(
     totals: &ExperimentTotals,
     arms: &[&ArmTotals],
-    baseline: usize,
+    named: &[&str],
     notes: &mut Vec<ReportNote>,
-) -> Vec<MetricResult> {
+) -> Vec<MetricSamples> {
     let arm_index = |unit: &UnitTotals| {
         if unit.in_two_arms {
             return None;
@@ -90,76 +113,107 @@ pub fn metric_results(
     let mut feedback = BTreeMap::new();
     for (&(metric, unit), &sum) in scores {
         let Some(arm) = arm_index(&totals.units[unit as usize]) else { continue };
-        let fresh = || (blank.clone(), MetricShape::Share);
-        let (samples, shape) = feedback.entry(totals.metrics.name(metric)).or_insert_with(fresh);
-        samples[arm].add(sum);
-        if !(0.0..=sum.weight).contains(&sum.total) {
-            *shape = MetricShape::Unbounded;
-        }
+        feedback.entry(totals.metrics.name(metric)).or_insert_with(|| blank.clone())[arm].add(sum);
     }
     let mut feedback: Vec<_> = feedback.into_iter().collect();
-    feedback.sort_by_key(|(_, (samples, _))| Reverse(samples.iter().map(|c| c.sample.units).sum::<u64>()));
+    // What the design names is shown, however many other names clients have sent.
+    feedback.sort_by_key(|(name, samples)| {
+        (!named.contains(name), Reverse(samples.iter().map(|arm| arm.sample.units).sum::<u64>()))
+    });
     if feedback.len() > MAX_FEEDBACK_SHOWN {
         let message =
             format!("Of {} feedback metrics, the {MAX_FEEDBACK_SHOWN} most used are shown.", feedback.len());
         notes.push(ReportNote::new("many_metrics", message));
     }
-    let feedback =
-        feedback.into_iter().take(MAX_FEEDBACK_SHOWN).map(|(name, (samples, shape))| MetricResult {
-            name: name.to_owned(),
-            feedback: true,
-            label: format!("feedback: {name}"),
-            scale: MetricScale::Score,
-            arms: estimates(arms, &samples, baseline, shape, None),
-        });
+    let feedback = feedback.into_iter().take(MAX_FEEDBACK_SHOWN).map(|(name, arms)| MetricSamples {
+        name: name.to_owned(),
+        built_in: None,
+        shape: MetricShape::of_scores(arms.iter().map(|arm| &arm.sample)),
+        arms,
+    });
 
     let built_in = BuiltInMetric::iter().map(|metric| {
-        let mut samples = blank.clone();
+        let mut arms = blank.clone();
         for (arm, unit) in totals.units.iter().filter_map(|unit| Some((arm_index(unit)?, unit))) {
-            samples[arm].add(unit.sums[metric]);
+            arms[arm].add(unit.sums[metric]);
         }
-        let shape = match metric.scale() {
-            MetricScale::Share if metric == BuiltInMetric::SameAnswer => MetricShape::ShareOfPairs,
-            MetricScale::Share => MetricShape::Share,
-            _ => MetricShape::Unbounded,
-        };
-        MetricResult {
+        MetricSamples {
             name: <&str>::from(metric).to_owned(),
-            feedback: false,
-            label: metric.label().to_owned(),
-            scale: metric.scale(),
-            arms: estimates(arms, &samples, baseline, shape, Some(metric)),
+            built_in: Some(metric),
+            shape: metric.shape(),
+            arms,
         }
     });
     feedback.chain(built_in).collect()
 }
 
-fn estimates(
-    arms: &[&ArmTotals],
-    samples: &[ArmSample],
-    baseline: usize,
-    shape: MetricShape,
-    metric: Option<BuiltInMetric>,
-) -> Vec<ArmEstimate> {
-    let base = &samples[baseline].sample;
-    let estimate = |(index, (arm, ArmSample { sample, pooled })): (usize, (&&ArmTotals, &ArmSample))| {
-        // Only feedback can be negative.
-        let floor = if metric.is_some() { 0.0 } else { f64::NEG_INFINITY };
-        let interval =
-            sample.interval(shape).map(|ends| ConfidenceInterval { low: ends.low.max(floor), ..ends });
-        let comparable = index != baseline && sample.units > 0 && base.units > 0;
-        ArmEstimate {
-            arm: arm.name.clone(),
-            units: sample.units,
-            mean: (sample.units > 0).then_some(sample.mean),
-            interval: interval.ok(),
-            no_interval: interval.err(),
-            pooled: pooled.mean(),
-            quantiles: metric.and_then(|metric| Quantiles::of(arm.sketches[metric].as_ref()?)),
-            difference: comparable.then(|| Difference::of(sample, base, shape)),
+impl MetricSamples {
+    /// Returns whether a design means this metric by `name`. A built-in one goes before feedback of its name.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name == name && self.built_in == BuiltInMetric::named(name)
+    }
+
+    pub fn sample(&self, arm: usize) -> &RunningStats {
+        &self.arms[arm].sample
+    }
+
+    pub fn scale(&self) -> MetricScale {
+        self.built_in.map_or(MetricScale::Score, BuiltInMetric::scale)
+    }
+
+    pub fn result(&self, arms: &[&ArmTotals], baseline: usize, correction: &Correction) -> MetricResult {
+        let Self { shape, built_in, .. } = *self;
+        let base = self.sample(baseline);
+        let estimate = |(index, (arm, ArmSample { sample, pooled })): (usize, (&&ArmTotals, &ArmSample))| {
+            // Only feedback can be negative.
+            let floor = if built_in.is_some() { 0.0 } else { f64::NEG_INFINITY };
+            let interval =
+                sample.interval(shape).map(|ends| ConfidenceInterval { low: ends.low.max(floor), ..ends });
+            let comparable = index != baseline && sample.units > 0 && base.units > 0;
+            let contrast = || sample.minus(base, shape, correction.confidence(correction.is_primary(self)));
+            ArmEstimate {
+                arm: arm.name.clone(),
+                units: sample.units,
+                mean: (sample.units > 0).then_some(sample.mean),
+                interval: interval.ok(),
+                no_interval: interval.err(),
+                pooled: pooled.mean(),
+                quantiles: built_in.and_then(|metric| Quantiles::of(arm.sketches[metric].as_ref()?)),
+                difference: comparable.then(|| Difference::of(sample.mean - base.mean, contrast())),
+            }
+        };
+        MetricResult {
+            name: self.name.clone(),
+            feedback: built_in.is_none(),
+            primary: correction.is_primary(self),
+            label: built_in
+                .map_or_else(|| format!("feedback: {}", self.name), |metric| metric.label().to_owned()),
+            scale: self.scale(),
+            arms: arms.iter().zip(&self.arms).enumerate().map(estimate).collect(),
         }
-    };
-    arms.iter().zip(samples).enumerate().map(estimate).collect()
+    }
+}
+
+impl Correction {
+    pub fn new(primary: Option<&str>, arms: &[&ArmTotals], metrics: &[MetricSamples]) -> Self {
+        let is_counted = |metric: &&MetricSamples| {
+            metric.arms.iter().any(|arm| arm.sample.units > 0)
+                && !primary.is_some_and(|name| metric.is_named(name))
+        };
+        Self {
+            primary: primary.map(str::to_owned),
+            arms: arms.iter().filter(|arm| arm.requests > 0).count().max(2) - 1,
+            metrics: metrics.iter().filter(is_counted).count(),
+        }
+    }
+
+    pub fn is_primary(&self, metric: &MetricSamples) -> bool {
+        self.primary.as_ref().is_some_and(|name| metric.is_named(name))
+    }
+
+    pub fn confidence(&self, is_primary: bool) -> Confidence {
+        Confidence::REPORT.split(self.arms * if is_primary { 1 } else { self.metrics })
+    }
 }
 
 impl MetricResult {
@@ -186,8 +240,7 @@ impl Quantiles {
 }
 
 impl Difference {
-    fn of(sample: &RunningStats, baseline: &RunningStats, shape: MetricShape) -> Self {
-        let contrast = sample.minus(baseline, shape);
+    pub fn of(estimate: f64, contrast: Result<Contrast, NoInterval>) -> Self {
         let finding = match &contrast {
             Ok(contrast) if contrast.interval.low > 0.0 => Significance::Higher,
             Ok(contrast) if contrast.interval.high < 0.0 => Significance::Lower,
@@ -196,6 +249,6 @@ impl Difference {
             Err(NoInterval::NoVariation) => Significance::NoVariation,
         };
         let (interval, detectable) = contrast.ok().map(|c| (c.interval, c.detectable)).unzip();
-        Self { estimate: sample.mean - baseline.mean, interval, detectable, finding }
+        Self { estimate, interval, detectable, finding }
     }
 }

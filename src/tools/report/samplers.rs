@@ -7,10 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::ReportNote;
-use super::aggregate::ArmTotals;
 use super::format::{count, minute};
 use super::names::clipped;
 use super::placement::{MAX_NAMES, Period, PlacementNames, ValuesKey};
+use super::totals::ArmTotals;
 use crate::core::measure::sampler::SamplerVerdict;
 use crate::core::record::view::{MeasurementView, SamplerView};
 use crate::core::record::{MeasuredArm, Time};

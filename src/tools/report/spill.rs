@@ -86,6 +86,10 @@ impl<'a> SpillRow<'a> {
         *field
     }
 
+    pub fn bytes(&self) -> &'a [u8] {
+        self.0
+    }
+
     pub fn text(self) -> &'a str {
         str::from_utf8(self.0).unwrap_or_default()
     }

@@ -3,16 +3,20 @@
 use serde::Serialize;
 
 use super::ReportNote;
-use super::aggregate::{ArmTotals, ExperimentTotals, PhaseTotals};
 use super::comparison::{ArmComparison, ArmPair, SettingSummary};
-use super::format::{count, percent, reasons};
+use super::format::{minute, reasons};
+use super::phases::{self, CarryOver};
 use super::samplers::ArmSampler;
-use super::stats::{RATIO_ALARM, ratio_p_value};
+use super::totals::{ArmTotals, ExperimentTotals, PhaseTotals};
 use super::weights::{WeightsShare, most_used};
+use crate::core::experiment::EnrolmentReason;
+use crate::core::record::Time;
+use crate::core::stats::{RATIO_ALARM, ratio_p_value};
+use crate::core::words::{count, percent};
 
 /// These problems are a lack of proof, and not proof of a fault.
 const UNPROVEN_CODES: [&str; 3] = ["unproven", "nothing_ran", "no_design"];
-const LEFT_OUT_ON_PURPOSE: [&str; 3] = ["outside_share", "pinned", "exact_key"];
+const LEFT_OUT_ON_PURPOSE: [&str; 5] = ["outside_share", "pinned", "exact_key", "retired", "stopped"];
 
 #[derive(Serialize)]
 pub struct Validity {
@@ -24,6 +28,9 @@ pub struct Validity {
     /// The test of the split. It is absent if the planned weights are not in the log.
     pub sample_ratio: Option<SampleRatio>,
     pub units_in_two_arms: u64,
+    /// It is absent unless units came back from an earlier phase in which they got something else.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub carry_over: Option<CarryOver>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -42,11 +49,21 @@ pub struct ArmSummary {
     pub planned_share: Option<f64>,
     pub requests: u64,
     pub answered: u64,
+    /// It is there if the arm was retired or stopped in this phase.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended: Option<ArmEnd>,
     pub settings: Vec<SettingSummary>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sampler: Option<ArmSampler>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub weights: Vec<WeightsShare>,
+}
+
+#[derive(Serialize)]
+pub struct ArmEnd {
+    pub reason: EnrolmentReason,
+    /// When one of its units first got something else. None has yet, if it is absent.
+    pub time: Option<Time>,
 }
 
 #[derive(Serialize)]
@@ -75,7 +92,12 @@ pub fn assess(
                 design.arms.iter().find(|(name, planned)| *name == arm.name && planned.weight > 0.0);
             planned.map_or(0.0, |(_, planned)| planned.weight / weights)
         });
+        let is_retired =
+            design.and_then(|design| design.arm(&arm.name)).is_some_and(|planned| planned.retired);
+        let reason =
+            if is_retired { Some(EnrolmentReason::Retired) } else { arm.ended.map(|(_, reason)| reason) };
         ArmSummary {
+            ended: reason.map(|reason| ArmEnd { reason, time: arm.ended.map(|(time, _)| Time(time)) }),
             name: arm.name.clone(),
             units: own,
             share: own as f64 / (phase.units.len() as u64 - units_in_two_arms).max(1) as f64,
@@ -89,6 +111,7 @@ pub fn assess(
             weights: most_used(arm, &totals.names),
         }
     };
+    let carry_over = CarryOver::of(totals, phase, arms);
     let arms: Vec<_> = arms.iter().map(summary).collect();
     let split: Option<Vec<_>> = arms.iter().map(|arm| Some((arm.units, arm.planned_share?))).collect();
     let p_value = split.map(|split| ratio_p_value(&split));
@@ -100,10 +123,15 @@ pub fn assess(
         pairs,
         sample_ratio: p_value.map(|p_value| SampleRatio { p_value, mismatch: p_value <= RATIO_ALARM }),
         units_in_two_arms,
+        carry_over,
     };
+    let mut notes =
+        Vec::from_iter(phases::ending(totals, phase).into_iter().chain(phases::interruption(totals, phase)));
+    if let Some(carry_over) = &validity.carry_over {
+        if carry_over.is_problem() { &mut validity.problems } else { &mut notes }.extend(carry_over.note());
+    }
     validity.conclude();
-    let notes =
-        caveats(phase, &validity.arms).into_iter().chain(comparison.notes).chain(measured_notes).collect();
+    notes.extend(caveats(phase, &validity.arms).into_iter().chain(comparison.notes).chain(measured_notes));
     (validity, notes)
 }
 
@@ -122,12 +150,22 @@ fn caveats(phase: &PhaseTotals, arms: &[ArmSummary]) -> Vec<ReportNote> {
         );
         notes.push(ReportNote::new("mostly_left_out", message));
     }
-    for arm in arms.iter().filter(|arm| arm.answered > 0 && arm.answered * 2 < arm.requests) {
+    for arm in arms.iter().filter(|arm| arm.answered > 0 && arm.is_mostly_unanswered()) {
         let name = &arm.name;
         let answered = count(arm.answered);
         let requests = count(arm.requests);
         let message = format!("Only {answered} of the {requests} requests of {name} were answered.");
         notes.push(ReportNote::new("mostly_unanswered", message));
+    }
+    for ArmSummary { name, ended, .. } in arms {
+        let Some(ArmEnd { reason, time }) = ended else { continue };
+        let (code, how) = match reason {
+            EnrolmentReason::Retired => ("arm_retired", "was retired"),
+            _ => ("arm_stopped", "was stopped"),
+        };
+        let when = time.map(|time| format!(" by {} UTC", minute(&time.0.to_string()))).unwrap_or_default();
+        let message = format!("{name} {how}{when}, so its figures cover a shorter time than the others'.");
+        notes.push(ReportNote::new(code, message));
     }
     if let keys @ 2.. = phase.keys.count_ones() {
         let message = format!(
@@ -139,10 +177,17 @@ fn caveats(phase: &PhaseTotals, arms: &[ArmSummary]) -> Vec<ReportNote> {
     notes
 }
 
+impl ArmSummary {
+    pub fn is_mostly_unanswered(&self) -> bool {
+        self.answered * 2 < self.requests
+    }
+}
+
 impl Validity {
     fn conclude(&mut self) {
         let mut problem = |code, message| self.problems.push(ReportNote::new(code, message));
-        let in_use = || self.arms.iter().filter(|arm| arm.planned_share != Some(0.0) || arm.requests > 0);
+        let is_planned = |arm: &ArmSummary| arm.planned_share != Some(0.0) && arm.ended.is_none();
+        let in_use = || self.arms.iter().filter(|arm| is_planned(arm) || arm.requests > 0);
         for arm in in_use().filter(|arm| arm.answered == 0) {
             problem(
                 "nothing_ran",

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::ReportNote;
-use super::aggregate::ArmTotals;
 use super::placement::{MAX_NAMES, PlacementNames};
+use super::totals::ArmTotals;
 use crate::core::record::view::{ExperimentView, WeightsView};
 
 const MAX_COMPARISONS: usize = 65_536;

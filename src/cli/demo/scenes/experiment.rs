@@ -30,7 +30,7 @@ pub async fn play(stack: &mut DemoStack) -> DemoResult {
     }
     stack.record(replies.last().ok_or("nobody asked")?).await?;
     let report = tokio::task::block_in_place(|| report(stack))?;
-    let verdict = format::verdict(&report.validity);
+    let verdict = format::headline(&report);
     ensure(report.validity.verdict == ValidityVerdict::Valid, &verdict)?;
 
     let engine_params = stack.engine_params(&replies)?;

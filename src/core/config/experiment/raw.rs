@@ -9,8 +9,10 @@ use super::{Arm, Experiment};
 use crate::core::config::error::BuildError;
 use crate::core::config::located::Located;
 use crate::core::config::raw::{Named, ParamTable, Text};
-use crate::core::config::read::{defined_name, model_names, parse_list, pool_names};
-use crate::core::config::{ANY_MODEL, Key, Mode, Model, Pool, Rules, Unit};
+use crate::core::config::read::{
+    key_names, listed_pools, model_names, parse_list, plain_name, pool_names, share,
+};
+use crate::core::config::{ANY_MODEL, Key, Mode, Model, Pool, Rules, Unit, guard};
 use crate::core::engine::Surface;
 
 #[derive(Default, Deserialize)]
@@ -37,6 +39,15 @@ pub(in crate::core::config) struct RawExperiment {
     isolate_cache: bool,
     /// Whether the header x-tokenweir-arm may choose the arm.
     pin: bool,
+    /// Any text. A new one draws all units afresh, and starts a new phase.
+    salt: Option<Text>,
+    /// The arm that the others are compared with. By default it is control, or else the first.
+    baseline: Option<Text>,
+    /// The one metric that decides the experiment.
+    primary: Option<Text>,
+    /// The metrics in which no arm may be worse than the baseline, each with its good direction.
+    #[cfg_attr(test, schemars(schema_with = "crate::core::config::schema::guards"))]
+    guard: Named<Located<toml::Value>>,
     /// The arms, by name. There are from 2 to 16.
     arms: Named<RawArm>,
 }
@@ -58,6 +69,8 @@ struct RawArm {
     served_as: Option<String>,
     /// The mode that runs in this arm.
     mode: Option<Mode>,
+    /// Whether the arm has ended. Its units run as if not enrolled, and nobody else moves.
+    retired: bool,
 }
 
 /// The other tables of the configuration, which experiments refer to.
@@ -69,7 +82,7 @@ pub(in crate::core::config) struct Tables<'a> {
 
 /// Every request is planned once for each arm, so their number is bounded.
 const MAX_ARMS: usize = 16;
-const MAX_NAME_BYTES: usize = 64;
+const MAX_SALT_BYTES: usize = 128;
 
 impl RawExperiment {
     pub fn build(&self, name: &Text, tables: &Tables) -> Result<Experiment, BuildError> {
@@ -78,18 +91,27 @@ impl RawExperiment {
         // A list with `*` in it covers all models, like no list.
         let models = model_names(&self.models, tables.models)?
             .filter(|names| names.iter().all(|name| name != ANY_MODEL));
-        let keys = match &self.keys {
-            Some(names) => Some(
-                names.iter().map(|name| defined_name("key", name, tables.keys)).collect::<Result<_, _>>()?,
-            ),
-            None => None,
-        };
+        let keys = key_names(&self.keys, tables.keys)?;
         let unit = parse_list(&self.unit, Unit::parse)?;
         let arms: Vec<_> =
             self.arms.iter().map(|(name, arm)| arm.build(name, tables)).collect::<Result<_, _>>()?;
+        let salt = self.salt.as_ref().map(|salt| salt.get_ref().clone());
+        let guards = guard::build(&self.guard)?;
+        let baseline = self.baseline(&arms)?;
+        if baseline.is_retired && !guards.is_empty() {
+            let message = format!(
+                "the guards of `{name}` compare with `{}`, which is retired; name another arm as `baseline`",
+                baseline.name
+            );
+            return Err(BuildError::at(name, message));
+        }
         Ok(Experiment {
             name: checked_name,
-            phase: phase(&arms, &self.unit, self.isolate_cache),
+            phase: phase(&arms, &self.unit, self.isolate_cache, salt.as_deref()),
+            salt,
+            baseline: baseline.name.clone(),
+            primary: self.primary.as_ref().map(guard::metric_name).transpose()?,
+            guards,
             bases: match &models {
                 Some(names) => names.iter().cloned().collect(),
                 None => tables.models.keys().cloned().collect(),
@@ -101,14 +123,26 @@ impl RawExperiment {
                 .as_ref()
                 .map(|all| all.iter().map(|surface| *surface.get_ref()).collect()),
             unit,
-            enroll: self.enroll.as_ref().map_or(1.0, |share| *share.get_ref()),
+            unit_names: self.unit.iter().map(|unit| unit.get_ref().clone()).collect(),
+            enroll: share(&self.enroll, "enroll is a share of units, from 0 to 1")?,
             blind: self.blind,
             aa: self.aa,
             isolate_cache: self.isolate_cache,
             pin: self.pin,
-            arms,
+            all_arms: arms,
             located_name: name.clone(),
         })
+    }
+
+    fn baseline<'a>(&self, arms: &'a [Arm]) -> Result<&'a Arm, BuildError> {
+        let named = |name: &str| arms.iter().find(|arm| arm.name == name);
+        match &self.baseline {
+            Some(name) => named(name.get_ref())
+                .ok_or_else(|| BuildError::unknown("arm", name, arms.iter().map(|arm| &*arm.name))),
+            None => named("control")
+                .or_else(|| arms.iter().min_by_key(|arm| arm.position))
+                .ok_or_else(|| BuildError::without_position("an experiment needs arms")),
+        }
     }
 
     /// Checks what does not depend on other tables.
@@ -119,16 +153,22 @@ impl RawExperiment {
             );
             return Err(BuildError::at(name, message));
         }
+        if self.arms.values().all(|arm| arm.retired) {
+            return Err(BuildError::at(
+                name,
+                format!("every arm of `{name}` is retired; remove the experiment"),
+            ));
+        }
+        if let Some(salt) = &self.salt
+            && !(1..=MAX_SALT_BYTES).contains(&salt.get_ref().len())
+        {
+            return Err(BuildError::at(salt, format!("a salt is a text of 1 to {MAX_SALT_BYTES} bytes")));
+        }
         if self.unit.is_empty() {
             let message = format!(
                 "experiment `{name}` needs a unit, like unit = [\"header:x-user-id\", \"body:user\"]"
             );
             return Err(BuildError::at(name, message));
-        }
-        if let Some(share) = &self.enroll
-            && !(0.0..=1.0).contains(share.get_ref())
-        {
-            return Err(BuildError::at(share, "enroll is a share of units, from 0 to 1"));
         }
         if let Some(surface) = self.surfaces.iter().flatten().find(|surface| !surface.get_ref().generates()) {
             let message = "only chat, completions, responses, messages and generate have sampling parameters";
@@ -153,43 +193,34 @@ impl RawArm {
         {
             return Err(BuildError::at(
                 weight,
-                "a weight is from 0.001 to 1000000000; to end an arm, take it out",
+                "a weight is from 0.001 to 1000000000; to end an arm, leave its weight and write retired = true",
             ));
         }
         let weight = self.weight.as_ref().map_or(1.0, |weight| *weight.get_ref());
+        // A retired arm keeps its keys, which are part of the phase, though its pool may be gone.
+        let pools = |names| if self.retired { listed_pools(names) } else { pool_names(names, tables.pools) };
         Ok(Arm {
             name: plain_name(name)?,
             weight: (weight * 1000.0).round() as u64,
             rules: Rules::forcing(&self.force)?,
-            pools: self.pool.as_ref().map(|names| pool_names(names, tables.pools)).transpose()?,
+            pools: self.pool.as_ref().map(pools).transpose()?,
             served_as: self.served_as.clone(),
             mode: self.mode,
+            is_retired: self.retired,
             position: name.span().start,
         })
     }
 }
 
-/// Checks the name of an experiment or an arm, which goes into headers, metric labels and command lines.
-fn plain_name(name: &Text) -> Result<String, BuildError> {
-    let text = name.get_ref();
-    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
-    if !is_plain || !(1..=MAX_NAME_BYTES).contains(&text.len()) {
-        return Err(BuildError::at(
-            name,
-            format!("a name has up to {MAX_NAME_BYTES} of a-z, A-Z, 0-9, _, - and ."),
-        ));
-    }
-    Ok(text.clone())
-}
-
 /// Returns an experiment's phase. The text that is hashed must never change, or an upgrade would start a new one.
-fn phase(arms: &[Arm], unit: &[Text], isolate_cache: bool) -> String {
+fn phase(arms: &[Arm], unit: &[Text], isolate_cache: bool, salt: Option<&str>) -> String {
     let total: u64 = arms.iter().map(|arm| arm.weight).sum();
     let describe = |arm: &Arm| {
         let force: BTreeMap<_, _> =
             arm.rules.force.iter().map(|(param, value)| (param.name(), value.get_ref().json())).collect();
         json!([arm.name, arm.weight as f64 / total as f64, force, arm.pools, arm.served_as, arm.mode])
     };
-    let text = json!([arms.iter().map(describe).collect::<Vec<_>>(), unit, isolate_cache]).to_string();
+    let design = json!([arms.iter().map(describe).collect::<Vec<_>>(), unit, isolate_cache]);
+    let text = format!("{design}{}", salt.unwrap_or_default());
     blake3::hash(text.as_bytes()).to_hex()[..16].to_owned()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use toml::Spanned;
 
-use super::{Allowed, Bounds, Profile, Rules, is_inverted};
+use super::{Allowed, Bounds, Profile, RANDOM_SEED, Rules, is_inverted};
 use crate::core::config::RuleSetId;
 use crate::core::config::error::BuildError;
 use crate::core::config::raw::{ParamTable, RawRules, RawVerbs, Text};
@@ -28,8 +28,8 @@ impl Profile {
 impl Rules {
     pub(in crate::core::config) fn build(verbs: RawVerbs) -> Result<Self, BuildError> {
         let mut rules = Self {
-            default: by_param(verbs.default, value)?,
-            force: by_param(verbs.force, value)?,
+            default: by_param(verbs.default, value_to_set)?,
+            force: by_param(verbs.force, value_to_set)?,
             clamp: by_param(verbs.clamp, bounds)?,
             allow: by_param(verbs.allow, allowed)?
                 .into_iter()
@@ -79,6 +79,15 @@ fn literal(param: Param, raw: &toml::Value) -> Result<Value, String> {
     match Json::parse(text.as_bytes()).map(|json| param.read(json)) {
         Ok(ParamReading::Plain(value) | ParamReading::Respelt(value)) => Ok(value),
         _ => Err(format!("{param} must be {}", param.kind())),
+    }
+}
+
+/// Reads the value of a `default` or a `force`.
+fn value_to_set(param: Param, raw: &toml::Value) -> Result<Value, String> {
+    match (param, raw.as_str()) {
+        (Param::Seed, Some("random")) => Ok(Value::compound(RANDOM_SEED.into(), false)),
+        (Param::Seed, _) => value(param, raw).map_err(|error| format!("{error}, or \"random\"")),
+        _ => value(param, raw),
     }
 }
 

@@ -19,6 +19,7 @@ share.url = 'a'
 models.x.switch.keys = ['thinking']
 keys.x.secrets = ['env:K']
 jwt = { issuer = 'i', audience = 'a', jwks = 'https://i.test/keys', claim = 'c' }
+mirrors.y.served_as = 'other'
 experiments.x = { unit = ['key'], arms.x.force.top_k = 1, arms.y.force.top_k = 2 }";
 
 /// Returns each key that the schema describes, as a dotted path, with its own schema.

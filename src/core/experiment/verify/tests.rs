@@ -94,7 +94,7 @@ fn obstacles_naively<'c>(
                 if !shares_traffic {
                     continue;
                 }
-                for arm in &other.arms {
+                for arm in other.arms() {
                     if let Err(EnrolmentObstacle { reason, message }) =
                         compare_beside(&Treatment::default().with(other, arm))
                     {

@@ -31,8 +31,7 @@ fn run(config: &str, engine: &str, path: &str, body: Tree) -> Result<(Arc<PlanSu
     let endpoint = find_endpoint(&config, &head.method, path).unwrap();
     let request = ParsedRequest::parse(head, endpoint, credentials, body.to_string().into()).unwrap();
     let fleet = Arc::new(FleetView::new(ActiveConfig::new(config), [engine_with_adapters(engine)]));
-    let inputs =
-        PlanInputs { digest: &|bytes| format!("{bytes:x?}"), stored_on: None, nonce: 0, limit_fit: None };
+    let inputs = PlanInputs { digest: &|bytes| format!("{bytes:x?}"), ..PlanInputs::default() };
     let plan = plan(&fleet, &request, inputs).map_err(|rejection| rejection.failure)?;
     let selection = plan.select(Constraints::default()).ok_or_else(|| plan.rejection(&request).failure)?;
     let edited = selection.sampling.body(request.body().unwrap());

@@ -54,7 +54,7 @@ impl Ask<'_> {
             digest: &|bytes| format!("{bytes:x?}"),
             stored_on: None,
             nonce: self.nonce,
-            limit_fit: None,
+            ..PlanInputs::default()
         };
         let plan = plan(&fleet, &request, inputs).map_err(|rejection| rejection.failure)?;
         let sampling =

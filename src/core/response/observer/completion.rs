@@ -20,6 +20,10 @@ impl ReplyObserver {
         is_single: bool,
     ) -> Vec<Mismatch> {
         record.finish_reason.clone_from(&self.finish_reason);
+        // Any other reply's `id` names something else, such as a model or a stored response.
+        if record.surface.generates() || record.surface.pools() {
+            record.reply_id.clone_from(&self.reply_id);
+        }
         if self.error.is_some() || self.was_aborted() {
             record.outcome = Outcome::EngineError;
         }

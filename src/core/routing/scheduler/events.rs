@@ -29,7 +29,7 @@ impl Scheduler {
         let tenant = arrival.tenant.id();
         self.accounts.arrived(now, arrival.tenant, arrival.sequences);
         let Some(candidates) = Candidates::new(&self.targets, &arrival, now) else {
-            if self.targets.any_is_paused(&arrival.eligible) {
+            if self.targets.any_is_paused(&arrival.eligible) && arrival.precedence != Precedence::Spare {
                 let request =
                     OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
                 self.enqueue(now, ticket, request, 0);
@@ -55,7 +55,12 @@ impl Scheduler {
         let most = self.opening_past_queue(selection.target.backend, tenant, restraint);
         let skips_queue = self.options.order == QueueOrder::Off
             || request.fits(Selection { opening: selection.opening.min(most), ..selection });
-        if skips_queue {
+        if request.arrival.precedence == Precedence::Spare
+            && (!request.fits(selection) || self.load_of(now, selection.target.backend).has_waiters)
+        {
+            self.accounts.withdrawn(tenant, request.arrival.sequences);
+            self.actions.push_back(SchedulerAction::Shed(ticket, ShedReason::NoSpareRoom));
+        } else if skips_queue {
             self.requests.insert(ticket, request);
             self.send(now, ticket, selection, Passage::Alone);
         } else {

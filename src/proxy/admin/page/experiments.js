@@ -6,7 +6,7 @@ import { clock, plural } from "./format.js";
 
 export const experiments = { label: "Experiments", question: "Are my experiments valid, and what do they show?", open };
 
-const TONES = { valid: "good", unproven: "warn", invalid: "bad" };
+const TONES = { valid: "info", unproven: "warn", invalid: "bad", harm: "bad" };
 /** Judging an experiment reads the whole log, so further ones are judged when they are chosen. */
 const MAX_JUDGED = 8;
 
@@ -48,16 +48,16 @@ function open(page, { subject, viewSignal }) {
       const phases = [report.phase, ...report.other_phases].sort((a, b) => a.id.localeCompare(b.id));
       setOptions(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])]);
       setOptions(baseline, [["", "control, or the first"], ...report.validity.arms.map((arm) => [arm.name, arm.name])]);
-      if (!query.phase) verdicts.set(report.experiment, runningPhaseVerdict(report));
+      if (!query.phase) verdicts.set(report.experiment, runningPhaseVerdict(report, words));
       return reportCards(report, words, configured.find((one) => one.name === report.experiment));
     });
     if (configured.length > 1) await judgeAll(signal);
   }
 
   /** A verdict on a phase that has ended says nothing of the one that runs. */
-  function runningPhaseVerdict(report) {
+  function runningPhaseVerdict(report, words) {
     const running = configured.find((one) => one.name === report.experiment);
-    return running?.phase === report.phase.id ? report.validity.verdict : "no data";
+    return running?.phase === report.phase.id ? words.tone : "no data";
   }
 
   /** Judges the experiments one after another, for the list at the top. It stops when the user asks for one. */
@@ -68,7 +68,7 @@ function open(page, { subject, viewSignal }) {
     draw();
     for (const { name: experiment } of configured.slice(0, MAX_JUDGED).filter((one) => !verdicts.has(one.name))) {
       const result = await callApi("console/report", { query: { experiment }, signal })
-        .then(({ report }) => runningPhaseVerdict(report), (error) => (error.status === 404 ? "no data" : "not judged"));
+        .then(({ report, words }) => runningPhaseVerdict(report, words), (error) => (error.status === 404 ? "no data" : "not judged"));
       if (signal.aborted) return;
       verdicts.set(experiment, result);
       draw();
@@ -90,8 +90,8 @@ function reportCards(report, words, running) {
   const lines = (texts) => texts.map((text) => h("p", text));
   const rows = report.metrics.flatMap((metric, index) => resultRows(metric, words.result_rows[index] ?? [], report.baseline));
   return [
-    note(TONES[report.validity.verdict], h("h2", words.verdict), lines(words.grounds), h("p.quiet", `${report.experiment}, ${words.phase}. Judged at ${clock(Date.now())}.`)),
-    running?.phase !== report.phase.id && note("info", running ? `This phase has ended: the gateway now runs phase ${running.phase}.` : "This experiment is no longer configured."),
+    note(TONES[words.tone], h("h2", words.verdict), lines(words.grounds), h("p.quiet", `${report.experiment}, ${words.phase}. Judged at ${clock(Date.now())}.`)),
+    !report.phase.ended && running?.phase !== report.phase.id && note("info", running ? `This phase has ended: the gateway now runs phase ${running.phase}.` : "This experiment is no longer configured."),
     card("What ran", table("Arms", words.arm_columns, words.arm_rows), lines(words.checks)),
     card(`Results against ${report.baseline}`,
       h("p.quiet", words.method, " A dot is a mean, a bar its interval, and the dashed line the baseline."),

@@ -29,15 +29,16 @@ function open(page, { subject, viewSignal }) {
   };
   page.append(h("div.card", form("row", find, field("Request id", input), submit("Find"))), answer.node);
   if (subject) find();
-  else answer.node.append(empty("Paste an id", "A reply's x-tokenweir-id, or the x-request-id that the client sent."));
+  else answer.node.append(empty("Paste an id", "A reply's x-tokenweir-id, the id in its body, or the x-request-id that the client sent."));
 }
 
-function searchResults({ lines, backends = {}, complete }) {
+function searchResults({ lines, owners, backends = {}, complete }) {
   const records = lines.filter((line) => line.type === "request");
+  const originals = records.filter((record) => !record.mirror);
   return [
     !complete && note("info", "There may be more under this id than is shown. tokenweir audit show reads the whole log."),
-    records.length > 1 && note("info", `${plural(records.length, "request")} have this id.`),
-    records.map((record) => requestCard(record, lines.filter((line) => line.id === record.id && line !== record), backends[record.id])),
+    originals.length > 1 && note("info", `${plural(originals.length, "request")} have this id.`),
+    records.map((record) => requestCard(record, lines.filter((line, index) => owners[index] === record.id && line !== record), backends[record.id])),
   ];
 }
 
@@ -53,6 +54,8 @@ function requestCard(record, later, backend) {
     facts([
       ["arrived", record.time],
       ["client's id", record.request_id],
+      ["reply's id", record.reply_id],
+      ["copy of", record.mirror && `${record.mirror.original}, by the mirror ${record.mirror.name}`],
       ["path", `${record.path}${record.stream ? ", streamed" : ""}`],
       ...plannedFacts(record),
       ["backend", record.backend && `${record.backend}, in pool ${record.pool}`],

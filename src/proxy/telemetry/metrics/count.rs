@@ -1,9 +1,6 @@
 //! Adds a request's record to the metrics.
 
-use std::sync::PoisonError;
-
 use super::Metrics;
-use crate::core::experiment::EnrolmentReason;
 use crate::core::record::{RequestRecord, Usage};
 
 impl Metrics {
@@ -16,7 +13,7 @@ impl Metrics {
         }
         self.keys.count(record.key.as_deref(), Some(record.outcome), &record.usage);
         self.count_params(record, model);
-        self.count_arms(record);
+        self.experiments.count_request(record);
         let Some(pool) = record.pool.as_deref() else { return };
         // A request that ended in the queue may have waited for an earlier attempt too.
         let waits = [record.queue, record.route.as_ref().map(|route| route.queue)];
@@ -44,24 +41,6 @@ impl Metrics {
                     .with_label_values(&[model, record.key.as_deref().unwrap_or_default(), param.name()])
                     .inc();
             }
-        }
-    }
-
-    fn count_arms(&self, record: &RequestRecord) {
-        let running = self.arms.read().unwrap_or_else(PoisonError::into_inner);
-        for (experiment, exposure) in &record.experiments {
-            let Some(arms) = running.get(experiment) else { continue };
-            self.enrolments.with_label_values(&[&**experiment, exposure.reason.into()]).inc();
-            let Some(arm) = &exposure.arm else { continue };
-            if exposure.reason != EnrolmentReason::Hashed || !arms.contains(arm) {
-                continue;
-            }
-            let usage = record.usage.reported();
-            let (prompt, cached) = usage.prompt_tokens.zip(usage.cached_tokens).unwrap_or_default();
-            let labels = [experiment, arm];
-            self.arm_requests.with_label_values(&labels).inc();
-            self.arm_queries.with_label_values(&labels).inc_by(prompt);
-            self.arm_hits.with_label_values(&labels).inc_by(cached.min(prompt));
         }
     }
 

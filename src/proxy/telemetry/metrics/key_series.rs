@@ -18,7 +18,7 @@ pub const MAX_KEYS: usize = 512;
 /// These are in the order of [`Usage::billed`].
 const KINDS: [&str; 3] = ["input", "cached", "output"];
 const ESTIMATED: [&str; 2] = ["false", "true"];
-const OUTCOMES: [Outcome; 8] = {
+pub(super) const OUTCOMES: [Outcome; 8] = {
     use Outcome::{ClientClosed, EngineError, Refused, Shed, Timeout, Truncated, Unavailable};
     [Outcome::Ok, Refused, EngineError, Truncated, ClientClosed, Timeout, Unavailable, Shed]
 };

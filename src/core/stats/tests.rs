@@ -1,10 +1,10 @@
-//! Seeded simulations. `cargo test --lib report::stats -- --nocapture` prints their figures.
+//! Seeded simulations. `cargo test --lib core::stats -- --nocapture` prints their figures.
 
 use fastrand::Rng;
 use serde::Deserialize;
 
 use super::*;
-use crate::tools::report::metric::WeightedSum;
+use crate::core::metric::WeightedSum;
 use crate::tools::report::{ExperimentReport, LogAggregator};
 
 #[derive(Deserialize)]
@@ -30,11 +30,7 @@ struct Ratio {
 }
 
 fn sample(values: impl IntoIterator<Item = f64>) -> RunningStats {
-    let mut sample = RunningStats::default();
-    for value in values {
-        sample.add(value);
-    }
-    sample
+    values.into_iter().collect()
 }
 
 fn normal(rng: &mut Rng) -> f64 {
@@ -59,14 +55,14 @@ fn share_of_runs(what: &str, runs: u64, mut run: impl FnMut(&mut Rng) -> bool) -
 
 #[test]
 fn the_statistics_agree_with_scipy() {
-    let scipy: SciPy = serde_json::from_str(include_str!("../../../../tests/report/scipy.json")).unwrap();
+    let scipy: SciPy = serde_json::from_str(include_str!("../../../tests/report/scipy.json")).unwrap();
     assert!(!scipy.means.is_empty() && !scipy.ratios.is_empty());
     for case in scipy.means {
         let shape = if case.share { MetricShape::Share } else { MetricShape::Unbounded };
         let arm = sample(case.arm);
         let baseline = sample(case.baseline);
         let own = arm.interval(shape).unwrap();
-        let versus = arm.minus(&baseline, shape).unwrap();
+        let versus = arm.minus(&baseline, shape, Confidence::REPORT).unwrap();
         let [low, high] = case.difference.map(|end| if case.share { end.clamp(-1.0, 1.0) } else { end });
         let ours = [own.low, own.high, versus.interval.low, versus.interval.high, versus.detectable];
         let theirs = [case.interval[0], case.interval[1], low, high, case.detectable];
@@ -123,7 +119,10 @@ fn intervals_cover_at_every_look() {
                     baseline.add(draw(rng));
                 }
                 mean |= misses(arm.interval(shape), truth);
-                difference |= misses(arm.minus(&baseline, shape).map(|versus| versus.interval), 0.0);
+                difference |= misses(
+                    arm.minus(&baseline, shape, Confidence::REPORT).map(|versus| versus.interval),
+                    0.0,
+                );
             }
             differences += u32::from(difference);
             mean
@@ -148,7 +147,12 @@ fn intervals_cover_when_heavy_users_come_back_between_looks() {
             }
             let arm = |arm| sample(users.iter().skip(arm).step_by(2).filter_map(|(_, sum)| sum.mean()));
             missed |= misses(arm(0).interval(MetricShape::Unbounded), 1.0)
-                || misses(arm(0).minus(&arm(1), MetricShape::Unbounded).map(|versus| versus.interval), 0.0);
+                || misses(
+                    arm(0)
+                        .minus(&arm(1), MetricShape::Unbounded, Confidence::REPORT)
+                        .map(|versus| versus.interval),
+                    0.0,
+                );
         }
         missed
     });
@@ -209,10 +213,90 @@ fn intervals_cover_though_each_answer_is_in_two_pairs() {
 fn the_detectable_effect_shows_four_times_in_five() {
     let shown = share_of_runs("the detectable effect shown", 500, |rng| {
         let mut draw = |shift| sample((0..200).map(|_| shift + normal(rng)));
-        let size = draw(0.0).minus(&draw(0.0), MetricShape::Unbounded).unwrap().detectable;
-        draw(size).minus(&draw(0.0), MetricShape::Unbounded).unwrap().interval.low > 0.0
+        let size =
+            draw(0.0).minus(&draw(0.0), MetricShape::Unbounded, Confidence::REPORT).unwrap().detectable;
+        draw(size).minus(&draw(0.0), MetricShape::Unbounded, Confidence::REPORT).unwrap().interval.low > 0.0
     });
     assert!((0.74..0.86).contains(&shown));
+}
+
+#[test]
+fn planned_sizes_have_their_power() {
+    type Draw = fn(&mut Rng, f64) -> f64;
+    let even: Draw = |rng, shift| (rng.f64() < 0.6 + shift).into();
+    let rare: Draw = |rng, shift| (rng.f64() < 0.01 + shift).into();
+    let of_five: Draw = |rng, shift| (0..5).filter(|_| rng.f64() < 0.3 + shift).count() as f64 / 5.0;
+    let bell: Draw = |rng, shift| shift + normal(rng);
+    let skewed: Draw = |rng, shift| shift + log_normal(rng, 0.7);
+    let mut pilot = Rng::with_seed(u64::MAX);
+    let mut from_log =
+        |draw: Draw, shape| Spread::of(&sample((0..5000).map(|_| draw(&mut pilot, 0.0))), shape);
+    let (share, unbounded) = (MetricShape::Share, MetricShape::Unbounded);
+    let deviation_of_one = Spread::Unbounded { variance: 1.0, tails: None };
+    for (name, draw, shape, spread, effect, shares, comparisons, power) in [
+        ("60% to 65%", even, share, Spread::of_share(0.6), 0.05, [0.5, 0.5], 1, 0.8),
+        ("60% to 30%", even, share, Spread::of_share(0.6), -0.3, [0.5, 0.5], 1, 0.8),
+        ("1% to 3%", rare, share, Spread::of_share(0.01), 0.02, [0.5, 0.5], 1, 0.8),
+        ("a tenth of the units, ten metrics", even, share, Spread::of_share(0.6), 0.1, [0.9, 0.1], 10, 0.9),
+        ("normal", bell, unbounded, deviation_of_one, 0.3, [0.5, 0.5], 1, 0.5),
+        (
+            "five scores a unit, from a log",
+            of_five,
+            share,
+            from_log(of_five, share),
+            0.05,
+            [0.5, 0.5],
+            1,
+            0.8,
+        ),
+        ("log-normal, from a log", skewed, unbounded, from_log(skewed, unbounded), 0.1, [0.5, 0.5], 1, 0.8),
+    ] {
+        let confidence = Confidence::REPORT.split(comparisons);
+        let units = PlannedTest { spread, effect, shares, confidence }.units_for(power).unwrap();
+        let shown = share_of_runs(&format!("{name}: {units} units for a power of {power}"), 1000, |rng| {
+            let mut arm =
+                |share: f64, shift| sample((0..(share * units as f64) as u64).map(|_| draw(rng, shift)));
+            let (baseline, arm) = (arm(shares[0], 0.0), arm(shares[1], effect));
+            misses(arm.minus(&baseline, shape, confidence).map(|versus| versus.interval), 0.0)
+        });
+        assert!((shown - power).abs() <= 0.05, "{name}");
+    }
+}
+
+#[test]
+fn a_fresh_draw_seldom_looks_unbalanced_and_a_kept_one_soon_does() {
+    for (name, share) in [("an even split", 0.5), ("a tenth", 0.1)] {
+        let alarms = share_of_runs(&format!("balance, {name}: false alarms over 50 looks"), 2000, |rng| {
+            let mut groups = vec![vec![0; 2]; 3];
+            (0..50).any(|_| {
+                for _ in 0..20 {
+                    groups[rng.usize(..3)][usize::from(rng.f64() < share)] += 1;
+                }
+                balance_p_value(&groups) <= RATIO_ALARM
+            })
+        });
+        assert!(alarms <= 0.002);
+    }
+    assert!(balance_p_value(&[vec![10, 0], vec![0, 10]]) <= RATIO_ALARM);
+}
+
+#[test]
+fn differences_of_pairs_are_covered_at_every_look() {
+    type Draw = fn(&mut Rng) -> f64;
+    let cases: [(&str, MetricShape, Draw); _] = [
+        ("times", MetricShape::Unbounded, |rng| log_normal(rng, 1.0) - log_normal(rng, 0.3)),
+        ("errors", MetricShape::Share, |rng| f64::from(rng.f64() < 0.02) - f64::from(rng.f64() < 0.02)),
+    ];
+    for (name, shape, draw) in cases {
+        let missed = share_of_runs(&format!("pairs of {name}: ever missed in 100 looks"), 500, |rng| {
+            let mut pairs = RunningStats::default();
+            (0..100).any(|_| {
+                (0..20).for_each(|_| pairs.add(draw(rng)));
+                misses(pairs.of_pairs(shape, Confidence::REPORT).map(|versus| versus.interval), 0.0)
+            })
+        });
+        assert!(missed <= 0.06, "{name}");
+    }
 }
 
 #[test]
