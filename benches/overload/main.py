@@ -6,6 +6,7 @@ from pathlib import Path
 
 import decode
 import measuring
+import mirrors
 import peer_routers
 import replicas
 import slow
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "replicas": replicas.run,
     "floods": teams.floods,
     "weights": teams.weights,
+    "mirrors": mirrors.run,
     "vllm": vllm_overload.run,
     "measuring": measuring.run,
 }
@@ -39,7 +41,7 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", default=[], help="the cases with all these words in their name")
     parser.add_argument("--jobs", type=int, default=2, help="cases that run side by side (default: 2)")
-    parser.add_argument("--rounds", type=int, default=2, help="of replicas, vllm and measuring (default: 2)")
+    parser.add_argument("--rounds", type=int, default=2, help="where cases repeat (default: 2)")
     args = parser.parse_args()
     if unknown := set(args.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is called {', '.join(unknown)}")

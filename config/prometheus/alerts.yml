@@ -47,6 +47,14 @@ groups:
         annotations:
           summary: "An experiment's arms run alike. /api/findings on {{ $labels.instance }} names it."
 
+      # A stop holds until an operator lifts it, so there is nothing to wait for.
+      - alert: TokenweirArmHarmful
+        expr: max by (experiment, arm, status) (tokenweir_arm_harmful)
+        labels:
+          severity: warning
+        annotations:
+          summary: "Arm {{ $labels.arm }} of {{ $labels.experiment }} is {{ $labels.status }}. /api/findings says why."
+
       # The counter keeps a failure that came and went between two scrapes.
       - alert: TokenweirAuditGap
         expr: |
@@ -77,7 +85,7 @@ groups:
         expr: |
           max by (pool, backend, code) (
             tokenweir_findings{
-              code!~"backend_down|backend_failing|bypass|arms_alike|audit_failing",
+              code!~"backend_down|backend_failing|bypass|arms_alike|arm_harmful|audit_failing",
               code!~"drift|changed_at_restart|differs_from_pool|sampler_differs|weights_differ|engine_differs|defaults_differ"
             }
           )

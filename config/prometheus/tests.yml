@@ -100,6 +100,26 @@ tests:
               summary: An experiment's arms run alike. /api/findings on gw-0 names it.
       - { eval_time: 10m, alertname: TokenweirArmsAlike, exp_alerts: [] }
 
+  - name: a harmful arm alerts at once, and once for all replicas
+    interval: 1m
+    input_series:
+      - series: tokenweir_arm_harmful{instance="gw-0", experiment="cooler", arm="cool", status="stopped"}
+        values: _x2 1x7 stale
+      - series: tokenweir_arm_harmful{instance="gw-1", experiment="cooler", arm="cool", status="stopped"}
+        values: _x2 1x7 stale
+      - series: tokenweir_findings{instance="gw-0", code="arm_harmful"}
+        values: _x2 1x7 stale
+    alert_rule_test:
+      - { eval_time: 1m, alertname: TokenweirArmHarmful, exp_alerts: [] }
+      - eval_time: 2m
+        alertname: TokenweirArmHarmful
+        exp_alerts:
+          - exp_labels: { severity: warning, experiment: cooler, arm: cool, status: stopped }
+            exp_annotations:
+              summary: Arm cool of cooler is stopped. /api/findings says why.
+      - { eval_time: 9m, alertname: TokenweirOtherFinding, exp_alerts: [] }
+      - { eval_time: 11m, alertname: TokenweirArmHarmful, exp_alerts: [] }
+
   - name: a lost record or a failing disk alerts, and an old loss or a restart does not
     interval: 1m
     input_series:

@@ -102,6 +102,13 @@ impl RunningStats {
         self.squares += step * (value - self.mean);
     }
 
+    /// Returns the sample in which `yes` of the units gave 1, and the others 0.
+    #[cfg(test)]
+    pub fn of_answers(yes: u64, units: u64) -> Self {
+        let mean = yes as f64 / units as f64;
+        Self { units, mean, squares: yes as f64 * (1.0 - mean), range: (0.0, 1.0) }
+    }
+
     pub fn interval(&self, shape: MetricShape) -> Result<ConfidenceInterval, NoInterval> {
         let margin = self.margin(shape, Confidence::REPORT)?.0;
         let low = self.mean - margin;

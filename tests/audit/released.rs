@@ -50,7 +50,14 @@ fn check(rig: &Rig, name: &str) -> Value {
 }
 
 /// The release's words, and those that stand in their place. All else must be printed as it was.
-const REWORDED: [(&str, &str); 3] = [
+const REWORDED: [(&str, &str); 7] = [
+    (
+        "VALID: the arms differed in temperature.",
+        "VALID COMPARISON: the arms differed in temperature. This does not say that any arm is safe to ship.",
+    ),
+    ("however often you look.", "however often you look. All 10 differences hold together."),
+    ("[-9.49, +8.27]  none shown; ±10.1 ms", "[-10.3, +9.06]  none shown; ±10.9 ms"),
+    ("is not the x-tokenweir-id of an enrolled", "is not that of an enrolled"),
     (
         "entries that a failing disk lost:",
         "lines that the gateway could not write, or that were removed from its open segment:",
@@ -62,14 +69,33 @@ const REWORDED: [(&str, &str); 3] = [
     ("segments that retention deleted:", "segments that retention deleted, at least:"),
 ];
 
-/// Adds the one column that an export has gained since the release.
-fn with_subject_column(export: &str) -> String {
+/// Adds the columns that an export has gained since the release.
+fn with_later_columns(export: &str) -> String {
+    let later = |nth| if nth == 0 { ["subject", "reply_id", "mirror", "original"] } else { [""; 4] };
     let mut writer = csv::Writer::from_writer(Vec::new());
     let mut reader = csv::ReaderBuilder::new().has_headers(false).from_reader(export.as_bytes());
     for (nth, row) in reader.records().enumerate() {
-        writer.write_record(row.unwrap().iter().chain([if nth == 0 { "subject" } else { "" }])).unwrap();
+        writer.write_record(row.unwrap().iter().chain(later(nth))).unwrap();
     }
     String::from_utf8(writer.into_inner().unwrap()).unwrap()
+}
+
+/// Asserts that today's report has all that the release's had. Only the intervals of differences may be wider.
+fn assert_has_all(today: &Value, released: &Value, path: &str) {
+    match released {
+        Value::Object(keys) => {
+            keys.iter().for_each(|(key, value)| assert_has_all(&today[key], value, &format!("{path}.{key}")));
+        }
+        Value::Array(items) => {
+            assert_eq!(today.as_array().unwrap().len(), items.len(), "{path}");
+            items.iter().enumerate().for_each(|(nth, item)| assert_has_all(&today[nth], item, path));
+        }
+        _ if path.ends_with("difference.interval.low") => assert!(today.as_f64() <= released.as_f64()),
+        _ if path.ends_with("difference.interval.high") || path.ends_with("difference.detectable") => {
+            assert!(today.as_f64() >= released.as_f64());
+        }
+        _ => assert_eq!(today, released, "{path}"),
+    }
 }
 
 #[test]
@@ -82,9 +108,14 @@ fn commands_print_what_the_release_printed() {
         let output = rig.command(args).output().unwrap();
         let printed = fs::read_to_string(rig.path("printed").join(command["printed"].as_str().unwrap()));
         let printed = REWORDED.iter().fold(printed.unwrap(), |text, (old, new)| text.replace(old, new));
-        let printed = if args.starts_with("audit export") { with_subject_column(&printed) } else { printed };
+        let printed = if args.starts_with("audit export") { with_later_columns(&printed) } else { printed };
         assert_eq!(String::from_utf8(output.stderr).unwrap(), "", "{args}");
-        assert_eq!(String::from_utf8(output.stdout).unwrap(), printed, "{args}");
+        if command["printed"] == "report.json" {
+            let today = serde_json::from_slice(&output.stdout).unwrap();
+            assert_has_all(&today, &serde_json::from_str(&printed).unwrap(), "");
+        } else {
+            assert_eq!(String::from_utf8(output.stdout).unwrap(), printed, "{args}");
+        }
         assert_eq!(json!(output.status.code()), command["status"], "{args}");
     }
 }

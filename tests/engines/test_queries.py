@@ -84,6 +84,12 @@ unit = ["body:user"]
 arms.cool.force = {{ temperature = 0.2 }}
 arms.warm.force = {{ temperature = 0.9 }}
 
+[experiments.ended]
+models = ["shaky"]
+unit = ["body:user"]
+arms.bad.force = {{ top_k = 2 }}
+arms.control.force = {{ top_k = 9 }}
+
 # Series by key exist only with keys.
 [keys.team]
 secrets = ["sha256:6e60e2d2bb03c56fe8a40b4278c2041fbbb478f889136cdb0b567eda317516c5"]
@@ -193,6 +199,8 @@ def troubled(tokenweir, tmp_path_factory):
             )
             engines = [restarting, steady, sglang]
             weir = lasting.enter_context(gateway(tokenweir, engines, config, top="anonymous = true"))
+        stop_arm = urllib.request.Request(f"{weir.admin}/api/experiments/ended/arms/bad/stop", method="POST")
+        urllib.request.urlopen(stop_arm, timeout=60).close()
         other = ["--default", "temperature=0.8", "--default", "top_k=40"]
         lasting.enter_context(mock(tokenweir, folder, *other, port=port))
         # The next segment finds a file where its folder was.

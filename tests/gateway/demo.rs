@@ -72,7 +72,7 @@ fn the_scenes_tell_what_the_log_holds() {
         "answers 200 OK, and samples at 0.6",
         "did you mean temperature?",
         "with tokenweir temperature 0.7, top_p 0.8",
-        "VALID: the arms differed in temperature.",
+        "VALID COMPARISON: the arms differed in temperature.",
         "all run at 0.2",
         "prompt tokens cached",
         "repetition_penalty is meant to be 1.0 and runs as 1.3",

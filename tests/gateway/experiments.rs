@@ -2,6 +2,9 @@
 
 mod adapters;
 mod drifted;
+mod guards;
+mod ids;
+mod phases;
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -19,7 +22,13 @@ fn ask(gateway: &Gateway, user: usize, fields: Value) -> Reply {
     gateway.send("POST", CHAT, &[("x-user", &format!("user-{user}"))], &chat(fields).to_string())
 }
 
-fn reload(gateway: &Gateway, edit: impl Fn(String) -> String) -> Reply {
+fn score(gateway: &Gateway, id: &str, is_up: bool) {
+    let reply =
+        gateway.post("/tokenweir/feedback", &json!({"id": id, "metric": "thumbs_up", "value": is_up}));
+    assert!(reply.status < 300, "{}", reply.text);
+}
+
+pub fn reload(gateway: &Gateway, edit: impl Fn(String) -> String) -> Reply {
     let file = gateway.process.dir.path().join("gateway.toml");
     std::fs::write(&file, edit(std::fs::read_to_string(&file).unwrap())).unwrap();
     send("POST", &format!("{}/api/reload", gateway.admin), &[], "")

@@ -144,6 +144,27 @@ impl Gateway {
         Self { url: process.urls[0].clone(), admin: process.urls[1].clone(), process }
     }
 
+    /// Kills it, and starts another with the same folder.
+    pub fn restarted(mut self) -> Self {
+        let dir = std::mem::replace(&mut self.process.dir, TempDir::new().unwrap());
+        drop(self);
+        Self::start(&["--config", "gateway.toml"], dir)
+    }
+
+    /// Runs a command in its folder.
+    pub fn run(&self, command: &str) -> (i32, String) {
+        ran(self.output_of(command))
+    }
+
+    pub fn json_of(&self, command: &str) -> Value {
+        let output = self.output_of(command);
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{:?}", ran(output)))
+    }
+
+    fn output_of(&self, command: &str) -> Output {
+        tokenweir(&Vec::from_iter(command.split(' '))).current_dir(&self.process.dir).output().unwrap()
+    }
+
     pub fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Reply {
         send(method, &format!("{}{path}", self.url), headers, body)
     }

@@ -1,7 +1,7 @@
 //! Which backend gets a request.
 
 mod load;
-mod queue;
+pub mod queue;
 mod teams;
 
 use serde_json::{Value, json};

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod measurements;
+mod phases;
 mod records;
 mod validity;
 

@@ -24,9 +24,12 @@ fn arms_that_ran_their_own_values_are_valid() {
     let lines = experiment(40, |_, _| {});
     assert_eq!(verdict(&lines), "0 valid ");
     let text = Logs::of(&lines).run(&[]).stdout;
-    for expected in
-        ["VALID: the arms differed in temperature", "temperature 0.2", "100% sent", "share backends"]
-    {
+    for expected in [
+        "VALID COMPARISON: the arms differed in temperature",
+        "temperature 0.2",
+        "100% sent",
+        "share backends",
+    ] {
         assert!(text.contains(expected), "{expected} in {text}");
     }
 }

@@ -99,8 +99,6 @@ fn a_harmless_arm_is_seldom_stopped_however_long_it_runs() {
     type Draw = fn(&mut Rng) -> f64;
     let cases: [(&str, u64, u64, f64, MetricShape, Draw); _] = [
         ("60%", 2000, 5000, 0.5, MetricShape::Share, |rng| (rng.f64() < 0.6).into()),
-        // By then both tables are full.
-        ("60%", 200, 2 * MAX_UNITS as u64, 0.5, MetricShape::Share, |rng| (rng.f64() < 0.6).into()),
         ("2% in a twentieth of the units", 1000, 10_000, 0.05, MetricShape::Share, |rng| {
             (rng.f64() < 0.02).into()
         }),
@@ -118,26 +116,44 @@ fn a_harmless_arm_is_seldom_stopped_however_long_it_runs() {
     }
 }
 
-/// It takes minutes unoptimised: `cargo test --release --lib core::guard -- --ignored --nocapture`.
+/// Coins are thrown 64 at a time, and a full table is modelled: while the units grow by a 64th, a 64th of it is replaced.
 #[test]
-#[ignore = "a long simulation"]
-fn a_harmless_arm_is_seldom_stopped_while_its_table_turns_over() {
-    let (runs, units) = (500, 20 * MAX_UNITS as u64);
+fn a_harmless_arm_is_seldom_stopped_among_a_billion_units() {
+    const PART: u64 = MAX_UNITS as u64 / 64;
+    let heads = |rng: &mut Rng, coins: u64| {
+        let throw = |done: u64| u64::from((rng.u64(..) >> 64_u64.saturating_sub(coins - done)).count_ones());
+        (0..coins).step_by(64).map(throw).sum::<u64>()
+    };
+    let is_worse = |[baseline, arm]: [u64; 2], units: u64| {
+        let [baseline, arm] = [baseline, arm].map(|yes| RunningStats::of_answers(yes, units));
+        arm.minus(&baseline, MetricShape::Share, Confidence::GUARD).is_ok_and(|it| it.interval.high < 0.0)
+    };
     let stops = |&seed: &u64| {
-        let mut rng = Rng::with_seed(seed);
-        let mut tables = [UnitTable::new(0), UnitTable::new(0)];
-        (1..=units).any(|unit| {
-            tables[rng.usize(..2)].add(rng.u64(..), WeightedSum::one(rng.f64() < 0.6));
-            unit % (1 + unit / 20) == 0 && {
-                let contrast =
-                    tables[1].sample().minus(&tables[0].sample(), MetricShape::Share, Confidence::GUARD);
-                contrast.is_ok_and(|it| it.interval.high < 0.0)
+        let (mut rng, mut parts, mut sums, mut units) = (Rng::with_seed(seed), [[0; 64]; 2], [0; 2], 0);
+        while units < MAX_UNITS as u64 {
+            let more = (1 + units / 100).min(PART - units % PART);
+            for arm in 0..2 {
+                let yes = heads(&mut rng, more);
+                parts[arm][(units / PART) as usize] += yes;
+                sums[arm] += yes;
             }
+            units += more;
+            if is_worse(sums, units) {
+                return true;
+            }
+        }
+        let replacements = 64.0 * (1e9 / 2.0 / MAX_UNITS as f64).ln();
+        (0..replacements as u64).any(|_| {
+            for arm in 0..2 {
+                let yes = heads(&mut rng, PART);
+                sums[arm] = sums[arm] + yes - std::mem::replace(&mut parts[arm][rng.usize(..64)], yes);
+            }
+            is_worse(sums, units)
         })
     };
-    let stopped = (0..runs).filter(stops).count() as u64;
-    println!("harmless, up to {units} units: stopped in {stopped} of {runs}");
-    assert!(stopped * 100 < runs);
+    let stopped = (0..5000).filter(stops).count();
+    println!("harmless, 50%, up to a billion units: stopped in {stopped} of 5000");
+    assert!(stopped < 50);
 }
 
 #[test]

@@ -33,7 +33,8 @@ fn collect_keys(prefix: &str, table: &'static Value, keys: &mut Vec<(String, &'s
     let properties = table["properties"].as_object().into_iter().flatten();
     let mut children: Vec<_> = properties.map(|(key, node)| (key.as_str(), node)).collect();
     if table["additionalProperties"]["properties"].is_object() {
-        children.push(("x", &table["additionalProperties"]));
+        // A mirror cannot have an experiment's name.
+        children.push((if prefix == "mirrors." { "y" } else { "x" }, &table["additionalProperties"]));
     }
     for (key, mut node) in children {
         if let Some(reference) = node["allOf"][0]["$ref"].as_str() {
@@ -130,7 +131,7 @@ fn the_docs_name_each_of_its_keys() {
     assert!(keys.iter().any(|(path, _)| path == "experiments.x.arms.x.force.top_k"));
     for (path, _) in keys {
         assert!(
-            path.split('.').all(|key| key == "x" || words.contains(key)),
+            path.split('.').all(|key| ["x", "y"].contains(&key) || words.contains(key)),
             "no page in docs/ has `{path}`"
         );
     }
