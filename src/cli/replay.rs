@@ -21,9 +21,10 @@ use crate::tools::replay::{Replayer, Verdict};
 
 #[derive(clap::Args)]
 // One folder a flag, so that the id may follow it.
+#[command(override_usage = "tokenweir replay [OPTIONS] <ID | FILTERS | --against URL>")]
 #[command(mut_arg("dirs", |dirs| dirs.num_args(1)))]
 pub struct Args {
-    /// Any id of one request. Without it, the captured requests that pass the filters are replayed
+    /// Any id of one request. With filters or --against in its place, many are replayed
     #[arg(conflicts_with = "RequestFilter", required_unless_present_any = ["RequestFilter", "against"])]
     id: Option<String>,
     #[command(flatten)]
@@ -148,12 +149,11 @@ fn find_many(
     replayer: &Replayer,
     limit: usize,
 ) -> Result<Vec<String>, BoxError> {
-    let wants_copies = filter.names_a_mirror();
     let mut scanner = RequestScanner::new(filter, log)?;
     let (mut lines, mut uncaptured, mut beyond_limit) = (Vec::new(), 0_u64, 0_u64);
     for_each_line(&log.dirs, |location, raw_line| {
         scanner.scan(location, raw_line, |line, request, _| {
-            if endpoint_of(request).is_err() || request.mirror.is_some() && !wants_copies {
+            if endpoint_of(request).is_err() || request.mirror.is_some() {
                 return Ok(());
             }
             if !replayer.capture_path(request).is_some_and(|path| path.exists()) {

@@ -60,6 +60,9 @@ pub fn run(args: Args) -> CommandResult {
             let output = if args.json { serde_json::to_string(&report)? } else { text(&report) };
             (output, page(&report), report.validity.verdict)
         }
+        Some(totals) if MirrorReport::suits(&totals) => {
+            return Err("--plan is for experiments, and this is a mirror".into());
+        }
         totals => {
             let plan = args.planning.plan(totals.as_ref(), phase, baseline).map_err(for_terminal)?;
             print(if args.json { serde_json::to_string(&plan)? } else { join_parts([lines(plan.lines())]) })?;

@@ -11,7 +11,7 @@ mod weights;
 
 use std::sync::Arc;
 
-pub use self::active_config::ActiveConfig;
+pub use self::active_config::{ActiveConfig, users_choices};
 pub use self::findings::FindingUpdate;
 pub use self::history::BackendHistory;
 pub use self::info::{BackendInfo, BackendProfile, ModelList};

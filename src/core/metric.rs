@@ -83,6 +83,11 @@ impl<'a> From<&'a RequestRecord> for RequestFacts<'a> {
 }
 
 impl BuiltInMetric {
+    /// Nobody wants more of such a metric, so it needs no guard to say so.
+    pub fn is_always_bad(self) -> bool {
+        matches!(self, Self::Error | Self::EmptyAnswer)
+    }
+
     /// Returns `None` where the request says nothing about this metric. A failure has no length or speed to compare.
     pub fn measure(self, request: &RequestFacts) -> Option<WeightedSum> {
         let RequestFacts { outcome, usage, .. } = *request;

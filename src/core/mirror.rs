@@ -7,9 +7,11 @@ use crate::core::answer::Answer;
 use crate::core::config::{Config, Mirror};
 use crate::core::engine::{Cause, Failure, Outcome, Param, Surface};
 use crate::core::experiment::{ARM_HEADER, ChosenArms};
+use crate::core::fleet::ActiveConfig;
 use crate::core::metric::{BuiltInMetric, RequestFacts};
 use crate::core::record::{MeasuredArm, Pair, PairSide, RequestRecord};
 use crate::core::request::Admission;
+use crate::core::retry::may_have_killed_engine;
 use crate::core::routing::{KeyId, Tenant};
 use crate::core::sampling::{RequestBody, Sampling, SamplingPlan};
 use crate::core::wire::json::Json;
@@ -105,7 +107,13 @@ impl CopyOf {
 
 /// Returns the tenant that all copies are on the engines where their originals' key would be `own`. No key pays for it.
 pub fn copies_tenant(own: Tenant) -> Tenant {
-    Tenant { key: KeyId(u64::MAX), scope: own.scope, priority: COPY_PRIORITY - 1, ..Tenant::default() }
+    Tenant {
+        key: KeyId(u64::MAX),
+        scope: own.scope,
+        priority: COPY_PRIORITY - 1,
+        outranked_by: u8::MAX,
+        ..Tenant::default()
+    }
 }
 
 /// Returns the field by which a request reads or leaves state, so that it must not run a second time.
@@ -117,6 +125,12 @@ pub fn stateful_field(request: &RequestBody) -> Option<&'static str> {
     let runs_tools = request.endpoint.surface == Surface::Responses
         && request.body.at("tools").is_some_and(|tools| !tools.items().all(is_run_by_client));
     STATEFUL_FIELDS.into_iter().find(is_set).or(runs_tools.then_some("tools"))
+}
+
+/// Returns whether an engine broke under the original, so that its copy must stay away from users' backends.
+pub fn endangers_users(original: &RequestRecord, mirror: &Mirror, active: &ActiveConfig) -> bool {
+    original.attempts.iter().filter_map(|attempt| attempt.error).any(may_have_killed_engine)
+        && mirror.pools.as_ref().is_none_or(|pools| pools.iter().any(|pool| active.serves_users(pool)))
 }
 
 /// Edits a plan so that the engine stores nothing of the request, and cannot take it for another.

@@ -20,6 +20,8 @@ pub struct Moves<'a> {
     /// The share that goes from one arm to another, by their names.
     between: BTreeMap<(&'a str, &'a str), f64>,
     leaving: f64,
+    /// Each retired arm whose users come back under the same draw, with an arm other than their own that gets them.
+    returning: Vec<(&'a str, &'a str)>,
 }
 
 /// Estimates the number of distinct units in bounded memory, from the smallest of their hashes.
@@ -42,7 +44,12 @@ impl<'a> Moves<'a> {
         let (before, after) = (spans(old), spans(new));
         let running = || before.iter().filter(|span| !span.is_retired);
         let had_an_arm: f64 = running().map(Span::width).sum();
-        let mut moves = Self { old, new, between: BTreeMap::new(), leaving: 1.0 };
+        let mut moves = Self { old, new, between: BTreeMap::new(), leaving: 1.0, returning: Vec::new() };
+        for from in before.iter().filter(|span| span.is_retired && !is_redrawn) {
+            let gets_them =
+                |to: &&Span| !to.is_retired && to.arm != from.arm && from.overlap(to) > NEGLIGIBLE;
+            moves.returning.extend(after.iter().filter(gets_them).map(|to| (from.arm, to.arm)));
+        }
         for from in running() {
             for to in after.iter().filter(|span| !span.is_retired) {
                 let common = if is_redrawn { from.width() * to.width() } else { from.overlap(to) };
@@ -63,7 +70,9 @@ impl<'a> Moves<'a> {
         let were_alike = self.old.arms.windows(2).all(|pair| pair[0].1.treats_like(&pair[1].1));
         self.old.salt == self.new.salt
             && !were_alike
-            && (!self.between.is_empty() || self.old.arms.iter().any(is_changed))
+            && (!self.between.is_empty()
+                || !self.returning.is_empty()
+                || self.old.arms.iter().any(is_changed))
     }
 
     /// Says all this in words. `units` is how many the experiment has had in its present phase, if that is known.
@@ -88,6 +97,9 @@ impl<'a> Moves<'a> {
             let each = Vec::from_iter(each.chain(more)).join(", ");
             parts.push(format!("{} move to another arm ({each})", amount(self.between.values().sum())));
         }
+        for (from, to) in self.returning.iter().take(MAX_MOVES_NAMED) {
+            parts.push(format!("users of the retired arm {from} come back in {to}"));
+        }
         if self.old.unit.is_some() && self.old.unit != self.new.unit {
             parts.push("callers whose unit is now read from another place are drawn afresh".into());
         }
@@ -97,7 +109,7 @@ impl<'a> Moves<'a> {
         let mut text = format!("experiment `{}`: {}", self.new.name, parts.join("; "));
         if self.carries_over() {
             text += ". What its units met before would weigh on one arm more than another, so `report` would call it \
-                     invalid (carry_over): end an arm with retired = true, ramp with enroll, or set a new salt";
+                     invalid (carry_over): end an arm by adding retired = true to its other keys, ramp with enroll, or set a new salt";
         }
         text
     }
@@ -180,6 +192,12 @@ mod tests {
     fn only_a_change_that_keeps_unlike_pasts_apart_is_warned_of() {
         for (old, new, expected, warns) in [
             (TWO.to_owned(), format!("salt = '2'\n{TWO}{HOT}"), "66.7% of its units", false),
+            (
+                format!("{TWO}{HOT}arms.hot.retired = true"),
+                TWO.to_owned(),
+                "retired arm hot come back in cool",
+                true,
+            ),
             (TWO.to_owned(), TWO.replace('2', "5"), "no unit moves", true),
             (TWO.to_owned(), format!("isolate_cache = true\n{TWO}"), "a new phase", false),
             (

@@ -10,7 +10,7 @@ use crate::core::mirror::{leave_no_trace, stateful_field};
 use crate::core::record::view::{DecisionView, ParamsView, RequestView};
 use crate::core::sampling::{Action, RequestBody, Rewrite, RuleContext, SamplingPlan};
 use crate::core::wire::edit::Edits;
-use crate::core::wire::json::Json;
+use crate::core::wire::json::{Json, quote};
 
 /// The fields by which the gateway keeps callers apart. They change no answer, and a salt must not be stored.
 const ISOLATION_FIELDS: [&str; 5] = ["cache_salt", "extra_key", "priority", "request_id", "cache_prompt"];
@@ -59,12 +59,13 @@ pub fn endpoint_of(record: &RequestView) -> Result<&'static Endpoint, NotReplaya
 }
 
 /// Returns the body that runs as the recorded request did, on an engine with these settings. `served_as` takes the
-/// place of the model that ran.
+/// place of the model that ran, and `salt` that of the cache's salt, if there was one.
 pub fn body(
     record: &RequestView,
     capture: &CapturedExchange,
     settings: &EngineSettings,
     served_as: Option<&str>,
+    salt: &str,
 ) -> Result<Vec<u8>, NotReplayable> {
     if capture.request_cut || capture.reply_cut {
         return Err(NotReplayable::Cut);
@@ -79,6 +80,15 @@ pub fn body(
     let params: ParamsView =
         serde_json::from_str(record.params()).map_err(|error| NotReplayable::Damaged(error.to_string()))?;
     let mut edits = gateway_edits(record, &params, capture)?;
+    // The prompt must not land in a cache that others can probe, nor run at a priority that its key was denied.
+    for path in record.edits() {
+        match &*path {
+            "cache_salt" | "extra_key" => edits.set(&path, quote(salt)),
+            "cache_prompt" => edits.set(&path, "false"),
+            "priority" => edits.remove(&path),
+            _ => {}
+        }
+    }
     let mut rules = Rules::default();
     for (name, decision) in params.iter() {
         let Some(param) = Param::spelt(name).filter(|param| param.is_core()) else { continue };
@@ -100,7 +110,9 @@ pub fn body(
     let context = RuleContext { arms: vec![&rules], served_as, lenient: true, ..RuleContext::default() };
     let mut plan = SamplingPlan::new(&request, &context, settings);
     if let Some(refusal) = plan.refusal {
-        return Err(NotReplayable::Undeliverable(refusal.message));
+        // The refusal's own advice is for a client under rules.
+        let why = refusal.param.map(|param| format!("this route does not take its {param}"));
+        return Err(NotReplayable::Undeliverable(why.unwrap_or(refusal.message)));
     }
     leave_no_trace(&mut plan, &request);
     Ok(plan.body(&request).map_or_else(|| sent.clone(), |edited| edited.into_vec()))

@@ -290,7 +290,7 @@ pub fn is_refused_in_pause(reply: &ResponseTracker) -> bool {
         && !reply.meant_status().is_client_error()
 }
 
-fn may_have_killed_engine(cause: AttemptCause) -> bool {
+pub fn may_have_killed_engine(cause: AttemptCause) -> bool {
     use AttemptCause::*;
     matches!(cause, NoReply | BrokenReply | Stalled | EngineError)
 }

@@ -25,6 +25,9 @@ pub struct Confidence {
     alpha: f64,
     /// The number of units at which it is narrowest, relative to one planned look.
     tuned_for: f64,
+    /// The smaller of two arms is taken to vary at least as much as the larger. A small arm that has not yet met a rare
+    /// value would otherwise look both different and certain.
+    doubts_small_arm: bool,
 }
 
 /// The mean and spread of units' figures, by Welford's method.
@@ -67,9 +70,9 @@ pub struct Contrast {
 }
 
 impl Confidence {
-    pub const REPORT: Self = Self { alpha: 0.05, tuned_for: 1000.0 };
+    pub const REPORT: Self = Self { alpha: 0.05, tuned_for: 1000.0, doubts_small_arm: false };
     /// Only one side stops an arm, so that happens by chance in at most half of these. Harm should show early.
-    pub const GUARD: Self = Self { alpha: 0.015, tuned_for: 300.0 };
+    pub const GUARD: Self = Self { alpha: 0.015, tuned_for: 300.0, doubts_small_arm: true };
 
     /// Returns the confidence that each of so many intervals needs, for all to hold together (Bonferroni).
     pub fn split(self, intervals: usize) -> Self {
@@ -138,8 +141,12 @@ impl RunningStats {
         shape: MetricShape,
         confidence: Confidence,
     ) -> Result<Contrast, NoInterval> {
-        let error =
-            require_variation(self.variance_of_mean(shape)? + baseline.variance_of_mean(shape)?)?.sqrt();
+        let (small, large) = if self.units < baseline.units { (self, baseline) } else { (baseline, self) };
+        let (mut of_small, of_large) = (small.variance_of_mean(shape)?, large.variance_of_mean(shape)?);
+        if confidence.doubts_small_arm {
+            of_small = of_small.max(of_large * large.units as f64 / small.units as f64);
+        }
+        let error = require_variation(of_small + of_large)?.sqrt();
         let margin = confidence.half_width(even_split(self.units as f64, baseline.units as f64)) * error;
         Ok(Contrast::new(self.mean - baseline.mean, margin, error, shape))
     }

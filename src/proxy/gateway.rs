@@ -332,7 +332,7 @@ impl Gateway {
         drop((copy, snapshot));
         let _index = guard.memory.overhead(request.index_size())?;
         let forwarded = forward::forward(self, &request, guard).await;
-        guard.copies = self.mirrors.draw(self.registry.snapshot().config(), &request, guard);
+        guard.pending_copies = self.mirrors.draw(self.registry.snapshot().config(), &request, guard);
         forwarded.map(Answer::Upstream)
     }
 

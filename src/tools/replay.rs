@@ -129,7 +129,8 @@ impl Replayer<'_> {
         let engine = engine
             .ok_or("its record names no engine that this release knows; give --against and --engine")?;
         let settings = EngineSettings::new(Arc::new(Dialect::of(engine.clone())), None);
-        let body = replay::body(record, &capture, &settings, self.served_as.as_deref())
+        let salt = ulid::Ulid::generate().to_string();
+        let body = replay::body(record, &capture, &settings, self.served_as.as_deref(), &salt)
             .map_err(|error| error.to_string())?;
         let (url, pools_key) = match &self.against {
             Some(url) => (url.clone(), None),
@@ -173,9 +174,7 @@ impl Replayer<'_> {
 
 fn why_it_may_differ(record: &RequestView) -> Option<&'static str> {
     match record.sampling.as_ref()?.known()? {
-        Sampling::Random => Some(
-            "it ran without a seed, so another answer is to be expected; seed = \"random\" gives each request one",
-        ),
+        Sampling::Random => Some("it ran without a seed, so another answer is to be expected"),
         Sampling::Unknown => Some("it is not known to have run greedily or with a seed"),
         Sampling::Greedy | Sampling::Seeded | Sampling::Beam => None,
     }

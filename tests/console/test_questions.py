@@ -166,8 +166,9 @@ def test_are_my_experiments_valid_and_what_do_they_show(console: Console, world:
     command = [TOKENWEIR, "report", "cooler", "--dir", world.gateway.audit]
     printed = " ".join(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     main = console.open(world.gateway, "experiments")
-    verdict = "VALID COMPARISON: the arms differed in temperature."
-    expect(main.locator(".note.good h2")).to_have_text(verdict)
+    verdict = "VALID COMPARISON: the arms differed in temperature. "
+    verdict += "This does not say that any arm is safe to ship."
+    expect(main.locator(".note.info h2")).to_have_text(verdict)
     assert verdict in printed
     for row in console.rows("Arms") + [row[1:] for row in console.rows("Results")]:
         assert " ".join(" ".join(row).split()) in printed

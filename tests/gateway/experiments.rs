@@ -186,9 +186,10 @@ fn a_reload_records_what_changed_and_new_weights_start_a_phase() {
     gateway.process.signal("HUP");
     let reloads = eventually(|| Some(gateway.entries("reload")).filter(|reloads| reloads.len() == 3));
     assert_eq!(
-        (&reloads[2]["changes"], gateway.finding("reload_failed")),
-        (&json!(["experiments.e.arms.cool.weight: (none) -> 3"]), None)
+        (&reloads[2]["changes"][0], gateway.finding("reload_failed")),
+        (&json!("experiments.e.arms.cool.weight: (none) -> 3"), None)
     );
+    assert!(reloads[2]["changes"][1].to_string().contains("25% of its units (about 5 of 20) move"));
     assert_ne!(exposures()[0]["phase"], after[0]["phase"]);
     assert_eq!(
         send("POST", &format!("{}/api/reload", gateway.admin), &[("origin", "http://127.0.0.1")], "").status,

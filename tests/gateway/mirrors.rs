@@ -60,19 +60,22 @@ fn other_weights_show_in_the_report_and_the_same_ones_do_not() {
 #[test]
 fn broken_json_and_tool_calls_in_the_copies_are_harm() {
     let says = |text: &'static str| {
-        Scripted::vllm(move |_, socket| {
+        Scripted::vllm(move |request, socket| {
             let calls = json!([{"type": "function", "function": {"name": "f", "arguments": text}}]);
-            let message = json!({"role": "assistant", "content": text, "tool_calls": calls});
+            let message = json!({"role": "assistant", "content": text, "tool_calls": request.json().get("tools").map(|_| calls)});
             let choices = json!([{"index": 0, "message": message, "finish_reason": "stop"}]);
             answer(socket, 200, &json!({"choices": choices}).to_string());
         })
     };
     let (old, new) = (says(r#"{"a": 1}"#), says(r#"{"a": "#));
     let gateway = mirrored(&old.url, &new.url, "");
-    (0..40).for_each(|_| drop(gateway.chat(json!({"response_format": {"type": "json_object"}}))));
-    copies(&gateway, 40);
+    for _ in 0..30 {
+        gateway.chat(json!({"response_format": {"type": "json_object"}}));
+        gateway.chat(json!({"tools": [{"type": "function", "function": {"name": "f"}}]}));
+    }
+    copies(&gateway, 60);
     let said = gateway.run("report next --dir audit").1;
-    assert!(said.contains("HARM SHOWN") && said.contains("json_parses and tool_calls_parse"), "{said}");
+    assert!(said.contains("HARM SHOWN") && said.contains("json_parses, tool_calls_parse"), "{said}");
 }
 
 #[test]
@@ -106,15 +109,33 @@ fn a_mirror_whose_pool_is_down_leaves_the_gateway_ready() {
 }
 
 #[test]
+fn a_mirrors_pool_does_not_keep_the_gateway_ready() {
+    let (gone, copies) = (Mock::start(&[]).url, Mock::start(&[]));
+    assert_eq!(mirrored(&gone, &copies.url, "").get("/readyz").status, 503);
+}
+
+#[test]
+fn a_request_that_an_engine_broke_under_is_not_copied_to_users_backends() {
+    let (dying, apart) = (Scripted::vllm(|_, _| {}), Mock::start(&[]));
+    let gateway = mirrored(&dying.url, &apart.url, "[mirrors.cold]\nforce.temperature = 0\n[audit.content]");
+    gateway.chat(json!({}));
+    for copy in copies(&gateway, 2) {
+        assert_eq!(copy["mirror"]["dropped"] == "risky", copy["mirror"]["name"] == "cold");
+    }
+    gateway.process.signal("TERM");
+    eventually(|| gateway.entries("stop").pop());
+    assert_eq!(gateway.entries("content").len(), 1);
+}
+
+#[test]
 fn a_copy_on_the_users_backend_gives_way_to_a_request_that_waits() {
     let (backend, go) = held();
     let gateway = Gateway::before(&[&backend.url], "[mirrors.cold]\nforce.temperature = 0");
     go.send(()).unwrap();
     assert_eq!(gateway.post(CHAT, &prompt("a", 5000)).status, 200);
     assert_eq!(eventually(|| backend.received().get(1).cloned()).json()["temperature"], 0.0);
-    // The copy's prefill never ends, so only its end makes room for this one.
-    let _waiting = gateway.open(&prompt("b", 5000));
-    assert_eq!(eventually(|| backend.received().get(2).cloned()).json()["user"], "b");
+    // The backend answers nothing more, so one of these has to wait.
+    let _open = ["b", "c"].map(|user| gateway.open(&prompt(user, 5000)));
     assert_eq!(copies(&gateway, 1)[0]["mirror"]["dropped"], "load");
 }
 
@@ -151,7 +172,7 @@ fn a_copy_is_in_no_keys_budget_bill_or_experiment_and_keeps_its_keys_cache() {
     assert_eq!(gateway.get("/api/state").json()["keys"][0]["tokens"][0]["used"], spent);
     assert_eq!(gateway.metric("key_requests_total", &[]), Some(3.0));
     assert_eq!(gateway.metric("arm_requests_total", &[]), Some(3.0));
-    assert_eq!(gateway.run("usage --dir audit --json").1.matches("\"requests\": 3").count(), 1);
+    assert_eq!(gateway.json_of("usage --dir audit --json")["total"]["requests"], 3);
 }
 
 #[test]

@@ -160,3 +160,18 @@ fn retain_deletes_old_content_unless_that_has_a_time_of_its_own() {
     let _gateway = gateway.restarted();
     eventually(|| (!older.exists()).then_some(()));
 }
+
+#[test]
+fn a_keys_prompt_is_replayed_into_a_cache_that_nobody_shares() {
+    let mock = Mock::start(&[]);
+    let gateway = Gateway::before(&[&mock.url], &format!("[keys.a]\nsecrets = ['env:KEY_A']\n{CAPTURE}"));
+    let body = chat(json!({"cache_salt": "known", "priority": -9})).to_string();
+    let id = captured(&gateway, &gateway.send("POST", CHAT, &[("x-api-key", "secret-a")], &body));
+    let engine = Mock::start(&[]);
+    gateway.run(&format!("replay {id} --dir audit --against {}", engine.url));
+    let replayed = &engine.log()[0]["request"];
+    assert!(
+        replayed["cache_salt"].as_str().unwrap().len() > 20 && replayed["priority"].is_null(),
+        "{replayed}"
+    );
+}

@@ -60,10 +60,6 @@ struct ParamCondition {
 }
 
 impl RequestFilter {
-    pub fn names_a_mirror(&self) -> bool {
-        !self.mirror.is_empty()
-    }
-
     /// Returns whether a request passes every flag but `--param`.
     pub fn accepts(&self, request: &RequestView) -> Result<bool, UnreadableLine> {
         if self.since.is_some() || self.until.is_some() {

@@ -8,10 +8,12 @@ use memchr::memmem::Finder;
 use strum::IntoEnumIterator;
 
 use super::report::{CheckCode, CheckReport};
-use crate::core::config::{Config, Experiment};
+use crate::core::config::{Config, Direction, Experiment, Guard};
+use crate::core::fleet::users_choices;
 use crate::core::metric::BuiltInMetric;
 use crate::core::moves::{Moves, UnitCounter};
 use crate::core::record::view::{ExperimentView, LineView, RequestView};
+use crate::core::stats::MetricShape;
 use crate::proxy::audit::{for_each_line, for_each_line_newest_first};
 
 /// Each segment repeats the running experiments, so only the newest ones are searched for them.
@@ -38,12 +40,16 @@ impl CheckReport {
             }
         }
         for mirror in &config.mirrors {
-            let is_shared = |pool: &&String| config.models.values().any(|model| model.pools.contains(pool));
+            let about = format!("mirror `{}`", mirror.name);
+            let is_shared = |pool: &&String| users_choices(config).any(|pools| pools.contains(pool));
             if let Some(pool) = mirror.pools.iter().flatten().find(is_shared) {
                 let message = format!(
-                    "pool `{pool}` is open to users too; to keep it unseen, give every model a `pool` without it"
+                    "pool `{pool}` is open to users too; to keep it unseen, give every model and arm a `pool` without it"
                 );
-                self.add_note(format!("mirror `{}`", mirror.name), CheckCode::MirrorSharesPool, message);
+                self.add_note(about, CheckCode::MirrorSharesPool, message);
+            } else if mirror.pools.is_none() {
+                let message = "its copies run on the users' backends, and add to their load".to_owned();
+                self.add_note(about, CheckCode::MirrorSharesPool, message);
             }
         }
     }
@@ -56,6 +62,11 @@ impl CheckReport {
                 .find(|own| (1..=2).contains(&strsim::levenshtein(own, name)))
             {
                 let message = format!("`{name}` is taken for feedback; the gateway's own metric is `{near}`");
+                self.add_note(&about, CheckCode::Guard, message);
+            }
+        }
+        for guard in &experiment.guards {
+            if let Some(message) = doubt_about(guard, experiment.primary.as_deref()) {
                 self.add_note(&about, CheckCode::Guard, message);
             }
         }
@@ -107,6 +118,20 @@ impl Running<'_> {
             ControlFlow::Continue(())
         });
         read.ok().map(|()| units.count())
+    }
+}
+
+fn doubt_about(Guard { metric, better, margin, .. }: &Guard, primary: Option<&str>) -> Option<String> {
+    let built_in = BuiltInMetric::named(metric);
+    if *better == Direction::Higher && built_in.is_some_and(BuiltInMetric::is_always_bad) {
+        Some(format!("its guard says that more of `{metric}` is good, and would stop the better arm"))
+    } else if *margin >= 1.0 && built_in.is_some_and(|it| it.shape() != MetricShape::Unbounded) {
+        Some(format!(
+            "`{metric}` is a share, so no arm can exceed a margin of {margin}; five points are 0.05"
+        ))
+    } else {
+        let primary = primary.filter(|primary| (1..=2).contains(&strsim::levenshtein(primary, metric)))?;
+        Some(format!("its primary metric is `{primary}`, but its guard is on `{metric}`"))
     }
 }
 

@@ -11,7 +11,7 @@ use super::error::BuildError;
 use super::located::Located;
 use super::quantity::{self, BadQuantity, RawSize, RawTime};
 use super::raw::Text;
-use super::read::{key_names, parse_one, parse_optional, share};
+use super::read::{key_names, parse_optional, share};
 use super::secret::{SecretError, read_secret};
 use super::{Key, Outside, Overrides};
 
@@ -88,7 +88,8 @@ pub(super) struct RawAudit {
 #[serde(deny_unknown_fields)]
 struct RawContent {
     /// The folder for captured requests and replies.
-    dir: Text,
+    #[cfg_attr(test, schemars(extend("default" = "content")))]
+    dir: Option<Text>,
     /// The most that is kept of each body.
     #[cfg_attr(test, schemars(extend("default" = "256KiB")))]
     max_body: Option<RawSize>,
@@ -160,7 +161,8 @@ impl RawContent {
     fn build(&self, outside: &Outside, logs_retain: Option<Duration>) -> Result<Content, BuildError> {
         let body_size = |text: &str| quantity::size(text, 1024, 4 << 20);
         Ok(Content {
-            dir: parse_one(&self.dir, |dir| folder(dir, outside))?,
+            dir: parse_optional(&self.dir, |dir| folder(dir, outside))?
+                .unwrap_or_else(|| outside.folder.join("content")),
             max_body: parse_optional(&self.max_body, body_size)?.unwrap_or(DEFAULT_MAX_BODY),
             max_total: parse_optional(&self.max_total, size)?.unwrap_or(DEFAULT_MAX_TOTAL),
             retain: parse_optional(&self.retain, time)?.or(logs_retain),

@@ -152,10 +152,10 @@ fn nothing_differs(mirror: &Mirror, name: &str, model: &Model) -> String {
             mirror.name
         );
     };
+    let hint = if model.pools.len() > 1 { " A model without `pool` is served by every pool." } else { "" };
     format!(
-        "mirror `{}` copies `{name}` into pool `{shared}`, which serves that model's users too, and nothing else differs. \
-         A model without `pool` is served by every pool: give [models.{}] a `pool` without `{shared}`, or give the mirror \
-         another pool, served_as or force",
+        "mirror `{}` copies `{name}` into pool `{shared}`, which serves that model's users too, and nothing else differs.\
+         {hint} Give the mirror another pool, served_as or force, or give [models.{}] a `pool` without `{shared}`",
         mirror.name,
         toml::Value::from(name)
     )

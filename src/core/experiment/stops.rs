@@ -1,7 +1,7 @@
 //! The arms that have been found harmful, or stopped by an operator.
 //!
-//! Replicas and restarts exchange these states in any order. Of two states of one arm, all keep the same: the one that
-//! has seen the later lift, and then the more severe.
+//! Replicas and restarts exchange these states in any order. Of two states of one arm, all keep the same: the more severe
+//! of those that the later lift has not ended.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -79,11 +79,13 @@ impl Stops {
         reason: String,
         now: Timestamp,
     ) -> ArmState {
-        let mut lifted = self.state(experiment, arm).and_then(|state| state.lifted);
+        let known = self.state(experiment, arm);
+        let mut lifted = known.and_then(|state| state.lifted);
         if status == ArmStatus::Running {
-            // The last lift may have been on a replica whose clock is ahead.
+            // The last change may have been on a replica whose clock is ahead.
+            let last = lifted.max(known.map(|state| state.since));
             lifted =
-                lifted.and_then(|last| last.checked_add(SignedDuration::from_millis(1)).ok()).max(Some(now));
+                last.and_then(|last| last.checked_add(SignedDuration::from_millis(1)).ok()).max(Some(now));
         }
         ArmState { status, since: now, reason, lifted }
     }
@@ -91,15 +93,16 @@ impl Stops {
     /// Returns whether [`Self::merge`] would change anything.
     pub fn would_take(&self, key: &str, state: &ArmState) -> bool {
         match self.0.get(key) {
-            Some(own) => state.supersedes(own),
+            Some(own) => own.joined(state) != *own,
             None => self.0.len() < MAX_ARMS || self.0.values().any(|own| own.since < state.since),
         }
     }
 
-    /// Takes `state` if it supersedes the arm's own.
+    /// Joins `state` with the arm's own.
     pub fn merge(&mut self, key: &str, state: ArmState) {
         if self.would_take(key, &state) {
-            self.0.insert(key.to_owned(), state);
+            let joined = self.0.get(key).map(|own| own.joined(&state));
+            self.0.insert(key.to_owned(), joined.unwrap_or(state));
         }
         if self.0.len() > MAX_ARMS
             && let Some((oldest, _)) = self.0.iter().min_by_key(|(_, own)| own.since)
@@ -110,6 +113,16 @@ impl Stops {
 }
 
 impl ArmState {
+    /// A lift ends only the stops before it. A later one stands, though its replica had not heard of the lift.
+    fn joined(&self, other: &Self) -> Self {
+        let lifted = self.lifted.max(other.lifted);
+        let [own, other] = [self, other].map(|state| {
+            let outlasts_lift = state.status != ArmStatus::Running && Some(state.since) > lifted;
+            Self { lifted: if outlasts_lift { lifted } else { state.lifted }, ..state.clone() }
+        });
+        if other.supersedes(&own) { other } else { own }
+    }
+
     pub fn supersedes(&self, other: &Self) -> bool {
         let rank = |state: &Self| (state.lifted, state.status, Reverse(state.since));
         rank(self) > rank(other)
@@ -143,9 +156,14 @@ mod tests {
         let lift = change(&mut here, Running, 30);
         let second_stop = change(&mut here, Stopped, 5);
         let second_lift = change(&mut here, Running, 6);
-        for (older, newer) in
-            [(&later_warning, &stop), (&stop, &lift), (&lift, &second_stop), (&second_stop, &second_lift)]
-        {
+        let unaware_stop = change(&mut there, Stopped, 40);
+        for (older, newer) in [
+            (&later_warning, &stop),
+            (&stop, &lift),
+            (&lift, &second_stop),
+            (&second_stop, &second_lift),
+            (&second_lift, &unaware_stop),
+        ] {
             assert_eq!([status_after(&[older, newer]), status_after(&[newer, older])], [newer.status; 2]);
         }
         assert_eq!((here.last_lift("e"), here.last_lift("e2")), (second_lift.lifted, None));

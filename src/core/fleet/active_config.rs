@@ -60,7 +60,7 @@ impl ActiveConfig {
 }
 
 /// Returns the list of pools of each model, and of each arm that has one.
-fn users_choices(config: &Config) -> impl Iterator<Item = &Vec<String>> {
+pub fn users_choices(config: &Config) -> impl Iterator<Item = &Vec<String>> {
     let arms = config.experiments.iter().flat_map(|experiment| experiment.arms());
     config.models.values().map(|model| &model.pools).chain(arms.filter_map(|arm| arm.pools.as_ref()))
 }

@@ -27,6 +27,8 @@ pub enum DropReason {
     Load,
     /// The request reads or leaves state at an engine, or has it call a tool.
     Stateful,
+    /// An engine broke under the original, and the copy would run where users' requests do.
+    Risky,
     /// The gateway stopped, or a reload changed the mirror.
     Ended,
 }

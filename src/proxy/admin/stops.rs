@@ -25,13 +25,16 @@ pub async fn answer(
         _ => return Err(AdminError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST or DELETE")),
     };
     let config = gateway.config();
-    if !config.experiment(experiment).is_some_and(|it| it.all_arms.iter().any(|own| own.name == arm)) {
+    let was = gateway.guards.stops().status(experiment, arm);
+    // A stop outlasts its arm, and would hold a later one of that name.
+    if was == ArmStatus::Running
+        && !config.experiment(experiment).is_some_and(|it| it.all_arms.iter().any(|own| own.name == arm))
+    {
         return Err(AdminError::new(
             StatusCode::NOT_FOUND,
             "no experiment has such an arm; /api/state lists them",
         ));
     }
-    let was = gateway.guards.stops().status(experiment, arm);
     // A lift discards the guards' evidence, so one that is sent twice must act once.
     if was != wanted {
         gateway.guards.set_status(experiment, arm, wanted);

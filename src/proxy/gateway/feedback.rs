@@ -39,5 +39,5 @@ pub fn read(bytes: &[u8], caller: Caller) -> Result<LogEntry, Failure> {
 }
 
 fn is_request_id(text: &str) -> bool {
-    !text.trim().is_empty() && !text.contains(is_control_or_bidi)
+    !text.is_empty() && !text.contains(|c: char| c.is_whitespace() || is_control_or_bidi(c))
 }

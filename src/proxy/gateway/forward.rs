@@ -103,10 +103,6 @@ impl RetryLoop<'_> {
             let lease = match kept_lease.take() {
                 Some(lease) => lease,
                 None => match self.wait_for_backend(&route).await {
-                    Ok(lease) if self.arm_was_stopped_in_wait(&lease, &route) => {
-                        route = self.replan()?;
-                        continue;
-                    }
                     Ok(lease) if self.steer_after_wait(&lease, &mut route) => continue,
                     Ok(lease) => lease,
                     Err(ShedReason::NoHealthyBackend) => {

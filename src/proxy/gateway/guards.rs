@@ -15,7 +15,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
-use tokio::sync::mpsc;
+use tokio::sync::futures::Notified;
+use tokio::sync::{Notify, mpsc};
 
 use self::folder::StopsFolder;
 use crate::core::drift::join;
@@ -32,6 +33,7 @@ const MAX_WAITING: usize = 65_536;
 pub struct Guards {
     registry: Arc<BackendRegistry>,
     stops: ArcSwap<Stops>,
+    stops_changed: Notify,
     to_judge: mpsc::Sender<Observation>,
     /// It is set once the link to the other replicas has been started.
     to_share: OnceLock<mpsc::Sender<Observation>>,
@@ -55,6 +57,7 @@ impl Guards {
         let guards = Arc::new(Self {
             registry,
             stops: ArcSwap::default(),
+            stops_changed: Notify::new(),
             to_judge,
             to_share: OnceLock::new(),
             folder: OnceLock::new(),
@@ -88,6 +91,11 @@ impl Guards {
         self.stops.load_full()
     }
 
+    /// Resolves when the stops change after this call.
+    pub fn next_change(&self) -> Notified<'_> {
+        self.stops_changed.notified()
+    }
+
     pub fn readings(&self, experiment: &str) -> Vec<GuardReading> {
         lock(&self.readings).get(experiment).cloned().unwrap_or_default()
     }
@@ -117,7 +125,7 @@ impl Guards {
         }
     }
 
-    /// Takes an arm's state if it supersedes ours.
+    /// Joins an arm's state with ours.
     fn merge(&self, key: &str, state: &ArmState) {
         if self.stops.load().would_take(key, state) {
             self.stops.rcu(|stops| {
@@ -125,6 +133,7 @@ impl Guards {
                 stops.merge(key, state.clone());
                 stops
             });
+            self.stops_changed.notify_waiters();
         }
     }
 

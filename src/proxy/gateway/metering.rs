@@ -32,7 +32,8 @@ pub fn complete_usage(guard: &mut RecordGuard, record: &mut RequestRecord, reply
     let reported = billed.reported;
     let is_whole =
         reported.prompt_tokens.is_some() && (reported.completion_tokens.is_some() || !billed.work.generates);
-    if record.outcome == Outcome::Ok {
+    // A copy runs on other weights or values, and must not move the estimates that users are billed by.
+    if record.outcome == Outcome::Ok && guard.copy.is_none() {
         estimator.learn(&billed.work, reported, billed.timing);
     }
     if !is_whole {

@@ -18,7 +18,7 @@ use super::record_guard::RecordGuard;
 use crate::core::config::{Config, Mirror};
 use crate::core::engine::{Endpoint, Outcome};
 use crate::core::mirror::CopyOf;
-use crate::core::record::RequestRecord;
+use crate::core::record::{AttemptCause, RequestRecord};
 use crate::core::request::ParsedRequest;
 use crate::core::sync::lock;
 
@@ -50,7 +50,6 @@ struct KeptRequest {
     endpoint: &'static Endpoint,
     /// It is `None` if there was no memory for it.
     body: Option<Bytes>,
-    was_captured: bool,
     _reservation: MemoryReservation,
 }
 
@@ -105,7 +104,6 @@ impl Mirrors {
             head: CopyOf::head_of(&request.head),
             endpoint: request.endpoint,
             body: reservation.charge(request.bytes().len()).then(|| request.bytes().clone()),
-            was_captured: guard.capture.is_some(),
             _reservation: reservation,
         };
         Some(Box::new(PendingCopies { copies, request, reply: KeptReply::new(&memory), record: None }))
@@ -140,7 +138,11 @@ impl PendingCopies {
     /// A request that no engine had, or whose client left, has nothing to compare a copy with.
     pub fn start(self, gateway: &Arc<Gateway>) {
         let is_comparable = |record: &RequestRecord| {
-            record.backend.is_some()
+            use AttemptCause::{ConnectRefused, ConnectTimeout, NotSent};
+            record
+                .attempts
+                .iter()
+                .any(|it| !matches!(it.error, Some(ConnectRefused | ConnectTimeout | NotSent)))
                 && !matches!(record.outcome, Outcome::ClientClosed | Outcome::Shed | Outcome::Refused)
         };
         let (Some(record), Ok(runtime)) = (self.record.filter(is_comparable), Handle::try_current()) else {

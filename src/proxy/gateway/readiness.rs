@@ -38,8 +38,14 @@ impl Gateway {
     }
 }
 
+/// A pool that only gets mirrors' copies does not count.
 fn why_none_serves(fleet: &FleetView) -> Option<&'static str> {
-    let statuses = || fleet.backends().map(|backend| backend.status);
+    let statuses = || {
+        fleet
+            .backends()
+            .filter(|backend| fleet.active.serves_users(&backend.pool))
+            .map(|backend| backend.status)
+    };
     if statuses().any(|status| status.is_in_service()) {
         None
     } else if !statuses().any(|status| status.is_up && status.is_draining) {

@@ -57,7 +57,7 @@ pub struct RecordGuard {
     pub reservation: Option<Reservation>,
     pub capture: Option<Box<BudgetedCapture>>,
     /// The mirrors' copies of this request, which start when the guard is dropped.
-    pub copies: Option<Box<PendingCopies>>,
+    pub pending_copies: Option<Box<PendingCopies>>,
     /// It is there if the request is itself a copy. The record then goes to it, and into no metric of requests.
     pub copy: Option<Arc<OpenCopy>>,
     /// It is `None` once it has been sent, or if the client cannot have one.
@@ -126,7 +126,7 @@ impl RecordGuard {
             limited_key: None,
             reservation: None,
             capture: None,
-            copies: None,
+            pending_copies: None,
             copy: None,
             early_head: None,
             receipt: None,
@@ -188,7 +188,7 @@ impl RecordGuard {
         if let Some(capture) = &mut self.capture {
             capture.add_reply(bytes);
         }
-        if let Some(copies) = &mut self.copies {
+        if let Some(copies) = &mut self.pending_copies {
             copies.reply.add(bytes);
         }
     }
@@ -239,7 +239,7 @@ impl RecordGuard {
             *lock(&copy.record) = Some(record.clone());
             return;
         }
-        if let Some(copies) = &mut self.copies {
+        if let Some(copies) = &mut self.pending_copies {
             copies.record = Some(record.clone());
         }
         let services = &self.gateway.services;
@@ -298,7 +298,7 @@ impl Drop for RecordGuard {
         if let Some(capture) = self.capture.take() {
             capture.keep(&self.journal.id, self.journal.time);
         }
-        if let Some(copies) = self.copies.take() {
+        if let Some(copies) = self.pending_copies.take() {
             copies.start(&self.gateway);
         }
     }

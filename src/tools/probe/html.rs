@@ -48,7 +48,7 @@ pub fn page(report: &ProbeReport, url: &str) -> String {
 fn measurement(sampler: &SamplerReport) -> Markup {
     let SamplerReport { result, progress, rank_shares } = sampler;
     let tone = match result.verdict {
-        SamplerVerdict::Consistent => "valid",
+        SamplerVerdict::Consistent => "consistent",
         SamplerVerdict::Differs => "invalid",
         SamplerVerdict::TooLittleEvidence | SamplerVerdict::NotObservable => "unproven",
     };

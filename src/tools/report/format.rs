@@ -40,6 +40,9 @@ const CAUTIONS: [&str; 14] = [
 pub fn headline(report: &ExperimentReport) -> String {
     let validity = &report.validity;
     let harm = running_harms(report).next();
+    let is_stopped =
+        |arm: &&ArmSummary| arm.ended.as_ref().is_some_and(|end| end.reason == EnrolmentReason::Stopped);
+    let stopped = list(validity.arms.iter().filter(is_stopped).map(|arm| arm.name.clone()));
     match (validity.verdict, harm) {
         (ValidityVerdict::Invalid, _) => "INVALID: do not act on these results.".into(),
         (ValidityVerdict::Unproven, _) => {
@@ -47,6 +50,9 @@ pub fn headline(report: &ExperimentReport) -> String {
         }
         (ValidityVerdict::Valid, Some(harm)) => {
             format!("HARM SHOWN: {harm}. The comparison itself is sound.")
+        }
+        (ValidityVerdict::Valid, None) if !stopped.is_empty() => {
+            format!("ARM STOPPED: {stopped}, by a guard or by hand. The comparison itself is sound.")
         }
         (ValidityVerdict::Valid, None) if validity.aa => {
             "VALID A/A TEST: the arms ran alike, as they were meant to.".into()
@@ -102,10 +108,8 @@ fn running_harms(report: &ExperimentReport) -> impl Iterator<Item = String> {
             list(report.harms.iter().filter(|harm| harm.arm == arm.name).map(|harm| harm.metric.clone()));
         if !metrics.is_empty() {
             Some(format!("{} is worse than {} in {metrics}", arm.name, report.baseline))
-        } else if arm.is_mostly_unanswered() {
-            Some(format!("most requests of {} were not answered", arm.name))
         } else {
-            arm.ended.as_ref().map(|_| format!("{} was stopped", arm.name))
+            arm.is_mostly_unanswered().then(|| format!("most requests of {} were not answered", arm.name))
         }
     })
 }

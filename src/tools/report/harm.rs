@@ -6,9 +6,6 @@ use super::results::MetricResult;
 use crate::core::config::{Direction, Guard};
 use crate::core::metric::BuiltInMetric;
 
-/// Nobody wants more of these, so they need no guard to say so.
-const ALWAYS_BAD: [BuiltInMetric; 2] = [BuiltInMetric::Error, BuiltInMetric::EmptyAnswer];
-
 #[derive(Serialize)]
 pub struct Harm {
     pub arm: String,
@@ -24,7 +21,7 @@ pub fn harms(metrics: &[MetricResult], guards: &[Guard]) -> Vec<Harm> {
             // It is feedback under the name of a built-in metric.
             _ if metric.feedback && built_in.is_some() => continue,
             Some(guard) => (guard.better, guard.margin),
-            None if built_in.is_some_and(|metric| ALWAYS_BAD.contains(&metric)) => (Direction::Lower, 0.0),
+            None if built_in.is_some_and(BuiltInMetric::is_always_bad) => (Direction::Lower, 0.0),
             None => continue,
         };
         for estimate in &metric.arms {

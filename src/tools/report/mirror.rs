@@ -196,7 +196,9 @@ impl MirrorTotals {
 
     fn problem(&self) -> Option<ReportNote> {
         if self.answered == 0 {
-            return Some(ReportNote::new("nothing_ran", "In no pair were both requests answered.".into()));
+            let message = "In no pair were both requests answered, so the rest is unproven. `audit list --mirror NAME` \
+                           shows how the copies ended.";
+            return Some(ReportNote::new("nothing_ran", message.into()));
         }
         let share = percent(self.differing as f64 / self.answered as f64);
         let message =
@@ -230,8 +232,10 @@ impl MirrorReport {
         let mut notes = Vec::new();
         let dropped: u64 = chosen.dropped.0.values().sum();
         if dropped > chosen.phase.pairs {
-            let message =
-                format!("{} copies were dropped, so the pairs are mostly of quiet times.", count(dropped));
+            let message = format!(
+                "{} copies were dropped, so the pairs are mostly of quiet times. Lower `share`, or raise `concurrency` if the pool has room.",
+                count(dropped)
+            );
             notes.push(ReportNote::new("mostly_dropped", message));
         }
         if chosen.answered > 0 && !chosen.differ_in.0.contains_key("pool") {

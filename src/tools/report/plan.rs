@@ -186,12 +186,19 @@ impl SizePlan {
             } else {
                 String::new()
             };
-            let days = days.map(|days| format!(", in about {} days", rounded(days))).unwrap_or_default();
+            let days = match *days {
+                Some(..1.0) => ", in under a day".to_owned(),
+                Some(days) => format!(", in about {days:.1} days"),
+                None => String::new(),
+            };
             format!("{} units{scored}{days}", count(*units))
         };
         let rate = match self.units_per_day {
             Some(rate) => {
-                format!("The days are at {} new units a day. Users who come back add none.", rounded(rate))
+                format!(
+                    "The days are at {} new units a day. Users who come back add none.",
+                    count(rate.ceil() as u64)
+                )
             }
             None => "--units-per-day gives the days too.".to_owned(),
         };

@@ -164,7 +164,49 @@ fn a_request_that_waits_in_the_queue_while_its_arm_is_stopped_gets_the_baseline(
     assert_eq!(set_stop(&gateway, "POST", "cool").json()["status"], "stopped");
     (0..7).for_each(|_| go.send(()).unwrap());
     assert!(gateway.records(7).iter().any(|record| record["experiments"]["e"]["reason"] == "stopped"));
+    let report = gateway.run("report e --dir audit").1;
+    assert!(!report.contains("HARM"), "{report}");
     assert!(backend.received()[1..].iter().all(|request| request.json()["temperature"] == 0.7));
+}
+
+#[test]
+fn a_request_that_waits_for_a_stopped_arms_own_pool_leaves_that_queue() {
+    let (old, (new, _go)) = (Mock::start(&[]), held());
+    let pools = format!("[pools.q]\nbackends = ['{}']\n[models.mock]\npool = 'p'", new.url);
+    let experiment = "[experiments.e]\nunit = ['body:user']\narms.control = {}\narms.cool.pool = 'q'";
+    let gateway = Gateway::before(&[&old.url], &format!("{pools}\n{experiment}"));
+    let _open = ["a", "b", "c", "d", "e", "f", "g"].map(|user| gateway.open(&prompt(user, 5000)));
+    eventually(|| {
+        (new.received().len() == 1 && !gateway.get("/metrics").text.contains("queue_requests 0"))
+            .then_some(())
+    });
+    set_stop(&gateway, "POST", "cool");
+    assert!(gateway.records(6).iter().all(|record| record["pool"] == "p" && record["outcome"] == "ok"));
+}
+
+#[test]
+fn the_stop_of_a_deleted_arm_can_be_lifted() {
+    let mock = Mock::start(&[]);
+    let gateway = guarded(&mock, "arms.hot.force.temperature = 1.9\n");
+    set_stop(&gateway, "POST", "hot");
+    reload(&gateway, |text| text.replace("arms.hot.force.temperature = 1.9", ""));
+    assert_eq!(set_stop(&gateway, "DELETE", "hot").json()["was"], "stopped");
+}
+
+#[test]
+fn check_notes_guards_that_could_never_stop_harm() {
+    for (keys, note) in [
+        ("guard.error = 'higher'", "more of `error` is good"),
+        ("guard.error = { better = 'lower', margin = 5 }", "five points are 0.05"),
+        ("guard.thumbs_up = 'higher'\nprimary = 'thumbsup'", "its guard is on `thumbs_up`"),
+    ] {
+        let said = crate::commands::check(
+            "",
+            &format!("pools.p.backends = ['a:1']{EXPERIMENT}{TEMPERATURES}{keys}"),
+        )
+        .1;
+        assert!(said.contains(note), "{said}");
+    }
 }
 
 #[test]

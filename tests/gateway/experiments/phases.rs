@@ -100,7 +100,7 @@ fn check_counts_the_units_that_a_change_would_move_and_report_says_when_a_phase_
     let running = std::fs::read_to_string(gateway.process.dir.path().join("gateway.toml")).unwrap();
     std::fs::write(gateway.process.dir.path().join("new.toml"), running.replace(HOT, "")).unwrap();
     for (flags, expected) in
-        [("", "(about 30 of 60) move"), (" --against gateway.toml --dir absent", "units move")]
+        [("", "(about 30 of 60) move"), (" --against gateway.toml", "33.3% from hot to cool")]
     {
         let (status, said) = gateway.run(&format!("check --config new.toml{flags}"));
         assert!(status == 0 && said.contains(expected) && said.contains("carry_over"), "{said}");

@@ -158,7 +158,6 @@ fn it_refuses_the_mistakes_that_the_parser_does() {
         "routing.policy = 'random'",
         "queue.order = 'lifo'",
         "share.name = 'a'",
-        "audit.content.max_body = '1MiB'",
         "pools.p = { backends = ['a:1'], confirm = 2 }",
         "models.m.force.topk = 1",
         "models.m.force.top_k = 0.5",

@@ -29,13 +29,15 @@ impl Scheduler {
         let tenant = arrival.tenant.id();
         self.accounts.arrived(now, arrival.tenant, arrival.sequences);
         let Some(candidates) = Candidates::new(&self.targets, &arrival, now) else {
-            if self.targets.any_is_paused(&arrival.eligible) && arrival.precedence != Precedence::Spare {
+            let is_paused = self.targets.any_is_paused(&arrival.eligible);
+            if is_paused && arrival.precedence != Precedence::Spare {
                 let request =
                     OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
                 self.enqueue(now, ticket, request, 0);
             } else {
                 self.accounts.withdrawn(tenant, arrival.sequences);
-                self.actions.push_back(SchedulerAction::Shed(ticket, ShedReason::NoHealthyBackend));
+                let reason = if is_paused { ShedReason::NoSpareRoom } else { ShedReason::NoHealthyBackend };
+                self.actions.push_back(SchedulerAction::Shed(ticket, reason));
             }
             return ticket;
         };

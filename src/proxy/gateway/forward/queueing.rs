@@ -75,13 +75,22 @@ impl RetryLoop<'_> {
         Ok(lease)
     }
 
-    /// Sends a stream's head once that is due. Returns when the request waits for paused backends while one that it
-    /// was not planned for is awake.
+    /// Sends a stream's head once that is due. Returns when the request's arm is stopped, or when it waits for paused
+    /// backends while one that it was not planned for is awake.
     pub(super) async fn while_queued(&mut self, route: &PlannedRoute) {
         self.gateway.mirrors.make_way();
         let registry = &self.gateway.registry;
         loop {
-            let next_snapshot = registry.next_snapshot();
+            let (next_snapshot, next_stop) = (registry.next_snapshot(), self.gateway.guards.next_change());
+            let next_change = async {
+                tokio::select! {
+                    () = next_snapshot => {}
+                    () = next_stop => {}
+                }
+            };
+            if self.has_stopped_arm(route) {
+                return;
+            }
             let latest = registry.snapshot();
             let interval = latest.config().routing.keep_alive;
             if !Arc::ptr_eq(&latest, &route.snapshot)
@@ -97,13 +106,13 @@ impl RetryLoop<'_> {
                 recorded.is_none_or(|it| told_arms(it).eq(told_arms(&route.plan.summary)));
             match interval {
                 Some(interval) if is_event_stream && has_recorded_arms && self.guard.early_head.is_some() => {
-                    if timeout_at(self.guard.arrived + interval, next_snapshot).await.is_err() {
+                    if timeout_at(self.guard.arrived + interval, next_change).await.is_err() {
                         let summary = &route.plan.summary;
                         self.guard.send_early_head(summary, &route.selection.sampling.warnings, interval);
                         self.announced = Some(summary.clone());
                     }
                 }
-                _ => next_snapshot.await,
+                _ => next_change.await,
             }
         }
     }
@@ -147,8 +156,8 @@ impl RetryLoop<'_> {
     }
 
     /// A stream whose head has named its arms keeps them.
-    pub(super) fn arm_was_stopped_in_wait(&self, lease: &Lease, route: &PlannedRoute) -> bool {
-        if lease.placement.waited.is_zero() || self.announced.is_some() {
+    fn has_stopped_arm(&self, route: &PlannedRoute) -> bool {
+        if self.announced.is_some() {
             return false;
         }
         let stops = self.gateway.guards.stops();

@@ -1,9 +1,10 @@
 //! Keeps each arm's state in a file of its own. Replicas that share the folder learn of stops through it too.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::thread;
@@ -63,7 +64,7 @@ fn run(folder: &Path, guards: &Weak<Guards>, requests: &mpsc::Receiver<oneshot::
 
 /// Brings the folder and the memory to the same states, and returns whether it could.
 fn reconcile(folder: &Path, guards: &Guards) -> bool {
-    let result = read(folder).and_then(|stored| {
+    let result = read(folder, &guards.stops()).and_then(|stored| {
         guards.reconcile(&stored).iter().try_for_each(|(key, state)| write(folder, key, state))
     });
     let problem = result.as_ref().err().filter(|_| guards.has_experiments()).map(|error| {
@@ -77,7 +78,7 @@ fn reconcile(folder: &Path, guards: &Guards) -> bool {
     result.is_ok()
 }
 
-fn read(folder: &Path) -> io::Result<BTreeMap<String, ArmState>> {
+fn read(folder: &Path, known: &Stops) -> io::Result<BTreeMap<String, ArmState>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
         entries => entries?,
@@ -89,22 +90,25 @@ fn read(folder: &Path) -> io::Result<BTreeMap<String, ArmState>> {
         if let Some(key) =
             name.to_str().and_then(|name| name.strip_suffix(SUFFIX)).filter(|key| Stops::is_key(key))
         {
-            states.insert(key.to_owned(), read_state(entry.path())?);
+            // A damaged file may have held a stop, and so counts as one unless the arm's state is known.
+            let is_unknown = || known.iter().all(|(known, _)| known != key);
+            let state =
+                read_state(&entry.path()).or_else(|| is_unknown().then(|| stop_for_damage(&entry.path())));
+            states.extend(state.map(|state| (key.to_owned(), state)));
         }
     }
     Ok(states)
 }
 
-/// A damaged file may have held a stop, and so counts as one.
-fn read_state(path: PathBuf) -> io::Result<ArmState> {
+fn read_state(path: &Path) -> Option<ArmState> {
     let mut bytes = Vec::new();
-    File::open(&path)?.take(MAX_FILE).read_to_end(&mut bytes)?;
-    Ok(serde_json::from_slice(&bytes).unwrap_or_else(|_| ArmState {
-        status: ArmStatus::Stopped,
-        since: Timestamp::now(),
-        reason: format!("{} was damaged", path.display()),
-        lifted: None,
-    }))
+    File::open(path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)).ok()?;
+    serde_json::from_slice(&bytes).ok()
+}
+
+fn stop_for_damage(path: &Path) -> ArmState {
+    let reason = format!("{} could not be read", path.display());
+    ArmState { status: ArmStatus::Stopped, since: Timestamp::now(), reason, lifted: None }
 }
 
 /// The file gets its name only when it is whole and on disk.
@@ -115,7 +119,8 @@ fn write(folder: &Path, key: &str, state: &ArmState) -> io::Result<()> {
     {
         return Err(error);
     }
-    let mut partial = tempfile::NamedTempFile::new_in(folder)?;
+    let mut partial =
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
     partial.write_all(&serde_json::to_vec(state)?)?;
     partial.as_file().sync_all()?;
     partial.persist(folder.join(format!("{key}{SUFFIX}")))?;

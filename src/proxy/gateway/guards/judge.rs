@@ -56,7 +56,6 @@ impl Judge {
         true
     }
 
-    /// A stop that it makes rests on `stops`, and so loses against a lift that has come meanwhile.
     fn judge(&mut self, guards: &Guards, config: &Config, stops: &Stops, observations: Vec<Observation>) {
         let services = &guards.registry.services;
         for score in observations.into_iter().flat_map(|observation| self.evidence.add(observation)) {
@@ -91,7 +90,7 @@ impl Judge {
                 harmful.extend(
                     stops
                         .state(&experiment.name, &arm.name)
-                        .and_then(|state| describe(experiment, &arm.name, state)),
+                        .and_then(|state| describe(experiment, &arm.name, state, &stops)),
                 );
             }
         }
@@ -101,14 +100,14 @@ impl Judge {
     }
 }
 
-fn describe(experiment: &Experiment, arm: &str, state: &ArmState) -> Option<String> {
+fn describe(experiment: &Experiment, arm: &str, state: &ArmState, stops: &Stops) -> Option<String> {
     let Experiment { name, baseline, .. } = experiment;
+    let baseline_runs = experiment.arms().any(|arm| arm.name == *baseline)
+        && stops.status(name, baseline) != ArmStatus::Stopped;
     let what = match state.status {
         ArmStatus::Running => return None,
         ArmStatus::Warned => "is harmful, and still runs, as its guard only warns".to_owned(),
-        ArmStatus::Stopped if arm == baseline => {
-            "is stopped, and its users run as if not enrolled".to_owned()
-        }
+        ArmStatus::Stopped if !baseline_runs => "is stopped, and its users run as if not enrolled".to_owned(),
         ArmStatus::Stopped => format!("is stopped, and its users get `{baseline}`"),
     };
     Some(format!(

@@ -11,14 +11,14 @@ use tokio::time::timeout;
 use super::{KeptReply, Original};
 use crate::core::config::Config;
 use crate::core::engine::{Cause, Failure, Outcome};
-use crate::core::mirror::{CopyOf, Ended, compare, stateful_field};
+use crate::core::mirror::{CopyOf, Ended, compare, endangers_users, stateful_field};
 use crate::core::record::{DropReason, MirrorRecord, RequestRecord};
 use crate::core::request::{Credentials, ParsedRequest};
 use crate::core::sync::lock;
 use crate::proxy::backends::Backend;
 use crate::proxy::gateway::record_guard::RecordGuard;
 use crate::proxy::gateway::relay::Relay;
-use crate::proxy::gateway::{Gateway, capture, forward};
+use crate::proxy::gateway::{Gateway, forward};
 use crate::proxy::services::run_blocking_if_large;
 
 /// A request that waits in the engine or at another replica gives no sign here, so a copy also looks this often.
@@ -103,6 +103,9 @@ async fn send(
 ) -> Result<ParsedRequest, DropReason> {
     let gateway = guard.gateway.clone();
     let mirror = copy.mirror_in(config).map_err(|_| DropReason::Ended)?;
+    if endangers_users(&original.record, mirror, &gateway.registry.snapshot().view.active) {
+        return Err(DropReason::Risky);
+    }
     let _permit = gateway.mirrors.admit(mirror).ok_or(DropReason::Load)?;
     let body = original.request.body.clone().ok_or(DropReason::Load)?;
     gateway.check_audit_log().map_err(|_| DropReason::Load)?;
@@ -112,9 +115,6 @@ async fn send(
     let request = run_blocking_if_large(body.len(), parse).map_err(|_| DropReason::Load)?;
     if request.body().and_then(stateful_field).is_some() {
         return Err(DropReason::Stateful);
-    }
-    if original.request.was_captured {
-        guard.capture = capture::start(&gateway.services.audit, &body, guard.memory.reservation());
     }
     match forward::forward(&gateway, &request, &mut guard).await {
         Ok(response) => {
@@ -148,6 +148,9 @@ fn failure_of(reason: DropReason) -> Failure {
         }
         DropReason::Stateful => {
             Failure::new(Cause::Undeliverable, "the request reads or leaves state, so it is not copied")
+        }
+        DropReason::Risky => {
+            Failure::new(Cause::Undeliverable, "an engine broke under the request, so it is not copied")
         }
         DropReason::Ended => {
             Failure::new(Cause::ShuttingDown, "the copy was dropped, because its mirror or the gateway ended")
