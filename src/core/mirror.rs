@@ -9,9 +9,8 @@ use crate::core::engine::{Cause, Failure, Outcome, Param, Surface};
 use crate::core::experiment::{ARM_HEADER, ChosenArms};
 use crate::core::fleet::ActiveConfig;
 use crate::core::metric::{BuiltInMetric, RequestFacts};
-use crate::core::record::{MeasuredArm, Pair, PairSide, RequestRecord};
+use crate::core::record::{AttemptCause, MeasuredArm, Pair, PairSide, RequestRecord};
 use crate::core::request::Admission;
-use crate::core::retry::may_have_killed_engine;
 use crate::core::routing::{KeyId, Tenant};
 use crate::core::sampling::{RequestBody, Sampling, SamplingPlan};
 use crate::core::wire::json::Json;
@@ -129,7 +128,7 @@ pub fn stateful_field(request: &RequestBody) -> Option<&'static str> {
 
 /// Returns whether an engine broke under the original, so that its copy must stay away from users' backends.
 pub fn endangers_users(original: &RequestRecord, mirror: &Mirror, active: &ActiveConfig) -> bool {
-    original.attempts.iter().filter_map(|attempt| attempt.error).any(may_have_killed_engine)
+    original.attempts.iter().filter_map(|attempt| attempt.error).any(AttemptCause::may_have_killed_engine)
         && mirror.pools.as_ref().is_none_or(|pools| pools.iter().any(|pool| active.serves_users(pool)))
 }
 

@@ -102,7 +102,7 @@ impl RetryState {
                 self.sent += 1;
                 self.breaks +=
                     u8::from(!matches!(cause, AttemptCause::Declined | AttemptCause::SuspectReply));
-                self.engines_lost += u8::from(may_have_killed_engine(cause));
+                self.engines_lost += u8::from(cause.may_have_killed_engine());
             }
         }
         if was_sent && !self.is_repeatable || self.is_used_up() {
@@ -288,11 +288,6 @@ pub fn is_refused_in_pause(reply: &ResponseTracker) -> bool {
     reply.refusal().is_some_and(is_pause_refusal)
         && (reply.is_stream() || reply.head_status().is_server_error())
         && !reply.meant_status().is_client_error()
-}
-
-pub fn may_have_killed_engine(cause: AttemptCause) -> bool {
-    use AttemptCause::*;
-    matches!(cause, NoReply | BrokenReply | Stalled | EngineError)
 }
 
 fn cause_of(status: StatusCode) -> Option<AttemptCause> {

@@ -63,3 +63,9 @@ pub enum AttemptCause {
     /// The gateway stopped before the reply had ended.
     ShuttingDown,
 }
+
+impl AttemptCause {
+    pub fn may_have_killed_engine(self) -> bool {
+        matches!(self, Self::NoReply | Self::BrokenReply | Self::Stalled | Self::EngineError)
+    }
+}
