@@ -9,6 +9,7 @@ pub mod experiment;
 pub mod explain;
 pub mod fleet;
 pub mod guard;
+pub mod handover;
 pub mod health;
 pub mod holdings;
 pub mod journal;

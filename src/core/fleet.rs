@@ -141,13 +141,14 @@ impl FleetView {
         self.groups.iter().filter(move |group| *group.pool == *pool).flat_map(|group| &group.members)
     }
 
-    /// Returns the indexes of the groups in `pools` that have this endpoint, or may have it. No pools means all.
+    /// Returns the indexes of the groups in `pools` that have this endpoint, or may have it. No pools means all
+    /// but the prefill pools.
     pub fn groups_with(&self, endpoint: &Endpoint, pools: &[String]) -> Vec<usize> {
         let mut found = Vec::new();
         for (index, group) in self.groups.iter().enumerate() {
             let lacks_route = |profile: &BackendProfile| profile.settings.dialect.route(endpoint).is_none();
             let lacks_endpoint = endpoint.generates() && group.profile.as_ref().is_some_and(lacks_route);
-            if is_among(&group.pool, pools) && !lacks_endpoint {
+            if is_among(&group.pool, pools) && !lacks_endpoint && !self.active.only_prefills(&group.pool) {
                 found.push(index);
             }
         }

@@ -1,5 +1,6 @@
 //! The facts of one request, noted as they happen, and the record that is built from them once it has ended.
 
+mod prefill;
 mod work;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use http::StatusCode;
 use http::request::Parts;
 
+use self::prefill::PrefillLeg;
 use crate::core::config::Config;
 use crate::core::engine::{Endpoint, Failure, Outcome, Param, Surface, Value};
 use crate::core::experiment::Exposure;
@@ -50,6 +52,8 @@ pub struct RequestJournal {
     /// When the wait for room under the key's `concurrency` began, and when it ended.
     key_wait: Option<(Duration, Option<Duration>)>,
     attempts: Vec<Attempt>,
+    /// The prefill leg of the latest attempt, if that is on a decode pool.
+    prefill: Option<Box<PrefillLeg>>,
     /// Whether the client was sent a 200 while the request still waited.
     has_early_head: bool,
     /// The id that the engine's reply gave its response.
@@ -144,17 +148,31 @@ impl RequestJournal {
         head: &Parts,
         endpoint: Option<&'static Endpoint>,
     ) -> Self {
-        let path = head.uri.path();
+        Self {
+            request_id: head.headers.get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok()).map(clip),
+            subject: Admission::subject(head).map(str::to_owned),
+            ..Self::empty(id, time, SummarySoFar::Arrived(config), head.uri.path(), endpoint)
+        }
+    }
+
+    fn empty(
+        id: String,
+        time: Time,
+        summary: SummarySoFar,
+        path: &str,
+        endpoint: Option<&'static Endpoint>,
+    ) -> Self {
         Self {
             id,
             time,
-            request_id: head.headers.get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok()).map(clip),
+            request_id: None,
             surface: surface_of(endpoint, path),
             path: clip(path),
             endpoint,
             key: None,
-            subject: Admission::subject(head).map(str::to_owned),
-            summary: SummarySoFar::Arrived(config),
+            subject: None,
+            summary,
+            prefill: None,
             sampling: None,
             queue: None,
             key_wait: None,
@@ -307,6 +325,7 @@ impl RequestJournal {
             RequestEnding::Failed(failure) => record.fail(failure),
             RequestEnding::Relayed(reply) => mismatches = self.add_reply(&mut record, reply, digest),
         }
+        record.prefill = self.prefill.as_ref().map(|leg| leg.record(now, record.usage.prompt_tokens));
         if self.has_early_head {
             record.late_status = record.status.replace(StatusCode::OK.as_u16());
         }

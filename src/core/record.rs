@@ -4,6 +4,7 @@ mod attempt;
 mod finding;
 mod measurement;
 mod mirror;
+mod prefill;
 #[cfg(test)]
 pub mod schema;
 mod usage;
@@ -17,6 +18,7 @@ pub use finding::{Finding, FindingCode};
 use jiff::Timestamp;
 pub use measurement::{MeasuredArm, MeasurementRecord};
 pub use mirror::{DropReason, MirrorRecord, Pair, PairSide};
+pub use prefill::{PrefillRecord, SkipReason};
 use serde::{Serialize, Serializer};
 pub use usage::{BackgroundEnd, Estimated, Usage, UsageRecord};
 
@@ -170,6 +172,9 @@ pub struct RequestRecord {
     /// Each time that it was given to a backend, in order.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub attempts: Vec<AttemptRecord>,
+    /// It is there if the request was given to a decode pool. All other keys are about the decode worker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill: Option<Box<PrefillRecord>>,
     /// How long it had waited, if it ended in the queue.
     #[serde(rename = "queue_ms", skip_serializing_if = "Option::is_none")]
     pub queue: Option<Millis>,
@@ -241,6 +246,7 @@ impl RequestRecord {
             request_id: None,
             reply_id: None,
             mirror: None,
+            prefill: None,
             config: config.to_owned(),
             surface,
             path: clip(path),
@@ -280,6 +286,11 @@ impl RequestRecord {
             ttft: None,
             duration: Millis::default(),
         }
+    }
+
+    /// Returns whether a prefill worker computed the prompt, so that `usage` has that one's cached tokens.
+    pub fn was_handed_over(&self) -> bool {
+        self.prefill.as_ref().is_some_and(|prefill| prefill.backend.is_some())
     }
 
     pub fn aliases(&self) -> Vec<String> {

@@ -8,6 +8,7 @@ mod cache;
 mod faults;
 mod fields;
 mod generation;
+mod handover;
 mod info;
 mod job;
 mod metrics;

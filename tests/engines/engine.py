@@ -56,6 +56,8 @@ class Engine:
     sampled: Callable[[], list[Entry]]
     # The model's generation_config.json, on SGLang, which reports none of its defaults on any route.
     generation_config: Path | None
+    # Ends it at once, as a crash would.
+    kill: Callable[[], None] | None = None
 
 
 @contextlib.contextmanager
@@ -88,11 +90,18 @@ def running(
         process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=out, process_group=0
         )
+    was_killed = False
+
+    def kill() -> None:
+        nonlocal was_killed
+        was_killed = True
+        os.killpg(process.pid, signal.SIGKILL)
+
     try:
         wait_until_ready(process, url + launcher.ready_path, log)
         sampled()  # Warm-up requests are no test's.
-        yield Engine(name, url, MODEL, log, sampled, config if name == "sglang" else None)
-        if process.poll() is not None:
+        yield Engine(name, url, MODEL, log, sampled, config if name == "sglang" else None, kill)
+        if process.poll() is not None and not was_killed:
             fail(f"the engine died during the tests, with status {process.returncode}", log)
     finally:
         stop(process)

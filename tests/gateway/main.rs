@@ -6,6 +6,7 @@ mod bills;
 mod clients;
 mod commands;
 mod demo;
+mod disaggregation;
 mod drift;
 mod edge;
 mod experiments;

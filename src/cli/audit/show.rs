@@ -86,7 +86,10 @@ fn describe(line: &Value) -> String {
         text += &format!("\n{}", table(&[&["  parameter"], &keys[..]].concat(), rows));
     }
     if let Some(attempts) = line["attempts"].as_array() {
-        text += &format!("\n{}", attempts_table(attempts));
+        text += &format!("\n{}", attempts_table("attempt", attempts));
+    }
+    if let Some(attempts) = line["prefill"]["attempts"].as_array() {
+        text += &format!("\n{}", attempts_table("prefill", attempts));
     }
     for warning in line["warnings"].as_array().into_iter().flatten() {
         let warning = format!("warning {}: {}", as_words(&warning["code"]), as_words(&warning["message"]));
@@ -131,14 +134,14 @@ fn time_apart(a: Timestamp, b: Timestamp) -> String {
     format!("{:#}", SignedDuration::from_secs(a.duration_since(b).as_secs().abs()))
 }
 
-fn attempts_table(attempts: &[Value]) -> String {
+fn attempts_table(title: &str, attempts: &[Value]) -> String {
     let is_used = |key: &&str| attempts.iter().any(|attempt| attempt.get(key).is_some());
     let keys: Vec<_> = ATTEMPT_KEYS.into_iter().filter(is_used).collect();
     let rows = attempts.iter().zip(1..).map(|(attempt, number)| {
         let cells = keys.iter().map(|key| attempt.get(key).map_or_else(|| "-".to_owned(), as_words));
         [format!("  {number}")].into_iter().chain(cells).collect()
     });
-    table(&[&["  attempt"], &keys[..]].concat(), rows)
+    table(&[&[&*format!("  {title}")], &keys[..]].concat(), rows)
 }
 
 fn as_words(value: &Value) -> String {

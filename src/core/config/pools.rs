@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::HeaderValue;
 
 use super::error::BuildError;
+use super::prefill::{PrefillSide, pair_pools};
 use super::raw::{Named, RawPool, Text};
 use super::read::{build_each, parse_list, parse_optional, positive_count};
 use super::secret::read_secret;
@@ -39,6 +40,10 @@ pub struct Pool {
     pub exclude_drifted: bool,
     /// The most sequences that each rank runs at once, for an engine that does not state it.
     pub max_sequences: Option<u32>,
+    /// It is there if these are decode workers.
+    pub prefill: Option<PrefillSide>,
+    /// Another pool has its prompts prefilled here, and no request comes directly.
+    pub is_prefill: bool,
     /// Others send to these backends too, so a bypass cannot be detected.
     pub shared: bool,
     /// The gateway sends prompts of its own, to measure what the backends really run.
@@ -82,6 +87,7 @@ pub(super) fn build(
         pool.backends = flags.backends.clone();
         pool.discovery = None;
     }
+    pair_pools(raw, &mut pools)?;
     let mut pool_by_url = BTreeMap::new();
     for (name, pool) in &pools {
         let error = |message: String| match raw.get_key_value(name.as_str()) {
@@ -142,6 +148,8 @@ impl RawPool {
             weights_change: weights_change.is_some(),
             exclude_drifted: exclude_drifted.is_some(),
             max_sequences: positive_count(&self.max_sequences)?,
+            prefill: None,
+            is_prefill: false,
             shared: self.shared,
             measure: self.measure.map_or_else(|| measures_by_default(outside), Ok)?,
             measure_every: parse_optional(&self.measure_every, |text| {

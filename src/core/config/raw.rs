@@ -178,6 +178,11 @@ pub(super) struct RawPool {
     /// vLLM's `--max-num-seqs`, which it does not state. Without it, the gateway learns it when an engine is first full.
     #[cfg_attr(test, schemars(range(min = 1)))]
     pub max_sequences: Option<Located<i64>>,
+    /// The pool of vLLM prefill workers whose decode side this one is.
+    pub prefill: Option<Text>,
+    /// A prompt with fewer uncached tokens than this is prefilled by the decode worker itself.
+    #[cfg_attr(test, schemars(range(min = 1), extend("default" = super::prefill::DEFAULT_MIN_TOKENS)))]
+    pub prefill_min_tokens: Option<Located<i64>>,
     /// Whether others use these engines too, so that traffic which bypasses the gateway is no finding.
     pub shared: bool,
     /// Whether the gateway sends prompts of its own, to measure what the backends really run.

@@ -67,10 +67,14 @@ pub(super) fn pool_names(
     raw: &Located<toml::Value>,
     pools: &BTreeMap<String, Pool>,
 ) -> Result<Vec<String>, BuildError> {
-    listed_pools(raw)?
-        .into_iter()
-        .map(|name| defined_name("pool", &Spanned::new(raw.span(), name), pools))
-        .collect()
+    let answering = |name: String| {
+        if pools.get(&name).is_some_and(|pool| pool.is_prefill) {
+            let message = format!("pool `{name}` only prefills; name the pool that has prefill = \"{name}\"");
+            return Err(BuildError::at(raw, message));
+        }
+        defined_name("pool", &Spanned::new(raw.span(), name), pools)
+    };
+    listed_pools(raw)?.into_iter().map(answering).collect()
 }
 
 /// As [`pool_names`], for pools that need not exist.

@@ -49,9 +49,13 @@ impl ActiveConfig {
         entries.filter(uses_pool).min().map(String::as_str)
     }
 
-    /// Returns whether requests other than mirrors' copies can go to this pool.
+    /// Returns whether requests other than mirrors' copies can be answered by this pool.
     pub fn serves_users(&self, pool: &str) -> bool {
-        self.config.models.is_empty() || self.users_pools.contains(pool)
+        self.config.models.is_empty() && !self.only_prefills(pool) || self.users_pools.contains(pool)
+    }
+
+    pub fn only_prefills(&self, pool: &str) -> bool {
+        self.config.pools.get(pool).is_some_and(|pool| pool.is_prefill)
     }
 
     pub fn pool_set_of(&self, pool: &str) -> usize {
@@ -67,11 +71,10 @@ pub fn users_choices(config: &Config) -> impl Iterator<Item = &Vec<String>> {
 
 fn pool_sets(config: &Config) -> Vec<BTreeSet<String>> {
     // Without `[models]`, a request may go to any pool that lists its model.
-    if config.models.is_empty() {
-        return vec![config.pools.keys().cloned().collect()];
-    }
+    let answering = config.pools.iter().filter(|(_, pool)| !pool.is_prefill).map(|(name, _)| name.clone());
+    let any_pool = config.models.is_empty().then(|| Vec::from_iter(answering));
     let of_mirrors = config.mirrors.iter().filter_map(|mirror| mirror.pools.as_ref());
-    let choices: BTreeSet<_> = users_choices(config).chain(of_mirrors).collect();
+    let choices: BTreeSet<_> = users_choices(config).chain(of_mirrors).chain(&any_pool).collect();
     let mut sets: Vec<_> = config.pools.keys().map(|pool| BTreeSet::from([pool.clone()])).collect();
     for pools in choices {
         let touched = sets.extract_if(.., |set| pools.iter().any(|pool| set.contains(pool)));

@@ -124,8 +124,19 @@ impl BackendHistory {
                 record.warnings.iter().find(|warning| warning.code == WarningCode::OtherModesProfile);
             self.replies.add_mode_result(warning.map(|warning| warning.message.as_str()));
         }
+        self.add_cache_result(record, info);
+    }
+
+    /// Takes a prefill leg. Its one token is thrown away, so its sampling values are not worth measuring.
+    pub fn add_prefill(&mut self, record: &RequestRecord, info: &BackendInfo) {
+        self.ledger.answered();
+        self.add_cache_result(record, info);
+    }
+
+    fn add_cache_result(&mut self, record: &RequestRecord, info: &BackendInfo) {
         if let Some(prompt) = record.usage.prompt_tokens
             && let Some(route) = &record.route
+            && !record.was_handed_over()
         {
             self.replies.add(&ReplySample {
                 prompt,

@@ -29,7 +29,10 @@ impl RequestJournal {
         record: &RequestRecord,
         reply: Option<&ResponseTracker>,
     ) -> Option<BilledAttempt> {
-        let attempt = self.last_sent().or(self.attempts.last())?;
+        // A client that leaves during the prefill leg has still had a prefill worker's time.
+        let Some(attempt) = self.last_sent().or(self.attempts.last()) else {
+            return self.prefill.as_ref()?.journal.billed_attempt(record, None);
+        };
         if !self.surface.generates() && !self.surface.pools() {
             return None;
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Candidate, Rejection, RoutePlan, no_backend, requested_values};
-use crate::core::engine::Cause;
+use crate::core::engine::{Cause, EngineFamily};
 use crate::core::fleet::{BackendGroup, BackendView, FleetView};
 use crate::core::health::{HealthStatus, Liveness};
 use crate::core::request::ParsedRequest;
@@ -83,6 +83,25 @@ impl RoutePlan {
             sampling: first.sampling.clone(),
             tenant: self.tenant_in(first.group),
         })
+    }
+
+    /// Selects the prefill workers in `pool` that have the request's model, if there are any.
+    pub fn select_prefill(&self, pool: &str, avoid: &[BackendId]) -> Option<Arc<[BackendId]>> {
+        let served = self.summary.served_model.as_deref();
+        let fits = |group: &&BackendGroup| {
+            let family = group.profile.as_ref().map(|profile| profile.settings.dialect.engine.family);
+            *group.pool == *pool
+                && family == Some(EngineFamily::Vllm)
+                && (group.models().is_none() || served.is_none_or(|served| group.lists(served)))
+        };
+        let workers = self.fleet.groups.iter().filter(fits).flat_map(|group| &group.members);
+        let workers = workers.filter(|worker| worker.status.takes_requests() && !avoid.contains(&worker.id));
+        let liveness = workers
+            .clone()
+            .map(|worker| worker.status.liveness)
+            .min()
+            .filter(|it| *it < Liveness::Stopped)?;
+        Some(workers.filter(|worker| worker.status.liveness == liveness).map(|worker| worker.id).collect())
     }
 
     /// Keys contend for the engines of one pool and base model, whichever of its adapters they ask for.

@@ -111,6 +111,8 @@ pub enum FindingCode {
     ClampUnchecked,
     /// An engine reported other values than a record would have stated.
     Mismatch,
+    /// A prefill worker answers without handing its KV cache over.
+    NoHandover,
     /// A backend served requests that did not pass the gateway.
     Bypass,
     /// A backend no longer exports a metric that it had.

@@ -370,7 +370,7 @@ impl Placement {
     }
 
     /// Returns the estimated tokens that the engine has to prefill.
-    fn uncached(&self) -> u64 {
+    pub fn uncached(&self) -> u64 {
         self.tokens - self.predicted(None)
     }
 

@@ -41,8 +41,11 @@ impl Edits {
         self.push(Edit { path: path.into(), value: Some(json.into()) });
     }
 
+    /// Earlier edits inside the member go with it, or they would make it anew.
     pub fn remove(&mut self, path: impl Into<String>) {
-        self.push(Edit { path: path.into(), value: None });
+        let path = path.into();
+        self.0.retain(|edit| !edit.path.strip_prefix(&path).is_some_and(|rest| rest.starts_with('.')));
+        self.push(Edit { path, value: None });
     }
 
     fn push(&mut self, edit: Edit) {
@@ -276,6 +279,7 @@ mod tests {
         assert_eq!(edited(r#"{"a":1, "b":2}"#, &[("a", None)]), r#"{ "b":2}"#);
         assert_eq!(edited(r#"{"a":1, "b":2 }"#, &[("b", None), ("c", Some("3"))]), r#"{"a":1,"c":3 }"#);
         assert_eq!(edited(r#"{"a":1,"a":2}"#, &[("a", None), ("b.c", Some("3"))]), r#"{"b":{"c":3}}"#);
+        assert_eq!(edited("{}", &[("b.c", Some("3")), ("bc", Some("4")), ("b", None)]), r#"{"bc":4}"#);
         assert_eq!(edited(r#"{"b":null}"#, &[("b.c", Some("3")), ("x.y", None)]), r#"{"b":{"c":3}}"#);
     }
 

@@ -11,6 +11,7 @@ use super::record_guard::RecordGuard;
 use super::upstream::{ReplyWatch, UpstreamResponse};
 use super::{Gateway, headers};
 use crate::core::engine::{Cause, Failure, Surface};
+use crate::core::handover::Handover;
 use crate::core::health::PauseSign;
 use crate::core::journal::AttemptTarget;
 use crate::core::metering::RequestSize;
@@ -42,6 +43,8 @@ pub struct AttemptContext<'a> {
     pub retry: &'a RetryState,
     /// The attempt as the outlier detector knows it, if it does.
     pub attempt: Option<Attempt>,
+    /// It is there if a prefill worker holds the prompt for this attempt.
+    pub handover: Option<&'a Handover>,
 }
 
 pub enum AttemptResult {
@@ -63,7 +66,7 @@ pub struct FailedAttempt {
 }
 
 pub async fn run(context: AttemptContext<'_>, lease: Lease, guard: &mut RecordGuard) -> AttemptResult {
-    let Some(target) = context.target(&lease, &lease.backend.state()) else {
+    let Some(target) = target_for(context.request, context.plan, &lease, &lease.backend.state()) else {
         return AttemptResult::StalePlan(lease);
     };
     guard.journal.attempt_started(guard.arrived.elapsed(), target.clone());
@@ -141,29 +144,34 @@ pub fn suspect(backend: &Backend, cause: AttemptCause) {
     }
 }
 
-impl AttemptContext<'_> {
-    /// Returns `None` unless the plan holds for the leased backend in this state.
-    fn target(&self, lease: &Lease, state: &BackendState) -> Option<AttemptTarget> {
-        if !state.can_take(&lease.placement, self.plan.summary.ignores_pause) {
-            return None;
-        }
-        let info = state.info()?;
-        let sampling = self.plan.sampling_for(&lease.backend.pool, &info.profile)?;
-        Some(AttemptTarget {
-            summary: self.plan.summary.clone(),
-            sampling: sampling.clone(),
-            pool: lease.backend.pool.clone(),
-            backend: lease.backend.name.clone(),
-            info: info.clone(),
-            placement: lease.placement,
-            size: RequestSize {
-                prompt_bytes: self.plan.fingerprint.prompt_bytes(),
-                sequences: self.request.sequences(sampling),
-                continues: self.request.stored_response_id().is_some(),
-            },
-        })
+/// Returns `None` unless the plan holds for the leased backend in this state.
+pub fn target_for(
+    request: &ParsedRequest,
+    plan: &RoutePlan,
+    lease: &Lease,
+    state: &BackendState,
+) -> Option<AttemptTarget> {
+    if !state.can_take(&lease.placement, plan.summary.ignores_pause) {
+        return None;
     }
+    let info = state.info()?;
+    let sampling = plan.sampling_for(&lease.backend.pool, &info.profile)?;
+    Some(AttemptTarget {
+        summary: plan.summary.clone(),
+        sampling: sampling.clone(),
+        pool: lease.backend.pool.clone(),
+        backend: lease.backend.name.clone(),
+        info: info.clone(),
+        placement: lease.placement,
+        size: RequestSize {
+            prompt_bytes: plan.fingerprint.prompt_bytes(),
+            sequences: request.sequences(sampling),
+            continues: request.stored_response_id().is_some(),
+        },
+    })
+}
 
+impl AttemptContext<'_> {
     async fn send(self, lease: Lease, target: &AttemptTarget, guard: &mut RecordGuard) -> AttemptResult {
         let backend = lease.backend.clone();
         let can_move = || self.can_move_from(&backend);
@@ -176,13 +184,9 @@ impl AttemptContext<'_> {
                 limit_fit: None,
             }))
         };
-        let path = self.request.head.uri.path_and_query().map_or("/", |path| path.as_str());
-        let uri = match backend.url.join(path).parse::<http::Uri>() {
+        let uri = match self.uri_at(&backend) {
             Ok(uri) => uri,
-            Err(error) => {
-                let failure = Failure::new(Cause::UnknownPath, "the path is too long");
-                return fail(AttemptError::not_sent(failure, error.to_string()), false);
-            }
+            Err(error) => return fail(error, false),
         };
         let max_engine_requests = max_engine_requests(self.request, &target.sampling);
         let mut watch = ReplyWatch::new(lease, self.tracker(target, max_engine_requests), guard.arrived);
@@ -266,6 +270,51 @@ impl AttemptContext<'_> {
         AttemptResult::Failed(Box::new(FailedAttempt { backend, error, was_sent: true, reply, limit_fit }))
     }
 
+    /// Runs a prefill leg to the end of its reply, which is a success or a refusal.
+    pub async fn send_prefill(
+        self,
+        lease: Lease,
+        target: &AttemptTarget,
+        guard: &mut RecordGuard,
+    ) -> Result<UpstreamResponse, AttemptError> {
+        let backend = lease.backend.clone();
+        let began = guard.arrived.elapsed();
+        if let Some(journal) = guard.journal.of_prefill() {
+            journal.attempt_started(began, target.clone());
+        }
+        // The decode worker can always do without it.
+        let can_move = || true;
+        let uri = self.uri_at(&backend)?;
+        let mut watch = ReplyWatch::new(lease, self.tracker(target, 1), guard.arrived);
+        let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
+        let connection = watch.unless_timed_out(connect, &can_move).await?;
+        let state = backend.state();
+        if let Some(journal) = guard.journal.of_prefill() {
+            if state.is_inspected_since(backend.restart_signs.count()) {
+                journal.backend_identified(state.ids());
+            }
+            journal.attempt_sent();
+        }
+        let request = self.engine_request(uri, target, backend.id, &state, &guard.journal.id);
+        watch.lease.sending(1);
+        let sent_at = self.gateway.services.uptime();
+        let reply = watch.unless_timed_out(connection.send(request), &can_move).await?;
+        let mut reply =
+            UpstreamResponse::new(watch, reply, target, sent_at, guard.memory.reservation(), None);
+        reply.read_until_ready_to_relay(&can_move).await;
+        AttemptError::before_relay(reply.tracker()).map_or(Ok(reply), Err)
+    }
+
+    fn uri_at(&self, backend: &Backend) -> Result<http::Uri, AttemptError> {
+        let path = self.request.head.uri.path_and_query().map_or("/", |path| path.as_str());
+        backend.url.join(path).parse().map_err(|error: http::uri::InvalidUri| {
+            AttemptError::not_sent(
+                Failure::new(Cause::UnknownPath, "the path is too long"),
+                error.to_string(),
+            )
+        })
+    }
+
     fn tracker(&self, target: &AttemptTarget, max_engine_requests: u64) -> ResponseTracker {
         let config = self.plan.fleet.config();
         let endpoint = self.request.endpoint;
@@ -291,6 +340,8 @@ impl AttemptContext<'_> {
         let client = self.request;
         let with_rank = self.plan_with_rank(target);
         let plan = with_rank.as_ref().unwrap_or(&target.sampling);
+        let with_handover = self.handover.map(|handover| handover.added_to(plan));
+        let plan = with_handover.as_ref().unwrap_or(plan);
         let with_id = self.plan_with_response_id(plan, backend);
         let body =
             client.edited(with_id.as_ref().unwrap_or(plan)).unwrap_or_else(|| client.bytes().clone().into());
@@ -352,7 +403,7 @@ fn is_still_as_planned(state: &BackendState, target: &AttemptTarget) -> bool {
 }
 
 /// Returns the most that a request can add to the engine's own count of requests.
-fn max_engine_requests(request: &ParsedRequest, sampling: &SamplingPlan) -> u64 {
+pub fn max_engine_requests(request: &ParsedRequest, sampling: &SamplingPlan) -> u64 {
     let surface = request.endpoint.surface;
     if matches!(surface, Surface::Tokenize | Surface::CountTokens | Surface::Models | Surface::StoredResponse)
     {

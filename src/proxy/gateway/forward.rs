@@ -2,6 +2,7 @@
 //! [`RetryState`] decides whether there is another round.
 
 mod key_limits;
+mod prefill;
 mod queueing;
 mod steering;
 
@@ -19,6 +20,7 @@ use super::record_guard::{RecordGuard, forbid_retry};
 use super::upstream::UpstreamResponse;
 use crate::core::config::{Config, base_of};
 use crate::core::engine::{Cause, EngineFamily, Failure};
+use crate::core::handover::Handover;
 use crate::core::health::HealthEvent;
 use crate::core::mirror::CopyOf;
 use crate::core::outlier::FailureKind;
@@ -115,8 +117,9 @@ impl RetryLoop<'_> {
                 },
             };
             self.check_budgets_after_queue()?;
+            let handover = self.prefill(&lease, &route).await?;
             self.last_reply = None;
-            let (mut failed, kind) = match self.attempt(lease, &route.plan).await {
+            let (mut failed, kind) = match self.attempt(lease, &route.plan, handover.as_ref()).await {
                 AttemptResult::Reply(mut response) => match self.failure_unless_paused(&mut response).await {
                     None => return Ok(self.accept(response, &route.plan)),
                     kind => (FailedAttempt::of_suspect_reply(response), kind),
@@ -166,7 +169,12 @@ impl RetryLoop<'_> {
         self.precedence = Precedence::Retry;
     }
 
-    async fn attempt(&mut self, lease: Lease, plan: &RoutePlan) -> AttemptResult {
+    async fn attempt(
+        &mut self,
+        lease: Lease,
+        plan: &RoutePlan,
+        handover: Option<&Handover>,
+    ) -> AttemptResult {
         let Self { gateway, request, guard, retry, blame, trial, .. } = self;
         let backend = lease.backend.id;
         let attempt =
@@ -180,7 +188,7 @@ impl RetryLoop<'_> {
             }
             std::future::pending().await
         };
-        let context = AttemptContext { gateway, request, plan, retry, attempt };
+        let context = AttemptContext { gateway, request, plan, retry, attempt, handover };
         tokio::select! {
             biased;
             result = attempt::run(context, lease, guard) => result,

@@ -171,6 +171,17 @@ impl RecordGuard {
 
     pub fn attempt_failed(&mut self, backend: &Backend, error: &AttemptError) {
         self.journal.attempt_failed(self.arrived.elapsed(), error);
+        self.log_failure(backend, error);
+    }
+
+    pub fn prefill_failed(&mut self, worker: &Backend, error: &AttemptError) {
+        if let Some(journal) = self.journal.of_prefill() {
+            journal.attempt_failed(self.arrived.elapsed(), error);
+        }
+        self.log_failure(worker, error);
+    }
+
+    fn log_failure(&self, backend: &Backend, error: &AttemptError) {
         let record_id = &self.journal.id;
         let (backend, cause, detail) = (&*backend.name, error.cause, error.detail.as_deref());
         // Clients can cause an engine's error replies at will, and must not be able to flood the log with them.

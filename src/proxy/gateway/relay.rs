@@ -128,7 +128,8 @@ impl Relay {
         let (prompt, cached, output) = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
         let is_ok = record.outcome == Outcome::Ok;
         response.release_lease(if is_ok && !is_batch && usage.estimated.is_empty() {
-            RequestEnd::Served { prompt, cached, output }
+            // After a handover, the cached tokens are the prefill worker's, and say nothing of this backend's cache.
+            RequestEnd::Served { prompt, cached: cached.filter(|_| !record.was_handed_over()), output }
         } else if is_ok || response.tracker().has_read_prompt() {
             RequestEnd::Estimated { prompt, cached, output }
         } else {

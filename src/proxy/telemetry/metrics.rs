@@ -54,6 +54,7 @@ pub struct Metrics {
     engine_hits: IntCounterVec,
     requests: IntCounterVec,
     routes: IntCounterVec,
+    prefills: IntCounterVec,
     backend_failures: IntCounterVec,
     actions: IntCounterVec,
     shadowed: IntCounterVec,
@@ -200,6 +201,11 @@ impl Metrics {
                 "routes_total",
                 &["pool", "reason"],
                 "Requests, by why their backend was chosen.",
+            ),
+            prefills: counter(
+                "prefills_total",
+                &["pool", "result"],
+                "Requests to decode pools, by whether this prefill pool handed their prompt over.",
             ),
             backend_failures: counter(
                 "backend_failures_total",

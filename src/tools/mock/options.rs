@@ -70,6 +70,9 @@ pub struct MockOptions {
     /// Answer 403 on the render routes, as vLLM does without --enable-scale-out
     #[arg(long)]
     pub no_render: bool,
+    /// As vLLM with a KV connector: hand prompts over, or take them
+    #[arg(long, conflicts_with = "speed")]
+    pub role: Option<MockRole>,
     /// Append a JSON line for each generation: the request, its headers and what the sampler ran
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
@@ -85,6 +88,12 @@ pub enum MockKind {
     #[default]
     Vllm,
     Sglang,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum MockRole {
+    Prefill,
+    Decode,
 }
 
 impl Default for MockOptions {
@@ -104,6 +113,7 @@ impl Default for MockOptions {
             token_ms: 0,
             no_cache_report: false,
             no_render: false,
+            role: None,
             log: None,
             config_hash: MODEL.into(),
             faults: MockFaults::default(),

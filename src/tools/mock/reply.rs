@@ -44,7 +44,8 @@ pub async fn whole(mock: &MockEngine, job: &MockJob) -> Value {
     let output = finish(mock, job, generation);
     // A benchmark has no other way to see the first token of a reply that is not streamed.
     let first_token = output.first_token.map(|at| json!({"mock_first_token_us": at.as_microsecond()}));
-    merged(reply_format(job).whole(job, &output), first_token.into())
+    let handover = super::handover::offered(mock, job, output.cached);
+    merged(merged(reply_format(job).whole(job, &output), first_token.into()), handover.into())
 }
 
 pub fn streamed(mock: Arc<MockEngine>, job: MockJob) -> EventStream {

@@ -14,7 +14,8 @@ static SCHEMA: LazyLock<Value> = LazyLock::new(super::generate);
 /// A valid file, with an entry named `x` wherever the operator chooses the name.
 const BASE: &str = "
 audit.content.dir = 'content'
-pools.x.backends = ['a:1']
+pools.x = { backends = ['a:1'], prefill = 'y' }
+pools.y.backends = ['b:1']
 share.url = 'a'
 models.x.switch.keys = ['thinking']
 keys.x.secrets = ['env:K']

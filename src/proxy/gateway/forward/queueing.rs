@@ -23,10 +23,9 @@ const SPARE_ROOM_INTERVAL: Duration = Duration::from_millis(50);
 const SPARE_ROOM_PATIENCE: Duration = Duration::from_secs(1);
 
 impl RetryLoop<'_> {
-    pub(super) async fn wait_for_backend(&mut self, route: &PlannedRoute) -> Result<Lease, ShedReason> {
-        let PlannedRoute { snapshot, plan, selection } = route;
+    pub(super) fn arrival(&self, PlannedRoute { plan, selection, .. }: &PlannedRoute) -> Arrival {
         let is_copy = self.guard.copy.is_some();
-        let arrival = Arrival {
+        Arrival {
             tenant: if is_copy { copies_tenant(selection.tenant) } else { selection.tenant },
             max_output: if self.request.endpoint.generates() {
                 selection.sampling.max_output()
@@ -43,7 +42,12 @@ impl RetryLoop<'_> {
             sequences: self.request.sequences(&selection.sampling),
             session: plan.session_hash,
             bytes: self.request.bytes().len() as u64,
-        };
+        }
+    }
+
+    pub(super) async fn wait_for_backend(&mut self, route: &PlannedRoute) -> Result<Lease, ShedReason> {
+        let PlannedRoute { snapshot, plan, selection } = route;
+        let arrival = self.arrival(route);
         let entered = Instant::now();
         self.guard.journal.entered_queue(entered - self.guard.arrived, selection.pool.clone());
         let deadline = self.queued_since.and_then(|since| since.checked_add(route.max_wait()));

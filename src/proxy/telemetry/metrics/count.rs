@@ -14,10 +14,18 @@ impl Metrics {
         self.keys.count(record.key.as_deref(), Some(record.outcome), &record.usage);
         self.count_params(record, model);
         self.experiments.count_request(record);
+        if let Some(prefill) = &record.prefill {
+            let unfinished = if prefill.backend.is_some() { "handed_over" } else { "unfinished" };
+            self.prefills
+                .with_label_values(&[&*prefill.pool, prefill.skipped.map_or(unfinished, Into::into)])
+                .inc();
+        }
         let Some(pool) = record.pool.as_deref() else { return };
         // A request that ended in the queue may have waited for an earlier attempt too.
-        let waits = [record.queue, record.route.as_ref().map(|route| route.queue)];
-        if let Some(waited) = waits.into_iter().flatten().map(|wait| wait.0).reduce(|a, b| a + b) {
+        let routes =
+            [record.route.as_ref(), record.prefill.as_ref().and_then(|prefill| prefill.route.as_ref())];
+        let waits = routes.into_iter().flatten().map(|route| route.queue).chain(record.queue);
+        if let Some(waited) = waits.map(|wait| wait.0).reduce(|a, b| a + b) {
             self.queue.with_label_values(&[pool, model]).observe(waited.as_secs_f64());
         }
         self.count_reply(record, pool, model);
@@ -52,6 +60,8 @@ impl Metrics {
             self.ttft.with_label_values(&[pool, model]).observe(ttft.0.as_secs_f64());
         }
         let usage = record.usage.reported();
+        let prefill_worker = record.prefill.as_ref().and_then(|prefill| prefill.handed_over_by());
+        let (pool, backend, route) = prefill_worker.unwrap_or((pool, backend, route));
         if let Some(prompt) = usage.prompt_tokens
             && record.surface.generates()
         {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::{Choice, FinishReason, GenerationOutput, OutputDelta};
+use crate::tools::mock::handover;
 use crate::tools::mock::job::MockJob;
 use crate::tools::mock::model::{GeneratedToken, Sequence};
 use crate::tools::mock::rank::Rank;
@@ -34,7 +35,9 @@ impl<'a> SampledGeneration<'a> {
         let mut sampled = Self { mock, job, rank, is_waiting: true, output, sequence: None, sent_len: 0 };
         let _prefill_guard = rank.prefill.lock().await;
         sampled.admit();
-        if let Some(rate) = mock.options.prefill_rate {
+        if let Some(cached) = handover::taken(mock, job) {
+            sampled.output.cached = cached;
+        } else if let Some(rate) = mock.options.prefill_rate {
             let uncached = job.prompt.len() - sampled.output.cached;
             tokio::time::sleep(Duration::from_secs(uncached as u64) / rate).await;
         }
