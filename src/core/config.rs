@@ -152,6 +152,12 @@ impl Config {
         self.mirrors.iter().find(|mirror| mirror.name == name)
     }
 
+    /// Returns the name of the group of pools that must have one set of weights with this one: a prefill pool and its
+    /// decode pools are one group.
+    pub fn weights_group<'c>(&'c self, pool: &'c str) -> &'c str {
+        self.pools.get(pool).and_then(|pool| pool.prefill.as_ref()).map_or(pool, |side| &side.pool)
+    }
+
     /// Returns whether `path` is in `pass_paths`.
     pub fn passes(&self, path: &str) -> bool {
         self.pass_paths.iter().any(|passed| passed == path)

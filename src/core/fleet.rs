@@ -5,6 +5,7 @@ mod findings;
 mod history;
 mod info;
 mod own_queries;
+mod pairs;
 mod standings;
 mod traffic;
 mod weights;

@@ -6,6 +6,7 @@ use std::sync::mpsc;
 
 use serde_json::{Value, json};
 
+use crate::commands::check;
 use crate::experiments::reload;
 use crate::harness::*;
 use crate::routing::queue::waiting;
@@ -257,4 +258,43 @@ fn a_hang_up_ends_the_prefill_leg_and_the_next_request_has_waited_for_it() {
     eventually(|| hanging.received().get(1).cloned());
     assert!(decode.log().is_empty());
     assert_eq!(gateway.metric("requests_in_flight", &["pool=\"p\""]), Some(1.0));
+}
+
+#[test]
+fn a_prompt_of_token_ids_is_handed_over_with_its_nested_limit_cut() {
+    let says = |reply: &'static str| Scripted::vllm(move |_, socket| answer(socket, 200, reply));
+    let (prefill, decode) =
+        (says(r#"{"kv_transfer_params": {"do_remote_prefill": true, "new": [1.50]}}"#), says("{}"));
+    let gateway = paired(&[&prefill.url], &[&decode.url], "");
+    let params = json!({"max_tokens": 9, "min_tokens": 8});
+    let body = json!({"token_ids": vec![500; 400], "sampling_params": params});
+    let record = gateway.record(&gateway.post("/inference/v1/generate", &body));
+    assert_eq!(record["prefill"]["backend"], prefill.url, "{record}");
+    assert_eq!(prefill.received()[0].json()["sampling_params"], json!({"max_tokens": 1}));
+    assert_eq!(decode.received()[0].json()["sampling_params"], params);
+    assert!(String::from_utf8_lossy(&decode.received()[0].body).contains(r#""new": [1.50]"#));
+}
+
+#[test]
+fn a_pair_with_other_weights_is_a_finding_and_check_says_what_does_not_fit() {
+    let decode = Mock::start(&["--role", "decode"]);
+    let config = |prefill: &Mock| {
+        let pool = |name, url: &str| format!("[pools.{name}]\nbackends = ['{url}']\nmeasure = true\n");
+        format!("{}prefill = 'pre'\n{}", pool("p", &decode.url), pool("pre", &prefill.url))
+    };
+    for (flags, misfit) in [
+        ("--role prefill", ""),
+        ("--role prefill --weights 1", "weights_differ"),
+        ("--role prefill --model other", "has no prefill worker with the model `mock`"),
+        ("--role prefill --block-size 32", "blocks of 32"),
+        ("--engine sglang", "runs sglang"),
+    ] {
+        let prefill = Mock::start(&Vec::from_iter(flags.split(' ')));
+        let (status, said) = check("--live --json", &config(&prefill));
+        assert!(status == i32::from(!misfit.is_empty()) && said.contains(misfit), "{flags}: {said}");
+        if misfit == "weights_differ" {
+            let gateway = Gateway::with(&config(&prefill));
+            eventually(|| gateway.finding("weights_differ"));
+        }
+    }
 }

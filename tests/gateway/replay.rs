@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::commands::check;
 use crate::experiments::reload;
 use crate::harness::*;
+use crate::scripted::{Scripted, answer};
 
 const SEEDED: &str = "[models.mock]\ndefault.seed = 'random'\n";
 const CAPTURE: &str = "[audit.content]\n";
@@ -167,9 +168,13 @@ fn a_keys_prompt_is_replayed_into_a_cache_that_nobody_shares() {
     let gateway = Gateway::before(&[&mock.url], &format!("[keys.a]\nsecrets = ['env:KEY_A']\n{CAPTURE}"));
     let body = chat(json!({"cache_salt": "known", "priority": -9})).to_string();
     let id = captured(&gateway, &gateway.send("POST", CHAT, &[("x-api-key", "secret-a")], &body));
-    let engine = Mock::start(&[]);
+    let (bodies, received) = std::sync::mpsc::channel();
+    let engine = Scripted::new(move |request, socket| {
+        bodies.send(request.body.clone()).unwrap();
+        answer(socket, 200, "{}");
+    });
     gateway.run(&format!("replay {id} --dir audit --against {}", engine.url));
-    let replayed = &engine.log()[0]["request"];
+    let replayed: Value = serde_json::from_slice(&received.try_iter().last().unwrap()).unwrap();
     assert!(
         replayed["cache_salt"].as_str().unwrap().len() > 20 && replayed["priority"].is_null(),
         "{replayed}"

@@ -273,6 +273,9 @@ impl CheckReport {
         let up =
             fleet.backends_in(pool).filter_map(|backend| Some((&*backend.name, backend.info.as_deref()?)));
         let up: Vec<_> = up.collect();
+        if let Some(misfit) = fleet.pair_misfit(pool) {
+            self.add_finding(format!("pool `{pool}`"), CheckCode::Finding(FindingCode::PairUnfit), misfit);
+        }
         for group in fleet.groups.iter().filter(|group| *group.pool == *pool) {
             let Some(profile) = &group.profile else { continue };
             let remarks = review(config, pool, &profile.settings);

@@ -19,20 +19,22 @@ impl CheckReport {
     pub(super) async fn check_weights(&mut self, fleet: &FleetView, urls: &[(BackendId, BaseUrl)]) {
         let client = HttpClient::under(fleet.config());
         let url_of = |backend: &BackendView| Some(&urls.iter().find(|(id, _)| *id == backend.id)?.1);
-        for (name, pool) in &fleet.config().pools {
-            let backends = fleet.backends_in(name).filter_map(|backend| Some((url_of(backend)?, backend)));
-            self.check_weights_of_pool(&client, pool, &Vec::from_iter(backends)).await;
+        let config = fleet.config();
+        for group in config.pools.keys() {
+            let backends = fleet.backends().filter(|backend| config.weights_group(&backend.pool) == group);
+            let backends = backends
+                .filter_map(|backend| Some((url_of(backend)?, backend, config.pools.get(&*backend.pool)?)));
+            self.check_weights_of_group(&client, &Vec::from_iter(backends)).await;
         }
     }
 
-    /// Compares the backends' weights with each other, or with the pool's `expect`.
-    async fn check_weights_of_pool(
+    /// Compares the backends' weights with each other, or with their pool's `expect`.
+    async fn check_weights_of_group(
         &mut self,
         client: &HttpClient,
-        pool: &Pool,
-        backends: &[(&BaseUrl, &BackendView)],
+        backends: &[(&BaseUrl, &BackendView, &Pool)],
     ) {
-        let take = async |&(url, backend): &(&BaseUrl, &BackendView)| {
+        let take = async |&(url, backend, pool): &(&BaseUrl, &BackendView, &Pool)| {
             let info = backend.info.as_ref().filter(|_| pool.measure)?;
             Some(if backend.status.is_paused {
                 Err(NoFingerprint::NotObservable("it is asleep or paused".into()))
@@ -43,7 +45,7 @@ impl CheckReport {
         let results = join_all(backends.iter().map(take)).await;
         let mut named = Vec::new();
         let mut states = Vec::new();
-        for ((_, backend), result) in backends.iter().zip(results) {
+        for (&(_, backend, pool), result) in backends.iter().zip(results) {
             let Some(info) = &backend.info else { continue };
             let mut state = WeightsState::default();
             let added = result.map(|result| {
@@ -58,10 +60,10 @@ impl CheckReport {
                 state.set_unobservable(why);
             }
             named.extend(state.named_by().filter(|it| !named.contains(it)).map(Arc::clone));
-            states.push((&*backend.name, state));
+            states.push((&*backend.name, state, pool));
         }
-        let peers: PoolWeights = states.iter().map(|(name, state)| (*name, state)).collect();
-        for (name, state) in &states {
+        let peers: PoolWeights = states.iter().map(|(name, state, _)| (*name, state)).collect();
+        for (name, state, pool) in &states {
             let mut findings = Vec::new();
             state.add_findings(Duration::ZERO, name, pool, &peers, &mut findings);
             for (code, message) in findings {

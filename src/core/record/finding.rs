@@ -113,6 +113,8 @@ pub enum FindingCode {
     Mismatch,
     /// A prefill worker answers without handing its KV cache over.
     NoHandover,
+    /// A decode pool and its prefill pool differ in their engine, models or block size.
+    PairUnfit,
     /// A backend served requests that did not pass the gateway.
     Bypass,
     /// A backend no longer exports a metric that it had.

@@ -12,8 +12,9 @@ use crate::core::fleet::{
     ActiveConfig, BackendInfo, BackendProfile, BackendView, FindingUpdate, FleetView, PoolWeights,
 };
 use crate::core::planner::failing_experiments;
+use crate::core::record::FindingCode;
 use crate::core::sampling::{RuleRemark, review};
-use crate::proxy::services::run_blocking;
+use crate::proxy::services::{Subject, run_blocking};
 use crate::proxy::telemetry::OTHER_MODEL;
 
 /// Beyond this many pairs of a backend and a model, a backend with many models gets its cache counters only as requests
@@ -98,9 +99,15 @@ impl FleetReviewer {
         let config = snapshot.config();
         let up = snapshot.view.backends_in(pool).filter(|backend| backend.status.is_up);
         let up: Vec<_> = up.filter_map(|backend| Some((&*backend.name, backend.info.as_deref()?))).collect();
-        let in_pool = snapshot.backends().iter().filter(|backend| *backend.pool == *pool);
+        let in_pool = snapshot
+            .backends()
+            .iter()
+            .filter(|backend| config.weights_group(&backend.pool) == config.weights_group(pool));
         let weights: Vec<_> = in_pool.map(|backend| (&*backend.name, backend.state().weights)).collect();
         let pool_weights: PoolWeights = weights.iter().map(|(name, weights)| (*name, &**weights)).collect();
+        // This goes by the latest fleet, so that a pool which a reload has just removed gets no finding.
+        let misfit = self.registry.snapshot().view.pair_misfit(pool);
+        self.registry.services.findings.set(&Subject::Pool(pool.into()), FindingCode::PairUnfit, misfit);
         let now = self.registry.services.uptime();
         // Each backend is compared with all the others, and most are alike.
         let mut reviewed: Vec<(&BackendInfo, bool, Vec<FindingUpdate>)> = Vec::new();

@@ -82,7 +82,7 @@ fn a_token_runs_as_its_key_and_only_its_subject_is_kept() {
     assert!(!gateway.process.stderr().contains(signature));
     let export = tokenweir(&["audit", "export", "--dir", "audit"]).current_dir(&gateway.process.dir).output();
     let csv = String::from_utf8(export.unwrap().stdout).unwrap();
-    assert!(csv.lines().map(|row| row.rsplit(',').next().unwrap()).eq(["subject", "ada", "ada"]), "{csv}");
+    assert!(csv.lines().map(|row| row.rsplit(',').nth(3).unwrap()).eq(["subject", "ada", "ada"]), "{csv}");
     assert_eq!(gateway.record(&ask(&gateway, &[("x-api-key", "secret-b")])).get("subject"), None);
 
     save(&gateway, "jwks.json", "{}");

@@ -20,6 +20,7 @@ const KINDS = {
   weights_differ: ["warn", "A backend runs other weights"],
   engine_differs: ["warn", "A backend runs another engine than declared"],
   defaults_differ: ["warn", "A backend has other defaults than declared"],
+  pair_unfit: ["bad", "Prefill and decode workers do not fit together"],
   no_handover: ["warn", "A prefill worker hands nothing over"],
   bypass: ["warn", "Requests reach a backend past the gateway"],
   arms_alike: ["warn", "An experiment's arms run alike", "Make the arms force values that differ on these backends, then reload."],

@@ -97,7 +97,10 @@ impl BackendRegistry {
         line: &mut WeightsResult,
     ) {
         let weights = backend.state().weights;
-        let in_pool = state.members.backends.iter().filter(|other| other.pool == backend.pool);
+        let config = self.snapshot().config().clone();
+        let group = config.weights_group(&backend.pool);
+        let in_pool =
+            state.members.backends.iter().filter(|other| config.weights_group(&other.pool) == group);
         let peers: Vec<_> = in_pool.map(|other| (other, other.state().weights)).collect();
         let pool_weights: PoolWeights =
             peers.iter().map(|(other, weights)| (&*other.name, &**weights)).collect();
