@@ -17,7 +17,7 @@ NIXL = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
 }
-PAIR = "prefill = 'pre'\nprefill_min_tokens = 32\n[pools.pre]\nbackends = ['{}']\n"
+PAIR = "prefill = 'pre'\nprefill_min_tokens = 16\n[pools.pre]\nbackends = ['{}']\n"
 
 
 def worker(role, folder):
@@ -39,7 +39,8 @@ def pair(tmp_path_factory):
 
 
 def text(number):
-    return f"Chapter {number}. " + "The river rose in spring and the weir held it back. " * 6 + "Then"
+    """It is short, because the gateway gives up on a worker that one step keeps silent for 6 s."""
+    return f"Chapter {number}. " + "The river rose in spring and the weir held it back. " * 2 + "Then"
 
 
 def asking(number, **fields):
@@ -65,12 +66,14 @@ def test_the_cache_moves_on_each_route_and_the_record_has_the_decode_workers_val
                 ("/v1/responses", {"model": "smollm2", "input": text(n + 3), "max_output_tokens": 5}),
                 (
                     "/inference/v1/generate",
-                    {"token_ids": [500 + n] * 200, "sampling_params": {"max_tokens": 5}},
+                    {"token_ids": [500 + n] * 50, "sampling_params": {"max_tokens": 5}},
                 ),
             ]:
                 before = moved(decode)
                 _, record = weir.post(path, body | {"stream": stream})
-                assert (record["outcome"], record["prefill"].get("backend")) == ("ok", prefill.url), record
+                assert (record["outcome"], record["prefill"].get("backend")) == ("ok", prefill.url), record[
+                    "prefill"
+                ]
                 [first], [second] = prefill.sampled(), decode.sampled()
                 assert (first["params"]["max_tokens"], second["params"]["max_tokens"]) == (1, 5)
                 assert second["cached_tokens"] == second["prompt_tokens"] - 1

@@ -184,7 +184,7 @@ fn the_latest_feedback_counts_from_any_folder_in_any_order() {
     assert_eq!([&output.json()["log"]["feedback_lines"], &output.json()["log"]["feedback_joined"]], [5, 3]);
     assert!(!output.stdout.contains("stray"));
     assert_eq!(output.json()["log"]["feedback_unmatched"], 1);
-    assert!(output.json()["notes"].to_string().contains("x-tokenweir-id of an enrolled request: 1."));
+    assert!(output.json()["notes"].to_string().contains("that of an enrolled request: 1."));
 }
 
 #[test]
@@ -226,7 +226,7 @@ fn what_is_not_there_is_an_error_that_says_what_is() {
     let logs = Logs::of(&experiment(4, |_, _| {}));
     let no_units = experiment(4, |_, record| record["experiments"]["cooler"]["reason"] = json!("no_unit"));
     for (output, expected) in [
-        (logs.report("coller", &[]), "no experiment named coller; it has cooler"),
+        (logs.report("coller", &[]), "no experiment or mirror named coller; it has cooler"),
         (logs.run(&["--phase", "ff"]), "it has 51ac"),
         (logs.run(&["--baseline", "hot"]), "it has warm, cool"),
         (Logs::of(&[]).run(&[]), "it has none"),
