@@ -213,6 +213,13 @@ impl RequestJournal {
         }
     }
 
+    /// The request has left a queue, and belongs to this pool until its next attempt.
+    pub fn moved_to_pool(&mut self, pool: Arc<str>) {
+        if let Some(queue) = &mut self.queue {
+            queue.pool = pool;
+        }
+    }
+
     /// The client has been sent the head of a stream, to keep its connection alive in the queue.
     pub fn early_head_sent(&mut self) {
         self.has_early_head = true;

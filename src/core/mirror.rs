@@ -128,8 +128,13 @@ pub fn stateful_field(request: &RequestBody) -> Option<&'static str> {
 
 /// Returns whether an engine broke under the original, so that its copy must stay away from users' backends.
 pub fn endangers_users(original: &RequestRecord, mirror: &Mirror, active: &ActiveConfig) -> bool {
-    original.attempts.iter().filter_map(|attempt| attempt.error).any(AttemptCause::may_have_killed_engine)
-        && mirror.pools.as_ref().is_none_or(|pools| pools.iter().any(|pool| active.serves_users(pool)))
+    let attempts = original.attempts.iter().chain(original.prefill.iter().flat_map(|leg| &leg.attempts));
+    let is_shared = |pool: &String| {
+        let prefill = active.config.pools.get(pool).and_then(|pool| pool.prefill.as_ref());
+        active.serves_users(pool) || prefill.is_some_and(|side| active.works_for_users(&side.pool))
+    };
+    attempts.filter_map(|attempt| attempt.error).any(AttemptCause::may_have_killed_engine)
+        && mirror.pools.as_ref().is_none_or(|pools| pools.iter().any(is_shared))
 }
 
 /// Edits a plan so that the engine stores nothing of the request, and cannot take it for another.

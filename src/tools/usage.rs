@@ -14,7 +14,7 @@ pub use self::grouping::{Grouping, MAX_MODELS, OTHER_MODELS};
 pub use self::prices::{ModelPrices, PriceList};
 use self::tally::{Charge, Entry};
 pub use self::tally::{Tally, TooManyRows, Totals};
-use crate::core::engine::Surface;
+use crate::core::engine::{Outcome, Surface};
 use crate::core::record::Usage;
 use crate::core::record::view::{LineType, RequestView, Text, UsageView};
 use crate::core::sampling::WarningCode;
@@ -193,7 +193,9 @@ impl<'a> BilledLine<'a> {
     fn of_request(request: RequestView<'a>) -> Result<Self, UnreadableLine> {
         // In logs of 0.1.0, each reading of a stored response repeats the usage of the request that made it.
         let runs_no_model = request.surface.known().is_some_and(Surface::runs_no_model);
-        if request.backend.is_none() || runs_no_model || request.mirror.is_some() {
+        // A client that left during the prefill leg has used a worker, though its record has no `backend`.
+        let left_in_prefill = request.prefill.is_some() && request.outcome.is(Outcome::ClientClosed);
+        if request.backend.is_none() && !left_in_prefill || runs_no_model || request.mirror.is_some() {
             return Ok(Self::Other);
         }
         let charge = if request.usage != Usage::default() {

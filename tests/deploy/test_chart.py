@@ -170,3 +170,8 @@ def test_a_claim_value_is_not_taken_for_a_reference():
 def test_the_manuals_values_render():
     [values] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
     assert f"PersistentVolumeClaim/{NAME}-audit" in render(**yaml.safe_load(values))
+
+
+def test_the_manuals_values_for_prefill_and_decode_render():
+    [values] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/disaggregation.md").read_text(), re.DOTALL)
+    assert tomllib.loads(config_text(**yaml.safe_load(values)))["pools"]["decode"]["prefill"] == "prefill"

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::Read;
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 
 use serde_json::{Value, json};
 
@@ -73,6 +73,7 @@ fn each_route_has_both_legs_on_the_record_and_the_answer_of_an_undivided_run() {
     }
     let id = gateway.records(8)[0]["id"].as_str().unwrap().to_owned();
     assert!(gateway.run(&format!("audit show {id} --dir audit")).1.contains(&prefill.url));
+    assert!(gateway.run(&format!("audit list --dir audit --backend {}", prefill.url)).1.contains(&id));
     assert_eq!(gateway.metric("prefills_total", &["result=\"handed_over\""]), Some(8.0));
 }
 
@@ -222,6 +223,8 @@ fn a_worker_without_a_connector_is_a_finding_and_a_prefill_pool_answers_nobody()
     drop(decode);
     assert_eq!((gateway.chat(json!({})).status, gateway.get("/readyz").status), (503, 503));
     assert_eq!(plain.log().len(), 1);
+    reload(&gateway, |text| text.replace("prefill = 'pre'", ""));
+    eventually(|| gateway.finding("no_handover").is_none().then_some(()));
 }
 
 #[test]
@@ -254,7 +257,9 @@ fn a_hang_up_ends_the_prefill_leg_and_the_next_request_has_waited_for_it() {
         (&record["outcome"], &record["prefill"]["attempts"][0]["backend"]),
         (&json!("client_closed"), &json!(hanging.url))
     );
-    assert!(record["usage"]["estimated"].is_array(), "{record}");
+    assert!(record["usage"]["estimated"].is_array() && record["usage"]["completion_tokens"] == 0, "{record}");
+    assert_eq!(record["pool"], "p");
+    assert_eq!(gateway.json_of("usage --dir audit --json")["total"]["requests"], 1);
     eventually(|| hanging.received().get(1).cloned());
     assert!(decode.log().is_empty());
     assert_eq!(gateway.metric("requests_in_flight", &["pool=\"p\""]), Some(1.0));
@@ -287,6 +292,7 @@ fn a_pair_with_other_weights_is_a_finding_and_check_says_what_does_not_fit() {
         ("--role prefill --weights 1", "weights_differ"),
         ("--role prefill --model other", "has no prefill worker with the model `mock`"),
         ("--role prefill --block-size 32", "blocks of 32"),
+        ("--role prefill --context-length 500", "refuses those over 500"),
         ("--engine sglang", "runs sglang"),
     ] {
         let prefill = Mock::start(&Vec::from_iter(flags.split(' ')));
@@ -295,6 +301,77 @@ fn a_pair_with_other_weights_is_a_finding_and_check_says_what_does_not_fit() {
         if misfit == "weights_differ" {
             let gateway = Gateway::with(&config(&prefill));
             eventually(|| gateway.finding("weights_differ"));
+        }
+    }
+}
+
+#[test]
+fn a_request_that_the_prefill_pool_has_shed_is_not_taken_for_cached_when_it_comes_again() {
+    let hanging = Scripted::vllm(|_, socket| drop(socket.read_to_end(&mut Vec::new())));
+    let decode = Mock::start(&["--role", "decode"]);
+    let gateway = paired(&[&hanging.url], &[&decode.url], "[queue]\nmax_wait = '100ms'");
+    let long = |word: &str| chat(json!({"messages": [{"role": "user", "content": word.repeat(20_000)}]}));
+    let _first = gateway.open(&long("a"));
+    eventually(|| hanging.received().pop());
+    for _ in 0..2 {
+        let record = gateway.record(&gateway.post(CHAT, &long("b")));
+        assert_eq!((&record["error"]["code"], &record["pool"]), (&json!("queue_timeout"), &json!("pre")));
+    }
+    assert!(decode.log().is_empty());
+}
+
+#[test]
+fn a_request_that_waits_for_a_prefill_worker_goes_on_without_it_when_that_is_drained() {
+    let hanging = Scripted::vllm(|_, socket| drop(socket.read_to_end(&mut Vec::new())));
+    let decode = Mock::start(&["--role", "decode"]);
+    let gateway = paired(&[&hanging.url], &[&decode.url], "");
+    let long = |word: &str| chat(json!({"messages": [{"role": "user", "content": word.repeat(20_000)}]}));
+    let _open = ["a", "b"].map(|word| gateway.open(&long(word)));
+    waiting(&gateway, 1);
+    let worker = hanging.url.replace('/', "%2F");
+    assert_eq!(send("POST", &format!("{}/api/backends/{worker}/drain", gateway.admin), &[], "").status, 200);
+    assert_eq!(gateway.records(1)[0]["prefill"]["skipped"], "no_worker");
+}
+
+#[test]
+fn a_request_that_broke_a_prefill_worker_is_not_copied_onto_the_next() {
+    let (dying, [decode, candidate]) =
+        (Scripted::vllm(|_, _| {}), [(); 2].map(|()| Mock::start(&["--role", "decode"])));
+    let mirror = format!(
+        "[pools.q]\nbackends = ['{}']\nprefill = 'pre'\n[models.mock]\npool = 'p'\n[mirrors.m]\npool = 'q'",
+        candidate.url
+    );
+    let gateway = paired(&[&dying.url], &[&decode.url], &mirror);
+    assert_eq!(gateway.post(CHAT, &about(0, json!({}))).status, 200);
+    assert!(gateway.records(2).iter().any(|record| record["mirror"]["dropped"] == "risky"));
+}
+
+#[test]
+fn a_handover_outlasts_its_decode_worker_and_a_request_without_any_is_not_billed() {
+    for is_replaced in [true, false] {
+        let (go, went) = mpsc::channel();
+        let went = Mutex::new(went);
+        let prefill = Scripted::vllm(move |_, socket| {
+            went.lock().unwrap().recv().ok();
+            answer(socket, 200, r#"{"kv_transfer_params": {"do_remote_prefill": true}}"#);
+        });
+        let [old, new] = [(); 2].map(|()| Mock::start(&["--role", "decode"]));
+        let gateway = paired(&[&prefill.url], &[&old.url], "");
+        let _open = gateway.open(&about(0, json!({})));
+        eventually(|| prefill.received().pop());
+        if is_replaced {
+            assert_eq!(reload(&gateway, |text| text.replace(&old.url, &new.url)).status, 200);
+        } else {
+            drop(old);
+            eventually(|| gateway.finding("backend_down"));
+        }
+        go.send(()).unwrap();
+        let record = &gateway.records(1)[0];
+        if is_replaced {
+            assert_eq!((&record["prefill"]["backend"], prefill.received().len()), (&json!(prefill.url), 1));
+            assert_eq!(last_body(&new)["kv_transfer_params"]["do_remote_prefill"], true);
+        } else {
+            assert_eq!((&record["status"], &record["usage"]), (&json!(503), &Value::Null));
         }
     }
 }

@@ -41,7 +41,7 @@ pub struct RequestFilter {
     /// chat, completions, responses, messages, feedback and so on
     #[arg(long)]
     pub surface: Vec<String>,
-    /// The backend that took it
+    /// The backend that took it, or that prefilled it
     #[arg(long, value_name = "URL", value_parser = parse_backend)]
     backend: Vec<String>,
     /// An effective value, like temperature=0.2, 'top_k>20' or seed=unknown; several must all hold
@@ -79,8 +79,9 @@ impl RequestFilter {
             units.any(|unit| self.unit_digests.iter().any(|digest| digest == unit))
                 || self.unit.iter().any(|unit| is(&request.subject, unit))
         };
-        let on_backend =
-            |url: &str| request.backend.as_ref().is_some_and(|own| bare_url(own) == bare_url(url));
+        let backends =
+            [request.backend.as_ref(), request.prefill.as_ref().and_then(|leg| leg.backend.as_ref())];
+        let on_backend = |url: &str| backends.iter().flatten().any(|own| bare_url(own) == bare_url(url));
         // These flags are compared as text, so that they find a value that a later release wrote.
         let has_warning =
             |code: &str| request.warnings.iter().any(|own| code == "any" || own.code.as_str() == code);

@@ -71,6 +71,10 @@ fn describe(line: &Value) -> String {
         Some(result) if line["type"] == "measurement" && RESULT_KEYS.contains(&key.as_str()) => {
             result.iter().map(|(part, value)| vec![format!("  {key} {part}"), as_words(value)]).collect()
         }
+        Some(leg) if key == "prefill" => {
+            let listed = leg.iter().filter(|(part, _)| *part != "attempts");
+            listed.map(|(part, value)| vec![format!("  {key} {part}"), as_words(value)]).collect()
+        }
         _ => vec![vec![format!("  {key}"), as_words(value)]],
     };
     let fields = fields.flat_map(rows).filter(|row| !row[1].is_empty());

@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 use strum::IntoEnumIterator;
 
 use super::report::{CheckCode, CheckReport};
-use crate::core::config::{Config, Direction, Experiment, Guard};
+use crate::core::config::{Config, Direction, Experiment, Guard, Mirror};
 use crate::core::fleet::users_choices;
 use crate::core::metric::BuiltInMetric;
 use crate::core::moves::{Moves, UnitCounter};
@@ -45,6 +45,11 @@ impl CheckReport {
             if let Some(pool) = mirror.pools.iter().flatten().find(is_shared) {
                 let message = format!(
                     "pool `{pool}` is open to users too; to keep it unseen, give every model and arm a `pool` without it"
+                );
+                self.add_note(about, CheckCode::MirrorSharesPool, message);
+            } else if let Some(pool) = shared_prefill_pool(config, mirror) {
+                let message = format!(
+                    "its copies are prefilled in the users' pool `{pool}`, which adds to its load and flatters their times"
                 );
                 self.add_note(about, CheckCode::MirrorSharesPool, message);
             } else if mirror.pools.is_none() {
@@ -119,6 +124,12 @@ impl Running<'_> {
         });
         read.ok().map(|()| units.count())
     }
+}
+
+fn shared_prefill_pool<'c>(config: &'c Config, mirror: &Mirror) -> Option<&'c String> {
+    let prefill_of = |pool: &String| Some(&config.pools.get(pool)?.prefill.as_ref()?.pool);
+    let of_users = Vec::from_iter(users_choices(config).flatten().filter_map(prefill_of));
+    mirror.pools.iter().flatten().filter_map(prefill_of).find(|pool| of_users.contains(pool))
 }
 
 fn doubt_about(Guard { metric, better, margin, .. }: &Guard, primary: Option<&str>) -> Option<String> {

@@ -54,6 +54,15 @@ impl ActiveConfig {
         self.config.models.is_empty() && !self.only_prefills(pool) || self.users_pools.contains(pool)
     }
 
+    /// Returns whether users' requests run in this pool, whole or their prefill leg.
+    pub fn works_for_users(&self, pool: &str) -> bool {
+        let mut pools = self.config.pools.iter();
+        self.serves_users(pool)
+            || pools.any(|(name, it)| {
+                it.prefill.as_ref().is_some_and(|side| side.pool == pool) && self.serves_users(name)
+            })
+    }
+
     pub fn only_prefills(&self, pool: &str) -> bool {
         self.config.pools.get(pool).is_some_and(|pool| pool.is_prefill)
     }

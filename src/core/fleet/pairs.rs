@@ -36,6 +36,14 @@ impl FleetView {
                 "it has no prefill worker with the model `{model}`: load that in pool `{side}`"
             ));
         }
+        let context =
+            |workers: &[&BackendInfo]| workers.iter().filter_map(|info| info.settings().context).min();
+        if let Some((own, other)) = context(&decode).zip(context(&prefill)).filter(|(own, other)| other < own)
+        {
+            misfits.insert(format!(
+                "it takes prompts of {own} tokens, and pool `{side}` refuses those over {other}: give both one --max-model-len"
+            ));
+        }
         let block_sizes = |workers: &[&BackendInfo]| {
             BTreeSet::from_iter(workers.iter().filter_map(|info| info.block_size()))
         };

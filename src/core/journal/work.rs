@@ -29,9 +29,12 @@ impl RequestJournal {
         record: &RequestRecord,
         reply: Option<&ResponseTracker>,
     ) -> Option<BilledAttempt> {
-        // A client that leaves during the prefill leg has still had a prefill worker's time.
+        // A client that leaves during the prefill leg is billed as for any request that it leaves then, less the output.
         let Some(attempt) = self.last_sent().or(self.attempts.last()) else {
-            return self.prefill.as_ref()?.journal.billed_attempt(record, None);
+            let leg = self.prefill.as_ref().filter(|_| record.outcome == Outcome::ClientClosed)?;
+            let mut billed = leg.journal.billed_attempt(record, None)?;
+            billed.work.output_limit = Some(0);
+            return Some(billed);
         };
         if !self.surface.generates() && !self.surface.pools() {
             return None;

@@ -113,7 +113,7 @@ pub enum FindingCode {
     Mismatch,
     /// A prefill worker answers without handing its KV cache over.
     NoHandover,
-    /// A decode pool and its prefill pool differ in their engine, models or block size.
+    /// A decode pool and its prefill pool differ in their engine, models, context or block size.
     PairUnfit,
     /// A backend served requests that did not pass the gateway.
     Bypass,

@@ -108,6 +108,7 @@ pub struct RequestView<'a> {
     pub warnings: Vec<WarningView<'a>>,
     pub pool: Option<Text<'a>>,
     pub backend: Option<Text<'a>>,
+    pub prefill: Option<PrefillView<'a>>,
     pub engine: Option<Text<'a>>,
     pub settings: Option<Text<'a>>,
     pub weights: Option<Text<'a>>,
@@ -138,6 +139,12 @@ pub struct WarningView<'a> {
     pub code: OpenEnum<'a, WarningCode>,
     /// The JSON text of the message. Few readers want it, and unescaping it would allocate.
     message: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+pub struct PrefillView<'a> {
+    #[serde(borrow)]
+    pub backend: Option<Text<'a>>,
 }
 
 #[derive(Deserialize)]

@@ -163,10 +163,15 @@ impl TargetLoad {
         }
     }
 
-    pub fn ended(&mut self, now: Duration, ticket: Ticket, streams: bool) {
+    /// Takes a request's prefill out, without learning anything of the engine's rate.
+    pub fn cancel_prefill(&mut self, now: Duration, ticket: Ticket) {
         if let Some(position) = self.position(ticket) {
             self.remove(position, now);
         }
+    }
+
+    pub fn ended(&mut self, now: Duration, ticket: Ticket, streams: bool) {
+        self.cancel_prefill(now, ticket);
         self.in_flight -= 1;
         if !streams {
             self.unstreamed_requests -= 1;

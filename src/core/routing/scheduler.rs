@@ -52,7 +52,7 @@ const MAX_OUTPUT_TOKENS: f64 = 1e5;
 ///   [`restore_prefix_indexes`](Self::restore_prefix_indexes). A backend must be named in
 ///   `set_backends` first. Calls about any other backend do nothing.
 /// - **Events** report what happened to a request or in an engine: [`arrive`](Self::arrive),
-///   [`adopt`](Self::adopt), [`first_token`](Self::first_token), [`finish`](Self::finish),
+///   [`adopt`](Self::adopt), [`prefills_elsewhere`](Self::prefills_elsewhere), [`first_token`](Self::first_token), [`finish`](Self::finish),
 ///   [`displace`](Self::displace) and [`report_load`](Self::report_load).
 /// - **Polling** returns what to do, and when to ask again: [`poll`](Self::poll) and
 ///   [`deadline`](Self::deadline).

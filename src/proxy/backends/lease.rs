@@ -65,6 +65,16 @@ impl Lease {
         }
     }
 
+    /// A prefill worker computes the prompt, so it must not hold up this backend's next request.
+    pub fn prefills_elsewhere(&self) {
+        self.ticket.prefills_elsewhere();
+    }
+
+    /// The request has been sent with a handover, so the other replicas must not count its prompt as work either.
+    pub fn sent_prefilled(&self) {
+        self.peer_request.iter().for_each(|request| request.prefill_ended());
+    }
+
     /// The engine is done with the request, though the client may still be reading. Only the first call counts.
     pub fn release(&mut self, end: RequestEnd) {
         if !self.ticket.finish(end) {

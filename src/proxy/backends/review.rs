@@ -130,6 +130,9 @@ impl FleetReviewer {
             }
             let mut updates = reviewed[index].2.clone();
             let state = backend.state();
+            if !state.pool.is_prefill {
+                updates.push((FindingCode::NoHandover, None));
+            }
             state.weights.add_findings(now, &backend.name, &state.pool, &pool_weights, &mut updates);
             self.registry.set_findings(backend, updates);
         }

@@ -237,6 +237,12 @@ impl TicketGuard {
         }
     }
 
+    pub fn prefills_elsewhere(&self) {
+        if let Some(ticket) = self.ticket {
+            self.handle.with_scheduler(|scheduler, now| scheduler.prefills_elsewhere(now, ticket));
+        }
+    }
+
     /// Gives the ticket back, and returns whether this call was the one that did.
     pub fn finish(&mut self, end: RequestEnd) -> bool {
         let Some(ticket) = self.ticket.take() else { return false };

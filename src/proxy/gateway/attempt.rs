@@ -228,6 +228,9 @@ impl AttemptContext<'_> {
             capture.sent_under(&target.sampling);
         }
         watch.lease.sending(max_engine_requests);
+        if self.handover.is_some() {
+            watch.lease.sent_prefilled();
+        }
         let sent_at = self.gateway.services.uptime();
         let reply = match watch.unless_timed_out(connection.send(request), &can_move).await {
             Ok(reply) => reply,

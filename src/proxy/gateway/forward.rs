@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering;
 use tokio::time::{Instant, sleep};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::prefill::HeldPrompt;
 use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
 use super::blame::Blame;
@@ -20,7 +21,6 @@ use super::record_guard::{RecordGuard, forbid_retry};
 use super::upstream::UpstreamResponse;
 use crate::core::config::{Config, base_of};
 use crate::core::engine::{Cause, EngineFamily, Failure};
-use crate::core::handover::Handover;
 use crate::core::health::HealthEvent;
 use crate::core::mirror::CopyOf;
 use crate::core::outlier::FailureKind;
@@ -58,6 +58,9 @@ struct RetryLoop<'a> {
     blame: Option<Box<Blame>>,
     /// The avoided backend that the next or current attempt is a trial of.
     trial: Option<BackendId>,
+    /// A prefill worker has broken under the request, so no other one gets it.
+    broke_prefill_worker: bool,
+    held_prompt: Option<Box<HeldPrompt>>,
 }
 
 /// Returns a reply whose head may go to the client, or why there is none.
@@ -84,6 +87,8 @@ pub async fn forward(
         announced: None,
         blame: None,
         trial: None,
+        broke_prefill_worker: false,
+        held_prompt: None,
     };
     retry_loop.run().await.or_else(|failure| retry_loop.give_up(failure))
 }
@@ -117,9 +122,9 @@ impl RetryLoop<'_> {
                 },
             };
             self.check_budgets_after_queue()?;
-            let handover = self.prefill(&lease, &route).await?;
+            self.prefill(&lease, &route).await?;
             self.last_reply = None;
-            let (mut failed, kind) = match self.attempt(lease, &route.plan, handover.as_ref()).await {
+            let (mut failed, kind) = match self.attempt(lease, &route.plan).await {
                 AttemptResult::Reply(mut response) => match self.failure_unless_paused(&mut response).await {
                     None => return Ok(self.accept(response, &route.plan)),
                     kind => (FailedAttempt::of_suspect_reply(response), kind),
@@ -139,6 +144,8 @@ impl RetryLoop<'_> {
                     (failed, kind)
                 }
             };
+            // A decode worker that got the handover may have used it up.
+            self.held_prompt.take_if(|_| failed.was_sent);
             let is_suspect = kind.is_some_and(|kind| self.blames_backend(&failed.backend, kind, &route.plan));
             let next_route = self.route_after(&mut failed, is_suspect).await;
             // A refusal for a pause, or of a limit that is ours, says less than that the retry was shed.
@@ -169,13 +176,9 @@ impl RetryLoop<'_> {
         self.precedence = Precedence::Retry;
     }
 
-    async fn attempt(
-        &mut self,
-        lease: Lease,
-        plan: &RoutePlan,
-        handover: Option<&Handover>,
-    ) -> AttemptResult {
-        let Self { gateway, request, guard, retry, blame, trial, .. } = self;
+    async fn attempt(&mut self, lease: Lease, plan: &RoutePlan) -> AttemptResult {
+        let Self { gateway, request, guard, retry, blame, trial, held_prompt, .. } = self;
+        let handover = held_prompt.as_ref().map(|held| &held.handover);
         let backend = lease.backend.id;
         let attempt =
             blame.as_mut().map(|blame| blame.attempt_started(backend, *trial == Some(backend), plan));

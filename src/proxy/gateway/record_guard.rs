@@ -174,6 +174,13 @@ impl RecordGuard {
         self.log_failure(backend, error);
     }
 
+    /// If the request is a mirror's copy, this tells its task whose way it may be in.
+    pub fn copy_runs_on(&self, backend: &Arc<Backend>) {
+        if let Some(copy) = &self.copy {
+            *lock(&copy.backend) = Some(backend.clone());
+        }
+    }
+
     pub fn prefill_failed(&mut self, worker: &Backend, error: &AttemptError) {
         if let Some(journal) = self.journal.of_prefill() {
             journal.attempt_failed(self.arrived.elapsed(), error);

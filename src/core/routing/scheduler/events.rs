@@ -145,6 +145,16 @@ impl Scheduler {
         self.on_load_change(now, backend);
     }
 
+    /// Records that another engine prefills a request. It keeps its place on its target, and is not yet cached there.
+    pub fn prefills_elsewhere(&mut self, now: Duration, ticket: Ticket) {
+        let Some(sent) = self.requests.get(&ticket).and_then(|request| request.sent) else { return };
+        let Some(target) = self.targets.get(sent.target).filter(|it| it.generation == sent.generation) else {
+            return;
+        };
+        target.load.cancel_prefill(now, ticket);
+        self.on_load_change(now, sent.target.backend);
+    }
+
     /// Ends a request, whether it was sent or still waits. A second call does nothing.
     pub fn finish(&mut self, now: Duration, ticket: Ticket, end: RequestEnd) {
         let Some(OpenRequest { arrival, arrived_at, sent, .. }) = self.requests.remove(&ticket) else {

@@ -10,10 +10,9 @@ use super::{PlannedRoute, RetryLoop, told_arms};
 use crate::core::engine::{Cause, Failure};
 use crate::core::experiment::{ArmStatus, EnrolmentReason, Exposure};
 use crate::core::mirror::copies_tenant;
-use crate::core::planner::{Selection, no_backend};
+use crate::core::planner::no_backend;
 use crate::core::response::TimeoutKind;
-use crate::core::routing::{Arrival, Precedence, RouteReason, ShedReason};
-use crate::core::sync::lock;
+use crate::core::routing::{Arrival, BackendId, Precedence, RouteReason, ShedReason};
 use crate::proxy::backends::{FleetSnapshot, Lease};
 
 /// The SDKs of OpenAI and Anthropic ignore a longer `Retry-After`, and come back within seconds.
@@ -70,9 +69,7 @@ impl RetryLoop<'_> {
             None => acquire.await?,
         };
         self.guard.journal.left_queue(lease.placement.waited);
-        if let Some(copy) = &self.guard.copy {
-            *lock(&copy.backend) = Some(lease.backend.clone());
-        }
+        self.guard.copy_runs_on(&lease.backend);
         if plan.stored_on.is_some() {
             lease.placement.reason = RouteReason::Stored;
         }
@@ -122,12 +119,22 @@ impl RetryLoop<'_> {
     }
 
     pub(super) fn shed(&self, reason: ShedReason, route: &PlannedRoute) -> Failure {
+        self.shed_from(route.selection.pool_set, &route.selection.eligible, reason, route)
+    }
+
+    /// The request has waited for these backends, which need not be the route's own.
+    pub(super) fn shed_from(
+        &self,
+        pool_set: usize,
+        eligible: &[BackendId],
+        reason: ShedReason,
+        route: &PlannedRoute,
+    ) -> Failure {
         if self.gateway.services.is_cutting_off() {
             return TimeoutKind::ShuttingDown.failure();
         }
         let state = if route.is_held_in(&self.gateway.registry.snapshot()) { "paused" } else { "busy" };
-        let Selection { pool_set, eligible, .. } = &route.selection;
-        let wait = route.snapshot.expected_wait(*pool_set, eligible).min(MAX_RETRY_AFTER);
+        let wait = route.snapshot.expected_wait(pool_set, eligible).min(MAX_RETRY_AFTER);
         match reason {
             ShedReason::Full => Failure::new(
                 Cause::QueueFull,

@@ -135,7 +135,7 @@ async fn is_in_the_way(gateway: &Gateway, open: &OpenCopy) {
         timeout(LOOK_EVERY, gateway.mirrors.someone_waits.notified()).await.ok();
         let Some(backend) = lock(&open.backend).clone() else { continue };
         let snapshot = gateway.registry.snapshot();
-        if snapshot.view.active.serves_users(&backend.pool) && snapshot.load_of(&backend).has_waiters {
+        if snapshot.view.active.works_for_users(&backend.pool) && snapshot.load_of(&backend).has_waiters {
             return;
         }
     }
