@@ -234,9 +234,8 @@ def test_what_happened_to_this_request(console: Console, world: World) -> None:
 
 def test_a_retried_request_lists_its_attempts_as_text(console: Console, world: World) -> None:
     record = dict(world.hostile)
-    console.page.route(
-        "**/api/requests/*", lambda route: route.fulfill(json={"lines": [record], "complete": True})
-    )
+    found = {"lines": [record], "owners": [record["id"]], "complete": True}
+    console.page.route("**/api/requests/*", lambda route: route.fulfill(json=found))
     served = {"pool": "p", "backend": "b", "start_ms": 2500, "duration_ms": 40}
     failed = {"pool": "p", "backend": HOSTILE_MODEL, "start_ms": 1, "duration_ms": 2000}
     record["attempts"] = [failed | {"error": "no_reply", "detail": HOSTILE_FIELD}, served]
