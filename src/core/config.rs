@@ -67,7 +67,7 @@ use models::model_entry;
 pub use models::{ANY_MODEL, Model, base_of};
 pub use paths::below_root;
 pub use pools::Pool;
-pub use prefill::PrefillSide;
+pub use prefill::{PrefillSide, answering_pools};
 pub use preset::Preset;
 pub use quantity::{Size, time};
 pub use quota::{Quota, Rate};
@@ -152,10 +152,15 @@ impl Config {
         self.mirrors.iter().find(|mirror| mirror.name == name)
     }
 
+    /// Returns where this pool's prompts are prefilled, if it is a decode pool.
+    pub fn prefill_side(&self, pool: &str) -> Option<&PrefillSide> {
+        self.pools.get(pool)?.prefill.as_ref()
+    }
+
     /// Returns the name of the group of pools that must have one set of weights with this one: a prefill pool and its
     /// decode pools are one group.
     pub fn weights_group<'c>(&'c self, pool: &'c str) -> &'c str {
-        self.pools.get(pool).and_then(|pool| pool.prefill.as_ref()).map_or(pool, |side| &side.pool)
+        self.prefill_side(pool).map_or(pool, |side| &side.pool)
     }
 
     /// Returns whether `path` is in `pass_paths`.

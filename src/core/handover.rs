@@ -37,13 +37,12 @@ impl PlacedRequest<'_> {
     /// Returns why the decode worker is to prefill the prompt itself, if it is.
     pub fn why_undivided(&self, side: &PrefillSide) -> Option<SkipReason> {
         let Self { body, placement, .. } = self;
-        let is_set = |path: &&str| body.body.at(path).is_some_and(|value| value.bool() != Some(false));
         let is_few = |tokens: u64| tokens < side.min_tokens.into();
         let reasons = [
             (self.family != EngineFamily::Vllm, SkipReason::OtherEngine),
             (!self.is_one_sequence, SkipReason::SeveralSequences),
             (stateful_field(body).is_some(), SkipReason::Stateful),
-            (PROMPT_LOGPROBS.iter().any(is_set), SkipReason::PromptLogprobs),
+            (PROMPT_LOGPROBS.iter().any(|path| body.is_set(path)), SkipReason::PromptLogprobs),
             (is_few(placement.uncached() + placement.predicted(None)), SkipReason::Short),
             (is_few(placement.uncached()), SkipReason::Cached),
         ];

@@ -117,20 +117,19 @@ pub fn copies_tenant(own: Tenant) -> Tenant {
 
 /// Returns the field by which a request reads or leaves state, so that it must not run a second time.
 pub fn stateful_field(request: &RequestBody) -> Option<&'static str> {
-    let is_set = |field: &&str| request.body.at(field).is_some_and(|value| value.bool() != Some(false));
     // The engine itself runs any other kind of tool, such as an MCP server's.
     let is_run_by_client =
         |tool: Json| matches!(tool.at("type").and_then(Json::str).as_deref(), Some("function" | "custom"));
     let runs_tools = request.endpoint.surface == Surface::Responses
         && request.body.at("tools").is_some_and(|tools| !tools.items().all(is_run_by_client));
-    STATEFUL_FIELDS.into_iter().find(is_set).or(runs_tools.then_some("tools"))
+    STATEFUL_FIELDS.into_iter().find(|field| request.is_set(field)).or(runs_tools.then_some("tools"))
 }
 
 /// Returns whether an engine broke under the original, so that its copy must stay away from users' backends.
 pub fn endangers_users(original: &RequestRecord, mirror: &Mirror, active: &ActiveConfig) -> bool {
     let attempts = original.attempts.iter().chain(original.prefill.iter().flat_map(|leg| &leg.attempts));
     let is_shared = |pool: &String| {
-        let prefill = active.config.pools.get(pool).and_then(|pool| pool.prefill.as_ref());
+        let prefill = active.config.prefill_side(pool);
         active.serves_users(pool) || prefill.is_some_and(|side| active.works_for_users(&side.pool))
     };
     attempts.filter_map(|attempt| attempt.error).any(AttemptCause::may_have_killed_engine)

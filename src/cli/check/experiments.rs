@@ -127,7 +127,7 @@ impl Running<'_> {
 }
 
 fn shared_prefill_pool<'c>(config: &'c Config, mirror: &Mirror) -> Option<&'c String> {
-    let prefill_of = |pool: &String| Some(&config.pools.get(pool)?.prefill.as_ref()?.pool);
+    let prefill_of = |pool: &String| Some(&config.prefill_side(pool)?.pool);
     let of_users = Vec::from_iter(users_choices(config).flatten().filter_map(prefill_of));
     mirror.pools.iter().flatten().filter_map(prefill_of).find(|pool| of_users.contains(pool))
 }

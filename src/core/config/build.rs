@@ -77,10 +77,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
     let mut models = build_each(&raw.models, |name, model| model.build(name, &pools))?;
     if models.is_empty() && !(raw.experiments.is_empty() && raw.mirrors.is_empty()) {
         // This entry acts like no [models] at all, and can hold the switch that an arm may need.
-        models.insert(
-            ANY_MODEL.into(),
-            Model { pools: super::prefill::answering_pools(&pools), ..Model::default() },
-        );
+        models.insert(ANY_MODEL.into(), Model { pools: super::answering_pools(&pools), ..Model::default() });
     }
     keys::refuse_unreachable(&raw.keys, raw.jwt.is_some())?;
     let keys = build_each(&raw.keys, |name, key| key.build(name, &models, outside))?;

@@ -62,7 +62,7 @@ impl RawModel {
         Ok(Model {
             pools: match &self.pool {
                 Some(names) => pool_names(names, pools)?,
-                None => super::prefill::answering_pools(pools),
+                None => super::answering_pools(pools),
             },
             served_as: self.served_as.clone(),
             mode: self.mode.as_ref().map(|mode| *mode.get_ref()),

@@ -43,7 +43,7 @@ pub(super) fn pair_pools(raw: &Named<RawPool>, pools: &mut BTreeMap<String, Pool
 }
 
 /// Returns the pools that a request can be given to. A prefill pool gets requests only through its decode pools.
-pub(super) fn answering_pools(pools: &BTreeMap<String, Pool>) -> Vec<String> {
+pub fn answering_pools(pools: &BTreeMap<String, Pool>) -> Vec<String> {
     pools.iter().filter(|(_, pool)| !pool.is_prefill).map(|(name, _)| name.clone()).collect()
 }
 

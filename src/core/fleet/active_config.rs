@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::standings::Standings;
-use crate::core::config::{Config, base_of};
+use crate::core::config::{Config, answering_pools, base_of};
 use crate::core::sampling::PlanCache;
 
 pub struct ActiveConfig {
@@ -80,8 +80,7 @@ pub fn users_choices(config: &Config) -> impl Iterator<Item = &Vec<String>> {
 
 fn pool_sets(config: &Config) -> Vec<BTreeSet<String>> {
     // Without `[models]`, a request may go to any pool that lists its model.
-    let answering = config.pools.iter().filter(|(_, pool)| !pool.is_prefill).map(|(name, _)| name.clone());
-    let any_pool = config.models.is_empty().then(|| Vec::from_iter(answering));
+    let any_pool = config.models.is_empty().then(|| answering_pools(&config.pools));
     let of_mirrors = config.mirrors.iter().filter_map(|mirror| mirror.pools.as_ref());
     let choices: BTreeSet<_> = users_choices(config).chain(of_mirrors).chain(&any_pool).collect();
     let mut sets: Vec<_> = config.pools.keys().map(|pool| BTreeSet::from([pool.clone()])).collect();

@@ -9,7 +9,7 @@ use crate::core::engine::EngineFamily;
 impl FleetView {
     /// Says why prompts cannot be handed over to this pool's workers, as far as those that are up show.
     pub fn pair_misfit(&self, pool: &str) -> Option<String> {
-        let side = &self.config().pools.get(pool)?.prefill.as_ref()?.pool;
+        let side = &self.config().prefill_side(pool)?.pool;
         let infos = |pool| {
             let up = self.backends_in(pool).filter(|backend| backend.status.is_up);
             Vec::from_iter(up.filter_map(|backend| backend.info.as_deref()))

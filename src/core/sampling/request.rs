@@ -117,6 +117,11 @@ impl<'a> RequestBody<'a> {
         self.prompt_list().map_or(1, |list| list.items().count())
     }
 
+    /// Returns whether the field at `path` has any value but `false`.
+    pub fn is_set(&self, path: &str) -> bool {
+        self.body.at(path).is_some_and(|value| value.bool() != Some(false))
+    }
+
     /// Returns the prompts of a batch.
     pub(super) fn prompt_list(&self) -> Option<Json<'_>> {
         let list = ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name));

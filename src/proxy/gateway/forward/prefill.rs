@@ -39,10 +39,8 @@ impl RetryLoop<'_> {
     /// sheds the request, since passing its overload on would stall the decode workers too.
     pub(super) async fn prefill(&mut self, decode: &Lease, route: &PlannedRoute) -> Result<(), Failure> {
         let earlier = self.held_prompt.take();
-        let pool = route.snapshot.config().pools.get(&*decode.backend.pool);
-        let Some(side) =
-            pool.and_then(|pool| pool.prefill.as_ref()).filter(|_| self.request.endpoint.generates())
-        else {
+        let side = route.snapshot.config().prefill_side(&decode.backend.pool);
+        let Some(side) = side.filter(|_| self.request.endpoint.generates()) else {
             self.guard.journal.no_prefill();
             return Ok(());
         };
