@@ -1,6 +1,7 @@
 //! `tokenweir check`.
 
 mod experiments;
+mod pairs;
 mod report;
 mod samplers;
 mod weights;

@@ -115,6 +115,12 @@ fn describe(record: &RequestRecord, others: &[Explanation]) -> String {
     if let Some(served) = record.served_model.as_deref().filter(|served| base_of(served).is_some()) {
         lines.push(printable(&format!("the engine is asked for the weights {served}")));
     }
+    if let Some(leg) = &record.prefill {
+        lines.push(match leg.skipped {
+            None => format!("prefill: on a worker of pool `{}`", leg.pool),
+            Some(why) => format!("prefill: on the decode worker itself ({})", <&str>::from(why)),
+        });
+    }
     lines.extend(describe_isolation(record));
     if !record.edits.is_empty() {
         lines.push(format!("also edited: {}", record.edits.join(", ")));

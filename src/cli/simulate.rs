@@ -4,6 +4,7 @@ mod input;
 mod output;
 mod plot;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -32,6 +33,10 @@ pub struct Args {
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_BACKENDS)))]
     backends: Vec<u16>,
+    /// How many of a fleet's backends are prefill workers, for the rest to decode. With 0, each does both
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "0")]
+    #[arg(value_parser = clap::value_parser!(u16).range(..i64::from(MAX_BACKENDS)))]
+    prefill: Vec<u16>,
     /// The objective for 90% of first tokens, such as 2s
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     ttft_p90: Option<Duration>,
@@ -107,9 +112,10 @@ struct SimulationResults<'a> {
     series: Vec<PolicySeries>,
 }
 
-/// The results of one policy and queue order, for each size of fleet that was tried.
+/// The results of one policy, queue order and number of prefill workers, for each size of fleet that was tried.
 struct PolicySeries {
     options: SchedulerOptions,
+    prefill_workers: u16,
     sizes: Sizes,
 }
 
@@ -125,24 +131,41 @@ pub fn run(args: Args) -> CommandResult {
         )
         .into());
     }
-    let study = Study { trace: &input.trace, speed: args.speed(&input)?, hardware, seed: args.seed };
+    let study = Study {
+        trace: &input.trace,
+        speed: args.speed(&input)?,
+        hardware,
+        seed: args.seed,
+        prefill_workers: 0,
+    };
     let objective = Objective { p90: args.ttft_p90, p99: args.ttft_p99 };
     let objective = (objective != Objective::default()).then_some(objective);
     let search_objective = if args.backends.is_empty() { objective } else { None };
     let listed = if args.backends.is_empty() { &DEFAULT_SIZES[..] } else { &args.backends };
-    let simulate = |options| match search_objective {
-        Some(objective) => PolicySeries { options, sizes: study.search(options, objective) },
-        None => PolicySeries {
-            options,
-            sizes: listed.iter().map(|&size| (size, study.run(options, size))).collect(),
-        },
+    if search_objective.is_none()
+        && let Some(workers) = args.prefill.iter().find(|&workers| listed.iter().all(|size| size <= workers))
+    {
+        return Err(
+            format!("--prefill {workers} leaves no decode worker: give --backends a larger number").into()
+        );
+    }
+    let simulate = |options, prefill_workers| {
+        let study = Study { prefill_workers, ..study };
+        let large_enough = listed.iter().filter(|&&size| size > prefill_workers);
+        let sizes = match search_objective {
+            Some(objective) => study.search(options, objective),
+            None => large_enough.map(|&size| (size, study.run(options, size))).collect(),
+        };
+        PolicySeries { options, prefill_workers, sizes }
     };
-    let series = std::thread::scope(|scope| {
-        let runs =
-            Vec::from_iter(args.options().into_iter().map(|options| scope.spawn(move || simulate(options))));
-        runs.into_iter().map(|run| run.join()).collect::<Result<_, _>>()
-    });
-    let series = series.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    let mut series = Vec::new();
+    for &workers in BTreeSet::from_iter(&args.prefill) {
+        let runs: Result<Vec<_>, _> = std::thread::scope(|scope| {
+            let start = |options| scope.spawn(move || simulate(options, workers));
+            Vec::from_iter(args.options().into_iter().map(start)).into_iter().map(|run| run.join()).collect()
+        });
+        series.extend(runs.unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+    }
     let results =
         SimulationResults { input: &input, study, objective, searched: search_objective.is_some(), series };
 
@@ -204,7 +227,8 @@ impl HardwareArgs {
 
 impl PolicySeries {
     fn name(&self) -> String {
-        format!("{}, {}", self.options.policy, self.options.order)
+        let name = format!("{}, {}", self.options.policy, self.options.order);
+        if self.prefill_workers == 0 { name } else { format!("{name}, {} prefill", self.prefill_workers) }
     }
 }
 

@@ -67,7 +67,7 @@ use models::model_entry;
 pub use models::{ANY_MODEL, Model, base_of};
 pub use paths::below_root;
 pub use pools::Pool;
-pub use prefill::{PrefillSide, answering_pools};
+pub use prefill::{DEFAULT_PREFILL_MIN_TOKENS, PrefillSide, answering_pools};
 pub use preset::Preset;
 pub use quantity::{Size, time};
 pub use quota::{Quota, Rate};

@@ -7,17 +7,21 @@ use bytes::Bytes;
 use http::request::Parts;
 use serde::Serialize;
 
-use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Surface};
+use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Protocol, Surface};
 use crate::core::experiment::Stops;
 use crate::core::fleet::{BackendGroup, FleetView};
 use crate::core::journal::{RequestEnding, RequestJournal};
+use crate::core::legs::{PromptTokens, brings_own_room, why_undivided};
 use crate::core::planner::{self, Constraints, PlanInputs, Rejection, RoutePlan, Selection};
 use crate::core::quota::{Demand, UsualAnswer};
-use crate::core::record::{RequestRecord, Time};
+use crate::core::record::{PrefillRecord, RequestRecord, SkipReason, Time};
 use crate::core::request::{
     Admission, Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, check_page, endpoint_of,
     presented_token, strip_root_path,
 };
+use crate::core::sampling::SamplingPlan;
+
+const USUAL_BYTES_PER_TOKEN: u64 = 4;
 
 /// A request that is only asked about.
 pub struct TrialRequest {
@@ -142,6 +146,41 @@ fn name_group(record: &mut RequestRecord, group: &BackendGroup) {
     record.engine = group.profile.as_ref().map(|profile| profile.settings.dialect.engine.to_string());
 }
 
+/// Returns the leg that a request to `group` would have if none of its prompt were cached. Where that leg samples too,
+/// `sampling` becomes what the two agree on.
+fn prefill_leg(
+    plan: &RoutePlan,
+    group: &BackendGroup,
+    sampling: &mut Arc<SamplingPlan>,
+    request: &ParsedRequest,
+) -> Option<Box<PrefillRecord>> {
+    let side = plan.fleet.config().prefill_side(&group.pool)?;
+    let body = request.body().filter(|_| request.endpoint.generates() && sampling.refusal.is_none())?;
+    let settings = &group.profile.as_ref()?.settings;
+    let worker =
+        |protocol| plan.prefill_workers(&side.pool, protocol).find_map(|worker| worker.info.as_ref());
+    let skipped = match settings.protocol().map(|protocol| (protocol, worker(protocol))) {
+        None => Some(SkipReason::OtherEngine),
+        Some(_) if brings_own_room(body) => Some(SkipReason::Stateful),
+        Some((_, None)) => Some(SkipReason::NoWorker),
+        Some((Protocol::Handover, Some(_))) => {
+            let tokens = plan.fingerprint.prompt_bytes() / USUAL_BYTES_PER_TOKEN;
+            why_undivided(
+                body,
+                request.sequences(sampling),
+                PromptTokens { all: tokens, uncached: tokens },
+                side,
+            )
+        }
+        Some((Protocol::Room, Some(worker))) => {
+            let mut own = SamplingPlan::clone(plan.prefill_sampling_for(&side.pool, &worker.profile)?);
+            Arc::make_mut(sampling).agree_with(&mut own, body, [settings, worker.settings()]);
+            None
+        }
+    };
+    Some(Box::new(PrefillRecord { pool: side.pool.clone(), skipped, ..PrefillRecord::default() }))
+}
+
 /// Groups that differ only in the models that they list get one explanation.
 fn explain_groups(
     plan: &RoutePlan,
@@ -161,6 +200,9 @@ fn explain_groups(
             let mut record = journal.record_so_far(Duration::ZERO);
             name_group(&mut record, group);
             record.outcome = Outcome::Ok;
+            let mut sampling = sampling.clone();
+            record.prefill = prefill_leg(plan, group, &mut sampling, request);
+            let sampling = &sampling;
             record.follow(sampling);
             if let Some(refusal) = &sampling.refusal {
                 record.nothing_sent();

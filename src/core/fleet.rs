@@ -122,8 +122,15 @@ impl FleetView {
             status: HealthStatus::HEALTHY,
             info: Some(Arc::new(BackendInfo::assumed(assume(pool)))),
         };
-        let mut backends: Vec<_> =
-            config.pools.iter().map(|(name, pool)| backend(name, Some(pool))).collect();
+        // A prefill pool that names no engine runs that of its decode pool.
+        let declaring = |name: &str| {
+            let mut pair = config.pools.iter().filter(|(other, _)| config.weights_group(other) == name);
+            pair.find(|(_, pool)| pool.engine.is_some()).map(|(_, pool)| pool)
+        };
+        let mut backends = Vec::from_iter(config.pools.iter().map(|(name, pool)| match pool.engine {
+            None if pool.is_prefill => backend(name, declaring(name).or(Some(pool))),
+            _ => backend(name, Some(pool)),
+        }));
         if backends.is_empty() {
             backends.push(backend("", None));
         }

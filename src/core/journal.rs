@@ -10,7 +10,7 @@ use std::time::Duration;
 use http::StatusCode;
 use http::request::Parts;
 
-use self::prefill::PrefillLeg;
+pub use self::prefill::PrefillJournal;
 use crate::core::config::Config;
 use crate::core::engine::{Endpoint, Failure, Outcome, Param, Surface, Value};
 use crate::core::experiment::Exposure;
@@ -53,7 +53,7 @@ pub struct RequestJournal {
     key_wait: Option<(Duration, Option<Duration>)>,
     attempts: Vec<Attempt>,
     /// The prefill leg of the latest attempt, if that is on a decode pool.
-    prefill: Option<Box<PrefillLeg>>,
+    prefill: Option<PrefillJournal>,
     /// Whether the client was sent a 200 while the request still waited.
     has_early_head: bool,
     /// The id that the engine's reply gave its response.
@@ -100,6 +100,8 @@ struct Attempt {
     /// Whether the backend is known to have the defaults that the plan took it to have.
     has_known_defaults: bool,
     ids: BackendIds,
+    /// When it was answered, if that was before the request's end.
+    answered: Option<Duration>,
     /// When and why it failed.
     failed: Option<(Duration, AttemptCause, Option<String>)>,
 }
@@ -238,6 +240,7 @@ impl RequestJournal {
             was_sent: false,
             has_known_defaults: true,
             ids: BackendIds::default(),
+            answered: None,
             failed: None,
         });
     }
@@ -274,6 +277,12 @@ impl RequestJournal {
     pub fn attempt_failed(&mut self, now: Duration, error: &AttemptError) {
         if let Some(attempt) = self.attempts.last_mut() {
             attempt.failed.get_or_insert_with(|| (now, error.cause, error.detail.clone()));
+        }
+    }
+
+    fn attempt_ended(&mut self, now: Duration) {
+        if let Some(attempt) = self.attempts.last_mut() {
+            attempt.answered.get_or_insert(now);
         }
     }
 
@@ -457,7 +466,7 @@ impl Attempt {
         let config = &self.target.summary.config_digest;
         let (end, error, detail) = match &self.failed {
             Some((end, cause, detail)) => (*end, Some(*cause), detail.clone()),
-            None => (now, None, None),
+            None => (self.answered.unwrap_or(now), None, None),
         };
         AttemptRecord {
             pool: self.target.pool.to_string(),

@@ -5,30 +5,18 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::core::answer::Answer;
 use crate::core::config::{Config, Mirror};
-use crate::core::engine::{Cause, Failure, Outcome, Param, Surface};
+use crate::core::engine::{Cause, Failure, Outcome, Param};
 use crate::core::experiment::{ARM_HEADER, ChosenArms};
 use crate::core::fleet::ActiveConfig;
 use crate::core::metric::{BuiltInMetric, RequestFacts};
 use crate::core::record::{AttemptCause, MeasuredArm, Pair, PairSide, RequestRecord};
 use crate::core::request::Admission;
 use crate::core::routing::{KeyId, Tenant};
-use crate::core::sampling::{RequestBody, Sampling, SamplingPlan};
+use crate::core::sampling::{RequestBody, Sampling};
 use crate::core::wire::json::Json;
 
 /// The priority of a copy. No key has a lower one.
 pub const COPY_PRIORITY: i32 = -1000;
-/// The fields in which a client names its request. An engine refuses a second request with such an id, or aborts both.
-pub const ID_FIELDS: [&str; 2] = ["rid", "request_id"];
-/// With these a request reads or leaves state at the engine.
-const STATEFUL_FIELDS: [&str; 7] = [
-    "previous_response_id",
-    "conversation",
-    "background",
-    "session_id",
-    "session_params",
-    "kv_transfer_params",
-    "bootstrap_host",
-];
 /// These name the original, or would put the copy into its client's trace.
 const ORIGINALS_HEADERS: [&str; 5] =
     ["x-request-id", "x-override-rid", ARM_HEADER, "traceparent", "tracestate"];
@@ -115,16 +103,6 @@ pub fn copies_tenant(own: Tenant) -> Tenant {
     }
 }
 
-/// Returns the field by which a request reads or leaves state, so that it must not run a second time.
-pub fn stateful_field(request: &RequestBody) -> Option<&'static str> {
-    // The engine itself runs any other kind of tool, such as an MCP server's.
-    let is_run_by_client =
-        |tool: Json| matches!(tool.at("type").and_then(Json::str).as_deref(), Some("function" | "custom"));
-    let runs_tools = request.endpoint.surface == Surface::Responses
-        && request.body.at("tools").is_some_and(|tools| !tools.items().all(is_run_by_client));
-    STATEFUL_FIELDS.into_iter().find(|field| request.is_set(field)).or(runs_tools.then_some("tools"))
-}
-
 /// Returns whether an engine broke under the original, so that its copy must stay away from users' backends.
 pub fn endangers_users(original: &RequestRecord, mirror: &Mirror, active: &ActiveConfig) -> bool {
     let attempts = original.attempts.iter().chain(original.prefill.iter().flat_map(|leg| &leg.attempts));
@@ -134,16 +112,6 @@ pub fn endangers_users(original: &RequestRecord, mirror: &Mirror, active: &Activ
     };
     attempts.filter_map(|attempt| attempt.error).any(AttemptCause::may_have_killed_engine)
         && mirror.pools.as_ref().is_none_or(|pools| pools.iter().any(is_shared))
-}
-
-/// Edits a plan so that the engine stores nothing of the request, and cannot take it for another.
-pub fn leave_no_trace(plan: &mut SamplingPlan, request: &RequestBody) {
-    if request.endpoint.surface == Surface::Responses || request.body.at("store").is_some() {
-        plan.edit("store", "false");
-    }
-    for field in ID_FIELDS.into_iter().filter(|field| request.body.at(field).is_some()) {
-        plan.remove(field);
-    }
 }
 
 pub fn compare(request: &RequestBody, original: Ended, copy: Ended) -> Pair {

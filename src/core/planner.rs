@@ -6,6 +6,7 @@ mod experiments;
 mod isolation;
 mod model;
 mod model_list;
+mod pairs;
 mod response_id;
 mod selection;
 mod stored;
@@ -32,11 +33,13 @@ use crate::core::engine::{
 };
 use crate::core::experiment::{self, ChosenArms, ExperimentRequest, Exposure, Stops, Treatment};
 use crate::core::fleet::{BackendGroup, BackendProfile, FleetView};
-use crate::core::mirror::{CopyOf, leave_no_trace};
+use crate::core::mirror::CopyOf;
 use crate::core::record::clip;
 use crate::core::request::{Caller, ParsedRequest, is_response_id};
 use crate::core::routing::{BackendId, Fingerprint};
-use crate::core::sampling::{MaxTokensFit, RandomSeed, RequestBody, RuleContext, SamplingPlan};
+use crate::core::sampling::{
+    MaxTokensFit, RandomSeed, RequestBody, RuleContext, SamplingPlan, leave_no_trace,
+};
 
 /// What planning needs beside the fleet and the request.
 #[derive(Clone, Copy)]
@@ -81,6 +84,8 @@ pub struct RoutePlan {
     /// The only backend that may take the request, because it stored the response that the request names.
     pub stored_on: Option<BackendId>,
     candidates: Vec<Candidate>,
+    /// The prefill workers that would sample the first token, and so have plans of their own.
+    prefill_candidates: Vec<Candidate>,
 }
 
 struct Candidate {
@@ -88,6 +93,8 @@ struct Candidate {
     group: usize,
     /// It is `None` for backends that have never answered.
     sampling: Option<Arc<SamplingPlan>>,
+    /// Whether they are decode workers that cannot answer, for want of a prefill worker.
+    lacks_prefill: bool,
 }
 
 /// The decisions that are the same on every backend, as the record states them.
@@ -152,7 +159,10 @@ pub fn plan(
     }
     summary.prompt_digest = fingerprint.hash().map(|hash| (inputs.digest)(&hash.to_le_bytes()));
     let tenant = Tenant::of(fleet.config(), request, resolved.caller, salt, inputs.nonce);
-    let candidates = plan_groups(fleet, request, &resolved, tenant.as_ref(), inputs.limit_fit);
+    let plan_for =
+        |groups: &[usize]| plan_groups(fleet, groups, request, &resolved, tenant.as_ref(), inputs.limit_fit);
+    let mut candidates = plan_for(&resolved.groups);
+    let prefill_candidates = pairs::plan_rooms(fleet, request, &summary, &mut candidates, plan_for);
     if let Some(tenant) = &tenant {
         let mut plans = candidates.iter().filter_map(|candidate| candidate.sampling.as_ref());
         let reads_no_cache = plans.all(|plan| plan.is_reuse_off());
@@ -166,6 +176,7 @@ pub fn plan(
         session_hash: session_hash(fleet.config(), request, &resolved),
         stored_on: resolved.stored_on,
         candidates,
+        prefill_candidates,
     })
 }
 
@@ -296,13 +307,14 @@ fn fingerprint_of(request: &RequestBody, model: &str, salt: &str) -> Fingerprint
 /// Groups that differ only in their models, as backends with different adapters do, share one plan.
 fn plan_groups(
     fleet: &FleetView,
+    groups: &[usize],
     request: &ParsedRequest,
     resolved: &Resolved,
     tenant: Option<&Tenant>,
     limit_fit: Option<&LimitFit>,
 ) -> Vec<Candidate> {
-    let mut candidates: Vec<Candidate> = Vec::with_capacity(resolved.groups.len());
-    for &group in &resolved.groups {
+    let mut candidates: Vec<Candidate> = Vec::with_capacity(groups.len());
+    for &group in groups {
         let sampling = fleet.groups[group].profile.as_ref().and_then(|profile| {
             let has_same_settings = |other: &&Candidate| {
                 let other = fleet.groups[other.group].profile.as_ref();
@@ -325,7 +337,7 @@ fn plan_groups(
                 }
             }
         });
-        candidates.push(Candidate { group, sampling });
+        candidates.push(Candidate { group, sampling, lacks_prefill: false });
     }
     candidates
 }

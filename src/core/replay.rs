@@ -6,9 +6,9 @@ use toml::Spanned;
 
 use crate::core::config::{Rules, Source};
 use crate::core::engine::{Endpoint, EngineSettings, Param, ParamReading, Value};
-use crate::core::mirror::{leave_no_trace, stateful_field};
 use crate::core::record::view::{DecisionView, ParamsView, RequestView};
 use crate::core::sampling::{Action, RequestBody, Rewrite, RuleContext, SamplingPlan};
+use crate::core::sampling::{leave_no_trace, stateful_field};
 use crate::core::wire::edit::Edits;
 use crate::core::wire::json::{Json, quote};
 

@@ -124,6 +124,7 @@ impl RetryState {
             AttemptCause::MalformedReply => None,
             // Another backend would not help, and a deadline is the request's and not one attempt's.
             AttemptCause::NotSent
+            | AttemptCause::OtherLegFailed
             | AttemptCause::LimitTooLarge
             | AttemptCause::FirstTokenTimeout
             | AttemptCause::SilenceTimeout

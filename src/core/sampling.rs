@@ -9,11 +9,13 @@ mod client_value;
 mod decision;
 mod delivery;
 mod echo;
+mod engine_state;
 mod fit;
 mod header;
 mod isolation;
 mod mode;
 mod overrides;
+mod pair;
 mod plan_cache;
 mod profile;
 mod prompt_signs;
@@ -30,6 +32,7 @@ mod warning;
 pub use adapter::AdapterChoice;
 pub use decision::{Action, ParamDecision, Params, Rewrite, Sampling, Would};
 pub use echo::Mismatch;
+pub use engine_state::{leave_no_trace, stateful_field};
 pub use fit::MaxTokensFit;
 pub use isolation::{CacheIsolation, CacheRecord, Isolation, PriorityRecord};
 pub use plan_cache::PlanCache;
@@ -242,11 +245,9 @@ impl SamplingPlan {
         &self.edits
     }
 
-    /// Returns this plan with a field that holds for one attempt only, and that the record shows elsewhere.
-    pub fn with_field(&self, path: &str, json: String) -> Self {
-        let mut plan = self.clone();
-        plan.edits.set(path, json);
-        plan
+    /// Sets a field that holds for one attempt only, and that the record shows elsewhere.
+    pub fn set_field(&mut self, path: &str, json: String) {
+        self.edits.set(path, json);
     }
 
     /// Returns the bytes that the plan's copies of lists, objects and edited values take.

@@ -21,10 +21,9 @@ pub use server::{
     AfterKeyless, ConnectionSettings, OverLimit, bind, room_for_connections, serve, serve_until,
 };
 pub use shared_bound::{BoundKind, PushOut, SharedBound, Stake};
-#[cfg(test)]
-pub use transport::Connection;
 pub use transport::{
-    FetchedReply, OWN_ID_PREFIX, ReplyBody, RestartSigns, Transport, fetch, own_request, own_request_id,
+    Connection, FetchedReply, OWN_ID_PREFIX, ReplyBody, RestartSigns, Transport, fetch, own_request,
+    own_request_id,
 };
 
 pub fn json_reply(status: StatusCode, body: &serde_json::Value) -> Response<Full<Bytes>> {

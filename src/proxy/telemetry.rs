@@ -10,4 +10,4 @@ pub use history::{LONGEST_WINDOW, MetricsHistory};
 use logging::dropped_lines;
 pub use logging::{FlushOnDrop, LogArgs, print_error};
 pub use metrics::{Metrics, OTHER_MODEL};
-pub use traces::{RequestTrace, TraceExporter};
+pub use traces::{PrefillSpan, RequestTrace, TraceExporter};

@@ -19,6 +19,7 @@ mod params;
 mod rank;
 mod refusal;
 mod reply;
+mod room;
 mod routes;
 mod sampler;
 #[cfg(test)]
@@ -29,7 +30,7 @@ use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use lru::LruCache;
 use serde_json::Value;
@@ -61,6 +62,9 @@ pub async fn serve(
         started,
         ranks,
         next_rank: 0.into(),
+        port: listener.local_addr()?.port(),
+        rooms: Arc::default(),
+        client: LazyLock::new(net::HttpClient::new),
         state: Mutex::new(state),
     });
     let mut pacers = JoinSet::new();
@@ -85,6 +89,10 @@ struct MockEngine {
     ranks: Vec<rank::Rank>,
     /// Counts the requests that named no rank.
     next_rank: AtomicUsize,
+    port: u16,
+    rooms: Arc<room::Rooms>,
+    /// Only a decode worker of SGLang needs it.
+    client: LazyLock<net::HttpClient>,
     state: Mutex<SharedState>,
 }
 

@@ -7,6 +7,7 @@ pub mod engine;
 pub mod figures;
 pub mod hardware;
 pub mod logged;
+mod pair;
 pub mod replicas;
 pub mod study;
 #[cfg(test)]

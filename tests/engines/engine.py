@@ -26,6 +26,8 @@ MODEL = "smollm2"
 START_SECONDS = 600
 STOP_SECONDS = 30
 LOG_TAIL_LINES = 40
+# NIXL moves a KV cache over TCP on loopback, and asks no cloud for its credentials.
+NIXL_ON_LOOPBACK = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,16 @@ def random_request(rng, path):
     return body | ({"sampling_params": fields} if path.endswith("generate") else fields)
 
 
-def run_differential(tokenweir, engine, pool, paths, unseen=()):
+def other_prompt(rng, path):
+    """No cache holds it."""
+    [(name, usual)] = ROUTES[path][0].items()
+    text = f"Number {rng.randrange(10**6)} is"
+    if name == "token_ids":
+        return {name: rng.sample(range(100, 9000), 8)}
+    return {name: [{"role": "user", "content": text}] if usual is ASK else text}
+
+
+def run_differential(tokenweir, engine, pool, paths, unseen=(), requests=REQUESTS, fresh_prompts=False):
     """Sends the parameters in all their forms. Returns how often each thing happened."""
     rng = random.Random(f"{SEED} {engine.name}")
     models = {f"m{n}": loose_rules(rng) for n in range(MODELS)} | {"free": None}
@@ -185,8 +194,9 @@ def run_differential(tokenweir, engine, pool, paths, unseen=()):
         tokenweir, [engine], pool + "".join(model_table(*model) for model in models.items())
     ) as weir:
         referee = Referee(weir, engine, models, unseen)
-        for path in [path for path in paths for _ in range(REQUESTS)]:
-            referee.send(path, random_request(rng, path))
+        for path in [path for path in paths for _ in range(requests)]:
+            body = random_request(rng, path)
+            referee.send(path, body | other_prompt(rng, path) if fresh_prompts else body, not fresh_prompts)
         tally = referee.tally
         if "confirm = 1" in pool:
             # Each route has had a plain request too.
@@ -194,7 +204,7 @@ def run_differential(tokenweir, engine, pool, paths, unseen=()):
             eventually(lambda: len(weir.entries("confirmation")) == rendered)
             tally["confirmed"] = rendered
         referee.conclude()
-    assert all(tally[path] >= REQUESTS / 5 for path in paths), tally
+    assert all(tally[path] >= requests / 5 for path in paths), tally
     assert tally["engine_error"] <= tally["ok"] / 10, tally
     return tally
 

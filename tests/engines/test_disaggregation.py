@@ -2,21 +2,17 @@
 
 import contextlib
 import json
+import subprocess
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine import free_port, running
+from engine import NIXL_ON_LOOPBACK, free_port, running
 from gateway import counter, eventually, gateway, get
+from test_differential import routes_of, run_differential
 
 CHAT = "/v1/chat/completions"
-NIXL = {
-    "UCX_TLS": "tcp,self",
-    "UCX_NET_DEVICES": "lo",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-}
 PAIR = "prefill = 'pre'\nprefill_min_tokens = 16\n[pools.pre]\nbackends = ['{}']\n"
 
 
@@ -28,7 +24,8 @@ def worker(role, folder):
         "--enable-prompt-tokens-details",
         "--enable-scale-out",
     ]
-    return running("vllm", folder, args, NIXL | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())})
+    channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+    return running("vllm", folder, args, NIXL_ON_LOOPBACK | channel | {"VLLM_SERVER_DEV_MODE": "1"})
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +108,25 @@ def test_greedy_answers_equal_the_undivided_ones(tokenweir, pair):
                     json.loads(reply)["choices"][0]["message"]
                     == json.load(undivided)["choices"][0]["message"]
                 )
+
+
+def test_the_record_says_what_reached_the_decode_workers_sampler(tokenweir, pair):
+    prefill, decode = pair
+    before = len(prefill.sampled())
+    pool = PAIR.format(prefill.url).replace("= 16", "= 1")
+    tally = run_differential(tokenweir, decode, pool, routes_of("vllm"), requests=10, fresh_prompts=True)
+    assert len(prefill.sampled()) - before >= tally["ok"] / 2
+
+
+def test_init_pairs_the_roles_and_check_tries_the_pair(tokenweir, pair, tmp_path):
+    def run(*args):
+        return subprocess.run([tokenweir, *args], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+
+    run("init", "--backend", *[worker.url for worker in pair])
+    assert 'prefill = "smollm2-prefill"' in (tmp_path / "gateway.toml").read_text()
+    before, checked = moved(pair[1]), run("check", "--config", "gateway.toml", "--live")
+    assert checked.returncode == 0 and "was answered" in checked.stdout, checked.stdout
+    eventually(lambda: moved(pair[1]) > before)
 
 
 def test_killing_either_worker_hangs_nobody(tokenweir, pair):

@@ -1,5 +1,7 @@
 //! Prefill and decode on separate workers, by vLLM's protocol.
 
+mod rooms;
+
 use std::collections::BTreeSet;
 use std::io::Read;
 use std::sync::{Mutex, mpsc};
@@ -288,16 +290,18 @@ fn a_pair_with_other_weights_is_a_finding_and_check_says_what_does_not_fit() {
         format!("{}prefill = 'pre'\n{}", pool("p", &decode.url), pool("pre", &prefill.url))
     };
     for (flags, misfit) in [
-        ("--role prefill", ""),
+        ("--role prefill", "pair_works"),
         ("--role prefill --weights 1", "weights_differ"),
         ("--role prefill --model other", "has no prefill worker with the model `mock`"),
         ("--role prefill --block-size 32", "blocks of 32"),
         ("--role prefill --context-length 500", "refuses those over 500"),
-        ("--engine sglang", "runs sglang"),
+        ("--role prefill --engine sglang", "runs sglang"),
+        ("", "runs no NIXL connector"),
+        ("", "the prefill worker hands nothing over"),
     ] {
-        let prefill = Mock::start(&Vec::from_iter(flags.split(' ')));
+        let prefill = Mock::start(&Vec::from_iter(flags.split_whitespace()));
         let (status, said) = check("--live --json", &config(&prefill));
-        assert!(status == i32::from(!misfit.is_empty()) && said.contains(misfit), "{flags}: {said}");
+        assert!(status == i32::from(misfit != "pair_works") && said.contains(misfit), "{flags}: {said}");
         if misfit == "weights_differ" {
             let gateway = Gateway::with(&config(&prefill));
             eventually(|| gateway.finding("weights_differ"));
@@ -374,4 +378,24 @@ fn a_handover_outlasts_its_decode_worker_and_a_request_without_any_is_not_billed
             assert_eq!((&record["status"], &record["usage"]), (&json!(503), &Value::Null));
         }
     }
+}
+
+#[test]
+fn a_prefill_worker_that_fails_behind_a_good_health_route_is_set_aside() {
+    let ([prefill, decode], busy) = (workers(), Scripted::vllm(|_, socket| answer(socket, 503, "{}")));
+    let gateway = paired(&[&busy.url, &prefill.url], &[&decode.url], "");
+    assert!((0..60).all(|number| gateway.post(CHAT, &about(number, json!({}))).status == 200));
+    assert_eq!(eventually(|| gateway.finding("backend_failing"))["backend"], busy.url);
+    assert!(busy.received().len() < 15, "{}", busy.received().len());
+}
+
+#[test]
+fn each_leg_has_a_span_of_its_own() {
+    let ([prefill, decode], collector) = (workers(), Scripted::new(|_, socket| answer(socket, 200, "{}")));
+    let gateway =
+        paired(&[&prefill.url], &[&decode.url], &format!("[traces]\nendpoint = '{}'", collector.url));
+    gateway.post(CHAT, &about(0, json!({})));
+    let [first, second] =
+        [prefill, decode].map(|mock| mock.log()[0]["headers"]["traceparent"].as_str().unwrap().to_owned());
+    assert!(first[..36] == second[..36] && first != second, "{first} {second}");
 }

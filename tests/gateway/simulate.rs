@@ -86,3 +86,21 @@ fn a_gateways_own_log_is_replayed_and_drawn() {
     let plot = std::fs::read_to_string(folder.join("plot.svg")).unwrap();
     assert_eq!(plot.matches("<polyline").count(), 3 * 4);
 }
+
+#[test]
+fn prefill_workers_stand_beside_an_undivided_fleet_and_free_its_streams_of_prompts() {
+    let (status, said) = simulate("--backends 4 --prefill 0,1,3 --policy prefix --json", trace().as_bytes());
+    let results = serde_json::from_str::<Value>(&said).unwrap()["results"].take();
+    let figure =
+        |nth: usize, path| results[nth]["fleets"][0]["figures"].pointer(path).unwrap().as_f64().unwrap();
+    assert_eq!((status, &results[2]["prefill_workers"]), (0, &json!(3)));
+    assert!(figure(1, "/tpot_seconds/mean") < figure(0, "/tpot_seconds/mean") / 2.0, "{said}");
+    assert!(figure(2, "/ttft_seconds/mean") < figure(1, "/ttft_seconds/mean") / 2.0, "{said}");
+    assert!(figure(2, "/hit_ratio") > 0.6 && figure(2, "/shed") == 0.0, "{said}");
+    assert!(simulate("--backends 2 --prefill 2", trace().as_bytes()).1.contains("leaves no decode worker"));
+    assert!(
+        simulate("--prefill 3 --policy prefix --ttft-p90 5s", trace().as_bytes())
+            .1
+            .contains("3 prefill: 4 backends")
+    );
+}

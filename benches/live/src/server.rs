@@ -42,14 +42,16 @@ impl Server {
         Ok(Self { url, admin: logged_address(&mut process, "admin on ").await?, process })
     }
 
-    /// Starts a router that `benches/peers.sh` knows. It may not listen yet.
-    pub fn peer(name: &str, args: &str, backends: &[Self], log: &Path) -> Result<Self> {
+    /// Starts a router that `benches/peers.sh` knows, before backends of which the last `prefill` are prefill workers.
+    /// It may not listen yet.
+    pub fn peer(name: &str, args: &str, backends: &[Self], prefill: u8, log: &Path) -> Result<Self> {
         let free = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
         let (port, admin) = (free[0].local_addr()?.port(), free[1].local_addr()?.port());
         drop(free);
         let mut command = Command::new(PEERS);
         command.args(["serve", name, &port.to_string()]).args(backends.iter().map(|backend| &backend.url));
         command.env("METRICS_PORT", admin.to_string()).env("PEER_THREADS", THREADS).env("PEER_ARGS", args);
+        command.env("PEER_PREFILL", prefill.to_string());
         let [url, admin] = [port, admin].map(|port| format!("http://127.0.0.1:{port}"));
         Ok(Self { url, admin, process: Process::spawn(&mut command, log)? })
     }

@@ -54,6 +54,7 @@ pub enum CheckCode {
     NoBackends,
     NotEnrolled,
     OwnEntry,
+    PairWorks,
     Preset,
     ReachableUnruled,
     SamplerConsistent,
@@ -107,6 +108,7 @@ impl CheckReport {
         report.check_models(&fleet);
         report.check_models_of_experiments(&fleet);
         report.add_experiment_problems(experiment_problems(&fleet));
+        report.check_pairs(&fleet, &urls).await;
         report.check_weights(&fleet, &urls).await;
         report.check_samplers(&fleet, &urls).await;
         report

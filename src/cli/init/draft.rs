@@ -7,7 +7,7 @@ use super::text::{comment, list, quoted};
 use super::weights::NoReference;
 use super::{expect, presets};
 use crate::core::config::{ANY_MODEL, Preset, base_of};
-use crate::core::engine::{EngineFamily, Setting};
+use crate::core::engine::{EngineFamily, NIXL_CONNECTOR, Setting};
 
 /// The most models that get an entry of their own. The rest fall under `"*"`.
 const MAX_MODELS: usize = 64;
@@ -48,7 +48,7 @@ impl ConfigDraft {
         for (index, group) in groups.iter().enumerate() {
             draft.line("");
             draft.note_differences(group, &groups[..index]);
-            draft.write_pool(group, api_key);
+            draft.write_pool(group, groups, api_key);
         }
         draft.write_models(groups);
         draft
@@ -58,7 +58,8 @@ impl ConfigDraft {
     /// may be a mistake, which an `expect` table for each pool would hide.
     fn note_differences(&mut self, group: &BackendGroup, earlier: &[BackendGroup]) {
         let shares_a_model = |other: &&BackendGroup| {
-            group.models().take(MAX_MODELS).any(|name| other.models().any(|other| other == name))
+            other.pairing().side() == group.pairing().side()
+                && group.models().take(MAX_MODELS).any(|name| other.models().any(|other| other == name))
         };
         let mut peers = earlier.iter().filter(shares_a_model);
         let same_family = peers.clone().find(|other| other.running().family == group.running().family);
@@ -81,7 +82,7 @@ impl ConfigDraft {
         ));
     }
 
-    fn write_pool(&mut self, group: &BackendGroup, api_key: Option<&str>) {
+    fn write_pool(&mut self, group: &BackendGroup, groups: &[BackendGroup], api_key: Option<&str>) {
         let name = &group.name;
         let running = group.running();
         self.line(&format!("[pools.{name}]"));
@@ -89,6 +90,7 @@ impl ConfigDraft {
         if let Some(line) = api_key {
             self.line(line);
         }
+        self.write_role(group, groups);
         if running.family == EngineFamily::Openai {
             self.note(format!("pool `{name}`: its engine was not recognised, so only the OpenAI API's own parameters are known to work."));
         } else {
@@ -125,6 +127,23 @@ impl ConfigDraft {
         }
     }
 
+    fn write_role(&mut self, group: &BackendGroup, groups: &[BackendGroup]) {
+        let (name, pairing) = (&group.name, group.pairing());
+        if let Some(prefill) = group.prefill_among(groups) {
+            return self.line(&format!("prefill = {}   # these are decode workers", quoted(&prefill.name)));
+        }
+        match pairing.side() {
+            Some(role) if !group.prefills_for(groups) => self.note(format!(
+                "pool `{name}` has {role} workers, and no other backend pairs with them (docs/disaggregation.md)."
+            )),
+            None if pairing.connector.as_deref() == Some(NIXL_CONNECTOR) => self.note(format!(
+                "pool `{name}`: its engines have a KV connector, and show their roles only with VLLM_SERVER_DEV_MODE=1. \
+                 Give the prefill workers a pool of their own (docs/disaggregation.md)."
+            )),
+            _ => {}
+        }
+    }
+
     fn write_weights(&mut self, group: &BackendGroup) {
         let command = "`tokenweir init --weights-only`";
         let why = match &group.reference {
@@ -146,7 +165,8 @@ impl ConfigDraft {
     fn write_models(&mut self, groups: &[BackendGroup]) {
         let mut models = BTreeMap::<_, Vec<&BackendGroup>>::new();
         let mut needs_wildcard = false;
-        for (group, name) in groups.iter().flat_map(|group| group.models().map(move |name| (group, name))) {
+        let answering = groups.iter().filter(|group| !group.prefills_for(groups));
+        for (group, name) in answering.flat_map(|group| group.models().map(move |name| (group, name))) {
             if name == ANY_MODEL || models.len() == MAX_MODELS && !models.contains_key(name) {
                 needs_wildcard = true;
                 continue;

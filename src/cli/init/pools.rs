@@ -3,7 +3,7 @@
 use super::weights::{NoReference, Reference};
 use crate::core::config::BaseUrl;
 use crate::core::drift::RunningSettings;
-use crate::core::engine::Setting;
+use crate::core::engine::{Pairing, Role, Setting};
 use crate::core::fleet::BackendInfo;
 
 const MAX_NAME_LEN: usize = 32;
@@ -22,11 +22,18 @@ impl BackendGroup {
     pub fn all(up: Vec<(BaseUrl, BackendInfo)>) -> Vec<Self> {
         let mut groups: Vec<Self> = Vec::new();
         for (url, info) in up {
-            if let Some(group) = groups.iter_mut().find(|group| *group.running() == info.running) {
+            let pairing = &info.settings().pairing;
+            let is_alike = |group: &&mut Self| {
+                *group.running() == info.running && group.pairing().side() == pairing.side()
+            };
+            if let Some(group) = groups.iter_mut().find(is_alike) {
                 group.backends.push((url, info));
                 continue;
             }
-            let stem = pool_name(info.model_names().first().map_or("", String::as_str));
+            let mut stem = pool_name(info.model_names().first().map_or("", String::as_str));
+            if let Some(role) = pairing.side() {
+                stem += &format!("-{role}");
+            }
             let mut name = stem.clone();
             let mut number = 1;
             while groups.iter().any(|group| group.name == name) {
@@ -41,6 +48,25 @@ impl BackendGroup {
 
     pub fn running(&self) -> &RunningSettings {
         &self.backends[0].1.running
+    }
+
+    pub fn pairing(&self) -> &Pairing {
+        &self.backends[0].1.settings().pairing
+    }
+
+    /// Returns the group that prefills for this one, if these are decode workers and there is one with their model.
+    pub fn prefill_among<'g>(&self, groups: &'g [Self]) -> Option<&'g Self> {
+        let fits = |other: &&Self| {
+            other.pairing().role == Some(Role::Prefill)
+                && other.running().family == self.running().family
+                && other.models().any(|model| self.models().next() == Some(model))
+        };
+        groups.iter().find(fits).filter(|_| self.pairing().role == Some(Role::Decode))
+    }
+
+    /// Returns whether these are prefill workers that one of `groups` uses.
+    pub fn prefills_for(&self, groups: &[Self]) -> bool {
+        groups.iter().filter_map(|group| group.prefill_among(groups)).any(|prefill| prefill.name == self.name)
     }
 
     /// Returns the names that the backends list, adapters included. A name repeats if several list it.

@@ -61,7 +61,7 @@ seconds(self.duration())
     pub fn json(&self) -> Value {
         let trace = &self.input.trace;
         let hardware = &self.study.hardware;
-        let series = self.series.iter().map(|PolicySeries { options, sizes }| {
+        let series = self.series.iter().map(|PolicySeries { options, prefill_workers, sizes }| {
             let fleets = sizes.iter().map(|(backends, figures)| {
                 let meets = self.objective.map(|objective| objective.is_met(figures));
                 json!({"backends": backends, "meets_objective": meets, "figures": figures})
@@ -69,6 +69,7 @@ seconds(self.duration())
             json!({
                 "policy": options.policy.to_string(),
                 "queue": options.order.to_string(),
+                "prefill_workers": prefill_workers,
                 "smallest_fleet": self.objective.and_then(|objective| objective.smallest(sizes)),
                 "fleets": Vec::from_iter(fleets),
             })
@@ -143,12 +144,16 @@ seconds(self.duration())
 
     fn row(
         &self,
-        PolicySeries { options, .. }: &PolicySeries,
+        PolicySeries { options, prefill_workers, .. }: &PolicySeries,
         backends: u16,
         figures: &Figures,
     ) -> Vec<String> {
         let Figures { ttft, tpot, end_to_end, .. } = figures;
-        let mut row = vec![backends.to_string(), options.policy.to_string(), options.order.to_string()];
+        let fleet = match prefill_workers {
+            0 => backends.to_string(),
+            _ => format!("{prefill_workers} prefill + {} decode", backends - prefill_workers),
+        };
+        let mut row = vec![fleet, options.policy.to_string(), options.order.to_string()];
         row.extend([percent(figures.hit_ratio), figures.pooled_hit_ratio.map_or("-".into(), percent)]);
         row.extend(
             [ttft.mean, ttft.p50, ttft.p90, ttft.p99, ttft.max, tpot.mean, end_to_end.mean].map(seconds),

@@ -34,6 +34,11 @@ impl BaseUrl {
         self.0.match_indices('/').nth(2).map_or(&self.0, |(path_start, _)| &self.0[..path_start])
     }
 
+    /// Returns the host, which for IPv6 is in brackets.
+    pub fn host(&self) -> String {
+        Url::parse(&self.0).ok().and_then(|url| url.host_str().map(Into::into)).unwrap_or_default()
+    }
+
     pub fn join(&self, path: &str) -> String {
         format!("{}{path}", self.0)
     }

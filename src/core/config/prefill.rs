@@ -6,9 +6,9 @@ use super::Pool;
 use super::error::BuildError;
 use super::raw::{Named, RawPool};
 use super::read::{defined_name, positive_count};
-use crate::core::engine::EngineFamily;
+use crate::core::engine::Pairing;
 
-pub(super) const DEFAULT_MIN_TOKENS: u32 = 256;
+pub const DEFAULT_PREFILL_MIN_TOKENS: u32 = 256;
 
 /// Where a decode pool's prompts are prefilled.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,7 +33,7 @@ pub(super) fn pair_pools(raw: &Named<RawPool>, pools: &mut BTreeMap<String, Pool
         if let Some(why) = why_no_pair(name.get_ref(), &pool, raw, pools) {
             return Err(BuildError::at(other, why));
         }
-        let min_tokens = positive_count(&own.prefill_min_tokens)?.unwrap_or(DEFAULT_MIN_TOKENS);
+        let min_tokens = positive_count(&own.prefill_min_tokens)?.unwrap_or(DEFAULT_PREFILL_MIN_TOKENS);
         pools.entry(pool.clone()).and_modify(|pool| pool.is_prefill = true);
         pools
             .entry(name.get_ref().clone())
@@ -66,8 +66,8 @@ fn why_no_pair(
         (Some(one), Some(other)) if one != other => Some(format!(
             "pool `{decode}` runs {one} and pool `{prefill}` runs {other}; a KV cache moves only between engines of one kind"
         )),
-        (Some(family), _) | (_, Some(family)) if family != EngineFamily::Vllm => {
-            Some(format!("only vLLM's prefill and decode workers can be paired, and these run {family}"))
+        (Some(family), _) | (_, Some(family)) if Pairing::default().protocol(family).is_none() => {
+            Some(format!("only vLLM and SGLang have prefill and decode workers, and these run {family}"))
         }
         _ => None,
     }
@@ -84,7 +84,7 @@ mod tests {
             ("prefill = 'q'", "", "unknown pool `q`"),
             ("prefill = 'p'", "prefill = 'd'", "cannot be both sides"),
             ("prefill = 'p'\nengine = 'vllm'", "engine = 'sglang'", "runs vllm and pool `p` runs sglang"),
-            ("prefill = 'p'", "engine = 'sglang'", "only vLLM's"),
+            ("prefill = 'p'", "engine = 'openai'", "only vLLM and SGLang"),
             ("prefill_min_tokens = 9", "", "needs prefill"),
             ("prefill = 'p'", "[models.m]\npool = 'p'", "only prefills"),
         ] {

@@ -181,7 +181,7 @@ pub(super) struct RawPool {
     /// The pool of vLLM prefill workers whose decode side this one is.
     pub prefill: Option<Text>,
     /// A prompt with fewer uncached tokens than this is prefilled by the decode worker itself.
-    #[cfg_attr(test, schemars(range(min = 1), extend("default" = super::prefill::DEFAULT_MIN_TOKENS)))]
+    #[cfg_attr(test, schemars(range(min = 1), extend("default" = super::prefill::DEFAULT_PREFILL_MIN_TOKENS)))]
     pub prefill_min_tokens: Option<Located<i64>>,
     /// Whether others use these engines too, so that traffic which bypasses the gateway is no finding.
     pub shared: bool,

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{
-    Dialect, Endpoint, Field, Null, NumberedAdapters, Param, ParamKind, ParamReading, Route, ServerOverride,
-    Value,
+    Dialect, Endpoint, Field, Null, NumberedAdapters, Pairing, Param, ParamKind, ParamReading, Protocol,
+    Route, ServerOverride, Value,
 };
 use crate::core::wire::json::{Json, Kind};
 
@@ -29,6 +29,7 @@ pub struct EngineSettings {
     pub overrides: Vec<&'static ServerOverride>,
     /// The adapters that it has loaded, if it numbers them and has said so.
     pub numbered_adapters: Option<NumberedAdapters>,
+    pub pairing: Pairing,
 }
 
 /// One of the places where an engine looks for a default.
@@ -118,7 +119,13 @@ impl EngineSettings {
             context: None,
             overrides: Vec::new(),
             numbered_adapters: None,
+            pairing: Pairing::default(),
         }
+    }
+
+    /// Returns how the engine works with the other side of a pair, if it can.
+    pub fn protocol(&self) -> Option<Protocol> {
+        self.pairing.protocol(self.dialect.engine.family)
     }
 
     /// Returns the chat route, by which a backend's defaults are compared and reported.
@@ -179,13 +186,23 @@ impl EngineSettings {
 
 impl PartialEq for EngineSettings {
     fn eq(&self, other: &Self) -> bool {
-        let Self { dialect, model, neutral_in_model, preferred, cap, context, overrides, numbered_adapters } =
-            self;
+        let Self {
+            dialect,
+            model,
+            neutral_in_model,
+            preferred,
+            cap,
+            context,
+            overrides,
+            numbered_adapters,
+            pairing,
+        } = self;
         // A dialect follows from its engine.
         dialect.engine == other.dialect.engine
             && dialect.untested == other.dialect.untested
             && *overrides == other.overrides
             && *numbered_adapters == other.numbered_adapters
+            && *pairing == other.pairing
             && *model == other.model
             && *neutral_in_model == other.neutral_in_model
             && *preferred == other.preferred

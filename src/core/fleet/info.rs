@@ -24,6 +24,8 @@ pub struct BackendInfo {
     pub ranks: usize,
     /// Whether it runs with the flag that reports cached tokens, if it says.
     pub reports_cached: Option<bool>,
+    /// The port at which decode workers reach an SGLang prefill worker.
+    pub bootstrap_port: Option<u16>,
 }
 
 /// All that a plan depends on in a backend. A plan holds for a backend only while its profile equals the one that the
@@ -57,6 +59,7 @@ impl BackendInfo {
             max_sequences: None,
             ranks: 1,
             reports_cached: None,
+            bootstrap_port: None,
         }
     }
 

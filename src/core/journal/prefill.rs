@@ -1,57 +1,70 @@
 //! The prefill leg, which keeps a journal of its own inside the request's.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{RequestJournal, SummarySoFar};
 use crate::core::record::{PrefillRecord, SkipReason};
+use crate::core::sync::lock;
 
-pub(super) struct PrefillLeg {
+/// Clones write to one journal, since the leg may run beside the decode leg.
+#[derive(Clone)]
+pub struct PrefillJournal(Arc<Mutex<PrefillLeg>>);
+
+struct PrefillLeg {
     pool: String,
-    pub journal: RequestJournal,
-    /// When it ended, and why nothing was handed over, if that is so.
-    end: Option<(Duration, Option<SkipReason>)>,
+    journal: RequestJournal,
+    /// It is there once the leg has ended, and then holds why nothing was handed over, if that is so.
+    end: Option<Option<SkipReason>>,
 }
 
 impl RequestJournal {
-    /// The next attempt is on a decode worker, whose prefill workers are in `pool`. Any earlier leg is forgotten.
-    pub fn prefill_began(&mut self, pool: &str) {
+    /// The next attempt is on a decode worker, whose prefill workers are in `pool`. Returns the journal of that leg,
+    /// which keeps the earlier attempts on them.
+    pub fn prefill_began(&mut self, pool: &str) -> PrefillJournal {
+        if let Some(leg) = self.prefill.as_ref().filter(|leg| lock(&leg.0).pool == pool) {
+            lock(&leg.0).end = None;
+            return leg.clone();
+        }
         let summary = match &self.summary {
             SummarySoFar::Arrived(config) => SummarySoFar::Arrived(config.clone()),
             SummarySoFar::Planned(summary) => SummarySoFar::Planned(summary.clone()),
         };
         let journal = Self::empty(self.id.clone(), self.time, summary, &self.path, self.endpoint);
-        self.prefill = Some(Box::new(PrefillLeg { pool: pool.into(), journal, end: None }));
+        let leg = PrefillLeg { pool: pool.into(), journal, end: None };
+        self.prefill.insert(PrefillJournal(Arc::new(Mutex::new(leg)))).clone()
     }
 
     /// The next attempt is on a pool that has no prefill workers.
     pub fn no_prefill(&mut self) {
         self.prefill = None;
     }
-
-    /// Returns the journal for the attempts on prefill workers, once that leg has begun.
-    pub fn of_prefill(&mut self) -> Option<&mut Self> {
-        Some(&mut self.prefill.as_mut()?.journal)
-    }
-
-    pub fn prefill_ended(&mut self, now: Duration, skipped: Option<SkipReason>) {
-        if let Some(leg) = &mut self.prefill {
-            leg.end = Some((now, skipped));
-        }
-    }
 }
 
-impl PrefillLeg {
+impl PrefillJournal {
+    /// Gives access to the journal of the attempts on prefill workers.
+    pub fn with<T>(&self, access: impl FnOnce(&mut RequestJournal) -> T) -> T {
+        access(&mut lock(&self.0).journal)
+    }
+
+    pub fn ended(&self, now: Duration, skipped: Option<SkipReason>) {
+        let leg = &mut *lock(&self.0);
+        leg.journal.attempt_ended(now);
+        leg.end = Some(skipped);
+    }
+
     /// `prompt_tokens` is the prompt's true length, if that is known.
-    pub fn record(&self, now: Duration, prompt_tokens: Option<u64>) -> Box<PrefillRecord> {
-        let mut own = self.journal.record_so_far(self.end.map_or(now, |(end, _)| end));
-        if let Some((route, attempt)) = own.route.as_mut().zip(self.journal.last_sent()) {
+    pub(super) fn record(&self, now: Duration, prompt_tokens: Option<u64>) -> Box<PrefillRecord> {
+        let PrefillLeg { pool, journal, end } = &*lock(&self.0);
+        let mut own = journal.record_so_far(now);
+        if let Some((route, attempt)) = own.route.as_mut().zip(journal.last_sent()) {
             route.predicted_cached_tokens =
                 attempt.target.info.cacheable(attempt.target.placement.predicted(prompt_tokens));
         }
-        let was_handed_over = matches!(self.end, Some((_, None)));
+        let was_handed_over = *end == Some(None);
         Box::new(PrefillRecord {
-            pool: self.pool.clone(),
-            skipped: self.end.and_then(|(_, skipped)| skipped),
+            pool: pool.clone(),
+            skipped: end.flatten(),
             backend: own.backend.filter(|_| was_handed_over),
             settings: own.settings.filter(|_| was_handed_over),
             weights: own.weights.filter(|_| was_handed_over),

@@ -32,7 +32,7 @@ impl RequestJournal {
         // A client that leaves during the prefill leg is billed as for any request that it leaves then, less the output.
         let Some(attempt) = self.last_sent().or(self.attempts.last()) else {
             let leg = self.prefill.as_ref().filter(|_| record.outcome == Outcome::ClientClosed)?;
-            let mut billed = leg.journal.billed_attempt(record, None)?;
+            let mut billed = leg.with(|journal| journal.billed_attempt(record, None))?;
             billed.work.output_limit = Some(0);
             return Some(billed);
         };
@@ -135,9 +135,9 @@ impl Attempt {
     }
 
     fn extent_of_failure(&self) -> Extent {
-        use AttemptCause::{Declined, LimitTooLarge, Paused};
+        use AttemptCause::{Declined, LimitTooLarge, OtherLegFailed, Paused};
         match self.failed {
-            Some((_, Declined | LimitTooLarge | Paused, _)) => Extent::Refused,
+            Some((_, Declined | LimitTooLarge | OtherLegFailed | Paused, _)) => Extent::Refused,
             _ => Extent::Unstarted,
         }
     }

@@ -60,7 +60,8 @@ impl FailureKind {
             Declined => Some(Self::Busy),
             EngineError => Some(Self::ServerError),
             ConnectTimeout | Stalled | FirstTokenTimeout | SilenceTimeout => Some(Self::NoAnswer),
-            ConnectRefused | NotSent | Paused | LimitTooLarge | EventTooLarge | ShuttingDown => None,
+            ConnectRefused | NotSent | Paused | LimitTooLarge | OtherLegFailed | EventTooLarge
+            | ShuttingDown => None,
         }
     }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::pairs::no_prefill_worker;
 use super::{Candidate, Rejection, RoutePlan, no_backend, requested_values};
-use crate::core::engine::{Cause, EngineFamily};
+use crate::core::engine::Cause;
 use crate::core::fleet::{BackendGroup, BackendView, FleetView};
 use crate::core::health::{HealthStatus, Liveness};
 use crate::core::request::ParsedRequest;
@@ -85,25 +86,6 @@ impl RoutePlan {
         })
     }
 
-    /// Selects the prefill workers in `pool` that have the request's model, if there are any.
-    pub fn select_prefill(&self, pool: &str, avoid: &[BackendId]) -> Option<Arc<[BackendId]>> {
-        let served = self.summary.served_model.as_deref();
-        let fits = |group: &&BackendGroup| {
-            let family = group.profile.as_ref().map(|profile| profile.settings.dialect.engine.family);
-            *group.pool == *pool
-                && family == Some(EngineFamily::Vllm)
-                && (group.models().is_none() || served.is_none_or(|served| group.lists(served)))
-        };
-        let workers = self.fleet.groups.iter().filter(fits).flat_map(|group| &group.members);
-        let workers = workers.filter(|worker| worker.status.takes_requests() && !avoid.contains(&worker.id));
-        let liveness = workers
-            .clone()
-            .map(|worker| worker.status.liveness)
-            .min()
-            .filter(|it| *it < Liveness::Stopped)?;
-        Some(workers.filter(|worker| worker.status.liveness == liveness).map(|worker| worker.id).collect())
-    }
-
     /// Keys contend for the engines of one pool and base model, whichever of its adapters they ask for.
     fn tenant_in(&self, group: &BackendGroup) -> Tenant {
         let models = group.profile.as_ref().and_then(|profile| profile.models.as_deref());
@@ -141,6 +123,7 @@ impl RoutePlan {
             Some(refusal) if !(has_unknown_backend && refusal.cause == Cause::Undeliverable) => {
                 refusal.clone()
             }
+            _ if self.candidates.iter().any(|candidate| candidate.lacks_prefill) => no_prefill_worker(),
             _ => no_backend(),
         };
         let sampling = sampling.or_else(|| requested_values(request));
@@ -172,7 +155,10 @@ impl RoutePlan {
         &self,
         only: Option<BackendId>,
     ) -> impl Iterator<Item = AcceptingBackend<'_>> + Clone {
-        let groups = self.groups().filter_map(|(group, sampling)| Some((group, sampling?)));
+        let groups =
+            (self.candidates.iter().filter(|candidate| !candidate.lacks_prefill)).filter_map(|candidate| {
+                Some((&self.fleet.groups[candidate.group], candidate.sampling.as_ref()?))
+            });
         let backends =
             groups.filter(|(_, sampling)| sampling.refusal.is_none()).flat_map(|(group, sampling)| {
                 let shortfall = sampling.shortfall();

@@ -57,6 +57,8 @@ pub enum AttemptCause {
     SuspectReply,
     /// The engine refused an output limit that a rule had set, because it did not fit the context.
     LimitTooLarge,
+    /// The gateway ended this leg, because the one that ran beside it had failed.
+    OtherLegFailed,
     FirstTokenTimeout,
     SilenceTimeout,
     EventTooLarge,

@@ -6,11 +6,11 @@ use strum::IntoStaticStr;
 use super::{AttemptRecord, RouteRecord};
 use crate::core::measure::ShortId;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct PrefillRecord {
     pub pool: String,
-    /// Why the decode worker prefilled the prompt itself.
+    /// Why nothing was handed over.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub skipped: Option<SkipReason>,
     /// The worker that handed the prompt over.
@@ -41,7 +41,7 @@ pub enum SkipReason {
     PromptLogprobs,
     /// The request reads or leaves state at the decode worker, or brings its own handover.
     Stateful,
-    /// The decode worker's engine has no protocol that the gateway speaks.
+    /// The decode worker cannot take a handover by any protocol that the gateway speaks.
     OtherEngine,
     /// No prefill worker that has the model takes requests.
     NoWorker,

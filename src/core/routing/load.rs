@@ -116,16 +116,8 @@ impl TargetLoad {
     }
 
     pub fn sent(&mut self, now: Duration, ticket: Ticket, request: NewRequest) {
-        let NewRequest { cached, uncached: tokens, sequences, streams, sender } = request;
-        if self.prefills.is_empty() {
-            self.head_started_at = now;
-        }
-        let work = tokens as f64 * (1.0 + (cached + tokens / 2) as f64 / ATTENTION_PARITY);
-        let prefill = Prefill { ticket, tokens, work, streams, sender, sent_at: now };
-        *self.counter_for(&prefill) += tokens;
-        self.sent_work += prefill.work;
-        self.pending_work += prefill.work;
-        self.prefills.push_back(prefill);
+        let NewRequest { uncached: tokens, sequences, streams, .. } = request;
+        self.start_prefill(now, ticket, request);
         self.in_flight += 1;
         self.progress += SEQUENCE_TOKENS * sequences;
         if tokens > SHORT_PREFILL {
@@ -140,6 +132,20 @@ impl TargetLoad {
                 self.unconfirmed_tokens += tokens;
             }
         }
+    }
+
+    /// Counts a request's prompt as work.
+    pub fn start_prefill(&mut self, now: Duration, ticket: Ticket, request: NewRequest) {
+        let NewRequest { cached, uncached: tokens, streams, sender, .. } = request;
+        if self.prefills.is_empty() {
+            self.head_started_at = now;
+        }
+        let work = tokens as f64 * (1.0 + (cached + tokens / 2) as f64 / ATTENTION_PARITY);
+        let prefill = Prefill { ticket, tokens, work, streams, sender, sent_at: now };
+        *self.counter_for(&prefill) += tokens;
+        self.sent_work += prefill.work;
+        self.pending_work += prefill.work;
+        self.prefills.push_back(prefill);
     }
 
     /// Ends the prefill of a request that has shown output, and those of the unstreamed requests before it.

@@ -107,6 +107,7 @@ pub async fn inspect(
     settings.context = info.context.or_else(listed_context).filter(|&context| context > 0);
     settings.overrides = info.overrides;
     settings.numbered_adapters = info.numbered_adapters;
+    settings.pairing = info.pairing;
     settings.model.overlay(info.model.as_ref());
     settings.preferred.overlay(info.preferred.as_ref());
     let models = listing.models(family, previous_profile.and_then(|profile| profile.models.as_ref()));
@@ -147,6 +148,7 @@ pub async fn inspect(
         max_sequences: info.max_sequences.or(client.pool.max_sequences.map(u64::from)),
         ranks: info.ranks,
         reports_cached: info.reports_cached,
+        bootstrap_port: info.bootstrap_port,
     };
     let start_marker = info.start_marker;
     Ok(Inspection {

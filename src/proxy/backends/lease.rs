@@ -65,9 +65,9 @@ impl Lease {
         }
     }
 
-    /// A prefill worker computes the prompt, so it must not hold up this backend's next request.
-    pub fn prefills_elsewhere(&self) {
-        self.ticket.prefills_elsewhere();
+    /// While a prefill worker computes the prompt, it must not hold up this backend's next request.
+    pub fn prefills_elsewhere(&self, is_elsewhere: bool) {
+        self.ticket.prefills_elsewhere(is_elsewhere);
     }
 
     /// The request has been sent with a handover, so the other replicas must not count its prompt as work either.

@@ -237,9 +237,10 @@ impl TicketGuard {
         }
     }
 
-    pub fn prefills_elsewhere(&self) {
+    pub fn prefills_elsewhere(&self, is_elsewhere: bool) {
         if let Some(ticket) = self.ticket {
-            self.handle.with_scheduler(|scheduler, now| scheduler.prefills_elsewhere(now, ticket));
+            self.handle
+                .with_scheduler(|scheduler, now| scheduler.prefills_elsewhere(now, ticket, is_elsewhere));
         }
     }
 

@@ -1,5 +1,8 @@
 //! One attempt: a request on one leased backend, from connecting to a reply whose head may go to the client.
 
+mod prefill;
+
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,11 +10,11 @@ use http::{Request, StatusCode};
 use tokio::time::{Instant, sleep};
 use ulid::Ulid;
 
+pub use self::prefill::PrefillAttempt;
 use super::record_guard::RecordGuard;
 use super::upstream::{ReplyWatch, UpstreamResponse};
 use super::{Gateway, headers};
 use crate::core::engine::{Cause, Failure, Surface};
-use crate::core::handover::Handover;
 use crate::core::health::PauseSign;
 use crate::core::journal::AttemptTarget;
 use crate::core::metering::RequestSize;
@@ -26,7 +29,7 @@ use crate::core::sampling::{MaxTokensFit, RequestBody, Sampling, SamplingPlan};
 use crate::core::wire::json::quote;
 use crate::core::wire::pieces::Pieces;
 use crate::proxy::backends::{Backend, BackendState, Lease};
-use crate::proxy::net::NetError;
+use crate::proxy::net::{Connection, NetError};
 
 /// How long a request waits for the inspection that follows a sign of a restart.
 const INSPECTION_WAIT: Duration = Duration::from_secs(3);
@@ -43,8 +46,21 @@ pub struct AttemptContext<'a> {
     pub retry: &'a RetryState,
     /// The attempt as the outlier detector knows it, if it does.
     pub attempt: Option<Attempt>,
-    /// It is there if a prefill worker holds the prompt for this attempt.
-    pub handover: Option<&'a Handover>,
+    /// The fields that tie this leg to the other, if the request has two.
+    pub leg_fields: &'a [(&'static str, String)],
+}
+
+struct Connected {
+    connection: Box<dyn Connection>,
+    uri: http::Uri,
+    state: BackendState,
+}
+
+/// Why nothing was sent.
+pub enum Unconnected {
+    Failed(AttemptError),
+    /// The backend is no longer what the plan was made for.
+    Stale,
 }
 
 pub enum AttemptResult {
@@ -65,10 +81,12 @@ pub struct FailedAttempt {
     pub limit_fit: Option<LimitFit>,
 }
 
-pub async fn run(context: AttemptContext<'_>, lease: Lease, guard: &mut RecordGuard) -> AttemptResult {
-    let Some(target) = target_for(context.request, context.plan, &lease, &lease.backend.state()) else {
-        return AttemptResult::StalePlan(lease);
-    };
+pub async fn run(
+    context: AttemptContext<'_>,
+    lease: Lease,
+    target: AttemptTarget,
+    guard: &mut RecordGuard,
+) -> AttemptResult {
     guard.journal.attempt_started(guard.arrived.elapsed(), target.clone());
     let mut result = context.send(lease, &target, guard).await;
     match &mut result {
@@ -184,37 +202,14 @@ impl AttemptContext<'_> {
                 limit_fit: None,
             }))
         };
-        let uri = match self.uri_at(&backend) {
-            Ok(uri) => uri,
-            Err(error) => return fail(error, false),
-        };
         let max_engine_requests = max_engine_requests(self.request, &target.sampling);
         let mut watch = ReplyWatch::new(lease, self.tracker(target, max_engine_requests), guard.arrived);
         watch.attempt = self.attempt;
-        let inspection_deadline = Instant::now() + INSPECTION_WAIT;
-        let connection = loop {
-            let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
-            let connection = match watch.unless_timed_out(connect, &can_move).await {
-                Ok(connection) => connection,
-                Err(error) => return fail(error, false),
-            };
-            // Connecting may itself show that the engine has restarted, so this is asked afterwards.
-            if !backend.awaits_inspection() || Instant::now() >= inspection_deadline {
-                break connection;
-            }
-            // The engine might close a connection that waited with us.
-            drop(connection);
-            Box::pin(backend.wait_for_inspection(inspection_deadline)).await;
-            if !is_still_as_planned(&backend.state(), target) {
-                return AttemptResult::StalePlan(watch.into_lease());
-            }
+        let Connected { connection, uri, state } = match self.connect(&mut watch, target, &can_move).await {
+            Ok(connected) => connected,
+            Err(Unconnected::Failed(error)) => return fail(error, false),
+            Err(Unconnected::Stale) => return AttemptResult::StalePlan(watch.into_lease()),
         };
-
-        // Nothing waits between this check and sending, so it is the one that counts.
-        let state = backend.state();
-        if !is_still_as_planned(&state, target) {
-            return AttemptResult::StalePlan(watch.into_lease());
-        }
         if state.is_inspected_since(backend.restart_signs.count()) {
             guard.journal.backend_identified(state.ids());
         } else {
@@ -228,7 +223,7 @@ impl AttemptContext<'_> {
             capture.sent_under(&target.sampling);
         }
         watch.lease.sending(max_engine_requests);
-        if self.handover.is_some() {
+        if !self.leg_fields.is_empty() {
             watch.lease.sent_prefilled();
         }
         let sent_at = self.gateway.services.uptime();
@@ -273,39 +268,37 @@ impl AttemptContext<'_> {
         AttemptResult::Failed(Box::new(FailedAttempt { backend, error, was_sent: true, reply, limit_fit }))
     }
 
-    /// Runs a prefill leg to the end of its reply, which is a success or a refusal.
-    pub async fn send_prefill(
-        self,
-        lease: Lease,
+    /// Connects to a backend that is still as `target` has it. Nothing may wait between this and sending, so that the
+    /// check still holds then.
+    async fn connect(
+        &self,
+        watch: &mut ReplyWatch,
         target: &AttemptTarget,
-        guard: &mut RecordGuard,
-    ) -> Result<UpstreamResponse, AttemptError> {
-        let backend = lease.backend.clone();
-        let began = guard.arrived.elapsed();
-        if let Some(journal) = guard.journal.of_prefill() {
-            journal.attempt_started(began, target.clone());
-        }
-        // The decode worker can always do without it.
-        let can_move = || true;
+        can_move: &impl Fn() -> bool,
+    ) -> Result<Connected, Unconnected> {
+        let backend = watch.lease.backend.clone();
         let uri = self.uri_at(&backend)?;
-        let mut watch = ReplyWatch::new(lease, self.tracker(target, 1), guard.arrived);
-        let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
-        let connection = watch.unless_timed_out(connect, &can_move).await?;
-        let state = backend.state();
-        if let Some(journal) = guard.journal.of_prefill() {
-            if state.is_inspected_since(backend.restart_signs.count()) {
-                journal.backend_identified(state.ids());
+        let inspection_deadline = Instant::now() + INSPECTION_WAIT;
+        let connection = loop {
+            let connect = self.gateway.services.transport.connect(&uri, &backend.restart_signs);
+            let connection = watch.unless_timed_out(connect, can_move).await?;
+            // Connecting may itself show that the engine has restarted, so this is asked afterwards.
+            if !backend.awaits_inspection() || Instant::now() >= inspection_deadline {
+                break connection;
             }
-            journal.attempt_sent();
+            // The engine might close a connection that waited with us.
+            drop(connection);
+            Box::pin(backend.wait_for_inspection(inspection_deadline)).await;
+            if !is_still_as_planned(&backend.state(), target) {
+                return Err(Unconnected::Stale);
+            }
+        };
+        let state = backend.state();
+        if is_still_as_planned(&state, target) {
+            Ok(Connected { connection, uri, state })
+        } else {
+            Err(Unconnected::Stale)
         }
-        let request = self.engine_request(uri, target, backend.id, &state, &guard.journal.id);
-        watch.lease.sending(1);
-        let sent_at = self.gateway.services.uptime();
-        let reply = watch.unless_timed_out(connection.send(request), &can_move).await?;
-        let mut reply =
-            UpstreamResponse::new(watch, reply, target, sent_at, guard.memory.reservation(), None);
-        reply.read_until_ready_to_relay(&can_move).await;
-        AttemptError::before_relay(reply.tracker()).map_or(Ok(reply), Err)
     }
 
     fn uri_at(&self, backend: &Backend) -> Result<http::Uri, AttemptError> {
@@ -341,13 +334,12 @@ impl AttemptContext<'_> {
         id: &str,
     ) -> Request<Pieces> {
         let client = self.request;
-        let with_rank = self.plan_with_rank(target);
-        let plan = with_rank.as_ref().unwrap_or(&target.sampling);
-        let with_handover = self.handover.map(|handover| handover.added_to(plan));
-        let plan = with_handover.as_ref().unwrap_or(plan);
-        let with_id = self.plan_with_response_id(plan, backend);
-        let body =
-            client.edited(with_id.as_ref().unwrap_or(plan)).unwrap_or_else(|| client.bytes().clone().into());
+        let mut plan = Cow::Borrowed(&*target.sampling);
+        let fields = self.leg_fields.iter().cloned().chain(self.response_id_field(&target.sampling, backend));
+        for (path, json) in self.rank_field(target).into_iter().chain(fields) {
+            plan.to_mut().set_field(path, json);
+        }
+        let body = client.edited(&plan).unwrap_or_else(|| client.bytes().clone().into());
         let mut request = Request::new(body);
         *request.uri_mut() = uri;
         *request.method_mut() = client.head.method.clone();
@@ -363,20 +355,20 @@ impl AttemptContext<'_> {
         request
     }
 
-    /// Returns the plan with the rank in the body, if the route reads it only there and the client has named none.
-    fn plan_with_rank(&self, target: &AttemptTarget) -> Option<SamplingPlan> {
+    /// Returns the rank as a field, if the route reads it only in the body and the client has named none.
+    fn rank_field<'t>(&self, target: &'t AttemptTarget) -> Option<(&'t str, String)> {
         let rank = target.placement.rank?;
         let field = target.info.settings().dialect.route(self.request.endpoint)?.rank_field.as_ref()?;
         let is_unset = self.request.body()?.body.at(field).is_none();
-        is_unset.then(|| target.sampling.with_field(field, rank.to_string()))
+        is_unset.then(|| (field.as_str(), rank.to_string()))
     }
 
-    /// Returns the plan with a new id for the response, if the gateway chooses that.
-    fn plan_with_response_id(&self, plan: &SamplingPlan, backend: BackendId) -> Option<SamplingPlan> {
+    /// Returns a new id for the response as a field, if the gateway chooses that.
+    fn response_id_field(&self, plan: &SamplingPlan, backend: BackendId) -> Option<(&'static str, String)> {
         plan.isolation.as_ref()?.names_response.then(|| {
             let key = self.plan.summary.key.as_deref();
             let id = ResponseId::new(self.plan.fleet.config(), key, backend, &Ulid::generate().to_bytes());
-            plan.with_field(RESPONSE_ID_FIELD, quote(&id.to_string()))
+            (RESPONSE_ID_FIELD, quote(&id.to_string()))
         })
     }
 
@@ -426,6 +418,12 @@ pub fn max_engine_requests(request: &ParsedRequest, sampling: &SamplingPlan) -> 
     // For several samples, SGLang runs the prompt once more by itself.
     let runs = if samples > 1.0 { samples + 1.0 } else { samples };
     (runs as u64).saturating_mul(prompts as u64).min(ANY_NUMBER)
+}
+
+impl From<AttemptError> for Unconnected {
+    fn from(error: AttemptError) -> Self {
+        Self::Failed(error)
+    }
 }
 
 impl From<NetError> for AttemptError {

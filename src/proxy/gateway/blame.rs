@@ -21,6 +21,8 @@ pub struct Blame {
     registry: Arc<BackendRegistry>,
     class: RequestClass,
     surface: Surface,
+    /// The backends that a prefill leg may go to, in place of the plan's own.
+    prefill_workers: Option<Vec<BackendId>>,
     /// The attempt that is under way.
     attempt: Option<Attempt>,
     /// Whether another backend could have taken that attempt.
@@ -59,10 +61,24 @@ impl Blame {
             registry: registry.clone(),
             class: RequestClass { scope, prefix },
             surface: request.endpoint.surface,
+            prefill_workers: None,
             attempt: None,
             has_alternative: false,
             unsettled: Vec::new(),
         }))
+    }
+
+    /// Returns the evidence of the same request's prefill leg, which may go to these workers.
+    pub fn of_prefill(&self, workers: Vec<BackendId>) -> Box<Self> {
+        Box::new(Self {
+            registry: self.registry.clone(),
+            class: self.class.clone(),
+            surface: self.surface,
+            prefill_workers: Some(workers),
+            attempt: None,
+            has_alternative: false,
+            unsettled: Vec::new(),
+        })
     }
 
     /// Returns the plan's backends that the request should go to only if it has no other.
@@ -70,7 +86,7 @@ impl Blame {
         if self.registry.outliers().is_calm() {
             return Vec::new();
         }
-        let candidates = Vec::from_iter(candidates(plan));
+        let candidates = Vec::from_iter(self.candidates(plan));
         self.registry.outliers().avoided(&self.class.scope, &candidates)
     }
 
@@ -79,25 +95,26 @@ impl Blame {
         if self.registry.outliers().is_calm() {
             return Vec::new();
         }
-        let candidates = Vec::from_iter(candidates(plan));
+        let candidates = Vec::from_iter(self.candidates(plan));
         self.registry.outliers().suspects(&self.class.scope, &candidates)
     }
 
     /// Returns the plan's backends whose last request failed.
     pub fn last_failed(&self, plan: &RoutePlan) -> Vec<BackendId> {
-        let candidates = Vec::from_iter(candidates(plan));
+        let candidates = Vec::from_iter(self.candidates(plan));
         self.registry.outliers().last_failed(self.now(), &self.class.scope, &candidates)
     }
 
     /// Returns whether the request is to try this avoided backend. One that has no other goes there as no trial.
     pub fn claim_trial(&self, backend: BackendId, plan: &RoutePlan) -> bool {
-        candidates(plan).any(|id| id != backend)
+        self.candidates(plan).any(|id| id != backend)
             && self.registry.outliers().claim_trial(self.now(), backend, &self.class)
     }
 
     /// Returns the attempt as the detector knows it.
     pub fn attempt_started(&mut self, backend: BackendId, is_trial: bool, plan: &RoutePlan) -> Attempt {
-        self.has_alternative = candidates(plan).any(|id| id != backend);
+        let has_alternative = self.candidates(plan).any(|id| id != backend);
+        self.has_alternative = has_alternative;
         *self.attempt.insert(Attempt { backend, began: self.now(), is_trial })
     }
 
@@ -194,6 +211,13 @@ impl Blame {
         }
     }
 
+    fn candidates(&self, plan: &RoutePlan) -> impl Iterator<Item = BackendId> {
+        let groups = plan.groups().filter(|_| self.prefill_workers.is_none());
+        let members = groups.flat_map(|(group, _)| &group.members);
+        let planned = members.filter(|backend| backend.status.takes_requests()).map(|backend| backend.id);
+        planned.chain(self.prefill_workers.iter().flatten().copied())
+    }
+
     fn now(&self) -> Duration {
         self.registry.services.uptime()
     }
@@ -202,9 +226,4 @@ impl Blame {
 /// Returns whether a reply that has failed in this way shows nothing but an abort, which a pause may have caused.
 pub fn is_only_aborted(reply: &ResponseTracker, kind: FailureKind) -> bool {
     kind == FailureKind::ErrorInReply && reply.observer.error.is_none()
-}
-
-fn candidates(plan: &RoutePlan) -> impl Iterator<Item = BackendId> {
-    let members = plan.groups().flat_map(|(group, _)| &group.members);
-    members.filter(|backend| backend.status.takes_requests()).map(|backend| backend.id)
 }

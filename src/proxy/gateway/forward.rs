@@ -1,9 +1,11 @@
 //! The retry loop. Each round plans the request on the latest fleet, waits for a backend, and makes one attempt.
 //! [`RetryState`] decides whether there is another round.
 
+mod handover;
 mod key_limits;
 mod prefill;
 mod queueing;
+mod room;
 mod steering;
 
 use std::sync::Arc;
@@ -12,7 +14,7 @@ use std::sync::atomic::Ordering;
 use tokio::time::{Instant, sleep};
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::prefill::HeldPrompt;
+use self::prefill::PrefillState;
 use super::Gateway;
 use super::attempt::{self, AttemptContext, AttemptResult, FailedAttempt};
 use super::blame::Blame;
@@ -22,6 +24,7 @@ use super::upstream::UpstreamResponse;
 use crate::core::config::{Config, base_of};
 use crate::core::engine::{Cause, EngineFamily, Failure};
 use crate::core::health::HealthEvent;
+use crate::core::journal::AttemptTarget;
 use crate::core::mirror::CopyOf;
 use crate::core::outlier::FailureKind;
 use crate::core::planner::{
@@ -58,9 +61,8 @@ struct RetryLoop<'a> {
     blame: Option<Box<Blame>>,
     /// The avoided backend that the next or current attempt is a trial of.
     trial: Option<BackendId>,
-    /// A prefill worker has broken under the request, so no other one gets it.
-    broke_prefill_worker: bool,
-    held_prompt: Option<Box<HeldPrompt>>,
+    /// It is there once the request has had a place on a decode worker.
+    prefill: Option<Box<PrefillState>>,
 }
 
 /// Returns a reply whose head may go to the client, or why there is none.
@@ -87,8 +89,7 @@ pub async fn forward(
         announced: None,
         blame: None,
         trial: None,
-        broke_prefill_worker: false,
-        held_prompt: None,
+        prefill: None,
     };
     retry_loop.run().await.or_else(|failure| retry_loop.give_up(failure))
 }
@@ -122,9 +123,12 @@ impl RetryLoop<'_> {
                 },
             };
             self.check_budgets_after_queue()?;
-            self.prefill(&lease, &route).await?;
-            self.last_reply = None;
-            let (mut failed, kind) = match self.attempt(lease, &route.plan).await {
+            let Some(result) = self.run_legs(lease, &route).await? else {
+                self.had_its_turn();
+                route = self.replan()?;
+                continue;
+            };
+            let (mut failed, kind) = match result {
                 AttemptResult::Reply(mut response) => match self.failure_unless_paused(&mut response).await {
                     None => return Ok(self.accept(response, &route.plan)),
                     kind => (FailedAttempt::of_suspect_reply(response), kind),
@@ -144,8 +148,6 @@ impl RetryLoop<'_> {
                     (failed, kind)
                 }
             };
-            // A decode worker that got the handover may have used it up.
-            self.held_prompt.take_if(|_| failed.was_sent);
             let is_suspect = kind.is_some_and(|kind| self.blames_backend(&failed.backend, kind, &route.plan));
             let next_route = self.route_after(&mut failed, is_suspect).await;
             // A refusal for a pause, or of a limit that is ours, says less than that the retry was shed.
@@ -176,9 +178,37 @@ impl RetryLoop<'_> {
         self.precedence = Precedence::Retry;
     }
 
-    async fn attempt(&mut self, lease: Lease, plan: &RoutePlan) -> AttemptResult {
-        let Self { gateway, request, guard, retry, blame, trial, held_prompt, .. } = self;
-        let handover = held_prompt.as_ref().map(|held| &held.handover);
+    /// Runs the request on the leased backend, and on a prefill worker if that has any. Returns `None` if a prefill
+    /// worker's failure has cost the request its place.
+    async fn run_legs(
+        &mut self,
+        lease: Lease,
+        route: &PlannedRoute,
+    ) -> Result<Option<AttemptResult>, Failure> {
+        let Some(target) = self.target_on(&lease, route) else {
+            return Ok(Some(AttemptResult::StalePlan(lease)));
+        };
+        let side = route.snapshot.config().prefill_side(&target.pool);
+        if let Some(side) = side.filter(|_| self.request.endpoint.generates()) {
+            return Box::pin(self.run_pair(lease, target, side, route)).await;
+        }
+        self.guard.journal.no_prefill();
+        Ok(Some(self.attempt(lease, target, &route.plan, &[]).await))
+    }
+
+    fn target_on(&self, lease: &Lease, route: &PlannedRoute) -> Option<AttemptTarget> {
+        attempt::target_for(self.request, &route.plan, lease, &lease.backend.state())
+    }
+
+    async fn attempt(
+        &mut self,
+        lease: Lease,
+        target: AttemptTarget,
+        plan: &RoutePlan,
+        leg_fields: &[(&'static str, String)],
+    ) -> AttemptResult {
+        self.last_reply = None;
+        let Self { gateway, request, guard, retry, blame, trial, .. } = self;
         let backend = lease.backend.id;
         let attempt =
             blame.as_mut().map(|blame| blame.attempt_started(backend, *trial == Some(backend), plan));
@@ -191,10 +221,10 @@ impl RetryLoop<'_> {
             }
             std::future::pending().await
         };
-        let context = AttemptContext { gateway, request, plan, retry, attempt, handover };
+        let context = AttemptContext { gateway, request, plan, retry, attempt, leg_fields };
         tokio::select! {
             biased;
-            result = attempt::run(context, lease, guard) => result,
+            result = attempt::run(context, lease, target, guard) => result,
             never = settle_earlier_attempts => never,
         }
     }

@@ -10,7 +10,7 @@ use http_body_util::Full;
 use super::Gateway;
 use crate::core::config::Config;
 use crate::core::engine::Endpoint;
-use crate::core::fleet::FleetView;
+use crate::core::fleet::{BackendGroup, FleetView};
 use crate::core::request::Caller;
 use crate::proxy::net::OverLimit;
 
@@ -47,7 +47,12 @@ fn why_none_serves(fleet: &FleetView) -> Option<&'static str> {
             .map(|backend| backend.status)
     };
     if statuses().any(|status| status.is_in_service()) {
-        None
+        let answers = |group: &BackendGroup| {
+            fleet.active.serves_users(&group.pool)
+                && group.members.iter().any(|backend| backend.status.is_in_service())
+                && fleet.needed_prefill_pool(group).is_none_or(|pool| fleet.pool_is_in_service(pool))
+        };
+        (!fleet.groups.iter().any(answers)).then_some("no prefill worker is up")
     } else if !statuses().any(|status| status.is_up && status.is_draining) {
         Some("no backend is up")
     } else if statuses().all(|status| status.is_draining) {

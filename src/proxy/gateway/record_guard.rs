@@ -36,7 +36,7 @@ use crate::core::sync::lock;
 use crate::proxy::audit::Receipt;
 use crate::proxy::backends::Backend;
 use crate::proxy::net::{Exchange, json_reply};
-use crate::proxy::telemetry::{OTHER_MODEL, RequestTrace};
+use crate::proxy::telemetry::{OTHER_MODEL, PrefillSpan, RequestTrace};
 
 pub struct RecordGuard {
     pub gateway: Arc<Gateway>,
@@ -181,14 +181,12 @@ impl RecordGuard {
         }
     }
 
-    pub fn prefill_failed(&mut self, worker: &Backend, error: &AttemptError) {
-        if let Some(journal) = self.journal.of_prefill() {
-            journal.attempt_failed(self.arrived.elapsed(), error);
-        }
-        self.log_failure(worker, error);
+    /// As [`Self::attempt_sent`], for a prefill leg. Its span ends when it is dropped.
+    pub fn prefill_sent(&self, url: &BaseUrl, headers: &mut HeaderMap) -> Option<PrefillSpan> {
+        Some(self.trace.as_ref()?.prefill(url, headers))
     }
 
-    fn log_failure(&self, backend: &Backend, error: &AttemptError) {
+    pub fn log_failure(&self, backend: &Backend, error: &AttemptError) {
         let record_id = &self.journal.id;
         let (backend, cause, detail) = (&*backend.name, error.cause, error.detail.as_deref());
         // Clients can cause an engine's error replies at will, and must not be able to flood the log with them.

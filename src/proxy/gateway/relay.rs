@@ -194,7 +194,7 @@ impl Body for Relay {
                 // After a stream's closing event we read on to the end, or its connection could not be used again.
                 RelayStage::Open | RelayStage::Whole => {
                     if self.response.poll_engine(cx, &|| false).is_pending()
-                        && !self.response.tracker_mut().release_overdue()
+                        && !self.response.release_overdue()
                     {
                         return Poll::Pending;
                     }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Response};
+use http::{HeaderMap, Response, header};
 use hyper::body::Body;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
@@ -18,6 +18,7 @@ use super::inter_token::InterTokenLatency;
 use crate::core::fleet::BackendInfo;
 use crate::core::health::{Liveness, PauseSign, PauseState};
 use crate::core::journal::AttemptTarget;
+use crate::core::legs::PromptLogprobs;
 use crate::core::outlier::Attempt;
 use crate::core::response::{LONGEST_TICK, Progress, ResponseTracker, TimeoutKind};
 use crate::core::retry::{AttemptError, is_refused_in_pause};
@@ -58,6 +59,8 @@ pub struct UpstreamResponse {
     pub confirmation: Option<Box<Confirmation>>,
     /// It is `None` if the reply's result has been reported already, or says nothing of the backend.
     pub blame: Option<Box<Blame>>,
+    /// What the prefill worker has answered, and this reply lacks.
+    prompt_logprobs: Option<Box<PromptLogprobs>>,
 }
 
 impl ReplyWatch {
@@ -140,6 +143,7 @@ impl UpstreamResponse {
             inter_token: InterTokenLatency::default(),
             confirmation,
             blame: None,
+            prompt_logprobs: None,
         }
     }
 
@@ -180,16 +184,43 @@ impl UpstreamResponse {
 
     /// Reads on, for a short while, past the events that open a stream.
     pub async fn read_until_output_or_error(&mut self) {
-        let read = async {
-            while self.tracker().awaits_output_or_error() {
-                poll_fn(|cx| self.poll_engine(cx, &|| false)).await;
-            }
-        };
-        timeout(MAX_WAIT_FOR_REFUSAL, read).await.ok();
+        timeout(MAX_WAIT_FOR_REFUSAL, self.read_past_opening()).await.ok();
+    }
+
+    /// As [`Self::read_until_output_or_error`], for as long as the reply's own deadlines allow.
+    pub async fn read_past_opening(&mut self) {
+        while self.tracker().awaits_output_or_error() {
+            poll_fn(|cx| self.poll_engine(cx, &|| false)).await;
+        }
+    }
+
+    /// Adds them to what is ready for the client, and to the events that follow.
+    pub fn add_prompt_logprobs(&mut self, logprobs: PromptLogprobs) {
+        self.headers.remove(header::CONTENT_LENGTH);
+        self.prompt_logprobs = Some(Box::new(logprobs));
+        self.complete_ready(0);
+    }
+
+    /// Adds the prompt's logprobs, if there are any, to the pieces that are ready from this one on.
+    fn complete_ready(&mut self, first: usize) {
+        let Some(logprobs) = &mut self.prompt_logprobs else { return };
+        let is_stream = self.watch.tracker.is_stream();
+        for bytes in self.watch.tracker.ready.iter_mut().skip(first) {
+            *bytes = run_blocking_if_large(logprobs.size, || logprobs.added_to(bytes, is_stream));
+        }
+    }
+
+    /// As [`ResponseTracker::release_overdue`].
+    pub fn release_overdue(&mut self) -> bool {
+        let was_ready = self.tracker().ready.len();
+        let has_released = self.watch.tracker.release_overdue();
+        self.complete_ready(was_ready);
+        has_released
     }
 
     /// Takes one piece of the reply from the engine, or its end.
     pub fn poll_engine(&mut self, cx: &mut Context, can_move: &impl Fn() -> bool) -> Poll<()> {
+        let was_ready = self.tracker().ready.len();
         match Pin::new(&mut self.body).poll_frame(cx) {
             Poll::Ready(Some(Ok(frame))) => {
                 if let Ok(bytes) = frame.into_data() {
@@ -207,6 +238,7 @@ impl UpstreamResponse {
         if self.tracker().end().is_none() && self.body.is_end_stream() {
             self.on_end();
         }
+        self.complete_ready(was_ready);
         Poll::Ready(())
     }
 

@@ -54,6 +54,9 @@ pub struct RequestTrace {
     attempt_start: Duration,
 }
 
+/// The span of an attempt on a prefill worker. It ends as a failure, unless it is told otherwise.
+pub struct PrefillSpan(Context);
+
 impl TraceExporter {
     /// Returns `None` under `OTEL_SDK_DISABLED`.
     pub fn new(endpoint: &str, client: HttpClient) -> Result<Option<Self>, HttpError> {
@@ -119,14 +122,7 @@ impl RequestTrace {
             KeyValue::new("gen_ai.request.model", model.clone()),
             KeyValue::new("gen_ai.request.stream", record.stream),
         ];
-        if let Ok(backend) = url.as_str().parse::<http::Uri>() {
-            if let Some(host) = backend.host() {
-                attributes.push(KeyValue::new("server.address", host.to_owned()));
-            }
-            if let Some(port) = backend.port_u16() {
-                attributes.push(KeyValue::new("server.port", i64::from(port)));
-            }
-        }
+        attributes.extend(server_attributes(url));
         for (param, decision) in record.params.iter() {
             if let Some(sent) = &decision.sent {
                 attributes.extend(param_attribute(param, sent));
@@ -141,6 +137,19 @@ impl RequestTrace {
         TraceContextPropagator::new().inject_context(&attempt, &mut HeaderInjector(headers));
         self.attempt = Some(attempt);
         self.attempt_start = start;
+    }
+
+    /// As [`Self::attempt`], for a prefill worker.
+    pub fn prefill(&self, url: &BaseUrl, headers: &mut HeaderMap) -> PrefillSpan {
+        let span = self
+            .tracer
+            .span_builder("prefill")
+            .with_kind(SpanKind::Client)
+            .with_attributes(server_attributes(url));
+        let prefill = self.request.with_span(span.start_with_context(&self.tracer, &self.request));
+        prefill.span().set_status(Status::error("the prompt was not computed"));
+        TraceContextPropagator::new().inject_context(&prefill, &mut HeaderInjector(headers));
+        PrefillSpan(prefill)
     }
 
     /// Describes the request's outcome on its spans, and ends them.
@@ -167,6 +176,18 @@ impl RequestTrace {
             span.end();
         }
     }
+}
+
+impl PrefillSpan {
+    pub fn succeed(self) {
+        self.0.span().set_status(Status::Ok);
+    }
+}
+
+fn server_attributes(url: &BaseUrl) -> impl Iterator<Item = KeyValue> {
+    let uri = url.as_str().parse::<http::Uri>().unwrap_or_default();
+    let host = uri.host().map(|host| KeyValue::new("server.address", host.to_owned()));
+    host.into_iter().chain(uri.port_u16().map(|port| KeyValue::new("server.port", i64::from(port))))
 }
 
 /// Returns the GenAI conventions' name for the operation, or ours where none of theirs applies.

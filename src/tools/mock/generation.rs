@@ -57,10 +57,14 @@ pub enum FinishReason {
 impl<'a> Generation<'a> {
     /// Returns when the prompt has been prefilled.
     pub async fn start(mock: &'a MockEngine, job: &'a MockJob) -> Self {
-        match &mock.ranks[job.rank].pacer {
+        let mut generation = match &mock.ranks[job.rank].pacer {
             Some(pacer) => Self::Timed(TimedGeneration::start(pacer, job).await),
             None => Self::Sampled(SampledGeneration::start(mock, job).await),
+        };
+        if let Some(room) = &job.room {
+            room.prefilled(generation.output().cached);
         }
+        generation
     }
 
     /// Waits for the next tokens, and returns `None` once every choice has ended.

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::job::{self, MockJob, MockRoute};
 use super::metrics::RankCounters;
+use super::options::MockRole;
 use super::rank::Rank;
 use super::refusal::MockRefusal;
 use super::reply::merged;
@@ -38,6 +39,8 @@ pub fn server_info(mock: &MockEngine) -> Value {
         "max_req_len": options.context_length, "speculative_algorithm": null,
         "disable_radix_cache": options.cache_blocks() == 0, "random_seed": mock.started.subsec_nanosecond(),
         "max_total_num_tokens": options.capacity(), "max_running_requests": options.max_num_seqs,
+        "disaggregation_mode": options.role.map_or("null", |role| if role == MockRole::Prefill { "prefill" } else { "decode" }),
+        "disaggregation_transfer_backend": "mooncake", "disaggregation_bootstrap_port": mock.port,
     })
 }
 

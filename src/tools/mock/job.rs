@@ -7,6 +7,7 @@ use super::MockKind::{self, Sglang, Vllm};
 use super::fields::RequestFields;
 use super::params::SamplerParams;
 use super::refusal::MockRefusal;
+use super::room::Stay;
 use super::tokens::{self, Token};
 
 /// The most sequences in one request, which bounds the memory that a small body can take.
@@ -41,6 +42,10 @@ pub struct MockJob {
     pub stream: bool,
     pub is_thinking: bool,
     pub reports_cache: bool,
+    /// What the prefill worker had cached, if one has computed the prompt.
+    pub prefill_cached: Option<usize>,
+    /// Where a decode worker waits for this prompt.
+    pub room: Option<Stay>,
 }
 
 impl MockRoute {
@@ -95,6 +100,8 @@ impl MockJob {
             stream,
             is_thinking: route == MockRoute::Chat && body["chat_template_kwargs"]["enable_thinking"] == true,
             reports_cache: !mock.options.no_cache_report,
+            prefill_cached: None,
+            room: None,
             body,
         })
     }

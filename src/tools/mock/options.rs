@@ -70,8 +70,8 @@ pub struct MockOptions {
     /// Answer 403 on the render routes, as vLLM does without --enable-scale-out
     #[arg(long)]
     pub no_render: bool,
-    /// As vLLM with a KV connector: hand prompts over, or take them
-    #[arg(long, conflicts_with = "speed")]
+    /// Be one side of a disaggregated pair, by the engine's own protocol
+    #[arg(long)]
     pub role: Option<MockRole>,
     /// Append a JSON line for each generation: the request, its headers and what the sampler ran
     #[arg(long, value_name = "FILE")]

@@ -101,11 +101,12 @@ impl Pacer {
         let (sender, progress) = watch::channel(vec![JobProgress::default(); sequences.len()]);
         let mut state = self.state();
         let now = self.now();
+        let is_prefilled = job.prefill_cached.is_some();
         let ids = state.next_id..state.next_id + sequences.len();
         state.next_id = ids.end;
         for (index, (blocks, prompt_tokens)) in sequences.into_iter().enumerate() {
             let id = ids.start + index;
-            let job = engine::Job { id, blocks, prompt_tokens, output_tokens: to_u32(length) };
+            let job = engine::Job { id, blocks, prompt_tokens, output_tokens: to_u32(length), is_prefilled };
             state.engine.submit(now, job.clone());
             let open = OpenJob { job, is_admitted: false, ends_at_limit, progress: sender.clone(), index };
             state.open.insert(id, open);
@@ -206,8 +207,11 @@ impl PacerState {
                 open.is_admitted = true;
                 open.progress
                     .send_modify(|progress| progress[open.index].cached = event.cached_tokens as usize);
-                counters.prompt_tokens += open.job.prompt_tokens as usize;
-                counters.cached_tokens += event.cached_tokens as usize;
+                // Only the worker that computes a prompt counts it, so that a fleet's sums are its hit ratio.
+                if !open.job.is_prefilled {
+                    counters.prompt_tokens += open.job.prompt_tokens as usize;
+                    counters.cached_tokens += event.cached_tokens as usize;
+                }
             }
             Stage::FirstToken => counters.generated_tokens += open.advance_to(1),
             Stage::Finished => {

@@ -22,6 +22,8 @@ pub enum MockRefusal {
     UnknownResponse(String),
     #[error("Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out to enable them.")]
     RenderDisabled,
+    #[error("The transfer of the KV cache failed.")]
+    Transfer,
     #[error("The mock engine cannot write its log: {0}")]
     Log(#[from] std::io::Error),
 }
@@ -39,7 +41,7 @@ impl MockRefusal {
             Self::UnknownModel(..) => (StatusCode::NOT_FOUND, "NotFoundError", Some("model")),
             Self::UnknownResponse(_) => (StatusCode::NOT_FOUND, "invalid_request_error", Some("response_id")),
             Self::RenderDisabled => (StatusCode::FORBIDDEN, "PermissionDeniedError", None),
-            Self::Log(_) => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", None),
+            Self::Transfer | Self::Log(_) => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", None),
         };
         let message = self.to_string();
         let param = engine.pick(param, None);

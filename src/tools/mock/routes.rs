@@ -14,7 +14,7 @@ use super::MockKind::{Sglang, Vllm};
 use super::job::{MockJob, MockRoute};
 use super::refusal::MockRefusal;
 use super::reply::{self, EventStream};
-use super::{MockEngine, info, metrics, rank};
+use super::{MockEngine, handover, info, metrics, rank, room};
 use crate::proxy::net;
 
 /// A larger body gets a 400.
@@ -56,6 +56,9 @@ async fn dispatch(mock: &Arc<MockEngine>, head: &Parts, body: Incoming) -> Resul
         ("GET", "/version", Vllm) => ok(&json!({"version": engine.version()})),
         ("GET", "/server_info", Sglang) => ok(&info::server_info(mock)),
         ("GET", "/v1/loads", Sglang) => ok(&info::loads(mock)),
+        ("GET", _, Sglang) if let Some(Ok(number)) = path.strip_prefix(room::PATH).map(str::parse) => {
+            ok(&room::claim(mock, number).await?)
+        }
         ("GET", "/metrics", _) => with_content_type(
             "text/plain; version=0.0.4; charset=utf-8",
             Either::Left(metrics::page(mock).into()),
@@ -90,6 +93,8 @@ async fn generate(
         // The line is a single write, so that several mocks can share a file.
         log.write_all(format!("{line}\n").as_bytes())?;
     }
+    job.prefill_cached = handover::taken(mock, &job);
+    room::meet(mock, &mut job).await?;
     Ok(if job.stream {
         stream(reply::streamed(mock.clone(), job))
     } else {

@@ -23,13 +23,23 @@ pub trait Router {
     /// Reports a stream's first token. A request that does not stream gets no such call.
     fn first_token(&mut self, now: Duration, id: JobId);
     fn finish(&mut self, now: Duration, id: JobId, request: &Request, cached_tokens: u32);
+    /// Reports the end of a [`RouterAction::Prefill`]. The request's next `Send` takes the prompt from there.
+    fn prefilled(&mut self, _now: Duration, _id: JobId, _request: &Request, _cached_tokens: u32) {}
     /// Returns the next action. It is called until it returns `None`, after each event and at the `deadline`.
     fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<RouterAction>;
     fn deadline(&self) -> Option<Duration>;
 }
 
 pub enum RouterAction {
-    Send { id: JobId, backend: usize },
+    Send {
+        id: JobId,
+        backend: usize,
+    },
+    /// Has a backend compute the prompt for another.
+    Prefill {
+        id: JobId,
+        backend: usize,
+    },
     Shed(JobId),
 }
 
@@ -60,6 +70,8 @@ pub struct RequestResult<'t> {
     pub arrived: Duration,
     /// The engine that served the request, or `None` if it was shed.
     pub backend: Option<usize>,
+    /// The engine that computed the prompt, if that is another.
+    pub prefill_backend: Option<usize>,
     /// When the engine produced the first token, whether or not the client could see it.
     pub first_token: Duration,
     pub ended: Duration,
@@ -200,6 +212,7 @@ impl<'t> Driver<'_, 't> {
             request,
             arrived: now,
             backend: None,
+            prefill_backend: None,
             first_token: now,
             ended: now,
             cached_tokens: 0,
@@ -210,8 +223,16 @@ impl<'t> Driver<'_, 't> {
     fn carry_out(&mut self, now: Duration, action: RouterAction) {
         match action {
             RouterAction::Send { id, backend } => {
-                self.outcomes[id].backend = Some(backend);
-                self.engines[backend].submit(now, job(id, self.outcomes[id].request));
+                let outcome = &mut self.outcomes[id];
+                outcome.backend = Some(backend);
+                let is_prefilled = outcome.prefill_backend.is_some();
+                self.engines[backend].submit(now, Job { is_prefilled, ..job(id, outcome.request) });
+                self.update_timer(backend);
+            }
+            RouterAction::Prefill { id, backend } => {
+                let outcome = &mut self.outcomes[id];
+                outcome.prefill_backend = Some(backend);
+                self.engines[backend].submit(now, Job { output_tokens: 1, ..job(id, outcome.request) });
                 self.update_timer(backend);
             }
             RouterAction::Shed(id) => self.end(now, id),
@@ -222,7 +243,15 @@ impl<'t> Driver<'_, 't> {
     fn on_engine_event(&mut self, Event { at, id, stage, cached_tokens }: Event) -> bool {
         let outcome = &mut self.outcomes[id];
         let request = outcome.request;
+        let is_prefill_leg = outcome.backend.is_none();
         match stage {
+            // The hits that count are the prefill worker's.
+            Stage::Admitted if !is_prefill_leg && outcome.prefill_backend.is_some() => false,
+            Stage::FirstToken if is_prefill_leg => false,
+            Stage::Finished if is_prefill_leg => {
+                self.router.prefilled(at, id, request, cached_tokens);
+                true
+            }
             Stage::Admitted => {
                 let admit =
                     |reference: &mut ReferenceCache| reference.admit(&job(id, request), self.block_size);
@@ -287,5 +316,5 @@ impl ReferenceCache {
 
 fn job(id: JobId, request: &Request) -> Job {
     let Request { prompt_tokens, output_tokens, .. } = *request;
-    Job { id, blocks: request.blocks.clone(), prompt_tokens, output_tokens }
+    Job { id, blocks: request.blocks.clone(), prompt_tokens, output_tokens, is_prefilled: false }
 }

@@ -25,6 +25,8 @@ pub struct Job {
     pub blocks: Arc<[u64]>,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
+    /// Whether a prefill worker has computed the prompt, so that it only has to be fetched.
+    pub is_prefilled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,7 +108,9 @@ impl Engine {
     pub fn submit(&mut self, now: Duration, mut job: Job) {
         job.prompt_tokens = job.prompt_tokens.max(1);
         job.output_tokens = job.output_tokens.max(1);
-        self.arriving.insert((now + self.hardware.arrival_delay(job.prompt_tokens), job.id), job);
+        let fetched = if job.is_prefilled { job.prompt_tokens } else { 0 };
+        let transfer = Duration::from_secs_f64(self.hardware.transfer * f64::from(fetched));
+        self.arriving.insert((now + self.hardware.arrival_delay(job.prompt_tokens) + transfer, job.id), job);
     }
 
     /// Cancels a job, which then has no more events. Its memory is free at once, but a step that has begun runs on.
@@ -252,7 +256,8 @@ impl Engine {
         let Some(job) = self.waiting.pop_front_if(fits) else { return false };
         let cached = job.cached_tokens(self.cache.depth(&job.blocks), size);
         let hold = self.cache.hold(&job.blocks, job.private_blocks(size));
-        let running = RunningJob { job, hold, cached, scheduled: cached };
+        let scheduled = if job.is_prefilled { job.prompt_tokens - 1 } else { cached };
+        let running = RunningJob { job, hold, cached, scheduled };
         self.events.push_back(running.event(now, Stage::Admitted));
         self.prefilling.push(running);
         true

@@ -19,6 +19,8 @@ pub struct Hardware {
     pub network: f64,
     /// The time to tokenize one token of prompt.
     pub tokenize: f64,
+    /// The time to move one token's keys and values from a prefill worker to a decode worker.
+    pub transfer: f64,
     /// The KV memory, which running requests and the prefix cache share.
     pub cache_tokens: u64,
     /// The most tokens in one step: a longer prompt takes several.
@@ -37,6 +39,8 @@ impl Hardware {
         context: 47e-9,
         network: 5e-3,
         tokenize: 1e-6,
+        // That is 128 KiB at 25 GB a second. The larger model has twice the bytes, and two links.
+        transfer: 5e-6,
         cache_tokens: 420_000,
         step_tokens: 8192,
         batch: 512,

@@ -90,7 +90,7 @@ impl Router for Replicas {
                 self.events.push_back((now + DELAY, nth, PeerEvent::WaitsFor(awaited)));
             }
             match action {
-                Some(RouterAction::Send { id, backend }) => {
+                Some(RouterAction::Send { id, backend } | RouterAction::Prefill { id, backend }) => {
                     let request = self.unsent.remove(&id)?;
                     self.events.push_back((now + DELAY, nth, PeerEvent::Sent { id, request, backend }));
                 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::driver::{OpenLoop, SimulatedFleet};
+use super::driver::{OpenLoop, Router, SimulatedFleet};
 use super::figures::Figures;
 use super::hardware::Hardware;
+use super::pair::PairRouter;
 use super::tokenweir::SchedulerRouter;
 use super::trace::Trace;
 use crate::core::routing::SchedulerOptions;
@@ -19,6 +20,8 @@ pub struct Study<'t> {
     pub speed: f64,
     pub hardware: Hardware,
     pub seed: u64,
+    /// How many of a fleet's backends only compute prompts for the others.
+    pub prefill_workers: u16,
 }
 
 /// The longest acceptable times to the first token. A fleet that sheds meets no objective.
@@ -33,16 +36,19 @@ pub type Sizes = BTreeMap<u16, Figures>;
 
 impl Study<'_> {
     pub fn run(&self, options: SchedulerOptions, backends: u16) -> Figures {
-        let Self { trace, speed, hardware, seed } = *self;
+        let Self { trace, speed, hardware, seed, prefill_workers } = *self;
         let fleet = SimulatedFleet { backends: backends.into(), hardware, block_size: trace.block_size };
-        let mut router = SchedulerRouter::new(options, &fleet, seed);
-        Figures::of(&fleet.run(&mut OpenLoop { trace, speed }, &mut router, true))
+        let router: &mut dyn Router = match prefill_workers {
+            0 => &mut SchedulerRouter::new(options, &fleet, seed),
+            _ => &mut PairRouter::new(options, &fleet, prefill_workers.into(), seed),
+        };
+        Figures::of(&fleet.run(&mut OpenLoop { trace, speed }, router, true))
     }
 
     /// Doubles the fleet until it meets `objective`, and then bisects. Returns every size that it tried.
     pub fn search(&self, options: SchedulerOptions, objective: Objective) -> Sizes {
         let mut tried = Sizes::new();
-        let mut too_few = 0;
+        let mut too_few = self.prefill_workers;
         let mut enough = None;
         loop {
             let next = enough.map_or((2 * too_few).max(1), |enough: u16| enough.midpoint(too_few));

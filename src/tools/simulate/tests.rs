@@ -27,7 +27,7 @@ fn chats(sessions: u64, streams: bool) -> Trace {
 }
 
 fn study(trace: &Trace, speed: f64) -> Study<'_> {
-    Study { trace, speed, hardware: Hardware::H100_8B, seed: 0 }
+    Study { trace, speed, hardware: Hardware::H100_8B, seed: 0, prefill_workers: 0 }
 }
 
 fn play(trace: &Trace, options: SchedulerOptions, speed: f64) -> SimulationRun<'_> {

@@ -10,8 +10,8 @@ use super::engine::{Engine, JobId};
 use super::trace::{Request, fraction, link};
 use crate::core::engine::EngineLoad;
 use crate::core::routing::{
-    Arrival, BackendId, Capacity, Fingerprint, RequestEnd, Scheduler, SchedulerAction, SchedulerOptions,
-    Tenant, Ticket,
+    Arrival, BackendId, Capacity, Fingerprint, Placement, RequestEnd, Scheduler, SchedulerAction,
+    SchedulerOptions, Tenant, Ticket,
 };
 
 /// Each session's text has this many bytes to the token, times or divided by up to `e^TOKEN_ERROR`.
@@ -34,6 +34,8 @@ pub struct SchedulerRouter {
     tickets: BTreeMap<JobId, Ticket>,
     /// Those of them that have yet to be sent or shed.
     unsent: BTreeMap<Ticket, JobId>,
+    /// Where the job of the last `Send` went.
+    pub(super) last_placement: Option<Placement>,
     /// The readings that are on their way back from the engines, and when they arrive.
     reports: VecDeque<(Duration, BackendId, EngineLoad)>,
 }
@@ -60,6 +62,7 @@ impl SchedulerRouter {
             seed,
             tickets: BTreeMap::new(),
             unsent: BTreeMap::new(),
+            last_placement: None,
             reports: VecDeque::new(),
         }
     }
@@ -91,13 +94,27 @@ impl SchedulerRouter {
             bytes: bytes(tokens),
         }
     }
+
+    pub(super) fn admit(&mut self, now: Duration, id: JobId, arrival: Arrival) {
+        let ticket = self.scheduler.arrive(now, arrival);
+        self.tickets.insert(id, ticket);
+        self.unsent.insert(ticket, id);
+    }
+
+    pub(super) fn prefills_elsewhere(&mut self, now: Duration, id: JobId) {
+        self.scheduler.prefills_elsewhere(now, self.tickets[&id], true);
+    }
+
+    pub(super) fn end(&mut self, now: Duration, id: JobId, end: RequestEnd) {
+        if let Some(ticket) = self.tickets.remove(&id) {
+            self.scheduler.finish(now, ticket, end);
+        }
+    }
 }
 
 impl Router for SchedulerRouter {
     fn arrive(&mut self, now: Duration, id: JobId, request: &Request) {
-        let ticket = self.scheduler.arrive(now, self.arrival(request));
-        self.tickets.insert(id, ticket);
-        self.unsent.insert(ticket, id);
+        self.admit(now, id, self.arrival(request));
     }
 
     fn first_token(&mut self, now: Duration, id: JobId) {
@@ -110,9 +127,7 @@ impl Router for SchedulerRouter {
             cached: Some(cached_tokens.into()),
             output: Some(request.output_tokens.into()),
         };
-        if let Some(ticket) = self.tickets.remove(&id) {
-            self.scheduler.finish(now, ticket, end);
-        }
+        self.end(now, id, end);
     }
 
     fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<RouterAction> {
@@ -122,6 +137,7 @@ impl Router for SchedulerRouter {
         loop {
             match self.scheduler.poll(now)? {
                 SchedulerAction::Send(ticket, placement) => {
+                    self.last_placement = Some(placement);
                     let backend = self.engine_numbers[&placement.backend];
                     return Some(RouterAction::Send { id: self.unsent.remove(&ticket)?, backend });
                 }

@@ -10,7 +10,7 @@ use crate::core::engine::EngineLoad;
 use crate::core::routing::accounts::Passage;
 use crate::core::routing::density::TokenDensity;
 use crate::core::routing::gate::{Opening, SHORT_PREFILL};
-use crate::core::routing::load::{PREFILL_BUDGET, Sender};
+use crate::core::routing::load::{NewRequest, PREFILL_BUDGET, Sender};
 use crate::core::routing::policy::{Candidates, Selection};
 use crate::core::routing::queue::{Precedence, Waiter};
 use crate::core::routing::targets::TargetId;
@@ -145,13 +145,19 @@ impl Scheduler {
         self.on_load_change(now, backend);
     }
 
-    /// Records that another engine prefills a request. It keeps its place on its target, and is not yet cached there.
-    pub fn prefills_elsewhere(&mut self, now: Duration, ticket: Ticket) {
-        let Some(sent) = self.requests.get(&ticket).and_then(|request| request.sent) else { return };
+    /// Records whether another engine prefills a request, or its target does after all. The request keeps its place there.
+    pub fn prefills_elsewhere(&mut self, now: Duration, ticket: Ticket, is_elsewhere: bool) {
+        let Some(OpenRequest { arrival, sent: Some(sent), .. }) = self.requests.get(&ticket) else { return };
         let Some(target) = self.targets.get(sent.target).filter(|it| it.generation == sent.generation) else {
             return;
         };
         target.load.cancel_prefill(now, ticket);
+        if !is_elsewhere {
+            let Arrival { sequences, streams, .. } = *arrival;
+            let (cached, uncached) = (sent.placement.predicted(None), sent.placement.uncached());
+            let request = NewRequest { cached, uncached, sequences, streams, sender: Sender::Local };
+            target.load.start_prefill(now, ticket, request);
+        }
         self.on_load_change(now, sent.target.backend);
     }
 

@@ -6,8 +6,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Inspection;
 use super::client::{EngineClient, INFO_DEADLINE, is_transient, json_of};
 use crate::core::engine::{
-    Defaults, EngineFamily, EngineLoad, EngineSettings, Evidence, Flag, NumberedAdapters, Param,
-    ServerOverride, Setting,
+    Defaults, EngineFamily, EngineLoad, EngineSettings, Evidence, Flag, NIXL_CONNECTOR, NumberedAdapters,
+    Pairing, Param, Role, ServerOverride, Setting,
 };
 use crate::core::wire::exposition::samples;
 use crate::core::wire::json::{Json, Kind};
@@ -33,6 +33,8 @@ pub struct ServerInfo {
     pub preferred: Option<Defaults>,
     pub overrides: Vec<&'static ServerOverride>,
     pub numbered_adapters: Option<NumberedAdapters>,
+    pub pairing: Pairing,
+    pub bootstrap_port: Option<u16>,
     /// Whether a route that is asked once for each start of the engine has yet to answer.
     pub is_incomplete: bool,
     pub other_settings: Vec<(Setting, Option<String>)>,
@@ -67,23 +69,29 @@ async fn vllm(
     let frontend = vllm_frontend(client, &version, previous).await?;
     // This route is there only in dev mode, and is slow, so it is asked once for each start of the engine.
     let mut is_incomplete = false;
-    let (scheduling_policy, overrides) = match previous.filter(|previous| !previous.is_incomplete) {
-        Some(previous) => (
-            previous.info.running.settings.get(&Setting::SchedulingPolicy).cloned(),
-            previous.info.settings().overrides.clone(),
-        ),
-        None => {
-            let reply = client.get("/server_info?config_format=json").await.ok();
-            is_incomplete = reply.as_ref().is_none_or(|reply| is_transient(reply.status));
-            match reply.as_ref().and_then(json_of) {
-                Some(info) => (
-                    label(info, "vllm_config.scheduler_config.policy"),
-                    ServerOverride::shown_by(EngineFamily::Vllm, |path| info.at(path)),
-                ),
-                None => (None, Vec::new()),
+    let (scheduling_policy, overrides, mut pairing) =
+        match previous.filter(|previous| !previous.is_incomplete) {
+            Some(previous) => (
+                previous.info.running.settings.get(&Setting::SchedulingPolicy).cloned(),
+                previous.info.settings().overrides.clone(),
+                previous.info.settings().pairing.clone(),
+            ),
+            None => {
+                let reply = client.get("/server_info?config_format=json").await.ok();
+                is_incomplete = reply.as_ref().is_none_or(|reply| is_transient(reply.status));
+                match reply.as_ref().and_then(json_of) {
+                    Some(info) => (
+                        label(info, "vllm_config.scheduler_config.policy"),
+                        ServerOverride::shown_by(EngineFamily::Vllm, |path| info.at(path)),
+                        vllm_pairing(info),
+                    ),
+                    None => Default::default(),
+                }
             }
-        }
-    };
+        };
+    if pairing == Pairing::default() && scrape.contains("\nvllm:nixl_") {
+        pairing.connector = Some(NIXL_CONNECTOR.into());
+    }
     let cache_config = samples(scrape, "vllm:cache_config_info").next();
     let cache_label = |name| {
         let value = cache_config.as_ref()?.label(name)?.to_lowercase();
@@ -102,6 +110,7 @@ async fn vllm(
         ranks: EngineLoad::read(scrape, EngineFamily::Vllm).len(),
         start_marker,
         overrides,
+        pairing,
         is_incomplete,
         other_settings: vec![
             (Setting::PrefixCaching, cache_label("enable_prefix_caching")),
@@ -110,6 +119,23 @@ async fn vllm(
         ],
         ..ServerInfo::default()
     })
+}
+
+fn vllm_pairing(info: Json) -> Pairing {
+    let Some(config) = info.at("vllm_config").filter(|config| config.kind() == Kind::Object) else {
+        return Pairing::default();
+    };
+    let role = label(config, "kv_transfer_config.kv_role");
+    Pairing::of_vllm(label(config, "kv_transfer_config.kv_connector"), role.as_deref())
+}
+
+fn sglang_pairing(info: Json) -> Pairing {
+    let role = match label(info, "disaggregation_mode").as_deref() {
+        Some("prefill") => Role::Prefill,
+        Some("decode") => Role::Decode,
+        _ => return Pairing { role: Some(Role::Undivided), connector: None },
+    };
+    Pairing { role: Some(role), connector: label(info, "disaggregation_transfer_backend") }
 }
 
 /// Returns `None` for the Python front end. Both front ends report the same version.
@@ -189,6 +215,8 @@ async fn sglang(
         start_marker,
         overrides,
         numbered_adapters: None,
+        pairing: sglang_pairing(info),
+        bootstrap_port: number("disaggregation_bootstrap_port").and_then(|port| port.try_into().ok()),
         is_incomplete,
         model: ignores_model_defaults.then(|| Defaults::unset(Evidence::Probed)),
         preferred: preferred

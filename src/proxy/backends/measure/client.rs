@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::StatusCode;
 use serde_json::Value;
 
-use crate::core::engine::{Endpoint, EngineFamily, EngineSettings, Tenancy};
+use crate::core::engine::{Endpoint, EngineFamily, EngineSettings, Role, Tenancy};
 use crate::core::measure::logprobs::Completion;
 use crate::core::wire::json::Json;
 use crate::proxy::backends::inspect::is_transient;
@@ -86,6 +86,8 @@ impl<'a> MeasuringClient<'a> {
             EngineFamily::Vllm => Ok(true),
             // In router mode it states no context, and a request would make it load a model.
             EngineFamily::LlamaCpp => Ok(self.settings.context.is_some()),
+            // A decode worker computes no prompt.
+            EngineFamily::Sglang if self.settings.pairing.role == Some(Role::Decode) => Ok(false),
             // SGLang 1.0.1 does not refuse to generate from an embedding model, and hands the request to its scheduler.
             EngineFamily::Sglang => {
                 for path in ["/model_info", "/get_model_info"] {

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::{MeasuringClient, NoCompletion};
 use crate::core::config::{BaseUrl, Pool};
-use crate::core::engine::Endpoint;
+use crate::core::engine::{Endpoint, Role};
 use crate::core::fleet::{BackendInfo, WeightsSample};
 use crate::core::measure::weights::{Fingerprint, PROMPTS, Reading, TopTokens, request};
 use crate::core::record::clip;
@@ -73,9 +73,10 @@ impl Reader<'_> {
     ) -> Result<WeightsSample, NoFingerprint> {
         let not_observable = |why: &str| NoFingerprint::NotObservable(why.into());
         if !self.client.may_generate().await? {
-            return Err(not_observable(
-                "only vLLM, SGLang and llama.cpp with one model that generates are measured",
-            ));
+            return Err(not_observable(match info.settings().pairing.role {
+                Some(Role::Decode) => "a decode worker of SGLang computes no prompt",
+                _ => "only vLLM, SGLang and llama.cpp with one model that generates are measured",
+            }));
         }
         // Adapters are listed after their base.
         let model =

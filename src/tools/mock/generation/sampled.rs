@@ -5,7 +5,6 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::{Choice, FinishReason, GenerationOutput, OutputDelta};
-use crate::tools::mock::handover;
 use crate::tools::mock::job::MockJob;
 use crate::tools::mock::model::{GeneratedToken, Sequence};
 use crate::tools::mock::rank::Rank;
@@ -35,7 +34,7 @@ impl<'a> SampledGeneration<'a> {
         let mut sampled = Self { mock, job, rank, is_waiting: true, output, sequence: None, sent_len: 0 };
         let _prefill_guard = rank.prefill.lock().await;
         sampled.admit();
-        if let Some(cached) = handover::taken(mock, job) {
+        if let Some(cached) = job.prefill_cached {
             sampled.output.cached = cached;
         } else if let Some(rate) = mock.options.prefill_rate {
             let uncached = job.prompt.len() - sampled.output.cached;

@@ -15,6 +15,7 @@ pub struct TimedGeneration<'a> {
     /// The tokens of the prompts that fill whole blocks.
     cacheable: usize,
     choices_per_prompt: usize,
+    prefill_cached: Option<usize>,
     pub output: GenerationOutput,
     length: usize,
     finish: FinishReason,
@@ -39,8 +40,9 @@ impl<'a> TimedGeneration<'a> {
             ..GenerationOutput::default()
         };
         let cacheable = job.prompts().map(|prompt| pacer.in_whole_blocks(prompt.len())).sum();
+        let (choices_per_prompt, prefill_cached) = (params.n as usize, job.prefill_cached);
         let mut timed =
-            Self { handle, cacheable, choices_per_prompt: params.n as usize, output, length, finish };
+            Self { handle, cacheable, choices_per_prompt, prefill_cached, output, length, finish };
         // A stream's opening events may report the cache.
         timed.count_cache().await;
         timed
@@ -70,7 +72,7 @@ impl<'a> TimedGeneration<'a> {
     async fn count_cache(&mut self) {
         let n = self.choices_per_prompt;
         let cached = |all: &[JobProgress]| Some(all.iter().step_by(n).map(|one| one.cached).sum());
-        self.output.cached = self.handle.wait_for(cached).await.unwrap_or(0);
+        self.output.cached = self.prefill_cached.or(self.handle.wait_for(cached).await).unwrap_or(0);
         self.output.newly_cached = self.cacheable.saturating_sub(self.output.cached);
     }
 }

@@ -4,7 +4,7 @@ const BLOCK: u32 = 256;
 
 fn job(id: JobId, first_block: u64, prompt_tokens: u32, output_tokens: u32) -> Job {
     let blocks = (first_block..).take((prompt_tokens / BLOCK) as usize).collect();
-    Job { id, blocks, prompt_tokens, output_tokens }
+    Job { id, blocks, prompt_tokens, output_tokens, is_prefilled: false }
 }
 
 fn drain(engine: &mut Engine) -> Vec<Event> {

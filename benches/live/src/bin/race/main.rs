@@ -45,6 +45,9 @@ struct Args {
     routers: Vec<Router>,
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u8).range(1..=64))]
     backends: u8,
+    /// How many of the backends are prefill workers, for the rest to decode
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    prefill: u8,
     /// The engine that the mocks imitate
     #[arg(long, value_enum, default_value = "vllm")]
     engine: Engine,
@@ -54,7 +57,7 @@ struct Args {
     /// The gateway's binary, which is the mock engine's too [default: beside this one]
     #[arg(long, value_name = "FILE")]
     tokenweir: Option<PathBuf>,
-    /// A configuration for the gateway, in place of its defaults
+    /// A configuration for the gateway, without pools
     #[arg(long, value_name = "FILE")]
     config: Option<String>,
     /// More flags for each of the other routers
@@ -89,6 +92,7 @@ async fn main() -> Result<()> {
 }
 
 async fn race(args: &Args) -> Result<()> {
+    ensure!(args.prefill < args.backends, "--prefill leaves no decode worker");
     let requests = read_requests(args)?;
     let scratch = tempfile::tempdir()?;
     let tokenweir = args.tokenweir.clone().unwrap_or(std::env::current_exe()?.with_file_name("tokenweir"));

@@ -1,5 +1,8 @@
 //! The routers in the race, each with its defaults. Only intervals change: they follow the engines' clock.
 
+use std::fs;
+use std::path::Path;
+
 use anyhow::Result;
 use clap::ValueEnum;
 use live::server::Server;
@@ -25,22 +28,26 @@ impl Router {
             Self::Smg => &[("eviction-interval-secs", 60), ("load-monitor-interval", 10)],
             Self::Vllm => &[("eviction-interval-secs", 120)],
             Self::Sglang => &[("eviction-interval-secs", 60)],
-            Self::Tokenweir => {
-                let audit = format!("--audit-dir={}", trial.folder.join("audit").display());
-                let config = trial.args.config.iter().flat_map(|file| ["--config", file]);
-                return Server::gateway(
-                    trial.tokenweir,
-                    &Vec::from_iter(config.chain([&*audit])),
-                    mocks,
-                    &log,
-                )
-                .await;
-            }
+            Self::Tokenweir => return start_gateway(trial, mocks, &log).await,
         };
         // Intervals are rounded down, so a peer never learns later than it would on real engines, up to a speed of 10.
         let scaled =
             |(flag, seconds): &(_, u32)| format!("--{flag} {} ", (seconds / trial.args.speed).max(1));
         let flags = String::from_iter(intervals.iter().map(scaled)) + &trial.args.peer_flags;
-        Server::peer(&name(self), &flags, mocks, &log)
+        Server::peer(&name(self), &flags, mocks, trial.args.prefill, &log)
     }
+}
+
+async fn start_gateway(trial: &Trial<'_>, mocks: &[Server], log: &Path) -> Result<Server> {
+    let audit = format!("--audit-dir={}", trial.folder.join("audit").display());
+    let mut config = trial.args.config.iter().map(fs::read_to_string).collect::<Result<String, _>>()?;
+    let (decode, prefill) = mocks.split_at(mocks.len() - usize::from(trial.args.prefill));
+    let urls = |mocks: &[Server]| Vec::from_iter(mocks.iter().map(|mock| mock.url.clone()));
+    config += &format!("\n[pools.main]\nbackends = {:?}\n", urls(decode));
+    if !prefill.is_empty() {
+        config += &format!("prefill = 'prefill'\n[pools.prefill]\nbackends = {:?}\n", urls(prefill));
+    }
+    let file = trial.folder.join("gateway.toml");
+    fs::write(&file, config)?;
+    Server::gateway(trial.tokenweir, &[&format!("--config={}", file.display()), &audit], &[], log).await
 }

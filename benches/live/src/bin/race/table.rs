@@ -7,20 +7,21 @@ use crate::{Args, name};
 const LATE: f64 = 0.02;
 
 pub fn heading(args: &Args, requests: usize) {
-    let Args { skip, backends, speed, .. } = args;
+    let Args { skip, backends, prefill, speed, .. } = args;
     let trace = name(args.trace);
     let engine = name(args.engine);
     println!(
-        "{requests} requests of the {trace} trace from number {skip}; {backends} {engine} mocks at speed {speed}.\n"
+        "{requests} requests of the {trace} trace from number {skip}; {backends} {engine} mocks at speed {speed}, of which {prefill} only prefill.\n"
     );
     println!(
-        "| load | replies | router | hit ratio | mean TTFT (s) | p50 | p90 | p99 | max | errors | late, p99 (ms) | cores: router / rig / all |"
+        "| load | replies | router | hit ratio | mean TTFT (s) | p50 | p90 | p99 | max | errors | late, p99 (ms) | cores: router / rig / all | router CPU a request (ms) |"
     );
-    println!("|{}", "---|".repeat(12));
+    println!("|{}", "---|".repeat(13));
 }
 
 pub fn row(trial: &Trial, result: &TrialResult) {
-    let TrialResult { hit_ratio, ttfts, errors, lateness, cores: [router, rig, all] } = result;
+    let TrialResult { hit_ratio, ttfts, errors, lateness, cores: [router, rig, all], router_cpu_per_request } =
+        result;
     let late = quantile(lateness, 0.99);
     let mut cells = vec![format!("{:.2}", trial.load), name(trial.replies), name(trial.router)];
     cells.push(format!("{:.1}%", 100.0 * hit_ratio));
@@ -29,6 +30,7 @@ pub fn row(trial: &Trial, result: &TrialResult) {
     cells.push(errors.len().to_string());
     cells.push(format!("{:.0}{}", 1e3 * late, if late > LATE { " (fell behind)" } else { "" }));
     cells.push(format!("{router:.2} / {rig:.2} / {all:.2}"));
+    cells.push(format!("{:.2}", 1e3 * router_cpu_per_request.as_secs_f64()));
     println!("| {} |", cells.join(" | "));
     if let Some(error) = errors.first() {
         eprintln!("The first error of {}: {error:#}", name(trial.router));

@@ -39,6 +39,7 @@ pub struct TrialResult {
     pub lateness: Vec<f64>,
     /// The cores in use while requests were sent: by the router, the mocks with the driver, and everything.
     pub cores: [f64; 3],
+    pub router_cpu_per_request: Duration,
 }
 
 impl Trial<'_> {
@@ -90,11 +91,19 @@ impl Trial<'_> {
                 Err(error) => errors.push(error),
             }
         }
+        let router_cpu_per_request = (cpu(&router, &mocks)?[0] - cpu_before[0]) / requests.len() as u32;
         let before = counters_when_warm.context("the warm-up never ended")?;
         let after = self.cache_counters(&client, &mocks).await?;
         let grown =
             |counter: usize| after.iter().zip(&before).map(|(a, b)| a[counter] - b[counter]).sum::<f64>();
-        Ok(TrialResult { hit_ratio: grown(1) / grown(0), ttfts, errors, lateness, cores })
+        Ok(TrialResult {
+            hit_ratio: grown(1) / grown(0),
+            ttfts,
+            errors,
+            lateness,
+            cores,
+            router_cpu_per_request,
+        })
     }
 
     async fn mocks(&self) -> Result<Vec<Server>> {
@@ -102,6 +111,10 @@ impl Trial<'_> {
         let args = Vec::from_iter(own.iter().map(String::as_str).chain(MOCK_FLAGS));
         let mut mocks = Vec::new();
         for nth in 0..self.args.backends {
+            let decodes = nth < self.args.backends - self.args.prefill;
+            let role =
+                (self.args.prefill > 0).then_some(if decodes { "--role=decode" } else { "--role=prefill" });
+            let args = Vec::from_iter(args.iter().copied().chain(role));
             mocks.push(
                 Server::mock(self.tokenweir, &args, &self.folder.join(format!("mock-{nth}.log"))).await?,
             );
@@ -116,7 +129,7 @@ impl Trial<'_> {
         let url = format!("{}/v1/chat/completions", router.url);
         let reach_all = async |_: &_| {
             let probes = Vec::from_iter((0..2 * mocks.len()).map(|_| {
-                let text = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(400));
+                let text = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(4000));
                 let body =
                     serde_json::json!({"model": "mock", "messages": [{"role": "user", "content": text}]});
                 let client = client.clone();
@@ -126,8 +139,12 @@ impl Trial<'_> {
             for probe in probes {
                 probe.await??;
             }
-            let cache_counters = self.cache_counters(client, mocks).await?;
-            ensure!(cache_counters.iter().all(|[prompt, _]| *prompt > 0.0), "a backend gets no requests");
+            for mock in mocks {
+                let generated = mock
+                    .metrics(client, ["vllm:generation_tokens_total", "sglang:generation_tokens_total"])
+                    .await?;
+                ensure!(generated != [0.0; 2], "a backend gets no requests");
+            }
             Ok(())
         };
         router.process.retry_until_ok(reach_all).await
