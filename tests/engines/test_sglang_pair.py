@@ -18,7 +18,13 @@ SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def worker(role, model, folder):
-    args = ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "nixl", "--enable-cache-report"]
+    args = [
+        "--disaggregation-mode",
+        role,
+        "--disaggregation-transfer-backend",
+        "nixl",
+        "--enable-cache-report",
+    ]
     args += ["--disaggregation-bootstrap-port", str(free_port())]
     # The default keeps retracted requests in pinned memory, which needs a GPU.
     args += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
@@ -44,7 +50,9 @@ def test_both_workers_sample_with_the_recorded_values_on_each_route(tokenweir, p
     with gateway(tokenweir, [decode], pools(pair)) as weir:
         prefill.sampled()
         names = ("sglang:prompt_tokens_total", "sglang:cached_tokens_total")
-        before = [counter(prefill.url, name) if name + "{" in get(f"{prefill.url}/metrics") else 0 for name in names]
+        before = [
+            counter(prefill.url, name) if name + "{" in get(f"{prefill.url}/metrics") else 0 for name in names
+        ]
         for stream in (False, True):
             for path, body in [
                 (CHAT, {"messages": ASK, "max_tokens": 3, "min_tokens": 3}),
@@ -63,12 +71,15 @@ def test_both_workers_sample_with_the_recorded_values_on_each_route(tokenweir, p
                 assert len(stated) == (3 if path == "/v1/messages" else 5), record["params"]
                 for name in stated:
                     assert first["params"][name] == second["params"][name], (path, name)
-                assert record["params"]["temperature"]["effective"] == pytest.approx(first["params"]["temperature"])
+                assert record["params"]["temperature"]["effective"] == pytest.approx(
+                    first["params"]["temperature"]
+                )
         ours = [counter(weir.admin, f"tokenweir_prefix_cache_{name}_total") for name in ("queries", "hits")]
         assert ours == [counter(prefill.url, name) - was for name, was in zip(names, before, strict=True)]
         moved = counter(prefill.url, "sglang:kv_transfer_total_mb_sum")
         print(f"\n{moved:.1f} MB moved; queries and hits {ours}")
-        assert moved > 1 and ours[1] > 0 and weir.findings() == set()
+        # The tuned model's file has values that SGLang never reads.
+        assert moved > 1 and ours[1] > 0 and weir.findings() == {"dead_setting"}
 
 
 def test_greedy_answers_and_the_prompts_logprobs_equal_the_undivided_ones(tokenweir, pair, sglang):
@@ -88,7 +99,9 @@ def test_greedy_answers_and_the_prompts_logprobs_equal_the_undivided_ones(tokenw
             assert own["logprobs"]["tokens"] == other["logprobs"]["tokens"]
         ours, theirs = both("/generate", generate | {"sampling_params": {"max_new_tokens": 2} | greedy})
         assert ours["meta_info"]["input_token_logprobs"] == theirs["meta_info"]["input_token_logprobs"] != []
-        events, _ = weir.post("/v1/completions", {"model": "smollm2", "prompt": "a b c", "stream": True} | scored)
+        events, _ = weir.post(
+            "/v1/completions", {"model": "smollm2", "prompt": "a b c", "stream": True} | scored
+        )
         chunks = [json.loads(line[6:]) for line in events.splitlines() if line.startswith("data: {")]
         tokens = [token for it in chunks for token in (it["choices"][0]["logprobs"] or {}).get("tokens", [])]
         assert tokens[:3] == ["a", " b", " c"] and len(tokens) == 5, events
@@ -125,7 +138,11 @@ def test_killing_either_worker_hangs_nobody(tokenweir, pair):
 
         def in_flight(pool):
             lines = get(f"{weir.admin}/metrics").splitlines()
-            return next(float(it.split()[-1]) for it in lines if "requests_in_flight{" in it and f'pool="{pool}"' in it)
+            return next(
+                float(it.split()[-1])
+                for it in lines
+                if "requests_in_flight{" in it and f'pool="{pool}"' in it
+            )
 
         running = clients.submit(weir.post, CHAT, long)
         eventually(lambda: in_flight("p") == 1 and prefill.sampled())

@@ -48,7 +48,7 @@ fn each_route_meets_in_a_room_of_its_own_and_has_both_legs_on_the_record() {
     let mut rooms = std::collections::BTreeSet::new();
     for stream in [false, true] {
         for (path, mut body) in [
-            (CHAT, chat(json!({"min_tokens": 4}))),
+            (CHAT, about(0, json!({"min_tokens": 4}))),
             ("/v1/messages", about(1, json!({}))),
             ("/v1/completions", json!({"model": "mock", "prompt": document(2), "max_tokens": 4})),
             ("/v1/responses", json!({"model": "mock", "input": document(3), "max_output_tokens": 4})),
@@ -61,7 +61,7 @@ fn each_route_meets_in_a_room_of_its_own_and_has_both_legs_on_the_record() {
                 "{record}"
             );
             assert_eq!(record["usage"]["completion_tokens"], 4, "{path}");
-            assert_eq!(record["usage"]["cached_tokens"].as_u64() > Some(0), stream, "{path}");
+            assert_eq!(record["usage"]["cached_tokens"].as_u64() > Some(5), stream, "{path}");
             let [first, second] = [&prefill, &decode].map(last_body);
             assert!(first["stream"] == false && second["stream"] == stream && first["temperature"] == 0.0);
             assert!(
