@@ -9,6 +9,7 @@ mod compare;
 mod offline;
 mod pool_index;
 mod stops;
+mod verdicts;
 mod verify;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,8 @@ pub use pool_index::KnownBackend;
 use serde::{Deserialize, Serialize};
 pub use stops::{ArmState, ArmStatus, Stops};
 use strum::IntoStaticStr;
+pub use verdicts::VerdictCache;
+use verdicts::Verdicts;
 pub use verify::{ExperimentProblem, fatal_problems, verify};
 
 use crate::core::config::{Arm, Config, Experiment, Mode, Unit};
@@ -43,6 +46,7 @@ pub struct ExperimentRequest<'a> {
     pub key: Option<&'a str>,
     /// The rules over the request, without any arm.
     pub rules: &'a RuleContext<'a>,
+    pub verdicts: Option<&'a VerdictCache>,
 }
 
 /// A request's place in one experiment.
@@ -129,28 +133,50 @@ pub fn enrol<'c>(
             enrolments.push(assign_arm(experiment, request, stops)?);
         }
     }
+    if !enrolments.iter().any(Enrolment::was_drawn) {
+        return Ok(enrolments);
+    }
+    let judge = || judge(request, &enrolments, &backend_classes);
+    let verdicts =
+        request.verdicts.map_or_else(judge, |cache| cache.get_or_judge(request, &enrolments, judge));
+    for (enrolment, obstacle) in enrolments.iter_mut().zip(&*verdicts) {
+        if let Some(reason) = *obstacle {
+            (enrolment.arm, enrolment.assigned, enrolment.reason) = (None, None, reason);
+        }
+    }
+    Ok(enrolments)
+}
+
+/// Compares the arms of each experiment in which the request's unit was drawn.
+fn judge(
+    request: &ExperimentRequest,
+    enrolments: &[Enrolment],
+    backend_classes: &dyn Fn(&Treatment) -> Option<Vec<BackendClass>>,
+) -> Verdicts {
+    let is_pinned = |enrolment: &&Enrolment| enrolment.reason == EnrolmentReason::Pinned;
     // Whether another experiment keeps its arm may depend on this one's, so the arms must differ in both cases.
-    let drawn = Treatment::of(&enrolments);
-    let pinned =
-        Treatment::of(enrolments.iter().filter(|enrolment| enrolment.reason == EnrolmentReason::Pinned));
+    let pinned = Treatment::of(enrolments.iter().filter(is_pinned));
+    let drawn = Treatment::of(enrolments.iter().filter(|it| is_pinned(it) || it.affects_others()));
     let several_are_drawn = enrolments.iter().filter(|enrolment| enrolment.was_drawn()).count() > 1;
-    let cases = if several_are_drawn { &[pinned, drawn][..] } else { &[pinned] };
-    let mut classes = ClassCache::new(&backend_classes);
-    // Units of an arm that has ended are judged like the others, so that the split can still be checked.
-    for enrolment in enrolments.iter_mut().filter(|enrolment| enrolment.was_drawn()) {
-        for others in cases {
+    let cases = if several_are_drawn && drawn.arms.len() > pinned.arms.len() {
+        &[pinned, drawn][..]
+    } else {
+        &[pinned]
+    };
+    let mut classes = ClassCache::new(backend_classes);
+    let mut verdicts = Vec::new();
+    for enrolment in enrolments {
+        // Units of an arm that has ended are judged like the others, so that the split can still be checked.
+        let obstacle = cases.iter().filter(|_| enrolment.was_drawn()).find_map(|others| {
             let compared = compare_arms(enrolment.experiment, others, &mut classes, |treatment, settings| {
                 let plan = treatment.applied_to(request.rules).plan(request.request, settings);
                 SamplingBehaviour::of(&plan, request.rules.model)
             });
-            if let Err(obstacle) = compared {
-                (enrolment.arm, enrolment.assigned) = (None, None);
-                enrolment.reason = obstacle.reason;
-                break;
-            }
-        }
+            compared.err()
+        });
+        verdicts.push(obstacle.map(|obstacle| obstacle.reason));
     }
-    Ok(enrolments)
+    verdicts.into()
 }
 
 fn assign_arm<'c>(
@@ -203,6 +229,10 @@ impl Enrolment<'_> {
     /// Returns whether the unit's hash chose an arm, whether or not that still runs.
     fn was_drawn(&self) -> bool {
         self.reason == EnrolmentReason::Hashed || self.assigned.is_some()
+    }
+
+    fn affects_others(&self) -> bool {
+        !self.experiment.is_independent
     }
 }
 

@@ -20,6 +20,7 @@ pub use self::traffic::SamplingChoice;
 pub use self::weights::{Freshness, PoolWeights, TooNoisy, WeightsSample, WeightsState};
 use crate::core::config::{Config, Pool};
 use crate::core::engine::{Defaults, Dialect, Endpoint, Engine, EngineFamily, EngineSettings};
+use crate::core::experiment::VerdictCache;
 use crate::core::health::HealthStatus;
 use crate::core::routing::BackendId;
 
@@ -33,6 +34,7 @@ pub struct FleetView {
     pub active: Arc<ActiveConfig>,
     /// The groups are in the order in which their first backends were given.
     pub groups: Vec<BackendGroup>,
+    pub verdicts: VerdictCache,
     /// The pools for which discovery finds no backend at the moment.
     empty_pools: Vec<String>,
     /// The lists of models that pools had in earlier views and have no longer, the latest first.
@@ -78,7 +80,7 @@ impl FleetView {
         }
         let is_empty = |pool: &&String| groups.iter().all(|group| *group.pool != ***pool);
         let empty_pools = active.config.pools.keys().filter(is_empty).cloned().collect();
-        Self { active, groups, empty_pools, former_models: Vec::new() }
+        Self { active, groups, verdicts: VerdictCache::default(), empty_pools, former_models: Vec::new() }
     }
 
     /// Makes this the successor of `previous`, so that it knows which models have gone.

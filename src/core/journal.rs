@@ -83,6 +83,8 @@ pub struct AttemptTarget {
     pub info: Arc<BackendInfo>,
     pub placement: Placement,
     pub size: RequestSize,
+    /// Whether it goes there even if the backend has begun to drain.
+    pub outlasts_drain: bool,
 }
 
 /// What a backend was known to run when a request was sent to it.
@@ -286,10 +288,10 @@ impl RequestJournal {
         }
     }
 
-    /// The engine has turned out to have failed the last attempt because it is paused.
-    pub fn attempt_was_paused(&mut self) {
+    /// The last attempt has turned out to have failed for another cause.
+    pub fn attempt_failed_for(&mut self, true_cause: AttemptCause) {
         if let Some(Attempt { failed: Some((_, cause, _)), .. }) = self.attempts.last_mut() {
-            *cause = AttemptCause::Paused;
+            *cause = true_cause;
         }
     }
 

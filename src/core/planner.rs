@@ -29,7 +29,7 @@ pub use self::selection::{Constraints, Selection};
 use self::weights::ChosenWeights;
 use crate::core::config::Config;
 use crate::core::engine::{
-    AnyEngineFields, Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Surface,
+    AnyEngineFields, Cause, Dialect, Engine, EngineFamily, EngineSettings, Failure, Role, Surface,
 };
 use crate::core::experiment::{self, ChosenArms, ExperimentRequest, Exposure, Stops, Treatment};
 use crate::core::fleet::{BackendGroup, BackendProfile, FleetView};
@@ -262,8 +262,9 @@ fn resolve<'f>(
         && !config.experiments.is_empty()
     {
         let names = model.names(name_with_weights.as_deref().or(name));
+        let (key, verdicts) = (caller.name, Some(&fleet.verdicts));
         let subject =
-            ExperimentRequest { request: body, headers, model: &names, key: caller.name, rules: &rules };
+            ExperimentRequest { request: body, headers, model: &names, key, rules: &rules, verdicts };
         let enrolments = match request.head.extensions.get::<ChosenArms>() {
             Some(chosen) => chosen.enrolments(config),
             None => experiment::enrol(config, &subject, inputs.stops, |arms| {
@@ -350,7 +351,10 @@ fn plan_sampling(
 ) -> Arc<SamplingPlan> {
     let Some(body) = request.body() else { return Arc::default() };
     match limit_fit {
-        Some(LimitFit { settings, fit }) if profile.has_settings(settings) => {
+        // A prefill worker checks the limit that its decode worker has refused.
+        Some(LimitFit { settings, fit })
+            if profile.has_settings(settings) || profile.settings.pairing.role == Some(Role::Prefill) =>
+        {
             RuleContext { fit: Some(*fit), ..rules.clone() }.plan(body, &profile.settings)
         }
         _ => rules.plan(body, &profile.settings),
@@ -375,6 +379,7 @@ fn session_hash(config: &Config, request: &ParsedRequest, resolved: &Resolved) -
         model: &[],
         key: resolved.caller.name,
         rules: &resolved.rules,
+        verdicts: None,
     };
     subject.unit(&config.routing.session).map(|name| xxh3_64(&name))
 }

@@ -249,6 +249,15 @@ impl AttemptError {
         Self { cause, detail, failure }
     }
 
+    /// An engine that is paused has not stalled.
+    pub fn unless_paused(self, is_paused: bool) -> Self {
+        if is_paused && self.cause == AttemptCause::Stalled {
+            Self::new(AttemptCause::Paused, None)
+        } else {
+            self
+        }
+    }
+
     /// The gateway itself could not send the request.
     pub fn not_sent(failure: Failure, detail: String) -> Self {
         Self { cause: AttemptCause::NotSent, detail: Some(detail), failure }

@@ -122,6 +122,8 @@ pub struct SamplingPlan {
     pub isolation: Option<Box<Isolation>>,
     /// Whether a rule says `seed = "random"`, so that the plan holds for one request only.
     draws_seed: bool,
+    /// Whether a rule may treat one client's seed otherwise than another's.
+    is_seed_ruled: bool,
     edits: Edits,
 }
 
@@ -301,6 +303,10 @@ impl PlanBuilder<'_> {
         let shape = self.check_shape();
         let mode = self.resolve_mode();
         self.scopes = self.rules.scopes(self.plan.mode);
+        let has_seed_rule =
+            |scopes: &Scopes| scopes.enforce(Param::Seed) || scopes.default(Param::Seed).is_some();
+        self.plan.is_seed_ruled = has_seed_rule(&self.scopes)
+            || self.shadow_rules().is_some_and(|shadow| has_seed_rule(&self.scopes.with_shadow(shadow)));
         let forced_effort = mode.as_ref().ok().and_then(Option::as_ref);
         // Every parameter is read even after a refusal, so that the record shows all that was requested.
         let mut decided = Ok(());

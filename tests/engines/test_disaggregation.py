@@ -83,7 +83,8 @@ def test_the_cache_moves_on_each_route_and_the_record_has_the_decode_workers_val
                     "n",
                     "seed",
                 ):
-                    assert record["params"][name]["effective"] == pytest.approx(second["params"][name]), name
+                    stated = record["params"][name]
+                    assert stated.get("effective", stated) == pytest.approx(second["params"][name]), (path, name)
                 eventually(lambda before=before: moved(decode) > before)
         print(f"\n{moved(decode) / 1e6:.1f} MB moved")
         for name, before in zip(("queries", "hits"), theirs, strict=True):

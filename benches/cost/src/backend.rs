@@ -32,10 +32,24 @@ pub struct Backends {
 
 #[derive(Default)]
 pub struct BackendState {
-    /// The time between a stream's events. With `None`, open streams end.
-    pub pace: watch::Sender<Option<Duration>>,
+    /// With `None`, open streams end.
+    pub pace: watch::Sender<Option<Pace>>,
     /// The numbers of requests that arrived with the model's forced `top_k`, and with each arm's temperature.
     pub forced: [AtomicU64; 3],
+}
+
+/// The time between a stream's events, and what they carry.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub gap: Duration,
+    pub output: Output,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Output {
+    Text,
+    Reasoning,
+    ToolCall,
 }
 
 impl Backends {
@@ -82,7 +96,7 @@ async fn serve(mut connection: Connection, shared: &BackendState) -> Result<()> 
         let is_chat = head.path_or_status == "/v1/chat/completions";
         let mut length = 0;
         // Only the two ends of each piece of a chat are kept: its messages do not matter, and copying them would cost.
-        let keep = if is_chat { 512 } else { usize::MAX };
+        let keep = if is_chat { 768 } else { usize::MAX };
         body.clear();
         let take = |piece: &[u8]| {
             length += piece.len();
@@ -140,7 +154,17 @@ fn usage(tokens: usize) -> String {
 fn render(request: &Value, tokens: usize) -> String {
     let mut params = json!({"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0,
         "temperature": 1.0, "max_tokens": CONTEXT - tokens});
-    for name in ["temperature", "top_p", "top_k", "min_p", "max_tokens"] {
+    for name in [
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "max_tokens",
+        "presence_penalty",
+        "frequency_penalty",
+        "repetition_penalty",
+        "seed",
+    ] {
         if !request[name].is_null() {
             params[name] = request[name].clone();
         }
@@ -152,18 +176,25 @@ fn render(request: &Value, tokens: usize) -> String {
 async fn stream(connection: &mut Connection, shared: &BackendState, tokens: Option<usize>) -> Result<()> {
     let chunk = |data: &str| format!("{:x}\r\ndata: {data}\n\n\r\n", data.len() + "data: \n\n".len());
     let event = |rest: &str| chunk(&format!(r#"{{{ID},"object":"chat.completion.chunk",{rest}}}"#));
+    let mut pace = shared.pace.subscribe();
+    let current = *pace.borrow_and_update();
     let delta = |text: &str, finish: &str| {
+        let delta = match current.map_or(Output::Text, |pace| pace.output) {
+            Output::Text => format!(r#""content":"{text}""#),
+            Output::Reasoning => format!(r#""reasoning":"{text}""#),
+            Output::ToolCall => {
+                format!(r#""tool_calls":[{{"index":0,"function":{{"arguments":"{text}"}}}}]"#)
+            }
+        };
         event(&format!(
-            r#""choices":[{{"index":0,"delta":{{"content":"{text}"}},"logprobs":null,"finish_reason":{finish},"token_ids":null}}],"kv_transfer_params":null"#
+            r#""choices":[{{"index":0,"delta":{{{delta}}},"logprobs":null,"finish_reason":{finish},"token_ids":null}}],"kv_transfer_params":null"#
         ))
     };
     let head = format!(
         "HTTP/1.1 200 OK\r\n{HEADERS}\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
     );
     connection.send((head + &delta("The", "null")).as_bytes()).await?;
-    let mut pace = shared.pace.subscribe();
-    let gap = *pace.borrow_and_update();
-    if let Some(gap) = gap {
+    if let Some(Pace { gap, .. }) = current {
         // Streams that ticked together would share the proxy's wake-ups.
         let mut ticks = interval_at(Instant::now() + gap.mul_f64(fastrand::f64()), gap);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);

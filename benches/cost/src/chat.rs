@@ -8,6 +8,7 @@ use fastrand::Rng;
 use memchr::memmem;
 
 pub const MODEL: &str = "qwen3";
+pub const KEY: &str = "sk-local-test-only-batch";
 /// It stands for the request's number, in its user and at the start of its tail.
 const PLACEHOLDER: &str = "############";
 const WORDS: &str = "the of and to in is that for it with as was on be at by this have from or one had not but what \
@@ -63,7 +64,7 @@ impl ChatRequest {
         body += &format!(r#""}}{end}"#);
         let request = format!(
             "POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\nuser-agent: cost\r\naccept: application/json\r\n\
-             content-type: application/json\r\nx-user-id: {PLACEHOLDER}\r\ncontent-length: {}\r\n\r\n{body}",
+             authorization: Bearer {KEY}\r\ncontent-type: application/json\r\nx-user-id: {PLACEHOLDER}\r\ncontent-length: {}\r\n\r\n{body}",
             body.len()
         );
         Self {

@@ -10,15 +10,15 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::backend::Backends;
+use crate::backend::{Backends, Pace};
 use crate::chat::{ChatKind, ChatRequest};
 use crate::http::Connection;
 
-const CONVERSATIONS: usize = 16;
-const SMALL: usize = 1 << 10;
+pub const CONVERSATIONS: usize = 16;
+pub const SMALL: usize = 1 << 10;
 /// The most streams that may be on their way to their first event, so that no listener's backlog overflows.
 const MAX_OPENING: usize = 64;
-const TIMEOUT: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 /// The pause between the requests whose latency is taken, so that each finds the proxy at rest.
 const PAUSE: Duration = Duration::from_micros(500);
 
@@ -66,9 +66,9 @@ pub async fn latencies(port: u16, time: Duration) -> Result<Vec<f64>> {
 }
 
 impl OpenStreams {
-    /// Opens `count` streams, and returns once each has had an event. More come every `gap`.
-    pub async fn open(port: u16, count: usize, gap: Duration, backends: &Backends) -> Result<Self> {
-        backends.shared.pace.send_replace(Some(gap));
+    /// Opens `count` streams, and returns once each has had an event. More come at this pace.
+    pub async fn open(port: u16, count: usize, pace: Pace, backends: &Backends) -> Result<Self> {
+        backends.shared.pace.send_replace(Some(pace));
         let mut streams = Self { readers: JoinSet::new(), events: Arc::default() };
         let opening = Arc::new(Semaphore::new(MAX_OPENING));
         let open = async {

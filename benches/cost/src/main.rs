@@ -6,6 +6,7 @@ mod http;
 mod load;
 mod process;
 mod proxy;
+mod secure;
 mod table;
 
 use std::path::PathBuf;
@@ -15,10 +16,12 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::backend::{Output, Pace};
 use crate::chat::ChatKind;
 use crate::load::OpenStreams;
 use crate::process::ProcessTree;
-use crate::proxy::{Contender, Proxy};
+use crate::proxy::{Contender, Proxy, Setup};
+use crate::secure::HttpVersion;
 use crate::table::{Row, Table, percentile};
 
 /// The streams that measure the cost of an event, and the time between the events of each.
@@ -34,7 +37,7 @@ const WARM_UP: Duration = Duration::from_millis(300);
 /// Prints CPU time, latency and memory as a Markdown table.
 #[derive(Parser)]
 struct Args {
-    /// The builds of tokenweir to compare; the targets judge the last [default: the one beside this program]
+    /// The builds of tokenweir to compare; the ratios are those of the last [default: the one beside this program]
     binaries: Vec<PathBuf>,
     /// Measure only these
     #[arg(long, value_delimiter = ',')]
@@ -59,12 +62,34 @@ enum Scenario {
     Large,
     /// 1 KB, each with a seed of its own
     Seeded,
+    /// 1 KB, under ten experiments
+    Experiments,
+    /// 1 KB over TLS
+    Tls,
+    /// 1 KB over TLS and HTTP/2
+    Http2,
     Event,
+    /// An event of reasoning
+    Reasoning,
+    /// An event of a tool call
+    ToolCall,
     Latency,
     /// Memory for each of 2,000 streams
     Streams,
     /// 10,000 streams at once
     Crowd,
+}
+
+impl Scenario {
+    /// Returns `None` for those that start proxies of their own.
+    fn setup(self) -> Option<Setup> {
+        match self {
+            Self::Streams | Self::Crowd => None,
+            Self::Experiments => Some(Setup::TenExperiments),
+            Self::Tls | Self::Http2 => Some(Setup::Tls),
+            _ => Some(Setup::Usual),
+        }
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -97,40 +122,38 @@ async fn main() -> Result<()> {
 
 /// All proxies run throughout, and take turns at each scenario.
 async fn load_runs(args: &Args, contenders: &[Contender], table: &mut Table<'_>) -> Result<()> {
-    let scenarios: Vec<_> = args
-        .only
-        .iter()
-        .filter(|scenario| ![Scenario::Streams, Scenario::Crowd].contains(scenario))
-        .collect();
-    if scenarios.is_empty() {
-        return Ok(());
-    }
     let mut proxies = Vec::new();
-    for contender in contenders {
-        let mut proxy = Proxy::start(contender, PACED_STREAMS).await.context(contender.to_string())?;
-        proxy.answered += load::requests(proxy.port, 1 << 10, ChatKind::Plain, WARM_UP)
-            .await
-            .context(contender.to_string())?;
-        proxies.push(proxy);
+    for setup in [Setup::Usual, Setup::TenExperiments, Setup::Tls] {
+        let is_wanted = args.only.iter().any(|scenario| scenario.setup() == Some(setup));
+        for (index, contender) in contenders.iter().enumerate().filter(|(_, it)| is_wanted && setup.has(it)) {
+            let mut proxy =
+                Proxy::start(contender, setup, PACED_STREAMS).await.context(contender.to_string())?;
+            let warm_up = if setup == Setup::Tls { Scenario::Tls } else { Scenario::Small };
+            load_run(warm_up, &mut proxy, WARM_UP).await.context(contender.to_string())?;
+            proxies.push((setup, index, proxy));
+        }
     }
     for round in 0..args.rounds {
         eprintln!("round {} of {}", round + 1, args.rounds);
-        for &&scenario in &scenarios {
+        for &scenario in &args.only {
+            let mut turns =
+                Vec::from_iter(proxies.iter_mut().filter(|(setup, ..)| scenario.setup() == Some(*setup)));
             // The order rotates, so that no proxy is always the first.
-            for index in (0..proxies.len()).map(|turn| (turn + usize::from(round)) % contenders.len()) {
-                let figures =
-                    load_run(scenario, &mut proxies[index], Duration::from_secs(args.seconds.into())).await;
-                for (row, figure) in figures.context(contenders[index].to_string())? {
-                    table.add(row, index, figure);
+            let first = usize::from(round).checked_rem(turns.len()).unwrap_or(0);
+            turns.rotate_left(first);
+            for (_, index, proxy) in turns {
+                let figures = load_run(scenario, proxy, Duration::from_secs(args.seconds.into())).await;
+                for (row, figure) in figures.context(contenders[*index].to_string())? {
+                    table.add(row, *index, figure);
                 }
             }
         }
     }
-    for (index, proxy) in proxies.iter().enumerate() {
-        table.add(Row::MemoryAfterLoad, index, proxy.processes()?.memory()? / 1024.0);
-    }
-    for (proxy, contender) in proxies.into_iter().zip(contenders) {
-        proxy.stop().await.context(contender.to_string())?;
+    for (setup, index, proxy) in proxies {
+        if setup == Setup::Usual {
+            table.add(Row::MemoryAfterLoad, index, proxy.processes()?.memory()? / 1024.0);
+        }
+        proxy.stop().await.context(contenders[index].to_string())?;
     }
     Ok(())
 }
@@ -141,9 +164,12 @@ async fn load_run(scenario: Scenario, proxy: &mut Proxy, time: Duration) -> Resu
         Scenario::Medium => (Row::Request(32), 32, ChatKind::Plain),
         Scenario::Large => (Row::Request(512), 512, ChatKind::Plain),
         Scenario::Seeded => (Row::Seeded, 1, ChatKind::Seeded),
-        Scenario::Event => {
-            return Ok(vec![(Row::Event, streams(proxy, PACED_STREAMS, PACED_GAP, time).await?.0)]);
-        }
+        Scenario::Experiments => (Row::TenExperiments, 1, ChatKind::Plain),
+        Scenario::Tls => (Row::Secure(HttpVersion::One), 1, ChatKind::Plain),
+        Scenario::Http2 => (Row::Secure(HttpVersion::Two), 1, ChatKind::Plain),
+        Scenario::Event => return events(proxy, Output::Text, time).await,
+        Scenario::Reasoning => return events(proxy, Output::Reasoning, time).await,
+        Scenario::ToolCall => return events(proxy, Output::ToolCall, time).await,
         _ => {
             let direct = load::latencies(proxy.backends.ports[0], time / 4).await?;
             let through = load::latencies(proxy.port, time).await?;
@@ -154,9 +180,17 @@ async fn load_run(scenario: Scenario, proxy: &mut Proxy, time: Duration) -> Resu
     };
     let processes = proxy.processes()?;
     let before = processes.cpu()?;
-    let requests = load::requests(proxy.port, size << 10, kind, time).await?;
+    let requests = match (row, &proxy.secure) {
+        (Row::Secure(version), Some(client)) => client.requests(proxy.port, version, time).await?,
+        _ => load::requests(proxy.port, size << 10, kind, time).await?,
+    };
     proxy.answered += requests;
     Ok(vec![(row, micros_each(cpu_at_rest(&processes).await? - before, requests)?)])
+}
+
+async fn events(proxy: &mut Proxy, output: Output, time: Duration) -> Result<Vec<(Row, f64)>> {
+    let (cpu, _) = streams(proxy, PACED_STREAMS, Pace { gap: PACED_GAP, output }, time).await?;
+    Ok(vec![(Row::Event(output), cpu)])
 }
 
 /// Each run has a new process, so that no memory is left over from the last.
@@ -180,10 +214,11 @@ async fn stream_runs(
         for (index, contender) in turns {
             eprintln!("{count} streams through {contender}");
             let run = async {
-                let mut proxy = Proxy::start(contender, count).await?;
+                let mut proxy = Proxy::start(contender, Setup::Usual, count).await?;
                 let idle = proxy.processes()?.memory()?;
                 let time = if scenario == Scenario::Crowd { 4 * SLOW_GAP } else { SLOW_GAP };
-                let (event, memory) = streams(&mut proxy, count, SLOW_GAP, time).await?;
+                let (event, memory) =
+                    streams(&mut proxy, count, Pace { gap: SLOW_GAP, output: Output::Text }, time).await?;
                 proxy.stop().await.map(|()| (event, memory, idle))
             };
             match run.await.context(contender.to_string()) {
@@ -206,8 +241,8 @@ async fn stream_runs(
 }
 
 /// Returns the microseconds of CPU time for an event, and the KB of memory, while the streams are open.
-async fn streams(proxy: &mut Proxy, count: usize, gap: Duration, time: Duration) -> Result<(f64, f64)> {
-    let streams = OpenStreams::open(proxy.port, count, gap, &proxy.backends).await?;
+async fn streams(proxy: &mut Proxy, count: usize, pace: Pace, time: Duration) -> Result<(f64, f64)> {
+    let streams = OpenStreams::open(proxy.port, count, pace, &proxy.backends).await?;
     let processes = proxy.processes()?;
     let before = processes.cpu()?;
     let events = streams.watch(time).await;

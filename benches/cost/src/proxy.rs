@@ -13,10 +13,11 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use crate::backend::Backends;
-use crate::chat::{ChatKind, ChatRequest};
+use crate::chat::{ChatKind, ChatRequest, KEY};
 use crate::http::Connection;
 use crate::load;
 use crate::process::ProcessTree;
+use crate::secure::{HttpVersion, SecureClient};
 
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
 const THREADS: &str = "2";
@@ -29,26 +30,56 @@ pub enum Contender {
     Tokenweir(PathBuf),
 }
 
+/// How a proxy is configured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setup {
+    Usual,
+    TenExperiments,
+    Tls,
+}
+
 pub struct Proxy {
     pub port: u16,
     pub backends: Backends,
     /// The requests that it has answered.
     pub answered: u64,
+    /// It is there if the proxy speaks TLS.
+    pub secure: Option<SecureClient>,
     contender: Contender,
     metrics_port: u16,
     child: Child,
     dir: TempDir,
 }
 
+impl Setup {
+    /// Returns whether the comparison has this contender. Of the peers, only nginx is given a certificate.
+    pub fn has(self, contender: &Contender) -> bool {
+        match (self, contender) {
+            (Self::Usual, _) | (_, Contender::Tokenweir(_)) => true,
+            (setup, Contender::Peer(name)) => setup == Self::Tls && name == "nginx",
+        }
+    }
+
+    fn more_config(self) -> &'static str {
+        match self {
+            Self::Usual => "",
+            Self::TenExperiments => include_str!("../experiments.toml"),
+            Self::Tls => "[tls]\ncertificate = 'cert.pem'\nkey = 'key.pem'\n",
+        }
+    }
+}
+
 impl Proxy {
     /// Returns once it has answered a request. A peer makes room for `streams`, if it has to be told.
-    pub async fn start(contender: &Contender, streams: usize) -> Result<Self> {
+    pub async fn start(contender: &Contender, setup: Setup, streams: usize) -> Result<Self> {
         let backends = Backends::start()?;
         let dir = TempDir::new()?;
         let free = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
         let (port, metrics_port) = (free[0].local_addr()?.port(), free[1].local_addr()?.port());
         drop(free);
         let urls = backends.ports.iter().map(|port| format!("http://127.0.0.1:{port}"));
+        let secure =
+            (setup == Setup::Tls).then(|| SecureClient::with_certificate_in(dir.path())).transpose()?;
         let mut command;
         match contender {
             Contender::Peer(name) => {
@@ -56,10 +87,14 @@ impl Proxy {
                 command.args(["serve", name, &port.to_string()]).args(urls);
                 command.env("METRICS_PORT", metrics_port.to_string()).env("PEER_THREADS", THREADS);
                 command.env("PEER_CONNECTIONS", (2 * streams + 100).max(8192).to_string());
+                command.envs(secure.as_ref().map(|_| ("PEER_TLS", dir.path())));
             }
             Contender::Tokenweir(binary) => {
                 command = Command::new(binary);
-                command.args(["serve", "--config", &format!("{HERE}/tokenweir.toml")]);
+                let config = dir.path().join("tokenweir.toml");
+                fs::write(&config, include_str!("../tokenweir.toml").to_owned() + setup.more_config())?;
+                command.args(["serve", "--config"]).arg(config);
+                command.env("BATCH_KEY", KEY).env("CHAT_KEY", "sk-local-test-only-chat");
                 command.args([
                     format!("--listen=127.0.0.1:{port}"),
                     format!("--admin=127.0.0.1:{metrics_port}"),
@@ -73,8 +108,16 @@ impl Proxy {
         let log = File::create(dir.path().join("log"))?;
         let child = command.stdout(log.try_clone()?).stderr(log).spawn();
         let child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        let mut proxy =
-            Self { port, backends, answered: 1, contender: contender.clone(), metrics_port, child, dir };
+        let mut proxy = Self {
+            port,
+            backends,
+            answered: 0,
+            secure,
+            contender: contender.clone(),
+            metrics_port,
+            child,
+            dir,
+        };
         proxy.await_first_answer().await?;
         Ok(proxy)
     }
@@ -83,9 +126,21 @@ impl Proxy {
         let start = Instant::now();
         let mut chat = ChatRequest::new(0, 1 << 10, ChatKind::Plain);
         loop {
-            let ask =
-                async { load::exchange(&mut Connection::connect(self.port).await?, &mut chat, |_| {}).await };
-            let Err(error) = tokio::time::timeout(START_TIMEOUT, ask).await? else { return Ok(()) };
+            let ask = async {
+                match &self.secure {
+                    Some(client) => client.requests(self.port, HttpVersion::One, Duration::ZERO).await,
+                    None => load::exchange(&mut Connection::connect(self.port).await?, &mut chat, |_| {})
+                        .await
+                        .map(|()| 1),
+                }
+            };
+            let error = match tokio::time::timeout(START_TIMEOUT, ask).await? {
+                Ok(answered) => {
+                    self.answered = answered;
+                    return Ok(());
+                }
+                Err(error) => error,
+            };
             if start.elapsed() > START_TIMEOUT || self.child.try_wait()?.is_some() {
                 bail!("it does not start: {error}\n{}", fs::read_to_string(self.dir.path().join("log"))?);
             }

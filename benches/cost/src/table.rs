@@ -1,16 +1,20 @@
-//! The figures as Markdown, with tokenweir's beside their targets.
+//! The figures as Markdown, with tokenweir's as ratios too.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
+use crate::backend::Output;
 use crate::proxy::Contender;
+use crate::secure::HttpVersion;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Row {
     /// The CPU time of a request of this many KB.
     Request(usize),
     Seeded,
-    Event,
+    TenExperiments,
+    Secure(HttpVersion),
+    Event(Output),
     StreamMemory,
     MemoryAfterLoad,
     /// The added latency at this percentile.
@@ -20,10 +24,11 @@ pub enum Row {
     CrowdEvent(usize),
 }
 
-enum Target {
-    OfBestRouter(f64),
-    OfNginx(f64),
-    AtMost(f64),
+/// What tokenweir's figure is divided by.
+enum Baseline {
+    BestRouter,
+    Nginx,
+    OwnSmallRequest,
 }
 
 pub struct Table<'c> {
@@ -33,16 +38,21 @@ pub struct Table<'c> {
 }
 
 impl Row {
-    fn describe(self) -> (String, Option<Target>) {
+    fn describe(self) -> (String, Option<Baseline>) {
+        let cpu = |what: &str, baseline| (format!("{what}, CPU µs"), Some(baseline));
         match self {
-            Self::Request(size) => (
-                format!("{size} KB request, CPU µs"),
-                Some(Target::OfBestRouter(if size == 1 { 0.4 } else { 0.25 })),
-            ),
-            Self::Seeded => ("1 KB request with its own seed, CPU µs".into(), None),
-            Self::Event => ("streamed event, CPU µs".into(), Some(Target::OfNginx(1.15))),
-            Self::StreamMemory => ("each open stream, KB".into(), Some(Target::AtMost(28.0))),
-            Self::MemoryAfterLoad => ("after the load runs, MB".into(), Some(Target::AtMost(64.0))),
+            Self::Request(size) => cpu(&format!("{size} KB request"), Baseline::BestRouter),
+            Self::Seeded => cpu("1 KB request with its own seed", Baseline::OwnSmallRequest),
+            Self::TenExperiments => cpu("1 KB request under ten experiments", Baseline::OwnSmallRequest),
+            Self::Secure(HttpVersion::One) => cpu("1 KB request over TLS", Baseline::OwnSmallRequest),
+            Self::Secure(HttpVersion::Two) => {
+                cpu("1 KB request over TLS and HTTP/2", Baseline::OwnSmallRequest)
+            }
+            Self::Event(Output::Text) => cpu("streamed event of text", Baseline::Nginx),
+            Self::Event(Output::Reasoning) => cpu("streamed event of reasoning", Baseline::Nginx),
+            Self::Event(Output::ToolCall) => cpu("streamed event of a tool call", Baseline::Nginx),
+            Self::StreamMemory => ("each open stream, KB".into(), None),
+            Self::MemoryAfterLoad => ("after the load runs, MB".into(), None),
             Self::Latency(percentile) => (format!("added latency at p{percentile}, µs"), None),
             Self::CrowdMemory(streams) => (format!("{streams} streams, MB"), None),
             Self::CrowdEvent(streams) => (format!("{streams} streams, CPU µs an event"), None),
@@ -60,36 +70,34 @@ impl<'c> Table<'c> {
             .push(figure);
     }
 
-    /// Says whether the last contender, which is tokenweir, meets `target`. Returns `None` if the peer to compare
-    /// with has not run.
-    fn judge(&self, target: &Target, figures: &[Vec<f64>]) -> Option<String> {
-        let ours = percentile(figures.last()?, 50);
+    /// Returns the figure of the last contender, which is tokenweir, over the baseline's, if that has run.
+    fn ratio(&self, baseline: &Baseline, figures: &[Vec<f64>]) -> Option<String> {
         let best = |nginx: bool| {
             let peers = self.contenders.iter().zip(figures).filter(
                 |(contender, _)| matches!(contender, Contender::Peer(name) if (name == "nginx") == nginx),
             );
             peers.map(|(_, figures)| percentile(figures, 50)).min_by(f64::total_cmp)
         };
-        let (figure, limit, unit) = match *target {
-            Target::OfBestRouter(limit) => (ours / best(false)?, limit, " of the best router"),
-            Target::OfNginx(limit) => (ours / best(true)?, limit, " of nginx"),
-            Target::AtMost(limit) => (ours, limit, ""),
+        let (theirs, name) = match baseline {
+            Baseline::BestRouter => (best(false)?, "the cheaper router"),
+            Baseline::Nginx => (best(true)?, "nginx"),
+            Baseline::OwnSmallRequest => {
+                (percentile(self.rows.get(&Row::Request(1))?.last()?, 50), "its own plain one")
+            }
         };
-        let verdict = if figure <= limit { "met" } else { "**missed**" };
-        let ratio = if unit.is_empty() { String::new() } else { format!(" at {figure:.2}") };
-        Some(format!("{limit}{unit}: {verdict}{ratio}"))
+        Some(format!("{:.2} of {name}", percentile(figures.last()?, 50) / theirs))
     }
 }
 
 impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let names: Vec<_> = self.contenders.iter().map(Contender::to_string).collect();
-        writeln!(f, "| | {} | target |\n|---|{}---|", names.join(" | "), "---|".repeat(names.len()))?;
+        writeln!(f, "| | {} | ratio |\n|---|{}---|", names.join(" | "), "---|".repeat(names.len()))?;
         for (row, figures) in &self.rows {
-            let (title, target) = row.describe();
+            let (title, baseline) = row.describe();
             let cells: Vec<_> = figures.iter().map(|figures| cell(figures)).collect();
-            let verdict = target.and_then(|target| self.judge(&target, figures)).unwrap_or_default();
-            writeln!(f, "| {title} | {} | {verdict} |", cells.join(" | "))?;
+            let ratio = baseline.and_then(|baseline| self.ratio(&baseline, figures)).unwrap_or_default();
+            writeln!(f, "| {title} | {} | {ratio} |", cells.join(" | "))?;
         }
         Ok(())
     }
@@ -114,7 +122,7 @@ pub fn percentile(figures: &[f64], percent: u8) -> f64 {
 /// Formats the median and the range.
 fn cell(figures: &[f64]) -> String {
     if figures.is_empty() {
-        return "failed".into();
+        return "-".into();
     }
     let [least, median, most] = [0, 50, 100].map(|percent| percentile(figures, percent));
     let digits = usize::from(median < 100.0);

@@ -1,6 +1,7 @@
 //! One run of one router.
 
 use std::borrow::Cow;
+use std::fmt;
 
 use crate::peers::{Peer, PeerRule};
 use crate::sessions::ClosedLoop;
@@ -31,6 +32,15 @@ pub enum Contender {
     Tokenweir(QueueOrder),
     /// Our scheduler, with every default and no request streamed.
     Unstreamed,
+}
+
+impl fmt::Display for Contender {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Peer(rule) => rule.fmt(f),
+            _ => f.write_str("**tokenweir**"),
+        }
+    }
 }
 
 impl Case {

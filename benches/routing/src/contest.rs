@@ -32,9 +32,11 @@ pub struct Runs(Vec<Figures>);
 pub type Metric = fn(&Figures) -> f64;
 
 impl Comparison<'_> {
-    /// Returns the knee: the highest load at which the best peer meets the objective, if any peer has such a load.
+    /// Returns the knee: the highest load at which a peer without a queue meets the objective, if any has such a load.
+    /// Shortest first meets it even past saturation, since it never serves the longest prompts.
     pub fn knee(&self) -> Option<f64> {
-        peers().filter_map(|peer| self.highest_load(peer)).reduce(f64::max)
+        let without_queue = peers().filter(|&peer| peer != Contender::Peer(PeerRule::DynamoTuned));
+        without_queue.filter_map(|peer| self.highest_load(peer)).reduce(f64::max)
     }
 
     /// Returns the highest load at which a router meets the objective. Every router is searched on the same grid.

@@ -1,9 +1,9 @@
-//! The rules of the strongest other routers at their defaults: our models of them, not their code.
+//! The rules of the strongest other routers: our models of them, not their code.
 //!
 //! Each is given more than tokenweir has: true token counts, and each engine's cache as it is at that
 //! instant, as if from a tokenizer and KV events without delay.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use tokenweir::unstable::simulate::cache::{BlockCache, CacheHold};
@@ -13,6 +13,8 @@ use tokenweir::unstable::simulate::trace::Request;
 
 /// How often llm-d reads the engines' metrics.
 const SCRAPE: Duration = Duration::from_millis(50);
+/// Dynamo's queue holds requests while every backend has more tokens than this to prefill.
+const DYNAMO_QUEUE_THRESHOLD: f64 = 4096.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
 pub enum PeerRule {
@@ -23,17 +25,22 @@ pub enum PeerRule {
     #[strum(to_string = "llm-d sticky")]
     LlmdSticky,
     Dynamo,
+    /// Dynamo with the weights that its users have proposed for long prompts, and its optional queue.
+    #[strum(to_string = "Dynamo tuned")]
+    DynamoTuned,
     LMetric,
 }
 
-/// A router that follows one rule, and sends each request on at once.
+/// A router that follows one rule. All but tuned Dynamo send each request on at once.
 pub struct Peer {
     rule: PeerRule,
     block_size: u32,
     backends: Vec<BackendView>,
     scraped: Option<Duration>,
     arrived: VecDeque<(JobId, Request)>,
-    in_flight_requests: Vec<Option<InFlight>>,
+    /// The requests that wait, by their fewest uncached tokens when they came.
+    queue: BTreeMap<(u64, JobId), Request>,
+    in_flight_requests: HashMap<JobId, InFlight>,
     random: fastrand::Rng,
 }
 
@@ -81,9 +88,25 @@ impl Peer {
             backends: (0..fleet.backends).map(idle).collect(),
             scraped: None,
             arrived: VecDeque::new(),
-            in_flight_requests: Vec::new(),
+            queue: BTreeMap::new(),
+            in_flight_requests: HashMap::new(),
             random: fastrand::Rng::with_seed(seed),
         }
+    }
+
+    /// Dynamo's queue holds requests while every backend is busy prefilling, and lets the shortest go first.
+    fn next_to_send(&mut self, engines: &[Engine]) -> Option<(JobId, Request)> {
+        if self.rule != PeerRule::DynamoTuned {
+            return self.arrived.pop_front();
+        }
+        for (id, request) in self.arrived.drain(..) {
+            let depth = engines.iter().map(|engine| engine.cache().depth(&request.blocks)).max().unwrap_or(0);
+            let cached = depth as u64 * u64::from(self.block_size);
+            self.queue.insert((u64::from(request.prompt_tokens).saturating_sub(cached), id), request);
+        }
+        let is_open = self.backends.iter().any(|backend| backend.pending <= DYNAMO_QUEUE_THRESHOLD);
+        let ((_, id), request) = is_open.then(|| self.queue.pop_first())??;
+        Some((id, request))
     }
 
     fn scrape(&mut self, now: Duration, engines: &[Engine]) {
@@ -115,6 +138,9 @@ impl Peer {
             PeerRule::Dynamo => {
                 candidates.iter().map(|candidate| candidate.prefill() + candidate.active).collect()
             }
+            PeerRule::DynamoTuned => {
+                candidates.iter().map(|candidate| dynamo_tuned(candidate, prompt)).collect()
+            }
             PeerRule::LMetric => candidates
                 .iter()
                 .map(|candidate| candidate.prefill() * (candidate.backend.in_flight + 1.0))
@@ -133,13 +159,13 @@ impl Router for Peer {
     }
 
     fn first_token(&mut self, _: Duration, id: JobId) {
-        if let Some(flight) = &mut self.in_flight_requests[id] {
+        if let Some(flight) = self.in_flight_requests.get_mut(&id) {
             self.backends[flight.backend].pending -= std::mem::take(&mut flight.pending);
         }
     }
 
     fn finish(&mut self, _: Duration, id: JobId, _: &Request, _: u32) {
-        if let Some(flight) = self.in_flight_requests[id].take() {
+        if let Some(flight) = self.in_flight_requests.remove(&id) {
             let backend = &mut self.backends[flight.backend];
             backend.in_flight -= 1.0;
             backend.pending -= flight.pending;
@@ -148,17 +174,14 @@ impl Router for Peer {
     }
 
     fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<RouterAction> {
-        let (id, request) = self.arrived.pop_front()?;
+        let (id, request) = self.next_to_send(engines)?;
         self.scrape(now, engines);
         let (backend, pending) = self.choose(&request, engines);
         let chosen = &mut self.backends[backend];
         chosen.in_flight += 1.0;
         chosen.pending += pending;
-        self.in_flight_requests.push(Some(InFlight {
-            backend,
-            pending,
-            hold: chosen.active.hold(&request.blocks, 0),
-        }));
+        let hold = chosen.active.hold(&request.blocks, 0);
+        self.in_flight_requests.insert(id, InFlight { backend, pending, hold });
         Some(RouterAction::Send { id, backend })
     }
 
@@ -192,6 +215,13 @@ fn smg(candidates: &[PeerCandidate]) -> Vec<f64> {
         }
     };
     candidates.iter().map(cost).collect()
+}
+
+/// Returns Dynamo's cost with twice the credit for cached tokens, four times the weight on prefill, and 1,024 tokens for
+/// each open request.
+fn dynamo_tuned(candidate: &PeerCandidate, prompt: f64) -> f64 {
+    let cached = prompt - candidate.uncached;
+    4.0 * (candidate.prefill() - cached) + candidate.active + 1024.0 * candidate.backend.in_flight
 }
 
 /// Returns costs that favour the highest 3 × prefix share + 2 × shortness of the queue + 2 × free KV.

@@ -12,6 +12,8 @@ use tokenweir::unstable::simulate::hardware::Hardware;
 /// Light, medium and near saturation, as shares of the knee.
 const LOADS: [f64; 3] = [0.5, 0.75, 1.0];
 const OVERLOAD: f64 = 1.2;
+/// A backend's cache holds about six sessions of the coding trace.
+const SESSION_LOADS: [f64; 4] = [4.5, 7.0, 10.0, 14.0];
 /// The most that our worst TTFT should be, as a multiple of the best peer's.
 const WORST_TTFT: f64 = 1.5;
 const OTHER_HARDWARE: [(&str, Hardware); 2] = [
@@ -28,6 +30,7 @@ const P99: Metric = |figures| figures.ttft.p99;
 const WORST: Metric = |figures| figures.ttft.max;
 const TPOT: Metric = |figures| figures.tpot.mean;
 const END_TO_END: Metric = |figures| figures.end_to_end.mean;
+const RATE: Metric = |figures| figures.rate;
 const HITS: Metric = |figures| figures.hit_ratio;
 const IMBALANCE: Metric = |figures| figures.imbalance;
 
@@ -47,6 +50,8 @@ pub enum Table {
     Unstreamed,
     /// A larger model and a larger cache, at the middle fleet size
     Hardware,
+    /// Agents' turns a second, as their sessions outgrow the caches
+    Sessions,
 }
 
 type Row = Vec<String>;
@@ -58,8 +63,11 @@ impl Table {
         let (caption, head, rows) = self.parts();
         let mut sizes = Vec::from_iter(contests.iter().map(|contest| contest.backends));
         sizes.sort_unstable();
-        let wanted =
-            |contest: &&Comparison| self != Self::Hardware || contest.backends == sizes[sizes.len() / 2];
+        let wanted = |contest: &&Comparison| match self {
+            Self::Hardware => contest.backends == sizes[sizes.len() / 2],
+            Self::Sessions => contest.workload.is_closed,
+            _ => true,
+        };
         let contests = Vec::from_iter(contests.iter().filter(wanted));
         let lines = in_parallel(&contests, threads, |contest| {
             let no_knee = || vec![vec!["no peer has a highest load that meets the objective".to_owned()]];
@@ -114,6 +122,12 @@ impl Table {
                 "Hardware | Knee | SLO rate | Mean TTFT at 75% load | Mean TTFT at the knee | Worst | TPOT | End-to-end",
                 other_hardware,
             ),
+            Self::Sessions => (
+                "A closed loop: tokenweir beside the peer with the most turns a second.",
+                "Sessions a backend | Best peer | Turns a second, over its | Hit ratio, ours / its | \
+                 TTFT mean / p99 / worst (s), ours | Its | Shed",
+                sessions,
+            ),
         }
     }
 }
@@ -129,7 +143,7 @@ fn targets(contest: &Comparison, knee: f64) -> Vec<Row> {
         number(knee),
         at_most(contest.ratio(knee, TTFT), targets.ttft_at_knee),
         at_most(contest.ratio(knee, END_TO_END), targets.end_to_end_at_knee),
-        at_least(rate(contest, OURS, knee), targets.rate),
+        at_least(rate_over_best_peer(contest, knee), targets.rate),
         at_least(hits, targets.hit_ratio),
         at_most(below, targets.ttft_below_knee),
         at_most(contest.ratio(knee, WORST), Some(WORST_TTFT)),
@@ -146,10 +160,10 @@ fn ratios(contest: &Comparison, knee: f64, share: f64) -> Row {
 }
 
 fn routers(contest: &Comparison, knee: f64) -> Vec<Row> {
-    let row = |contender| {
+    let row = |contender: Contender| {
         let runs = contest.at(contender, knee);
         vec![
-            if let Contender::Peer(rule) = contender { rule.to_string() } else { "**tokenweir**".to_owned() },
+            contender.to_string(),
             number(rate(contest, contender, knee)),
             format!("{:.1}%", 100.0 * runs.mean(HITS)),
             ttft(|metric| runs.mean(metric)),
@@ -186,15 +200,35 @@ fn other_hardware(contest: &Comparison, _: f64) -> Vec<Row> {
         let contest = Comparison { hardware, ..*contest };
         let figures = contest.knee().into_iter().flat_map(|knee| {
             let at_knee = [TTFT, WORST, TPOT, END_TO_END].map(|metric| contest.ratio(knee, metric));
-            [knee, rate(&contest, OURS, knee), contest.ratio(0.75 * knee, TTFT)].into_iter().chain(at_knee)
+            [knee, rate_over_best_peer(&contest, knee), contest.ratio(0.75 * knee, TTFT)]
+                .into_iter()
+                .chain(at_knee)
         });
         [name.to_owned()].into_iter().chain(figures.map(number)).collect()
     };
     OTHER_HARDWARE.map(row).into()
 }
 
+fn sessions(contest: &Comparison, _: f64) -> Vec<Row> {
+    let row = |load: f64| {
+        let runs = peers().map(|peer| (peer, contest.at(peer, load)));
+        let (peer, theirs) = runs.max_by(|a, b| a.1.mean(RATE).total_cmp(&b.1.mean(RATE)))?;
+        let ours = contest.at(OURS, load);
+        let mut row = vec![load.to_string(), peer.to_string(), number(ours.mean(RATE) / theirs.mean(RATE))];
+        row.push(format!("{:.1}% / {:.1}%", 100.0 * ours.mean(HITS), 100.0 * theirs.mean(HITS)));
+        row.extend([&ours, &theirs].map(|runs| ttft(|metric| runs.mean(metric))));
+        row.push(ours.shed().to_string());
+        Some(row)
+    };
+    SESSION_LOADS.into_iter().filter_map(row).collect()
+}
+
 fn rate(contest: &Comparison, contender: Contender, knee: f64) -> f64 {
     contest.highest_load(contender).map_or(f64::NAN, |load| load / knee)
+}
+
+fn rate_over_best_peer(contest: &Comparison, knee: f64) -> f64 {
+    rate(contest, OURS, knee) / peers().map(|peer| rate(contest, peer, knee)).fold(f64::NAN, f64::max)
 }
 
 fn of_pooled(runs: &Runs) -> f64 {

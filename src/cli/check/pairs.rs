@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::report::{CheckCode, CheckReport};
 use crate::core::config::BaseUrl;
-use crate::core::engine::{Endpoint, Protocol};
+use crate::core::engine::{Endpoint, Protocol, Role};
 use crate::core::fleet::{BackendInfo, FleetView};
 use crate::core::legs::{Handover, Room};
 use crate::core::record::FindingCode;
@@ -48,6 +48,12 @@ impl CheckReport {
             let pairs = decode.iter().cycle().zip(prefill.iter().cycle());
             for (decode, prefill) in pairs.take(decode.len().max(prefill.len())) {
                 let Some(protocol) = decode.info.settings().protocol() else { continue };
+                let has_role =
+                    |worker: &Worker, role| worker.info.settings().pairing.role.is_none_or(|it| it == role);
+                // That is a finding already, and the other leg would wait in vain.
+                if !has_role(prefill, Role::Prefill) || !has_role(decode, Role::Decode) {
+                    continue;
+                }
                 let result = match protocol {
                     Protocol::Handover => hand_over(prefill, decode).await,
                     Protocol::Room => meet(prefill, decode).await,

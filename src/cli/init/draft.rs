@@ -7,7 +7,7 @@ use super::text::{comment, list, quoted};
 use super::weights::NoReference;
 use super::{expect, presets};
 use crate::core::config::{ANY_MODEL, Preset, base_of};
-use crate::core::engine::{EngineFamily, NIXL_CONNECTOR, Setting};
+use crate::core::engine::{EngineFamily, NIXL_CONNECTOR, Role, Setting};
 
 /// The most models that get an entry of their own. The rest fall under `"*"`.
 const MAX_MODELS: usize = 64;
@@ -152,6 +152,13 @@ impl ConfigDraft {
             }
             Err(why) => why,
         };
+        if group.running().family == EngineFamily::Sglang && group.pairing().role == Some(Role::Decode) {
+            return self.note(format!(
+                "pool `{}`: SGLang's decode workers show neither their weights nor their defaults. `check --live` has \
+                 a finding until the pool has a generation_config.",
+                group.name
+            ));
+        }
         let text =
             format!("pool `{}` has no reference for its weights: {why}. {command} saves one.", group.name);
         if matches!(why, NoReference::NotObservable { .. }) && group.running().family != EngineFamily::Openai

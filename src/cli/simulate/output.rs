@@ -174,6 +174,9 @@ seconds(self.duration())
             let answer = match objective.smallest(&series.sizes) {
                 Some(1) => "1 backend".to_owned(),
                 Some(backends) => format!("{backends} backends"),
+                None if self.searched && series.prefill_workers > 0 => {
+                    "none, with any number of decode workers; try more prefill workers".to_owned()
+                }
                 None if self.searched => format!(
                     "none, up to {MAX_BACKENDS}; a long prompt may miss the objective even on an idle backend"
                 ),

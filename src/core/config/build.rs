@@ -10,7 +10,7 @@ use super::access::{host_pattern, origin, refuse_lent_key};
 use super::address::{collector_url, host_name};
 use super::caches::Caches;
 use super::error::BuildError;
-use super::experiment::Tables;
+use super::experiment::{Tables, mark_independent};
 use super::paths::{pass_path, root_path};
 use super::raw::{RawConfig, Text};
 use super::read::{build_each, parse_list, parse_optional};
@@ -84,7 +84,8 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
     let key_names = keys::names_by_secret(&raw.keys, &keys)?;
     let tables = Tables { pools: &pools, models: &models, keys: &keys };
     let experiments = build_each(&raw.experiments, |name, experiment| experiment.build(name, &tables))?;
-    let experiments: Vec<_> = experiments.into_values().collect();
+    let mut experiments: Vec<_> = experiments.into_values().collect();
+    mark_independent(&mut experiments);
     models::finish(&mut models, &experiments)?;
     let tables = Tables { pools: &pools, models: &models, keys: &keys };
     let mirrors = build_each(&raw.mirrors, |name, mirror| mirror.build(name, &tables, &experiments))?;

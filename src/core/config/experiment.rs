@@ -5,12 +5,13 @@ mod raw;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
+use toml::Spanned;
 
 pub(super) use self::raw::{RawExperiment, Tables};
 use super::error::BuildError;
 use super::raw::Text;
 use super::{Guard, Mode, Model, Rules, Unit, base_of, model_entry};
-use crate::core::engine::Surface;
+use crate::core::engine::{Param, Surface, Value};
 
 /// One entry of `[experiments]`. It covers a request whose model, key and surface all match its lists.
 #[derive(Debug)]
@@ -48,6 +49,8 @@ pub struct Experiment {
     pub isolate_cache: bool,
     /// A header may choose the arm.
     pub pin: bool,
+    /// None of its arms can make another experiment's arms run alike, or keep one from running.
+    pub is_independent: bool,
     /// The arms that units are drawn into, retired ones too. They are sorted by name, so that reordering them in the
     /// file reassigns no unit.
     pub all_arms: Vec<Arm>,
@@ -70,6 +73,39 @@ pub struct Arm {
     pub is_retired: bool,
     /// The byte offset of its name in the file.
     position: usize,
+}
+
+/// Finds the experiments whose arms only set values that no other experiment's depend on.
+pub(super) fn mark_independent(experiments: &mut [Experiment]) {
+    let params_of =
+        |it: &Experiment| BTreeSet::from_iter(it.arms().flat_map(|arm| arm.rules.force.keys().copied()));
+    let all = Vec::from_iter(experiments.iter().map(params_of));
+    for (index, experiment) in experiments.iter_mut().enumerate() {
+        let another_sets =
+            |param| all.iter().enumerate().any(|(other, set)| other != index && set.contains(&param));
+        let stands_alone = |(&param, value): (&Param, &Spanned<Value>)| {
+            let number = value.get_ref().number();
+            !another_sets(param)
+                && match param {
+                    // Greedy sampling would take the effect from the others.
+                    Param::Temperature => number.is_some_and(|temperature| temperature >= 0.01),
+                    Param::TopK | Param::MinP => number != Some(1.0),
+                    Param::MaxTokens => {
+                        ![Param::MinTokens, Param::ThinkingTokenBudget].into_iter().any(another_sets)
+                    }
+                    Param::TopP
+                    | Param::PresencePenalty
+                    | Param::FrequencyPenalty
+                    | Param::RepetitionPenalty => true,
+                    _ => false,
+                }
+        };
+        let only_sets_values =
+            |arm: &Arm| arm.pools.is_none() && arm.served_as.is_none() && arm.mode.is_none();
+        let is_independent = !experiment.isolate_cache
+            && experiment.arms().all(|arm| only_sets_values(arm) && arm.rules.force.iter().all(stands_alone));
+        experiment.is_independent = is_independent;
+    }
 }
 
 impl Experiment {

@@ -53,6 +53,9 @@ pub(super) struct RawQueue {
     /// The longest that a request may wait.
     #[cfg_attr(test, schemars(extend("default" = "600s")))]
     max_wait: Option<RawTime>,
+    /// The longest that an agent's turn waits for room in a cache, while sessions evict each other.
+    #[cfg_attr(test, schemars(extend("default" = "120s")))]
+    max_pause: Option<RawTime>,
     /// How often a stream that waits gets a comment, so that load balancers keep its connection open.
     #[cfg_attr(test, schemars(extend("default" = "15s")))]
     keep_alive: Option<RawTime>,
@@ -71,6 +74,8 @@ impl RawRouting {
                 .unwrap_or(limits.bodies as u64 / 2),
             max_wait: parse_optional(&queue.max_wait, |text| time(text, Duration::from_millis(10)))?
                 .unwrap_or(default.max_wait),
+            max_pause: parse_optional(&queue.max_pause, |text| time_or_off(text, Duration::from_secs(1)))?
+                .map_or(default.max_pause, Option::unwrap_or_default),
         };
         let session = match (options.policy, &self.session) {
             (BalancePolicy::SessionHash, Some(raw)) if raw.get_ref().is_empty() => {

@@ -39,8 +39,14 @@ fn run(config: &str, path: &str, headers: &[(&'static str, &str)], body: &Tree) 
         .collect();
     let mut rules =
         RuleContext { model: config.models.get("m"), key: config.keys.get("k"), ..RuleContext::default() };
-    let experiment_request =
-        ExperimentRequest { request: &request, headers: &headers, model: &["m"], key: None, rules: &rules };
+    let experiment_request = ExperimentRequest {
+        request: &request,
+        headers: &headers,
+        model: &["m"],
+        key: None,
+        rules: &rules,
+        verdicts: None,
+    };
     let enrolments = enrol(&config, &experiment_request, Stops::NONE, |_| {
         Some(vec![BackendClass::new("p", &settings, &[], None)])
     })
@@ -207,8 +213,14 @@ fn backends_are_looked_up_once_for_each_destination_of_the_arms() {
         let body = RequestBody::read(Endpoint::find(CHAT).unwrap(), b"{}").unwrap();
         let headers = HeaderMap::from_iter([("x-user".parse().unwrap(), "u".parse().unwrap())]);
         let rules = &RuleContext::default();
-        let request =
-            ExperimentRequest { request: &body, headers: &headers, model: &["m"], key: None, rules };
+        let request = ExperimentRequest {
+            request: &body,
+            headers: &headers,
+            model: &["m"],
+            key: None,
+            rules,
+            verdicts: None,
+        };
         let count = Cell::new(0);
         let enrolments = enrol(&config, &request, Stops::NONE, |treatment| {
             count.set(count.get() + 1);
@@ -316,4 +328,28 @@ fn the_phase_follows_the_arms_and_their_shares_and_not_enroll() {
     {
         assert_ne!(phase("", a, b), first);
     }
+}
+
+#[test]
+fn no_earlier_request_changes_a_verdict() {
+    let settings = settings("vllm", "{}");
+    let config = text("", "default = { top_p = 0.5 }", "default = { top_p = 0.9 }");
+    let (config, cache) = (parse(&config).unwrap(), VerdictCache::default());
+    let mut reasons = Vec::new();
+    for user in 0..8 {
+        for body in ["{}", r#"{"top_p":0.7}"#, r#"{"seed":1}"#, r#"{"seed":2,"temperature":0}"#] {
+            let request = &RequestBody::read(Endpoint::find(CHAT).unwrap(), body.as_bytes()).unwrap();
+            let headers = &HeaderMap::from_iter([("x-user".parse().unwrap(), user.into())]);
+            let rules = &RuleContext::default();
+            let [remembered, afresh] = [Some(&cache), None].map(|verdicts| {
+                let request =
+                    ExperimentRequest { request, headers, model: &["m"], key: None, rules, verdicts };
+                let classes = || Some(vec![BackendClass::new("p", &settings, &[], None)]);
+                enrol(&config, &request, Stops::NONE, |_| classes()).unwrap()[0].reason
+            });
+            assert_eq!(remembered, afresh, "{body}");
+            reasons.push(afresh);
+        }
+    }
+    assert_ne!(reasons[0], reasons[1]);
 }

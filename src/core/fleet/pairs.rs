@@ -17,7 +17,7 @@ impl FleetView {
     /// Returns the pool without which this group's decode workers cannot answer, if there is one.
     pub fn needed_prefill_pool(&self, group: &BackendGroup) -> Option<&str> {
         let side = self.config().prefill_side(&group.pool)?;
-        (group.profile.as_ref()?.settings.protocol() == Some(Protocol::Room)).then_some(&side.pool)
+        group.meets_in_rooms().then_some(&side.pool)
     }
 
     /// Says why this pool's workers cannot work with their prefill workers, or without any, as far as those that are up show.
@@ -41,6 +41,16 @@ impl FleetView {
     fn side<'f>(&'f self, pool: &'f str, role: Role) -> Side<'f> {
         let up = self.backends_in(pool).filter(|backend| backend.status.is_up);
         Side { pool, role, workers: up.filter_map(|backend| backend.info.as_deref()).collect() }
+    }
+}
+
+impl BackendGroup {
+    pub fn meets_in_rooms(&self) -> bool {
+        self.profile.as_ref().is_some_and(|profile| profile.settings.protocol() == Some(Protocol::Room))
+    }
+
+    pub fn role(&self) -> Option<Role> {
+        self.profile.as_ref()?.settings.pairing.role
     }
 }
 

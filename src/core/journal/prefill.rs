@@ -53,6 +53,10 @@ impl PrefillJournal {
         leg.end = Some(skipped);
     }
 
+    pub(super) fn is_open(&self) -> bool {
+        lock(&self.0).end.is_none()
+    }
+
     /// `prompt_tokens` is the prompt's true length, if that is known.
     pub(super) fn record(&self, now: Duration, prompt_tokens: Option<u64>) -> Box<PrefillRecord> {
         let PrefillLeg { pool, journal, end } = &*lock(&self.0);

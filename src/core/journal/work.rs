@@ -62,8 +62,13 @@ impl RequestJournal {
                 running_output = count;
             }
         }
+        let mut work = self.work_of(attempt);
+        // No token is generated before the prefill leg has ended.
+        if reply.is_none() && self.prefill.as_ref().is_some_and(|leg| leg.is_open()) {
+            work.output_limit = Some(0);
+        }
         Some(BilledAttempt {
-            work: self.work_of(attempt),
+            work,
             timing: Timing { duration, stream },
             extent: match reply {
                 Some(reply) => attempt.extent_of_reply(reply, record.outcome, duration),

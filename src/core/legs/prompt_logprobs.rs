@@ -53,6 +53,13 @@ impl PromptLogprobs {
             if self.surface == Surface::Generate {
                 // Each event of this route has all that came before it.
                 prepend(lists, prompt, &GENERATE_LISTS, 0);
+                // A request may ask for them in other forms too, which the decode worker has nothing of.
+                let is_other = |name: &str| name.starts_with("input_") && !GENERATE_LISTS.contains(&name);
+                for (name, value) in
+                    prompt.as_object().into_iter().flatten().filter(|(name, _)| is_other(name))
+                {
+                    lists[name] = value.clone();
+                }
             } else {
                 // The last position is the first output token, which the decode worker lists too.
                 prepend(lists, &prompt.take(), &COMPLETION_LISTS, 1);

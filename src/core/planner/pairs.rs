@@ -21,12 +21,26 @@ pub(super) fn plan_rooms(
     plan_for: impl Fn(&[usize]) -> Vec<Candidate>,
 ) -> Vec<Candidate> {
     let mut planned: Vec<Candidate> = Vec::new();
-    for candidate in candidates {
+    let is_awake = |group: &BackendGroup| group.members.iter().any(|member| member.status.takes_requests());
+    let can_answer_now = |candidate: &Candidate| {
+        let group = &fleet.groups[candidate.group];
+        let has_prefill = |pool: &str| fleet.groups.iter().any(|it| *it.pool == *pool && is_awake(it));
+        is_awake(group) && fleet.needed_prefill_pool(group).is_none_or(has_prefill)
+    };
+    let is_in_room = |candidate: &Candidate| fleet.groups[candidate.group].meets_in_rooms();
+    if !candidates.iter().any(is_in_room)
+        || !request.endpoint.generates()
+        || request.body().is_none_or(brings_own_room)
+    {
+        return planned;
+    }
+    let any_can_answer_now = candidates.iter().any(can_answer_now);
+    for candidate in candidates.iter_mut().filter(|candidate| is_in_room(candidate)) {
         let decode = &fleet.groups[candidate.group];
-        let Some(pool) = fleet.needed_prefill_pool(decode) else { continue };
-        if !request.endpoint.generates() || request.body().is_none_or(brings_own_room) {
+        let Some(pool) = fleet.needed_prefill_pool(decode) else {
+            candidate.lacks_prefill = decode.role() == Some(Role::Decode);
             continue;
-        }
+        };
         let is_in_pool = |worker: &&Candidate| *fleet.groups[worker.group].pool == *pool;
         if !planned.iter().any(|worker| is_in_pool(&worker)) {
             // SGLang runs its base model for a name that it does not list.
@@ -42,7 +56,9 @@ pub(super) fn plan_rooms(
             .map(|worker| worker.sampling.as_ref()?.refusal.clone());
         // It is `None` as soon as one worker would take the request.
         let refusals = refusals.collect::<Option<Vec<_>>>();
-        candidate.lacks_prefill = refusals.as_ref().is_some_and(Vec::is_empty);
+        candidate.lacks_prefill = refusals.as_ref().is_some_and(Vec::is_empty)
+            // A request waits for paused prefill workers only if nothing else could answer it.
+            || any_can_answer_now && is_awake(decode) && !can_answer_now(candidate);
         if let Some(plan) = candidate.sampling.as_mut().filter(|plan| plan.refusal.is_none())
             && let Some(refusal) = refusal_by_pair(plan).or_else(|| refusals?.pop())
         {
@@ -103,5 +119,7 @@ fn can_prefill(group: &BackendGroup, pool: &str, protocol: Protocol, model: Opti
 }
 
 pub(super) fn no_prefill_worker() -> Failure {
-    Failure::new(Cause::NoBackend, "no prefill worker that can take this request is up; try again shortly")
+    let message = "no prefill worker can take this request: they are down or draining, or do not fit their decode workers \
+                   (the finding pair_unfit)";
+    Failure::new(Cause::NoBackend, message)
 }

@@ -14,6 +14,8 @@ pub struct SchedulerOptions {
     pub max_bytes: u64,
     /// The time after which a waiting request is shed.
     pub max_wait: Duration,
+    /// The longest that a session's turn waits for room in a cache.
+    pub max_pause: Duration,
 }
 
 /// The rule that chooses a request's backend.
@@ -47,6 +49,7 @@ impl Default for SchedulerOptions {
             max_bytes: 512 << 20,
             // By then the OpenAI and Anthropic clients have given up.
             max_wait: Duration::from_secs(600),
+            max_pause: Duration::from_secs(120),
         }
     }
 }

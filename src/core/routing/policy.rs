@@ -15,9 +15,10 @@ use strum::IntoStaticStr;
 
 use super::gate::Opening;
 use super::headroom::{Footprint, Restraint};
+use super::sessions::MIN_TOKENS;
 use super::speed::{Fastest, Slowdown, TOKENS_PER_STEP};
 use super::targets::{Target, TargetId, Targets};
-use super::{Arrival, BalancePolicy};
+use super::{Arrival, BackendId, BalancePolicy};
 
 /// Recomputing a token costs this many times as much as waiting behind one.
 const RECOMPUTE_WEIGHT: f64 = 4.0;
@@ -35,6 +36,8 @@ const LEAVING_COST: f64 = 2048.0;
 /// The factor on uncached tokens at a new prefix's place on the ring. Replicas that do not hear of each other
 /// all expect the prefix there, and so put it there.
 const RING_HOME_DISCOUNT: f64 = 0.75;
+/// A turn with less than this share of its prompt uncached is that of a live session, and is never paused.
+const LIVE_TURN_UNCACHED: f64 = 0.3;
 
 /// Why a request went to its backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
@@ -95,6 +98,8 @@ pub struct ScoringContext {
     /// The key on the ring for a prompt that has no uncached block to hash.
     pub tie_breaker: u64,
     pub is_overdue: bool,
+    /// Whether the request is a session's turn that may wait for room in a cache.
+    pub may_pause: bool,
     pub restraint: Restraint,
     /// The tokens that all the request's sequences are expected to generate.
     pub own_output: u64,
@@ -116,19 +121,25 @@ pub struct Selection {
     pub has_headroom: bool,
     /// Whether any candidate has headroom for the request.
     pub any_has_headroom: bool,
+    /// Whether the request would evict live sessions on every candidate, and so is to wait.
+    pub is_paused: bool,
 }
 
 impl<'a> Candidates<'a> {
-    /// Returns `None` if none of the request's backends is up.
-    pub fn new(targets: &'a Targets, arrival: &'a Arrival, now: Duration) -> Option<Self> {
-        let mut scores = Vec::with_capacity(arrival.eligible.len());
-        let mut depth_guess = 0;
+    /// Returns `None` if none of the request's backends is up. With a `shortlist`, only those count.
+    pub fn new(
+        targets: &'a Targets,
+        shortlist: Option<&'a [BackendId]>,
+        arrival: &'a Arrival,
+        now: Duration,
+    ) -> Option<Self> {
+        let backends = shortlist.unwrap_or(&arrival.eligible);
+        let mut scores = Vec::with_capacity(backends.len());
         // Each target counts in these two sums as far as it is through its slow start.
         let mut warm_requests = 0.0;
         let mut warm_targets = 0.0;
-        for target in targets.available_or_paused(&arrival.eligible, arrival.ignores_pause) {
-            let depth = target.prefix_index.depth(&arrival.prompt, depth_guess);
-            depth_guess = if scores.is_empty() { depth } else { depth_guess.min(depth) };
+        for target in targets.available_or_paused(backends, arrival.ignores_pause) {
+            let depth = target.prefix_index.depth(&arrival.prompt);
             let in_flight = target.load.in_flight as f64;
             let weight = 1.0 - target.slow_start_left(now);
             warm_requests += weight * in_flight;
@@ -163,9 +174,11 @@ impl<'a> Candidates<'a> {
         if context.has_queue && context.restraint.level > 0 {
             self.mark_headroom(context);
         }
+        let is_only = self.count() == 1;
+        let is_paused = context.may_pause && !self.keep_those_with_cache_room(context);
         let any_has_headroom = self.scores.iter().any(|score| score.has_headroom);
         let (score, reason) = match (policy, self.arrival.session) {
-            _ if self.scores.len() == 1 => (self.scores[0], RouteReason::Only),
+            _ if is_only => (self.scores[0], RouteReason::Only),
             (BalancePolicy::Prefix, _) => self.cheapest(context),
             (BalancePolicy::RoundRobin, _) => (self.least_loaded(context, |_| 0), RouteReason::RoundRobin),
             (BalancePolicy::SessionHash, Some(session)) => {
@@ -183,7 +196,25 @@ impl<'a> Candidates<'a> {
             opening: score.target.opening_for(context.pass, self.arrival.tenant.id()),
             has_headroom: score.has_headroom,
             any_has_headroom,
+            is_paused,
         }
+    }
+
+    /// Keeps the targets where the request would evict no live session. Returns false, and keeps all, if there are none.
+    fn keep_those_with_cache_room(&mut self, context: &ScoringContext) -> bool {
+        let prompt = &self.arrival.prompt;
+        let tokens = |depth: usize| prompt.bytes(depth) as f64 * context.tokens_per_byte;
+        let all = tokens(prompt.blocks.len());
+        let has_room = |score: &TargetScore| {
+            let uncached = all - tokens(score.depth);
+            uncached < (LIVE_TURN_UNCACHED * all).max(MIN_TOKENS as f64)
+                || score.target.prefix_index.has_room_beside_live(context.now, uncached as u64)
+        };
+        let is_room = self.scores.iter().any(has_room);
+        if is_room {
+            self.scores.retain(has_room);
+        }
+        is_room
     }
 
     /// A target without headroom for the request is as good as full.

@@ -15,6 +15,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::fingerprint::Fingerprint;
+use super::sessions::{LIVE_SECONDS, MIN_TOKENS};
 
 /// The size assumed for an engine that reports none: roughly an 8B model on one large GPU.
 const DEFAULT_TOKENS: u64 = 500_000;
@@ -48,6 +49,8 @@ pub struct PrefixIndex {
     total_tokens: u64,
     /// The tokens of the blocks that no open request has pinned.
     idle_tokens: u64,
+    /// Each of the last seconds, with the tokens of the idle blocks that were last used in it.
+    idle_by_second: Box<[(u32, u32); LIVE_SECONDS]>,
     /// The tokens of the blocks in the state [`PROVISIONAL`].
     provisional_tokens: u64,
     /// The tokens of the blocks in the state [`PRESUMED`].
@@ -92,6 +95,7 @@ impl PrefixIndex {
             free_slots: Vec::new(),
             total_tokens: 0,
             idle_tokens: 0,
+            idle_by_second: Box::default(),
             provisional_tokens: 0,
             presumed_tokens: 0,
             unconfirmed_blocks: 0,
@@ -131,22 +135,11 @@ impl PrefixIndex {
     }
 
     /// Returns how many of the prompt's leading blocks the index holds.
-    ///
-    /// The search starts at `guess`. Caches mostly agree, so another index's answer is a good one.
-    pub fn depth(&self, prompt: &Fingerprint, guess: usize) -> usize {
-        let holds = |depth: usize| self.slots.contains_key(&prompt.blocks[depth].hash);
-        let search = |from: usize, to: usize| {
-            from + prompt.blocks[from..to].partition_point(|block| self.slots.contains_key(&block.hash))
-        };
+    pub fn depth(&self, prompt: &Fingerprint) -> usize {
         if self.reported_tokens == 0 {
-            0
-        } else if guess > 0 && !holds(guess - 1) {
-            search(0, guess - 1)
-        } else if guess < prompt.blocks.len() && holds(guess) {
-            search(guess + 1, prompt.blocks.len())
-        } else {
-            guess
+            return 0;
         }
+        prompt.blocks.partition_point(|block| self.slots.contains_key(&block.hash))
     }
 
     /// Returns the seconds since the next block to be evicted was used, or `None` while the cache has room.
@@ -168,6 +161,16 @@ impl PrefixIndex {
     /// Returns the tokens of the open requests' prompts, each block once, unless the engine shares no blocks.
     pub fn pinned_tokens(&self) -> Option<u64> {
         (self.reported_tokens > 0).then(|| self.total_tokens - self.idle_tokens)
+    }
+
+    /// Returns whether so many more tokens would evict no prompt that is open, or was in the last [`LIVE_SECONDS`].
+    pub fn has_room_beside_live(&self, now: Duration, tokens: u64) -> bool {
+        let is_live = |second: u32| u64::from(second) + LIVE_SECONDS as u64 > now.as_secs();
+        let idle = self.idle_by_second.iter().filter(|(second, _)| is_live(*second));
+        let live = self
+            .pinned_tokens()
+            .map(|pinned| pinned + idle.map(|&(_, tokens)| u64::from(tokens)).sum::<u64>());
+        live.is_none_or(|live| live < MIN_TOKENS || live + tokens <= self.reported_tokens)
     }
 
     /// Protects the prompt's blocks from eviction, and adds the missing ones as provisional.
@@ -386,7 +389,11 @@ impl PrefixIndex {
 
     /// Adds a block to the list of idle blocks, just newer than the node `older`.
     fn link_after(&mut self, older: u32, slot: u32) {
-        self.idle_tokens += u64::from(self.node(slot).tokens);
+        let Node { last_used, tokens, .. } = *self.node(slot);
+        self.idle_tokens += u64::from(tokens);
+        if let Some(total) = self.idle_in_second(last_used) {
+            *total = total.saturating_add(tokens);
+        }
         let newer = std::mem::replace(&mut self.node_mut(older).newer, slot);
         self.node_mut(newer).older = slot;
         let node = self.node_mut(slot);
@@ -395,10 +402,23 @@ impl PrefixIndex {
     }
 
     fn unlink(&mut self, slot: u32) {
-        let Node { older, newer, tokens, .. } = *self.node(slot);
+        let Node { older, newer, tokens, last_used, .. } = *self.node(slot);
         self.idle_tokens -= u64::from(tokens);
+        if let Some(total) = self.idle_in_second(last_used) {
+            *total = total.saturating_sub(tokens);
+        }
         self.node_mut(older).newer = newer;
         self.node_mut(newer).older = older;
+    }
+
+    /// Returns `None` for a time that is no longer counted.
+    fn idle_in_second(&mut self, time: f64) -> Option<&mut u32> {
+        let second = time as u32;
+        let entry = &mut self.idle_by_second[second as usize % LIVE_SECONDS];
+        if entry.0 < second {
+            *entry = (second, 0);
+        }
+        (entry.0 == second).then_some(&mut entry.1)
     }
 
     fn remove(&mut self, slot: u32) {

@@ -14,9 +14,9 @@ use super::tenant::{KeyId, TenantId};
 use super::{BackendId, QueueOrder, Ticket};
 
 /// A request is overdue, and goes before its tenant's others, once its backends have done what they had pending when
-/// it arrived, and this many times the backlog that it joined. So at worst it waits about this many times as
-/// long as under first come, first served.
-const OVERDUE_FACTOR: u64 = 2;
+/// it arrived, this many times the backlog that it joined, and twice its own work. So at worst it waits about this many
+/// times as long as under first come, first served.
+const OVERDUE_FACTOR: f64 = 1.25;
 /// A place in the batch counts as this many tokens, so that time passes for the queue even if all is cached.
 pub const SEQUENCE_TOKENS: u64 = 50;
 /// A backlog's clock starts here, so that both a retry and a requeued request can be overdue in a new one.
@@ -136,7 +136,10 @@ impl Queue {
         let work = work(tokens, sequences);
         let overdue_at = match precedence {
             Precedence::Spare | Precedence::New | Precedence::Displacing => {
-                clock + waiter.pending + OVERDUE_FACTOR * (waiter.queues * work_ahead + work)
+                clock
+                    + waiter.pending
+                    + (OVERDUE_FACTOR * (waiter.queues * work_ahead) as f64) as u64
+                    + 2 * work
             }
             Precedence::Requeued => clock - 1,
             Precedence::Retry => 0,

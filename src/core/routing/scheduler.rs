@@ -20,7 +20,9 @@ use super::headroom::Booking;
 use super::policy::Selection;
 use super::prefix_index::PrefixIndex;
 use super::queue::{Holding, Precedence, Queue};
+use super::sessions::Sessions;
 use super::shared_prefixes::SharedPrefixes;
+use super::shortlist::Shortlist;
 use super::speed::{Fastest, Progress, Slowdown};
 use super::targets::{Target, TargetId, Targets};
 use super::{BackendId, Fingerprint, KeyId, RouteReason, SchedulerOptions, Tenant, Ticket};
@@ -93,6 +95,10 @@ pub struct Scheduler {
     /// The actions that `poll` has yet to return.
     actions: VecDeque<SchedulerAction>,
     shared_prefixes: SharedPrefixes,
+    shortlist: Shortlist,
+    sessions: Sessions,
+    /// When the paused requests are next tried.
+    next_resume: Option<Duration>,
     /// The tokens to the byte of each model's recent prompts.
     densities: LruCache<u64, TokenDensity>,
     /// A moving average of the tokens in a reply.
@@ -234,6 +240,10 @@ struct OpenRequest {
     tokens_per_byte: f64,
     /// How many of the prompt's leading blocks are a prefix that many conversations share.
     shared_depth: usize,
+    /// Whether it is a session's turn that may wait for room in a cache.
+    may_pause: bool,
+    /// It is not tried again before this time.
+    paused_until: Duration,
     /// Where the request went. It is `None` while the request waits.
     sent: Option<Assignment>,
 }
@@ -248,6 +258,8 @@ struct Assignment {
     at_sending: Option<Progress>,
     at_first_token: Option<Progress>,
     booking: Booking,
+    /// Whether a prefill worker computes the prompt, so that this target's cache matters little.
+    is_prefilled_elsewhere: bool,
     /// It is `None` for another replica's request, and for one that runs no model.
     charge: Option<Charge>,
 }
@@ -263,6 +275,9 @@ impl Scheduler {
             requests: HashMap::default(),
             actions: VecDeque::new(),
             shared_prefixes: SharedPrefixes::default(),
+            shortlist: Shortlist::default(),
+            sessions: Sessions::new(),
+            next_resume: None,
             densities: LruCache::sparse(MAX_MODELS),
             mean_output_tokens: INITIAL_OUTPUT_TOKENS,
             overflow: Vec::new(),
@@ -291,7 +306,8 @@ impl Scheduler {
     pub fn deadline(&self) -> Option<Duration> {
         let (_, oldest_arrival) = self.queue.oldest()?;
         let expiry = oldest_arrival.saturating_add(self.options.max_wait);
-        Some(self.targets.next_timer().map_or(expiry, |(timer, _)| timer.min(expiry)))
+        let timer = self.targets.next_timer().map(|(timer, _)| timer);
+        [Some(expiry), timer, self.next_resume].into_iter().flatten().min()
     }
 
     /// Returns the number of requests in this scheduler's queue, and their bytes.
@@ -351,10 +367,24 @@ impl Scheduler {
 }
 
 impl OpenRequest {
+    fn new(now: Duration, arrival: Arrival, tokens_per_byte: f64) -> Self {
+        Self {
+            arrival,
+            arrived_at: now,
+            tokens_per_byte,
+            shared_depth: 0,
+            may_pause: false,
+            paused_until: now,
+            sent: None,
+        }
+    }
+
     /// Returns whether the selected target can take the request now.
     fn fits(&self, selection: Selection) -> bool {
         self.arrival.sequences == 0
-            || selection.has_headroom && selection.opening.admits(self.tokens_after(selection.depth))
+            || !selection.is_paused
+                && selection.has_headroom
+                && selection.opening.admits(self.tokens_after(selection.depth))
     }
 
     /// Returns the estimated tokens of the prompt after its first `depth` blocks.

@@ -111,6 +111,11 @@ impl BackendId {
         Self(xxh3_64(name.as_bytes()))
     }
 
+    /// Returns half of the id, which tells backends apart often enough for a hint.
+    pub(super) fn short(self) -> u32 {
+        self.0 as u32
+    }
+
     pub fn to_bytes(self) -> [u8; 8] {
         self.0.to_le_bytes()
     }
@@ -227,6 +232,19 @@ impl Targets {
         let up = backends.filter(move |backend| backend.up || with_paused && backend.paused);
         let all_are_degraded = up.clone().all(|backend| backend.degraded);
         up.filter(move |backend| all_are_degraded || !backend.degraded).flat_map(|backend| &backend.ranks)
+    }
+
+    /// Returns whether any of these backends is up, and not degraded.
+    pub fn has_sound(&self, ids: &[BackendId]) -> bool {
+        ids.iter().filter_map(|id| self.backends.get(id)).any(|backend| backend.up && !backend.degraded)
+    }
+
+    /// Returns whether a backend is sound, and takes any request in this pass.
+    pub fn is_open(&self, id: BackendId, pass: u64) -> bool {
+        let is_open = |target: &Target| target.opening_in(pass) == Opening::Open;
+        self.backends
+            .get(&id)
+            .is_some_and(|backend| backend.up && !backend.degraded && backend.ranks.iter().any(is_open))
     }
 
     pub fn any_is_paused(&self, ids: &[BackendId]) -> bool {

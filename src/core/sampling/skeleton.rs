@@ -12,9 +12,18 @@ const MAX_SKELETON: usize = 4096;
 pub(super) const LABELS: [&str; 6] =
     ["user", "prompt_cache_key", "safety_identifier", "request_id", "rid", "previous_response_id"];
 
+/// It stands for the client's own seed. Clients that send one send another with each request.
+pub(super) const ANY_SEED: &str = "2147450879";
+
 /// Returns the skeleton, in which every member keeps its place and its kind, or `None` if it is too long.
 pub(super) fn of(endpoint: &Endpoint, body: &Object) -> Option<Arc<str>> {
-    of_members(endpoint, body.members().iter(), MAX_SKELETON).map(Into::into)
+    write(endpoint, body.members().iter(), MAX_SKELETON, own_seed(body).is_some()).map(Into::into)
+}
+
+/// Returns the seed that a skeleton has [`ANY_SEED`] for: a plain whole number, given once.
+pub(super) fn own_seed(body: &Object) -> Option<u64> {
+    let mut seeds = body.members().iter().filter(|member| member.name == "seed");
+    seeds.next().filter(|_| seeds.next().is_none())?.value.raw().parse().ok().filter(|&seed| seed < 1 << 53)
 }
 
 /// Returns the skeleton of only these members, or `None` if it is longer than `limit`.
@@ -22,6 +31,15 @@ pub(super) fn of_members<'m>(
     endpoint: &Endpoint,
     members: impl Iterator<Item = &'m Member<'m>>,
     limit: usize,
+) -> Option<String> {
+    write(endpoint, members, limit, false)
+}
+
+fn write<'m>(
+    endpoint: &Endpoint,
+    members: impl Iterator<Item = &'m Member<'m>>,
+    limit: usize,
+    hides_seed: bool,
 ) -> Option<String> {
     let mut skeleton = String::with_capacity(256);
     skeleton.push('{');
@@ -32,6 +50,7 @@ pub(super) fn of_members<'m>(
             // An empty list of tools overrides nothing. The first byte tells, without a walk through the first item.
             Kind::Array if is_text() && value.raw()[1..].trim_ascii_start().starts_with(']') => "[]",
             Kind::Array if is_text() => "[0]",
+            Kind::Number if hides_seed && name == "seed" => ANY_SEED,
             _ => value.raw(),
         };
         if skeleton.len() + key.raw().len() + value.len() > limit {

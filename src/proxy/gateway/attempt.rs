@@ -94,9 +94,7 @@ pub async fn run(
         AttemptResult::StalePlan(_) => guard.journal.attempt_withdrawn(),
         AttemptResult::Failed(failed) => {
             let paused = || AttemptError::new(AttemptCause::Paused, None);
-            if failed.error.cause == AttemptCause::Stalled && failed.backend.status().is_paused {
-                failed.error = paused();
-            }
+            failed.error = failed.error.clone().unless_paused(failed.backend.status().is_paused);
             // Where nothing would show the end of a pause, a refusal is all that it can be taken for.
             if failed.error.cause == AttemptCause::Paused
                 && PauseSign::of(target.info.running.family).is_none()
@@ -112,7 +110,7 @@ pub async fn run(
                 && Box::pin(failed.backend.recheck_is_paused()).await
             {
                 failed.error = paused();
-                guard.journal.attempt_was_paused();
+                guard.journal.attempt_failed_for(AttemptCause::Paused);
             }
         }
     }
@@ -181,6 +179,7 @@ pub fn target_for(
         backend: lease.backend.name.clone(),
         info: info.clone(),
         placement: lease.placement,
+        outlasts_drain: false,
         size: RequestSize {
             prompt_bytes: plan.fingerprint.prompt_bytes(),
             sequences: request.sequences(sampling),
@@ -392,8 +391,9 @@ impl AttemptContext<'_> {
     }
 }
 
-fn is_still_as_planned(state: &BackendState, target: &AttemptTarget) -> bool {
-    state.can_take(&target.placement, target.summary.ignores_pause)
+pub fn is_still_as_planned(state: &BackendState, target: &AttemptTarget) -> bool {
+    (state.can_take(&target.placement, target.summary.ignores_pause)
+        || target.outlasts_drain && state.is_only_draining())
         && state.info().is_some_and(|info| info.profile == target.info.profile)
 }
 

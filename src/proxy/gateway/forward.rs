@@ -161,7 +161,11 @@ impl RetryLoop<'_> {
     }
 
     /// Returns the engine's last reply if there is one, and else what the client is told of `failure`.
-    fn give_up(&mut self, failure: Failure) -> Result<Box<UpstreamResponse>, Failure> {
+    fn give_up(&mut self, mut failure: Failure) -> Result<Box<UpstreamResponse>, Failure> {
+        if let Some(prefill) = &mut self.prefill {
+            prefill.gave_up();
+            failure = prefill.retry.final_failure(failure);
+        }
         if let Some(blame) = &mut self.blame {
             blame.gave_up();
         }

@@ -52,7 +52,7 @@ fn why_none_serves(fleet: &FleetView) -> Option<&'static str> {
                 && group.members.iter().any(|backend| backend.status.is_in_service())
                 && fleet.needed_prefill_pool(group).is_none_or(|pool| fleet.pool_is_in_service(pool))
         };
-        (!fleet.groups.iter().any(answers)).then_some("no prefill worker is up")
+        (!fleet.groups.iter().any(answers)).then_some("every prefill worker is draining, down or excluded")
     } else if !statuses().any(|status| status.is_up && status.is_draining) {
         Some("no backend is up")
     } else if statuses().all(|status| status.is_draining) {

@@ -23,6 +23,12 @@ pub fn taken(mock: &MockEngine, job: &MockJob) -> Option<usize> {
     Some(job.prompt.len().min(cached as usize))
 }
 
+/// Returns the part of `/server_info` that shows the role. vLLM has that route only in its development mode.
+pub fn server_info(role: MockRole) -> Value {
+    let role = if role == MockRole::Prefill { "kv_producer" } else { "kv_consumer" };
+    json!({"vllm_config": {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": role}}})
+}
+
 fn asked<'j>(mock: &MockEngine, job: &'j MockJob, role: MockRole, flag: &str) -> Option<&'j Value> {
     let object = &job.body["kv_transfer_params"];
     (job.engine == Vllm && mock.options.role == Some(role) && object[flag] == true).then_some(object)

@@ -42,9 +42,6 @@ pub fn page(mock: &MockEngine) -> String {
         }
         MockKind::Sglang => sglang(mock, &ranks),
     };
-    if mock.options.engine == MockKind::Vllm && mock.options.role.is_some() {
-        series.push(("vllm:nixl_num_failed_transfers_total", "engine=\"0\"".into(), 0.0));
-    }
     // The format wants a metric's series together.
     series.sort_by_key(|(name, ..)| *name);
     let started = mock.started.as_duration().as_secs_f64();

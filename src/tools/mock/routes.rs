@@ -54,6 +54,9 @@ async fn dispatch(mock: &Arc<MockEngine>, head: &Parts, body: Incoming) -> Resul
         ("GET", "/health", _) | ("GET", "/ready", Sglang) => Response::new(Either::Left(Full::default())),
         ("GET", "/v1/models", _) => ok(&info::models(mock)),
         ("GET", "/version", Vllm) => ok(&json!({"version": engine.version()})),
+        ("GET", "/server_info", Vllm) if let Some(role) = mock.options.role => {
+            ok(&handover::server_info(role))
+        }
         ("GET", "/server_info", Sglang) => ok(&info::server_info(mock)),
         ("GET", "/v1/loads", Sglang) => ok(&info::loads(mock)),
         ("GET", _, Sglang) if let Some(Ok(number)) = path.strip_prefix(room::PATH).map(str::parse) => {

@@ -12,6 +12,9 @@ pub struct Figures {
     pub requests: usize,
     /// The requests that were shed, those of the warm-up included.
     pub shed: usize,
+    /// The requests that arrived in a second. Where each waits for an earlier reply, that is the throughput.
+    #[serde(rename = "requests_per_second")]
+    pub rate: f64,
     /// Cached tokens over prompt tokens.
     pub hit_ratio: f64,
     /// The hit ratio of one cache of the whole fleet's size. It is a reference, and not a bound.
@@ -52,10 +55,14 @@ impl Figures {
             let cached = served().map(|outcome| Some(f64::from(outcome.references?[nth])));
             cached.sum::<Option<f64>>().map(hit_ratio)
         };
+        let arrivals =
+            measured.first().zip(measured.last()).map(|(first, last)| last.arrived - first.arrived);
+        let arrivals = arrivals.unwrap_or_default();
         let work = Distribution::of(work.iter().copied());
         Self {
             requests: outcomes.len(),
             shed: outcomes.iter().filter(|outcome| outcome.backend.is_none()).count(),
+            rate: if arrivals.is_zero() { 0.0 } else { (measured.len() - 1) as f64 / arrivals.as_secs_f64() },
             hit_ratio: hit_ratio(served().map(|outcome| f64::from(outcome.cached_tokens)).sum()),
             pooled_hit_ratio: reference(0),
             infinite_hit_ratio: reference(1),

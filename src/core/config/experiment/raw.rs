@@ -106,6 +106,7 @@ impl RawExperiment {
             return Err(BuildError::at(name, message));
         }
         Ok(Experiment {
+            is_independent: false,
             name: checked_name,
             phase: phase(&arms, &self.unit, self.isolate_cache, salt.as_deref()),
             salt,

@@ -224,12 +224,16 @@ fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
         ])
     };
     let strings = regex::Regex::new(r#""(\\.|[^"\\])*":?"#).unwrap();
-    let thinking = [
+    let written = [
         ("/v1/chat/completions", r#"{"choices":[{"delta":{"reasoning":"hm","content":""}}]}"#),
         ("/v1/messages", r#"{"type":"content_block_delta","delta":{"thinking":"hm"}}"#),
         ("/v1/responses", r#"{"type":"response.reasoning_text.delta","delta":"hm"}"#),
+        (
+            "/v1/chat/completions",
+            r#"{"choices":[{"delta":{"tool_calls":[{"index":0,"function":{"arguments":"a"}}]}}]}"#,
+        ),
     ];
-    let thinking = thinking.map(|(path, event)| (path.to_owned(), format!("data: {event}\n\n")));
+    let written = written.map(|(path, event)| (path.to_owned(), format!("data: {event}\n\n")));
     let real = [
         "vllm/completions-stream",
         "vllm/messages-stream",
@@ -240,7 +244,7 @@ fn comparing_an_event_with_the_last_learns_what_reading_it_would() {
     ];
     let expected = ExpectedAnswers { prompts: 1, is_one: true };
     let mut compared = 0;
-    for (path, reply) in real.map(capture).map(|(path, _, reply)| (path, reply)).into_iter().chain(thinking) {
+    for (path, reply) in real.map(capture).map(|(path, _, reply)| (path, reply)).into_iter().chain(written) {
         let [mut comparing, mut reading] =
             [(); 2].map(|()| ReplyObserver::new(Endpoint::find(&path).unwrap(), None, expected));
         for data in sse::events(reply.as_bytes()).filter_map(sse::data) {

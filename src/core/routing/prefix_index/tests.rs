@@ -21,11 +21,9 @@ fn run(index: &mut PrefixIndex, prompt: &Fingerprint) {
 }
 
 #[test]
-fn the_oldest_prompt_loses_its_end_first_whatever_the_guess() {
+fn the_oldest_prompt_loses_its_end_first() {
     let index = holding(6000, &[prompt(1, 4), prompt(2, 4)]);
-    for guess in 0..=4 {
-        assert_eq!([1, 2, 3].map(|name| index.depth(&prompt(name, 4), guess)), [2, 4, 0]);
-    }
+    assert_eq!([1, 2, 3].map(|name| index.depth(&prompt(name, 4))), [2, 4, 0]);
 }
 
 #[test]
@@ -36,7 +34,7 @@ fn a_running_prompt_is_never_evicted() {
     for name in 2..9 {
         run(&mut index, &prompt(name, 2));
     }
-    assert_eq!([1, 7, 8].map(|name| index.depth(&prompt(name, 4), 0)), [4, 0, 2]);
+    assert_eq!([1, 7, 8].map(|name| index.depth(&prompt(name, 4))), [4, 0, 2]);
 }
 
 #[test]
@@ -45,7 +43,7 @@ fn a_prompt_that_never_ran_leaves_only_what_others_put_there() {
     index.pin(&prompt(1, 4), 1.0);
     run(&mut index, &prompt(1, 2));
     index.unpin(&prompt(1, 4), Duration::ZERO);
-    assert_eq!((index.depth(&prompt(1, 4), 0), index.total_tokens), (2, 2000));
+    assert_eq!((index.depth(&prompt(1, 4)), index.total_tokens), (2, 2000));
 }
 
 #[test]
@@ -53,7 +51,7 @@ fn a_prompt_that_cannot_fit_evicts_nothing() {
     let mut index = holding(9000, &[prompt(1, 4)]);
     index.pin(&prompt(2, 10), 1.0);
     index.unpin(&prompt(2, 10), Duration::ZERO);
-    assert_eq!((index.depth(&prompt(1, 4), 0), index.total_tokens), (4, 4000));
+    assert_eq!((index.depth(&prompt(1, 4)), index.total_tokens), (4, 4000));
 }
 
 #[test]
@@ -84,7 +82,7 @@ fn prompts_that_never_ran_leave_the_same_blocks_as_if_they_had_not_been_sent() {
             index.unpin(unserved, Duration::ZERO);
         }
         let depths =
-            |index: &PrefixIndex| Vec::from_iter((0..103).map(|name| index.depth(&prompt(name, 40), 0)));
+            |index: &PrefixIndex| Vec::from_iter((0..103).map(|name| index.depth(&prompt(name, 40))));
         assert_eq!(depths(&index), depths(&undisturbed), "seed {seed}");
         assert_eq!((index.total_tokens, index.displaced.len()), (undisturbed.total_tokens, 0));
     }
@@ -95,16 +93,16 @@ fn a_displaced_prompt_that_is_sent_again_is_restored_whole() {
     let mut index = holding(4000, &[prompt(1, 4)]);
     index.pin(&prompt(2, 4), 1.0);
     index.presume(&prompt(2, 4));
-    assert_eq!(index.depth(&prompt(1, 4), 0), 0);
+    assert_eq!(index.depth(&prompt(1, 4)), 0);
     index.pin(&prompt(1, 2), 1.0);
     index.unpin(&prompt(2, 4), Duration::ZERO);
     index.unpin(&prompt(1, 2), Duration::ZERO);
-    assert_eq!((index.depth(&prompt(1, 4), 0), index.idle_tokens), (4, 4000));
+    assert_eq!((index.depth(&prompt(1, 4)), index.idle_tokens), (4, 4000));
 }
 
 #[test]
 fn a_cache_that_is_off_holds_nothing() {
-    assert_eq!(holding(0, &[prompt(1, 4)]).depth(&prompt(1, 4), 4), 0);
+    assert_eq!(holding(0, &[prompt(1, 4)]).depth(&prompt(1, 4)), 0);
 }
 
 #[test]
@@ -114,7 +112,7 @@ fn a_size_that_is_twice_too_large_or_half_is_corrected() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let prompt = prompt(random.u64(..60), 4);
-            let [cached, predicted] = [&engine, &index].map(|cache| 1000 * cache.depth(&prompt, 0) as u64);
+            let [cached, predicted] = [&engine, &index].map(|cache| 1000 * cache.depth(&prompt) as u64);
             run(&mut engine, &prompt);
             run(&mut index, &prompt);
             index.correct(&prompt, predicted, cached);
@@ -128,7 +126,7 @@ fn three_different_cold_prompts_that_should_be_warm_are_a_flush() {
     let mut index = holding(9000, &[prompt(1, 4)]);
     let depths = [2, 2, 3, 2, 3, 4].map(|name| {
         index.correct(&prompt(name, 4), 4000, 0);
-        index.depth(&prompt(1, 4), 0)
+        index.depth(&prompt(1, 4))
     });
     assert_eq!(depths, [4, 4, 4, 4, 4, 0]);
 }

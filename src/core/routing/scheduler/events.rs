@@ -11,10 +11,11 @@ use crate::core::routing::accounts::Passage;
 use crate::core::routing::density::TokenDensity;
 use crate::core::routing::gate::{Opening, SHORT_PREFILL};
 use crate::core::routing::load::{NewRequest, PREFILL_BUDGET, Sender};
-use crate::core::routing::policy::{Candidates, Selection};
+use crate::core::routing::policy::{Candidates, ScoringContext, Selection};
 use crate::core::routing::queue::{Precedence, Waiter};
+use crate::core::routing::sessions::MIN_TOKENS;
 use crate::core::routing::targets::TargetId;
-use crate::core::routing::{KeyId, QueueOrder, ReplicaId};
+use crate::core::routing::{BalancePolicy, KeyId, QueueOrder, ReplicaId};
 
 /// What each second costs a request that ends unserved: tokens of its prompt, and of each unstreamed reply.
 const UNSEEN_PREFILL_RATE: f64 = 25_000.0;
@@ -28,11 +29,12 @@ impl Scheduler {
         let tokens_per_byte = self.tokens_per_byte(arrival.model);
         let tenant = arrival.tenant.id();
         self.accounts.arrived(now, arrival.tenant, arrival.sequences);
-        let Some(candidates) = Candidates::new(&self.targets, &arrival, now) else {
+        self.shortlist.grow_for(arrival.eligible.len());
+        let shortlist = self.shortlist_for(&arrival);
+        let Some(candidates) = Candidates::new(&self.targets, shortlist.as_deref(), &arrival, now) else {
             let is_paused = self.targets.any_is_paused(&arrival.eligible);
             if is_paused && arrival.precedence != Precedence::Spare {
-                let request =
-                    OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
+                let request = OpenRequest::new(now, arrival, tokens_per_byte);
                 self.enqueue(now, ticket, request, 0);
             } else {
                 self.accounts.withdrawn(tenant, arrival.sequences);
@@ -50,10 +52,17 @@ impl Scheduler {
         let is_long = arrival.prompt.bytes(deepest) as f64 * tokens_per_byte > PREFILL_BUDGET as f64;
         let shared_depth = if is_shared && !(is_long && candidates.has_idle_holder()) { deepest } else { 0 };
         let restraint = self.accounts.restraint(now, tenant);
+        let may_pause = arrival.prompt.bytes(blocks.len()) as f64 * tokens_per_byte >= MIN_TOKENS as f64
+            && self.sessions.turn_began(now, tenant, &arrival.prompt, deepest)
+            && self.options.policy == BalancePolicy::Prefix
+            && arrival.precedence < Precedence::Retry
+            && !self.longest_pause().is_zero();
         let context = self.scoring_context(now, &arrival, tokens_per_byte, shared_depth, restraint);
+        let context = ScoringContext { may_pause, ..context };
         let selection = candidates.select(self.options.policy, &context);
 
-        let request = OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth, sent: None };
+        let request =
+            OpenRequest { shared_depth, may_pause, ..OpenRequest::new(now, arrival, tokens_per_byte) };
         let most = self.opening_past_queue(selection.target.backend, tenant, restraint);
         let skips_queue = self.options.order == QueueOrder::Off
             || request.fits(Selection { opening: selection.opening.min(most), ..selection });
@@ -108,10 +117,10 @@ impl Scheduler {
     ) -> Option<Ticket> {
         self.fire_timers(now);
         let target = TargetId { backend: *arrival.eligible.first()?, rank };
-        let depth = self.targets.get(target)?.prefix_index.depth(&arrival.prompt, 0);
+        let depth = self.targets.get(target)?.prefix_index.depth(&arrival.prompt);
         let ticket = self.next_ticket();
         let tokens_per_byte = self.tokens_per_byte(arrival.model);
-        let request = OpenRequest { arrival, arrived_at: now, tokens_per_byte, shared_depth: 0, sent: None };
+        let request = OpenRequest::new(now, arrival, tokens_per_byte);
         self.requests.insert(ticket, request);
         let selection = Selection {
             target,
@@ -121,6 +130,7 @@ impl Scheduler {
             opening: Opening::Open,
             has_headroom: true,
             any_has_headroom: true,
+            is_paused: false,
         };
         self.assign(now, ticket, selection, Sender::Peer(replica));
         Some(ticket)
@@ -147,7 +157,10 @@ impl Scheduler {
 
     /// Records whether another engine prefills a request, or its target does after all. The request keeps its place there.
     pub fn prefills_elsewhere(&mut self, now: Duration, ticket: Ticket, is_elsewhere: bool) {
-        let Some(OpenRequest { arrival, sent: Some(sent), .. }) = self.requests.get(&ticket) else { return };
+        let Some(OpenRequest { arrival, sent: Some(sent), .. }) = self.requests.get_mut(&ticket) else {
+            return;
+        };
+        sent.is_prefilled_elsewhere = is_elsewhere;
         let Some(target) = self.targets.get(sent.target).filter(|it| it.generation == sent.generation) else {
             return;
         };
@@ -158,7 +171,8 @@ impl Scheduler {
             let request = NewRequest { cached, uncached, sequences, streams, sender: Sender::Local };
             target.load.start_prefill(now, ticket, request);
         }
-        self.on_load_change(now, sent.target.backend);
+        let backend = sent.target.backend;
+        self.on_load_change(now, backend);
     }
 
     /// Ends a request, whether it was sent or still waits. A second call does nothing.
@@ -179,6 +193,12 @@ impl Scheduler {
             target.load.prefilled(now, ticket);
         }
         target.prefix_index.unpin(prompt, now);
+        // Only this replica's own requests have a charge, and of the others' the next turn may not come here.
+        let is_own_turn =
+            end != RequestEnd::Unserved && sent.charge.is_some() && !sent.is_prefilled_elsewhere;
+        if is_own_turn && sent.placement.tokens >= MIN_TOKENS {
+            self.sessions.turn_ended(now, arrival.tenant, prompt);
+        }
         if let RequestEnd::Served { prompt: Some(tokens), cached: Some(cached), .. } = end {
             target.prefix_index.correct(prompt, sent.placement.predicted(Some(tokens)), cached);
         }
@@ -284,6 +304,7 @@ impl Scheduler {
     /// Does all that was due by `now`: ends presumed prefills, asks for load, and sheds expired requests.
     pub(super) fn fire_timers(&mut self, now: Duration) {
         self.now = now;
+        self.dirty |= self.next_resume.take_if(|at| *at <= now).is_some();
         while let Some((due, id)) = self.targets.next_timer()
             && due <= now
             && let Some(backend) = self.targets.backend(id)

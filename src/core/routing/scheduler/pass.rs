@@ -91,7 +91,19 @@ impl Scheduler {
             });
             let Some(ticket) = cursor.next(held.most_for_each()) else { continue };
             let mut next_turn = Some(turn);
+            let paused_until = self.requests[&ticket].paused_until;
+            if paused_until > now {
+                self.next_resume = Some(paused_until);
+                turns.push(Reverse(turn));
+                continue;
+            }
             match self.select(now, ticket, queue.is_overdue(ticket), restraint) {
+                // A paused request reserves nothing, and holds up no other. The caches count live sessions by the second.
+                Some(selection) if selection.is_paused => {
+                    let resume = Duration::from_secs(now.as_secs() + 1);
+                    self.requests.entry(ticket).and_modify(|request| request.paused_until = resume);
+                    self.next_resume = Some(resume);
+                }
                 Some(selection) if self.requests[&ticket].fits(selection) => {
                     let passage = match turn.is_starved() {
                         true => Passage::Starved,

@@ -4,13 +4,13 @@
 use std::time::Duration;
 
 use super::{Arrival, Assignment, BackendId, Placement, Scheduler, SchedulerAction, ShedReason, Ticket};
-use crate::core::routing::QueueOrder;
 use crate::core::routing::accounts::Passage;
 use crate::core::routing::gate::{Opening, SHORT_PREFILL};
 use crate::core::routing::headroom::{Footprint, Restraint};
 use crate::core::routing::load::{NewRequest, Sender};
 use crate::core::routing::policy::{Candidates, ScoringContext, Selection};
 use crate::core::routing::tenant::TenantId;
+use crate::core::routing::{BalancePolicy, QueueOrder};
 
 /// The most requests past `max_requests` that may wait to hear whether an engine has room for them.
 const MAX_OVERFLOW: usize = 1024;
@@ -123,7 +123,31 @@ impl Scheduler {
         let mut context =
             self.scoring_context(now, arrival, request.tokens_per_byte, request.shared_depth, restraint);
         context.is_overdue = is_overdue;
-        Some(Candidates::new(&self.targets, arrival, now)?.select(self.options.policy, &context))
+        context.may_pause = request.may_pause && now < request.arrived_at + self.longest_pause();
+        let shortlist = self.shortlist_for(arrival);
+        Some(
+            Candidates::new(&self.targets, shortlist.as_deref(), arrival, now)?
+                .select(self.options.policy, &context),
+        )
+    }
+
+    /// Returns the backends to weigh for a request, of which at least one is up, unless all are to be weighed.
+    pub(super) fn shortlist_for(&self, arrival: &Arrival) -> Option<Vec<BackendId>> {
+        // Replicas that do not hear of each other agree on a new prefix's place only by seeing the whole ring.
+        if self.options.policy != BalancePolicy::Prefix || self.peers_unsynced {
+            return None;
+        }
+        let is_open = |id| self.targets.is_open(id, self.pass);
+        let listed = self.shortlist.of(&arrival.eligible, &arrival.prompt, self.placement_count, is_open)?;
+        self.targets.has_sound(&listed).then_some(listed)
+    }
+
+    /// A pause leaves a request half of `max_wait` to get its turn in, so that no request is shed for one.
+    pub(super) fn longest_pause(&self) -> Duration {
+        match self.options.order {
+            QueueOrder::Off => Duration::ZERO,
+            _ => self.options.max_pause.min(self.options.max_wait / 2),
+        }
     }
 
     pub(super) fn scoring_context(
@@ -142,6 +166,7 @@ impl Scheduler {
             shared_depth,
             tie_breaker: self.placement_count,
             is_overdue: false,
+            may_pause: false,
             restraint,
             own_output: if restraint.level > 0 {
                 self.expected_output(arrival) * arrival.sequences
@@ -211,6 +236,7 @@ impl Scheduler {
             target.last_shared_placement = self.placement_count;
         }
         target.prefix_index.pin(prompt, request.tokens_per_byte);
+        self.shortlist.sent(prompt, id.backend);
         let uncached = request.tokens_after(depth);
         let Arrival { streams, sequences, max_output, .. } = request.arrival;
         // Of the others we hear too late, and a wait for room or for other sequences is no slowness.
@@ -223,6 +249,7 @@ impl Scheduler {
             generation: target.generation,
             placement,
             booking: target.headroom.sent(footprint),
+            is_prefilled_elsewhere: false,
             charge: None,
             at_first_token: None,
             at_sending: is_timed.then(|| target.progress(now)),

@@ -173,3 +173,26 @@ fn what_a_reply_changes_shows_in_its_own_record_and_header_and_in_no_other() {
     }
     assert_eq!(told(&plan.params), before);
 }
+
+#[test]
+fn a_plan_that_is_shared_between_seeds_is_that_of_each_seed() {
+    let seeds =
+        ["7", "8", "0", "-1", "4294967295", "4294967296", "9223372036854775808", "1.0", "\"7\"", "null"];
+    for rules in [RULES, "force.seed = 3", "default.seed = 3", "forbid = ['seed']"] {
+        let (case, plans) = (under(rules), PlanCache::default());
+        let context = RuleContext { plans: Some(&plans), ..case.rule_context() };
+        for (engine, path) in ROUTES {
+            let settings = Arc::new(settings(engine, Some("{}")));
+            for seed in seeds {
+                let body = format!(r#"{{"messages":[],"seed":{seed}}}"#);
+                let request = RequestBody::read(Endpoint::find(path).unwrap(), body.as_bytes()).unwrap();
+                let afresh = Planned::of(&SamplingPlan::new(&request, &context, &settings), &request);
+                assert_eq!(
+                    Planned::of(&context.plan(&request, &settings), &request),
+                    afresh,
+                    "{path} {body}"
+                );
+            }
+        }
+    }
+}

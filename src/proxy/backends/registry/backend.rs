@@ -301,6 +301,12 @@ impl BackendState {
         is_open && placement.rank.is_none_or(|rank| usize::from(rank) < ranks)
     }
 
+    /// Returns whether the backend is draining, and would take requests otherwise.
+    pub fn is_only_draining(&self) -> bool {
+        let status = self.health.status();
+        status.is_draining && HealthStatus { is_draining: false, ..status }.takes_requests()
+    }
+
     /// An inspection that has failed ends the wait too, or a slow info route would hold up every request.
     fn awaits_inspection(&self, restart_signs: u64) -> bool {
         !self.is_inspected_since(restart_signs)

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::{AttemptContext, Connected, Unconnected, max_engine_requests};
 use crate::core::engine::Outcome;
 use crate::core::journal::{AttemptTarget, PrefillJournal, RelayedReply, RequestEnding};
+use crate::core::planner::RANK_HEADER;
 use crate::core::record::AttemptCause;
 use crate::core::retry::AttemptError;
 use crate::core::routing::RequestEnd;
@@ -56,6 +57,9 @@ impl AttemptContext<'_> {
             journal.attempt_sent();
         });
         let mut request = self.engine_request(uri, &target, worker.id, &state, &guard.journal.id);
+        if let Some(rank) = target.placement.rank {
+            request.headers_mut().insert(RANK_HEADER, rank.into());
+        }
         let span = guard.prefill_sent(&worker.url, request.headers_mut());
         watch.lease.sending(engine_requests);
         let (journal, memory) = (journal.clone(), guard.memory.clone());

@@ -13,7 +13,7 @@ use crate::core::legs::{Handover, PromptTokens, ask_for_handover, why_undivided}
 use crate::core::record::{FindingCode, SkipReason};
 use crate::core::sampling::SamplingPlan;
 use crate::proxy::backends::Lease;
-use crate::proxy::gateway::attempt::{AttemptResult, Unconnected, max_engine_requests};
+use crate::proxy::gateway::attempt::{AttemptResult, Unconnected, is_still_as_planned, max_engine_requests};
 use crate::proxy::gateway::upstream::UpstreamResponse;
 use crate::proxy::services::Subject;
 
@@ -56,9 +56,11 @@ impl RetryLoop<'_> {
         decode.prefills_elsewhere(held.is_ok());
         self.guard.copy_runs_on(&decode.backend);
         let fields = Vec::from_iter(held.iter().map(|held| held.handover.field()));
-        let result = match self.target_on(&decode, leg.route) {
-            Some(_) => self.attempt(decode, target, &leg.route.plan, &fields).await,
-            None => AttemptResult::StalePlan(decode),
+        // The request is open on its decode worker, so a drain that has begun meanwhile waits for it.
+        let target = AttemptTarget { outlasts_drain: !fields.is_empty(), ..target };
+        let result = match is_still_as_planned(&decode.backend.state(), &target) {
+            true => self.attempt(decode, target, &leg.route.plan, &fields).await,
+            false => AttemptResult::StalePlan(decode),
         };
         // A decode worker that got the handover may have used it up.
         if !matches!(&result, AttemptResult::Reply(_))
@@ -101,9 +103,12 @@ impl RetryLoop<'_> {
             };
             match reply {
                 Ok(reply) => return Ok(self.handover_in(leg, &reply)),
-                Err(error) => self.prefill_failed(leg, &worker, &error),
+                Err(error) => {
+                    self.prefill_failed(leg, &worker, &error.unless_paused(worker.status().is_paused))
+                }
             };
         }
+        leg.state.gave_up();
         let has_failed = leg.state.broke_worker || !tried.is_empty();
         Ok(Err(if has_failed { SkipReason::Failed } else { SkipReason::NoWorker }))
     }

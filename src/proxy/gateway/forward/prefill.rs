@@ -42,6 +42,13 @@ pub(super) struct PrefillLeg<'a> {
     pub state: &'a mut PrefillState,
 }
 
+impl PrefillState {
+    /// No prefill worker has served the request. If it has failed on two, neither is to blame.
+    pub fn gave_up(&mut self) {
+        self.blame.iter_mut().for_each(|blame| blame.gave_up());
+    }
+}
+
 impl RetryLoop<'_> {
     /// As [`Self::run_legs`], on a decode worker.
     pub(super) async fn run_pair(
@@ -88,6 +95,7 @@ impl RetryLoop<'_> {
                 Ok(lease) => {
                     self.guard.journal.moved_to_pool(decode.backend.pool.clone());
                     self.guard.copy_runs_on(&lease.backend);
+                    self.check_budgets_after_queue()?;
                     return Ok(Some(lease));
                 }
                 Err(ShedReason::NoHealthyBackend) => break,
@@ -136,7 +144,10 @@ impl RetryLoop<'_> {
         self.guard.journal.entered_queue(entered, leg.side.pool.as_str().into());
         let keep_alive = async {
             self.while_queued(route).await;
-            pending().await
+            // Only there does the request plan again if it gets no worker.
+            if leg.protocol == Protocol::Handover {
+                pending::<()>().await;
+            }
         };
         let lease = tokio::select! {
             biased;
@@ -144,7 +155,7 @@ impl RetryLoop<'_> {
             () = none_takes_requests(registry, &eligible), if leg.protocol == Protocol::Handover => {
                 Err(ShedReason::NoHealthyBackend)
             }
-            never = keep_alive => never,
+            () = keep_alive => Err(ShedReason::NoHealthyBackend),
         };
         // Only a request that ends in this queue has the wait in its own record. Otherwise it is the leg's.
         if !matches!(lease, Err(ShedReason::Full | ShedReason::Displaced | ShedReason::Expired)) {

@@ -16,7 +16,7 @@ fn full_cache() -> Harness {
 /// Returns the tokens of a prompt of 4,096 that each rank of the first backend is believed to hold.
 fn cached_by_rank(harness: &Harness, name: u64) -> Vec<usize> {
     let targets = harness.scheduler.targets.available(&harness.ids[..1]);
-    targets.map(|target| 256 * target.prefix_index.depth(&prompt(&[(name, 4096)]), 0)).collect()
+    targets.map(|target| 256 * target.prefix_index.depth(&prompt(&[(name, 4096)]))).collect()
 }
 
 fn cached(harness: &Harness) -> [usize; 8] {
@@ -121,4 +121,17 @@ fn requests_that_are_open_during_a_move_end_harmlessly_on_both_sides() {
     let large = new.stream(&[(100, 8 * 4096)]);
     new.finish(large);
     assert_eq!(cached(&new), [0; 8]);
+}
+
+#[test]
+fn in_a_fleet_too_large_to_weigh_whole_new_conversations_spread_and_each_stays_where_it_began() {
+    let mut harness = Harness::new(300, DEFAULTS);
+    let mut turn = |name: u64, tokens: u64| {
+        let ticket = harness.stream(&[(name, tokens)]);
+        harness.first_token(ticket);
+        harness.backend(ticket).unwrap()
+    };
+    let homes = Vec::from_iter((1..=200).map(|name| turn(name, 4096)));
+    assert!(std::collections::BTreeSet::from_iter(&homes).len() > 180);
+    assert_eq!(Vec::from_iter((1..=200).map(|name| turn(name, 5120))), homes);
 }

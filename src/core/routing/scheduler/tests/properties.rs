@@ -114,6 +114,7 @@ fn tenant(random: &mut Rng) -> Tenant {
 
 fn options(random: &mut Rng) -> SchedulerOptions {
     SchedulerOptions {
+        max_pause: Duration::from_secs(1),
         policy: [
             BalancePolicy::Prefix,
             BalancePolicy::RoundRobin,
