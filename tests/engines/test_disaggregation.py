@@ -32,7 +32,11 @@ def worker(role, folder):
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(worker(role, folder)) for role in ("kv_producer", "kv_consumer")]
+        workers = [stack.enter_context(worker(role, folder)) for role in ("kv_producer", "kv_consumer")]
+        for it in workers:
+            # Its first answer takes so long that the gateway would suspect a restart, and state no defaults.
+            get(f"{it.url}/server_info?config_format=json")
+        yield workers
 
 
 def text(number):
@@ -83,8 +87,7 @@ def test_the_cache_moves_on_each_route_and_the_record_has_the_decode_workers_val
                     "n",
                     "seed",
                 ):
-                    stated = record["params"][name]
-                    assert stated.get("effective", stated) == pytest.approx(second["params"][name]), (path, name)
+                    assert record["params"][name]["effective"] == pytest.approx(second["params"][name]), name
                 eventually(lambda before=before: moved(decode) > before)
         print(f"\n{moved(decode) / 1e6:.1f} MB moved")
         for name, before in zip(("queries", "hits"), theirs, strict=True):

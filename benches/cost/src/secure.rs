@@ -44,6 +44,7 @@ impl SecureClient {
         fs::write(folder.join("key.pem"), made.signing_key.serialize_pem())?;
         let mut roots = RootCertStore::empty();
         roots.add(made.cert.der().clone())?;
+        #[expect(deprecated, reason = "the gateway uses ring too")]
         let config = ClientConfig::builder_with_provider(ring::default_provider().into());
         Ok(Self(
             config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth(),

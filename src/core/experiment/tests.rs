@@ -333,11 +333,11 @@ fn the_phase_follows_the_arms_and_their_shares_and_not_enroll() {
 #[test]
 fn no_earlier_request_changes_a_verdict() {
     let settings = settings("vllm", "{}");
-    let config = text("", "default = { top_p = 0.5 }", "default = { top_p = 0.9 }");
+    let config = forcing("top_p = 0.5", "top_p = 0.9");
     let (config, cache) = (parse(&config).unwrap(), VerdictCache::default());
     let mut reasons = Vec::new();
     for user in 0..8 {
-        for body in ["{}", r#"{"top_p":0.7}"#, r#"{"seed":1}"#, r#"{"seed":2,"temperature":0}"#] {
+        for body in ["{}", r#"{"temperature":0}"#, r#"{"seed":1}"#, r#"{"seed":2,"temperature":0}"#] {
             let request = &RequestBody::read(Endpoint::find(CHAT).unwrap(), body.as_bytes()).unwrap();
             let headers = &HeaderMap::from_iter([("x-user".parse().unwrap(), user.into())]);
             let rules = &RuleContext::default();

@@ -147,8 +147,8 @@ fn requests_share_a_plan_if_only_their_text_differs_until_it_is_crowded_out() {
     let first = says("Hi");
     assert!(Arc::ptr_eq(&first, &says("Bye")));
     assert_eq!((first.mode, says("Hi /no_think").mode), (Some(Mode::Thinking), Some(Mode::NonThinking)));
-    for seed in 0..MAX_PLANS.get() {
-        plan(json!({"seed": seed}));
+    for limit in 0..MAX_PLANS.get() {
+        plan(json!({"max_tokens": limit + 1}));
     }
     assert!(!Arc::ptr_eq(&first, &says("Hi")));
     let long = || plan(json!({"stop": "x".repeat(5000)}));

@@ -174,7 +174,7 @@ fn an_endless_flow_of_small_requests_cannot_starve_a_large_one() {
 }
 
 #[test]
-fn a_request_waits_for_at_most_twice_the_queue_that_it_joined() {
+fn a_request_waits_for_at_most_a_quarter_more_than_the_queue_that_it_joined_and_twice_its_own_work() {
     let mut harness = Harness::new(1, DEFAULTS);
     for name in 0..101 {
         harness.stream(&[(name, 5000)]);
@@ -186,7 +186,7 @@ fn a_request_waits_for_at_most_twice_the_queue_that_it_joined() {
         harness.finish(harness.sent[done as usize].0);
         done += 1;
     }
-    assert_eq!(done, 1 + 2 * (100 + 20));
+    assert_eq!(done, 1 + 125 + 2 * 20);
 }
 
 #[test]
