@@ -1,4 +1,4 @@
-"""Two real SGLangs that move their KV cache with NIXL. Their models differ only in their sampling defaults."""
+"""Two real SGLangs that move their KV cache with NIXL, and differ only in their sampling defaults."""
 
 import contextlib
 import json
