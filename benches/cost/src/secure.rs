@@ -100,9 +100,12 @@ impl Sender {
         let httparse::Status::Complete(length) = head.parse(written)? else {
             anyhow::bail!("a head has no end")
         };
-        let origin = if matches!(self, Self::Two(_)) { "https://127.0.0.1" } else { "" };
+        let is_http2 = matches!(self, Self::Two(_));
+        let origin = if is_http2 { "https://127.0.0.1" } else { "" };
         let request = Request::post(format!("{origin}{}", head.path.unwrap_or_default()));
-        let request = head.headers.iter().fold(request, |request, it| request.header(it.name, it.value));
+        // HTTP/2 has the host in the target, and nginx refuses a second one.
+        let headers = head.headers.iter().filter(|it| !(is_http2 && it.name.eq_ignore_ascii_case("host")));
+        let request = headers.fold(request, |request, it| request.header(it.name, it.value));
         let request = request.body(Bytes::copy_from_slice(&written[length..]).into())?;
         let reply = match self {
             Self::One(sender) => {

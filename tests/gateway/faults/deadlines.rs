@@ -110,9 +110,9 @@ fn a_connection_that_is_not_accepted_gives_504() {
     let rig = Rig::one("[deadlines]\nconnect = '300ms'", serve);
     let address = rig.backends[0].url.trim_start_matches("http://").parse().unwrap();
     let door = rig.backends[0].door.lock().unwrap();
-    let backlog: Vec<_> = (0..5000)
-        .map_while(|_| TcpStream::connect_timeout(&address, Duration::from_millis(200)).ok())
-        .collect();
+    // The second try keeps a stall of this thread from passing for a full backlog.
+    let connect = || TcpStream::connect_timeout(&address, Duration::from_millis(200));
+    let backlog: Vec<_> = (0..5000).map_while(|_| connect().or_else(|_| connect()).ok()).collect();
     let reply = rig.gateway.chat(json!({}));
     assert_eq!((reply.status, &*ending(&rig.gateway, &reply)), (504, "timeout connect_timeout"));
     drop((backlog, door));
