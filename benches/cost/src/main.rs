@@ -206,7 +206,8 @@ async fn stream_runs(
         if !args.only.contains(&scenario) {
             continue;
         }
-        let count = wanted.min(files.saturating_sub(SPARE_FILES) / 2);
+        // tokenweir keeps the last eighth of its connections for other keys.
+        let count = wanted.min(files.saturating_sub(SPARE_FILES) / 2 * 7 / 8);
         if count < wanted {
             eprintln!("{count} streams in place of {wanted}: a process may open {files} files");
         }

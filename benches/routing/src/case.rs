@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 
 use crate::peers::{Peer, PeerRule};
-use crate::sessions::ClosedLoop;
 use crate::workload::Workload;
+use routing_bench::sessions::ClosedLoop;
 use tokenweir::unstable::routing::{QueueOrder, SchedulerOptions};
 use tokenweir::unstable::simulate::driver::{OpenLoop, Router, SimulatedFleet, Traffic};
 use tokenweir::unstable::simulate::figures::Figures;

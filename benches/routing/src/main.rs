@@ -8,7 +8,6 @@ mod generate;
 mod memo;
 mod peers;
 mod scale;
-mod sessions;
 mod stress;
 mod tables;
 #[cfg(test)]

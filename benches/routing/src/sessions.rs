@@ -10,6 +10,8 @@ use serde::Deserialize;
 use tokenweir::unstable::simulate::driver::Traffic;
 use tokenweir::unstable::simulate::trace::{Request, Trace, link};
 
+/// The name of the recordings in the folder of the traces.
+pub const FILE: &str = "claude_code_sessions.jsonl.gz";
 const BLOCK_SIZE: u32 = 256;
 /// The recordings have blocks of 64 tokens.
 const RECORDED_PER_BLOCK: usize = 4;

@@ -8,9 +8,9 @@ use crate::fairness;
 use crate::generate::TraceGenerator;
 use crate::memo::RunCache;
 use crate::peers::PeerRule;
-use crate::sessions;
 use crate::tables::Table;
 use crate::workload::{Workload, WorkloadKind};
+use routing_bench::sessions;
 use tokenweir::unstable::simulate::figures::Figures;
 use tokenweir::unstable::simulate::hardware::Hardware;
 

@@ -5,14 +5,13 @@ use std::io::BufReader;
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
+use routing_bench::sessions;
 
 use crate::generate::TraceGenerator;
-use crate::sessions;
 use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Trace, link};
 
 const CONVERSATION: &str = "mooncake_conversation.jsonl.gz";
 const SYNTHETIC: &str = "mooncake_synthetic.jsonl.gz";
-const SESSIONS: &str = "claude_code_sessions.jsonl.gz";
 const LONG_PROMPTS: Objective = Objective { p90: 5.0, p99: 20.0 };
 const SHORT_PROMPTS: Objective = Objective { p90: 1.0, p99: 4.0 };
 
@@ -73,9 +72,9 @@ impl Workload {
             WorkloadKind::Conv => mooncake(&file(CONVERSATION)?)?,
             WorkloadKind::Tool => generator.with_tools(mooncake(&file(CONVERSATION)?)?),
             WorkloadKind::Synth => mooncake(&file(SYNTHETIC)?)?,
-            WorkloadKind::Code => {
-                read(&file(SESSIONS)?, |file| sessions::read(BufReader::new(MultiGzDecoder::new(file))))?
-            }
+            WorkloadKind::Code => read(&file(sessions::FILE)?, |file| {
+                sessions::read(BufReader::new(MultiGzDecoder::new(file)))
+            })?,
             WorkloadKind::Hot => generator.chat(5000),
             WorkloadKind::Nosh => generator.unshared(16_000),
         };

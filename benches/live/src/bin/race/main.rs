@@ -11,27 +11,34 @@ use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Request, Trace};
+use flate2::read::MultiGzDecoder;
+use routing_bench::sessions;
+use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Trace};
 
 use router::Router;
 use trial::Trial;
 
+const USUAL_REQUESTS: usize = 1500;
+
 /// Replays a trace through real routers in front of mock engines, and prints a table
 #[derive(Parser)]
 struct Args {
-    /// The folder with mooncake_conversation.jsonl.gz and mooncake_synthetic.jsonl.gz
+    /// The folder of the traces, which docs/routing-results.md names
     traces: PathBuf,
     #[arg(long, value_enum, default_value = "conversation")]
     trace: Workload,
-    /// How many of its requests to replay [default: 1500 of conversation, all of synthetic]
+    /// How many of its requests to replay [default: all of synthetic, 1500 of the others]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(20..))]
     requests: Option<u32>,
     /// How many to pass over first
     #[arg(long, value_name = "N", default_value_t = 0)]
     skip: usize,
-    /// Requests a second for each backend, on the engines' clock [default: 0.75 and 1 times the trace's knee]
+    /// Draws the sessions of code
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// For each backend: requests a second on the engines' clock, or sessions of code [default: two that suit the trace]
     #[arg(long, value_delimiter = ',', value_parser = positive)]
     loads: Vec<f64>,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "streamed,whole")]
@@ -72,6 +79,8 @@ struct Args {
 enum Workload {
     Conversation,
     Synthetic,
+    /// Agents' sessions in a closed loop. Give it --speed 1, since the gateway's pauses follow the wall clock
+    Code,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -93,11 +102,20 @@ async fn main() -> Result<()> {
 
 async fn race(args: &Args) -> Result<()> {
     ensure!(args.prefill < args.backends, "--prefill leaves no decode worker");
-    let requests = read_requests(args)?;
+    let (trace, requests) = match args.trace {
+        Workload::Code => {
+            (read_sessions(args)?, args.requests.map_or(USUAL_REQUESTS, |count| count as usize))
+        }
+        Workload::Conversation | Workload::Synthetic => {
+            let trace = read_requests(args)?;
+            let requests = trace.requests.len();
+            (trace, requests)
+        }
+    };
     let scratch = tempfile::tempdir()?;
     let tokenweir = args.tokenweir.clone().unwrap_or(std::env::current_exe()?.with_file_name("tokenweir"));
-    let usual = [0.75, 1.0].map(|share| share * args.trace.knee());
-    table::heading(args, requests.len());
+    let usual = args.trace.usual_loads();
+    table::heading(args, requests);
     let loads = if args.loads.is_empty() { &usual } else { args.loads.as_slice() };
     for &load in loads {
         for &replies in &args.replies {
@@ -106,35 +124,49 @@ async fn race(args: &Args) -> Result<()> {
                 let folder = args.logs.as_deref().unwrap_or(scratch.path()).join(&title);
                 fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
                 let trial = Trial { args, tokenweir: &tokenweir, folder, router, replies, load };
-                table::row(&trial, &trial.run(&requests).await.context(title)?);
+                table::row(&trial, &trial.run(&trace, requests).await.context(title)?);
             }
         }
     }
     Ok(())
 }
 
-fn read_requests(args: &Args) -> Result<Vec<Request>> {
+fn read_sessions(args: &Args) -> Result<Trace> {
+    let path = args.traces.join(sessions::FILE);
+    let trace = || {
+        sessions::read(BufReader::new(MultiGzDecoder::new(File::open(&path)?)))
+            .map_err(|error| anyhow!(error))
+    };
+    trace().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read_requests(args: &Args) -> Result<Trace> {
     let path = args.traces.join(format!("mooncake_{}.jsonl.gz", name(args.trace)));
     let trace = || anyhow::Ok(Trace::mooncake(BufReader::new(File::open(&path)?), MOONCAKE_BLOCK_SIZE)?);
     let mut trace = trace().with_context(|| format!("cannot read {}", path.display()))?;
     trace.spread();
     let all = trace.requests.len();
     // The synthetic trace grows heavier as it goes, so its start alone is nowhere near the knee.
-    let usual = if matches!(args.trace, Workload::Synthetic) { all.saturating_sub(args.skip) } else { 1500 };
+    let usual = if matches!(args.trace, Workload::Synthetic) {
+        all.saturating_sub(args.skip)
+    } else {
+        USUAL_REQUESTS
+    };
     let wanted = args.requests.map_or(usual, |wanted| wanted as usize);
     let part = Vec::from_iter(trace.requests.into_iter().skip(args.skip).take(wanted));
     ensure!(part.len() == wanted, "{} has only {all} requests: lower --requests or --skip", path.display());
     let part = Trace::of(part, MOONCAKE_BLOCK_SIZE)?;
     ensure!(!part.span().is_zero(), "those requests of {} all have the same time", path.display());
-    Ok(part.requests)
+    Ok(part)
 }
 
 impl Workload {
-    /// Returns the highest load at which the best peer meets the objective, with four backends.
-    fn knee(self) -> f64 {
+    /// Returns a load below saturation and one at or past it, with four backends.
+    fn usual_loads(self) -> [f64; 2] {
         match self {
-            Self::Conversation => 1.28,
-            Self::Synthetic => 1.31,
+            Self::Conversation => [0.96, 1.28],
+            Self::Synthetic => [0.98, 1.31],
+            Self::Code => [4.5, 10.0],
         }
     }
 }

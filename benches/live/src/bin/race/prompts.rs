@@ -4,11 +4,10 @@ use std::fmt::Write;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use tokenweir::unstable::simulate::trace::{MOONCAKE_BLOCK_SIZE, Request};
+use tokenweir::unstable::simulate::trace::Request;
 
 /// The mock engine counts tokens at this rate.
 const BYTES_PER_TOKEN: usize = 4;
-const BLOCK: usize = MOONCAKE_BLOCK_SIZE as usize * BYTES_PER_TOKEN;
 /// A block begins with its hash in hexadecimal, so two that differ do so at once.
 const LABEL: usize = 16;
 
@@ -19,22 +18,22 @@ static WORDS: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// The prompt is one message, so a router that reads only the first or the last sees all of it.
-pub fn body(request: &Request, stream: bool) -> String {
+pub fn body(request: &Request, block_size: u32, stream: bool) -> String {
     let options = if stream { r#""stream":true,"stream_options":{"include_usage":true},"# } else { "" };
     let limit = request.output_tokens;
-    let text = text(request);
+    let text = text(request, block_size as usize * BYTES_PER_TOKEN);
     let messages = format_args!(r#"[{{"role":"user","content":"{text}"}}]"#);
     format!(r#"{{"model":"mock",{options}"max_tokens":{limit},"ignore_eos":true,"messages":{messages}}}"#)
 }
 
-fn text(request: &Request) -> String {
+fn text(request: &Request, block_bytes: usize) -> String {
     let length = request.prompt_tokens as usize * BYTES_PER_TOKEN;
-    let mut text = String::with_capacity(length + BLOCK);
+    let mut text = String::with_capacity(length + block_bytes);
     // A trace may leave out a last block that is partial.
     let own = request.at.as_nanos() as u64;
-    for hash in request.blocks.iter().copied().chain([own]).take(length.div_ceil(BLOCK)) {
-        let start = hash as usize % (WORDS.len() - BLOCK);
-        write!(text, "{:0LABEL$x}{}", hash, &WORDS[start..][..BLOCK - LABEL]).ok();
+    for hash in request.blocks.iter().copied().chain([own]).take(length.div_ceil(block_bytes)) {
+        let start = hash as usize % (WORDS.len() - block_bytes);
+        write!(text, "{:0LABEL$x}{}", hash, &WORDS[start..][..block_bytes - LABEL]).ok();
     }
     text.truncate(length);
     text
@@ -51,7 +50,7 @@ mod tests {
             let blocks = blocks.into();
             let request =
                 Request { at, session: 0, blocks, prompt_tokens: 1100, output_tokens: 1, streams: true };
-            let body: serde_json::Value = serde_json::from_str(&body(&request, true)).unwrap();
+            let body: serde_json::Value = serde_json::from_str(&body(&request, 512, true)).unwrap();
             body["messages"][0]["content"].as_str().unwrap().to_owned()
         };
         let (one, other) = (prompt(&[1, 2, 3]), prompt(&[1, u64::MAX]));

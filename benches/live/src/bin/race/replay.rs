@@ -16,8 +16,14 @@ use crate::{ReplyMode, prompts};
 const FIRST_TOKEN: &[u8] = br#""content":" "#;
 
 /// Returns the time to the first token, on the wall clock.
-pub async fn ask(client: &Client, url: &str, request: &Request, replies: ReplyMode) -> Result<Duration> {
-    let body = prompts::body(request, replies == ReplyMode::Streamed);
+pub async fn ask(
+    client: &Client,
+    url: &str,
+    request: &Request,
+    block_size: u32,
+    replies: ReplyMode,
+) -> Result<Duration> {
+    let body = prompts::body(request, block_size, replies == ReplyMode::Streamed);
     let sent = Instant::now();
     let sent_at = SystemTime::now();
     let reply = client.post(&format!("{url}/v1/chat/completions"), body).await?;

@@ -14,16 +14,17 @@ pub fn heading(args: &Args, requests: usize) {
         "{requests} requests of the {trace} trace from number {skip}; {backends} {engine} mocks at speed {speed}, of which {prefill} only prefill.\n"
     );
     println!(
-        "| load | replies | router | hit ratio | mean TTFT (s) | p50 | p90 | p99 | max | errors | late, p99 (ms) | cores: router / rig / all | router CPU a request (ms) |"
+        "| load | replies | router | requests a second | hit ratio | mean TTFT (s) | p50 | p90 | p99 | max | errors | late, p99 (ms) | cores: router / rig / all | router CPU a request (ms) |"
     );
-    println!("|{}", "---|".repeat(13));
+    println!("|{}", "---|".repeat(14));
 }
 
 pub fn row(trial: &Trial, result: &TrialResult) {
-    let TrialResult { hit_ratio, ttfts, errors, lateness, cores: [router, rig, all], router_cpu_per_request } =
-        result;
+    let TrialResult { rate, hit_ratio, ttfts, errors, lateness, cores, router_cpu_per_request } = result;
+    let [router, rig, all] = cores;
     let late = quantile(lateness, 0.99);
     let mut cells = vec![format!("{:.2}", trial.load), name(trial.replies), name(trial.router)];
+    cells.push(format!("{rate:.2}"));
     cells.push(format!("{:.1}%", 100.0 * hit_ratio));
     cells.push(format!("{:.2}", ttfts.iter().sum::<f64>() / ttfts.len() as f64));
     cells.extend([0.5, 0.9, 0.99, 1.0].map(|share| format!("{:.2}", quantile(ttfts, share))));

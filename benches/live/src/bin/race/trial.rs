@@ -1,5 +1,6 @@
 //! One router at one load: start everything, replay, and read the engines' counters.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -7,11 +8,14 @@ use anyhow::{Context, Result, ensure};
 use live::client::{self, Client};
 use live::process;
 use live::server::Server;
-use tokenweir::unstable::simulate::trace::Request;
+use routing_bench::sessions::ClosedLoop;
+use tokenweir::unstable::simulate::driver::{OpenLoop, Traffic};
+use tokenweir::unstable::simulate::trace::Trace;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::router::Router;
-use crate::{Args, Engine, ReplyMode, name, replay};
+use crate::{Args, Engine, ReplyMode, Workload, name, replay};
 
 /// The share of requests that fill the caches and the batches before anything is measured.
 const WARM_UP: f64 = 0.15;
@@ -29,7 +33,10 @@ pub struct Trial<'a> {
     pub load: f64,
 }
 
+#[derive(Default)]
 pub struct TrialResult {
+    /// The requests sent in a second on the engines' clock, after the warm-up. In a closed loop, that is the throughput.
+    pub rate: f64,
     pub hit_ratio: f64,
     /// The times to the first token after the warm-up, in seconds on the engines' clock.
     pub ttfts: Vec<f64>,
@@ -43,67 +50,79 @@ pub struct TrialResult {
 }
 
 impl Trial<'_> {
-    pub async fn run(&self, requests: &[Request]) -> Result<TrialResult> {
+    pub async fn run(&self, trace: &Trace, requests: usize) -> Result<TrialResult> {
         let client = Client::default();
         let speed = self.args.speed;
         let mocks = self.mocks().await?;
         let mut router = self.router.start(self, &mocks).await?;
         self.reach_every_mock(&client, &mut router, &mocks).await?;
 
-        let rate = self.load * f64::from(self.args.backends) * f64::from(speed);
-        let span = requests.last().context("there are no requests")?.at;
-        let stretch = requests.len() as f64 / rate / span.as_secs_f64();
-        let warm_up = (requests.len() as f64 * WARM_UP) as usize;
+        let mut traffic = self.traffic(trace, requests);
+        // The number keeps apart requests that are due at the same time.
+        let mut due = BTreeMap::from_iter(
+            traffic.start().into_iter().enumerate().map(|(number, (at, request))| ((at, number), request)),
+        );
+        let warm_up = (requests as f64 * WARM_UP) as usize;
+        let mut result = TrialResult::default();
+        let mut sent = Vec::new();
+        let mut open = JoinSet::new();
+        let mut when_warm = None;
         let start = Instant::now();
         let cpu_before = cpu(&router, &mocks)?;
-        let mut pending = Vec::new();
-        let mut counters_when_warm = None;
-        for (nth, request) in requests.iter().cloned().enumerate() {
-            let due = start + request.at.mul_f64(stretch);
-            sleep_until(due).await;
-            if nth == warm_up {
-                counters_when_warm = Some(self.cache_counters(&client, &mocks).await?);
+        loop {
+            let next = due.first_key_value().map(|((at, _), _)| start + *at / speed);
+            tokio::select! {
+                () = sleep_until(next.unwrap_or(start)), if next.is_some() => {
+                    let ((at, _), request) = due.pop_first().context("nothing is due")?;
+                    let nth = sent.len();
+                    sent.push(request);
+                    if nth == warm_up {
+                        when_warm = Some((at, self.cache_counters(&client, &mocks).await?));
+                    }
+                    result.lateness.push((start + at / speed).elapsed().as_secs_f64());
+                    let (client, url, request) = (client.clone(), router.url.clone(), request.clone());
+                    let (block_size, replies) = (trace.block_size, self.replies);
+                    open.spawn(async move {
+                        let ask = replay::ask(&client, &url, &request, block_size, replies);
+                        (nth, timeout(REQUEST_TIMEOUT / speed, ask).await.context("no answer").flatten())
+                    });
+                    if let Some((warm_at, _)) = when_warm.as_ref().filter(|_| sent.len() == requests) {
+                        result.rate = (nth - warm_up) as f64 / (at - *warm_at).as_secs_f64();
+                        let cpu_now = cpu(&router, &mocks)?;
+                        let used = |whose: usize| cpu_now[whose] - cpu_before[whose];
+                        result.cores = std::array::from_fn(|whose| used(whose).div_duration_f64(start.elapsed()));
+                    }
+                }
+                Some(ended) = open.join_next() => {
+                    let (nth, ttft) = ended?;
+                    match ttft {
+                        Ok(ttft) if nth >= warm_up => result.ttfts.push((ttft * speed).as_secs_f64()),
+                        Ok(_) => {}
+                        Err(error) => result.errors.push(error),
+                    }
+                    let following = traffic.follow(start.elapsed() * speed, sent[nth]);
+                    due.extend(following.map(|(at, request)| ((at, requests + nth), request)));
+                }
+                else => break,
             }
-            let client = client.clone();
-            let url = router.url.clone();
-            let replies = self.replies;
-            pending.push(tokio::spawn(async move {
-                let late = due.elapsed();
-                let ttft =
-                    timeout(REQUEST_TIMEOUT / speed, replay::ask(&client, &url, &request, replies)).await;
-                (late, ttft.context("no answer").flatten())
-            }));
         }
-        let sending = start.elapsed();
-        let cpu_after = cpu(&router, &mocks)?;
-        let cores =
-            std::array::from_fn(|whose| (cpu_after[whose] - cpu_before[whose]).div_duration_f64(sending));
-
-        let mut ttfts = Vec::new();
-        let mut errors = Vec::new();
-        let mut lateness = Vec::new();
-        for (nth, request) in pending.into_iter().enumerate() {
-            let (late, ttft) = request.await?;
-            lateness.push(late.as_secs_f64());
-            match ttft {
-                Ok(ttft) if nth >= warm_up => ttfts.push((ttft * speed).as_secs_f64()),
-                Ok(_) => {}
-                Err(error) => errors.push(error),
-            }
-        }
-        let router_cpu_per_request = (cpu(&router, &mocks)?[0] - cpu_before[0]) / requests.len() as u32;
-        let before = counters_when_warm.context("the warm-up never ended")?;
+        result.router_cpu_per_request = (cpu(&router, &mocks)?[0] - cpu_before[0]) / requests as u32;
+        let (_, before) = when_warm.context("the warm-up never ended")?;
         let after = self.cache_counters(&client, &mocks).await?;
         let grown =
             |counter: usize| after.iter().zip(&before).map(|(a, b)| a[counter] - b[counter]).sum::<f64>();
-        Ok(TrialResult {
-            hit_ratio: grown(1) / grown(0),
-            ttfts,
-            errors,
-            lateness,
-            cores,
-            router_cpu_per_request,
-        })
+        result.hit_ratio = grown(1) / grown(0);
+        Ok(result)
+    }
+
+    /// Returns the clients, whose times are on the engines' clock.
+    fn traffic<'t>(&self, trace: &'t Trace, requests: usize) -> Box<dyn Traffic<'t> + 't> {
+        let total = self.load * f64::from(self.args.backends);
+        if matches!(self.args.trace, Workload::Code) {
+            return Box::new(ClosedLoop::new(trace, total.round() as usize, requests, self.args.seed));
+        }
+        let recorded = requests as f64 / trace.span().as_secs_f64();
+        Box::new(OpenLoop { trace, speed: total / recorded })
     }
 
     async fn mocks(&self) -> Result<Vec<Server>> {
