@@ -1,4 +1,4 @@
-//! Backends that fail and clients that leave. `docs/faults.md` names the test for each row of its table.
+//! Backends that fail and clients that leave. `docs/faults.md` describes the behaviour.
 
 mod deadlines;
 mod drains;
