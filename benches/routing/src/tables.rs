@@ -14,8 +14,6 @@ const LOADS: [f64; 3] = [0.5, 0.75, 1.0];
 const OVERLOAD: f64 = 1.2;
 /// A backend's cache holds about six sessions of the coding trace.
 const SESSION_LOADS: [f64; 4] = [4.5, 7.0, 10.0, 14.0];
-/// The most that our worst TTFT should be, as a multiple of the best peer's.
-const WORST_TTFT: f64 = 1.5;
 const OTHER_HARDWARE: [(&str, Hardware); 2] = [
     ("32B on two H100s", Hardware::H100X2_32B),
     (
@@ -36,8 +34,8 @@ const IMBALANCE: Metric = |figures| figures.imbalance;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Table {
-    /// Each target, met or missed
-    Targets,
+    /// The main figures over the best peer's
+    Summary,
     /// Every figure at the knee over the best peer's, with the tails
     Knee,
     /// The same at light and medium load
@@ -84,12 +82,12 @@ impl Table {
     fn parts(self) -> (&'static str, &'static str, Rows) {
         const RATIOS: &str = "Load | Mean TTFT | p50 | p99 | Worst | TPOT | End-to-end | Hit / pooled | Hit / infinite | Imbalance";
         match self {
-            Self::Targets => (
-                "Targets: tokenweir over the best peer for each figure. The hit ratio is over a pooled cache's, \
+            Self::Summary => (
+                "Summary: tokenweir over the best peer for each figure. The hit ratio is over a pooled cache's, \
                  at the worst of three loads. The knee is for each backend.",
                 "Knee | Mean TTFT at the knee | End-to-end at the knee | SLO rate | Hit / pooled | \
                  Mean TTFT up to 75% load | Worst TTFT at the knee",
-                targets,
+                summary,
             ),
             Self::Knee => {
                 ("At the knee: tokenweir over the best peer for each figure.", RATIOS, |contest, knee| {
@@ -132,22 +130,12 @@ impl Table {
     }
 }
 
-fn targets(contest: &Comparison, knee: f64) -> Vec<Row> {
-    let targets = contest.workload.targets;
-    let at_most = |value: f64, target| judged(value, target, "≤", f64::le);
-    let at_least = |value: f64, target| judged(value, target, "≥", f64::ge);
+fn summary(contest: &Comparison, knee: f64) -> Vec<Row> {
     let hits =
         LOADS.map(|share| of_pooled(&contest.at(OURS, share * knee))).into_iter().fold(f64::NAN, f64::min);
     let below = LOADS[..2].iter().map(|share| contest.ratio(share * knee, TTFT)).fold(0.0, f64::max);
-    vec![vec![
-        number(knee),
-        at_most(contest.ratio(knee, TTFT), targets.ttft_at_knee),
-        at_most(contest.ratio(knee, END_TO_END), targets.end_to_end_at_knee),
-        at_least(rate_over_best_peer(contest, knee), targets.rate),
-        at_least(hits, targets.hit_ratio),
-        at_most(below, targets.ttft_below_knee),
-        at_most(contest.ratio(knee, WORST), Some(WORST_TTFT)),
-    ]]
+    let [mean, end_to_end, worst] = [TTFT, END_TO_END, WORST].map(|metric| contest.ratio(knee, metric));
+    vec![[knee, mean, end_to_end, rate_over_best_peer(contest, knee), hits, below, worst].map(number).into()]
 }
 
 fn ratios(contest: &Comparison, knee: f64, share: f64) -> Row {
@@ -237,15 +225,6 @@ fn of_pooled(runs: &Runs) -> f64 {
 
 fn ttft(of: impl Fn(Metric) -> f64) -> String {
     format!("{:.2} / {:.1} / {:.0}", of(TTFT), of(P99), of(WORST))
-}
-
-/// Formats a value as met or missed. It is judged before it is rounded, so it shows a digit more than its target.
-fn judged(value: f64, target: Option<f64>, sign: &str, meets: fn(&f64, &f64) -> bool) -> String {
-    match target {
-        Some(target) if meets(&value, &target) => format!("{value:.3} met ({sign} {target:.2})"),
-        Some(target) => format!("**{value:.3} missed** ({sign} {target:.2})"),
-        None => number(value),
-    }
 }
 
 fn number(value: f64) -> String {

@@ -42,7 +42,6 @@ pub struct Workload {
     pub objective: Objective,
     /// Where the search for a knee starts.
     pub usual_load: f64,
-    pub targets: Targets,
 }
 
 /// The most seconds to the first token.
@@ -50,16 +49,6 @@ pub struct Workload {
 pub struct Objective {
     pub p90: f64,
     pub p99: f64,
-}
-
-/// What we aim for, as multiples of the best peer's figure or of the pooled cache's.
-#[derive(Clone, Copy, Default)]
-pub struct Targets {
-    pub ttft_at_knee: Option<f64>,
-    pub end_to_end_at_knee: Option<f64>,
-    pub rate: Option<f64>,
-    pub hit_ratio: Option<f64>,
-    pub ttft_below_knee: Option<f64>,
 }
 
 impl Workload {
@@ -81,28 +70,21 @@ impl Workload {
         Ok(Self::like(kind, trace))
     }
 
-    /// Loads any trace in Mooncake's format. It is judged as the conversation trace is, but has no targets.
+    /// Loads any trace in Mooncake's format. It is judged as the conversation trace is.
     pub fn other(path: &Path) -> Result<Self, String> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().replace('|', "\\|");
-        Ok(Self { name, targets: Targets::default(), ..Self::like(WorkloadKind::Conv, mooncake(path)?) })
+        Ok(Self { name, ..Self::like(WorkloadKind::Conv, mooncake(path)?) })
     }
 
-    /// Returns a workload of `trace`, with the objective and the targets of `kind`.
+    /// Returns a workload of `trace`, with the objective of `kind`.
     pub fn like(kind: WorkloadKind, trace: Trace) -> Self {
-        let (objective, usual_load, ttft_at_knee, end_to_end, rate, hit_ratio, ttft_below) = match kind {
-            WorkloadKind::Conv => (LONG_PROMPTS, 1.4, Some(0.65), 0.92, 1.02, Some(0.90), 1.03),
-            WorkloadKind::Tool => (LONG_PROMPTS, 2.7, Some(0.45), 0.86, 1.02, Some(0.95), 1.03),
-            WorkloadKind::Synth => (LONG_PROMPTS, 1.3, Some(0.60), 0.70, 1.08, Some(0.95), 0.95),
-            WorkloadKind::Code => (LONG_PROMPTS, 4.5, Some(1.05), 1.05, 0.96, Some(0.98), 1.00),
-            WorkloadKind::Hot => (SHORT_PROMPTS, 4.0, Some(0.95), 1.02, 0.99, Some(0.99), 1.02),
-            WorkloadKind::Nosh => (SHORT_PROMPTS, 12.0, None, 1.01, 0.99, None, 1.02),
-        };
-        let targets = Targets {
-            ttft_at_knee,
-            end_to_end_at_knee: Some(end_to_end),
-            rate: Some(rate),
-            hit_ratio,
-            ttft_below_knee: Some(ttft_below),
+        let (objective, usual_load) = match kind {
+            WorkloadKind::Conv => (LONG_PROMPTS, 1.4),
+            WorkloadKind::Tool => (LONG_PROMPTS, 2.7),
+            WorkloadKind::Synth => (LONG_PROMPTS, 1.3),
+            WorkloadKind::Code => (LONG_PROMPTS, 4.5),
+            WorkloadKind::Hot => (SHORT_PROMPTS, 4.0),
+            WorkloadKind::Nosh => (SHORT_PROMPTS, 12.0),
         };
         let facts = trace.requests.iter().flat_map(|request| {
             let last = request.blocks.last().copied().unwrap_or(0);
@@ -116,7 +98,6 @@ impl Workload {
             is_closed: kind == WorkloadKind::Code,
             objective,
             usual_load,
-            targets,
         }
     }
 }

@@ -46,6 +46,8 @@ struct Turnover {
     at: Duration,
     weight: f64,
     is_thrashing: bool,
+    /// When a prompt was last computed by a prefill worker.
+    handed_over_at: Option<Duration>,
 }
 
 impl Sessions {
@@ -55,16 +57,29 @@ impl Sessions {
 
     pub fn turn_ended(&mut self, now: Duration, tenant: Tenant, prompt: &Fingerprint) {
         let Some(last_whole) = prompt.blocks.len().checked_sub(2) else { return };
+        let Some(turnover) = self.turnover_of(now, tenant) else { return };
+        turnover.ended += prompt.bytes(last_whole + 1) as f64;
+        self.turns.put(prompt.blocks[last_whole].hash, now);
+    }
+
+    /// Notes that a prefill worker has computed a prompt. These caches then see only the prompts that were cached already,
+    /// which says nothing about the rest, and a miss does not cost these engines a prefill.
+    pub fn turn_handed_over(&mut self, now: Duration, tenant: Tenant) {
+        if let Some(turnover) = self.turnover_of(now, tenant) {
+            turnover.handed_over_at = Some(now);
+        }
+    }
+
+    fn turnover_of(&mut self, now: Duration, tenant: Tenant) -> Option<&mut Turnover> {
         if !self.tenants.contains_key(&tenant.id()) && self.tenants.len() >= MAX_TENANTS {
             self.tenants.retain(|_, turnover| now.saturating_sub(turnover.at) < HALF_LIFE);
             if self.tenants.len() >= MAX_TENANTS {
-                return;
+                return None;
             }
         }
         let turnover = self.tenants.entry(tenant.id()).or_default();
         *turnover = Turnover { weight: tenant.weight, ..turnover.aged(now) };
-        turnover.ended += prompt.bytes(last_whole + 1) as f64;
-        self.turns.put(prompt.blocks[last_whole].hash, now);
+        Some(turnover)
     }
 
     /// Notes a prompt of which some cache holds `cached_depth` blocks. Returns whether it may be paused.
@@ -88,7 +103,8 @@ impl Sessions {
         let least = if turnover.is_thrashing { EVICTED_TO_END } else { EVICTED_TO_BEGIN };
         turnover.is_thrashing = turnover.returned >= MIN_RETURNED * turnover.ended
             && turnover.evicted >= least * turnover.returned;
-        turnover.is_thrashing && self.has_its_share(now, tenant)
+        let is_decode_side = turnover.handed_over_at.is_some_and(|at| now.saturating_sub(at) < HALF_LIFE);
+        turnover.is_thrashing && !is_decode_side && self.has_its_share(now, tenant)
     }
 
     /// A tenant must not wait for the sessions of a lower priority, or of an equal that has had far more for its weight.
@@ -132,6 +148,14 @@ mod tests {
             sessions.turn_ended(now, tenant, &prompt);
             may_pause
         })
+    }
+
+    #[test]
+    fn no_turn_is_paused_before_decode_workers_while_prompts_are_handed_over() {
+        let mut sessions = Sessions::new();
+        sessions.turn_handed_over(Duration::ZERO, Tenant::default());
+        assert!(!play(&mut sessions, Tenant::default(), 30, 1));
+        assert!(play(&mut sessions, Tenant::default(), 30, 5));
     }
 
     #[test]

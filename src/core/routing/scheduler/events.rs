@@ -194,9 +194,10 @@ impl Scheduler {
         }
         target.prefix_index.unpin(prompt, now);
         // Only this replica's own requests have a charge, and of the others' the next turn may not come here.
-        let is_own_turn =
-            end != RequestEnd::Unserved && sent.charge.is_some() && !sent.is_prefilled_elsewhere;
-        if is_own_turn && sent.placement.tokens >= MIN_TOKENS {
+        let is_own_turn = end != RequestEnd::Unserved && sent.charge.is_some();
+        if sent.is_prefilled_elsewhere {
+            self.sessions.turn_handed_over(now, arrival.tenant);
+        } else if is_own_turn && sent.placement.tokens >= MIN_TOKENS {
             self.sessions.turn_ended(now, arrival.tenant, prompt);
         }
         if let RequestEnd::Served { prompt: Some(tokens), cached: Some(cached), .. } = end {

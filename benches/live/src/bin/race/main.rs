@@ -58,8 +58,8 @@ struct Args {
     /// The engine that the mocks imitate
     #[arg(long, value_enum, default_value = "vllm")]
     engine: Engine,
-    /// How many times as fast as the wall clock the engines' clock runs
-    #[arg(long, value_name = "TIMES", default_value_t = 10, value_parser = value_parser!(u32).range(1..=100))]
+    /// How many times as fast as the wall clock the engines' clock runs. Above 1, the routers' own timers fall behind
+    #[arg(long, value_name = "TIMES", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
     speed: u32,
     /// The gateway's binary, which is the mock engine's too [default: beside this one]
     #[arg(long, value_name = "FILE")]
@@ -79,7 +79,7 @@ struct Args {
 enum Workload {
     Conversation,
     Synthetic,
-    /// Agents' sessions in a closed loop. Give it --speed 1, since the gateway's pauses follow the wall clock
+    /// Agents' sessions in a closed loop.
     Code,
 }
 

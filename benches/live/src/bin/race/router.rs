@@ -1,4 +1,4 @@
-//! The routers in the race, each with its defaults. Only intervals change: they follow the engines' clock.
+//! The routers in the race, each with its defaults or with better settings. Intervals follow the engines' clock.
 
 use std::fs;
 use std::path::Path;
@@ -9,6 +9,9 @@ use live::server::Server;
 
 use crate::name;
 use crate::trial::Trial;
+
+/// smg diverts requests to backends that are new, and in a race all are.
+const SMG_WITHOUT_WARM_UP: &str = "--worker-warmup-secs 0 --worker-warmup-divert-every 0 ";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Router {
@@ -23,17 +26,18 @@ pub enum Router {
 impl Router {
     pub async fn start(self, trial: &Trial<'_>, mocks: &[Server]) -> Result<Server> {
         let log = trial.folder.join("router.log");
-        // These are the defaults of the versions in benches/peers.sh, in seconds.
+        // These are in seconds. smg's default of 10 for its load monitor leaves it no better than round robin.
         let intervals: &[(&str, u32)] = match self {
-            Self::Smg => &[("eviction-interval-secs", 60), ("load-monitor-interval", 10)],
+            Self::Smg => &[("eviction-interval-secs", 60), ("load-monitor-interval", 1)],
             Self::Vllm => &[("eviction-interval-secs", 120)],
             Self::Sglang => &[("eviction-interval-secs", 60)],
             Self::Tokenweir => return start_gateway(trial, mocks, &log).await,
         };
-        // Intervals are rounded down, so a peer never learns later than it would on real engines, up to a speed of 10.
+        // No peer takes less than a second, so smg is at its best only at a speed of 1.
         let scaled =
             |(flag, seconds): &(_, u32)| format!("--{flag} {} ", (seconds / trial.args.speed).max(1));
-        let flags = String::from_iter(intervals.iter().map(scaled)) + &trial.args.peer_flags;
+        let own = if matches!(self, Self::Smg) { SMG_WITHOUT_WARM_UP } else { "" };
+        let flags = String::from_iter(intervals.iter().map(scaled)) + own + &trial.args.peer_flags;
         Server::peer(&name(self), &flags, mocks, trial.args.prefill, &log)
     }
 }
