@@ -1,5 +1,6 @@
 //! The command line, with one file for each command. Results go to stdout, and all else to stderr.
 
+mod announce;
 mod audit;
 mod check;
 mod demo;

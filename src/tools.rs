@@ -8,4 +8,5 @@ pub mod probe;
 pub mod replay;
 pub mod report;
 pub mod simulate;
+pub mod statement;
 pub mod usage;

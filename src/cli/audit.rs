@@ -6,6 +6,7 @@ mod keys;
 mod list;
 mod scan;
 mod show;
+mod statement;
 mod verify;
 
 use std::io::{self, BufWriter, Write};
@@ -28,6 +29,8 @@ enum Command {
     Show(show::Args),
     /// List requests, one a line
     List(list::Args),
+    /// State what one key ran with over a period: the rules, the values with their evidence, and the chain's verdict
+    Statement(statement::Args),
     /// Check the hash chain, and name the first line that was changed, removed or reordered
     Verify(verify::Args),
     /// Print a checkpoint to keep elsewhere, with which `verify` can show a cut-off end
@@ -50,6 +53,7 @@ pub fn run(args: Args) -> CommandResult {
     match args.command {
         Command::Show(args) => show::run(args),
         Command::List(args) => list::run(args),
+        Command::Statement(args) => statement::run(args),
         Command::Verify(args) => verify::run(args),
         Command::Checkpoint(log) => verify::checkpoint(&log),
         Command::Export(args) => export::run(args),

@@ -6,24 +6,30 @@ mod report;
 mod samplers;
 mod weights;
 
-use std::path::PathBuf;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::json;
 
 use self::experiments::Running;
 use self::report::{CheckCode, CheckReport};
+use super::announce::GatewayArgs;
 use super::{CommandResult, Exit, block_on, files, print, printable};
-use crate::core::config::Overrides;
+use crate::core::config::{Outside, Overrides};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The configuration
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
-    /// Also compare the running backends with it
+    /// Also compare the running backends with it. This sends them a few short prompts
     #[arg(long)]
     live: bool,
+    /// Pass over secrets that cannot be read here, as in a pipeline, and name them
+    #[arg(long)]
+    without_secrets: bool,
     /// The configuration that runs now, to say how many units the change would move [default: what the audit log shows]
     #[arg(long, value_name = "FILE")]
     against: Option<PathBuf>,
@@ -33,10 +39,20 @@ pub struct Args {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    gateway: GatewayArgs,
 }
 
 pub fn run(args: Args) -> CommandResult {
-    let config = match files::load(Some(&args.config), &Overrides::default())? {
+    let absent_secrets = RefCell::new(BTreeSet::new());
+    let note_absent = |reference: &str| {
+        absent_secrets.borrow_mut().insert(reference.to_owned());
+    };
+    let load = |path: &Path| {
+        let on_absent_secret = args.without_secrets.then_some(&note_absent as &dyn Fn(&str));
+        files::load_by(Some(path), &Overrides::default(), Outside { on_absent_secret, ..files::outside() })
+    };
+    let config = match load(&args.config)? {
         Ok(config) => Arc::new(config),
         Err(error) if args.json => {
             print(json!({"valid": false, "error": error}))?;
@@ -47,15 +63,19 @@ pub fn run(args: Args) -> CommandResult {
             return Ok(Exit::Findings);
         }
     };
-    let old = args.against.as_deref().map(|path| files::load(Some(path), &Overrides::default()));
+    let old = args.against.as_deref().map(load);
     let old = old.transpose()?.transpose().map_err(|error| error.brief())?;
     if let Some(dir) = args.dirs.iter().find(|dir| !dir.exists()) {
         return Err(format!("there is no audit folder {}", dir.display()).into());
     }
     let dirs = if args.dirs.is_empty() { vec![config.audit.dir.clone()] } else { args.dirs.clone() };
     block_on(async {
-        let mut report =
-            if args.live { CheckReport::live(&config).await } else { CheckReport::offline(&config) };
+        let mut report = if args.live {
+            CheckReport::live(&config, &args.gateway.transport(Some((&config, &args.config)))?).await
+        } else {
+            CheckReport::offline(&config)
+        };
+        report.note_absent_secrets(&absent_secrets.take());
         report.check_experiments(&config, &Running { config: old.as_ref(), dirs });
         let CheckReport { findings, notes } = report;
         if args.json {

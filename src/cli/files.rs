@@ -10,21 +10,27 @@ const MAX_FILE: u64 = 64 << 20;
 /// Reads and parses the configuration. The outer error says that the file cannot be read, and the inner one
 /// that it is invalid. Without a `path`, the configuration is empty.
 pub fn load(path: Option<&Path>, flags: &Overrides) -> Result<Result<Config, ConfigError>, String> {
-    load_by(path, flags, &text)
+    load_by(path, flags, outside())
 }
 
-/// Does what [`load`] does, but reads the configuration and each file that it names with `read`.
+/// Returns this process's own files and environment.
+pub fn outside<'a>() -> Outside<'a> {
+    Outside {
+        folder: Path::new(""),
+        file: &text,
+        variable: &|name| std::env::var(name).ok(),
+        on_absent_secret: None,
+    }
+}
+
+/// Does what [`load`] does, but takes the configuration and all that it names from `outside`.
 pub fn load_by(
     path: Option<&Path>,
     flags: &Overrides,
-    read: &dyn Fn(&Path) -> Result<String, String>,
+    outside: Outside,
 ) -> Result<Result<Config, ConfigError>, String> {
-    let text = path.map(read).transpose()?.unwrap_or_default();
-    let outside = Outside {
-        folder: path.and_then(Path::parent).unwrap_or(Path::new("")),
-        file: read,
-        variable: &|name| std::env::var(name).ok(),
-    };
+    let text = path.map(outside.file).transpose()?.unwrap_or_default();
+    let outside = Outside { folder: path.and_then(Path::parent).unwrap_or(Path::new("")), ..outside };
     Ok(Config::parse(
         &path.map(|path| path.display().to_string()).unwrap_or_default(),
         &text,

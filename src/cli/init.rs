@@ -13,20 +13,24 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use http::StatusCode;
+use tokio::time::{sleep, timeout};
 
 use self::draft::ConfigDraft;
 use self::pools::BackendGroup;
 use self::text::{escape_invisible, quoted};
 use self::weights::{NoReference, Reference, take_reference};
+use super::announce::{AnnouncingTransport, GatewayArgs};
 use super::{CommandResult, Exit, block_on, files, print, print_note};
-use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool};
+use crate::core::config::{BaseUrl, Config, Outside, Overrides, Pool, time};
 use crate::core::fleet::BackendInfo;
 use crate::core::sampling::review;
 use crate::proxy::backends::{EngineClient, inspect_once};
-use crate::proxy::net::{HttpClient, RestartSigns};
+use crate::proxy::net::{RestartSigns, Transport};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,6 +50,11 @@ pub struct Args {
     /// Replace the files if they exist
     #[arg(long)]
     force: bool,
+    /// Wait this long, such as 10min, for engines that are still loading their model
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| time(text, Duration::from_secs(1)))]
+    wait: Option<Duration>,
+    #[command(flatten)]
+    gateway: GatewayArgs,
 }
 
 pub fn run(args: Args) -> CommandResult {
@@ -65,7 +74,10 @@ pub fn run(args: Args) -> CommandResult {
     let pool =
         parse_pool(api_key.as_deref().unwrap_or_default()).map_err(|why| format!("--api-key-env: {why}"))?;
     block_on(async {
-        let client = HttpClient::new();
+        let client = args.gateway.transport(None)?;
+        if let Some(wait) = args.wait {
+            join_all(urls.iter().map(|url| timeout(wait, loaded(&client, url, &pool)))).await;
+        }
         let mut reachable = Vec::new();
         let mut left_out = Vec::new();
         let mut paused = Vec::new();
@@ -82,13 +94,16 @@ pub fn run(args: Args) -> CommandResult {
             print_note(format_args!("finding: {}", escape_invisible(why)));
         }
         if reachable.is_empty() {
-            return Err("no backend could be read, so nothing was written".into());
+            let hint =
+                if args.wait.is_none() { "; --wait 10min waits for engines that are loading" } else { "" };
+            return Err(format!("no backend could be read, so nothing was written{hint}").into());
         }
         let mut exit = if left_out.is_empty() { Exit::Fine } else { Exit::Findings };
         if args.weights_only {
             let text = take_reference(&client, &pool, &reachable, &paused).await;
             let text =
                 text.map_err(|why| format!("{}; nothing was written", escape_invisible(&why.to_string())))?;
+            note_untold_gateway(&client);
             write_or_print(file, &text, args.force)?;
             if let Some(path) = file {
                 print(format_args!("wrote {}", path.display()))?;
@@ -106,6 +121,7 @@ pub fn run(args: Args) -> CommandResult {
                     .map(|text| Reference::beside(path, &group.name, text, args.force)),
             };
         }
+        note_untold_gateway(&client);
         let references = Vec::from_iter(groups.iter().filter_map(|group| group.reference.as_ref().ok()));
         let draft = ConfigDraft::new(&groups, &left_out, api_key.as_deref());
         let config = parse(&draft.text, &references).map_err(|why| {
@@ -141,8 +157,31 @@ pub fn run(args: Args) -> CommandResult {
     })
 }
 
+/// Resolves once the engine has finished loading. A refusal of our key shows that too.
+async fn loaded(transport: &dyn Transport, url: &BaseUrl, pool: &Pool) {
+    let engine = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
+    let is_loaded = async || {
+        let status = engine.fetch("/v1/models", None, REPLY_TIMEOUT).await.ok().map(|reply| reply.status);
+        // SGLang lists its model during its warm-up, and is not healthy until that has ended.
+        status.is_some_and(|status| !status.is_server_error())
+            && engine.get("/health").await.is_ok_and(|reply| !reply.status.is_server_error())
+    };
+    if !is_loaded().await {
+        print_note(format_args!("waiting for {url}"));
+        while !is_loaded().await {
+            sleep(ASK_AGAIN_AFTER).await;
+        }
+    }
+}
+
+fn note_untold_gateway(transport: &AnnouncingTransport) {
+    if let Some(message) = transport.failure() {
+        print_note(format_args!("note: {message}"));
+    }
+}
+
 /// Inspects one backend, and also returns whether it is paused. The error says why it is left out: it does not answer, or it lists no model.
-async fn read(client: &HttpClient, url: &BaseUrl, pool: &Pool) -> Result<(BackendInfo, bool), String> {
+async fn read(client: &dyn Transport, url: &BaseUrl, pool: &Pool) -> Result<(BackendInfo, bool), String> {
     let key = pool.authorization.as_ref();
     let engine = EngineClient { transport: client, url, pool, restart_signs: &RestartSigns::default() };
     let listing = engine.fetch("/v1/models", None, REPLY_TIMEOUT).await;
@@ -211,6 +250,6 @@ fn parse(text: &str, references: &[&Reference]) -> Result<Config, String> {
         Some(reference) => Ok(reference.text.clone()),
         None => files::text(path),
     };
-    let outside = Outside { folder: Path::new(""), file: &file, variable: &|name| std::env::var(name).ok() };
+    let outside = Outside { file: &file, ..files::outside() };
     Config::parse("", text, &outside, &Overrides::default()).map_err(|error| error.message)
 }

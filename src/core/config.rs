@@ -20,6 +20,7 @@ mod jwt;
 mod keys;
 mod limits;
 mod located;
+mod logged_rules;
 mod mirror;
 mod mode;
 mod models;
@@ -75,7 +76,7 @@ pub use read::is_plain_name;
 pub use routing::Routing;
 pub use rule_set::{KeyIndex, RuleSetId};
 pub use rules::{Profile, Rules, Scopes, Source, Verb, is_random_seed};
-pub use secret::SecretHash;
+pub use secret::{SecretHash, read_secret};
 pub use share::Share;
 pub use tls::Tls;
 pub use token_limit::{Period, TokenLimit};
@@ -120,8 +121,7 @@ pub struct Config {
     pub audit: Audit,
     /// Which requests `audit.content` keeps. Unlike the rest of `[audit]`, a reload can change it.
     pub capture: CaptureChoice,
-    /// The URL at which an OTLP collector takes spans.
-    pub traces: Option<String>,
+    pub traces: Option<Traces>,
     pub share: Option<Share>,
     pub pools: BTreeMap<String, Pool>,
     /// The entries of `[models]`. Without any, every name is passed to the engines under no model's rules.
@@ -136,6 +136,12 @@ pub struct Config {
     pub mirrors: Vec<Mirror>,
     /// The file as it was written, from which a reload's changes are listed.
     source: toml::Table,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Traces {
+    /// The URL at which an OTLP collector takes spans. `None` leaves it to the environment.
+    pub endpoint: Option<String>,
 }
 
 impl Config {
@@ -166,6 +172,11 @@ impl Config {
     /// Returns whether `path` is in `pass_paths`.
     pub fn passes(&self, path: &str) -> bool {
         self.pass_paths.iter().any(|passed| passed == path)
+    }
+
+    /// Returns what the file has for `admin_token`: a reference, or a hash.
+    pub fn admin_token_entry(&self) -> Option<&str> {
+        self.source.get("admin_token")?.as_str()
     }
 
     pub fn admin_is_loopback(&self) -> bool {

@@ -44,20 +44,19 @@ impl RunningSettings {
 
     /// Describes the settings in `expect` that cannot be read from this backend.
     pub fn unobservable(&self, expect: &Expect) -> Option<String> {
-        let mut parts = Vec::new();
-        for (setting, intended) in expect {
-            if self.settings.contains_key(setting) {
-                continue;
-            }
-            let reveal = match setting.revealed_by(self.family) {
-                Some(option) => format!("start it with {option}, or "),
-                None => String::new(),
-            };
-            parts.push(format!(
-"{setting} is meant to be {intended} and is not observable: {reveal}take it out of the pool's expect"
-));
+        let mut by_option: BTreeMap<_, Vec<String>> = BTreeMap::new();
+        for (setting, intended) in expect.iter().filter(|(setting, _)| !self.settings.contains_key(setting)) {
+            let names = by_option.entry(setting.revealed_by(self.family)).or_default();
+            names.push(format!("{setting} is meant to be {intended}"));
         }
-        join(parts.into_iter())
+        join(by_option.into_iter().map(|(option, settings)| {
+            let reveal = option.map(|option| format!("start it with {option}, or ")).unwrap_or_default();
+            let (verb, object) = if settings.len() == 1 { ("is", "it") } else { ("these are", "them") };
+            format!(
+                "{} and {verb} not observable: {reveal}take {object} out of the pool's expect",
+                settings.join(", ")
+            )
+        }))
     }
 
     /// Describes the settings in which this backend is not with the majority of its pool.

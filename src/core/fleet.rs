@@ -8,6 +8,7 @@ mod own_queries;
 mod pairs;
 mod standings;
 mod traffic;
+mod unserved;
 mod weights;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub use self::findings::FindingUpdate;
 pub use self::history::BackendHistory;
 pub use self::info::{BackendInfo, BackendProfile, ModelList};
 pub use self::traffic::SamplingChoice;
+pub use self::unserved::UnservedModel;
 pub use self::weights::{Freshness, PoolWeights, TooNoisy, WeightsSample, WeightsState};
 use crate::core::config::{Config, Pool};
 use crate::core::engine::{Defaults, Dialect, Endpoint, Engine, EngineFamily, EngineSettings};

@@ -18,7 +18,9 @@ use crate::core::fleet::BackendInfo;
 use crate::core::measure::ShortId;
 use crate::core::metering::RequestSize;
 use crate::core::planner::PlanSummary;
-use crate::core::record::{AttemptCause, AttemptRecord, Millis, RequestRecord, RouteRecord, Time, clip};
+use crate::core::record::{
+    AttemptCause, AttemptRecord, Millis, RequestRecord, RouteRecord, SpanIds, Time, clip,
+};
 use crate::core::request::{Admission, surface_of};
 use crate::core::response::ResponseTracker;
 use crate::core::retry::AttemptError;
@@ -37,6 +39,7 @@ pub struct RequestJournal {
     pub time: Time,
     /// The client's own id for the request.
     pub request_id: Option<String>,
+    pub span: Option<Box<SpanIds>>,
     pub surface: Surface,
     path: String,
     endpoint: Option<&'static Endpoint>,
@@ -170,6 +173,7 @@ impl RequestJournal {
             id,
             time,
             request_id: None,
+            span: None,
             surface: surface_of(endpoint, path),
             path: clip(path),
             endpoint,
@@ -361,6 +365,8 @@ impl RequestJournal {
         let mut record =
             RequestRecord::new(self.id.clone(), self.time, config_digest, self.surface, &self.path);
         record.request_id.clone_from(&self.request_id);
+        (record.trace_id, record.span_id) =
+            self.span.as_ref().map(|ids| (ids.trace_id.clone(), ids.span_id.clone())).unzip();
         record.subject.clone_from(&self.subject);
         record.governed = self.endpoint.is_none_or(|endpoint| endpoint.surface != Surface::Other);
         record.duration = Millis(now);

@@ -79,6 +79,14 @@ pub enum LogEntry {
         #[serde(skip_serializing_if = "Option::is_none")]
         error: Option<String>,
     },
+    /// The rules of a configuration, or a part of them. Each segment repeats those that are in force.
+    Rules {
+        time: Time,
+        config: String,
+        /// The tables as the file has them, without secrets.
+        #[cfg_attr(test, schemars(with = "BTreeMap<String, serde_json::Value>"))]
+        values: serde_json::Map<String, serde_json::Value>,
+    },
     /// What an id in requests' `settings` stands for. Each backend repeats its own every hour.
     Settings {
         time: Time,
@@ -117,6 +125,12 @@ pub struct RequestRecord {
     /// The id in the reply's body.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reply_id: Option<String>,
+    /// The id of its trace, if its spans are exported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<String>,
+    /// The id of its server span in that trace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub span_id: Option<String>,
     /// It is there if the request is a mirror's copy, which has no `key` and is in no experiment.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mirror: Option<Box<MirrorRecord>>,
@@ -220,6 +234,12 @@ pub struct RouteRecord {
     pub attempts: u32,
 }
 
+/// The ids of a span, in hexadecimal as in a `traceparent` header.
+pub struct SpanIds {
+    pub trace_id: String,
+    pub span_id: String,
+}
+
 /// A time that is written as RFC 3339 in UTC, always with milliseconds, so that the text sorts.
 #[derive(Clone, Copy, Debug)]
 pub struct Time(pub Timestamp);
@@ -245,6 +265,8 @@ impl RequestRecord {
             id,
             request_id: None,
             reply_id: None,
+            trace_id: None,
+            span_id: None,
             mirror: None,
             prefill: None,
             config: config.to_owned(),

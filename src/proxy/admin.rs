@@ -9,6 +9,7 @@ mod guard;
 mod key_state;
 mod page;
 mod parameters;
+mod probe;
 mod requests;
 mod state;
 mod stops;
@@ -49,7 +50,7 @@ struct AdminError {
     message: String,
 }
 
-const PATHS: [&str; 12] = [
+const PATHS: [&str; 13] = [
     "/",
     "/metrics",
     "/healthz",
@@ -60,6 +61,7 @@ const PATHS: [&str; 12] = [
     "POST /api/reload",
     "POST /api/backends/NAME/drain",
     "DELETE /api/backends/NAME/drain",
+    "POST /api/backends/NAME/probe",
     "POST /api/experiments/NAME/arms/ARM/stop",
     "DELETE /api/experiments/NAME/arms/ARM/stop",
 ];
@@ -89,6 +91,12 @@ impl Admin {
         }
         if let Some(name) = drain::name_in(head.uri.path()) {
             return match drain::answer(&self.gateway.registry, &head.method, name) {
+                Ok(answer) => json_reply(StatusCode::OK, &answer),
+                Err(error) => error.reply(),
+            };
+        }
+        if let Some(name) = probe::name_in(head.uri.path()) {
+            return match probe::answer(&self.gateway.registry, &head.method, name) {
                 Ok(answer) => json_reply(StatusCode::OK, &answer),
                 Err(error) => error.reply(),
             };

@@ -85,7 +85,8 @@ use crate::proxy::backends::{
     BackendRegistry, ExperimentMonitor, FleetReviewer, FleetSnapshot, follow_discovery,
 };
 use crate::proxy::net::{BoundKind, HttpClient, SharedBound, json_reply};
-use crate::proxy::services::{Services, run_blocking, run_blocking_if_large, watch_audit_log};
+use crate::proxy::otel::{Collectors, Variables};
+use crate::proxy::services::{Services, run_blocking, run_blocking_if_large, watch_audit_log, watch_traces};
 use crate::proxy::telemetry::TraceExporter;
 
 /// Answers clients' requests. It holds what requests share; the backends' state is the registry's.
@@ -136,10 +137,18 @@ impl Gateway {
     /// Opens the audit log, and reaches the backends over the network.
     pub fn open(config: Arc<Config>) -> io::Result<Arc<Self>> {
         let client = HttpClient::under(&config);
-        let audit = AuditLog::open(&config.audit, &client)?;
-        let traces = config.traces.as_ref().map(|endpoint| TraceExporter::new(endpoint, client.clone()));
-        let traces = traces.transpose().map_err(io::Error::other)?.flatten();
+        let Collectors { traces, logs, warnings } =
+            Variables::of_process().collectors(&config).map_err(io::Error::other)?;
+        for warning in warnings {
+            tracing::warn!("{warning}");
+        }
+        let audit = AuditLog::open(&config.audit, logs.map(|collector| (collector, client.clone())))?;
+        let traces = traces.map(|collector| TraceExporter::new(collector, client.clone()));
+        let traces = traces.transpose().map_err(io::Error::other)?;
         let services = Services::new(Arc::new(client), audit);
+        if let Some(traces) = &traces {
+            tokio::spawn(watch_traces(services.clone(), traces.failure.clone()));
+        }
         tokio::spawn(watch_audit_log(services.clone()));
         let gateway = Self::new(config.clone(), services, traces);
         gateway.key_limiter.keep_beside(&config.audit.dir);

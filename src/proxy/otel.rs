@@ -1,8 +1,13 @@
 //! What OpenTelemetry's standard environment variables say, for the exporters of spans and of audit lines.
+//! `docs/traces.md` lists them.
+
+mod variables;
 
 use opentelemetry::Key;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector};
+
+pub use self::variables::{Collector, Collectors, Variables};
 
 /// Returns `OTEL_SERVICE_NAME`, or else the name in `OTEL_RESOURCE_ATTRIBUTES`, or else our own.
 pub fn service_name() -> String {
@@ -14,8 +19,4 @@ pub fn service_name() -> String {
 /// Returns the attributes in `OTEL_RESOURCE_ATTRIBUTES`.
 pub fn operators_resource() -> Resource {
     EnvResourceDetector::new().detect()
-}
-
-pub fn is_sdk_disabled() -> bool {
-    std::env::var("OTEL_SDK_DISABLED").is_ok_and(|value| value.eq_ignore_ascii_case("true"))
 }

@@ -2,6 +2,7 @@
 
 mod audit_watch;
 mod findings;
+mod trace_watch;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,6 +13,7 @@ use tokio::time::Instant;
 
 pub use self::audit_watch::watch_audit_log;
 pub use self::findings::{Findings, Subject};
+pub use self::trace_watch::watch_traces;
 use crate::proxy::audit::AuditLog;
 use crate::proxy::net::Transport;
 use crate::proxy::telemetry::Metrics;

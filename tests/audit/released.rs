@@ -56,7 +56,10 @@ const REWORDED: [(&str, &str); 7] = [
         "VALID COMPARISON: the arms differed in temperature. This does not say that any arm is safe to ship.",
     ),
     ("however often you look.", "however often you look. All 10 differences hold together."),
-    ("[-9.49, +8.27]  none shown; ±10.1 ms", "[-10.3, +9.06]  none shown; ±10.9 ms"),
+    (
+        "[-9.49, +8.27]  none shown; ±10.1 ms would show",
+        "[-10.3, +9.06]  no clear difference; one of 10.9 ms would likely have shown",
+    ),
     ("is not the x-tokenweir-id of an enrolled", "is not that of an enrolled"),
     (
         "entries that a failing disk lost:",

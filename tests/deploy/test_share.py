@@ -121,7 +121,7 @@ def test_a_replica_that_stops_in_good_order_leaves_a_bypass_observable(fleet):
     hear([leaving, other], 1)
     leaving.process.terminate()
     hear([other], 0)
-    assert other.state()["backends"][0]["bypass"] == "observed"
+    assert other.state()["backends"][0]["bypass"] == "watched"
 
 
 def test_without_valkey_all_serve_and_place_new_prompts_alike_and_with_a_new_one_they_share_again(fleet):

@@ -23,7 +23,7 @@ fn defaults_are_learnt_by_whatever_the_engine_offers_and_never_guessed() {
     for (args, learnt) in [
         (&[][..], ["0.3 probed", "7 probed", "5 probed"]),
         (&["--no-render"], ["0.3 probed", "- unknown", "5 probed"]),
-        (&["--engine", "sglang"], ["- unknown", "- unknown", "null declared"]),
+        (&["--engine", "sglang"], ["- unknown", "- unknown", "null builtin"]),
     ] {
         let mock = Mock::start(&[&tuned, args].concat());
         let gateway = Gateway::before(&[&mock.url], "");

@@ -9,7 +9,7 @@ use crate::commands::run;
 const LAYERS: &str = "core::sync core::words core::stats core::holdings core::wire core::engine core::answer core::measure core::routing core::config core::sampling core::experiment \
     core::drift core::record core::metric core::guard core::moves core::health core::response core::metering core::fleet core::request core::mirror core::legs core::planner core::measuring core::quota core::retry core::outlier core::journal core::explain core::replay \
     tools::plot tools::page tools::simulate proxy::net proxy::otel proxy::audit proxy::telemetry proxy::services proxy::backends proxy::gateway \
-    tools::report tools::usage proxy::admin tools::mock tools::probe tools::replay tools::lint cli";
+    tools::report tools::usage tools::statement proxy::admin tools::mock tools::probe tools::replay tools::lint cli";
 const LAST_PURE: &str = "tools::simulate";
 const IMPURE: [&str; 9] =
     ["tokio", "hyper", "std::fs", "std::env", "TcpStream", "Instant", "::now(", "fastrand", "getrandom"];

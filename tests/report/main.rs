@@ -145,7 +145,7 @@ fn no_difference_comes_with_what_could_have_been_shown() {
     let difference = &output.metric("ttft_ms")[1]["difference"];
     assert_eq!(difference["finding"], "none_shown");
     assert!(difference["detectable"].as_f64() > difference["interval"]["high"].as_f64());
-    assert!(logs.run(&[]).stdout.contains("would show"));
+    assert!(logs.run(&[]).stdout.contains("would likely have shown"));
     assert_eq!(output.metric("duration_ms")[1]["difference"]["finding"], "no_variation");
     let few = Logs::of(&experiment(6, varied)).run(&["--json"]).metric("ttft_ms");
     assert_eq!([&few[1]["no_interval"], &few[1]["difference"]["finding"]], ["too_few_units"; 2]);

@@ -1,10 +1,10 @@
 //! Where a command finds the key of a log, and the gateway's configuration.
 
 use std::error::Error;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::cli::files;
-use crate::core::config::{Audit, Config, Outside, Overrides};
+use crate::core::config::{Audit, Config, Overrides};
 use crate::proxy::audit::read_keys;
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -51,14 +51,12 @@ impl LogSources {
 
 impl Log<'_> {
     pub fn keys(&self) -> Result<Vec<blake3::Hash>, BoxError> {
-        let outside =
-            Outside { folder: Path::new(""), file: &files::text, variable: &|name| std::env::var(name).ok() };
         let mut keys = Vec::from_iter(self.config.as_ref().and_then(|config| config.audit.key));
         for reference in &self.sources.secrets {
             if !reference.starts_with("env:") && !reference.starts_with("file:") {
                 return Err("--secret takes env:NAME or file:PATH, not the secret itself".into());
             }
-            keys.push(Audit::key_of(reference, &outside).map_err(|error| error.to_string())?);
+            keys.push(Audit::key_of(reference, &files::outside()).map_err(|error| error.to_string())?);
         }
         for dir in &self.sources.key_dirs {
             let found = read_keys(dir)?;

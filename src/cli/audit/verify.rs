@@ -53,7 +53,11 @@ pub fn checkpoint(sources: &VerifySources) -> CommandResult {
 }
 
 impl VerifySources {
-    fn verify(&self) -> Result<VerifyReport, BoxError> {
+    pub(super) fn dirs(&self) -> Result<Vec<PathBuf>, BoxError> {
+        Ok(self.log.open()?.dirs)
+    }
+
+    pub(super) fn verify(&self) -> Result<VerifyReport, BoxError> {
         let log = self.log.open()?;
         let dirs = &log.dirs;
         // A mistyped folder would pass for one whose files were all erased.
@@ -122,7 +126,7 @@ fn add_checkpoints(verifier: &mut ChainVerifier, file: &Path) -> Result<(), BoxE
     Ok(read?)
 }
 
-fn describe(report: &VerifyReport) -> String {
+pub(super) fn describe(report: &VerifyReport) -> String {
     let VerifyReport { segments, lines, requests, problem_count, .. } = report;
     let problems = report
         .problems

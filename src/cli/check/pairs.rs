@@ -13,7 +13,7 @@ use crate::core::legs::{Handover, Room};
 use crate::core::record::FindingCode;
 use crate::core::routing::BackendId;
 use crate::proxy::backends::EngineClient;
-use crate::proxy::net::{HttpClient, RestartSigns};
+use crate::proxy::net::{RestartSigns, Transport};
 
 /// It fills several blocks, since vLLM moves no shorter prompt. It ends between two tokens of the mock engine's too.
 const PROMPT: &str = "A weir is a low dam that is built across a river to raise the level of the water behind it. The water \
@@ -30,9 +30,13 @@ struct Worker<'a> {
 
 impl CheckReport {
     /// `urls` has the address of each of the fleet's backends.
-    pub(super) async fn check_pairs(&mut self, fleet: &FleetView, urls: &[(BackendId, BaseUrl)]) {
+    pub(super) async fn check_pairs(
+        &mut self,
+        transport: &dyn Transport,
+        fleet: &FleetView,
+        urls: &[(BackendId, BaseUrl)],
+    ) {
         let (config, restart_signs) = (fleet.config(), &RestartSigns::default());
-        let transport = &HttpClient::under(config);
         let workers_in = |pool| {
             let awake = fleet.backends_in(pool).filter(|it| it.status.takes_requests());
             Vec::from_iter(awake.filter_map(|backend| {

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::cli::announce::AnnouncingTransport;
 use crate::core::config::{ANY_MODEL, BaseUrl, Config, Model, Pool, Switch, base_of};
 use crate::core::engine::{Cause, Endpoint};
 use crate::core::experiment::{ExperimentProblem, Stops, verify_offline};
@@ -22,6 +23,8 @@ use crate::core::sampling::{RemarkCode, review};
 use crate::proxy::backends::{PoolMember, check_share, discover, find_side_door, inspect_once};
 use crate::proxy::gateway::{fetch_jwks, jwks_url};
 use crate::proxy::net::HttpClient;
+
+const MAX_SECRETS_NAMED: usize = 10;
 
 /// The lines that `check` prints. Findings make the exit status 1, and notes do not.
 #[derive(Default)]
@@ -46,6 +49,7 @@ pub enum CheckCode {
     CarryOver,
     CertificateExpired,
     ExperimentRefused,
+    GatewayNotTold,
     Guard,
     MirrorSharesPool,
     ModelNotListed,
@@ -60,6 +64,7 @@ pub enum CheckCode {
     SamplerConsistent,
     SamplerNotObservable,
     SamplerUnmeasured,
+    SecretsNotRead,
     SideDoor,
     SwitchAssumed,
     Ungoverned,
@@ -87,7 +92,7 @@ impl CheckReport {
         report
     }
 
-    pub async fn live(config: &Arc<Config>) -> Self {
+    pub async fn live(config: &Arc<Config>, transport: &AnnouncingTransport) -> Self {
         let mut report = Self::default();
         report.check_file(config);
         if let Some(share) = &config.share
@@ -100,18 +105,38 @@ impl CheckReport {
         {
             report.add_finding("jwt", CheckCode::Finding(FindingCode::JwksFailing), error.to_string());
         }
-        let (fleet, urls) = report.inspect_backends(config).await;
+        let (fleet, urls) = report.inspect_backends(transport, config).await;
         let fleet = Arc::new(fleet);
         for pool in config.pools.keys() {
             report.check_live_pool(&fleet, pool);
         }
+        for model in fleet.unserved_models() {
+            report.add_finding(
+                &model.user,
+                CheckCode::Finding(FindingCode::ModelUnserved),
+                model.to_string(),
+            );
+        }
         report.check_models(&fleet);
         report.check_models_of_experiments(&fleet);
         report.add_experiment_problems(experiment_problems(&fleet));
-        report.check_pairs(&fleet, &urls).await;
-        report.check_weights(&fleet, &urls).await;
-        report.check_samplers(&fleet, &urls).await;
+        report.check_pairs(transport, &fleet, &urls).await;
+        report.check_weights(transport, &fleet, &urls).await;
+        report.check_samplers(transport, &fleet, &urls).await;
+        if let Some(message) = transport.failure() {
+            report.add_note("gateway", CheckCode::GatewayNotTold, message);
+        }
         report
+    }
+
+    pub fn note_absent_secrets(&mut self, references: &BTreeSet<String>) {
+        if !references.is_empty() {
+            let named =
+                Vec::from_iter(references.iter().take(MAX_SECRETS_NAMED).map(String::as_str)).join(", ");
+            let message =
+                format!("{} could not be read here, and `serve` needs them: {named}", references.len());
+            self.add_note("secrets", CheckCode::SecretsNotRead, message);
+        }
     }
 
     pub(super) fn add_note(&mut self, about: impl Into<String>, code: CheckCode, message: impl Into<String>) {
@@ -203,9 +228,12 @@ impl CheckReport {
     }
 
     /// Returns the fleet as a gateway would have it that started now, and its backends' addresses.
-    async fn inspect_backends(&mut self, config: &Arc<Config>) -> (FleetView, Vec<(BackendId, BaseUrl)>) {
+    async fn inspect_backends(
+        &mut self,
+        client: &AnnouncingTransport,
+        config: &Arc<Config>,
+    ) -> (FleetView, Vec<(BackendId, BaseUrl)>) {
         let mut urls = Vec::new();
-        let client = HttpClient::under(config);
         let mut backends = Vec::new();
         for (pool_name, pool) in &config.pools {
             let members = match &pool.discovery {
@@ -220,7 +248,7 @@ impl CheckReport {
                 None => pool.backends.iter().map(PoolMember::at).collect(),
             };
             for member in members {
-                let inspected = inspect_once(&client, &member.url, pool).await;
+                let inspected = inspect_once(client, &member.url, pool).await;
                 let status = match &inspected {
                     Ok(inspection) => {
                         let (info, is_paused) = (&inspection.info, inspection.is_paused);
@@ -233,7 +261,7 @@ impl CheckReport {
                             );
                         }
                         if let Some(path) =
-                            find_side_door(&client, &member.url, pool, info.running.family).await
+                            find_side_door(client, &member.url, pool, info.running.family).await
                         {
                             let message = format!(
                                 "its API key does not close POST {path}, which generates for anyone who can reach it, \
@@ -325,7 +353,7 @@ impl CheckReport {
                 admission: Ok(()),
             };
             if let Some(failure) = &explain(fleet, trial, Stops::NONE, &|_| String::new())[0].record.error
-                && matches!(failure.cause, Cause::UnknownModel | Cause::Undeliverable)
+                && failure.cause == Cause::Undeliverable
             {
                 let message =
                     format!("its chat requests get {}: {}", failure.cause.status().as_u16(), failure.told());

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 
 use super::report::{CheckCode, CheckReport};
+use crate::cli::announce::AnnouncingTransport;
 use crate::core::config::BaseUrl;
 use crate::core::fleet::{BackendView, FleetView};
 use crate::core::measure::sampler::{SamplerResult, SamplerVerdict};
@@ -13,7 +14,7 @@ use crate::core::measuring::{ProfilePlanner, SamplerProfile};
 use crate::core::record::FindingCode;
 use crate::core::routing::BackendId;
 use crate::proxy::backends::{EngineClient, MeasuringClient, measure_samplers_once};
-use crate::proxy::net::{HttpClient, RestartSigns};
+use crate::proxy::net::RestartSigns;
 
 /// The most time that each backend gets. All are measured at once.
 const TIME_TO_MEASURE: Duration = Duration::from_secs(120);
@@ -22,12 +23,18 @@ type Results = Vec<(SamplerProfile, Result<SamplerResult, String>)>;
 
 impl CheckReport {
     /// `urls` has the address of each of the fleet's backends.
-    pub(super) async fn check_samplers(&mut self, fleet: &Arc<FleetView>, urls: &[(BackendId, BaseUrl)]) {
+    pub(super) async fn check_samplers(
+        &mut self,
+        transport: &AnnouncingTransport,
+        fleet: &Arc<FleetView>,
+        urls: &[(BackendId, BaseUrl)],
+    ) {
         let mut tasks = JoinSet::new();
         for backend in fleet.backends().filter(|backend| backend.status.is_up && !backend.status.is_paused) {
             let Some((_, url)) = urls.iter().find(|(id, _)| *id == backend.id) else { continue };
-            let (fleet, backend, url) = (fleet.clone(), backend.clone(), url.clone());
-            tasks.spawn(async move { (measure(&fleet, &backend, &url).await, backend.name) });
+            let (transport, fleet, backend, url) =
+                (transport.clone(), fleet.clone(), backend.clone(), url.clone());
+            tasks.spawn(async move { (measure(&transport, &fleet, &backend, &url).await, backend.name) });
         }
         for (results, backend) in tasks.join_all().await {
             match results {
@@ -88,14 +95,18 @@ impl CheckReport {
     }
 }
 
-async fn measure(fleet: &Arc<FleetView>, backend: &BackendView, url: &BaseUrl) -> Result<Results, String> {
+async fn measure(
+    transport: &AnnouncingTransport,
+    fleet: &Arc<FleetView>,
+    backend: &BackendView,
+    url: &BaseUrl,
+) -> Result<Results, String> {
     let pool = &fleet.config().pools[&*backend.pool];
     let (Some(info), Some(planner), true) =
         (&backend.info, ProfilePlanner::new(fleet, backend), pool.measure)
     else {
         return Ok(Results::new());
     };
-    let transport = &HttpClient::under(fleet.config());
     let engine = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
     let client = MeasuringClient::standalone(engine, info.settings());
     if !client.may_generate().await.map_err(|why| why.to_string())? {

@@ -12,26 +12,30 @@ use crate::core::fleet::{BackendView, FleetView, PoolWeights, WeightsState};
 use crate::core::measure::weights::WeightsComparison;
 use crate::core::routing::BackendId;
 use crate::proxy::backends::{NoFingerprint, fingerprint_once};
-use crate::proxy::net::HttpClient;
+use crate::proxy::net::Transport;
 
 impl CheckReport {
     /// `urls` has the address of each of the fleet's backends.
-    pub(super) async fn check_weights(&mut self, fleet: &FleetView, urls: &[(BackendId, BaseUrl)]) {
-        let client = HttpClient::under(fleet.config());
+    pub(super) async fn check_weights(
+        &mut self,
+        client: &dyn Transport,
+        fleet: &FleetView,
+        urls: &[(BackendId, BaseUrl)],
+    ) {
         let url_of = |backend: &BackendView| Some(&urls.iter().find(|(id, _)| *id == backend.id)?.1);
         let config = fleet.config();
         for group in config.pools.keys() {
             let backends = fleet.backends().filter(|backend| config.weights_group(&backend.pool) == group);
             let backends = backends
                 .filter_map(|backend| Some((url_of(backend)?, backend, config.pools.get(&*backend.pool)?)));
-            self.check_weights_of_group(&client, &Vec::from_iter(backends)).await;
+            self.check_weights_of_group(client, &Vec::from_iter(backends)).await;
         }
     }
 
     /// Compares the backends' weights with each other, or with their pool's `expect`.
     async fn check_weights_of_group(
         &mut self,
-        client: &HttpClient,
+        client: &dyn Transport,
         backends: &[(&BaseUrl, &BackendView, &Pool)],
     ) {
         let take = async |&(url, backend, pool): &(&BaseUrl, &BackendView, &Pool)| {

@@ -71,8 +71,12 @@ impl DemoStack {
         let llama = DemoEngine::start(Vllm, LLAMA.1, token_ms).await?;
         text = text.replace(LLAMA.0, &llama.url);
         let flags = Overrides { listen, admin, audit_dir: Some(dir.clone()), ..Overrides::default() };
-        let outside =
-            Outside { folder: Path::new(""), file: &|_| Ok(GENERATION_CONFIG.into()), variable: &variable };
+        let outside = Outside {
+            folder: Path::new(""),
+            file: &|_| Ok(GENERATION_CONFIG.into()),
+            variable: &variable,
+            on_absent_secret: None,
+        };
         let config =
             Config::parse("demo.toml", &text, &outside, &flags).map_err(|error| error.to_string())?;
         let mut busy_ports = Vec::new();

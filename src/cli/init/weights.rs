@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use crate::core::config::{BaseUrl, Pool};
 use crate::core::fleet::{BackendInfo, TooNoisy};
 use crate::proxy::backends::fingerprint_once;
-use crate::proxy::net::HttpClient;
+use crate::proxy::net::Transport;
 
 /// A reference that has yet to be written.
 pub struct Reference {
@@ -30,7 +30,7 @@ pub enum NoReference {
 
 /// Fingerprints the backends, and returns the text of a reference that holds for them all.
 pub async fn take_reference(
-    client: &HttpClient,
+    client: &dyn Transport,
     pool: &Pool,
     backends: &[(BaseUrl, BackendInfo)],
     paused: &[BaseUrl],

@@ -2,14 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
 use crate::cli::files;
-use crate::core::config::{Config, ConfigError, Overrides};
+use crate::core::config::{Config, ConfigError, Outside, Overrides};
 use crate::core::experiment::{ExperimentProblem, fatal_problems_offline};
 use crate::proxy::services::run_blocking;
 
@@ -48,11 +48,13 @@ impl ConfigLoader {
 
     pub fn load(&self) -> Result<Arc<Config>, LoadError> {
         let read = RefCell::new(FileHashes::new());
-        let loaded = files::load_by(self.path.as_deref(), &self.flags, &|path| {
+        let file = |path: &Path| {
             let text = files::text(path);
             read.borrow_mut().insert(path.into(), hash(&text));
             text
-        });
+        };
+        let loaded =
+            files::load_by(self.path.as_deref(), &self.flags, Outside { file: &file, ..files::outside() });
         self.last_read.store(Arc::new(read.into_inner()));
         let config = loaded.map_err(LoadError::Unreadable)?.map_err(LoadError::Invalid)?;
         if config.pools.is_empty() {

@@ -12,10 +12,12 @@ use super::caches::Caches;
 use super::error::BuildError;
 use super::experiment::{Tables, mark_independent};
 use super::paths::{pass_path, root_path};
-use super::raw::{RawConfig, Text};
+use super::raw::{RawConfig, RawTraces, Text};
 use super::read::{build_each, parse_list, parse_optional};
 use super::secret::SecretHash;
-use super::{ANY_MODEL, BaseUrl, Config, ConfigError, Model, keys, listen_address, models, pools, verify};
+use super::{
+    ANY_MODEL, BaseUrl, Config, ConfigError, Model, Traces, keys, listen_address, models, pools, verify,
+};
 use crate::core::engine::ClosedField;
 
 /// The reason with which [`Outside::file`] refuses a file that is not text.
@@ -29,6 +31,9 @@ pub struct Outside<'a> {
     pub file: &'a dyn Fn(&Path) -> Result<String, String>,
     /// Returns an environment variable's value.
     pub variable: &'a dyn Fn(&str) -> Option<String>,
+    /// With this, a secret that cannot be read is no error, and is only reported here. Such a configuration can be
+    /// checked, and must never be served.
+    pub on_absent_secret: Option<&'a dyn Fn(&str)>,
 }
 
 /// The command-line flags that override the file.
@@ -127,7 +132,7 @@ fn build(text: &str, outside: &Outside, flags: &Overrides) -> Result<Config, Bui
         caches: Caches::build(&raw.keys, &keys, audit.key, raw.anonymous)?,
         audit,
         capture: raw.audit.capture_choice(&keys)?,
-        traces: parse_optional(&raw.traces.endpoint, |text| collector_url(text, "/v1/traces"))?,
+        traces: raw.traces.as_ref().map(traces).transpose()?,
         share: raw.share.as_ref().map(|share| share.build(outside)).transpose()?,
         pools,
         models,
@@ -148,6 +153,10 @@ fn address(
 ) -> Result<SocketAddr, BuildError> {
     let in_file = parse_optional(raw, listen_address)?;
     Ok(flag.or(in_file).unwrap_or(SocketAddr::from(([127, 0, 0, 1], default_port))))
+}
+
+fn traces(raw: &RawTraces) -> Result<Traces, BuildError> {
+    Ok(Traces { endpoint: parse_optional(&raw.endpoint, |text| collector_url(text, "/v1/traces"))? })
 }
 
 fn pass_field(name: &str) -> Result<String, String> {

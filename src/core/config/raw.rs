@@ -123,7 +123,7 @@ pub(super) struct RawConfig {
     /// The audit log.
     pub audit: RawAudit,
     /// The export of OpenTelemetry spans.
-    pub traces: RawTraces,
+    pub traces: Option<RawTraces>,
     /// The Valkey or Redis through which replicas tell each other what they send.
     pub share: Option<RawShare>,
     /// Groups of backends, by name.
@@ -142,7 +142,7 @@ pub(super) struct RawConfig {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct RawTraces {
-    /// An OTLP/HTTP collector, such as `http://collector:4318`.
+    /// An OTLP/HTTP collector, such as `http://collector:4318`. Without it, the `OTEL_*` variables say where.
     pub endpoint: Option<Text>,
 }
 

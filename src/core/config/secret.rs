@@ -77,6 +77,18 @@ impl fmt::Display for SecretHash {
 
 /// Returns the secret that `reference` names, without the white space around it.
 pub fn read_secret(reference: &str, outside: &Outside) -> Result<String, SecretError> {
+    use SecretError::{Empty, UnreadableFile, UnsetVariable};
+    match (resolve(reference, outside), outside.on_absent_secret) {
+        (Err(UnsetVariable(_) | UnreadableFile(_) | Empty(_)), Some(report)) => {
+            report(reference);
+            // Two keys with one reference would share a secret, and still do with this.
+            Ok(format!("absent-{}", SecretHash::of(reference.as_bytes())))
+        }
+        (resolved, _) => resolved,
+    }
+}
+
+fn resolve(reference: &str, outside: &Outside) -> Result<String, SecretError> {
     let text = match reference.split_once(':') {
         Some(("env", name)) => match (outside.variable)(name) {
             Some(text) => text,

@@ -12,6 +12,7 @@ pub fn parse(text: &str) -> Result<Config, ConfigError> {
         folder: Path::new(""),
         file: &|path| Ok(path.display().to_string()),
         variable: &|name| (name != "UNSET" && name != pools::MEASURE_VARIABLE).then(|| name.to_owned()),
+        on_absent_secret: None,
     };
     Config::parse("gateway.toml", text, &outside, &Overrides::default())
 }
@@ -176,7 +177,12 @@ fn two_experiments_clash_only_on_a_model_that_both_cover() {
 #[test]
 fn a_change_is_what_runs_differently() {
     let load = |port: u16, key: &str| {
-        let outside = Outside { folder: "".as_ref(), file: &|_| Ok(key.into()), variable: &|_| None };
+        let outside = Outside {
+            folder: "".as_ref(),
+            file: &|_| Ok(key.into()),
+            variable: &|_| None,
+            on_absent_secret: None,
+        };
         let text = format!("listen = '{port}'\npools.p = {{ backends = ['a:1'], api_key = 'file:k' }}");
         let flags = Overrides { listen: listen_address("9").ok(), ..Overrides::default() };
         Config::parse("", &text, &outside, &flags).unwrap()
@@ -212,8 +218,12 @@ fn mistakes_that_would_serve_wrongly_or_reveal_a_secret_are_named() {
     ] {
         assert!(parse(text).unwrap_err().message.contains(cause), "{text}");
     }
-    let absent =
-        Outside { folder: "".as_ref(), file: &|path| Err(format!("no {path:?}")), variable: &|_| None };
+    let absent = Outside {
+        folder: "".as_ref(),
+        file: &|path| Err(format!("no {path:?}")),
+        variable: &|_| None,
+        on_absent_secret: None,
+    };
     for (name, is_shown) in
         [("EVALS_KEY_2", true), ("/run/secrets/api-key", true), ("sk-a", false), ("Ab3dE6gH9jK2", false)]
     {

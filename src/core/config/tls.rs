@@ -61,6 +61,17 @@ impl Tls {
 
 impl RawTls {
     pub fn build(&self, outside: &Outside) -> Result<Tls, BuildError> {
+        let trust = parse_optional(&self.trust, |path| authorities(path, outside))?.unwrap_or_default();
+        // A certificate is usually kept with its key, so either may be missing where secrets are.
+        if let (Some(certificate), Some(key), Some(report)) =
+            (&self.certificate, &self.key, outside.on_absent_secret)
+            && [certificate, key]
+                .iter()
+                .any(|path| is_path(path.get_ref()) && read_pem(path.get_ref(), outside).is_err())
+        {
+            report("the certificate and key in [tls]");
+            return Ok(Tls { trust, ..Tls::default() });
+        }
         let chain =
             parse_optional(&self.certificate, |path| certificates(path, outside))?.unwrap_or_default();
         let admin = self.admin.as_ref().filter(|admin| *admin.get_ref());
@@ -79,7 +90,6 @@ impl RawTls {
             }
             (None, None, None) => None,
         };
-        let trust = parse_optional(&self.trust, |path| authorities(path, outside))?.unwrap_or_default();
         Ok(Tls { server, admin: admin.is_some(), trust, chain })
     }
 }
@@ -126,9 +136,13 @@ fn certificates(path: &str, outside: &Outside) -> Result<Vec<CertificateDer<'sta
     }
 }
 
+/// A key that was pasted in place of a path, whole or as base64, must not come back as the name of a missing file.
+fn is_path(text: &str) -> bool {
+    !text.contains(['\n', '\r']) && !text.contains("-----") && text.len() <= 200
+}
+
 fn read_pem(path: &str, outside: &Outside) -> Result<String, String> {
-    // A key pasted here, whole or as base64, must not come back as the name of a missing file.
-    if path.contains(['\n', '\r']) || path.contains("-----") || path.len() > 200 {
+    if !is_path(path) {
         return Err("write the path of a PEM file, not what it holds".into());
     }
     (outside.file)(&outside.folder.join(path.strip_prefix("file:").unwrap_or(path))).map_err(|why| {

@@ -71,6 +71,7 @@ pub struct KnownValue<T = Value> {
 pub enum Evidence {
     #[default]
     Unknown,
+    Builtin,
     Declared,
     Probed,
     Sent,
@@ -163,7 +164,7 @@ impl EngineSettings {
             Null::Neutral | Null::Model if null => Some(param.neutral()),
             _ => field.builtin(param),
         };
-        let mut evidence = if layers.is_empty() { Evidence::Declared } else { Evidence::Probed };
+        let mut evidence = if layers.is_empty() { Evidence::Builtin } else { Evidence::Probed };
         for layer in &layers[skipped..] {
             let defaults = if *layer == DefaultsLayer::Model { &self.model } else { &self.preferred };
             let known = defaults.0[param].as_ref()?;

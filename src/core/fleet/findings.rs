@@ -30,16 +30,19 @@ impl BackendInfo {
         let comparable = self.comparable_peers(config, pool_name, peers);
         let mut updates = vec![
             (FindingCode::Drift, self.drift(pool)),
-            (FindingCode::NotObservable, self.running.unobservable(&pool.expect)),
+            (FindingCode::NotObservable, self.unless_key_is_refused(self.running.unobservable(&pool.expect))),
             (FindingCode::DiffersFromPool, self.running.against_pool(&comparable, &pool.expect)),
             (FindingCode::UntestedVersion, self.untested_version()),
             (FindingCode::SamplingOverridden, self.sampling_overridden()),
             (FindingCode::CacheShared, self.cache_shared(config)),
             (FindingCode::EngineDiffers, self.engine_differs(pool)),
             (FindingCode::DefaultsDiffer, self.defaults_differ(pool)),
-            (FindingCode::ModelsUnreadable, self.models_unreadable()),
+            (FindingCode::ModelsUnreadable, self.models_unreadable(pool)),
             (FindingCode::DeadSetting, remarks_with(RemarkCode::DeadSetting)),
-            (FindingCode::ClampUnchecked, remarks_with(RemarkCode::ClampUnchecked)),
+            (
+                FindingCode::ClampUnchecked,
+                self.unless_key_is_refused(remarks_with(RemarkCode::ClampUnchecked)),
+            ),
         ];
         // Replies can raise this finding too, so an inspection never clears it.
         if let Some(message) =
@@ -120,9 +123,21 @@ impl BackendInfo {
         join(differences.into_iter())
     }
 
-    fn models_unreadable(&self) -> Option<String> {
-        let message = "it does not answer /v1/models, so it may get any model: if it needs a key, set the pool's api_key";
-        self.profile.models.is_none().then(|| message.to_owned())
+    fn models_unreadable(&self, pool: &Pool) -> Option<String> {
+        let fix = if pool.authorization.is_some() { "correct" } else { "set" };
+        let cause = match self.key_refusal {
+            Some(status) => format!("it answers {status} to /v1/models: {fix} the pool's api_key"),
+            None => "it does not list its models on /v1/models".into(),
+        };
+        self.profile.models.is_none().then(|| format!("{cause}; until then it may be sent any model"))
+    }
+
+    /// Replaces a message about what cannot be read, if no flag of the engine's would help.
+    fn unless_key_is_refused(&self, message: Option<String>) -> Option<String> {
+        let cause = self.key_refusal.map(|status| {
+            format!("it answers {status}, so its settings cannot be read: give the pool the engine's key as api_key")
+        });
+        message.map(|message| cause.unwrap_or(message))
     }
 
     /// Returns the peers that run the same engine. Where the pool serves several entries of `[models]`, they must also

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::StatusCode;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::core::config::Pool;
@@ -26,6 +27,8 @@ pub struct BackendInfo {
     pub reports_cached: Option<bool>,
     /// The port at which decode workers reach an SGLang prefill worker.
     pub bootstrap_port: Option<u16>,
+    /// The status with which it refuses to list its models for lack of the right key.
+    pub key_refusal: Option<StatusCode>,
 }
 
 /// All that a plan depends on in a backend. A plan holds for a backend only while its profile equals the one that the
@@ -60,6 +63,7 @@ impl BackendInfo {
             ranks: 1,
             reports_cached: None,
             bootstrap_port: None,
+            key_refusal: None,
         }
     }
 

@@ -39,6 +39,8 @@ pub enum FindingCode {
     AuditRotationFailing,
     /// Closed audit segments are not being compressed or deleted.
     AuditUpkeepFailing,
+    /// Spans do not reach the collector.
+    TracesFailing,
     /// The memory for bodies has run short, and its largest holders are refused.
     BodiesFull,
     /// The connections have run short, and their largest holders are refused.
@@ -69,6 +71,10 @@ pub enum FindingCode {
     DiscoveryFailing,
     /// Discovery finds no backend for a pool.
     PoolEmpty,
+    /// Each backend of a pool is down, excluded or draining.
+    PoolDown,
+    /// No backend serves a model that the configuration names.
+    ModelUnserved,
     /// A backend does not answer.
     BackendDown,
     /// A backend's engine is asleep or paused.

@@ -117,7 +117,10 @@ fn unknown_path(path: &str) -> Failure {
     }
     let typed = &path[..path.floor_char_boundary(MAX_COMPARED)];
     let known = Endpoint::ALL.iter().chain([&Endpoint::MODELS]).map(|endpoint| endpoint.path);
-    let nearest = known.min_by_key(|known| strsim::levenshtein(typed, known)).unwrap_or_default();
-    let message = format!("this path is not served; the nearest is {nearest}, and pass_paths opens others");
+    let nearest = known.map(|known| (strsim::levenshtein(typed, known), known)).min();
+    let message = match nearest.filter(|(distance, known)| 3 * distance <= known.len()) {
+        Some((_, known)) => format!("this path is not served; the nearest is {known}, and pass_paths opens others"),
+        None => "this path is not served; the gateway forwards an engine's other routes only if pass_paths lists them".into(),
+    };
     Failure::new(Cause::UnknownPath, message).got(path)
 }

@@ -25,7 +25,7 @@ pub fn full_state(gateway: &Gateway) -> Value {
         state["suspect"] = registry.outliers().is_avoided(backend.id).into();
         state["ranks"] = json!(snapshot.target_states(backend));
         state["settings"] = info.map(|info| observed_settings(&info.running)).into();
-        state["bypass"] = if registry.can_see_bypass(backend) { "observed" } else { NOT_OBSERVABLE }.into();
+        state["bypass"] = if registry.can_see_bypass(backend) { "watched" } else { NOT_OBSERVABLE }.into();
         state["confirms"] = info.map(|info| info.renders).into();
         state["defaults"] = info.map(|info| defaults(info.settings())).into();
         let measurements = backend.history().measurements();

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::{fs, io, thread};
 
+use jiff::Timestamp;
 use tokio::sync::oneshot;
 use ulid::Ulid;
 
@@ -19,8 +20,9 @@ use super::upkeep::Upkeep;
 use super::writer::LogWriter;
 use super::{key, otlp, recovery, stdout};
 use crate::core::config;
-use crate::core::record::{LogEntry, RequestRecord};
+use crate::core::record::{LogEntry, RequestRecord, Time};
 use crate::proxy::net::HttpClient;
+use crate::proxy::otel::Collector;
 
 /// The writing end of the audit log. Clones share one log.
 ///
@@ -53,10 +55,10 @@ pub type Receipt = Pin<Box<dyn Future<Output = bool> + Send + Sync>>;
 
 impl AuditLog {
     /// Recovers what ended processes left in the folder, makes the first segment and starts the threads.
-    /// `client` reaches the collector, if there is one.
+    /// `export` is a collector that gets a copy, with the client that reaches it.
     ///
     /// On a full disk it applies retention first. If that makes no room, a log that is not `required` opens as failing.
-    pub fn open(config: &config::Audit, client: &HttpClient) -> io::Result<Self> {
+    pub fn open(config: &config::Audit, export: Option<(Collector, HttpClient)>) -> io::Result<Self> {
         let context = || format!("cannot write to the audit folder {}", config.dir.display());
         let recovered = match fs::create_dir_all(&config.dir) {
             Ok(()) => recovery::recover_segments(&config.dir).with_context(context)?,
@@ -73,8 +75,8 @@ impl AuditLog {
             Some(content) => Some(ContentStore::start(content, key, queue.clone())?),
             None => None,
         };
-        let export = match &config.otlp {
-            Some(url) => Some(otlp::start(url, client.clone(), instance.to_string())?),
+        let export = match export {
+            Some((collector, client)) => Some(otlp::start(collector, client, instance.to_string())?),
             None => None,
         };
         let stdout = config.stdout.then(stdout::start).transpose()?;
@@ -119,6 +121,15 @@ impl AuditLog {
     /// Ends the running experiments. Later segments repeat only those that are written after this.
     pub fn end_experiments(&self) {
         self.queue.push(QueueItem { kind: ItemKind::ExperimentsEnd, ..QueueItem::default() });
+    }
+
+    /// Writes the rules that are in force from now on, which later segments repeat.
+    pub fn write_rules(&self, config: &config::Config) {
+        self.queue.push(QueueItem { kind: ItemKind::RulesEnd, ..QueueItem::default() });
+        let time = Time(Timestamp::now());
+        for values in config.rules_for_log() {
+            self.write(LogEntry::Rules { time, config: config.digest.clone(), values });
+        }
     }
 
     /// Queues a request's record. Where the log is `required`, a reply must not end before the receipt resolves.
@@ -243,6 +254,7 @@ fn queue_item(entry: LogEntry) -> QueueItem {
     let body = Some(EntryJson::new(&entry));
     let kind = match entry {
         LogEntry::Experiment { name, .. } => ItemKind::Experiment(name),
+        LogEntry::Rules { .. } => ItemKind::Rules,
         LogEntry::Start { .. } => ItemKind::Start,
         LogEntry::Stop { .. } => ItemKind::Stop,
         _ => ItemKind::Other,

@@ -1,13 +1,15 @@
 //! Sends the log's lines to an OTLP collector, each unchanged as a record's body, so that the chain verifies from any store.
 //! The SDK's exporter would drop records without a count.
 
-use std::io;
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, header};
+use flate2::Compression;
+use flate2::read::GzEncoder;
+use http::{HeaderValue, Request, header};
 use jiff::Timestamp;
 use opentelemetry_proto::tonic::collector::logs::v1::{ExportLogsServiceRequest, ExportLogsServiceResponse};
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
@@ -20,14 +22,13 @@ use super::sink::{LogSink, SinkState};
 use crate::core::wire::json::{Json, Object};
 use crate::proxy::net::HttpClient;
 use crate::proxy::net::backoff;
-use crate::proxy::otel;
+use crate::proxy::otel::{self, Collector};
 
-const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The statuses that OTLP allows a client to retry.
 const RETRYABLE: [u16; 4] = [429, 502, 503, 504];
 
-struct Collector {
-    url: String,
+struct LogExporter {
+    collector: Collector,
     client: HttpClient,
     runtime: Handle,
     resource: Resource,
@@ -46,20 +47,21 @@ enum ExportError {
 }
 
 /// Starts the sink. It must be called on the runtime.
-pub fn start(url: &str, client: HttpClient, instance: String) -> io::Result<LogSink> {
-    let collector =
-        Collector { url: url.into(), client, runtime: Handle::current(), resource: resource(&instance) };
-    LogSink::start("audit-otlp", move |text, state| collector.deliver(text, state))
+pub fn start(collector: Collector, client: HttpClient, instance: String) -> io::Result<LogSink> {
+    let exporter =
+        LogExporter { collector, client, runtime: Handle::current(), resource: resource(&instance) };
+    LogSink::start("audit-otlp", move |text, state| exporter.deliver(text, state))
 }
 
-impl Collector {
+impl LogExporter {
     /// Retries until the lines are accepted or rejected. Meanwhile later lines wait, up to their bound.
     fn deliver(&self, text: &[u8], state: &SinkState) {
         let records: Vec<_> =
             text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()).map(log_record).collect();
         let lines = records.len() as u64;
         let body = Bytes::from(self.request(records).encode_to_vec());
-        let report = |why: String| state.error.store(Some(Arc::new(format!("{}: {why}", self.url))));
+        let report =
+            |why: String| state.error.store(Some(Arc::new(format!("{}: {why}", self.collector.url))));
         for retries in 0..=u32::MAX {
             match self.post(body.clone(), lines) {
                 Ok(()) => return state.error.store(None),
@@ -78,13 +80,12 @@ impl Collector {
 
     fn post(&self, body: Bytes, lines: u64) -> Result<(), ExportError> {
         let all_rejected = |why: String| ExportError::Rejected { lines, why };
-        let request =
-            Request::post(&self.url).header(header::CONTENT_TYPE, "application/x-protobuf").body(body);
-        let request = request.map_err(|error| all_rejected(error.to_string()))?;
+        let request = self.http_request(body).map_err(|error| all_rejected(error.to_string()))?;
+        let timeout = self.collector.timeout;
         let client = self.client.clone();
         // A runtime that is shutting down drops a task, where `block_on` would panic in this thread.
         let (done, reply) = std::sync::mpsc::channel();
-        self.runtime.spawn(async move { done.send(client.exchange(request, REPLY_TIMEOUT).await).ok() });
+        self.runtime.spawn(async move { done.send(client.exchange(request, timeout).await).ok() });
         let reply = reply.recv().map_err(|_| all_rejected("the gateway has stopped".into()))?;
         let reply =
             reply.map_err(|error| ExportError::Retryable { why: error.to_string(), retry_after: None })?;
@@ -106,6 +107,21 @@ impl Collector {
             });
         }
         Ok(())
+    }
+
+    fn http_request(&self, body: Bytes) -> io::Result<Request<Bytes>> {
+        let mut request = Request::post(&self.collector.url).body(body).map_err(io::Error::other)?;
+        *request.headers_mut() = self.collector.headers.clone();
+        request
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/x-protobuf"));
+        if self.collector.gzip {
+            let mut compressed = Vec::new();
+            GzEncoder::new(&request.body()[..], Compression::fast()).read_to_end(&mut compressed)?;
+            *request.body_mut() = compressed.into();
+            request.headers_mut().insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+        }
+        Ok(request)
     }
 
     fn request(&self, log_records: Vec<LogRecord>) -> ExportLogsServiceRequest {
@@ -138,7 +154,10 @@ fn log_record(line: &[u8]) -> LogRecord {
     let member = |name| members.as_ref()?.get(name)?.str();
     let nanos = |time: Timestamp| u64::try_from(time.as_nanosecond()).unwrap_or(0);
     let attribute_keys = [("tokenweir.type", "type"), ("tokenweir.id", "id")];
+    let id = |name| member(name).and_then(|digits| hex::decode(&*digits).ok()).unwrap_or_default();
     LogRecord {
+        trace_id: id("trace_id"),
+        span_id: id("span_id"),
         time_unix_nano: member("time").and_then(|time| time.parse().ok()).map_or(0, nanos),
         observed_time_unix_nano: nanos(Timestamp::now()),
         severity_number: SeverityNumber::Info.into(),

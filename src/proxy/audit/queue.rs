@@ -72,6 +72,10 @@ pub enum ItemKind {
     Experiment(String),
     /// Later segments no longer repeat the experiments so far.
     ExperimentsEnd,
+    /// A line of the rules in force, which later segments repeat.
+    Rules,
+    /// Later segments no longer repeat the rules so far.
+    RulesEnd,
     /// The line is kept until there is a segment for it.
     Start,
     Stop,

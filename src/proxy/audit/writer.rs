@@ -63,6 +63,8 @@ pub struct LogWriter {
     carried: Vec<EntryJson>,
     /// The latest line of each running experiment, which every segment repeats.
     experiments: BTreeMap<String, EntryJson>,
+    /// The lines of the rules in force, which every segment repeats too.
+    rules: Vec<EntryJson>,
     /// The number of lost entries that gap lines have reported.
     lost_reported: u64,
     /// Whether nothing can be written until there is a new segment.
@@ -101,6 +103,7 @@ impl LogWriter {
             predecessors: recovered.iter().map(|segment| segment.end.clone()).collect(),
             carried: unclean.collect(),
             experiments: BTreeMap::new(),
+            rules: Vec::new(),
             lost_reported: 0,
             failed: true,
             next_attempt: Instant::now(),
@@ -168,6 +171,8 @@ impl LogWriter {
         match (item.kind, &item.body) {
             (ItemKind::Experiment(name), Some(body)) => drop(self.experiments.insert(name, body.clone())),
             (ItemKind::ExperimentsEnd, _) => self.experiments.clear(),
+            (ItemKind::Rules, Some(body)) => self.rules.push(body.clone()),
+            (ItemKind::RulesEnd, _) => self.rules.clear(),
             (ItemKind::Start, Some(body)) if self.failed => {
                 self.state.unsynced.fetch_sub(1, Relaxed);
                 return self.carried.push(body.clone());
@@ -342,7 +347,7 @@ impl LogWriter {
         let now = Timestamp::now();
         let mut text = Vec::new();
         chain.begin_segment(&name, previous, now, &mut text);
-        for body in self.carried.iter().chain(self.experiments.values()).chain(&gap) {
+        for body in self.carried.iter().chain(&self.rules).chain(self.experiments.values()).chain(&gap) {
             chain.append(body, now, &mut text);
         }
         let new = OpenSegment::create(self.config.dir.join(name + PLAIN), &text, now)?;

@@ -149,6 +149,7 @@ pub async fn inspect(
         ranks: info.ranks,
         reports_cached: info.reports_cached,
         bootstrap_port: info.bootstrap_port,
+        key_refusal: Some(models_reply.status).filter(|status| matches!(status.as_u16(), 401 | 403)),
     };
     let start_marker = info.start_marker;
     Ok(Inspection {

@@ -30,7 +30,7 @@ use crate::core::record::FindingCode;
 use crate::core::sampling::Mismatch;
 use crate::core::sync::lock;
 use crate::proxy::net::NetError;
-use crate::proxy::services::Services;
+use crate::proxy::services::{Services, Subject};
 
 /// The most models that the line about a backend's return names.
 const MAX_LOGGED_MODELS: usize = 8;
@@ -75,6 +75,21 @@ struct RegistryState {
 struct InspectionEffect {
     has_changed: bool,
     cache_is_lost: bool,
+}
+
+impl RegistryState {
+    /// Returns the backends that have this name or URL.
+    fn named(&self, name: &str) -> Vec<Arc<Backend>> {
+        let known = || self.members.backends.iter().chain(&self.removed);
+        let mut named: Vec<_> = known().filter(|backend| *backend.name == *name).cloned().collect();
+        // A pod's name would parse as a host, so names come first.
+        if named.is_empty()
+            && let Ok(url) = name.parse::<BaseUrl>()
+        {
+            named.extend(known().filter(|backend| backend.url == url).cloned());
+        }
+        named
+    }
 }
 
 impl BackendRegistry {
@@ -132,14 +147,7 @@ impl BackendRegistry {
     /// fleet with requests open are returned too, unchanged.
     pub fn set_draining(&self, name: &str, is_draining: bool) -> Vec<Arc<Backend>> {
         let state = lock(&self.state);
-        let known = || state.members.backends.iter().chain(&state.removed);
-        let mut named: Vec<_> = known().filter(|backend| *backend.name == *name).cloned().collect();
-        // A pod's name would parse as a host, so names come first.
-        if named.is_empty()
-            && let Ok(url) = name.parse::<BaseUrl>()
-        {
-            named.extend(known().filter(|backend| backend.url == url).cloned());
-        }
+        let named = state.named(name);
         for backend in named.iter().filter(|backend| backend.stage() == Stage::Installed) {
             if self.apply_event(backend, HealthEvent::Draining(is_draining), None) {
                 self.show_drain(backend);
@@ -148,6 +156,16 @@ impl BackendRegistry {
             }
         }
         named
+    }
+
+    /// Allows for one request that a command sends straight to the backend with this name or URL. Returns whether
+    /// there is such a backend.
+    pub fn expect_probe(&self, name: &str) -> bool {
+        let named = lock(&self.state).named(name);
+        for backend in &named {
+            self.account_for_probes(backend, 1);
+        }
+        !named.is_empty()
     }
 
     /// Applies an event to the backend's health. `error` is what caused the event, if anything did.
@@ -278,6 +296,16 @@ impl BackendRegistry {
 
     pub(super) fn set_findings(&self, backend: &Backend, updates: impl IntoIterator<Item = FindingUpdate>) {
         self.if_installed(backend, || self.write_findings(backend, updates));
+    }
+
+    /// Sets nothing for a pool that a reload has removed meanwhile.
+    pub(super) fn set_pool_findings(&self, pool: &str, updates: impl IntoIterator<Item = FindingUpdate>) {
+        let state = lock(&self.state);
+        if state.members.active.config.pools.contains_key(pool) {
+            for (code, message) in updates {
+                self.services.findings.set(&Subject::Pool(pool.into()), code, message);
+            }
+        }
     }
 
     /// Runs `work` unless the backend has left. So nothing can bring back a finding or a series that left with it.

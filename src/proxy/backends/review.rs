@@ -10,11 +10,12 @@ use crate::core::engine::EngineSettings;
 use crate::core::experiment::ExperimentProblem;
 use crate::core::fleet::{
     ActiveConfig, BackendInfo, BackendProfile, BackendView, FindingUpdate, FleetView, PoolWeights,
+    UnservedModel,
 };
 use crate::core::planner::failing_experiments;
 use crate::core::record::FindingCode;
 use crate::core::sampling::{RuleRemark, review};
-use crate::proxy::services::{Subject, run_blocking};
+use crate::proxy::services::run_blocking;
 use crate::proxy::telemetry::OTHER_MODEL;
 
 /// Beyond this many pairs of a backend and a model, a backend with many models gets its cache counters only as requests
@@ -65,8 +66,9 @@ impl FleetReviewer {
         run_blocking(|| {
             self.start_counters(&snapshot);
             cache.keep_only(&snapshot.view);
+            self.review_pools();
             for pool in snapshot.config().pools.keys() {
-                self.review_pool(&snapshot, pool, cache);
+                self.review_backends(&snapshot, pool, cache);
             }
             self.experiments.set_problems(cache.failing_experiments(&snapshot.view));
         });
@@ -95,7 +97,29 @@ impl FleetReviewer {
         })
     }
 
-    fn review_pool(&self, snapshot: &FleetSnapshot, pool: &str, cache: &mut ReviewCache) {
+    /// Returns a model that no backend of `staged` would serve, unless none serves it now either.
+    pub fn newly_unserved_model(&self, staged: &FleetView) -> Option<UnservedModel> {
+        let now = self.registry.snapshot().view.unserved_models();
+        let is_new =
+            |model: &UnservedModel| !now.iter().any(|it| it.user == model.user && it.name == model.name);
+        staged.unserved_models().into_iter().find(is_new)
+    }
+
+    /// Sets the findings that are about whole pools.
+    fn review_pools(&self) {
+        let view = &self.registry.snapshot().view;
+        let unserved = view.unserved_models();
+        for pool in view.config().pools.keys() {
+            let updates = [
+                (FindingCode::PairUnfit, view.pair_misfit(pool)),
+                (FindingCode::PoolDown, view.pool_down(pool)),
+                (FindingCode::ModelUnserved, UnservedModel::in_pool(&unserved, pool)),
+            ];
+            self.registry.set_pool_findings(pool, updates);
+        }
+    }
+
+    fn review_backends(&self, snapshot: &FleetSnapshot, pool: &str, cache: &mut ReviewCache) {
         let config = snapshot.config();
         let up = snapshot.view.backends_in(pool).filter(|backend| backend.status.is_up);
         let up: Vec<_> = up.filter_map(|backend| Some((&*backend.name, backend.info.as_deref()?))).collect();
@@ -105,9 +129,6 @@ impl FleetReviewer {
             .filter(|backend| config.weights_group(&backend.pool) == config.weights_group(pool));
         let weights: Vec<_> = in_pool.map(|backend| (&*backend.name, backend.state().weights)).collect();
         let pool_weights: PoolWeights = weights.iter().map(|(name, weights)| (*name, &**weights)).collect();
-        // This goes by the latest fleet, so that a pool which a reload has just removed gets no finding.
-        let misfit = self.registry.snapshot().view.pair_misfit(pool);
-        self.registry.services.findings.set(&Subject::Pool(pool.into()), FindingCode::PairUnfit, misfit);
         let now = self.registry.services.uptime();
         // Each backend is compared with all the others, and most are alike.
         let mut reviewed: Vec<(&BackendInfo, bool, Vec<FindingUpdate>)> = Vec::new();
@@ -201,7 +222,10 @@ impl ReviewCache {
 
 /// Returns whether the two have all in common that [`BackendInfo::findings`] reads.
 fn is_reviewed_alike(a: &BackendInfo, b: &BackendInfo) -> bool {
-    a.profile == b.profile && a.running == b.running && a.reports_cached == b.reports_cached
+    a.profile == b.profile
+        && a.running == b.running
+        && a.reports_cached == b.reports_cached
+        && a.key_refusal == b.key_refusal
 }
 
 /// Returns the values of the label `model` under which this backend's requests can be counted.

@@ -85,7 +85,9 @@ impl RecordGuard {
         let mut guard = Self::new(gateway, config, head, endpoint, memory);
         guard.is_only_counted = is_only_counted;
         if let Some(traces) = guard.gateway.traces.as_ref().filter(|_| !is_only_counted) {
-            guard.trace = Some(Box::new(traces.start(guard.journal.surface, head, is_tls)));
+            let trace = traces.start(guard.journal.surface, head, is_tls);
+            guard.journal.span = trace.ids().map(Box::new);
+            guard.trace = Some(Box::new(trace));
         }
         guard
     }

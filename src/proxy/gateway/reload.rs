@@ -3,6 +3,7 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use jiff::Timestamp;
 
@@ -10,6 +11,7 @@ use super::Gateway;
 use super::provider::FetchError;
 use crate::core::config::Config;
 use crate::core::experiment::ExperimentProblem;
+use crate::core::fleet::UnservedModel;
 use crate::core::record::{FindingCode, LogEntry, Time};
 use crate::proxy::backends::PrepareError;
 use crate::proxy::services::{Subject, run_blocking};
@@ -39,6 +41,8 @@ pub enum FleetError {
     #[error("{0}")]
     Experiment(ExperimentProblem),
     #[error(transparent)]
+    Unserved(#[from] UnservedModel),
+    #[error(transparent)]
     Provider(#[from] FetchError),
 }
 
@@ -47,10 +51,18 @@ impl Gateway {
     pub async fn configure(&self, config: Arc<Config>) -> Result<(), FleetError> {
         self.provider.prepare(&config, &self.config()).await?;
         let staged = self.registry.prepare(config.clone()).await?;
-        if let Some(problem) = self.reviewer.newly_failing_experiment(&staged.view()).await {
+        let view = staged.view();
+        // At the start there is no working configuration to keep, so the other models are served, with a finding.
+        if self.serving.load(Ordering::Relaxed)
+            && let Some(model) = run_blocking(|| self.reviewer.newly_unserved_model(&view))
+        {
+            return Err(model.into());
+        }
+        if let Some(problem) = self.reviewer.newly_failing_experiment(&view).await {
             return Err(FleetError::Experiment(problem));
         }
         run_blocking(|| {
+            self.services.audit.write_rules(&config);
             self.experiments.announce(&config);
             self.services.metrics.set_keys(&config.keys);
             self.key_limiter.prepare(&config);

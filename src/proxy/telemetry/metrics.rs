@@ -27,6 +27,7 @@ use crate::core::record::Finding;
 
 /// The label of a model that neither the configuration nor a backend names.
 pub const OTHER_MODEL: &str = "other";
+const STATUS_CLASSES: [&str; 5] = ["2xx", "3xx", "4xx", "429", "5xx"];
 const PREFIX: &str = "tokenweir";
 const MAX_MODELS: usize = 1024;
 const NO_LABELS: &[&str] = &[];
@@ -53,6 +54,8 @@ pub struct Metrics {
     engine_queries: IntCounterVec,
     engine_hits: IntCounterVec,
     requests: IntCounterVec,
+    /// In the order of [`STATUS_CLASSES`].
+    responses: [prometheus::IntCounter; STATUS_CLASSES.len()],
     routes: IntCounterVec,
     prefills: IntCounterVec,
     backend_failures: IntCounterVec,
@@ -106,6 +109,8 @@ impl Metrics {
         };
         let cache = ["pool", "backend", "model"];
         let arm = ["experiment", "arm"];
+        let responses =
+            counter("responses_total", &["status"], "Replies to clients, by the class of their status.");
         Self {
             cache: CacheSeries::new(CacheCounters {
                 queries: counter(
@@ -197,6 +202,7 @@ impl Metrics {
                 running: RwLock::default(),
             },
             requests: counter("requests_total", &["model", "surface", "outcome"], "Requests, when they end."),
+            responses: STATUS_CLASSES.map(|class| responses.with_label_values(&[class])),
             routes: counter(
                 "routes_total",
                 &["pool", "reason"],

@@ -1,8 +1,10 @@
 //! Makes a span for each request and one for each attempt, and sends them in batches from a bounded queue.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, Request, Response};
@@ -19,11 +21,10 @@ use tokio::runtime::Handle;
 use crate::core::config::BaseUrl;
 use crate::core::engine::{Outcome, Param, Surface, Value};
 use crate::core::experiment::{EnrolmentReason, Exposure};
-use crate::core::record::{RequestRecord, clip};
+use crate::core::record::{RequestRecord, SpanIds, clip};
 use crate::proxy::net::HttpClient;
-use crate::proxy::otel;
+use crate::proxy::otel::{self, Collector};
 
-const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The HTTP conventions have any other method recorded as `_OTHER`.
 const KNOWN_METHODS: [&str; 9] =
     ["GET", "HEAD", "POST", "PUT", "DELETE", "CONNECT", "OPTIONS", "TRACE", "PATCH"];
@@ -43,6 +44,8 @@ const GEN_AI_PARAMS: [(Param, &str); 8] = [
 pub struct TraceExporter {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
+    /// Why the last export failed, unless it succeeded.
+    pub failure: Arc<ArcSwapOption<String>>,
 }
 
 /// One request's spans: its own, and that of its latest attempt. [`RequestTrace::end`] ends both.
@@ -58,19 +61,23 @@ pub struct RequestTrace {
 pub struct PrefillSpan(Context);
 
 impl TraceExporter {
-    /// Returns `None` under `OTEL_SDK_DISABLED`.
-    pub fn new(endpoint: &str, client: HttpClient) -> Result<Option<Self>, HttpError> {
-        if otel::is_sdk_disabled() {
-            tracing::info!("OTEL_SDK_DISABLED is set, so [traces] has no effect");
-            return Ok(None);
-        }
-        let http = ExportClient { client, runtime: Handle::current() };
-        let exporter =
-            SpanExporter::builder().with_http().with_endpoint(endpoint).with_http_client(http).build()?;
+    pub fn new(collector: Collector, client: HttpClient) -> Result<Self, HttpError> {
+        let failure = Arc::<ArcSwapOption<String>>::default();
+        let exporter = SpanExporter::builder()
+            .with_http()
+            .with_endpoint(&collector.url)
+            .with_timeout(collector.timeout)
+            .with_http_client(ExportClient {
+                client,
+                runtime: Handle::current(),
+                collector,
+                failure: failure.clone(),
+            })
+            .build()?;
         let resource = Resource::builder().with_service_name(otel::service_name()).build();
         let provider =
             SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build();
-        Ok(Some(Self { tracer: provider.tracer("tokenweir"), provider }))
+        Ok(Self { tracer: provider.tracer("tokenweir"), provider, failure })
     }
 
     /// Starts a request's span, as a child of the caller's if the headers name one.
@@ -102,6 +109,15 @@ impl TraceExporter {
 }
 
 impl RequestTrace {
+    /// Returns the ids of the request's own span, if that will be exported.
+    pub fn ids(&self) -> Option<SpanIds> {
+        let span = self.request.span();
+        let context = span.span_context();
+        let ids =
+            || SpanIds { trace_id: context.trace_id().to_string(), span_id: context.span_id().to_string() };
+        context.is_sampled().then(ids)
+    }
+
     /// Starts an attempt's span, and names it in the headers that go to the engine.
     pub fn attempt(
         &mut self,
@@ -258,14 +274,24 @@ fn param_attribute(param: Param, value: &Value) -> Option<KeyValue> {
 struct ExportClient {
     client: HttpClient,
     runtime: Handle,
+    collector: Collector,
+    failure: Arc<ArcSwapOption<String>>,
 }
 
 #[async_trait::async_trait]
 impl opentelemetry_http::HttpClient for ExportClient {
-    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+    async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let Collector { url, headers, timeout, .. } = self.collector.clone();
+        // The SDK would let an empty variable for traces hide the common one.
+        request.headers_mut().extend(headers);
         let client = self.client.clone();
-        let reply =
-            self.runtime.spawn(async move { client.exchange(request, EXPORT_TIMEOUT).await }).await??;
+        let reply = self.runtime.spawn(async move { client.exchange(request, timeout).await }).await?;
+        let why = match &reply {
+            Ok(reply) => (!reply.status.is_success()).then(|| format!("it answers {}", reply.status)),
+            Err(error) => Some(error.to_string()),
+        };
+        self.failure.store(why.map(|why| Arc::new(format!("{url}: {why}"))));
+        let reply = reply?;
         let mut response = Response::builder().status(reply.status).body(reply.body)?;
         // The SDK reads `Retry-After`.
         *response.headers_mut() = reply.headers;

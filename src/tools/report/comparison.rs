@@ -156,10 +156,11 @@ impl<'a> ArmComparison<'a> {
                     self.problems.push(ReportNote::new("not_delivered", message));
                 }
             }
-            let declared = share(counts.evidence[Evidence::Declared], &arm.observed);
+            let unshown = counts.evidence[Evidence::Declared] + counts.evidence[Evidence::Builtin];
+            let declared = share(unshown, &arm.observed);
             if tested && declared > NOTABLE_SHARE {
                 let message = format!(
-                    "In {arm_name}, {name} is only declared for {} of requests: no engine has shown it.",
+                    "In {arm_name}, {name} is only declared or built in for {} of requests: no engine has shown it.",
                     percent(declared)
                 );
                 self.notes.push(ReportNote::new("declared", message));

@@ -174,7 +174,7 @@ pub fn checks(report: &ExperimentReport) -> Vec<String> {
     }
     if let Some(carry_over) = report.validity.carry_over.as_ref().filter(|test| test.note().is_none()) {
         let (units, phase) = (count(carry_over.units), &carry_over.phase);
-        lines.push(format!("Carry-over: none shown. {units} units were in phase {phase} too."));
+        lines.push(format!("Carry-over: no sign of it. {units} units were in phase {phase} too."));
     }
     if !report.excluded.is_empty() {
         lines.push(format!("Requests outside the statistics: {}.", reasons(&report.excluded)));
@@ -285,7 +285,7 @@ pub(super) fn difference(difference: &Difference, scale: MetricScale) -> (String
             "cannot tell yet".into()
         }
         (Significance::NoneShown, Some(size)) => {
-            format!("none shown; ±{}{unit} would show", number(size, scale))
+            format!("no clear difference; one of {}{unit} would likely have shown", number(size, scale))
         }
         _ => format!("cannot tell: under {MIN_UNITS} units"),
     };

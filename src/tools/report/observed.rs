@@ -210,7 +210,7 @@ impl ObservedSettings {
     pub fn counts(&self, setting: usize) -> SettingCounts {
         let mut counts = self.settings.get(setting).cloned().unwrap_or_default();
         let mut later = counts.confirmed_later;
-        for weaker in [Evidence::Sent, Evidence::Probed, Evidence::Declared] {
+        for weaker in [Evidence::Sent, Evidence::Probed, Evidence::Declared, Evidence::Builtin] {
             let moved = later.min(counts.evidence[weaker]);
             later -= moved;
             counts.evidence[weaker] -= moved;

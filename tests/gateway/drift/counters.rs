@@ -63,7 +63,7 @@ fn direct_traffic_is_a_bypass_and_a_mixed_run_through_the_gateway_is_not() {
         }
         gateway.records(10);
         catch_up(&gateway, &mock);
-        assert!(!was_raised(&gateway, "bypass") && state(&gateway)["bypass"] == "observed");
+        assert!(!was_raised(&gateway, "bypass") && state(&gateway)["bypass"] == "watched");
 
         // More than the hang-ups have left unused.
         go_around(&mock, 20);

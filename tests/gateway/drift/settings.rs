@@ -125,13 +125,14 @@ fn what_cannot_be_read_is_not_observable_even_where_the_pool_declares_it() {
     );
     assert_eq!((gateway.finding("drift"), gateway.chat(json!({})).status), (None, 200));
 
-    let guarded = Scripted::new(|_, socket| answer(socket, 401, "{}"));
+    let guarded = Scripted::new(|_, socket| answer(socket, 404, "{}"));
     for declared in ["", "engine = 'sglang@1.0.1'\n"] {
         let config =
             format!("[pools.p]\nbackends = ['{}']\n{declared}expect.engine = 'sglang@1.0'", guarded.url);
         let (status, said) = check("--live", &config);
-        let blind =
-            ["sglang", "1.0"].map(|meant| said.contains(&format!("be {meant} and is not observable")));
+        let blind = ["sglang", "1.0"].map(|meant| {
+            said.contains(&format!("is meant to be {meant}")) && said.contains("not observable")
+        });
         assert_eq!((status, blind), (1, [true; 2]), "{said}");
     }
 }

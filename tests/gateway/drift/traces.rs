@@ -149,3 +149,63 @@ fn a_collector_that_asks_for_a_long_pause_gets_no_retry_of_spans_and_the_audit_l
     assert_eq!(count("/v1/traces"), 1);
     assert!(count("/v1/logs") > 1);
 }
+
+#[test]
+fn the_standard_variables_alone_send_both_signals_and_each_names_the_other() {
+    let exported = Arc::<Mutex<BTreeMap<String, Vec<u8>>>>::default();
+    let kept = exported.clone();
+    let collector = Scripted::new(move |request, socket| {
+        assert!(request.head.contains("x-team: a b\r\n"), "{}", request.head);
+        let mut all = kept.lock().unwrap();
+        let body = all.entry(request.path().into()).or_default();
+        flate2::read::GzDecoder::new(&request.body[..]).read_to_end(body).unwrap();
+        answer(socket, 200, "");
+    });
+    let mock = Mock::start(&[]);
+    let variables = [
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url),
+        ("OTEL_LOGS_EXPORTER", "otlp"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "x-team=a%20b"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip"),
+    ];
+    let mut gateway =
+        Gateway::start_under(&variables, &["--backend", &mock.url], tempfile::TempDir::new().unwrap());
+    let record = gateway.record(&gateway.chat(json!({})));
+    stop(&mut gateway);
+
+    let exported = exported.lock().unwrap();
+    let [trace, span] =
+        ["trace_id", "span_id"].map(|key| hex::decode(record[key].as_str().unwrap()).unwrap());
+    for path in ["/v1/traces", "/v1/logs"] {
+        for wanted in [&trace, &span, &text("tokenweir.id", record["id"].as_str().unwrap())] {
+            assert!(exported[path].windows(wanted.len()).any(|window| window == wanted), "{path}");
+        }
+    }
+}
+
+#[test]
+fn a_variable_that_cannot_be_followed_stops_the_start_by_its_name() {
+    let dir = tempfile::TempDir::new().unwrap();
+    let mut serve =
+        tokenweir(&["serve", "--backend=127.0.0.1:1", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]);
+    serve.env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1").env("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc");
+    let (status, said) = ran(serve.current_dir(&dir).output().unwrap());
+    assert!(status == 2 && said.contains("OTEL_EXPORTER_OTLP_PROTOCOL: `grpc` is not supported"), "{said}");
+}
+
+#[test]
+fn a_collector_that_refuses_spans_is_a_finding_until_it_takes_them() {
+    let status = Arc::new(AtomicUsize::new(404));
+    let given = status.clone();
+    let collector = Scripted::new(move |_, socket| answer(socket, given.load(Ordering::SeqCst) as u16, ""));
+    let mock = Mock::start(&[]);
+    let variables = [("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url), ("OTEL_BSP_SCHEDULE_DELAY", "50")];
+    let gateway =
+        Gateway::start_under(&variables, &["--backend", &mock.url], tempfile::TempDir::new().unwrap());
+    gateway.chat(json!({}));
+    let finding = eventually(|| gateway.finding("traces_failing"));
+    assert!(finding["message"].as_str().unwrap().contains("/v1/traces: it answers 404"), "{finding}");
+    status.store(200, Ordering::SeqCst);
+    gateway.chat(json!({}));
+    eventually(|| gateway.finding("traces_failing").is_none().then_some(()));
+}

@@ -67,6 +67,7 @@ export const EVIDENCE = {
   confirmed: ["good", "the engine reported it for this request"],
   sent: ["info", "written in the request, on a route known to honour it"],
   probed: ["plain", "a default read from the backend"],
-  declared: ["plain", "from generation_config, or built into the engine"],
+  declared: ["plain", "from the pool's generation_config"],
+  builtin: ["plain", "fixed in the engine's source"],
   unknown: ["warn", "never guessed; give the pool its generation_config, or set a default"],
 };

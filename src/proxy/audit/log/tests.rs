@@ -22,7 +22,7 @@ fn open(dir: &std::path::Path) -> AuditLog {
         max_total: None,
         content: None,
     };
-    AuditLog::open(&config, &HttpClient::new()).unwrap()
+    AuditLog::open(&config, None).unwrap()
 }
 
 fn lines(dir: &std::path::Path) -> Vec<Value> {

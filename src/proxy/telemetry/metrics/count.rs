@@ -8,6 +8,15 @@ impl Metrics {
     pub fn count_request(&self, record: &RequestRecord, model: &str) {
         let model = self.model_label(model);
         self.requests.with_label_values(&[model, record.surface.into(), record.outcome.into()]).inc();
+        let [success, redirection, client_error, too_many, server_error] = &self.responses;
+        match record.late_status.or(record.status) {
+            None => {}
+            Some(..300) => success.inc(),
+            Some(300..400) => redirection.inc(),
+            Some(429) => too_many.inc(),
+            Some(400..500) => client_error.inc(),
+            Some(500..) => server_error.inc(),
+        }
         for warning in record.warnings.iter() {
             self.warnings.with_label_values(&[model, warning.code.into()]).inc();
         }
