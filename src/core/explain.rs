@@ -1,5 +1,7 @@
 //! What would happen to a request. It is planned as a real one is, and then nothing is sent, counted or recorded.
 
+mod caveat;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +9,7 @@ use bytes::Bytes;
 use http::request::Parts;
 use serde::Serialize;
 
+pub use self::caveat::Caveat;
 use crate::core::engine::{Cause, Endpoint, Failure, Outcome, Protocol, Surface};
 use crate::core::experiment::Stops;
 use crate::core::fleet::{BackendGroup, FleetView};
@@ -43,6 +46,7 @@ pub struct Explanation {
     pub record: RequestRecord,
     /// The body that would be sent, if that is not the client's own.
     pub body: Option<String>,
+    pub caveats: Vec<Caveat>,
 }
 
 /// Returns at least one explanation. The first is of what `serve` would do.
@@ -78,7 +82,7 @@ pub fn explain(
     if let Some(group) = refused_on {
         name_group(&mut record, &fleet.groups[group]);
     }
-    vec![Explanation { chosen: Vec::new(), passed_over: Vec::new(), record, body: None }]
+    vec![Explanation { chosen: Vec::new(), passed_over: Vec::new(), record, body: None, caveats: Vec::new() }]
 }
 
 /// Makes the checks that a real request passes while it arrives.
@@ -211,7 +215,14 @@ fn explain_groups(
             record.params.seal(digest);
             let body =
                 request.edited(sampling).map(|edited| String::from_utf8_lossy(&edited.joined()).into_owned());
-            explanations.push(Explanation { chosen: Vec::new(), passed_over: Vec::new(), record, body });
+            let caveats = Caveat::all(request, &plan.fingerprint, &record, &profile.settings);
+            explanations.push(Explanation {
+                chosen: Vec::new(),
+                passed_over: Vec::new(),
+                record,
+                body,
+                caveats,
+            });
         }
         let explanation = &mut explanations[index];
         for backend in &group.members {

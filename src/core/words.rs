@@ -7,6 +7,11 @@ pub fn count(number: u64) -> String {
     }
 }
 
+/// Formats a number with its noun, which is given in the singular.
+pub fn plural(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
 /// Formats a share. It never rounds to all or to none.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {

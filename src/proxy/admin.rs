@@ -10,6 +10,7 @@ mod key_state;
 mod page;
 mod parameters;
 mod probe;
+mod recent;
 mod requests;
 mod state;
 mod stops;

@@ -43,7 +43,7 @@ pub use progress::clear as clear_progress;
 pub use reader::{LineLocation, RawLine, duplicate_files, for_each_line, for_each_line_newest_first};
 pub use sequence::{SequenceGaps, SequenceTracker};
 pub use skipped::{SkippedLines, warn};
-pub use tail::tail;
+pub use tail::{runs, tail};
 pub use unreadable::{UnreadableLine, describe_json_error, parse_request};
 pub use verify::{ChainVerifier, VerifyReport};
 

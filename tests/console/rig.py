@@ -1,10 +1,12 @@
 """Mock engines and a gateway on loopback, and the traffic that the console is to tell of."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
 import tempfile
+import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,32 +44,55 @@ class Rig(contextlib.ExitStack):
 
     def engine(self, *args: str) -> Server:
         command = ["mock-engine", "--listen", "127.0.0.1:0", "--log", "ran.jsonl", *args]
-        return self.enter_context(serving(command, {}))
+        return self.enter_context(serving(command, self.folder({})))
 
     def gateway(self, config: str, files: dict[str, str] | None = None) -> tuple[Gateway, Server]:
-        command = ["serve", "--config", "gateway.toml", "--listen", "0", "--admin", "0"]
-        server = self.enter_context(serving(command, {"gateway.toml": config, **(files or {})}))
-        admin = re.findall(r"admin on (\S+),", (server.folder / "log").read_text())[0]
-        return Gateway(server.url, admin, server.folder / "audit"), server
+        return self.serve(self.folder({"gateway.toml": config, **(files or {})}), "0")
+
+    def restart(self, gateway: Gateway, server: Server) -> tuple[Gateway, Server]:
+        """Starts a gateway again, with the same audit folder and admin port."""
+        stop(server.process)
+        return self.serve(server.folder, gateway.admin.rpartition(":")[2])
+
+    def serve(self, folder: Path, admin_port: str) -> tuple[Gateway, Server]:
+        command = ["serve", "--config", "gateway.toml", "--listen", "0", "--admin", admin_port]
+        server = self.enter_context(serving(command, folder))
+        admin = re.findall(r"admin on (\S+),", (folder / "log").read_text())[0]
+        return Gateway(server.url, admin, folder / "audit"), server
+
+    def folder(self, files: dict[str, str]) -> Path:
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        for file, text in files.items():
+            (folder / file).write_text(text)
+        return folder
 
 
 @contextlib.contextmanager
-def serving(command: list[str], files: dict[str, str]) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as name:
-        folder, log = Path(name), Path(name, "log")
-        for file, text in files.items():
-            (folder / file).write_text(text)
-        with log.open("wb") as out:
-            process = subprocess.Popen([TOKENWEIR, *command], cwd=folder, stderr=out, process_group=0)
+def serving(command: list[str], folder: Path) -> Iterator[Server]:
+    log = folder / "log"
+    with log.open("wb") as out:
+        process = subprocess.Popen([TOKENWEIR, *command], cwd=folder, stderr=out, process_group=0)
 
-        def address() -> re.Match[str] | None:
-            assert process.poll() is None, log.read_text()
-            return re.search(r"listening on (http://[\d.:]+).*\n", log.read_text())
+    def address() -> re.Match[str] | None:
+        assert process.poll() is None, log.read_text()
+        return re.search(r"listening on (http://[\d.:]+).*\n", log.read_text())
 
-        try:
-            yield Server(eventually(address)[1], process, folder)
-        finally:
-            stop(process)
+    try:
+        yield Server(eventually(address)[1], process, folder)
+    finally:
+        stop(process)
+
+
+def call(url: str, body: Json | None = None, method: str = "POST") -> Json:
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"content-type": "application/json"}, method=method)
+    with urllib.request.urlopen(request, timeout=60) as reply:
+        return json.load(reply)
+
+
+def reload(gateway: Gateway, config: str) -> None:
+    (gateway.audit.parent / "gateway.toml").write_text(config)
+    call(f"{gateway.admin}/api/reload")
 
 
 def chat(model: str, text: str = "Hello", **more: object) -> Json:
@@ -110,6 +135,8 @@ def world(rig: Rig) -> World:
         [experiments.cooler]
         models = ["qwen3"]
         unit = ["header:x-user-id"]
+        guard.error = "lower"
+        guard.liked = {{ better = "higher", margin = 0.05 }}
         arms.control = {{ weight = 1, force = {{ temperature = 0.9 }} }}
         arms.cool = {{ weight = 1, force = {{ temperature = 0.2 }} }}
         [experiments.idle]

@@ -1,14 +1,16 @@
 """What holds in every view: the token, the policy, empty and error states, themes, keyboard and width."""
 
+import re
 import urllib.error
 import urllib.request
+from datetime import datetime, timedelta
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Browser, expect
 
-from console import Console
+from console import Console, console_in
 from engine import stop
-from rig import TARGET, Rig, World
+from rig import CHAT, TARGET, Rig, World, chat
 
 LOOKS = {"light": ("light", 1280), "dark": ("dark", 1280), "narrow": ("light", 360)}
 
@@ -40,6 +42,7 @@ def test_it_asks_for_the_token_and_shows_nothing_without_it(console: Console, ri
         ("/api/console/explain", {}, b" " * (2**20 + 1), 413),
         ("/api/console/history?seconds=86401", {}, None, 400),
         ("/api/console/report?experiment=none", {}, None, 404),
+        ("/api/console/requests?colour=red", {}, None, 400),
         ("/console/../page.rs", {}, None, 404),
     ],
     ids=lambda value: "body" if isinstance(value, bytes) else None,
@@ -63,17 +66,56 @@ def test_the_policy_lets_no_text_become_markup(console: Console, world: World) -
 def test_empty_views_and_a_lost_gateway_say_what_to_do(console: Console, rig: Rig) -> None:
     gateway, server = rig.gateway(f"pools.p.backends = ['{rig.engine().url}']")
     for view, advice in {
-        "parameters": "Send one, choose a longer window",
+        "parameters": "Send one, or see what a body would run with",
         "measurements": "unless its pool has measure = false",
         "cache": "Send requests, or choose a longer window",
         "experiments": "Add an [experiments.NAME] table",
-        "request": "Paste an id",
+        "request": "A request is listed once it has ended",
         "load": "Point a client at the gateway",
     }.items():
         expect(console.open(gateway, view).get_by_text(advice).first).to_be_visible()
     stop(server.process)
     expect(console.page.get_by_role("alert")).to_contain_text("does not answer; check that it runs")
     expect(console.page.get_by_role("alert")).to_contain_text("What is shown is from")
+
+
+@pytest.mark.parametrize("view", ["request", "request/theirs", "explain"])
+def test_an_error_goes_once_the_gateway_is_back(console: Console, rig: Rig, view: str) -> None:
+    gateway, server = rig.gateway(f"pools.p.backends = ['{rig.engine().url}']")
+    gateway.post(CHAT, chat("mock"), {"x-request-id": "theirs"})
+    main = console.open(gateway, view)
+    expect(console.page.get_by_role("banner")).to_contain_text("one replica only")
+    stop(server.process)
+    main.locator("button[type=submit]").last.click()
+    expect(main).to_contain_text("does not answer")
+    rig.restart(gateway, server)
+    expect(main.get_by_role("table")).to_be_visible()
+    expect(console.page.locator("body")).not_to_contain_text("does not answer")
+
+
+def test_times_name_their_zone_and_any_day_but_today(browser: Browser, world: World) -> None:
+    arrived = datetime.fromisoformat(world.hostile["time"])
+    in_tokyo = arrived + timedelta(hours=9)
+    with console_in(browser, "Asia/Tokyo") as console:
+        console.page.clock.set_fixed_time(arrived + timedelta(days=2))
+        for view in ["parameters", "request", f"request/{world.hostile['id']}"]:
+            expect(console.open(world.gateway, view)).to_contain_text(f"{in_tokyo:%Y, %H:%M:%S} GMT+9")
+        console.open(world.gateway, "load")
+        expect(console.plot("Waiting in the queue")).to_contain_text(re.compile(r"\d\d:\d\d:\d\d GMT\+9"))
+
+
+def test_a_long_legend_wraps_on_a_phone(console: Console, rig: Rig) -> None:
+    pools = [f"pools.{'a_long_name_' * 5}{number}.backends = ['{rig.engine().url}']" for number in range(2)]
+    gateway, _ = rig.gateway("\n".join([*pools, f"models.mock.pool = '{'a_long_name_' * 5}0'"]))
+    gateway.post(CHAT, chat("mock"))
+    console.page.set_viewport_size({"width": 360, "height": 800})
+    console.open(gateway, "load")
+    plot = console.plot("In flight, by backend")
+    expect(plot.locator(".u-value")).to_have_count(3)
+    console.page.screenshot(path=TARGET / "console/legend-narrow.png", full_page=True)
+    edge = plot.evaluate("plot => plot.getBoundingClientRect().right")
+    cells = plot.locator("th, td").evaluate_all("all => all.map(cell => cell.getBoundingClientRect().right)")
+    assert max(cells) <= edge
 
 
 def test_the_keyboard_reaches_a_request_and_a_refresh_keeps_the_focus(console: Console, world: World) -> None:
@@ -113,9 +155,14 @@ def test_every_view_fits_its_screen(console: Console, world: World, look: str) -
     (scheme, width), page = LOOKS[look], console.page
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
-    for view in ["overview", "parameters", "cache", "load", "experiments", "request", "explain"]:
-        main = console.open(world.gateway, f"{view}/{world.hostile['id']}" if view == "request" else view)
-        expect(page.locator("nav [aria-current]")).to_have_attribute("href", f"#{view}")
+    views = {view: view for view in ["overview", "parameters", "cache", "load", "experiments", "explain"]}
+    for view, address in (views | {"recent": "request", "request": f"request/{world.hostile['id']}"}).items():
+        main = console.open(world.gateway, address)
+        expect(page.locator("nav [aria-current]")).to_have_attribute("href", f"#{address.split('/')[0]}")
+        if view == "request":
+            expect(main).to_contain_text("As the log has it")
+        if view == "experiments":
+            expect(main).to_contain_text("Results against")
         if view == "explain":
             expect(page.get_by_label("Body")).not_to_be_empty()
             console.press("Explain")

@@ -55,7 +55,7 @@ def test_a_faulty_sampler_shows_in_its_backend_its_requests_and_its_experiment(
     main = console.open(gateway, f"request/{record['id']}")
     assert ["before", "differs"] in [row[1:3] for row in console.rows("Nearest measurements")]
     for fact in "settings", "weights":
-        expect(main.locator(".facts > div", has_text=f"its {fact}")).to_contain_text(record[fact])
+        expect(main.locator(".facts > div", has_text=f"id of its {fact}")).to_contain_text(record[fact])
     main.get_by_text("Its backend's settings").click()
     expect(main.get_by_text("context_length", exact=True)).to_be_visible()
     picture("request-measured")

@@ -9,23 +9,17 @@ from urllib.parse import quote
 
 from playwright.sync_api import expect
 
+from checks import cache_tokens, check_cached_tokens, check_drift
 from console import Console, percent
 from engine import stop
 from gateway import counter, eventually, get
-from rig import CHAT, HOSTILE_FIELD, HOSTILE_ID, HOSTILE_MODEL, ROOT, TOKENWEIR, Rig, World, chat
+from rig import CHAT, HOSTILE_FIELD, HOSTILE_ID, HOSTILE_MODEL, TOKENWEIR, Rig, World, chat
 
 
 def test_is_anything_not_as_intended(console: Console, world: World) -> None:
-    main = console.open(world.gateway)
-    drift = main.get_by_role("article").filter(has_text="temperature is meant to be 0.6 and runs as 1")
-    expect(drift).to_contain_text(world.drifted.name)
-    expect(drift).to_contain_text("or the pool's expect")
-    expect(main.get_by_role("article").filter(has_text=world.odd.name).first).to_contain_text(HOSTILE_MODEL)
-    findings = json.loads(get(f"{world.gateway.admin}/api/findings"))
-    for finding in findings:
-        expect(main).to_contain_text(finding["message"])
-    expect(console.tile("Findings")).to_have_text(str(len(findings)))
-    expect(console.page).to_have_title(f"({len(findings)}) Overview · tokenweir")
+    check_drift(console, world.gateway, world.drifted.url, "temperature is meant to be 0.6 and runs as 1")
+    articles = console.page.get_by_role("article")
+    expect(articles.filter(has_text=world.odd.name).first).to_contain_text(HOSTILE_MODEL)
     expect(console.page.get_by_role("banner")).to_contain_text("one replica only")
 
 
@@ -33,7 +27,7 @@ def test_a_finding_appears_by_itself_with_its_fix(console: Console, rig: Rig) ->
     engine = rig.engine()
     gateway, _ = rig.gateway(f"pools.p = {{ backends = ['{engine.url}'], check_every = '1s' }}")
     main = console.open(gateway)
-    expect(main).to_contain_text("All is as intended")
+    expect(main.locator(".note.good")).to_be_visible()
     stop(engine.process)
     expect(main.get_by_role("article").first).to_contain_text(
         re.compile("backend_down.*Fix: Read the engine")
@@ -45,18 +39,10 @@ def test_refusing_every_request_is_not_as_intended(console: Console, rig: Rig) -
     gateway, _ = rig.gateway(f"pools.p.backends = ['{rig.engine().url}']\nmodels.mock = {{}}")
     gateway.post(CHAT, chat("renamed"))
     main = console.open(gateway)
-    expect(main).to_contain_text("Of 1 in this window, 1 were refused")
-    expect(main).not_to_contain_text("All is as intended")
-
-
-def test_every_documented_finding_has_a_title() -> None:
-    metrics, drift = ((ROOT / f"docs/{page}.md").read_text() for page in ["metrics", "drift"])
-    tables = [text.split("## Findings")[1].split("\n## ")[0] for text in [metrics, drift]]
-    cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.MULTILINE)
-    titled = re.findall(
-        r'^  (\w+): \["', (ROOT / "src/proxy/admin/page/findings.js").read_text(), re.MULTILINE
-    )
-    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(titled) != set()
+    expect(main).to_contain_text("Of 1 in this window, 1 was refused")
+    expect(main.locator(".note.good")).to_have_count(0)
+    main.get_by_role("link", name="Their records").click()
+    assert [row[1:3] for row in console.rows("Recent requests")] == [["refused, 404", "renamed"]]
 
 
 def test_what_are_requests_really_running_with(console: Console, world: World) -> None:
@@ -65,49 +51,31 @@ def test_what_are_requests_really_running_with(console: Console, world: World) -
     def ran(group: str, param: str) -> list[list[str]]:
         return [row[1:5] for row in console.rows(group) if row[0] == param]
 
-    assert ran("qwen3 · non-thinking", "temperature") == [["0.7", "defaulted by the preset", "sent", "100%"]]
-    assert ran("qwen3 · thinking", "top_k") == [["30", "forced by the model's rule", "sent", "100%"]]
+    assert ran("qwen3 · non-thinking", "temperature") == [
+        ["0.7", "defaulted by the preset", "sent", "10 (100%)"]
+    ]
+    assert ran("qwen3 · thinking", "top_k") == [["30", "forced by the model's rule", "sent", "60 (100%)"]]
     records = world.gateway.entries("request")
     cool = sum(record["params"]["temperature"].get("effective") == 0.2 for record in records)
     assert sorted(ran("qwen3 · thinking", "temperature")) == [
-        ["0.2", "forced by the experiment's arm", "sent", percent(cool, 60)],
-        ["0.9", "forced by the experiment's arm", "sent", percent(60 - cool, 60)],
+        ["0.2", "forced by the experiment's arm", "sent", f"{cool} ({percent(cool, 60)})"],
+        ["0.9", "forced by the experiment's arm", "sent", f"{60 - cool} ({percent(60 - cool, 60)})"],
     ]
-    assert ran("qwen3 · non-thinking", "seed")[-1] == ["6 other values", "the client", "sent", "60%"]
+    assert ran("qwen3 · non-thinking", "seed")[-1] == ["6 other values", "the client", "sent", "6 (60%)"]
     # SGLang does not reveal its defaults, and the console does not guess them.
     hostile = f"{HOSTILE_MODEL} · mode unknown"
-    assert ran(hostile, "temperature") == [["unknown", "the engine's default", "unknown", "100%"]]
+    assert ran(hostile, "temperature") == [["unknown", "the engine's default", "unknown", "4 (100%)"]]
     expect(main).to_contain_text("From the records of 74 requests. Left out: 1 refused or failed")
 
     main.locator(".note", has_text=HOSTILE_FIELD).get_by_role("link").click()
-    expect(main.get_by_role("heading", level=2)).to_contain_text(world.hostile["id"])
+    expect(main.get_by_role("heading", level=2)).to_contain_text([world.hostile["id"]])
 
 
 def test_what_is_the_hit_ratio(console: Console, world: World) -> None:
-    def tokens(backend: str = "") -> tuple[int, int, int]:
-        records = world.gateway.entries("request")
-        own = [r for r in records if "usage" in r and backend in ("", r["backend"])]
-        return (
-            sum(r["usage"].get("cached_tokens", 0) for r in own),
-            sum(r["route"]["predicted_cached_tokens"] for r in own),
-            sum(r["usage"]["prompt_tokens"] for r in own),
-        )
-
-    console.open(world.gateway, "cache")
-    hits, _, prompt = tokens()
-    assert 0 < hits < prompt
-    expect(console.tile("Hit ratio")).to_have_text(percent(hits, prompt))
-    rows = {row[0].split(" / ")[1]: row for row in console.rows("Hit ratio by backend")}
-    for engine in [world.sound, world.drifted, world.odd]:
-        (hits, predicted, prompt), row = tokens(engine.url), rows[engine.name]
-        assert row[4:6] == [f"{hits:,}", f"{prompt:,}"]
-        assert not prompt or row[1:3] == [percent(hits, prompt), percent(predicted, prompt)]
-        expect(console.plot("Reported, by backend")).to_contain_text(engine.name)
-    expect(console.plot("Hit ratio, reported and predicted").locator("canvas")).to_be_visible()
-
+    check_cached_tokens(console, world.gateway, [world.sound.url, world.drifted.url, world.odd.url])
     with console.page.expect_response("**/history?seconds=86400") as longer:
         console.page.get_by_label("Window").select_option("24 hours")
-    assert longer.value.json()["window"]["whole"]["all"]["hits"] == tokens()[0]
+    assert longer.value.json()["window"]["whole"]["all"]["hits"] == cache_tokens(world.gateway)[0]
 
 
 def test_requests_leave_a_window_as_they_age(rig: Rig) -> None:
@@ -179,10 +147,10 @@ def test_are_my_experiments_valid_and_what_do_they_show(console: Console, world:
         return {row[1]: row[5] for row in console.rows("Results") if "liked" in row[0]}
 
     assert liked() == {"control": "", "cool": "HIGHER"}
-    console.page.get_by_label("Baseline").select_option("cool")
+    console.select("Baseline").select_option("cool")
     expect(main).to_contain_text("Results against cool")
     assert liked() == {"control": "LOWER", "cool": ""}
-    main.get_by_role("combobox").first.select_option("idle")
+    console.select("Experiment").select_option("idle")
     expect(main).to_contain_text("clients must send what the experiment's `unit` names")
 
 
@@ -197,15 +165,13 @@ def test_an_experiment_with_one_arm_unheard_is_not_called_valid(console: Console
     gateway.post(CHAT, chat("mock", user="only"))
     main = console.open(gateway, "experiments")
     expect(main.locator(".note.warn h2")).to_contain_text("UNPROVEN")
+    expect(main).to_contain_text(": 1 unit, 1 request, ")
 
 
 def test_what_happened_to_this_request(console: Console, world: World) -> None:
     main = console.open(world.gateway, "request")
 
-    def find(request_id: str) -> None:
-        console.page.get_by_label("Request id").fill(request_id)
-        console.press("Find")
-
+    find = console.find
     find(HOSTILE_ID)
     for text in [world.hostile["id"], HOSTILE_ID, HOSTILE_MODEL, world.odd.url]:
         expect(main).to_contain_text(text)
@@ -264,11 +230,7 @@ def test_what_would_happen_to_this_body(console: Console, world: World) -> None:
         ran = [engine.generations() for engine in [world.sound, world.drifted]]
         return [counts, ran, len(world.gateway.entries("request"))]
 
-    def explain(body: str, headers: str = "") -> None:
-        console.page.get_by_label("Body").fill(body)
-        console.page.get_by_label("Headers, one a line").fill(headers)
-        console.press("Explain")
-
+    explain = console.explain
     before, main = traces(), console.open(world.gateway, "explain")
     expect(console.page.get_by_label("Body")).to_have_value(re.compile("qwen3"))
     explain(json.dumps(chat("qwen3", top_k=5, **{HOSTILE_FIELD: 1})), "x-user-id: 0")

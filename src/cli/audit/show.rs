@@ -37,10 +37,10 @@ pub fn run(Args { id, dirs, json }: Args) -> CommandResult {
     let found = look_up(&id, Some(SkippedLines::default()), |visit| for_each_line(&dirs.dirs, visit))?;
     let LookupResult { lines, more_requests, more_lines, contexts, .. } = &found;
     if *more_requests {
-        eprintln!("more than {MAX_REQUESTS} requests have this id; these are the first");
+        eprintln!("more than {MAX_REQUESTS} requests have this id; these are the newest");
     }
     if *more_lines > 0 {
-        eprintln!("{more_lines} more lines with this id are not shown");
+        eprintln!("{more_lines} more lines with this id, the oldest, are not shown");
     }
     for own in lines.chunk_by(|a, b| a.owner == b.owner) {
         for line in own {

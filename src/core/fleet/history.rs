@@ -31,6 +31,7 @@ pub struct BackendHistory {
     /// The last that a reply to a measurement of the sampler gave.
     pub system_fingerprint: Option<String>,
     own_queries: OwnQueries,
+    has_read_cache_counters: bool,
     traffic: RecentTraffic,
     replies: ReplyStats,
     /// The last value that was read of the marker that tells one start of the engine from the next.
@@ -49,6 +50,8 @@ pub struct InspectionResult {
     pub has_restarted: bool,
     /// The tokens by which the engine's own counters of cache queries and hits have grown, less those of measurements.
     pub cache_growth: Option<(u64, u64)>,
+    /// Whether there was no earlier reading of those counters, so that the growth is the engine's whole past.
+    pub is_first_reading: bool,
 }
 
 impl BackendHistory {
@@ -72,7 +75,9 @@ impl BackendHistory {
         latest.update(running);
         let growth = self.ledger.add_reading(now, counters, running.family, has_restarted);
         let cache_growth = growth.map(|(queries, hits)| (self.own_queries.of_others(queries), hits));
-        InspectionResult { has_restarted, cache_growth }
+        let is_first_reading = !self.has_read_cache_counters;
+        self.has_read_cache_counters |= cache_growth.is_some();
+        InspectionResult { has_restarted, cache_growth, is_first_reading }
     }
 
     /// Returns what the requests since the last call have sampled with.

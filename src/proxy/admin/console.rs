@@ -11,9 +11,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::blocking::JobQueue;
-use super::{AdminError, experiments, explain, parameters, requests, state, stops};
+use super::{AdminError, experiments, explain, parameters, recent, requests, state, stops};
 use crate::core::config::ANY_MODEL;
-use crate::core::engine::Endpoint;
+use crate::core::engine::{Endpoint, EngineSettings, Param};
 use crate::proxy::gateway::Gateway;
 use crate::proxy::services::run_blocking;
 use crate::proxy::telemetry::{LONGEST_WINDOW, MetricsHistory};
@@ -26,6 +26,7 @@ pub struct Console {
     history: Mutex<MetricsHistory>,
     history_jobs: JobQueue,
     parameter_jobs: JobQueue,
+    list_jobs: JobQueue,
     search_jobs: JobQueue,
     report_jobs: JobQueue,
     explain_jobs: JobQueue,
@@ -39,6 +40,7 @@ impl Console {
             history: Mutex::default(),
             history_jobs: JobQueue::default(),
             parameter_jobs: JobQueue::default(),
+            list_jobs: JobQueue::default(),
             search_jobs: JobQueue::default(),
             report_jobs: JobQueue::default(),
             explain_jobs: JobQueue::default(),
@@ -66,6 +68,10 @@ impl Console {
             (&Method::GET, "parameters") => {
                 self.parameter_jobs.run(move |_| parameters::summarise(&console.gateway, window?)).await
             }
+            (&Method::GET, "requests") => {
+                let filter = recent::RecentFilter::parse(head.uri.query().unwrap_or_default());
+                self.list_jobs.run(move |budget| recent::list(&console.gateway, filter?, &budget)).await
+            }
             (&Method::GET, "report") => {
                 let [name, phase, baseline] =
                     ["experiment", "phase", "baseline"].map(|key| query_value(head, key));
@@ -88,10 +94,16 @@ impl Console {
         let config = snapshot.config();
         let mut backends = Vec::new();
         for backend in &state::shown_backends(registry, &snapshot) {
-            backends.push(state::backend_summary(registry, &snapshot, backend, &backend.view()));
+            let view = backend.view();
+            let mut summary = state::backend_summary(registry, &snapshot, backend, &view);
+            summary["unknown_defaults"] =
+                json!(view.info.as_deref().map(|info| unknown_defaults(info.settings())));
+            backends.push(summary);
         }
         json!({
             "instance": services.audit.instance.to_string(),
+            "started": self.start_time(),
+            "uptime": self.started.elapsed().as_secs_f64(),
             "version": env!("CARGO_PKG_VERSION"),
             "config": config.digest,
             "other_replicas": registry.peers.as_ref().and_then(|peers| peers.replicas()),
@@ -117,8 +129,12 @@ impl Console {
     /// Returns the last `window` of the metrics. The times in the result are seconds after `started`.
     fn plots(&self, window: Duration) -> Value {
         let window = self.sample_metrics().window(window);
-        let started = (Timestamp::now() - self.started.elapsed()).as_millisecond() as f64 / 1000.0;
-        json!({"started": started, "window": window})
+        json!({"started": self.start_time(), "window": window})
+    }
+
+    /// Returns when the console started, in seconds since 1970.
+    fn start_time(&self) -> f64 {
+        (Timestamp::now() - self.started.elapsed()).as_millisecond() as f64 / 1000.0
     }
 
     /// Adds the metrics' current values to the history, and returns the history.
@@ -137,6 +153,13 @@ async fn sample_periodically(console: Weak<Console>) {
         let Some(console) = console.upgrade() else { return };
         tokio::task::spawn_blocking(move || drop(console.sample_metrics())).await.ok();
     }
+}
+
+/// Returns the sampling parameters whose default on the chat route is neither read from the backend nor declared.
+fn unknown_defaults(settings: &EngineSettings) -> Vec<&'static str> {
+    let Some(chat) = settings.chat() else { return Vec::new() };
+    let is_unknown = |param: &Param| settings.default(*param, &chat.fields[*param], false).is_none();
+    Param::core().filter(|param| *param != Param::MaxTokens).filter(is_unknown).map(Param::name).collect()
 }
 
 fn requested_window(head: &Parts) -> Result<Duration, AdminError> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Request, StatusCode};
+use http::{HeaderName, HeaderValue, Request, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use jiff::Timestamp;
@@ -11,10 +11,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::AdminError;
+use crate::core::config::Config;
 use crate::core::explain::{TrialRequest, explain};
 use crate::core::record::Time;
-use crate::core::request::Credentials;
-use crate::proxy::audit;
+use crate::core::request::{Credentials, presented_token};
 use crate::proxy::gateway::Gateway;
 
 const MAX_BODY: usize = 1 << 20;
@@ -52,24 +52,25 @@ impl ExplainRequest {
     }
 
     pub fn explain(self, gateway: &Gateway) -> Result<Value, AdminError> {
+        let snapshot = gateway.registry.snapshot();
+        let head = self.head()?;
+        let (credentials, key_note) = credentials(snapshot.config(), &head, self.key);
         let trial = TrialRequest {
-            head: self.head()?,
-            credentials: self.key.map_or(Credentials::InHeaders, Credentials::KeyName),
+            head,
+            credentials,
             body: self.body.into(),
             time: Time(Timestamp::now()),
             admission: gateway.check_audit_log(),
         };
-        // Digests under the log's key would let the caller test guesses against the log.
-        let digest = |text: &[u8]| audit::digest(&blake3::hash(b""), text);
-        let mut explanations =
-            explain(&gateway.registry.snapshot().view, trial, &gateway.guards.stops(), &digest);
+        // Digests under the log's key would let the caller test guesses against the log, and no others are of use.
+        let mut explanations = explain(&snapshot.view, trial, &gateway.guards.stops(), &|_| String::new());
         for explanation in &mut explanations {
             explanation.record.prompt_digest = None;
             for exposure in explanation.record.experiments.values_mut() {
                 exposure.unit = None;
             }
         }
-        Ok(json!(explanations))
+        Ok(json!({"plans": explanations, "key_note": key_note}))
     }
 
     fn head(&self) -> Result<Parts, AdminError> {
@@ -89,6 +90,26 @@ impl ExplainRequest {
         }
         Ok(head)
     }
+}
+
+/// Decides who sends the request. If the headers compete with a key that was chosen by name, it also says which counts.
+fn credentials(config: &Config, head: &Parts, chosen: Option<String>) -> (Credentials, Option<String>) {
+    let Some(name) = chosen else { return (Credentials::InHeaders, None) };
+    if !head.headers.contains_key(header::AUTHORIZATION) && !head.headers.contains_key("x-api-key") {
+        return (Credentials::KeyName(name), None);
+    }
+    if config.jwt.is_some() && presented_token(config, &head.headers).is_some() {
+        let note = format!(
+            "The token in the headers is not verified here. This is the plan for the key {name}, whichever key the \
+             token stands for."
+        );
+        return (Credentials::KeyName(name), Some(note));
+    }
+    let note = format!(
+        "The secret in the headers decides the key, as it does in a real request. Remove that header to plan for the \
+         key that you chose, {name}."
+    );
+    (Credentials::InHeaders, Some(note))
 }
 
 fn parse_header(line: &str) -> Option<(HeaderName, HeaderValue)> {

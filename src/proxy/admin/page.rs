@@ -23,6 +23,7 @@ const FILES: &[StaticFile] = files![
     "index.html",
     "console.css",
     "icon.svg",
+    "address.js",
     "api.js",
     "cache.js",
     "dom.js",
@@ -30,6 +31,7 @@ const FILES: &[StaticFile] = files![
     "explain.js",
     "findings.js",
     "format.js",
+    "guards.js",
     "keys.js",
     "load.js",
     "main.js",
@@ -37,11 +39,13 @@ const FILES: &[StaticFile] = files![
     "overview.js",
     "parameters.js",
     "plot.js",
+    "recent.js",
     "record.js",
     "request.js",
     "uplot-1.6.32/LICENSE",
     "uplot-1.6.32/uPlot.iife.min.js",
     "uplot-1.6.32/uPlot.min.css",
+    "verdicts.js",
 ];
 
 /// Returns the file that a request asks for, if it asks for one.

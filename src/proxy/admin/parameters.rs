@@ -86,7 +86,7 @@ pub fn summarise(gateway: &Gateway, window: Duration) -> Result<Value, AdminErro
     }))
 }
 
-fn end_time(request: &RequestView) -> Option<Timestamp> {
+pub fn end_time(request: &RequestView) -> Option<Timestamp> {
     let duration = Duration::try_from_secs_f64(request.duration_ms? / 1e3).ok()?;
     request.time.parse::<Timestamp>().ok()?.checked_add(duration).ok()
 }

@@ -45,7 +45,10 @@ pub fn find(gateway: &Gateway, id: &str, budget: &JobBudget) -> Result<Value, Ad
         (context.id.clone(), json!({"settings": context.settings, "measurements": Value::from_iter(lines)}))
     };
     let backends = Map::from_iter(found.contexts.iter().map(of_request));
+    let more_requests = found.more_requests;
     let (lines, owners): (Vec<_>, Vec<_>) =
         found.lines.into_iter().map(|line| (line.json, line.owner)).unzip();
-    Ok(json!({"lines": lines, "owners": owners, "backends": backends, "complete": complete}))
+    Ok(
+        json!({"lines": lines, "owners": owners, "backends": backends, "complete": complete, "more_requests": more_requests}),
+    )
 }

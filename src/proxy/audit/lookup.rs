@@ -1,7 +1,7 @@
 //! Finds what the log says about one request, by any id that its client has seen, and about its mirrors' copies.
 //! A measurement is found by its id too.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::ControlFlow;
 use std::sync::LazyLock;
@@ -11,12 +11,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{BackendContext, LineLocation, RawLine, SkippedLines, UnreadableLine, parse_request};
+use crate::core::engine::Surface;
 use crate::core::record::view::{LineType, LineView, RequestView};
 use crate::core::record::{clip, normal_id};
 
-/// The most requests in a result, since a client may use one id for all of its requests.
+/// The most requests in a result, since a client may use one id for all of its requests. The newest are kept.
 pub const MAX_REQUESTS: usize = 20;
-/// The most lines of one type in a result, since a client may post any amount of feedback.
+/// The most lines of one type in a result, since a client may post any amount of feedback. The newest are kept.
 const MAX_LINES: usize = 1000;
 
 #[derive(Default)]
@@ -39,6 +40,17 @@ pub struct FoundLine {
     /// Our id of the request that it is about, or the id of a measurement.
     pub owner: String,
     is_request: bool,
+    rank: LineRank,
+}
+
+/// Decides which lines a result keeps when there are too many: those of the highest rank.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct LineRank {
+    /// Whether the id was made for this request. Any number of later ones may quote it, as by reading its response.
+    owns_the_id: bool,
+    time: String,
+    /// It counts the lines that the search has found, and so breaks ties.
+    position: u64,
 }
 
 type LineVisitor<'v> = &'v mut dyn FnMut(LineLocation, RawLine) -> ControlFlow<()>;
@@ -51,9 +63,10 @@ struct IdSearch<'a> {
     checks_every_line: bool,
     found: LookupResult,
     // Each kind is bounded by itself, so that a flood of feedback hides neither the record nor its confirmation.
-    requests: usize,
-    feedback: usize,
-    others: usize,
+    requests: BTreeMap<LineRank, FoundLine>,
+    feedback: BTreeMap<LineRank, FoundLine>,
+    others: BTreeMap<LineRank, FoundLine>,
+    lines_found: u64,
 }
 
 /// `read` goes through the log, and is called up to four times. Any damaged line may have had the id, so all of them
@@ -65,12 +78,9 @@ pub fn look_up(
 ) -> io::Result<LookupResult> {
     let spellings = BTreeSet::from([normal_id(id), clip(id.trim())]);
     let mut found = search(&spellings, skipped, &mut read)?;
-    let requests = found.lines.iter().filter(|line| line.is_request);
-    let ids: BTreeSet<_> = requests.filter_map(|line| Some(line.json["id"].as_str()?.to_owned())).collect();
-    let more_requests = ids.len() > MAX_REQUESTS;
+    let (ids, more_requests) = highest_ranked_requests(&found);
     // Later lines name only our id, and another replica's file may come before the request's own.
     if !ids.is_subset(&spellings) {
-        let ids: BTreeSet<_> = ids.iter().take(MAX_REQUESTS).cloned().collect();
         found = search(&ids, None, &mut read)?;
         let is_wanted = |id: &Value| id.as_str().is_some_and(|id| ids.contains(id));
         found.lines.retain(|line| is_wanted(&line.json["id"]) || is_wanted(&line.json["mirror"]["original"]));
@@ -105,6 +115,20 @@ impl LookupResult {
         let mut types = self.lines.iter().map(|line| LineType::deserialize(&line.json["type"]));
         types.any(|line_type| matches!(line_type, Ok(LineType::Measurement | LineType::Settings)))
     }
+}
+
+/// Returns our ids of at most [`MAX_REQUESTS`] of the found requests, and whether there are more.
+fn highest_ranked_requests(found: &LookupResult) -> (BTreeSet<String>, bool) {
+    let mut requests = Vec::from_iter(found.lines.iter().filter(|line| line.is_request));
+    requests.sort_by(|a, b| b.rank.cmp(&a.rank));
+    let mut ids = BTreeSet::new();
+    for id in requests.iter().filter_map(|line| line.json["id"].as_str()) {
+        if ids.len() == MAX_REQUESTS && !ids.contains(id) {
+            return (ids, true);
+        }
+        ids.insert(id.to_owned());
+    }
+    (ids, false)
 }
 
 /// Returns the scores that name one of the found requests by another id than ours. Where several requests have that id, a
@@ -179,9 +203,10 @@ fn search(
         finders: ids.iter().map(|id| Finder::new(&Value::from(&**id).to_string()).into_owned()).collect(),
         checks_every_line: skipped.is_some(),
         found: LookupResult::default(),
-        requests: 0,
-        feedback: 0,
-        others: 0,
+        requests: BTreeMap::new(),
+        feedback: BTreeMap::new(),
+        others: BTreeMap::new(),
+        lines_found: 0,
     };
     read(&mut |location, raw_line| {
         let problem = match raw_line.bytes() {
@@ -195,7 +220,9 @@ fn search(
         }
         ControlFlow::Continue(())
     })?;
-    Ok(search.found)
+    let IdSearch { found, requests, feedback, others, .. } = search;
+    let lines = [requests, others, feedback].into_iter().flat_map(BTreeMap::into_values).collect();
+    Ok(LookupResult { lines, ..found })
 }
 
 impl IdSearch<'_> {
@@ -206,7 +233,7 @@ impl IdSearch<'_> {
             return Ok(());
         }
         let text = str::from_utf8(line)?;
-        let is_request = parse_request(text)?.is_some();
+        let request = parse_request(text)?;
         if !mentions_an_id {
             return Ok(());
         }
@@ -217,16 +244,26 @@ impl IdSearch<'_> {
         {
             return Ok(());
         }
-        let count = match LineType::deserialize(&json["type"]) {
+        let is_request = request.is_some();
+        let makes_its_reply = request.is_some_and(|request| !request.surface.is(Surface::StoredResponse));
+        // An engine may put the client's id, which many requests can share, into its reply.
+        let names_its_reply =
+            (has_an_id("/reply_id") || has_an_id("/response_id")) && !has_an_id("/request_id");
+        let rank = LineRank {
+            owns_the_id: has_an_id("/id") || (makes_its_reply && names_its_reply),
+            time: json["time"].as_str().unwrap_or_default().to_owned(),
+            position: self.lines_found,
+        };
+        self.lines_found += 1;
+        let kept = match LineType::deserialize(&json["type"]) {
             Ok(LineType::Request) => &mut self.requests,
             Ok(LineType::Feedback) => &mut self.feedback,
             _ => &mut self.others,
         };
-        *count += 1;
-        if *count <= MAX_LINES {
-            let owner = json["id"].as_str().unwrap_or_default().to_owned();
-            self.found.lines.push(FoundLine { text: text.to_owned(), json, owner, is_request });
-        } else {
+        let owner = json["id"].as_str().unwrap_or_default().to_owned();
+        kept.insert(rank.clone(), FoundLine { text: text.to_owned(), json, owner, is_request, rank });
+        if kept.len() > MAX_LINES {
+            kept.pop_first();
             self.found.more_lines += 1;
         }
         Ok(())

@@ -1,11 +1,36 @@
 //! The last lines that one run of the gateway wrote, however long its log is.
 
-use std::fs::File;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::time::SystemTime;
 
 use super::reader::{is_compressed, segments};
+use super::segment::{self, PLAIN};
+
+/// Returns the instance of each run that has a segment in the folder, with the time when its last one was modified. The
+/// latest comes first.
+pub fn runs(dir: &Path) -> io::Result<Vec<(String, SystemTime)>> {
+    let mut last_segments = BTreeMap::new();
+    for ((name, _), path) in segments(&[dir.to_owned()])? {
+        if let Some(name) = segment::name_of(Path::new(&name), PLAIN)
+            && let Some((instance, _)) = name.split_once('-')
+        {
+            last_segments.insert(instance.to_owned(), path);
+        }
+    }
+    let mut runs = Vec::new();
+    for (instance, path) in last_segments {
+        // A file that is gone has just been compressed, or deleted.
+        let modified = fs::metadata(path).and_then(|file| file.modified());
+        runs.push((instance, modified.unwrap_or_else(|_| SystemTime::now())));
+    }
+    runs.sort_by_key(|(_, modified)| Reverse(*modified));
+    Ok(runs)
+}
 
 /// Visits the whole lines among the last `bytes`, the newest first. Returns false if `bytes` ran out
 /// before the start of the log was reached or `visit` broke.

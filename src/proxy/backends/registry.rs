@@ -434,7 +434,11 @@ impl BackendRegistry {
             inspection.start_marker,
         );
         if let Some((queries, hits)) = result.cache_growth {
-            self.services.metrics.count_engine_cache(&backend.pool, &backend.name, queries, hits);
+            let metrics = &self.services.metrics;
+            metrics.count_engine_cache(&backend.pool, &backend.name, queries, hits);
+            if !result.is_first_reading {
+                metrics.count_watched_engine_cache(&backend.pool, &backend.name, queries, hits);
+            }
         }
         result.has_restarted
     }

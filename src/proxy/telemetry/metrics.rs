@@ -53,6 +53,9 @@ pub struct Metrics {
     keys: KeySeries,
     engine_queries: IntCounterVec,
     engine_hits: IntCounterVec,
+    /// These two leave out what the engine had counted before our first reading. Only the console reads them.
+    watched_engine_queries: IntCounterVec,
+    watched_engine_hits: IntCounterVec,
     requests: IntCounterVec,
     /// In the order of [`STATUS_CLASSES`].
     responses: [prometheus::IntCounter; STATUS_CLASSES.len()],
@@ -111,6 +114,8 @@ impl Metrics {
         let arm = ["experiment", "arm"];
         let responses =
             counter("responses_total", &["status"], "Replies to clients, by the class of their status.");
+        let unexported =
+            |name| IntCounterVec::new(Opts::new(name, name), &cache[..2]).expect(NAMES_ARE_VALID);
         Self {
             cache: CacheSeries::new(CacheCounters {
                 queries: counter(
@@ -152,6 +157,8 @@ impl Metrics {
                 &cache[..2],
                 "The engine's own count of tokens found, across its restarts.",
             ),
+            watched_engine_queries: unexported("watched_engine_queries"),
+            watched_engine_hits: unexported("watched_engine_hits"),
             experiments: ExperimentSeries {
                 queries: counter(
                     "arm_prefix_cache_queries_total",
@@ -339,6 +346,8 @@ impl Metrics {
         self.in_flight.remove_label_values(&[pool, backend]).ok();
         self.engine_queries.remove_label_values(&[pool, backend]).ok();
         self.engine_hits.remove_label_values(&[pool, backend]).ok();
+        self.watched_engine_queries.remove_label_values(&[pool, backend]).ok();
+        self.watched_engine_hits.remove_label_values(&[pool, backend]).ok();
         self.cache.remove(pool, backend);
         for kind in FailureKind::VARIANTS {
             self.backend_failures.remove_label_values(&[pool, backend, kind.into()]).ok();
@@ -353,6 +362,12 @@ impl Metrics {
     pub fn count_engine_cache(&self, pool: &str, backend: &str, queries: u64, hits: u64) {
         self.engine_queries.with_label_values(&[pool, backend]).inc_by(queries);
         self.engine_hits.with_label_values(&[pool, backend]).inc_by(hits);
+    }
+
+    /// Adds what they have grown by between two of our readings, which a window of the console may take for its own.
+    pub fn count_watched_engine_cache(&self, pool: &str, backend: &str, queries: u64, hits: u64) {
+        self.watched_engine_queries.with_label_values(&[pool, backend]).inc_by(queries);
+        self.watched_engine_hits.with_label_values(&[pool, backend]).inc_by(hits);
     }
 
     pub fn in_flight(&self, pool: &str, backend: &str) -> IntGauge {

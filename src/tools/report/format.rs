@@ -11,8 +11,8 @@ use super::{ExperimentReport, MetricResult, PhaseSummary, Validity, ValidityVerd
 use crate::core::experiment::EnrolmentReason;
 use crate::core::metric::MetricScale;
 use crate::core::stats::{ConfidenceInterval, MIN_UNITS, NoInterval};
-use crate::core::words::rounded;
 pub use crate::core::words::{count, percent};
+use crate::core::words::{plural, rounded};
 
 pub const ARM_COLUMNS: [&str; 8] =
     ["arm", "units", "share", "planned", "requests", "answered", "ran with", "evidence"];
@@ -131,9 +131,9 @@ fn primary_lines(report: &ExperimentReport) -> Vec<String> {
 
 pub fn phase(PhaseSummary { id, first, last, units, requests, .. }: &PhaseSummary) -> String {
     let (Some(first), Some(last)) = (first, last) else { return format!("phase {id}: no enrolled request") };
-    let units = count(*units as u64);
-    let requests = count(*requests);
-    format!("phase {id}: {units} units, {requests} requests, {} to {} UTC", minute(first), minute(last))
+    let units = plural(*units as u64, "unit");
+    let requests = plural(*requests, "request");
+    format!("phase {id}: {units}, {requests}, {} to {} UTC", minute(first), minute(last))
 }
 
 /// Returns one row for each arm and setting under test.
@@ -173,8 +173,8 @@ pub fn checks(report: &ExperimentReport) -> Vec<String> {
         lines.push(format!("Sample ratio, in units: {split} (p {p}). Units in two arms: {mixed}."));
     }
     if let Some(carry_over) = report.validity.carry_over.as_ref().filter(|test| test.note().is_none()) {
-        let (units, phase) = (count(carry_over.units), &carry_over.phase);
-        lines.push(format!("Carry-over: no sign of it. {units} units were in phase {phase} too."));
+        let (units, phase) = (plural(carry_over.units, "unit"), &carry_over.phase);
+        lines.push(format!("Carry-over: no sign of it. {units} ran in phase {phase} too."));
     }
     if !report.excluded.is_empty() {
         lines.push(format!("Requests outside the statistics: {}.", reasons(&report.excluded)));

@@ -17,6 +17,11 @@ export class ApiError extends Error {
     super(message);
     this.status = status;
   }
+
+  /** Whether the gateway was out of reach or busy, so that the same call may succeed later. */
+  get isTransient() {
+    return [0, 502, 503, 504].includes(this.status);
+  }
 }
 
 /** Returns a call's JSON. With `body`, it is a POST. Paths are relative, so that the console also works behind a proxy's prefix. */
@@ -50,21 +55,28 @@ function parse(text) {
   }
 }
 
-/** Returns a node, and a function that shows a call's result in it. A new call, or leaving the view, cancels the last. */
+/**
+ * Returns a node for the answer to a question that a refresh does not repeat.
+ *
+ * `show(waiting, ask)` calls `ask` with a signal, and shows the nodes that it resolves to. A new question, or leaving the
+ * view, cancels the last. `retry()` asks again if the gateway was out of reach; a view calls it at each refresh.
+ */
 export function answerPanel(viewSignal) {
   const node = h("div.stack", { "aria-live": "polite" });
-  let last;
-  async function show(waiting, path, options, draw) {
+  let last, retry;
+  async function show(waiting, ask) {
     last?.abort();
     last = new AbortController();
+    retry = null;
     const signal = AbortSignal.any([last.signal, viewSignal]);
     node.replaceChildren(h("p.empty", waiting));
-    const drawn = await callApi(path, { ...options, signal })
-      .then(draw)
-      .catch((error) => note(error.status === 404 ? "warn" : "bad", sentence(error.message)));
+    const drawn = await ask(signal).catch((error) => {
+      if (error.isTransient && !signal.aborted) retry = () => show(waiting, ask);
+      return note(error.status === 404 ? "warn" : "bad", sentence(error.message));
+    });
     if (!signal.aborted) node.replaceChildren(...h("div", drawn).childNodes);
   }
-  return { node, show };
+  return { node, show, retry: () => retry?.() };
 }
 
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;

@@ -8,7 +8,7 @@ import { NONE, backendName, compactNumber, count, duration, percent, ratio } fro
 export const cache = { label: "Cache", question: "What is the hit ratio?", windowed: true, open };
 
 const FLAGS_ADVICE = "start vLLM with --enable-prompt-tokens-details, and SGLang with --enable-cache-report.";
-const NO_TOKENS = ["No cached tokens were reported in this window", `Send requests, or choose a longer window. If there were some, ${FLAGS_ADVICE}`];
+const NO_TOKENS = ["No cached tokens were counted in this window", `Send requests, or choose a longer window. If there were some, ${FLAGS_ADVICE}`];
 const RATIO_PLOT = { format: percent, top: 1, nothing: NO_TOKENS };
 
 const reported = (counts) => ratio(counts?.hits, counts?.queries);
@@ -31,7 +31,7 @@ function open(page, { viewSignal, refresh }) {
       hitTile(all),
       tile("Prompt tokens", compactNumber(prompt(all)), `in the last ${duration(to - from)}`),
       tile("Not reported", percent(ratio(all.unreported, prompt(all))), "neither hits nor misses", { tone: all.unreported ? "warn" : "" }),
-      tile("Engines' own ratio", percent(ratio(all.engine_hits, all.engine_queries)), "of all their traffic"));
+      tile("Engines' own ratio", percent(ratio(all.engine_hits, all.engine_queries)), all.engine_queries ? "of all their traffic" : "nothing counted yet"));
 
     setOptions(choice, [["", "All backends"], ...backends.map(([backend]) => [JSON.stringify(backend), name(backend)])]);
     const chosen = choice.value && JSON.parse(choice.value);

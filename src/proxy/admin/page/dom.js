@@ -1,5 +1,6 @@
 // The parts that views are made of. A string only ever becomes a text node, so no name or message can be markup.
 
+import { address } from "./address.js";
 import { NONE } from "./format.js";
 
 /** Makes an element. `spec` is a tag with classes, such as "p.quiet". A plain object among the children holds attributes. */
@@ -45,7 +46,7 @@ export const note = (tone, ...children) => h(`div.note.${tone}`, children);
 export const empty = (what, advice) => h("p.empty", h("strong", what), advice);
 export const field = (label, control) => h("label.field", h("span", label), control);
 export const submit = (label) => h("button", { type: "submit" }, label);
-export const requestLink = (id, text) => h("a", { href: `#request/${encodeURIComponent(id)}` }, text);
+export const requestLink = (id, text) => h("a", { href: address("request", id) }, text);
 
 export function tile(label, value, detail, { tone = "", href } = {}) {
   const parts = [h("span.quiet", label), h("strong", value), h("small", detail)];
@@ -73,9 +74,8 @@ export function meter(share, text, mark = null) {
   return h("span.meter", h("span", h("i", { style: { width: cssPercent(share ?? 0) } }), marked), text);
 }
 
-/** Sets a select's options, which are pairs of a value and its label. It keeps the choice if that is still there. */
-export function setOptions(select, options) {
-  const chosen = select.selectedOptions[0]?.value;
+/** Sets a select's options, which are pairs of a value and its label. It selects `chosen`, or else the first. */
+export function setOptions(select, options, chosen = select.selectedOptions[0]?.value) {
   fill(select, options.map(([value, label]) => h("option", { value }, label)));
   select.value = options.some(([value]) => value === chosen) ? chosen : options[0]?.[0];
 }

@@ -1,97 +1,122 @@
 // Are my experiments valid, and what do they show? The words are those of `tokenweir report`.
 
+import { addToHistory, address } from "./address.js";
 import { answerPanel, callApi } from "./api.js";
 import { badge, card, empty, field, fill, form, h, note, setOptions, submit, table } from "./dom.js";
+import { guardsCard } from "./guards.js";
+import { VERDICT_TONES, backgroundJudge, keepVerdict, stateOf, verdictEntry } from "./verdicts.js";
 import { clock, plural } from "./format.js";
 
 export const experiments = { label: "Experiments", question: "Are my experiments valid, and what do they show?", open };
 
-const TONES = { valid: "info", unproven: "warn", invalid: "bad", harm: "bad" };
-/** Judging an experiment reads the whole log, so further ones are judged when they are chosen. */
-const MAX_JUDGED = 8;
+const addressOf = ({ experiment, phase, baseline }) => address("experiments", experiment, { phase, baseline });
 
-function open(page, { subject, viewSignal }) {
-  const answer = answerPanel(viewSignal);
-  const name = h("select");
-  const phase = h("select");
-  const baseline = h("select");
+function open(page, { subject, query, viewSignal }) {
+  const chosen = { experiment: subject, phase: query.phase ?? "", baseline: query.baseline ?? "" };
+  const name = h("select", { onchange: () => choose({ experiment: name.value, phase: "", baseline: "" }) });
+  const phase = h("select", { onchange: () => choose({ phase: phase.value, baseline: "" }) });
+  const baseline = h("select", { onchange: () => choose({ baseline: baseline.value }) });
   const controls = h("div.card", form("row", judge, field("Experiment", name), field("Phase", phase), field("Baseline", baseline), submit("Judge again")));
   const nothing = empty("No experiment is configured", "Add an [experiments.NAME] table with its arms, and reload. tokenweir report judges one that has ended.");
   controls.hidden = nothing.hidden = true;
   const all = h("div.stack");
-  const verdicts = new Map();
-  page.append(all, controls, nothing, answer.node);
+  const guards = h("div.stack");
+  const answer = answerPanel(viewSignal);
+  page.append(all, controls, nothing, guards, answer.node);
+
   let configured = [];
-  let judgingAll;
-  name.onchange = choose;
-  baseline.onchange = judge;
-  phase.onchange = () => {
-    baseline.value = "";
+  /** The report that is shown, and the state of its experiment when it was asked for. */
+  let report, judgedState;
+  /** The number of this view's questions that await an answer. The gateway reads one report at a time, so they go first. */
+  let asking = 0;
+  const running = () => configured.find((one) => one.name === chosen.experiment);
+  const background = backgroundJudge(viewSignal, (experiment, isOverturned) => (isOverturned && experiment === chosen.experiment ? judge() : draw()));
+
+  function choose(change) {
+    if (change.experiment) report = null;
+    Object.assign(chosen, change);
+    addToHistory(addressOf(chosen));
     judge();
-  };
-
-  function choose() {
-    history.replaceState(null, "", `#experiments/${encodeURIComponent(name.value)}`);
-    setOptions(phase, [["", "the latest"]]);
-    setOptions(baseline, [["", "control, or the first"]]);
-    judge();
   }
 
-  // Judging reads the whole log, so a refresh does not repeat it.
-  async function judge() {
-    judgingAll?.abort();
-    judgingAll = new AbortController();
-    verdicts.clear();
-    const signal = AbortSignal.any([judgingAll.signal, viewSignal]);
-    const query = { experiment: name.value, phase: phase.value, baseline: baseline.value };
-    await answer.show("Reading the audit log…", "console/report", { query }, ({ report, words }) => {
-      const phases = [report.phase, ...report.other_phases].sort((a, b) => a.id.localeCompare(b.id));
-      setOptions(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])]);
-      setOptions(baseline, [["", "control, or the first"], ...report.validity.arms.map((arm) => [arm.name, arm.name])]);
-      if (!query.phase) verdicts.set(report.experiment, runningPhaseVerdict(report, words));
-      return reportCards(report, words, configured.find((one) => one.name === report.experiment));
-    });
-    if (configured.length > 1) await judgeAll(signal);
-  }
-
-  /** A verdict on a phase that has ended says nothing of the one that runs. */
-  function runningPhaseVerdict(report, words) {
-    const running = configured.find((one) => one.name === report.experiment);
-    return running?.phase === report.phase.id ? words.tone : "no data";
-  }
-
-  /** Judges the experiments one after another, for the list at the top. It stops when the user asks for one. */
-  async function judgeAll(signal) {
-    const verdict = (one) => badge(verdicts.get(one) ?? "not judged", TONES[verdicts.get(one)]);
-    const entry = (one) => h("span", h("a", { href: `#experiments/${encodeURIComponent(one)}` }, one), " ", verdict(one));
-    const draw = () => fill(all, h("p.row", configured.map((one) => entry(one.name))));
+  function judge() {
+    judgedState = stateOf(running());
     draw();
-    for (const { name: experiment } of configured.slice(0, MAX_JUDGED).filter((one) => !verdicts.has(one.name))) {
-      const result = await callApi("console/report", { query: { experiment }, signal })
-        .then(({ report, words }) => runningPhaseVerdict(report, words), (error) => (error.status === 404 ? "no data" : "not judged"));
-      if (signal.aborted) return;
-      verdicts.set(experiment, result);
-      draw();
+    answer.show("Reading the audit log…", async (signal) => {
+      background.stop();
+      asking += 1;
+      try {
+        return await readReport(signal);
+      } catch (error) {
+        if (!signal.aborted) report = null;
+        throw error;
+      } finally {
+        asking -= 1;
+        draw();
+      }
+    });
+  }
+
+  async function readReport(signal) {
+    // The last refresh may be from before a reload, or long ago if refreshing is paused.
+    configured = (await callApi("console/replica", { signal })).experiments;
+    judgedState = stateOf(running());
+    const [experiment, askedAt, wanted] = [running(), Date.now(), { ...chosen }];
+    let lostBaseline;
+    const found = await callApi("console/report", { query: wanted, signal }).catch((error) => {
+      if (error.status !== 404 || !wanted.baseline) throw error;
+      // The phase may lack the arm that was chosen, as after a reload that replaced it.
+      lostBaseline = wanted.baseline;
+      return callApi("console/report", { query: { ...wanted, baseline: "" }, signal });
+    });
+    report = found.report;
+    if (lostBaseline) {
+      chosen.baseline = "";
+      history.replaceState(null, "", addressOf(chosen));
     }
+    if (experiment?.phase === report.phase.id && !chosen.baseline) keepVerdict(experiment, found.words, askedAt);
+    return [
+      lostBaseline && note("info", `This phase has no arm named ${lostBaseline}, so the baseline is ${report.baseline}.`),
+      reportCards(report, found.words, experiment),
+    ];
+  }
+
+  function draw() {
+    const phases = report ? [report.phase, ...report.other_phases].sort((a, b) => a.id.localeCompare(b.id)) : [];
+    offer(name, configured.map((one) => [one.name, one.name]), chosen.experiment);
+    offer(phase, [["", "the latest"], ...phases.map(({ id, units }) => [id, `${id} (${plural(units, "unit")})`])], chosen.phase);
+    offer(baseline, [["", "the experiment's own"], ...(report?.validity.arms ?? []).map((arm) => [arm.name, arm.name])], chosen.baseline);
+    controls.hidden = !chosen.experiment;
+    nothing.hidden = !controls.hidden;
+    fill(all, configured.length > 1 && h("p.row", configured.map(verdictEntry)));
+    fill(guards, running() && guardsCard(running()));
   }
 
   return (replica) => {
     configured = replica.experiments;
-    const was = name.value;
-    const names = new Set([subject, ...configured.map((one) => one.name)].filter(Boolean));
-    setOptions(name, [...names].map((one) => [one, one]));
-    controls.hidden = !names.size;
-    nothing.hidden = names.size > 0;
-    if (names.size && name.value !== was) choose();
+    chosen.experiment ||= configured[0]?.name ?? "";
+    if (chosen.experiment && judgedState !== stateOf(running())) return judge();
+    draw();
+    answer.retry();
+    if (!asking) background.start(configured);
   };
+}
+
+/** A link may name a value that is not among the options, such as an experiment that has ended. */
+function offer(select, options, chosen) {
+  setOptions(select, options.some(([value]) => value === chosen) ? options : [...options, [chosen, chosen]], chosen);
 }
 
 function reportCards(report, words, running) {
   const lines = (texts) => texts.map((text) => h("p", text));
   const rows = report.metrics.flatMap((metric, index) => resultRows(metric, words.result_rows[index] ?? [], report.baseline));
+  const hasEnded = running?.phase !== report.phase.id;
+  const link = addressOf({ experiment: report.experiment, phase: report.phase.id, baseline: report.baseline });
   return [
-    note(TONES[words.tone], h("h2", words.verdict), lines(words.grounds), h("p.quiet", `${report.experiment}, ${words.phase}. Judged at ${clock(Date.now())}.`)),
-    !report.phase.ended && running?.phase !== report.phase.id && note("info", running ? `This phase has ended: the gateway now runs phase ${running.phase}.` : "This experiment is no longer configured."),
+    hasEnded && note("warn", h("h2", "This phase has ended"),
+      running ? `This replica now runs phase ${running.phase}, of which the verdict below says nothing.` : "This replica no longer runs the experiment."),
+    note(hasEnded && words.tone === "valid" ? "plain" : VERDICT_TONES[words.tone], h("h2", words.verdict), lines(words.grounds),
+      h("p.quiet", `${report.experiment}, ${words.phase}. Judged at ${clock(Date.now())}. `, h("a", { href: link }, "Link to this phase and baseline"))),
     card("What ran", table("Arms", words.arm_columns, words.arm_rows), lines(words.checks)),
     card(`Results against ${report.baseline}`,
       h("p.quiet", words.method, " A dot is a mean, a bar its interval, and the dashed line the baseline."),
@@ -110,7 +135,8 @@ function resultRows({ label, arms }, rows, baseline) {
   const base = arms.find(({ arm }) => arm === baseline)?.mean ?? null;
   return rows.map((cells, index) => {
     const { mean, interval, difference } = arms[index];
-    const plot = h("span.interval",
+    // Without an interval there is no scale, and any difference would look large.
+    const plot = arms.some((arm) => arm.interval) && h("span.interval",
       base !== null && h("u", at(base)),
       interval && h("i", at(interval.low, { width: `${along(interval.high) - along(interval.low)}%` })),
       mean !== null && h("b", at(mean)));

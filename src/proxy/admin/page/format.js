@@ -7,7 +7,16 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 export const compactNumber = (number) =>
   number === null ? NONE : number.toLocaleString("en", { maximumSignificantDigits: 3, notation: "compact" });
-export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+const DAY = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium" });
+const TIME_OF_DAY = new Intl.DateTimeFormat("en-GB", { timeStyle: "long" });
+
+/** Formats a time in the browser's zone, which it names. The day is shown unless it is today. */
+export function clock(time) {
+  const date = new Date(time);
+  const day = DAY.format(date);
+  return `${day === DAY.format(Date.now()) ? "" : `${day}, `}${TIME_OF_DAY.format(date)}`;
+}
 
 /** Our ids are ULIDs, which begin with the time of arrival. */
 export const arrivalTime = (id) => [...id.slice(0, 10)].reduce((time, digit) => 32 * time + "0123456789ABCDEFGHJKMNPQRSTVWXYZ".indexOf(digit), 0);
@@ -34,13 +43,19 @@ export function duration(seconds) {
 /** Formats a pair of a pool and a backend's name. The pool is shown only where there are several. */
 export function backendName([pool, name], replica) {
   const pools = new Set(replica.backends.map((backend) => backend.pool));
-  return `${pools.size > 1 ? `${pool} / ` : ""}${name.replace(/^http:\/\//, "")}`;
+  return `${pools.size > 1 ? `${pool} / ` : ""}${bareUrl(name)}`;
 }
+
+export const bareUrl = (url) => url.replace(/^http:\/\//, "");
 
 export const spaced = (word) => word.replaceAll("_", " ");
 export const mode = (name) => name.replace("_", "-");
 
+/** The log keeps a value that may hold users' text, such as `stop`, as the number of its items and a digest. */
+export const isWithheld = (given) => typeof given?.count === "number" && Object.keys(given).every((key) => ["count", "digest"].includes(key));
+
 export function value(param, given) {
+  if (isWithheld(given)) return `${plural(given.count, "item")}${given.digest ? `, digest ${given.digest.slice(0, 8)}` : ""}`;
   if (given === null) return { seed: "unseeded", max_tokens: "no limit" }[param] ?? "off";
   if (param === "top_k" && given === 0) return "0 (off)";
   return typeof given === "object" ? JSON.stringify(given) : String(given);

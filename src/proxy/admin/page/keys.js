@@ -3,14 +3,14 @@
 import { callApi } from "./api.js";
 import { badge, card, empty, fill, h, meter, table, tile } from "./dom.js";
 import { MAX_LINES, plot } from "./plot.js";
-import { NONE, compactNumber, count, duration, percent, ratio, spaced, sum } from "./format.js";
+import { outcomeTone } from "./record.js";
+import { NONE, clock, compactNumber, count, duration, percent, plural, ratio, spaced, sum } from "./format.js";
 
 export const keys = { label: "Keys", question: "What does each key use?", windowed: true, open };
 
 const NO_KEYS = ["The configuration has no keys", "Add a [keys.NAME] table for each team, to see what it uses and to give it limits."];
-const NO_TOKENS = ["No key used tokens in this window", "Send requests, or choose a longer window."];
+const NO_TOKENS = ["No tokens were counted in this window", "Send requests, or choose a longer window."];
 const IDLE = { input: 0, cached: 0, output: 0, estimated: 0, outcomes: {} };
-const TONES = { ok: "good", refused: "warn", client_closed: "warn", shed: "warn" };
 /** Each table has at most this many keys. The filter finds the others. */
 const MAX_ROWS = 200;
 /** A rate over less time than this says little. */
@@ -47,7 +47,7 @@ function open(page, { viewSignal, refresh }) {
     fill(tiles,
       tile("Active keys", `${count(replica.keys.filter((name) => countsOf(whole, name) !== IDLE).length)} of ${count(replica.keys.length)}`, `in the last ${duration(whole.to - whole.from)}`),
       tile("Input tokens", compactNumber(all((counts) => counts.input)), `${compactNumber(all((counts) => counts.cached))} of them cached`),
-      tile("Output tokens", compactNumber(all((counts) => counts.output)), `of ${count(all(ended))} requests`),
+      tile("Output tokens", compactNumber(all((counts) => counts.output)), `of ${plural(all(ended), "request")}`),
       tile("Estimated", percent(ratio(all((counts) => counts.estimated), all(tokens))), "where an engine gave no count"));
 
     const long = points.filter((point) => point.to - point.from >= MIN_SECONDS);
@@ -65,7 +65,7 @@ function useCard(names, whole, allTokens) {
   const row = (name) => {
     const counts = countsOf(whole, name);
     const share = ratio(tokens(counts), allTokens);
-    const outcomes = Object.entries(counts.outcomes).map(([outcome, requests]) => [badge(`${count(requests)} ${spaced(outcome)}`, TONES[outcome] ?? "bad"), " "]);
+    const outcomes = Object.entries(counts.outcomes).map(([outcome, requests]) => [badge(`${count(requests)} ${spaced(outcome)}`, outcomeTone(outcome)), " "]);
     return [
       label(name),
       count(ended(counts)),
@@ -102,7 +102,7 @@ function openCell(open, concurrency) {
 }
 
 function budget({ limit, period, used, reserved, resets_at }) {
-  const resets = resets_at ? `, until ${new Date(resets_at).toLocaleString("en-GB")}` : "";
+  const resets = resets_at ? `, until ${clock(resets_at)}` : "";
   return h("div",
     meter(ratio(used, limit), `${count(used)} of ${count(limit)}/${period}`, reserved ? ratio(used + reserved, limit) : null),
     used >= limit && [" ", badge("used up", "bad")],

@@ -1,5 +1,6 @@
 // How are load and the queue?
 
+import { address } from "./address.js";
 import { callApi } from "./api.js";
 import { hitMeter } from "./cache.js";
 import { badge, card, empty, fill, h, meter, note, table, tile } from "./dom.js";
@@ -8,7 +9,7 @@ import { NONE, backendName, compactNumber, count, duration, percent, ratio, spac
 
 export const load = { label: "Load", question: "How are load and the queue?", windowed: true, open };
 
-const NO_REQUESTS = ["No request ended in this window", "Point a client at the gateway, or choose a longer window."];
+const NO_REQUESTS = ["No request was counted in this window", "Point a client at the gateway, or choose a longer window."];
 /** The outcomes that are not the client's doing. */
 const FAILED = ["engine_error", "truncated", "timeout", "unavailable", "shed"];
 const TIMES = { queue_time: "wait in the queue", ttft: "first token, of streams", duration: "whole reply" };
@@ -22,10 +23,11 @@ const failed = (step) => sum(FAILED.map((outcome) => step.outcomes[outcome] ?? 0
 export function unservedNote(whole) {
   const refused = whole.outcomes.refused ?? 0;
   const all = ended(whole);
+  const outcome = ["refused", ...FAILED].toSorted((a, b) => (whole.outcomes[b] ?? 0) - (whole.outcomes[a] ?? 0))[0];
   return 2 * (refused + failed(whole)) > all && note("bad",
     h("h2", "Most requests are not served"),
-    h("p", `Of ${count(all)} in this window, ${count(refused)} were refused and ${count(failed(whole))} failed. `,
-      h("a", { href: "#parameters" }, "Parameters"), " leads to the latest, whose record says why."));
+    h("p", `Of ${count(all)} in this window, ${count(refused)} ${refused === 1 ? "was" : "were"} refused and ${count(failed(whole))} failed. `,
+      h("a", { href: address("request", "", { outcome }) }, "Their records"), " say why."));
 }
 
 function open(page, { viewSignal }) {
@@ -61,7 +63,7 @@ function outcomesCard(whole) {
   const outcomes = Object.entries(whole.outcomes).filter(([, requests]) => requests).sort(([, a], [, b]) => b - a);
   const row = ([outcome, requests]) => {
     const share = ratio(requests, ended(whole));
-    return [spaced(outcome), count(requests), meter(share, percent(share))];
+    return [h("a", { href: address("request", "", { outcome }) }, spaced(outcome)), count(requests), meter(share, percent(share))];
   };
   return card("How requests ended", outcomes.length ? table("Outcomes", ["outcome", "requests", "share"], outcomes.map(row)) : empty(...NO_REQUESTS));
 }

@@ -1,8 +1,9 @@
 // The frame: which view is open, the token, and the periodic refresh.
 //
-// A view has a `label`, a `question`, and `open(page, {subject, viewSignal, refresh})`, which may return a function to
-// call at each refresh with the replica's state and the window's seconds. `viewSignal` aborts when the view closes.
+// A view has a `label`, a `question`, and `open(page, {subject, query, viewSignal, refresh})`, which may return a function
+// to call at each refresh with the replica's state and the window's seconds. `viewSignal` aborts when the view closes.
 
+import { readAddress } from "./address.js";
 import { callApi, sentence, token } from "./api.js";
 import { cache } from "./cache.js";
 import { badge, field, fill, form, h, note, submit } from "./dom.js";
@@ -15,7 +16,7 @@ import { measurements } from "./measurements.js";
 import { overview } from "./overview.js";
 import { parameters } from "./parameters.js";
 import { request } from "./request.js";
-import { clock, count, plural } from "./format.js";
+import { clock, count, duration, plural } from "./format.js";
 
 const VIEWS = new Map(Object.entries({ overview, parameters, measurements, cache, load, keys, experiments, request, explain }));
 const REFRESH_INTERVAL_MS = 3000;
@@ -25,6 +26,7 @@ const REFRESH_TIMEOUT_MS = 8000;
 const find = (selector) => document.querySelector(selector);
 const [page, statusArea, windowSelect, theme, pause] = ["main", "#trouble", "#window", "#theme", "#pause"].map(find);
 const findingCount = h("span");
+const coverage = h("p.quiet.coverage");
 let open;
 let timer;
 let paused = false;
@@ -33,14 +35,15 @@ let refreshedAt = null;
 let latestRefresh = 0;
 
 function navigate() {
-  const [, wanted, subject] = location.hash.match(/^#?([^/]*)\/?(.*)$/);
+  const { view: wanted, subject, query } = readAddress();
   const name = VIEWS.has(wanted) ? wanted : "overview";
   const view = VIEWS.get(name);
   for (const link of find("nav").children) link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
   find("#windowed").hidden = !view.windowed;
   const viewSignal = closeView(view.question);
   open.label = view.label;
-  open.update = view.open(page, { subject: decoded(subject), viewSignal, refresh });
+  if (view.windowed) page.firstChild.append(coverage);
+  open.update = view.open(page, { subject, query, viewSignal, refresh });
   refresh();
 }
 
@@ -48,7 +51,8 @@ function navigate() {
 function closeView(heading) {
   open?.controller.abort();
   open = { controller: new AbortController() };
-  page.replaceChildren(h("h1", heading));
+  refreshedAt = null;
+  page.replaceChildren(h("div.heading", h("h1", heading)));
   return open.controller.signal;
 }
 
@@ -73,10 +77,11 @@ async function refresh() {
   if (!paused && !document.hidden) timer = setTimeout(refresh, REFRESH_INTERVAL_MS);
 }
 
-function showReplica({ instance, version, config, other_replicas, findings }) {
-  const others = other_replicas ? `, which hears ${plural(other_replicas, "other")}` : "";
+function showReplica({ instance, version, config, started, uptime, other_replicas, findings }) {
+  const others = other_replicas ? ` (it shares state with ${plural(other_replicas, "other")})` : "";
   fill(find("#replica"), `Showing one replica only${others}: …${instance.slice(-6)} · version ${version} · configuration ${config.slice(0, 8)}`);
   find("#replica").title = `Instance ${instance}, configuration ${config}`;
+  fill(coverage, uptime < windowSelect.value && `Only the ${duration(uptime)} since this replica started at ${clock(1000 * started)} are counted.`);
   fill(findingCount, findings.length > 0 && badge(count(findings.length), worstTone(findings)));
   document.title = `${findings.length ? `(${findings.length}) ` : ""}${open.label} · tokenweir`;
 }
@@ -102,14 +107,6 @@ function askForToken() {
     h("p", "It is the secret that admin_token names in the configuration. This tab keeps it until you close it."),
     form("row", enter, field("Admin token", input), submit("Open"))));
   input.focus();
-}
-
-function decoded(text) {
-  try {
-    return decodeURIComponent(text);
-  } catch {
-    return text;
-  }
 }
 
 /** Restores a choice, and keeps it from now on. */

@@ -9,12 +9,11 @@ export const measurements = { label: "Measurements", question: "What does the ba
 const TONES = { consistent: "good", differs: "bad", changed: "info", too_little_evidence: "warn" };
 /** A fleet can have thousands of results, so those that differ and the newest are shown. */
 const MAX_ROWS = 200;
-const DAY_MS = 24 * 3600 * 1000;
 
 const result = (line) => line.sampler ?? line.weights;
 const verdict = (line) => badge(spaced(result(line).verdict), TONES[result(line).verdict]);
 const differs = (line) => result(line).verdict === "differs";
-const when = ({ time }) => h("span.nowrap", { title: time }, Date.now() - new Date(time) < DAY_MS ? clock(time) : time.slice(0, 10));
+const when = ({ time }) => h("span.nowrap", { title: time }, clock(time));
 
 function open(page, { viewSignal }) {
   const body = page.appendChild(h("div.stack"));

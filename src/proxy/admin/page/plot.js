@@ -35,7 +35,7 @@ export function plot(title, { format, top, whole, nothing, viewSignal }) {
   function options(lines) {
     const axis = { stroke: colour("--quiet"), font: "12px system-ui, sans-serif", ticks: { show: false } };
     const grid = { stroke: colour("--line"), width: 1 };
-    const times = (_, ticks, _axis, _space, step) => ticks.map((time) => clock(1000 * time).slice(0, step < 60 ? 8 : 5));
+    const times = (_, ticks, _axis, _space, step) => ticks.map((time) => new Date(1000 * time).toLocaleTimeString("en-GB").slice(0, step < 60 ? 8 : 5));
     const counts = whole ? { incrs: [1, 10, 100, 1e3, 1e4, 1e5].flatMap((unit) => [unit, 2 * unit, 5 * unit]) } : {};
     const series = lines.map(({ label, dashed, tone }, index) => ({
       label,
@@ -52,7 +52,8 @@ export function plot(title, { format, top, whole, nothing, viewSignal }) {
       padding: [10, 26, 0, 0],
       cursor: { y: false, drag: { x: false } },
       scales: {
-        x: { range: (_, first, last) => [Math.min(first, last - 10), last] },
+        // uPlot's own bounds for a single point are days apart.
+        x: { range: ({ data: [times] }) => [Math.min(times[0], times.at(-1) - 10), times.at(-1)] },
         y: { range: (_, _low, high) => [0, top ?? (high > 0 ? 1.15 * high : 1)] },
       },
       axes: [

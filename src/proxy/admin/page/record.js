@@ -1,10 +1,14 @@
 // The parts of a record that the views share.
 
 import { badge, h, note, table } from "./dom.js";
-import { EVIDENCE, NONE, describeSource, mode, spaced, value } from "./format.js";
+import { EVIDENCE, NONE, describeSource, isWithheld, mode, spaced, value } from "./format.js";
 
 const CORE_PARAMS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens", "n", "seed"];
 const CACHE_ISOLATION = { salted: "salted", reuse_off: "reuse switched off", unsalted: "shared with other keys" };
+const OUTCOME_TONES = { ok: "good", refused: "warn", client_closed: "warn", shed: "warn" };
+
+export const outcomeTone = (outcome) => OUTCOME_TONES[outcome] ?? "bad";
+export const outcomeBadge = ({ outcome, status }) => badge(`${spaced(outcome)}${status ? `, ${status}` : ""}`, outcomeTone(outcome));
 
 const describePriority = ({ key, requested, sent }) =>
   `the key has ${key}${requested === undefined ? "" : `, the client asked for ${requested}`}, the engine gets ${sent ?? "none"}`;
@@ -15,7 +19,13 @@ export function sortedParams(params) {
 }
 
 export const effective = (param, decision) =>
-  "effective" in decision ? h("strong", value(param, decision.effective)) : h("span.quiet", "unknown");
+  "effective" in decision ? h("strong", decision.isUpperBound && "at most ", value(param, decision.effective)) : h("span.quiet", "unknown");
+
+/** Explains digests, if any of these decisions shows one. */
+export function digestNote(decisions) {
+  return decisions.flatMap(Object.values).some((given) => isWithheld(given) && given.digest) && h("p.quiet",
+    "The log does not keep a value that may hold users' text. It keeps the number of items and a digest, which is the same for equal values.");
+}
 
 export function evidence({ evidence: name }) {
   const [tone, meaning] = EVIDENCE[name] ?? ["plain", ""];
@@ -33,19 +43,21 @@ export function errorAndWarnings({ error, warnings = [] }) {
 export function parameterTable({ params, error }, verb) {
   const cell = (param, decision, key) => (key in decision ? value(param, decision[key]) : NONE);
   const shadow = (param, decision) => "would" in decision && `; shadow rules: ${value(param, decision.would)}`;
+  const digests = digestNote(Object.values(params ?? {}));
   if (error) {
     const asked = sortedParams(params).filter(([, decision]) => "requested" in decision);
     const row = ([param, decision]) => [h("code", param), cell(param, decision, "requested"), cell(param, decision, "sent"), decision.action ?? NONE];
-    return asked.length > 0 && table("Parameters", ["parameter", "requested", "sent", "action"], asked.map(row));
+    return asked.length > 0 && [table("Parameters", ["parameter", "requested", "sent", "action"], asked.map(row)), digests];
   }
-  return table("Parameters", ["parameter", "requested", "sent", verb, "from", "evidence"], sortedParams(params).map(([param, decision]) => [
+  const rows = sortedParams(params).map(([param, decision]) => [
     h("code", param),
     cell(param, decision, "requested"),
     cell(param, decision, "sent"),
     effective(param, decision),
     [describeSource(decision), shadow(param, decision)],
     evidence(decision),
-  ]));
+  ]);
+  return rows.length > 0 && [table("Parameters", ["parameter", "requested", "sent", verb, "from", "evidence"], rows), digests];
 }
 
 /** Returns the pairs for `facts` that are known before a request is sent. */

@@ -1,12 +1,14 @@
-// What happened to this request id?
+// What happened to a request? Without an id, the view lists the recent ones.
 
-import { answerPanel } from "./api.js";
-import { badge, card, empty, facts, field, form, h, note, submit, table } from "./dom.js";
+import { address } from "./address.js";
+import { answerPanel, callApi } from "./api.js";
+import { badge, card, facts, field, form, h, note, submit, table } from "./dom.js";
 import { backendContext } from "./measurements.js";
-import { collapsible, errorAndWarnings, parameterTable, plannedFacts } from "./record.js";
-import { NONE, count, duration, plural, spaced, value } from "./format.js";
+import { recentRequests } from "./recent.js";
+import { collapsible, errorAndWarnings, outcomeBadge, parameterTable, plannedFacts } from "./record.js";
+import { NONE, clock, count, duration, plural, spaced, value } from "./format.js";
 
-export const request = { label: "Request", question: "What happened to this request?", open };
+export const request = { label: "Requests", question: "What happened to a request?", open };
 
 const ROUTE_REASONS = {
   only: "no other backend could take it",
@@ -16,28 +18,38 @@ const ROUTE_REASONS = {
   cold: "no backend held any of the prompt",
   stored: "it stored the response that this one follows",
 };
-const TONES = { ok: "good", refused: "warn", client_closed: "warn" };
 const MAX_LATER_ENTRIES = 50;
 
-function open(page, { subject, viewSignal }) {
-  const input = h("input", { required: "", spellcheck: "false", autocomplete: "off", value: subject });
+function open(page, { subject, query, viewSignal }) {
+  const placeholder = "The reply's x-tokenweir-id, the id in its body, or the client's x-request-id";
+  const input = h("input", { required: "", spellcheck: "false", autocomplete: "off", placeholder, value: subject });
   const answer = answerPanel(viewSignal);
+  const search = () => answer.show("Searching the audit log…", (signal) => callApi(`requests/${encodeURIComponent(subject)}`, { signal }).then(searchResults));
   const find = () => {
-    const id = encodeURIComponent(input.value.trim());
-    history.replaceState(null, "", `#request/${id}`);
-    answer.show("Searching the audit log…", `requests/${id}`, {}, searchResults);
+    const id = input.value.trim();
+    if (id !== subject) location.hash = address("request", id);
+    else if (id) search();
   };
-  page.append(h("div.card", form("row", find, field("Request id", input), submit("Find"))), answer.node);
-  if (subject) find();
-  else answer.node.append(empty("Paste an id", "A reply's x-tokenweir-id, the id in its body, or the x-request-id that the client sent."));
+  page.append(h("div.card", form("row", find, field("Request id", input), submit("Find"))));
+  if (!subject) {
+    const recent = recentRequests(query, viewSignal);
+    page.append(recent.node);
+    return recent.update;
+  }
+  page.append(answer.node);
+  search();
+  return () => void answer.retry();
 }
 
-function searchResults({ lines, owners, backends = {}, complete }) {
-  const records = lines.filter((line) => line.type === "request");
-  const originals = records.filter((record) => !record.mirror);
+function searchResults({ lines, owners, backends = {}, complete, more_requests }) {
+  // Our ids sort by time. The newest request comes first, and a mirror's copies follow their original.
+  const originalId = (record) => record.mirror?.original ?? record.id;
+  const records = lines.filter((line) => line.type === "request").sort((a, b) => originalId(b).localeCompare(originalId(a), "en") || !b.mirror - !a.mirror);
+  const originals = records.filter((record) => !record.mirror).length;
   return [
-    !complete && note("info", "There may be more under this id than is shown. tokenweir audit show reads the whole log."),
-    originals.length > 1 && note("info", `${plural(originals.length, "request")} have this id.`),
+    more_requests && note("info", `More than ${originals} requests have this id. These are the newest that the search found, the latest first.`),
+    !more_requests && originals > 1 && note("info", `${originals} requests have this id. The latest comes first.`),
+    !more_requests && !complete && note("info", "There may be more under this id than is shown. tokenweir audit show reads the whole log."),
     records.map((record) => requestCard(record, lines.filter((line, index) => owners[index] === record.id && line !== record), backends[record.id])),
   ];
 }
@@ -48,19 +60,18 @@ function requestCard(record, later, backend) {
   const usage = record.usage ?? later.find((line) => line.type === "usage")?.usage;
   const time = (milliseconds) => milliseconds !== undefined && duration(milliseconds / 1000);
   const tokens = (name) => (usage?.[name] === undefined ? "not reported" : `${count(usage[name])}${usage.estimated?.includes(name) ? " (estimated)" : ""}`);
-  const outcome = badge(`${spaced(record.outcome)}${record.status ? `, ${record.status}` : ""}`, TONES[record.outcome] ?? "bad");
-  return card([record.id, " ", outcome],
+  return card([record.id, " ", outcomeBadge(record)],
     errorAndWarnings(record),
     facts([
-      ["arrived", record.time],
+      ["arrived", h("span", { title: record.time }, clock(record.time))],
       ["client's id", record.request_id],
       ["reply's id", record.reply_id],
       ["copy of", record.mirror && `${record.mirror.original}, by the mirror ${record.mirror.name}`],
       ["path", `${record.path}${record.stream ? ", streamed" : ""}`],
       ...plannedFacts(record),
       ["backend", record.backend && `${record.backend}, in pool ${record.pool}`],
-      ["its settings", record.settings],
-      ["its weights", record.weights],
+      ["id of its settings", record.settings],
+      ["id of its weights", record.weights],
       ["why there", route && `${ROUTE_REASONS[route.reason] ?? spaced(route.reason)}${route.attempts > 1 ? `; attempt ${route.attempts}` : ""}`],
       ["prefilled by", record.prefill && (record.prefill.skipped ? `the decode worker: ${spaced(record.prefill.skipped)}` : record.prefill.backend)],
       ["tokens in, out", usage && `${tokens("prompt_tokens")}, ${tokens("completion_tokens")}`],
@@ -73,7 +84,7 @@ function requestCard(record, later, backend) {
     attemptsTable(record),
     parameterTable({ ...record, params: later.find((line) => line.mismatches?.length)?.params ?? record.params }, "ran with"),
     backendContext(record, backend),
-    later.length > 0 && [h("h3", "Afterwards"), later.slice(0, MAX_LATER_ENTRIES).map((line) => laterEntry(line, record))],
+    later.length > 0 && laterEntries(later, record),
     collapsible("As the log has it", [record, ...later].map((line) => JSON.stringify(line, null, 2)).join("\n")));
 }
 
@@ -90,6 +101,17 @@ function attemptsTable({ attempts = [] }) {
   return table("Attempts", ["attempt", "backend", "began after", "took", "failure"], attempts.map(row));
 }
 
+/** A flood of feedback hides none of the other lines. */
+function laterEntries(later, record) {
+  const { scores = [], others = [] } = Object.groupBy(later, (line) => (line.type === "feedback" ? "scores" : "others"));
+  const shown = [...others.slice(-MAX_LATER_ENTRIES), ...scores.slice(-MAX_LATER_ENTRIES)];
+  return [
+    h("h3", "Afterwards"),
+    shown.map((line) => laterEntry(line, record)),
+    shown.length < later.length && h("p.quiet", `And ${plural(later.length - shown.length, "earlier line")}, below.`),
+  ];
+}
+
 function feedbackEntry({ metric, value: score, key, scores_others }, record) {
   const text = `Feedback: ${metric} = ${score}`;
   if (key === record.key) return h("p", text);
@@ -100,7 +122,7 @@ function feedbackEntry({ metric, value: score, key, scores_others }, record) {
 function laterEntry(line, record) {
   if (line.type === "feedback") return feedbackEntry(line, record);
   if (line.type === "content") return h("p", `Its content is in ${line.file}`);
-  if (line.type === "usage") return h("p", `In the background: ${spaced(line.end)}, at ${line.time}`);
+  if (line.type === "usage") return h("p", `In the background: ${spaced(line.end)}, at ${clock(line.time)}`);
   if (line.type !== "confirmation") return h("p", `A line of type ${line.type}`);
   const wrong = line.mismatches.map(({ param, expected, reported }) => `${param} ran as ${value(param, reported)}, not ${value(param, expected)}`);
   const confirmed = Object.keys(line.params).filter((param) => line.params[param].evidence === "confirmed");

@@ -59,8 +59,8 @@ impl Metrics {
         by_backend(&self.cache.families.predicted, |counts| &mut counts.predicted);
         by_backend(&self.cache.families.queries, |counts| &mut counts.queries);
         by_backend(&self.cache.families.unreported, |counts| &mut counts.unreported);
-        by_backend(&self.engine_hits, |counts| &mut counts.engine_hits);
-        by_backend(&self.engine_queries, |counts| &mut counts.engine_queries);
+        by_backend(&self.watched_engine_hits, |counts| &mut counts.engine_hits);
+        by_backend(&self.watched_engine_queries, |counts| &mut counts.engine_queries);
         by_backend(&self.in_flight, |counts| &mut counts.in_flight);
         for_each_series(&self.requests, |series| {
             *totals.outcomes.entry(label(series, "outcome")).or_default() += value(series);
