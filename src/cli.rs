@@ -31,7 +31,10 @@ use crate::proxy::telemetry::{FlushOnDrop, LogArgs, print_error};
 
 /// A gateway for vLLM and SGLang: what you asked for is what ran, or you are told.
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 fine, 1 findings, 2 could not run.")]
+#[command(
+    version,
+    after_help = "Exit status: 0 if all is well, 1 if the command found a problem, 2 if it could not run."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -45,13 +48,13 @@ enum Command {
     Init(init::Args),
     /// Run the gateway
     Serve(serve::Args),
-    /// Validate a configuration, and say where its rules cannot be delivered
+    /// Validate a configuration, and say where an engine would not apply its rules
     Check(check::Args),
-    /// Make a secret for a key, or the hash of one
+    /// Make a secret for a caller's API key, or print the hash of a secret
     Key(key::Args),
     /// Show what would happen to a request, offline
     Explain(explain::Args),
-    /// List the fields that an engine reads, each with its class
+    /// List the request fields that an engine reads, and show which of them can override a rule
     Fields(fields::Args),
     /// Read and verify the audit log
     Audit(audit::Args),
@@ -65,7 +68,7 @@ enum Command {
     Simulate(simulate::Args),
     /// Run a stand-in for vLLM or SGLang, to try a configuration without a GPU
     MockEngine(mock_engine::Args),
-    /// Test by behaviour which parameters reach the sampler behind a URL, and what temperature really runs
+    /// Test, from its replies alone, which sampling parameters a server applies and what temperature it really uses
     Probe(probe::Args),
     /// Find metric names that would return nothing, in dashboards, rules, manifests and Markdown
     Lint(lint::Args),

@@ -21,10 +21,11 @@ const DEADLINE: Duration = Duration::from_secs(1);
 const ANNOUNCE_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "A gateway that runs before the same backends")]
+#[command(next_help_heading = "If a gateway is already running in front of these backends")]
 pub struct GatewayArgs {
-    /// Its admin port, which is told of this command's prompts so that they are no bypass; repeat it for replicas
-    /// without [share] [default: the configuration's `admin`, if there is a configuration]
+    /// Its admin port. This command announces its test prompts there, so that the gateway does not report them as a
+    /// bypass. Repeat it for replicas without [share] [default: the configuration's `admin`, if there is a
+    /// configuration]
     #[arg(long = "gateway", value_name = "URL")]
     gateways: Vec<BaseUrl>,
     /// Its admin token, as env:NAME or file:PATH [default: the configuration's]
@@ -87,8 +88,9 @@ impl AnnouncingTransport {
     pub fn failure(&self) -> Option<String> {
         let (url, why) = self.0.gateways.iter().find_map(|it| Some((&it.url, it.failure.get()?)))?;
         Some(format!(
-            "no gateway at {url} was told of this command's prompts ({why}); if one runs before these backends, it may \
-             report them as a bypass, which --gateway and --admin-token prevent"
+            "ignore this if no gateway is running in front of these backends yet. This command could not \
+             announce its test prompts at {url} ({why}), so a running gateway may report them as a bypass. \
+             To prevent that, give its admin port with --gateway, and any token with --admin-token"
         ))
     }
 }

@@ -29,11 +29,12 @@ enum Command {
     Show(show::Args),
     /// List requests, one a line
     List(list::Args),
-    /// State what one key ran with over a period: the rules, the values with their evidence, and the chain's verdict
+    /// State what one key ran with over a period: the rules, the values with their evidence, and whether the log is
+    /// intact
     Statement(statement::Args),
     /// Check the hash chain, and name the first line that was changed, removed or reordered
     Verify(verify::Args),
-    /// Print a checkpoint to keep elsewhere, with which `verify` can show a cut-off end
+    /// Print a checkpoint to keep elsewhere, so that `verify` can later tell if lines were cut from the log's end
     Checkpoint(verify::VerifySources),
     /// Write requests as CSV
     Export(export::Args),

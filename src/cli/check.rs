@@ -27,13 +27,15 @@ pub struct Args {
     /// Also compare the running backends with it. This sends them a few short prompts
     #[arg(long)]
     live: bool,
-    /// Pass over secrets that cannot be read here, as in a pipeline, and name them
+    /// Skip and list the secrets that cannot be read here, as in a CI pipeline
     #[arg(long)]
     without_secrets: bool,
-    /// The configuration that runs now, to say how many units the change would move [default: what the audit log shows]
+    /// The configuration that runs now, to say how many of an experiment's units would change arms [default: what the
+    /// audit log shows]
     #[arg(long, value_name = "FILE")]
     against: Option<PathBuf>,
-    /// The audit folders to take that from, and to count the units in [default: the configuration's]
+    /// The audit folders from which to read the running experiments and count their units [default: the
+    /// configuration's]
     #[arg(long = "dir", value_name = "DIR", num_args = 1..)]
     dirs: Vec<PathBuf>,
     /// Print the result as JSON

@@ -34,10 +34,10 @@ pub struct Args {
     /// End after this many requests to the gateway, leaving out scenes that need more. Without it, the gateway stays up until Ctrl-C
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     requests: Option<u32>,
-    /// Where clients connect; a busy port gives way to a free one [default: 127.0.0.1:8080]
+    /// Where clients connect; if the port is busy, a free one is used [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
     listen: Option<SocketAddr>,
-    /// Where the console is served, likewise [default: 127.0.0.1:8081]
+    /// Where the console is served; if the port is busy, a free one is used [default: 127.0.0.1:8081]
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
     admin: Option<SocketAddr>,
     /// Where records are written [default: a new folder among the temporary files]

@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_BACKENDS)))]
     backends: Vec<u16>,
-    /// How many of a fleet's backends are prefill workers, for the rest to decode. With 0, each does both
+    /// How many of a fleet's backends only prefill, while the rest decode. With 0, each does both
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "0")]
     #[arg(value_parser = clap::value_parser!(u16).range(..i64::from(MAX_BACKENDS)))]
     prefill: Vec<u16>,
@@ -65,7 +65,7 @@ pub struct Args {
     /// The pool to replay, if an audit log has several
     #[arg(long, value_name = "NAME")]
     pool: Option<String>,
-    /// Draws the ties, and the scheduler's errors in counting tokens
+    /// The random seed for breaking ties, and for the scheduler's errors in counting tokens
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Print the result as JSON

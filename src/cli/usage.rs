@@ -19,7 +19,7 @@ pub struct Args {
     /// The audit folders of all replicas
     #[arg(long = "dir", value_name = "DIR", default_value = "audit", num_args = 1..)]
     dirs: Vec<PathBuf>,
-    /// What rows are told apart by: any of key, model, served_model, surface, month, day and hour (UTC)
+    /// What to group the rows by: any of key, model, served_model, surface, month, day and hour (UTC)
     #[arg(long, value_name = "LIST", default_value = "key")]
     by: Grouping,
     /// Requests from this time on: 2026-12-25, 2026-12-25T09:30 (both UTC), a time with its offset, or an age like 2h
@@ -117,6 +117,6 @@ fn print_warnings(tally: &Tally, coverage: &Coverage) {
         warn(format_args!("a key has named over {MAX_MODELS} models; the further ones are {OTHER_MODELS}"));
     }
     if tally.rows.is_empty() {
-        warn(format_args!("no request that was asked for has reached an engine"));
+        warn(format_args!("no request that matches has reached an engine"));
     }
 }

@@ -150,7 +150,7 @@ impl Evidence {
             let others = BTreeSet::from_iter(arms().flat_map(|arm| &arm.other_metrics).map(String::as_str));
             let hint = match (BuiltInMetric::named(&guard.metric), others.is_empty()) {
                 (Some(_), _) => "no reply has had it".to_owned(),
-                (None, true) => "it is taken for feedback, and none has come".to_owned(),
+                (None, true) => "it is not a built-in metric, and no feedback has come".to_owned(),
                 (None, false) => format!("feedback has come only as {}", Vec::from_iter(others).join(", ")),
             };
             format!(

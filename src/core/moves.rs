@@ -108,8 +108,9 @@ impl<'a> Moves<'a> {
         );
         let mut text = format!("experiment `{}`: {}", self.new.name, parts.join("; "));
         if self.carries_over() {
-            text += ". What its units met before would weigh on one arm more than another, so `report` would call it \
-                     invalid (carry_over): end an arm by adding retired = true to its other keys, ramp with enroll, or set a new salt";
+            text += ". The effects of its units' earlier arms would fall unevenly on the new arms, so \
+                     `report` would call it invalid (carry_over): end an arm by adding retired = true to \
+                     its other keys, ramp with enroll, or set a new salt";
         }
         text
     }

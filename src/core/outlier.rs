@@ -339,7 +339,8 @@ impl OutlierDetector {
     /// Returns the message of the finding `backend_failing`, if the backend is set aside for any requests.
     pub fn finding(&self, backend: BackendId) -> Option<String> {
         let record = &self.backends[self.troubled.get(&backend)?];
-        let advice = "but for trials, and is back once those succeed; read the engine's log";
+        let advice =
+            "except trial requests, and returns to service once those succeed; read the engine's log";
         if let Some(ejection) = record.whole.ejection() {
             return Some(format!("{ejection}. It gets no requests that another backend can take, {advice}"));
         }
@@ -352,7 +353,8 @@ impl OutlierDetector {
             count => format!(", and {count} more such kinds of request"),
         };
         Some(format!(
-            "{ejection}. That is of {form}{model} on {}{others}. It gets none that another backend can take, {advice}",
+            "{ejection}. This concerns {form}{model} on {}{others}. It gets none that another backend can \
+             take, {advice}",
             scope.path
         ))
     }

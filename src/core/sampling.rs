@@ -426,7 +426,7 @@ impl PlanBuilder<'_> {
         let client_salt = self.request.body.at(field).map_or(Some([].as_slice().into()), Json::bytes);
         let (Some(client_salt), true) = (client_salt, self.route.salts) else {
             let message = format!(
-                "{} takes no {field} of ours on {}",
+                "the gateway cannot set {field} for {} on {}",
                 self.settings.dialect.engine, self.request.endpoint.path
             );
             return Err(Failure::about(Cause::Undeliverable, field, message));

@@ -52,10 +52,10 @@ fn a_request_is_shown_with_its_backends_settings_and_nearest_measurements() {
     for expected in [
         "settings: version 0.35.0",
         "weights: w1",
-        "the sampler with its values, 2m before it (before), consistent: as before found",
-        "the sampler with its values, 5m after it (after), differs: as after found",
+        "the sampler at this request's values, 2m before it (before), consistent: as before found",
+        "the sampler at this request's values, 5m after it (after), differs: as after found",
         "the weights, 1h before it (fingerprint), first: it is new",
-        "the weights, after it: not measured",
+        "the weights: no measurement after the request",
     ] {
         assert!(shown.out.contains(expected), "{expected} in {}", shown.out);
     }
@@ -83,7 +83,7 @@ fn a_gateways_own_measurements_fit_the_schema_and_the_chain() {
     gateway.stop();
     assert_eq!(rig.intact()["requests"], 1);
     let shown = rig.audit(&format!("show {}", reply.id)).out;
-    assert!(shown.contains("context_length") && !shown.contains("before it: not measured"), "{shown}");
+    assert!(shown.contains("context_length") && !shown.contains("no measurement before"), "{shown}");
 }
 
 #[test]

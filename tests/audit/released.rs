@@ -50,12 +50,17 @@ fn check(rig: &Rig, name: &str) -> Value {
 }
 
 /// The release's words, and those that stand in their place. All else must be printed as it was.
-const REWORDED: [(&str, &str); 7] = [
+const REWORDED: [(&str, &str); 9] = [
     (
         "VALID: the arms differed in temperature.",
         "VALID COMPARISON: the arms differed in temperature. This does not say that any arm is safe to ship.",
     ),
-    ("however often you look.", "however often you look. All 10 differences hold together."),
+    (
+        "hold however often you look.",
+        "stay valid however often you run this report. The intervals of differences are corrected for 10 comparisons.",
+    ),
+    ("  finding\n", "  result\n"),
+    ("and so queue and cache", "and so share a queue and cache"),
     (
         "[-9.49, +8.27]  none shown; ±10.1 ms would show",
         "[-10.3, +9.06]  no clear difference; one of 10.9 ms would likely have shown",

@@ -126,7 +126,7 @@ fn the_prompts_of_a_check_are_a_bypass_only_if_the_gateway_was_not_told() {
     assert!(gateway.entries("finding").iter().all(|finding| finding["code"] != "bypass"));
 
     let (_, said) = check("--live", &file);
-    assert!(said.contains("no gateway at http://127.0.0.1:1 was told"), "{said}");
+    assert!(said.contains("could not announce its test prompts at http://127.0.0.1:1 ("), "{said}");
     eventually(|| gateway.finding("bypass"));
 }
 

@@ -85,7 +85,7 @@ fn what_went_unchecked_is_said() {
     assert_eq!(unchecked["families"], json!({"node": ["node_load1"], "sglang": ["sglang:nonsense"]}));
     assert_eq!(unchecked["patterns"], json!(["vllm:${metric}_total"]));
     let (status, output) = folder.lint(". --against vllm");
-    assert!(status == 0 && output.contains("no source speaks for: node (1), sglang (1)"), "{output}");
+    assert!(status == 0 && output.contains("of --against covers: node (1), sglang (1)"), "{output}");
 }
 
 #[test]

@@ -26,13 +26,13 @@ pub struct RequestFilter {
     /// The name of the caller's key
     #[arg(long, value_name = "NAME")]
     key: Vec<String>,
-    /// A user, by the value of an experiment's unit or by a token's subject; it needs the log's key
+    /// One user's requests, by the value of an experiment's unit or by a JWT's subject; this needs the audit key
     #[arg(long, value_name = "VALUE")]
     pub(super) unit: Vec<String>,
     /// What stands for those values in the log, under each of its keys.
     #[arg(skip)]
     pub(super) unit_digests: Vec<String>,
-    /// A copy for this mirror
+    /// The copies of requests that this mirror sent
     #[arg(long, value_name = "NAME")]
     mirror: Vec<String>,
     /// ok, refused, engine_error, truncated, client_closed, timeout, unavailable or shed

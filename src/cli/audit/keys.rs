@@ -33,7 +33,7 @@ pub struct Log<'a> {
 }
 
 /// What a command says if it has no key for a log.
-pub const NO_KEY: &str = "the key of this log is not here: give the gateway's with --config FILE, --secret env:NAME, \
+pub const NO_KEY: &str = "this log's audit key was not found: give it with --config FILE, --secret env:NAME, \
                           --secret file:PATH or --key-dir DIR";
 
 impl LogSources {

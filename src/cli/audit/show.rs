@@ -121,12 +121,14 @@ fn describe_backend(context: &BackendContext) -> String {
                         summary(view).unwrap_or_default()
                     )
                 }
-                None => format!("{subject}, {side} it: not measured"),
+                None => format!("{subject}: no measurement {side} the request"),
             });
         }
     };
     if context.has_values() {
-        add("the sampler with its values", &context.sampler, |view| Some(view.sampler.as_ref()?.summary()));
+        add("the sampler at this request's values", &context.sampler, |view| {
+            Some(view.sampler.as_ref()?.summary())
+        });
     }
     add("the weights", &context.weights, |view| Some(view.weights.as_ref()?.summary()));
     sentences

@@ -117,7 +117,10 @@ fn rules(context: &Context) -> String {
             between(used.period)
         ));
         match &used.rules {
-            None => lines.push("  The log has no rules of it: it had none, or release 0.1.0 ran it.".into()),
+            None => lines.push(
+                "  The log has no rules for this configuration: it had none, or it ran under release 0.1.0."
+                    .into(),
+            ),
             Some(rules) if rules.is_empty() => lines.push("  No rule bears on these requests.".into()),
             Some(rules) => lines.extend(rules.iter().map(|(path, value)| format!("  {path} = {value}"))),
         }

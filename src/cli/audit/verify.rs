@@ -25,7 +25,7 @@ pub struct Args {
 pub struct VerifySources {
     #[command(flatten)]
     log: LogSources,
-    /// What `audit checkpoint` printed, or lines copied from the log; the log must reach them. Repeatable
+    /// What `audit checkpoint` printed, or lines copied from the log, which the log must still contain. Repeatable
     #[arg(long = "checkpoint", value_name = "FILE")]
     checkpoints: Vec<PathBuf>,
     /// Captured content, to compare with its digests in the log [default: the configuration's]
@@ -157,7 +157,10 @@ pub(super) fn describe(report: &VerifyReport) -> String {
         report.unfinished.iter().map(|file_line| format!("{file_line}: the last line is unfinished")),
     );
     text.extend(report.open_ends.iter().map(|file_line| {
-        format!("{file_line}: no stop line: the gateway still runs, or it crashed, or the end was cut off")
+        format!(
+            "{file_line}: no stop line, which is normal while the gateway runs; if it is not running, \
+             it crashed or the log's end was cut off"
+        )
     }));
     text.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
 }

@@ -44,7 +44,8 @@ impl CheckReport {
             let is_shared = |pool: &&String| users_choices(config).any(|pools| pools.contains(pool));
             if let Some(pool) = mirror.pools.iter().flatten().find(is_shared) {
                 let message = format!(
-                    "pool `{pool}` is open to users too; to keep it unseen, give every model and arm a `pool` without it"
+                    "pool `{pool}` also serves users' requests; to keep it for the mirror alone, give every \
+                     model and arm a `pool` without it"
                 );
                 self.add_note(about, CheckCode::MirrorSharesPool, message);
             } else if let Some(pool) = shared_prefill_pool(config, mirror) {
@@ -66,7 +67,9 @@ impl CheckReport {
                 .map(<&str>::from)
                 .find(|own| (1..=2).contains(&strsim::levenshtein(own, name)))
             {
-                let message = format!("`{name}` is taken for feedback; the gateway's own metric is `{near}`");
+                let message = format!(
+                    "`{name}` is not a built-in metric, so it is read as a feedback score; did you mean `{near}`?"
+                );
                 self.add_note(&about, CheckCode::Guard, message);
             }
         }

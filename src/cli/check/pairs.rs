@@ -107,8 +107,7 @@ async fn meet(prefill: &Worker<'_>, decode: &Worker<'_>) -> Result<(), String> {
         .is_some_and(|(a, b)| (a - b).abs() <= LOGPROB_TOLERANCE);
     if is_same_context && !agree {
         return Err(
-            "the two predict another next token, so they have other weights or caches of other formats"
-                .into(),
+            "the two predict different next tokens, so their weights or their KV cache formats differ".into(),
         );
     }
     Ok(())

@@ -188,7 +188,8 @@ impl CheckReport {
         if let Some(preset) = model.preset {
             self.add_note(&about, CheckCode::Preset, format!("its preset is for {}", preset.origin));
         } else if model.switch == Some(Switch::usual()) {
-            let message = "its switch is taken to be enable_thinking, with no default; `preset` or `switch` says otherwise";
+            let message = "the gateway assumes that enable_thinking switches its thinking on and off, and \
+                           knows no default; set `preset` or `switch` to change that";
             self.add_note(&about, CheckCode::SwitchAssumed, message);
         }
         if let Some(base) = base_of(name).filter(|base| config.models.contains_key(*base)) {
@@ -264,8 +265,9 @@ impl CheckReport {
                             find_side_door(client, &member.url, pool, info.running.family).await
                         {
                             let message = format!(
-                                "its API key does not close POST {path}, which generates for anyone who can reach it, \
-                                 past every rule; keep clients off its network, or block that path before the engine"
+                                "its API key does not protect POST {path}, so anyone who can reach it can \
+                                 generate there, under no rule; keep clients off its network, or block that \
+                                 path in front of the engine"
                             );
                             self.add_note(&member.name, CheckCode::SideDoor, message);
                         }
@@ -328,7 +330,11 @@ impl CheckReport {
     }
 
     fn note_models(&mut self, config: &Config, pool: &str, backend: &str, info: &BackendInfo) {
-        let message = format!("{} serves {}", info.settings().dialect.engine, info.model_names().join(", "));
+        let message = format!(
+            "it runs {}, and lists the models [{}]",
+            info.settings().dialect.engine,
+            info.model_names().join(", ")
+        );
         self.add_note(backend, CheckCode::BackendUp, message);
         for (name, model) in
             config.models.iter().filter(|(name, model)| *name != ANY_MODEL && model.pools == [pool])

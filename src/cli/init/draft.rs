@@ -77,7 +77,7 @@ impl ConfigDraft {
             format!("{}. If that is not meant, mend the engines and run init again", differences.join("; "))
         };
         self.note(format!(
-            "pool `{name}` serves a model of pool `{}`, and stands apart because {why}.",
+            "pool `{name}` serves a model of pool `{}`, but is a separate pool because {why}.",
             other.name
         ));
     }

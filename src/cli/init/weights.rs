@@ -21,7 +21,8 @@ pub enum NoReference {
     #[error("{url} has no fingerprint, because {why}")]
     NotObservable { url: BaseUrl, why: String },
     #[error(
-        "{url} has other weights than {first}: they are {distance:.2} nats apart, where noise explains {limit:.2}"
+        "{url} has other weights than {first}: their logprobs are {distance:.2} nats apart, and only up to \
+         {limit:.2} counts as noise"
     )]
     Differ { url: BaseUrl, first: BaseUrl, distance: f64, limit: f64 },
     #[error("none was taken, because {0}")]

@@ -48,7 +48,10 @@ fn unchecked_lines(report: &LintReport) -> Vec<String> {
     let mut lines = unchecked.caveats.clone();
     if !unchecked.families.is_empty() {
         let families = unchecked.families.iter().map(|(family, names)| format!("{family} ({})", names.len()));
-        lines.push(format!("names in families that no source speaks for: {}", truncated_list(families)));
+        lines.push(format!(
+            "names whose prefix no release or scrape of --against covers: {}",
+            truncated_list(families)
+        ));
     }
     if !unchecked.patterns.is_empty() {
         let patterns = truncated_list(unchecked.patterns.iter().cloned());

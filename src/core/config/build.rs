@@ -164,7 +164,10 @@ fn pass_field(name: &str) -> Result<String, String> {
     if closed.contains(name) {
         return Ok(name.to_owned());
     }
-    Err(format!("this field is not closed; those that are: {}", Vec::from_iter(closed).join(", ")))
+    Err(format!(
+        "pass_fields takes only the fields that are closed to clients by default: {}",
+        Vec::from_iter(closed).join(", ")
+    ))
 }
 
 fn header_name(name: &str) -> Result<HeaderName, &'static str> {

@@ -157,7 +157,7 @@ impl BypassLedger {
     pub fn bypass(&self) -> Option<String> {
         let count = self.bypassed?.count;
         Some(format!(
-            "all its traffic is meant to pass this gateway, and at least {count} requests did not, so no rule held for them: \
+            "at least {count} requests reached it without passing through this gateway, so no rule applied to them: \
              close its port to others, or if other replicas use it, give them all one [share] or set the pool's shared = true"
         ))
     }

@@ -119,7 +119,7 @@ impl ReplyStats {
         let causes = if predicted > cached {
             "look for a flushed or overfull cache, a template that rewrites history, or speculative decoding, which can hide hits"
         } else {
-            "look for traffic that does not pass this gateway; after a restart of the gateway, it passes by itself"
+            "look for traffic that does not pass this gateway; if the gateway has just restarted, this clears by itself"
         };
         Some(format!(
             "over {WINDOW} replies we predicted {:.0}% of prompt tokens cached, and it reported {:.0}%: {causes}",

@@ -259,7 +259,7 @@ fn isolated_arms_have_salts_of_their_own_that_keep_clients_apart_too() {
         salts.len() == 6
             && salts.iter().all(|salt| salt.len() == 32 && salt.bytes().all(|byte| byte.is_ascii_hexdigit()))
     );
-    assert!(fatal(&config, "llama_cpp", "{}").unwrap().contains("takes no cache_salt"));
+    assert!(fatal(&config, "llama_cpp", "{}").unwrap().contains("cannot set cache_salt"));
 }
 
 #[test]

@@ -90,8 +90,9 @@ impl BackendInfo {
         let paths = Vec::from_iter(Endpoint::generating().filter(is_shared).map(|endpoint| endpoint.path));
         (!paths.is_empty()).then(|| {
             format!(
-                "{} is not known to keep caches apart on {}, so a key can test a guess at another's prompt there: \
-                 switch its prefix cache off, or give keys that trust each other one `cache`",
+                "{} is not known to keep caches apart on {}, so cache hits there can tell one key what \
+                 another has sent: switch its prefix cache off, or give keys that trust each other one \
+                 `cache`",
                 dialect.engine,
                 paths.join(", ")
             )

@@ -209,8 +209,9 @@ impl BackendHistory {
         let (time, path) = self.last_unsalted.as_ref()?;
         (now < *time + UNSALTED_STANDS && info.has_prefix_cache()).then(|| {
             format!(
-                "it has served {path}, where it takes no salt, so a key may be able to test a guess at another's input: \
-                 switch its prefix cache off, or give keys that trust each other one `cache`"
+                "it has served {path}, where it takes no cache salt, so cache hits may tell one key what \
+                 another has sent: switch its prefix cache off, or give keys that trust each other one \
+                 `cache`"
             )
         })
     }

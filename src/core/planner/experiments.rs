@@ -33,7 +33,7 @@ pub fn failing_experiments(fleet: &FleetView) -> Vec<ExperimentProblem> {
         for problem in unexplained.extract_if(.., is_gone) {
             problem.alike = false;
             problem.message += &format!(
-                ". That is so only on backends like {}: mend them, or set the pool's expect and exclude_drifted",
+                ". This happens only on backends like {}: mend them, or set the pool's expect and exclude_drifted",
                 suspect.members[0].name
             );
         }

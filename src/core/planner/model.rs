@@ -194,7 +194,7 @@ impl<'c> ResolvedModel<'c> {
         Err(match (&self.served, entry) {
             (Some(served), Some(entry)) => {
                 let message = format!(
-                    "no backend of model `{entry}` serves it; check its served_as, for they serve {}",
+                    "no backend of model `{entry}` serves it; check its served_as against what they serve: {}",
                     list(names)
                 );
                 Failure::about(Cause::UnknownModel, "model", message).got(served)

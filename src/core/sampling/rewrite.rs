@@ -125,7 +125,7 @@ impl PlanBuilder<'_> {
                 Param::Temperature,
                 Value::Number(route.min_temperature),
                 Rewrite::MinTemperature,
-                "the engine has no lower one but 0",
+                "that is the engine's lowest temperature above 0",
             );
         }
         let temperature_source = self.plan.params.entry(Param::Temperature).source;
@@ -222,7 +222,7 @@ impl PlanBuilder<'_> {
                     Param::Logprobs,
                     Value::Integer(ids as i128),
                     Rewrite::TokenIds,
-                    "logprob_token_ids says which",
+                    "that is the number of ids in logprob_token_ids",
                 );
                 Ok(())
             }

@@ -108,7 +108,11 @@ impl DiscoverySource {
             None => Some("no answer yet"),
         };
         if let Some(why) = error {
-            let consequence = if has_members { "the last list stands" } else { "the pool has no backends" };
+            let consequence = if has_members {
+                "the last list of backends stays in use"
+            } else {
+                "the pool has no backends"
+            };
             let message = format!("cannot follow {source}, so {consequence}: {why}");
             return Some(DiscoveryProblem { code: FindingCode::DiscoveryFailing, message });
         }

@@ -113,8 +113,8 @@ fn report_failure(registry: &BackendRegistry, backend: &Backend, error: &NetErro
         registry.report(backend, HealthEvent::InspectionFailed, Some(error));
     } else if failures >= FAILURES_UNTIL_STALE && !backend.status().is_paused {
         let message = format!(
-            "its settings and counters cannot be read ({error}), so the last ones stand and a change would go \
-             unnoticed: check its info routes and /metrics"
+            "its settings and counters cannot be read ({error}), so the last ones read stay in use and a \
+             change would go unnoticed: check its info routes and /metrics"
         );
         registry.set_findings(backend, [(FindingCode::SettingsStale, Some(message))]);
     }

@@ -117,7 +117,7 @@ impl RequestMemory {
     }
 
     pub fn refusal(&self) -> Failure {
-        let whose = if self.is_shared { ", and this key is among the largest holders" } else { "" };
+        let whose = if self.is_shared { ", and this key is among those that use the most" } else { "" };
         let message =
             format!("the gateway holds all the bodies that it can (limits.bodies){whose}; try again");
         Failure::new(Cause::Overloaded, message)

@@ -46,7 +46,7 @@ pub fn hold_as(guard: &mut RecordGuard, config: &Config, name: Option<&str>) -> 
     if guard.exchange.take_place(&guard.holder, is_shared(config)) {
         return Ok(());
     }
-    let whose = if is_shared(config) { ", and this key is among the largest holders" } else { "" };
+    let whose = if is_shared(config) { ", and this key is among those that use the most" } else { "" };
     let message = format!(
         "the gateway has all the connections that it can take (limits.connections){whose}; try again"
     );
@@ -66,7 +66,8 @@ pub fn unless_pushed_out<T>(exchange: &Exchange, result: Result<T, Failure>) -> 
 pub fn gave_way(bound: BoundKind) -> Failure {
     let limit = if bound == BoundKind::Connections { "limits.connections" } else { "limits.bodies" };
     let message = format!(
-        "the gateway ran out of {limit} and ended this request, whose caller is among the largest holders; try again"
+        "the gateway ran out of {limit} and ended this request, whose caller is among those that use the \
+         most; try again"
     );
     Failure::new(Cause::Overloaded, message)
 }
@@ -79,8 +80,8 @@ pub async fn watch_bounds(gateway: Arc<Gateway>) {
         let has_keys = !gateway.config().keys.is_empty();
         let set = |code, limit: &str, holders: Option<String>| {
             let holders = if has_keys { holders } else { None };
-            let message =
-                holders.map(|holders| format!("{limit} has run short; the largest holders: {holders}"));
+            let message = holders
+                .map(|holders| format!("{limit} has run short; the callers that use the most: {holders}"));
             services.findings.set(&Subject::Gateway, code, message);
         };
         set(FindingCode::BodiesFull, "limits.bodies", bodies.sample(rounded_size));

@@ -270,8 +270,12 @@ impl Metrics {
                 &["result"],
                 "Events between replicas, and entries or overflows that lost some.",
             ),
-            share_replicas: gauge("share_replicas", &[], "The other replicas that this one hears.")
-                .with_label_values(NO_LABELS),
+            share_replicas: gauge(
+                "share_replicas",
+                &[],
+                "The other replicas from which this one receives events.",
+            )
+            .with_label_values(NO_LABELS),
             queue_requests: gauge("queue_requests", &[], "Requests that wait at the gateway.")
                 .with_label_values(NO_LABELS),
             queue_bytes: gauge("queue_bytes", &[], "The bytes of their bodies.").with_label_values(NO_LABELS),
@@ -286,7 +290,7 @@ impl Metrics {
                 &["pool", "backend"],
                 "Requests that a backend is working on.",
             ),
-            findings: gauge("findings", &["pool", "backend", "code"], "1 while a finding stands."),
+            findings: gauge("findings", &["pool", "backend", "code"], "1 while a finding is active."),
             ttft: seconds("time_to_first_token_seconds", "From arrival to a stream's first output."),
             inter_token: seconds(
                 "inter_token_latency_seconds",

@@ -160,7 +160,8 @@ impl<'a> ArmComparison<'a> {
             let declared = share(unshown, &arm.observed);
             if tested && declared > NOTABLE_SHARE {
                 let message = format!(
-                    "In {arm_name}, {name} is only declared or built in for {} of requests: no engine has shown it.",
+                    "In {arm_name}, {name} is known only from generation_config or the engine's built-in \
+                     default for {} of requests: no running engine has reported it.",
                     percent(declared)
                 );
                 self.notes.push(ReportNote::new("declared", message));
@@ -243,7 +244,7 @@ impl<'a> ArmComparison<'a> {
             let is_isolated = self.design.is_some_and(|design| design.isolate_cache);
             let cache = if is_isolated { "cache memory (not hits)" } else { "cache" };
             let message = format!(
-                "Arms share backends, and so queue and {cache}: \
+                "Arms share backends, and so share a queue and {cache}: \
                  one arm's times and hit ratio depend on the others."
             );
             self.notes.push(ReportNote::new("shared_backends", message));

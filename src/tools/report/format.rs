@@ -16,7 +16,7 @@ pub use crate::core::words::{count, percent};
 
 pub const ARM_COLUMNS: [&str; 8] =
     ["arm", "units", "share", "planned", "requests", "answered", "ran with", "evidence"];
-pub const RESULT_COLUMNS: [&str; 5] = ["arm", "units", "mean", "difference", "finding"];
+pub const RESULT_COLUMNS: [&str; 5] = ["arm", "units", "mean", "difference", "result"];
 
 /// These notes put every figure in doubt, and so are shown beside the verdict.
 const CAUTIONS: [&str; 14] = [
@@ -92,11 +92,16 @@ pub fn method(Correction { primary, arms, metrics }: &Correction) -> String {
     let others = count((arms * metrics) as u64);
     let together = match primary {
         Some(primary) => {
-            format!("The differences in {primary} hold together, and so do the {others} others.")
+            format!(
+                "The intervals of differences are corrected for multiple comparisons in two groups: those \
+                 in {primary}, and the {others} others."
+            )
         }
-        None => format!("All {others} differences hold together."),
+        None => format!("The intervals of differences are corrected for {others} comparisons."),
     };
-    format!("Each unit counts once. The 95% intervals hold however often you look. {together}")
+    format!(
+        "Each unit counts once. The 95% intervals stay valid however often you run this report. {together}"
+    )
 }
 
 /// Describes the harm of each arm but those that are retired, whose fate has been decided.
@@ -229,7 +234,7 @@ pub fn footnotes(report: &ExperimentReport) -> Vec<String> {
     let missing = (!missing.is_empty()).then(|| format!("No data for: {missing}."));
     let notes =
         report.notes.iter().filter(|note| !CAUTIONS.contains(&note.code)).map(|note| note.message.clone());
-    let phases = report.other_phases.iter().map(|other| format!("Counted apart, {}.", phase(other)));
+    let phases = report.other_phases.iter().map(|other| format!("This report leaves out {}.", phase(other)));
     notes.chain(missing).chain(phases).collect()
 }
 

@@ -65,10 +65,10 @@ impl CarryOver {
     pub fn note(&self) -> Option<ReportNote> {
         let Self { phase, example, .. } = self;
         let what =
-            format!("The arms are not balanced in where their units were in phase {phase}: {example}.");
+            format!("The arms of phase {phase} are not evenly spread over the present arms: {example}.");
         if self.is_problem() {
-            let advice = "What users met then would pass for an effect now. Set a new `salt` to draw them afresh, and end \
-                          an arm with `retired = true`.";
+            let advice = "A lasting effect of an earlier arm would look like an effect of a present one. \
+                          Set a new `salt` to reassign the units, and end an arm with `retired = true`.";
             return Some(ReportNote::new("carry_over", format!("{what} {advice}")));
         }
         (self.p_value <= RATIO_ALARM)

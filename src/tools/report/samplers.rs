@@ -165,7 +165,10 @@ impl SamplerLog {
             problems.push(ReportNote::new("sampler_differs", message));
         }
         if let Some(cited) = cite(&not_met) {
-            let message = format!("Where or when no request of {name} ran, its sampler differed {cited}");
+            let message = format!(
+                "The sampler of {name} ran other values, but not on a backend or at a time that affects its \
+                 requests. That was {cited}"
+            );
             notes.push(ReportNote::new("sampler_differed_elsewhere", message));
         }
         measured.sort_unstable();

@@ -85,7 +85,7 @@ impl WeightsLog {
                     Some(false) => None,
                     Some(true) => Some(ReportNote::new(
                         "weights_differ",
-                        format!("{ran}, which differ. The design does not ask for that."),
+                        format!("{ran}, which differ. The experiment's configuration does not ask for that."),
                     )),
                     None => Some(ReportNote::new(
                         "weights_not_compared",

@@ -274,7 +274,7 @@ fn init_pairs_the_roles_and_check_tries_the_pair() {
         (worker("prefill", &["--weights", "1"]), worker("prefill", &["--block-size", "2"]));
     for (config, said) in [
         (pair(&decode, &prefill), "was answered"),
-        (pair(&decode, &other_weights), "other weights"),
+        (pair(&decode, &other_weights), "predict different next tokens"),
         (pair(&decode, &other_pages), "give both one --page-size"),
         (pair(&prefill, &decode), "is the decode side, and has prefill workers"),
         (format!("[pools.d]\nbackends = ['{}']", decode.url), "cannot answer alone"),

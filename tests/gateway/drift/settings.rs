@@ -148,7 +148,7 @@ fn a_live_check_says_where_an_api_key_leaves_invocations_open() {
             _ => look_like_vllm(request, socket),
         });
         let (_, said) = check("--live", &format!("[pools.p]\nbackends = ['{}']", engine.url));
-        let note = format!("note: {}: its API key does not close POST /invocations", engine.url);
+        let note = format!("note: {}: its API key does not protect POST /invocations", engine.url);
         assert_eq!(said.contains(&note), is_open, "{said}");
     }
 }

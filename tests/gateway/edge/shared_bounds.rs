@@ -61,12 +61,15 @@ fn stalled_gzip_uploads_of_one_key_leave_room_for_another_and_a_finding_names_it
     let refused = &gateway.records(5)[0];
     assert_eq!([&refused["key"], &refused["error"]["code"]], ["a", "overloaded"]);
     let message = refused["error"]["message"].as_str().unwrap();
-    assert!(message.contains("(limits.bodies), and this key is among the largest holders"), "{message}");
+    assert!(message.contains("(limits.bodies), and this key is among those that use the most"), "{message}");
     for size in [200, 100_000, MIB] {
         assert_eq!(gateway.send("POST", CHAT, &[KEY_B], &padded(size)).status, 200);
     }
     let finding = eventually(|| gateway.finding("bodies_full"));
-    assert!(finding["message"].as_str().unwrap().contains("the largest holders: key a with"), "{finding}");
+    assert!(
+        finding["message"].as_str().unwrap().contains("the callers that use the most: key a with"),
+        "{finding}"
+    );
 }
 
 #[test]
@@ -178,7 +181,10 @@ fn a_key_with_all_the_streams_that_it_can_get_loses_its_newest_to_another() {
     let gateway = limited("connections = 16", &engine);
     let (mut of_a, refused) = flood_with_streams(&gateway);
     assert_eq!(of_a.len(), 14);
-    assert!(refused.contains("(limits.connections), and this key is among the largest holders"), "{refused}");
+    assert!(
+        refused.contains("(limits.connections), and this key is among those that use the most"),
+        "{refused}"
+    );
     wait_for_held(&gateway, "held_connections", "a", |held| held == 14);
     wait_for_held(&gateway, "held_connections", "", |held| held == 0);
     let mut of_b = [(); 4].map(|()| streaming(&gateway, AS_B));

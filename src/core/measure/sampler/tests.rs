@@ -80,7 +80,9 @@ fn an_honest_sampler_is_consistent_and_says_what_held() {
         assert_eq!(result.verdict, SamplerVerdict::Consistent, "{result:?}");
         assert_eq!(result.held, ["temperature", "top_p", "presence_penalty"], "{result:?}");
         assert_eq!(result.logprobs, Some(Engine::new(family).kind));
-        assert!(result.temperature.unwrap().holds(0.7) && result.message.contains("would have shown"));
+        assert!(
+            result.temperature.unwrap().holds(0.7) && result.message.contains("would have been detected")
+        );
     }
 }
 

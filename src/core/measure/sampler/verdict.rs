@@ -82,9 +82,13 @@ impl Observations<'_> {
                 );
                 SamplerResult { logprobs, temperature, message, ..counted }
             }
-            None => {
-                SamplerResult { logprobs, message: "no token so far had a likely rival".into(), ..counted }
-            }
+            None => SamplerResult {
+                logprobs,
+                message: "the model was almost certain of every token so far, so the output cannot show \
+                          the temperature"
+                    .into(),
+                ..counted
+            },
         }
     }
 
@@ -120,10 +124,10 @@ impl Observations<'_> {
     fn describe_agreement(&self, estimate: TemperatureEstimate, held: &[Param]) -> String {
         let high = estimate.high.unwrap_or_default();
         let mut message = if self.claim.is_greedy() {
-            format!("decoding was greedy, and a temperature above {high:.2} would have shown")
+            format!("decoding was greedy, and a temperature above {high:.2} would have been detected")
         } else {
             format!(
-                "temperature {} measured as {:.2}, and one outside {:.2} to {high:.2} would have shown",
+                "temperature {} measured as {:.2}, and one outside {:.2} to {high:.2} would have been detected",
                 self.due_temperature(),
                 estimate.measured,
                 estimate.low
@@ -136,13 +140,14 @@ impl Observations<'_> {
         let (repetition, tested): (Vec<_>, Vec<_>) =
             tested.into_iter().partition(|&param| param == Param::RepetitionPenalty);
         if !tested.is_empty() {
-            message += &format!("; {} held", self.claimed(&tested, " and "));
+            message += &format!("; the output agrees with {}", self.claimed(&tested, " and "));
         }
         if !repetition.is_empty() {
             message += "; a repetition penalty acted, at a strength that cannot be seen";
         }
         if !untested.is_empty() {
-            message += &format!("; the output says too little of {}", self.claimed(&untested, " and "));
+            message +=
+                &format!("; there is too little evidence to check {}", self.claimed(&untested, " and "));
         }
         message
     }
@@ -219,11 +224,12 @@ impl Observations<'_> {
         if !broken.is_empty() {
             let filters = self.claimed(&broken, " and ");
             let message =
-                format!("{filters} did not hold: {cuts} tokens were drawn that should have been cut");
+                format!("{filters} did not take effect: {cuts} tokens were drawn that should have been cut");
             differences.push(Difference { params: broken, message });
         } else if wrong.is_none() && !suspects.is_empty() {
             let message = format!(
-                "{cuts} tokens were drawn that should have been cut: {} did not hold, or the temperature is above {}",
+                "{cuts} tokens were drawn that should have been cut: {} did not take effect, or the \
+                 temperature is above {}",
                 self.claimed(&suspects, " and "),
                 self.due_temperature()
             );
@@ -246,7 +252,7 @@ impl Observations<'_> {
             Alternative::NoTail => "no filter was claimed, and the unlikely tokens were never drawn".into(),
             Alternative::NoTopK => {
                 format!(
-                    "{} did not hold: tokens were drawn from far beyond it",
+                    "{} did not take effect: tokens were drawn from far beyond it",
                     self.claimed(&[Param::TopK], "")
                 )
             }

@@ -87,12 +87,12 @@ impl WeightsComparison {
 impl fmt::Display for WeightsComparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { against, id, backend, distance, limit } = self;
-        write!(f, "its weights are {distance:.2} nats from ")?;
+        write!(f, "its weights are at a logprob distance of {distance:.2} nats from ")?;
         match against {
             Baseline::Expect => f.write_str("those in expect.weights")?,
             Baseline::Pool => write!(f, "those of {}", backend.as_deref().unwrap_or("its pool"))?,
             Baseline::Past => f.write_str("its earlier ones")?,
         }
-        write!(f, " ({id}), where noise explains {limit:.2}")
+        write!(f, " ({id}), and up to {limit:.2} counts as noise")
     }
 }

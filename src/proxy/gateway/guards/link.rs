@@ -53,8 +53,8 @@ impl Link {
             let ended = if self.guards.has_experiments() { self.session().await } else { Ok(()) };
             let problem = ended.as_ref().err().map(|error| {
                 format!(
-                    "cannot use {} ({:.200}), so this replica hears of no other's stops, and tests the guards on its own \
-                     requests alone",
+                    "cannot use {} ({:.200}), so this replica does not learn when another stops an arm, and \
+                     tests the guards on its own requests alone",
                     self.share.url,
                     explain_share_error(error)
                 )

@@ -147,12 +147,14 @@ fn failure_of(reason: DropReason) -> Failure {
         DropReason::Load => {
             Failure::new(Cause::Overloaded, "the copy was dropped, because there was no room to spare")
         }
-        DropReason::Stateful => {
-            Failure::new(Cause::Undeliverable, "the request reads or leaves state, so it is not copied")
-        }
-        DropReason::Risky => {
-            Failure::new(Cause::Undeliverable, "an engine broke under the request, so it is not copied")
-        }
+        DropReason::Stateful => Failure::new(
+            Cause::Undeliverable,
+            "the request reads or stores state at the engine, or has it call a tool, so it is not copied",
+        ),
+        DropReason::Risky => Failure::new(
+            Cause::Undeliverable,
+            "an engine failed while it ran the request, so it is not copied",
+        ),
         DropReason::Ended => {
             Failure::new(Cause::ShuttingDown, "the copy was dropped, because its mirror or the gateway ended")
         }

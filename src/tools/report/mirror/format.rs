@@ -12,8 +12,9 @@ use crate::tools::report::ValidityVerdict;
 use crate::tools::report::format::{amount, difference, list, minute, reasons};
 use crate::tools::report::results::Significance;
 
-pub const COLUMNS: [&str; 6] = ["metric", "pairs", "originals", "copies", "difference", "finding"];
-const METHOD: &str = "Each pair counts once. The 95% intervals hold together, however often you look.";
+pub const COLUMNS: [&str; 6] = ["metric", "pairs", "originals", "copies", "difference", "result"];
+const METHOD: &str = "Each pair counts once. The 95% intervals are corrected for multiple comparisons, and \
+                      stay valid however often you run this report.";
 const MAX_PLACES_SHOWN: usize = 4;
 /// The findings that are bad whatever the mirror is for.
 const HARMS: [(&str, Significance); 3] = [
@@ -83,7 +84,8 @@ impl MirrorReport {
     }
 
     pub fn footnotes(&self) -> Vec<String> {
-        let phases = self.other_phases.iter().map(|other| format!("Counted apart, {}.", describe(other)));
+        let phases =
+            self.other_phases.iter().map(|other| format!("This report leaves out {}.", describe(other)));
         [METHOD.to_owned()]
             .into_iter()
             .chain(self.notes.iter().map(|note| note.message.clone()))
