@@ -83,7 +83,8 @@ enum Exit {
 }
 
 /// A command's result. An error means that the command could not run.
-type CommandResult = Result<Exit, Box<dyn std::error::Error + Send + Sync>>;
+type CommandResult = Result<Exit, BoxError>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Runs the `tokenweir` command with this process's arguments.
 pub fn run() -> ExitCode {

@@ -3,6 +3,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -41,12 +42,16 @@ struct Announcer {
     client: HttpClient,
     gateways: Vec<AdminPort>,
     authorization: Option<HeaderValue>,
+    /// The first backend that a gateway did not know by its address.
+    unknown_backend: OnceLock<String>,
 }
 
 struct AdminPort {
     url: BaseUrl,
     /// Why an announcement has failed. No more are tried after that.
     failure: OnceLock<String>,
+    /// It is there, and does not admit us.
+    refuses: AtomicBool,
 }
 
 struct AnnouncingConnection {
@@ -77,7 +82,11 @@ impl GatewayArgs {
         let authorization = token.filter(|token| !token.starts_with(SecretHash::PREFIX));
         Ok(AnnouncingTransport(Arc::new(Announcer {
             client: config.map_or_else(HttpClient::new, HttpClient::under),
-            gateways: urls.into_iter().map(|url| AdminPort { url, failure: OnceLock::new() }).collect(),
+            gateways: urls
+                .into_iter()
+                .map(|url| AdminPort { url, failure: OnceLock::new(), refuses: AtomicBool::new(false) })
+                .collect(),
+            unknown_backend: OnceLock::new(),
             authorization: authorization.and_then(|token| format!("Bearer {token}").try_into().ok()),
         })))
     }
@@ -86,7 +95,21 @@ impl GatewayArgs {
 impl AnnouncingTransport {
     /// Returns a message if a gateway has not been told of all the prompts.
     pub fn failure(&self) -> Option<String> {
-        let (url, why) = self.0.gateways.iter().find_map(|it| Some((&it.url, it.failure.get()?)))?;
+        if let Some(AdminPort { url, .. }) = self.0.refusing_gateway() {
+            return Some(format!(
+                "the gateway at {url} needs its admin token, so no prompt was sent to the backends and nothing was \
+                 measured; give --admin-token"
+            ));
+        }
+        let Some((url, why)) = self.0.gateways.iter().find_map(|it| Some((&it.url, it.failure.get()?)))
+        else {
+            return self.0.unknown_backend.get().map(|backend| {
+                format!(
+                    "the running gateway has no backend {backend}; if it reaches that engine by another address, it may \
+                     report this command's test prompts as a bypass"
+                )
+            });
+        };
         Some(format!(
             "ignore this if no gateway is running in front of these backends yet. This command could not \
              announce its test prompts at {url} ({why}), so a running gateway may report them as a bypass. \
@@ -117,6 +140,9 @@ impl Connection for AnnouncingConnection {
             backends.min_by_key(|backend| backend.len()).filter(|_| request.method() == Method::POST);
         let Some(backend) = backend else { return connection.send(request).await };
         announcer.announce(backend).await;
+        if announcer.refusing_gateway().is_some() {
+            return Err(NetError::Withheld("a gateway would log it as a bypass"));
+        }
         let sent = Instant::now();
         let reply = connection.send(request).await;
         if sent.elapsed() > ANNOUNCE_AGAIN_AFTER {
@@ -127,15 +153,31 @@ impl Connection for AnnouncingConnection {
 }
 
 impl Announcer {
+    fn refusing_gateway(&self) -> Option<&AdminPort> {
+        self.gateways.iter().find(|gateway| gateway.refuses.load(Ordering::Relaxed))
+    }
+
     async fn announce(&self, backend: &str) {
-        let path = format!("/api/backends/{}/probe", utf8_percent_encode(backend, NON_ALPHANUMERIC));
+        let path = format!("/api/backends/{}/announce", utf8_percent_encode(backend, NON_ALPHANUMERIC));
         for gateway in self.gateways.iter().filter(|gateway| gateway.failure.get().is_none()) {
             let url = gateway.url.join(&path);
             let why =
                 match self.client.fetch(&url, Some("{}".into()), self.authorization.as_ref(), DEADLINE).await
                 {
-                    Ok(reply) if reply.status == StatusCode::OK => continue,
-                    Ok(reply) => format!("it answers {}", reply.status),
+                    Ok(reply) if reply.status == StatusCode::OK => {
+                        if serde_json::from_slice::<serde_json::Value>(&reply.body)
+                            .is_ok_and(|it| it["known"] == false)
+                        {
+                            self.unknown_backend.set(backend.into()).ok();
+                        }
+                        continue;
+                    }
+                    Ok(reply) => {
+                        let refuses =
+                            matches!(reply.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
+                        gateway.refuses.store(refuses, Ordering::Relaxed);
+                        format!("it answers {}", reply.status)
+                    }
                     Err(error) => error.to_string(),
                 };
             gateway.failure.set(why).ok();

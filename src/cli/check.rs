@@ -24,7 +24,7 @@ pub struct Args {
     /// The configuration
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
-    /// Also compare the running backends with it. This sends them a few short prompts
+    /// Also compare the running backends with it. This sends each about 60 short prompts, and can take two minutes
     #[arg(long)]
     live: bool,
     /// Skip and list the secrets that cannot be read here, as in a CI pipeline

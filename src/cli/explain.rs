@@ -7,11 +7,11 @@ use http::{HeaderName, HeaderValue, Request, Uri};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{CommandResult, Exit, files, print, printable, table};
+use super::{CommandResult, Exit, files, print, print_note, printable, table};
 use crate::core::config::{Overrides, Source, base_of};
 use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
 use crate::core::experiment::Stops;
-use crate::core::explain::{Explanation, TrialRequest, explain};
+use crate::core::explain::{Caveat, Explanation, TrialRequest, explain};
 use crate::core::fleet::FleetView;
 use crate::core::record::{FORMAT, RequestRecord, Time};
 use crate::core::request::Credentials;
@@ -81,7 +81,10 @@ pub fn run(args: Args) -> CommandResult {
     };
     let mut explanations =
         explain(&Arc::new(fleet), trial, Stops::NONE, &|text| audit::digest(&digest_key, text));
-    let Explanation { record, body, .. } = explanations.remove(0);
+    let Explanation { record, body, caveats, .. } = explanations.remove(0);
+    for Caveat::NoPrompt(message) | Caveat::NearContextEnd(message) in caveats {
+        print_note(format_args!("note: {message}"));
+    }
     let is_sent = record.error.is_none();
     if args.json {
         let body = if is_sent { Some(body.unwrap_or(text)) } else { None };

@@ -2,14 +2,13 @@
 
 mod output;
 
-use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use self::output::{Tally, describe};
 use super::audit::{Log, LogSources, RequestFilter, RequestScanner};
 use super::probe::bearer;
-use super::{CommandResult, Exit, block_on, print, print_note, printable};
+use super::{BoxError, CommandResult, Exit, block_on, print, print_note, printable};
 use crate::core::config::BaseUrl;
 use crate::core::engine::Engine;
 use crate::core::record::view::RequestView;
@@ -57,8 +56,6 @@ pub struct Args {
     #[command(flatten)]
     filter: RequestFilter,
 }
-
-type BoxError = Box<dyn Error + Send + Sync>;
 
 pub fn run(args: Args) -> CommandResult {
     let log = args.log.open()?;

@@ -175,6 +175,18 @@ impl FleetView {
     pub fn pool_is_in_service(&self, pool: &str) -> bool {
         self.backends_in(pool).any(|backend| backend.status.is_in_service())
     }
+
+    /// Returns a finding's message if the pool has backends, and none of them is in service.
+    pub fn pool_down(&self, pool: &str) -> Option<String> {
+        let count = self.backends_in(pool).count();
+        let down = self.backends_in(pool).filter(|backend| !backend.status.is_up).count();
+        (count > 0 && !self.pool_is_in_service(pool)).then(|| {
+            format!(
+                "none of its backends is in service (down: {down}, excluded or draining: {}); their own findings say why",
+                count - down
+            )
+        })
+    }
 }
 
 impl BackendGroup {

@@ -402,6 +402,7 @@ impl RequestJournal {
         record.route = Some(RouteRecord {
             reason: target.placement.reason,
             rank: target.placement.rank,
+            paused: target.placement.was_paused,
             predicted_cached_tokens: target.placement.predicted(None),
             queue: Millis(self.attempts.iter().map(|attempt| attempt.queued).sum()),
             attempts: self.attempts.len() as u32,

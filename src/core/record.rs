@@ -228,6 +228,9 @@ pub struct RouteRecord {
     /// The data-parallel rank, if the backend has several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<u16>,
+    /// Whether the queue held it back as a turn of a session.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
     pub predicted_cached_tokens: u64,
     #[serde(rename = "queue_ms")]
     pub queue: Millis,

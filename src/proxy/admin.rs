@@ -1,5 +1,6 @@
 //! The admin port: metrics, health, state and the console.
 
+mod announce;
 mod blocking;
 mod console;
 mod drain;
@@ -9,7 +10,6 @@ mod guard;
 mod key_state;
 mod page;
 mod parameters;
-mod probe;
 mod recent;
 mod requests;
 mod state;
@@ -62,7 +62,7 @@ const PATHS: [&str; 13] = [
     "POST /api/reload",
     "POST /api/backends/NAME/drain",
     "DELETE /api/backends/NAME/drain",
-    "POST /api/backends/NAME/probe",
+    "POST /api/backends/NAME/announce",
     "POST /api/experiments/NAME/arms/ARM/stop",
     "DELETE /api/experiments/NAME/arms/ARM/stop",
 ];
@@ -90,14 +90,14 @@ impl Admin {
         if let Some(file) = page::file(head) {
             return file.reply();
         }
-        if let Some(name) = drain::name_in(head.uri.path()) {
-            return match drain::answer(&self.gateway.registry, &head.method, name) {
+        if let Some(name) = backend_in(head.uri.path(), "/drain") {
+            return match drain::answer(&self.gateway.registry, &head.method, &name) {
                 Ok(answer) => json_reply(StatusCode::OK, &answer),
                 Err(error) => error.reply(),
             };
         }
-        if let Some(name) = probe::name_in(head.uri.path()) {
-            return match probe::answer(&self.gateway.registry, &head.method, name) {
+        if let Some(name) = backend_in(head.uri.path(), "/announce") {
+            return match announce::answer(&self.gateway.registry, &head.method, &name) {
                 Ok(answer) => json_reply(StatusCode::OK, &answer),
                 Err(error) => error.reply(),
             };
@@ -179,6 +179,12 @@ impl AdminError {
     fn reply(&self) -> Response<Full<Bytes>> {
         json_reply(self.status, &json!({"error": self.message}))
     }
+}
+
+/// Returns the backend's name or URL, if the path is `/api/backends/NAME` followed by `action`.
+fn backend_in(path: &str, action: &str) -> Option<String> {
+    let name = path.strip_prefix("/api/backends/")?.strip_suffix(action)?;
+    Some(percent_encoding::percent_decode_str(name).decode_utf8_lossy().trim_end_matches('/').to_owned())
 }
 
 fn text_reply(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {

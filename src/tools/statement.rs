@@ -6,9 +6,11 @@
 mod context;
 mod tally;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
 
 use jiff::Timestamp;
+use lru::LruCache;
 use serde::Serialize;
 
 pub use self::context::Context;
@@ -22,7 +24,7 @@ const MAX_BACKENDS: usize = 1024;
 /// The most values of one parameter, outcomes or warnings that are told apart.
 const MAX_VALUES: usize = 32;
 /// A confirmation follows its request within seconds, so it is looked for among this many.
-const RECENT_REQUESTS: usize = 10_000;
+const RECENT_REQUESTS: NonZeroUsize = NonZeroUsize::new(200_000).unwrap();
 
 /// Which requests a statement is about.
 #[derive(Serialize)]
@@ -40,15 +42,22 @@ pub struct Statement {
     pub requests: u64,
     /// It is `None` without requests.
     pub period: Option<Period>,
+    /// The kinds of call. Feedback and lists of models run on no engine.
+    pub surfaces: Tally<Named, MAX_VALUES>,
     pub outcomes: Tally<Named, MAX_VALUES>,
     pub warnings: Tally<Named, MAX_VALUES>,
+    /// The requests whose values the engine confirmed after their records were written.
+    pub confirmed_later: u64,
     /// The requests for which the engine later reported other values than their records state.
     pub contradicted: u64,
     pub configurations: Groups<ConfigurationName, ConfigurationUse, MAX_CONFIGURATIONS>,
     pub profiles: Groups<Profile, ProfileUse, MAX_PROFILES>,
     pub backends: Tally<BackendState, MAX_BACKENDS>,
     #[serde(skip)]
-    recent_ids: VecDeque<String>,
+    recent_ids: LruCache<String, ()>,
+    /// The models that were asked for, by refused requests too.
+    #[serde(skip)]
+    models: Tally<Named, MAX_BACKENDS>,
 }
 
 /// From the arrival of the first request to that of the last.
@@ -80,6 +89,8 @@ pub struct ConfigurationUse {
 /// What sets apart requests that are meant to run with different values.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Profile {
+    /// The path, if it is in `pass_paths`, where no rule applies.
+    pub ungoverned_path: Option<String>,
     pub model: String,
     pub served_model: String,
     pub mode: String,
@@ -110,6 +121,8 @@ pub struct Decision {
 /// A backend, with the ids of its settings and weights. What is not known is `None`.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct BackendState {
+    /// Whether it only computed prompts, for a decode worker.
+    pub prefills: bool,
     pub pool: Option<String>,
     pub backend: String,
     pub engine: Option<String>,
@@ -133,13 +146,16 @@ impl Statement {
             scope,
             requests: 0,
             period: None,
+            surfaces: Tally::default(),
             outcomes: Tally::default(),
             warnings: Tally::default(),
+            confirmed_later: 0,
             contradicted: 0,
             configurations: Groups::default(),
             profiles: Groups::default(),
             backends: Tally::default(),
-            recent_ids: VecDeque::new(),
+            recent_ids: LruCache::sparse(RECENT_REQUESTS),
+            models: Tally::default(),
         }
     }
 
@@ -148,9 +164,10 @@ impl Statement {
         if let Some(request) = RequestView::parse(line)? {
             return self.add_request(&request);
         }
-        if let LineView::Confirmation(ConfirmationView { id, mismatches, .. }) = LineView::parse(line)? {
-            let is_ours = || self.recent_ids.iter().rev().any(|recent| *recent == *id);
-            self.contradicted += u64::from(!mismatches.is_empty() && is_ours());
+        if let LineView::Confirmation(ConfirmationView { id, mismatches, .. }) = LineView::parse(line)?
+            && self.recent_ids.contains(&*id)
+        {
+            *if mismatches.is_empty() { &mut self.confirmed_later } else { &mut self.contradicted } += 1;
         }
         Ok(())
     }
@@ -167,6 +184,7 @@ impl Statement {
         let params: ParamsView = serde_json::from_str(request.params())?;
         self.requests += 1;
         Period::extend(&mut self.period, time);
+        self.surfaces.count(request.surface.as_str().into());
         self.outcomes.count(Named::from(request.outcome.as_str()));
         for code in BTreeSet::from_iter(request.warnings.iter().map(|warning| warning.code.as_str())) {
             self.warnings.count(code.into());
@@ -177,11 +195,14 @@ impl Statement {
             used.requests += 1;
             Period::extend(&mut used.period, time);
         }
-        if self.recent_ids.len() == RECENT_REQUESTS {
-            self.recent_ids.pop_front();
+        self.recent_ids.put(request.id.to_string(), ());
+        if let Some(model) = request.model.as_deref().or(request.served_model.as_deref()) {
+            self.models.count(model.into());
         }
-        self.recent_ids.push_back(request.id.to_string());
-        if let Some(backend) = request.backend.as_deref().filter(|_| !request.outcome.is(Outcome::Refused)) {
+        // A record names the last backend that was tried, even if none could be reached.
+        let has_run =
+            !matches!(request.outcome.known(), Some(Outcome::Refused | Outcome::Unavailable | Outcome::Shed));
+        if let Some(backend) = request.backend.as_deref().filter(|_| has_run) {
             self.add_run(request, backend, &params);
         }
         Ok(())
@@ -192,7 +213,28 @@ impl Statement {
         let [pool, engine, settings, weights] =
             [&request.pool, &request.engine, &request.settings, &request.weights]
                 .map(|text| text.as_deref().map(str::to_owned));
-        self.backends.count(BackendState { pool, backend: backend.into(), engine, settings, weights });
+        self.backends.count(BackendState {
+            prefills: false,
+            pool,
+            backend: backend.into(),
+            engine,
+            settings,
+            weights,
+        });
+        if let Some(leg) = &request.prefill
+            && let [Some(backend), pool, settings, weights] =
+                [&leg.backend, &leg.pool, &leg.settings, &leg.weights]
+                    .map(|text| text.as_deref().map(str::to_owned))
+        {
+            self.backends.count(BackendState {
+                prefills: true,
+                pool,
+                backend,
+                engine: None,
+                settings,
+                weights,
+            });
+        }
         let Some(used) = self.profiles.group(Profile::of(request)) else { return };
         used.requests += 1;
         for (name, decision) in params.iter() {
@@ -227,6 +269,11 @@ impl Profile {
             Some((name.to_owned(), ArmInPhase { arm, phase }))
         });
         Self {
+            ungoverned_path: request
+                .path
+                .as_deref()
+                .filter(|_| request.governed == Some(false))
+                .map(Into::into),
             model: request.model.as_deref().or(request.served_model.as_deref()).unwrap_or_default().into(),
             served_model: request.served_model.as_deref().unwrap_or_default().into(),
             mode: request.mode.as_ref().map(|mode| mode.as_str()).unwrap_or_default().into(),

@@ -61,7 +61,7 @@ def test_a_faulty_sampler_shows_in_its_backend_its_requests_and_its_experiment(
     picture("request-measured")
 
     main = console.open(gateway, "experiments")
-    expect(main.locator(".note.bad")).to_contain_text("sampler_differs: the sampler of narrow")
+    expect(main.locator(".note.bad")).to_contain_text("The sampler of narrow")
     expect(main).to_contain_text(f"Sampler of control, last on {honest.url}")
     picture("experiments-measured")
 

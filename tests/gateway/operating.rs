@@ -34,7 +34,7 @@ fn a_model_that_no_backend_serves_fails_the_check_and_the_reload() {
         ),
         ("mirrors.m = { served_as = 'typo', share = 0.5 }", "mirror `m`"),
     ] {
-        let wanted = format!("no backend serves `typo`, so requests for {user}");
+        let wanted = format!("no backend serves `typo`, which {user}");
         let (status, said) = check("--live", &config(&mock, rest));
         assert!(status == 1 && said.contains(&wanted), "{said}");
         let refusal = reload(&gateway, &config(&mock, rest)).unwrap();
@@ -91,6 +91,14 @@ fn a_pool_is_down_only_once_all_its_backends_are_and_statuses_are_counted_by_cla
 }
 
 #[test]
+fn a_pool_that_is_removed_takes_its_findings_with_it() {
+    let mock = Mock::start(&[]);
+    let gateway = Gateway::with(&config(&mock, "pools.old.backends = ['127.0.0.1:1']"));
+    assert_eq!(eventually(|| gateway.finding("pool_down"))["pool"], "old");
+    assert_eq!((reload(&gateway, &config(&mock, "")), gateway.finding("pool_down")), (None, None));
+}
+
+#[test]
 fn a_check_without_secrets_names_them_and_still_finds_mistakes() {
     let config = "admin_token = 'file:/absent/token'\ntls = { certificate = 'absent.pem', key = 'absent.pem' }\n\
                   audit.secret = 'env:ABSENT_AUDIT'\npools.p = { backends = ['a:1'], api_key = 'env:ABSENT_ENGINE' }\n\
@@ -128,6 +136,28 @@ fn the_prompts_of_a_check_are_a_bypass_only_if_the_gateway_was_not_told() {
     let (_, said) = check("--live", &file);
     assert!(said.contains("could not announce its test prompts at http://127.0.0.1:1 ("), "{said}");
     eventually(|| gateway.finding("bypass"));
+}
+
+#[test]
+fn a_check_sends_no_prompt_past_a_gateway_that_does_not_admit_it() {
+    let mock = Mock::start(&[]);
+    let gateway = Gateway::with(&format!("admin_token = 'env:KEY_A'\n{}", config(&mock, "")));
+    let file = |token| {
+        let admin = gateway.admin.trim_start_matches("http://");
+        format!(
+            "admin = '{admin}'\nadmin_token = '{token}'\npools.p = {{ backends = ['{}'], measure = true }}",
+            mock.url
+        )
+    };
+    let generated = || {
+        let scrape = send("GET", &format!("{}/metrics", mock.url), &[], "").text;
+        scrape.lines().find(|line| line.starts_with("vllm:generation_tokens_total")).unwrap().to_owned()
+    };
+    let before = generated();
+    let (status, said) = check("--live --without-secrets", &file("env:ABSENT"));
+    assert!(status == 0 && said.contains("needs its admin token") && generated() == before, "{said}");
+    let (_, said) = check("--live", &file("env:KEY_A"));
+    assert!(!said.contains("gateway at") && generated() != before, "{said}");
 }
 
 #[test]

@@ -49,9 +49,10 @@ fn it_states_one_keys_rules_and_values_across_a_reload_and_a_restart() {
     let ran = mock.log().into_iter().find(|line| line["request_id"] == first["id"]).unwrap();
     for wanted in [
         "Key search: 3 requests",
+        "Kinds: chat 3",
         &format!("temperature {} 1 key", ran["params"]["temperature"]),
         "temperature 0.5 2 key",
-        &format!("forces {{\"top_k\":{}}}", ran["params"]["top_k"]),
+        &format!("sets {{\"top_k\":{}}}", ran["params"]["top_k"]),
         &format!("{} 3 vllm", mock.url),
         "the chain is intact",
     ] {
@@ -79,7 +80,10 @@ fn it_fails_for_a_key_without_requests_and_for_a_changed_log() {
     }
     let (status, text) =
         gateway.run(&format!("audit statement --key search --key-dir audit --dir {}", copy.path().display()));
-    assert!(status == 1 && text.contains("the chain is broken"), "{text}");
+    assert!(
+        status == 1 && text.starts_with("NOT EVIDENCE") && text.contains("the chain is broken"),
+        "{text}"
+    );
 }
 
 #[test]
@@ -110,5 +114,30 @@ fn it_names_the_findings_of_the_backends_that_the_key_used() {
     let gateway = Gateway::with(&(pool("a", &used) + &pool("b", &unused)));
     gateway.record(&gateway.chat(json!({})));
     let (_, text) = gateway.run("audit statement");
-    assert!(text.contains(&format!("drift {}: version", used.url)) && !text.contains(&unused.url), "{text}");
+    assert!(text.contains(&format!("drift {}, from 20", used.url)) && !text.contains(&unused.url), "{text}");
+}
+
+#[test]
+fn it_names_prefill_workers_mirrors_and_the_rule_that_refused_a_request() {
+    let [prefill, decode] = ["prefill", "decode"].map(|role| Mock::start(&["--role", role]));
+    let gateway = Gateway::with(&format!(
+        "pools.p.backends = ['{}']\npools.d = {{ backends = ['{}'], prefill = 'p', prefill_min_tokens = 1 }}\n\
+         models.mock.pool = 'd'\nmodels.strict = {{ pool = 'd', served_as = 'mock', forbid = ['seed'] }}\n\
+         mirrors.m = {{ models = ['strict'], force.top_k = 1 }}",
+        prefill.url, decode.url
+    ));
+    let messages = json!([{"role": "user", "content": "word ".repeat(400)}]);
+    assert_eq!(
+        gateway.record(&gateway.chat(json!({"messages": messages})))["prefill"]["backend"],
+        prefill.url
+    );
+    assert_eq!(gateway.record(&gateway.chat(json!({"model": "strict", "seed": 1})))["outcome"], "refused");
+    let (_, text) = gateway.run("audit statement");
+    for wanted in [
+        &*format!("{} (prefill)", prefill.url),
+        r#"models.strict.forbid = ["seed"]"#,
+        "mirrors.m.force.top_k = 1",
+    ] {
+        assert!(text.contains(wanted), "{wanted} is not in\n{text}");
+    }
 }

@@ -54,7 +54,7 @@ fn an_arm_whose_sampler_differs_is_invalid_in_every_form_and_from_any_replicas_l
     let file = logs.0[0].path().join("report.html");
     let output = logs.run(&["--html", file.to_str().unwrap()]);
     assert_eq!(output.status, 1);
-    let reason = format!("sampler_differs: the sampler of cool ran other values on {BACKEND}");
+    let reason = format!("The sampler of cool ran other values on {BACKEND}");
     for expected in ["INVALID", &reason, "tokenweir-08:10", "Sampler of warm: never measured."] {
         assert!(output.stdout.contains(expected), "{expected} in {}", output.stdout);
         assert!(std::fs::read_to_string(&file).unwrap().contains(expected), "{expected}");

@@ -1,13 +1,10 @@
 //! Where a command finds the key of a log, and the gateway's configuration.
 
-use std::error::Error;
 use std::path::PathBuf;
 
-use crate::cli::files;
+use crate::cli::{BoxError, files};
 use crate::core::config::{Audit, Config, Overrides};
 use crate::proxy::audit::read_keys;
-
-type BoxError = Box<dyn Error + Send + Sync>;
 
 #[derive(clap::Args)]
 pub struct LogSources {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::filter::parse_time;
 use super::verify::{VerifySources, describe};
 use crate::cli::{CommandResult, Exit, print, printable, table};
-use crate::core::words::count;
+use crate::core::words::{count, plural};
 use crate::proxy::audit::{SkippedLines, VerifyReport, for_each_line};
 use crate::tools::statement::{Context, Named, Period, Profile, ProfileUse, Scope, Statement, Tally};
 
@@ -64,17 +64,32 @@ pub fn run(Args { key, since, until, sources, json }: Args) -> CommandResult {
     context.finish();
     // The chain is checked last, so that its verdict covers every line that was read.
     let chain = sources.verify()?;
+    let is_sound = chain.intact && !skipped.damaged;
     if json {
         print(serde_json::to_string(&JsonOutput { context: &context, chain: &chain })?)?;
     } else {
+        if !is_sound {
+            print(
+                "NOT EVIDENCE: the log did not verify, so what follows may be wrong. The last section says why.\n",
+            )?;
+        }
+        if context.lost_lines > 0 {
+            let lost = plural(context.lost_lines, "line");
+            print(format_args!(
+                "INCOMPLETE: the gateway could not write {lost} in this period, so requests may be missing.\n"
+            ))?;
+        }
         print(format_args!(
             "{}\nThe whole log\n{}",
             render(&context),
             indented(&describe(&chain)).trim_end()
         ))?;
     }
-    let is_proof = chain.intact && !skipped.damaged && context.statement.requests > 0;
-    Ok(if is_proof { Exit::Fine } else { Exit::Findings })
+    Ok(if is_sound && context.lost_lines == 0 && context.statement.requests > 0 {
+        Exit::Fine
+    } else {
+        Exit::Findings
+    })
 }
 
 fn render(context: &Context) -> String {
@@ -84,13 +99,16 @@ fn render(context: &Context) -> String {
     if statement.requests == 0 {
         return format!("{who}: the log has no request in this period.\n");
     }
-    let mut text = format!("{who}: {}{}\n", requests(statement.requests), between(statement.period));
+    let mut text = format!("{who}: {}{}\n", plural(statement.requests, "request"), between(statement.period));
+    text += &format!(
+        "Kinds: {}\nOutcomes: {}\nWarnings: {}\n",
+        counts(&statement.surfaces),
+        counts(&statement.outcomes),
+        counts(&statement.warnings)
+    );
+    let (confirmed, contradicted) = (count(statement.confirmed_later), count(statement.contradicted));
     text +=
-        &format!("Outcomes: {}\nWarnings: {}\n", counts(&statement.outcomes), counts(&statement.warnings));
-    if statement.contradicted > 0 {
-        text +=
-            &format!("The engine later reported other values for {}.\n", requests(statement.contradicted));
-    }
+        &format!("Checked with the engine afterwards: confirmed {confirmed}, contradicted {contradicted}\n");
     let sections = [
         ("Rules in force", rules(context)),
         ("What ran", profiles(statement)),
@@ -113,19 +131,19 @@ fn rules(context: &Context) -> String {
         lines.push(format!(
             "Configuration {}: {}{}",
             name.config,
-            requests(used.requests),
+            plural(used.requests, "request"),
             between(used.period)
         ));
         match &used.rules {
             None => lines.push(
-                "  The log has no rules for this configuration: it had none, or it ran under release 0.1.0."
+                "  The log has no rules for this configuration: it had none, they were deleted, or an earlier release ran it."
                     .into(),
             ),
             Some(rules) if rules.is_empty() => lines.push("  No rule bears on these requests.".into()),
             Some(rules) => lines.extend(rules.iter().map(|(path, value)| format!("  {path} = {value}"))),
         }
     }
-    lines.extend(context.arms.iter().map(|(arm, force)| format!("Arm {arm} forces {force}")));
+    lines.extend(context.arms.iter().map(|(arm, force)| format!("Arm {arm} sets {force}")));
     joined(lines) + &others(configurations.others, "under other configurations")
 }
 
@@ -135,7 +153,7 @@ fn profiles(statement: &Statement) -> String {
         text += &format!(
             "{}: {}\n{}",
             printable(&title(profile)),
-            requests(used.requests),
+            plural(used.requests, "request"),
             indented(&values(used))
         );
     }
@@ -143,7 +161,10 @@ fn profiles(statement: &Statement) -> String {
     if text.is_empty() { text } else { text + LEGEND }
 }
 
-fn title(Profile { model, served_model, mode, arms }: &Profile) -> String {
+fn title(Profile { ungoverned_path, model, served_model, mode, arms }: &Profile) -> String {
+    if let Some(path) = ungoverned_path {
+        return format!("{path}, where no rule applies");
+    }
     let served = if served_model == model { String::new() } else { format!(" (served as {served_model})") };
     let arms = String::from_iter(
         arms.iter().map(|(experiment, it)| format!(", {experiment}={} (phase {})", it.arm, it.phase)),
@@ -172,7 +193,13 @@ fn backends(context: &Context) -> String {
     let rows = backends.listed.iter().map(|(it, times)| {
         let [engine, settings, weights] =
             [&it.engine, &it.settings, &it.weights].map(|text| text.clone().unwrap_or("unknown".into()));
-        [it.backend.clone(), count(times.count), engine, settings, weights]
+        [
+            format!("{}{}", it.backend, if it.prefills { " (prefill)" } else { "" }),
+            count(times.count),
+            engine,
+            settings,
+            weights,
+        ]
     });
     let settings = context.settings.iter().map(|(id, values)| {
         let values = Vec::from_iter(values.iter().map(|(name, value)| format!("{name} {value}")));
@@ -194,7 +221,10 @@ fn measurements(context: &Context) -> String {
 fn findings(context: &Context) -> String {
     let lines = context.findings.listed.iter().map(|(finding, latest)| {
         let subject = if finding.backend.is_empty() { &finding.pool } else { &finding.backend };
-        format!("{}: {}", format!("{} {subject}", finding.code).trim_end(), latest.message)
+        let title = format!("{} {subject}", finding.code);
+        let times = if latest.times > 1 { format!(", {} times", count(latest.times)) } else { String::new() };
+        let state = if latest.cleared { "cleared" } else { "not cleared" };
+        format!("{}{times}{}, {state}: {}", title.trim_end(), between(latest.period), latest.message)
     });
     joined(lines) + &others(context.findings.others, "findings")
 }
@@ -217,10 +247,6 @@ fn others(number: u64, what: &str) -> String {
     } else {
         format!("{} more {what} are not listed; choose a shorter period.\n", count(number))
     }
-}
-
-fn requests(number: u64) -> String {
-    format!("{} request{}", count(number), if number == 1 { "" } else { "s" })
 }
 
 fn between(period: Option<Period>) -> String {

@@ -1,16 +1,13 @@
 //! `tokenweir audit verify` and `checkpoint`.
 
-use std::error::Error;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use super::keys::{LogSources, NO_KEY};
-use crate::cli::{CommandResult, Exit, print, printable};
+use crate::cli::{BoxError, CommandResult, Exit, print, printable};
 use crate::proxy::audit::{
     ChainLink, ChainVerifier, VerifyReport, describe_json_error, duplicate_files, for_each_line,
 };
-
-type BoxError = Box<dyn Error + Send + Sync>;
 
 #[derive(clap::Args)]
 pub struct Args {

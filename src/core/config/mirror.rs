@@ -61,12 +61,13 @@ pub(super) struct RawMirror {
 impl Mirror {
     /// Returns whether it copies requests that ask for `model` with this key.
     pub fn covers(&self, model: Option<&str>, key: Option<&str>) -> bool {
-        let lists = |names: &Vec<String>| {
-            let own = [model, model.and_then(base_of)];
-            names.iter().any(|name| own.contains(&Some(name)))
-        };
-        self.models.as_ref().is_none_or(lists)
+        self.covers_model(model)
             && self.keys.as_ref().is_none_or(|keys| key.is_some_and(|key| keys.contains(key)))
+    }
+
+    pub fn covers_model(&self, model: Option<&str>) -> bool {
+        let own = [model, model.and_then(base_of)];
+        self.models.as_ref().is_none_or(|names| names.iter().any(|name| own.contains(&Some(name))))
     }
 
     /// Returns the name that a copy asks the engine for, if the mirror sets one. An adapter in the client's `name`

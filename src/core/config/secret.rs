@@ -77,10 +77,20 @@ impl fmt::Display for SecretHash {
 
 /// Returns the secret that `reference` names, without the white space around it.
 pub fn read_secret(reference: &str, outside: &Outside) -> Result<String, SecretError> {
-    use SecretError::{Empty, UnreadableFile, UnsetVariable};
+    use SecretError::{Empty, UnreadableFile, UnreadableRedactedFile, UnsetRedactedVariable, UnsetVariable};
     match (resolve(reference, outside), outside.on_absent_secret) {
-        (Err(UnsetVariable(_) | UnreadableFile(_) | Empty(_)), Some(report)) => {
-            report(reference);
+        (
+            Err(
+                error @ (UnsetVariable(_)
+                | UnreadableFile(_)
+                | Empty(_)
+                | UnsetRedactedVariable
+                | UnreadableRedactedFile),
+            ),
+            Some(report),
+        ) => {
+            let is_redacted = matches!(error, UnsetRedactedVariable | UnreadableRedactedFile);
+            report(if is_redacted { "one whose name looks like a secret itself" } else { reference });
             // Two keys with one reference would share a secret, and still do with this.
             Ok(format!("absent-{}", SecretHash::of(reference.as_bytes())))
         }

@@ -65,9 +65,8 @@ impl RawTls {
         // A certificate is usually kept with its key, so either may be missing where secrets are.
         if let (Some(certificate), Some(key), Some(report)) =
             (&self.certificate, &self.key, outside.on_absent_secret)
-            && [certificate, key]
-                .iter()
-                .any(|path| is_path(path.get_ref()) && read_pem(path.get_ref(), outside).is_err())
+            && [certificate, key].iter().all(|path| is_path(path.get_ref()))
+            && [certificate, key].iter().any(|path| read_pem(path.get_ref(), outside).is_err())
         {
             report("the certificate and key in [tls]");
             return Ok(Tls { trust, ..Tls::default() });

@@ -97,6 +97,8 @@ pub enum DefaultsError {
     NotAnObject,
     #[error("it is a model's config.json, not its generation_config.json")]
     ModelConfig,
+    #[error("no engine reads `{written}` there; write {meant} at the top level, or take it out")]
+    Misplaced { written: String, meant: Param },
     #[error("its {name} is not {kind}")]
     WrongType { name: &'static str, kind: ParamKind },
     #[error("its {param} is {value}, and must be {}", param.range())]
@@ -225,6 +227,7 @@ impl Defaults {
             return Err(DefaultsError::ModelConfig);
         }
         let defaults = Self::read(json, Evidence::Declared)?;
+        refuse_misplaced(text)?;
         for param in Param::core().filter(|&param| param != Param::MaxTokens) {
             if let Some(value) = defaults.value(param).filter(|value| !param.range().contains(value)) {
                 return Err(DefaultsError::OutOfRange { param, value: value.clone() });
@@ -268,5 +271,45 @@ impl Defaults {
 
     pub fn value(&self, param: Param) -> Option<&Value> {
         self.0[param].as_ref()?.value.as_ref()
+    }
+}
+
+/// A file has many keys that are none of ours, so only a near miss is refused: a slip in a name, or values one level down.
+fn refuse_misplaced(text: &str) -> Result<(), DefaultsError> {
+    let members: serde_json::Map<String, serde_json::Value> = serde_json::from_str(text)?;
+    for (name, value) in members.iter().filter(|(name, _)| Param::spelt(name).is_none()) {
+        let typed = name.to_lowercase().replace(['_', '-', ' '], "");
+        let is_meant = |param: &Param| {
+            // Short names are one letter from others that are real, such as `top_h`.
+            let slips = usize::from(param.name().len() > "top_p".len());
+            strsim::damerau_levenshtein(&typed, &param.name().replace('_', "")) <= slips
+        };
+        if let Some(meant) = Param::core().filter(|param| *param < Param::Seed).find(is_meant) {
+            return Err(DefaultsError::Misplaced { written: name.clone(), meant });
+        }
+        if name.ends_with("generation_config")
+            && let Some(meant) = Param::core().find(|param| value.get(param.name()).is_some())
+        {
+            return Err(DefaultsError::Misplaced { written: format!("{name}.{meant}"), meant });
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_default_that_no_engine_would_read_is_refused_and_a_models_other_keys_are_not() {
+        for written in
+            [r#""temprature":1"#, r#""Temperature":1"#, r#""topP":1"#, r#""generation_config":{"top_k":1}"#]
+        {
+            let read = Defaults::declared(&format!("{{{written}}}"));
+            assert!(matches!(read, Err(DefaultsError::Misplaced { .. })), "{written}");
+        }
+        let others =
+            r#"{"top_h":1,"typical_p":1,"do_sample":true,"encoder_repetition_penalty":1,"min_new_tokens":1}"#;
+        assert!(Defaults::declared(others).is_ok());
     }
 }

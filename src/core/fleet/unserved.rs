@@ -1,4 +1,4 @@
-//! Finds what a configuration promises and the fleet cannot give: models that no backend serves, and pools that are down.
+//! Finds the models that a configuration names and no backend serves.
 
 use std::collections::BTreeSet;
 
@@ -11,9 +11,9 @@ use crate::core::engine::EngineFamily;
 const MAX_LISTED: usize = 5;
 
 /// A name whose requests would get 404, from the gateway or from the engine.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, PartialEq, thiserror::Error)]
 #[error(
-    "no backend serves `{name}`, so requests for {user} get 404; its backends serve {listed}: correct the name or \
+    "no backend serves `{name}`, which {user} needs; its backends serve {listed}: correct the name or \
      served_as, or load that model"
 )]
 pub struct UnservedModel {
@@ -31,7 +31,10 @@ impl FleetView {
         let mut unserved = Vec::new();
         let mut require = |user: &dyn Fn() -> String, name: &str, pools: &[String]| {
             if let Some(listed) = self.listed_instead_of(name, pools) {
-                unserved.push(UnservedModel { user: user(), name: name.into(), pools: pools.into(), listed });
+                let model = UnservedModel { user: user(), name: name.into(), pools: pools.into(), listed };
+                if unserved.last() != Some(&model) {
+                    unserved.push(model);
+                }
             }
         };
         for (entry, model) in &config.models {
@@ -46,13 +49,19 @@ impl FleetView {
                 }
             }
         }
-        for mirror in &config.mirrors {
-            if let Some(name) = &mirror.served_as {
+        for mirror in
+            config.mirrors.iter().filter(|mirror| mirror.served_as.is_some() || mirror.pools.is_some())
+        {
+            for (entry, model) in config.models.iter().filter(|(entry, _)| mirror.covers_model(Some(entry))) {
+                let name = mirror.served_as.as_ref().or(model.served_as.as_ref()).unwrap_or(entry);
                 require(
                     &|| format!("mirror `{}`", mirror.name),
                     name,
-                    mirror.pools.as_deref().unwrap_or_default(),
+                    mirror.pools.as_ref().unwrap_or(&model.pools),
                 );
+            }
+            if let (Some(name), Some(pools)) = (&mirror.served_as, &mirror.pools) {
+                require(&|| format!("mirror `{}`", mirror.name), name, pools);
             }
         }
         unserved
@@ -76,20 +85,8 @@ impl FleetView {
         // With only one model to be had, the engine is asked. All but vLLM then answer to any name.
         let is_strict =
             profiles.iter().any(|profile| profile.settings.dialect.engine.family == EngineFamily::Vllm);
-        (listed.len() != 1 || is_strict)
+        (listed.len() != 1 || is_strict || self.once_listed(name, pools))
             .then(|| Vec::from_iter(listed.into_iter().take(MAX_LISTED)).join(", "))
-    }
-
-    /// Returns a finding's message if the pool has backends, and none of them is in service.
-    pub fn pool_down(&self, pool: &str) -> Option<String> {
-        let count = self.backends_in(pool).count();
-        let down = self.backends_in(pool).filter(|backend| !backend.status.is_up).count();
-        (count > 0 && !self.pool_is_in_service(pool)).then(|| {
-            format!(
-                "none of its backends is in service (down: {down}, excluded or draining: {}); their own findings say why",
-                count - down
-            )
-        })
     }
 }
 

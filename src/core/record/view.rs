@@ -95,6 +95,7 @@ pub struct RequestView<'a> {
     pub config: Text<'a>,
     pub surface: OpenEnum<'a, Surface>,
     pub path: Option<Text<'a>>,
+    pub governed: Option<bool>,
     pub model: Option<Text<'a>>,
     pub served_model: Option<Text<'a>>,
     /// [`UNKNOWN_MODE`](super::UNKNOWN_MODE) is no [`Mode`], so it reads as a value that is not known.
@@ -144,9 +145,12 @@ pub struct WarningView<'a> {
 }
 
 #[derive(Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
 pub struct PrefillView<'a> {
-    #[serde(borrow)]
     pub backend: Option<Text<'a>>,
+    pub pool: Option<Text<'a>>,
+    pub settings: Option<Text<'a>>,
+    pub weights: Option<Text<'a>>,
 }
 
 #[derive(Deserialize)]

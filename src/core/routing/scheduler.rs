@@ -179,6 +179,8 @@ pub struct Placement {
     pub reason: RouteReason,
     /// The time that the request spent in the queue.
     pub waited: Duration,
+    /// Whether it spent some of that time paused, as a turn of a session.
+    pub was_paused: bool,
     /// The tokens that each of its sequences is expected to generate.
     pub expected_output: u64,
     /// The share of the prompt that the target is believed to hold.

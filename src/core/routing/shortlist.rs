@@ -8,6 +8,8 @@ const MAX_WHOLE: usize = 128;
 const OTHERS: usize = 32;
 /// The most backends that are listed for having been sent a part of the prompt.
 const MAX_HOLDERS: usize = 4;
+/// The holders are taken from this many of a prompt's last known blocks.
+const MAX_BLOCKS_READ: usize = 32;
 /// The table has about twice as many entries as the caches have blocks.
 const ENTRIES_PER_BACKEND: usize = 4096;
 const MAX_ENTRIES: usize = 1 << 23;
@@ -51,7 +53,14 @@ impl Shortlist {
             let (hash, backend) = self.last_sent[self.position(block.hash)];
             (hash == (block.hash >> 32) as u32).then_some(backend)
         });
-        for holder in holders.take(MAX_HOLDERS) {
+        // Most blocks of a prompt name the same backend.
+        let mut distinct = Vec::new();
+        for holder in holders.take(MAX_BLOCKS_READ) {
+            if distinct.len() < MAX_HOLDERS && !distinct.contains(&holder) {
+                distinct.push(holder);
+            }
+        }
+        for holder in distinct {
             listed.extend(eligible.iter().find(|id| id.short() == holder).filter(|id| !listed.contains(id)));
         }
         Some(listed)

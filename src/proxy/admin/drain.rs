@@ -1,16 +1,10 @@
 //! Answers `/api/backends/NAME/drain`.
 
 use http::{Method, StatusCode};
-use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::AdminError;
 use crate::proxy::backends::{BackendRegistry, Stage};
-
-/// Returns the name in the path, still encoded, if the path is this route's.
-pub fn name_in(path: &str) -> Option<&str> {
-    path.strip_prefix("/api/backends/")?.strip_suffix("/drain")
-}
 
 /// Starts or ends the drain of the backends that have this name or URL.
 pub fn answer(registry: &BackendRegistry, method: &Method, name: &str) -> Result<Value, AdminError> {
@@ -19,8 +13,7 @@ pub fn answer(registry: &BackendRegistry, method: &Method, name: &str) -> Result
         Method::DELETE => false,
         _ => return Err(AdminError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST or DELETE")),
     };
-    let name = percent_decode_str(name).decode_utf8_lossy();
-    let backends = registry.set_draining(name.trim_end_matches('/'), is_draining);
+    let backends = registry.set_draining(name, is_draining);
     let Some(first) = backends.first() else {
         let message = "no backend has this name; use `backend` or `url` from /api/state, percent-encoded";
         return Err(AdminError::new(StatusCode::NOT_FOUND, message));

@@ -61,7 +61,7 @@ impl LogExporter {
         let lines = records.len() as u64;
         let body = Bytes::from(self.request(records).encode_to_vec());
         let report =
-            |why: String| state.error.store(Some(Arc::new(format!("{}: {why}", self.collector.url))));
+            |why: String| state.error.store(Some(Arc::new(format!("{}: {why}", self.collector.address()))));
         for retries in 0..=u32::MAX {
             match self.post(body.clone(), lines) {
                 Ok(()) => return state.error.store(None),

@@ -141,7 +141,7 @@ impl LogWriter {
             let room = match &self.open {
                 // A segment that is full and cannot be followed must not cost a sync for each entry.
                 Some(open) if self.state.rotation_error.load().is_none() => {
-                    self.config.rotate_size.saturating_sub(open.size).min(MAX_BATCH as u64) as usize
+                    self.rotate_size().saturating_sub(open.size).min(MAX_BATCH as u64) as usize
                 }
                 _ => MAX_BATCH,
             };
@@ -217,6 +217,11 @@ impl LogWriter {
         }
     }
 
+    /// A segment begins with the rules, and must have room for more than those.
+    fn rotate_size(&self) -> u64 {
+        self.config.rotate_size.max(2 * self.rules.iter().map(EntryJson::size).sum::<usize>() as u64)
+    }
+
     /// Writes the batch, syncs it if that is due, and rotates the segment if that is due.
     fn commit(&mut self, room: usize) -> io::Result<()> {
         if self.batch.gap == 0
@@ -237,7 +242,7 @@ impl LogWriter {
         }
         let rotation_is_due = self.open.as_ref().is_some_and(|open| {
             open.first_entry.is_some_and(|first| {
-                first.elapsed() >= self.config.rotate_every || open.size >= self.config.rotate_size
+                first.elapsed() >= self.config.rotate_every || open.size >= self.rotate_size()
             })
         });
         // The next start looks for the stop line in the last segment.

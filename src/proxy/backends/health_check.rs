@@ -78,7 +78,9 @@ fn result_of(checked: &Result<PauseState, NetError>) -> CheckResult {
         Ok(_) | Err(NetError::Exhausted(_)) => CheckResult::Passed,
         Err(NetError::Timeout(_) | NetError::Unreachable(_)) => CheckResult::Silent,
         Err(NetError::Broken(_) | NetError::Malformed(_)) => CheckResult::Broken,
-        Err(NetError::Connect(_) | NetError::TooLarge | NetError::Unhealthy(..)) => CheckResult::Failed,
+        Err(NetError::Connect(_) | NetError::Withheld(_) | NetError::TooLarge | NetError::Unhealthy(..)) => {
+            CheckResult::Failed
+        }
     }
 }
 

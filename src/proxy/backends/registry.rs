@@ -77,21 +77,6 @@ struct InspectionEffect {
     cache_is_lost: bool,
 }
 
-impl RegistryState {
-    /// Returns the backends that have this name or URL.
-    fn named(&self, name: &str) -> Vec<Arc<Backend>> {
-        let known = || self.members.backends.iter().chain(&self.removed);
-        let mut named: Vec<_> = known().filter(|backend| *backend.name == *name).cloned().collect();
-        // A pod's name would parse as a host, so names come first.
-        if named.is_empty()
-            && let Ok(url) = name.parse::<BaseUrl>()
-        {
-            named.extend(known().filter(|backend| backend.url == url).cloned());
-        }
-        named
-    }
-}
-
 impl BackendRegistry {
     /// The registry has no backends until a fleet is prepared and committed.
     pub fn new(config: Arc<Config>, services: Arc<Services>) -> Arc<Self> {
@@ -160,7 +145,7 @@ impl BackendRegistry {
 
     /// Allows for one request that a command sends straight to the backend with this name or URL. Returns whether
     /// there is such a backend.
-    pub fn expect_probe(&self, name: &str) -> bool {
+    pub fn allow_for_announced(&self, name: &str) -> bool {
         let named = lock(&self.state).named(name);
         for backend in &named {
             self.account_for_probes(backend, 1);
@@ -342,9 +327,9 @@ impl BackendRegistry {
 
     /// Returns whether requests that bypass the gateway would show on this backend.
     pub fn can_see_bypass(&self, backend: &Backend) -> bool {
-        let hears_peers =
+        let peers_are_synced =
             self.peers.as_ref().is_none_or(|peers| peers.unsynced_until() < self.services.uptime());
-        hears_peers && !backend.state().pool.shared && backend.history().ledger.sees_requests()
+        peers_are_synced && !backend.state().pool.shared && backend.history().ledger.sees_requests()
     }
 
     /// The last lease of a backend has ended.
@@ -544,6 +529,21 @@ impl BackendRegistry {
         self.review_wanted.notify_one();
         self.published.notify_waiters();
         snapshot
+    }
+}
+
+impl RegistryState {
+    /// Returns the backends that have this name or URL.
+    fn named(&self, name: &str) -> Vec<Arc<Backend>> {
+        let known = || self.members.backends.iter().chain(&self.removed);
+        let mut named: Vec<_> = known().filter(|backend| *backend.name == *name).cloned().collect();
+        // A pod's name would parse as a host, so names come first.
+        if named.is_empty()
+            && let Ok(url) = name.parse::<BaseUrl>()
+        {
+            named.extend(known().filter(|backend| backend.url == url).cloned());
+        }
+        named
     }
 }
 

@@ -21,12 +21,12 @@ pub async fn find_side_door(
         EngineFamily::Sglang | EngineFamily::LlamaCpp | EngineFamily::Openai => return None,
     };
     let pool = &Pool { authorization: None, ..pool.clone() };
-    let stranger = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
-    let status = stranger.get("/v1/models").await.ok()?.status;
+    let keyless = EngineClient { transport, url, pool, restart_signs: &RestartSigns::default() };
+    let status = keyless.get("/v1/models").await.ok()?.status;
     if !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
         return None;
     }
     // An empty request generates nothing. That the engine finds fault with it shows that it was let in.
-    let status = stranger.fetch(path, Some("{}".into()), INFO_DEADLINE).await.ok()?.status;
+    let status = keyless.fetch(path, Some("{}".into()), INFO_DEADLINE).await.ok()?.status;
     matches!(status, StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY).then_some(path)
 }

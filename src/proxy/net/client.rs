@@ -60,6 +60,9 @@ pub enum NetError {
     /// Nothing was sent, for want of a file descriptor or a buffer on our side.
     #[error("cannot connect: {0}")]
     Exhausted(String),
+    /// A command has chosen not to send the request.
+    #[error("the request was not sent, because {0}")]
+    Withheld(&'static str),
     #[error("the exchange broke off: {0}")]
     Broken(String),
     /// A reply came, and its head cannot be used.

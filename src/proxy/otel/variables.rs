@@ -61,6 +61,13 @@ pub struct Collector {
     pub gzip: bool,
 }
 
+impl Collector {
+    /// Returns the URL without its query, which may hold a token.
+    pub fn address(&self) -> &str {
+        self.url.split_once('?').map_or(&self.url, |(address, _)| address)
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("{name}: {why}")]
 pub struct RefusedVariable {
@@ -143,9 +150,13 @@ impl Variables {
         if let Some((name, protocol)) = self.option(signal, "PROTOCOL")
             && !protocol.eq_ignore_ascii_case("http/protobuf")
         {
+            let way_out = match configured {
+                Some(_) => format!("as OTEL_EXPORTER_OTLP_{signal}_PROTOCOL if others need this variable"),
+                None => format!("or set OTEL_{signal}_EXPORTER=none"),
+            };
             let why = format!(
                 "`{protocol}` is not supported; use http/protobuf with the collector's HTTP port, usually 4318, \
-                 or set OTEL_{signal}_EXPORTER=none"
+                 {way_out}"
             );
             return Err(refused(name, why));
         }

@@ -1,4 +1,4 @@
-//! The findings that stand right now. A subject has at most one finding of each code.
+//! The findings that are active. A subject has at most one finding of each code.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -24,7 +24,7 @@ const ANNOUNCED_ON_CHANGE: [FindingCode; 8] = [
 ];
 
 pub struct Findings {
-    standing: Mutex<BTreeMap<Subject, BTreeMap<FindingCode, Finding>>>,
+    active: Mutex<BTreeMap<Subject, BTreeMap<FindingCode, Finding>>>,
     metrics: Arc<Metrics>,
     audit: AuditLog,
 }
@@ -39,23 +39,23 @@ pub enum Subject {
 
 impl Findings {
     pub(super) fn new(metrics: Arc<Metrics>, audit: AuditLog) -> Self {
-        Self { standing: Mutex::default(), metrics, audit }
+        Self { active: Mutex::default(), metrics, audit }
     }
 
     pub fn list(&self) -> Vec<Finding> {
-        lock(&self.standing).values().flat_map(BTreeMap::values).cloned().collect()
+        lock(&self.active).values().flat_map(BTreeMap::values).cloned().collect()
     }
 
     /// Raises the finding, or clears it if there is no message.
     pub fn set(&self, subject: &Subject, code: FindingCode, message: Option<String>) {
-        let mut standing = lock(&self.standing);
+        let mut active = lock(&self.active);
         let Some(message) = message else {
-            if let Some(finding) = standing.get_mut(subject).and_then(|findings| findings.remove(&code)) {
+            if let Some(finding) = active.get_mut(subject).and_then(|findings| findings.remove(&code)) {
                 self.announce(finding, false);
             }
             return;
         };
-        let findings = standing.entry(subject.clone()).or_default();
+        let findings = active.entry(subject.clone()).or_default();
         if let Some(finding) = findings.get_mut(&code) {
             let has_new_message = finding.message != message && ANNOUNCED_ON_CHANGE.contains(&code);
             finding.message = message;
@@ -77,23 +77,23 @@ impl Findings {
     }
 
     pub fn clear_all(&self, subject: &Subject) {
-        let mut standing = lock(&self.standing);
-        for finding in standing.remove(subject).unwrap_or_default().into_values() {
+        let mut active = lock(&self.active);
+        for finding in active.remove(subject).unwrap_or_default().into_values() {
             self.announce(finding, false);
         }
     }
 
     /// This runs under the lock, so that the log has a finding's changes in order. Neither log ever blocks.
-    fn announce(&self, finding: Finding, stands: bool) {
+    fn announce(&self, finding: Finding, is_active: bool) {
         let Finding { code, pool, backend, message, .. } = &finding;
         let about = format!("{code} {}", if backend.is_empty() { pool } else { backend });
-        if stands {
+        if is_active {
             tracing::warn!("finding {}: {message}", about.trim_end());
         } else {
             tracing::info!("cleared {}", about.trim_end());
         }
-        self.metrics.set_finding(&finding, stands);
-        self.audit.write(LogEntry::Finding { time: Time(Timestamp::now()), cleared: !stands, finding });
+        self.metrics.set_finding(&finding, is_active);
+        self.audit.write(LogEntry::Finding { time: Time(Timestamp::now()), cleared: !is_active, finding });
     }
 }
 

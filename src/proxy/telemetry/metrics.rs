@@ -60,6 +60,7 @@ pub struct Metrics {
     /// In the order of [`STATUS_CLASSES`].
     responses: [prometheus::IntCounter; STATUS_CLASSES.len()],
     routes: IntCounterVec,
+    paused_turns: IntCounterVec,
     prefills: IntCounterVec,
     backend_failures: IntCounterVec,
     actions: IntCounterVec,
@@ -214,6 +215,11 @@ impl Metrics {
                 "routes_total",
                 &["pool", "reason"],
                 "Requests, by why their backend was chosen.",
+            ),
+            paused_turns: counter(
+                "paused_turns_total",
+                &["pool"],
+                "Requests that were paused so that other sessions stay cached.",
             ),
             prefills: counter(
                 "prefills_total",

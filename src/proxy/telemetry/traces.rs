@@ -281,7 +281,8 @@ struct ExportClient {
 #[async_trait::async_trait]
 impl opentelemetry_http::HttpClient for ExportClient {
     async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let Collector { url, headers, timeout, .. } = self.collector.clone();
+        let (url, headers, timeout) =
+            (self.collector.address(), self.collector.headers.clone(), self.collector.timeout);
         // The SDK would let an empty variable for traces hide the common one.
         request.headers_mut().extend(headers);
         let client = self.client.clone();

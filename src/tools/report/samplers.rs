@@ -161,7 +161,7 @@ impl SamplerLog {
         }
         let name = &arm.name;
         if let Some(cited) = cite(&met) {
-            let message = format!("sampler_differs: the sampler of {name} ran other values {cited}");
+            let message = format!("The sampler of {name} ran other values {cited}");
             problems.push(ReportNote::new("sampler_differs", message));
         }
         if let Some(cited) = cite(&not_met) {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{ConfigurationName, Groups, Statement, StatementError, Tally};
+use super::{ConfigurationName, Groups, Period, Statement, StatementError, Tally};
 use crate::core::config::{ANY_MODEL, base_of};
 use crate::core::record::view::{ExperimentView, LineType, MeasurementView, SettingsView};
 
@@ -19,13 +19,15 @@ const MAX_OPEN_FINDINGS: usize = 65_536;
 pub struct Context {
     #[serde(flatten)]
     pub statement: Statement,
+    /// The lines, of any key, that the gateway could not write in the period.
+    pub lost_lines: u64,
     /// What each arm set, by `EXPERIMENT=ARM (phase PHASE)`.
     pub arms: BTreeMap<String, Value>,
     /// The values behind each id of settings.
     pub settings: BTreeMap<String, BTreeMap<String, String>>,
     pub measurements: Tally<Measured, MAX_MEASUREMENTS>,
-    /// The findings about the gateway, or about a pool or backend that ran the requests, while they arrived.
-    pub findings: Groups<PeriodFinding, FindingMessage, MAX_FINDINGS>,
+    /// The findings about the gateway, or about a pool or backend that ran the requests, from the first request to the end of the scope.
+    pub findings: Groups<PeriodFinding, FindingHistory, MAX_FINDINGS>,
     /// The pools and backends that ran the requests.
     #[serde(skip)]
     subjects: BTreeSet<String>,
@@ -53,7 +55,14 @@ pub struct PeriodFinding {
 }
 
 #[derive(Default, Serialize)]
-pub struct FindingMessage {
+pub struct FindingHistory {
+    /// How often it was raised.
+    pub times: u64,
+    /// From its first start to its last end, or to the end of the log.
+    pub period: Option<Period>,
+    /// Whether it was cleared the last time.
+    pub cleared: bool,
+    /// The message of the last time.
     pub message: String,
 }
 
@@ -73,6 +82,12 @@ struct FindingLine {
 }
 
 #[derive(Deserialize)]
+struct GapLine {
+    since: Timestamp,
+    lost: u64,
+}
+
+#[derive(Deserialize)]
 struct RulesLine {
     config: String,
     values: Map<String, Value>,
@@ -84,6 +99,7 @@ impl Context {
         Self {
             subjects: names.cloned().collect(),
             statement,
+            lost_lines: 0,
             arms: BTreeMap::new(),
             settings: BTreeMap::new(),
             measurements: Tally::default(),
@@ -104,6 +120,12 @@ impl Context {
             Some(LineType::Settings) => self.add_settings(serde_json::from_str(line)?),
             Some(LineType::Measurement) => self.add_measurement(serde_json::from_str(line)?),
             Some(LineType::Finding) => self.add_finding(instance, time, serde_json::from_str(line)?),
+            Some(LineType::Gap) => {
+                let GapLine { since, lost } = serde_json::from_str(line)?;
+                if self.statement.scope.overlaps(since, time) {
+                    self.lost_lines = self.lost_lines.saturating_add(lost);
+                }
+            }
             _ => {}
         }
         Ok(())
@@ -118,23 +140,29 @@ impl Context {
     }
 
     fn add_rules(&mut self, RulesLine { config, values }: RulesLine) {
-        let Statement { scope, configurations, profiles, .. } = &mut self.statement;
+        let Statement { scope, configurations, models, .. } = &mut self.statement;
         let Some(used) = configurations.listed.get_mut(&ConfigurationName { config }) else { return };
         let rules = used.rules.get_or_insert_default();
-        let models = || profiles.listed.keys().map(|profile| profile.model.as_str());
-        let bears_on_requests = |table: &str, name: &str| match table {
+        let models = || models.listed.keys().map(|model| model.name.as_str());
+        let bears_on_requests = |table: &str, name: &str, entry: &Value| match table {
             "keys" => scope.key.as_ref().is_none_or(|key| key == name),
             "models" => {
                 name == ANY_MODEL || models().any(|model| model == name || base_of(model) == Some(name))
             }
-            _ => false,
+            // A mirror copies the requests of the keys that it lists, or of all.
+            _ => entry["keys"]
+                .as_array()
+                .zip(scope.key.as_ref())
+                .is_none_or(|(keys, key)| keys.iter().any(|it| it == key)),
         };
         for (table, value) in values {
             let Value::Object(entries) = value else {
                 rules.insert(table, value);
                 continue;
             };
-            for (name, entry) in entries.into_iter().filter(|(name, _)| bears_on_requests(&table, name)) {
+            for (name, entry) in
+                entries.into_iter().filter(|(name, entry)| bears_on_requests(&table, name, entry))
+            {
                 add_leaves(rules, path(&table, &name), entry);
             }
         }
@@ -144,7 +172,12 @@ impl Context {
         let used = Vec::from_iter(self.statement.profiles.listed.keys().filter_map(|it| it.arms.get(&name)));
         for (arm, design) in arms {
             if used.iter().any(|it| it.arm == arm && it.phase == phase) {
-                self.arms.insert(format!("{name}={arm} (phase {phase})"), design.force.into());
+                let mut sets = design.force;
+                let others = [("pool", design.pool), ("served_as", design.served_as), ("mode", design.mode)];
+                sets.extend(
+                    others.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.into()))),
+                );
+                self.arms.insert(format!("{name}={arm} (phase {phase})"), sets.into());
             }
         }
     }
@@ -189,7 +222,12 @@ impl Context {
             && self.statement.scope.overlaps(finding.since, end)
             && let Some(group) = self.findings.group(finding.about)
         {
-            group.message = finding.message;
+            if group.period.is_none_or(|period| end >= period.last) {
+                (group.cleared, group.message) = (finding.cleared, finding.message);
+            }
+            group.times += 1;
+            Period::extend(&mut group.period, finding.since);
+            Period::extend(&mut group.period, end);
         }
     }
 }

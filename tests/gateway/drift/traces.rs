@@ -199,7 +199,10 @@ fn a_collector_that_refuses_spans_is_a_finding_until_it_takes_them() {
     let given = status.clone();
     let collector = Scripted::new(move |_, socket| answer(socket, given.load(Ordering::SeqCst) as u16, ""));
     let mock = Mock::start(&[]);
-    let variables = [("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url), ("OTEL_BSP_SCHEDULE_DELAY", "50")];
+    let variables = [
+        ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &*format!("{}/v1/traces?token=canary", collector.url)),
+        ("OTEL_BSP_SCHEDULE_DELAY", "50"),
+    ];
     let gateway =
         Gateway::start_under(&variables, &["--backend", &mock.url], tempfile::TempDir::new().unwrap());
     gateway.chat(json!({}));

@@ -55,7 +55,9 @@ impl Scheduler {
         let may_pause = arrival.prompt.bytes(blocks.len()) as f64 * tokens_per_byte >= MIN_TOKENS as f64
             && self.sessions.turn_began(now, tenant, &arrival.prompt, deepest)
             && self.options.policy == BalancePolicy::Prefix
-            && arrival.precedence < Precedence::Retry
+            && arrival.precedence < Precedence::Requeued
+            // What generates no reply is no agent's turn. A prefill leg would also keep its decode worker waiting.
+            && arrival.max_output.is_none_or(|tokens| tokens > 1)
             && !self.longest_pause().is_zero();
         let context = self.scoring_context(now, &arrival, tokens_per_byte, shared_depth, restraint);
         let context = ScoringContext { may_pause, ..context };

@@ -226,6 +226,7 @@ impl Scheduler {
             rank: (ranks > 1).then_some(id.rank),
             reason,
             waited: now.saturating_sub(request.arrived_at),
+            was_paused: request.paused_until > request.arrived_at,
             expected_output,
             cached_share: prompt.bytes(depth) as f64 / prompt.bytes(prompt.blocks.len()).max(1) as f64,
             tokens: request.tokens_after(0),

@@ -72,7 +72,7 @@ export const worstTone = (findings) => TONES[Math.min(...findings.map(severity))
 /** Lists the findings, the most severe first. Those that say the same of several backends become one. */
 export function findings(replica) {
   if (!replica.findings.length) {
-    return note("good", h("h2", "All is as intended"), "No finding stands. A pool's expect table holds its backends to the settings that you name.");
+    return note("good", h("h2", "All is as intended"), "There is no finding. A pool's expect table holds its backends to the settings that you name.");
   }
   const sorted = replica.findings.toSorted((a, b) => severity(a) - severity(b) || a.code.localeCompare(b.code));
   return [...Map.groupBy(sorted, ({ code, message }) => `${code} ${message}`).values()].map((alike) => {

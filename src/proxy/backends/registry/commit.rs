@@ -53,7 +53,7 @@ impl StagedFleet {
         // Requests that waited for backends which have left are sent back to be planned again only now, when the new
         // snapshot and the backends that replace those are there.
         remove_from_schedulers(&old, &state.members);
-        report_discovery(registry, &old, &state.members);
+        report_on_pools(registry, &old, &state.members);
     }
 }
 
@@ -193,9 +193,10 @@ fn backends_of(members: &Membership, handle: &Arc<SchedulerHandle>) -> Vec<Backe
     own.map(|backend| backend.id).collect()
 }
 
-fn report_discovery(registry: &BackendRegistry, old: &Membership, new: &Membership) {
+fn report_on_pools(registry: &BackendRegistry, old: &Membership, new: &Membership) {
     let findings = &registry.services.findings;
-    for pool in old.sources.keys().filter(|pool| !new.sources.contains_key(*pool)) {
+    let removed = old.active.config.pools.keys().filter(|pool| !new.active.config.pools.contains_key(*pool));
+    for pool in old.sources.keys().filter(|pool| !new.sources.contains_key(*pool)).chain(removed) {
         findings.clear_all(&Subject::Pool(pool.as_str().into()));
     }
     for (pool, source) in &new.sources {

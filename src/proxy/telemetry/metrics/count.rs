@@ -33,6 +33,9 @@ impl Metrics {
         // A request that ended in the queue may have waited for an earlier attempt too.
         let routes =
             [record.route.as_ref(), record.prefill.as_ref().and_then(|prefill| prefill.route.as_ref())];
+        if routes.into_iter().flatten().any(|route| route.paused) {
+            self.paused_turns.with_label_values(&[pool]).inc();
+        }
         let waits = routes.into_iter().flatten().map(|route| route.queue).chain(record.queue);
         if let Some(waited) = waits.map(|wait| wait.0).reduce(|a, b| a + b) {
             self.queue.with_label_values(&[pool, model]).observe(waited.as_secs_f64());

@@ -106,6 +106,8 @@ impl Trial<'_> {
                 else => break,
             }
         }
+        // A router must not gain by failing quickly.
+        result.rate *= 1.0 - result.errors.len() as f64 / requests as f64;
         result.router_cpu_per_request = (cpu(&router, &mocks)?[0] - cpu_before[0]) / requests as u32;
         let (_, before) = when_warm.context("the warm-up never ended")?;
         let after = self.cache_counters(&client, &mocks).await?;

@@ -147,11 +147,14 @@ fn first_pause(max_pause: u64, max_wait: u64) -> Option<u64> {
             let short = harness.stream(&[(9, 1000)]);
             assert!(harness.backend(short).is_some(), "a paused turn holds up no other request");
             harness.finish(short);
-            return (1..100).find(|_| {
+            let seconds = (1..100).find(|_| {
                 harness.advance(Duration::from_secs(1));
                 harness.backend(ticket).is_some()
             });
+            assert!(harness.placement(ticket).unwrap().was_paused);
+            return seconds;
         }
+        assert!(!harness.placement(ticket).unwrap().was_paused);
         harness.finish(ticket);
         harness.advance(Duration::from_secs(1));
     }
