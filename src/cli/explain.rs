@@ -7,7 +7,7 @@ use http::{HeaderName, HeaderValue, Request, Uri};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{CommandResult, Exit, files, print, print_note, printable, table};
+use super::{CommandResult, Exit, files, print, printable, table};
 use crate::core::config::{Overrides, Source, base_of};
 use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
 use crate::core::experiment::Stops;
@@ -52,6 +52,8 @@ struct JsonOutput {
     record: RequestRecord,
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    caveats: Vec<Caveat>,
 }
 
 pub fn run(args: Args) -> CommandResult {
@@ -82,15 +84,15 @@ pub fn run(args: Args) -> CommandResult {
     let mut explanations =
         explain(&Arc::new(fleet), trial, Stops::NONE, &|text| audit::digest(&digest_key, text));
     let Explanation { record, body, caveats, .. } = explanations.remove(0);
-    for Caveat::NoPrompt(message) | Caveat::NearContextEnd(message) in caveats {
-        print_note(format_args!("note: {message}"));
-    }
     let is_sent = record.error.is_none();
     if args.json {
         let body = if is_sent { Some(body.unwrap_or(text)) } else { None };
-        print(serde_json::to_string(&JsonOutput { v: FORMAT, record, body })?)?;
+        print(serde_json::to_string(&JsonOutput { v: FORMAT, record, body, caveats })?)?;
     } else {
         print(describe(&record, &explanations))?;
+        for Caveat::NoPrompt(message) | Caveat::NearContextEnd(message) in caveats {
+            print(format_args!("note: {message}"))?;
+        }
     }
     Ok(if is_sent { Exit::Fine } else { Exit::Findings })
 }

@@ -233,9 +233,12 @@ fn a_worker_without_a_connector_is_a_finding_and_a_prefill_pool_answers_nobody()
 fn a_decode_worker_that_fails_is_replaced_with_a_fresh_handover() {
     let ([prefill, decode], busy) = (workers(), Scripted::vllm(|_, socket| answer(socket, 503, "{}")));
     let gateway = paired(&[&prefill.url], &[&busy.url, &decode.url], "");
-    assert!((0..6).all(|number| gateway.post(CHAT, &about(number, json!({}))).status == 200));
-    assert!(!busy.received().is_empty());
-    assert_eq!(prefill.log().len(), 6 + busy.received().len());
+    // A new prompt's backend depends on the ports, so it may take many to reach the busy one.
+    let sent = (1..=64).find(|&number| {
+        assert_eq!(gateway.post(CHAT, &about(number, json!({}))).status, 200);
+        !busy.received().is_empty()
+    });
+    assert_eq!(prefill.log().len(), sent.unwrap() + busy.received().len());
 }
 
 #[test]
