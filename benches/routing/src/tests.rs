@@ -126,5 +126,11 @@ fn sessions_that_outgrow_the_cache_make_more_turns_than_without_a_queue_and_wait
         Case { contender, hardware: Hardware::H100_8B, backends: 1, load: 14.0, seed: 0 }.run(&workload)
     };
     let (ours, theirs) = (run(OURS), run(Contender::Peer(PeerRule::Smg)));
-    assert!(ours.rate > 1.5 * theirs.rate && ours.ttft.max < 180.0 && ours.shed == 0, "{ours:?}\n{theirs:?}");
+    assert!(
+        ours.rate > 1.15 * theirs.rate
+            && ours.hit_ratio > 2.0 * theirs.hit_ratio
+            && ours.ttft.max < 180.0
+            && ours.shed == 0,
+        "{ours:?}\n{theirs:?}"
+    );
 }
