@@ -3,7 +3,6 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -49,9 +48,15 @@ struct Announcer {
 struct AdminPort {
     url: BaseUrl,
     /// Why an announcement has failed. No more are tried after that.
-    failure: OnceLock<String>,
-    /// It is there, and does not admit us.
-    refuses: AtomicBool,
+    failure: OnceLock<AnnounceError>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum AnnounceError {
+    #[error("it answers {0}")]
+    Status(StatusCode),
+    #[error(transparent)]
+    Net(NetError),
 }
 
 struct AnnouncingConnection {
@@ -82,10 +87,7 @@ impl GatewayArgs {
         let authorization = token.filter(|token| !token.starts_with(SecretHash::PREFIX));
         Ok(AnnouncingTransport(Arc::new(Announcer {
             client: config.map_or_else(HttpClient::new, HttpClient::under),
-            gateways: urls
-                .into_iter()
-                .map(|url| AdminPort { url, failure: OnceLock::new(), refuses: AtomicBool::new(false) })
-                .collect(),
+            gateways: urls.into_iter().map(|url| AdminPort { url, failure: OnceLock::new() }).collect(),
             unknown_backend: OnceLock::new(),
             authorization: authorization.and_then(|token| format!("Bearer {token}").try_into().ok()),
         })))
@@ -154,7 +156,12 @@ impl Connection for AnnouncingConnection {
 
 impl Announcer {
     fn refusing_gateway(&self) -> Option<&AdminPort> {
-        self.gateways.iter().find(|gateway| gateway.refuses.load(Ordering::Relaxed))
+        self.gateways.iter().find(|gateway| {
+            matches!(
+                gateway.failure.get(),
+                Some(AnnounceError::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))
+            )
+        })
     }
 
     async fn announce(&self, backend: &str) {
@@ -172,13 +179,8 @@ impl Announcer {
                         }
                         continue;
                     }
-                    Ok(reply) => {
-                        let refuses =
-                            matches!(reply.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
-                        gateway.refuses.store(refuses, Ordering::Relaxed);
-                        format!("it answers {}", reply.status)
-                    }
-                    Err(error) => error.to_string(),
+                    Ok(reply) => AnnounceError::Status(reply.status),
+                    Err(error) => AnnounceError::Net(error),
                 };
             gateway.failure.set(why).ok();
         }

@@ -11,7 +11,7 @@ use super::{CommandResult, Exit, files, print, printable, table};
 use crate::core::config::{Overrides, Source, base_of};
 use crate::core::engine::{Defaults, Engine, Evidence, Param, Value};
 use crate::core::experiment::Stops;
-use crate::core::explain::{Caveat, Explanation, TrialRequest, explain};
+use crate::core::explain::{Caveat, Explanation, TrialRequest, explain, parse_header};
 use crate::core::fleet::FleetView;
 use crate::core::record::{FORMAT, RequestRecord, Time};
 use crate::core::request::Credentials;
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, default_value = "/v1/chat/completions")]
     path: Uri,
     /// A header of the request; repeat it for more
-    #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
+    #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = header)]
     headers: Vec<(HeaderName, HeaderValue)>,
     /// The name of the key that sends it, in place of a secret or token in a header
     #[arg(long, value_name = "NAME")]
@@ -54,6 +54,10 @@ struct JsonOutput {
     body: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     caveats: Vec<Caveat>,
+}
+
+fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
+    parse_header(text).ok_or("write it like 'x-user-id: 42'")
 }
 
 pub fn run(args: Args) -> CommandResult {
@@ -207,9 +211,4 @@ fn why(param: Param, decision: &ParamDecision) -> String {
         ),
         None => why,
     }
-}
-
-fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
-    let parse = |(name, value): (&str, &str)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?));
-    text.split_once(':').and_then(parse).ok_or("write it like 'x-user-id: 42'")
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
+use http::{HeaderName, HeaderValue};
 use serde::Serialize;
 
 pub use self::caveat::Caveat;
@@ -47,6 +48,12 @@ pub struct Explanation {
     /// The body that would be sent, if that is not the client's own.
     pub body: Option<String>,
     pub caveats: Vec<Caveat>,
+}
+
+/// Reads a header as people type it, such as `x-user-id: 42`.
+pub fn parse_header(line: &str) -> Option<(HeaderName, HeaderValue)> {
+    let (name, value) = line.split_once(':')?;
+    Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
 }
 
 /// Returns at least one explanation. The first is of what `serve` would do.

@@ -91,22 +91,13 @@ impl Admin {
             return file.reply();
         }
         if let Some(name) = backend_in(head.uri.path(), "/drain") {
-            return match drain::answer(&self.gateway.registry, &head.method, &name) {
-                Ok(answer) => json_reply(StatusCode::OK, &answer),
-                Err(error) => error.reply(),
-            };
+            return reply_to(drain::answer(&self.gateway.registry, &head.method, &name));
         }
         if let Some(name) = backend_in(head.uri.path(), "/announce") {
-            return match announce::answer(&self.gateway.registry, &head.method, &name) {
-                Ok(answer) => json_reply(StatusCode::OK, &answer),
-                Err(error) => error.reply(),
-            };
+            return reply_to(announce::answer(&self.gateway.registry, &head.method, &name));
         }
         if let Some(names) = stops::names_in(head.uri.path()) {
-            return match stops::answer(&self.gateway, &head.method, names).await {
-                Ok(answer) => json_reply(StatusCode::OK, &answer),
-                Err(error) => error.reply(),
-            };
+            return reply_to(stops::answer(&self.gateway, &head.method, names).await);
         }
         match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => {
@@ -132,8 +123,7 @@ impl Admin {
                 AdminError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST").reply()
             }
             _ => match self.console.answer(head, body).await {
-                Some(Ok(answer)) => json_reply(StatusCode::OK, &answer),
-                Some(Err(error)) => error.reply(),
+                Some(answer) => reply_to(answer),
                 None => json_reply(StatusCode::NOT_FOUND, &json!({"paths": PATHS})),
             },
         }
@@ -185,6 +175,13 @@ impl AdminError {
 fn backend_in(path: &str, action: &str) -> Option<String> {
     let name = path.strip_prefix("/api/backends/")?.strip_suffix(action)?;
     Some(percent_encoding::percent_decode_str(name).decode_utf8_lossy().trim_end_matches('/').to_owned())
+}
+
+fn reply_to(answer: Result<serde_json::Value, AdminError>) -> Response<Full<Bytes>> {
+    match answer {
+        Ok(answer) => json_reply(StatusCode::OK, &answer),
+        Err(error) => error.reply(),
+    }
 }
 
 fn text_reply(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {

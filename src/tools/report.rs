@@ -25,6 +25,7 @@ mod totals;
 mod validity;
 mod weights;
 
+pub use placement::Period;
 use std::collections::BTreeMap;
 use std::io;
 

@@ -17,6 +17,7 @@ pub use self::context::Context;
 pub use self::tally::{Groups, Tally};
 use crate::core::engine::Outcome;
 use crate::core::record::view::{ConfirmationView, LineError, LineView, ParamsView, RequestView};
+use crate::tools::report::Period;
 
 const MAX_CONFIGURATIONS: usize = 256;
 const MAX_PROFILES: usize = 256;
@@ -58,13 +59,6 @@ pub struct Statement {
     /// The models that were asked for, by refused requests too.
     #[serde(skip)]
     models: Tally<Named, MAX_BACKENDS>,
-}
-
-/// From the arrival of the first request to that of the last.
-#[derive(Clone, Copy, Serialize)]
-pub struct Period {
-    pub first: Timestamp,
-    pub last: Timestamp,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -183,7 +177,7 @@ impl Statement {
         }
         let params: ParamsView = serde_json::from_str(request.params())?;
         self.requests += 1;
-        Period::extend(&mut self.period, time);
+        extend(&mut self.period, time);
         self.surfaces.count(request.surface.as_str().into());
         self.outcomes.count(Named::from(request.outcome.as_str()));
         for code in BTreeSet::from_iter(request.warnings.iter().map(|warning| warning.code.as_str())) {
@@ -193,7 +187,7 @@ impl Statement {
             self.configurations.group(ConfigurationName { config: request.config.to_string() })
         {
             used.requests += 1;
-            Period::extend(&mut used.period, time);
+            extend(&mut used.period, time);
         }
         self.recent_ids.put(request.id.to_string(), ());
         if let Some(model) = request.model.as_deref().or(request.served_model.as_deref()) {
@@ -255,11 +249,8 @@ impl Scope {
     }
 }
 
-impl Period {
-    fn extend(period: &mut Option<Self>, time: Timestamp) {
-        let known = period.unwrap_or(Self { first: time, last: time });
-        *period = Some(Self { first: known.first.min(time), last: known.last.max(time) });
-    }
+fn extend(period: &mut Option<Period>, time: Timestamp) {
+    period.get_or_insert(Period { first: time, last: time }).include(time);
 }
 
 impl Profile {

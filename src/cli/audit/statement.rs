@@ -10,7 +10,8 @@ use super::verify::{VerifySources, describe};
 use crate::cli::{CommandResult, Exit, print, printable, table};
 use crate::core::words::{count, plural};
 use crate::proxy::audit::{SkippedLines, VerifyReport, for_each_line};
-use crate::tools::statement::{Context, Named, Period, Profile, ProfileUse, Scope, Statement, Tally};
+use crate::tools::report::Period;
+use crate::tools::statement::{Context, Named, Profile, ProfileUse, Scope, Statement, Tally};
 
 const LEGEND: &str = "Evidence: confirmed = the engine reported the value; sent = it was sent on a route known to honour it; \
                       probed = a default read from the backend; declared = a default from the pool's generation_config; \

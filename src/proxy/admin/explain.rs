@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Request, StatusCode, header};
+use http::{Request, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use jiff::Timestamp;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::AdminError;
 use crate::core::config::Config;
-use crate::core::explain::{TrialRequest, explain};
+use crate::core::explain::{TrialRequest, explain, parse_header};
 use crate::core::record::Time;
 use crate::core::request::{Credentials, presented_token};
 use crate::proxy::gateway::Gateway;
@@ -110,9 +110,4 @@ fn credentials(config: &Config, head: &Parts, chosen: Option<String>) -> (Creden
          key that you chose, {name}."
     );
     (Credentials::InHeaders, Some(note))
-}
-
-fn parse_header(line: &str) -> Option<(HeaderName, HeaderValue)> {
-    let (name, value) = line.split_once(':')?;
-    Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
 }

@@ -34,7 +34,7 @@ pub struct Placement {
 }
 
 /// The arrivals of the first and the last of some requests.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize)]
 pub struct Period {
     pub first: Timestamp,
     pub last: Timestamp,
@@ -69,7 +69,7 @@ impl Placement {
 }
 
 impl Period {
-    fn include(&mut self, time: Timestamp) {
+    pub fn include(&mut self, time: Timestamp) {
         self.first = self.first.min(time);
         self.last = self.last.max(time);
     }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{ConfigurationName, Groups, Period, Statement, StatementError, Tally};
+use super::{ConfigurationName, Groups, Period, Statement, StatementError, Tally, extend};
 use crate::core::config::{ANY_MODEL, base_of};
 use crate::core::record::view::{ExperimentView, LineType, MeasurementView, SettingsView};
 
@@ -226,8 +226,8 @@ impl Context {
                 (group.cleared, group.message) = (finding.cleared, finding.message);
             }
             group.times += 1;
-            Period::extend(&mut group.period, finding.since);
-            Period::extend(&mut group.period, end);
+            extend(&mut group.period, finding.since);
+            extend(&mut group.period, end);
         }
     }
 }
