@@ -23,6 +23,8 @@ COMPLETIONS = "/v1/completions"
 PLACES = 4
 # A full engine is left a few requests, and as many more as it finishes in this time.
 REFILL_SECONDS = 0.2
+# The sequences that the clients keep open. They far outnumber what is left in even a fast engine.
+BACKLOG = 16 * PLACES
 # Each engine's gauges of running and of waiting sequences.
 GAUGES = {
     "vllm": ("vllm:num_requests_running", "vllm:num_requests_waiting"),
@@ -108,13 +110,13 @@ def overload(weir: Gateway, engine: Engine, clients: int, stream: bool, n: int =
 def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     tokenweir: Path, engine: Engine, stream: bool, n: int
 ) -> None:
-    clients = 5 * PLACES // n
+    clients = BACKLOG // n
     samples: list[Sample] = []
     with gateway(tokenweir, [engine]) as weir, overload(weir, engine, clients, stream, n) as records:
         # The first requests may all reach the engine before the gateway has seen its limit.
-        eventually(lambda: len(records) >= clients)
+        eventually(lambda: len(records) >= clients // 2)
         began, ended_before = time.monotonic(), len(records)
-        while len(records) < clients + 2 * PLACES or len(samples) < 20:
+        while len(records) < ended_before + 4 * PLACES or len(samples) < 40:
             assert time.monotonic() < began + PATIENCE_SECONDS, f"only {len(records)} requests ended"
             samples.append(sample(weir, engine, n))
             time.sleep(0.05)
@@ -125,9 +127,10 @@ def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     print(f"\n{engine.name}, stream={stream}, n={n}: {held} held, {waiting} waiting, {busy} running")
     assert {record["outcome"] for record in records} == {"ok"}
     assert busy == PLACES
-    # A few wait in the engine so that it never runs dry, and a request is sent whole.
-    assert waiting <= (PLACES + refill) * n
-    assert held >= 2 * PLACES
+    # A few wait in the engine so that it never runs dry, and a request is sent whole. The gateway goes by the rate
+    # of the last moment, which may be above the mean.
+    assert waiting <= (PLACES + 2 * refill) * n
+    assert held >= BACKLOG / 2
 
 
 @contextlib.contextmanager
