@@ -1,5 +1,6 @@
 //! Prefill and decode on separate workers, by vLLM's protocol.
 
+mod edges;
 mod rooms;
 
 use std::collections::BTreeSet;

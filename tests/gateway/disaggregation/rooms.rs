@@ -11,13 +11,13 @@ use crate::commands::{check, run};
 use crate::harness::*;
 use crate::scripted::{Received, Scripted, answer, begin_stream, chunk};
 
-const ANSWER: &str = r#"{"choices": [{"message": {"content": "nonsense"}, "finish_reason": "stop"}]}"#;
+pub const ANSWER: &str = r#"{"choices": [{"message": {"content": "nonsense"}, "finish_reason": "stop"}]}"#;
 
-fn worker(role: &str, flags: &[&str]) -> Mock {
+pub fn worker(role: &str, flags: &[&str]) -> Mock {
     Mock::start(&[&["--engine", "sglang", "--role", role], flags].concat())
 }
 
-fn scripted(
+pub fn scripted(
     role: &'static str,
     script: impl Fn(&Received, &mut std::net::TcpStream) + Send + Sync + 'static,
 ) -> Scripted {
@@ -195,7 +195,9 @@ fn a_hang_up_ends_both_legs() {
     for was_closed in [one, other] {
         eventually(|| was_closed.try_recv().ok());
     }
-    assert_eq!(gateway.records(1)[0]["outcome"], "client_closed");
+    let record = &gateway.records(1)[0];
+    assert_eq!(record["outcome"], "client_closed");
+    assert!(record["usage"]["estimated"].is_array() && record["usage"]["completion_tokens"] == 0, "{record}");
 }
 
 #[test]

@@ -58,7 +58,9 @@ impl RetryLoop<'_> {
         let fields = Vec::from_iter(held.iter().map(|held| held.handover.field()));
         // The request is open on its decode worker, so a drain that has begun meanwhile waits for it.
         let target = AttemptTarget { outlasts_drain: !fields.is_empty(), ..target };
-        let result = match is_still_as_planned(&decode.backend.state(), &target) {
+        // An arm's stop ends the wait for a prefill worker, as it ends any other wait in a queue.
+        let is_stopped = held.is_err() && self.has_stopped_arm(leg.route);
+        let result = match !is_stopped && is_still_as_planned(&decode.backend.state(), &target) {
             true => self.attempt(decode, target, &leg.route.plan, &fields).await,
             false => AttemptResult::StalePlan(decode),
         };

@@ -1,7 +1,6 @@
 //! What the prefill legs of both protocols share. A leg starts once the request has its place on a decode worker, so
 //! nothing waits between the legs.
 
-use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -142,20 +141,13 @@ impl RetryLoop<'_> {
         arrival.is_pinned |= leg.state.trial.is_some() || leg.state.retry.is_retry();
         let entered = self.guard.arrived.elapsed();
         self.guard.journal.entered_queue(entered, leg.side.pool.as_str().into());
-        let keep_alive = async {
-            self.while_queued(route).await;
-            // Only there does the request plan again if it gets no worker.
-            if leg.protocol == Protocol::Handover {
-                pending::<()>().await;
-            }
-        };
         let lease = tokio::select! {
             biased;
             lease = Lease::acquire(registry, &route.snapshot, pool_set, arrival) => lease,
             () = none_takes_requests(registry, &eligible), if leg.protocol == Protocol::Handover => {
                 Err(ShedReason::NoHealthyBackend)
             }
-            () = keep_alive => Err(ShedReason::NoHealthyBackend),
+            () = self.while_queued(route) => Err(ShedReason::NoHealthyBackend),
         };
         // Only a request that ends in this queue has the wait in its own record. Otherwise it is the leg's.
         if !matches!(lease, Err(ShedReason::Full | ShedReason::Displaced | ShedReason::Expired)) {
