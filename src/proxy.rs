@@ -5,6 +5,6 @@ pub mod audit;
 pub mod backends;
 pub mod gateway;
 pub mod net;
-mod otel;
+pub mod otel;
 pub mod services;
 pub mod telemetry;

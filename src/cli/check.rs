@@ -17,7 +17,7 @@ use self::experiments::Running;
 use self::report::{CheckCode, CheckReport};
 use super::announce::GatewayArgs;
 use super::{CommandResult, Exit, block_on, files, print, printable};
-use crate::core::config::{Outside, Overrides};
+use crate::core::config::{Config, Outside, Overrides};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,6 +65,9 @@ pub fn run(args: Args) -> CommandResult {
             return Ok(Exit::Findings);
         }
     };
+    if args.live {
+        refuse_absent_api_keys(&config, &absent_secrets.borrow())?;
+    }
     let old = args.against.as_deref().map(load);
     let old = old.transpose()?.transpose().map_err(|error| error.brief())?;
     if let Some(dir) = args.dirs.iter().find(|dir| !dir.exists()) {
@@ -78,6 +81,7 @@ pub fn run(args: Args) -> CommandResult {
             CheckReport::offline(&config)
         };
         report.note_absent_secrets(&absent_secrets.take());
+        report.note_otel_variables(&config);
         report.check_experiments(&config, &Running { config: old.as_ref(), dirs });
         let CheckReport { findings, notes } = report;
         if args.json {
@@ -101,4 +105,15 @@ pub fn run(args: Args) -> CommandResult {
         }
         Ok(if findings.is_empty() { Exit::Fine } else { Exit::Findings })
     })
+}
+
+/// An engine would refuse what stands in for an absent key, and that would be reported as the engine's fault.
+fn refuse_absent_api_keys(config: &Config, absent_secrets: &BTreeSet<String>) -> Result<(), String> {
+    let lacks_key = |pool: &&String| config.api_key_entry(pool).is_some_and(|it| absent_secrets.contains(it));
+    match config.pools.keys().find(lacks_key) {
+        Some(pool) => Err(format!(
+            "the api_key of pool `{pool}` cannot be read here, and --live needs it; provide it, or leave out --live"
+        )),
+        None => Ok(()),
+    }
 }

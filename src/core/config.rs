@@ -179,6 +179,11 @@ impl Config {
         self.source.get("admin_token")?.as_str()
     }
 
+    /// Returns the reference that the file has for a pool's `api_key`.
+    pub fn api_key_entry(&self, pool: &str) -> Option<&str> {
+        self.source.get("pools")?.get(pool)?.get("api_key")?.as_str()
+    }
+
     pub fn admin_is_loopback(&self) -> bool {
         self.admin.ip().to_canonical().is_loopback()
     }

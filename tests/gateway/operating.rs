@@ -117,6 +117,31 @@ fn a_check_without_secrets_names_them_and_still_finds_mistakes() {
 }
 
 #[test]
+fn a_live_check_without_a_pools_key_says_so_and_blames_no_backend() {
+    let engine = Scripted::new(|_, socket| answer(socket, 401, "{}"));
+    let config = format!("pools.p = {{ backends = ['{}'], api_key = 'env:ABSENT' }}", engine.url);
+    let (status, said) = check("--live --without-secrets", &config);
+    assert!(status == 2 && said.contains("the api_key of pool `p` cannot be read here"), "{said}");
+}
+
+#[test]
+fn check_notes_the_otel_variables_that_serve_would_refuse_or_ignore() {
+    let dir = tempfile::TempDir::new().unwrap();
+    std::fs::write(dir.path().join("a.toml"), "pools.p.backends = ['a:1']").unwrap();
+    for (name, value, is_refused) in
+        [("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc", true), ("OTEL_METRIC_EXPORT_INTERVAL", "5", false)]
+    {
+        let mut command = tokenweir(&["check", "--config", "a.toml"]);
+        command.current_dir(&dir).env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1").env(name, value);
+        let (status, said) = ran(command.output().unwrap());
+        assert!(
+            status == 0 && said.contains(name) && said.contains("would not start") == is_refused,
+            "{said}"
+        );
+    }
+}
+
+#[test]
 fn the_prompts_of_a_check_are_a_bypass_only_if_the_gateway_was_not_told() {
     let mock = Mock::start(&[]);
     let gateway = Gateway::with(&config(&mock, ""));

@@ -23,6 +23,7 @@ use crate::core::sampling::{RemarkCode, review};
 use crate::proxy::backends::{PoolMember, check_share, discover, find_side_door, inspect_once};
 use crate::proxy::gateway::{fetch_jwks, jwks_url};
 use crate::proxy::net::HttpClient;
+use crate::proxy::otel::Variables;
 
 const MAX_SECRETS_NAMED: usize = 10;
 
@@ -57,6 +58,7 @@ pub enum CheckCode {
     NoAuditSecret,
     NoBackends,
     NotEnrolled,
+    OtelVariables,
     OwnEntry,
     PairWorks,
     Preset,
@@ -136,6 +138,17 @@ impl CheckReport {
             let message =
                 format!("{} could not be read here, and `serve` needs them: {named}", references.len());
             self.add_note("secrets", CheckCode::SecretsNotRead, message);
+        }
+    }
+
+    /// These are notes, because `serve` may run in another environment than this command.
+    pub fn note_otel_variables(&mut self, config: &Config) {
+        let messages = match Variables::of_process().collectors(config) {
+            Ok(collectors) => collectors.warnings,
+            Err(refusal) => vec![format!("`serve` would not start in this environment: {refusal}")],
+        };
+        for message in messages {
+            self.add_note("environment", CheckCode::OtelVariables, message);
         }
     }
 
