@@ -58,6 +58,11 @@ fn a_first_start_serves_on_a_full_disk_and_writes_its_key_and_the_gap_once_there
     assert_eq!([&verified["requests"], &verified["content_files"], &verified["lost"]], [2, 2, lost]);
     assert_eq!(rig.lines("start").len(), 2);
     assert!(rig.lines("gap")[0]["since"].as_str() > Some("2000"));
+
+    let stated = rig.audit("statement --config t.toml");
+    let warning = format!("INCOMPLETE: the gateway could not write {lost} lines");
+    assert!(stated.code == 1 && stated.out.starts_with(&warning), "{}", stated.out);
+    assert!(!rig.audit("statement --config t.toml --until 2001-01-01").out.contains("INCOMPLETE"));
 }
 
 #[test]

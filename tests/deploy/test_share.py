@@ -145,7 +145,7 @@ def test_without_valkey_all_serve_and_place_new_prompts_alike_and_with_a_new_one
         assert re.findall(r"(\w+) share_down", one.log.read_text()) == ["finding", "cleared"]
 
 
-def test_another_replica_is_no_stranger_and_a_client_that_goes_round_the_gateways_is(fleet):
+def test_another_replica_or_a_check_is_no_bypass_and_a_client_that_goes_round_the_gateways_is(fleet):
     fleet.start(2)
     url = fleet.valkey().url
     replicas = [fleet.replica(url) for _ in range(2)]
@@ -153,6 +153,10 @@ def test_another_replica_is_no_stranger_and_a_client_that_goes_round_the_gateway
     time.sleep(1)
     used = {ask(replicas[n % 2], document(n))["backend"] for n in range(20)}
     assert len(used) == 2
+    # A check tells one replica of its prompts, and that one tells the other.
+    config = replicas[0].log.with_name("a.toml")
+    check = ["check", "--live", "--config", config, "--gateway", replicas[0].admin]
+    assert "is consistent over" in output(fleet.tokenweir, *check, env={"AUDIT": "one for all"})
     body = json.dumps({"model": "mock", "prompt": "Hi", "max_tokens": 1}).encode()
     reply(f"{fleet.engines[0].url}/v1/completions", {"content-type": "application/json"}, body).close()
     for one in replicas:

@@ -136,33 +136,56 @@ fn in_a_fleet_too_large_to_weigh_whole_new_conversations_spread_and_each_stays_w
     assert_eq!(Vec::from_iter((1..=200).map(|name| turn(name, 5120))), homes);
 }
 
-/// Two sessions take turns on a cache that holds one. Returns the seconds that the first paused turn waits, if any does.
-fn first_pause(max_pause: u64, max_wait: u64) -> Option<u64> {
-    let [max_pause, max_wait] = [max_pause, max_wait].map(Duration::from_secs);
-    let mut harness = Harness::on_port(1, 0, SchedulerOptions { max_pause, max_wait, ..Default::default() });
+/// Two sessions take turns on a cache that holds one. Returns the first turn that is paused, if any is.
+fn until_a_turn_is_paused(harness: &mut Harness) -> Option<Ticket> {
     harness.scheduler.observed(harness.ids[0], 1, Some(50_000), false);
     for turn in 0..20 {
         let ticket = harness.stream(&[(turn % 2, 40_960 + 256 * turn)]);
-        if harness.backend(ticket).is_none() {
-            let short = harness.stream(&[(9, 1000)]);
-            assert!(harness.backend(short).is_some(), "a paused turn holds up no other request");
-            harness.finish(short);
-            let seconds = (1..100).find(|_| {
-                harness.advance(Duration::from_secs(1));
-                harness.backend(ticket).is_some()
-            });
-            assert!(harness.placement(ticket).unwrap().was_paused);
-            return seconds;
-        }
-        assert!(!harness.placement(ticket).unwrap().was_paused);
+        let Some(placement) = harness.placement(ticket) else { return Some(ticket) };
+        assert!(!placement.was_paused);
         harness.finish(ticket);
         harness.advance(Duration::from_secs(1));
     }
     None
 }
 
+/// Returns the seconds that the first paused turn waits, if any does.
+fn first_pause(max_pause: u64, max_wait: u64) -> Option<u64> {
+    let [max_pause, max_wait] = [max_pause, max_wait].map(Duration::from_secs);
+    let mut harness = Harness::on_port(1, 0, SchedulerOptions { max_pause, max_wait, ..Default::default() });
+    let ticket = until_a_turn_is_paused(&mut harness)?;
+    let short = harness.stream(&[(9, 1000)]);
+    assert!(harness.backend(short).is_some(), "a paused turn holds up no other request");
+    harness.finish(short);
+    let seconds = (1..100).find(|_| {
+        harness.advance(Duration::from_secs(1));
+        harness.backend(ticket).is_some()
+    });
+    assert!(harness.placement(ticket).unwrap().was_paused);
+    seconds
+}
+
 #[test]
 fn a_pause_ends_when_the_other_session_is_no_longer_live_or_at_its_bound() {
     assert!(matches!(first_pause(120, 600), Some(18..=21)), "{:?}", first_pause(120, 600));
     assert_eq!([first_pause(5, 600), first_pause(120, 6), first_pause(0, 600)], [Some(5), Some(3), None]);
+}
+
+#[test]
+fn a_reload_that_turns_pauses_off_lets_a_paused_turn_go() {
+    let mut harness = Harness::on_port(1, 0, SchedulerOptions::default());
+    let ticket = until_a_turn_is_paused(&mut harness).unwrap();
+    let options = SchedulerOptions { max_pause: Duration::ZERO, ..Default::default() };
+    harness.call(|scheduler, _| scheduler.set_options(options));
+    harness.advance(Duration::from_secs(1));
+    assert!(harness.placement(ticket).unwrap().was_paused);
+}
+
+#[test]
+fn an_engine_that_has_restarted_with_an_empty_cache_takes_a_paused_turn() {
+    let mut harness = Harness::on_port(1, 0, SchedulerOptions::default());
+    let ticket = until_a_turn_is_paused(&mut harness).unwrap();
+    harness.scheduler.observed(harness.ids[0], 1, Some(50_000), true);
+    harness.advance(Duration::from_secs(1));
+    assert!(harness.placement(ticket).unwrap().was_paused);
 }
