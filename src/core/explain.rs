@@ -23,9 +23,8 @@ use crate::core::request::{
     Admission, Caller, ContentCoding, Credentials, ParsedRequest, body_too_large, check_page, endpoint_of,
     presented_token, strip_root_path,
 };
+use crate::core::routing::BYTES_PER_TOKEN;
 use crate::core::sampling::SamplingPlan;
-
-const USUAL_BYTES_PER_TOKEN: u64 = 4;
 
 /// A request that is only asked about.
 pub struct TrialRequest {
@@ -175,7 +174,7 @@ fn prefill_leg(
         Some(_) if brings_own_room(body) => Some(SkipReason::Stateful),
         Some((_, None)) => Some(SkipReason::NoWorker),
         Some((Protocol::Handover, Some(_))) => {
-            let tokens = plan.fingerprint.prompt_bytes() / USUAL_BYTES_PER_TOKEN;
+            let tokens = plan.fingerprint.prompt_bytes() / BYTES_PER_TOKEN;
             why_undivided(
                 body,
                 request.sequences(sampling),

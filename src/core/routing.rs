@@ -24,7 +24,7 @@ mod speed;
 mod targets;
 mod tenant;
 
-pub use displacement::Holdings;
+pub use displacement::QueuedByKey;
 pub use fingerprint::{BYTES_PER_TOKEN, Fingerprint};
 pub use headroom::Capacity;
 pub use options::{BalancePolicy, QueueOrder, SchedulerOptions};

@@ -37,7 +37,7 @@ pub use fit::MaxTokensFit;
 pub use isolation::{CacheIsolation, CacheRecord, Isolation, PriorityRecord};
 pub use plan_cache::PlanCache;
 pub use random_seed::RandomSeed;
-pub use request::RequestBody;
+pub use request::{RequestBody, is_batch};
 pub use review::{PlanFn, RemarkCode, RuleRemark, minimal_bodies, review};
 pub use warning::{Warning, WarningCode, Warnings};
 

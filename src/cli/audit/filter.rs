@@ -69,30 +69,22 @@ impl RequestFilter {
             }
         }
         let is = |text: &Option<Text>, wanted: &str| text.as_deref() == Some(wanted);
-        let in_arm = |wanted: &str| {
-            request
-                .arms()
-                .any(|(experiment, arm)| arm == wanted || wanted.split_once('=') == Some((experiment, arm)))
-        };
         let is_of_a_unit = || {
             let mut units = request.experiments.iter().filter_map(|(_, exposure)| exposure.unit.as_deref());
             units.any(|unit| self.unit_digests.iter().any(|digest| digest == unit))
                 || self.unit.iter().any(|unit| is(&request.subject, unit))
         };
-        let backends =
-            [request.backend.as_ref(), request.prefill.as_ref().and_then(|leg| leg.backend.as_ref())];
-        let on_backend = |url: &str| backends.iter().flatten().any(|own| bare_url(own) == bare_url(url));
         // These flags are compared as text, so that they find a value that a later release wrote.
         let has_warning =
             |code: &str| request.warnings.iter().any(|own| code == "any" || own.code.as_str() == code);
-        Ok(one_of(&self.model, |model| is(&request.model, model) || is(&request.served_model, model))
-            && one_of(&self.arm, in_arm)
+        Ok(one_of(&self.model, |model| request.is_for_model(model))
+            && one_of(&self.arm, |arm| request.is_in_arm(arm))
             && one_of(&self.key, |key| is(&request.key, key))
             && (self.unit.is_empty() || is_of_a_unit())
             && one_of(&self.mirror, |name| request.mirror.as_ref().is_some_and(|mirror| mirror.name == name))
             && one_of(&self.outcome, |outcome| request.outcome.as_str() == outcome)
             && one_of(&self.surface, |surface| request.surface.as_str() == surface)
-            && one_of(&self.backend, on_backend)
+            && one_of(&self.backend, |backend| request.ran_on(backend))
             && one_of(&self.warning, has_warning))
     }
 
@@ -130,10 +122,6 @@ fn one_of(wanted: &[String], holds: impl Fn(&str) -> bool) -> bool {
 /// Normalizes an address as the configuration would. Other text, such as the name of a pod, stays as it is.
 fn parse_backend(text: &str) -> Result<String, std::convert::Infallible> {
     Ok(text.parse::<BaseUrl>().as_ref().map_or(text, BaseUrl::as_str).to_owned())
-}
-
-fn bare_url(url: &str) -> &str {
-    url.trim_start_matches("http://").trim_end_matches('/')
 }
 
 fn parse_condition(text: &str) -> Result<ParamCondition, String> {

@@ -311,6 +311,25 @@ impl<'a> RequestView<'a> {
         self.experiments.iter().filter_map(|(name, exposure)| Some((name, exposure.arm.as_deref()?)))
     }
 
+    /// `arm` is written like `EXPERIMENT=ARM`, or like `ARM` for any experiment.
+    pub fn is_in_arm(&self, arm: &str) -> bool {
+        self.arms().any(|own| own.1 == arm || arm.split_once('=') == Some(own))
+    }
+
+    /// Returns whether this is the client's or the engine's name for the model.
+    pub fn is_for_model(&self, name: &str) -> bool {
+        [&self.model, &self.served_model].iter().any(|own| own.as_deref() == Some(name))
+    }
+
+    /// Returns whether this backend took the request, or prefilled it.
+    pub fn ran_on(&self, backend: &str) -> bool {
+        fn bare(url: &str) -> &str {
+            url.trim_start_matches("http://").trim_end_matches('/')
+        }
+        let prefill_worker = self.prefill.as_ref().and_then(|leg| leg.backend.as_deref());
+        [self.backend.as_deref(), prefill_worker].into_iter().flatten().any(|own| bare(own) == bare(backend))
+    }
+
     /// Returns the paths of the gateway's changes to the body, other than those of parameters.
     pub fn edits(&self) -> Vec<String> {
         self.edits.and_then(|edits| serde_json::from_str(edits.get()).ok()).unwrap_or_default()

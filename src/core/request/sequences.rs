@@ -2,7 +2,7 @@
 
 use super::ParsedRequest;
 use crate::core::engine::Surface;
-use crate::core::sampling::SamplingPlan;
+use crate::core::sampling::{SamplingPlan, is_batch};
 use crate::core::wire::json::Json;
 
 /// A request with more fills any engine alone.
@@ -38,8 +38,6 @@ impl ParsedRequest {
     }
 }
 
-/// A text and a list of token ids are one input each.
 fn inputs_in(value: Json) -> u64 {
-    let is_batch = value.items().next().is_some_and(|first| first.f64().is_none());
-    if is_batch { value.items().take(MAX_SEQUENCES as usize).count() as u64 } else { 1 }
+    if is_batch(&value) { value.items().take(MAX_SEQUENCES as usize).count() as u64 } else { 1 }
 }

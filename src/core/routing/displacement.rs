@@ -6,9 +6,9 @@ use super::{Holding, KeyId, SchedulerOptions};
 
 /// What each key has in the queues of all schedulers, whose bounds are common.
 #[derive(Default)]
-pub struct Holdings(BTreeMap<KeyId, Holding>);
+pub struct QueuedByKey(BTreeMap<KeyId, Holding>);
 
-impl Holdings {
+impl QueuedByKey {
     pub fn add(&mut self, key: KeyId, holding: Holding) {
         let sum = self.0.entry(key).or_default();
         sum.requests += holding.requests;

@@ -125,7 +125,6 @@ impl<'a> RequestBody<'a> {
     /// Returns the prompts of a batch.
     pub(super) fn prompt_list(&self) -> Option<Json<'_>> {
         let list = ["prompt", "text", "input_ids"].into_iter().find_map(|name| self.body.at(name));
-        let is_batch = |list: &Json| list.items().next().is_some_and(|first| first.f64().is_none());
         list.filter(is_batch)
     }
 
@@ -170,4 +169,9 @@ impl<'a> RequestBody<'a> {
             .map(short_key)
             .collect()
     }
+}
+
+/// Returns whether this is a list of inputs. A text and a list of token ids are one input each.
+pub fn is_batch(input: &Json) -> bool {
+    input.items().next().is_some_and(|first| first.f64().is_none())
 }

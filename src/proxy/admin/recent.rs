@@ -81,17 +81,12 @@ impl RecentFilter {
     }
 
     fn accepts(&self, request: &RequestView) -> bool {
-        let is_one_of = |wanted: &Option<String>, own: &[Option<&str>]| {
-            wanted.is_none() || own.contains(&wanted.as_deref())
-        };
-        let prefill_backend = request.prefill.as_ref().and_then(|leg| leg.backend.as_deref());
-        let is_in_arm = |wanted: &str| request.arms().any(|own| wanted.split_once('=') == Some(own));
-        is_one_of(&self.key, &[request.key.as_deref()])
-            && is_one_of(&self.model, &[request.model.as_deref(), request.served_model.as_deref()])
-            && is_one_of(&self.outcome, &[Some(request.outcome.as_str())])
-            && is_one_of(&self.backend, &[request.backend.as_deref(), prefill_backend])
-            && is_one_of(&self.surface, &[Some(request.surface.as_str())])
-            && self.arm.as_deref().is_none_or(is_in_arm)
+        self.key.as_deref().is_none_or(|key| request.key.as_deref() == Some(key))
+            && self.model.as_deref().is_none_or(|model| request.is_for_model(model))
+            && self.outcome.as_deref().is_none_or(|outcome| request.outcome.as_str() == outcome)
+            && self.backend.as_deref().is_none_or(|backend| request.ran_on(backend))
+            && self.surface.as_deref().is_none_or(|surface| request.surface.as_str() == surface)
+            && self.arm.as_deref().is_none_or(|arm| request.is_in_arm(arm))
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use super::BackendRegistry;
 use crate::core::engine::{EngineFamily, EngineLoad};
 use crate::core::routing::{
-    Arrival, BackendId, Holdings, KeyId, Placement, Precedence, ReplicaId, RequestEnd, Scheduler,
+    Arrival, BackendId, KeyId, Placement, Precedence, QueuedByKey, ReplicaId, RequestEnd, Scheduler,
     SchedulerAction, SchedulerOptions, ShedReason, Ticket,
 };
 use crate::core::sync::lock;
@@ -108,7 +108,7 @@ impl SchedulerHandle {
     fn make_room(&self, key: KeyId, bytes: u64) -> bool {
         let options = lock(&self.state).scheduler.options();
         let handles = Vec::from_iter(lock(&self.totals.schedulers).iter().filter_map(Weak::upgrade));
-        let mut holdings = Holdings::default();
+        let mut holdings = QueuedByKey::default();
         for handle in &handles {
             lock(&handle.state).scheduler.holdings().for_each(|(key, holding)| holdings.add(key, holding));
         }

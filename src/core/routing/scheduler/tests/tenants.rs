@@ -4,7 +4,7 @@ mod charges;
 mod headroom;
 
 use super::*;
-use crate::core::routing::Holdings;
+use crate::core::routing::QueuedByKey;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -158,7 +158,7 @@ fn a_starved_key_gets_a_twentieth_of_the_tokens() {
 #[test]
 fn the_largest_holder_of_the_bound_that_was_met_loses_its_newest_request() {
     let options = SchedulerOptions { max_bytes: 1000, ..SchedulerOptions::default() };
-    let mut holdings = Holdings::default();
+    let mut holdings = QueuedByKey::default();
     holdings.add(KeyId(1), Holding { requests: 9, bytes: 90 });
     holdings.add(KeyId(2), Holding { requests: 2, bytes: 800 });
     let larger = |key, bytes| holdings.larger_than(KeyId(key), bytes, &options).map(|key| key.0);
