@@ -22,13 +22,20 @@ fn held_prefill() -> (impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static
     (script, go)
 }
 
+/// Returns a request whose prompt keeps a prefill worker busy by itself.
+fn long(user: &str) -> Value {
+    chat(json!({"user": user, "messages": [{"role": "user", "content": user.repeat(20_000)}]}))
+}
+
+fn stop_cool(gateway: &Gateway) {
+    let reply = send("POST", &format!("{}/api/experiments/e/arms/cool/stop", gateway.admin), &[], "");
+    assert_eq!(reply.status, 200);
+}
+
 #[test]
 fn a_request_that_waits_for_a_prefill_worker_while_its_arm_is_stopped_gets_the_baseline() {
     let experiment = "[experiments.e]\nunit = ['body:user']\n\
                       arms.control.force.temperature = 0.7\narms.cool.force.temperature = 0.2";
-    let long = |user: &str| {
-        chat(json!({"user": user, "messages": [{"role": "user", "content": user.repeat(20_000)}]}))
-    };
     for is_vllm in [true, false] {
         let (script, go) = held_prefill();
         let answers = |_: &Received, socket: &mut TcpStream| answer(socket, 200, ANSWER);
@@ -41,16 +48,39 @@ fn a_request_that_waits_for_a_prefill_worker_while_its_arm_is_stopped_gets_the_b
         eventually(|| prefill.received().pop());
         let _others = ["b", "c", "d", "e", "f", "g"].map(|user| gateway.open(&long(user)));
         waiting(&gateway, 6);
-        send("POST", &format!("{}/api/experiments/e/arms/cool/stop", gateway.admin), &[], "");
+        stop_cool(&gateway);
         drop(go);
 
         let records = gateway.records(7);
-        assert!(records.iter().any(|record| record["experiments"]["e"]["reason"] == "stopped"));
+        let moved = records.iter().find(|record| record["experiments"]["e"]["reason"] == "stopped").unwrap();
+        assert!(moved["route"]["queue_ms"].as_f64() > Some(0.0), "{moved}");
         assert!(records.iter().all(|record| record["prefill"]["backend"] == prefill.url), "{records:?}");
         let sent = decode.received().into_iter().map(|request| request.json());
         let temperatures = sent.filter(|body| body["user"] != "a").map(|body| body["temperature"].clone());
         assert_eq!(Vec::from_iter(temperatures), [0.7; 6], "vLLM: {is_vllm}");
     }
+}
+
+#[test]
+fn a_request_that_is_refused_after_its_arms_stop_does_not_blame_the_prefill_workers() {
+    let (script, _go) = held_prefill();
+    let (prefill, decode, baseline) =
+        (Scripted::vllm(script), Mock::start(&["--role", "decode"]), Mock::start(&[]));
+    let config = format!(
+        "[pools.q]\nbackends = ['{}']\n[models.mock]\npool = 'q'\n\
+         [experiments.e]\nunit = ['body:user']\narms.control = {{ weight = 1 }}\narms.cool = {{ pool = 'p', weight = 999 }}",
+        baseline.url
+    );
+    let gateway = paired(&[&prefill.url], &[&decode.url], &config);
+    let _first = gateway.open(&long("a"));
+    eventually(|| prefill.received().pop());
+    let _second = gateway.open(&long("b"));
+    waiting(&gateway, 1);
+    drop(baseline);
+    eventually(|| gateway.finding("backend_down"));
+    stop_cool(&gateway);
+    let record = &gateway.records(1)[0];
+    assert!(record["status"] == 503 && record["prefill"]["skipped"].is_null(), "{record}");
 }
 
 #[test]

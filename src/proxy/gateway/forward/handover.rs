@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::RetryLoop;
-use super::prefill::{PrefillLeg, prefill_target};
+use super::prefill::{PrefillLeg, PrefillWait, prefill_target};
 use crate::core::engine::Failure;
 use crate::core::journal::AttemptTarget;
 use crate::core::legs::{Handover, PromptTokens, ask_for_handover, why_undivided};
@@ -31,6 +31,14 @@ pub(super) struct HeldPrompt {
     since: Instant,
 }
 
+enum PrefillEnd {
+    HandedOver(Handover),
+    /// The decode worker computes the prompt itself.
+    Skipped(SkipReason),
+    /// The request must be planned again before any worker computes its prompt.
+    StalePlan,
+}
+
 impl RetryLoop<'_> {
     pub(super) async fn hand_over(
         &mut self,
@@ -45,12 +53,16 @@ impl RetryLoop<'_> {
         });
         let held = match earlier {
             Some(held) => Ok(held),
-            None => self.run_prefill_leg(&mut leg, &decode, &target).await?.map(|handover| HeldPrompt {
-                handover,
-                pool: leg.side.pool.clone(),
-                sampling: target.sampling.clone(),
-                since: Instant::now(),
-            }),
+            None => match self.run_prefill_leg(&mut leg, &decode, &target).await? {
+                PrefillEnd::HandedOver(handover) => Ok(HeldPrompt {
+                    handover,
+                    pool: leg.side.pool.clone(),
+                    sampling: target.sampling.clone(),
+                    since: Instant::now(),
+                }),
+                PrefillEnd::Skipped(reason) => Err(reason),
+                PrefillEnd::StalePlan => return Ok(AttemptResult::StalePlan(decode)),
+            },
         };
         leg.journal.ended(self.guard.arrived.elapsed(), held.as_ref().err().copied());
         decode.prefills_elsewhere(held.is_ok());
@@ -58,9 +70,7 @@ impl RetryLoop<'_> {
         let fields = Vec::from_iter(held.iter().map(|held| held.handover.field()));
         // The request is open on its decode worker, so a drain that has begun meanwhile waits for it.
         let target = AttemptTarget { outlasts_drain: !fields.is_empty(), ..target };
-        // An arm's stop ends the wait for a prefill worker, as it ends any other wait in a queue.
-        let is_stopped = held.is_err() && self.has_stopped_arm(leg.route);
-        let result = match !is_stopped && is_still_as_planned(&decode.backend.state(), &target) {
+        let result = match is_still_as_planned(&decode.backend.state(), &target) {
             true => self.attempt(decode, target, &leg.route.plan, &fields).await,
             false => AttemptResult::StalePlan(decode),
         };
@@ -78,23 +88,27 @@ impl RetryLoop<'_> {
         leg: &mut PrefillLeg<'_>,
         decode: &Lease,
         target: &AttemptTarget,
-    ) -> Result<Result<Handover, SkipReason>, Failure> {
+    ) -> Result<PrefillEnd, Failure> {
         let uncached = decode.placement.uncached();
         let tokens = PromptTokens { all: uncached + decode.placement.predicted(None), uncached };
         let sequences = max_engine_requests(self.request, &target.sampling);
         if let Some(reason) = why_undivided(leg.body, sequences, tokens, leg.side) {
-            return Ok(Err(reason));
+            return Ok(PrefillEnd::Skipped(reason));
         }
         let sampling = Arc::new(ask_for_handover(&target.sampling, leg.body));
         let mut tried = Vec::new();
         // A request that has ended an engine must not go round all of them.
-        while tried.len() < MAX_WORKERS
-            && !leg.state.broke_worker
-            && let Some(lease) = self.lease_prefill_worker(leg, decode, &tried).await?
-            // If the decode worker has gone during the wait, the request will be planned again.
-            && self.target_on(decode, leg.route).is_some()
-            && let Some(own) = prefill_target(&lease, target)
-        {
+        while tried.len() < MAX_WORKERS && !leg.state.broke_worker {
+            let lease = match self.lease_prefill_worker(leg, decode, &tried).await? {
+                PrefillWait::Leased(lease) => lease,
+                PrefillWait::NoWorker => break,
+                PrefillWait::StalePlan => return Ok(PrefillEnd::StalePlan),
+            };
+            // The decode worker may have gone during the wait.
+            if self.target_on(decode, leg.route).is_none() {
+                return Ok(PrefillEnd::StalePlan);
+            }
+            let Some(own) = prefill_target(&lease, target) else { break };
             let worker = lease.backend.clone();
             tried.push(worker.id);
             let own = AttemptTarget { sampling: sampling.clone(), ..own };
@@ -112,13 +126,13 @@ impl RetryLoop<'_> {
         }
         leg.state.gave_up();
         let has_failed = leg.state.broke_worker || !tried.is_empty();
-        Ok(Err(if has_failed { SkipReason::Failed } else { SkipReason::NoWorker }))
+        Ok(PrefillEnd::Skipped(if has_failed { SkipReason::Failed } else { SkipReason::NoWorker }))
     }
 
-    fn handover_in(&self, leg: &mut PrefillLeg, reply: &UpstreamResponse) -> Result<Handover, SkipReason> {
+    fn handover_in(&self, leg: &mut PrefillLeg, reply: &UpstreamResponse) -> PrefillEnd {
         self.prefill_answered(leg, reply);
         if !reply.tracker().head_status().is_success() {
-            return Err(SkipReason::Refused);
+            return PrefillEnd::Skipped(SkipReason::Refused);
         }
         let handover = reply.tracker().whole_body().and_then(Handover::in_reply);
         let worker = reply.backend();
@@ -127,6 +141,6 @@ impl RetryLoop<'_> {
                        the NixlConnector as kv_producer";
         let message = handover.is_none().then(|| problem.into());
         self.gateway.services.findings.set(&subject, FindingCode::NoHandover, message);
-        handover.ok_or(SkipReason::NoHandover)
+        handover.map_or(PrefillEnd::Skipped(SkipReason::NoHandover), PrefillEnd::HandedOver)
     }
 }

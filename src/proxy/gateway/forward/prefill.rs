@@ -41,6 +41,15 @@ pub(super) struct PrefillLeg<'a> {
     pub state: &'a mut PrefillState,
 }
 
+/// How a wait for a prefill worker has ended, if the request was not shed.
+pub(super) enum PrefillWait {
+    Leased(Lease),
+    /// No worker is left to try.
+    NoWorker,
+    /// The request must be planned again, for example because its arm has been stopped.
+    StalePlan,
+}
+
 impl PrefillState {
     /// No prefill worker has served the request. If it has failed on two, neither is to blame.
     pub fn gave_up(&mut self) {
@@ -79,30 +88,30 @@ impl RetryLoop<'_> {
         result
     }
 
-    /// Returns `None` if no worker is left to try. It fails if the prefill pool sheds the request, since passing its
-    /// overload on would stall the decode workers too.
+    /// It fails if the prefill pool sheds the request, since passing its overload on would stall the decode workers too.
     pub(super) async fn lease_prefill_worker(
         &mut self,
         leg: &mut PrefillLeg<'_>,
         decode: &Lease,
         tried: &[BackendId],
-    ) -> Result<Option<Lease>, Failure> {
+    ) -> Result<PrefillWait, Failure> {
         let pool_set = leg.route.plan.fleet.active.pool_set_of(&leg.side.pool);
         while let Some(eligible) = self.select_prefill_workers(leg, tried) {
             decode.prefills_elsewhere(true);
             match self.wait_for_prefill_worker(leg, pool_set, eligible.clone()).await {
-                Ok(lease) => {
+                Ok(None) => return Ok(PrefillWait::StalePlan),
+                Ok(Some(lease)) => {
                     self.guard.journal.moved_to_pool(decode.backend.pool.clone());
                     self.guard.copy_runs_on(&lease.backend);
                     self.check_budgets_after_queue()?;
-                    return Ok(Some(lease));
+                    return Ok(PrefillWait::Leased(lease));
                 }
                 Err(ShedReason::NoHealthyBackend) => break,
                 Err(ShedReason::NoSpareRoom) if self.pause_for_spare_room().await => {}
                 Err(reason) => return Err(self.shed_from(pool_set, &eligible, reason, leg.route)),
             }
         }
-        Ok(None)
+        Ok(PrefillWait::NoWorker)
     }
 
     /// Keeps from the workers that outlier detection avoids, unless the request is to be the trial of one.
@@ -128,12 +137,13 @@ impl RetryLoop<'_> {
         }
     }
 
+    /// Returns `None` if the plan has gone stale during the wait.
     async fn wait_for_prefill_worker(
         &mut self,
         leg: &PrefillLeg<'_>,
         pool_set: usize,
         eligible: Arc<[BackendId]>,
-    ) -> Result<Lease, ShedReason> {
+    ) -> Result<Option<Lease>, ShedReason> {
         let (registry, route) = (&self.gateway.registry, leg.route);
         // The end of this reply is the end of its prefill, as a stream's first token would be.
         let mut arrival =
@@ -143,22 +153,24 @@ impl RetryLoop<'_> {
         self.guard.journal.entered_queue(entered, leg.side.pool.as_str().into());
         let lease = tokio::select! {
             biased;
-            lease = Lease::acquire(registry, &route.snapshot, pool_set, arrival) => lease,
+            lease = Lease::acquire(registry, &route.snapshot, pool_set, arrival) => lease.map(Some),
             () = none_takes_requests(registry, &eligible), if leg.protocol == Protocol::Handover => {
                 Err(ShedReason::NoHealthyBackend)
             }
-            () = self.while_queued(route) => Err(ShedReason::NoHealthyBackend),
+            () = self.while_queued(route) => Ok(None),
         };
-        // Only a request that ends in this queue has the wait in its own record. Otherwise it is the leg's.
-        if !matches!(lease, Err(ShedReason::Full | ShedReason::Displaced | ShedReason::Expired)) {
-            self.guard.journal.left_queue(Duration::ZERO);
+        // A wait that gets a worker is on the leg's record, and any other is on the request's own.
+        match &lease {
+            Ok(Some(_)) => self.guard.journal.left_queue(Duration::ZERO),
+            Err(ShedReason::Full | ShedReason::Displaced | ShedReason::Expired) => {}
+            _ => self.guard.journal.left_queue(self.guard.arrived.elapsed() - entered),
         }
-        let lease = lease?;
+        let Some(lease) = lease? else { return Ok(None) };
         leg.journal.with(|journal| {
             journal.entered_queue(entered, lease.backend.pool.clone());
             journal.left_queue(lease.placement.waited);
         });
-        Ok(lease)
+        Ok(Some(lease))
     }
 
     pub(super) async fn connect_to_prefill_worker(

@@ -167,7 +167,7 @@ impl RetryLoop<'_> {
     }
 
     /// A stream whose head has named its arms keeps them.
-    pub(super) fn has_stopped_arm(&self, route: &PlannedRoute) -> bool {
+    fn has_stopped_arm(&self, route: &PlannedRoute) -> bool {
         if self.announced.is_some() {
             return false;
         }

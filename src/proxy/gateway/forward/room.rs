@@ -10,7 +10,7 @@ use http::StatusCode;
 use tokio::time::{sleep, timeout};
 
 use super::RetryLoop;
-use super::prefill::{PrefillLeg, prefill_target};
+use super::prefill::{PrefillLeg, PrefillWait, prefill_target};
 use crate::core::engine::{Cause, Failure, Protocol, Surface};
 use crate::core::health::HealthStatus;
 use crate::core::journal::AttemptTarget;
@@ -68,7 +68,7 @@ impl RetryLoop<'_> {
                 return Err(self.without_prefill(&leg, AttemptError::new(AttemptCause::ConnectRefused, None)));
             }
         }
-        let Some(lease) = self.lease_prefill_worker(&mut leg, &decode, &tried).await? else {
+        let PrefillWait::Leased(lease) = self.lease_prefill_worker(&mut leg, &decode, &tried).await? else {
             return Ok(None);
         };
         let (Some(own), Some(_)) = (prefill_target(&lease, &target), self.target_on(&decode, leg.route))
