@@ -114,7 +114,7 @@ def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     samples: list[Sample] = []
     with gateway(tokenweir, [engine]) as weir, overload(weir, engine, clients, stream, n) as records:
         # The first requests may all reach the engine before the gateway has seen its limit.
-        eventually(lambda: len(records) >= clients // 2)
+        eventually(lambda: len(records) >= clients)
         began, ended_before = time.monotonic(), len(records)
         while len(records) < ended_before + 4 * PLACES or len(samples) < 40:
             assert time.monotonic() < began + PATIENCE_SECONDS, f"only {len(records)} requests ended"
@@ -198,7 +198,7 @@ def test_a_low_priority_leaves_a_place_in_which_a_higher_one_starts_at_once(
             clients = [http.client.HTTPConnection(netloc, timeout=PATIENCE_SECONDS) for _ in range(requests)]
             for client in clients:
                 stack.callback(client.close)
-                client.request("POST", COMPLETIONS, json.dumps(body(400, stream=True)), headers("batch"))
+                client.request("POST", COMPLETIONS, json.dumps(body(1000, stream=True)), headers("batch"))
             return clients
 
         # llama.cpp states its places, and vLLM has to show them once.

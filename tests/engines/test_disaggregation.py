@@ -137,7 +137,7 @@ def test_killing_either_worker_hangs_nobody(tokenweir, pair):
     """It ends the pair, and so comes last."""
     prefill, decode = pair
 
-    def outcomes(victim, pool, numbers):
+    def outcomes(victim, pool, numbers, tokens):
         def is_at_work():
             lines = get(f"{weir.admin}/metrics").splitlines()
             return any(
@@ -145,7 +145,7 @@ def test_killing_either_worker_hangs_nobody(tokenweir, pair):
             )
 
         with ThreadPoolExecutor() as clients:
-            bodies = [asking(n, max_tokens=12, ignore_eos=True, stream=n % 2 == 1) for n in numbers]
+            bodies = [asking(n, max_tokens=tokens, ignore_eos=True, stream=n % 2 == 1) for n in numbers]
             replies = [clients.submit(weir.post, CHAT, body) for body in bodies]
             eventually(is_at_work)
             victim.kill()
@@ -155,8 +155,9 @@ def test_killing_either_worker_hangs_nobody(tokenweir, pair):
         return [record["outcome"] for record in records[numbers.start - 30 :]]
 
     with gateway(tokenweir, [decode], PAIR.format(prefill.url)) as weir:
-        without_prefill = outcomes(prefill, "pre", range(30, 34))
-        without_decode = outcomes(decode, "p", range(34, 38))
+        without_prefill = outcomes(prefill, "pre", range(30, 34), tokens=12)
+        # These replies are too long to end before the kill.
+        without_decode = outcomes(decode, "p", range(34, 38), tokens=400)
     print(f"\nprefill worker killed: {without_prefill}; decode worker killed: {without_decode}")
     assert "ok" in without_prefill
     assert "ok" not in without_decode

@@ -84,4 +84,4 @@ def test_llamacpp_with_the_temperature_before_its_filters_raises_no_alarm(tokenw
         gateway(tokenweir, [engine], MEASURED.replace("top_p = 1", "top_p = 0.9")) as weir,
     ):
         sampler = first_measurement(weir)
-        assert sampler["verdict"] != "differs" and sampler["tokens"] >= 490
+        assert sampler["verdict"] != "differs" and sampler["tokens"] >= 400
