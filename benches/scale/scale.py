@@ -39,7 +39,7 @@ class Size:
     backends: int
 
 
-SIZES = {"small": Size(200, 50, 20), "large": Size(2000, 500, 200)}
+SIZES = {"small": Size(200, 50, 20), "large": Size(2000, 500, 200), "wide": Size(200, 50, 1000)}
 BACKENDS_PER_PROCESS = 10
 # Each experiment's parameter, and its value in the two arms.
 EXPERIMENTS = {
@@ -98,7 +98,7 @@ def main() -> None:
         prog="benches/scale/run", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("binaries", metavar="BINARY", type=Path, nargs="+")
-    parser.add_argument("--size", choices=SIZES, help="only this size (default: both)")
+    parser.add_argument("--size", choices=SIZES, help="only this size (default: all)")
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
