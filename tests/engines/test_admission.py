@@ -127,8 +127,8 @@ def test_the_backlog_waits_at_the_gateway_and_the_engine_stays_full(
     print(f"\n{engine.name}, stream={stream}, n={n}: {held} held, {waiting} waiting, {busy} running")
     assert {record["outcome"] for record in records} == {"ok"}
     assert busy == PLACES
-    # A few wait in the engine so that it never runs dry, and a request is sent whole. The gateway goes by the rate
-    # of the last moment, which may be above the mean.
+    # A few wait in the engine so that it never runs dry, and a request is sent whole.
+    # The gateway goes by the rate of the last moment, which may be above the mean.
     assert waiting <= (PLACES + 2 * refill) * n
     assert held >= BACKLOG / 2
 
