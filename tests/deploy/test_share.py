@@ -145,7 +145,7 @@ def test_without_valkey_all_serve_and_place_new_prompts_alike_and_with_a_new_one
         assert re.findall(r"(\w+) share_down", one.log.read_text()) == ["finding", "cleared"]
 
 
-def test_another_replica_or_a_check_is_no_bypass_and_a_client_that_goes_round_the_gateways_is(fleet):
+def test_another_replica_is_no_stranger_and_a_client_that_goes_round_the_gateways_is(fleet):
     fleet.start(2)
     url = fleet.valkey().url
     replicas = [fleet.replica(url) for _ in range(2)]
@@ -153,10 +153,6 @@ def test_another_replica_or_a_check_is_no_bypass_and_a_client_that_goes_round_th
     time.sleep(1)
     used = {ask(replicas[n % 2], document(n))["backend"] for n in range(20)}
     assert len(used) == 2
-    # A check tells one replica of its prompts, and that one tells the other.
-    config = replicas[0].log.with_name("a.toml")
-    check = ["check", "--live", "--config", config, "--gateway", replicas[0].admin]
-    assert "is consistent over" in output(fleet.tokenweir, *check, env={"AUDIT": "one for all"})
     body = json.dumps({"model": "mock", "prompt": "Hi", "max_tokens": 1}).encode()
     reply(f"{fleet.engines[0].url}/v1/completions", {"content-type": "application/json"}, body).close()
     for one in replicas:
@@ -164,6 +160,32 @@ def test_another_replica_or_a_check_is_no_bypass_and_a_client_that_goes_round_th
         findings = json.loads(one.ask("/api/findings")[1])
         assert [(f["code"], f["backend"]) for f in findings] == [("bypass", fleet.engines[0].url)]
         assert "at least 1 requests" in findings[0]["message"]
+
+
+def test_a_check_that_tells_one_replica_of_its_prompts_is_no_bypass_for_the_other(fleet):
+    fleet.start(2)
+    url = fleet.valkey().url
+    replicas = [fleet.replica(url) for _ in range(2)]
+    hear(replicas, 1)
+    for one in replicas:
+        eventually(lambda one=one: all(it["bypass"] == "watched" for it in one.state()["backends"]))
+    time.sleep(1)
+    config = replicas[0].log.with_name("a.toml")
+    check = ["check", "--live", "--config", config, "--gateway", replicas[0].admin]
+    said = output(fleet.tokenweir, *check, env={"AUDIT": "one for all", "TOKENWEIR_MEASURE": "true"})
+    assert "is consistent over" in said
+
+    # Once a later bypass of one engine shows, the check's prompts to the other would have shown too.
+    bypassed, other = fleet.engines
+    body = json.dumps({"model": "mock", "prompt": "Hi", "max_tokens": 1}).encode()
+
+    def both_see_a_bypass():
+        reply(f"{bypassed.url}/v1/completions", {"content-type": "application/json"}, body).close()
+        return all("bypass" in one.findings() for one in replicas)
+
+    eventually(both_see_a_bypass)
+    for one in replicas:
+        assert other.url not in one.ask("/api/findings")[1]
 
 
 def test_an_entry_of_another_release_or_of_none_is_skipped_and_counted(fleet):
