@@ -177,7 +177,7 @@ impl Statement {
         }
         let params: ParamsView = serde_json::from_str(request.params())?;
         self.requests += 1;
-        extend(&mut self.period, time);
+        extend_period(&mut self.period, time);
         self.surfaces.count(request.surface.as_str().into());
         self.outcomes.count(Named::from(request.outcome.as_str()));
         for code in BTreeSet::from_iter(request.warnings.iter().map(|warning| warning.code.as_str())) {
@@ -187,7 +187,7 @@ impl Statement {
             self.configurations.group(ConfigurationName { config: request.config.to_string() })
         {
             used.requests += 1;
-            extend(&mut used.period, time);
+            extend_period(&mut used.period, time);
         }
         self.recent_ids.put(request.id.to_string(), ());
         if let Some(model) = request.model.as_deref().or(request.served_model.as_deref()) {
@@ -249,7 +249,7 @@ impl Scope {
     }
 }
 
-fn extend(period: &mut Option<Period>, time: Timestamp) {
+fn extend_period(period: &mut Option<Period>, time: Timestamp) {
     period.get_or_insert(Period { first: time, last: time }).include(time);
 }
 

@@ -5,6 +5,7 @@ mod rooms;
 
 use std::collections::BTreeSet;
 use std::io::Read;
+use std::net::TcpStream;
 use std::sync::{Mutex, mpsc};
 
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use crate::commands::check;
 use crate::experiments::reload;
 use crate::harness::*;
 use crate::routing::queue::waiting;
-use crate::scripted::{Scripted, answer};
+use crate::scripted::{Received, Scripted, answer};
 
 fn paired(prefill: &[&str], decode: &[&str], more: &str) -> Gateway {
     Gateway::before(decode, &format!("prefill = 'pre'\n[pools.pre]\nbackends = {prefill:?}\n{more}"))
@@ -31,6 +32,22 @@ fn about(number: usize, fields: Value) -> Value {
     let mut body = chat(fields);
     body["messages"][0]["content"] = document(number).into();
     body
+}
+
+/// Returns the script of a prefill worker that holds each request until the sender sends or is dropped.
+fn held_prefill() -> (impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static, mpsc::Sender<()>) {
+    let (go, went) = mpsc::channel();
+    let went = Mutex::new(went);
+    let script = move |_: &Received, socket: &mut TcpStream| {
+        went.lock().unwrap().recv().ok();
+        answer(socket, 200, r#"{"kv_transfer_params": {"do_remote_prefill": true}}"#);
+    };
+    (script, go)
+}
+
+/// Returns a request whose prompt keeps a prefill worker busy by itself.
+fn long(user: &str) -> Value {
+    chat(json!({"user": user, "messages": [{"role": "user", "content": user.repeat(20_000)}]}))
 }
 
 fn last_body(mock: &Mock) -> Value {
@@ -251,7 +268,6 @@ fn a_hang_up_ends_the_prefill_leg_and_the_next_request_has_waited_for_it() {
     });
     let decode = Mock::start(&["--role", "decode"]);
     let gateway = paired(&[&hanging.url], &[&decode.url], "");
-    let long = |word: &str| chat(json!({"messages": [{"role": "user", "content": word.repeat(20_000)}]}));
     let first = gateway.open(&long("a"));
     eventually(|| hanging.received().pop());
     let _second = gateway.open(&long("b"));
@@ -318,7 +334,6 @@ fn a_request_that_the_prefill_pool_has_shed_is_not_taken_for_cached_when_it_come
     let hanging = Scripted::vllm(|_, socket| drop(socket.read_to_end(&mut Vec::new())));
     let decode = Mock::start(&["--role", "decode"]);
     let gateway = paired(&[&hanging.url], &[&decode.url], "[queue]\nmax_wait = '100ms'");
-    let long = |word: &str| chat(json!({"messages": [{"role": "user", "content": word.repeat(20_000)}]}));
     let _first = gateway.open(&long("a"));
     eventually(|| hanging.received().pop());
     for _ in 0..2 {
@@ -333,7 +348,6 @@ fn a_request_that_waits_for_a_prefill_worker_goes_on_without_it_when_that_is_dra
     let hanging = Scripted::vllm(|_, socket| drop(socket.read_to_end(&mut Vec::new())));
     let decode = Mock::start(&["--role", "decode"]);
     let gateway = paired(&[&hanging.url], &[&decode.url], "");
-    let long = |word: &str| chat(json!({"messages": [{"role": "user", "content": word.repeat(20_000)}]}));
     let _open = ["a", "b"].map(|word| gateway.open(&long(word)));
     waiting(&gateway, 1);
     let worker = hanging.url.replace('/', "%2F");
@@ -357,12 +371,8 @@ fn a_request_that_broke_a_prefill_worker_is_not_copied_onto_the_next() {
 #[test]
 fn a_handover_outlasts_its_decode_worker_and_a_request_without_any_is_not_billed() {
     for is_replaced in [true, false] {
-        let (go, went) = mpsc::channel();
-        let went = Mutex::new(went);
-        let prefill = Scripted::vllm(move |_, socket| {
-            went.lock().unwrap().recv().ok();
-            answer(socket, 200, r#"{"kv_transfer_params": {"do_remote_prefill": true}}"#);
-        });
+        let (script, go) = held_prefill();
+        let prefill = Scripted::vllm(script);
         let [old, new] = [(); 2].map(|()| Mock::start(&["--role", "decode"]));
         let gateway = paired(&[&prefill.url], &[&old.url], "");
         let _open = gateway.open(&about(0, json!({})));

@@ -84,17 +84,7 @@ fn a_share_of_requests_is_confirmed_through_render() {
 #[test]
 fn a_proxy_that_drops_a_value_is_a_finding_by_render_and_by_echo() {
     let mock = Mock::start(&[]);
-    let engine = mock.url.clone();
-    let proxy = Scripted::new(move |request, socket| {
-        let body = String::from_utf8_lossy(&request.body).replace("\"temperature\"", "\"dropped\"");
-        let reply = send(
-            if body.is_empty() { "GET" } else { "POST" },
-            &format!("{engine}{}", request.path()),
-            &[],
-            &body,
-        );
-        answer(socket, reply.status, &reply.text);
-    });
+    let proxy = Scripted::dropping("temperature", &mock);
     for (confirm, path) in [(1, CHAT), (0, "/v1/responses")] {
         let gateway = Gateway::before(
             &[&proxy.url],

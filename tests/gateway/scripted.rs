@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
+use crate::harness::{Mock, send};
+
 pub struct Scripted {
     pub url: String,
     received: Arc<Mutex<Vec<Received>>>,
@@ -26,6 +28,17 @@ impl Scripted {
         Self::new(move |request, socket| match request.is_clients() {
             true => script(request, socket),
             false => look_like_vllm(request, socket),
+        })
+    }
+
+    /// Passes each request on to `engine`, which then does not recognise this field of the body.
+    pub fn dropping(field: &'static str, engine: &Mock) -> Self {
+        let engine = engine.url.clone();
+        Self::new(move |request, socket| {
+            let body = String::from_utf8_lossy(&request.body).replace(&format!("\"{field}\""), "\"dropped\"");
+            let method = if body.is_empty() { "GET" } else { "POST" };
+            let reply = send(method, &format!("{engine}{}", request.path()), &[], &body);
+            answer(socket, reply.status, &reply.text);
         })
     }
 

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::harness::*;
-use crate::scripted::{Scripted, answer};
+use crate::scripted::Scripted;
 
 fn config(mock: &Mock, temperature: f64, audit: &str) -> String {
     format!(
@@ -146,13 +146,7 @@ fn it_names_prefill_workers_mirrors_and_the_rule_that_refused_a_request() {
 #[test]
 fn it_counts_what_the_engine_confirmed_and_contradicted_for_that_key_alone() {
     let mock = Mock::start(&[]);
-    let engine = mock.url.clone();
-    let drops_top_p = Scripted::new(move |request, socket| {
-        let body = String::from_utf8_lossy(&request.body).replace("\"top_p\"", "\"dropped\"");
-        let method = if body.is_empty() { "GET" } else { "POST" };
-        let reply = send(method, &format!("{engine}{}", request.path()), &[], &body);
-        answer(socket, reply.status, &reply.text);
-    });
+    let drops_top_p = Scripted::dropping("top_p", &mock);
     let config = config(&mock, 0.25, "pools.p.confirm = 1").replace(&mock.url, &drops_top_p.url);
     let gateway = Gateway::with(&config);
     for (number, secret) in ["secret-a", "secret-a", "secret-b"].into_iter().enumerate() {

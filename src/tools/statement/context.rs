@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{ConfigurationName, Groups, Period, Statement, StatementError, Tally, extend};
+use super::{ConfigurationName, Groups, Period, Statement, StatementError, Tally, extend_period};
 use crate::core::config::{ANY_MODEL, base_of};
 use crate::core::record::view::{ExperimentView, LineType, MeasurementView, SettingsView};
 
@@ -226,8 +226,8 @@ impl Context {
                 (group.cleared, group.message) = (finding.cleared, finding.message);
             }
             group.times += 1;
-            extend(&mut group.period, finding.since);
-            extend(&mut group.period, end);
+            extend_period(&mut group.period, finding.since);
+            extend_period(&mut group.period, end);
         }
     }
 }

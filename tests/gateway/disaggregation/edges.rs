@@ -1,31 +1,14 @@
 //! Where the two legs meet other features: stopped arms, drains, limits and retries.
 
 use std::net::TcpStream;
-use std::sync::{Mutex, mpsc};
 
 use serde_json::{Value, json};
 
 use super::rooms::{ANSWER, scripted, worker};
-use super::{about, last_body, paired};
+use super::{about, held_prefill, last_body, long, paired};
 use crate::harness::*;
 use crate::routing::queue::waiting;
 use crate::scripted::{Received, Scripted, answer};
-
-/// Returns the script of a prefill worker that answers one request for each message that it is sent.
-fn held_prefill() -> (impl Fn(&Received, &mut TcpStream) + Send + Sync + 'static, mpsc::Sender<()>) {
-    let (go, went) = mpsc::channel();
-    let went = Mutex::new(went);
-    let script = move |_: &Received, socket: &mut TcpStream| {
-        went.lock().unwrap().recv().ok();
-        answer(socket, 200, r#"{"kv_transfer_params": {"do_remote_prefill": true}}"#);
-    };
-    (script, go)
-}
-
-/// Returns a request whose prompt keeps a prefill worker busy by itself.
-fn long(user: &str) -> Value {
-    chat(json!({"user": user, "messages": [{"role": "user", "content": user.repeat(20_000)}]}))
-}
 
 fn stop_cool(gateway: &Gateway) {
     let reply = send("POST", &format!("{}/api/experiments/e/arms/cool/stop", gateway.admin), &[], "");
